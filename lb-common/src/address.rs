@@ -1,0 +1,139 @@
+use core::{
+    fmt,
+    net::{IpAddr, Ipv6Addr, SocketAddr},
+};
+
+use crate::map_type;
+
+/// An IPv6 address, or an IPv4 address in mapped form.
+pub type Ip = [u8; 16];
+
+/// The protocols that a Service port can have, by IP protocol number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(u8)]
+pub enum Protocol {
+    Tcp = 6,
+    Udp = 17,
+    Sctp = 132,
+}
+
+impl Protocol {
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
+
+    /// The name that Kubernetes uses.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
+        }
+    }
+}
+
+map_type! {
+    /// A frontend or a backend. The port is in host order, so that `bpftool` prints it readably.
+    #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+    #[repr(align(4))]
+    pub struct Address, 20 bytes {
+        pub ip: Ip,
+        pub port: u16,
+        pub protocol: u8,
+        pub reserved: u8,
+    }
+}
+
+impl Address {
+    pub fn new(ip: IpAddr, port: u16, protocol: Protocol) -> Self {
+        let ip = match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self { ip: ip.octets(), port, protocol: protocol as u8, reserved: 0 }
+    }
+
+    pub fn ip_addr(&self) -> IpAddr {
+        Ipv6Addr::from(self.ip).to_canonical()
+    }
+
+    pub fn socket_addr(&self) -> SocketAddr {
+        SocketAddr::new(self.ip_addr(), self.port)
+    }
+
+    pub fn protocol_name(&self) -> &'static str {
+        let known = Protocol::ALL.into_iter().find(|&protocol| self.has_protocol(protocol));
+        known.map_or("?", Protocol::name)
+    }
+
+    #[inline(always)]
+    pub const fn has_protocol(&self, protocol: Protocol) -> bool {
+        self.protocol == protocol as u8
+    }
+
+    #[inline(always)]
+    pub fn is_ipv4(&self) -> bool {
+        let [a, b, c, _] = self.ip_words();
+        a | b == 0 && c == 0xffff_u32.to_be()
+    }
+
+    /// The address as four words in network order, as the kernel holds it.
+    #[inline(always)]
+    pub fn ip_words(&self) -> [u32; 4] {
+        let (words, _) = self.ip.as_chunks::<4>();
+        let word = |index: usize| u32::from_ne_bytes(words[index]);
+        [word(0), word(1), word(2), word(3)]
+    }
+
+    #[inline(always)]
+    pub fn set_ip_words(&mut self, [a, b, c, d]: [u32; 4]) {
+        let (words, _) = self.ip.as_chunks_mut::<4>();
+        words[0] = a.to_ne_bytes();
+        words[1] = b.to_ne_bytes();
+        words[2] = c.to_ne_bytes();
+        words[3] = d.to_ne_bytes();
+    }
+
+    /// Equality by words and without branches. In a kernel program, `==` becomes a loop over bytes.
+    #[inline(always)]
+    pub fn same(&self, other: &Self) -> bool {
+        let (a, b) = (self.ip_words(), other.ip_words());
+        let rest = u32::from(self.port ^ other.port) | u32::from(self.protocol ^ other.protocol);
+        (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) | rest == 0
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.socket_addr(), self.protocol_name())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn address(text: &str, protocol: Protocol) -> Address {
+        let socket: SocketAddr = text.parse().unwrap();
+        Address::new(socket.ip(), socket.port(), protocol)
+    }
+
+    #[test]
+    fn ipv4_and_its_mapped_form_are_one_address() {
+        let plain = address("10.96.0.10:53", Protocol::Udp);
+        assert_eq!(plain, address("[::ffff:10.96.0.10]:53", Protocol::Udp));
+        assert!(plain.is_ipv4());
+        assert!(!address("[fd00::ffff:a60:a]:53", Protocol::Udp).is_ipv4());
+    }
+
+    #[test]
+    fn same_notices_every_byte() {
+        let base = address("[fd00::1]:53", Protocol::Udp);
+        assert!(base.same(&base));
+        assert!(!base.same(&address("[fd00::1]:54", Protocol::Udp)));
+        assert!(!base.same(&address("[fd00::1]:53", Protocol::Tcp)));
+        for index in 0..16 {
+            let mut other = base;
+            other.ip[index] ^= 0x10;
+            assert!(!base.same(&other), "byte {index}");
+        }
+    }
+}

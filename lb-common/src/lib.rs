@@ -1,0 +1,40 @@
+//! Keys and values of nearside's BPF maps, shared by the kernel programs and the agent.
+//!
+//! These types are a stored format: pinned maps outlive the agent that wrote them.
+#![no_std]
+
+mod address;
+mod service;
+mod socket;
+
+pub use address::{Address, Ip, Protocol};
+pub use service::{Affinity, AffinityKey, Frontend, MemberKey, SetId, SlotKey};
+pub use socket::{Connection, Datagrams, Pair, Recent, SpillKey};
+
+/// Names the folder that the maps are pinned in. Raise it when a type here changes meaning.
+pub const LAYOUT_VERSION: u32 = 1;
+
+/// Declares a map key or value, and proves at compile time that it has no padding.
+macro_rules! map_type {
+    (
+        $(#[$meta:meta])*
+        pub struct $name:ident, $size:literal bytes {
+            $($(#[$field_meta:meta])* pub $field:ident: $type:ty,)+
+        }
+    ) => {
+        $(#[$meta])*
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, Default)]
+        pub struct $name {
+            $($(#[$field_meta])* pub $field: $type,)+
+        }
+
+        const _: () = assert!(size_of::<$name>() == $size && $size == 0 $(+ size_of::<$type>())+);
+
+        #[cfg(feature = "user")]
+        #[expect(unsafe_code, reason = "aya moves map entries as bytes")]
+        // SAFETY: the fields are integers, and the assertion above rules out padding.
+        unsafe impl aya::Pod for $name {}
+    };
+}
+use map_type;

@@ -1,0 +1,66 @@
+//! What the agent tells the kernel about Services.
+
+use crate::{Address, Ip, map_type};
+
+map_type! {
+    /// Value of `frontends`, whose key is the frontend's [`Address`].
+    #[derive(PartialEq, Eq)]
+    pub struct Frontend, 24 bytes {
+        /// Stands for the Service port, so that its frontends share their affinity.
+        pub service_port: u64,
+        /// With the frontend's address, names the set of backends in use.
+        pub generation: u32,
+        /// The size of that set. Zero refuses clients.
+        pub count: u32,
+        /// Zero without ClientIP affinity.
+        pub affinity_seconds: u32,
+        pub reserved: u32,
+    }
+}
+
+map_type! {
+    /// A set of backends, which never changes once its frontend points at it.
+    ///
+    /// The frontend is part of the name, so a stale or torn generation can miss but can never
+    /// lead to another frontend's backends.
+    #[derive(PartialEq, Eq, Hash)]
+    pub struct SetId, 24 bytes {
+        pub frontend: Address,
+        pub generation: u32,
+    }
+}
+
+map_type! {
+    /// Key of `backends`, whose value is the backend's [`Address`].
+    pub struct SlotKey, 28 bytes {
+        pub set: SetId,
+        pub slot: u32,
+    }
+}
+
+map_type! {
+    /// Key of `members`, which tells in one lookup whether a remembered backend is still in use.
+    /// The value is its slot. Only the sets of UDP frontends and those with affinity are listed.
+    pub struct MemberKey, 44 bytes {
+        pub set: SetId,
+        pub backend: Address,
+    }
+}
+
+map_type! {
+    /// Key of `affinity`.
+    pub struct AffinityKey, 24 bytes {
+        pub service_port: u64,
+        /// For a socket, eight `0xff` bytes and then its network namespace's cookie.
+        pub client: Ip,
+    }
+}
+
+map_type! {
+    /// Value of `affinity`.
+    pub struct Affinity, 24 bytes {
+        pub backend: Address,
+        /// Seconds since boot.
+        pub last_used: u32,
+    }
+}

@@ -1,0 +1,54 @@
+//! What the hooks remember about a socket.
+
+use crate::{Address, map_type};
+
+map_type! {
+    /// Value of `connections`: what a connected socket dialled, and where it was sent.
+    pub struct Connection, 44 bytes {
+        pub frontend: Address,
+        /// The frontend itself while a UDP socket is parked for want of a backend.
+        pub backend: Address,
+        /// Not zero on the agent's own sockets, which the hooks leave alone.
+        pub bypass: u32,
+    }
+}
+
+map_type! {
+    pub struct Pair, 40 bytes {
+        pub from: Address,
+        pub to: Address,
+    }
+}
+
+map_type! {
+    /// A socket's latest pairs. Older ones move to the shared map `datagram_spill`.
+    pub struct Recent, 164 bytes {
+        pub pairs: [Pair; Recent::CAPACITY],
+        /// How many pairs were ever added.
+        pub added: u32,
+    }
+}
+
+impl Recent {
+    pub const CAPACITY: usize = 4;
+}
+
+map_type! {
+    /// Value of `datagrams`: the Services that a UDP socket has sent to.
+    pub struct Datagrams, 328 bytes {
+        /// From frontend to the backend chosen for it.
+        pub choices: Recent,
+        /// From backend to the frontend that its replies seem to come from.
+        pub replies: Recent,
+    }
+}
+
+map_type! {
+    /// Key of `datagram_spill`, whose value is the other half of the [`Pair`].
+    pub struct SpillKey, 32 bytes {
+        pub socket_cookie: u64,
+        pub from: Address,
+        /// 0 for [`Datagrams::choices`], 1 for [`Datagrams::replies`].
+        pub table: u32,
+    }
+}

@@ -1,0 +1,56 @@
+//! Safe wrappers around the kernel's helpers and contexts. All of this crate's `unsafe` is here.
+#![expect(unsafe_code, reason = "helpers and contexts are raw pointers")]
+
+mod sock_addr;
+
+use aya_ebpf::{
+    Global,
+    btf_maps::{HashMap, LruHashMap},
+    helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_boot_ns},
+};
+pub use sock_addr::{Family, Socket};
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// Set by the agent as it loads the programs. The verifier skips the code that this rules out.
+#[unsafe(no_mangle)]
+static HAS_SET_RETVAL: Global<u8> = Global::new(0);
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_get_prandom_u32() }
+}
+
+#[inline(always)]
+pub fn seconds_since_boot() -> u32 {
+    // SAFETY: the helper takes no arguments.
+    (unsafe { bpf_ktime_get_boot_ns() } / 1_000_000_000) as u32
+}
+
+/// The kernel reuses a replaced entry's memory at once, so take what you need right after a lookup.
+pub trait Entries<K, V> {
+    #[expect(clippy::mut_from_ref, reason = "entries are the kernel's, shared between CPUs")]
+    fn lookup_mut(&self, key: &K) -> Option<&mut V>;
+
+    #[inline(always)]
+    fn lookup(&self, key: &K) -> Option<&V> {
+        self.lookup_mut(key).map(|value| &*value)
+    }
+}
+
+macro_rules! impl_entries {
+    ($($map:ident),+) => {$(
+        impl<K, V, const N: usize, const F: usize> Entries<K, V> for $map<K, V, N, F> {
+            #[inline(always)]
+            fn lookup_mut(&self, key: &K) -> Option<&mut V> {
+                // SAFETY: the entry stays mapped while the program runs, and whatever another CPU
+                // writes to it, any bytes are a valid `V`.
+                self.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+            }
+        }
+    )+};
+}
+impl_entries!(HashMap, LruHashMap);

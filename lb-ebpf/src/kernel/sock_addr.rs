@@ -1,0 +1,118 @@
+use aya_ebpf::{
+    EbpfContext,
+    bindings::BPF_TCP_ESTABLISHED,
+    btf_maps::SkStorage,
+    helpers::generated::{bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_set_retval},
+    programs::SockAddrContext,
+};
+use lb_common::Address;
+
+use super::HAS_SET_RETVAL;
+
+/// Which of a context's two address fields the hook may touch.
+#[derive(Clone, Copy)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+/// The socket, and the address in the system call, that a hook was called for.
+pub struct Socket {
+    pub context: SockAddrContext,
+}
+
+/// Accesses are volatile because the verifier accepts only whole fields at constant offsets.
+macro_rules! field {
+    ($socket:ident.$($field:tt)+) => {
+        // SAFETY: the kernel passes a valid context, and the verifier checks each access.
+        unsafe { (&raw const (*$socket.context.sock_addr).$($field)+).read_volatile() }
+    };
+    ($value:expr => $socket:ident.$($field:tt)+) => {{
+        let value = $value;
+        // SAFETY: as for reading.
+        unsafe { (&raw mut (*$socket.context.sock_addr).$($field)+).write_volatile(value) }
+    }};
+}
+
+impl Socket {
+    #[inline(always)]
+    pub fn address(&self, family: Family) -> Address {
+        let mut address = Address {
+            port: u16::from_be(field!(self.user_port) as u16),
+            // MPTCP's number, 262, becomes TCP's, as it does on the wire.
+            protocol: field!(self.protocol) as u8,
+            ..Address::default()
+        };
+        address.set_ip_words(match family {
+            Family::V4 => [0, 0, 0xffff_u32.to_be(), field!(self.user_ip4)],
+            Family::V6 => [
+                field!(self.user_ip6[0]),
+                field!(self.user_ip6[1]),
+                field!(self.user_ip6[2]),
+                field!(self.user_ip6[3]),
+            ],
+        });
+        address
+    }
+
+    #[inline(always)]
+    pub fn set_address(&self, family: Family, address: &Address) {
+        let [a, b, c, d] = address.ip_words();
+        match family {
+            Family::V4 => field!(d => self.user_ip4),
+            Family::V6 => {
+                field!(a => self.user_ip6[0]);
+                field!(b => self.user_ip6[1]);
+                field!(c => self.user_ip6[2]);
+                field!(d => self.user_ip6[3]);
+            }
+        }
+        field!(u32::from(address.port.to_be()) => self.user_port);
+    }
+
+    #[inline(always)]
+    pub fn is_connected(&self) -> bool {
+        let socket = field!(self.__bindgen_anon_1.sk);
+        // SAFETY: these hooks always have a socket.
+        unsafe { (*socket).state == BPF_TCP_ESTABLISHED }
+    }
+
+    #[inline(always)]
+    pub fn cookie(&self) -> u64 {
+        // SAFETY: the helper takes this context.
+        unsafe { bpf_get_socket_cookie(self.context.as_ptr()) }
+    }
+
+    #[inline(always)]
+    pub fn namespace_cookie(&self) -> u64 {
+        // SAFETY: the helper takes this context.
+        unsafe { bpf_get_netns_cookie(self.context.as_ptr()) }
+    }
+
+    /// Sets the error of a call that the hook then denies. False on kernels that cannot.
+    #[inline(always)]
+    pub fn set_error(&self, errno: i32) -> bool {
+        if HAS_SET_RETVAL.load() == 0 {
+            return false;
+        }
+        // SAFETY: the helper takes a plain integer.
+        unsafe { bpf_set_retval(-errno) };
+        true
+    }
+
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "the storage belongs to the locked socket")]
+    pub fn stored<T>(&self, storage: &SkStorage<T>) -> Option<&mut T> {
+        // SAFETY: the storage lives as long as the socket, which is locked during every hook that
+        // writes to it, and no caller keeps a reference across a second call.
+        unsafe { storage.get_ptr_mut(&self.context).as_mut() }
+    }
+
+    /// As [`Self::stored`], starting from zeroes. `None` when the kernel is out of memory.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "the storage belongs to the locked socket")]
+    pub fn stored_or_new<T>(&self, storage: &SkStorage<T>) -> Option<&mut T> {
+        // SAFETY: as in `stored`.
+        unsafe { storage.get_or_insert_ptr_mut(&self.context, None).as_mut() }
+    }
+}

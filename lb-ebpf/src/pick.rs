@@ -1,0 +1,89 @@
+//! The backend picker. The agent has applied locality and policy, so all backends are equal here.
+
+use aya_ebpf::bindings::BPF_ANY;
+use lb_common::{Address, Affinity, AffinityKey, Frontend, Ip, MemberKey, SlotKey};
+
+use crate::{
+    kernel::{self, Entries},
+    maps::{AFFINITY, BACKENDS, FRONTENDS, MEMBERS},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pick {
+    NoService,
+    NoBackend,
+    Backend,
+}
+
+pub trait Client {
+    /// What ClientIP affinity goes by.
+    fn identity(&self) -> Ip;
+
+    /// The backend that this client's flow has used so far. It is kept if it is still in use.
+    fn remembered(&self, frontend: &Address) -> Option<&Address>;
+}
+
+/// Fills in `choice.backend` for `choice.set.frontend`.
+///
+/// Addresses are passed by reference throughout: by value, they overflow the 512-byte stack.
+#[inline(always)]
+pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
+    // A lookup that races with the replacement of its entry can miss it or read it torn, so only
+    // a second failure is believed.
+    match attempt(choice, client) {
+        Pick::Backend => Pick::Backend,
+        Pick::NoService | Pick::NoBackend => attempt(choice, client),
+    }
+}
+
+#[inline(never)]
+fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
+    let Some(&frontend) = FRONTENDS.lookup(&choice.set.frontend) else {
+        return Pick::NoService;
+    };
+    choice.set.generation = frontend.generation;
+    let found = match client.remembered(&choice.set.frontend) {
+        Some(backend) if take_if_member(choice, backend) => true,
+        _ if frontend.affinity_seconds != 0 => by_affinity(choice, &frontend, client),
+        _ => at_random(choice, &frontend),
+    };
+    if found { Pick::Backend } else { Pick::NoBackend }
+}
+
+/// Checks a copy, so it does not matter if the entry that `backend` lies in is reused meanwhile.
+#[inline(always)]
+fn take_if_member(choice: &mut MemberKey, backend: &Address) -> bool {
+    choice.backend = *backend;
+    MEMBERS.lookup(choice).is_some()
+}
+
+#[inline(always)]
+fn at_random(choice: &mut MemberKey, frontend: &Frontend) -> bool {
+    kernel::random()
+        .checked_rem(frontend.count)
+        .and_then(|slot| BACKENDS.lookup(&SlotKey { set: choice.set, slot }))
+        .map(|backend| choice.backend = *backend)
+        .is_some()
+}
+
+#[inline(always)]
+fn by_affinity(choice: &mut MemberKey, frontend: &Frontend, client: &impl Client) -> bool {
+    let key = AffinityKey { service_port: frontend.service_port, client: client.identity() };
+    let now = kernel::seconds_since_boot();
+    if let Some(held) = AFFINITY.lookup_mut(&key)
+        // Saturating, because another CPU may have renewed it a second later than `now`.
+        && now.saturating_sub(held.last_used) <= frontend.affinity_seconds
+        && take_if_member(choice, &held.backend)
+    {
+        // In place: replacing the entry could hide it from another CPU.
+        held.last_used = now;
+        return true;
+    }
+    if !at_random(choice, frontend) {
+        return false;
+    }
+    // On failure this connection is still served, and the next one tries again.
+    let _ =
+        AFFINITY.insert(key, Affinity { backend: choice.backend, last_used: now }, BPF_ANY.into());
+    true
+}

@@ -1,0 +1,182 @@
+//! The socket path: cgroup hooks that swap a frontend for a backend in system calls, and back.
+
+use core::net::Ipv6Addr;
+
+use aya_ebpf::{macros::cgroup_sock_addr, programs::SockAddrContext};
+use aya_log_ebpf::{debug, warn};
+use lb_common::{Address, Connection, Ip, MemberKey, Protocol};
+
+use crate::{
+    datagrams::Table,
+    kernel::{Family, Socket},
+    maps::CONNECTIONS,
+    pick::{Client, Pick, pick},
+};
+
+const DENY: i32 = 0;
+const ALLOW: i32 = 1;
+const ENOMEM: i32 = 12;
+const ECONNREFUSED: i32 = 111;
+
+macro_rules! hooks {
+    ($($hook:ident: $family:ident => $handler:ident,)+) => {$(
+        #[cgroup_sock_addr($hook)]
+        pub fn $hook(context: SockAddrContext) -> i32 {
+            $handler(&Socket { context }, Family::$family)
+        }
+    )+};
+}
+
+hooks! {
+    connect4: V4 => connect,
+    connect6: V6 => connect,
+    sendmsg4: V4 => send,
+    sendmsg6: V6 => send,
+    recvmsg4: V4 => show_frontend,
+    recvmsg6: V6 => show_frontend,
+    getpeername4: V4 => show_frontend,
+    getpeername6: V6 => show_frontend,
+}
+
+impl Client for Socket {
+    /// A socket has no source address yet, so its network namespace stands for the pod.
+    #[inline(always)]
+    fn identity(&self) -> Ip {
+        let mut identity = [0xff; 16];
+        identity[8..].copy_from_slice(&self.namespace_cookie().to_be_bytes());
+        identity
+    }
+
+    #[inline(always)]
+    fn remembered(&self, frontend: &Address) -> Option<&Address> {
+        if !frontend.has_protocol(Protocol::Udp) {
+            return None;
+        }
+        // A connected socket hears only its peer, so `sendto` must agree with `connect`.
+        match self.stored(&CONNECTIONS) {
+            Some(connection) if connection.frontend.same(frontend) => Some(&connection.backend),
+            _ => Table::Choices.get(self, frontend),
+        }
+    }
+}
+
+#[inline(always)]
+fn connect(socket: &Socket, family: Family) -> i32 {
+    let choice = &mut MemberKey::default();
+    choice.set.frontend = socket.address(family);
+    let mut follows_already = false;
+    if let Some(before) = socket.stored(&CONNECTIONS) {
+        if before.bypass != 0 {
+            return ALLOW;
+        }
+        if before.frontend.has_protocol(Protocol::Udp) {
+            follows_already = before.frontend.same(&choice.set.frontend);
+            // Datagrams from the former backend may still wait to be read.
+            Table::Replies.put(socket, &before.backend, &before.frontend);
+        }
+    }
+    match pick(choice, socket) {
+        Pick::Backend => {}
+        // Park the socket on the Service address until there is a backend again.
+        Pick::NoBackend if follows_already => choice.backend = choice.set.frontend,
+        Pick::NoBackend => return refuse(socket, family, &choice.set.frontend),
+        Pick::NoService => {
+            if let Some(connection) = socket.stored(&CONNECTIONS) {
+                *connection = Connection::default();
+            }
+            return leave_as_dialled(socket, &choice.set.frontend);
+        }
+    }
+    let Some(connection) = socket.stored_or_new(&CONNECTIONS) else {
+        return out_of_memory(socket);
+    };
+    connection.frontend = choice.set.frontend;
+    connection.backend = choice.backend;
+    socket.set_address(family, &choice.backend);
+    ALLOW
+}
+
+#[inline(always)]
+fn send(socket: &Socket, family: Family) -> i32 {
+    let choice = &mut MemberKey::default();
+    choice.set.frontend = socket.address(family);
+    let outcome = pick(choice, socket);
+    let (frontend, backend) = (&choice.set.frontend, &choice.backend);
+    match outcome {
+        Pick::Backend => {}
+        Pick::NoBackend => return refuse(socket, family, frontend),
+        Pick::NoService => {
+            // No hook sees a socket disconnect.
+            if let Some(connection) = socket.stored(&CONNECTIONS)
+                && connection.backend.same(frontend)
+                && !socket.is_connected()
+            {
+                *connection = Connection::default();
+            }
+            return leave_as_dialled(socket, frontend);
+        }
+    }
+    if !Table::Choices.put(socket, frontend, backend) {
+        return out_of_memory(socket);
+    }
+    Table::Replies.put(socket, backend, frontend);
+    socket.set_address(family, backend);
+    ALLOW
+}
+
+/// A socket that dials a backend itself must see that backend, whatever it dialled earlier.
+#[inline(always)]
+fn leave_as_dialled(socket: &Socket, dialled: &Address) -> i32 {
+    if Table::Replies.get(socket, dialled).is_some() {
+        Table::Replies.put(socket, dialled, dialled);
+    }
+    ALLOW
+}
+
+#[inline(always)]
+fn show_frontend(socket: &Socket, family: Family) -> i32 {
+    let peer = &socket.address(family);
+    let frontend = match socket.stored(&CONNECTIONS) {
+        Some(connection) if connection.backend.same(peer) => Some(&connection.frontend),
+        _ => Table::Replies.get(socket, peer),
+    };
+    if let Some(frontend) = frontend {
+        socket.set_address(family, frontend);
+    }
+    ALLOW
+}
+
+/// A plain denial would give `EPERM`, on which the kernel's NFS client spins.
+#[inline(always)]
+fn refuse(socket: &Socket, family: Family, dialled: &Address) -> i32 {
+    log_refusal(socket, dialled);
+    if socket.set_error(ECONNREFUSED) {
+        return DENY;
+    }
+    // Nothing can listen on TCP port 0. UDP has no such port, so it stays as dialled.
+    if dialled.has_protocol(Protocol::Tcp) {
+        let mut closed = Address { ip: Ipv6Addr::LOCALHOST.octets(), ..Address::default() };
+        if dialled.is_ipv4() {
+            closed.set_ip_words([0, 0, 0xffff_u32.to_be(), 0x7f00_0001_u32.to_be()]);
+        }
+        socket.set_address(family, &closed);
+    }
+    ALLOW
+}
+
+#[inline(always)]
+fn log_refusal(socket: &Socket, dialled: &Address) {
+    if dialled.is_ipv4() {
+        let ip = u32::from_be(dialled.ip_words()[3]);
+        debug!(&socket.context, "{:i}:{} has no backend", ip, dialled.port);
+    } else {
+        debug!(&socket.context, "[{:i}]:{} has no backend", dialled.ip, dialled.port);
+    }
+}
+
+/// Without its storage the socket would show the backend's address, so it stays untranslated.
+#[inline(always)]
+fn out_of_memory(socket: &Socket) -> i32 {
+    warn!(&socket.context, "no memory for a socket's Service state");
+    if socket.set_error(ENOMEM) { DENY } else { ALLOW }
+}
