@@ -1,0 +1,72 @@
+//! The command line.
+
+mod flags;
+mod plan;
+
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::Parser;
+use flags::{Command, Folders, Run};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+use crate::{
+    agent::{self, Settings},
+    datapath::{Capacities, Pins, cgroup_root},
+    source::manifests::LastGood,
+};
+
+/// Runs the `nearside` command with the process's arguments.
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    let execute = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let outcome = match command {
+            Command::Run(flags) => runtime.block_on(run(flags)).map(|()| ExitCode::SUCCESS),
+            Command::Plan(flags) => runtime.block_on(plan::print(flags)),
+            Command::Cleanup(folders) => cleanup(&folders).map(|()| ExitCode::SUCCESS),
+        };
+        // A name lookup over a dead link must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    };
+    execute().unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(flags: Run) -> anyhow::Result<()> {
+    start_logging(flags.log_level);
+    let (source, planner) = flags.input.resolve().await?;
+    agent::run(Settings {
+        source,
+        planner,
+        cgroup: flags.cgroup.map_or_else(cgroup_root, Ok)?,
+        pin_dir: flags.folders.pin_dir,
+        state_dir: flags.folders.state_dir,
+        capacities: Capacities {
+            frontends: flags.max_frontends,
+            backends: flags.max_backends,
+            affinity: flags.max_affinity,
+        },
+        follow_udp: flags.follow_udp,
+    })
+    .await
+}
+
+fn cleanup(folders: &Folders) -> anyhow::Result<()> {
+    if folders.pin_dir.try_exists().context("cannot look at --pin-dir; nearside needs root")? {
+        Pins::open(&folders.pin_dir)?.remove_all()?;
+    }
+    let removed = LastGood::new(&folders.state_dir).remove_all();
+    removed.with_context(|| format!("cannot clean {}", folders.state_dir.display()))
+}
+
+/// Libraries stay quiet: the agent reports their failures in its own words.
+fn start_logging(level: LevelFilter) {
+    let ours = Targets::new().with_target("lb_userspace", level).with_target("lb_ebpf", level);
+    let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    tracing_subscriber::registry().with(ours).with(format).init();
+}

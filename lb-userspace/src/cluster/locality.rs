@@ -1,0 +1,115 @@
+use std::{fmt, str::FromStr};
+
+use super::is_label_key;
+
+/// A group of endpoints, by how near they are to this node.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    Node,
+    Pool,
+    Zone,
+    Cluster,
+    Any,
+    /// Nodes that have this node's value for the label.
+    Label(Box<str>),
+    /// Always empty, so that a typo never widens a scope.
+    Unknown(Box<str>),
+}
+
+const NAMED: [(&str, Tier); 5] = [
+    ("node", Tier::Node),
+    ("pool", Tier::Pool),
+    ("zone", Tier::Zone),
+    ("cluster", Tier::Cluster),
+    ("any", Tier::Any),
+];
+
+impl Tier {
+    fn read(text: &str) -> Self {
+        match NAMED.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(text)) {
+            Some((_, tier)) => tier,
+            None if text.contains('/') && is_label_key(text) => Self::Label(text.into()),
+            None => Self::Unknown(text.into()),
+        }
+    }
+}
+
+impl fmt::Display for Tier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Label(text) | Self::Unknown(text) => write!(f, "{}", text.escape_debug()),
+            named => NAMED
+                .iter()
+                .filter(|(_, tier)| tier == named)
+                .try_for_each(|(name, _)| f.write_str(name)),
+        }
+    }
+}
+
+/// Tiers in order of preference. Without [`Tier::Any`], traffic never leaves them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Locality(Box<[Tier]>);
+
+impl Locality {
+    pub fn only(tier: Tier) -> Self {
+        Self([tier].into())
+    }
+
+    /// Reads a list such as `node, pool, any`. `None` if it names no tier.
+    pub fn read(text: &str) -> Option<Self> {
+        let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());
+        let tiers: Box<[Tier]> = names.map(Tier::read).collect();
+        (!tiers.is_empty()).then_some(Self(tiers))
+    }
+
+    pub fn tiers(&self) -> &[Tier] {
+        &self.0
+    }
+
+    /// Says what is wrong with the first unknown tier.
+    pub fn complaint(&self) -> Option<String> {
+        self.0.iter().find(|tier| matches!(tier, Tier::Unknown(_))).map(|tier| {
+            format!(
+                "unknown tier \"{tier}\"; list node, pool, zone, cluster, any or a label key with \
+                 a slash, with commas between them"
+            )
+        })
+    }
+}
+
+/// Strict, for flags: there a mistake can be refused before it affects any traffic.
+impl FromStr for Locality {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let locality = Self::read(text).ok_or("name at least one tier")?;
+        locality.complaint().map_or(Ok(locality), Err)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn case_and_spaces_do_not_matter() {
+        let typed = Locality::read(" Node ,POOL,, example.com/Rack ,\tany\n").unwrap();
+        let rack = Tier::Label("example.com/Rack".into());
+        assert_eq!(typed.tiers(), [Tier::Node, Tier::Pool, rack, Tier::Any]);
+        assert_eq!(typed.complaint(), None);
+    }
+
+    #[test]
+    fn a_blank_list_is_no_list() {
+        assert_eq!(Locality::read(" , "), None);
+        assert!("".parse::<Locality>().is_err());
+    }
+
+    #[test]
+    fn anything_else_is_an_unknown_tier() {
+        for text in ["pol", "node pool", "node;any", "a/", "/b", "a/b/c", "[\"a/b\"]"] {
+            assert_eq!(Locality::read(text).unwrap().tiers(), [Tier::Unknown(text.into())]);
+            assert!(text.parse::<Locality>().unwrap_err().contains("unknown tier"));
+        }
+    }
+}

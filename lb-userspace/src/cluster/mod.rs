@@ -1,0 +1,13 @@
+//! The cluster state: what nearside keeps of Services, EndpointSlices and Nodes.
+
+mod locality;
+mod objects;
+mod problem;
+mod state;
+mod topology;
+
+pub use locality::{Locality, Tier};
+pub use objects::{Endpoint, Hints, Kind, Name, Node, Object, Port, Service, Slice};
+pub use problem::{Problem, Severity};
+pub use state::{Change, State};
+pub use topology::{DEFAULT_POOL_LABELS, Topology, ZONE_LABEL, is_label_key};

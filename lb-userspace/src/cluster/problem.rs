@@ -1,0 +1,63 @@
+use std::{
+    fmt::{self, Write},
+    path::Path,
+    sync::Arc,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Severity {
+    /// The input is probably not what its author meant, but all of it is served.
+    Warning,
+    Error,
+}
+
+impl Severity {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Warning => "warning",
+            Self::Error => "error",
+        }
+    }
+}
+
+/// Something wrong with the input, and where it is.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Problem {
+    pub severity: Severity,
+    pub file: Option<Arc<Path>>,
+    /// Such as `Service default/web`.
+    pub object: Option<String>,
+    /// Such as `spec.ports[0].port`.
+    pub field: Option<String>,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn in_file(file: &Path, message: impl fmt::Display) -> Self {
+        Self {
+            severity: Severity::Error,
+            file: Some(file.into()),
+            object: None,
+            field: None,
+            message: message.to_string(),
+        }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.severity == Severity::Error
+    }
+}
+
+/// One line, with control characters escaped so that input cannot drive a terminal or forge a log.
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let file = self.file.as_ref().map(|file| file.to_string_lossy());
+        let parts =
+            [file.as_deref(), self.object.as_deref(), self.field.as_deref(), Some(&self.message)];
+        let line = parts.into_iter().flatten().collect::<Vec<_>>().join(": ");
+        line.chars().try_for_each(|c| match c.is_control() {
+            true => write!(f, "{}", c.escape_default()),
+            false => f.write_char(c),
+        })
+    }
+}

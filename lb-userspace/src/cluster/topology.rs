@@ -1,0 +1,51 @@
+use super::{Name, Node, Tier};
+
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
+pub const DEFAULT_POOL_LABELS: [&str; 4] = [
+    "nearside/pool",
+    "apps.openyurt.io/nodepool",
+    "apps.openyurt.io/desired-nodepool",
+    "apps.kubeedge.io/belonging-to",
+];
+
+pub fn is_label_key(text: &str) -> bool {
+    let is_word = |part: &str| {
+        !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    text.splitn(2, '/').all(is_word)
+}
+
+/// Which node this is, and how labels put nodes in tiers.
+#[derive(Clone, Debug)]
+pub struct Topology {
+    pub node: Name,
+    /// A node's pool is the value of the first of these that it has.
+    pub pool_labels: Vec<String>,
+}
+
+impl Topology {
+    pub fn pool_of<'a>(&self, node: &'a Node) -> Option<&'a str> {
+        self.pool_labels.iter().find_map(|key| node.label(key))
+    }
+
+    /// Labels, as key and value, of which every other node in `own`'s `tier` has at least one.
+    pub fn shared_labels<'a>(&'a self, tier: &Tier, own: &'a Node) -> Vec<(&'a str, &'a str)> {
+        match tier {
+            Tier::Pool => self.pool_of(own).map_or_else(Vec::new, |pool| {
+                self.pool_labels.iter().map(|key| (key.as_str(), pool)).collect()
+            }),
+            Tier::Zone => Vec::from_iter(own.label(ZONE_LABEL).map(|zone| (ZONE_LABEL, zone))),
+            Tier::Label(key) => Vec::from_iter(own.label_in_any_case(key)),
+            Tier::Node | Tier::Cluster | Tier::Any | Tier::Unknown(_) => Vec::new(),
+        }
+    }
+}
+
+impl Node {
+    /// The label that a tier names, as this node spells it, and its value.
+    pub fn label_in_any_case(&self, key: &str) -> Option<(&str, &str)> {
+        let loosely = || self.labels.iter().find(|(other, _)| other.eq_ignore_ascii_case(key));
+        self.labels.get_key_value(key).or_else(loosely).map(|(key, value)| (&**key, &**value))
+    }
+}

@@ -1,0 +1,57 @@
+//! Attaches the socket hooks, or swaps the programs behind the links of an earlier agent.
+
+use std::{
+    fs::File,
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    path::Path,
+};
+
+use anyhow::Context;
+use aya::{
+    Ebpf,
+    programs::{CgroupAttachMode, CgroupSockAddr, links::FdLink},
+};
+
+use super::{Pins, sys::Link};
+
+/// The hooks that translate back come first, so that no socket ever sees a backend's address.
+const HOOKS: [&str; 8] = [
+    "getpeername4",
+    "getpeername6",
+    "recvmsg4",
+    "recvmsg6",
+    "sendmsg4",
+    "sendmsg6",
+    "connect4",
+    "connect6",
+];
+
+pub fn attach_all(ebpf: &mut Ebpf, pins: &Pins, cgroup: &File) -> anyhow::Result<()> {
+    for hook in HOOKS {
+        let program = ebpf.program_mut(hook).with_context(|| format!("no program {hook}"))?;
+        attach(program.try_into()?, &pins.link(hook), cgroup)
+            .with_context(|| format!("cannot attach {hook}"))?;
+    }
+    Ok(())
+}
+
+fn attach(program: &mut CgroupSockAddr, pin: &Path, cgroup: &File) -> anyhow::Result<()> {
+    if pin.exists() {
+        let link = Link::open(pin)?;
+        if link.cgroup_id()? == cgroup.metadata()?.ino() {
+            // The new program goes live here, with no moment at which neither or both run.
+            return Ok(link.update(program.fd()?.as_fd())?);
+        }
+        link.detach()?;
+    }
+    // Links always share the hook with other tools' programs, whatever the mode says.
+    let id = program.attach(cgroup, CgroupAttachMode::Single)?;
+    let link = FdLink::try_from(program.take_link(id)?)?;
+    Pins::replace(pin, |draft| Ok(link.pin(draft).map(drop)?))
+}
+
+/// Unpinning alone would detach it too, but only some time later.
+pub fn detach(pin: &Path) -> anyhow::Result<()> {
+    let detached = Link::open(pin).and_then(|link| link.detach());
+    detached.with_context(|| format!("cannot detach {}", pin.display()))
+}

@@ -1,0 +1,149 @@
+//! The kernel's side: loading the programs, and the pinned maps and links that outlive the agent.
+
+mod cgroup;
+mod links;
+mod maps;
+mod pins;
+mod sys;
+
+use std::{collections::BTreeSet, fs::File, os::fd::AsFd, path::Path, thread};
+
+use anyhow::Context;
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{MapData, MapInfo},
+    programs::{CgroupSockAddr, ProgramType},
+    sys::{BpfHelper, is_helper_supported},
+};
+use aya_log::{EbpfLogger, Level};
+pub use cgroup::cgroup_root;
+#[cfg(test)]
+pub use maps::Map;
+pub use maps::{Connections, ServiceMaps};
+pub use pins::Pins;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+    process::{Resource, Rlimit, setrlimit},
+};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("NEARSIDE_EBPF_OBJECT"));
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capacities {
+    pub frontends: u32,
+    pub backends: u32,
+    pub affinity: u32,
+}
+
+impl Capacities {
+    fn by_map(self) -> [(&'static str, u32); 4] {
+        [
+            ("frontends", self.frontends),
+            ("backends", self.backends),
+            ("members", self.backends),
+            ("affinity", self.affinity),
+        ]
+    }
+}
+
+/// Loaded programs and their maps. Traffic meets them only after [`Datapath::activate`].
+pub struct Datapath {
+    ebpf: Ebpf,
+    pins: Pins,
+    cgroup: File,
+    /// Maps that were made anew, because none of the right shape was pinned.
+    unpinned: BTreeSet<String>,
+}
+
+impl Datapath {
+    pub fn load(pins: Pins, cgroup: &Path, capacities: Capacities) -> anyhow::Result<Self> {
+        let cgroup = cgroup::open(cgroup)?;
+        // Before Linux 5.11, maps count against this limit. Later kernels do not need it.
+        let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
+        let has_set_retval =
+            is_helper_supported(ProgramType::CgroupSockAddr, BpfHelper::BPF_FUNC_set_retval)
+                .context("cannot load BPF programs; nearside needs root and CONFIG_CGROUP_BPF")?;
+        let has_set_retval = u8::from(has_set_retval);
+        let log_level =
+            if tracing::enabled!(tracing::Level::DEBUG) { Level::Debug } else { Level::Warn } as u8;
+
+        let mut loader = EbpfLoader::new();
+        loader.btf(None).override_global("HAS_SET_RETVAL", &has_set_retval, true).override_global(
+            aya_log::LEVEL,
+            &log_level,
+            true,
+        );
+        let mut definitions = aya_obj::Object::parse(OBJECT)?.maps;
+        definitions.retain(|_, definition| matches!(definition, aya_obj::Map::Btf(_)));
+        for (name, capacity) in capacities.by_map() {
+            loader.map_max_entries(name, capacity);
+            definitions.get_mut(name).context("the programs lack a map")?.set_max_entries(capacity);
+        }
+        let mut unpinned = BTreeSet::new();
+        for (name, definition) in &definitions {
+            let pin = pins.map(name);
+            if MapInfo::from_pin(&pin).is_ok_and(|pinned| has_shape(&pinned, definition)) {
+                loader.map_pin_path(name, pin);
+            } else {
+                unpinned.insert(name.clone());
+            }
+        }
+
+        let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
+        for (name, program) in ebpf.programs_mut() {
+            <&mut CgroupSockAddr>::try_from(program)?
+                .load()
+                .with_context(|| format!("the kernel rejects the program {name}"))?;
+        }
+        Ok(Self { ebpf, pins, cgroup, unpinned })
+    }
+
+    /// Puts these programs in charge. Until then, an earlier agent's go on serving from their maps.
+    pub fn activate(&mut self) -> anyhow::Result<()> {
+        links::attach_all(&mut self.ebpf, &self.pins, &self.cgroup)?;
+        for name in std::mem::take(&mut self.unpinned) {
+            let map = self.map(&name)?;
+            Pins::replace(&self.pins.map(&name), |draft| Ok(map.pin(draft)?))?;
+        }
+        Ok(())
+    }
+
+    pub fn service_maps(&self) -> anyhow::Result<ServiceMaps> {
+        ServiceMaps::new(self.map("frontends")?, self.map("backends")?, self.map("members")?)
+    }
+
+    pub fn connections(&self) -> anyhow::Result<Connections> {
+        Connections::new(self.map("connections")?)
+    }
+
+    /// Passes the programs' log records to the agent's log, from a new thread.
+    pub fn forward_log(&mut self) -> anyhow::Result<()> {
+        let mut log = EbpfLogger::init(&mut self.ebpf)?;
+        thread::Builder::new().name("kernel-log".into()).spawn(move || {
+            while let Ok(_) | Err(Errno::INTR) = poll(&mut [PollFd::new(&log, PollFlags::IN)], None)
+            {
+                log.flush();
+            }
+        })?;
+        Ok(())
+    }
+
+    /// A handle of its own on a loaded map.
+    fn map(&self, name: &str) -> anyhow::Result<MapData> {
+        use aya::maps::Map::{HashMap, LruHashMap, SkStorage};
+        let Some(HashMap(map) | LruHashMap(map) | SkStorage(map)) = self.ebpf.map(name) else {
+            anyhow::bail!("the programs lack the map {name}");
+        };
+        Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)
+    }
+}
+
+/// aya would adopt whatever is pinned, and the programs would then misread it.
+fn has_shape(pinned: &MapInfo, wanted: &aya_obj::Map) -> bool {
+    pinned.map_type().is_ok_and(|map_type| map_type as u32 == wanted.map_type())
+        && pinned.key_size() == wanted.key_size()
+        && pinned.value_size() == wanted.value_size()
+        && pinned.max_entries() == wanted.max_entries()
+        && pinned.map_flags() == wanted.map_flags()
+}

@@ -1,0 +1,70 @@
+//! The `bpf` commands on links that aya does not offer.
+#![expect(unsafe_code, reason = "raw system calls")]
+
+use std::{
+    ffi::CString,
+    io,
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
+};
+
+use aya_obj::generated::bpf_cmd;
+
+pub struct Link(OwnedFd);
+
+impl Link {
+    pub fn open(pin: &Path) -> io::Result<Self> {
+        let path = CString::new(pin.as_os_str().as_bytes())?;
+        // SAFETY: the attribute is a path, alive across the call, and zero flags. The result is a
+        // new descriptor that nothing else owns.
+        unsafe {
+            let fd = bpf(bpf_cmd::BPF_OBJ_GET, &mut [path.as_ptr() as u64, 0])?;
+            Ok(Self(OwnedFd::from_raw_fd(fd)))
+        }
+    }
+
+    /// Zero once the link is detached or its cgroup is gone.
+    pub fn cgroup_id(&self) -> io::Result<u64> {
+        #[repr(C)]
+        struct Attribute {
+            fd: RawFd,
+            length: u32,
+            info: u64,
+        }
+        // The start of `bpf_link_info`: type and id, program id and padding, cgroup id.
+        let mut info = [0_u64; 3];
+        let (fd, length) = (self.0.as_raw_fd(), size_of_val(&info) as u32);
+        let mut attribute = Attribute { fd, length, info: info.as_mut_ptr() as u64 };
+        // SAFETY: the kernel writes at most `length` bytes to `info`.
+        unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attribute) }?;
+        Ok(info[2])
+    }
+
+    pub fn update(&self, program: BorrowedFd) -> io::Result<()> {
+        let mut attribute = [self.0.as_raw_fd(), program.as_raw_fd()];
+        // SAFETY: the attribute is two open descriptors, and holds no pointer.
+        unsafe { bpf(bpf_cmd::BPF_LINK_UPDATE, &mut attribute) }.map(drop)
+    }
+
+    pub fn detach(&self) -> io::Result<()> {
+        // SAFETY: the attribute is one open descriptor, and holds no pointer.
+        unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut self.0.as_raw_fd()) }.map(drop)
+    }
+}
+
+/// # Safety
+/// `attribute` must be the start of the command's `bpf_attr`, with any pointers in it valid.
+unsafe fn bpf<T>(command: bpf_cmd, attribute: &mut T) -> io::Result<RawFd> {
+    let (attribute, size) = (std::ptr::from_mut(attribute), size_of::<T>());
+    // SAFETY: left to the caller.
+    match unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, attribute, size) } {
+        ..0 => {
+            let error = io::Error::last_os_error();
+            Err(io::Error::new(error.kind(), format!("{command:?}: {error}")))
+        }
+        result => Ok(result as RawFd),
+    }
+}

@@ -1,0 +1,144 @@
+//! Makes connected UDP sockets follow their Service.
+//!
+//! Such a socket passes a hook only when it connects. When its backend goes, the agent borrows it
+//! and connects it to the Service address again, and the hook picks afresh. Sockets are found by
+//! looking through processes, not in a table, so no neighbour can crowd them out and a socket that
+//! was inherited or passed on is found too.
+
+mod sockets;
+
+use std::{
+    collections::{HashSet, VecDeque},
+    io,
+    net::UdpSocket,
+    os::fd::AsFd,
+    path::PathBuf,
+    sync::mpsc::{self, Receiver, SyncSender},
+    thread,
+    time::Duration,
+};
+
+use lb_common::{Address, MemberKey, Protocol, SetId};
+use sockets::Descriptors;
+
+use crate::datapath::{Connections, ServiceMaps};
+
+/// Descriptors looked at before the next container gets its turn.
+const TURN: usize = 256;
+/// A second sweep catches the sockets that were connecting or changing hands during the first.
+const SECOND_SWEEP_AFTER: Duration = Duration::from_secs(1);
+/// Keeps a Service that flaps from costing a whole core.
+const REST: Duration = Duration::from_millis(50);
+
+/// A handle on the thread that does the work. Dropping it ends the thread.
+pub struct Follower(SyncSender<()>);
+
+impl Follower {
+    pub fn start(cgroup: PathBuf, maps: ServiceMaps, connections: Connections) -> io::Result<Self> {
+        let (wake, wakes) = mpsc::sync_channel(1);
+        let mut sweeper = Sweeper { cgroup, maps, connections, wakes, reported: HashSet::new() };
+        thread::Builder::new().name("follow-udp".into()).spawn(move || sweeper.run())?;
+        Ok(Self(wake))
+    }
+
+    pub fn wake(&self) {
+        // A full channel already says the same.
+        let _ = self.0.try_send(());
+    }
+}
+
+struct Sweeper {
+    cgroup: PathBuf,
+    maps: ServiceMaps,
+    connections: Connections,
+    wakes: Receiver<()>,
+    reported: HashSet<io::ErrorKind>,
+}
+
+/// One cgroup's share of a sweep.
+struct Share {
+    cgroup: PathBuf,
+    descriptors: Descriptors,
+    /// The maps changed again after this share began.
+    again: bool,
+}
+
+impl Sweeper {
+    fn run(&mut self) {
+        while self.wakes.recv().is_ok() {
+            self.sweep();
+            while self.wakes.recv_timeout(SECOND_SWEEP_AFTER).is_ok() {
+                self.sweep();
+            }
+            self.sweep();
+        }
+    }
+
+    /// Takes the cgroups in turns, so that one with many sockets delays only itself.
+    fn sweep(&mut self) {
+        let mut shares = VecDeque::new();
+        self.add_shares(&mut shares);
+        while let Some(mut share) = shares.pop_front() {
+            let mut seen = 0;
+            for descriptor in share.descriptors.by_ref().take(TURN) {
+                seen += 1;
+                let socket = descriptor.and_then(|descriptor| descriptor.borrow_if_udp());
+                let outcome = socket.and_then(|socket| socket.map_or(Ok(()), |s| self.follow(&s)));
+                if let Err(error) = outcome
+                    && self.reported.insert(error.kind())
+                {
+                    tracing::warn!("a connected UDP socket may keep a stale backend: {error}");
+                }
+            }
+            if seen == TURN {
+                shares.push_back(share);
+                if self.wakes.try_recv().is_ok() {
+                    self.add_shares(&mut shares);
+                }
+            } else if share.again {
+                shares.push_back(Share::new(share.cgroup));
+            }
+        }
+        thread::sleep(REST);
+    }
+
+    fn add_shares(&self, shares: &mut VecDeque<Share>) {
+        shares.iter_mut().for_each(|share| share.again = true);
+        let begun: HashSet<_> = shares.iter().map(|share| share.cgroup.clone()).collect();
+        let cgroups = sockets::cgroups(&self.cgroup).filter(|cgroup| !begun.contains(cgroup));
+        shares.extend(cgroups.map(Share::new));
+    }
+
+    /// Judges the borrowed socket itself, since its owner may have swapped the descriptor.
+    fn follow(&mut self, socket: &UdpSocket) -> io::Result<()> {
+        // Through the hooks, this is the address that the application dialled.
+        let Ok(peer) = socket.peer_addr() else { return Ok(()) };
+        let dialled = Address::new(peer.ip(), peer.port(), Protocol::Udp);
+        let stored = self.connections.get(socket.as_fd())?.filter(|c| c.frontend == dialled);
+        // A socket that connected before its Service existed is as good as parked.
+        let backend = stored.map_or(dialled, |connection| connection.backend);
+
+        let is_right = match self.maps.frontends.get(&dialled)? {
+            Some(frontend) if frontend.count > 0 => {
+                let set = SetId { frontend: dialled, generation: frontend.generation };
+                self.maps.members.get(&MemberKey { set, backend })?.is_some()
+            }
+            _ => backend == dialled,
+        };
+        if is_right {
+            return Ok(());
+        }
+        tracing::debug!("moving a UDP socket of {dialled} off {backend}");
+        socket.connect(peer).or_else(|error| {
+            // The hook has noted a backend that the socket did not get. The next sweep tries again.
+            self.connections.set(socket.as_fd(), stored.unwrap_or_default())?;
+            Err(io::Error::new(error.kind(), format!("cannot reconnect it to {dialled}: {error}")))
+        })
+    }
+}
+
+impl Share {
+    fn new(cgroup: PathBuf) -> Self {
+        Self { descriptors: sockets::descriptors(cgroup.clone()), cgroup, again: false }
+    }
+}

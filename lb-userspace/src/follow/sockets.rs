@@ -1,0 +1,78 @@
+//! Finds and borrows the UDP sockets of other processes.
+
+use std::{
+    fs, io,
+    net::UdpSocket,
+    os::fd::RawFd,
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    io::Errno,
+    net::{ipproto, sockopt},
+    process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
+};
+use walkdir::WalkDir;
+
+pub type Descriptors = Box<dyn Iterator<Item = io::Result<Descriptor>>>;
+
+pub struct Descriptor {
+    pid: Pid,
+    fd: RawFd,
+}
+
+/// `root` and every cgroup below it.
+pub fn cgroups(root: &Path) -> impl Iterator<Item = PathBuf> {
+    let folders = WalkDir::new(root).into_iter().filter_entry(|entry| entry.file_type().is_dir());
+    folders.flatten().map(walkdir::DirEntry::into_path)
+}
+
+/// The open descriptors of one cgroup's processes, read as they are asked for. Cgroups, processes
+/// and descriptors that vanish meanwhile are passed over.
+pub fn descriptors(cgroup: PathBuf) -> Descriptors {
+    let pids = std::iter::once(cgroup).flat_map(|cgroup| {
+        let list = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+        list.lines().filter_map(|line| line.parse().ok()).collect::<Vec<i32>>()
+    });
+    Box::new(pids.flat_map(|pid| -> Descriptors {
+        // The kernel lists a process outside our PID namespace as 0.
+        let Some(pid) = Pid::from_raw(pid.max(0)) else {
+            let why = "other processes are out of sight; set hostPID, or --follow-udp false";
+            return Box::new(std::iter::once(Err(io::Error::new(io::ErrorKind::Unsupported, why))));
+        };
+        let entries = fs::read_dir(format!("/proc/{}/fd", pid.as_raw_pid())).into_iter().flatten();
+        let fds = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        Box::new(fds.map(move |fd| Ok(Descriptor { pid, fd })))
+    }))
+}
+
+impl Descriptor {
+    pub fn borrow_if_udp(&self) -> io::Result<Option<UdpSocket>> {
+        match self.try_borrow() {
+            Err(Errno::NOENT | Errno::SRCH | Errno::BADF | Errno::NOTSOCK | Errno::NODATA) => {
+                Ok(None)
+            }
+            outcome => outcome.map_err(|error| {
+                let (pid, error) = (self.pid.as_raw_pid(), io::Error::from(error));
+                io::Error::new(error.kind(), format!("cannot borrow from process {pid}: {error}"))
+            }),
+        }
+    }
+
+    /// Borrowing is not free of effects, such as on a socket's `net_cls` class, so look first.
+    fn try_borrow(&self) -> rustix::io::Result<Option<UdpSocket>> {
+        let path = format!("/proc/{}/fd/{}", self.pid.as_raw_pid(), self.fd);
+        // The link's text comes before the attribute, which would wait on a dead network mount.
+        if !rustix::fs::readlink(&path, Vec::new())?.as_bytes().starts_with(b"socket:") {
+            return Ok(None);
+        }
+        let mut protocol = [0; 32];
+        rustix::fs::getxattr(&path, "system.sockprotoname", &mut protocol)?;
+        if !protocol.starts_with(b"UDP") {
+            return Ok(None);
+        }
+        let process = pidfd_open(self.pid, PidfdFlags::empty())?;
+        let socket = pidfd_getfd(process, self.fd, PidfdGetfdFlags::empty())?;
+        Ok((sockopt::socket_protocol(&socket)? == Some(ipproto::UDP)).then(|| socket.into()))
+    }
+}

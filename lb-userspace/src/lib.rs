@@ -1,0 +1,17 @@
+//! The nearside agent. Data flows, and imports point, one way:
+//!
+//! `source` → `cluster` → `plan` → `reconcile` → `datapath`
+//!
+//! The supported interface is the command line. These modules are private so that they can change.
+
+mod agent;
+mod cli;
+mod cluster;
+mod datapath;
+mod follow;
+mod memory;
+mod plan;
+mod reconcile;
+mod source;
+
+pub use cli::main;

@@ -1,0 +1,145 @@
+use lb_common::Address;
+
+use super::{Planner, tiers::View};
+use crate::cluster::{Endpoint, Hints, Port, Service, State, Tier};
+
+/// What decided a frontend's backends, in order of precedence.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rule {
+    LocalPolicy,
+    Annotation(&'static str),
+    NodeHints,
+    ZoneHints,
+    /// `default/kubernetes` and Services whose endpoints name no node ignore the default.
+    Unplaced,
+    Default,
+}
+
+impl Rule {
+    /// The field, annotation or flag to look at.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::LocalPolicy => "internalTrafficPolicy",
+            Self::Annotation(key) => key,
+            Self::NodeHints => "hints.forNodes",
+            Self::ZoneHints => "hints.forZones",
+            Self::Unplaced => "unplaced",
+            Self::Default => "default-locality",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Backend<'a> {
+    pub address: Address,
+    pub node: Option<&'a str>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Selection<'a> {
+    pub rule: Rule,
+    /// The tiers that the rule lists. Hints have none.
+    pub tiers: &'a [Tier],
+    /// The tier that the backends came from.
+    pub tier: Option<&'a Tier>,
+    /// No listed tier had a ready endpoint, so these are serving and terminating.
+    pub terminating: bool,
+    /// Sorted, each address once. Empty refuses clients.
+    pub backends: Vec<Backend<'a>>,
+}
+
+type Candidate<'a> = (Address, &'a Endpoint);
+
+pub fn select<'a>(
+    planner: &'a Planner,
+    state: &'a State,
+    service: &'a Service,
+    port: &Port,
+    frontend: &Address,
+) -> Selection<'a> {
+    let view = View::new(state, &planner.topology);
+    let candidates = candidates(state, service, port, frontend);
+    let by_tiers = |rule, tiers| by_tiers(&view, &candidates, rule, tiers);
+
+    if service.internal_local {
+        return by_tiers(Rule::LocalPolicy, &[Tier::Node]);
+    }
+    if let Some((annotation, locality)) = &service.locality {
+        return by_tiers(Rule::Annotation(annotation), locality.tiers());
+    }
+    let hinted = by_hints(&candidates, Rule::NodeHints, view.own_name(), |hints| &hints.nodes)
+        .or_else(|| by_hints(&candidates, Rule::ZoneHints, view.own_zone()?, |hints| &hints.zones));
+    if let Some(hinted) = hinted {
+        return hinted;
+    }
+    let names_no_node = !candidates.is_empty() && candidates.iter().all(|(_, e)| e.node.is_none());
+    if names_no_node || service.name.as_str() == "default/kubernetes" {
+        return by_tiers(Rule::Unplaced, &[Tier::Any]);
+    }
+    by_tiers(Rule::Default, planner.default_locality.tiers())
+}
+
+/// The Service's endpoints in the frontend's family, each with its port for this Service port.
+fn candidates<'a>(
+    state: &'a State,
+    service: &Service,
+    port: &Port,
+    frontend: &Address,
+) -> Vec<Candidate<'a>> {
+    let mut candidates = Vec::new();
+    for slice in state.slices_of(&service.name) {
+        let joins = |target: &&Port| target.name == port.name && target.protocol == port.protocol;
+        let Some(target) = slice.ports.iter().find(joins) else { continue };
+        let in_family = slice.endpoints.iter().filter(|e| e.ip.is_ipv4() == frontend.is_ipv4());
+        candidates.extend(in_family.map(|e| (Address::new(e.ip, target.number, port.protocol), e)));
+    }
+    candidates
+}
+
+fn by_tiers<'a>(
+    view: &View,
+    candidates: &[Candidate<'a>],
+    rule: Rule,
+    tiers: &'a [Tier],
+) -> Selection<'a> {
+    for terminating in [false, true] {
+        let usable = |e: &Endpoint| if terminating { e.draining } else { e.ready };
+        for tier in tiers {
+            let backends = backends(candidates, |e| usable(e) && view.contains(tier, e));
+            if !backends.is_empty() {
+                return Selection { rule, tiers, tier: Some(tier), terminating, backends };
+            }
+        }
+    }
+    Selection { rule, tiers, tier: None, terminating: false, backends: Vec::new() }
+}
+
+/// Hints apply only if every ready endpoint has them and one of them names `ours`.
+fn by_hints<'a>(
+    candidates: &[Candidate<'a>],
+    rule: Rule,
+    ours: &str,
+    field: fn(&Hints) -> &[Box<str>],
+) -> Option<Selection<'a>> {
+    let names = |e: &'a Endpoint| e.hints.as_deref().map(field).unwrap_or_default();
+    if candidates.iter().any(|&(_, e)| e.ready && names(e).is_empty()) {
+        return None;
+    }
+    let backends = backends(candidates, |e| e.ready && names(e).iter().any(|n| &**n == ours));
+    let selection = Selection { rule, tiers: &[], tier: None, terminating: false, backends };
+    (!selection.backends.is_empty()).then_some(selection)
+}
+
+fn backends<'a>(
+    candidates: &[Candidate<'a>],
+    wanted: impl Fn(&'a Endpoint) -> bool,
+) -> Vec<Backend<'a>> {
+    let mut backends: Vec<_> = candidates
+        .iter()
+        .filter(|(_, endpoint)| wanted(endpoint))
+        .map(|&(address, endpoint)| Backend { address, node: endpoint.node.as_deref() })
+        .collect();
+    backends.sort_unstable_by_key(|backend| (backend.address, backend.node));
+    backends.dedup_by_key(|backend| backend.address);
+    backends
+}

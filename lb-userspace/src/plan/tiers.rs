@@ -1,0 +1,45 @@
+use crate::cluster::{Endpoint, Node, State, Tier, Topology, ZONE_LABEL};
+
+/// The cluster as seen from this node. Missing knowledge keeps an endpoint out of a tier.
+pub struct View<'a> {
+    state: &'a State,
+    topology: &'a Topology,
+    own: Option<&'a Node>,
+}
+
+impl<'a> View<'a> {
+    pub fn new(state: &'a State, topology: &'a Topology) -> Self {
+        Self { state, topology, own: state.node(topology.node.as_str()) }
+    }
+
+    pub fn own_name(&self) -> &'a str {
+        self.topology.node.as_str()
+    }
+
+    pub fn own_zone(&self) -> Option<&'a str> {
+        self.own?.label(ZONE_LABEL)
+    }
+
+    pub fn contains(&self, tier: &Tier, endpoint: &Endpoint) -> bool {
+        let is_here = endpoint.node.as_deref() == Some(self.own_name());
+        let node = || self.state.node(endpoint.node.as_deref()?);
+        let known_and_equal = |ours: Option<&str>, theirs| ours.is_some() && ours == theirs;
+        match tier {
+            Tier::Node => is_here,
+            Tier::Pool => {
+                let pool = |node: Option<&'a Node>| self.topology.pool_of(node?);
+                is_here || known_and_equal(pool(self.own), pool(node()))
+            }
+            Tier::Zone => known_and_equal(
+                self.own_zone(),
+                endpoint.zone.as_deref().or_else(|| node()?.label(ZONE_LABEL)),
+            ),
+            Tier::Label(key) => self
+                .own
+                .and_then(|own| own.label_in_any_case(key))
+                .is_some_and(|(key, ours)| node().and_then(|node| node.label(key)) == Some(ours)),
+            Tier::Cluster | Tier::Any => true,
+            Tier::Unknown(_) => false,
+        }
+    }
+}

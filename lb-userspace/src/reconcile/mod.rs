@@ -1,0 +1,212 @@
+//! Brings the maps in line with the plan. The kernel holds the truth: read, compare, add, remove.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{HashMap, VecDeque},
+    io,
+    time::{Duration, Instant},
+};
+
+use lb_common::{Address, Frontend, MemberKey, Protocol, SetId, SlotKey};
+
+use crate::{datapath::ServiceMaps, plan::Entry};
+
+/// How long a replaced set stays, for hooks that read its frontend just before the switch.
+const GRACE: Duration = Duration::from_millis(500);
+
+/// What the kernel should hold for one frontend.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wanted {
+    pub service_port: u64,
+    pub affinity_seconds: u32,
+    /// Sorted.
+    pub backends: Vec<Address>,
+}
+
+impl From<&Entry<'_>> for Wanted {
+    fn from(entry: &Entry) -> Self {
+        Self {
+            service_port: entry.service_port_id(),
+            affinity_seconds: entry.service.affinity_seconds,
+            backends: entry.selection.backends.iter().map(|backend| backend.address).collect(),
+        }
+    }
+}
+
+struct Retired {
+    set: SetId,
+    slots: u32,
+    due: Instant,
+}
+
+pub struct Reconciler {
+    maps: ServiceMaps,
+    last_generation: u32,
+    retired: VecDeque<Retired>,
+    udp_sockets_may_be_stale: bool,
+}
+
+impl Reconciler {
+    /// Takes over whatever the maps hold, including sets that a killed agent left half done.
+    pub fn new(maps: ServiceMaps) -> io::Result<Self> {
+        let mut sets = HashMap::<SetId, u32>::new();
+        for key in maps.backends.keys() {
+            let SlotKey { set, slot } = key?;
+            let slots = sets.entry(set).or_default();
+            *slots = slot.saturating_add(1).max(*slots);
+        }
+        let last_generation = sets.keys().map(|set| set.generation).max().unwrap_or_default();
+        let retired = VecDeque::new();
+        let mut reconciler =
+            Self { maps, last_generation, retired, udp_sockets_may_be_stale: true };
+        for (set, slots) in sets {
+            let frontend = reconciler.maps.frontends.get(&set.frontend)?;
+            if frontend.is_none_or(|frontend| frontend.generation != set.generation) {
+                reconciler.retire(set, slots);
+            }
+        }
+        Ok(reconciler)
+    }
+
+    /// The frontends that the kernel holds.
+    pub fn frontends(&self) -> io::Result<Vec<Address>> {
+        self.maps.frontends.keys().collect()
+    }
+
+    /// After an error the frontend has its old backends or none, and the call can be repeated.
+    pub fn apply(&mut self, address: &Address, wanted: Option<&Wanted>) -> io::Result<()> {
+        let is_full = |outcome: &io::Result<()>| {
+            outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ArgumentListTooLong)
+        };
+        let mut outcome = self.switch(address, wanted);
+        if is_full(&outcome) {
+            self.collect(Instant::now() + GRACE)?;
+            outcome = self.switch(address, wanted);
+        }
+        if let Some(wanted) = wanted
+            && is_full(&outcome)
+            && self.maps.frontends.get(address)?.is_none_or(|old| old.count > 0)
+        {
+            // The old backends' addresses may go to other pods, so refusing is the lesser evil.
+            // It also frees their room, which may be all that was needed.
+            self.switch(address, Some(&Wanted { backends: Vec::new(), ..*wanted }))?;
+            return self.apply(address, Some(wanted));
+        }
+        outcome
+    }
+
+    /// Whether a connected UDP socket may have lost its backend, or could now have one.
+    pub fn take_udp_change(&mut self) -> bool {
+        std::mem::take(&mut self.udp_sockets_may_be_stale)
+    }
+
+    pub fn next_collection(&self) -> Option<Instant> {
+        self.retired.front().map(|retired| retired.due)
+    }
+
+    /// Deletes the replaced sets that are due by `now`.
+    pub fn collect(&mut self, now: Instant) -> io::Result<()> {
+        while let Some(&Retired { set, slots, due }) = self.retired.front()
+            && due <= now
+        {
+            for key in (0..slots).map(|slot| SlotKey { set, slot }) {
+                // A member is found through its slot, so it is written after it and goes first.
+                if let Some(backend) = self.maps.backends.get(&key)? {
+                    self.maps.members.delete(&MemberKey { set, backend })?;
+                    self.maps.backends.delete(&key)?;
+                }
+            }
+            self.retired.pop_front();
+        }
+        Ok(())
+    }
+
+    fn switch(&mut self, address: &Address, wanted: Option<&Wanted>) -> io::Result<()> {
+        let old = self.maps.frontends.get(address)?;
+        let current = old.map(|old| self.read(address, &old)).transpose()?;
+        if current.as_ref() == wanted {
+            return Ok(());
+        }
+        match wanted {
+            Some(wanted) => self.write(address, wanted, old)?,
+            None => self.maps.frontends.delete(address)?,
+        }
+        if let Some(old) = old {
+            self.retire(SetId { frontend: *address, generation: old.generation }, old.count);
+        }
+        if address.has_protocol(Protocol::Udp) {
+            let [before, after] =
+                [current.as_ref(), wanted].map(|w| w.map_or(&[][..], |w| &w.backends));
+            self.udp_sockets_may_be_stale |= before.is_empty() != after.is_empty()
+                || before.iter().any(|backend| after.binary_search(backend).is_err());
+        }
+        Ok(())
+    }
+
+    fn read(&self, address: &Address, frontend: &Frontend) -> io::Result<Wanted> {
+        let set = SetId { frontend: *address, generation: frontend.generation };
+        let slots = (0..frontend.count).map(|slot| self.maps.backends.get(&SlotKey { set, slot }));
+        Ok(Wanted {
+            service_port: frontend.service_port,
+            affinity_seconds: frontend.affinity_seconds,
+            backends: slots.filter_map(Result::transpose).collect::<io::Result<_>>()?,
+        })
+    }
+
+    fn write(
+        &mut self,
+        address: &Address,
+        wanted: &Wanted,
+        old: Option<Frontend>,
+    ) -> io::Result<()> {
+        self.last_generation = self.last_generation.wrapping_add(1);
+        if old.is_some_and(|old| old.generation == self.last_generation) {
+            self.last_generation = self.last_generation.wrapping_add(1);
+        }
+        let set = SetId { frontend: *address, generation: self.last_generation };
+        let frontend = Frontend {
+            service_port: wanted.service_port,
+            generation: set.generation,
+            count: wanted.backends.len() as u32,
+            affinity_seconds: wanted.affinity_seconds,
+            reserved: 0,
+        };
+        let remembers = wanted.affinity_seconds != 0 || address.has_protocol(Protocol::Udp);
+        let mut write_set = || {
+            for (slot, &backend) in (0..).zip(&wanted.backends) {
+                self.maps.backends.put(&SlotKey { set, slot }, &backend)?;
+                if remembers {
+                    self.maps.members.put(&MemberKey { set, backend }, &slot)?;
+                }
+            }
+            Ok(())
+        };
+        write_set()
+            .map_err(name_the_flag("--max-backends"))
+            // The change goes live with this one update.
+            .and_then(|()| {
+                self.maps
+                    .frontends
+                    .put(address, &frontend)
+                    .map_err(name_the_flag("--max-frontends"))
+            })
+            .inspect_err(|_| self.retire(set, frontend.count))
+    }
+
+    fn retire(&mut self, set: SetId, slots: u32) {
+        if slots > 0 {
+            self.retired.push_back(Retired { set, slots, due: Instant::now() + GRACE });
+        }
+    }
+}
+
+fn name_the_flag(flag: &'static str) -> impl Fn(io::Error) -> io::Error {
+    move |error| match error.kind() {
+        full @ io::ErrorKind::ArgumentListTooLong => {
+            io::Error::new(full, format!("the map is full; raise {flag}"))
+        }
+        _ => error,
+    }
+}

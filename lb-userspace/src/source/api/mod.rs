@@ -1,0 +1,163 @@
+//! The cluster state from an API server.
+
+mod client;
+mod nodes;
+mod watch;
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+pub use client::{PrepareSocket, client, configure};
+use futures::{
+    StreamExt,
+    stream::{AbortHandle, BoxStream, SelectAll, abortable},
+};
+use kube::{Client, runtime::watcher};
+use nodes::{Nodes, Selector};
+use watch::Event;
+
+use super::{Update, Updates, decode::Decoded};
+use crate::cluster::{Change, Kind, Locality, Name, Object, Topology};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Subject {
+    Services,
+    Slices,
+    Nodes(Selector),
+}
+
+impl Subject {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Services => Kind::Service,
+            Self::Slices => Kind::Slice,
+            Self::Nodes(_) => Kind::Node,
+        }
+    }
+}
+
+struct Watch {
+    abort: AbortHandle,
+    /// The names that the list in progress has had so far.
+    listed: HashSet<Name>,
+    has_listed: bool,
+}
+
+pub struct ApiSource {
+    client: Client,
+    own_node: Name,
+    nodes: Nodes,
+    watches: BTreeMap<Subject, Watch>,
+    events: SelectAll<BoxStream<'static, (Subject, watcher::Result<Event>)>>,
+    synced: bool,
+    outbox: Vec<Update>,
+}
+
+impl ApiSource {
+    pub fn new(client: Client, topology: &Topology, default_locality: &Locality) -> Self {
+        let mut nodes = Nodes::new(topology.clone());
+        nodes.want(default_locality.tiers());
+        Self {
+            client,
+            own_node: topology.node.clone(),
+            nodes,
+            watches: BTreeMap::new(),
+            events: SelectAll::new(),
+            synced: false,
+            outbox: Vec::new(),
+        }
+    }
+
+    /// Runs until the receiver goes away.
+    pub async fn run(mut self, updates: Updates) {
+        self.adjust_watches();
+        while let Some((subject, event)) = self.events.next().await {
+            match event {
+                Ok(event) => self.handle(&subject, event),
+                // kube's errors repeat their causes in their own text.
+                Err(error) => self.outbox.push(Update::Failure(anyhow::anyhow!(
+                    "cannot watch {}s: {}",
+                    subject.kind().name(),
+                    anyhow::Error::new(error).root_cause()
+                ))),
+            }
+            self.adjust_watches();
+            if !self.synced && self.watches.values().all(|watch| watch.has_listed) {
+                self.synced = true;
+                self.outbox.push(Update::Synced);
+            }
+            for update in self.outbox.drain(..) {
+                if updates.send(update).await.is_err() {
+                    return;
+                }
+            }
+        }
+    }
+
+    fn handle(&mut self, subject: &Subject, event: Event) {
+        let Some(watch) = self.watches.get_mut(subject) else { return };
+        let kind = subject.kind();
+        let change = match event {
+            Event::Init => return watch.listed.clear(),
+            Event::InitApply(decoded) => {
+                watch.listed.extend(decoded.name.clone());
+                self.accept(kind, decoded)
+            }
+            Event::InitDone => {
+                watch.has_listed = true;
+                Some(Change::KeepOnly(kind, std::mem::take(&mut watch.listed)))
+            }
+            Event::Apply(decoded) => self.accept(kind, decoded),
+            Event::Delete(decoded) => decoded.name.map(|name| Change::Remove(kind, name)),
+        };
+        self.outbox.extend(change.map(|change| match subject {
+            Subject::Nodes(selector) => Update::Changes(self.nodes.merge(selector, change)),
+            Subject::Services | Subject::Slices => Update::Changes(vec![change]),
+        }));
+    }
+
+    fn accept(&mut self, kind: Kind, decoded: Decoded) -> Option<Change> {
+        self.outbox.extend(decoded.problems.into_iter().map(Update::Problem));
+        if let Some(Object::Service(service)) = &decoded.object
+            && let Some((_, locality)) = &service.locality
+        {
+            self.nodes.want(locality.tiers());
+        }
+        match decoded.object {
+            Some(object) => Some(Change::Put(object)),
+            None => decoded.name.map(|name| Change::Remove(kind, name)),
+        }
+    }
+
+    fn adjust_watches(&mut self) {
+        let nodes = self.nodes.selectors().into_iter().map(Subject::Nodes);
+        let wanted: BTreeSet<_> = nodes.chain([Subject::Services, Subject::Slices]).collect();
+        for (subject, watch) in self.watches.extract_if(.., |subject, _| !wanted.contains(subject))
+        {
+            watch.abort.abort();
+            if let Subject::Nodes(selector) = subject {
+                self.outbox.push(Update::Changes(self.nodes.forget(&selector)));
+            }
+        }
+        for subject in wanted {
+            if !self.watches.contains_key(&subject) {
+                self.start(subject);
+            }
+        }
+    }
+
+    fn start(&mut self, subject: Subject) {
+        let config = watcher::Config::default();
+        let config = match &subject {
+            Subject::Services => config,
+            Subject::Slices => config.labels("!service.kubernetes.io/headless"),
+            Subject::Nodes(Selector::Own) => {
+                config.fields(&format!("metadata.name={}", self.own_node))
+            }
+            Subject::Nodes(Selector::Label(label)) => config.labels(label),
+        };
+        let (events, abort) = abortable(watch::watch(&self.client, subject.kind(), config));
+        let watch = Watch { abort, listed: HashSet::new(), has_listed: false };
+        self.watches.insert(subject.clone(), watch);
+        self.events.push(events.map(move |event| (subject.clone(), event)).boxed());
+    }
+}

@@ -1,0 +1,115 @@
+//! Which Nodes to watch. A fleet's worth of Node updates would fill a metered uplink, so only this
+//! Node and those that share one of its tiers are.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
+
+use crate::cluster::{Change, Kind, Name, Node, Object, Tier, Topology};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Selector {
+    Own,
+    /// `key=value`.
+    Label(String),
+}
+
+pub struct Nodes {
+    topology: Topology,
+    /// Every tier that has been asked for. One that falls out of use stays until a restart.
+    tiers: BTreeSet<Tier>,
+    /// Each watch's own view, since a Node can match several and they report in any order.
+    views: BTreeMap<Selector, HashMap<Name, Arc<Node>>>,
+}
+
+impl Nodes {
+    pub fn new(topology: Topology) -> Self {
+        Self { topology, tiers: BTreeSet::from([Tier::Pool]), views: BTreeMap::new() }
+    }
+
+    pub fn want(&mut self, tiers: &[Tier]) {
+        let by_label = tiers.iter().filter(|tier| matches!(tier, Tier::Zone | Tier::Label(_)));
+        self.tiers.extend(by_label.cloned());
+    }
+
+    pub fn selectors(&self) -> BTreeSet<Selector> {
+        let own = self.views.get(&Selector::Own).and_then(|view| view.get(&self.topology.node));
+        let labels = own.into_iter().flat_map(|own| {
+            self.tiers.iter().flat_map(move |tier| self.topology.shared_labels(tier, own))
+        });
+        let labels = labels.map(|(key, value)| Selector::Label(format!("{key}={value}")));
+        labels.chain([Selector::Own]).collect()
+    }
+
+    /// Turns a change in one watch's view into the changes in the view of all of them.
+    pub fn merge(&mut self, selector: &Selector, change: Change) -> Vec<Change> {
+        let view = self.views.entry(selector.clone()).or_default();
+        let mut left = Vec::new();
+        match change {
+            Change::Put(object) => {
+                if let Object::Node(node) = &object {
+                    view.insert(node.name.clone(), node.clone());
+                }
+                return vec![Change::Put(object)];
+            }
+            Change::Remove(_, name) => left.extend(view.remove_entry(&name)),
+            Change::KeepOnly(_, listed) => left.extend(view.extract_if(|n, _| !listed.contains(n))),
+        }
+        self.views.retain(|_, view| !view.is_empty());
+        let fall_back = |(name, _)| match self.views.values().find_map(|view| view.get(&name)) {
+            Some(node) => Change::Put(Object::Node(node.clone())),
+            None => Change::Remove(Kind::Node, name),
+        };
+        left.into_iter().map(fall_back).collect()
+    }
+
+    pub fn forget(&mut self, selector: &Selector) -> Vec<Change> {
+        self.merge(selector, Change::KeepOnly(Kind::Node, HashSet::new()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(name: &str, labels: &[(&str, &str)]) -> Object {
+        let labels = labels.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+        Object::Node(Arc::new(Node { name: name.into(), labels }))
+    }
+
+    fn label(text: &str) -> Selector {
+        Selector::Label(text.into())
+    }
+
+    fn nodes() -> Nodes {
+        Nodes::new(Topology { node: "here".into(), pool_labels: vec!["a/p".into(), "b/p".into()] })
+    }
+
+    #[test]
+    fn only_tiers_in_use_are_watched() {
+        let mut nodes = nodes();
+        assert_eq!(nodes.selectors(), [Selector::Own].into());
+
+        let labels = [("b/p", "shop"), ("x/Rack", "7"), ("topology.kubernetes.io/zone", "z")];
+        nodes.merge(&Selector::Own, Change::Put(node("here", &labels)));
+        let pool = [Selector::Own, label("a/p=shop"), label("b/p=shop")];
+        assert_eq!(nodes.selectors(), pool.clone().into());
+
+        nodes.want(&[Tier::Label("x/rack".into()), Tier::Label("x/absent".into()), Tier::Any]);
+        assert_eq!(nodes.selectors(), pool.into_iter().chain([label("x/Rack=7")]).collect());
+    }
+
+    #[test]
+    fn a_node_stays_until_the_last_watch_loses_it() {
+        let mut nodes = nodes();
+        let (first, second) = (label("a/p=shop"), label("b/p=shop"));
+        let newer = node("peer", &[("a/p", "shop")]);
+        nodes.merge(&first, Change::Put(newer.clone()));
+        nodes.merge(&second, Change::Put(node("peer", &[("b/p", "shop")])));
+
+        let changes = nodes.merge(&second, Change::Remove(Kind::Node, "peer".into()));
+        assert!(matches!(&changes[..], [Change::Put(kept)] if *kept == newer));
+        assert!(matches!(nodes.forget(&first)[..], [Change::Remove(Kind::Node, _)]));
+    }
+}

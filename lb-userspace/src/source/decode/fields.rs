@@ -1,0 +1,122 @@
+//! Fields that several kinds have.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use lb_common::Protocol;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Report;
+use crate::cluster::{Kind, Name, Port};
+
+#[derive(Deserialize)]
+pub struct WithMetadata<T> {
+    pub metadata: Option<T>,
+}
+
+pub fn object_name(kind: Kind, value: &Value, report: &mut Report) -> Option<Name> {
+    #[derive(Default, Deserialize)]
+    struct Names<'a> {
+        name: Option<&'a str>,
+        namespace: Option<&'a str>,
+    }
+    let names: Names = report.read::<WithMetadata<_>>(value)?.metadata.unwrap_or_default();
+    let Some(name) = given(names.name) else {
+        return report.fail("metadata.name", "missing");
+    };
+    let name = report.check("metadata.name", identifier(name))?;
+    if kind == Kind::Node {
+        return Some(name.into());
+    }
+    let namespace = given(names.namespace).unwrap_or("default");
+    Some(Name::namespaced(report.check("metadata.namespace", identifier(namespace))?, name))
+}
+
+/// Kubernetes reads an empty string as an absent one.
+pub fn given(text: Option<&str>) -> Option<&str> {
+    text.filter(|text| !text.is_empty())
+}
+
+/// Looser than Kubernetes, but enough that a name can be printed and joined as it is.
+pub fn identifier(text: &str) -> Result<&str, String> {
+    if text.len() <= 253 && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) {
+        return Ok(text);
+    }
+    Err(format!("{text:?} is not a name: use up to 253 letters, digits, dashes and dots"))
+}
+
+/// The value of an enumerated field. The first choice is the default.
+pub fn one_of<T: Copy>(text: Option<&str>, choices: &[(&str, T)]) -> Result<T, String> {
+    let chosen = choices.iter().find(|(name, _)| given(text).is_none_or(|text| text == *name));
+    chosen.map(|&(_, value)| value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+        format!("{:?} is not one of {}", text.unwrap_or_default(), names.join(", "))
+    })
+}
+
+/// An address that traffic can be sent to from any network namespace.
+pub fn unicast_ip(text: &str) -> Result<IpAddr, String> {
+    let ip = ipv4_in_decimal(text)
+        .map(IpAddr::V4)
+        .or_else(|| text.parse::<Ipv6Addr>().ok().map(|ip| ip.to_canonical()))
+        .ok_or_else(|| format!("{text:?} is not an IP address"))?;
+    let is_link_only = match ip {
+        IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    };
+    if is_link_only || ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() {
+        return Err(format!("{ip} is a loopback, link-local, multicast or unspecified address"));
+    }
+    Ok(ip)
+}
+
+/// Old objects may have leading zeros, which Kubernetes reads as decimal.
+fn ipv4_in_decimal(text: &str) -> Option<Ipv4Addr> {
+    let octet = |part: &str| part.parse().ok().filter(|_| !part.starts_with('+'));
+    let octets: Vec<u8> = text.split('.').map(octet).collect::<Option<_>>()?;
+    <[u8; 4]>::try_from(octets).ok().map(Ipv4Addr::from)
+}
+
+#[derive(Deserialize)]
+pub struct PortFields<'a> {
+    name: Option<&'a str>,
+    protocol: Option<&'a str>,
+    pub port: Option<i64>,
+}
+
+impl PortFields<'_> {
+    pub fn decode(&self, field: &str, report: &mut Report) -> Option<Port> {
+        let name = identifier(self.name.unwrap_or_default());
+        let protocol = one_of(self.protocol, &Protocol::ALL.map(|known| (known.name(), known)));
+        let number = match self.port.map(u16::try_from) {
+            Some(Ok(number @ 1..)) => Ok(number),
+            _ => Err("needs a number from 1 to 65535".into()),
+        };
+        Some(Port {
+            name: report.check(format_args!("{field}.name"), name)?.into(),
+            protocol: report.check(format_args!("{field}.protocol"), protocol)?,
+            number: report.check(format_args!("{field}.port"), number)?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn leading_zeros_are_decimal_and_mapped_addresses_are_ipv4() {
+        for text in ["10.96.011.012", "010.096.11.12", "::ffff:10.96.11.12"] {
+            assert_eq!(unicast_ip(text), Ok(IpAddr::from([10, 96, 11, 12])), "{text}");
+        }
+    }
+
+    #[test]
+    fn garbage_and_special_addresses_are_refused() {
+        let garbage = ["", "10.96.1", "10.96.1.1.1", "10.96.1.256", "10.96.+1.1", "10.0.0.1/32"];
+        let special = ["127.0.0.1", "::1", "0.0.0.0", "169.254.1.1", "fe80::1", "224.0.0.1"];
+        for text in garbage.into_iter().chain(special) {
+            assert!(unicast_ip(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Shrinks Kubernetes objects to the cluster state's types, the same way for both sources.
+
+mod fields;
+mod node;
+mod service;
+mod slice;
+
+use std::{fmt::Display, path::Path, sync::Arc};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::cluster::{Kind, Name, Object, Problem, Severity};
+
+#[derive(Clone, Debug)]
+pub struct Decoded {
+    /// `None` if even the name is unreadable.
+    pub name: Option<Name>,
+    /// `None` if the object is broken, or is none of nearside's business.
+    pub object: Option<Object>,
+    pub problems: Vec<Problem>,
+}
+
+pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
+    let mut report = Report { kind, name: None, file, problems: Vec::new() };
+    report.name = fields::object_name(kind, value, &mut report);
+    let object = report.name.clone().and_then(|name| match kind {
+        Kind::Service => service::decode(name, value, &mut report),
+        Kind::Slice => slice::decode(name, value, &mut report),
+        Kind::Node => node::decode(name, value, &mut report),
+    });
+    Decoded { name: report.name, object, problems: report.problems }
+}
+
+/// Collects one object's problems.
+struct Report<'a> {
+    kind: Kind,
+    name: Option<Name>,
+    file: Option<&'a Arc<Path>>,
+    problems: Vec<Problem>,
+}
+
+impl Report<'_> {
+    fn add(&mut self, severity: Severity, field: impl Display, message: impl Display) {
+        let object = match &self.name {
+            Some(name) => format!("{} {name}", self.kind.name()),
+            None => self.kind.name().into(),
+        };
+        self.problems.push(Problem {
+            severity,
+            file: self.file.cloned(),
+            object: Some(object),
+            field: Some(field.to_string()),
+            message: message.to_string(),
+        });
+    }
+
+    fn fail<T>(&mut self, field: impl Display, message: impl Display) -> Option<T> {
+        self.add(Severity::Error, field, message);
+        None
+    }
+
+    fn check<T>(&mut self, field: impl Display, result: Result<T, String>) -> Option<T> {
+        result.map_or_else(|message| self.fail(field, message), Some)
+    }
+
+    fn read<'v, T: Deserialize<'v>>(&mut self, value: &'v Value) -> Option<T> {
+        let error = match serde_path_to_error::deserialize(value) {
+            Ok(fields) => return Some(fields),
+            Err(error) => error,
+        };
+        // The reader is an operator, who has not heard of Rust's types.
+        let message = error.inner().to_string();
+        let message = match message.split_once(", expected ") {
+            Some((found, "a borrowed string")) => format!("{found}, expected text in quotes"),
+            Some((found, "i64")) => format!("{found}, expected a whole number"),
+            Some((found, rest)) if rest.starts_with("struct ") => {
+                format!("{found}, expected a map")
+            }
+            _ => message,
+        };
+        self.fail(error.path(), message)
+    }
+}

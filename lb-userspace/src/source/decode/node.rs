@@ -1,0 +1,23 @@
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{
+    Report,
+    fields::{WithMetadata, given},
+};
+use crate::cluster::{Name, Node, Object};
+
+#[derive(Deserialize)]
+struct Metadata<'a> {
+    #[serde(borrow)]
+    labels: Option<BTreeMap<&'a str, Option<&'a str>>>,
+}
+
+pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> {
+    let metadata: Metadata = report.read::<WithMetadata<_>>(value)?.metadata?;
+    let labels = metadata.labels.into_iter().flatten();
+    let labels = labels.filter_map(|(key, value)| Some((key.into(), given(value)?.into())));
+    Some(Object::Node(Arc::new(Node { name, labels: labels.collect() })))
+}

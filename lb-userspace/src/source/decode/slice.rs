@@ -1,0 +1,135 @@
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{
+    Report,
+    fields::{PortFields, given, identifier, one_of, unicast_ip},
+};
+use crate::cluster::{Endpoint, Hints, Name, Object, Severity, Slice};
+
+const SERVICE_NAME_FIELD: &str = "metadata.labels.kubernetes.io/service-name";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Fields<'a> {
+    #[serde(borrow)]
+    metadata: Metadata<'a>,
+    address_type: Option<&'a str>,
+    ports: Option<Vec<PortFields<'a>>>,
+    endpoints: Option<Vec<EndpointFields<'a>>>,
+}
+
+#[derive(Deserialize)]
+struct Metadata<'a> {
+    #[serde(borrow)]
+    labels: Option<Labels<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Labels<'a> {
+    #[serde(rename = "kubernetes.io/service-name")]
+    service: Option<&'a str>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct EndpointFields<'a> {
+    addresses: Option<Vec<&'a str>>,
+    conditions: Option<Conditions>,
+    node_name: Option<&'a str>,
+    zone: Option<&'a str>,
+    hints: Option<HintFields<'a>>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+struct Conditions {
+    ready: Option<bool>,
+    serving: Option<bool>,
+    terminating: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct HintFields<'a> {
+    #[serde(borrow)]
+    for_nodes: Option<Vec<Named<'a>>>,
+    for_zones: Option<Vec<Named<'a>>>,
+}
+
+#[derive(Deserialize)]
+struct Named<'a> {
+    name: &'a str,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum AddressType {
+    Ipv4,
+    Ipv6,
+    Fqdn,
+}
+
+/// A bad port or endpoint is reported and left out. The rest of the slice is served.
+pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> {
+    if value["metadata"]["labels"].get("service.kubernetes.io/headless").is_some() {
+        return None;
+    }
+    let fields: Fields = report.read(value)?;
+    if given(fields.address_type).is_none() {
+        return report.fail("addressType", "missing; write IPv4 or IPv6");
+    }
+    let types =
+        [("IPv4", AddressType::Ipv4), ("IPv6", AddressType::Ipv6), ("FQDN", AddressType::Fqdn)];
+    let address_type = report.check("addressType", one_of(fields.address_type, &types))?;
+    if address_type == AddressType::Fqdn {
+        return None;
+    }
+    let Some(service) = given(fields.metadata.labels.and_then(|labels| labels.service)) else {
+        // In a cluster, other controllers have slices of their own.
+        if report.file.is_some() {
+            report.add(Severity::Warning, SERVICE_NAME_FIELD, "missing, so no Service uses it");
+        }
+        return None;
+    };
+    let service =
+        Name::namespaced(name.parts().0, report.check(SERVICE_NAME_FIELD, identifier(service))?);
+
+    let ports = (fields.ports.iter().flatten().enumerate())
+        .filter(|(_, port)| port.port.is_some())
+        .filter_map(|(index, port)| port.decode(&format!("ports[{index}]"), report))
+        .collect();
+    let endpoints = (fields.endpoints.iter().flatten().enumerate())
+        .filter_map(|(index, endpoint)| endpoint.decode(index, address_type, report))
+        .collect();
+    Some(Object::Slice(Arc::new(Slice { name, service, ports, endpoints })))
+}
+
+impl EndpointFields<'_> {
+    fn decode(&self, index: usize, family: AddressType, report: &mut Report) -> Option<Endpoint> {
+        let ip = match self.addresses.iter().flatten().next() {
+            None => Err("missing".into()),
+            Some(text) => unicast_ip(text).and_then(|ip| {
+                let fits = ip.is_ipv4() == (family == AddressType::Ipv4);
+                fits.then_some(ip).ok_or_else(|| format!("{ip} is not of the slice's addressType"))
+            }),
+        };
+        let ip = report.check(format_args!("endpoints[{index}].addresses[0]"), ip)?;
+        let node = given(self.node_name).map(identifier).transpose();
+        let node = report.check(format_args!("endpoints[{index}].nodeName"), node)?;
+
+        let Conditions { ready, serving, terminating } = self.conditions.unwrap_or_default();
+        let names =
+            |list: &Option<Vec<Named>>| list.iter().flatten().map(|n| n.name.into()).collect();
+        Some(Endpoint {
+            ip,
+            ready: ready.unwrap_or(true),
+            draining: serving.unwrap_or(true) && terminating.unwrap_or(false),
+            node: node.map(Box::from),
+            zone: given(self.zone).map(Box::from),
+            hints: self.hints.as_ref().map(|hints| {
+                Box::new(Hints { nodes: names(&hints.for_nodes), zones: names(&hints.for_zones) })
+            }),
+        })
+    }
+}

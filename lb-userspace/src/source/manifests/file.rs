@@ -1,0 +1,179 @@
+//! One manifest file's objects.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+    sync::Arc,
+};
+
+use k8s_openapi::{
+    api::{core::v1::Service, discovery::v1::EndpointSlice},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::{
+    cluster::{Kind, Object, Problem, Severity},
+    source::decode::decode,
+};
+
+const MAX_FILE_MIB: u64 = 16;
+
+#[derive(Default)]
+pub struct Content {
+    pub objects: Vec<Object>,
+    pub problems: Vec<Problem>,
+}
+
+impl Content {
+    pub fn unreadable(path: &Path, why: impl std::fmt::Display) -> Self {
+        Self { objects: Vec::new(), problems: vec![Problem::in_file(path, why)] }
+    }
+
+    pub fn is_clean(&self) -> bool {
+        !self.problems.iter().any(Problem::is_error)
+    }
+}
+
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let limit = MAX_FILE_MIB << 20;
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > limit {
+        return Err(io::Error::other(format!("larger than {MAX_FILE_MIB} MiB; split it")));
+    }
+    Ok(bytes)
+}
+
+/// A file that does not parse to its end yields no objects at all.
+pub fn parse(path: &Path, bytes: &[u8]) -> Content {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let mut reader = Reader { path: path.into(), content: Content::default(), documents: 0 };
+    let outcome = if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) {
+        reader.read_all(serde_json::Deserializer::from_str(&text).into_iter())
+    } else {
+        // The file's size already bounds these. The limits on aliases and nesting stay.
+        let budget = serde_saphyr::budget! {
+            max_documents: usize::MAX, max_events: usize::MAX, max_nodes: usize::MAX,
+        };
+        let options = serde_saphyr::options! { budget: budget, with_snippet: false };
+        reader.read_all(serde_saphyr::read_with_options(&mut text.as_bytes(), options))
+    };
+    match outcome {
+        Ok(()) => reader.content,
+        Err(message) => Content::unreadable(path, message),
+    }
+}
+
+struct Reader {
+    path: Arc<Path>,
+    content: Content,
+    documents: usize,
+}
+
+impl Reader {
+    fn read_all<E: ToString>(
+        &mut self,
+        documents: impl Iterator<Item = Result<Value, E>>,
+    ) -> Result<(), String> {
+        for document in documents {
+            let document = document.map_err(|error| error.to_string())?;
+            self.documents += usize::from(!document.is_null());
+            self.read(&document, None);
+        }
+        Ok(())
+    }
+
+    /// `implied` is the `apiVersion` and `kind` that the items of a list such as `NodeList` omit.
+    fn read(&mut self, value: &Value, implied: Option<(&str, &str)>) {
+        match value {
+            Value::Null => return,
+            Value::Array(items) => return items.iter().for_each(|item| self.read(item, implied)),
+            _ => {}
+        }
+        let Some(kind_name) = value["kind"].as_str().or(implied.map(|(_, kind)| kind)) else {
+            return self.report(Severity::Error, value, "kind", "missing");
+        };
+        let version = value["apiVersion"].as_str().or(implied.map(|(version, _)| version));
+        let version = version.unwrap_or_default();
+        if let Some(item_kind) = kind_name.strip_suffix("List")
+            && let Some(items) = value.get("items")
+        {
+            return self.read(items, (!item_kind.is_empty()).then_some((version, item_kind)));
+        }
+
+        let group = version.split_once('/').map_or("", |(group, _)| group);
+        let meant = Kind::ALL.into_iter().find(|kind| {
+            // Groups of custom resources have a dot; `apps/v1` on a Service is a slip.
+            kind.name().eq_ignore_ascii_case(kind_name.trim())
+                && (group == kind.group() || !group.contains('.'))
+        });
+        match meant {
+            Some(kind) if kind.name() != kind_name => {
+                self.report(Severity::Error, value, "kind", &format!("write {}", kind.name()));
+            }
+            Some(kind) if kind.api_version() != version => {
+                let message = format!("write {}", kind.api_version());
+                self.report(Severity::Error, value, "apiVersion", &message);
+            }
+            Some(kind) => self.read_object(kind, value),
+            None if (version, kind_name) == ("v1", "Endpoints") => {
+                self.report(Severity::Warning, value, "kind", "not read; write an EndpointSlice");
+            }
+            None => {}
+        }
+    }
+
+    fn read_object(&mut self, kind: Kind, value: &Value) {
+        let unknown = match kind {
+            Kind::Service => unknown_fields::<Service>(value, ""),
+            Kind::Slice => unknown_fields::<EndpointSlice>(value, ""),
+            Kind::Node => unknown_fields::<ObjectMeta>(&value["metadata"], "metadata."),
+        };
+        for field in unknown {
+            self.report(Severity::Warning, value, &field, "unknown field");
+        }
+        let decoded = decode(kind, value, Some(&self.path));
+        self.content.objects.extend(decoded.object);
+        self.content.problems.extend(decoded.problems);
+    }
+
+    fn report(&mut self, severity: Severity, value: &Value, field: &str, message: &str) {
+        let kind = value["kind"].as_str().unwrap_or("object");
+        let metadata = |key| value["metadata"][key].as_str();
+        let object = match metadata("name") {
+            None => format!("document {}", self.documents),
+            Some(name) if kind == Kind::Node.name() => format!("{kind} {name}"),
+            Some(name) => format!("{kind} {}/{name}", metadata("namespace").unwrap_or("default")),
+        };
+        self.content.problems.push(Problem {
+            severity,
+            object: Some(object),
+            field: Some(field.into()),
+            ..Problem::in_file(&self.path, message)
+        });
+    }
+}
+
+/// No API server has checked a manifest, and a misspelt field would otherwise pass in silence.
+fn unknown_fields<Schema: DeserializeOwned>(value: &Value, prefix: &str) -> Vec<String> {
+    fn render(path: &serde_ignored::Path) -> String {
+        use serde_ignored::Path::{Map, NewtypeStruct, NewtypeVariant, Root, Seq, Some};
+        match path {
+            Root => String::new(),
+            Seq { parent, index } => format!("{}[{index}]", render(parent)),
+            Map { parent, key } => format!("{}.{key}", render(parent)),
+            Some { parent } | NewtypeStruct { parent } | NewtypeVariant { parent } => {
+                render(parent)
+            }
+        }
+    }
+    let mut unknown = Vec::new();
+    // Wrong values are the decoder's to report, and only where nearside reads them.
+    let _: Result<Schema, _> = serde_ignored::deserialize(value, |path| {
+        unknown.push(format!("{prefix}{}", render(&path).trim_start_matches('.')));
+    });
+    unknown
+}
