@@ -1,0 +1,28 @@
+# Two pools of two nodes. nearside reads only a Node's name and labels.
+apiVersion: v1
+kind: Node
+metadata:
+  name: shop-1
+  labels:
+    nearside/pool: shop
+---
+apiVersion: v1
+kind: Node
+metadata:
+  name: shop-2
+  labels:
+    nearside/pool: shop
+---
+apiVersion: v1
+kind: Node
+metadata:
+  name: plant-1
+  labels:
+    nearside/pool: plant
+---
+apiVersion: v1
+kind: Node
+metadata:
+  name: plant-2
+  labels:
+    nearside/pool: plant

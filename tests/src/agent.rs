@@ -1,0 +1,136 @@
+//! The nearside agent on a lab node, and what it leaves in the kernel.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    net::{Ipv6Addr, SocketAddr},
+    path::PathBuf,
+    process::Command,
+};
+
+use serde_json::Value;
+
+use crate::{Node, Process, eventually, output, sandbox};
+
+pub type Agent = Process;
+
+/// The binary under test.
+pub fn nearside() -> PathBuf {
+    let built = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/release/nearside");
+    std::env::var_os("LAB_NEARSIDE").unwrap_or(built.into()).into()
+}
+
+impl Node {
+    pub fn pin_dir(&self) -> PathBuf {
+        sandbox::path("bpf").join(&self.name)
+    }
+
+    pub fn pinned_map(&self, name: &str) -> PathBuf {
+        self.pin_dir().join("v1").join(name)
+    }
+
+    /// `nearside SUBCOMMAND` on this node's cgroup and folders, with no source yet.
+    pub fn nearside(&self, subcommand: &str) -> Command {
+        let mut command = self.command(nearside());
+        command
+            .arg(subcommand)
+            .env("NEARSIDE_NODE_NAME", &self.name)
+            .env("NEARSIDE_CGROUP", &self.cgroup)
+            .env("NEARSIDE_PIN_DIR", self.pin_dir())
+            .env("NEARSIDE_STATE_DIR", sandbox::path("state").join(&self.name));
+        command
+    }
+
+    /// `nearside run` on the site's objects.
+    pub fn agent_command(&self) -> Command {
+        let mut command = self.nearside("run");
+        command.arg(self.source.0).arg(&self.source.1);
+        command
+    }
+
+    /// Kills the running agent, if any, and starts another.
+    pub fn launch_agent(&mut self, command: &mut Command) {
+        self.agent = None;
+        self.agent = Some(self.spawn("agent", command));
+    }
+
+    /// As [`Self::launch_agent`], and waits until it serves.
+    #[track_caller]
+    pub fn start_agent(&mut self, flags: &[&str]) {
+        self.launch_agent(self.agent_command().args(flags));
+        let agent = self.agent.as_mut().unwrap();
+        eventually("the agent serve", || {
+            assert!(!agent.has_exited(), "the agent has exited");
+            agent.log().find(" serving ").ok_or(())
+        });
+    }
+
+    /// Dropping the result is `kill -9`.
+    pub fn take_agent(&mut self) -> Agent {
+        self.agent.take().expect("no agent runs")
+    }
+
+    pub fn agent(&self) -> &Agent {
+        self.agent.as_ref().expect("no agent runs")
+    }
+
+    /// Waits for a line of the agent's log that holds all of `parts`.
+    #[track_caller]
+    pub fn logs(&self, parts: &[&str]) {
+        eventually(&format!("{parts:?} in the log"), || {
+            let log = self.agent().log();
+            let found = log.lines().any(|line| parts.iter().all(|part| line.contains(part)));
+            found.then_some(()).ok_or(log)
+        });
+    }
+
+    /// A line of the agent's `/proc/PID/status`, such as `VmRSS`, in MiB.
+    pub fn agent_memory(&self, field: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.agent().pid())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+    }
+
+    /// A pinned map's entries as `bpftool` prints them, with field names.
+    pub fn dump(&self, map: &str) -> Vec<Value> {
+        let dump = output(
+            Command::new("bpftool").args(["map", "dump", "pinned"]).arg(self.pinned_map(map)),
+        );
+        serde_json::from_str(&dump).expect("bpftool finds no types for the map")
+    }
+
+    /// Each frontend in the kernel with the backends of its current set, as `IP:PORT/PROTOCOL`.
+    pub fn kernel_view(&self) -> BTreeMap<String, Vec<String>> {
+        let (frontends, backends) = (self.dump("frontends"), self.dump("backends"));
+        let view = frontends.iter().map(|frontend| {
+            let in_use = backends.iter().filter(|backend| {
+                let set = &backend["key"]["set"];
+                set["frontend"] == frontend["key"]
+                    && set["generation"] == frontend["value"]["generation"]
+            });
+            let mut in_use: Vec<_> = in_use.map(|backend| show(&backend["value"])).collect();
+            in_use.sort();
+            (show(&frontend["key"]), in_use)
+        });
+        view.collect()
+    }
+
+    /// The names of the programs attached to this node's cgroup, sorted.
+    pub fn attached_programs(&self) -> Vec<String> {
+        let listing =
+            output(Command::new("bpftool").args(["-j", "cgroup", "show"]).arg(&self.cgroup));
+        // With nothing attached, it prints nothing.
+        let programs: Vec<Value> = serde_json::from_str(&listing).unwrap_or_default();
+        let mut names: Vec<_> =
+            programs.iter().map(|p| p["name"].as_str().unwrap().into()).collect();
+        names.sort();
+        names
+    }
+}
+
+fn show(address: &Value) -> String {
+    let octets: [u8; 16] = serde_json::from_value(address["ip"].clone()).unwrap();
+    let port = address["port"].as_u64().unwrap() as u16;
+    let socket = SocketAddr::new(Ipv6Addr::from(octets).to_canonical(), port);
+    format!("{socket}/{}", address["protocol"])
+}

@@ -1,0 +1,158 @@
+//! Real etcd and kube-apiserver, on the site's switch.
+
+use std::{
+    fs,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use serde_json::{Value, json};
+use ureq::{
+    http::Request,
+    tls::{Certificate, RootCerts, TlsConfig},
+};
+
+use crate::{Host, Process, eventually, objects, sandbox::path, wait::PATIENCE};
+
+const ADMIN_TOKEN: &str = "lab-admin";
+
+pub struct ApiServer {
+    client: ureq::Agent,
+    server: Mutex<Option<Process>>,
+    _etcd: Process,
+}
+
+impl ApiServer {
+    pub const URL: &str = "https://10.0.0.1:6443";
+    /// May list and watch Services, EndpointSlices and Nodes, and nothing else.
+    pub const AGENT_TOKEN: &str = "lab-agent";
+
+    pub(crate) fn start(switch: &Host) -> Self {
+        let certificate = write_credentials();
+        let mut etcd = switch.command("etcd");
+        etcd.args(["--log-level=error", "--data-dir"]).arg(path("etcd"));
+        #[expect(deprecated, reason = "the agent builds ring already")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(provider)
+            .root_certs(RootCerts::new_with_certs(&[certificate]));
+        let client = ureq::Agent::config_builder()
+            .tls_config(tls.build())
+            .proxy(None)
+            .http_status_as_error(false)
+            .timeout_global(Some(PATIENCE));
+        let (client, _etcd) = (client.build().into(), switch.spawn("etcd", &mut etcd));
+        let api_server = Self { client, server: Mutex::new(None), _etcd };
+        api_server.resume(switch);
+        api_server.grant_agent_role();
+        api_server
+    }
+
+    /// Kills the API server. etcd keeps its objects.
+    pub fn stop(&self) {
+        *self.server.lock().unwrap() = None;
+    }
+
+    pub fn resume(&self, switch: &Host) {
+        let mut command = switch.command("kube-apiserver");
+        command.current_dir(path("")).args([
+            "--etcd-servers=http://127.0.0.1:2379",
+            "--advertise-address=10.0.0.1",
+            "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112",
+            "--tls-cert-file=server.crt",
+            "--tls-private-key-file=server.key",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=RBAC",
+            "--service-account-issuer=lab",
+            "--service-account-key-file=server.crt",
+            "--service-account-signing-key-file=server.key",
+        ]);
+        *self.server.lock().unwrap() = Some(switch.spawn("kube-apiserver", &mut command));
+        for route in ["/readyz", "/api/v1/namespaces/default/services/kubernetes"] {
+            eventually(route, || self.request("GET", route, String::new()));
+        }
+    }
+
+    pub fn certificate(&self) -> PathBuf {
+        path("server.crt")
+    }
+
+    pub fn agent_kubeconfig(&self) -> PathBuf {
+        path("agent.kubeconfig")
+    }
+
+    pub fn admin_kubeconfig(&self) -> PathBuf {
+        path("admin.kubeconfig")
+    }
+
+    #[track_caller]
+    pub fn apply(&self, object: &Value) {
+        let route = format!("{}?fieldManager=lab&force=true", route(object));
+        self.request("PATCH", &route, object.to_string()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn delete(&self, object: &Value) {
+        self.request("DELETE", &route(object), String::new()).unwrap();
+    }
+
+    pub fn request(&self, method: &str, route: &str, body: String) -> Result<String, String> {
+        let format = if method == "PATCH" { "apply-patch+yaml" } else { "json" };
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{}{route}", Self::URL))
+            .header("Authorization", format!("Bearer {ADMIN_TOKEN}"))
+            .header("Content-Type", format!("application/{format}"));
+        let mut response =
+            self.client.run(request.body(body).unwrap()).map_err(|e| e.to_string())?;
+        let text = response.body_mut().read_to_string().map_err(|e| e.to_string())?;
+        if response.status().is_success() { Ok(text) } else { Err(text) }
+    }
+
+    fn grant_agent_role(&self) {
+        let (version, name) = ("rbac.authorization.k8s.io/v1", json!({ "name": "nearside" }));
+        let verbs = ["list", "watch"];
+        self.apply(&json!({
+            "apiVersion": version, "kind": "ClusterRole", "metadata": name,
+            "rules": [
+                { "apiGroups": [""], "resources": ["services", "nodes"], "verbs": verbs },
+                { "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": verbs },
+            ],
+        }));
+        self.apply(&json!({
+            "apiVersion": version, "kind": "ClusterRoleBinding", "metadata": name,
+            "roleRef": { "kind": "ClusterRole", "name": "nearside" },
+            "subjects": [{ "kind": "User", "name": "nearside" }],
+        }));
+    }
+}
+
+fn write_credentials() -> Certificate<'static> {
+    let server = rcgen::generate_simple_self_signed(["10.0.0.1".to_string()]).unwrap();
+    fs::write(path("server.crt"), server.cert.pem()).unwrap();
+    fs::write(path("server.key"), server.signing_key.serialize_pem()).unwrap();
+    let agent_token = ApiServer::AGENT_TOKEN;
+    let tokens = format!("{ADMIN_TOKEN},admin,1,system:masters\n{agent_token},nearside,2\n");
+    fs::write(path("tokens.csv"), tokens).unwrap();
+    for (user, token) in [("admin", ADMIN_TOKEN), ("agent", agent_token)] {
+        let cluster =
+            json!({ "server": ApiServer::URL, "certificate-authority": path("server.crt") });
+        let kubeconfig = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+            "clusters": [{ "name": "lab", "cluster": cluster }],
+            "users": [{ "name": "lab", "user": { "token": token } }],
+            "contexts": [{ "name": "lab", "context": { "cluster": "lab", "user": "lab" } }],
+        });
+        fs::write(path(format!("{user}.kubeconfig")), kubeconfig.to_string()).unwrap();
+    }
+    Certificate::from_der(server.cert.der()).to_owned()
+}
+
+fn route(object: &Value) -> String {
+    let (kind, namespace, name) = objects::identity(object);
+    let version = object["apiVersion"].as_str().unwrap();
+    let root = if version.contains('/') { "apis" } else { "api" };
+    let scope =
+        if namespace.is_empty() { String::new() } else { format!("namespaces/{namespace}/") };
+    format!("/{root}/{version}/{scope}{}s/{name}", kind.to_lowercase())
+}

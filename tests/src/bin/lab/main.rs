@@ -1,0 +1,32 @@
+//! The lab's programs. `cargo xtask` runs them.
+
+mod bench;
+mod demo;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use clap::Parser;
+
+#[derive(Parser)]
+enum Command {
+    /// Be a pod's process
+    Keeper,
+    /// Run a site from the manifests in a folder, and show traffic move between tiers
+    Demo {
+        example: PathBuf,
+        /// Leave the site running and start a shell
+        #[arg(long)]
+        shell: bool,
+    },
+    /// Measure connect time and memory
+    Bench,
+}
+
+fn main() -> ExitCode {
+    match Command::parse() {
+        Command::Keeper => nearside_lab::keeper::serve(),
+        Command::Demo { example, shell } => demo::run(&example, shell),
+        Command::Bench => return bench::run(),
+    }
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,129 @@
+//! Clients that report who answered.
+
+use std::{
+    collections::BTreeSet,
+    io::{self, BufRead, BufReader, ErrorKind, Write},
+    net::{SocketAddr, TcpStream, UdpSocket},
+    ops::Deref,
+    time::Duration,
+};
+
+use socket2::{Domain, Type};
+
+use crate::{Host, eventually, eventually_eq};
+
+/// For an answer that must come.
+const TIMEOUT: Duration = Duration::from_secs(20);
+/// For one that is polled for, since a frontend that is not there yet stays silent.
+const POLL_TIMEOUT: Duration = Duration::from_millis(300);
+
+pub fn at(address: &str) -> SocketAddr {
+    address.parse().unwrap()
+}
+
+pub struct Http(pub TcpStream);
+
+impl Http {
+    pub fn ask(&self) -> io::Result<String> {
+        (&self.0).write_all(b"GET / HTTP/1.1\r\nHost: lab\r\n\r\n")?;
+        let lines = BufReader::new(&self.0).lines();
+        let mut body = lines.skip_while(|line| line.as_ref().is_ok_and(|line| !line.is_empty()));
+        body.next().transpose()?;
+        body.next().unwrap_or(Err(ErrorKind::UnexpectedEof.into()))
+    }
+}
+
+pub struct Udp(UdpSocket);
+
+impl Udp {
+    /// Sends on the connected socket. Returns the answer and where it seemed to come from.
+    pub fn ask(&self) -> io::Result<(String, SocketAddr)> {
+        self.send(b"?")?;
+        self.answer()
+    }
+
+    pub fn ask_at(&self, address: SocketAddr) -> io::Result<(String, SocketAddr)> {
+        self.send_to(b"?", address)?;
+        self.answer()
+    }
+
+    pub fn answer(&self) -> io::Result<(String, SocketAddr)> {
+        let mut buffer = [0; 64];
+        let (length, sender) = self.recv_from(&mut buffer)?;
+        Ok((String::from_utf8_lossy(&buffer[..length]).into(), sender))
+    }
+
+    /// Repeats `ask` until it gives `answer`, or for `None` until nothing answers.
+    #[track_caller]
+    pub fn comes_to_hear(
+        &self,
+        answer: Option<&str>,
+        ask: impl Fn(&Self) -> io::Result<(String, SocketAddr)>,
+    ) {
+        self.set_read_timeout(Some(POLL_TIMEOUT)).unwrap();
+        eventually_eq(|| ask(self).ok().map(|(name, _)| name), answer.map(String::from));
+        self.set_read_timeout(Some(TIMEOUT)).unwrap();
+    }
+}
+
+impl Deref for Udp {
+    type Target = UdpSocket;
+
+    fn deref(&self) -> &UdpSocket {
+        &self.0
+    }
+}
+
+impl Host {
+    pub fn connect(&self, address: SocketAddr) -> io::Result<Http> {
+        self.connect_within(address, TIMEOUT)
+    }
+
+    fn connect_within(&self, address: SocketAddr, timeout: Duration) -> io::Result<Http> {
+        let socket = self.socket(Domain::for_address(address), Type::STREAM);
+        // Closing by reset leaves no TIME_WAIT, which would use up the ports in a long run.
+        socket.set_linger(Some(Duration::ZERO))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.connect_timeout(&address.into(), timeout)?;
+        Ok(Http(socket.into()))
+    }
+
+    /// Who answers one request on a new connection.
+    pub fn ask(&self, address: SocketAddr) -> io::Result<String> {
+        self.connect(address)?.ask()
+    }
+
+    /// An unconnected socket of `address`'s family.
+    pub fn udp(&self, address: SocketAddr) -> Udp {
+        let socket = self.held_socket(Domain::for_address(address), Type::DGRAM);
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        Udp(socket.into())
+    }
+
+    #[track_caller]
+    pub fn connect_udp(&self, address: SocketAddr) -> Udp {
+        let socket = self.udp(address);
+        socket.connect(address).unwrap();
+        socket
+    }
+
+    /// Waits until a run of new connections is answered by all of `names` and by no one else.
+    #[track_caller]
+    pub fn reaches(&self, address: SocketAddr, names: &[&str]) {
+        let wanted: BTreeSet<_> = names.iter().map(|&name| name.to_string()).collect();
+        eventually(&format!("{} reach {names:?} at {address}", self.name), || {
+            let answers = (0..24).map(|_| self.connect_within(address, POLL_TIMEOUT)?.ask());
+            match answers.collect::<io::Result<BTreeSet<_>>>() {
+                Ok(seen) if seen == wanted => Ok(()),
+                other => Err(other),
+            }
+        });
+    }
+
+    /// Waits until a connection fails with `ECONNREFUSED`.
+    #[track_caller]
+    pub fn is_refused(&self, address: SocketAddr) {
+        let outcome = || self.connect_within(address, POLL_TIMEOUT).map(drop).map_err(|e| e.kind());
+        eventually_eq(outcome, Err(ErrorKind::ConnectionRefused));
+    }
+}

@@ -1,0 +1,112 @@
+use std::{
+    ffi::OsStr,
+    fs,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Mutex,
+    thread,
+};
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use socket2::{Domain, Socket, Type};
+
+use crate::{Process, keeper, output, process, sandbox};
+
+/// A network namespace and a cgroup: a pod, or a node's own side.
+pub struct Host {
+    pub name: String,
+    /// The node that it is on.
+    pub node: String,
+    pub ipv4: Ipv4Addr,
+    pub ipv6: Ipv6Addr,
+    network: OwnedFd,
+    cgroup: PathBuf,
+    channel: Mutex<UnixStream>,
+    _keeper: Process,
+}
+
+impl Host {
+    pub(crate) fn new(
+        (name, node): (&str, &str),
+        (ipv4, ipv6): (Ipv4Addr, Ipv6Addr),
+        network: OwnedFd,
+        cgroup: PathBuf,
+    ) -> Self {
+        fs::create_dir_all(&cgroup).unwrap();
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let mut command = Command::new(lab_binary());
+        process::confine(&mut command, &cgroup, network.try_clone().unwrap());
+        command.arg("keeper").stdin(OwnedFd::from(theirs));
+        let _keeper = Process::spawn(&mut command, &sandbox::path(format!("{name}.log")));
+        let (name, node) = (name.into(), node.into());
+        Self { name, node, ipv4, ipv6, network, cgroup, channel: Mutex::new(ours), _keeper }
+    }
+
+    /// The same network namespace, seen from another cgroup.
+    pub(crate) fn twin(&self, name: &str, cgroup: &Path) -> Self {
+        let network = self.network.try_clone().unwrap();
+        Self::new((name, &self.node), (self.ipv4, self.ipv6), network, cgroup.join(name))
+    }
+
+    pub fn addresses(&self) -> [IpAddr; 2] {
+        [self.ipv4.into(), self.ipv6.into()]
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        process::confine(&mut command, &self.cgroup, self.network.try_clone().unwrap());
+        command
+    }
+
+    /// Starts a program here, with its output in the lab's file `NAME.log`.
+    pub fn spawn(&self, name: &str, command: &mut Command) -> Process {
+        Process::spawn(command, &sandbox::path(format!("{}-{name}.log", self.name)))
+    }
+
+    pub fn socket(&self, domain: Domain, kind: Type) -> Socket {
+        keeper::request(&self.channel.lock().unwrap(), domain, kind, false)
+    }
+
+    /// A socket that a process of this host has open as well, for as long as the host lives.
+    pub fn held_socket(&self, domain: Domain, kind: Type) -> Socket {
+        keeper::request(&self.channel.lock().unwrap(), domain, kind, true)
+    }
+
+    /// Runs `ip` commands, one a line.
+    #[track_caller]
+    pub fn ip(&self, commands: &str) {
+        let script = sandbox::path(format!("{}.ip", self.name));
+        fs::write(&script, commands).unwrap();
+        output(self.command("ip").arg("-batch").arg(script));
+    }
+
+    /// Sets a key below `/proc/sys/net`.
+    pub fn sysctl(&self, key: &str, value: &str) {
+        let set = || {
+            move_into_link_name_space(self.network.as_fd(), Some(LinkNameSpaceType::Network))?;
+            fs::write(format!("/proc/sys/net/{key}"), value)
+        };
+        thread::scope(|scope| scope.spawn(set).join()).unwrap().expect(key);
+    }
+
+    /// Names the network namespace to other programs.
+    pub fn network_path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.network.as_raw_fd())
+    }
+
+    pub fn cgroup(&self) -> &Path {
+        &self.cgroup
+    }
+}
+
+/// A test binary lies in `deps`, one folder below the lab's own.
+fn lab_binary() -> PathBuf {
+    let this = std::env::current_exe().unwrap();
+    let candidates = this.ancestors().skip(1).take(2).map(|folder| folder.join("lab"));
+    candidates.into_iter().find(|path| path.exists()).expect("the lab binary is not built")
+}

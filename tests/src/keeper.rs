@@ -1,0 +1,53 @@
+//! The process that stands for a pod, and makes sockets on request.
+//!
+//! A socket belongs to the network namespace and cgroup that it was made in, and the hooks go by
+//! that. So a test can use a pod's sockets as its own, with the ordinary socket calls.
+
+use std::{
+    io::{IoSlice, IoSliceMut, Read, Write},
+    mem::MaybeUninit,
+    os::{fd::AsFd, unix::net::UnixStream},
+};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use socket2::{Domain, Socket, Type};
+
+/// Serves requests on standard input until it closes.
+pub fn serve() {
+    let mut channel = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
+    let mut held = Vec::new();
+    let mut request = [0; 3];
+    while channel.read_exact(&mut request).is_ok() {
+        let [domain, kind, hold] = request.map(i32::from);
+        let socket = Socket::new(domain.into(), kind.into(), None).unwrap();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        let descriptors = [socket.as_fd()];
+        control.push(SendAncillaryMessage::ScmRights(&descriptors));
+        sendmsg(&channel, &[IoSlice::new(&[0])], &mut control, SendFlags::empty()).unwrap();
+        if hold != 0 {
+            held.push(socket);
+        } else {
+            drop(socket);
+        }
+        // The second byte tells the test that it now has the only copy, unless it asked otherwise.
+        channel.write_all(&[0]).unwrap();
+    }
+}
+
+/// With `hold`, the pod keeps the socket open too, which is how the agent comes to find it.
+pub(crate) fn request(mut channel: &UnixStream, domain: Domain, kind: Type, hold: bool) -> Socket {
+    channel.write_all(&[i32::from(domain) as u8, i32::from(kind) as u8, hold.into()]).unwrap();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC;
+    recvmsg(channel, &mut [IoSliceMut::new(&mut [0])], &mut control, flags).unwrap();
+    channel.read_exact(&mut [0]).expect("the pod has died");
+    match control.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(mut sockets)) => sockets.next().unwrap().into(),
+        _ => panic!("the pod sent no socket"),
+    }
+}

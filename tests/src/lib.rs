@@ -1,0 +1,26 @@
+//! The lab: nodes and pods as network namespaces and cgroups, with a real API server.
+//!
+//! It needs root, has no route out, and touches nothing outside its own namespaces and cgroup.
+//! Whatever goes wrong panics, since every caller is a test, the demo or the benchmark.
+
+mod agent;
+mod api_server;
+mod client;
+mod host;
+pub mod keeper;
+mod objects;
+mod process;
+mod sandbox;
+mod server;
+mod site;
+mod wait;
+
+pub use agent::{Agent, nearside};
+pub use api_server::ApiServer;
+pub use client::{Http, Udp, at};
+pub use host::Host;
+pub use objects::{Service, Slice, node};
+pub use process::{Process, output};
+pub use server::Server;
+pub use site::{Node, Site};
+pub use wait::{eventually, eventually_eq};

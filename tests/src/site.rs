@@ -1,0 +1,200 @@
+//! A site: nodes on one switch, each routing to its pods.
+//!
+//! Node N is `10.0.0.(10+N)` and its pods are `10.244.N.2` onward. The switch, `10.0.0.1`, is
+//! everyone's gateway and the home of the API server, and drops whatever is not the site's.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, Ipv6Addr},
+    ops::Deref,
+    path::PathBuf,
+    sync::atomic::{AtomicU8, Ordering},
+};
+
+use serde_json::Value;
+
+use crate::{
+    Agent, ApiServer, Host, objects,
+    sandbox::{self, Sandbox},
+};
+
+pub struct Site {
+    api_server: Option<ApiServer>,
+    pub switch: Host,
+    nodes: AtomicU8,
+    sandbox: Sandbox,
+}
+
+impl Site {
+    /// A site whose agents all read one folder.
+    pub fn with_manifests() -> Self {
+        let sandbox = Sandbox::enter();
+        let switch = Host::new(
+            ("switch", ""),
+            addresses(0, 0, 1),
+            sandbox::current_network(),
+            sandbox.cgroup.join("switch"),
+        );
+        prepare(&switch, true);
+        switch.ip("link add site type bridge mcast_snooping 0
+            link set site address 02:00:00:00:00:01 up
+            address add 10.0.0.1/24 dev site
+            address add fd00::1/64 dev site
+            route add blackhole 0.0.0.0/0
+            route add blackhole ::/0");
+        let site = Self { api_server: None, switch, nodes: AtomicU8::new(0), sandbox };
+        fs::create_dir(site.manifests()).unwrap();
+        site
+    }
+
+    /// A site with real etcd and kube-apiserver.
+    pub fn with_api_server() -> Self {
+        let mut site = Self::with_manifests();
+        site.api_server = Some(ApiServer::start(&site.switch));
+        site
+    }
+
+    pub fn api_server(&self) -> &ApiServer {
+        self.api_server.as_ref().expect("this site has no API server")
+    }
+
+    pub fn manifests(&self) -> PathBuf {
+        sandbox::path("manifests")
+    }
+
+    /// A place for a test's own files.
+    pub fn file(&self, name: &str) -> PathBuf {
+        sandbox::path(name)
+    }
+
+    /// Creates or replaces an object.
+    #[track_caller]
+    pub fn apply(&self, object: impl Into<Value>) {
+        let object = object.into();
+        if let Some(api_server) = &self.api_server {
+            return api_server.apply(&object);
+        }
+        let file = self.manifest_of(&object);
+        let draft = file.with_extension("draft");
+        fs::write(&draft, object.to_string()).unwrap();
+        fs::rename(draft, file).unwrap();
+    }
+
+    #[track_caller]
+    pub fn delete(&self, object: impl Into<Value>) {
+        match &self.api_server {
+            Some(api_server) => api_server.delete(&object.into()),
+            None => fs::remove_file(self.manifest_of(&object.into())).unwrap(),
+        }
+    }
+
+    /// A registered node in `pool`, with its agent serving.
+    pub fn node(&self, name: &str, pool: &str) -> Node {
+        self.apply(objects::node(name, &[("nearside/pool", pool)]));
+        let mut node = self.bare_node(name);
+        node.start_agent(&[]);
+        node
+    }
+
+    /// A machine on the switch, with no Node object and no agent.
+    pub fn bare_node(&self, name: &str) -> Node {
+        let number = self.nodes.fetch_add(1, Ordering::Relaxed) + 1;
+        let cgroup = self.sandbox.cgroup.join(name);
+        let (ipv4, ipv6) = addresses(0, 0, 10 + number);
+        let host =
+            Host::new((name, name), (ipv4, ipv6), sandbox::new_network(), cgroup.join("host"));
+        prepare(&host, true);
+        let (pods4, pods6) = addresses(244, number, 0);
+        self.switch.ip(&format!(
+            "link add node{number} type veth peer name eth0 netns {}
+            link set node{number} master site up
+            route add {pods4}/24 via {ipv4}
+            route add {pods6}/64 via {ipv6}",
+            host.network_path()
+        ));
+        host.ip(&format!(
+            "link set eth0 up
+            address add {ipv4}/24 dev eth0
+            address add {ipv6}/64 dev eth0
+            route add default via 10.0.0.1
+            route add default via fd00::1"
+        ));
+        let source = match &self.api_server {
+            Some(api_server) => ("--kubeconfig", api_server.agent_kubeconfig()),
+            None => ("--manifests", self.manifests()),
+        };
+        Node { agent: None, host, cgroup, source, number, pods: AtomicU8::new(0) }
+    }
+
+    /// A process in `host`'s network namespace that no agent's hooks see.
+    pub fn unhooked(&self, host: &Host) -> Host {
+        host.twin(&format!("{}-unhooked", host.name), &self.sandbox.cgroup)
+    }
+
+    fn manifest_of(&self, object: &Value) -> PathBuf {
+        let (kind, namespace, name) = objects::identity(object);
+        self.manifests().join(format!("{kind}-{namespace}-{name}.json"))
+    }
+}
+
+pub struct Node {
+    pub(crate) agent: Option<Agent>,
+    host: Host,
+    /// Holds the host's processes and all pods.
+    pub cgroup: PathBuf,
+    /// The flag that tells an agent where the site's objects are.
+    pub source: (&'static str, PathBuf),
+    number: u8,
+    pods: AtomicU8,
+}
+
+impl Node {
+    /// A pod on a routed veth pair, as the `ptp` CNI plugin makes it.
+    pub fn pod(&self, name: &str) -> Host {
+        let number = self.pods.fetch_add(1, Ordering::Relaxed) + 2;
+        let (ipv4, ipv6) = addresses(244, self.number, number);
+        let (gateway4, gateway6) = addresses(244, self.number, 1);
+        let cgroup = self.cgroup.join("pods").join(name);
+        let pod = Host::new((name, &self.name), (ipv4, ipv6), sandbox::new_network(), cgroup);
+        prepare(&pod, false);
+        self.ip(&format!(
+            "link add pod{number} type veth peer name eth0 netns {}
+            link set pod{number} up
+            address add {gateway4}/32 dev pod{number}
+            address add {gateway6}/128 dev pod{number}
+            route add {ipv4} dev pod{number}
+            route add {ipv6} dev pod{number}",
+            pod.network_path()
+        ));
+        pod.ip(&format!(
+            "link set eth0 up
+            address add {ipv4}/32 dev eth0
+            address add {ipv6}/128 dev eth0
+            route add default via {gateway4} dev eth0 onlink
+            route add default via {gateway6} dev eth0 onlink"
+        ));
+        pod
+    }
+}
+
+impl Deref for Node {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+fn addresses(network: u8, subnet: u8, host: u8) -> (Ipv4Addr, Ipv6Addr) {
+    let ipv6 = Ipv6Addr::new(0xfd00, network.into(), subnet.into(), 0, 0, 0, 0, host.into());
+    (Ipv4Addr::new(10, network, subnet, host), ipv6)
+}
+
+fn prepare(host: &Host, forwards: bool) {
+    host.sysctl("ipv6/conf/all/accept_dad", "0");
+    host.sysctl("ipv6/conf/default/accept_dad", "0");
+    let forwards = if forwards { "1" } else { "0" };
+    host.sysctl("ipv4/ip_forward", forwards);
+    host.sysctl("ipv6/conf/all/forwarding", forwards);
+    host.ip("link set lo up");
+}
