@@ -1,1 +1,76 @@
-fn main() {}
+//! Builds, tests, demonstrates and measures nearside, installing whatever that needs.
+
+mod build;
+mod checks;
+mod shell;
+mod toolchain;
+mod tools;
+mod vm;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use shell::{Run, as_root, step, workspace};
+use vm::{Kernel, Vm};
+
+#[derive(Parser)]
+#[command(name = "cargo xtask", bin_name = "cargo xtask")]
+enum Task {
+    /// Build target/release/nearside
+    Build,
+    /// Boot a test VM and show a site of two pools
+    Run {
+        /// Stay in the VM, with the site running
+        #[arg(long)]
+        shell: bool,
+        /// [default: 6.1 on Debian, else host]
+        #[arg(long)]
+        kernel: Option<Kernel>,
+    },
+    /// Run the lints, the unit tests, and the scenarios on this kernel and on 5.10
+    Test {
+        /// Run only the scenarios whose names contain this
+        filter: Option<String>,
+        /// Run only the scenarios, in the VM on this kernel
+        #[arg(long)]
+        kernel: Option<Kernel>,
+    },
+    /// Measure connect time and memory
+    Bench,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Build => build::nearside().map(|binary| println!("{}", binary.display())),
+        Task::Run { shell, kernel } => run(shell, kernel),
+        Task::Test { filter: None, kernel: None } => checks::all(),
+        Task::Test { filter, kernel } => checks::scenarios(filter.as_deref(), kernel),
+        Task::Bench => bench(),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(shell: bool, kernel: Option<Kernel>) -> anyhow::Result<()> {
+    tools::ensure(&[tools::IP, tools::BPFTOOL])?;
+    let vm = Vm::prepare(kernel)?;
+    let mut demo = build::lab(&build::nearside()?, "dev")?;
+    demo.arg("demo").arg(workspace().join("examples/two-pools"));
+    if shell {
+        tools::ensure(&[tools::CURL, tools::NSENTER])?;
+        demo.arg("--shell");
+    }
+    vm.run(&demo, shell)
+}
+
+fn bench() -> anyhow::Result<()> {
+    tools::ensure(&[tools::IP, tools::ETCD, tools::KUBE_APISERVER])?;
+    let mut bench = build::lab(&build::nearside()?, "release")?;
+    step("Measuring, in namespaces on this kernel");
+    as_root(bench.arg("bench"))?.run()
+}

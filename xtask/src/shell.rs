@@ -1,0 +1,102 @@
+//! Running other programs, and saying so.
+
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, ensure};
+
+pub fn step(what: &str) {
+    eprintln!("\n==> {what}");
+}
+
+pub fn workspace() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().unwrap_or(xtask)
+}
+
+fn home() -> PathBuf {
+    env::home_dir().unwrap_or_else(|| workspace().join("target"))
+}
+
+/// Downloads are kept here, outside the checkout, so that every clone shares them.
+pub fn cache() -> PathBuf {
+    env::var_os("XDG_CACHE_HOME")
+        .map_or_else(|| home().join(".cache"), PathBuf::from)
+        .join("nearside")
+}
+
+pub fn conda_prefix() -> PathBuf {
+    cache().join("conda")
+}
+
+/// `PATH`, then the places that tools get installed to.
+fn search_path() -> Vec<PathBuf> {
+    let cargo_home = env::var_os("CARGO_HOME").map_or_else(|| home().join(".cargo"), PathBuf::from);
+    let more =
+        ["/usr/sbin".into(), "/sbin".into(), cargo_home.join("bin"), conda_prefix().join("bin")];
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).chain(more).collect()
+}
+
+pub fn find(program: &str) -> Option<PathBuf> {
+    search_path().into_iter().map(|folder| folder.join(program)).find(|path| path.is_file())
+}
+
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command
+        .current_dir(workspace())
+        .env("PATH", env::join_paths(search_path()).unwrap_or_default());
+    command
+}
+
+/// The command as arguments for `env`, which carries its variables through `sudo` or into the VM.
+pub fn words(command: &Command) -> Vec<OsString> {
+    let assignments =
+        command.get_envs().filter_map(|(key, value)| Some([key, value?].join("=".as_ref())));
+    let call = [command.get_program()].into_iter().chain(command.get_args());
+    assignments.chain(call.map(OsString::from)).collect()
+}
+
+pub fn as_root(inner: &Command) -> anyhow::Result<Command> {
+    let mut outer = command("env");
+    if !rustix::process::geteuid().is_root() {
+        let program = inner.get_program().display();
+        ensure!(find("sudo").is_some(), "{program} needs root, and there is no sudo");
+        eprintln!("{program} needs root, so this uses sudo");
+        outer = command("sudo");
+        outer.arg("env");
+    }
+    outer.args(words(inner));
+    Ok(outer)
+}
+
+pub trait Run {
+    /// Shows the command's output, and fails if it does.
+    fn run(&mut self) -> anyhow::Result<()>;
+    /// As `run`, but returns the standard output.
+    fn read(&mut self) -> anyhow::Result<String>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> anyhow::Result<()> {
+        finish(self.stdout(Stdio::inherit())).map(drop)
+    }
+
+    fn read(&mut self) -> anyhow::Result<String> {
+        finish(self.stdout(Stdio::piped()))
+    }
+}
+
+fn finish(command: &mut Command) -> anyhow::Result<String> {
+    let call = [command.get_program()].into_iter().chain(command.get_args());
+    let shown = call.map(OsStr::to_string_lossy).filter(|word| !word.starts_with("PATH="));
+    let shown = shown.collect::<Vec<_>>().join(" ");
+    let child = command.spawn().with_context(|| format!("cannot start `{shown}`"))?;
+    let output = child.wait_with_output()?;
+    ensure!(output.status.success(), "`{shown}` failed: {}", output.status);
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}

@@ -1,0 +1,91 @@
+//! Programs come from `PATH`, else from apt or micromamba.
+
+use std::{path::Path, sync::Once};
+
+use anyhow::{Context, ensure};
+
+use crate::shell::{Run, as_root, command, conda_prefix, find, step};
+
+#[derive(Clone, Copy)]
+pub struct Tool {
+    program: &'static str,
+    debian: Option<&'static str>,
+    conda: Option<&'static str>,
+}
+
+const fn debian(program: &'static str, package: &'static str) -> Tool {
+    Tool { program, debian: Some(package), conda: None }
+}
+
+const fn conda(program: &'static str, package: &'static str) -> Tool {
+    Tool { program, debian: None, conda: Some(package) }
+}
+
+pub const BPFTOOL: Tool = debian("bpftool", "bpftool");
+pub const BUSYBOX: Tool = debian("busybox", "busybox-static");
+pub const CC: Tool = debian("cc", "build-essential");
+pub const COREDNS: Tool = conda("coredns", "coredns");
+pub const CURL: Tool = debian("curl", "curl");
+pub const DIG: Tool = debian("dig", "bind9-dnsutils");
+pub const ETCD: Tool = conda("etcd", "etcd");
+pub const IP: Tool = debian("ip", "iproute2");
+pub const KUBE_APISERVER: Tool = conda("kube-apiserver", "kubernetes-server=1.34.3");
+pub const MODPROBE: Tool = debian("modprobe", "kmod");
+pub const NSENTER: Tool = debian("nsenter", "util-linux");
+pub const QEMU: Tool = debian("qemu-system-x86_64", "qemu-system-x86");
+pub const SHELLCHECK: Tool =
+    Tool { conda: Some("shellcheck"), ..debian("shellcheck", "shellcheck") };
+
+pub fn ensure(tools: &[Tool]) -> anyhow::Result<()> {
+    let missing = || tools.iter().filter(|tool| find(tool.program).is_none());
+    let packages: Vec<_> = missing().filter_map(|tool| tool.debian).collect();
+    if !packages.is_empty() && find("apt-get").is_some() {
+        // Another manager may still supply some, and the error below names the rest.
+        install_with_apt(&packages).unwrap_or_else(|error| eprintln!("warning: {error:#}"));
+    }
+    let packages: Vec<_> = missing().filter_map(|tool| tool.conda).collect();
+    if !packages.is_empty() && find("micromamba").is_some() {
+        install_with_micromamba(&conda_prefix(), &packages)
+            .unwrap_or_else(|error| eprintln!("warning: {error:#}"));
+    }
+    let advice: String = missing().map(Tool::advice).collect();
+    ensure!(advice.is_empty(), "put these programs on PATH and run this again:{advice}");
+    Ok(())
+}
+
+impl Tool {
+    fn advice(&self) -> String {
+        let debian = self.debian.map(|package| format!("Debian's package {package}"));
+        let conda = self.conda.map(|package| {
+            format!("conda-forge's package {package} (installed for you if micromamba is on PATH)")
+        });
+        let sources: Vec<_> = debian.into_iter().chain(conda).collect();
+        format!("\n  {}: {}", self.program, sources.join(", or "))
+    }
+}
+
+/// A source that cannot be reached is no reason to give up on the others.
+pub fn update_apt() {
+    static UPDATE: Once = Once::new();
+    UPDATE.call_once(|| {
+        let update = as_root(command("apt-get").args(["update", "-qq"]));
+        update.and_then(|mut update| update.run()).unwrap_or_else(|e| eprintln!("warning: {e:#}"));
+    });
+}
+
+fn install_with_apt(packages: &[&str]) -> anyhow::Result<()> {
+    step(&format!("Installing {} with apt", packages.join(", ")));
+    update_apt();
+    let mut install = command("apt-get");
+    install.env("DEBIAN_FRONTEND", "noninteractive");
+    as_root(install.args(["install", "-y", "--no-install-recommends"]).args(packages))?.run()
+}
+
+pub fn install_with_micromamba(prefix: &Path, packages: &[&str]) -> anyhow::Result<()> {
+    step(&format!("Installing {} into {}", packages.join(", "), prefix.display()));
+    find("micromamba").context("micromamba is not on PATH")?;
+    let action = if prefix.join("conda-meta").exists() { "install" } else { "create" };
+    let mut install = command("micromamba");
+    install.args([action, "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"]);
+    install.arg(prefix).args(packages).run()
+}

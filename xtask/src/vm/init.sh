@@ -1,0 +1,25 @@
+#!/bin/busybox sh
+# shellcheck shell=dash
+# The test VM's first process. It runs /job with the host's files, read-only, as its root.
+/bin/busybox --install -s /bin
+
+enter_host() {
+    for module in /modules/*; do
+        insmod "$module" || return
+    done
+    mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 host /host &&
+        mount -t proc proc /host/proc &&
+        mount -t sysfs sysfs /host/sys &&
+        mount -t cgroup2 cgroup2 /host/sys/fs/cgroup &&
+        mount -t devtmpfs devtmpfs /host/dev &&
+        mount -t tmpfs tmpfs /host/run &&
+        cp /job /host/run/job &&
+        setsid -c chroot /host /bin/sh /run/job <>/dev/ttyS0 >&0 2>&0
+}
+
+mount -t proc proc /proc
+mount -t devtmpfs devtmpfs /dev
+enter_host
+# The second serial port is a file on the host.
+echo "$?" >/dev/ttyS1
+poweroff -f

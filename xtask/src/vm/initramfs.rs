@@ -1,0 +1,73 @@
+//! The VM's first file system: busybox, the modules that the lab needs, and the job.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use anyhow::Context;
+
+use super::kernel::Image;
+use crate::shell::{Run, command, find, words};
+
+const MODULES: [&str; 5] = ["virtio_pci", "9pnet_virtio", "9p", "veth", "bridge"];
+
+pub fn write(image: &Image, job: &Command, archive: &Path) -> anyhow::Result<()> {
+    let root = tempfile::tempdir()?;
+    let root = root.path();
+    for folder in ["bin", "dev", "host", "modules", "proc"] {
+        fs::create_dir(root.join(folder))?;
+    }
+    copy_busybox(root)?;
+    copy_modules(image, &root.join("modules"))?;
+    fs::write(root.join("init"), include_str!("init.sh"))?;
+    fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
+
+    let words = words(job).into_iter().map(|word| word.to_string_lossy().into_owned());
+    let words: Vec<_> = words.collect();
+    let call = shlex::try_join(words.iter().map(String::as_str))?;
+    fs::write(root.join("job"), format!("exec /usr/bin/env HOME=/run TMPDIR=/run {call}\n"))?;
+
+    let pack = "busybox find . | busybox cpio -o -H newc";
+    let mut shell = command("sh");
+    shell.args(["-c", pack]).current_dir(root).stdout(File::create(archive)?).stderr(Stdio::null());
+    anyhow::ensure!(shell.status()?.success(), "`{pack}` failed");
+    Ok(())
+}
+
+/// With its libraries, if it is not the static build.
+fn copy_busybox(root: &Path) -> anyhow::Result<()> {
+    let busybox = find("busybox").context("busybox is not on PATH")?;
+    fs::copy(&busybox, root.join("bin/busybox"))?;
+    let libraries = command("ldd").arg(&busybox).stderr(Stdio::null()).read().unwrap_or_default();
+    for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
+        let copy = root.join(&library[1..]);
+        fs::create_dir_all(copy.parent().unwrap_or(root))?;
+        fs::copy(library, copy)?;
+    }
+    Ok(())
+}
+
+/// Numbered in the order in which they must be loaded.
+fn copy_modules(image: &Image, folder: &Path) -> anyhow::Result<()> {
+    let mut modprobe = command("modprobe");
+    modprobe.arg("--dirname").arg(&image.root).args(["--set-version", &image.release]);
+    let steps = modprobe.args(["--all", "--show-depends"]).args(MODULES).read()?;
+    let mut modules = Vec::new();
+    for module in steps.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next()) {
+        if modules.contains(&module) {
+            continue;
+        }
+        modules.push(module);
+        let copy = folder.join(format!("{:02}.ko", modules.len()));
+        // busybox reads xz and gzip by itself.
+        if module.ends_with(".zst") {
+            command("zstd").args(["--quiet", "--decompress", module, "-o"]).arg(copy).run()?;
+        } else {
+            fs::copy(module, copy)?;
+        }
+    }
+    Ok(())
+}
