@@ -1,1 +1,66 @@
+//! Scenarios with real sockets on a real kernel. Run them with `cargo xtask test [FILTER]`.
 
+mod cluster;
+mod files;
+mod lifecycle;
+mod semantics;
+mod stale_choice;
+mod visible_rewrite;
+
+use nearside_lab::{Host, Node, Server, Service, Site};
+
+/// The port that backends listen on.
+const TARGET: u16 = 8080;
+
+/// The usual start: Service `s` on TCP and UDP, with no slice yet, and pods A and B ready to serve.
+struct Stage {
+    service: Service,
+    servers: [Server; 2],
+    a: Host,
+    b: Host,
+    client: Host,
+    node: Node,
+    site: Site,
+}
+
+const V: &str = "10.96.0.80:80";
+const V6: &str = "[fd00:96::80]:80";
+const V_MAPPED: &str = "[::ffff:10.96.0.80]:80";
+
+impl Stage {
+    fn new() -> Self {
+        Self::on(Site::with_manifests())
+    }
+
+    fn on(site: Site) -> Self {
+        let service = Service::new("s", "10.96.0.80,fd00:96::80").tcp(80, TARGET).udp(80, TARGET);
+        site.apply(&service);
+        let node = site.node("n1", "shop");
+        let [a, b, client] = ["a", "b", "client"].map(|name| node.pod(name));
+        Self { service, servers: [a.serve(TARGET), b.serve(TARGET)], a, b, client, node, site }
+    }
+
+    /// Gives the Service these backends in both families, and waits until it has them.
+    #[track_caller]
+    fn set_backends(&self, backends: &[&Host]) {
+        self.site.apply(self.service.slice(backends));
+        self.site.apply(self.service.slice6(backends));
+        let names: Vec<_> = backends.iter().map(|backend| backend.name.as_str()).collect();
+        for address in [V, V6].map(nearside_lab::at) {
+            match backends {
+                [] => self.client.is_refused(address),
+                _ => self.client.reaches(address, &names),
+            }
+        }
+        // A Service's frontends are switched one after another.
+        nearside_lab::eventually("UDP agree with TCP", || {
+            let view = self.node.kernel_view();
+            let agree = |frontend| {
+                let [tcp, udp] =
+                    [6, 17].map(|protocol| view.get(&format!("{frontend}/{protocol}")));
+                tcp.map(|tcp| tcp.join(",").replace("/6", "/17")) == udp.map(|udp| udp.join(","))
+            };
+            if agree(V) && agree(V6) { Ok(()) } else { Err(view) }
+        });
+    }
+}

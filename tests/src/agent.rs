@@ -10,7 +10,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::{Node, Process, eventually, output, sandbox};
+use crate::{Node, Process, eventually, eventually_eq, output, sandbox};
 
 pub type Agent = Process;
 
@@ -113,6 +113,12 @@ impl Node {
             (show(&frontend["key"]), in_use)
         });
         view.collect()
+    }
+
+    /// Waits until the kernel has `count` backends for a frontend, given as `IP:PORT/PROTOCOL`.
+    #[track_caller]
+    pub fn holds(&self, frontend: &str, count: usize) {
+        eventually_eq(|| self.kernel_view().get(frontend).map(Vec::len), Some(count));
     }
 
     /// The names of the programs attached to this node's cgroup, sorted.

@@ -1,0 +1,84 @@
+use std::{
+    collections::BTreeSet,
+    thread,
+    time::{Duration, Instant},
+};
+
+use nearside_lab::{Host, Service, Site, at};
+
+const REQUESTS: usize = 100_000;
+const TICK: Duration = Duration::from_millis(50);
+
+#[test]
+fn no_request_fails_or_reaches_another_service_while_backends_churn() {
+    let site = Site::with_api_server();
+    let nodes = ["n1", "n2"].map(|name| site.node(name, "site"));
+    let names = ["first", "second"];
+    let services = [0, 1].map(|index| {
+        Service::new(names[index], &format!("10.96.0.{}", 81 + index)).tcp(12345 + index as u16, 80)
+    });
+    let frontends = [at("10.96.0.81:12345"), at("10.96.0.82:12346")];
+    // The backend that stays is the node itself, as a hostNetwork pod is.
+    let extras = names.map(|name| {
+        [0, 1, 0]
+            .iter()
+            .zip(1..)
+            .map(|(&n, i)| nodes[n].pod(&format!("{name}-{i}")))
+            .collect::<Vec<_>>()
+    });
+    let mut servers = Vec::new();
+    for index in 0..2 {
+        for backend in extras[index].iter().chain([&*nodes[index]]) {
+            servers.push(backend.serve_as(80, &format!("{} at {}", names[index], backend.name)));
+        }
+        site.apply(&services[index]);
+        site.apply(services[index].slice(&[&nodes[index]]));
+    }
+    let (third, third_pod) =
+        (Service::new("third", "10.96.0.83").tcp(12347, 80), nodes[0].pod("third"));
+    servers.push(third_pod.serve(80));
+    let pods = [nodes[0].pod("client-1"), nodes[1].pod("client-2")];
+    let clients: [&Host; 4] = [&pods[0], &pods[1], &nodes[0], &nodes[1]];
+    for client in clients {
+        client.reaches(frontends[0], &["first at n1"]);
+        client.reaches(frontends[1], &["second at n2"]);
+    }
+
+    let ask = |client: &Host| {
+        let mut answers = BTreeSet::new();
+        for index in [0, 1].into_iter().cycle().take(REQUESTS / clients.len()) {
+            let answer = client.ask(frontends[index]).expect("no request fails");
+            assert!(answer.starts_with(names[index]), "{answer} answered for {}", names[index]);
+            answers.insert(answer);
+        }
+        answers
+    };
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut change = |tick: u32| {
+        for index in 0..2 {
+            let some = extras[index].iter().filter(|_| random.bool());
+            let backends: Vec<&Host> = some.chain([&*nodes[index]]).collect();
+            site.apply(services[index].slice(&backends));
+        }
+        if tick.is_multiple_of(2) {
+            site.apply(&third);
+            site.apply(third.slice(&[&third_pod]));
+        } else {
+            site.delete(&third);
+            site.delete(third.slice(&[]));
+        }
+    };
+    thread::scope(|scope| {
+        let askers = clients.map(|client| scope.spawn(|| ask(client)));
+        let (started, mut ticks) = (Instant::now(), 0);
+        while !askers.iter().all(|asker| asker.is_finished()) {
+            change(ticks);
+            ticks += 1;
+            thread::sleep((TICK * ticks).saturating_sub(started.elapsed()));
+        }
+        println!("{ticks} rounds of changes in {:.1?}", started.elapsed());
+        for asker in askers {
+            assert_eq!(asker.join().unwrap().len(), 8, "each client met every backend");
+        }
+    });
+}

@@ -1,0 +1,6 @@
+//! Scenarios on real etcd and kube-apiserver.
+
+mod access;
+mod churn;
+mod dns;
+mod locality;

@@ -1,0 +1,110 @@
+//! `--manifests`: files as people save them, and as they are caught while being saved.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::symlink,
+};
+
+use nearside_lab::{Host, Service, at, eventually_eq};
+use serde_json::Value;
+
+use crate::{Stage, TARGET};
+
+const WEB: &str = "10.96.0.81:80";
+
+/// Service `web` and its slice, as two YAML documents.
+fn web(backends: &[&Host]) -> String {
+    let service = Service::new("web", "10.96.0.81").tcp(80, TARGET);
+    format!("{}\n---\n{}\n", Value::from(&service), Value::from(service.slice(backends)))
+}
+
+#[test]
+fn an_untidy_file_is_served_and_its_placeholder_is_named() {
+    let stage = Stage::new();
+    let others = "apiVersion: apps/v1\nkind: Deployment\nmetadata: {name: web}\n---\n\
+        apiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n---\n\
+        apiVersion: v1\nkind: Service\nmetadata: {name: dns}\n\
+        spec: {clusterIP: __dns-ip__, ports: [{port: 53}]}\n";
+    let text = format!("\u{feff}# site\n---\n---\n{}---\n{others}---\n", web(&[&stage.a]));
+    fs::create_dir(stage.site.manifests().join("apps")).unwrap();
+    fs::write(stage.site.manifests().join("apps/site.yml"), text.replace('\n', "\r\n")).unwrap();
+
+    stage.client.reaches(at(WEB), &["a"]);
+    stage.node.logs(&["apps/site.yml: Service default/dns: spec.clusterIP", "__dns-ip__"]);
+}
+
+#[test]
+fn a_half_written_file_keeps_its_last_good_content() {
+    let stage = Stage::new();
+    let path = stage.site.manifests().join("web.yaml");
+    fs::write(&path, web(&[&stage.a])).unwrap();
+    stage.client.reaches(at(WEB), &["a"]);
+
+    // The first half is valid by itself, and has no slice.
+    let next = web(&[&stage.b]);
+    let (first_half, second_half) = next.split_at(next.find("---").unwrap());
+    let mut writer = File::create(&path).unwrap();
+    writer.write_all(first_half.as_bytes()).unwrap();
+    // Another file's change shows that the folder has been scanned since.
+    stage.set_backends(&[&stage.b]);
+    assert_eq!(stage.client.ask(at(WEB)).unwrap(), "a");
+
+    writer.write_all(second_half.as_bytes()).unwrap();
+    drop(writer);
+    stage.client.reaches(at(WEB), &["b"]);
+}
+
+#[test]
+fn a_file_that_no_longer_parses_keeps_its_last_good_content_through_a_restart() {
+    let mut stage = Stage::new();
+    let path = stage.site.manifests().join("web.yaml");
+    fs::write(&path, web(&[&stage.a])).unwrap();
+    stage.client.reaches(at(WEB), &["a"]);
+
+    for (broken, complaint) in [(&web(&[&stage.b])[..300], "line"), ("", "empty")] {
+        fs::write(&path, broken).unwrap();
+        stage.node.logs(&["ERROR", "web.yaml", complaint]);
+        stage.set_backends(&[&stage.b]);
+        assert_eq!(stage.client.ask(at(WEB)).unwrap(), "a");
+
+        // As after a reboot, with nothing left in the kernel.
+        drop(stage.node.take_agent());
+        fs::remove_dir_all(stage.node.pin_dir()).unwrap();
+        eventually_eq(|| stage.node.attached_programs().len(), 0);
+        stage.node.start_agent(&[]);
+        assert_eq!(stage.client.ask(at(WEB)).unwrap(), "a");
+        stage.set_backends(&[]);
+    }
+
+    fs::remove_file(&path).unwrap();
+    eventually_eq(|| stage.node.kernel_view().contains_key("10.96.0.81:80/6"), false);
+}
+
+#[test]
+fn a_mounted_config_map_is_followed() {
+    let stage = Stage::new();
+    let folder = stage.site.manifests();
+    for (version, backend) in [("..1", &stage.a), ("..2", &stage.b)] {
+        fs::create_dir(folder.join(version)).unwrap();
+        fs::write(folder.join(version).join("web.yaml"), web(&[backend])).unwrap();
+        symlink(version, folder.join("..data_tmp")).unwrap();
+        fs::rename(folder.join("..data_tmp"), folder.join("..data")).unwrap();
+        let _ = symlink("..data/web.yaml", folder.join("web.yaml"));
+        stage.client.reaches(at(WEB), &[&backend.name]);
+    }
+    assert!(!stage.node.agent().log().contains("ERROR"));
+}
+
+#[test]
+fn a_folder_that_vanishes_takes_no_service_with_it() {
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let (folder, aside) = (stage.site.manifests(), stage.site.file("aside"));
+    fs::rename(&folder, &aside).unwrap();
+    stage.node.logs(&["ERROR", "manifests", "No such file"]);
+    assert_eq!(stage.client.ask(at(crate::V)).unwrap(), "a");
+
+    fs::rename(&aside, &folder).unwrap();
+    stage.set_backends(&[&stage.b]);
+}

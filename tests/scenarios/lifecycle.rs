@@ -1,0 +1,146 @@
+//! The datapath outlives the agent, and leaves nothing behind when told to go.
+
+use std::{
+    fs,
+    process::Command,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+};
+
+use nearside_lab::{Host, Service, at, eventually_eq, output};
+
+use crate::{Stage, TARGET, V};
+
+const HOOKS: [&str; 8] = [
+    "connect4",
+    "connect6",
+    "getpeername4",
+    "getpeername6",
+    "recvmsg4",
+    "recvmsg6",
+    "sendmsg4",
+    "sendmsg6",
+];
+
+/// Runs `work` while `client` keeps asking, and fails if A ever does not answer.
+fn under_load(client: &Host, work: impl FnOnce()) {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let stop = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let socket = client.udp(at(V));
+            for _ in (0..1_000_000).take_while(|_| !stop.load(Ordering::Relaxed)) {
+                let stream = client.connect(at(V)).unwrap();
+                assert_eq!(
+                    (stream.ask().unwrap(), stream.0.peer_addr().unwrap()),
+                    ("a".into(), at(V))
+                );
+                assert_eq!(socket.ask_at(at(V)).unwrap(), ("a".into(), at(V)));
+            }
+        });
+        let _stop = Stop(&stop);
+        work();
+    });
+}
+
+fn refusal(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    String::from_utf8(output.stderr).unwrap()
+}
+
+#[test]
+fn restarts_lose_nothing_and_cleanup_leaves_nothing() {
+    let mut stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let open = stage.client.connect(at(V)).unwrap();
+    let frontends = stage.node.dump("frontends");
+    under_load(&stage.client, || (0..5).for_each(|_| stage.node.start_agent(&[])));
+    assert_eq!(stage.node.dump("frontends"), frontends, "an unchanged frontend was written");
+    assert_eq!(stage.node.attached_programs(), HOOKS);
+
+    assert!(stage.node.take_agent().terminate().success());
+    assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
+    assert_eq!(open.0.peer_addr().unwrap(), at(V));
+
+    for _ in 0..2 {
+        output(&mut stage.node.nearside("cleanup"));
+        assert_eq!(stage.node.attached_programs(), [""; 0]);
+        assert!(!stage.node.pin_dir().exists());
+        assert_eq!(fs::read_dir(stage.site.file("state/n1")).unwrap().count(), 0);
+    }
+    assert_eq!(open.ask().unwrap(), "a");
+}
+
+#[test]
+fn what_changed_while_the_agent_was_down_is_caught_up() {
+    let mut stage = Stage::new();
+    stage.set_backends(&[&stage.a, &stage.b]);
+    drop(stage.node.take_agent());
+    stage.site.delete(&stage.service);
+    stage.node.start_agent(&[]);
+    for map in ["frontends", "backends", "members"] {
+        eventually_eq(|| stage.node.dump(map).len(), 0);
+    }
+}
+
+#[test]
+fn a_new_capacity_takes_effect_with_no_gap() {
+    let mut stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let flags = ["--max-frontends", "99", "--max-backends", "99", "--max-affinity", "99"];
+    under_load(&stage.client, || stage.node.start_agent(&flags));
+    let mut show = Command::new("bpftool");
+    let shown =
+        output(show.args(["map", "show", "pinned"]).arg(stage.node.pinned_map("frontends")));
+    assert!(shown.contains("max_entries 99 "), "{shown}");
+    stage.set_backends(&[&stage.b]);
+}
+
+#[test]
+fn a_full_map_names_its_flag_and_hurts_only_the_service_that_does_not_fit() {
+    let mut stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    stage.node.start_agent(&["--max-backends", "5"]);
+    let big = Service::new("big", "10.96.0.81").tcp(80, TARGET);
+    stage.site.apply(&big);
+    stage.site.apply(big.slice(&[&stage.a, &stage.b]));
+    stage.node.logs(&["Service default/big", "raise --max-backends"]);
+    stage.client.is_refused(at("10.96.0.81:80"));
+    assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
+
+    stage.site.delete(&stage.service);
+    stage.client.reaches(at("10.96.0.81:80"), &["a", "b"]);
+}
+
+#[test]
+fn an_agent_that_cannot_start_says_why_and_leaves_the_datapath_alone() {
+    let mut stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    assert!(refusal(&mut stage.node.agent_command()).contains("an agent is running"));
+    assert!(refusal(&mut stage.node.nearside("cleanup")).contains("an agent is running"));
+
+    drop(stage.node.take_agent());
+    let plain_folder = stage.site.file("");
+    let with = |flag| refusal(stage.node.agent_command().arg(flag).arg(&plain_folder));
+    assert!(with("--pin-dir").contains("not on a BPF file system"));
+    assert!(with("--cgroup").contains("not a cgroup v2 folder"));
+    let mistyped = refusal(stage.node.nearside("run").args(["--manifests", "/run/lab/typo"]));
+    assert!(mistyped.contains("cannot read --manifests /run/lab/typo"), "{mistyped}");
+    assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
+}
+
+#[test]
+fn the_hooks_move_with_the_cgroup_flag() {
+    let mut stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let pods = stage.node.cgroup.join("pods");
+    stage.node.start_agent(&["--cgroup", pods.to_str().unwrap()]);
+    assert_eq!(stage.node.attached_programs(), [""; 0]);
+    assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
+}

@@ -1,0 +1,242 @@
+//! A choice that was made once must not outlive its backend.
+
+use std::{collections::BTreeSet, fs, net::SocketAddr};
+
+use nearside_lab::{Service, Udp, at, eventually};
+use serde_json::json;
+use socket2::{Domain, Type};
+
+use crate::{Stage, TARGET, V, V_MAPPED, V6};
+
+#[test]
+fn connected_udp_sockets_follow_their_service_without_an_error() {
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let mut sockets = Vec::new();
+    for host in [&stage.client, &*stage.node] {
+        sockets.extend([V, V6, V_MAPPED].map(|v| (host.connect_udp(at(v)), at(v))));
+    }
+    let local_addresses =
+        || sockets.iter().map(|(s, _)| s.local_addr().unwrap()).collect::<Vec<_>>();
+    let before = local_addresses();
+
+    stage.site.apply(stage.service.slice(&[&stage.b]));
+    stage.site.apply(stage.service.slice6(&[&stage.b]));
+    for (socket, frontend) in &sockets {
+        socket.comes_to_hear(Some("b"), |socket| {
+            socket.send(b"?").expect("sending never fails");
+            socket.answer().inspect(|(_, sender)| assert_eq!(sender, frontend))
+        });
+        assert_eq!(socket.peer_addr().unwrap(), *frontend);
+        assert!(socket.take_error().unwrap().is_none());
+    }
+    assert_eq!(local_addresses(), before);
+}
+
+#[test]
+fn a_sender_that_never_reads_follows_too() {
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let socket = stage.client.connect_udp(at(V));
+    let reaches = |server: &nearside_lab::Server| {
+        eventually("a datagram arrive", || {
+            socket.send(b"?").unwrap();
+            server.take_senders().contains(&socket.local_addr().unwrap()).then_some(()).ok_or(())
+        });
+    };
+    reaches(&stage.servers[0]);
+    stage.set_backends(&[&stage.b]);
+    reaches(&stage.servers[1]);
+
+    // What A sent before the move still reads as the Service's.
+    assert_eq!(socket.answer().unwrap(), ("a".into(), at(V)));
+}
+
+#[test]
+fn delivery_follows_a_service_that_empties_and_fills() {
+    let stage = Stage::new();
+    let unconnected = stage.client.udp(at(V));
+    unconnected.comes_to_hear(None, |socket| socket.ask_at(at(V)));
+    stage.set_backends(&[&stage.a]);
+    let connected = stage.client.connect_udp(at(V));
+
+    for backend in [Some(&stage.a), None, Some(&stage.a), None, Some(&stage.b)] {
+        stage.set_backends(backend.as_slice());
+        let name = backend.map(|backend| backend.name.as_str());
+        connected.comes_to_hear(name, Udp::ask);
+        unconnected.comes_to_hear(name, |socket| socket.ask_at(at(V)));
+        assert_eq!(connected.peer_addr().unwrap(), at(V));
+    }
+}
+
+#[test]
+fn a_socket_follows_a_service_that_is_created_deleted_and_created_again() {
+    let stage = Stage::new();
+    let late = Service::new("late", "10.96.0.81").udp(80, TARGET);
+    let socket = stage.client.connect_udp(at("10.96.0.81:80"));
+    for backend in [&stage.a, &stage.b] {
+        stage.site.apply(late.slice(&[backend]));
+        stage.site.apply(&late);
+        socket.comes_to_hear(Some(&backend.name), Udp::ask);
+        stage.site.delete(&late);
+        socket.comes_to_hear(None, Udp::ask);
+    }
+}
+
+#[test]
+fn a_udp_socket_stays_with_a_backend_that_stays() {
+    let stage = Stage::new();
+    let c = stage.node.pod("c");
+    let _server = c.serve(TARGET);
+    stage.set_backends(&[&stage.a, &c]);
+    let on = |name| {
+        eventually("a socket on that backend", || {
+            let socket = stage.client.connect_udp(at(V));
+            if socket.ask().unwrap().0 == name { Ok(socket) } else { Err(()) }
+        })
+    };
+    let (stays, moves) = (on("a"), on("c"));
+    let direct = stage.client.connect_udp((c.ipv4, TARGET).into());
+    let unconnected = stage.client.udp(at(V));
+    let answers = || (0..20).map(|_| unconnected.ask_at(at(V)).unwrap().0).collect::<BTreeSet<_>>();
+    let chosen = answers();
+    assert_eq!(chosen.len(), 1);
+
+    stage.set_backends(&[&stage.a, &stage.b, &c]);
+    assert_eq!(answers(), chosen);
+    stage.set_backends(&[&stage.a, &stage.b]);
+    eventually("the socket leave C", || (moves.ask().unwrap().0 != "c").then_some(()).ok_or(()));
+    for _ in 0..20 {
+        assert_eq!(stays.ask().unwrap().0, "a");
+        assert_eq!(stays.ask_at(at(V)).unwrap().0, "a");
+        assert_eq!(direct.ask().unwrap().0, "c");
+    }
+}
+
+#[test]
+fn a_neighbour_that_floods_the_tables_does_not_break_dns() {
+    const SPILL_CAPACITY: usize = 4096;
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let many =
+        (1..=100).fold(Service::new("many", "10.96.0.81"), |s, port| s.udp(port, 9000 + port));
+    stage.site.apply(&many);
+    stage.site.apply(many.slice(&[&stage.a]));
+    stage.node.holds("10.96.0.81:100/17", 1);
+    let (connected, unconnected) = (stage.client.connect_udp(at(V)), stage.client.udp(at(V)));
+    connected.send(b"?").unwrap();
+    unconnected.send_to(b"?", at(V)).unwrap();
+
+    // Each of these sockets pushes 192 entries into the only table that sockets share.
+    let neighbour = stage.node.pod("neighbour");
+    for _ in 0..(10 * SPILL_CAPACITY).div_ceil(192) {
+        let socket = neighbour.udp(at(V));
+        for port in 1..=100 {
+            socket.send_to(b"?", ("10.96.0.81", port)).unwrap();
+        }
+    }
+    for _ in 0..2_000 {
+        neighbour.held_socket(Domain::IPV4, Type::DGRAM).connect(&at(V).into()).unwrap();
+    }
+    assert!(stage.node.dump("datagram_spill").len() > SPILL_CAPACITY / 2);
+
+    assert_eq!(connected.answer().unwrap(), ("a".into(), at(V)));
+    assert_eq!(unconnected.answer().unwrap(), ("a".into(), at(V)));
+    let opened_later = stage.client.connect_udp(at(V));
+    stage.set_backends(&[&stage.b]);
+    connected.comes_to_hear(Some("b"), Udp::ask);
+    opened_later.comes_to_hear(Some("b"), Udp::ask);
+    assert_eq!(unconnected.ask_at(at(V)).unwrap(), ("b".into(), at(V)));
+}
+
+#[test]
+fn with_following_turned_off_only_new_sockets_move() {
+    let mut stage = Stage::new();
+    stage.node.start_agent(&["--follow-udp", "false"]);
+    stage.set_backends(&[&stage.a]);
+    let socket = stage.client.connect_udp(at(V));
+    stage.set_backends(&[&stage.b]);
+    assert_eq!(stage.client.connect_udp(at(V)).ask().unwrap().0, "b");
+    assert_eq!(socket.ask().unwrap().0, "a");
+
+    stage.node.start_agent(&[]);
+    socket.comes_to_hear(Some("b"), Udp::ask);
+}
+
+#[test]
+fn an_agent_without_the_hosts_processes_says_so() {
+    let mut stage = Stage::new();
+    let agent = stage.node.agent_command();
+    let mut hidden = stage.node.command("unshare");
+    hidden.args(["--pid", "--fork", "--kill-child", "--mount-proc"]).arg(agent.get_program());
+    hidden.args(agent.get_args()).envs(agent.get_envs().map(|(key, value)| (key, value.unwrap())));
+    stage.node.launch_agent(&mut hidden);
+    stage.node.logs(&["WARN", "hostPID"]);
+    stage.set_backends(&[&stage.a]);
+}
+
+fn sticky(stage: &Stage, seconds: u32) -> SocketAddr {
+    let service = (stage.service.clone())
+        .with("sessionAffinity", "ClientIP")
+        .with("sessionAffinityConfig", json!({ "clientIP": { "timeoutSeconds": seconds } }));
+    stage.site.apply(&service);
+    eventually("affinity", || {
+        let frontends = stage.node.dump("frontends");
+        let all_have_it = frontends.iter().all(|f| f["value"]["affinity_seconds"] == seconds);
+        if all_have_it { Ok(()) } else { Err(frontends) }
+    });
+    at(V)
+}
+
+#[test]
+fn affinity_leaves_a_terminating_backend_and_open_connections_stay() {
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let v = sticky(&stage, 600);
+    let open = stage.client.connect(v).unwrap();
+    stage.site.apply(stage.service.slice(&[&stage.a, &stage.b]));
+    stage.node.holds("10.96.0.80:80/6", 2);
+    for _ in 0..30 {
+        assert_eq!(stage.client.ask(v).unwrap(), "a");
+        assert_eq!(stage.client.ask(at(V_MAPPED)).unwrap(), "a");
+    }
+
+    let terminating = json!({ "conditions": { "ready": false, "terminating": true } });
+    stage.site.apply(stage.service.slice(&[&stage.b]).and(&stage.a, terminating));
+    stage.client.reaches(v, &["b"]);
+    assert_eq!(open.ask().unwrap(), "a");
+
+    // The choice is the pod's own: another that chose A keeps A.
+    stage.site.apply(stage.service.slice(&[&stage.a]));
+    stage.node.reaches(v, &["a"]);
+    stage.site.apply(stage.service.slice(&[&stage.a, &stage.b]));
+    stage.node.holds("10.96.0.80:80/6", 2);
+    for _ in 0..30 {
+        assert_eq!([&stage.client, &*stage.node].map(|host| host.ask(v).unwrap()), ["b", "a"]);
+    }
+}
+
+#[test]
+fn affinity_is_renewed_by_use_and_lapses_without_it() {
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a, &stage.b]);
+    let v = sticky(&stage, 600);
+    let last_used = || stage.node.dump("affinity")[0]["value"]["last_used"].as_u64().unwrap();
+    let first = stage.client.ask(v).unwrap();
+    let began = last_used();
+    eventually("a renewal", || {
+        assert_eq!(stage.client.ask(v).unwrap(), first);
+        (last_used() > began).then_some(()).ok_or(())
+    });
+
+    sticky(&stage, 1);
+    // Each lapse is a fresh draw between two backends.
+    let uptime = || -> u64 {
+        fs::read_to_string("/proc/uptime").unwrap().split('.').next().unwrap().parse().unwrap()
+    };
+    eventually("the other backend", || {
+        let lapsed = last_used() + 2;
+        eventually("the affinity lapse", || (uptime() >= lapsed).then_some(()).ok_or(()));
+        (stage.client.ask(v).unwrap() != first).then_some(()).ok_or(())
+    });
+}

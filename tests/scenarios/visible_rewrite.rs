@@ -1,0 +1,108 @@
+//! An application sees only the address that it dialled.
+
+use std::{collections::BTreeSet, io::ErrorKind, net::SocketAddr};
+
+use nearside_lab::{Service, at};
+use socket2::{Domain, Type};
+
+use crate::{Stage, TARGET, V, V_MAPPED, V6};
+
+#[test]
+fn pods_and_the_host_see_the_service_address_in_every_family() {
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    for host in [&stage.client, &*stage.node] {
+        for v in [V, V6, V_MAPPED].map(at) {
+            let stream = host.connect(v).unwrap();
+            assert_eq!((stream.ask().unwrap(), stream.0.peer_addr().unwrap()), ("a".into(), v));
+            assert_eq!(host.udp(v).ask_at(v).unwrap(), ("a".into(), v));
+            let connected = host.connect_udp(v);
+            assert_eq!(connected.ask().unwrap(), ("a".into(), v));
+            assert_eq!(connected.peer_addr().unwrap(), v);
+        }
+    }
+}
+
+#[test]
+fn a_socket_that_dials_a_backend_sees_the_backend() {
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    for (v, ip) in [at(V), at(V6)].into_iter().zip(stage.a.addresses()) {
+        let a = SocketAddr::new(ip, TARGET);
+        assert_eq!(stage.client.connect(a).unwrap().0.peer_addr().unwrap(), a);
+
+        let (unconnected, reconnected) = (stage.client.udp(v), stage.client.udp(v));
+        for dialled in [a, v, a, v, a] {
+            assert_eq!(unconnected.ask_at(dialled).unwrap().1, dialled);
+            reconnected.connect(dialled).unwrap();
+            assert_eq!(reconnected.peer_addr().unwrap(), dialled);
+            assert_eq!(reconnected.ask().unwrap().1, dialled);
+        }
+
+        let disconnected = stage.client.connect_udp(v);
+        rustix::net::connect_unspec(&*disconnected).unwrap();
+        assert_eq!(disconnected.ask_at(a).unwrap().1, a);
+    }
+}
+
+#[test]
+fn one_socket_can_await_replies_from_many_services() {
+    let stage = Stage::new();
+    let ports = 1..=20;
+    let _servers: Vec<_> =
+        ports.clone().map(|p| stage.a.serve_as(9000 + p, &p.to_string())).collect();
+    let many = ports.clone().fold(Service::new("many", "10.96.0.81"), |s, p| s.udp(p, 9000 + p));
+    stage.site.apply(&many);
+    stage.site.apply(many.slice(&[&stage.a]));
+    stage.node.holds("10.96.0.81:20/17", 1);
+
+    let socket = stage.client.udp(at(V));
+    let expected: BTreeSet<_> =
+        ports.map(|p| (p.to_string(), at(&format!("10.96.0.81:{p}")))).collect();
+    for (_, frontend) in &expected {
+        socket.send_to(b"?", frontend).unwrap();
+    }
+    assert_eq!(
+        expected.iter().map(|_| socket.answer().unwrap()).collect::<BTreeSet<_>>(),
+        expected
+    );
+}
+
+#[test]
+fn a_service_without_endpoints_refuses() {
+    let stage = Stage::new();
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let refused = Err(ErrorKind::ConnectionRefused);
+    for host in [&stage.client, &*stage.node] {
+        for v in [V, V6, V_MAPPED].map(at) {
+            assert_eq!(host.connect(v).map(drop).map_err(|e| e.kind()), refused);
+            let blocking = host.socket(Domain::for_address(v), Type::STREAM);
+            assert_eq!(blocking.connect(&v.into()).map_err(|e| e.kind()), refused);
+
+            // Before Linux 6.1 a hook cannot choose its error, and must not give EPERM.
+            let expected = if release.starts_with("5.") { Ok(()) } else { refused };
+            assert_eq!(host.udp(v).send_to(b"?", v).map(drop).map_err(|e| e.kind()), expected);
+            assert_eq!(host.udp(v).connect(v).map_err(|e| e.kind()), expected);
+        }
+    }
+}
+
+#[test]
+fn a_backend_reaches_itself() {
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    for v in [V, V6].map(at) {
+        assert_eq!(stage.a.ask(v).unwrap(), "a");
+        assert_eq!(stage.a.udp(v).ask_at(v).unwrap(), ("a".into(), v));
+    }
+}
+
+#[test]
+fn a_backend_sees_the_clients_own_address() {
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let socket = stage.client.connect_udp(at(V));
+    socket.ask().unwrap();
+    assert_eq!(stage.servers[0].take_senders(), [socket.local_addr().unwrap()]);
+    assert_eq!(socket.local_addr().unwrap().ip(), stage.client.ipv4);
+}
