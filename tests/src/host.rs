@@ -39,7 +39,7 @@ impl Host {
     ) -> Self {
         fs::create_dir_all(&cgroup).unwrap();
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let mut command = Command::new(lab_binary());
+        let mut command = Command::new(&*sandbox::LAB_BINARY);
         process::confine(&mut command, &cgroup, network.try_clone().unwrap());
         command.arg("keeper").stdin(OwnedFd::from(theirs));
         let _keeper = Process::spawn(&mut command, &sandbox::path(format!("{name}.log")));
@@ -102,11 +102,4 @@ impl Host {
     pub fn cgroup(&self) -> &Path {
         &self.cgroup
     }
-}
-
-/// A test binary lies in `deps`, one folder below the lab's own.
-fn lab_binary() -> PathBuf {
-    let this = std::env::current_exe().unwrap();
-    let candidates = this.ancestors().skip(1).take(2).map(|folder| folder.join("lab"));
-    candidates.into_iter().find(|path| path.exists()).expect("the lab binary is not built")
 }

@@ -4,7 +4,10 @@ use std::{
     fs::{self, File},
     os::fd::OwnedFd,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU32, Ordering},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use rustix::{
@@ -14,6 +17,13 @@ use rustix::{
 };
 
 const CGROUP_PREFIX: &str = "nearside-lab-";
+
+/// A test binary lies in `deps`, one folder below the lab's own.
+pub static LAB_BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
+    let this = std::env::current_exe().unwrap();
+    let candidates = this.ancestors().skip(1).take(2).map(|folder| folder.join("lab"));
+    candidates.into_iter().find(|path| path.exists()).expect("the lab binary is not built")
+});
 
 /// The lab's files. Each lab has its own `/run`, which vanishes with its last process.
 pub fn path(name: impl AsRef<Path>) -> PathBuf {
@@ -28,6 +38,8 @@ impl Sandbox {
     /// Moves this thread, and what it starts from now on, into new mount and network namespaces.
     pub fn enter() -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
+        // In the VM's chroot, a new mount namespace changes what /proc says our path is.
+        LazyLock::force(&LAB_BINARY);
         unshare(UnshareFlags::NEWNS | UnshareFlags::NEWNET);
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
         for (kind, folder) in [("tmpfs", "/run".into()), ("bpf", path("bpf"))] {

@@ -1,1 +1,178 @@
+//! Properties of the plan over seeded, generated clusters. The golden tests hold its examples.
 
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use fastrand::Rng;
+use lb_common::Protocol;
+
+use super::*;
+use crate::cluster::{Change, Endpoint, Hints, Kind, Name, Node, Object, Slice, ZONE_LABEL};
+
+const NODES: [&str; 4] = ["here", "n1", "n2", "n3"];
+const STRICT_POOL: &str = "pool";
+
+fn planner() -> Planner {
+    let topology = Topology { node: "here".into(), pool_labels: vec!["x/pool".into()] };
+    Planner { topology, default_locality: "node,any".parse().unwrap() }
+}
+
+fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}
+
+fn ports(random: &mut Rng, number: u16) -> Box<[Port]> {
+    let protocols = [Protocol::Tcp, Protocol::Udp].into_iter().filter(|_| random.u8(..4) > 0);
+    protocols.map(|protocol| Port { name: "".into(), number, protocol }).collect()
+}
+
+/// Names and addresses come from small ranges, so that objects replace and collide with each other.
+fn object(random: &mut Rng) -> Object {
+    let number = random.u8(..4);
+    let service = Name::namespaced("ns", &number.to_string());
+    match random.u8(..4) {
+        0 => {
+            let tiers =
+                pick(random, &["", "", STRICT_POOL, "node,pool,any", "zone", "x/rack,node"]);
+            Object::Service(Arc::new(Service {
+                name: service,
+                file: None,
+                created: random.bool().then(|| random.i64(0..2)),
+                cluster_ips: [IpAddr::from([10, 96, 0, random.u8(..4)])].into(),
+                ports: ports(random, 80),
+                affinity_seconds: 0,
+                internal_local: random.u8(..8) == 0,
+                locality: Locality::read(tiers).map(|locality| ("test", locality)),
+            }))
+        }
+        1 => {
+            let name = pick(random, &NODES).into();
+            let labels = ["x/pool", "x/rack", ZONE_LABEL].into_iter().filter_map(|key| {
+                (random.u8(..4) > 0).then(|| (key.into(), pick(random, &["a", "b"]).into()))
+            });
+            Object::Node(Arc::new(Node { name, labels: labels.collect() }))
+        }
+        _ => Object::Slice(Arc::new(Slice {
+            name: Name::namespaced("ns", &random.u8(..8).to_string()),
+            service,
+            ports: ports(random, 8080),
+            endpoints: (0..random.u8(..4)).map(|_| endpoint(random, number)).collect(),
+        })),
+    }
+}
+
+/// The address gives away the Service.
+fn endpoint(random: &mut Rng, service: u8) -> Endpoint {
+    let hints = Hints { nodes: [].into(), zones: [pick(random, &["a", "b"]).into()].into() };
+    Endpoint {
+        ip: IpAddr::from([10, 244, service, random.u8(..6)]),
+        ready: random.u8(..4) > 0,
+        draining: random.bool(),
+        node: (random.u8(..6) > 0).then(|| pick(random, &NODES).into()),
+        zone: random.bool().then(|| pick(random, &["a", "b"]).into()),
+        hints: (random.u8(..4) > 0).then(|| hints.into()),
+    }
+}
+
+fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Vec<Object>, &mut Rng)) {
+    for seed in 0..100 {
+        let mut random = Rng::with_seed(seed);
+        let mut state = State::new("here".into());
+        let mut objects = BTreeMap::<(Kind, Name), Object>::new();
+        let mut touched = BTreeSet::new();
+        check(&state, &touched, Vec::new(), &mut random);
+        for _ in 0..60 {
+            let object = object(&mut random);
+            let (kind, name) = (object.id().0, object.id().1.clone());
+            let change = match random.u8(..20) {
+                0 => {
+                    objects.retain(|id, _| id.0 != kind || random.bool());
+                    let kept = objects.keys().filter(|id| id.0 == kind).map(|id| id.1.clone());
+                    Change::KeepOnly(kind, kept.collect())
+                }
+                1..4 => {
+                    objects.remove(&(kind, name.clone()));
+                    Change::Remove(kind, name)
+                }
+                _ => {
+                    objects.insert((kind, name), object.clone());
+                    Change::Put(object)
+                }
+            };
+            touched.clear();
+            state.apply(change, &mut touched);
+            check(&state, &touched, objects.values().cloned().collect(), &mut random);
+        }
+    }
+}
+
+#[test]
+fn the_plan_does_not_depend_on_history_or_order() {
+    let planner = planner();
+    for_each_history(|state, _, mut objects, random| {
+        random.shuffle(&mut objects);
+        let mut fresh = State::new("here".into());
+        objects
+            .into_iter()
+            .for_each(|object| fresh.apply(Change::Put(object), &mut BTreeSet::new()));
+        assert_eq!(planner.entries(state), planner.entries(&fresh));
+    });
+}
+
+#[test]
+fn a_change_alters_only_the_frontends_that_it_touches() {
+    let planner = planner();
+    let mut kept = BTreeMap::new();
+    for_each_history(|state, touched, objects, _| {
+        if objects.is_empty() && touched.is_empty() {
+            kept.clear();
+        }
+        for frontend in touched {
+            match planner.entry(state, frontend) {
+                Some(entry) => kept.insert(*frontend, format!("{entry:?}")),
+                None => kept.remove(frontend),
+            };
+        }
+        let whole = planner.entries(state).into_iter().map(|e| (e.frontend, format!("{e:?}")));
+        assert_eq!(kept, whole.collect());
+    });
+}
+
+#[test]
+fn backends_are_the_services_own_and_never_leave_a_strict_pool() {
+    let planner = planner();
+    let strict = Locality::read(STRICT_POOL).map(|locality| ("test", locality));
+    let mut pooled = 0;
+    for_each_history(|state, _, _, _| {
+        let pool = |node| state.node(node).and_then(|node| node.label("x/pool"));
+        for entry in planner.entries(state) {
+            for backend in &entry.selection.backends {
+                assert_eq!(entry.service.name.parts().1, backend.address.ip[14].to_string());
+                if entry.service.locality == strict && backend.node != Some("here") {
+                    assert!(pool("here").is_some() && pool("here") == backend.node.and_then(pool));
+                    pooled += 1;
+                }
+            }
+        }
+    });
+    assert!(pooled > 20, "the generator hardly ever fills a pool");
+}
+
+#[test]
+fn a_slice_touches_its_own_service_only() {
+    let (mut random, mut state) = (Rng::with_seed(1), State::new("here".into()));
+    for _ in 0..500 {
+        let (object, mut touched) = (object(&mut random), BTreeSet::new());
+        state.apply(Change::Put(object.clone()), &mut touched);
+        touched.clear();
+        state.apply(Change::Put(object.clone()), &mut touched);
+        assert_eq!(touched, BTreeSet::new(), "an unchanged object touches nothing");
+        if let Object::Slice(slice) = object {
+            state.apply(Change::Remove(Kind::Slice, slice.name.clone()), &mut touched);
+            assert!(touched.iter().all(|f| state.claimants(f).any(|s| s.name == slice.service)));
+        }
+    }
+}

@@ -49,7 +49,8 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
 
 /// A file that does not parse to its end yields no objects at all.
 pub fn parse(path: &Path, bytes: &[u8]) -> Content {
-    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    // `cat` leaves the marks of all but the first file in the middle.
+    let text = encoding_rs::UTF_8.decode(bytes).0.replace('\u{feff}', "");
     let mut reader = Reader { path: path.into(), content: Content::default(), documents: 0 };
     let outcome = if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) {
         reader.read_all(serde_json::Deserializer::from_str(&text).into_iter())

@@ -1,1 +1,129 @@
+use std::{collections::BTreeSet, fs};
 
+use super::*;
+use crate::cluster::{Change, Object};
+
+fn service(name: &str, ip: &str) -> String {
+    format!(
+        "---\napiVersion: v1\nkind: Service\nmetadata: {{name: {name}}}\n\
+         spec: {{clusterIP: {ip}, ports: [{{port: 80}}]}}\n"
+    )
+}
+
+/// Each Service as `NAME IP`.
+fn services(scan: &Scan) -> BTreeSet<String> {
+    let services = scan.changes.iter().filter_map(|change| match change {
+        Change::Put(Object::Service(s)) => {
+            Some(format!("{} {}", s.name.parts().1, s.cluster_ips[0]))
+        }
+        _ => None,
+    });
+    services.collect()
+}
+
+fn set<const N: usize>(items: [&str; N]) -> BTreeSet<String> {
+    items.map(String::from).into()
+}
+
+struct Files {
+    directory: tempfile::TempDir,
+    folder: Folder,
+}
+
+impl Files {
+    fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        Self { folder: Folder::new(directory.path(), None), directory }
+    }
+
+    fn save(&mut self, name: &str, text: &str) -> Scan {
+        let path = self.directory.path().join(name);
+        fs::write(&path, text).unwrap();
+        self.folder.invalidate(&path);
+        self.folder.scan(&mut ())
+    }
+}
+
+#[test]
+fn a_file_with_errors_drops_nothing_until_it_is_clean() {
+    let mut files = Files::new();
+    let [a, b, c] =
+        [("a", "10.0.0.1"), ("b", "10.0.0.2"), ("c", "10.0.0.3")].map(|(n, ip)| service(n, ip));
+    files.save("s.yaml", &(a + &b + &c));
+
+    let scan = files.save("s.yaml", &(service("a", "10.0.0.9") + &service("b", "10.0.")));
+    assert_eq!(services(&scan), set(["a 10.0.0.9", "b 10.0.0.2", "c 10.0.0.3"]));
+    assert_eq!(scan.problems.len(), 1);
+    let again = files.folder.scan(&mut ());
+    assert!(again.changes.is_empty() && again.problems.is_empty());
+
+    assert_eq!(services(&files.save("s.yaml", &b)), set(["b 10.0.0.2"]));
+    let commented_out = files.save("s.yaml", "# nothing\n");
+    assert!(!commented_out.changes.is_empty() && services(&commented_out).is_empty());
+}
+
+#[test]
+fn a_current_definition_beats_a_retained_one() {
+    let mut files = Files::new();
+    files.save("1.yaml", &service("a", "10.0.0.1"));
+    files.save("1.yaml", "{");
+    let scan = files.save("2.yaml", &service("a", "10.0.0.2"));
+    assert_eq!((services(&scan), scan.problems), (set(["a 10.0.0.2"]), vec![]));
+
+    fs::remove_file(files.directory.path().join("2.yaml")).unwrap();
+    fs::remove_file(files.directory.path().join("1.yaml")).unwrap();
+    assert_eq!(services(&files.save("3.yaml", &service("a", "10.0.0.3"))), set(["a 10.0.0.3"]));
+}
+
+#[test]
+fn only_a_differing_redefinition_is_an_error() {
+    let mut files = Files::new();
+    files.save("1.yaml", &service("a", "10.0.0.1"));
+    assert_eq!(files.save("2.yaml", &service("a", "10.0.0.1")).problems, []);
+    let scan = files.save("2.yaml", &service("a", "10.0.0.2"));
+    assert_eq!(services(&scan), set(["a 10.0.0.1"]));
+    let problem = scan.problems[0].to_string();
+    assert!(
+        problem.contains("2.yaml: Service default/a") && problem.contains("1.yaml"),
+        "{problem}"
+    );
+}
+
+#[test]
+fn backups_and_hidden_files_are_passed_over() {
+    let mut files = Files::new();
+    for name in ["s.yaml~", ".s.yaml.swp", ".#s.yaml", "._s.yaml", "s.yaml.bak", "README.md"] {
+        assert_eq!(files.save(name, "{").problems, []);
+    }
+    assert_eq!(services(&files.save("S.YML", &service("a", "10.0.0.1"))), set(["a 10.0.0.1"]));
+}
+
+#[test]
+fn oversize_and_explosive_files_are_refused() {
+    let mut files = Files::new();
+    let problem = &files.save("big.yaml", &"#".repeat((16 << 20) + 1)).problems[0];
+    assert!(problem.message.contains("larger than 16 MiB"));
+
+    let levels = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
+    let bomb = String::from("a0: &a0 x\n") + &levels.collect::<String>();
+    for text in [bomb, "[".repeat(100_000)] {
+        assert!(files.save("bad.yaml", &text).problems[0].is_error());
+    }
+}
+
+#[test]
+fn no_cut_or_corruption_of_a_manifest_panics_or_drives_the_terminal() {
+    let clean = include_bytes!("../../../tests/golden/standard.yaml");
+    let mut random = fastrand::Rng::with_seed(3);
+    for _ in 0..300 {
+        let mut bytes = clean[..random.usize(1..clean.len())].to_vec();
+        for _ in 0..random.u8(..3) {
+            let index = random.usize(..bytes.len());
+            bytes[index] = random.u8(..);
+        }
+        for problem in file::parse(Path::new("f.yaml"), &bytes).problems {
+            let line = problem.to_string();
+            assert!(line.starts_with("f.yaml: ") && !line.contains(char::is_control), "{line:?}");
+        }
+    }
+}

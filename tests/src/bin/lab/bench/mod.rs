@@ -1,5 +1,7 @@
 //! Connect time and memory, at 10 and at 10,000 Services from a real API server.
 
+mod connect;
+
 use std::{
     io::{self, Write},
     net::{Ipv4Addr, SocketAddr},
@@ -8,12 +10,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nearside_lab::{Host, Node, Service, Site, at};
-use socket2::{Domain, Socket, Type};
+use connect::{BACKEND_PORT, Listeners};
+use fastrand::Rng;
+use nearside_lab::{Host, Node, Service, Site, at, eventually};
 
-const BACKEND_PORT: u16 = 8080;
-const ROUNDS: usize = 20;
-const CONNECTS_PER_ROUND: usize = 2_000;
 const RATIO_TARGET: f64 = 1.05;
 /// The number of Services, and the most that the agent may have resident with them, in MiB.
 const SIZES: [(u32, f64); 2] = [(10, 15.0), (10_000, 32.0)];
@@ -22,7 +22,7 @@ pub fn run() -> ExitCode {
     let site = Site::with_api_server();
     let mut node = site.node("node", "site");
     let backends = ["a", "b", "c"].map(|name| node.pod(name));
-    let listeners = backends.each_ref().map(listen);
+    let listeners = Listeners::on(&backends.each_ref());
     let client = node.pod("client");
     let unhooked = site.unhooked(&client);
 
@@ -36,42 +36,28 @@ pub fn run() -> ExitCode {
         create_services(&site, created..count, &backends.each_ref());
         created = count;
         // One agent has seen the Services arrive one by one; the next one lists them.
-        await_service(&client, count - 1, &listeners);
+        eventually("the last Service", || listeners.try_connect(&client, frontend(count - 1)));
         let after_watching = node.agent_memory("VmRSS");
         let started = Instant::now();
         node.start_agent(&[]);
         println!("  start until serving   {:.2} s", started.elapsed().as_secs_f64());
 
-        let mut random = fastrand::Rng::with_seed(1);
-        let mut rounds: [Vec<Vec<f64>>; 2] = Default::default();
-        for _ in 0..ROUNDS {
-            let mut round = [Vec::new(), Vec::new()];
-            for _ in 0..CONNECTS_PER_ROUND {
-                let backend = SocketAddr::from((backends[random.usize(..3)].ipv4, BACKEND_PORT));
-                let turns = [(0, &unhooked, backend), (1, &client, frontend(random.u32(..count)))];
-                let first = random.usize(..2);
-                for (kind, host, address) in [turns[first], turns[1 - first]] {
-                    round[kind].push(time_connect(host, address, &listeners).unwrap());
-                }
-            }
-            rounds.iter_mut().zip(round).for_each(|(rounds, round)| rounds.push(round));
+        let to_backend = |random: &mut Rng| (backends[random.usize(..3)].ipv4, BACKEND_PORT).into();
+        let to_service = |random: &mut Rng| frontend(random.u32(..count));
+        let [direct, service, other] = listeners.race([
+            (&unhooked, &to_backend),
+            (&client, &to_service),
+            (&client, &to_backend),
+        ]);
+        for (name, samples) in [("direct", &direct), ("ClusterIP", &service), ("no Service", &other)] {
+            let (median, p99) = (samples.quantile(0.5), samples.quantile(0.99));
+            let [ratio, low, high] = samples.ratio_to(&direct);
+            println!(
+                "  connect, {name:<13}{median:.2} µs, p99 {p99:.1} µs, {ratio:.3}× \
+                 ({low:.3} to {high:.3} by round); target {RATIO_TARGET}× {}",
+                verdict(ratio <= RATIO_TARGET)
+            );
         }
-        let [direct, service] = rounds.each_ref().map(|rounds| rounds.concat());
-        for (name, samples) in [("direct", &direct), ("ClusterIP", &service)] {
-            let (median, p99) = (quantile(samples, 0.5), quantile(samples, 0.99));
-            println!("  connect, {name:<13}{median:.2} µs median, {p99:.2} µs p99");
-        }
-        let ratio_of =
-            |direct: &[f64], service: &[f64]| quantile(service, 0.5) / quantile(direct, 0.5);
-        let ratio = ratio_of(&direct, &service);
-        let ratios: Vec<_> =
-            rounds[0].iter().zip(&rounds[1]).map(|(d, s)| ratio_of(d, s)).collect();
-        println!(
-            "  connect, ratio        {ratio:.3}× (rounds {:.3} to {:.3}); target {RATIO_TARGET}× {}",
-            quantile(&ratios, 0.0),
-            quantile(&ratios, 1.0),
-            verdict(ratio <= RATIO_TARGET)
-        );
         let (resident, peak) = (node.agent_memory("VmRSS"), node.agent_memory("VmHWM"));
         println!(
             "  resident              {resident:.1} MiB after listing, {after_watching:.1} after \
@@ -117,34 +103,6 @@ fn create_services(site: &Site, range: std::ops::Range<u32>, backends: &[&Host])
     println!();
 }
 
-fn listen(backend: &Host) -> Socket {
-    let listener = backend.socket(Domain::IPV4, Type::STREAM);
-    listener.bind(&SocketAddr::from((backend.ipv4, BACKEND_PORT)).into()).unwrap();
-    listener.listen(128).unwrap();
-    listener.set_nonblocking(true).unwrap();
-    listener
-}
-
-fn await_service(client: &Host, index: u32, listeners: &[Socket]) {
-    nearside_lab::eventually("the last Service", || {
-        time_connect(client, frontend(index), listeners)
-    });
-}
-
-/// Microseconds in one blocking `connect`. No other thread takes part, so no wake-up blurs it.
-fn time_connect(client: &Host, address: SocketAddr, listeners: &[Socket]) -> io::Result<f64> {
-    let socket = client.socket(Domain::IPV4, Type::STREAM);
-    socket.set_linger(Some(Duration::ZERO))?;
-    socket.set_write_timeout(Some(Duration::from_secs(3)))?;
-    let address = address.into();
-    let started = Instant::now();
-    socket.connect(&address)?;
-    let elapsed = started.elapsed();
-    let accepted: Vec<_> = listeners.iter().flat_map(Socket::accept).collect();
-    drop((socket, accepted));
-    Ok(elapsed.as_secs_f64() * 1e6)
-}
-
 /// From the write to the API server until the new backend answers.
 fn slowest_udp_move(site: &Site, node: &Node, client: &Host) -> Duration {
     let pods = ["old", "new"].map(|name| node.pod(name));
@@ -162,10 +120,4 @@ fn slowest_udp_move(site: &Site, node: &Node, client: &Host) -> Duration {
         started.elapsed()
     };
     pods.iter().cycle().skip(1).take(20).map(time_move).max().unwrap()
-}
-
-fn quantile(samples: &[f64], share: f64) -> f64 {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted[((sorted.len() - 1) as f64 * share).round() as usize]
 }
