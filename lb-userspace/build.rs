@@ -13,6 +13,8 @@ fn main() {
         _ => "bpfel-unknown-none",
     };
     let architecture = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH"));
+    // Without the last, every small copy and zeroing becomes a call to a loop over bytes.
+    let flags = [&architecture, "-Clink-arg=--btf", "-Clink-arg=--disable-expand-memcpy-in-order"];
     // A folder of its own, because the outer cargo holds the lock on the usual one.
     let target_dir = PathBuf::from(variable("OUT_DIR")).join("ebpf");
 
@@ -22,7 +24,7 @@ fn main() {
         .arg(&target_dir)
         // The BPF target has no prebuilt `core`. This lets a stable compiler build one.
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", [&architecture, "-Clink-arg=--btf"].join("\x1f"))
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status();
     if !status.is_ok_and(|status| status.success()) {

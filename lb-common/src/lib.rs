@@ -9,7 +9,7 @@ mod socket;
 
 pub use address::{Address, Ip, Protocol};
 pub use service::{Affinity, AffinityKey, Frontend, MemberKey, SetId, SlotKey};
-pub use socket::{Connection, Datagrams, Pair, Recent, SpillKey};
+pub use socket::{BYPASS_PRIORITY, Connection, Datagrams, Pair, Recent, SpillKey, Stream};
 
 /// Names the folder that the maps are pinned in. Raise it when a type here changes meaning.
 pub const LAYOUT_VERSION: u32 = 1;

@@ -2,14 +2,26 @@
 
 use crate::{Address, map_type};
 
+/// The `SO_PRIORITY` of the agent's own sockets, which are never translated, so that no Service can
+/// cut the agent off. Only a privileged process can set it, and queues treat it as priority 0.
+pub const BYPASS_PRIORITY: u32 = 0x6e73_0000;
+
 map_type! {
     /// Value of `connections`: what a connected socket dialled, and where it was sent.
-    pub struct Connection, 44 bytes {
+    pub struct Connection, 40 bytes {
         pub frontend: Address,
         /// The frontend itself while a UDP socket is parked for want of a backend.
         pub backend: Address,
-        /// Not zero on the agent's own sockets, which the hooks leave alone.
-        pub bypass: u32,
+    }
+}
+
+map_type! {
+    /// Value of `streams`: a slot that one TCP socket at a time uses in place of a [`Connection`].
+    pub struct Stream, 32 bytes {
+        /// The owner, or the last one if `claims` is zero.
+        pub socket_cookie: u64,
+        pub claims: u32,
+        pub frontend: Address,
     }
 }
 

@@ -2,11 +2,12 @@
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
-    btf_maps::{HashMap, LruHashMap, SkStorage},
+    btf_maps::{Array, HashMap, LruHashMap, SkStorage},
     macros::btf_map,
 };
 use lb_common::{
     Address, Affinity, AffinityKey, Connection, Datagrams, Frontend, MemberKey, SlotKey, SpillKey,
+    Stream,
 };
 
 /// Written by the agent, and allocated entry by entry so that unused capacity costs little.
@@ -26,6 +27,11 @@ pub static AFFINITY: LruHashMap<AffinityKey, Affinity, 1> = LruHashMap::new();
 
 #[btf_map(name = "connections")]
 pub static CONNECTIONS: SkStorage<Connection> = SkStorage::new();
+
+pub const STREAM_SLOTS: usize = 8192;
+
+#[btf_map(name = "streams")]
+pub static STREAMS: Array<Stream, STREAM_SLOTS> = Array::new();
 
 #[btf_map(name = "datagrams")]
 pub static DATAGRAMS: SkStorage<Datagrams> = SkStorage::new();

@@ -2,15 +2,19 @@
 
 use core::net::Ipv6Addr;
 
-use aya_ebpf::{macros::cgroup_sock_addr, programs::SockAddrContext};
+use aya_ebpf::{
+    macros::{cgroup_sock, cgroup_sock_addr},
+    programs::{SockAddrContext, SockContext},
+};
 use aya_log_ebpf::{debug, warn};
-use lb_common::{Address, Connection, Ip, MemberKey, Protocol};
+use lb_common::{Address, BYPASS_PRIORITY, Connection, Ip, MemberKey, Protocol};
 
 use crate::{
     datagrams::Table,
-    kernel::{Family, Socket},
+    kernel::{self, Family, Socket},
     maps::CONNECTIONS,
     pick::{Client, Pick, pick},
+    streams,
 };
 
 const DENY: i32 = 0;
@@ -34,8 +38,14 @@ hooks! {
     sendmsg6: V6 => send,
     recvmsg4: V4 => show_frontend,
     recvmsg6: V6 => show_frontend,
-    getpeername4: V4 => show_frontend,
-    getpeername6: V6 => show_frontend,
+    getpeername4: V4 => show_peer,
+    getpeername6: V6 => show_peer,
+}
+
+#[cgroup_sock(sock_release)]
+pub fn sock_release(context: SockContext) -> i32 {
+    streams::release(kernel::socket_cookie(&context));
+    ALLOW
 }
 
 impl Client for Socket {
@@ -64,16 +74,41 @@ impl Client for Socket {
 fn connect(socket: &Socket, family: Family) -> i32 {
     let choice = &mut MemberKey::default();
     choice.set.frontend = socket.address(family);
+    if socket.priority() == BYPASS_PRIORITY {
+        ALLOW
+    } else if choice.set.frontend.has_protocol(Protocol::Udp) {
+        connect_udp(socket, family, choice)
+    } else {
+        connect_tcp(socket, family, choice)
+    }
+}
+
+#[inline(always)]
+fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
+    match pick(choice, socket) {
+        Pick::Backend if streams::note(socket.cookie(), &choice.set.frontend) => {
+            socket.set_address(family, &choice.backend);
+            ALLOW
+        }
+        Pick::Backend => store_connection(socket, family, choice),
+        Pick::NoBackend => refuse(socket, family, &choice.set.frontend),
+        Pick::NoService => {
+            streams::forget(socket.cookie());
+            forget_connection(socket);
+            ALLOW
+        }
+    }
+}
+
+#[inline(always)]
+fn connect_udp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
     let mut follows_already = false;
-    if let Some(before) = socket.stored(&CONNECTIONS) {
-        if before.bypass != 0 {
-            return ALLOW;
-        }
-        if before.frontend.has_protocol(Protocol::Udp) {
-            follows_already = before.frontend.same(&choice.set.frontend);
-            // Datagrams from the former backend may still wait to be read.
-            Table::Replies.put(socket, &before.backend, &before.frontend);
-        }
+    if let Some(before) = socket.stored(&CONNECTIONS)
+        && before.frontend.port != 0
+    {
+        follows_already = before.frontend.same(&choice.set.frontend);
+        // Datagrams from the former backend may still wait to be read.
+        Table::Replies.put(socket, &before.backend, &before.frontend);
     }
     match pick(choice, socket) {
         Pick::Backend => {}
@@ -81,12 +116,15 @@ fn connect(socket: &Socket, family: Family) -> i32 {
         Pick::NoBackend if follows_already => choice.backend = choice.set.frontend,
         Pick::NoBackend => return refuse(socket, family, &choice.set.frontend),
         Pick::NoService => {
-            if let Some(connection) = socket.stored(&CONNECTIONS) {
-                *connection = Connection::default();
-            }
+            forget_connection(socket);
             return leave_as_dialled(socket, &choice.set.frontend);
         }
     }
+    store_connection(socket, family, choice)
+}
+
+#[inline(always)]
+fn store_connection(socket: &Socket, family: Family, choice: &MemberKey) -> i32 {
     let Some(connection) = socket.stored_or_new(&CONNECTIONS) else {
         return out_of_memory(socket);
     };
@@ -94,6 +132,13 @@ fn connect(socket: &Socket, family: Family) -> i32 {
     connection.backend = choice.backend;
     socket.set_address(family, &choice.backend);
     ALLOW
+}
+
+#[inline(always)]
+fn forget_connection(socket: &Socket) {
+    if let Some(connection) = socket.stored(&CONNECTIONS) {
+        *connection = Connection::default();
+    }
 }
 
 #[inline(always)]
@@ -134,6 +179,15 @@ fn leave_as_dialled(socket: &Socket, dialled: &Address) -> i32 {
 }
 
 #[inline(always)]
+fn show_peer(socket: &Socket, family: Family) -> i32 {
+    match streams::frontend(socket.cookie()) {
+        Some(frontend) => socket.set_address(family, frontend),
+        None => return show_frontend(socket, family),
+    }
+    ALLOW
+}
+
+#[inline(always)]
 fn show_frontend(socket: &Socket, family: Family) -> i32 {
     let peer = &socket.address(family);
     let frontend = match socket.stored(&CONNECTIONS) {
@@ -164,6 +218,7 @@ fn refuse(socket: &Socket, family: Family, dialled: &Address) -> i32 {
     ALLOW
 }
 
+#[cold]
 #[inline(always)]
 fn log_refusal(socket: &Socket, dialled: &Address) {
     if dialled.is_ipv4() {

@@ -3,12 +3,11 @@
 use std::{
     collections::{BTreeSet, HashSet},
     path::PathBuf,
-    sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
 use anyhow::Context;
-use lb_common::Address;
+use lb_common::{Address, BYPASS_PRIORITY};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
@@ -58,11 +57,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         Source::Manifests(path) => manifests::watch(&path, LastGood::new(&state_dir), sender)?,
         Source::Api(config) => {
             info!("listing from {}", config.cluster_url);
-            let connections = Mutex::new(datapath.connections()?);
-            let bypass: api::PrepareSocket = Arc::new(move |socket| {
-                connections.lock().unwrap_or_else(PoisonError::into_inner).bypass(socket)
-            });
-            let client = api::client(&config, bypass)?;
+            let client = api::client(&config, Some(BYPASS_PRIORITY))?;
             let source = ApiSource::new(client, &planner.topology, &planner.default_locality);
             tokio::spawn(source.run(sender));
         }

@@ -11,7 +11,7 @@ use nearside_lab::{Host, Service, at, eventually_eq, output};
 
 use crate::{Stage, TARGET, V};
 
-const HOOKS: [&str; 8] = [
+const HOOKS: [&str; 9] = [
     "connect4",
     "connect6",
     "getpeername4",
@@ -20,6 +20,7 @@ const HOOKS: [&str; 8] = [
     "recvmsg6",
     "sendmsg4",
     "sendmsg6",
+    "sock_release",
 ];
 
 /// Runs `work` while `client` keeps asking, and fails if A ever does not answer.

@@ -1,8 +1,14 @@
 //! An application sees only the address that it dialled.
 
-use std::{collections::BTreeSet, io::ErrorKind, net::SocketAddr};
+use std::{
+    collections::BTreeSet,
+    io::ErrorKind,
+    net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd},
+};
 
-use nearside_lab::{Service, at};
+use nearside_lab::{Service, at, eventually_eq};
+use rustix::net::sockopt::socket_cookie;
 use socket2::{Domain, Type};
 
 use crate::{Stage, TARGET, V, V_MAPPED, V6};
@@ -43,6 +49,40 @@ fn a_socket_that_dials_a_backend_sees_the_backend() {
         rustix::net::connect_unspec(&*disconnected).unwrap();
         assert_eq!(disconnected.ask_at(a).unwrap().1, a);
     }
+}
+
+#[test]
+fn a_tcp_socket_that_connects_again_sees_its_new_peer() {
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let socket = stage.client.socket(Domain::IPV4, Type::STREAM);
+    for dialled in [at(V), (stage.a.ipv4, TARGET).into(), at(V)] {
+        socket.connect(&dialled.into()).unwrap();
+        assert_eq!(socket.peer_addr().unwrap().as_socket(), Some(dialled));
+        rustix::net::connect_unspec(&socket).unwrap();
+    }
+}
+
+#[test]
+fn connections_whose_slot_is_taken_see_the_service_too_and_slots_come_back() {
+    const SLOTS: u64 = 8192;
+    let stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let first = stage.client.connect(at(V)).unwrap();
+    let slot_of = |socket: BorrowedFd| socket_cookie(socket).unwrap() % SLOTS;
+    let slot = slot_of(first.0.as_fd());
+    let sockets = std::iter::repeat_with(|| stage.client.socket(Domain::IPV6, Type::STREAM));
+    let rival = sockets.take(1_000_000).find(|socket| slot_of(socket.as_fd()) == slot).unwrap();
+    rival.connect(&at(V6).into()).unwrap();
+    assert_eq!(first.0.peer_addr().unwrap(), at(V));
+    assert_eq!(rival.peer_addr().unwrap().as_socket(), Some(at(V6)));
+
+    let claimed =
+        || stage.node.dump("streams").iter().filter(|s| s["value"]["claims"] != 0).count();
+    assert_eq!(claimed(), 1);
+    drop(first);
+    eventually_eq(claimed, 0);
+    assert_eq!(rival.peer_addr().unwrap().as_socket(), Some(at(V6)));
 }
 
 #[test]

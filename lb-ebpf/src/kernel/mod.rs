@@ -4,9 +4,9 @@
 mod sock_addr;
 
 use aya_ebpf::{
-    Global,
-    btf_maps::{HashMap, LruHashMap},
-    helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_boot_ns},
+    EbpfContext, Global,
+    btf_maps::{Array, HashMap, LruHashMap},
+    helpers::generated::{bpf_get_prandom_u32, bpf_get_socket_cookie, bpf_ktime_get_boot_ns},
 };
 pub use sock_addr::{Family, Socket};
 
@@ -28,6 +28,23 @@ pub fn random() -> u32 {
 pub fn seconds_since_boot() -> u32 {
     // SAFETY: the helper takes no arguments.
     (unsafe { bpf_ktime_get_boot_ns() } / 1_000_000_000) as u32
+}
+
+#[inline(always)]
+pub fn socket_cookie(context: &impl EbpfContext) -> u64 {
+    // SAFETY: the verifier checks that the helper takes this kind of context.
+    unsafe { bpf_get_socket_cookie(context.as_ptr()) }
+}
+
+/// Adds atomically, and then reads in a second step.
+#[inline(always)]
+pub fn add_then_read(counter: &mut u32, amount: i64) -> u32 {
+    let counter = core::ptr::from_mut(counter);
+    // SAFETY: the pointer comes from a reference.
+    unsafe {
+        core::arch::asm!("lock *(u32 *)({0} + 0) += {1}", in(reg) counter, in(reg) amount);
+        counter.read_volatile()
+    }
 }
 
 /// The kernel reuses a replaced entry's memory at once, so take what you need right after a lookup.
@@ -54,3 +71,11 @@ macro_rules! impl_entries {
     )+};
 }
 impl_entries!(HashMap, LruHashMap);
+
+impl<V, const N: usize> Entries<u32, V> for Array<V, N> {
+    #[inline(always)]
+    fn lookup_mut(&self, index: &u32) -> Option<&mut V> {
+        // SAFETY: as for the hash maps.
+        self.get_ptr_mut(*index).map(|value| unsafe { &mut *value })
+    }
+}

@@ -1,8 +1,8 @@
 use aya_ebpf::{
     EbpfContext,
-    bindings::BPF_TCP_ESTABLISHED,
+    bindings::{BPF_TCP_ESTABLISHED, bpf_sock},
     btf_maps::SkStorage,
-    helpers::generated::{bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_set_retval},
+    helpers::generated::{bpf_get_netns_cookie, bpf_set_retval},
     programs::SockAddrContext,
 };
 use lb_common::Address;
@@ -72,15 +72,24 @@ impl Socket {
 
     #[inline(always)]
     pub fn is_connected(&self) -> bool {
+        self.kernel_socket().state == BPF_TCP_ESTABLISHED
+    }
+
+    #[inline(always)]
+    pub fn priority(&self) -> u32 {
+        self.kernel_socket().priority
+    }
+
+    #[inline(always)]
+    fn kernel_socket(&self) -> &bpf_sock {
         let socket = field!(self.__bindgen_anon_1.sk);
         // SAFETY: these hooks always have a socket.
-        unsafe { (*socket).state == BPF_TCP_ESTABLISHED }
+        unsafe { &*socket }
     }
 
     #[inline(always)]
     pub fn cookie(&self) -> u64 {
-        // SAFETY: the helper takes this context.
-        unsafe { bpf_get_socket_cookie(self.context.as_ptr()) }
+        super::socket_cookie(&self.context)
     }
 
     #[inline(always)]

@@ -4,7 +4,6 @@ use std::{
     collections::BTreeSet,
     io::{self, Write},
     process::ExitCode,
-    sync::Arc,
     time::Duration,
 };
 
@@ -56,7 +55,7 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<ExitCode> {
 
 /// Reads the cluster as the agent does, but gives up where the agent would retry.
 async fn list(config: &kube::Config, planner: &Planner) -> anyhow::Result<Scan> {
-    let client = api::client(config, Arc::new(|_| Ok(())))?;
+    let client = api::client(config, None)?;
     let (sender, mut updates) = mpsc::channel(64);
     tokio::spawn(ApiSource::new(client, &planner.topology, &planner.default_locality).run(sender));
     let mut scan = Scan::default();

@@ -9,13 +9,14 @@ use std::{
 use anyhow::Context;
 use aya::{
     Ebpf,
-    programs::{CgroupAttachMode, CgroupSockAddr, links::FdLink},
+    programs::{CgroupAttachMode, CgroupSockAddr, Program, links::FdLink},
 };
 
 use super::{Pins, sys::Link};
 
-/// The hooks that translate back come first, so that no socket ever sees a backend's address.
-const HOOKS: [&str; 8] = [
+/// The hooks that undo a translation come first, so that none is ever made without them.
+const HOOKS: [&str; 9] = [
+    "sock_release",
     "getpeername4",
     "getpeername6",
     "recvmsg4",
@@ -29,13 +30,13 @@ const HOOKS: [&str; 8] = [
 pub fn attach_all(ebpf: &mut Ebpf, pins: &Pins, cgroup: &File) -> anyhow::Result<()> {
     for hook in HOOKS {
         let program = ebpf.program_mut(hook).with_context(|| format!("no program {hook}"))?;
-        attach(program.try_into()?, &pins.link(hook), cgroup)
+        attach(program, &pins.link(hook), cgroup)
             .with_context(|| format!("cannot attach {hook}"))?;
     }
     Ok(())
 }
 
-fn attach(program: &mut CgroupSockAddr, pin: &Path, cgroup: &File) -> anyhow::Result<()> {
+fn attach(program: &mut Program, pin: &Path, cgroup: &File) -> anyhow::Result<()> {
     if pin.exists() {
         let link = Link::open(pin)?;
         if link.cgroup_id()? == cgroup.metadata()?.ino() {
@@ -45,8 +46,17 @@ fn attach(program: &mut CgroupSockAddr, pin: &Path, cgroup: &File) -> anyhow::Re
         link.detach()?;
     }
     // Links always share the hook with other tools' programs, whatever the mode says.
-    let id = program.attach(cgroup, CgroupAttachMode::Single)?;
-    let link = FdLink::try_from(program.take_link(id)?)?;
+    let link: FdLink = match program {
+        Program::CgroupSock(program) => {
+            let id = program.attach(cgroup, CgroupAttachMode::Single)?;
+            program.take_link(id)?.try_into()?
+        }
+        other => {
+            let program: &mut CgroupSockAddr = other.try_into()?;
+            let id = program.attach(cgroup, CgroupAttachMode::Single)?;
+            program.take_link(id)?.try_into()?
+        }
+    };
     Pins::replace(pin, |draft| Ok(link.pin(draft).map(drop)?))
 }
 

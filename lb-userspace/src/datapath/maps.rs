@@ -74,11 +74,6 @@ impl Connections {
     pub fn set(&mut self, socket: BorrowedFd, connection: Connection) -> io::Result<()> {
         self.0.insert(&socket, connection, 0).map_err(into_io)
     }
-
-    /// Makes the hooks leave a socket alone, so that no Service can cut the agent off.
-    pub fn bypass(&mut self, socket: BorrowedFd) -> io::Result<()> {
-        self.set(socket, Connection { bypass: 1, ..Connection::default() })
-    }
 }
 
 fn found<T>(outcome: Result<T, MapError>) -> io::Result<Option<T>> {

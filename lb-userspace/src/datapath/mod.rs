@@ -12,7 +12,7 @@ use anyhow::Context;
 use aya::{
     Ebpf, EbpfLoader,
     maps::{MapData, MapInfo},
-    programs::{CgroupSockAddr, ProgramType},
+    programs::{CgroupSockAddr, Program, ProgramType},
     sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::{EbpfLogger, Level};
@@ -92,9 +92,11 @@ impl Datapath {
 
         let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
         for (name, program) in ebpf.programs_mut() {
-            <&mut CgroupSockAddr>::try_from(program)?
-                .load()
-                .with_context(|| format!("the kernel rejects the program {name}"))?;
+            match program {
+                Program::CgroupSock(program) => program.load(),
+                other => <&mut CgroupSockAddr>::try_from(other)?.load(),
+            }
+            .with_context(|| format!("the kernel rejects the program {name}"))?;
         }
         Ok(Self { ebpf, pins, cgroup, unpinned })
     }
@@ -131,8 +133,10 @@ impl Datapath {
 
     /// A handle of its own on a loaded map.
     fn map(&self, name: &str) -> anyhow::Result<MapData> {
-        use aya::maps::Map::{HashMap, LruHashMap, SkStorage};
-        let Some(HashMap(map) | LruHashMap(map) | SkStorage(map)) = self.ebpf.map(name) else {
+        use aya::maps::Map::{Array, HashMap, LruHashMap, SkStorage};
+        let Some(Array(map) | HashMap(map) | LruHashMap(map) | SkStorage(map)) =
+            self.ebpf.map(name)
+        else {
             anyhow::bail!("the programs lack the map {name}");
         };
         Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)

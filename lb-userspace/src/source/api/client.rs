@@ -1,4 +1,4 @@
-use std::{io, os::fd::AsFd, os::fd::BorrowedFd, path::Path, sync::Arc, time::Duration};
+use std::{io, path::Path, time::Duration};
 
 use anyhow::Context;
 use http::{HeaderValue, Uri, header::USER_AGENT};
@@ -11,14 +11,11 @@ use kube::{
     client::ConfigExt,
     config::{KubeConfigOptions, Kubeconfig},
 };
-use rustix::net::sockopt;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use tower::{BoxError, ServiceBuilder};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Called with each socket before it connects.
-pub type PrepareSocket = Arc<dyn Fn(BorrowedFd) -> io::Result<()> + Send + Sync>;
 
 /// Reads the kubeconfig, or else the pod's credentials. `api_server` replaces their address.
 pub async fn configure(
@@ -47,11 +44,10 @@ pub async fn configure(
     Ok(config)
 }
 
-/// kube's usual client, but on sockets that the caller gets to see first.
-pub fn client(config: &Config, prepare: PrepareSocket) -> anyhow::Result<Client> {
+/// kube's usual client, but on sockets of the given `SO_PRIORITY`.
+pub fn client(config: &Config, priority: Option<u32>) -> anyhow::Result<Client> {
     let connector = tower::service_fn(move |url: Uri| {
-        let prepare = prepare.clone();
-        Box::pin(async move { connect(&url, &prepare).await.map(TokioIo::new) })
+        Box::pin(async move { connect(&url, priority).await.map(TokioIo::new) })
     });
     let connector = config.rustls_https_connector_with_connector(connector)?;
     let service = ServiceBuilder::new()
@@ -63,15 +59,16 @@ pub fn client(config: &Config, prepare: PrepareSocket) -> anyhow::Result<Client>
     Ok(Client::new(service, "default"))
 }
 
-async fn connect(url: &Uri, prepare: &PrepareSocket) -> io::Result<TcpStream> {
+async fn connect(url: &Uri, priority: Option<u32>) -> io::Result<TcpStream> {
     let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
     let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
     let mut outcome = Err(io::Error::other(format!("{host} has no address")));
     for address in lookup_host((host, port)).await? {
         let attempt = async {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            prepare(socket.as_fd())?;
-            notice_a_dead_link(&socket)?;
+            let options = SockRef::from(&socket);
+            priority.map_or(Ok(()), |priority| options.set_priority(priority))?;
+            notice_a_dead_link(&options)?;
             tokio::time::timeout(CONNECT_TIMEOUT, socket.connect(address)).await?
         };
         outcome = attempt.await;
@@ -83,9 +80,8 @@ async fn connect(url: &Uri, prepare: &PrepareSocket) -> io::Result<TcpStream> {
 }
 
 /// A quiet watch sends nothing, so only keepalives can tell that the uplink has dropped it.
-fn notice_a_dead_link(socket: &TcpSocket) -> io::Result<()> {
-    socket.set_keepalive(true)?;
-    sockopt::set_tcp_keepidle(socket, Duration::from_secs(30))?;
-    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(5))?;
-    Ok(sockopt::set_tcp_user_timeout(socket, 45_000)?)
+fn notice_a_dead_link(socket: &SockRef) -> io::Result<()> {
+    let [idle, interval, limit] = [30, 5, 45].map(Duration::from_secs);
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval))?;
+    socket.set_tcp_user_timeout(Some(limit))
 }

@@ -6,7 +6,7 @@ mod watch;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-pub use client::{PrepareSocket, client, configure};
+pub use client::{client, configure};
 use futures::{
     StreamExt,
     stream::{AbortHandle, BoxStream, SelectAll, abortable},

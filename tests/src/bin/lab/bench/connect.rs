@@ -86,8 +86,13 @@ impl Samples {
     /// The ratio of the medians, and its lowest and highest value in any one round.
     pub fn ratio_to(&self, base: &Self) -> [f64; 3] {
         let median = |samples: &Vec<f64>| quantile(samples.clone(), 0.5);
-        let rounds: Vec<_> = self.0.iter().zip(&base.0).map(|(a, b)| median(a) / median(b)).collect();
-        [self.quantile(0.5) / base.quantile(0.5), quantile(rounds.clone(), 0.0), quantile(rounds, 1.0)]
+        let rounds: Vec<_> =
+            self.0.iter().zip(&base.0).map(|(a, b)| median(a) / median(b)).collect();
+        [
+            self.quantile(0.5) / base.quantile(0.5),
+            quantile(rounds.clone(), 0.0),
+            quantile(rounds, 1.0),
+        ]
     }
 }
 

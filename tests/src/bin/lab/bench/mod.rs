@@ -49,7 +49,9 @@ pub fn run() -> ExitCode {
             (&client, &to_service),
             (&client, &to_backend),
         ]);
-        for (name, samples) in [("direct", &direct), ("ClusterIP", &service), ("no Service", &other)] {
+        for (name, samples) in
+            [("direct", &direct), ("ClusterIP", &service), ("no Service", &other)]
+        {
             let (median, p99) = (samples.quantile(0.5), samples.quantile(0.99));
             let [ratio, low, high] = samples.ratio_to(&direct);
             println!(
