@@ -92,6 +92,18 @@ impl Address {
         words[3] = d.to_ne_bytes();
     }
 
+    /// A hash that changes whenever the seed or any one word of the address does.
+    #[inline(always)]
+    pub fn mixed_into(&self, seed: u32) -> u32 {
+        let [a, b, c, d] = self.ip_words();
+        let mix = |hash: u32, word: u32| {
+            let product = (hash ^ word).wrapping_mul(0x9e37_79b1);
+            product ^ (product >> 15)
+        };
+        let rest = u32::from(self.port) | u32::from(self.protocol) << 16;
+        mix(mix(mix(mix(mix(seed, a), b), c), d), rest)
+    }
+
     /// Equality by words and without branches. In a kernel program, `==` becomes a loop over bytes.
     #[inline(always)]
     pub fn same(&self, other: &Self) -> bool {

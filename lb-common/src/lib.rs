@@ -8,7 +8,7 @@ mod service;
 mod socket;
 
 pub use address::{Address, Ip, Protocol};
-pub use service::{Affinity, AffinityKey, Frontend, MemberKey, SetId, SlotKey};
+pub use service::{Affinity, AffinityKey, Frontend, MemberKey, Sealed, SetId, SlotKey};
 pub use socket::{BYPASS_PRIORITY, Connection, Datagrams, Pair, Recent, SpillKey, Stream};
 
 /// Names the folder that the maps are pinned in. Raise it when a type here changes meaning.

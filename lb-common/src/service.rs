@@ -5,7 +5,7 @@ use crate::{Address, Ip, map_type};
 map_type! {
     /// Value of `frontends`, whose key is the frontend's [`Address`].
     #[derive(PartialEq, Eq)]
-    pub struct Frontend, 24 bytes {
+    pub struct Frontend, 120 bytes {
         /// Stands for the Service port, so that its frontends share their affinity.
         pub service_port: u64,
         /// With the frontend's address, names the set of backends in use.
@@ -15,6 +15,33 @@ map_type! {
         /// Zero without ClientIP affinity.
         pub affinity_seconds: u32,
         pub reserved: u32,
+        /// Copies of the set's first slots, which spare most picks a second lookup.
+        pub first: [Sealed; Frontend::FIRST],
+    }
+}
+
+impl Frontend {
+    pub const FIRST: usize = 4;
+}
+
+map_type! {
+    /// A backend with proof of whose it is. The kernel reuses a replaced entry's memory at once, so
+    /// a program can find another frontend's bytes in the entry that it has just looked up.
+    #[derive(PartialEq, Eq)]
+    pub struct Sealed, 24 bytes {
+        pub backend: Address,
+        pub seal: u32,
+    }
+}
+
+impl Sealed {
+    pub fn new(frontend: &Address, backend: &Address) -> Self {
+        Self { backend: *backend, seal: Self::seal(frontend, backend) }
+    }
+
+    #[inline(always)]
+    pub fn seal(frontend: &Address, backend: &Address) -> u32 {
+        backend.mixed_into(frontend.mixed_into(1))
     }
 }
 
@@ -62,5 +89,23 @@ map_type! {
         pub backend: Address,
         /// Seconds since boot.
         pub last_used: u32,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Protocol;
+
+    #[test]
+    fn a_seal_fits_one_frontend_and_one_backend() {
+        let address = |host: u8, port| Address::new([10, 0, 0, host].into(), port, Protocol::Tcp);
+        let (frontend, backend) = (address(1, 80), address(2, 8080));
+        let seal = Sealed::new(&frontend, &backend).seal;
+        for other in (3..=255).flat_map(|host| [address(host, 80), address(host, 8080)]) {
+            assert_ne!(Sealed::seal(&other, &backend), seal);
+            assert_ne!(Sealed::seal(&frontend, &other), seal);
+            assert_ne!(Sealed::seal(&other, &Address::default()), Sealed::default().seal);
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! The backend picker. The agent has applied locality and policy, so all backends are equal here.
 
 use aya_ebpf::bindings::BPF_ANY;
-use lb_common::{Address, Affinity, AffinityKey, Frontend, Ip, MemberKey, SlotKey};
+use lb_common::{Address, Affinity, AffinityKey, Frontend, Ip, MemberKey, Sealed, SlotKey};
 
 use crate::{
     kernel::{self, Entries},
@@ -38,14 +38,14 @@ pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
 
 #[inline(never)]
 fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
-    let Some(&frontend) = FRONTENDS.lookup(&choice.set.frontend) else {
+    let Some(frontend) = FRONTENDS.lookup(&choice.set.frontend) else {
         return Pick::NoService;
     };
     choice.set.generation = frontend.generation;
     let found = match client.remembered(&choice.set.frontend) {
         Some(backend) if take_if_member(choice, backend) => true,
-        _ if frontend.affinity_seconds != 0 => by_affinity(choice, &frontend, client),
-        _ => at_random(choice, &frontend),
+        _ if frontend.affinity_seconds != 0 => by_affinity(choice, frontend, client),
+        _ => at_random(choice, frontend),
     };
     if found { Pick::Backend } else { Pick::NoBackend }
 }
@@ -59,11 +59,13 @@ fn take_if_member(choice: &mut MemberKey, backend: &Address) -> bool {
 
 #[inline(always)]
 fn at_random(choice: &mut MemberKey, frontend: &Frontend) -> bool {
-    kernel::random()
-        .checked_rem(frontend.count)
-        .and_then(|slot| BACKENDS.lookup(&SlotKey { set: choice.set, slot }))
-        .map(|backend| choice.backend = *backend)
-        .is_some()
+    let Some(slot) = kernel::random().checked_rem(frontend.count) else { return false };
+    if let Some(first) = frontend.first.get(slot as usize) {
+        choice.backend = first.backend;
+        return first.seal == Sealed::seal(&choice.set.frontend, &choice.backend);
+    }
+    let backend = BACKENDS.lookup(&SlotKey { set: choice.set, slot });
+    backend.map(|backend| choice.backend = *backend).is_some()
 }
 
 #[inline(always)]

@@ -32,6 +32,21 @@ fn tcp_and_udp_on_one_port_are_two_frontends() {
 }
 
 #[test]
+fn connections_spread_over_a_set_of_any_size() {
+    let stage = Stage::new();
+    let pods: Vec<_> = (0..7).map(|index| stage.node.pod(&format!("pod-{index}"))).collect();
+    let _servers: Vec<_> = pods.iter().map(|pod| pod.serve(TARGET)).collect();
+    for size in [4, 5, 7] {
+        stage.set_backends(&pods[..size].iter().collect::<Vec<_>>());
+    }
+    let answers: Vec<_> = (0..700).map(|_| stage.client.ask(at(V)).unwrap()).collect();
+    for pod in &pods {
+        let share = answers.iter().filter(|answer| **answer == pod.name).count();
+        assert!((45..=165).contains(&share), "{} answered {share} of 700", pod.name);
+    }
+}
+
+#[test]
 fn other_ports_of_a_frontends_address_are_untouched() {
     let stage = Stage::new();
     let _server = stage.b.serve(81);

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lb_common::{Address, Frontend, MemberKey, Protocol, SetId, SlotKey};
+use lb_common::{Address, Frontend, MemberKey, Protocol, Sealed, SetId, SlotKey};
 
 use crate::{datapath::ServiceMaps, plan::Entry};
 
@@ -172,6 +172,10 @@ impl Reconciler {
             count: wanted.backends.len() as u32,
             affinity_seconds: wanted.affinity_seconds,
             reserved: 0,
+            first: std::array::from_fn(|slot| {
+                let backend = wanted.backends.get(slot);
+                backend.map(|backend| Sealed::new(address, backend)).unwrap_or_default()
+            }),
         };
         let remembers = wanted.affinity_seconds != 0 || address.has_protocol(Protocol::Udp);
         let mut write_set = || {
