@@ -104,12 +104,17 @@ impl Address {
         mix(mix(mix(mix(mix(seed, a), b), c), d), rest)
     }
 
-    /// Equality by words and without branches. In a kernel program, `==` becomes a loop over bytes.
+    /// Equality by words. In a kernel program, `==` becomes a loop over bytes.
     #[inline(always)]
     pub fn same(&self, other: &Self) -> bool {
+        self.difference(other) == 0
+    }
+
+    #[inline(always)]
+    pub fn difference(&self, other: &Self) -> u32 {
         let (a, b) = (self.ip_words(), other.ip_words());
         let rest = u32::from(self.port ^ other.port) | u32::from(self.protocol ^ other.protocol);
-        (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) | rest == 0
+        (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) | rest
     }
 }
 

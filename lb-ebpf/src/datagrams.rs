@@ -3,6 +3,8 @@
 //! The latest pairs live on the socket, where no neighbour can evict them. Only a socket that
 //! talks to more Services than fit there uses the shared map.
 
+use core::hint::black_box;
+
 use aya_ebpf::bindings::BPF_ANY;
 use lb_common::{Address, Datagrams, Pair, Recent, SpillKey};
 
@@ -66,7 +68,13 @@ impl Table {
     }
 }
 
+/// Without branches: the verifier walks the rest of the program once for each way through here.
 #[inline(always)]
 fn find<'a>(recent: &'a mut Recent, from: &Address) -> Option<&'a mut Pair> {
-    recent.pairs.iter_mut().find(|pair| pair.from.same(from))
+    let mut position = 0;
+    for (number, pair) in (1..).zip(&recent.pairs) {
+        let is_same = black_box(u64::from(pair.from.difference(from)).wrapping_sub(1)) >> 63;
+        position += is_same * number;
+    }
+    recent.pairs.get_mut((position as usize).wrapping_sub(1))
 }

@@ -79,9 +79,10 @@ fn a_file_gives_the_same_plan_however_it_was_saved() {
         ("typed-lists.json", typed_lists.collect::<String>().into()),
     ];
     let expected = plan(GOLDEN.as_ref(), "--node-name here --manifests standard.yaml");
+    let expected = |name| expected.replace("standard.yaml", &format!("./{name}"));
     for (name, bytes) in variants {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join(name), bytes).unwrap();
-        assert_eq!(plan(folder.path(), "--node-name here --manifests ."), expected, "{name}");
+        assert_eq!(plan(folder.path(), "--node-name here --manifests ."), expected(name), "{name}");
     }
 }

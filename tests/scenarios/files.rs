@@ -71,7 +71,7 @@ fn a_file_that_no_longer_parses_keeps_its_last_good_content_through_a_restart() 
         // As after a reboot, with nothing left in the kernel.
         drop(stage.node.take_agent());
         fs::remove_dir_all(stage.node.pin_dir()).unwrap();
-        eventually_eq(|| stage.node.attached_programs().len(), 0);
+        eventually_eq(|| stage.node.hooks_in_use().len(), 0);
         stage.node.start_agent(&[]);
         assert_eq!(stage.client.ask(at(WEB)).unwrap(), "a");
         stage.set_backends(&[]);

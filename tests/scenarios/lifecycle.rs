@@ -12,15 +12,15 @@ use nearside_lab::{Host, Service, at, eventually_eq, output};
 use crate::{Stage, TARGET, V};
 
 const HOOKS: [&str; 9] = [
-    "connect4",
-    "connect6",
-    "getpeername4",
-    "getpeername6",
-    "recvmsg4",
-    "recvmsg6",
-    "sendmsg4",
-    "sendmsg6",
-    "sock_release",
+    "cgroup_inet4_connect",
+    "cgroup_inet4_getpeername",
+    "cgroup_inet6_connect",
+    "cgroup_inet6_getpeername",
+    "cgroup_inet_sock_release",
+    "cgroup_udp4_recvmsg",
+    "cgroup_udp4_sendmsg",
+    "cgroup_udp6_recvmsg",
+    "cgroup_udp6_sendmsg",
 ];
 
 /// Runs `work` while `client` keeps asking, and fails if A ever does not answer.
@@ -63,7 +63,7 @@ fn restarts_lose_nothing_and_cleanup_leaves_nothing() {
     let frontends = stage.node.dump("frontends");
     under_load(&stage.client, || (0..5).for_each(|_| stage.node.start_agent(&[])));
     assert_eq!(stage.node.dump("frontends"), frontends, "an unchanged frontend was written");
-    assert_eq!(stage.node.attached_programs(), HOOKS);
+    assert_eq!(stage.node.hooks_in_use(), HOOKS);
 
     assert!(stage.node.take_agent().terminate().success());
     assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
@@ -71,7 +71,7 @@ fn restarts_lose_nothing_and_cleanup_leaves_nothing() {
 
     for _ in 0..2 {
         output(&mut stage.node.nearside("cleanup"));
-        assert_eq!(stage.node.attached_programs(), [""; 0]);
+        assert_eq!(stage.node.hooks_in_use(), [""; 0]);
         assert!(!stage.node.pin_dir().exists());
         assert_eq!(fs::read_dir(stage.site.file("state/n1")).unwrap().count(), 0);
     }
@@ -142,6 +142,6 @@ fn the_hooks_move_with_the_cgroup_flag() {
     stage.set_backends(&[&stage.a]);
     let pods = stage.node.cgroup.join("pods");
     stage.node.start_agent(&["--cgroup", pods.to_str().unwrap()]);
-    assert_eq!(stage.node.attached_programs(), [""; 0]);
+    assert_eq!(stage.node.hooks_in_use(), [""; 0]);
     assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
 }

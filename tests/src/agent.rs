@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fs,
     net::{Ipv6Addr, SocketAddr},
+    os::unix::fs::MetadataExt,
     path::PathBuf,
     process::Command,
 };
@@ -121,16 +122,17 @@ impl Node {
         eventually_eq(|| self.kernel_view().get(frontend).map(Vec::len), Some(count));
     }
 
-    /// The names of the programs attached to this node's cgroup, sorted.
-    pub fn attached_programs(&self) -> Vec<String> {
-        let listing =
-            output(Command::new("bpftool").args(["-j", "cgroup", "show"]).arg(&self.cgroup));
-        // With nothing attached, it prints nothing.
-        let programs: Vec<Value> = serde_json::from_str(&listing).unwrap_or_default();
-        let mut names: Vec<_> =
-            programs.iter().map(|p| p["name"].as_str().unwrap().into()).collect();
-        names.sort();
-        names
+    /// The hook of each program attached to this node's cgroup, sorted.
+    pub fn hooks_in_use(&self) -> Vec<String> {
+        // By their links, as `bpftool cgroup show` fails on Linux 5.10.
+        let cgroup = fs::metadata(&self.cgroup).unwrap().ino();
+        let links = output(Command::new("bpftool").args(["-j", "link", "show"]));
+        let links: Vec<Value> = serde_json::from_str(&links).unwrap();
+        let ours = links.iter().filter(|link| link["cgroup_id"] == cgroup);
+        let mut hooks: Vec<_> =
+            ours.map(|link| link["attach_type"].as_str().unwrap().into()).collect();
+        hooks.sort();
+        hooks
     }
 }
 

@@ -14,7 +14,7 @@ use tokio::{sync::mpsc, time::timeout};
 
 use super::flags::{self, Output};
 use crate::{
-    cluster::{Change, Problem, State, Tier},
+    cluster::{Problem, State, Tier},
     plan::{Entry, Planner},
     source::{
         Source, Update,
@@ -35,11 +35,13 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<ExitCode> {
     };
     let mut state = State::new(planner.topology.node.clone());
     let mut touched = BTreeSet::new();
-    changes.into_iter().for_each(|change: Change| state.apply(change, &mut touched));
+    changes.into_iter().for_each(|change| state.apply(change, &mut touched));
 
     let entries = planner.entries(&state);
     problems.extend(entries.iter().flat_map(Entry::problems));
-    problems.extend(planner.unknown_node(&state));
+    if !problems.iter().any(Problem::is_error) {
+        problems.extend(planner.unknown_node(&state));
+    }
     let out = io::BufWriter::new(io::stdout().lock());
     let written = match flags.output {
         Output::Table => write_table(out, &entries),

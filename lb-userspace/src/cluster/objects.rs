@@ -121,12 +121,23 @@ pub struct Port {
     pub protocol: Protocol,
 }
 
+impl Port {
+    /// Whether a Service's port and a slice's port are the same one.
+    pub fn joins(&self, other: &Self) -> bool {
+        self.name == other.name && self.protocol == other.protocol
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slice {
     pub name: Name,
     pub service: Name,
     pub ports: Box<[Port]>,
     pub endpoints: Box<[Endpoint]>,
+}
+
+impl Slice {
+    pub const SERVICE_FIELD: &str = "metadata.labels.kubernetes.io/service-name";
 }
 
 #[derive(Clone, Debug, PartialEq)]

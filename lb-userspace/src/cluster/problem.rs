@@ -4,7 +4,7 @@ use std::{
     sync::Arc,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Severity {
     /// The input is probably not what its author meant, but all of it is served.
     Warning,
@@ -21,7 +21,7 @@ impl Severity {
 }
 
 /// Something wrong with the input, and where it is.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
     pub severity: Severity,
     pub file: Option<Arc<Path>>,

@@ -92,11 +92,13 @@ impl Datapath {
 
         let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
         for (name, program) in ebpf.programs_mut() {
-            match program {
+            match &mut *program {
                 Program::CgroupSock(program) => program.load(),
                 other => <&mut CgroupSockAddr>::try_from(other)?.load(),
             }
             .with_context(|| format!("the kernel rejects the program {name}"))?;
+            let verified = program.info().ok().and_then(|info| info.verified_instruction_count());
+            tracing::debug!(verified, "loaded {name}");
         }
         Ok(Self { ebpf, pins, cgroup, unpinned })
     }

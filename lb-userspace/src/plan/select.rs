@@ -88,8 +88,7 @@ fn candidates<'a>(
 ) -> Vec<Candidate<'a>> {
     let mut candidates = Vec::new();
     for slice in state.slices_of(&service.name) {
-        let joins = |target: &&Port| target.name == port.name && target.protocol == port.protocol;
-        let Some(target) = slice.ports.iter().find(joins) else { continue };
+        let Some(target) = slice.ports.iter().find(|target| target.joins(port)) else { continue };
         let in_family = slice.endpoints.iter().filter(|e| e.ip.is_ipv4() == frontend.is_ipv4());
         candidates.extend(in_family.map(|e| (Address::new(e.ip, target.number, port.protocol), e)));
     }

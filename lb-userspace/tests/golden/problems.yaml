@@ -124,3 +124,11 @@ kind: Endpoints
 metadata: {name: fine}
 ---
 just: a map
+---
+apiVersion: v1
+kind: Node
+metadata: {name: dotted, labels: {nearside/pool: shop.}}
+---
+apiVersion: v1
+kind: Node
+metadata: {name: Shouting}

@@ -37,12 +37,23 @@ pub fn given(text: Option<&str>) -> Option<&str> {
     text.filter(|text| !text.is_empty())
 }
 
-/// Looser than Kubernetes, but enough that a name can be printed and joined as it is.
+/// The name of an object or a port. One that Kubernetes would refuse is unlikely to join anything.
 pub fn identifier(text: &str) -> Result<&str, String> {
-    if text.len() <= 253 && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) {
-        return Ok(text);
-    }
-    Err(format!("{text:?} is not a name: use up to 253 letters, digits, dashes and dots"))
+    let is_valid = text.len() <= 253 && is_word(text, "-.") && text == text.to_ascii_lowercase();
+    is_valid.then_some(text).ok_or_else(|| {
+        format!("{text:?} is not a name: use a-z and 0-9, with dashes or dots between them")
+    })
+}
+
+pub fn label_value(text: &str) -> Result<&str, String> {
+    is_word(text, "-_.").then_some(text).ok_or_else(|| {
+        format!("{text:?} is not a label value: use A-Z, a-z and 0-9, with -, _ or . between them")
+    })
+}
+
+fn is_word(text: &str, joiners: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || joiners.contains(c))
+        && text.trim_matches(|c| joiners.contains(c)) == text
 }
 
 /// The value of an enumerated field. The first choice is the default.

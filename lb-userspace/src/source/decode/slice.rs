@@ -9,8 +9,6 @@ use super::{
 };
 use crate::cluster::{Endpoint, Hints, Name, Object, Severity, Slice};
 
-const SERVICE_NAME_FIELD: &str = "metadata.labels.kubernetes.io/service-name";
-
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Fields<'a> {
@@ -88,12 +86,12 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
     let Some(service) = given(fields.metadata.labels.and_then(|labels| labels.service)) else {
         // In a cluster, other controllers have slices of their own.
         if report.file.is_some() {
-            report.add(Severity::Warning, SERVICE_NAME_FIELD, "missing, so no Service uses it");
+            report.add(Severity::Warning, Slice::SERVICE_FIELD, "missing, so no Service uses it");
         }
         return None;
     };
     let service =
-        Name::namespaced(name.parts().0, report.check(SERVICE_NAME_FIELD, identifier(service))?);
+        Name::namespaced(name.parts().0, report.check(Slice::SERVICE_FIELD, identifier(service))?);
 
     let ports = (fields.ports.iter().flatten().enumerate())
         .filter(|(_, port)| port.port.is_some())

@@ -136,7 +136,11 @@ impl Reader {
         for field in unknown {
             self.report(Severity::Warning, value, &field, "unknown field");
         }
-        let decoded = decode(kind, value, Some(&self.path));
+        let mut decoded = decode(kind, value, Some(&self.path));
+        if decoded.name.is_none() {
+            let place = format!("{} in document {}", kind.name(), self.documents);
+            decoded.problems.iter_mut().for_each(|problem| problem.object = Some(place.clone()));
+        }
         self.content.objects.extend(decoded.object);
         self.content.problems.extend(decoded.problems);
     }

@@ -1,7 +1,7 @@
 //! The objects of all files in a folder, kept through bad edits.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet, hash_map::Entry},
+    collections::{BTreeMap, HashSet},
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -13,8 +13,9 @@ use walkdir::WalkDir;
 use super::{
     file::{self, Content},
     last_good::LastGood,
+    merge::merge,
 };
-use crate::cluster::{Change, Kind, Name, Object, Problem, Service};
+use crate::cluster::{Change, Object, Problem, Severity};
 
 /// Editors and git replace a file by removing it first.
 pub const MISSING_GRACE: Duration = Duration::from_millis(250);
@@ -61,6 +62,7 @@ pub struct Folder {
     last_good: Option<LastGood>,
     files: BTreeMap<PathBuf, File>,
     walk_problems: Vec<Problem>,
+    merge_problems: HashSet<Problem>,
     has_scanned: bool,
 }
 
@@ -75,8 +77,15 @@ pub struct Scan {
 impl Folder {
     /// `root` may also be a single file.
     pub fn new(root: &Path, last_good: Option<LastGood>) -> Self {
-        let (files, walk_problems) = Default::default();
-        Self { root: root.into(), last_good, files, walk_problems, has_scanned: false }
+        let (files, walk_problems, merge_problems) = Default::default();
+        Self {
+            root: root.into(),
+            last_good,
+            files,
+            walk_problems,
+            merge_problems,
+            has_scanned: false,
+        }
     }
 
     /// Makes the next scan read a file, whose timestamps may be too coarse to show a change.
@@ -103,7 +112,16 @@ impl Folder {
         }
         self.has_scanned = true;
         if changed {
-            scan.changes = self.merge(&mut scan.problems);
+            let current = self
+                .files
+                .iter()
+                .flat_map(|(path, file)| file.objects.iter().map(move |o| (path.as_path(), o)));
+            let (changes, problems) =
+                merge(current, self.files.values().flat_map(|file| &file.retained));
+            scan.changes = changes;
+            scan.problems
+                .extend(problems.iter().filter(|p| !self.merge_problems.contains(p)).cloned());
+            self.merge_problems = problems.into_iter().collect();
             if let Some(last_good) = &self.last_good {
                 last_good.keep_only(self.files.keys());
             }
@@ -190,6 +208,10 @@ impl Folder {
         }
         if is_empty && !before.is_empty() {
             content = Content::unreadable(path, "empty; to remove its objects, delete the file");
+        } else if is_empty {
+            content
+                .problems
+                .push(Problem { severity: Severity::Warning, ..Problem::in_file(path, "empty") });
         }
         if !content.is_clean() {
             let defined: HashSet<_> = content.objects.iter().map(Object::id).collect();
@@ -199,47 +221,5 @@ impl Folder {
         file.stamp = stamp;
         problems.append(&mut content.problems);
         true
-    }
-
-    fn merge(&self, problems: &mut Vec<Problem>) -> Vec<Change> {
-        let mut merged: HashMap<(Kind, &Name), (&Path, &Object)> = HashMap::new();
-        for (path, file) in &self.files {
-            for object in &file.objects {
-                match merged.entry(object.id()) {
-                    Entry::Vacant(vacant) => drop(vacant.insert((path, object))),
-                    Entry::Occupied(first) if say_the_same(first.get().1, object) => {}
-                    Entry::Occupied(first) => problems.push(redefined(path, object, first.get().0)),
-                }
-            }
-        }
-        for (path, file) in &self.files {
-            for object in &file.retained {
-                merged.entry(object.id()).or_insert((path, object));
-            }
-        }
-        let keep_only = Kind::ALL.map(|kind| {
-            let names = merged.keys().filter(|id| id.0 == kind).map(|id| id.1.clone());
-            Change::KeepOnly(kind, names.collect())
-        });
-        merged.values().map(|&(_, object)| Change::Put(object.clone())).chain(keep_only).collect()
-    }
-}
-
-fn say_the_same(a: &Object, b: &Object) -> bool {
-    match (a, b) {
-        (Object::Service(a), Object::Service(b)) => {
-            **a == Service { file: a.file.clone(), ..Service::clone(b) }
-        }
-        _ => a == b,
-    }
-}
-
-fn redefined(path: &Path, object: &Object, first: &Path) -> Problem {
-    let (kind, name) = object.id();
-    let message = format!("defined differently before, in {}, which is used", first.display());
-    Problem {
-        object: Some(format!("{} {name}", kind.name())),
-        field: Some("metadata.name".into()),
-        ..Problem::in_file(path, message)
     }
 }

@@ -3,6 +3,7 @@
 mod file;
 mod folder;
 mod last_good;
+mod merge;
 mod notify;
 #[cfg(test)]
 mod tests;

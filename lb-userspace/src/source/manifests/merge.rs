@@ -1,0 +1,68 @@
+//! Makes one cluster state of all files' objects, and checks what no single file can show.
+
+use std::{collections::HashMap, path::Path};
+
+use crate::cluster::{Change, Kind, Name, Object, Problem, Service, Severity, Slice};
+
+/// Among `current` the first definition counts. `retained` only fills gaps.
+pub fn merge<'a>(
+    current: impl Iterator<Item = (&'a Path, &'a Object)> + Clone,
+    retained: impl Iterator<Item = &'a Object>,
+) -> (Vec<Change>, Vec<Problem>) {
+    let mut problems = Vec::new();
+    let mut merged: HashMap<(Kind, &Name), (Option<&Path>, &Object)> = HashMap::new();
+    for (path, object) in current.clone() {
+        if let (Some(first_path), first) =
+            *merged.entry(object.id()).or_insert((Some(path), object))
+            && !say_the_same(first, object)
+        {
+            let message = format!("defined differently in {}, which is used", first_path.display());
+            problems.push(problem(Severity::Error, path, object, "metadata.name", message));
+        }
+    }
+    for object in retained {
+        merged.entry(object.id()).or_insert((None, object));
+    }
+    for (path, object) in current {
+        if let Object::Slice(slice) = object {
+            let service = merged.get(&(Kind::Service, &slice.service)).map(|&(_, service)| service);
+            let loose_end = loose_end(slice, service);
+            problems.extend(
+                loose_end.map(|(field, why)| problem(Severity::Warning, path, object, field, why)),
+            );
+        }
+    }
+
+    let keep_only = Kind::ALL.map(|kind| {
+        let names = merged.keys().filter(|id| id.0 == kind).map(|id| id.1.clone());
+        Change::KeepOnly(kind, names.collect())
+    });
+    let puts = merged.values().map(|&(_, object)| Change::Put(object.clone()));
+    (puts.chain(keep_only).collect(), problems)
+}
+
+fn say_the_same(a: &Object, b: &Object) -> bool {
+    match (a, b) {
+        (Object::Service(a), Object::Service(b)) if a.file != b.file => {
+            **a == Service { file: a.file.clone(), ..Service::clone(b) }
+        }
+        _ => a == b,
+    }
+}
+
+/// Slices are typed by hand here, and a name that joins nothing looks like a Service that is down.
+fn loose_end(slice: &Slice, service: Option<&Object>) -> Option<(&'static str, String)> {
+    let name = &slice.service;
+    let Some(Object::Service(service)) = service else {
+        return Some((Slice::SERVICE_FIELD, format!("no Service {name} is served")));
+    };
+    let port = slice.ports.iter().find(|port| !service.ports.iter().any(|own| own.joins(port)))?;
+    let (protocol, port) = (port.protocol.name(), &port.name);
+    Some(("ports", format!("Service {name} has no {protocol} port named {port:?}")))
+}
+
+fn problem(severity: Severity, path: &Path, object: &Object, field: &str, why: String) -> Problem {
+    let (kind, name) = object.id();
+    let (object, field) = (Some(format!("{} {name}", kind.name())), Some(field.into()));
+    Problem { severity, object, field, ..Problem::in_file(path, why) }
+}
