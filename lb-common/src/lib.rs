@@ -9,7 +9,9 @@ mod socket;
 
 pub use address::{Address, Ip, Protocol};
 pub use service::{Affinity, AffinityKey, Frontend, MemberKey, Sealed, SetId, SlotKey};
-pub use socket::{BYPASS_PRIORITY, Connection, Datagrams, Pair, Recent, SpillKey, Stream};
+pub use socket::{
+    BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,
+};
 
 /// Names the folder that the maps are pinned in. Raise it when a type here changes meaning.
 pub const LAYOUT_VERSION: u32 = 1;

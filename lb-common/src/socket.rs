@@ -6,11 +6,15 @@ use crate::{Address, map_type};
 /// cut the agent off. Only a privileged process can set it, and queues treat it as priority 0.
 pub const BYPASS_PRIORITY: u32 = 0x6e73_0000;
 
+/// A connected UDP socket with no backend is parked on the discard port of its own address. That
+/// needs no route, keeps its source address, and makes the kernel refuse what it sends.
+pub const PARKING_PORT: u16 = 9;
+
 map_type! {
     /// Value of `connections`: what a connected socket dialled, and where it was sent.
     pub struct Connection, 40 bytes {
         pub frontend: Address,
-        /// The frontend itself while a UDP socket is parked for want of a backend.
+        /// The socket's own address with [`PARKING_PORT`] while it waits for a backend.
         pub backend: Address,
     }
 }

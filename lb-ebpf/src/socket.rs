@@ -7,7 +7,7 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockContext},
 };
 use aya_log_ebpf::{debug, warn};
-use lb_common::{Address, BYPASS_PRIORITY, Connection, Ip, MemberKey, Protocol};
+use lb_common::{Address, BYPASS_PRIORITY, Connection, Ip, MemberKey, PARKING_PORT, Protocol};
 
 use crate::{
     datagrams::Table,
@@ -102,18 +102,19 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
 
 #[inline(always)]
 fn connect_udp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
-    let mut follows_already = false;
-    if let Some(before) = socket.stored(&CONNECTIONS)
-        && before.frontend.port != 0
+    let dialled = &choice.set.frontend;
+    if let Some(connection) = socket.stored(&CONNECTIONS)
+        && connection.frontend.port != 0
     {
-        follows_already = before.frontend.same(&choice.set.frontend);
         // Datagrams from the former backend may still wait to be read.
-        Table::Replies.put(socket, &before.backend, &before.frontend);
+        Table::Replies.put(socket, &connection.backend, &connection.frontend);
+        if dialled.port == PARKING_PORT && socket.has_source(family, dialled) {
+            connection.backend = *dialled;
+            return ALLOW;
+        }
     }
     match pick(choice, socket) {
         Pick::Backend => {}
-        // Park the socket on the Service address until there is a backend again.
-        Pick::NoBackend if follows_already => choice.backend = choice.set.frontend,
         Pick::NoBackend => return refuse(socket, family, &choice.set.frontend),
         Pick::NoService => {
             forget_connection(socket);

@@ -1,8 +1,8 @@
 //! A choice that was made once must not outlive its backend.
 
-use std::{collections::BTreeSet, fs, net::SocketAddr};
+use std::{collections::BTreeSet, fs, io::ErrorKind, net::SocketAddr};
 
-use nearside_lab::{Service, Udp, at, eventually};
+use nearside_lab::{Service, Udp, at, eventually, eventually_eq};
 use serde_json::json;
 use socket2::{Domain, Type};
 
@@ -24,8 +24,8 @@ fn connected_udp_sockets_follow_their_service_without_an_error() {
     stage.site.apply(stage.service.slice6(&[&stage.b]));
     for (socket, frontend) in &sockets {
         socket.comes_to_hear(Some("b"), |socket| {
-            socket.send(b"?").expect("sending never fails");
-            socket.answer().inspect(|(_, sender)| assert_eq!(sender, frontend))
+            let answer = socket.ask().inspect(|(_, sender)| assert_eq!(sender, frontend));
+            answer.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::WouldBlock))
         });
         assert_eq!(socket.peer_addr().unwrap(), *frontend);
         assert!(socket.take_error().unwrap().is_none());
@@ -81,6 +81,26 @@ fn a_socket_follows_a_service_that_is_created_deleted_and_created_again() {
         stage.site.delete(&late);
         socket.comes_to_hear(None, Udp::ask);
     }
+}
+
+#[test]
+fn a_socket_leaves_its_last_backend_and_is_refused_even_with_no_default_route() {
+    let stage = Stage::new();
+    stage.node.ip("route delete 0.0.0.0/0\nroute delete ::/0");
+    stage.set_backends(&[&stage.a]);
+    let sockets = [V, V6, V_MAPPED].map(|v| (stage.node.connect_udp(at(v)), at(v)));
+    let all_are_refused = || {
+        for (socket, frontend) in &sockets {
+            eventually_eq(|| socket.ask().map_err(|e| e.kind()), Err(ErrorKind::ConnectionRefused));
+            assert_eq!(socket.peer_addr().unwrap(), *frontend);
+        }
+    };
+    stage.set_backends(&[]);
+    all_are_refused();
+    stage.set_backends(&[&stage.b]);
+    sockets.iter().for_each(|(socket, _)| socket.comes_to_hear(Some("b"), Udp::ask));
+    stage.site.delete(&stage.service);
+    all_are_refused();
 }
 
 #[test]

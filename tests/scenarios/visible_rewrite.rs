@@ -119,10 +119,14 @@ fn a_service_without_endpoints_refuses() {
             let blocking = host.socket(Domain::for_address(v), Type::STREAM);
             assert_eq!(blocking.connect(&v.into()).map_err(|e| e.kind()), refused);
 
-            // Before Linux 6.1 a hook cannot choose its error, and must not give EPERM.
-            let expected = if release.starts_with("5.") { Ok(()) } else { refused };
-            assert_eq!(host.udp(v).send_to(b"?", v).map(drop).map_err(|e| e.kind()), expected);
-            assert_eq!(host.udp(v).connect(v).map_err(|e| e.kind()), expected);
+            let sent = host.udp(v).send_to(b"?", v).map(drop);
+            for outcome in [sent, host.udp(v).connect(v)].map(|o| o.map_err(|e| e.kind())) {
+                // Before Linux 6.1 a hook may be unable to choose its error, and must not give EPERM.
+                assert!(
+                    outcome == refused || outcome.is_ok() && release.starts_with("5."),
+                    "{outcome:?}"
+                );
+            }
         }
     }
 }

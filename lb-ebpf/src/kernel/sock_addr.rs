@@ -76,6 +76,18 @@ impl Socket {
     }
 
     #[inline(always)]
+    pub fn has_source(&self, family: Family, address: &Address) -> bool {
+        let (socket, [a, b, c, d]) = (self.kernel_socket(), address.ip_words());
+        // SAFETY: the pointers come from references. The verifier accepts only whole words.
+        let differs = |word: &u32, other| unsafe { core::ptr::read_volatile(word) } ^ other;
+        let [e, f, g, h] = &socket.src_ip6;
+        0 == match family {
+            Family::V4 => differs(&socket.src_ip4, d),
+            Family::V6 => differs(e, a) | differs(f, b) | differs(g, c) | differs(h, d),
+        }
+    }
+
+    #[inline(always)]
     pub fn priority(&self) -> u32 {
         self.kernel_socket().priority
     }

@@ -13,12 +13,12 @@ use std::{
     net::UdpSocket,
     os::fd::AsFd,
     path::PathBuf,
-    sync::mpsc::{self, Receiver, SyncSender},
+    sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
     thread,
     time::Duration,
 };
 
-use lb_common::{Address, MemberKey, Protocol, SetId};
+use lb_common::{Address, Frontend, MemberKey, PARKING_PORT, Protocol, SetId};
 use sockets::Descriptors;
 
 use crate::datapath::{Connections, ServiceMaps};
@@ -27,6 +27,7 @@ use crate::datapath::{Connections, ServiceMaps};
 const TURN: usize = 256;
 /// A second sweep catches the sockets that were connecting or changing hands during the first.
 const SECOND_SWEEP_AFTER: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// Keeps a Service that flaps from costing a whole core.
 const REST: Duration = Duration::from_millis(50);
 
@@ -36,7 +37,8 @@ pub struct Follower(SyncSender<()>);
 impl Follower {
     pub fn start(cgroup: PathBuf, maps: ServiceMaps, connections: Connections) -> io::Result<Self> {
         let (wake, wakes) = mpsc::sync_channel(1);
-        let mut sweeper = Sweeper { cgroup, maps, connections, wakes, reported: HashSet::new() };
+        let mut sweeper =
+            Sweeper { cgroup, maps, connections, wakes, reported: HashSet::new(), retry: false };
         thread::Builder::new().name("follow-udp".into()).spawn(move || sweeper.run())?;
         Ok(Self(wake))
     }
@@ -53,6 +55,8 @@ struct Sweeper {
     connections: Connections,
     wakes: Receiver<()>,
     reported: HashSet<io::ErrorKind>,
+    /// A socket has a backend to go to, and could not.
+    retry: bool,
 }
 
 /// One cgroup's share of a sweep.
@@ -65,12 +69,19 @@ struct Share {
 
 impl Sweeper {
     fn run(&mut self) {
-        while self.wakes.recv().is_ok() {
+        let mut next_sweep = Duration::MAX;
+        loop {
+            let was_woken = match self.wakes.recv_timeout(next_sweep) {
+                Ok(()) => true,
+                Err(RecvTimeoutError::Timeout) => false,
+                Err(RecvTimeoutError::Disconnected) => return,
+            };
             self.sweep();
-            while self.wakes.recv_timeout(SECOND_SWEEP_AFTER).is_ok() {
-                self.sweep();
-            }
-            self.sweep();
+            next_sweep = match (was_woken, std::mem::take(&mut self.retry)) {
+                (true, _) => SECOND_SWEEP_AFTER,
+                (false, true) => RETRY_AFTER,
+                (false, false) => Duration::MAX,
+            };
         }
     }
 
@@ -87,7 +98,7 @@ impl Sweeper {
                 if let Err(error) = outcome
                     && self.reported.insert(error.kind())
                 {
-                    tracing::warn!("a connected UDP socket may keep a stale backend: {error}");
+                    tracing::warn!("a connected UDP socket cannot follow its Service: {error}");
                 }
             }
             if seen == TURN {
@@ -115,25 +126,34 @@ impl Sweeper {
         let Ok(peer) = socket.peer_addr() else { return Ok(()) };
         let dialled = Address::new(peer.ip(), peer.port(), Protocol::Udp);
         let stored = self.connections.get(socket.as_fd())?.filter(|c| c.frontend == dialled);
-        // A socket that connected before its Service existed is as good as parked.
+        // One that connected before its Service existed is on the address that it dialled.
         let backend = stored.map_or(dialled, |connection| connection.backend);
+        let mut parking = socket.local_addr()?;
+        parking.set_port(PARKING_PORT);
+        let is_parked = backend == Address::new(parking.ip(), PARKING_PORT, Protocol::Udp);
 
-        let is_right = match self.maps.frontends.get(&dialled)? {
-            Some(frontend) if frontend.count > 0 => {
-                let set = SetId { frontend: dialled, generation: frontend.generation };
-                self.maps.members.get(&MemberKey { set, backend })?.is_some()
+        let frontend = self.maps.frontends.get(&dialled)?;
+        match frontend {
+            Some(Frontend { count: 0, .. }) if is_parked || stored.is_none() => return Ok(()),
+            Some(Frontend { count: 0, .. }) => return socket.connect(parking),
+            Some(Frontend { generation, .. }) => {
+                let set = SetId { frontend: dialled, generation };
+                if self.maps.members.get(&MemberKey { set, backend })?.is_some() {
+                    return Ok(());
+                }
             }
-            _ => backend == dialled,
-        };
-        if is_right {
-            return Ok(());
+            None if stored.is_none() => return Ok(()),
+            None => {}
         }
         tracing::debug!("moving a UDP socket of {dialled} off {backend}");
-        socket.connect(peer).or_else(|error| {
-            // The hook has noted a backend that the socket did not get. The next sweep tries again.
-            self.connections.set(socket.as_fd(), stored.unwrap_or_default())?;
-            Err(io::Error::new(error.kind(), format!("cannot reconnect it to {dialled}: {error}")))
-        })
+        let Err(error) = socket.connect(peer) else { return Ok(()) };
+        // The hook has noted a peer that the socket did not get. The old one may be another pod's.
+        self.connections.set(socket.as_fd(), stored.unwrap_or_default())?;
+        if stored.is_some() && !is_parked {
+            socket.connect(parking)?;
+        }
+        self.retry |= frontend.is_some();
+        Err(io::Error::new(error.kind(), format!("cannot reconnect to {dialled}: {error}")))
     }
 }
 
