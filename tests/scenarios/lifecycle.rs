@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::fs::MetadataExt,
     process::Command,
     sync::atomic::{AtomicBool, Ordering},
     thread,
@@ -93,9 +94,19 @@ fn what_changed_while_the_agent_was_down_is_caught_up() {
 #[test]
 fn a_new_capacity_takes_effect_with_no_gap() {
     let mut stage = Stage::new();
-    stage.set_backends(&[&stage.a]);
-    let flags = ["--max-frontends", "99", "--max-backends", "99", "--max-affinity", "99"];
-    under_load(&stage.client, || stage.node.start_agent(&flags));
+    // More than fit in a frontend's own entry, and all answering as A.
+    let pods: Vec<_> = (0..8).map(|index| stage.node.pod(&format!("pod-{index}"))).collect();
+    let _servers: Vec<_> = pods.iter().map(|pod| pod.serve_as(TARGET, "a")).collect();
+    stage.site.apply(stage.service.slice(&pods.iter().collect::<Vec<_>>()));
+    ["6", "17"].iter().for_each(|protocol| stage.node.holds(&format!("{V}/{protocol}"), 8));
+    let flags = ["--max-backends", "99", "--max-frontends", "99", "--max-affinity", "99"];
+    for count in [2, 4, 6] {
+        let map_id =
+            |stage: &Stage| fs::metadata(stage.node.pinned_map("frontends")).unwrap().ino();
+        let before = map_id(&stage);
+        under_load(&stage.client, || stage.node.start_agent(&flags[..count]));
+        assert_eq!(map_id(&stage) == before, count == 6, "the Service maps are replaced together");
+    }
     let mut show = Command::new("bpftool");
     let shown =
         output(show.args(["map", "show", "pinned"]).arg(stage.node.pinned_map("frontends")));
@@ -112,7 +123,7 @@ fn a_full_map_names_its_flag_and_hurts_only_the_service_that_does_not_fit() {
     stage.site.apply(&big);
     stage.site.apply(big.slice(&[&stage.a, &stage.b]));
     stage.node.logs(&["Service default/big", "raise --max-backends"]);
-    stage.client.is_refused(at("10.96.0.81:80"));
+    stage.client.reaches(at("10.96.0.81:80"), &["a"]);
     assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
 
     stage.site.delete(&stage.service);

@@ -39,6 +39,7 @@ pub struct ServiceMaps {
     pub frontends: Box<dyn Map<Address, Frontend>>,
     pub backends: Box<dyn Map<SlotKey, Address>>,
     pub members: Box<dyn Map<MemberKey, u32>>,
+    pub backend_capacity: usize,
 }
 
 impl ServiceMaps {
@@ -48,6 +49,7 @@ impl ServiceMaps {
         members: MapData,
     ) -> anyhow::Result<Self> {
         Ok(Self {
+            backend_capacity: backends.info()?.max_entries() as usize,
             frontends: typed(frontends)?,
             backends: typed(backends)?,
             members: typed(members)?,

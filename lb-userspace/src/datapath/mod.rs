@@ -29,6 +29,8 @@ use rustix::{
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("NEARSIDE_EBPF_OBJECT"));
 
+const SERVICE_MAPS: [&str; 3] = ["frontends", "backends", "members"];
+
 #[derive(Clone, Copy, Debug)]
 pub struct Capacities {
     pub frontends: u32,
@@ -80,14 +82,17 @@ impl Datapath {
             loader.map_max_entries(name, capacity);
             definitions.get_mut(name).context("the programs lack a map")?.set_max_entries(capacity);
         }
-        let mut unpinned = BTreeSet::new();
-        for (name, definition) in &definitions {
-            let pin = pins.map(name);
-            if MapInfo::from_pin(&pin).is_ok_and(|pinned| has_shape(&pinned, definition)) {
-                loader.map_pin_path(name, pin);
-            } else {
-                unpinned.insert(name.clone());
-            }
+        let is_pinned = |name: &str, definition| {
+            MapInfo::from_pin(pins.map(name)).is_ok_and(|pinned| has_shape(&pinned, definition))
+        };
+        let unpinned = definitions.iter().filter(|(name, definition)| !is_pinned(name, definition));
+        let mut unpinned: BTreeSet<_> = unpinned.map(|(name, _)| name.clone()).collect();
+        // These refer to each other, so the programs still serving must keep all three or none.
+        if SERVICE_MAPS.iter().any(|&name| unpinned.contains(name)) {
+            unpinned.extend(SERVICE_MAPS.map(String::from));
+        }
+        for name in definitions.keys().filter(|&name| !unpinned.contains(name)) {
+            loader.map_pin_path(name, pins.map(name));
         }
 
         let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
@@ -106,6 +111,10 @@ impl Datapath {
     /// Puts these programs in charge. Until then, an earlier agent's go on serving from their maps.
     pub fn activate(&mut self) -> anyhow::Result<()> {
         links::attach_all(&mut self.ebpf, &self.pins, &self.cgroup)?;
+        // First, so that a crash below cannot leave old and new Service maps pinned together.
+        for name in &self.unpinned {
+            Pins::unpin(&self.pins.map(name))?;
+        }
         for name in std::mem::take(&mut self.unpinned) {
             let map = self.map(&name)?;
             Pins::replace(&self.pins.map(&name), |draft| Ok(map.pin(draft)?))?;
@@ -114,7 +123,8 @@ impl Datapath {
     }
 
     pub fn service_maps(&self) -> anyhow::Result<ServiceMaps> {
-        ServiceMaps::new(self.map("frontends")?, self.map("backends")?, self.map("members")?)
+        let [frontends, backends, members] = SERVICE_MAPS.map(|name| self.map(name));
+        ServiceMaps::new(frontends?, backends?, members?)
     }
 
     pub fn connections(&self) -> anyhow::Result<Connections> {

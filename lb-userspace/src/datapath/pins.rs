@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
+    io,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
@@ -54,13 +55,15 @@ impl Pins {
         let draft = path.with_file_name("draft");
         let steps = || {
             create_private(path.parent().unwrap_or(path))?;
-            if draft.exists() {
-                fs::remove_file(&draft)?;
-            }
+            Self::unpin(&draft)?;
             pin(&draft)?;
             anyhow::Ok(fs::rename(&draft, path)?)
         };
         steps().with_context(|| format!("cannot pin {}", path.display()))
+    }
+
+    pub(super) fn unpin(path: &Path) -> io::Result<()> {
+        if path.exists() { fs::remove_file(path) } else { Ok(()) }
     }
 
     /// Detaches the programs and frees the maps. Other tools' pins in the folder are left.

@@ -44,6 +44,7 @@ struct Retired {
 pub struct Reconciler {
     maps: ServiceMaps,
     last_generation: u32,
+    used_slots: usize,
     retired: VecDeque<Retired>,
     udp_sockets_may_be_stale: bool,
 }
@@ -52,15 +53,17 @@ impl Reconciler {
     /// Takes over whatever the maps hold, including sets that a killed agent left half done.
     pub fn new(maps: ServiceMaps) -> io::Result<Self> {
         let mut sets = HashMap::<SetId, u32>::new();
+        let mut used_slots = 0;
         for key in maps.backends.keys() {
             let SlotKey { set, slot } = key?;
+            used_slots += 1;
             let slots = sets.entry(set).or_default();
             *slots = slot.saturating_add(1).max(*slots);
         }
         let last_generation = sets.keys().map(|set| set.generation).max().unwrap_or_default();
         let retired = VecDeque::new();
         let mut reconciler =
-            Self { maps, last_generation, retired, udp_sockets_may_be_stale: true };
+            Self { maps, last_generation, used_slots, retired, udp_sockets_may_be_stale: true };
         for (set, slots) in sets {
             let frontend = reconciler.maps.frontends.get(&set.frontend)?;
             if frontend.is_none_or(|frontend| frontend.generation != set.generation) {
@@ -75,26 +78,33 @@ impl Reconciler {
         self.maps.frontends.keys().collect()
     }
 
-    /// After an error the frontend has its old backends or none, and the call can be repeated.
+    /// After an error the call can be repeated. A set that does not fit is served in part, because
+    /// the addresses of the backends that it replaces may go to other pods.
     pub fn apply(&mut self, address: &Address, wanted: Option<&Wanted>) -> io::Result<()> {
-        let is_full = |outcome: &io::Result<()>| {
-            outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ArgumentListTooLong)
+        let Some(wanted) = wanted.filter(|wanted| wanted.backends.len() > self.free_slots()) else {
+            return self.switch(address, wanted);
         };
-        let mut outcome = self.switch(address, wanted);
-        if is_full(&outcome) {
+        self.collect(Instant::now() + GRACE)?;
+        let current =
+            self.maps.frontends.get(address)?.map(|old| self.read(address, &old)).transpose()?;
+        let room = self.free_slots() + current.as_ref().map_or(0, |old| old.backends.len());
+        let part = |count| Wanted { backends: wanted.backends[..count].to_vec(), ..*wanted };
+        let fitted = part(room.min(wanted.backends.len()));
+        if fitted.backends.len() > self.free_slots() && current.as_ref() != Some(&fitted) {
+            // With no room for both sets, the frontend refuses for a moment.
+            self.switch(address, Some(&part(0)))?;
             self.collect(Instant::now() + GRACE)?;
-            outcome = self.switch(address, wanted);
         }
-        if let Some(wanted) = wanted
-            && is_full(&outcome)
-            && self.maps.frontends.get(address)?.is_none_or(|old| old.count > 0)
-        {
-            // The old backends' addresses may go to other pods, so refusing is the lesser evil.
-            // It also frees their room, which may be all that was needed.
-            self.switch(address, Some(&Wanted { backends: Vec::new(), ..*wanted }))?;
-            return self.apply(address, Some(wanted));
+        self.switch(address, Some(&fitted))?;
+        if fitted == *wanted {
+            return Ok(());
         }
-        outcome
+        let count = wanted.backends.len();
+        Err(io::Error::other(format!("only {room} of {count} backends fit; raise --max-backends")))
+    }
+
+    fn free_slots(&self) -> usize {
+        self.maps.backend_capacity.saturating_sub(self.used_slots)
     }
 
     /// Whether a connected UDP socket may have lost its backend, or could now have one.
@@ -116,6 +126,7 @@ impl Reconciler {
                 if let Some(backend) = self.maps.backends.get(&key)? {
                     self.maps.members.delete(&MemberKey { set, backend })?;
                     self.maps.backends.delete(&key)?;
+                    self.used_slots = self.used_slots.saturating_sub(1);
                 }
             }
             self.retired.pop_front();
@@ -181,36 +192,25 @@ impl Reconciler {
         let mut write_set = || {
             for (slot, &backend) in (0..).zip(&wanted.backends) {
                 self.maps.backends.put(&SlotKey { set, slot }, &backend)?;
+                self.used_slots += 1;
                 if remembers {
                     self.maps.members.put(&MemberKey { set, backend }, &slot)?;
                 }
             }
-            Ok(())
-        };
-        write_set()
-            .map_err(name_the_flag("--max-backends"))
             // The change goes live with this one update.
-            .and_then(|()| {
-                self.maps
-                    .frontends
-                    .put(address, &frontend)
-                    .map_err(name_the_flag("--max-frontends"))
+            self.maps.frontends.put(address, &frontend).map_err(|error| match error.kind() {
+                io::ErrorKind::ArgumentListTooLong => {
+                    io::Error::other("no room; raise --max-frontends")
+                }
+                _ => error,
             })
-            .inspect_err(|_| self.retire(set, frontend.count))
+        };
+        write_set().inspect_err(|_| self.retire(set, frontend.count))
     }
 
     fn retire(&mut self, set: SetId, slots: u32) {
         if slots > 0 {
             self.retired.push_back(Retired { set, slots, due: Instant::now() + GRACE });
         }
-    }
-}
-
-fn name_the_flag(flag: &'static str) -> impl Fn(io::Error) -> io::Error {
-    move |error| match error.kind() {
-        full @ io::ErrorKind::ArgumentListTooLong => {
-            io::Error::new(full, format!("the map is full; raise {flag}"))
-        }
-        _ => error,
     }
 }

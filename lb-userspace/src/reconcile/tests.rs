@@ -69,9 +69,15 @@ impl Shared {
     }
 
     fn start_agent(&self) -> Reconciler {
+        let backend_capacity = self.kernel().backend_capacity.unwrap_or(usize::MAX);
         let handle = || Box::new(self.clone());
-        Reconciler::new(ServiceMaps { frontends: handle(), backends: handle(), members: handle() })
-            .unwrap()
+        Reconciler::new(ServiceMaps {
+            frontends: handle(),
+            backends: handle(),
+            members: handle(),
+            backend_capacity,
+        })
+        .unwrap()
     }
 }
 
@@ -201,7 +207,7 @@ fn an_unchanged_frontend_is_not_written_and_a_replaced_set_lingers() {
 }
 
 #[test]
-fn a_full_map_gives_up_stale_backends_rather_than_keep_them() {
+fn a_full_map_serves_what_fits_and_keeps_no_stale_backend() {
     let (maps, web) = (Shared::default(), frontend(80, Protocol::Tcp));
     maps.kernel().backend_capacity = Some(4);
     let mut reconciler = maps.start_agent();
@@ -211,7 +217,10 @@ fn a_full_map_gives_up_stale_backends_rather_than_keep_them() {
     }
     let error = reconciler.apply(&web, Some(&wanted(&web, 7..12))).unwrap_err();
     assert!(error.to_string().contains("--max-backends"));
-    assert_eq!(maps.kernel().view()[&web].backends, []);
+    assert_eq!(maps.kernel().view()[&web].backends, wanted(&web, 7..11).backends);
+    let writes = maps.kernel().writes;
+    assert!(reconciler.apply(&web, Some(&wanted(&web, 7..12))).is_err());
+    assert_eq!(maps.kernel().writes, writes, "a retry that gains nothing writes nothing");
 }
 
 #[test]
