@@ -4,6 +4,7 @@ use std::{
     fs::{self, File},
     io::Write,
     os::unix::fs::symlink,
+    path::Path,
 };
 
 use nearside_lab::{Host, Service, at, eventually_eq};
@@ -37,14 +38,26 @@ fn an_untidy_file_is_served_and_its_placeholder_is_named() {
 #[test]
 fn a_half_written_file_keeps_its_last_good_content() {
     let stage = Stage::new();
-    let path = stage.site.manifests().join("web.yaml");
-    fs::write(&path, web(&[&stage.a])).unwrap();
+    write_in_halves(&stage, &stage.site.manifests().join("web.yaml"));
+}
+
+#[test]
+fn so_does_a_half_written_target_of_a_link() {
+    let stage = Stage::new();
+    let target = stage.site.file("elsewhere.yaml");
+    fs::write(&target, "# empty\n").unwrap();
+    symlink(&target, stage.site.manifests().join("web.yaml")).unwrap();
+    write_in_halves(&stage, &target);
+}
+
+fn write_in_halves(stage: &Stage, path: &Path) {
+    fs::write(path, web(&[&stage.a])).unwrap();
     stage.client.reaches(at(WEB), &["a"]);
 
     // The first half is valid by itself, and has no slice.
     let next = web(&[&stage.b]);
     let (first_half, second_half) = next.split_at(next.find("---").unwrap());
-    let mut writer = File::create(&path).unwrap();
+    let mut writer = File::create(path).unwrap();
     writer.write_all(first_half.as_bytes()).unwrap();
     // Another file's change shows that the folder has been scanned since.
     stage.set_backends(&[&stage.b]);

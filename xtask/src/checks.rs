@@ -14,6 +14,8 @@ const NOT_IN_THE_VM: [&str; 2] = ["cluster::", "files::"];
 pub fn all() -> anyhow::Result<()> {
     toolchain::ensure_bpf_target()?;
     toolchain::ensure_linters()?;
+    // Found out now, not after everything else has run.
+    Vm::prepare(Some(Kernel::Linux5_10))?;
     lint()?;
     step("Unit, property and golden tests");
     command("cargo").args(["test", "--locked"]).run()?;

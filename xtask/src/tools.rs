@@ -35,13 +35,13 @@ pub const NSENTER: Tool = debian("nsenter", "util-linux");
 pub const QEMU: Tool = debian("qemu-system-x86_64", "qemu-system-x86");
 pub const SHELLCHECK: Tool =
     Tool { conda: Some("shellcheck"), ..debian("shellcheck", "shellcheck") };
+pub const ZSTD: Tool = debian("zstd", "zstd");
 
 pub fn ensure(tools: &[Tool]) -> anyhow::Result<()> {
     let missing = || tools.iter().filter(|tool| find(tool.program).is_none());
-    let packages: Vec<_> = missing().filter_map(|tool| tool.debian).collect();
-    if !packages.is_empty() && find("apt-get").is_some() {
-        // Another manager may still supply some, and the error below names the rest.
-        install_with_apt(&packages).unwrap_or_else(|error| eprintln!("warning: {error:#}"));
+    // One at a time, as one package that this distribution lacks would fail them all.
+    for package in missing().filter_map(|tool| tool.debian).filter(|_| find("apt-get").is_some()) {
+        install_with_apt(package).unwrap_or_else(|error| eprintln!("warning: {error:#}"));
     }
     let packages: Vec<_> = missing().filter_map(|tool| tool.conda).collect();
     if !packages.is_empty() && find("micromamba").is_some() {
@@ -73,12 +73,12 @@ pub fn update_apt() {
     });
 }
 
-fn install_with_apt(packages: &[&str]) -> anyhow::Result<()> {
-    step(&format!("Installing {} with apt", packages.join(", ")));
+fn install_with_apt(package: &str) -> anyhow::Result<()> {
+    step(&format!("Installing {package} with apt"));
     update_apt();
     let mut install = command("apt-get");
     install.env("DEBIAN_FRONTEND", "noninteractive");
-    as_root(install.args(["install", "-y", "--no-install-recommends"]).args(packages))?.run()
+    as_root(install.args(["install", "-y", "--no-install-recommends", package]))?.run()
 }
 
 pub fn install_with_micromamba(prefix: &Path, packages: &[&str]) -> anyhow::Result<()> {

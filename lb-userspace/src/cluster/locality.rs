@@ -16,6 +16,8 @@ pub enum Tier {
     Unknown(Box<str>),
 }
 
+const MAX_TIERS: usize = 16;
+
 const NAMED: [(&str, Tier); 5] = [
     ("node", Tier::Node),
     ("pool", Tier::Pool),
@@ -58,7 +60,10 @@ impl Locality {
     /// Reads a list such as `node, pool, any`. `None` if it names no tier.
     pub fn read(text: &str) -> Option<Self> {
         let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());
-        let tiers: Box<[Tier]> = names.map(Tier::read).collect();
+        let mut tiers: Box<[Tier]> = names.take(MAX_TIERS + 1).map(Tier::read).collect();
+        if let Some(excess) = tiers.get_mut(MAX_TIERS) {
+            *excess = Tier::Unknown("...".into());
+        }
         (!tiers.is_empty()).then_some(Self(tiers))
     }
 
@@ -68,6 +73,9 @@ impl Locality {
 
     /// Says what is wrong with the first unknown tier.
     pub fn complaint(&self) -> Option<String> {
+        if self.0.len() > MAX_TIERS {
+            return Some(format!("only the first {MAX_TIERS} tiers are used"));
+        }
         self.0.iter().find(|tier| matches!(tier, Tier::Unknown(_))).map(|tier| {
             format!(
                 "unknown tier \"{tier}\"; list node, pool, zone, cluster, any or a label key with \
@@ -103,6 +111,13 @@ mod tests {
     fn a_blank_list_is_no_list() {
         assert_eq!(Locality::read(" , "), None);
         assert!("".parse::<Locality>().is_err());
+    }
+
+    #[test]
+    fn an_endless_list_is_cut_and_reported() {
+        let locality = Locality::read(&("pool,".repeat(40_000) + "any")).unwrap();
+        assert!(locality.tiers().len() <= MAX_TIERS + 1 && !locality.tiers().contains(&Tier::Any));
+        assert_eq!(locality.complaint().unwrap(), "only the first 16 tiers are used");
     }
 
     #[test]

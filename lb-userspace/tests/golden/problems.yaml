@@ -132,3 +132,21 @@ metadata: {name: dotted, labels: {nearside/pool: shop.}}
 apiVersion: v1
 kind: Node
 metadata: {name: Shouting}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: no-space
+  labels: {nearside/locality: pool}
+  annotations:
+    nearside/locality:pool
+spec: {clusterIP: 10.96.0.14, ports: [{port: 80}]}
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: key-typo, labels: {kubernetes.io/service-name: key-typo}}
+addressType: IPv4
+ports: [{port: 8080}, {name: x, targetPort: 80}]
+endpoints:
+  - {addresses: [10.1.0.1], conditions: {ready: "true"}}
+  - {addresses: [10.1.0.2]}

@@ -53,7 +53,7 @@ apiVersion: discovery.k8s.io/v1
 kind: EndpointSlice
 metadata: {name: ports-more, labels: {kubernetes.io/service-name: ports}}
 addressType: IPv4
-ports: [{name: dns, port: 5354, protocol: UDP}, {name: tcp}]
+ports: [{name: dns, port: 5354, protocol: UDP}]
 endpoints:
   - {addresses: [10.1.0.2]}
   - {addresses: [10.1.0.3]}

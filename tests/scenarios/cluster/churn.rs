@@ -15,17 +15,15 @@ fn no_request_fails_or_reaches_another_service_while_backends_churn() {
     let nodes = ["n1", "n2"].map(|name| site.node(name, "site"));
     let names = ["first", "second"];
     let services = [0, 1].map(|index| {
-        Service::new(names[index], &format!("10.96.0.{}", 81 + index)).tcp(12345 + index as u16, 80)
+        Service::new(names[index], &format!("10.96.0.{}", 81 + index))
+            .tcp(12345 + index as u16, 80)
+            .udp(12345 + index as u16, 80)
     });
     let frontends = [at("10.96.0.81:12345"), at("10.96.0.82:12346")];
     // The backend that stays is the node itself, as a hostNetwork pod is.
-    let extras = names.map(|name| {
-        [0, 1, 0]
-            .iter()
-            .zip(1..)
-            .map(|(&n, i)| nodes[n].pod(&format!("{name}-{i}")))
-            .collect::<Vec<_>>()
-    });
+    // The others are enough to overflow a frontend's own entry, so both ways to pick are raced.
+    let extras =
+        names.map(|name| Vec::from_iter((0..7).map(|i| nodes[i % 2].pod(&format!("{name}-{i}")))));
     let mut servers = Vec::new();
     for index in 0..2 {
         for backend in extras[index].iter().chain([&*nodes[index]]) {
@@ -46,7 +44,14 @@ fn no_request_fails_or_reaches_another_service_while_backends_churn() {
 
     let ask = |client: &Host| {
         let mut answers = BTreeSet::new();
-        for index in [0, 1].into_iter().cycle().take(REQUESTS / clients.len()) {
+        let socket = client.udp(frontends[0]);
+        for request in 0..REQUESTS / clients.len() {
+            let index = request % 2;
+            if request % 9 == 0 {
+                let (answer, sender) =
+                    socket.ask_at(frontends[index]).expect("no datagram is lost");
+                assert!(answer.starts_with(names[index]) && sender == frontends[index], "{answer}");
+            }
             let answer = client.ask(frontends[index]).expect("no request fails");
             assert!(answer.starts_with(names[index]), "{answer} answered for {}", names[index]);
             answers.insert(answer);
@@ -78,7 +83,7 @@ fn no_request_fails_or_reaches_another_service_while_backends_churn() {
         }
         println!("{ticks} rounds of changes in {:.1?}", started.elapsed());
         for asker in askers {
-            assert_eq!(asker.join().unwrap().len(), 8, "each client met every backend");
+            assert_eq!(asker.join().unwrap().len(), 16, "each client met every backend");
         }
     });
 }

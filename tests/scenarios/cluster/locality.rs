@@ -1,4 +1,4 @@
-use nearside_lab::{Service, Site, at, node};
+use nearside_lab::{Service, Site, at, eventually_eq, node};
 use serde_json::json;
 
 use crate::TARGET;
@@ -56,6 +56,8 @@ fn labels_annotations_policies_and_hints_take_effect_as_they_change() {
     n1.reaches(v, &["b"]);
     for (tiers, name) in [("zone", "c"), ("pool", "b"), ("x.io/rack", "c"), ("Pool", "b")] {
         with_tiers(tiers);
+        // No request is refused while the Nodes of a new tier are being listed.
+        eventually_eq(|| n1.ask(v).unwrap(), name);
         n1.reaches(v, &[name]);
     }
 

@@ -10,7 +10,10 @@ use std::{
 use anyhow::Context;
 
 use super::kernel::Image;
-use crate::shell::{Run, command, find, words};
+use crate::{
+    shell::{Run, command, find, words},
+    tools,
+};
 
 const MODULES: [&str; 5] = ["virtio_pci", "9pnet_virtio", "9p", "veth", "bridge"];
 
@@ -64,6 +67,7 @@ fn copy_modules(image: &Image, folder: &Path) -> anyhow::Result<()> {
         let copy = folder.join(format!("{:02}.ko", modules.len()));
         // busybox reads xz and gzip by itself.
         if module.ends_with(".zst") {
+            tools::ensure(&[tools::ZSTD])?;
             command("zstd").args(["--quiet", "--decompress", module, "-o"]).arg(copy).run()?;
         } else {
             fs::copy(module, copy)?;

@@ -4,7 +4,10 @@ mod client;
 mod nodes;
 mod watch;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    time::Duration,
+};
 
 pub use client::{client, configure};
 use futures::{
@@ -13,10 +16,14 @@ use futures::{
 };
 use kube::{Client, runtime::watcher};
 use nodes::{Nodes, Selector};
+use tokio::time::{Instant, timeout_at};
 use watch::Event;
 
 use super::{Update, Updates, decode::Decoded};
 use crate::cluster::{Change, Kind, Locality, Name, Object, Topology};
+
+/// A new tier looks empty until its Nodes are listed, so changes wait this long for that list.
+const HOLD: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Subject {
@@ -49,7 +56,8 @@ pub struct ApiSource {
     watches: BTreeMap<Subject, Watch>,
     events: SelectAll<BoxStream<'static, (Subject, watcher::Result<Event>)>>,
     synced: bool,
-    outbox: Vec<Update>,
+    changes: Vec<Change>,
+    reports: Vec<Update>,
 }
 
 impl ApiSource {
@@ -63,29 +71,43 @@ impl ApiSource {
             watches: BTreeMap::new(),
             events: SelectAll::new(),
             synced: false,
-            outbox: Vec::new(),
+            changes: Vec::new(),
+            reports: Vec::new(),
         }
     }
 
     /// Runs until the receiver goes away.
     pub async fn run(mut self, updates: Updates) {
         self.adjust_watches();
-        while let Some((subject, event)) = self.events.next().await {
-            match event {
-                Ok(event) => self.handle(&subject, event),
+        let mut hold_until = None;
+        loop {
+            let next = match hold_until {
+                Some(deadline) => timeout_at(deadline, self.events.next()).await.ok().flatten(),
+                None => self.events.next().await,
+            };
+            match next {
+                Some((subject, Ok(event))) => self.handle(&subject, event),
                 // kube's errors repeat their causes in their own text.
-                Err(error) => self.outbox.push(Update::Failure(anyhow::anyhow!(
+                Some((subject, Err(error))) => self.reports.push(Update::Failure(anyhow::anyhow!(
                     "cannot watch {}s: {}",
                     subject.kind().name(),
                     anyhow::Error::new(error).root_cause()
                 ))),
+                None => {}
             }
-            self.adjust_watches();
-            if !self.synced && self.watches.values().all(|watch| watch.has_listed) {
-                self.synced = true;
-                self.outbox.push(Update::Synced);
+            if self.adjust_watches() && self.synced {
+                hold_until = Some(Instant::now() + HOLD);
             }
-            for update in self.outbox.drain(..) {
+            let all_listed = self.watches.values().all(|watch| watch.has_listed);
+            hold_until.take_if(|deadline| all_listed || *deadline <= Instant::now());
+
+            if hold_until.is_none() && !self.changes.is_empty() {
+                self.reports.push(Update::Changes(std::mem::take(&mut self.changes)));
+            }
+            if all_listed && !std::mem::replace(&mut self.synced, true) {
+                self.reports.push(Update::Synced);
+            }
+            for update in self.reports.drain(..) {
                 if updates.send(update).await.is_err() {
                     return;
                 }
@@ -109,14 +131,16 @@ impl ApiSource {
             Event::Apply(decoded) => self.accept(kind, decoded),
             Event::Delete(decoded) => decoded.name.map(|name| Change::Remove(kind, name)),
         };
-        self.outbox.extend(change.map(|change| match subject {
-            Subject::Nodes(selector) => Update::Changes(self.nodes.merge(selector, change)),
-            Subject::Services | Subject::Slices => Update::Changes(vec![change]),
-        }));
+        match (subject, change) {
+            (Subject::Nodes(selector), Some(change)) => {
+                self.changes.extend(self.nodes.merge(selector, change))
+            }
+            (_, change) => self.changes.extend(change),
+        }
     }
 
     fn accept(&mut self, kind: Kind, decoded: Decoded) -> Option<Change> {
-        self.outbox.extend(decoded.problems.into_iter().map(Update::Problem));
+        self.reports.extend(decoded.problems.into_iter().map(Update::Problem));
         if let Some(Object::Service(service)) = &decoded.object
             && let Some((_, locality)) = &service.locality
         {
@@ -128,21 +152,21 @@ impl ApiSource {
         }
     }
 
-    fn adjust_watches(&mut self) {
+    /// Says whether it started one.
+    fn adjust_watches(&mut self) -> bool {
         let nodes = self.nodes.selectors().into_iter().map(Subject::Nodes);
         let wanted: BTreeSet<_> = nodes.chain([Subject::Services, Subject::Slices]).collect();
         for (subject, watch) in self.watches.extract_if(.., |subject, _| !wanted.contains(subject))
         {
             watch.abort.abort();
             if let Subject::Nodes(selector) = subject {
-                self.outbox.push(Update::Changes(self.nodes.forget(&selector)));
+                self.changes.extend(self.nodes.forget(&selector));
             }
         }
-        for subject in wanted {
-            if !self.watches.contains_key(&subject) {
-                self.start(subject);
-            }
-        }
+        let new: Vec<_> = wanted.into_iter().filter(|s| !self.watches.contains_key(s)).collect();
+        let any_new = !new.is_empty();
+        new.into_iter().for_each(|subject| self.start(subject));
+        any_new
     }
 
     fn start(&mut self, subject: Subject) {

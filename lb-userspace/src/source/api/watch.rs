@@ -1,13 +1,16 @@
 //! One watch, whose objects are shrunk while the response is being parsed.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use kube::{
     Api, Client, Resource,
     api::ObjectMeta,
     core::DynamicResourceScope,
-    runtime::{WatchStreamExt, watcher},
+    runtime::{
+        utils::Backoff,
+        watcher::{self, DefaultBackoff, watcher},
+    },
 };
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -21,13 +24,10 @@ use crate::{
 const PAGE_SIZE: u32 = 250;
 
 pub type Event = watcher::Event<Decoded>;
+type Events = BoxStream<'static, watcher::Result<Event>>;
 
 /// Lists, then watches; after an error it backs off and resumes, so it never ends.
-pub fn watch(
-    client: &Client,
-    kind: Kind,
-    config: watcher::Config,
-) -> BoxStream<'static, watcher::Result<Event>> {
+pub fn watch(client: &Client, kind: Kind, config: watcher::Config) -> Events {
     let (client, config) = (client.clone(), config.page_size(PAGE_SIZE));
     match kind {
         Kind::Service => watch_kind::<{ Kind::Service as usize }>(client, config),
@@ -36,12 +36,9 @@ pub fn watch(
     }
 }
 
-fn watch_kind<const KIND: usize>(
-    client: Client,
-    config: watcher::Config,
-) -> BoxStream<'static, watcher::Result<Event>> {
+fn watch_kind<const KIND: usize>(client: Client, config: watcher::Config) -> Events {
     use watcher::Event::{Apply, Delete, Init, InitApply, InitDone};
-    let events = watcher(Api::<Shrunk<KIND>>::all(client), config).default_backoff();
+    let events = watcher(Api::<Shrunk<KIND>>::all(client), config);
     let events = events.map_ok(|event| match event {
         Init => Init,
         InitApply(object) => InitApply(object.decoded),
@@ -49,7 +46,24 @@ fn watch_kind<const KIND: usize>(
         Apply(object) => Apply(object.decoded),
         Delete(object) => Delete(object.decoded),
     });
-    events.boxed()
+    with_backoff(events.boxed())
+}
+
+/// kube's own starts over at each attempt to list, and so would retry a refused list every second.
+fn with_backoff(events: Events) -> Events {
+    let start = (events, DefaultBackoff::default(), Duration::ZERO);
+    let next = |(mut events, mut backoff, pause): (Events, DefaultBackoff, Duration)| async move {
+        if !pause.is_zero() {
+            tokio::time::sleep(pause).await;
+        }
+        let event = events.next().await?;
+        if let Ok(Event::InitDone | Event::Apply(_) | Event::Delete(_)) = event {
+            backoff.reset();
+        }
+        let pause = event.is_err().then(|| backoff.next()).flatten().unwrap_or_default();
+        Some((event, (events, backoff, pause)))
+    };
+    futures::stream::unfold(start, next).boxed()
 }
 
 /// `KIND` is an index into [`Kind::ALL`], as the items of a list do not say what they are.
@@ -97,5 +111,21 @@ impl<const KIND: usize> Resource for Shrunk<KIND> {
 
     fn meta_mut(&mut self) -> &mut ObjectMeta {
         &mut self.meta
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_list_that_keeps_failing_is_tried_less_and_less_often() {
+        let attempts =
+            (0..8).flat_map(|_| [Ok(Event::Init), Err(watcher::Error::NoResourceVersion)]);
+        let started = Instant::now();
+        assert_eq!(with_backoff(futures::stream::iter(attempts).boxed()).count().await, 16);
+        assert!(started.elapsed() > Duration::from_secs(60));
     }
 }

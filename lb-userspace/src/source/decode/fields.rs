@@ -9,18 +9,14 @@ use serde_json::Value;
 use super::Report;
 use crate::cluster::{Kind, Name, Port};
 
-#[derive(Deserialize)]
-pub struct WithMetadata<T> {
-    pub metadata: Option<T>,
-}
-
 pub fn object_name(kind: Kind, value: &Value, report: &mut Report) -> Option<Name> {
     #[derive(Default, Deserialize)]
     struct Names<'a> {
         name: Option<&'a str>,
         namespace: Option<&'a str>,
     }
-    let names: Names = report.read::<WithMetadata<_>>(value)?.metadata.unwrap_or_default();
+    let names =
+        report.read_at::<Option<Names>>("metadata", &value["metadata"])?.unwrap_or_default();
     let Some(name) = given(names.name) else {
         return report.fail("metadata.name", "missing");
     };

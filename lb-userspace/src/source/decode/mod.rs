@@ -65,6 +65,15 @@ impl Report<'_> {
     }
 
     fn read<'v, T: Deserialize<'v>>(&mut self, value: &'v Value) -> Option<T> {
+        self.read_at("", value)
+    }
+
+    /// Reads a part of the object, whose own path is `field`.
+    fn read_at<'v, T: Deserialize<'v>>(
+        &mut self,
+        field: impl Display,
+        value: &'v Value,
+    ) -> Option<T> {
         let error = match serde_path_to_error::deserialize(value) {
             Ok(fields) => return Some(fields),
             Err(error) => error,
@@ -79,6 +88,6 @@ impl Report<'_> {
             }
             _ => message,
         };
-        self.fail(error.path(), message)
+        self.fail(format!("{field}.{}", error.path()).trim_matches('.'), message)
     }
 }

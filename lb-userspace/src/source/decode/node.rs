@@ -1,27 +1,23 @@
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
     Report,
-    fields::{WithMetadata, given, label_value},
+    fields::{given, label_value},
 };
 use crate::cluster::{Name, Node, Object};
 
-#[derive(Deserialize)]
-struct Metadata<'a> {
-    #[serde(borrow)]
-    labels: Option<BTreeMap<&'a str, Option<&'a str>>>,
-}
-
+/// A bad label is reported and left out.
 pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> {
-    let metadata: Metadata = report.read::<WithMetadata<_>>(value)?.metadata?;
-    let labels = metadata.labels.into_iter().flatten();
-    let labels = labels.filter_map(|(key, value)| {
-        let value =
-            report.check(format_args!("metadata.labels.{key}"), label_value(given(value)?))?;
-        Some((key.into(), value.into()))
+    let labels = &value["metadata"]["labels"];
+    if !labels.is_object() && !labels.is_null() {
+        return report.fail("metadata.labels", "expected lines of `key: value`");
+    }
+    let labels = labels.as_object().into_iter().flatten().filter_map(|(key, value)| {
+        let field = format_args!("metadata.labels.{key}");
+        let value = given(report.read_at(field, value)?)?;
+        Some((key.as_str().into(), report.check(field, label_value(value))?.into()))
     });
     Some(Object::Node(Arc::new(Node { name, labels: labels.collect() })))
 }

@@ -76,7 +76,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
         ports: spec.ports(report)?,
         affinity_seconds: spec.affinity_seconds(report)?,
         internal_local: report.check("spec.internalTrafficPolicy", policy)?,
-        locality: locality(&value["metadata"]["annotations"], report),
+        locality: locality(&value["metadata"], report),
     })))
 }
 
@@ -150,8 +150,24 @@ impl Spec<'_> {
 }
 
 /// A bad annotation is reported and selects nothing, but does not unmake the Service.
-fn locality(annotations: &Value, report: &mut Report) -> Option<(&'static str, Locality)> {
-    let annotations = annotations.as_object()?;
+fn locality(metadata: &Value, report: &mut Report) -> Option<(&'static str, Locality)> {
+    for key in
+        [LOCALITY, OPENYURT_TOPOLOGY].iter().filter(|&key| metadata["labels"].get(key).is_some())
+    {
+        report.add(
+            Severity::Warning,
+            format!("metadata.labels.{key}"),
+            "works only as an annotation",
+        );
+    }
+    let annotations = match &metadata["annotations"] {
+        Value::Null => return None,
+        Value::Object(annotations) => annotations,
+        _ => {
+            report.add(Severity::Error, "metadata.annotations", "expected lines of `key: value`");
+            return Some((LOCALITY, Locality::only(Tier::Unknown("unreadable".into()))));
+        }
+    };
     let field = |key: &str| format!("metadata.annotations.{key}");
     let is_ours = |key: &str| key.get(..8).is_some_and(|s| s.eq_ignore_ascii_case("nearside"));
     for key in annotations.keys().filter(|key| is_ours(key) && *key != LOCALITY) {

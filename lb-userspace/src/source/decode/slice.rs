@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::{
@@ -15,8 +15,11 @@ struct Fields<'a> {
     #[serde(borrow)]
     metadata: Metadata<'a>,
     address_type: Option<&'a str>,
-    ports: Option<Vec<PortFields<'a>>>,
-    endpoints: Option<Vec<EndpointFields<'a>>>,
+    // Only their shape is checked here, so that a bad item does not fail the rest.
+    #[serde(rename = "ports")]
+    _ports: Option<Vec<IgnoredAny>>,
+    #[serde(rename = "endpoints")]
+    _endpoints: Option<Vec<IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -93,13 +96,20 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
     let service =
         Name::namespaced(name.parts().0, report.check(Slice::SERVICE_FIELD, identifier(service))?);
 
-    let ports = (fields.ports.iter().flatten().enumerate())
-        .filter(|(_, port)| port.port.is_some())
-        .filter_map(|(index, port)| port.decode(&format!("ports[{index}]"), report))
-        .collect();
-    let endpoints = (fields.endpoints.iter().flatten().enumerate())
-        .filter_map(|(index, endpoint)| endpoint.decode(index, address_type, report))
-        .collect();
+    let items = |key| value[key].as_array().into_iter().flatten().enumerate();
+    let ports = items("ports").filter_map(|(index, port)| {
+        let field = format!("ports[{index}]");
+        let port: PortFields = report.read_at(&field, port)?;
+        // The API allows a port with no number. In a file it is a slip.
+        (port.port.is_some() || report.file.is_some()).then(|| port.decode(&field, report))?
+    });
+    let ports = ports.collect();
+    let endpoints = items("endpoints").filter_map(|(index, endpoint)| {
+        let endpoint: EndpointFields =
+            report.read_at(format_args!("endpoints[{index}]"), endpoint)?;
+        endpoint.decode(index, address_type, report)
+    });
+    let endpoints = endpoints.collect();
     Some(Object::Slice(Arc::new(Slice { name, service, ports, endpoints })))
 }
 

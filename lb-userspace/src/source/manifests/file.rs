@@ -1,6 +1,7 @@
 //! One manifest file's objects.
 
 use std::{
+    collections::HashSet,
     fs::File,
     io::{self, Read},
     path::Path,
@@ -13,9 +14,10 @@ use k8s_openapi::{
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_saphyr::{NonFiniteFloatPolicy, UserMessageFormatter};
 
 use crate::{
-    cluster::{Kind, Object, Problem, Severity},
+    cluster::{Kind, Name, Object, Problem, Severity},
     source::decode::decode,
 };
 
@@ -25,15 +27,14 @@ const MAX_FILE_MIB: u64 = 16;
 pub struct Content {
     pub objects: Vec<Object>,
     pub problems: Vec<Problem>,
+    /// The objects that an error kept from being read.
+    pub broken: HashSet<(Kind, Name)>,
+    pub is_unreadable: bool,
 }
 
 impl Content {
     pub fn unreadable(path: &Path, why: impl std::fmt::Display) -> Self {
-        Self { objects: Vec::new(), problems: vec![Problem::in_file(path, why)] }
-    }
-
-    pub fn is_clean(&self) -> bool {
-        !self.problems.iter().any(Problem::is_error)
+        Self { problems: vec![Problem::in_file(path, why)], is_unreadable: true, ..Self::default() }
     }
 }
 
@@ -59,9 +60,17 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Content {
         let budget = serde_saphyr::budget! {
             max_documents: usize::MAX, max_events: usize::MAX, max_nodes: usize::MAX,
         };
-        let options = serde_saphyr::options! { budget: budget, with_snippet: false };
-        reader.read_all(serde_saphyr::read_with_options(&mut text.as_bytes(), options))
+        let options = serde_saphyr::options! { budget: budget, with_snippet: false, non_finite_float_policy: NonFiniteFloatPolicy::AsString };
+        let mut text = text.as_bytes();
+        let documents = serde_saphyr::read_with_options(&mut text, options);
+        reader.read_all(
+            documents.map(|read| read.map_err(|e| e.render_with_formatter(&UserMessageFormatter))),
+        )
     };
+    if bytes.is_empty() {
+        let empty = Problem { severity: Severity::Warning, ..Problem::in_file(path, "empty") };
+        reader.content.problems.push(empty);
+    }
     match outcome {
         Ok(()) => reader.content,
         Err(message) => Content::unreadable(path, message),
@@ -140,6 +149,9 @@ impl Reader {
         if decoded.name.is_none() {
             let place = format!("{} in document {}", kind.name(), self.documents);
             decoded.problems.iter_mut().for_each(|problem| problem.object = Some(place.clone()));
+        }
+        if decoded.object.is_none() && decoded.problems.iter().any(Problem::is_error) {
+            self.content.broken.extend(decoded.name.map(|name| (kind, name)));
         }
         self.content.objects.extend(decoded.object);
         self.content.problems.extend(decoded.problems);

@@ -10,50 +10,45 @@ use std::{
 
 use walkdir::WalkDir;
 
-use super::{
-    file::{self, Content},
-    last_good::LastGood,
-    merge::merge,
-};
-use crate::cluster::{Change, Object, Problem, Severity};
+use super::{file, history::History, last_good::LastGood, merge::merge};
+use crate::cluster::{Change, Problem};
 
 /// Editors and git replace a file by removing it first.
 pub const MISSING_GRACE: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Activity {
+    None,
+    /// Written and closed, perhaps too soon after the last read for its timestamps to show it.
+    Written,
+    BeingWritten,
+}
 
 /// Tells a folder what other processes are doing to it.
 pub trait Observer {
     fn entering(&mut self, _directory: &Path) {}
 
-    fn is_being_written(&mut self, _file: &Path) -> bool {
-        false
+    fn activity(&mut self, file: &Path) -> Activity;
+}
+
+impl Observer for Activity {
+    fn activity(&mut self, _: &Path) -> Activity {
+        *self
     }
 }
 
-/// For a single read.
-impl Observer for () {}
+/// Inode, size and time of the last change.
+type Stamp = Option<(u64, u64, i64, i64)>;
 
-#[derive(Clone, Copy, PartialEq)]
-struct Stamp {
-    inode: u64,
-    size: u64,
-    changed: (i64, i64),
-}
-
-impl Stamp {
-    fn of(path: &Path) -> Option<Self> {
-        let file = fs::metadata(path).ok()?;
-        let size = if file.is_file() { file.size() } else { 0 };
-        let changed = if file.is_file() { (file.ctime(), file.ctime_nsec()) } else { (0, 0) };
-        Some(Self { inode: file.ino(), size, changed })
-    }
+fn stamp(path: &Path) -> Stamp {
+    let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
+    Some((file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
 }
 
 #[derive(Default)]
 struct File {
-    stamp: Option<Stamp>,
-    objects: Vec<Object>,
-    /// What the file defined before it went bad or missing.
-    retained: Vec<Object>,
+    stamp: Stamp,
+    history: History,
     missing_since: Option<Instant>,
 }
 
@@ -75,9 +70,15 @@ pub struct Scan {
 }
 
 impl Folder {
-    /// `root` may also be a single file.
+    /// `root` may also be a single file. With `last_good`, it starts from the copies there.
     pub fn new(root: &Path, last_good: Option<LastGood>) -> Self {
-        let (files, walk_problems, merge_problems) = Default::default();
+        let copies = last_good.iter().flat_map(|last_good| last_good.load(root));
+        let files = copies.map(|(path, bytes)| {
+            let mut file = File::default();
+            file.history.restore(&path, &bytes);
+            (path, file)
+        });
+        let (files, (walk_problems, merge_problems)) = (files.collect(), Default::default());
         Self {
             root: root.into(),
             last_good,
@@ -85,13 +86,6 @@ impl Folder {
             walk_problems,
             merge_problems,
             has_scanned: false,
-        }
-    }
-
-    /// Makes the next scan read a file, whose timestamps may be too coarse to show a change.
-    pub fn invalidate(&mut self, path: &Path) {
-        if let Some(file) = self.files.get_mut(path) {
-            file.stamp = None;
         }
     }
 
@@ -112,18 +106,9 @@ impl Folder {
         }
         self.has_scanned = true;
         if changed {
-            let current = self
-                .files
-                .iter()
-                .flat_map(|(path, file)| file.objects.iter().map(move |o| (path.as_path(), o)));
-            let (changes, problems) =
-                merge(current, self.files.values().flat_map(|file| &file.retained));
-            scan.changes = changes;
-            scan.problems
-                .extend(problems.iter().filter(|p| !self.merge_problems.contains(p)).cloned());
-            self.merge_problems = problems.into_iter().collect();
+            self.merge_into(&mut scan);
             if let Some(last_good) = &self.last_good {
-                last_good.keep_only(self.files.keys());
+                last_good.keep_only(|path| self.files.contains_key(path));
             }
         }
         scan
@@ -167,59 +152,54 @@ impl Folder {
                 file.missing_since = None;
                 return true;
             }
-            file.stamp = None;
-            file.retained.append(&mut file.objects);
-            file.missing_since.get_or_insert_with(Instant::now).elapsed() < MISSING_GRACE
+            let since = file.missing_since.get_or_insert_with(Instant::now);
+            self.has_scanned && since.elapsed() < MISSING_GRACE
         });
         self.files.len() != before
     }
 
-    /// Reads the file if it has changed and its writer is done. Says whether it did.
+    /// Reads the file if it has changed and its writer is done. Says whether its content is new.
     fn refresh(
         &mut self,
         path: &Path,
         observer: &mut impl Observer,
         problems: &mut Vec<Problem>,
     ) -> bool {
-        let stamp = Stamp::of(path);
-        if stamp.is_some() && self.files.get(path).is_some_and(|file| file.stamp == stamp) {
+        let before = stamp(path);
+        let is_known = self.files.get(path).is_some_and(|file| file.stamp == before);
+        if observer.activity(path) == Activity::None && before.is_some() && is_known {
             return false;
         }
         let bytes = file::read(path);
-        if self.has_scanned && (observer.is_being_written(path) || Stamp::of(path) != stamp) {
+        if observer.activity(path) == Activity::BeingWritten || stamp(path) != before {
             return false;
         }
-        let is_new = !self.files.contains_key(path);
         let file = self.files.entry(path.into()).or_default();
-        let mut before =
-            [std::mem::take(&mut file.objects), std::mem::take(&mut file.retained)].concat();
-
-        let mut content = match &bytes {
-            Ok(bytes) => file::parse(path, bytes),
-            Err(error) => Content::unreadable(path, error),
-        };
-        let is_empty = bytes.as_ref().is_ok_and(Vec::is_empty);
-        if let Some(last_good) = &self.last_good {
-            match &bytes {
-                Ok(bytes) if content.is_clean() && !is_empty => last_good.save(path, bytes),
-                _ if is_new => before = last_good.load(path),
-                _ => {}
-            }
+        file.stamp = before;
+        let Some(found) = file.history.update(path, &bytes) else { return false };
+        problems.extend(found);
+        if let (Some(last_good), Ok(bytes)) = (&self.last_good, &bytes)
+            && file.history.retained.is_empty()
+        {
+            last_good.save(path, bytes);
         }
-        if is_empty && !before.is_empty() {
-            content = Content::unreadable(path, "empty; to remove its objects, delete the file");
-        } else if is_empty {
-            content
-                .problems
-                .push(Problem { severity: Severity::Warning, ..Problem::in_file(path, "empty") });
-        }
-        if !content.is_clean() {
-            let defined: HashSet<_> = content.objects.iter().map(Object::id).collect();
-            file.retained = before.into_iter().filter(|old| !defined.contains(&old.id())).collect();
-        }
-        file.objects = content.objects;
-        file.stamp = stamp;
-        problems.append(&mut content.problems);
         true
+    }
+
+    fn merge_into(&mut self, scan: &mut Scan) {
+        let (mut current, mut retained) = (Vec::new(), Vec::new());
+        for (path, File { history, missing_since, .. }) in &self.files {
+            match missing_since {
+                None => {
+                    current.extend(history.objects.iter().map(|object| (path.as_path(), object)))
+                }
+                Some(_) => retained.extend(&history.objects),
+            }
+            retained.extend(&history.retained);
+        }
+        let (changes, problems) = merge(&current, &retained);
+        scan.changes = changes;
+        scan.problems.extend(problems.iter().filter(|p| !self.merge_problems.contains(p)).cloned());
+        self.merge_problems = problems.into_iter().collect();
     }
 }

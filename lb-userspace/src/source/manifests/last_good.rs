@@ -1,17 +1,17 @@
-//! Copies of the manifests as they last read cleanly, so that a bad edit survives a restart too.
+//! Copies of the manifests as they last read whole, so that a bad edit survives a restart too.
 
 use std::{
-    collections::HashSet,
     fs::{self, DirBuilder, File},
-    hash::Hasher,
     io::{self, Write},
-    os::unix::{ffi::OsStrExt, fs::DirBuilderExt},
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
-use super::file;
-use crate::cluster::Object;
+use walkdir::WalkDir;
 
+use super::file;
+
+/// Each copy lies at its manifest's absolute path, below one folder.
 pub struct LastGood {
     /// Hidden, so that it is not read as manifests if the state folder lies among them.
     directory: PathBuf,
@@ -22,14 +22,15 @@ impl LastGood {
         Self { directory: state_dir.join(".last-good") }
     }
 
-    pub fn load(&self, manifest: &Path) -> Vec<Object> {
-        let copy = file::read(&self.copy_of(manifest));
-        copy.map(|bytes| file::parse(manifest, &bytes).objects).unwrap_or_default()
+    /// The manifests below `root` that have a copy, with its content.
+    pub fn load(&self, root: &Path) -> impl Iterator<Item = (PathBuf, Vec<u8>)> {
+        let below_root = self.copies().filter(move |(manifest, _)| manifest.starts_with(root));
+        below_root.filter_map(|(manifest, copy)| Some((manifest, file::read(&copy).ok()?)))
     }
 
     /// A full or read-only disk costs the copy and nothing else.
     pub fn save(&self, manifest: &Path, bytes: &[u8]) {
-        let copy = self.copy_of(manifest);
+        let copy = self.directory.join(manifest.strip_prefix("/").unwrap_or(manifest));
         if fs::read(&copy).is_ok_and(|saved| saved == bytes) {
             return;
         }
@@ -38,10 +39,8 @@ impl LastGood {
         }
     }
 
-    pub fn keep_only<'a>(&self, manifests: impl Iterator<Item = &'a PathBuf>) {
-        let wanted: HashSet<_> = manifests.map(|manifest| self.copy_of(manifest)).collect();
-        let copies = fs::read_dir(&self.directory).into_iter().flatten().flatten();
-        for copy in copies.map(|entry| entry.path()).filter(|copy| !wanted.contains(copy)) {
+    pub fn keep_only(&self, is_wanted: impl Fn(&Path) -> bool) {
+        for (_, copy) in self.copies().filter(|(manifest, _)| !is_wanted(manifest)) {
             if let Err(error) = fs::remove_file(&copy) {
                 tracing::warn!("cannot remove {copy:?}: {error}");
             }
@@ -55,16 +54,19 @@ impl LastGood {
         }
     }
 
-    fn copy_of(&self, manifest: &Path) -> PathBuf {
-        let mut hasher = fnv::FnvHasher::default();
-        hasher.write(manifest.as_os_str().as_bytes());
-        self.directory.join(format!("{:016x}", hasher.finish()))
+    /// Each manifest's path, and its copy's.
+    fn copies(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+        let files = WalkDir::new(&self.directory).into_iter().flatten();
+        files.filter(|entry| entry.file_type().is_file()).filter_map(|copy| {
+            let manifest = Path::new("/").join(copy.path().strip_prefix(&self.directory).ok()?);
+            Some((manifest, copy.into_path()))
+        })
     }
 
     fn replace(&self, copy: &Path, bytes: &[u8]) -> io::Result<()> {
         // Private, as a manifest may hold Secrets beside its Services.
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
-        let draft = self.directory.join("draft");
+        DirBuilder::new().recursive(true).mode(0o700).create(copy.parent().unwrap_or(copy))?;
+        let draft = self.directory.join(".draft");
         let mut file = File::create(&draft)?;
         file.write_all(bytes)?;
         file.sync_all()?;

@@ -1,17 +1,19 @@
 //! Makes one cluster state of all files' objects, and checks what no single file can show.
 
-use std::{collections::HashMap, path::Path};
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+};
+
+use lb_common::Address;
 
 use crate::cluster::{Change, Kind, Name, Object, Problem, Service, Severity, Slice};
 
 /// Among `current` the first definition counts. `retained` only fills gaps.
-pub fn merge<'a>(
-    current: impl Iterator<Item = (&'a Path, &'a Object)> + Clone,
-    retained: impl Iterator<Item = &'a Object>,
-) -> (Vec<Change>, Vec<Problem>) {
+pub fn merge(current: &[(&Path, &Object)], retained: &[&Object]) -> (Vec<Change>, Vec<Problem>) {
     let mut problems = Vec::new();
     let mut merged: HashMap<(Kind, &Name), (Option<&Path>, &Object)> = HashMap::new();
-    for (path, object) in current.clone() {
+    for &(path, object) in current {
         if let (Some(first_path), first) =
             *merged.entry(object.id()).or_insert((Some(path), object))
             && !say_the_same(first, object)
@@ -20,10 +22,11 @@ pub fn merge<'a>(
             problems.push(problem(Severity::Error, path, object, "metadata.name", message));
         }
     }
-    for object in retained {
+    let claimed: HashSet<_> = current.iter().flat_map(|&(_, object)| frontends(object)).collect();
+    for object in retained.iter().filter(|old| !frontends(old).any(|f| claimed.contains(&f))) {
         merged.entry(object.id()).or_insert((None, object));
     }
-    for (path, object) in current {
+    for &(path, object) in current {
         if let Object::Slice(slice) = object {
             let service = merged.get(&(Kind::Service, &slice.service)).map(|&(_, service)| service);
             let loose_end = loose_end(slice, service);
@@ -39,6 +42,11 @@ pub fn merge<'a>(
     });
     let puts = merged.values().map(|&(_, object)| Change::Put(object.clone()));
     (puts.chain(keep_only).collect(), problems)
+}
+
+fn frontends(object: &Object) -> impl Iterator<Item = Address> {
+    let service = if let Object::Service(service) = object { Some(service) } else { None };
+    service.into_iter().flat_map(|service| service.frontends().map(|(frontend, _)| frontend))
 }
 
 fn say_the_same(a: &Object, b: &Object) -> bool {

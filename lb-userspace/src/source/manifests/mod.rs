@@ -2,28 +2,33 @@
 
 mod file;
 mod folder;
+mod history;
 mod last_good;
 mod merge;
 mod notify;
 #[cfg(test)]
 mod tests;
 
-use std::{path::Path, thread, time::Duration};
+use std::{
+    path::{Component, Path},
+    thread,
+    time::Duration,
+};
 
 use anyhow::Context;
 pub use folder::Scan;
-use folder::{Folder, MISSING_GRACE};
+use folder::{Activity, Folder, MISSING_GRACE};
 pub use last_good::LastGood;
 use notify::Notifier;
 
 use super::{Update, Updates};
 
-/// Catches what inotify cannot see: a link's target, a network share, the folder replaced.
+/// Catches what inotify cannot see: a network share, or the folder itself replaced.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Reads a folder or a single file once.
 pub fn read(path: &Path) -> Scan {
-    Folder::new(path, None).scan(&mut ())
+    Folder::new(path, None).scan(&mut Activity::None)
 }
 
 /// Follows a folder from a new thread, until the receiver goes away.
@@ -32,7 +37,12 @@ pub fn watch(path: &Path, last_good: LastGood, updates: Updates) -> anyhow::Resu
     std::fs::metadata(path)
         .with_context(|| format!("cannot read --manifests {}", path.display()))?;
     let mut notifier = Notifier::new().context("cannot start inotify")?;
-    let mut folder = Folder::new(&std::path::absolute(path)?, Some(last_good));
+    // Without `..`, which would lead a copy out of the state folder.
+    let mut root = std::path::absolute(path)?;
+    if root.components().any(|part| part == Component::ParentDir) {
+        root = root.canonicalize()?;
+    }
+    let mut folder = Folder::new(&root, Some(last_good));
     let follow = move || {
         let mut synced = Some(Update::Synced);
         loop {
@@ -44,7 +54,7 @@ pub fn watch(path: &Path, last_good: LastGood, updates: Updates) -> anyhow::Resu
                 return;
             }
             let timeout = if folder.awaits_missing_files() { MISSING_GRACE } else { POLL_INTERVAL };
-            notifier.wait(timeout).iter().for_each(|path| folder.invalidate(path));
+            notifier.wait(timeout);
         }
     };
     thread::Builder::new().name("manifests".into()).spawn(follow)?;

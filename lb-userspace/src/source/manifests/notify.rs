@@ -1,7 +1,7 @@
 //! Learns from inotify when to scan, and which files a writer has not finished.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     io,
     path::{Path, PathBuf},
     time::{Duration, Instant},
@@ -10,7 +10,7 @@ use std::{
 use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::folder::Observer;
+use super::folder::{Activity, Observer};
 
 /// Setting a file's time looks like a write that is never closed, so no wait is for ever.
 const ABANDONED_WRITE: Duration = Duration::from_secs(300);
@@ -21,17 +21,19 @@ pub struct Notifier {
     inotify: Inotify,
     directories: HashMap<WatchDescriptor, PathBuf>,
     open_writes: HashMap<PathBuf, Instant>,
-    changed: Vec<PathBuf>,
+    /// Finished changes that the next scan has to see, and those that the current one does.
+    changed: HashSet<PathBuf>,
+    scanning: HashSet<PathBuf>,
 }
 
 impl Notifier {
     pub fn new() -> io::Result<Self> {
-        let (directories, open_writes, changed) = Default::default();
-        Ok(Self { inotify: Inotify::init()?, directories, open_writes, changed })
+        let (directories, open_writes, changed, scanning) = Default::default();
+        Ok(Self { inotify: Inotify::init()?, directories, open_writes, changed, scanning })
     }
 
-    /// Waits at most `timeout` for a finished change, and returns the paths that had one.
-    pub fn wait(&mut self, timeout: Duration) -> Vec<PathBuf> {
+    /// Waits at most `timeout` for a finished change.
+    pub fn wait(&mut self, timeout: Duration) {
         let deadline = Instant::now() + timeout;
         while self.changed.is_empty()
             && let Some(left) = deadline.checked_duration_since(Instant::now())
@@ -42,7 +44,7 @@ impl Notifier {
             }
             self.read_events();
         }
-        std::mem::take(&mut self.changed)
+        self.scanning = std::mem::take(&mut self.changed);
     }
 
     fn read_events(&mut self) {
@@ -61,7 +63,7 @@ impl Notifier {
                     self.open_writes.insert(path, Instant::now());
                 } else {
                     self.open_writes.remove(&path);
-                    self.changed.push(path);
+                    self.changed.insert(path);
                 }
             }
         }
@@ -75,14 +77,27 @@ impl Observer for Notifier {
             | WatchMask::CREATE
             | WatchMask::DELETE
             | WatchMask::MOVE;
-        match self.inotify.watches().add(directory, mask) {
-            Ok(watch) => drop(self.directories.insert(watch, directory.into())),
+        let Ok(directory) = directory.canonicalize() else { return };
+        match self.inotify.watches().add(&directory, mask) {
+            Ok(watch) => drop(self.directories.insert(watch, directory)),
             Err(error) => tracing::debug!("{directory:?} is only polled: {error}"),
         }
     }
 
-    fn is_being_written(&mut self, file: &Path) -> bool {
+    /// Goes by the real file, as a link's target may be written in a folder that no walk enters.
+    fn activity(&mut self, file: &Path) -> Activity {
+        let Ok(file) = file.canonicalize() else { return Activity::None };
+        if let Some(folder) = file.parent().filter(|&f| !self.directories.values().any(|d| d == f))
+        {
+            self.entering(folder);
+        }
         self.read_events();
-        self.open_writes.get(file).is_some_and(|since| since.elapsed() < ABANDONED_WRITE)
+        if self.open_writes.get(&file).is_some_and(|since| since.elapsed() < ABANDONED_WRITE) {
+            Activity::BeingWritten
+        } else if self.scanning.contains(&file) {
+            Activity::Written
+        } else {
+            Activity::None
+        }
     }
 }

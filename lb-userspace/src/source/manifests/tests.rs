@@ -39,13 +39,12 @@ impl Files {
     fn save(&mut self, name: &str, text: &str) -> Scan {
         let path = self.directory.path().join(name);
         fs::write(&path, text).unwrap();
-        self.folder.invalidate(&path);
-        self.folder.scan(&mut ())
+        self.folder.scan(&mut Activity::Written)
     }
 }
 
 #[test]
-fn a_file_with_errors_drops_nothing_until_it_is_clean() {
+fn an_edit_that_brings_an_error_drops_nothing() {
     let mut files = Files::new();
     let [a, b, c] =
         [("a", "10.0.0.1"), ("b", "10.0.0.2"), ("c", "10.0.0.3")].map(|(n, ip)| service(n, ip));
@@ -53,13 +52,44 @@ fn a_file_with_errors_drops_nothing_until_it_is_clean() {
 
     let scan = files.save("s.yaml", &(service("a", "10.0.0.9") + &service("b", "10.0.")));
     assert_eq!(services(&scan), set(["a 10.0.0.9", "b 10.0.0.2", "c 10.0.0.3"]));
-    assert_eq!(scan.problems.len(), 1);
-    let again = files.folder.scan(&mut ());
+    assert!(scan.problems[1].message.contains("and 1 more keep their last good content"));
+    let again = files.folder.scan(&mut Activity::Written);
     assert!(again.changes.is_empty() && again.problems.is_empty());
 
     assert_eq!(services(&files.save("s.yaml", &b)), set(["b 10.0.0.2"]));
     let commented_out = files.save("s.yaml", "# nothing\n");
     assert!(!commented_out.changes.is_empty() && services(&commented_out).is_empty());
+}
+
+#[test]
+fn a_lasting_error_does_not_freeze_the_rest_of_its_file() {
+    let mut files = Files::new();
+    let placeholder = service("dns", "__dns-ip__");
+    files.save("s.yaml", &(service("a", "10.0.0.1") + &service("dns", "10.0.0.53")));
+    files.save("s.yaml", &(service("a", "10.0.0.1") + &placeholder));
+    let scan = files.save("s.yaml", &(service("b", "10.0.0.2") + &placeholder));
+    assert_eq!(services(&scan), set(["b 10.0.0.2", "dns 10.0.0.53"]));
+
+    // Even with a new error, an old Service does not hold on to an address that was given away.
+    let scan = files.save("s.yaml", &(service("c", "10.0.0.2") + &service("new", "?")));
+    assert_eq!(services(&scan), set(["c 10.0.0.2", "dns 10.0.0.53"]));
+}
+
+#[test]
+fn a_file_that_is_out_of_reach_at_the_start_is_served_from_its_copy() {
+    let [manifests, disk, state] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+    let (link, target) = (manifests.path().join("s.yaml"), disk.path().join("s.yaml"));
+    fs::write(&target, service("a", "10.0.0.1")).unwrap();
+    std::os::unix::fs::symlink(&target, &link).unwrap();
+    let start = || {
+        let mut folder = Folder::new(manifests.path(), Some(LastGood::new(state.path())));
+        services(&folder.scan(&mut Activity::None))
+    };
+    assert_eq!(start(), set(["a 10.0.0.1"]));
+    fs::remove_file(&target).unwrap();
+    assert_eq!([start(), start()], [set(["a 10.0.0.1"]), set(["a 10.0.0.1"])]);
+    fs::remove_file(&link).unwrap();
+    assert_eq!(start(), set([]));
 }
 
 #[test]
