@@ -6,7 +6,7 @@ use aya_ebpf::{
     macros::{cgroup_sock, cgroup_sock_addr},
     programs::{SockAddrContext, SockContext},
 };
-use aya_log_ebpf::{debug, warn};
+use aya_log_ebpf::debug;
 use lb_common::{Address, BYPASS_PRIORITY, Connection, Ip, MemberKey, PARKING_PORT, Protocol};
 
 use crate::{
@@ -233,6 +233,6 @@ fn log_refusal(socket: &Socket, dialled: &Address) {
 /// Without its storage the socket would show the backend's address, so it stays untranslated.
 #[inline(always)]
 fn out_of_memory(socket: &Socket) -> i32 {
-    warn!(&socket.context, "no memory for a socket's Service state");
+    debug!(&socket.context, "no memory for a socket's Service state");
     if socket.set_error(ENOMEM) { DENY } else { ALLOW }
 }

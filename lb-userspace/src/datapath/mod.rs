@@ -67,6 +67,8 @@ impl Datapath {
             is_helper_supported(ProgramType::CgroupSockAddr, BpfHelper::BPF_FUNC_set_retval)
                 .context("cannot load BPF programs; nearside needs root and CONFIG_CGROUP_BPF")?;
         let has_set_retval = u8::from(has_set_retval);
+        // The programs log at the debug level only: each live log statement costs the verifier
+        // several times what a whole program does, and so delays the start.
         let log_level =
             if tracing::enabled!(tracing::Level::DEBUG) { Level::Debug } else { Level::Warn } as u8;
 
