@@ -51,7 +51,7 @@ fn object(random: &mut Rng) -> Object {
         1 => {
             let name = pick(random, &NODES).into();
             let labels = ["x/pool", "x/rack", ZONE_LABEL].into_iter().filter_map(|key| {
-                (random.u8(..4) > 0).then(|| (key.into(), pick(random, &["a", "b"]).into()))
+                Some((key.into(), pick(random, &[Some("a"), Some("a"), Some("b"), None])?.into()))
             });
             Object::Node(Arc::new(Node { name, labels: labels.collect() }))
         }

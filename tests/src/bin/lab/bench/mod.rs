@@ -87,7 +87,7 @@ fn create_services(site: &Site, range: std::ops::Range<u32>, backends: &[&Host])
         let service = Service::new(&format!("service-{index}"), &ip).tcp(80, BACKEND_PORT);
         site.apply(&service);
         site.apply(service.slice(backends));
-        if index % 500 == 0 {
+        if index.is_multiple_of(500) {
             print!(".");
             io::stdout().flush().unwrap();
         }
