@@ -149,7 +149,8 @@ pub struct Node {
 }
 
 impl Node {
-    /// A pod on a routed veth pair, as the `ptp` CNI plugin makes it.
+    /// A pod on a routed veth pair. The node talks to it from its own address, so that a UDP server
+    /// on the node's wildcard address answers from the one that it was asked at.
     pub fn pod(&self, name: &str) -> Host {
         let number = self.pods.fetch_add(1, Ordering::Relaxed) + 2;
         let (ipv4, ipv6) = addresses(244, self.number, number);
@@ -162,9 +163,11 @@ impl Node {
             link set pod{number} up
             address add {gateway4}/32 dev pod{number}
             address add {gateway6}/128 dev pod{number}
-            route add {ipv4} dev pod{number}
-            route add {ipv6} dev pod{number}",
-            pod.network_path()
+            route add {ipv4} dev pod{number} src {}
+            route add {ipv6} dev pod{number} src {}",
+            pod.network_path(),
+            self.ipv4,
+            self.ipv6
         ));
         pod.ip(&format!(
             "link set eth0 up
