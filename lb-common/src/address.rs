@@ -38,17 +38,26 @@ map_type! {
         pub ip: Ip,
         pub port: u16,
         pub protocol: u8,
-        pub reserved: u8,
+        /// [`Address::OUTSIDE`] in the key of a frontend's set for outside clients, else zero.
+        pub scope: u8,
     }
 }
 
 impl Address {
+    pub const INSIDE: u8 = 0;
+    pub const OUTSIDE: u8 = 1;
+
     pub fn new(ip: IpAddr, port: u16, protocol: Protocol) -> Self {
         let ip = match ip {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
-        Self { ip: ip.octets(), port, protocol: protocol as u8, reserved: 0 }
+        Self { ip: ip.octets(), port, protocol: protocol as u8, scope: Self::INSIDE }
+    }
+
+    /// The same port, protocol and scope at another IP address.
+    pub fn at(&self, ip: IpAddr) -> Self {
+        Self { ip: Self::new(ip, 0, Protocol::Tcp).ip, ..*self }
     }
 
     pub fn ip_addr(&self) -> IpAddr {
@@ -100,7 +109,8 @@ impl Address {
             let product = (hash ^ word).wrapping_mul(0x9e37_79b1);
             product ^ (product >> 15)
         };
-        let rest = u32::from(self.port) | u32::from(self.protocol) << 16;
+        let rest =
+            u32::from(self.port) | u32::from(self.protocol) << 16 | u32::from(self.scope) << 24;
         mix(mix(mix(mix(mix(seed, a), b), c), d), rest)
     }
 

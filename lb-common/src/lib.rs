@@ -4,10 +4,16 @@
 #![no_std]
 
 mod address;
+mod packet;
+pub mod sctp;
 mod service;
 mod socket;
 
 pub use address::{Address, Ip, Protocol};
+pub use packet::{
+    Counters, Device, FILTER_WORDS, Flow, FragmentKey, Fragmented, Host, RangeKey, Tuple,
+    filter_bit,
+};
 pub use service::{Affinity, AffinityKey, Frontend, MemberKey, Sealed, SetId, SlotKey};
 pub use socket::{
     BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,

@@ -14,7 +14,9 @@ map_type! {
         pub count: u32,
         /// Zero without ClientIP affinity.
         pub affinity_seconds: u32,
-        pub reserved: u32,
+        /// How many source ranges follow the backends in the set. With none, every client may come.
+        pub ranges: u16,
+        pub flags: u16,
         /// Copies of the set's first slots, which spare most picks a second lookup.
         pub first: [Sealed; Frontend::FIRST],
     }
@@ -22,6 +24,17 @@ map_type! {
 
 impl Frontend {
     pub const FIRST: usize = 4;
+
+    /// Outside clients have a frontend of their own, with the scope [`Address::OUTSIDE`].
+    pub const HAS_OUTSIDE: u16 = 1;
+    /// A Local policy has left the set empty, and other nodes have endpoints.
+    pub const ONLY_ELSEWHERE: u16 = 2;
+    /// One of the node's addresses is in the source ranges.
+    pub const ADMITS_HOST: u16 = 4;
+
+    pub fn slots(&self) -> u32 {
+        self.count + u32::from(self.ranges)
+    }
 }
 
 map_type! {
@@ -58,7 +71,8 @@ map_type! {
 }
 
 map_type! {
-    /// Key of `backends`, whose value is the backend's [`Address`].
+    /// Key of `backends`, whose value is the backend's [`Address`]. A source range is an address
+    /// with no protocol, whose port is the length of its prefix.
     pub struct SlotKey, 28 bytes {
         pub set: SetId,
         pub slot: u32,

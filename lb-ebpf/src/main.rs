@@ -2,10 +2,15 @@
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
+#![expect(
+    clippy::needless_borrows_for_generic_args,
+    reason = "a key by value is copied to the stack"
+)]
 
 mod datagrams;
 mod kernel;
 mod maps;
+mod packet;
 mod pick;
 mod socket;
 mod streams;

@@ -2,25 +2,27 @@
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
-    btf_maps::{Array, HashMap, LruHashMap, SkStorage},
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, SkStorage},
     macros::btf_map,
 };
 use lb_common::{
-    Address, Affinity, AffinityKey, Connection, Datagrams, Frontend, MemberKey, SlotKey, SpillKey,
-    Stream,
+    Address, Affinity, AffinityKey, Connection, Counters, Datagrams, Device, FILTER_WORDS, Flow,
+    FragmentKey, Fragmented, Frontend, Host, MemberKey, RangeKey, SlotKey, SpillKey, Stream, Tuple,
 };
 
-/// Written by the agent, and allocated entry by entry so that unused capacity costs little.
-type AgentMap<K, V> = HashMap<K, V, 1, { BPF_F_NO_PREALLOC as usize }>;
+use crate::packet::Scratch;
+
+/// Allocated entry by entry so that unused capacity costs little.
+type Sparse<K, V> = HashMap<K, V, 1, { BPF_F_NO_PREALLOC as usize }>;
 
 #[btf_map(name = "frontends")]
-pub static FRONTENDS: AgentMap<Address, Frontend> = HashMap::new();
+pub static FRONTENDS: Sparse<Address, Frontend> = HashMap::new();
 
 #[btf_map(name = "backends")]
-pub static BACKENDS: AgentMap<SlotKey, Address> = HashMap::new();
+pub static BACKENDS: Sparse<SlotKey, Address> = HashMap::new();
 
 #[btf_map(name = "members")]
-pub static MEMBERS: AgentMap<MemberKey, u32> = HashMap::new();
+pub static MEMBERS: Sparse<MemberKey, u32> = HashMap::new();
 
 #[btf_map(name = "affinity")]
 pub static AFFINITY: LruHashMap<AffinityKey, Affinity, 1> = LruHashMap::new();
@@ -38,3 +40,35 @@ pub static DATAGRAMS: SkStorage<Datagrams> = SkStorage::new();
 
 #[btf_map(name = "datagram_spill")]
 pub static DATAGRAM_SPILL: LruHashMap<SpillKey, Address, 4096> = LruHashMap::new();
+
+#[btf_map(name = "host")]
+pub static HOST: Array<Host, 1> = Array::new();
+
+#[btf_map(name = "source_ranges")]
+pub static SOURCE_RANGES: LpmTrie<RangeKey, u32, 1> = LpmTrie::new();
+
+#[btf_map(name = "frontend_filter")]
+pub static FRONTEND_FILTER: Array<u64, { FILTER_WORDS as usize }> = Array::new();
+
+#[btf_map(name = "devices")]
+pub static DEVICES: HashMap<u32, Device, 4096, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+
+#[btf_map(name = "flows")]
+pub static FLOWS: Array<Flow, 1> = Array::new();
+
+#[btf_map(name = "flow_index")]
+pub static FLOW_INDEX: Sparse<Tuple, u32> = HashMap::new();
+
+pub const FLOW_FILTER_SIZE: usize = 16_384;
+
+#[btf_map(name = "flow_filter")]
+pub static FLOW_FILTER: Array<u32, FLOW_FILTER_SIZE> = Array::new();
+
+#[btf_map(name = "fragments")]
+pub static FRAGMENTS: LruHashMap<FragmentKey, Fragmented, 1024> = LruHashMap::new();
+
+#[btf_map(name = "counters")]
+pub static COUNTERS: PerCpuArray<Counters, 1> = PerCpuArray::new();
+
+#[btf_map(name = "scratch")]
+pub static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();

@@ -1,7 +1,7 @@
 //! The backend picker. The agent has applied locality and policy, so all backends are equal here.
 
 use aya_ebpf::bindings::BPF_ANY;
-use lb_common::{Address, Affinity, AffinityKey, Frontend, Ip, MemberKey, Sealed, SlotKey};
+use lb_common::{Address, Affinity, AffinityKey, Frontend, Ip, MemberKey, Sealed, SetId, SlotKey};
 
 use crate::{
     kernel::{self, Entries},
@@ -12,6 +12,9 @@ use crate::{
 pub enum Pick {
     NoService,
     NoBackend,
+    /// A Local policy has left no backend, though other nodes have some.
+    NoLocalBackend,
+    OutOfRange,
     Backend,
 }
 
@@ -21,6 +24,11 @@ pub trait Client {
 
     /// The backend that this client's flow has used so far. It is kept if it is still in use.
     fn remembered(&self, frontend: &Address) -> Option<&Address>;
+
+    fn is_outside(&self) -> bool;
+
+    /// Asked only of a frontend that has source ranges.
+    fn is_in_range(&self, set: &SetId, frontend: &Frontend) -> bool;
 }
 
 /// Fills in `choice.backend` for `choice.set.frontend`.
@@ -32,22 +40,38 @@ pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
     // a second failure is believed.
     match attempt(choice, client) {
         Pick::Backend => Pick::Backend,
-        Pick::NoService | Pick::NoBackend => attempt(choice, client),
+        _ => attempt(choice, client),
     }
 }
 
 #[inline(never)]
 fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
-    let Some(frontend) = FRONTENDS.lookup(&choice.set.frontend) else {
+    choice.set.frontend.scope = Address::INSIDE;
+    let Some(mut frontend) = FRONTENDS.lookup(&choice.set.frontend) else {
         return Pick::NoService;
     };
     choice.set.generation = frontend.generation;
+    if frontend.ranges != 0 && !client.is_in_range(&choice.set, frontend) {
+        return Pick::OutOfRange;
+    }
+    if frontend.flags & Frontend::HAS_OUTSIDE != 0 && client.is_outside() {
+        choice.set.frontend.scope = Address::OUTSIDE;
+        let Some(outside) = FRONTENDS.lookup(&choice.set.frontend) else {
+            return Pick::NoLocalBackend;
+        };
+        frontend = outside;
+        choice.set.generation = frontend.generation;
+    }
     let found = match client.remembered(&choice.set.frontend) {
         Some(backend) if take_if_member(choice, backend) => true,
         _ if frontend.affinity_seconds != 0 => by_affinity(choice, frontend, client),
         _ => at_random(choice, frontend),
     };
-    if found { Pick::Backend } else { Pick::NoBackend }
+    match found {
+        true => Pick::Backend,
+        false if frontend.flags & Frontend::ONLY_ELSEWHERE != 0 => Pick::NoLocalBackend,
+        false => Pick::NoBackend,
+    }
 }
 
 /// Checks a copy, so it does not matter if the entry that `backend` lies in is reused meanwhile.

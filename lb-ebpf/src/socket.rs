@@ -7,12 +7,14 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockContext},
 };
 use aya_log_ebpf::debug;
-use lb_common::{Address, BYPASS_PRIORITY, Connection, Ip, MemberKey, PARKING_PORT, Protocol};
+use lb_common::{
+    Address, BYPASS_PRIORITY, Connection, Frontend, Ip, MemberKey, PARKING_PORT, Protocol, SetId,
+};
 
 use crate::{
     datagrams::Table,
-    kernel::{self, Family, Socket},
-    maps::CONNECTIONS,
+    kernel::{self, Entries, Family, Socket},
+    maps::{CONNECTIONS, HOST},
     pick::{Client, Pick, pick},
     streams,
 };
@@ -58,6 +60,17 @@ impl Client for Socket {
     }
 
     #[inline(always)]
+    fn is_outside(&self) -> bool {
+        false
+    }
+
+    /// A socket has no source address yet, so a pod's is left for the packet path to judge.
+    #[inline(always)]
+    fn is_in_range(&self, _: &SetId, frontend: &Frontend) -> bool {
+        frontend.flags & Frontend::ADMITS_HOST != 0 && is_on_the_host(self)
+    }
+
+    #[inline(always)]
     fn remembered(&self, frontend: &Address) -> Option<&Address> {
         if !frontend.has_protocol(Protocol::Udp) {
             return None;
@@ -71,10 +84,29 @@ impl Client for Socket {
 }
 
 #[inline(always)]
+fn is_on_the_host(socket: &Socket) -> bool {
+    HOST.lookup(&0).is_some_and(|host| host.namespace_cookie == socket.namespace_cookie())
+}
+
+#[inline(always)]
+fn is_out_of_scope(socket: &Socket) -> bool {
+    kernel::hooks_host_only() && !is_on_the_host(socket)
+}
+
+#[inline(always)]
 fn connect(socket: &Socket, family: Family) -> i32 {
     let choice = &mut MemberKey::default();
     choice.set.frontend = socket.address(family);
     if socket.priority() == BYPASS_PRIORITY {
+        // Before Linux 5.14, this is the agent's only way to learn its namespace's cookie.
+        if let Some(host) = HOST.lookup_mut(&0)
+            && host.token != 0
+            && host.token == u64::from(socket.mark())
+        {
+            host.namespace_cookie = socket.namespace_cookie();
+        }
+        ALLOW
+    } else if is_out_of_scope(socket) {
         ALLOW
     } else if choice.set.frontend.has_protocol(Protocol::Udp) {
         connect_udp(socket, family, choice)
@@ -91,8 +123,8 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
             ALLOW
         }
         Pick::Backend => store_connection(socket, family, choice),
-        Pick::NoBackend => refuse(socket, family, &choice.set.frontend),
-        Pick::NoService => {
+        Pick::NoBackend | Pick::NoLocalBackend => refuse(socket, family, &choice.set.frontend),
+        Pick::NoService | Pick::OutOfRange => {
             streams::forget(socket.cookie());
             forget_connection(socket);
             ALLOW
@@ -115,8 +147,10 @@ fn connect_udp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
     }
     match pick(choice, socket) {
         Pick::Backend => {}
-        Pick::NoBackend => return refuse(socket, family, &choice.set.frontend),
-        Pick::NoService => {
+        Pick::NoBackend | Pick::NoLocalBackend => {
+            return refuse(socket, family, &choice.set.frontend);
+        }
+        Pick::NoService | Pick::OutOfRange => {
             forget_connection(socket);
             return leave_as_dialled(socket, &choice.set.frontend);
         }
@@ -144,14 +178,17 @@ fn forget_connection(socket: &Socket) {
 
 #[inline(always)]
 fn send(socket: &Socket, family: Family) -> i32 {
+    if is_out_of_scope(socket) {
+        return ALLOW;
+    }
     let choice = &mut MemberKey::default();
     choice.set.frontend = socket.address(family);
     let outcome = pick(choice, socket);
     let (frontend, backend) = (&choice.set.frontend, &choice.backend);
     match outcome {
         Pick::Backend => {}
-        Pick::NoBackend => return refuse(socket, family, frontend),
-        Pick::NoService => {
+        Pick::NoBackend | Pick::NoLocalBackend => return refuse(socket, family, frontend),
+        Pick::NoService | Pick::OutOfRange => {
             // No hook sees a socket disconnect.
             if let Some(connection) = socket.stored(&CONNECTIONS)
                 && connection.backend.same(frontend)

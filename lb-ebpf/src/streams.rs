@@ -15,12 +15,7 @@ use crate::{
 pub fn note(cookie: u64, frontend: &Address) -> bool {
     let Some(slot) = slot(cookie) else { return false };
     if slot.socket_cookie != cookie {
-        // Linux 5.10 has no compare-and-swap. Of two that add at once, at most one reads 1.
-        if slot.claims != 0 {
-            return false;
-        }
-        if kernel::add_then_read(&mut slot.claims, 1) != 1 {
-            kernel::add_then_read(&mut slot.claims, -1);
+        if !kernel::try_claim(&mut slot.claims) {
             return false;
         }
         slot.socket_cookie = cookie;

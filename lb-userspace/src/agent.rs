@@ -1,7 +1,9 @@
 //! Wires the stages together: source, cluster state, plan, reconciler, kernel.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap},
+    io,
+    net::SocketAddr,
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -15,12 +17,14 @@ use tokio::{
 use tracing::{error, info, warn};
 
 use crate::{
-    cluster::{Problem, Severity, State},
-    datapath::{Capacities, Datapath, Pins},
+    cluster::{Change, Problem, Severity, State},
+    datapath::{Datapath, Options, Pins},
     follow::Follower,
+    health::Health,
     memory,
+    network::{self, Network},
     plan::Planner,
-    reconcile::{Reconciler, Wanted},
+    reconcile::{FULL, Reconciler, Wanted},
     source::{
         Source, Update,
         api::{self, ApiSource},
@@ -38,17 +42,27 @@ pub struct Settings {
     pub cgroup: PathBuf,
     pub pin_dir: PathBuf,
     pub state_dir: PathBuf,
-    pub capacities: Capacities,
+    pub options: Options,
+    pub health_address: Option<SocketAddr>,
     pub follow_udp: bool,
 }
 
 /// Runs until SIGTERM or SIGINT, and leaves the datapath serving.
 pub async fn run(settings: Settings) -> anyhow::Result<()> {
-    let Settings { source, planner, cgroup, pin_dir, state_dir, capacities, follow_udp } = settings;
+    let Settings {
+        source,
+        planner,
+        cgroup,
+        pin_dir,
+        state_dir,
+        options,
+        health_address,
+        follow_udp,
+    } = settings;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
-    let mut datapath = Datapath::load(Pins::open(&pin_dir)?, &cgroup, capacities)?;
+    let mut datapath = Datapath::load(Pins::open(&pin_dir)?, &cgroup, options)?;
     memory::release_unused();
     datapath.forward_log()?;
 
@@ -63,10 +77,21 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         }
     }
     let follower = match follow_udp {
-        true => Some(Follower::start(cgroup, datapath.service_maps()?, datapath.connections()?)?),
+        true => Some(Follower::start(
+            cgroup,
+            options.socket_scope,
+            datapath.service_maps()?,
+            datapath.connections()?,
+        )?),
         false => None,
     };
+    let mut networks = network::watch().context("cannot list the network devices")?;
+    networks.mark_changed();
     let mut agent = Agent {
+        network: Network::default(),
+        devices_are_stale: false,
+        device_failure: None,
+        health: Health::start(health_address),
         state: State::new(planner.topology.node.clone()),
         reconciler: Reconciler::new(datapath.service_maps()?).context("cannot read the maps")?,
         planner,
@@ -74,7 +99,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         follower,
         serving: false,
         touched: BTreeSet::new(),
-        failed: HashSet::new(),
+        failed: HashMap::new(),
         retry_at: None,
     };
 
@@ -82,14 +107,20 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     loop {
         let timer = agent.next_timer();
         tokio::select! {
+            // So that the node's addresses are known before the first plan is.
+            biased;
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            changed = networks.changed() => {
+                changed.context("the watch of the network devices has stopped")?;
+                agent.set_network(networks.borrow_and_update().clone());
+            }
             received = updates.recv_many(&mut batch, BATCH) => {
                 anyhow::ensure!(received > 0, "the source of the cluster state has stopped");
                 batch.drain(..).try_for_each(|update| agent.take(update))?;
             }
             () = tokio::time::sleep_until(timer.unwrap_or_else(Instant::now).into()),
                 if timer.is_some() => {}
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
         }
         agent.reconcile();
     }
@@ -98,6 +129,10 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
 }
 
 struct Agent {
+    network: Network,
+    devices_are_stale: bool,
+    device_failure: Option<String>,
+    health: Health,
     state: State,
     planner: Planner,
     reconciler: Reconciler,
@@ -106,7 +141,7 @@ struct Agent {
     /// False until the first full list. Until then the maps are left alone.
     serving: bool,
     touched: BTreeSet<Address>,
-    failed: HashSet<Address>,
+    failed: HashMap<Address, io::ErrorKind>,
     retry_at: Option<Instant>,
 }
 
@@ -123,14 +158,20 @@ impl Agent {
         Ok(())
     }
 
+    fn set_network(&mut self, network: Network) {
+        self.state.apply(Change::Addresses(network.addresses()), &mut self.touched);
+        (self.network, self.devices_are_stale) = (network, true);
+    }
+
     fn start_serving(&mut self) -> anyhow::Result<()> {
         self.touched.extend(self.reconciler.frontends().context("cannot read the maps")?);
         self.apply_touched();
         self.datapath.activate()?;
         self.serving = true;
+        self.reconcile();
         memory::release_unused();
         self.planner.unknown_node(&self.state).iter().for_each(log);
-        let count = self.state.frontends().count();
+        let count = self.reconciler.frontends()?.len();
         info!("serving {count} frontends as node {}", self.planner.topology.node);
         Ok(())
     }
@@ -145,9 +186,28 @@ impl Agent {
         }
         let now = Instant::now();
         if self.retry_at.take_if(|due| *due <= now).is_some() {
-            self.touched.extend(&self.failed);
+            self.touched.extend(self.failed.keys());
+            self.devices_are_stale |= self.device_failure.is_some();
         }
         self.apply_touched();
+        if std::mem::take(&mut self.devices_are_stale) {
+            let failure =
+                self.datapath.follow_devices(&self.network).err().map(|e| format!("{e:#}"));
+            if let Some(message) = &failure {
+                self.retry_at.get_or_insert(now + RETRY_AFTER);
+                if failure != self.device_failure {
+                    error!("{message}");
+                }
+            }
+            self.device_failure = failure;
+        }
+        let is_leaving = self
+            .state
+            .node(self.planner.topology.node.as_str())
+            .is_some_and(|node| node.is_leaving);
+        // One Service that is too large, or one odd device, must not take the node out of use.
+        let is_behind = self.failed.values().any(|&kind| kind != FULL);
+        self.health.update(is_behind, is_leaving, self.planner.health_checks(&self.state));
         if let Err(error) = self.reconciler.collect(now) {
             error!("cannot delete replaced backends: {error}");
             self.retry_at.get_or_insert(now + RETRY_AFTER);
@@ -161,16 +221,18 @@ impl Agent {
 
     fn apply_touched(&mut self) {
         let mut touched = Vec::from_iter(std::mem::take(&mut self.touched));
-        // Removals first, as they make room.
-        touched.sort_by_key(|frontend| self.state.claimants(frontend).next().is_some());
+        // Removals make room, and a set for outside clients must be there before it is pointed at.
+        touched.sort_by_cached_key(|frontend| {
+            (self.state.claims_on(frontend).next().is_some(), frontend.scope == Address::INSIDE)
+        });
         for frontend in touched {
             let entry = self.planner.entry(&self.state, &frontend);
-            entry.iter().flat_map(|entry| entry.problems()).for_each(|problem| log(&problem));
+            self.planner.problems(&self.state, &frontend).iter().for_each(log);
             match self.reconciler.apply(&frontend, entry.as_ref().map(Wanted::from).as_ref()) {
                 Ok(()) => drop(self.failed.remove(&frontend)),
                 Err(error) => {
                     self.retry_at.get_or_insert_with(|| Instant::now() + RETRY_AFTER);
-                    if self.failed.insert(frontend) {
+                    if self.failed.insert(frontend, error.kind()).is_none() {
                         let service =
                             entry.map_or("(deleted)", |entry| entry.service.name.as_str());
                         error!("Service {service}: cannot update {frontend}: {error}");

@@ -1,13 +1,15 @@
 //! Safe wrappers around the kernel's helpers and contexts. All of this crate's `unsafe` is here.
 #![expect(unsafe_code, reason = "helpers and contexts are raw pointers")]
 
+mod skb;
 mod sock_addr;
 
 use aya_ebpf::{
     EbpfContext, Global,
-    btf_maps::{Array, HashMap, LruHashMap},
+    btf_maps::{Array, HashMap, LruHashMap, PerCpuArray},
     helpers::generated::{bpf_get_prandom_u32, bpf_get_socket_cookie, bpf_ktime_get_boot_ns},
 };
+pub use skb::{Route, Skb, checksum_change};
 pub use sock_addr::{Family, Socket};
 
 #[unsafe(link_section = "license")]
@@ -17,6 +19,22 @@ static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 /// Set by the agent as it loads the programs. The verifier skips the code that this rules out.
 #[unsafe(no_mangle)]
 static HAS_SET_RETVAL: Global<u8> = Global::new(0);
+
+#[unsafe(no_mangle)]
+static HOOKS_HOST_ONLY: Global<u8> = Global::new(0);
+
+#[unsafe(no_mangle)]
+static MAX_FLOWS: Global<u32> = Global::new(1);
+
+#[inline(always)]
+pub fn hooks_host_only() -> bool {
+    HOOKS_HOST_ONLY.load() != 0
+}
+
+#[inline(always)]
+pub fn max_flows() -> u32 {
+    MAX_FLOWS.load().max(1)
+}
 
 #[inline(always)]
 pub fn random() -> u32 {
@@ -47,6 +65,18 @@ pub fn add_then_read(counter: &mut u32, amount: i64) -> u32 {
     }
 }
 
+/// Linux 5.10 has no compare-and-swap. Of two that add at once, at most one reads 1.
+#[inline(always)]
+pub fn try_claim(claims: &mut u32) -> bool {
+    *claims == 0 && {
+        let is_ours = add_then_read(claims, 1) == 1;
+        if !is_ours {
+            add_then_read(claims, -1);
+        }
+        is_ours
+    }
+}
+
 /// The kernel reuses a replaced entry's memory at once, so take what you need right after a lookup.
 pub trait Entries<K, V> {
     #[expect(clippy::mut_from_ref, reason = "entries are the kernel's, shared between CPUs")]
@@ -72,10 +102,15 @@ macro_rules! impl_entries {
 }
 impl_entries!(HashMap, LruHashMap);
 
-impl<V, const N: usize> Entries<u32, V> for Array<V, N> {
-    #[inline(always)]
-    fn lookup_mut(&self, index: &u32) -> Option<&mut V> {
-        // SAFETY: as for the hash maps.
-        self.get_ptr_mut(*index).map(|value| unsafe { &mut *value })
-    }
+macro_rules! impl_array_entries {
+    ($($map:ident),+) => {$(
+        impl<V, const N: usize> Entries<u32, V> for $map<V, N> {
+            #[inline(always)]
+            fn lookup_mut(&self, index: &u32) -> Option<&mut V> {
+                // SAFETY: as for the hash maps.
+                self.get_ptr_mut(*index).map(|value| unsafe { &mut *value })
+            }
+        }
+    )+};
 }
+impl_array_entries!(Array, PerCpuArray);

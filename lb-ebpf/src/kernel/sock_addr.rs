@@ -93,6 +93,11 @@ impl Socket {
     }
 
     #[inline(always)]
+    pub fn mark(&self) -> u32 {
+        self.kernel_socket().mark
+    }
+
+    #[inline(always)]
     fn kernel_socket(&self) -> &bpf_sock {
         let socket = field!(self.__bindgen_anon_1.sk);
         // SAFETY: these hooks always have a socket.

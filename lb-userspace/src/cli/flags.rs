@@ -1,11 +1,13 @@
-use std::path::PathBuf;
+use std::{net::SocketAddr, path::PathBuf};
 
 use clap::{ArgAction, Args, Parser, ValueEnum, builder::NonEmptyStringValueParser, value_parser};
 use http::Uri;
+use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
 use crate::{
     cluster::{DEFAULT_POOL_LABELS, Locality, Topology},
+    datapath::{PacketPath, SocketScope},
     plan::Planner,
     source::{Source, api},
 };
@@ -31,6 +33,20 @@ pub struct Run {
     /// The cgroup whose processes are served [default: the cgroup v2 root]
     #[arg(long, env = "NEARSIDE_CGROUP", value_name = "DIR")]
     pub cgroup: Option<PathBuf>,
+    /// Whose sockets the hooks serve
+    #[arg(long, env = "NEARSIDE_SOCKET_SCOPE", value_name = "SCOPE", default_value = "all")]
+    pub socket_scope: SocketScope,
+    /// Which devices the packet path attaches to
+    #[arg(long, env = "NEARSIDE_PACKET_PATH", value_name = "DEVICES", default_value = "all")]
+    pub packet_path: PacketPath,
+    /// Where /healthz and /livez are served; port 0 turns them off
+    #[arg(
+        long,
+        env = "NEARSIDE_HEALTHZ_BIND_ADDRESS",
+        value_name = "IP:PORT",
+        default_value = "[::]:10256"
+    )]
+    pub healthz_bind_address: SocketAddr,
     /// Move connected UDP sockets when their backend goes; needs the host's PID namespace
     #[arg(long, env = "NEARSIDE_FOLLOW_UDP", default_value_t = true, action = ArgAction::Set)]
     pub follow_udp: bool,
@@ -43,6 +59,9 @@ pub struct Run {
     /// Capacity for ClientIP affinity: one for each client and Service port
     #[arg(long, env = "NEARSIDE_MAX_AFFINITY", value_name = "N", default_value_t = 8_192, value_parser = capacity())]
     pub max_affinity: u32,
+    /// Capacity for the packet path's flows
+    #[arg(long, env = "NEARSIDE_MAX_FLOWS", value_name = "N", default_value_t = 20_000, value_parser = capacity())]
+    pub max_flows: u32,
     /// error, warn, info or debug
     #[arg(long, env = "NEARSIDE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     pub log_level: LevelFilter,
@@ -103,6 +122,15 @@ pub struct Input {
     /// Node labels that name a pool; the first that a node has counts
     #[arg(long, env = "NEARSIDE_POOL_LABEL", value_name = "KEYS", value_delimiter = ',', default_values = DEFAULT_POOL_LABELS, value_parser = label_key)]
     pool_label: Vec<String>,
+    /// Serve only the Services whose service-proxy-name label is this
+    #[arg(long, env = "NEARSIDE_SERVICE_PROXY_NAME", value_name = "NAME")]
+    service_proxy_name: Option<String>,
+    /// Serve NodePorts only at the node's addresses in these ranges [default: at all]
+    #[arg(long, env = "NEARSIDE_NODEPORT_ADDRESSES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
+    nodeport_addresses: Vec<IpNet>,
+    /// Serve externalIPs only in these ranges [default: any]
+    #[arg(long, env = "NEARSIDE_EXTERNAL_IP_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
+    external_ip_ranges: Vec<IpNet>,
 }
 
 impl Input {
@@ -116,7 +144,16 @@ impl Input {
         };
         let topology =
             Topology { node: self.node_name.trim().into(), pool_labels: self.pool_label };
-        Ok((source, Planner { topology, default_locality: self.default_locality }))
+        Ok((
+            source,
+            Planner {
+                topology,
+                default_locality: self.default_locality,
+                proxy_name: self.service_proxy_name.map(Box::from),
+                node_port_ranges: self.nodeport_addresses,
+                external_ip_ranges: self.external_ip_ranges,
+            },
+        ))
     }
 }
 
@@ -128,6 +165,10 @@ fn server_url(text: &str) -> Result<Uri, &'static str> {
     let url =
         text.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")));
     url.ok_or("write a URL such as https://192.0.2.1:6443")
+}
+
+fn range(text: &str) -> Result<IpNet, &'static str> {
+    text.trim().parse().map_err(|_| "write a range such as 192.0.2.0/24")
 }
 
 fn label_key(text: &str) -> Result<String, &'static str> {

@@ -13,7 +13,8 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::{
     agent::{self, Settings},
-    datapath::{Capacities, Pins, cgroup_root},
+    datapath::{Options, PacketPath, Pins, SocketScope, cgroup_root, remove_filters},
+    network::Network,
     source::manifests::LastGood,
 };
 
@@ -39,6 +40,10 @@ pub fn main() -> ExitCode {
 
 async fn run(flags: Run) -> anyhow::Result<()> {
     start_logging(flags.log_level);
+    anyhow::ensure!(
+        flags.socket_scope == SocketScope::All || flags.packet_path == PacketPath::All,
+        "--socket-scope host leaves pods to the packet path, so it needs --packet-path all"
+    );
     let (source, planner) = flags.input.resolve().await?;
     agent::run(Settings {
         source,
@@ -46,11 +51,15 @@ async fn run(flags: Run) -> anyhow::Result<()> {
         cgroup: flags.cgroup.map_or_else(cgroup_root, Ok)?,
         pin_dir: flags.folders.pin_dir,
         state_dir: flags.folders.state_dir,
-        capacities: Capacities {
-            frontends: flags.max_frontends,
-            backends: flags.max_backends,
-            affinity: flags.max_affinity,
+        options: Options {
+            max_frontends: flags.max_frontends,
+            max_backends: flags.max_backends,
+            max_affinity: flags.max_affinity,
+            max_flows: flags.max_flows,
+            socket_scope: flags.socket_scope,
+            packet_path: flags.packet_path,
         },
+        health_address: Some(flags.healthz_bind_address).filter(|address| address.port() != 0),
         follow_udp: flags.follow_udp,
     })
     .await
@@ -58,7 +67,9 @@ async fn run(flags: Run) -> anyhow::Result<()> {
 
 fn cleanup(folders: &Folders) -> anyhow::Result<()> {
     if folders.pin_dir.try_exists().context("cannot look at --pin-dir; nearside needs root")? {
-        Pins::open(&folders.pin_dir)?.remove_all()?;
+        let pins = Pins::open(&folders.pin_dir)?;
+        Network::read()?.devices.iter().try_for_each(|device| remove_filters(&device.name))?;
+        pins.remove_all()?;
     }
     let removed = LastGood::new(&folders.state_dir).remove_all();
     removed.with_context(|| format!("cannot clean {}", folders.state_dir.display()))

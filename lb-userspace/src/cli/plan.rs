@@ -3,18 +3,20 @@
 use std::{
     collections::BTreeSet,
     io::{self, Write},
+    net::IpAddr,
     process::ExitCode,
     time::Duration,
 };
 
 use anyhow::{Context, bail};
+use lb_common::Address;
 use serde_json::{Value, json};
 use tabwriter::TabWriter;
 use tokio::{sync::mpsc, time::timeout};
 
 use super::flags::{self, Output};
 use crate::{
-    cluster::{Problem, State, Tier},
+    cluster::{Change, Problem, State, Tier},
     plan::{Entry, Planner},
     source::{
         Source, Update,
@@ -35,10 +37,13 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<ExitCode> {
     };
     let mut state = State::new(planner.topology.node.clone());
     let mut touched = BTreeSet::new();
-    changes.into_iter().for_each(|change| state.apply(change, &mut touched));
+    // The node's own addresses are not known here, so these stand for them.
+    let any = Change::Addresses([IpAddr::from([0; 4]), IpAddr::from([0; 16])].into());
+    changes.into_iter().chain([any]).for_each(|change| state.apply(change, &mut touched));
 
     let entries = planner.entries(&state);
-    problems.extend(entries.iter().flat_map(Entry::problems));
+    problems
+        .extend(state.frontends().iter().flat_map(|frontend| planner.problems(&state, frontend)));
     if !problems.iter().any(Problem::is_error) {
         problems.extend(planner.unknown_node(&state));
     }
@@ -74,8 +79,8 @@ async fn list(config: &kube::Config, planner: &Planner) -> anyhow::Result<Scan> 
 
 fn write_table(out: impl Write, entries: &[Entry]) -> io::Result<()> {
     let mut table = TabWriter::new(out).padding(3);
-    writeln!(table, "SERVICE\tFRONTEND\tRULE\tTIER\tBACKENDS")?;
-    for Entry { frontend, service, selection, .. } in entries {
+    writeln!(table, "SERVICE\tTYPE\tFRONTEND\tRULE\tTIER\tBACKENDS")?;
+    for entry @ Entry { frontend, service, selection, .. } in entries {
         let mut rule = selection.rule.name().to_string();
         if !selection.tiers.is_empty() {
             rule = format!("{rule}={}", tier_names(selection.tiers).join(","));
@@ -84,11 +89,16 @@ fn write_table(out: impl Write, entries: &[Entry]) -> io::Result<()> {
         let backends = selection.backends.iter().map(|b| b.address.socket_addr().to_string());
         let backends = backends.collect::<Vec<_>>().join(",");
         let note = match (backends.is_empty(), selection.terminating) {
+            (true, _) if selection.only_elsewhere => "none (only on other nodes)",
             (true, _) => "none (refused)",
             (false, true) => " (terminating)",
             (false, false) => "",
         };
-        writeln!(table, "{}\t{frontend}\t{rule}\t{tier}\t{backends}{note}", service.name)?;
+        let kind = match clients(entry) {
+            "all" => entry.kind.name().into(),
+            clients => format!("{}/{clients}", entry.kind.name()),
+        };
+        writeln!(table, "{}\t{kind}\t{frontend}\t{rule}\t{tier}\t{backends}{note}", service.name)?;
     }
     table.flush()?;
     table.into_inner().map_err(|error| error.error().kind())?.flush()
@@ -100,7 +110,7 @@ fn write_json(mut out: impl Write, value: &Value) -> io::Result<()> {
 }
 
 fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Problem]) -> Value {
-    let frontends = entries.iter().map(|Entry { frontend, service, port, selection, .. }| {
+    let frontends = entries.iter().map(|entry @ Entry { frontend, service, port, selection, .. }| {
         let (namespace, name) = service.name.parts();
         let backends = selection.backends.iter().map(|backend| {
             let (address, port) = (backend.address.ip_addr(), backend.address.port);
@@ -110,6 +120,9 @@ fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Prob
             "address": frontend.ip_addr(),
             "port": frontend.port,
             "protocol": frontend.protocol_name(),
+            "type": entry.kind.name(),
+            "clients": clients(entry),
+            "sourceRanges": Value::from_iter(entry.source_ranges.iter().map(ToString::to_string)),
             "service": { "namespace": namespace, "name": name, "portName": port.name },
             "affinitySeconds": service.affinity_seconds,
             "rule": selection.rule.name(),
@@ -135,6 +148,14 @@ fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Prob
         "frontends": Value::from_iter(frontends),
         "problems": Value::from_iter(problems),
     })
+}
+
+fn clients(entry: &Entry) -> &'static str {
+    match (entry.frontend.scope, entry.has_outside) {
+        (Address::OUTSIDE, _) => "outside",
+        (_, true) => "inside",
+        (_, false) => "all",
+    }
 }
 
 fn tier_names(tiers: &[Tier]) -> Vec<String> {

@@ -7,7 +7,9 @@ mod state;
 mod topology;
 
 pub use locality::{Locality, Tier};
-pub use objects::{Endpoint, Hints, Kind, Name, Node, Object, Port, Service, Slice};
+pub use objects::{
+    Claim, Endpoint, External, FrontendKind, Hints, Kind, Name, Node, Object, Port, Service, Slice,
+};
 pub use problem::{Problem, Severity};
-pub use state::{Change, State};
+pub use state::{API_SERVICE, Change, State};
 pub use topology::{DEFAULT_POOL_LABELS, Topology, ZONE_LABEL, is_label_key};

@@ -1,5 +1,12 @@
-use std::{collections::BTreeMap, fmt, net::IpAddr, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    path::Path,
+    sync::Arc,
+};
 
+use ipnet::IpNet;
 use lb_common::{Address, Protocol};
 
 use super::Locality;
@@ -103,13 +110,86 @@ pub struct Service {
     pub internal_local: bool,
     /// The annotation that decides locality, and what it asks for.
     pub locality: Option<(&'static str, Locality)>,
+    /// The value of `service.kubernetes.io/service-proxy-name`.
+    pub proxy_name: Option<Box<str>>,
+    pub external: Option<Box<External>>,
+}
+
+/// How a Service is reached from outside the cluster.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct External {
+    /// One for each of the Service's ports.
+    pub node_ports: Box<[Option<u16>]>,
+    pub load_balancer_ips: Box<[IpAddr]>,
+    pub external_ips: Box<[IpAddr]>,
+    pub source_ranges: Box<[IpNet]>,
+    /// `externalTrafficPolicy: Local`.
+    pub local: bool,
+    pub health_check_port: Option<u16>,
+}
+
+/// Why a Service has a frontend. Where two claim the same one, the earlier kind wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FrontendKind {
+    ClusterIp,
+    NodePort,
+    LoadBalancer,
+    ExternalIp,
+}
+
+impl FrontendKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ClusterIp => "ClusterIP",
+            Self::NodePort => "NodePort",
+            Self::LoadBalancer => "LoadBalancer",
+            Self::ExternalIp => "ExternalIP",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Claim<'a> {
+    /// A NodePort's has the unspecified address of its family.
+    pub frontend: Address,
+    pub kind: FrontendKind,
+    pub service: &'a Service,
+    pub port: &'a Port,
+}
+
+pub fn unspecified_like(ip: IpAddr) -> IpAddr {
+    if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
 impl Service {
-    /// The frontends that this Service claims.
-    pub fn frontends(&self) -> impl Iterator<Item = (Address, &Port)> {
-        self.cluster_ips.iter().flat_map(|&ip| {
-            self.ports.iter().map(move |port| (Address::new(ip, port.number, port.protocol), port))
+    pub fn claims<'a>(&'a self) -> impl Iterator<Item = Claim<'a>> {
+        let claim = move |kind, ip, number, port: &'a Port| {
+            let protocol = port.protocol;
+            Claim { frontend: Address::new(ip, number, protocol), kind, service: self, port }
+        };
+        let at =
+            move |kind, ip| self.ports.iter().map(move |port| claim(kind, ip, port.number, port));
+        self.cluster_ips.iter().flat_map(move |&cluster_ip| {
+            let outside = self.external.iter().flat_map(move |external| {
+                let node_ports = self.ports.iter().zip(&external.node_ports).filter_map(
+                    move |(port, number)| {
+                        Some(claim(
+                            FrontendKind::NodePort,
+                            unspecified_like(cluster_ip),
+                            (*number)?,
+                            port,
+                        ))
+                    },
+                );
+                let balancers =
+                    external.load_balancer_ips.iter().map(|&ip| (FrontendKind::LoadBalancer, ip));
+                let others = external.external_ips.iter().map(|&ip| (FrontendKind::ExternalIp, ip));
+                let in_family = balancers
+                    .chain(others)
+                    .filter(move |(_, ip)| ip.is_ipv4() == cluster_ip.is_ipv4());
+                node_ports.chain(in_family.flat_map(move |(kind, ip)| at(kind, ip)))
+            });
+            at(FrontendKind::ClusterIp, cluster_ip).chain(outside)
         })
     }
 }
@@ -162,6 +242,8 @@ pub struct Node {
     pub name: Name,
     /// Only those with a value: an empty one places a node nowhere.
     pub labels: BTreeMap<Box<str>, Box<str>>,
+    /// It is being deleted, so outside balancers should stop using it.
+    pub is_leaving: bool,
 }
 
 impl Node {

@@ -1,12 +1,16 @@
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    hash::Hash,
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    net::IpAddr,
     sync::Arc,
 };
 
 use lb_common::Address;
 
-use super::{Kind, Name, Node, Object, Service, Slice};
+use super::{
+    Claim, FrontendKind, Kind, Name, Node, Object, Service, Slice, objects::unspecified_like,
+};
+
+pub const API_SERVICE: &str = "default/kubernetes";
 
 #[derive(Clone, Debug)]
 pub enum Change {
@@ -14,11 +18,15 @@ pub enum Change {
     Remove(Kind, Name),
     /// Ends a full list: every other object of this kind is gone.
     KeepOnly(Kind, HashSet<Name>),
+    /// This node's own addresses, at which its NodePorts are.
+    Addresses(BTreeSet<IpAddr>),
 }
 
 /// The objects, indexed so that a change names the frontends that it touches.
 pub struct State {
     own_node: Name,
+    addresses: BTreeSet<IpAddr>,
+    health_checked: BTreeSet<Name>,
     services: HashMap<Name, Arc<Service>>,
     slices: HashMap<Name, Arc<Slice>>,
     nodes: HashMap<Name, Arc<Node>>,
@@ -30,22 +38,44 @@ impl State {
     pub fn new(own_node: Name) -> Self {
         Self {
             own_node,
+            addresses: BTreeSet::new(),
+            health_checked: BTreeSet::new(),
             services: HashMap::new(),
             slices: HashMap::new(),
             nodes: HashMap::new(),
-            claims: Index(HashMap::new()),
-            slices_by_service: Index(HashMap::new()),
+            claims: Index(BTreeMap::new()),
+            slices_by_service: Index(BTreeMap::new()),
         }
     }
 
-    /// Every claimed frontend, in no particular order.
-    pub fn frontends(&self) -> impl Iterator<Item = Address> {
-        self.claims.0.keys().copied()
+    /// Every frontend that some Service may have.
+    pub fn frontends(&self) -> BTreeSet<Address> {
+        let claims = self.services.values().flat_map(|service| service.claims());
+        claims.flat_map(|claim| self.frontends_of(claim)).collect()
     }
 
-    /// The Services that claim a frontend, in no particular order.
-    pub fn claimants(&self, frontend: &Address) -> impl Iterator<Item = &Service> + use<'_> {
-        self.claims.get(frontend)
+    /// The claims on a frontend of either scope, in no particular order.
+    pub fn claims_on(&self, frontend: &Address) -> impl Iterator<Item = Claim<'_>> + use<'_> {
+        let (exact, ip) = (Address { scope: Address::INSIDE, ..*frontend }, frontend.ip_addr());
+        let node_port = (self.addresses.contains(&ip) && !ip.is_unspecified())
+            .then(|| exact.at(unspecified_like(ip)));
+        [exact].into_iter().chain(node_port).flat_map(move |claimed| {
+            let claims = self.claims.get(&claimed).flat_map(Service::claims);
+            claims.filter(move |claim| claim.frontend == claimed)
+        })
+    }
+
+    pub fn is_cluster_ip(&self, ip: IpAddr) -> bool {
+        self.services_at(ip).any(|service| service.cluster_ips.contains(&ip))
+    }
+
+    pub fn addresses(&self) -> &BTreeSet<IpAddr> {
+        &self.addresses
+    }
+
+    /// The Services that have a `healthCheckNodePort`.
+    pub fn health_checked(&self) -> impl Iterator<Item = &Service> {
+        self.health_checked.iter().filter_map(|name| self.services.get(name)).map(Arc::as_ref)
     }
 
     /// A Service's slices, in no particular order.
@@ -70,6 +100,12 @@ impl State {
             Change::Remove(Kind::Service, name) => self.set_service(&name, None, touched),
             Change::Remove(Kind::Slice, name) => self.set_slice(&name, None, touched),
             Change::Remove(Kind::Node, name) => self.set_node(&name, None, touched),
+            Change::Addresses(new) if new == self.addresses => {}
+            Change::Addresses(new) => {
+                self.touch_external(touched);
+                self.addresses = new;
+                self.touch_external(touched);
+            }
             Change::KeepOnly(kind, listed) => {
                 let known: Vec<&Name> = match kind {
                     Kind::Service => self.services.keys().collect(),
@@ -93,17 +129,19 @@ impl State {
         if self.services.get(name) == new.as_ref() {
             return;
         }
-        if let Some(old) = self.services.remove(name) {
-            for (frontend, _) in old.frontends() {
-                self.claims.remove(&frontend, &old);
-                touched.insert(frontend);
-            }
+        if let Some(old) = self.services.get(name).cloned() {
+            self.touch_addresses_of(&old, touched);
+            old.claims().for_each(|claim| self.claims.remove(&claim.frontend, &old));
+            self.health_checked.remove(name);
+            self.services.remove(name);
         }
         if let Some(new) = new {
-            for (frontend, _) in new.frontends() {
-                self.claims.add(frontend, &new);
-                touched.insert(frontend);
+            let claimed: BTreeSet<_> = new.claims().map(|claim| claim.frontend).collect();
+            claimed.into_iter().for_each(|frontend| self.claims.add(frontend, &new));
+            if new.external.as_ref().is_some_and(|external| external.health_check_port.is_some()) {
+                self.health_checked.insert(name.clone());
             }
+            self.touch_addresses_of(&new, touched);
             self.services.insert(name.clone(), new);
         }
     }
@@ -114,11 +152,11 @@ impl State {
         }
         if let Some(old) = self.slices.remove(name) {
             self.slices_by_service.remove(&old.service, &old);
-            self.touch_service(&old.service, touched);
+            self.touch_slice(&old, touched);
         }
         if let Some(new) = new {
             self.slices_by_service.add(new.service.clone(), &new);
-            self.touch_service(&new.service, touched);
+            self.touch_slice(&new, touched);
             self.slices.insert(name.clone(), new);
         }
     }
@@ -144,15 +182,61 @@ impl State {
     }
 
     fn touch_service(&self, name: &Name, touched: &mut BTreeSet<Address>) {
-        if let Some(service) = self.services.get(name) {
-            touched.extend(service.frontends().map(|(frontend, _)| frontend));
+        let claims = self.services.get(name).into_iter().flat_map(|service| service.claims());
+        touched.extend(claims.flat_map(|claim| self.frontends_of(claim)));
+    }
+
+    /// Its own frontends, and others' claims on its ClusterIPs, which it bars.
+    fn touch_addresses_of(&self, service: &Service, touched: &mut BTreeSet<Address>) {
+        let neighbours = service.cluster_ips.iter().flat_map(|&ip| self.services_at(ip));
+        let mut services: Vec<_> = neighbours.chain([service]).collect();
+        services.sort_by_key(|service| std::ptr::from_ref(*service));
+        services.dedup_by_key(|service| std::ptr::from_ref(*service));
+        let claims = services.into_iter().flat_map(Service::claims);
+        touched.extend(claims.flat_map(|claim| self.frontends_of(claim)));
+    }
+
+    fn touch_slice(&self, slice: &Slice, touched: &mut BTreeSet<Address>) {
+        self.touch_service(&slice.service, touched);
+        // No outside address may be the API server's.
+        if slice.service.as_str() == API_SERVICE {
+            self.touch_external(touched);
         }
+    }
+
+    fn touch_external(&self, touched: &mut BTreeSet<Address>) {
+        for service in self.services.values().filter(|service| service.external.is_some()) {
+            self.touch_service(&service.name, touched);
+        }
+    }
+
+    /// A claim at each of this node's addresses if it is a NodePort, and in each scope.
+    fn frontends_of(&self, claim: Claim) -> Vec<Address> {
+        let Claim { frontend, kind, .. } = claim;
+        let in_family = self.addresses.iter().filter(|ip| ip.is_ipv4() == frontend.is_ipv4());
+        let places = match kind {
+            FrontendKind::ClusterIp => return vec![frontend],
+            FrontendKind::NodePort => in_family.map(|&ip| frontend.at(ip)).collect(),
+            FrontendKind::LoadBalancer | FrontendKind::ExternalIp => vec![frontend],
+        };
+        places
+            .into_iter()
+            .flat_map(|inside| [inside, Address { scope: Address::OUTSIDE, ..inside }])
+            .collect()
+    }
+
+    /// Each once for every frontend that it claims at `ip`.
+    fn services_at(&self, ip: IpAddr) -> impl Iterator<Item = &Service> {
+        let first = Address::default().at(ip);
+        let at_ip =
+            self.claims.0.range(first..).take_while(move |(claimed, _)| claimed.ip == first.ip);
+        at_ip.flat_map(|(_, services)| services).map(Arc::as_ref)
     }
 }
 
-struct Index<K, V>(HashMap<K, Vec<Arc<V>>>);
+struct Index<K, V>(BTreeMap<K, Vec<Arc<V>>>);
 
-impl<K: Eq + Hash, V> Index<K, V> {
+impl<K: Ord, V> Index<K, V> {
     fn get(&self, key: &K) -> impl Iterator<Item = &V> + use<'_, K, V> {
         self.0.get(key).into_iter().flatten().map(Arc::as_ref)
     }

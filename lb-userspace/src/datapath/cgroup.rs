@@ -13,6 +13,13 @@ pub fn cgroup_root() -> anyhow::Result<PathBuf> {
     let mounts = MountInfos::from_file("/proc/self/mountinfo")?;
     let root = mounts.into_iter().find(|mount| mount.fs_type == "cgroup2" && mount.root == "/");
     let root = root.context("cgroup v2 is not mounted; mount it, or give --cgroup")?;
+    // Only the real root has no such file.
+    ensure!(
+        !root.mount_point.join("cgroup.type").exists(),
+        "{} is the root of a private cgroup namespace, and other pods are outside it; mount the \
+         host's cgroup v2 root and name it with --cgroup",
+        root.mount_point.display()
+    );
     Ok(root.mount_point)
 }
 

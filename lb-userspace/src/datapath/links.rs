@@ -12,7 +12,7 @@ use aya::{
     programs::{CgroupAttachMode, CgroupSockAddr, Program, links::FdLink},
 };
 
-use super::{Pins, sys::Link};
+use super::{Pins, load_program, sys::Link};
 
 /// The hooks that undo a translation come first, so that none is ever made without them.
 const HOOKS: [&str; 9] = [
@@ -27,9 +27,13 @@ const HOOKS: [&str; 9] = [
     "connect6",
 ];
 
+pub fn load_all(ebpf: &mut Ebpf) -> anyhow::Result<()> {
+    HOOKS.iter().try_for_each(|hook| load_program(ebpf, hook).map(drop))
+}
+
 pub fn attach_all(ebpf: &mut Ebpf, pins: &Pins, cgroup: &File) -> anyhow::Result<()> {
     for hook in HOOKS {
-        let program = ebpf.program_mut(hook).with_context(|| format!("no program {hook}"))?;
+        let program = load_program(ebpf, hook)?;
         attach(program, &pins.link(hook), cgroup)
             .with_context(|| format!("cannot attach {hook}"))?;
     }

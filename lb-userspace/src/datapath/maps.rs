@@ -4,9 +4,9 @@ use std::{io, os::fd::BorrowedFd};
 
 use aya::{
     Pod,
-    maps::{self, HashMap, MapData, MapError, SkStorage},
+    maps::{self, Array, HashMap, LpmTrie, MapData, MapError, SkStorage, lpm_trie::Key},
 };
-use lb_common::{Address, Connection, Frontend, MemberKey, SlotKey};
+use lb_common::{Address, Connection, FILTER_WORDS, Frontend, MemberKey, RangeKey, SlotKey};
 
 /// A hash map in the kernel. A full one fails with [`io::ErrorKind::ArgumentListTooLong`].
 pub trait Map<K, V>: Send {
@@ -39,26 +39,104 @@ pub struct ServiceMaps {
     pub frontends: Box<dyn Map<Address, Frontend>>,
     pub backends: Box<dyn Map<SlotKey, Address>>,
     pub members: Box<dyn Map<MemberKey, u32>>,
+    /// Keyed by a source range in the form that its slot has.
+    pub ranges: Box<dyn Map<MemberKey, u32>>,
     pub backend_capacity: usize,
 }
 
 impl ServiceMaps {
     pub(super) fn new(
-        frontends: MapData,
-        backends: MapData,
-        members: MapData,
+        [frontends, backends, members, ranges, filter]: [MapData; 5],
     ) -> anyhow::Result<Self> {
         Ok(Self {
             backend_capacity: backends.info()?.max_entries() as usize,
-            frontends: typed(frontends)?,
-            backends: typed(backends)?,
-            members: typed(members)?,
+            frontends: Box::new(Frontends::new(
+                hash_map(frontends)?,
+                maps::Map::Array(filter).try_into()?,
+            )?),
+            backends: Box::new(hash_map(backends)?),
+            members: Box::new(hash_map(members)?),
+            ranges: Box::new(Ranges(maps::Map::LpmTrie(ranges).try_into()?)),
         })
     }
 }
 
-fn typed<K: Pod + Send, V: Pod + Send>(map: MapData) -> anyhow::Result<Box<dyn Map<K, V>>> {
-    Ok(Box::new(HashMap::<_, K, V>::try_from(maps::Map::HashMap(map))?))
+pub(super) fn hash_map<K: Pod, V: Pod>(map: MapData) -> anyhow::Result<HashMap<MapData, K, V>> {
+    Ok(maps::Map::HashMap(map).try_into()?)
+}
+
+/// The frontends, and the filter that must have each one's bit. A spare bit costs only a lookup,
+/// so bits are cleared only at the start.
+struct Frontends {
+    entries: HashMap<MapData, Address, Frontend>,
+    filter: Array<MapData, u64>,
+    words: Vec<u64>,
+}
+
+impl Frontends {
+    fn new(
+        entries: HashMap<MapData, Address, Frontend>,
+        mut filter: Array<MapData, u64>,
+    ) -> anyhow::Result<Self> {
+        let mut words = vec![0; FILTER_WORDS as usize];
+        for frontend in entries.keys() {
+            let bit = frontend?.filter_bit();
+            words[bit as usize / 64] |= 1 << (bit % 64);
+        }
+        (0..).zip(&words).try_for_each(|(index, word)| filter.set(index, word, 0))?;
+        Ok(Self { entries, filter, words })
+    }
+}
+
+impl Map<Address, Frontend> for Frontends {
+    fn get(&self, key: &Address) -> io::Result<Option<Frontend>> {
+        Map::get(&self.entries, key)
+    }
+
+    fn put(&mut self, key: &Address, value: &Frontend) -> io::Result<()> {
+        let bit = key.filter_bit();
+        let word = &mut self.words[bit as usize / 64];
+        *word |= 1 << (bit % 64);
+        self.filter.set(bit / 64, *word, 0).map_err(into_io)?;
+        self.entries.put(key, value)
+    }
+
+    fn delete(&mut self, key: &Address) -> io::Result<()> {
+        self.entries.delete(key)
+    }
+
+    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<Address>> + '_> {
+        Map::keys(&self.entries)
+    }
+}
+
+struct Ranges(LpmTrie<MapData, RangeKey, u32>);
+
+fn prefix(&MemberKey { set, backend: range }: &MemberKey) -> Key<RangeKey> {
+    Key::new(RangeKey::SET_BITS + u32::from(range.port), RangeKey { set, client: range.ip })
+}
+
+impl Map<MemberKey, u32> for Ranges {
+    fn get(&self, key: &MemberKey) -> io::Result<Option<u32>> {
+        found(self.0.get(&prefix(key), 0))
+    }
+
+    fn put(&mut self, key: &MemberKey, value: &u32) -> io::Result<()> {
+        self.0.insert(&prefix(key), value, 0).map_err(into_io)
+    }
+
+    fn delete(&mut self, key: &MemberKey) -> io::Result<()> {
+        found(self.0.remove(&prefix(key))).map(drop)
+    }
+
+    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<MemberKey>> + '_> {
+        Box::new(self.0.keys().map(|key| {
+            let key = key.map_err(into_io)?;
+            let (RangeKey { set, client }, port) =
+                (key.data(), (key.prefix_len() - RangeKey::SET_BITS) as u16);
+            Ok(MemberKey { set, backend: Address { ip: client, port, ..Address::default() } })
+        }))
+    }
 }
 
 /// What the hooks keep on connected sockets.

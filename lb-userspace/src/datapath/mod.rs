@@ -1,10 +1,13 @@
 //! The kernel's side: loading the programs, and the pinned maps and links that outlive the agent.
 
 mod cgroup;
+mod devices;
+mod host;
 mod links;
 mod maps;
 mod pins;
 mod sys;
+mod tc;
 
 use std::{collections::BTreeSet, fs::File, os::fd::AsFd, path::Path, thread};
 
@@ -17,6 +20,8 @@ use aya::{
 };
 use aya_log::{EbpfLogger, Level};
 pub use cgroup::cgroup_root;
+use devices::Devices;
+pub use devices::PacketPath;
 #[cfg(test)]
 pub use maps::Map;
 pub use maps::{Connections, ServiceMaps};
@@ -26,25 +31,49 @@ use rustix::{
     io::Errno,
     process::{Resource, Rlimit, setrlimit},
 };
+pub use tc::remove_filters;
+
+use crate::network::Network;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("NEARSIDE_EBPF_OBJECT"));
 
-const SERVICE_MAPS: [&str; 3] = ["frontends", "backends", "members"];
+const SERVICE_MAPS: [&str; 5] =
+    ["frontends", "backends", "members", "source_ranges", "frontend_filter"];
+/// The maps of a group refer to each other, so the programs still serving must keep all or none.
+const GROUPS: [&[&str]; 2] = [&SERVICE_MAPS, &["flows", "flow_index", "flow_filter"]];
+const KEYS_PER_FLOW: u32 = 6;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Capacities {
-    pub frontends: u32,
-    pub backends: u32,
-    pub affinity: u32,
+pub struct Options {
+    pub max_frontends: u32,
+    pub max_backends: u32,
+    pub max_affinity: u32,
+    pub max_flows: u32,
+    pub socket_scope: SocketScope,
+    pub packet_path: PacketPath,
 }
 
-impl Capacities {
-    fn by_map(self) -> [(&'static str, u32); 4] {
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum SocketScope {
+    All,
+    /// Pods use the packet path, so that a sidecar sees the Service address
+    Host,
+}
+
+impl Options {
+    fn flows(self) -> u32 {
+        if self.packet_path == PacketPath::Off { 1 } else { self.max_flows }
+    }
+
+    fn capacities(self) -> [(&'static str, u32); 7] {
         [
-            ("frontends", self.frontends),
-            ("backends", self.backends),
-            ("members", self.backends),
-            ("affinity", self.affinity),
+            ("frontends", self.max_frontends),
+            ("backends", self.max_backends),
+            ("members", self.max_backends),
+            ("source_ranges", self.max_backends),
+            ("affinity", self.max_affinity),
+            ("flows", self.flows()),
+            ("flow_index", self.flows() * KEYS_PER_FLOW),
         ]
     }
 }
@@ -56,10 +85,11 @@ pub struct Datapath {
     cgroup: File,
     /// Maps that were made anew, because none of the right shape was pinned.
     unpinned: BTreeSet<String>,
+    devices: Devices,
 }
 
 impl Datapath {
-    pub fn load(pins: Pins, cgroup: &Path, capacities: Capacities) -> anyhow::Result<Self> {
+    pub fn load(pins: Pins, cgroup: &Path, options: Options) -> anyhow::Result<Self> {
         let cgroup = cgroup::open(cgroup)?;
         // Before Linux 5.11, maps count against this limit. Later kernels do not need it.
         let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
@@ -72,15 +102,19 @@ impl Datapath {
         let log_level =
             if tracing::enabled!(tracing::Level::DEBUG) { Level::Debug } else { Level::Warn } as u8;
 
+        let (host_only, max_flows) =
+            (u8::from(options.socket_scope == SocketScope::Host), options.flows());
+
         let mut loader = EbpfLoader::new();
-        loader.btf(None).override_global("HAS_SET_RETVAL", &has_set_retval, true).override_global(
-            aya_log::LEVEL,
-            &log_level,
-            true,
-        );
+        loader
+            .btf(None)
+            .override_global("HOOKS_HOST_ONLY", &host_only, true)
+            .override_global("MAX_FLOWS", &max_flows, true)
+            .override_global("HAS_SET_RETVAL", &has_set_retval, true)
+            .override_global(aya_log::LEVEL, &log_level, true);
         let mut definitions = aya_obj::Object::parse(OBJECT)?.maps;
         definitions.retain(|_, definition| matches!(definition, aya_obj::Map::Btf(_)));
-        for (name, capacity) in capacities.by_map() {
+        for (name, capacity) in options.capacities() {
             loader.map_max_entries(name, capacity);
             definitions.get_mut(name).context("the programs lack a map")?.set_max_entries(capacity);
         }
@@ -89,48 +123,48 @@ impl Datapath {
         };
         let unpinned = definitions.iter().filter(|(name, definition)| !is_pinned(name, definition));
         let mut unpinned: BTreeSet<_> = unpinned.map(|(name, _)| name.clone()).collect();
-        // These refer to each other, so the programs still serving must keep all three or none.
-        if SERVICE_MAPS.iter().any(|&name| unpinned.contains(name)) {
-            unpinned.extend(SERVICE_MAPS.map(String::from));
+        for group in GROUPS {
+            if group.iter().any(|&name| unpinned.contains(name)) {
+                unpinned.extend(group.iter().map(|&name| name.into()));
+            }
         }
         for name in definitions.keys().filter(|&name| !unpinned.contains(name)) {
             loader.map_pin_path(name, pins.map(name));
         }
 
         let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
-        for (name, program) in ebpf.programs_mut() {
-            match &mut *program {
-                Program::CgroupSock(program) => program.load(),
-                other => <&mut CgroupSockAddr>::try_from(other)?.load(),
-            }
-            .with_context(|| format!("the kernel rejects the program {name}"))?;
-            let verified = program.info().ok().and_then(|info| info.verified_instruction_count());
-            tracing::debug!(verified, "loaded {name}");
-        }
-        Ok(Self { ebpf, pins, cgroup, unpinned })
+        links::load_all(&mut ebpf)?;
+        let devices = Devices::new(options.packet_path, handle(&ebpf, "devices")?);
+        Ok(Self { ebpf, pins, cgroup, unpinned, devices: devices? })
     }
 
     /// Puts these programs in charge. Until then, an earlier agent's go on serving from their maps.
     pub fn activate(&mut self) -> anyhow::Result<()> {
-        links::attach_all(&mut self.ebpf, &self.pins, &self.cgroup)?;
+        let host = handle(&self.ebpf, "host")?;
+        host::identify(host, || links::attach_all(&mut self.ebpf, &self.pins, &self.cgroup))?;
         // First, so that a crash below cannot leave old and new Service maps pinned together.
         for name in &self.unpinned {
             Pins::unpin(&self.pins.map(name))?;
         }
         for name in std::mem::take(&mut self.unpinned) {
-            let map = self.map(&name)?;
+            let map = handle(&self.ebpf, &name)?;
             Pins::replace(&self.pins.map(&name), |draft| Ok(map.pin(draft)?))?;
         }
         Ok(())
     }
 
+    /// Attaches the packet path to new devices, and swaps in these programs on the others.
+    pub fn follow_devices(&mut self, network: &Network) -> anyhow::Result<()> {
+        self.devices.follow(&mut self.ebpf, &self.pins, network)
+    }
+
     pub fn service_maps(&self) -> anyhow::Result<ServiceMaps> {
-        let [frontends, backends, members] = SERVICE_MAPS.map(|name| self.map(name));
-        ServiceMaps::new(frontends?, backends?, members?)
+        let [a, b, c, d, e] = SERVICE_MAPS.map(|name| handle(&self.ebpf, name));
+        ServiceMaps::new([a?, b?, c?, d?, e?])
     }
 
     pub fn connections(&self) -> anyhow::Result<Connections> {
-        Connections::new(self.map("connections")?)
+        Connections::new(handle(&self.ebpf, "connections")?)
     }
 
     /// Passes the programs' log records to the agent's log, from a new thread.
@@ -144,17 +178,35 @@ impl Datapath {
         })?;
         Ok(())
     }
+}
 
-    /// A handle of its own on a loaded map.
-    fn map(&self, name: &str) -> anyhow::Result<MapData> {
-        use aya::maps::Map::{Array, HashMap, LruHashMap, SkStorage};
-        let Some(Array(map) | HashMap(map) | LruHashMap(map) | SkStorage(map)) =
-            self.ebpf.map(name)
-        else {
-            anyhow::bail!("the programs lack the map {name}");
-        };
-        Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)
+/// A handle of its own on a loaded map.
+fn handle(ebpf: &Ebpf, name: &str) -> anyhow::Result<MapData> {
+    use aya::maps::Map::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, SkStorage};
+    let Some(
+        Array(map) | HashMap(map) | LpmTrie(map) | LruHashMap(map) | PerCpuArray(map)
+        | SkStorage(map),
+    ) = ebpf.map(name)
+    else {
+        anyhow::bail!("the programs lack the map {name}");
+    };
+    Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)
+}
+
+/// Loads a program unless it is loaded already.
+fn load_program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program> {
+    let program = ebpf.program_mut(name).with_context(|| format!("no program {name}"))?;
+    if program.fd().is_err() {
+        match &mut *program {
+            Program::CgroupSock(program) => program.load(),
+            Program::SchedClassifier(program) => program.load(),
+            other => <&mut CgroupSockAddr>::try_from(other)?.load(),
+        }
+        .with_context(|| format!("the kernel rejects the program {name}"))?;
+        let verified = program.info().ok().and_then(|info| info.verified_instruction_count());
+        tracing::debug!(verified, "loaded {name}");
     }
+    Ok(program)
 }
 
 /// aya would adopt whatever is pinned, and the programs would then misread it.

@@ -47,6 +47,14 @@ impl Pins {
         self.root.join(LINKS).join(name)
     }
 
+    pub(super) fn links(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        fs::read_dir(self.root.join(LINKS))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+    }
+
     /// Pins under a draft name and renames, so that `path` is never without an object.
     pub(super) fn replace(
         path: &Path,
@@ -69,9 +77,7 @@ impl Pins {
     /// Detaches the programs and frees the maps. Other tools' pins in the folder are left.
     pub fn remove_all(self) -> anyhow::Result<()> {
         let links = self.root.join(LINKS);
-        for link in fs::read_dir(&links).into_iter().flatten() {
-            super::links::detach(&link?.path())?;
-        }
+        self.links().try_for_each(|link| super::links::detach(&link))?;
         for entry in fs::read_dir(&self.root)? {
             let path = entry?.path();
             let version = path.file_name().and_then(|name| name.to_str()?.strip_prefix('v'));

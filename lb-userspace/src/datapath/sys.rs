@@ -1,4 +1,4 @@
-//! The `bpf` commands on links that aya does not offer.
+//! The system calls that no library here offers.
 #![expect(unsafe_code, reason = "raw system calls")]
 
 use std::{
@@ -53,6 +53,17 @@ impl Link {
         // SAFETY: the attribute is one open descriptor, and holds no pointer.
         unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut self.0.as_raw_fd()) }.map(drop)
     }
+}
+
+/// The cookie of the socket's network namespace. `None` before Linux 5.14.
+pub fn namespace_cookie(socket: BorrowedFd) -> Option<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let (mut cookie, mut length) = (0_u64, size_of::<u64>() as libc::socklen_t);
+    let (fd, value) = (socket.as_raw_fd(), (&raw mut cookie).cast());
+    // SAFETY: the kernel writes at most `length` bytes to `cookie`.
+    let result =
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &mut length) };
+    (result == 0).then_some(cookie)
 }
 
 /// # Safety

@@ -21,7 +21,7 @@ use std::{
 use lb_common::{Address, Frontend, MemberKey, PARKING_PORT, Protocol, SetId};
 use sockets::Descriptors;
 
-use crate::datapath::{Connections, ServiceMaps};
+use crate::datapath::{Connections, ServiceMaps, SocketScope};
 
 /// Descriptors looked at before the next container gets its turn.
 const TURN: usize = 256;
@@ -35,10 +35,22 @@ const REST: Duration = Duration::from_millis(50);
 pub struct Follower(SyncSender<()>);
 
 impl Follower {
-    pub fn start(cgroup: PathBuf, maps: ServiceMaps, connections: Connections) -> io::Result<Self> {
+    pub fn start(
+        cgroup: PathBuf,
+        scope: SocketScope,
+        maps: ServiceMaps,
+        connections: Connections,
+    ) -> io::Result<Self> {
         let (wake, wakes) = mpsc::sync_channel(1);
-        let mut sweeper =
-            Sweeper { cgroup, maps, connections, wakes, reported: HashSet::new(), retry: false };
+        let mut sweeper = Sweeper {
+            cgroup,
+            scope,
+            maps,
+            connections,
+            wakes,
+            reported: HashSet::new(),
+            retry: false,
+        };
         thread::Builder::new().name("follow-udp".into()).spawn(move || sweeper.run())?;
         Ok(Self(wake))
     }
@@ -51,6 +63,7 @@ impl Follower {
 
 struct Sweeper {
     cgroup: PathBuf,
+    scope: SocketScope,
     maps: ServiceMaps,
     connections: Connections,
     wakes: Receiver<()>,
@@ -107,7 +120,7 @@ impl Sweeper {
                     self.add_shares(&mut shares);
                 }
             } else if share.again {
-                shares.push_back(Share::new(share.cgroup));
+                shares.push_back(self.share(share.cgroup));
             }
         }
         thread::sleep(REST);
@@ -117,7 +130,12 @@ impl Sweeper {
         shares.iter_mut().for_each(|share| share.again = true);
         let begun: HashSet<_> = shares.iter().map(|share| share.cgroup.clone()).collect();
         let cgroups = sockets::cgroups(&self.cgroup).filter(|cgroup| !begun.contains(cgroup));
-        shares.extend(cgroups.map(Share::new));
+        shares.extend(cgroups.map(|cgroup| self.share(cgroup)));
+    }
+
+    fn share(&self, cgroup: PathBuf) -> Share {
+        let descriptors = sockets::descriptors(cgroup.clone(), self.scope == SocketScope::Host);
+        Share { cgroup, descriptors, again: false }
     }
 
     /// Judges the borrowed socket itself, since its owner may have swapped the descriptor.
@@ -134,6 +152,8 @@ impl Sweeper {
 
         let frontend = self.maps.frontends.get(&dialled)?;
         match frontend {
+            // The hooks left this one to the packet path.
+            Some(Frontend { ranges: 1.., .. }) if stored.is_none() => return Ok(()),
             Some(Frontend { count: 0, .. }) if is_parked || stored.is_none() => return Ok(()),
             Some(Frontend { count: 0, .. }) => return socket.connect(parking),
             Some(Frontend { generation, .. }) => {
@@ -154,11 +174,5 @@ impl Sweeper {
         }
         self.retry |= frontend.is_some();
         Err(io::Error::new(error.kind(), format!("cannot reconnect to {dialled}: {error}")))
-    }
-}
-
-impl Share {
-    fn new(cgroup: PathBuf) -> Self {
-        Self { descriptors: sockets::descriptors(cgroup.clone()), cgroup, again: false }
     }
 }

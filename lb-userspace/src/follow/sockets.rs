@@ -1,6 +1,7 @@
 //! Finds and borrows the UDP sockets of other processes.
 
 use std::{
+    fmt::Display,
     fs, io,
     net::UdpSocket,
     os::fd::RawFd,
@@ -29,17 +30,21 @@ pub fn cgroups(root: &Path) -> impl Iterator<Item = PathBuf> {
 
 /// The open descriptors of one cgroup's processes, read as they are asked for. Cgroups, processes
 /// and descriptors that vanish meanwhile are passed over.
-pub fn descriptors(cgroup: PathBuf) -> Descriptors {
+pub fn descriptors(cgroup: PathBuf, host_only: bool) -> Descriptors {
+    let network = |process: &dyn Display| fs::read_link(format!("/proc/{process}/ns/net")).ok();
     let pids = std::iter::once(cgroup).flat_map(|cgroup| {
         let list = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
         list.lines().filter_map(|line| line.parse().ok()).collect::<Vec<i32>>()
     });
-    Box::new(pids.flat_map(|pid| -> Descriptors {
+    Box::new(pids.flat_map(move |pid| -> Descriptors {
         // The kernel lists a process outside our PID namespace as 0.
         let Some(pid) = Pid::from_raw(pid.max(0)) else {
             let why = "other processes are out of sight; set hostPID, or --follow-udp false";
             return Box::new(std::iter::once(Err(io::Error::new(io::ErrorKind::Unsupported, why))));
         };
+        if host_only && network(&pid.as_raw_pid()) != network(&"self") {
+            return Box::new(std::iter::empty());
+        }
         let entries = fs::read_dir(format!("/proc/{}/fd", pid.as_raw_pid())).into_iter().flatten();
         let fds = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
         Box::new(fds.map(move |fd| Ok(Descriptor { pid, fd })))

@@ -1,55 +1,108 @@
 //! The plan: which backends each frontend gets. A pure function of the cluster state.
 
+mod claims;
 mod select;
 #[cfg(test)]
 mod tests;
 mod tiers;
 
-use std::hash::Hasher;
+use std::{collections::BTreeSet, hash::Hasher, net::IpAddr};
 
+use ipnet::IpNet;
 use lb_common::Address;
 use select::Selection;
 
-use crate::cluster::{Locality, Port, Problem, Service, Severity, State, Topology};
+use crate::cluster::{
+    Claim, FrontendKind, Locality, Port, Problem, Service, Severity, State, Topology,
+};
 
 pub struct Planner {
     pub topology: Topology,
     pub default_locality: Locality,
+    /// Only Services with this `service-proxy-name` are served.
+    pub proxy_name: Option<Box<str>>,
+    /// Where NodePorts and external IPs may be. Empty allows all.
+    pub node_port_ranges: Vec<IpNet>,
+    pub external_ip_ranges: Vec<IpNet>,
 }
 
-/// The plan for one frontend.
+/// The plan for one frontend, in one scope.
 #[derive(Debug, PartialEq)]
 pub struct Entry<'a> {
     pub frontend: Address,
+    pub kind: FrontendKind,
     pub service: &'a Service,
     pub port: &'a Port,
     pub selection: Selection<'a>,
-    /// Other Services that claim this frontend and do not get it.
-    pub outranked: Vec<&'a Service>,
+    /// Outside clients have an entry of their own.
+    pub has_outside: bool,
+    /// Empty admits every client.
+    pub source_ranges: Vec<IpNet>,
+    pub admits_host: bool,
 }
 
 impl Planner {
-    /// `None` if no Service claims the frontend.
+    /// `None` if no Service gets the frontend.
     pub fn entry<'a>(&'a self, state: &'a State, frontend: &Address) -> Option<Entry<'a>> {
-        let mut claimants: Vec<&Service> = state.claimants(frontend).collect();
-        claimants.sort_by_key(|service| (service.created.unwrap_or(i64::MAX), &service.name));
-        let (&service, outranked) = claimants.split_first()?;
-        let (_, port) = service.frontends().find(|(claimed, _)| claimed == frontend)?;
+        let claim = claims::winner(self, state, frontend)?;
+        let Claim { kind, service, port, .. } = claim;
+        let external = service.external.as_deref().filter(|_| kind != FrontendKind::ClusterIp);
+        let is_split = external.is_some_and(|external| external.local);
+        let is_inside = frontend.scope == Address::INSIDE;
+        if !is_inside && !is_split {
+            return None;
+        }
+        let guarded = external.filter(|_| kind == FrontendKind::LoadBalancer && is_inside);
+        let ranges = guarded.into_iter().flat_map(|external| &external.source_ranges);
+        let source_ranges: Vec<_> =
+            ranges.filter(|range| range.addr().is_ipv4() == frontend.is_ipv4()).copied().collect();
         Some(Entry {
             frontend: *frontend,
+            kind,
             service,
             port,
-            selection: select::select(self, state, service, port, frontend),
-            outranked: outranked.to_vec(),
+            selection: select::select(self, state, &claim, frontend),
+            has_outside: is_split && is_inside,
+            admits_host: source_ranges
+                .iter()
+                .any(|range| state.addresses().iter().any(|ip| range.contains(ip))),
+            source_ranges,
         })
     }
 
     /// The whole plan, by Service and then by frontend.
     pub fn entries<'a>(&'a self, state: &'a State) -> Vec<Entry<'a>> {
         let mut entries: Vec<_> =
-            state.frontends().filter_map(|frontend| self.entry(state, &frontend)).collect();
-        entries.sort_by_key(|entry| (&entry.service.name, entry.frontend));
+            state.frontends().iter().filter_map(|frontend| self.entry(state, frontend)).collect();
+        entries.sort_by_key(|entry| (&entry.service.name, entry.kind, entry.frontend));
         entries
+    }
+
+    /// Why Services that claim the frontend do not get it.
+    pub fn problems(&self, state: &State, frontend: &Address) -> Vec<Problem> {
+        claims::problems(self, state, frontend)
+    }
+
+    /// Each `healthCheckNodePort` with its Service and how many ready endpoints that has here.
+    pub fn health_checks<'a>(
+        &self,
+        state: &'a State,
+    ) -> impl Iterator<Item = (u16, &'a Service, usize)> {
+        state.health_checked().filter(|service| service.proxy_name == self.proxy_name).filter_map(
+            |service| {
+                let endpoints = state.slices_of(&service.name).flat_map(|slice| &slice.endpoints);
+                let here = endpoints
+                    .filter(|e| e.ready && e.node.as_deref() == Some(self.topology.node.as_str()));
+                // A dual-stack pod has an endpoint in each family.
+                let (ipv4, ipv6): (BTreeSet<IpAddr>, BTreeSet<_>) =
+                    here.map(|e| e.ip).partition(IpAddr::is_ipv4);
+                Some((
+                    service.external.as_ref()?.health_check_port?,
+                    service,
+                    ipv4.len().max(ipv6.len()),
+                ))
+            },
+        )
     }
 
     /// A mistyped node name leaves every near tier empty, which is otherwise hard to see.
@@ -75,15 +128,5 @@ impl Entry<'_> {
         hasher.write(&self.port.number.to_be_bytes());
         hasher.write(&[self.frontend.protocol, self.frontend.is_ipv4().into()]);
         hasher.finish()
-    }
-
-    pub fn problems(&self) -> impl Iterator<Item = Problem> {
-        self.outranked.iter().map(|service| Problem {
-            severity: Severity::Error,
-            file: service.file.clone(),
-            object: Some(format!("Service {}", service.name)),
-            field: Some("spec.clusterIP".into()),
-            message: format!("{} belongs to Service {}", self.frontend, self.service.name),
-        })
     }
 }

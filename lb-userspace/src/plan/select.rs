@@ -1,12 +1,15 @@
 use lb_common::Address;
 
 use super::{Planner, tiers::View};
-use crate::cluster::{Endpoint, Hints, Port, Service, State, Tier};
+use crate::cluster::{
+    API_SERVICE, Claim, Endpoint, FrontendKind, Hints, Port, Service, State, Tier,
+};
 
 /// What decided a frontend's backends, in order of precedence.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
-    LocalPolicy,
+    InternalPolicy,
+    ExternalPolicy,
     Annotation(&'static str),
     NodeHints,
     ZoneHints,
@@ -19,7 +22,8 @@ impl Rule {
     /// The field, annotation or flag to look at.
     pub fn name(self) -> &'static str {
         match self {
-            Self::LocalPolicy => "internalTrafficPolicy",
+            Self::InternalPolicy => "internalTrafficPolicy",
+            Self::ExternalPolicy => "externalTrafficPolicy",
             Self::Annotation(key) => key,
             Self::NodeHints => "hints.forNodes",
             Self::ZoneHints => "hints.forZones",
@@ -46,6 +50,9 @@ pub struct Selection<'a> {
     pub terminating: bool,
     /// Sorted, each address once. Empty refuses clients.
     pub backends: Vec<Backend<'a>>,
+    /// A Local policy has left no backend, though other nodes have some. Packets are then dropped,
+    /// so that an outside balancer tries another node.
+    pub only_elsewhere: bool,
 }
 
 type Candidate<'a> = (Address, &'a Endpoint);
@@ -53,16 +60,19 @@ type Candidate<'a> = (Address, &'a Endpoint);
 pub fn select<'a>(
     planner: &'a Planner,
     state: &'a State,
-    service: &'a Service,
-    port: &Port,
+    claim: &Claim<'a>,
     frontend: &Address,
 ) -> Selection<'a> {
+    let Claim { service, port, kind, .. } = *claim;
     let view = View::new(state, &planner.topology);
     let candidates = candidates(state, service, port, frontend);
     let by_tiers = |rule, tiers| by_tiers(&view, &candidates, rule, tiers);
 
-    if service.internal_local {
-        return by_tiers(Rule::LocalPolicy, &[Tier::Node]);
+    if frontend.scope == Address::OUTSIDE {
+        return by_tiers(Rule::ExternalPolicy, &[Tier::Node]);
+    }
+    if service.internal_local && kind == FrontendKind::ClusterIp {
+        return by_tiers(Rule::InternalPolicy, &[Tier::Node]);
     }
     if let Some((annotation, locality)) = &service.locality {
         return by_tiers(Rule::Annotation(annotation), locality.tiers());
@@ -73,7 +83,7 @@ pub fn select<'a>(
         return hinted;
     }
     let names_no_node = !candidates.is_empty() && candidates.iter().all(|(_, e)| e.node.is_none());
-    if names_no_node || service.name.as_str() == "default/kubernetes" {
+    if names_no_node || service.name.as_str() == API_SERVICE {
         return by_tiers(Rule::Unplaced, &[Tier::Any]);
     }
     by_tiers(Rule::Default, planner.default_locality.tiers())
@@ -106,11 +116,20 @@ fn by_tiers<'a>(
         for tier in tiers {
             let backends = backends(candidates, |e| usable(e) && view.contains(tier, e));
             if !backends.is_empty() {
-                return Selection { rule, tiers, tier: Some(tier), terminating, backends };
+                return Selection {
+                    rule,
+                    tiers,
+                    tier: Some(tier),
+                    terminating,
+                    backends,
+                    only_elsewhere: false,
+                };
             }
         }
     }
-    Selection { rule, tiers, tier: None, terminating: false, backends: Vec::new() }
+    let only_elsewhere = matches!(rule, Rule::InternalPolicy | Rule::ExternalPolicy)
+        && candidates.iter().any(|(_, e)| e.ready || e.draining);
+    Selection { rule, tiers, tier: None, terminating: false, backends: Vec::new(), only_elsewhere }
 }
 
 /// Hints apply only if every ready endpoint has them and one of them names `ours`.
@@ -125,7 +144,14 @@ fn by_hints<'a>(
         return None;
     }
     let backends = backends(candidates, |e| e.ready && names(e).iter().any(|n| &**n == ours));
-    let selection = Selection { rule, tiers: &[], tier: None, terminating: false, backends };
+    let selection = Selection {
+        rule,
+        tiers: &[],
+        tier: None,
+        terminating: false,
+        backends,
+        only_elsewhere: false,
+    };
     (!selection.backends.is_empty()).then_some(selection)
 }
 

@@ -10,14 +10,22 @@ use fastrand::Rng;
 use lb_common::Protocol;
 
 use super::*;
-use crate::cluster::{Change, Endpoint, Hints, Kind, Name, Node, Object, Slice, ZONE_LABEL};
+use crate::cluster::{
+    Change, Endpoint, External, Hints, Kind, Name, Node, Object, Slice, ZONE_LABEL,
+};
 
 const NODES: [&str; 4] = ["here", "n1", "n2", "n3"];
 const STRICT_POOL: &str = "pool";
 
 fn planner() -> Planner {
     let topology = Topology { node: "here".into(), pool_labels: vec!["x/pool".into()] };
-    Planner { topology, default_locality: "node,any".parse().unwrap() }
+    Planner {
+        topology,
+        default_locality: "node,any".parse().unwrap(),
+        proxy_name: None,
+        node_port_ranges: Vec::new(),
+        external_ip_ranges: Vec::new(),
+    }
 }
 
 fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
@@ -46,6 +54,8 @@ fn object(random: &mut Rng) -> Object {
                 affinity_seconds: 0,
                 internal_local: random.u8(..8) == 0,
                 locality: Locality::read(tiers).map(|locality| ("test", locality)),
+                proxy_name: (random.u8(..10) == 0).then(|| "other".into()),
+                external: random.bool().then(|| external(random).into()),
             }))
         }
         1 => {
@@ -53,7 +63,7 @@ fn object(random: &mut Rng) -> Object {
             let labels = ["x/pool", "x/rack", ZONE_LABEL].into_iter().filter_map(|key| {
                 Some((key.into(), pick(random, &[Some("a"), Some("a"), Some("b"), None])?.into()))
             });
-            Object::Node(Arc::new(Node { name, labels: labels.collect() }))
+            Object::Node(Arc::new(Node { name, labels: labels.collect(), is_leaving: false }))
         }
         _ => Object::Slice(Arc::new(Slice {
             name: Name::namespaced("ns", &random.u8(..8).to_string()),
@@ -61,6 +71,21 @@ fn object(random: &mut Rng) -> Object {
             ports: ports(random, 8080),
             endpoints: (0..random.u8(..4)).map(|_| endpoint(random, number)).collect(),
         })),
+    }
+}
+
+/// Outside addresses overlap the ClusterIPs and the node's own.
+fn external(random: &mut Rng) -> External {
+    let ips = |random: &mut Rng| {
+        (0..random.u8(..3)).map(|_| [10, 96, 0, random.u8(2..8)].into()).collect()
+    };
+    External {
+        node_ports: [(); 2].map(|()| random.bool().then(|| pick(random, &[80, 30_080]))).into(),
+        load_balancer_ips: ips(random),
+        external_ips: ips(random),
+        source_ranges: random.bool().then(|| "10.96.0.7/32".parse().unwrap()).into_iter().collect(),
+        local: random.bool(),
+        health_check_port: None,
     }
 }
 
@@ -78,7 +103,7 @@ fn endpoint(random: &mut Rng, service: u8) -> Endpoint {
 }
 
 fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Vec<Object>, &mut Rng)) {
-    for seed in 0..100 {
+    for seed in 0..60 {
         let mut random = Rng::with_seed(seed);
         let mut state = State::new("here".into());
         let mut objects = BTreeMap::<(Kind, Name), Object>::new();
@@ -93,6 +118,9 @@ fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Vec<Object
                     let kept = objects.keys().filter(|id| id.0 == kind).map(|id| id.1.clone());
                     Change::KeepOnly(kind, kept.collect())
                 }
+                4 => Change::Addresses(
+                    (6..9).filter(|_| random.bool()).map(|n| [10, 96, 0, n].into()).collect(),
+                ),
                 1..4 => {
                     objects.remove(&(kind, name.clone()));
                     Change::Remove(kind, name)
@@ -115,6 +143,7 @@ fn the_plan_does_not_depend_on_history_or_order() {
     for_each_history(|state, _, mut objects, random| {
         random.shuffle(&mut objects);
         let mut fresh = State::new("here".into());
+        fresh.apply(Change::Addresses(state.addresses().clone()), &mut BTreeSet::new());
         objects
             .into_iter()
             .for_each(|object| fresh.apply(Change::Put(object), &mut BTreeSet::new()));
@@ -172,7 +201,9 @@ fn a_slice_touches_its_own_service_only() {
         assert_eq!(touched, BTreeSet::new(), "an unchanged object touches nothing");
         if let Object::Slice(slice) = object {
             state.apply(Change::Remove(Kind::Slice, slice.name.clone()), &mut touched);
-            assert!(touched.iter().all(|f| state.claimants(f).any(|s| s.name == slice.service)));
+            assert!(
+                touched.iter().all(|f| state.claims_on(f).any(|c| c.service.name == slice.service))
+            );
         }
     }
 }

@@ -13,21 +13,41 @@ use lb_common::{Address, Frontend, MemberKey, Protocol, Sealed, SetId, SlotKey};
 
 use crate::{datapath::ServiceMaps, plan::Entry};
 
+/// The kind of error that only a larger capacity mends.
+pub const FULL: io::ErrorKind = io::ErrorKind::StorageFull;
 /// How long a replaced set stays, for hooks that read its frontend just before the switch.
 const GRACE: Duration = Duration::from_millis(500);
 
 /// What the kernel should hold for one frontend.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Wanted {
     pub service_port: u64,
     pub affinity_seconds: u32,
     /// Sorted.
     pub backends: Vec<Address>,
+    /// Source ranges, in the form that their slots have.
+    pub ranges: Vec<Address>,
+    pub flags: u16,
+}
+
+impl Wanted {
+    fn slots(&self) -> usize {
+        self.backends.len() + self.ranges.len()
+    }
 }
 
 impl From<&Entry<'_>> for Wanted {
     fn from(entry: &Entry) -> Self {
+        let ranges = entry.source_ranges.iter().map(|range| {
+            let port = u16::from(128 - range.max_prefix_len() + range.prefix_len());
+            Address { port, ..Address::default().at(range.addr()) }
+        });
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
         Self {
+            ranges: ranges.collect(),
+            flags: flag(entry.has_outside, Frontend::HAS_OUTSIDE)
+                | flag(entry.selection.only_elsewhere, Frontend::ONLY_ELSEWHERE)
+                | flag(entry.admits_host, Frontend::ADMITS_HOST),
             service_port: entry.service_port_id(),
             affinity_seconds: entry.service.affinity_seconds,
             backends: entry.selection.backends.iter().map(|backend| backend.address).collect(),
@@ -81,16 +101,17 @@ impl Reconciler {
     /// After an error the call can be repeated. A set that does not fit is served in part, because
     /// the addresses of the backends that it replaces may go to other pods.
     pub fn apply(&mut self, address: &Address, wanted: Option<&Wanted>) -> io::Result<()> {
-        let Some(wanted) = wanted.filter(|wanted| wanted.backends.len() > self.free_slots()) else {
+        let Some(wanted) = wanted.filter(|wanted| wanted.slots() > self.free_slots()) else {
             return self.switch(address, wanted);
         };
         self.collect(Instant::now() + GRACE)?;
         let current =
             self.maps.frontends.get(address)?.map(|old| self.read(address, &old)).transpose()?;
-        let room = self.free_slots() + current.as_ref().map_or(0, |old| old.backends.len());
-        let part = |count| Wanted { backends: wanted.backends[..count].to_vec(), ..*wanted };
+        let room = self.free_slots() + current.as_ref().map_or(0, Wanted::slots);
+        let room = room.saturating_sub(wanted.ranges.len());
+        let part = |count| Wanted { backends: wanted.backends[..count].to_vec(), ..wanted.clone() };
         let fitted = part(room.min(wanted.backends.len()));
-        if fitted.backends.len() > self.free_slots() && current.as_ref() != Some(&fitted) {
+        if fitted.slots() > self.free_slots() && current.as_ref() != Some(&fitted) {
             // With no room for both sets, the frontend refuses for a moment.
             self.switch(address, Some(&part(0)))?;
             self.collect(Instant::now() + GRACE)?;
@@ -100,7 +121,10 @@ impl Reconciler {
             return Ok(());
         }
         let count = wanted.backends.len();
-        Err(io::Error::other(format!("only {room} of {count} backends fit; raise --max-backends")))
+        Err(io::Error::new(
+            FULL,
+            format!("only {room} of {count} backends fit; raise --max-backends"),
+        ))
     }
 
     fn free_slots(&self) -> usize {
@@ -124,7 +148,12 @@ impl Reconciler {
             for key in (0..slots).map(|slot| SlotKey { set, slot }) {
                 // A member is found through its slot, so it is written after it and goes first.
                 if let Some(backend) = self.maps.backends.get(&key)? {
-                    self.maps.members.delete(&MemberKey { set, backend })?;
+                    let index = if backend.protocol == 0 {
+                        &mut self.maps.ranges
+                    } else {
+                        &mut self.maps.members
+                    };
+                    index.delete(&MemberKey { set, backend })?;
                     self.maps.backends.delete(&key)?;
                     self.used_slots = self.used_slots.saturating_sub(1);
                 }
@@ -145,7 +174,7 @@ impl Reconciler {
             None => self.maps.frontends.delete(address)?,
         }
         if let Some(old) = old {
-            self.retire(SetId { frontend: *address, generation: old.generation }, old.count);
+            self.retire(SetId { frontend: *address, generation: old.generation }, old.slots());
         }
         if address.has_protocol(Protocol::Udp) {
             let [before, after] =
@@ -158,11 +187,17 @@ impl Reconciler {
 
     fn read(&self, address: &Address, frontend: &Frontend) -> io::Result<Wanted> {
         let set = SetId { frontend: *address, generation: frontend.generation };
-        let slots = (0..frontend.count).map(|slot| self.maps.backends.get(&SlotKey { set, slot }));
+        let read = |slots: std::ops::Range<u32>| -> io::Result<Vec<_>> {
+            slots
+                .filter_map(|slot| self.maps.backends.get(&SlotKey { set, slot }).transpose())
+                .collect()
+        };
         Ok(Wanted {
             service_port: frontend.service_port,
             affinity_seconds: frontend.affinity_seconds,
-            backends: slots.filter_map(Result::transpose).collect::<io::Result<_>>()?,
+            backends: read(0..frontend.count)?,
+            ranges: read(frontend.count..frontend.slots())?,
+            flags: frontend.flags,
         })
     }
 
@@ -182,7 +217,8 @@ impl Reconciler {
             generation: set.generation,
             count: wanted.backends.len() as u32,
             affinity_seconds: wanted.affinity_seconds,
-            reserved: 0,
+            ranges: wanted.ranges.len() as u16,
+            flags: wanted.flags,
             first: std::array::from_fn(|slot| {
                 let backend = wanted.backends.get(slot);
                 backend.map(|backend| Sealed::new(address, backend)).unwrap_or_default()
@@ -190,22 +226,24 @@ impl Reconciler {
         };
         let remembers = wanted.affinity_seconds != 0 || address.has_protocol(Protocol::Udp);
         let mut write_set = || {
-            for (slot, &backend) in (0..).zip(&wanted.backends) {
+            for (slot, &backend) in (0..).zip(wanted.backends.iter().chain(&wanted.ranges)) {
                 self.maps.backends.put(&SlotKey { set, slot }, &backend)?;
                 self.used_slots += 1;
-                if remembers {
+                if slot >= frontend.count {
+                    self.maps.ranges.put(&MemberKey { set, backend }, &slot)?;
+                } else if remembers {
                     self.maps.members.put(&MemberKey { set, backend }, &slot)?;
                 }
             }
             // The change goes live with this one update.
             self.maps.frontends.put(address, &frontend).map_err(|error| match error.kind() {
                 io::ErrorKind::ArgumentListTooLong => {
-                    io::Error::other("no room; raise --max-frontends")
+                    io::Error::new(FULL, "no room; raise --max-frontends")
                 }
                 _ => error,
             })
         };
-        write_set().inspect_err(|_| self.retire(set, frontend.count))
+        write_set().inspect_err(|_| self.retire(set, frontend.slots()))
     }
 
     fn retire(&mut self, set: SetId, slots: u32) {

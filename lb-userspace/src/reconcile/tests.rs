@@ -43,7 +43,18 @@ impl Kernel {
                 backend
             });
             let Frontend { service_port, affinity_seconds, .. } = *frontend;
-            Wanted { service_port, affinity_seconds, backends: backends.collect() }
+            let ranges = (frontend.count..frontend.slots()).map(|slot| {
+                let (_, backend) = self.backends[&slot_key(&SlotKey { set, slot })];
+                assert!(self.members.contains_key(&member_key(&MemberKey { set, backend })));
+                backend
+            });
+            Wanted {
+                service_port,
+                affinity_seconds,
+                backends: backends.collect(),
+                ranges: ranges.collect(),
+                flags: frontend.flags,
+            }
         };
         self.frontends
             .iter()
@@ -75,6 +86,7 @@ impl Shared {
             frontends: handle(),
             backends: handle(),
             members: handle(),
+            ranges: handle(),
             backend_capacity,
         })
         .unwrap()
@@ -141,6 +153,7 @@ fn wanted(frontend: &Address, hosts: impl IntoIterator<Item = u8>) -> Wanted {
         service_port: 1,
         affinity_seconds: 0,
         backends: hosts.into_iter().map(backend).collect(),
+        ..Wanted::default()
     }
 }
 
@@ -161,8 +174,13 @@ fn failed_writes_and_crashes_never_show_a_wrong_backend_and_leave_no_garbage() {
         for _ in 0..60 {
             let address = frontends[random.usize(..frontends.len())];
             let affinity_seconds = random.u32(..2);
-            let next =
-                Wanted { affinity_seconds, ..wanted(&address, (1..6).filter(|_| random.bool())) };
+            let ranges =
+                (0..random.u16(..3)).map(|port| Address { port, ..Address::default() }).collect();
+            let next = Wanted {
+                affinity_seconds,
+                ranges,
+                ..wanted(&address, (1..6).filter(|_| random.bool()))
+            };
             match random.u8(..5) {
                 0 => plan.remove(&address),
                 _ => plan.insert(address, next),

@@ -53,6 +53,7 @@ impl Nodes {
                 }
                 return vec![Change::Put(object)];
             }
+            Change::Addresses(_) => return vec![change],
             Change::Remove(_, name) => left.extend(view.remove_entry(&name)),
             Change::KeepOnly(_, listed) => left.extend(view.extract_if(|n, _| !listed.contains(n))),
         }
@@ -75,7 +76,7 @@ mod tests {
 
     fn node(name: &str, labels: &[(&str, &str)]) -> Object {
         let labels = labels.iter().map(|&(key, value)| (key.into(), value.into())).collect();
-        Object::Node(Arc::new(Node { name: name.into(), labels }))
+        Object::Node(Arc::new(Node { name: name.into(), labels, is_leaving: false }))
     }
 
     fn label(text: &str) -> Selector {

@@ -84,6 +84,11 @@ fn ipv4_in_decimal(text: &str) -> Option<Ipv4Addr> {
     <[u8; 4]>::try_from(octets).ok().map(Ipv4Addr::from)
 }
 
+pub fn port_number(number: i64) -> Result<u16, String> {
+    let number = u16::try_from(number).ok().filter(|&number| number != 0);
+    number.ok_or_else(|| "needs a number from 1 to 65535".into())
+}
+
 #[derive(Deserialize)]
 pub struct PortFields<'a> {
     name: Option<&'a str>,
@@ -95,14 +100,11 @@ impl PortFields<'_> {
     pub fn decode(&self, field: &str, report: &mut Report) -> Option<Port> {
         let name = identifier(self.name.unwrap_or_default());
         let protocol = one_of(self.protocol, &Protocol::ALL.map(|known| (known.name(), known)));
-        let number = match self.port.map(u16::try_from) {
-            Some(Ok(number @ 1..)) => Ok(number),
-            _ => Err("needs a number from 1 to 65535".into()),
-        };
         Some(Port {
             name: report.check(format_args!("{field}.name"), name)?.into(),
             protocol: report.check(format_args!("{field}.protocol"), protocol)?,
-            number: report.check(format_args!("{field}.port"), number)?,
+            number: report
+                .check(format_args!("{field}.port"), port_number(self.port.unwrap_or_default()))?,
         })
     }
 }

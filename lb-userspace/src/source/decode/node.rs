@@ -19,5 +19,8 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
         let value = given(report.read_at(field, value)?)?;
         Some((key.as_str().into(), report.check(field, label_value(value))?.into()))
     });
-    Some(Object::Node(Arc::new(Node { name, labels: labels.collect() })))
+    let mut taints = value["spec"]["taints"].as_array().into_iter().flatten();
+    let is_leaving = !value["metadata"]["deletionTimestamp"].is_null()
+        || taints.any(|taint| taint["key"] == "ToBeDeletedByClusterAutoscaler");
+    Some(Object::Node(Arc::new(Node { name, labels: labels.collect(), is_leaving })))
 }

@@ -1,10 +1,10 @@
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc};
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Report,
+    Report, external,
     fields::{PortFields, given, one_of, unicast_ip},
 };
 use crate::cluster::{Locality, Name, Object, Port, Service, Severity, Tier};
@@ -16,17 +16,15 @@ const DEFAULT_AFFINITY_SECONDS: i64 = 10_800;
 
 #[derive(Deserialize)]
 struct Fields<'a> {
+    metadata: Metadata,
     #[serde(borrow)]
-    metadata: Metadata<'a>,
     spec: Option<Spec<'a>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Metadata<'a> {
+struct Metadata {
     creation_timestamp: Option<jiff::Timestamp>,
-    #[serde(borrow)]
-    labels: Option<BTreeMap<&'a str, IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -60,13 +58,12 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
     let Some(spec) = spec else {
         return report.fail("spec", "missing");
     };
-    let types =
-        [("ClusterIP", true), ("NodePort", true), ("LoadBalancer", true), ("ExternalName", false)];
-    let has_cluster_ip = report.check("spec.type", one_of(spec.r#type, &types))?
-        && spec.first_cluster_ip() != Some("None");
-    if !has_cluster_ip || metadata.labels.is_some_and(|labels| labels.contains_key(PROXY_NAME)) {
+    let types = ["ClusterIP", "NodePort", "LoadBalancer", "ExternalName"].map(|name| (name, name));
+    let r#type = report.check("spec.type", one_of(spec.r#type, &types))?;
+    if r#type == "ExternalName" || spec.first_cluster_ip() == Some("None") {
         return None;
     }
+    let proxy_name = value["metadata"]["labels"].get(PROXY_NAME);
     let policy = one_of(spec.internal_traffic_policy, &[("Cluster", false), ("Local", true)]);
     Some(Object::Service(Arc::new(Service {
         name,
@@ -77,6 +74,8 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
         affinity_seconds: spec.affinity_seconds(report)?,
         internal_local: report.check("spec.internalTrafficPolicy", policy)?,
         locality: locality(&value["metadata"], report),
+        proxy_name: proxy_name.map(|name| name.as_str().unwrap_or_default().into()),
+        external: external::decode(r#type, value, report)?,
     })))
 }
 

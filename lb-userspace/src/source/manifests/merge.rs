@@ -46,7 +46,7 @@ pub fn merge(current: &[(&Path, &Object)], retained: &[&Object]) -> (Vec<Change>
 
 fn frontends(object: &Object) -> impl Iterator<Item = Address> {
     let service = if let Object::Service(service) = object { Some(service) } else { None };
-    service.into_iter().flat_map(|service| service.frontends().map(|(frontend, _)| frontend))
+    service.into_iter().flat_map(|service| service.claims().map(|claim| claim.frontend))
 }
 
 fn say_the_same(a: &Object, b: &Object) -> bool {

@@ -1,0 +1,110 @@
+//! What the packet path keeps, and what the agent tells it about the node.
+
+use crate::{Address, Ip, SetId, map_type};
+
+map_type! {
+    /// Key of `flow_index`, whose value is a flow's number times eight plus a role. The source's
+    /// `scope` holds the hook: 0 for ingress, 1 for egress.
+    pub struct Tuple, 40 bytes {
+        pub source: Address,
+        pub destination: Address,
+    }
+}
+
+map_type! {
+    /// Value of `flows`.
+    pub struct Flow, 116 bytes {
+        /// Client, frontend, the client as this node's stack sees it, backend, and the client as
+        /// the backend sees it.
+        pub ends: [Address; 5],
+        /// Seconds since boot.
+        pub last_seen: u32,
+        pub state: u32,
+        /// Bit 0: the destination is rewritten at ingress. Bit 1: the source is, at egress.
+        pub stages: u32,
+        /// Not zero while a program opens or evicts it.
+        pub claims: u32,
+    }
+}
+
+map_type! {
+    /// Key of `fragments`, whose value holds the ports that later fragments lack.
+    pub struct FragmentKey, 44 bytes {
+        pub without_ports: Tuple,
+        pub id: u32,
+    }
+}
+
+map_type! {
+    pub struct Fragmented, 8 bytes {
+        pub source_port: u16,
+        pub destination_port: u16,
+        /// Not zero if the first fragment went through the stack, which then needs them all.
+        pub through_stack: u32,
+    }
+}
+
+map_type! {
+    /// The data of a key of `source_ranges`.
+    pub struct RangeKey, 40 bytes {
+        pub set: SetId,
+        pub client: Ip,
+    }
+}
+
+impl RangeKey {
+    pub const SET_BITS: u32 = 8 * size_of::<SetId>() as u32;
+}
+
+map_type! {
+    /// Value of `devices`, whose key is the interface index.
+    #[derive(PartialEq)]
+    #[repr(align(4))]
+    pub struct Device, 40 bytes {
+        /// The IPv4 and the IPv6 address for translated packets that leave by it.
+        pub source: [Ip; 2],
+        pub faces_pods: u32,
+        pub is_bridge_port: u32,
+    }
+}
+
+map_type! {
+    /// The one value of `host`.
+    pub struct Host, 16 bytes {
+        pub namespace_cookie: u64,
+        /// While not zero, a socket of the agent's with this mark reveals the cookie.
+        pub token: u64,
+    }
+}
+
+map_type! {
+    /// The one value of `counters`, for each CPU.
+    pub struct Counters, 72 bytes {
+        pub flows_opened: u64,
+        /// Live flows that were not established TCP or SCTP, given up for newer ones.
+        pub flows_evicted: u64,
+        pub dropped_table_full: u64,
+        pub dropped_no_port: u64,
+        pub dropped_source_range: u64,
+        pub dropped_no_local_backend: u64,
+        pub dropped_rewrite_failed: u64,
+        pub passed_truncated: u64,
+        pub passed_malformed: u64,
+    }
+}
+
+/// The words of `frontend_filter`, which has a bit set for each frontend.
+pub const FILTER_WORDS: u32 = 1024;
+
+/// A cheap 16-bit hash, by which most packets show that they are no Service's.
+#[inline(always)]
+pub fn filter_bit(last_ip_word: u32, port: u16) -> u32 {
+    (last_ip_word.wrapping_mul(0x9e37_79b1) ^ u32::from(port)).wrapping_mul(0x85eb_ca6b) >> 16
+}
+
+impl Address {
+    #[inline(always)]
+    pub fn filter_bit(&self) -> u32 {
+        filter_bit(self.ip_words()[3], self.port)
+    }
+}

@@ -1,0 +1,138 @@
+//! The packet path: TC programs for whatever the socket hooks did not see.
+//!
+//! A request's destination is rewritten as it enters the node and its source as it leaves, and a
+//! reply's the other way round. So the stack, conntrack and network policy see one tuple.
+
+mod flow;
+mod open;
+mod parse;
+mod rewrite;
+mod route;
+
+use aya_ebpf::{
+    bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC},
+    macros::classifier,
+    programs::TcContext,
+};
+use lb_common::{Counters, Flow, MemberKey, Tuple, filter_bit};
+use network_types::{eth::EthHdr, ip::Ipv4Hdr, ip::Ipv6Hdr};
+use parse::{Headers, Packet};
+
+use crate::{
+    kernel::{Entries, Route, Skb},
+    maps::{COUNTERS, FRONTEND_FILTER, SCRATCH},
+};
+
+/// Leaves the verdict to other tools' programs, and then to the stack.
+const PASS: i32 = TC_ACT_UNSPEC;
+const DROP: i32 = TC_ACT_SHOT;
+
+const INGRESS: u8 = 0;
+const EGRESS: u8 = 1;
+const IPV4: u32 = 0x0800_u16.to_be() as u32;
+const IPV6: u32 = 0x86dd_u16.to_be() as u32;
+
+/// Working memory, which would not fit on the stack. TC programs do not nest on one CPU.
+#[repr(C)]
+pub struct Scratch {
+    packet: Packet,
+    /// A copy of the packet's flow, or the one being opened.
+    flow: Flow,
+    number: u32,
+    role: u32,
+    now: u32,
+    choice: MemberKey,
+    route: Route,
+    other_key: Tuple,
+    edit: rewrite::Edit,
+}
+
+macro_rules! programs {
+    ($($name:ident: $hook:ident, $link_header:expr;)+) => {$(
+        #[classifier]
+        pub fn $name(context: TcContext) -> i32 {
+            let skb = Skb::new(&context);
+            if is_surely_not_ours(skb, $link_header) {
+                return PASS;
+            }
+            let Some(scratch) = SCRATCH.lookup_mut(&0) else { return PASS };
+            scratch.packet.outer.network = $link_header as u32;
+            scratch.packet.key.source.scope = $hook;
+            translate(skb, scratch)
+        }
+    )+};
+}
+
+programs! {
+    nearside_in: INGRESS, EthHdr::LEN;
+    nearside_out: EGRESS, EthHdr::LEN;
+    nearside_in_ip: INGRESS, 0;
+    nearside_out_ip: EGRESS, 0;
+}
+
+/// Decides for plain TCP and UDP without a helper call or a hash lookup.
+#[inline(always)]
+fn is_surely_not_ours(skb: Skb, offset: usize) -> bool {
+    // A tagged packet is seen again, untagged, on its VLAN device.
+    if skb.vlan_present() != 0 {
+        return true;
+    }
+    let word = u32::from_ne_bytes;
+    let (protocol, source, destination, ports) = match skb.protocol() {
+        IPV4 => match skb.peek::<WithPorts<Ipv4Hdr>>(offset) {
+            Some(WithPorts(ip, ports)) if ip.vihl == 0x45 && parse::fragment_bits(ip) == 0 => {
+                (ip.proto, word(ip.src_addr), word(ip.dst_addr), ports)
+            }
+            _ => return false,
+        },
+        IPV6 => match skb.peek::<WithPorts<Ipv6Hdr>>(offset) {
+            Some(WithPorts(ip, ports)) => {
+                let last = |&[.., a, b, c, d]: &[u8; 16]| word([a, b, c, d]);
+                (ip.next_hdr, last(&ip.src_addr), last(&ip.dst_addr), ports)
+            }
+            None => return false,
+        },
+        _ => return true,
+    };
+    let [source_port, destination_port] = ports.map(u16::from_be_bytes);
+    matches!(protocol, parse::TCP | parse::UDP)
+        && !may_be_ours(filter_bit(source, source_port), filter_bit(destination, destination_port))
+}
+
+#[repr(C)]
+struct WithPorts<T>(T, [[u8; 2]; 2]);
+
+#[inline(always)]
+fn may_be_ours(source: u32, destination: u32) -> bool {
+    FRONTEND_FILTER
+        .lookup(&(destination / 64))
+        .is_some_and(|word| word >> (destination % 64) & 1 != 0)
+        || flow::involves(source)
+        || flow::involves(destination)
+}
+
+#[inline(never)]
+fn translate(skb: Skb, scratch: &mut Scratch) -> i32 {
+    if !parse::parse(skb, &mut scratch.packet) {
+        return PASS;
+    }
+    scratch.now = crate::kernel::seconds_since_boot();
+    if let Some(verdict) = open::find_or_open(skb, scratch) {
+        return verdict;
+    }
+    if !scratch.packet.is_error() {
+        flow::note_packet(scratch);
+    }
+    if !rewrite::rewrite(skb, scratch) {
+        count(|counters| &mut counters.dropped_rewrite_failed);
+        return DROP;
+    }
+    route::send_on(skb, scratch)
+}
+
+#[inline(always)]
+fn count(counter: impl FnOnce(&mut Counters) -> &mut u64) {
+    if let Some(counters) = COUNTERS.lookup_mut(&0) {
+        *counter(counters) += 1;
+    }
+}

@@ -1,0 +1,180 @@
+//! Decides whether a packet continues a flow, opens one, or is none of our business.
+
+use aya_ebpf::maps::lpm_trie::Key;
+use lb_common::{Address, Frontend, Ip, RangeKey, SetId};
+
+use super::{
+    DROP, INGRESS, PASS, Scratch, count,
+    flow::{self, BACKEND, CLIENT, FRONTEND, GUARD, INNER, REQUEST, SOURCE, SOURCE_STAGE},
+    parse::{LATER_FRAGMENT, UDP},
+    route,
+};
+use crate::{
+    kernel::{self, Entries, Skb},
+    maps::{DEVICES, SOURCE_RANGES},
+    pick::{Client, Pick, pick},
+};
+
+const PACKET_HOST: u32 = 0;
+
+struct Sender<'a> {
+    address: &'a Address,
+    is_outside: bool,
+    backend: Option<&'a Address>,
+}
+
+impl Client for Sender<'_> {
+    #[inline(always)]
+    fn identity(&self) -> Ip {
+        self.address.ip
+    }
+
+    #[inline(always)]
+    fn remembered(&self, _: &Address) -> Option<&Address> {
+        self.backend
+    }
+
+    #[inline(always)]
+    fn is_outside(&self) -> bool {
+        self.is_outside
+    }
+
+    #[inline(always)]
+    fn is_in_range(&self, set: &SetId, _: &Frontend) -> bool {
+        let client = RangeKey { set: *set, client: self.address.ip };
+        SOURCE_RANGES.get(&Key::new(RangeKey::SET_BITS + 128, client)).is_some()
+    }
+}
+
+/// What to do about the flow that a packet's tuple has led to.
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    Follow,
+    Pass,
+    Drop,
+    Forget,
+    /// Open the flow in the scratch.
+    Open,
+    /// Forget the one that was found first.
+    Replace,
+}
+
+/// Leaves the flow to follow in the scratch, or returns a verdict.
+#[inline(always)]
+pub fn find_or_open(skb: Skb, scratch: &mut Scratch) -> Option<i32> {
+    let step = core::hint::black_box(decide(skb, scratch));
+    match step {
+        Step::Follow => return None,
+        Step::Pass => return Some(PASS),
+        Step::Drop => return Some(DROP),
+        Step::Open if !flow::choose_place(scratch) => return Some(DROP),
+        Step::Open | Step::Replace | Step::Forget => {}
+    }
+    let Some(place) = flow::clear(scratch) else { return Some(DROP) };
+    let verdict = match step {
+        Step::Forget => Some(PASS),
+        _ => (!flow::insert(scratch, place)).then_some(DROP),
+    };
+    kernel::add_then_read(&mut place.claims, -1);
+    verdict
+}
+
+#[inline(never)]
+fn decide(skb: Skb, scratch: &mut Scratch) -> Step {
+    let found = flow::find(scratch);
+    if found && flow::notice_clash(scratch) {
+        return Step::Pass;
+    }
+    let Scratch { packet, flow, role, now, .. } = scratch;
+    let is_live = found && !flow::is_expired(flow, *now);
+    let is_udp = packet.key.source.protocol == UDP;
+    let can_open = !packet.is_error()
+        && packet.outer.fragment != LATER_FRAGMENT
+        && (is_udp || packet.is_bare_syn());
+
+    if is_live && *role % 3 == GUARD {
+        return match (can_open, flow::is_over(flow, *now)) {
+            (true, false) => move_aside(scratch),
+            // An older connection has this tuple, and ours has not come about.
+            (false, false) if packet.flags != 0 && !flow::is_established(flow) => Step::Forget,
+            (false, _) => Step::Pass,
+            (true, true) => Step::Forget,
+        };
+    }
+    let is_service_request = *role == REQUEST && !flow.ends[FRONTEND].same(&flow.ends[BACKEND]);
+    // A datagram or a SYN keeps its flow's backend only while that is in use.
+    if is_live && !(can_open && is_service_request) {
+        return Step::Follow;
+    }
+    if !can_open || packet.key.source.scope != INGRESS {
+        return if found { Step::Forget } else { Step::Pass };
+    }
+    let is_continued = is_live && !flow::is_over(flow, *now);
+    let has_clashed = is_live && flow::has_clashed(flow);
+    let step = choose_backend(skb, scratch, is_continued);
+    if step == Step::Open && has_clashed {
+        scratch.flow.ends[INNER].port = flow::random_port();
+    }
+    match (step, found) {
+        (Step::Open, true) => Step::Replace,
+        (Step::Pass, true) => Step::Forget,
+        (step, _) => step,
+    }
+}
+
+/// A flow that is no Service's has the tuple that one of ours was given, and gets another port.
+#[inline(always)]
+fn move_aside(scratch: &mut Scratch) -> Step {
+    let (mut client, server) = (scratch.packet.key.source, &scratch.packet.key.destination);
+    client.scope = 0;
+    scratch.flow.ends = [client, *server, client, *server, client];
+    (scratch.flow.stages, scratch.role) =
+        if scratch.role == GUARD { (1, REQUEST) } else { (2, SOURCE_STAGE) };
+    Step::Open
+}
+
+#[inline(always)]
+fn choose_backend(skb: Skb, scratch: &mut Scratch, is_continued: bool) -> Step {
+    let Some(device) = DEVICES.lookup(&skb.ifindex()) else { return Step::Pass };
+    // A bridge's port cannot tell a frame for the bridge from one for another host.
+    if skb.pkt_type() != PACKET_HOST && device.is_bridge_port == 0 {
+        return Step::Pass;
+    }
+    let Scratch { packet, flow, choice, .. } = scratch;
+    let sender = Sender {
+        address: &packet.key.source,
+        is_outside: device.faces_pods == 0,
+        backend: is_continued.then_some(&flow.ends[BACKEND]),
+    };
+    choice.set.frontend = packet.key.destination;
+    match pick(choice, &sender) {
+        Pick::Backend => {}
+        Pick::NoService => return Step::Pass,
+        Pick::OutOfRange => {
+            count(|counters| &mut counters.dropped_source_range);
+            return Step::Drop;
+        }
+        Pick::NoLocalBackend => {
+            count(|counters| &mut counters.dropped_no_local_backend);
+            return Step::Drop;
+        }
+        // Nothing listens on port 0, so this node's stack refuses as the protocol has it.
+        Pick::NoBackend => {
+            let ip = *packet.source_on(device);
+            choice.backend = Address { ip, port: 0, ..packet.key.destination };
+        }
+    }
+    if is_continued && choice.backend.same(&flow.ends[BACKEND]) {
+        return Step::Follow;
+    }
+    flow.ends[CLIENT] = packet.key.source;
+    flow.ends[FRONTEND] = packet.key.destination;
+    flow.ends[INNER] = packet.key.source;
+    flow.ends[BACKEND] = choice.backend;
+    flow.ends[SOURCE] = packet.key.source;
+    scratch.role = REQUEST;
+    // A Local policy's set is all on this node, and keeps the client's address.
+    let may_leave = device.faces_pods == 0 && choice.set.frontend.scope == Address::INSIDE;
+    scratch.flow.stages = if route::choose_source(skb, scratch, may_leave) { 3 } else { 1 };
+    Step::Open
+}

@@ -1,0 +1,88 @@
+//! Flows whose backend is not behind the stack's usual way: on another node, or the client itself.
+
+use aya_ebpf::bindings::{BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS};
+use lb_common::Address;
+use network_types::eth::EthHdr;
+
+use super::{
+    DROP, INGRESS, PASS, Packet, Scratch,
+    flow::{self, BACKEND, CLIENT, FRONTEND, SOURCE},
+    parse::{self, FIRST_FRAGMENT, LATER_FRAGMENT},
+    rewrite,
+};
+use crate::{
+    kernel::{Entries, Route, Skb},
+    maps::{DEVICES, FRAGMENTS},
+};
+
+const AF_INET: u8 = 2;
+const AF_INET6: u8 = 10;
+
+/// Sets the new flow's source address if replies would not otherwise come back through this node.
+#[inline(always)]
+pub fn choose_source(skb: Skb, scratch: &mut Scratch, may_leave: bool) -> bool {
+    let Scratch { packet, flow, route, .. } = scratch;
+    let ends = &mut flow.ends;
+    if may_leave {
+        // Any length will do, as long as it fits.
+        route.length = 1;
+        if look_up(skb, packet, &ends[BACKEND], route)
+            && let Some(device) = DEVICES.lookup(&route.device)
+            && device.faces_pods == 0
+        {
+            ends[SOURCE].ip = *packet.source_on(device);
+            return true;
+        }
+        return false;
+    }
+    // A pod would answer itself directly, so it is given the frontend's address to answer to.
+    ends[SOURCE].ip = ends[FRONTEND].ip;
+    ends[CLIENT].ip_words() == ends[BACKEND].ip_words()
+}
+
+/// Sends a packet of a flow with a rewritten source straight to its device. The stack's way would
+/// cross a firewall that knows nothing of Services.
+#[inline(never)]
+pub fn send_on(skb: Skb, scratch: &mut Scratch) -> i32 {
+    let Scratch { packet, flow, route, role, .. } = scratch;
+    let outer = &packet.outer;
+    route.length = match skb.gso_size() {
+        0 => outer.length,
+        segment => outer.transport - outer.network + u32::from(packet.header_length) + segment,
+    } as u16;
+    // The stack gets what is too large or out of hops, since it can fragment and send errors.
+    let is_direct = flow.stages == 3
+        && packet.key.source.scope == INGRESS
+        && outer.hops_left > 1
+        && (outer.fragment != LATER_FRAGMENT
+            || FRAGMENTS
+                .lookup(&packet.fragment_key)
+                .is_some_and(|first| first.through_stack == 0))
+        && look_up(skb, packet, flow::new_ends(flow, *role).1, route);
+    if outer.fragment == FIRST_FRAGMENT {
+        parse::expect_fragments(packet, !is_direct);
+    }
+    if !is_direct {
+        return PASS;
+    }
+    // The redirect expects an Ethernet header, and replaces it.
+    if rewrite::spend_hop(skb, outer) && (outer.network != 0 || skb.push_header(EthHdr::LEN as u32))
+    {
+        Skb::redirect(route)
+    } else {
+        DROP
+    }
+}
+
+/// False if the destination is this node, has no route, or `route.length` does not fit the route.
+#[inline(always)]
+fn look_up(skb: Skb, packet: &Packet, destination: &Address, route: &mut Route) -> bool {
+    let words = |address: &Address| match address.ip_words() {
+        [.., last] if packet.outer.is_ipv4 => [last, 0, 0, 0],
+        words => words,
+    };
+    route.family = if packet.outer.is_ipv4 { AF_INET } else { AF_INET6 };
+    (route.device, route.tos) = (skb.ifindex(), 0);
+    (route.source, route.destination) = (words(&packet.key.source), words(destination));
+    matches!(skb.look_up(route) as u32, BPF_FIB_LKUP_RET_SUCCESS | BPF_FIB_LKUP_RET_NO_NEIGH)
+}

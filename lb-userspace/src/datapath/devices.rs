@@ -1,0 +1,92 @@
+//! Keeps the packet path on the devices that should have it.
+
+use std::collections::BTreeSet;
+
+use anyhow::Context;
+use aya::{
+    Ebpf,
+    maps::{HashMap, MapData},
+};
+use lb_common::Address;
+
+use super::{
+    Pins,
+    maps::{Map, hash_map},
+    tc,
+};
+use crate::network::{Device, Network};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum PacketPath {
+    All,
+    /// Not pods' devices: only outside clients use the packet path
+    Uplinks,
+    Off,
+}
+
+pub struct Devices {
+    path: PacketPath,
+    map: HashMap<MapData, u32, lb_common::Device>,
+    /// The devices that this agent has dealt with, and whether it attached to them.
+    settled: BTreeSet<(u32, bool)>,
+}
+
+impl Devices {
+    pub fn new(path: PacketPath, map: MapData) -> anyhow::Result<Self> {
+        Ok(Self { path, map: hash_map(map)?, settled: BTreeSet::new() })
+    }
+
+    /// One device's failure does not keep the others waiting. The first is returned.
+    pub fn follow(
+        &mut self,
+        ebpf: &mut Ebpf,
+        pins: &Pins,
+        network: &Network,
+    ) -> anyhow::Result<()> {
+        let present: BTreeSet<_> = network.devices.iter().map(|device| device.index).collect();
+        for index in Map::keys(&self.map).collect::<Result<Vec<_>, _>>()? {
+            if !present.contains(&index) {
+                self.map.delete(&index)?;
+            }
+        }
+        self.settled.retain(|(index, _)| present.contains(index));
+        tc::unpin_others(pins, &present)?;
+
+        let outcomes = network.devices.iter().map(|device| {
+            let outcome = self.settle(ebpf, pins, network, device);
+            outcome.with_context(|| format!("cannot set up the packet path on {:?}", device.name))
+        });
+        outcomes.collect::<Vec<_>>().into_iter().collect()
+    }
+
+    fn settle(
+        &mut self,
+        ebpf: &mut Ebpf,
+        pins: &Pins,
+        network: &Network,
+        device: &Device,
+    ) -> anyhow::Result<()> {
+        let faces_pods = network.faces_pods(device);
+        let source = [true, false].map(|ipv4| network.source_for(device, ipv4));
+        let entry = lb_common::Device {
+            source: source.map(|ip| ip.map(|ip| Address::default().at(ip).ip).unwrap_or_default()),
+            faces_pods: faces_pods.into(),
+            is_bridge_port: network.is_bridge_port(device).into(),
+        };
+        if Map::get(&self.map, &device.index)? != Some(entry) {
+            self.map.put(&device.index, &entry)?;
+        }
+        let wanted = network.sees_packets_once(device)
+            && match self.path {
+                PacketPath::All => true,
+                PacketPath::Uplinks => !faces_pods,
+                PacketPath::Off => false,
+            };
+        if !self.settled.contains(&(device.index, wanted)) {
+            if wanted { tc::attach(ebpf, pins, device) } else { tc::detach(pins, device) }?;
+            self.settled.remove(&(device.index, !wanted));
+            self.settled.insert((device.index, wanted));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! Attaches the packet path to one device: through TCX where it exists, and clsact elsewhere.
+
+use std::{collections::BTreeSet, io, os::fd::AsFd, path::PathBuf};
+
+use aya::{
+    Ebpf,
+    programs::{
+        LinkOrder, SchedClassifier, TcAttachType,
+        links::FdLink,
+        tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcError, TcHandle},
+    },
+};
+
+use super::{Pins, links, load_program, sys::Link};
+use crate::network::{Device, has_ingress_qdisc};
+
+/// Each hook's program for devices with an Ethernet header, and for those without. Egress comes
+/// first, so that no request is translated whose reply would not be.
+const HOOKS: [(TcAttachType, [&str; 2]); 2] = [
+    (TcAttachType::Egress, ["nearside_out", "nearside_out_ip"]),
+    (TcAttachType::Ingress, ["nearside_in", "nearside_in_ip"]),
+];
+/// Early, because another tool's filter can end the chain. Ours never does for others' packets.
+const PRIORITIES: std::ops::RangeInclusive<u16> = 1..=8;
+const HANDLE: TcHandle = TcHandle::new(0, 0x6e73);
+
+fn pin(pins: &Pins, device: &Device, names: [&str; 2]) -> PathBuf {
+    pins.link(&format!("{}@{}", names[0], device.index))
+}
+
+pub fn attach(ebpf: &mut Ebpf, pins: &Pins, device: &Device) -> anyhow::Result<()> {
+    for (hook, names) in HOOKS {
+        let program = load_program(ebpf, names[usize::from(!device.is_ethernet)])?;
+        let program: &mut SchedClassifier = program.try_into()?;
+        let pin = pin(pins, device, names);
+        // This fails if the link's device has gone, though another may have its index now.
+        if Link::open(&pin)
+            .is_ok_and(|link| program.fd().is_ok_and(|fd| link.update(fd.as_fd()).is_ok()))
+        {
+            continue;
+        }
+        match program.attach_with_options(
+            &device.name,
+            hook,
+            TcAttachOptions::TcxOrder(LinkOrder::first()),
+        ) {
+            Ok(id) => {
+                let link = FdLink::try_from(program.take_link(id)?)?;
+                Pins::replace(&pin, |draft| Ok(link.pin(draft).map(drop)?))?;
+            }
+            Err(_) => {
+                let why = "it has an ingress qdisc, as the CNI bandwidth plugin adds, and Linux has no TCX";
+                anyhow::ensure!(!has_ingress_qdisc(device.index)?, why);
+                attach_filter(program, &device.name, hook)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn attach_filter(
+    program: &mut SchedClassifier,
+    device: &str,
+    hook: TcAttachType,
+) -> anyhow::Result<()> {
+    // If it fails for another reason than being there already, so does the filter.
+    let _ = tc::qdisc_add_clsact(device);
+    let mut outcome = Ok(());
+    // A priority is closed to us if another kind of filter has it.
+    for priority in PRIORITIES {
+        let earlier = SchedClassifierLink::attached(device, hook, priority, HANDLE, None)?;
+        let options =
+            TcAttachOptions::Netlink(NlOptions { priority, handle: HANDLE, classid: None });
+        match program
+            .attach_to_link(earlier)
+            .or_else(|_| program.attach_with_options(device, hook, options))
+        {
+            Ok(id) => {
+                // Dropping it would remove the filter, which must outlive the agent.
+                std::mem::forget(program.take_link(id)?);
+                return Ok(());
+            }
+            Err(error) => outcome = Err(error.into()),
+        }
+    }
+    outcome
+}
+
+pub fn detach(pins: &Pins, device: &Device) -> anyhow::Result<()> {
+    for pin in
+        HOOKS.map(|(_, names)| pin(pins, device, names)).iter().rev().filter(|pin| pin.exists())
+    {
+        links::detach(pin)?;
+        Pins::unpin(pin)?;
+    }
+    remove_filters(&device.name)
+}
+
+/// The qdisc stays, as other tools may use it.
+pub fn remove_filters(device: &str) -> anyhow::Result<()> {
+    for (hook, names) in HOOKS.into_iter().rev() {
+        for name in names {
+            match tc::qdisc_detach_program(device, hook, name) {
+                Err(TcError::IoError(error))
+                    if error.kind() == io::ErrorKind::NotFound
+                        || error.raw_os_error() == Some(libc::ENODEV) => {}
+                outcome => outcome?,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Removes the pins of devices that have gone.
+pub fn unpin_others(pins: &Pins, present: &BTreeSet<u32>) -> io::Result<()> {
+    let device = |pin: &PathBuf| pin.file_name()?.to_str()?.split_once('@')?.1.parse::<u32>().ok();
+    let mut gone =
+        pins.links().filter(|pin| device(pin).is_some_and(|index| !present.contains(&index)));
+    gone.try_for_each(|pin| Pins::unpin(&pin))
+}

@@ -1,0 +1,91 @@
+//! A small HTTP server on a port that anyone on the network can reach.
+
+use std::{
+    convert::Infallible,
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use http::Response;
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    net::TcpListener,
+    task::{JoinHandle, JoinSet},
+    time::{sleep, timeout},
+};
+
+const MAX_CONNECTIONS: usize = 32;
+const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// Stops when dropped.
+pub struct Server(JoinHandle<()>);
+
+impl Server {
+    /// `answer` gets each request's path. A port that is taken, as by kube-proxy, is waited for.
+    pub fn start(
+        address: SocketAddr,
+        answer: impl Fn(&str) -> Response<String> + Clone + Send + Sync + 'static,
+    ) -> Self {
+        Self(tokio::spawn(async move {
+            let listener = listen_when_free(address).await;
+            let mut connections = JoinSet::new();
+            let mut open = std::collections::VecDeque::new();
+            loop {
+                let Ok((stream, _)) = listener.accept().await else {
+                    sleep(RETRY_AFTER).await;
+                    continue;
+                };
+                while connections.try_join_next().is_some() {}
+                let answer = answer.clone();
+                let service = service_fn(move |request| {
+                    std::future::ready(Ok::<_, Infallible>(answer(request.uri().path())))
+                });
+                let connection = http1::Builder::new()
+                    .keep_alive(false)
+                    .max_buf_size(16 << 10)
+                    .serve_connection(TokioIo::new(stream), service);
+                open.push_back(connections.spawn(timeout(CONNECTION_LIMIT, connection)));
+                // The oldest gives way, so that idle clients cannot keep a probe out.
+                if open.len() > MAX_CONNECTIONS {
+                    open.pop_front().inspect(|oldest| oldest.abort());
+                }
+            }
+        }))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+async fn listen_when_free(address: SocketAddr) -> TcpListener {
+    let mut is_reported = false;
+    loop {
+        match listen(address).await {
+            Ok(listener) => return listener,
+            Err(error) if !std::mem::replace(&mut is_reported, true) => {
+                tracing::warn!("cannot serve health checks on {address} yet: {error}");
+            }
+            Err(_) => {}
+        }
+        sleep(RETRY_AFTER).await;
+    }
+}
+
+async fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    match TcpListener::bind(address).await {
+        // IPv6 is turned off in this kernel.
+        Err(error)
+            if error.raw_os_error() == Some(libc::EAFNOSUPPORT)
+                && address.ip().is_unspecified() =>
+        {
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
+        }
+        outcome => outcome,
+    }
+}

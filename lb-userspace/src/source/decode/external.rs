@@ -1,0 +1,123 @@
+//! The fields of a Service that open it to the outside.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{
+    Report,
+    fields::{given, one_of, port_number, unicast_ip},
+};
+use crate::cluster::External;
+
+const MAX_SOURCE_RANGES: usize = 1000;
+
+#[derive(Deserialize)]
+struct Fields<'a> {
+    #[serde(borrow)]
+    spec: Spec<'a>,
+    status: Option<Status<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Spec<'a> {
+    ports: Vec<PortFields>,
+    #[serde(rename = "externalIPs")]
+    external_ips: Option<Vec<&'a str>>,
+    load_balancer_source_ranges: Option<Vec<&'a str>>,
+    external_traffic_policy: Option<&'a str>,
+    health_check_node_port: Option<i64>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PortFields {
+    node_port: Option<i64>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Status<'a> {
+    #[serde(borrow)]
+    load_balancer: Option<LoadBalancer<'a>>,
+}
+
+#[derive(Deserialize)]
+struct LoadBalancer<'a> {
+    #[serde(borrow)]
+    ingress: Option<Vec<Ingress<'a>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Ingress<'a> {
+    ip: Option<&'a str>,
+    ip_mode: Option<&'a str>,
+}
+
+/// The outer `None` is an error. A bad address or port is reported and left out.
+pub fn decode(r#type: &str, value: &Value, report: &mut Report) -> Option<Option<Box<External>>> {
+    let Fields { spec, status } = report.read(value)?;
+    let policy = one_of(spec.external_traffic_policy, &[("Cluster", false), ("Local", true)]);
+    let local = report.check("spec.externalTrafficPolicy", policy)?;
+    let is_balanced = r#type == "LoadBalancer";
+
+    let mut port = |field: String, number: Option<i64>| {
+        report.check(field, port_number(number.filter(|&n| n != 0)?))
+    };
+    let node_ports = spec.ports.iter().enumerate().map(|(index, fields)| {
+        port(
+            format!("spec.ports[{index}].nodePort"),
+            fields.node_port.filter(|_| r#type != "ClusterIP"),
+        )
+    });
+    let node_ports: Box<[_]> = node_ports.collect();
+    let health_check_port = port("spec.healthCheckNodePort".into(), spec.health_check_node_port);
+
+    let external_ips =
+        spec.external_ips.iter().flatten().enumerate().filter_map(|(index, text)| {
+            report.check(format_args!("spec.externalIPs[{index}]"), unicast_ip(text))
+        });
+    let external_ips: Box<[IpAddr]> = external_ips.collect();
+    let ingress = status.and_then(|status| status.load_balancer?.ingress).filter(|_| is_balanced);
+    let load_balancer_ips = ingress.iter().flatten().enumerate().filter_map(|(index, ingress)| {
+        let field = format!("status.loadBalancer.ingress[{index}]");
+        let is_ours = one_of(ingress.ip_mode, &[("VIP", true), ("Proxy", false)]);
+        report.check(format_args!("{field}.ipMode"), is_ours).filter(|&is_ours| is_ours)?;
+        report.check(format_args!("{field}.ip"), unicast_ip(given(ingress.ip)?))
+    });
+    let external = External {
+        load_balancer_ips: load_balancer_ips.collect(),
+        source_ranges: source_ranges(spec.load_balancer_source_ranges.unwrap_or_default(), report),
+        health_check_port: health_check_port.filter(|_| is_balanced && local),
+        node_ports,
+        external_ips,
+        local,
+    };
+    Some((r#type != "ClusterIP" || !external.external_ips.is_empty()).then(|| external.into()))
+}
+
+fn source_ranges(texts: Vec<&str>, report: &mut Report) -> Box<[IpNet]> {
+    let field = "spec.loadBalancerSourceRanges";
+    if texts.len() > MAX_SOURCE_RANGES {
+        report.fail::<()>(field, format!("only the first {MAX_SOURCE_RANGES} are used"));
+    }
+    let mut ranges = Vec::new();
+    for (index, text) in texts.iter().take(MAX_SOURCE_RANGES).enumerate() {
+        let range = text
+            .trim()
+            .parse::<IpNet>()
+            .map_err(|_| format!("{text:?} is not a range such as 10.0.0.0/8"));
+        match report.check(format_args!("{field}[{index}]"), range) {
+            Some(range) => ranges.push(range.trunc()),
+            // Ranges that no client is in, so that a typo does not open the Service to all.
+            None => ranges.extend([IpAddr::from([0; 4]), IpAddr::from([0; 16])].map(IpNet::from)),
+        }
+    }
+    ranges.sort();
+    ranges.dedup();
+    ranges.into()
+}
