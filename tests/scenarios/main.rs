@@ -3,6 +3,7 @@
 mod cluster;
 mod files;
 mod lifecycle;
+mod packet;
 mod semantics;
 mod stale_choice;
 mod visible_rewrite;

@@ -114,7 +114,7 @@ fn a_newer_service_cannot_take_an_older_ones_frontend() {
 }
 
 #[test]
-fn the_kernel_programs_log_through_the_agent() {
+fn hooks_only_the_kernel_programs_log_through_the_agent() {
     let mut stage = Stage::new();
     stage.node.start_agent(&["--log-level", "debug"]);
     for (v, shown) in [(V, "10.96.0.80:80"), (crate::V6, "[fd00:96::80]:80")] {

@@ -134,7 +134,7 @@ fn a_udp_socket_stays_with_a_backend_that_stays() {
 }
 
 #[test]
-fn a_neighbour_that_floods_the_tables_does_not_break_dns() {
+fn hooks_only_a_neighbour_that_floods_the_tables_does_not_break_dns() {
     const SPILL_CAPACITY: usize = 4096;
     let stage = Stage::new();
     stage.set_backends(&[&stage.a]);
@@ -170,7 +170,7 @@ fn a_neighbour_that_floods_the_tables_does_not_break_dns() {
 }
 
 #[test]
-fn with_following_turned_off_only_new_sockets_move() {
+fn hooks_only_with_following_turned_off_only_new_sockets_move() {
     let mut stage = Stage::new();
     stage.node.start_agent(&["--follow-udp", "false"]);
     stage.set_backends(&[&stage.a]);

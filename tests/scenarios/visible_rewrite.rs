@@ -64,7 +64,7 @@ fn a_tcp_socket_that_connects_again_sees_its_new_peer() {
 }
 
 #[test]
-fn connections_whose_slot_is_taken_see_the_service_too_and_slots_come_back() {
+fn hooks_only_connections_whose_slot_is_taken_see_the_service_too_and_slots_come_back() {
     const SLOTS: u64 = 8192;
     let stage = Stage::new();
     stage.set_backends(&[&stage.a]);
@@ -109,7 +109,7 @@ fn one_socket_can_await_replies_from_many_services() {
 }
 
 #[test]
-fn a_service_without_endpoints_refuses() {
+fn hooks_only_a_service_without_endpoints_refuses() {
     let stage = Stage::new();
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let refused = Err(ErrorKind::ConnectionRefused);

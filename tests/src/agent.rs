@@ -122,6 +122,17 @@ impl Node {
         eventually_eq(|| self.kernel_view().get(frontend).map(Vec::len), Some(count));
     }
 
+    /// A field of the packet path's counters, summed over the CPUs.
+    pub fn counter(&self, name: &str) -> u64 {
+        let counters = self.dump("counters");
+        counters[0]["values"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|cpu| cpu["value"][name].as_u64().unwrap())
+            .sum()
+    }
+
     /// The hook of each program attached to this node's cgroup, sorted.
     pub fn hooks_in_use(&self) -> Vec<String> {
         // By their links, as `bpftool cgroup show` fails on Linux 5.10.
@@ -140,5 +151,6 @@ fn show(address: &Value) -> String {
     let octets: [u8; 16] = serde_json::from_value(address["ip"].clone()).unwrap();
     let port = address["port"].as_u64().unwrap() as u16;
     let socket = SocketAddr::new(Ipv6Addr::from(octets).to_canonical(), port);
-    format!("{socket}/{}", address["protocol"])
+    let scope = if address["scope"] == 0 { "" } else { " outside" };
+    format!("{socket}/{}{scope}", address["protocol"])
 }

@@ -89,6 +89,9 @@ impl ApiServer {
     pub fn apply(&self, object: &Value) {
         let route = format!("{}?fieldManager=lab&force=true", route(object));
         self.request("PATCH", &route, object.to_string()).unwrap();
+        if object.get("status").is_some() {
+            self.request("PATCH", &route.replace('?', "/status?"), object.to_string()).unwrap();
+        }
     }
 
     #[track_caller]

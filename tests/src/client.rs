@@ -25,7 +25,17 @@ pub struct Http(pub TcpStream);
 
 impl Http {
     pub fn ask(&self) -> io::Result<String> {
-        (&self.0).write_all(b"GET / HTTP/1.1\r\nHost: lab\r\n\r\n")?;
+        self.request("GET / HTTP/1.1\r\nHost: lab")
+    }
+
+    /// Who answers, and the client's address as it sees it.
+    pub fn ask_for_client(&self) -> io::Result<String> {
+        self.request("GET /client HTTP/1.1")
+    }
+
+    /// The first line of the response's body.
+    pub fn request(&self, head: &str) -> io::Result<String> {
+        (&self.0).write_all(format!("{head}\r\n\r\n").as_bytes())?;
         let lines = BufReader::new(&self.0).lines();
         let mut body = lines.skip_while(|line| line.as_ref().is_ok_and(|line| !line.is_empty()));
         body.next().transpose()?;
@@ -79,7 +89,7 @@ impl Host {
         self.connect_within(address, TIMEOUT)
     }
 
-    fn connect_within(&self, address: SocketAddr, timeout: Duration) -> io::Result<Http> {
+    pub fn connect_within(&self, address: SocketAddr, timeout: Duration) -> io::Result<Http> {
         let socket = self.socket(Domain::for_address(address), Type::STREAM);
         // Closing by reset leaves no TIME_WAIT, which would use up the ports in a long run.
         socket.set_linger(Some(Duration::ZERO))?;

@@ -69,12 +69,22 @@ impl Host {
     }
 
     pub fn socket(&self, domain: Domain, kind: Type) -> Socket {
-        keeper::request(&self.channel.lock().unwrap(), domain, kind, false)
+        keeper::request(&self.channel.lock().unwrap(), domain, kind, 0, false)
+    }
+
+    pub fn sctp_socket(&self, domain: Domain, kind: Type) -> Socket {
+        keeper::request(
+            &self.channel.lock().unwrap(),
+            domain,
+            kind,
+            libc::IPPROTO_SCTP as u8,
+            false,
+        )
     }
 
     /// A socket that a process of this host has open as well, for as long as the host lives.
     pub fn held_socket(&self, domain: Domain, kind: Type) -> Socket {
-        keeper::request(&self.channel.lock().unwrap(), domain, kind, true)
+        keeper::request(&self.channel.lock().unwrap(), domain, kind, 0, true)
     }
 
     /// Runs `ip` commands, one a line.

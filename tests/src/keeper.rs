@@ -19,10 +19,10 @@ use socket2::{Domain, Socket, Type};
 pub fn serve() {
     let mut channel = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
     let mut held = Vec::new();
-    let mut request = [0; 3];
+    let mut request = [0; 4];
     while channel.read_exact(&mut request).is_ok() {
-        let [domain, kind, hold] = request.map(i32::from);
-        let socket = Socket::new(domain.into(), kind.into(), None).unwrap();
+        let [domain, kind, protocol, hold] = request.map(i32::from);
+        let socket = Socket::new(domain.into(), kind.into(), Some(protocol.into())).unwrap();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         let descriptors = [socket.as_fd()];
@@ -39,8 +39,16 @@ pub fn serve() {
 }
 
 /// With `hold`, the pod keeps the socket open too, which is how the agent comes to find it.
-pub(crate) fn request(mut channel: &UnixStream, domain: Domain, kind: Type, hold: bool) -> Socket {
-    channel.write_all(&[i32::from(domain) as u8, i32::from(kind) as u8, hold.into()]).unwrap();
+pub(crate) fn request(
+    mut channel: &UnixStream,
+    domain: Domain,
+    kind: Type,
+    protocol: u8,
+    hold: bool,
+) -> Socket {
+    channel
+        .write_all(&[i32::from(domain) as u8, i32::from(kind) as u8, protocol, hold.into()])
+        .unwrap();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC;

@@ -6,8 +6,10 @@
 mod agent;
 mod api_server;
 mod client;
+mod cni;
 mod host;
 pub mod keeper;
+mod kube_proxy;
 mod objects;
 mod process;
 mod sandbox;
@@ -18,6 +20,7 @@ mod wait;
 pub use agent::{Agent, nearside};
 pub use api_server::ApiServer;
 pub use client::{Http, Udp, at};
+pub use cni::overlay;
 pub use host::Host;
 pub use objects::{Service, Slice, node};
 pub use process::{Process, output};

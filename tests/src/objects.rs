@@ -53,7 +53,7 @@ impl Service {
         self.port("UDP", port, target)
     }
 
-    fn port(mut self, protocol: &str, port: u16, target: u16) -> Self {
+    pub fn port(mut self, protocol: &str, port: u16, target: u16) -> Self {
         let name = format!("{}-{port}", protocol.to_lowercase());
         let port =
             json!({ "name": name, "protocol": protocol, "port": port, "targetPort": target });
@@ -69,6 +69,20 @@ impl Service {
     pub fn with(mut self, spec_field: &str, value: impl Into<Value>) -> Self {
         self.0["spec"][spec_field] = value.into();
         self
+    }
+
+    /// Makes it a NodePort Service, with one node port for all of its ports.
+    pub fn node_port(mut self, number: u16) -> Self {
+        for port in self.0["spec"]["ports"].as_array_mut().unwrap() {
+            port["nodePort"] = number.into();
+        }
+        self.with("type", "NodePort")
+    }
+
+    /// Makes it a LoadBalancer Service with these entries in its status.
+    pub fn balanced(mut self, ingress: Value) -> Self {
+        self.0["status"]["loadBalancer"]["ingress"] = ingress;
+        self.with("type", "LoadBalancer")
     }
 
     /// This Service's IPv4 slice, with these hosts ready.

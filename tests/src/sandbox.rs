@@ -46,6 +46,9 @@ impl Sandbox {
             fs::create_dir_all(&folder).unwrap();
             mount(kind, &folder, kind, MountFlags::empty(), None).unwrap();
         }
+        if std::env::var_os("LAB_HIDE_BTF").is_some() {
+            mount("tmpfs", "/sys/kernel/btf", "tmpfs", MountFlags::empty(), None).unwrap();
+        }
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
 

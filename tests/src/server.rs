@@ -66,19 +66,33 @@ impl Drop for Server {
     }
 }
 
+/// Asked about the `client`, a server adds the address that it sees. Long datagrams are echoed.
 fn answer_datagrams(socket: &UdpSocket, answer: &str, heard: &Mutex<Vec<SocketAddr>>) {
-    while let Ok((1.., sender)) = socket.recv_from(&mut [0; 64]) {
-        heard.lock().unwrap().push(SocketAddr::new(sender.ip().to_canonical(), sender.port()));
-        let _ = socket.send_to(answer.as_bytes(), sender);
+    let mut buffer = vec![0; 1 << 16];
+    while let Ok((length @ 1.., sender)) = socket.recv_from(&mut buffer) {
+        let client = sender.ip().to_canonical();
+        heard.lock().unwrap().push(SocketAddr::new(client, sender.port()));
+        let _ = match &buffer[..length] {
+            b"?" => socket.send_to(answer.as_bytes(), sender),
+            b"client" => socket.send_to(format!("{answer} {client}").as_bytes(), sender),
+            long => socket.send_to(long, sender),
+        };
     }
 }
 
 fn answer_requests(mut stream: &TcpStream, answer: &str) -> io::Result<()> {
-    let response =
-        format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{answer}\n", answer.len() + 1);
+    let mut body = answer.to_string();
     for line in BufReader::new(stream).lines() {
-        if line?.is_empty() {
-            stream.write_all(response.as_bytes())?;
+        match line?.as_str() {
+            "GET /client HTTP/1.1" => {
+                body = format!("{answer} {}", stream.peer_addr()?.ip().to_canonical())
+            }
+            "" => stream.write_all(
+                format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}\n", body.len() + 1)
+                    .as_bytes(),
+            )?,
+            echoed if echoed.starts_with("Echo: ") => body = echoed.into(),
+            _ => {}
         }
     }
     Ok(())

@@ -152,12 +152,9 @@ impl Node {
     /// A pod on a routed veth pair. The node talks to it from its own address, so that a UDP server
     /// on the node's wildcard address answers from the one that it was asked at.
     pub fn pod(&self, name: &str) -> Host {
-        let number = self.pods.fetch_add(1, Ordering::Relaxed) + 2;
-        let (ipv4, ipv6) = addresses(244, self.number, number);
-        let (gateway4, gateway6) = addresses(244, self.number, 1);
-        let cgroup = self.cgroup.join("pods").join(name);
-        let pod = Host::new((name, &self.name), (ipv4, ipv6), sandbox::new_network(), cgroup);
-        prepare(&pod, false);
+        let pod = self.unplugged_pod(name);
+        let (ipv4, ipv6, number) = (pod.ipv4, pod.ipv6, pod.ipv4.octets()[3]);
+        let (gateway4, gateway6) = self.pod_gateways();
         self.ip(&format!(
             "link add pod{number} type veth peer name eth0 netns {}
             link set pod{number} up
@@ -177,6 +174,18 @@ impl Node {
             route add default via {gateway6} dev eth0 onlink"
         ));
         pod
+    }
+
+    pub(crate) fn unplugged_pod(&self, name: &str) -> Host {
+        let addresses = addresses(244, self.number, self.pods.fetch_add(1, Ordering::Relaxed) + 2);
+        let cgroup = self.cgroup.join("pods").join(name);
+        let pod = Host::new((name, &self.name), addresses, sandbox::new_network(), cgroup);
+        prepare(&pod, false);
+        pod
+    }
+
+    pub(crate) fn pod_gateways(&self) -> (Ipv4Addr, Ipv6Addr) {
+        addresses(244, self.number, 1)
     }
 }
 
@@ -199,5 +208,8 @@ fn prepare(host: &Host, forwards: bool) {
     let forwards = if forwards { "1" } else { "0" };
     host.sysctl("ipv4/ip_forward", forwards);
     host.sysctl("ipv6/conf/all/forwarding", forwards);
+    // Refusals and size errors are ICMP, which tests cause faster than the default allows.
+    host.sysctl("ipv4/icmp_ratemask", "0");
+    host.sysctl("ipv6/icmp/ratemask", "\n");
     host.ip("link set lo up");
 }

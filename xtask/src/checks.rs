@@ -8,8 +8,26 @@ use crate::{
 };
 
 const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
-/// Scenarios that would take too long under emulation, and that do not depend on the kernel.
-const NOT_IN_THE_VM: [&str; 2] = ["cluster::", "files::"];
+/// Scenarios that would take too long under emulation.
+const NOT_IN_THE_VM: [&str; 3] = ["cluster::", "files::", "networks::"];
+/// Scenarios that need modules which this machine's kernel may lack.
+const ONLY_IN_THE_VM: &str = "in_vm::";
+
+/// Which scenarios to run, and where. With none of these, all checks run.
+#[derive(clap::Args, Default, PartialEq)]
+pub struct Selection {
+    /// Run only the scenarios whose names contain this
+    filter: Option<String>,
+    /// Run only the scenarios, in the VM on this kernel
+    #[arg(long)]
+    kernel: Option<Kernel>,
+    /// Hide the VM kernel's BTF from the agents
+    #[arg(long, requires = "kernel")]
+    hide_btf: bool,
+    /// How many cases the comparison with kube-proxy has [default: 100]
+    #[arg(long)]
+    cases: Option<u32>,
+}
 
 pub fn all() -> anyhow::Result<()> {
     toolchain::ensure_bpf_target()?;
@@ -19,8 +37,9 @@ pub fn all() -> anyhow::Result<()> {
     lint()?;
     step("Unit, property and golden tests");
     command("cargo").args(["test", "--locked"]).run()?;
-    scenarios(None, None)?;
-    scenarios(None, Some(Kernel::Linux5_10))?;
+    scenarios(&Selection::default())?;
+    pods_on_the_packet_path()?;
+    scenarios(&Selection { kernel: Some(Kernel::Linux5_10), ..Selection::default() })?;
     step("All checks passed");
     Ok(())
 }
@@ -42,16 +61,40 @@ fn lint() -> anyhow::Result<()> {
         .run()
 }
 
-/// In the VM if a kernel is given, else in namespaces on this one.
-pub fn scenarios(filter: Option<&str>, kernel: Option<Kernel>) -> anyhow::Result<()> {
-    tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER])?;
+fn pods_on_the_packet_path() -> anyhow::Result<()> {
     let mut scenarios = build::scenarios(&build::nearside()?)?;
-    scenarios.args(filter);
+    step("The behaviour scenarios again, with pods on the packet path");
+    scenarios.args([
+        "stale_choice::",
+        "visible_rewrite::",
+        "semantics::",
+        "--skip",
+        "::hooks_only_",
+    ]);
+    as_root(scenarios.env("NEARSIDE_SOCKET_SCOPE", "host"))?.run()
+}
+
+/// In the VM if a kernel is given, else in namespaces on this one.
+pub fn scenarios(selection: &Selection) -> anyhow::Result<()> {
+    let Selection { ref filter, kernel, hide_btf, cases } = *selection;
+    tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER, tools::ETHTOOL])?;
+    let mut scenarios = build::scenarios(&build::nearside()?)?;
+    scenarios.args(filter).envs(cases.map(|cases| ("LAB_CASES", cases.to_string())));
+    scenarios.envs(hide_btf.then_some(("LAB_HIDE_BTF", "1")));
     if kernel.is_some() {
         scenarios.args(NOT_IN_THE_VM.iter().flat_map(|prefix| ["--skip", prefix]));
+        tools::ensure(&[tools::WG])?;
         return Vm::prepare(kernel)?.run(&scenarios, false);
     }
-    tools::ensure(&[tools::DIG, tools::ETCD, tools::KUBE_APISERVER, tools::COREDNS])?;
+    tools::ensure(&[
+        tools::DIG,
+        tools::ETCD,
+        tools::KUBE_APISERVER,
+        tools::COREDNS,
+        tools::KUBE_PROXY,
+    ])?;
+    tools::ensure(&[tools::NFT, tools::IPTABLES, tools::CNI_PLUGINS])?;
+    scenarios.args(["--skip", ONLY_IN_THE_VM]);
     step("Scenarios, in namespaces on this kernel");
     as_root(&scenarios)?.run()
 }

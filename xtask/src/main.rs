@@ -9,6 +9,7 @@ mod vm;
 
 use std::process::ExitCode;
 
+use checks::Selection;
 use clap::Parser;
 use shell::{Run, as_root, step, workspace};
 use vm::{Kernel, Vm};
@@ -28,13 +29,7 @@ enum Task {
         kernel: Option<Kernel>,
     },
     /// Run the lints, the unit tests, and the scenarios on this kernel and on 5.10
-    Test {
-        /// Run only the scenarios whose names contain this
-        filter: Option<String>,
-        /// Run only the scenarios, in the VM on this kernel
-        #[arg(long)]
-        kernel: Option<Kernel>,
-    },
+    Test(Selection),
     /// Measure connect time and memory
     Bench,
 }
@@ -43,8 +38,8 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Build => build::nearside().map(|binary| println!("{}", binary.display())),
         Task::Run { shell, kernel } => run(shell, kernel),
-        Task::Test { filter: None, kernel: None } => checks::all(),
-        Task::Test { filter, kernel } => checks::scenarios(filter.as_deref(), kernel),
+        Task::Test(selection) if selection == Selection::default() => checks::all(),
+        Task::Test(selection) => checks::scenarios(&selection),
         Task::Bench => bench(),
     };
     match outcome {
@@ -69,7 +64,7 @@ fn run(shell: bool, kernel: Option<Kernel>) -> anyhow::Result<()> {
 }
 
 fn bench() -> anyhow::Result<()> {
-    tools::ensure(&[tools::IP, tools::ETCD, tools::KUBE_APISERVER])?;
+    tools::ensure(&[tools::IP, tools::ETCD, tools::KUBE_APISERVER, tools::KUBE_PROXY, tools::NFT])?;
     let mut bench = build::lab(&build::nearside()?, "release")?;
     step("Measuring, in namespaces on this kernel");
     as_root(bench.arg("bench"))?.run()

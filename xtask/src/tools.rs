@@ -24,17 +24,23 @@ const fn conda(program: &'static str, package: &'static str) -> Tool {
 pub const BPFTOOL: Tool = debian("bpftool", "bpftool");
 pub const BUSYBOX: Tool = debian("busybox", "busybox-static");
 pub const CC: Tool = debian("cc", "build-essential");
+pub const CNI_PLUGINS: Tool = debian("/usr/lib/cni/ptp", "containernetworking-plugins");
 pub const COREDNS: Tool = conda("coredns", "coredns");
 pub const CURL: Tool = debian("curl", "curl");
 pub const DIG: Tool = debian("dig", "bind9-dnsutils");
 pub const ETCD: Tool = conda("etcd", "etcd");
+pub const ETHTOOL: Tool = debian("ethtool", "ethtool");
 pub const IP: Tool = debian("ip", "iproute2");
+pub const IPTABLES: Tool = debian("iptables", "iptables");
+pub const KUBE_PROXY: Tool = conda("kube-proxy", "kubernetes-node=1.34.3");
 pub const KUBE_APISERVER: Tool = conda("kube-apiserver", "kubernetes-server=1.34.3");
 pub const MODPROBE: Tool = debian("modprobe", "kmod");
+pub const NFT: Tool = debian("nft", "nftables");
 pub const NSENTER: Tool = debian("nsenter", "util-linux");
 pub const QEMU: Tool = debian("qemu-system-x86_64", "qemu-system-x86");
 pub const SHELLCHECK: Tool =
     Tool { conda: Some("shellcheck"), ..debian("shellcheck", "shellcheck") };
+pub const WG: Tool = debian("wg", "wireguard-tools");
 pub const ZSTD: Tool = debian("zstd", "zstd");
 
 pub fn ensure(tools: &[Tool]) -> anyhow::Result<()> {

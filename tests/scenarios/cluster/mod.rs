@@ -2,5 +2,6 @@
 
 mod access;
 mod churn;
+mod differential;
 mod dns;
 mod locality;

@@ -5,7 +5,8 @@
 
 enter_host() {
     for module in /modules/*; do
-        insmod "$module" || return
+        # Variants for processor features that the VM lacks fail, and are not needed.
+        insmod "$module" 2>/dev/null
     done
     mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 host /host &&
         mount -t proc proc /host/proc &&

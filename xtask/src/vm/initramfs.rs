@@ -15,7 +15,20 @@ use crate::{
     tools,
 };
 
-const MODULES: [&str; 5] = ["virtio_pci", "9pnet_virtio", "9p", "veth", "bridge"];
+const MODULES: &[&str] = &[
+    "virtio_pci",
+    "9pnet_virtio",
+    "9p",
+    "veth",
+    "bridge",
+    "sch_ingress",
+    "cls_bpf",
+    "vxlan",
+    "8021q",
+    "wireguard",
+    "crc32c_generic",
+    "sctp",
+];
 
 pub fn write(image: &Image, job: &Command, archive: &Path) -> anyhow::Result<()> {
     let root = tempfile::tempdir()?;

@@ -79,12 +79,22 @@ fn new_socket(client: &Host) -> Socket {
 }
 
 impl Samples {
-    pub fn quantile(&self, share: f64) -> f64 {
+    /// Prints one line, and returns the ratio to `base`.
+    pub fn report(&self, name: &str, base: &Self) -> f64 {
+        let (median, p99, [ratio, low, high]) =
+            (self.quantile(0.5), self.quantile(0.99), self.ratio_to(base));
+        println!(
+            "  {name:<30}{median:.2} µs, p99 {p99:.1} µs, {ratio:.3}× ({low:.3} to {high:.3} by round)"
+        );
+        ratio
+    }
+
+    fn quantile(&self, share: f64) -> f64 {
         quantile(self.0.concat(), share)
     }
 
     /// The ratio of the medians, and its lowest and highest value in any one round.
-    pub fn ratio_to(&self, base: &Self) -> [f64; 3] {
+    fn ratio_to(&self, base: &Self) -> [f64; 3] {
         let median = |samples: &Vec<f64>| quantile(samples.clone(), 0.5);
         let rounds: Vec<_> =
             self.0.iter().zip(&base.0).map(|(a, b)| median(a) / median(b)).collect();

@@ -1,6 +1,7 @@
 //! Connect time and memory, at 10 and at 10,000 Services from a real API server.
 
 mod connect;
+mod packet;
 
 use std::{
     io::{self, Write},
@@ -31,6 +32,7 @@ pub fn run() -> ExitCode {
         all_hold &= holds;
         if holds { "holds" } else { "MISSED" }
     };
+    packet::compare(&site, &node, &mut verdict);
     for (count, memory_target) in SIZES {
         println!("\n{count} Services, 3 endpoints each");
         create_services(&site, created..count, &backends.each_ref());
@@ -49,17 +51,10 @@ pub fn run() -> ExitCode {
             (&client, &to_service),
             (&client, &to_backend),
         ]);
-        for (name, samples) in
-            [("direct", &direct), ("ClusterIP", &service), ("no Service", &other)]
-        {
-            let (median, p99) = (samples.quantile(0.5), samples.quantile(0.99));
-            let [ratio, low, high] = samples.ratio_to(&direct);
-            println!(
-                "  connect, {name:<13}{median:.2} µs, p99 {p99:.1} µs, {ratio:.3}× \
-                 ({low:.3} to {high:.3} by round); target {RATIO_TARGET}× {}",
-                verdict(ratio <= RATIO_TARGET)
-            );
-        }
+        direct.report("connect, direct", &direct);
+        other.report("connect, no Service", &direct);
+        let ratio = service.report("connect, ClusterIP", &direct);
+        println!("    target {RATIO_TARGET}× {}", verdict(ratio <= RATIO_TARGET));
         let (resident, peak) = (node.agent_memory("VmRSS"), node.agent_memory("VmHWM"));
         println!(
             "  resident              {resident:.1} MiB after listing, {after_watching:.1} after \

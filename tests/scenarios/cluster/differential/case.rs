@@ -1,0 +1,157 @@
+//! A generated Service. Whatever it says of one side, it says of the other too.
+
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
+
+use fastrand::Rng;
+use nearside_lab::{Host, Service, Site};
+use serde_json::{Value, json};
+
+use super::{Client, Side};
+use crate::TARGET;
+
+const CLIENTS: [Client; 4] = [Client::Pod, Client::UnhookedPod, Client::Host, Client::Outside];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    ClusterIp,
+    NodePort,
+    LoadBalancer,
+    ExternalIp,
+}
+
+pub struct Case {
+    index: usize,
+    pub is_ipv6: bool,
+    pub is_udp: bool,
+    pub has_affinity: bool,
+    pub internal_local: bool,
+    targets: Vec<Target>,
+    service: Service,
+    slices: [Value; 2],
+}
+
+impl Case {
+    pub fn create(site: &Site, index: usize, sides: &[Side; 2], random: &mut Rng) -> Self {
+        let mut case = Self {
+            index,
+            // A slice's family cannot change.
+            is_ipv6: index.is_multiple_of(3),
+            is_udp: random.u8(..3) == 0,
+            has_affinity: random.u8(..8) == 0,
+            internal_local: random.u8(..4) == 0,
+            targets: vec![Target::ClusterIp],
+            service: Service::new("", ""),
+            slices: Default::default(),
+        };
+        let protocol = if case.is_udp { "UDP" } else { "TCP" };
+        let policy = |is_local| if is_local { "Local" } else { "Cluster" };
+        let mut service =
+            Service::new(&format!("case-{index}"), &case.ip(Target::ClusterIp).to_string())
+                .port(protocol, 80, TARGET)
+                .with("internalTrafficPolicy", policy(case.internal_local))
+                .with("sessionAffinity", if case.has_affinity { "ClientIP" } else { "None" });
+        let kind = random.u8(..4);
+        if kind > 0 {
+            case.targets.push(Target::NodePort);
+            service = service.node_port(case.node_port());
+        }
+        if kind > 1 {
+            case.targets.push(Target::LoadBalancer);
+            let mode = if random.u8(..6) == 0 { "Proxy" } else { "VIP" };
+            service =
+                service.balanced(json!([{ "ip": case.ip(Target::LoadBalancer), "ipMode": mode }]));
+            if random.bool() {
+                let admitted = [Client::Pod, Client::Host, Client::Outside]
+                    .into_iter()
+                    .filter(|_| random.bool());
+                let ips = admitted.flat_map(|client| {
+                    sides.each_ref().map(|side| case.ip_of(side.client(client)))
+                });
+                let ranges = ips.map(|ip| format!("{ip}/{}", if ip.is_ipv4() { 32 } else { 128 }));
+                service = service.with("loadBalancerSourceRanges", Value::from_iter(ranges));
+            }
+        }
+        if random.u8(..3) == 0 {
+            case.targets.push(Target::ExternalIp);
+            service = service.with("externalIPs", json!([case.ip(Target::ExternalIp)]));
+        }
+        if case.targets.len() > 1 {
+            let is_local = random.bool();
+            service = service.with("externalTrafficPolicy", policy(is_local));
+            if is_local && kind > 1 {
+                // Left to the API server, it could take another case's node port.
+                service = service.with("healthCheckNodePort", case.node_port() + 1000);
+            }
+        }
+        site.apply(&service);
+        Self { service, ..case }
+    }
+
+    pub fn delete(&self, site: &Site) {
+        site.delete(&self.service);
+    }
+
+    /// Each group of hosts is absent, or in one of two slices with one set of conditions.
+    pub fn change_endpoints(&mut self, site: &Site, groups: &[&[&Host]], random: &mut Rng) {
+        self.slices = [0, 1].map(|number| {
+            let slice =
+                if self.is_ipv6 { self.service.slice6(&[]) } else { self.service.slice(&[]) };
+            slice.named(&format!("case-{}-{number}", self.index)).into()
+        });
+        for group in groups {
+            let conditions = match random.u8(..10) {
+                0 => json!({}),
+                1 | 2 => json!({ "ready": true }),
+                3 => json!({ "ready": false, "serving": false }),
+                4 => json!({ "ready": false, "serving": true, "terminating": true }),
+                5 => json!({ "ready": false, "serving": false, "terminating": true }),
+                _ => continue,
+            };
+            let endpoints = group.iter().map(|host| json!({ "addresses": [self.ip_of(host)], "nodeName": host.node, "conditions": conditions }));
+            let endpoints: Vec<_> = endpoints.collect();
+            self.slices[random.usize(..2)]["endpoints"].as_array_mut().unwrap().extend(endpoints);
+        }
+        self.slices.iter().for_each(|slice| site.apply(slice.clone()));
+    }
+
+    pub fn probes(&self) -> impl Iterator<Item = (Client, Target)> + Send {
+        let all = self.targets.iter().flat_map(|&target| CLIENTS.map(|client| (client, target)));
+        all.filter(|&probe| probe != (Client::Outside, Target::ClusterIp))
+    }
+
+    pub fn address(&self, target: Target, side: &Side) -> SocketAddr {
+        match target {
+            Target::NodePort => (self.ip_of(&side.node), self.node_port()).into(),
+            _ => (self.ip(target), 80).into(),
+        }
+    }
+
+    pub fn ip_of(&self, host: &Host) -> IpAddr {
+        host.addresses()[usize::from(self.is_ipv6)]
+    }
+
+    fn ip(&self, target: Target) -> IpAddr {
+        let host = self.index + if target == Target::ExternalIp { 101 } else { 1 };
+        let text = match (target, self.is_ipv6) {
+            (Target::ClusterIp, false) => format!("10.96.1.{host}"),
+            (Target::ClusterIp, true) => format!("fd00:96::1{host:03}"),
+            (_, false) => format!("192.0.2.{host}"),
+            (_, true) => format!("2001:db8::{host}"),
+        };
+        text.parse().unwrap()
+    }
+
+    fn node_port(&self) -> u16 {
+        30_100 + self.index as u16
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (service, [a, b]) = (Value::from(&self.service), &self.slices);
+        write!(f, "{} {} {} {}", service["spec"], service["status"], a["endpoints"], b["endpoints"])
+    }
+}

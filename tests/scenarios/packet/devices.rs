@@ -1,0 +1,175 @@
+//! Devices and addresses that come and go, and other tools' programs on them.
+
+use std::net::SocketAddr;
+
+use nearside_lab::{at, eventually_eq, output};
+
+use super::{Edge, NODE_PORT, ask_both, echo_megabyte};
+use crate::V;
+
+#[test]
+fn node_ports_follow_the_nodes_address() {
+    let edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    let old = edge.node_ports()[0];
+    edge.n1.sysctl("ipv4/conf/all/promote_secondaries", "1");
+    edge.n1
+        .ip(&format!("address add 10.0.0.99/24 dev eth0\naddress delete {}/24 dev eth0", old.ip()));
+    let new = SocketAddr::from(([10, 0, 0, 99], NODE_PORT));
+    edge.outside.reaches(new, &["remote"]);
+    eventually_eq(
+        || edge.outside.connect(new).and_then(|c| c.ask_for_client()).ok(),
+        Some("remote 10.0.0.99".into()),
+    );
+    assert!(!edge.n1.kernel_view().contains_key(&format!("{old}/6")));
+}
+
+/// Joins the outside machine to N1 by a second device, and uses the NodePort on it.
+fn serves_through(edge: &Edge, add_device: impl Fn(&nearside_lab::Node, &nearside_lab::Node)) {
+    for (host, peer, number) in [(&edge.n1, &edge.outside, 1), (&edge.outside, &edge.n1, 2)] {
+        add_device(host, peer);
+        host.ip(&format!("link set extra up\naddress add 172.16.0.{number}/24 dev extra"));
+    }
+    let frontend = SocketAddr::from(([172, 16, 0, 1], NODE_PORT));
+    for (backend, seen) in [(&edge.local, "local 172.16.0.2"), (&edge.remote, "remote 10.0.0.11")] {
+        edge.set_backend(backend);
+        edge.outside.reaches(frontend, &[&backend.name]);
+        let opened = edge.n1.counter("flows_opened");
+        assert_eq!(ask_both(&edge.outside, frontend), seen);
+        assert_eq!(edge.n1.counter("flows_opened"), opened + 2, "each is translated once");
+        echo_megabyte(&edge.outside, frontend);
+    }
+}
+
+/// These need kernel modules, which the test VM is sure to have.
+mod in_vm {
+    use std::{
+        fs,
+        io::{Read, Write},
+    };
+
+    use nearside_lab::Host;
+    use socket2::{Domain, Type};
+
+    use super::*;
+
+    #[test]
+    fn a_vlan_device_translates_once() {
+        serves_through(&Edge::new(), |host, _| {
+            host.ip("link add link eth0 name extra type vlan id 7")
+        });
+    }
+
+    #[test]
+    fn a_wireguard_device_has_no_ethernet_header_and_works() {
+        let edge = Edge::new();
+        let key = |host: &Host| edge.site.file(&format!("{}.key", host.name));
+        for host in [&edge.n1, &edge.outside] {
+            fs::write(key(host), output(host.command("wg").arg("genkey"))).unwrap();
+        }
+        serves_through(&edge, |host, peer| {
+            let public =
+                output(host.command("wg").arg("pubkey").stdin(fs::File::open(key(peer)).unwrap()));
+            host.ip("link add extra type wireguard");
+            let words = format!(
+                "set extra listen-port 51820 private-key {} peer {} endpoint {}:51820 allowed-ips 172.16.0.0/24",
+                key(host).display(),
+                public.trim(),
+                peer.ipv4
+            );
+            output(host.command("wg").args(words.split(' ')));
+        });
+    }
+
+    #[test]
+    fn sctp_works_with_and_without_offload() {
+        let mut edge = Edge::new();
+        edge.service = edge.service.clone().port("SCTP", 80, crate::TARGET).node_port(NODE_PORT);
+        edge.site.apply(&edge.service);
+        let pod = edge.n1.pod("pod");
+        for (backend, offload) in [(&edge.local, "on"), (&edge.remote, "off")] {
+            edge.set_backend(backend);
+            for host in [&*edge.outside, &pod, backend] {
+                output(host.command("ethtool").args(["-K", "eth0", "tx", offload, "rx", offload]));
+            }
+            let listener = backend.sctp_socket(Domain::IPV4, Type::STREAM);
+            listener.bind(&SocketAddr::from((backend.ipv4, crate::TARGET)).into()).unwrap();
+            listener.listen(8).unwrap();
+            for (client, frontend) in [(&*edge.outside, edge.node_ports()[0]), (&pod, at(V))] {
+                let socket = client.sctp_socket(Domain::IPV4, Type::STREAM);
+                socket.bind(&SocketAddr::from((client.ipv4, 0)).into()).unwrap();
+                socket
+                    .connect_timeout(&frontend.into(), std::time::Duration::from_secs(20))
+                    .unwrap();
+                let (accepted, _) = listener.accept().unwrap();
+                for (mut from, mut to) in [(&socket, &accepted), (&accepted, &socket)] {
+                    let mut received = [0; 5];
+                    from.write_all(b"hello").unwrap();
+                    to.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
+                    to.read_exact(&mut received).unwrap();
+                    assert_eq!(&received, b"hello");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_tunnel_device_serves_node_ports() {
+    serves_through(&Edge::new(), |host, peer| {
+        host.ip(&format!(
+            "link add extra type vxlan id 9 remote {} dev eth0 dstport 4789",
+            peer.ipv4
+        ));
+    });
+}
+
+#[test]
+fn the_packet_path_can_be_narrowed_and_is_cleaned_up_around_other_tools_filters() {
+    let mut edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    let unhooked = edge.site.unhooked(&edge.local);
+    // A classic BPF filter that lets every packet go on.
+    let theirs = "filter add dev eth0 ingress prio 1 bpf bytecode";
+    let _ = edge.n1.command("tc").args("qdisc add dev eth0 clsact".split(' ')).output();
+    output(edge.n1.command("tc").args(theirs.split(' ')).arg("1,6 0 0 0"));
+
+    let works = |client: &nearside_lab::Host, frontend| {
+        client.connect_within(frontend, std::time::Duration::from_secs(2)).is_ok()
+    };
+    for (path, expected) in [
+        ("uplinks", [true, false]),
+        ("off", [false, false]),
+        ("all", [true, true]),
+        ("all", [true, true]),
+    ] {
+        edge.n1.start_agent(&["--packet-path", path]);
+        assert_eq!(
+            [works(&edge.outside, edge.node_ports()[0]), works(&unhooked, at(V))],
+            expected,
+            "{path}"
+        );
+    }
+    drop(edge.n1.take_agent());
+    output(&mut edge.n1.nearside("cleanup"));
+    edge.outside.is_refused(edge.node_ports()[0]);
+    let filters = output(edge.n1.command("tc").args("filter show dev eth0 ingress".split(' ')));
+    assert!(filters.contains("bytecode") && !filters.contains("nearside"), "{filters}");
+}
+
+#[test]
+fn an_agent_in_a_private_cgroup_namespace_says_why_it_cannot_serve() {
+    let edge = Edge::new();
+    let script = format!(
+        "umount -l $(findmnt -nt cgroup2 -o target) && mkdir /run/cgroup && mount -t cgroup2 none /run/cgroup && exec {} \"$@\"",
+        nearside_lab::nearside().display()
+    );
+    let mut command = edge.outside.command("unshare");
+    command.args(["--cgroup", "--mount", "sh", "-c", &script, "sh", "run", "--node-name=outside"]);
+    let outcome = command
+        .args(["--manifests=/run/lab/manifests", "--pin-dir=/run/lab/nowhere"])
+        .output()
+        .unwrap();
+    let stderr = String::from_utf8_lossy(&outcome.stderr);
+    assert!(!outcome.status.success() && stderr.contains("private cgroup namespace"), "{stderr}");
+}

@@ -1,0 +1,101 @@
+//! The packet path: outside clients, and pods that the hooks do not see.
+
+mod devices;
+mod external;
+mod nat;
+mod networks;
+mod test_run;
+
+use std::net::SocketAddr;
+
+use nearside_lab::{Host, Node, Server, Service, Site};
+
+use crate::TARGET;
+
+const NODE_PORT: u16 = 30_080;
+
+/// Two nodes with a backend each, and a machine outside the cluster.
+struct Edge {
+    service: Service,
+    _servers: [Server; 2],
+    local: Host,
+    remote: Host,
+    outside: Node,
+    n1: Node,
+    n2: Node,
+    site: Site,
+}
+
+impl Edge {
+    fn new() -> Self {
+        Self::with(Node::pod)
+    }
+
+    fn with(pod: impl Fn(&Node, &str) -> Host) -> Self {
+        let site = Site::with_manifests();
+        let service = Service::new("s", "10.96.0.80,fd00:96::80")
+            .tcp(80, TARGET)
+            .udp(80, TARGET)
+            .node_port(NODE_PORT);
+        site.apply(&service);
+        let [n1, n2] = ["n1", "n2"].map(|name| site.node(name, "shop"));
+        let (local, remote, outside) =
+            (pod(&n1, "local"), pod(&n2, "remote"), site.bare_node("outside"));
+        outside.ip(&format!(
+            "route add 192.0.2.0/24 via {}\nroute add 2001:db8::/64 via {}",
+            n1.ipv4, n1.ipv6
+        ));
+        let _servers = [local.serve(TARGET), remote.serve(TARGET)];
+        Self { service, _servers, local, remote, outside, n1, n2, site }
+    }
+
+    /// On N1, in both families.
+    fn node_ports(&self) -> [SocketAddr; 2] {
+        self.n1.addresses().map(|ip| (ip, NODE_PORT).into())
+    }
+
+    /// Gives the Service one backend, and waits until N1 has it in every frontend.
+    #[track_caller]
+    fn set_backend(&self, backend: &Host) {
+        self.site.apply(self.service.slice(&[backend]));
+        self.site.apply(self.service.slice6(&[backend]));
+        nearside_lab::eventually("the backend in every frontend", || {
+            let view = self.n1.kernel_view();
+            let is_it = |set: &Vec<String>| {
+                backend.addresses().iter().any(|&ip| {
+                    set.len() == 1 && set[0].starts_with(&SocketAddr::new(ip, TARGET).to_string())
+                })
+            };
+            if !view.is_empty() && view.values().all(is_it) { Ok(()) } else { Err(view) }
+        });
+    }
+}
+
+/// Over TCP and over UDP, who answers and which client it sees. The two must agree.
+#[track_caller]
+fn ask_both(client: &Host, frontend: SocketAddr) -> String {
+    let by_tcp = client.connect(frontend).unwrap().ask_for_client().unwrap();
+    let socket = client.udp(frontend);
+    socket.send_to(b"client", frontend).unwrap();
+    assert_eq!(socket.answer().unwrap(), (by_tcp.clone(), frontend));
+    by_tcp
+}
+
+#[track_caller]
+fn echo_datagram(client: &Host, frontend: SocketAddr, size: usize) {
+    let sent: Vec<u8> = (0..size).map(|index| (index % 251) as u8).collect();
+    let (socket, mut received) = (client.udp(frontend), vec![0; size + 1]);
+    // A narrower hop costs each side one datagram, from whose error it learns the path's size.
+    socket.set_read_timeout(Some(std::time::Duration::from_millis(500))).unwrap();
+    let answer = nearside_lab::eventually(&format!("{size} bytes from {frontend}"), || {
+        socket.send_to(&sent, frontend)?;
+        socket.recv_from(&mut received)
+    });
+    assert_eq!((answer, &received[..size]), ((size, frontend), &sent[..]));
+}
+
+#[track_caller]
+fn echo_megabyte(client: &Host, frontend: SocketAddr) {
+    let line = format!("Echo: {}", "0123456789".repeat(100_000));
+    assert!(client.connect(frontend).unwrap().request(&line).unwrap() == line);
+}

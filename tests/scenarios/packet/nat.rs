@@ -1,0 +1,126 @@
+//! Sizes, clashes and pressure.
+
+use std::net::SocketAddr;
+
+use nearside_lab::{Host, Http, Service, at, output};
+use socket2::{Domain, Type};
+
+use super::{Edge, echo_datagram, echo_megabyte};
+use crate::{TARGET, V};
+
+#[test]
+fn large_datagrams_arrive_whole_both_ways() {
+    let edge = Edge::new();
+    for backend in [&edge.remote, &edge.local] {
+        edge.set_backend(backend);
+        for frontend in edge.node_ports() {
+            (1470..=1482)
+                .chain([1452, 1453, 8000])
+                .for_each(|size| echo_datagram(&edge.outside, frontend, size));
+        }
+    }
+}
+
+#[test]
+fn a_narrow_hop_on_either_side_is_discovered() {
+    for toward_the_client in [true, false] {
+        let edge = Edge::new();
+        // The node's own route is narrow in one family, and a router's beyond it in the other.
+        let (far4, far6) = if toward_the_client {
+            (edge.outside.ipv4, edge.outside.ipv6)
+        } else {
+            (edge.remote.ipv4, edge.remote.ipv6)
+        };
+        let via =
+            if toward_the_client { "dev site".into() } else { format!("via {}", edge.n2.ipv6) };
+        edge.n1
+            .ip(&format!("route add {far4} via 10.0.0.1 mtu 1280\nroute add {far6} via fd00::1"));
+        edge.site.switch.ip(&format!("route add {far6} {via} mtu lock 1280"));
+        edge.n1.sysctl("ipv4/conf/all/accept_redirects", "0");
+        for backend in [&edge.remote, &edge.local] {
+            edge.set_backend(backend);
+            edge.node_ports()
+                .into_iter()
+                .for_each(|frontend| echo_megabyte(&edge.outside, frontend));
+        }
+    }
+}
+
+#[test]
+fn the_first_packet_works_with_empty_neighbour_tables_and_no_offload() {
+    let edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    // Without offload, every checksum is really filled in and checked.
+    for host in [&edge.outside, &edge.n1, &edge.remote] {
+        output(host.command("ethtool").args(["-K", "eth0", "tx", "off", "rx", "off"]));
+    }
+    for frontend in edge.node_ports() {
+        edge.n1.ip("neighbour flush all");
+        assert_eq!(edge.outside.udp(frontend).ask_at(frontend).unwrap().0, "remote");
+        echo_megabyte(&edge.outside, frontend);
+    }
+}
+
+#[test]
+fn an_idle_connection_survives_a_flood_and_a_restart() {
+    let mut edge = Edge::new();
+    edge.n1.start_agent(&["--max-flows", "64"]);
+    edge.set_backend(&edge.remote);
+    let frontend = edge.node_ports()[0];
+    let idle = edge.outside.connect(frontend).unwrap();
+    idle.ask().unwrap();
+    for _ in 0..640 {
+        assert_eq!(edge.outside.udp(frontend).ask_at(frontend).unwrap().0, "remote");
+        assert_eq!(edge.outside.ask(frontend).unwrap(), "remote");
+    }
+    assert!(edge.n1.counter("flows_evicted") > 100);
+    assert!(edge.n1.dump("flow_index").len() <= 6 * 64);
+    edge.n1.start_agent(&["--max-flows", "64"]);
+    assert_eq!(idle.ask().unwrap(), "remote");
+}
+
+fn connect_from(client: &Host, port: u16, to: SocketAddr) -> Http {
+    let socket = client.socket(Domain::IPV4, Type::STREAM);
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&SocketAddr::from((client.ipv4, port)).into()).unwrap();
+    socket.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
+    socket.connect_timeout(&to.into(), std::time::Duration::from_secs(20)).unwrap();
+    Http(socket.into())
+}
+
+#[test]
+fn an_idle_direct_connection_survives_a_service_flow_from_its_port() {
+    let edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    let pod = edge.site.unhooked(&edge.local);
+    let open = [(edge.remote.ipv4, TARGET).into(), at(V)].map(|to| connect_from(&pod, 40_000, to));
+    open.iter().for_each(|connection| assert_eq!(connection.ask().unwrap(), "remote"));
+}
+
+#[test]
+fn flows_that_translation_would_make_alike_stay_apart() {
+    let edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    let twin = Service::new("twin", "10.96.0.81").tcp(80, TARGET);
+    edge.site.apply(&twin);
+    edge.site.apply(twin.slice(&[&edge.remote]));
+    edge.n1.holds("10.96.0.81:80/6", 1);
+    let (pod, backend) = (edge.site.unhooked(&edge.local), (edge.remote.ipv4, TARGET).into());
+    let mut open =
+        Vec::from([at(V), at("10.96.0.81:80"), backend].map(|to| connect_from(&pod, 40_000, to)));
+
+    // The host then picks the very port that an outside client's flow was given.
+    open.push(edge.outside.connect(edge.node_ports()[0]).unwrap());
+    let flows = edge.n1.dump("flows");
+    let translated = flows.iter().find(|flow| flow["value"]["stages"] == 3).unwrap();
+    open.push(connect_from(
+        &edge.n1,
+        translated["value"]["ends"][4]["port"].as_u64().unwrap() as u16,
+        backend,
+    ));
+
+    for (index, connection) in open.iter().enumerate().cycle().take(2 * open.len()) {
+        let line = format!("Echo: {index}");
+        assert_eq!(connection.request(&line).unwrap(), line);
+    }
+}

@@ -1,0 +1,91 @@
+//! Pod networks made by the real CNI plugins, behind a strict firewall.
+
+use nearside_lab::{Host, Node, at, output, overlay};
+use serde_json::{Value, json};
+
+use super::{Edge, ask_both, echo_datagram, echo_megabyte};
+use crate::{TARGET, V, V6};
+
+/// Strict `rp_filter`, a FORWARD chain that drops by default, and flannel's accepts and masquerade.
+fn harden(node: &Node) {
+    node.sysctl("ipv4/conf/all/rp_filter", "1");
+    for (tool, pods) in [("iptables", "10.244.0.0/16"), ("ip6tables", "fd00:f4::/32")] {
+        for rule in [
+            "-P FORWARD DROP".into(),
+            "-A FORWARD -m conntrack --ctstate INVALID -j DROP".into(),
+            format!("-A FORWARD -s {pods} -j ACCEPT"),
+            format!("-A FORWARD -d {pods} -j ACCEPT"),
+            format!("-t nat -I POSTROUTING -s {pods} -d {pods} -j ACCEPT"),
+            format!("-t nat -A POSTROUTING -s {pods} ! -d {pods} -j MASQUERADE --random-fully"),
+        ] {
+            output(node.command(tool).args(rule.split(' ')));
+        }
+    }
+}
+
+fn serves_everything(plugin: &Value, is_overlaid: bool, bridge_netfilter: bool) {
+    let mut plugin = plugin.clone();
+    plugin["mtu"] = if is_overlaid { 1450 } else { 1500 }.into();
+    let edge = Edge::with(|node, name| node.cni_pod(name, std::slice::from_ref(&plugin)));
+    let mapping = json!({ "portMappings": [{ "hostPort": 8000, "containerPort": TARGET, "protocol": "tcp" }] });
+    let pod = edge
+        .n1
+        .cni_pod("pod", &[plugin.clone(), json!({ "type": "portmap", "runtimeConfig": mapping })]);
+    let _servers = [pod.serve(TARGET), edge.n2.serve(TARGET)];
+    if is_overlaid {
+        overlay(&[&edge.n1, &edge.n2]);
+    }
+    for node in [&edge.n1, &edge.n2] {
+        harden(node);
+        for key in ["bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"] {
+            node.sysctl(key, if bridge_netfilter { "1" } else { "0" });
+        }
+        if !bridge_netfilter {
+            // Conntrack then misses the replies between two pods on one bridge.
+            for tool in ["iptables", "ip6tables"] {
+                output(node.command(tool).args(["-D", "FORWARD", "1"]));
+            }
+        }
+    }
+    let (unhooked, itself) = (edge.site.unhooked(&pod), edge.site.unhooked(&edge.local));
+    let cluster_ips = [V, V6].map(at);
+    let clients: [(&Host, _); 5] = [
+        (&edge.outside, edge.node_ports()),
+        (&pod, cluster_ips),
+        (&unhooked, cluster_ips),
+        (&unhooked, edge.node_ports()),
+        (&itself, cluster_ips),
+    ];
+    for backend in [&edge.local, &edge.remote, &edge.n2] {
+        edge.set_backend(backend);
+        for (client, frontends) in clients {
+            for frontend in frontends {
+                println!("{} to {} at {frontend}", client.name, backend.name);
+                client.reaches(frontend, &[&backend.name]);
+                assert!(ask_both(client, frontend).starts_with(&backend.name));
+                echo_megabyte(client, frontend);
+                echo_datagram(client, frontend, 3000);
+            }
+        }
+    }
+    assert_eq!(edge.outside.ask((edge.n1.ipv4, 8000).into()).unwrap(), "pod");
+}
+
+fn bridge() -> Value {
+    json!({ "type": "bridge", "bridge": "cni0", "isGateway": true, "ipMasq": true })
+}
+
+#[test]
+fn ptp_routed() {
+    serves_everything(&json!({ "type": "ptp" }), false, true);
+}
+
+#[test]
+fn bridge_routed_without_br_netfilter() {
+    serves_everything(&bridge(), false, false);
+}
+
+#[test]
+fn bridge_over_vxlan_with_br_netfilter() {
+    serves_everything(&bridge(), true, true);
+}

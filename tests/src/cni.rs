@@ -1,0 +1,87 @@
+//! Pod networks as clusters really have them.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::{Host, Node, output, sandbox};
+
+impl Node {
+    /// A pod plugged in by real CNI plugins, in order. The first is given the pod's addresses.
+    pub fn cni_pod(&self, name: &str, plugins: &[Value]) -> Host {
+        let pod = self.unplugged_pod(name);
+        let (gateway4, gateway6) = self.pod_gateways();
+        let folder = "/usr/lib/cni";
+        let mut result = Value::Null;
+        for plugin in plugins {
+            let mut config = plugin.clone();
+            (config["cniVersion"], config["name"]) = ("1.0.0".into(), "lab".into());
+            if result.is_null() {
+                config["ipam"] = json!({
+                    "type": "static",
+                    "addresses": [
+                        { "address": format!("{}/24", pod.ipv4), "gateway": gateway4 },
+                        { "address": format!("{}/64", pod.ipv6), "gateway": gateway6 },
+                    ],
+                    "routes": [{ "dst": "0.0.0.0/0" }, { "dst": "::/0" }],
+                });
+            } else {
+                config["prevResult"] = result;
+            }
+            let input = sandbox::path("cni.json");
+            fs::write(&input, config.to_string()).unwrap();
+            let mut command =
+                self.command(format!("{folder}/{}", plugin["type"].as_str().unwrap()));
+            command.envs([
+                ("CNI_COMMAND", "ADD"),
+                ("CNI_IFNAME", "eth0"),
+                ("CNI_PATH", folder),
+                ("CNI_CONTAINERID", name),
+            ]);
+            command.env("CNI_NETNS", pod.network_path()).stdin(fs::File::open(input).unwrap());
+            result = serde_json::from_str(&output(&mut command)).unwrap();
+        }
+        pod
+    }
+}
+
+/// Carries the nodes' pod traffic over VXLAN, with flannel's devices, routes and static entries.
+pub fn overlay(nodes: &[&Node]) {
+    let tunnel_end = |node: &Node| {
+        let number = node.pod_gateways().0.octets()[2];
+        (
+            format!("10.244.{number}.0"),
+            format!("fd00:f4:{number:x}::"),
+            format!("02:00:00:00:01:{number:02x}"),
+        )
+    };
+    for node in nodes {
+        let (ipv4, ipv6, mac) = tunnel_end(node);
+        node.ip(&format!(
+            "link add flannel.1 address {mac} type vxlan id 1 local {} dev eth0 dstport 8472 nolearning
+            link set flannel.1 up
+            address add {ipv4}/32 dev flannel.1
+            address add {ipv6}/128 dev flannel.1",
+            node.ipv4
+        ));
+        for peer in nodes.iter().filter(|peer| peer.name != node.name) {
+            let (ipv4, ipv6, mac) = tunnel_end(peer);
+            node.ip(&format!(
+                "route add {ipv4}/24 via {ipv4} dev flannel.1 onlink
+                route add {ipv6}/64 via {ipv6} dev flannel.1 onlink
+                neighbour add {ipv4} lladdr {mac} dev flannel.1
+                neighbour add {ipv6} lladdr {mac} dev flannel.1"
+            ));
+            let to = peer.ipv4.to_string();
+            output(node.command("bridge").args([
+                "fdb",
+                "add",
+                &mac,
+                "dev",
+                "flannel.1",
+                "dst",
+                &to,
+            ]));
+        }
+    }
+}

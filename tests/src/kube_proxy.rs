@@ -1,0 +1,19 @@
+use crate::{Node, Process, Site};
+
+impl Node {
+    /// The real kube-proxy, in nftables mode. It leaves the machine's conntrack settings alone.
+    pub fn start_kube_proxy(&self, site: &Site) -> Process {
+        site.apply(crate::node(&self.name, &[]));
+        let mut command = self.command("kube-proxy");
+        command.arg("--kubeconfig").arg(site.api_server().admin_kubeconfig()).args([
+            "--proxy-mode=nftables",
+            &format!("--hostname-override={}", self.name),
+            "--cluster-cidr=10.244.0.0/16,fd00:f4::/32",
+            "--nodeport-addresses=10.0.0.0/24,fd00::/64",
+            "--conntrack-max-per-core=0",
+            "--conntrack-tcp-timeout-established=0",
+            "--conntrack-tcp-timeout-close-wait=0",
+        ]);
+        self.spawn("kube-proxy", &mut command)
+    }
+}
