@@ -44,11 +44,12 @@ fn a_socket_that_dials_a_backend_sees_the_backend() {
             assert_eq!(reconnected.peer_addr().unwrap(), dialled);
             assert_eq!(reconnected.ask().unwrap().1, dialled);
         }
-
-        let disconnected = stage.client.connect_udp(v);
-        rustix::net::connect_unspec(&*disconnected).unwrap();
-        assert_eq!(disconnected.ask_at(a).unwrap().1, a);
     }
+
+    // IPv4 only: a disconnected IPv6 socket goes on hearing nothing but its old peer.
+    let (disconnected, a) = (stage.client.connect_udp(at(V)), (stage.a.ipv4, TARGET).into());
+    rustix::net::connect_unspec(&*disconnected).unwrap();
+    assert_eq!(disconnected.ask_at(a).unwrap().1, a);
 }
 
 #[test]
