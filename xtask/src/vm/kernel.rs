@@ -38,7 +38,7 @@ impl Image {
         let (version, suite) = match kernel.unwrap_or(default) {
             Kernel::Linux5_10 => ("5.10", "bullseye"),
             Kernel::Linux6_1 => ("6.1", "bookworm"),
-            Kernel::Linux6_12 => ("6.12", "bookworm"),
+            Kernel::Linux6_12 => ("6.12", "bookworm-security"),
             Kernel::Host => return Self::of_host(),
         };
         let root = cache().join(format!("linux-{version}"));
@@ -80,7 +80,10 @@ fn download(version: &str, suite: &str, root: &Path) -> anyhow::Result<()> {
     fs::create_dir_all(cache())?;
     let work = tempfile::tempdir_in(cache())?;
     let work = work.path();
-    let source = format!("deb [arch=amd64 signed-by={KEYRING}] {} {suite} main\n", mirror()?);
+    // Mirrors keep the security archive beside the main one.
+    let archive = if suite.ends_with("-security") { "-security" } else { "" };
+    let url = format!("{}{archive}", mirror()?.trim_end_matches('/'));
+    let source = format!("deb [arch=amd64 signed-by={KEYRING}] {url} {suite} main\n");
     fs::write(work.join("sources.list"), source)?;
     fs::create_dir_all(work.join("lists/partial"))?;
     // A private state, so that the machine's own apt learns nothing of this suite.
