@@ -150,3 +150,11 @@ ports: [{port: 8080}, {name: x, targetPort: 80}]
 endpoints:
   - {addresses: [10.1.0.1], conditions: {ready: "true"}}
   - {addresses: [10.1.0.2]}
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlices
+metadata: {name: plural}
+---
+apiVersion: v1
+kind: Service.
+metadata: {name: dotted}

@@ -132,6 +132,11 @@ impl Reader {
             None if (version, kind_name) == ("v1", "Endpoints") => {
                 self.report(Severity::Warning, value, "kind", "not read; write an EndpointSlice");
             }
+            None if group == Kind::Slice.group()
+                || !kind_name.chars().all(|c| c.is_ascii_alphanumeric()) =>
+            {
+                self.report(Severity::Error, value, "kind", "no such kind");
+            }
             None => {}
         }
     }
