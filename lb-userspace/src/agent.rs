@@ -153,6 +153,7 @@ impl Agent {
             }
             Update::Problem(problem) => log(&problem),
             Update::Failure(failure) => warn!("{failure:#}"),
+            Update::Heard(_) => {}
             Update::Synced => self.start_serving()?,
         }
         Ok(())

@@ -72,6 +72,7 @@ async fn list(config: &kube::Config, planner: &Planner) -> anyhow::Result<Scan> 
             Ok(Some(Update::Problem(problem))) => scan.problems.push(problem),
             Ok(Some(Update::Synced)) => return Ok(scan),
             Ok(Some(Update::Failure(failure))) => return Err(failure),
+            Ok(Some(Update::Heard(_))) => {}
             Ok(None) | Err(_) => bail!("no answer for {} s", PATIENCE.as_secs()),
         }
     }

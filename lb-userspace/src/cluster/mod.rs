@@ -8,7 +8,8 @@ mod topology;
 
 pub use locality::{Locality, Tier};
 pub use objects::{
-    Claim, Endpoint, External, FrontendKind, Hints, Kind, Name, Node, Object, Port, Service, Slice,
+    Claim, Endpoint, External, FrontendKind, Hints, Kind, Name, Node, Object, PodId, Port, Service,
+    Slice,
 };
 pub use problem::{Problem, Severity};
 pub use state::{API_SERVICE, Change, State};

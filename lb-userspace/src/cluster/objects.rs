@@ -1,7 +1,9 @@
 use std::{
     collections::BTreeMap,
     fmt,
+    hash::Hasher,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    num::NonZeroU64,
     path::Path,
     sync::Arc,
 };
@@ -226,9 +228,22 @@ pub struct Endpoint {
     pub ready: bool,
     /// Serving and terminating: used only when nothing is ready.
     pub draining: bool,
+    pub pod: Option<PodId>,
     pub node: Option<Box<str>>,
     pub zone: Option<Box<str>>,
     pub hints: Option<Box<Hints>>,
+}
+
+/// A hash of a pod's UID, which outlasts its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PodId(NonZeroU64);
+
+impl PodId {
+    pub fn of(uid: &str) -> Self {
+        let mut hasher = fnv::FnvHasher::default();
+        hasher.write(uid.as_bytes());
+        Self(NonZeroU64::MIN | hasher.finish())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -244,6 +259,9 @@ pub struct Node {
     pub labels: BTreeMap<Box<str>, Box<str>>,
     /// It is being deleted, so outside balancers should stop using it.
     pub is_leaving: bool,
+    /// Its readiness is `Unknown`: the control plane has lost touch with it.
+    pub is_unreachable: bool,
+    pub addresses: Box<[IpAddr]>,
 }
 
 impl Node {

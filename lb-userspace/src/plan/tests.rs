@@ -63,7 +63,13 @@ fn object(random: &mut Rng) -> Object {
             let labels = ["x/pool", "x/rack", ZONE_LABEL].into_iter().filter_map(|key| {
                 Some((key.into(), pick(random, &[Some("a"), Some("a"), Some("b"), None])?.into()))
             });
-            Object::Node(Arc::new(Node { name, labels: labels.collect(), is_leaving: false }))
+            Object::Node(Arc::new(Node {
+                name,
+                labels: labels.collect(),
+                is_leaving: false,
+                is_unreachable: false,
+                addresses: [].into(),
+            }))
         }
         _ => Object::Slice(Arc::new(Slice {
             name: Name::namespaced("ns", &random.u8(..8).to_string()),
@@ -94,6 +100,7 @@ fn endpoint(random: &mut Rng, service: u8) -> Endpoint {
     let hints = Hints { nodes: [].into(), zones: [pick(random, &["a", "b"]).into()].into() };
     Endpoint {
         ip: IpAddr::from([10, 244, service, random.u8(..6)]),
+        pod: None,
         ready: random.u8(..4) > 0,
         draining: random.bool(),
         node: (random.u8(..6) > 0).then(|| pick(random, &NODES).into()),

@@ -19,6 +19,8 @@ pub enum Update {
     Problem(Problem),
     /// Everything has been listed in full once. Until then, absence proves nothing.
     Synced,
+    /// What has been sent so far was the whole truth at this moment.
+    Heard(std::time::Instant),
     /// The source cannot be read at the moment, and keeps trying.
     Failure(anyhow::Error),
 }

@@ -76,7 +76,13 @@ mod tests {
 
     fn node(name: &str, labels: &[(&str, &str)]) -> Object {
         let labels = labels.iter().map(|&(key, value)| (key.into(), value.into())).collect();
-        Object::Node(Arc::new(Node { name: name.into(), labels, is_leaving: false }))
+        Object::Node(Arc::new(Node {
+            name: name.into(),
+            labels,
+            is_leaving: false,
+            is_unreachable: false,
+            addresses: [].into(),
+        }))
     }
 
     fn label(text: &str) -> Selector {

@@ -22,5 +22,11 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
     let mut taints = value["spec"]["taints"].as_array().into_iter().flatten();
     let is_leaving = !value["metadata"]["deletionTimestamp"].is_null()
         || taints.any(|taint| taint["key"] == "ToBeDeletedByClusterAutoscaler");
-    Some(Object::Node(Arc::new(Node { name, labels: labels.collect(), is_leaving })))
+    let status = |key| value["status"][key].as_array().into_iter().flatten();
+    let is_unreachable =
+        status("conditions").any(|entry| entry["type"] == "Ready" && entry["status"] == "Unknown");
+    // Host names are listed among them.
+    let addresses = status("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok());
+    let (labels, addresses) = (labels.collect(), addresses.collect());
+    Some(Object::Node(Arc::new(Node { name, labels, is_leaving, is_unreachable, addresses })))
 }

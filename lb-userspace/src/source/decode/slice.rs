@@ -7,7 +7,7 @@ use super::{
     Report,
     fields::{PortFields, given, identifier, one_of, unicast_ip},
 };
-use crate::cluster::{Endpoint, Hints, Name, Object, Severity, Slice};
+use crate::cluster::{Endpoint, Hints, Name, Object, PodId, Severity, Slice};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -42,6 +42,13 @@ struct EndpointFields<'a> {
     node_name: Option<&'a str>,
     zone: Option<&'a str>,
     hints: Option<HintFields<'a>>,
+    target_ref: Option<Target<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Target<'a> {
+    kind: Option<&'a str>,
+    uid: Option<&'a str>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -129,8 +136,10 @@ impl EndpointFields<'_> {
         let Conditions { ready, serving, terminating } = self.conditions.unwrap_or_default();
         let names =
             |list: &Option<Vec<Named>>| list.iter().flatten().map(|n| n.name.into()).collect();
+        let pod = self.target_ref.as_ref().filter(|target| target.kind == Some("Pod"));
         Some(Endpoint {
             ip,
+            pod: pod.map(|pod| PodId::of(pod.uid.unwrap_or_default())),
             ready: ready.unwrap_or(true),
             draining: serving.unwrap_or(true) && terminating.unwrap_or(false),
             node: node.map(Box::from),
