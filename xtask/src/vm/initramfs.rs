@@ -28,6 +28,8 @@ const MODULES: &[&str] = &[
     "wireguard",
     "crc32c_generic",
     "sctp",
+    "tun",
+    "bonding",
 ];
 
 pub fn write(image: &Image, job: &Command, archive: &Path) -> anyhow::Result<()> {

@@ -19,34 +19,44 @@ use crate::{
     tools,
 };
 
+const COMMAND_LINE: &str = "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off";
 const TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
 
-pub struct Vm(Image);
+pub struct Vm {
+    image: Image,
+    command_line: String,
+}
 
 impl Vm {
     pub fn prepare(kernel: Option<Kernel>) -> anyhow::Result<Self> {
         ensure!(cfg!(target_arch = "x86_64"), "the test VM needs an x86-64 machine");
         tools::ensure(&[tools::QEMU, tools::BUSYBOX, tools::MODPROBE])?;
-        Image::obtain(kernel).map(Self)
+        Ok(Self { image: Image::obtain(kernel)?, command_line: COMMAND_LINE.into() })
+    }
+
+    /// Adds to the kernel's command line, as in `ipv6.disable=1`.
+    pub fn with_kernel_words(mut self, words: &[&str]) -> Self {
+        self.command_line.extend(words.iter().flat_map(|word| [" ", word]));
+        self
     }
 
     /// Boots, runs `job` as root, and powers off. Fails unless the job succeeds.
     pub fn run(&self, job: &Command, interactive: bool) -> anyhow::Result<()> {
         let folder = tempfile::tempdir()?;
         let (initramfs, status) = (folder.path().join("initramfs"), folder.path().join("status"));
-        initramfs::write(&self.0, job, &initramfs)?;
+        initramfs::write(&self.image, job, &initramfs)?;
 
         let mut qemu = command("qemu-system-x86_64");
         let how = if has_kvm() { "with KVM" } else { "under emulation, as there is no usable KVM" };
-        step(&format!("Booting Linux {} {how}", self.0.release));
+        step(&format!("Booting Linux {} {how}", self.image.release));
         if has_kvm() {
             qemu.args(["-accel", "kvm"]);
         }
         qemu.args(["-accel", "tcg", "-smp", "2", "-m", "2048"])
             .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"])
-            .args(["-append", "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off"])
+            .args(["-append", &self.command_line])
             .arg("-kernel")
-            .arg(self.0.path())
+            .arg(self.image.path())
             .arg("-initrd")
             .arg(&initramfs)
             .arg("-virtfs")
