@@ -14,6 +14,7 @@ mod memory;
 mod network;
 mod plan;
 mod reconcile;
+mod runtime;
 mod source;
 
 pub use cli::main;

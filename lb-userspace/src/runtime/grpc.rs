@@ -1,0 +1,142 @@
+//! Unary gRPC calls over a Unix socket.
+
+use std::{fmt, io, path::Path, time::Duration};
+
+use bytes::{BufMut, Bytes};
+use h2::client::SendRequest;
+use http::{HeaderMap, Request};
+use prost::Message;
+use tokio::{net::UnixStream, task::AbortHandle, time::timeout};
+
+pub const DEADLINE: Duration = Duration::from_secs(5);
+/// The kubelet's own limit, so a node that works stays below it.
+pub const MAX_MESSAGE: usize = 16 << 20;
+const MAX_HEADERS: u32 = 16 << 10;
+/// Before each message: whether it is compressed, and its length.
+const PREFIX: usize = 5;
+const UNIMPLEMENTED: u32 = 12;
+
+#[derive(Debug)]
+pub enum Error {
+    Connect(io::Error),
+    Http(h2::Error),
+    Status { code: u32, message: String },
+    Malformed,
+    TooLong,
+    Late,
+}
+
+impl Error {
+    /// Nothing listens, or what does has no such service, like the containerd that Docker runs.
+    pub fn is_absence(&self) -> bool {
+        use io::ErrorKind::{ConnectionRefused, NotFound};
+        match self {
+            Self::Connect(error) => matches!(error.kind(), NotFound | ConnectionRefused),
+            Self::Status { code, .. } => *code == UNIMPLEMENTED,
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Connect(error) => write!(f, "connect: {error}"),
+            Self::Http(error) => write!(f, "HTTP/2: {error}"),
+            Self::Status { code, message } => write!(f, "gRPC status {code}: {message}"),
+            Self::Malformed => write!(f, "the answer is malformed"),
+            Self::TooLong => write!(f, "the answer is longer than {} MiB", MAX_MESSAGE >> 20),
+            Self::Late => write!(f, "no answer in {} s", DEADLINE.as_secs()),
+        }
+    }
+}
+
+impl From<h2::Error> for Error {
+    fn from(error: h2::Error) -> Self {
+        Self::Http(error)
+    }
+}
+
+pub struct Channel {
+    requests: SendRequest<Bytes>,
+    connection: AbortHandle,
+}
+
+impl Channel {
+    pub async fn open(socket: &Path) -> Result<Self, Error> {
+        let open = async {
+            let stream = UnixStream::connect(socket).await.map_err(Error::Connect)?;
+            let mut http = h2::client::Builder::new();
+            http.enable_push(false).max_header_list_size(MAX_HEADERS);
+            let (requests, connection) = http.handshake(stream).await?;
+            Ok(Self { requests, connection: tokio::spawn(connection).abort_handle() })
+        };
+        timeout(DEADLINE, open).await.unwrap_or(Err(Error::Late))
+    }
+
+    pub async fn call<T: Message + Default>(
+        &self,
+        method: &str,
+        request: &impl Message,
+    ) -> Result<T, Error> {
+        let exchange = self.exchange(method, frame(request));
+        let body = timeout(DEADLINE, exchange).await.unwrap_or(Err(Error::Late))?;
+        T::decode(unframe(&body).ok_or(Error::Malformed)?).map_err(|_| Error::Malformed)
+    }
+
+    async fn exchange(&self, method: &str, request: Bytes) -> Result<Vec<u8>, Error> {
+        let head = Request::post(format!("http://localhost{method}"))
+            .header("content-type", "application/grpc")
+            .header("te", "trailers")
+            .header("grpc-timeout", format!("{}S", DEADLINE.as_secs()))
+            .body(())
+            .map_err(|_| Error::Malformed)?;
+        let (response, mut sending) =
+            self.requests.clone().ready().await?.send_request(head, false)?;
+        sending.send_data(request, true)?;
+
+        let (head, mut receiving) = response.await?.into_parts();
+        // A call that fails at once has its status here, and nothing follows.
+        if let Some(Err(error)) = outcome(&head.headers) {
+            return Err(error);
+        }
+        let mut body = Vec::new();
+        while let Some(chunk) = receiving.data().await.transpose()? {
+            if body.len() + chunk.len() > PREFIX + MAX_MESSAGE {
+                return Err(Error::TooLong);
+            }
+            body.extend_from_slice(&chunk);
+            receiving.flow_control().release_capacity(chunk.len())?;
+        }
+        let trailers = receiving.trailers().await?;
+        trailers.as_ref().and_then(outcome).ok_or(Error::Malformed)??;
+        Ok(body)
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.connection.abort();
+    }
+}
+
+fn outcome(headers: &HeaderMap) -> Option<Result<(), Error>> {
+    let text = |name| headers.get(name)?.to_str().ok();
+    Some(match text("grpc-status")?.parse().ok()? {
+        0 => Ok(()),
+        code => Err(Error::Status { code, message: text("grpc-message").unwrap_or("").into() }),
+    })
+}
+
+pub fn frame(message: &impl Message) -> Bytes {
+    let message = message.encode_to_vec();
+    let mut framed = vec![0];
+    framed.put_u32(message.len() as u32);
+    framed.extend(message);
+    framed.into()
+}
+
+pub fn unframe(body: &[u8]) -> Option<&[u8]> {
+    let (&[compressed, length @ ..], message) = body.split_first_chunk::<PREFIX>()?;
+    (compressed == 0 && u32::from_be_bytes(length) as usize == message.len()).then_some(message)
+}

@@ -1,0 +1,42 @@
+//! The addresses that this node's pods have now, from the container runtime over CRI.
+
+mod cri;
+mod grpc;
+mod inventory;
+mod poll;
+mod sockets;
+
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, sync::Arc};
+
+use tokio::sync::{Notify, watch};
+
+use crate::cluster::PodId;
+
+/// A pod that has stopped or gone has no addresses. Pods on the host's network are left out.
+pub type Pods = BTreeMap<PodId, Box<[IpAddr]>>;
+
+pub struct Runtime {
+    /// `None` while the runtime cannot be asked. It is marked as changed soon after the start,
+    /// whatever the outcome, and from then on only by a change.
+    pub pods: watch::Receiver<Option<Pods>>,
+    wake: Arc<Notify>,
+}
+
+impl Runtime {
+    /// With no socket given, it tries the usual ones.
+    pub fn start(socket: Option<PathBuf>) -> Self {
+        Self::among(socket.map_or_else(|| sockets::USUAL.map(PathBuf::from).into(), |s| vec![s]))
+    }
+
+    fn among(candidates: Vec<PathBuf>) -> Self {
+        let (sender, pods) = watch::channel(None);
+        let wake = Arc::new(Notify::new());
+        tokio::spawn(poll::run(sockets::Sockets::new(candidates), sender, wake.clone()));
+        Self { pods, wake }
+    }
+
+    /// Looks now, and a few more times soon: a pod's device appears before its sandbox is ready.
+    pub fn refresh(&self) {
+        self.wake.notify_one();
+    }
+}
