@@ -10,6 +10,7 @@ pub type Ip = [u8; 16];
 
 /// The protocols that a Service port can have, by IP protocol number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "user", derive(serde::Deserialize, serde::Serialize))]
 #[repr(u8)]
 pub enum Protocol {
     Tcp = 6,

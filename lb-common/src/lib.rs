@@ -4,12 +4,15 @@
 #![no_std]
 
 mod address;
+mod handover;
 mod packet;
 pub mod sctp;
 mod service;
 mod socket;
+mod witness;
 
 pub use address::{Address, Ip, Protocol};
+pub use handover::{Handed, Parcel};
 pub use packet::{
     Counters, Device, FILTER_WORDS, Flow, FragmentKey, Fragmented, Host, RangeKey, Tuple,
     filter_bit,
@@ -18,9 +21,15 @@ pub use service::{Affinity, AffinityKey, Frontend, MemberKey, Sealed, SetId, Slo
 pub use socket::{
     BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,
 };
+pub use witness::{Sign, Witness};
 
-/// Names the folder that the maps are pinned in. Raise it when a type here changes meaning.
+/// Names the folder that the maps are pinned in. Raise it when a type here changes meaning, and
+/// enter the maps that use the type in [`LAYOUT_CHANGES`].
 pub const LAYOUT_VERSION: u32 = 1;
+
+/// Each map whose layout has changed, and the version in which it last did. The others are taken
+/// over from an older version's folder as they are.
+pub const LAYOUT_CHANGES: &[(&str, u32)] = &[];
 
 /// Declares a map key or value, and proves at compile time that it has no padding.
 macro_rules! map_type {
@@ -33,6 +42,7 @@ macro_rules! map_type {
         $(#[$meta])*
         #[repr(C)]
         #[derive(Clone, Copy, Debug, Default)]
+        #[cfg_attr(feature = "user", derive(bytemuck::Pod, bytemuck::Zeroable))]
         pub struct $name {
             $($(#[$field_meta])* pub $field: $type,)+
         }

@@ -13,15 +13,17 @@ map_type! {
 
 map_type! {
     /// Value of `flows`.
-    pub struct Flow, 116 bytes {
+    pub struct Flow, 120 bytes {
         /// Client, frontend, the client as this node's stack sees it, backend, and the client as
         /// the backend sees it.
         pub ends: [Address; 5],
         /// Seconds since boot.
         pub last_seen: u32,
         pub state: u32,
-        /// Bit 0: the destination is rewritten at ingress. Bit 1: the source is, at egress.
-        pub stages: u32,
+        /// A bit for each role that has a key in `flow_index`. Zero in an empty place.
+        pub roles: u32,
+        /// Tells it from other flows with the same place or tuple.
+        pub serial: u32,
         /// Not zero while a program opens or evicts it.
         pub claims: u32,
     }

@@ -6,7 +6,8 @@ map_type! {
     /// Value of `frontends`, whose key is the frontend's [`Address`].
     #[derive(PartialEq, Eq)]
     pub struct Frontend, 120 bytes {
-        /// Stands for the Service port, so that its frontends share their affinity.
+        /// Stands for the Service port, so that its frontends share their affinity. The upper half
+        /// stands for its namespace.
         pub service_port: u64,
         /// With the frontend's address, names the set of backends in use.
         pub generation: u32,

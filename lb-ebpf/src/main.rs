@@ -7,6 +7,7 @@
     reason = "a key by value is copied to the stack"
 )]
 
+mod connects;
 mod datagrams;
 mod kernel;
 mod maps;
@@ -14,6 +15,7 @@ mod packet;
 mod pick;
 mod socket;
 mod streams;
+mod witness;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

@@ -3,11 +3,13 @@
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
     btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, SkStorage},
-    macros::btf_map,
+    macros::{btf_map, map},
+    maps::RingBuf,
 };
 use lb_common::{
     Address, Affinity, AffinityKey, Connection, Counters, Datagrams, Device, FILTER_WORDS, Flow,
-    FragmentKey, Fragmented, Frontend, Host, MemberKey, RangeKey, SlotKey, SpillKey, Stream, Tuple,
+    FragmentKey, Fragmented, Frontend, Handed, Host, MemberKey, RangeKey, SlotKey, SpillKey,
+    Stream, Tuple, Witness,
 };
 
 use crate::packet::Scratch;
@@ -71,4 +73,23 @@ pub static FRAGMENTS: LruHashMap<FragmentKey, Fragmented, 1024> = LruHashMap::ne
 pub static COUNTERS: PerCpuArray<Counters, 1> = PerCpuArray::new();
 
 #[btf_map(name = "scratch")]
-pub static SCRATCH: PerCpuArray<Scratch, 1> = PerCpuArray::new();
+pub static SCRATCH: PerCpuArray<Scratch, 2> = PerCpuArray::new();
+
+#[btf_map(name = "handover")]
+pub static HANDOVER: HashMap<Tuple, Handed, 16_384, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
+
+#[btf_map(name = "handover_switch")]
+pub static HANDOVER_SWITCH: Array<u32, 1> = Array::new();
+
+pub const WITNESS_SLOTS: usize = 2048;
+
+#[btf_map(name = "witnesses")]
+pub static WITNESSES: Array<Witness, WITNESS_SLOTS> = Array::new();
+
+#[map(name = "signs")]
+pub static SIGNS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
+
+/// Only the agent uses it: a bit for each frontend that is newer than the snapshot.
+#[btf_map(name = "unsaved")]
+pub static UNSAVED: Array<u64, { FILTER_WORDS as usize }> = Array::new();

@@ -16,7 +16,7 @@ use crate::{
     kernel::{self, Entries, Family, Socket},
     maps::{CONNECTIONS, HOST},
     pick::{Client, Pick, pick},
-    streams,
+    streams, witness,
 };
 
 const DENY: i32 = 0;
@@ -38,8 +38,8 @@ hooks! {
     connect6: V6 => connect,
     sendmsg4: V4 => send,
     sendmsg6: V6 => send,
-    recvmsg4: V4 => show_frontend,
-    recvmsg6: V6 => show_frontend,
+    recvmsg4: V4 => receive,
+    recvmsg6: V6 => receive,
     getpeername4: V4 => show_peer,
     getpeername6: V6 => show_peer,
 }
@@ -155,6 +155,7 @@ fn connect_udp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
             return leave_as_dialled(socket, &choice.set.frontend);
         }
     }
+    witness::watch(&choice.backend);
     store_connection(socket, family, choice)
 }
 
@@ -203,6 +204,7 @@ fn send(socket: &Socket, family: Family) -> i32 {
         return out_of_memory(socket);
     }
     Table::Replies.put(socket, backend, frontend);
+    witness::asking(backend);
     socket.set_address(family, backend);
     ALLOW
 }
@@ -214,6 +216,12 @@ fn leave_as_dialled(socket: &Socket, dialled: &Address) -> i32 {
         Table::Replies.put(socket, dialled, dialled);
     }
     ALLOW
+}
+
+#[inline(always)]
+fn receive(socket: &Socket, family: Family) -> i32 {
+    witness::answered_by(&socket.address(family));
+    show_frontend(socket, family)
 }
 
 #[inline(always)]

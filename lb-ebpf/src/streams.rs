@@ -29,6 +29,15 @@ pub fn frontend(cookie: u64) -> Option<&'static Address> {
     owned(cookie).map(|slot| &slot.frontend).filter(|frontend| frontend.port != 0)
 }
 
+/// True too if the slot is another socket's, since this one would then have used its storage.
+#[inline(always)]
+pub fn may_have_frontend(cookie: u64) -> bool {
+    slot(cookie).is_some_and(|slot| match slot.socket_cookie == cookie {
+        true => slot.frontend.port != 0,
+        false => slot.claims != 0,
+    })
+}
+
 /// For a socket that connects again, this time not to a Service.
 #[inline(always)]
 pub fn forget(cookie: u64) {

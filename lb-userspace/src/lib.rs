@@ -9,12 +9,14 @@ mod cli;
 mod cluster;
 mod datapath;
 mod follow;
-mod health;
+mod healthz;
 mod memory;
 mod network;
 mod plan;
+mod probe;
 mod reconcile;
 mod runtime;
+mod snapshot;
 mod source;
 
 pub use cli::main;

@@ -12,12 +12,13 @@ use nearside_lab::{Host, Service, at, eventually_eq, output};
 
 use crate::{Stage, TARGET, V};
 
-const HOOKS: [&str; 9] = [
+const HOOKS: [&str; 10] = [
     "cgroup_inet4_connect",
     "cgroup_inet4_getpeername",
     "cgroup_inet6_connect",
     "cgroup_inet6_getpeername",
     "cgroup_inet_sock_release",
+    "cgroup_sock_ops",
     "cgroup_udp4_recvmsg",
     "cgroup_udp4_sendmsg",
     "cgroup_udp6_recvmsg",

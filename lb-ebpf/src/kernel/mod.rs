@@ -3,14 +3,16 @@
 
 mod skb;
 mod sock_addr;
+mod sock_ops;
 
 use aya_ebpf::{
     EbpfContext, Global,
     btf_maps::{Array, HashMap, LruHashMap, PerCpuArray},
     helpers::generated::{bpf_get_prandom_u32, bpf_get_socket_cookie, bpf_ktime_get_boot_ns},
 };
-pub use skb::{Route, Skb, checksum_change};
+pub use skb::{Route, Skb};
 pub use sock_addr::{Family, Socket};
+pub use sock_ops::TcpEvent;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
@@ -25,6 +27,14 @@ static HOOKS_HOST_ONLY: Global<u8> = Global::new(0);
 
 #[unsafe(no_mangle)]
 static MAX_FLOWS: Global<u32> = Global::new(1);
+
+#[unsafe(no_mangle)]
+static WATCHES_BACKENDS: Global<u8> = Global::new(0);
+
+#[inline(always)]
+pub fn watches_backends() -> bool {
+    WATCHES_BACKENDS.load() != 0
+}
 
 #[inline(always)]
 pub fn hooks_host_only() -> bool {
@@ -43,9 +53,20 @@ pub fn random() -> u32 {
 }
 
 #[inline(always)]
-pub fn seconds_since_boot() -> u32 {
+fn nanoseconds_since_boot() -> u64 {
     // SAFETY: the helper takes no arguments.
-    (unsafe { bpf_ktime_get_boot_ns() } / 1_000_000_000) as u32
+    unsafe { bpf_ktime_get_boot_ns() }
+}
+
+#[inline(always)]
+pub fn seconds_since_boot() -> u32 {
+    (nanoseconds_since_boot() / 1_000_000_000) as u32
+}
+
+/// Wraps after 49 days.
+#[inline(always)]
+pub fn milliseconds() -> u32 {
+    (nanoseconds_since_boot() / 1_000_000) as u32
 }
 
 #[inline(always)]

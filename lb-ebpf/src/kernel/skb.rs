@@ -1,8 +1,8 @@
 use aya_ebpf::{
-    bindings::__sk_buff,
+    bindings::{__sk_buff, BPF_F_INGRESS},
     helpers::generated::{
-        bpf_csum_diff, bpf_fib_lookup, bpf_l3_csum_replace, bpf_l4_csum_replace,
-        bpf_redirect_neigh, bpf_skb_change_head, bpf_skb_load_bytes, bpf_skb_store_bytes,
+        bpf_fib_lookup, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
+        bpf_skb_change_head, bpf_skb_load_bytes, bpf_skb_store_bytes,
     },
     programs::TcContext,
 };
@@ -37,7 +37,22 @@ macro_rules! fields {
 }
 
 impl Skb {
-    fields!(len, protocol, vlan_present, ifindex, pkt_type, gso_size);
+    fields!(len, protocol, vlan_present, ifindex, ingress_ifindex, pkt_type, gso_size, tc_index);
+
+    /// Leaves a note in `tc_index` for the next hook. False on kernels without that field.
+    #[inline(always)]
+    pub fn set_tag(self, tag: u32) -> bool {
+        // SAFETY: as for reading a field.
+        unsafe { (&raw mut (*self.0).tc_index).write_volatile(tag) };
+        self.tc_index() == tag
+    }
+
+    /// The verdict that makes a packet that is leaving come in by the same device.
+    #[inline(always)]
+    pub fn redirect_to_ingress(self) -> i32 {
+        // SAFETY: the helper takes plain integers.
+        unsafe { bpf_redirect(self.ifindex(), BPF_F_INGRESS.into()) as i32 }
+    }
 
     #[inline(always)]
     pub fn new(context: &TcContext) -> Self {
@@ -103,12 +118,4 @@ impl Skb {
         // SAFETY: the array has the layout of `bpf_redir_neigh`.
         unsafe { bpf_redirect_neigh(route.device, next_hop.as_mut_ptr().cast(), size, 0) as i32 }
     }
-}
-
-/// What replacing `from` with `to` adds to a checksum.
-#[inline(always)]
-pub fn checksum_change(from: &[u8; 16], to: &[u8; 16]) -> u32 {
-    let [from, to] = [from, to].map(|ip| ip.as_ptr().cast_mut().cast());
-    // SAFETY: the helper only reads the two arrays.
-    unsafe { bpf_csum_diff(from, 16, to, 16, 0) as u32 }
 }

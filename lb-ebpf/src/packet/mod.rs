@@ -1,26 +1,32 @@
 //! The packet path: TC programs for whatever the socket hooks did not see.
 //!
 //! A request's destination is rewritten as it enters the node and its source as it leaves, and a
-//! reply's the other way round. So the stack, conntrack and network policy see one tuple.
+//! reply's the other way round. So the stack, conntrack and network policy see one tuple. A packet
+//! that skips the stack has both rewritten as it enters.
 
 mod flow;
+mod handover;
 mod open;
 mod parse;
+mod reflect;
 mod rewrite;
 mod route;
+mod state;
+mod table;
 
 use aya_ebpf::{
     bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC},
     macros::classifier,
     programs::TcContext,
 };
-use lb_common::{Counters, Flow, MemberKey, Tuple, filter_bit};
+use lb_common::{Counters, Flow, MemberKey, Parcel, Tuple, filter_bit};
 use network_types::{eth::EthHdr, ip::Ipv4Hdr, ip::Ipv6Hdr};
 use parse::{Headers, Packet};
 
 use crate::{
     kernel::{Entries, Route, Skb},
     maps::{COUNTERS, FRONTEND_FILTER, SCRATCH},
+    witness,
 };
 
 /// Leaves the verdict to other tools' programs, and then to the stack.
@@ -41,6 +47,13 @@ pub struct Scratch {
     number: u32,
     role: u32,
     now: u32,
+    /// When the best place to evict so far was last used.
+    stalest: u32,
+    /// The flow has been opened or has changed.
+    is_news: bool,
+    /// `route` already leads where this packet is going.
+    is_routed: bool,
+    parcel: Parcel,
     choice: MemberKey,
     route: Route,
     other_key: Tuple,
@@ -52,6 +65,10 @@ macro_rules! programs {
         #[classifier]
         pub fn $name(context: TcContext) -> i32 {
             let skb = Skb::new(&context);
+            if $hook == EGRESS && skb.tc_index() == route::TRANSLATED {
+                skb.set_tag(0);
+                return PASS;
+            }
             if is_surely_not_ours(skb, $link_header) {
                 return PASS;
             }
@@ -95,8 +112,14 @@ fn is_surely_not_ours(skb: Skb, offset: usize) -> bool {
         _ => return true,
     };
     let [source_port, destination_port] = ports.map(u16::from_be_bytes);
-    matches!(protocol, parse::TCP | parse::UDP)
-        && !may_be_ours(filter_bit(source, source_port), filter_bit(destination, destination_port))
+    let (source, destination) =
+        (filter_bit(source, source_port), filter_bit(destination, destination_port));
+    // A connected UDP socket passes no hook after its `connect`.
+    if protocol == parse::UDP {
+        witness::answered(witness::tag(source, protocol));
+        witness::asked(witness::tag(destination, protocol));
+    }
+    matches!(protocol, parse::TCP | parse::UDP) && !may_be_ours(source, destination)
 }
 
 #[repr(C)]
@@ -107,8 +130,8 @@ fn may_be_ours(source: u32, destination: u32) -> bool {
     FRONTEND_FILTER
         .lookup(&(destination / 64))
         .is_some_and(|word| word >> (destination % 64) & 1 != 0)
-        || flow::involves(source)
-        || flow::involves(destination)
+        || table::involves(source)
+        || table::involves(destination)
 }
 
 #[inline(never)]
@@ -117,11 +140,23 @@ fn translate(skb: Skb, scratch: &mut Scratch) -> i32 {
         return PASS;
     }
     scratch.now = crate::kernel::seconds_since_boot();
-    if let Some(verdict) = open::find_or_open(skb, scratch) {
-        return verdict;
+    (scratch.is_news, scratch.is_routed) = (false, false);
+    if handover::is_on() {
+        handover::catch_up(scratch);
+    }
+    match open::find_or_open(skb, scratch) {
+        Some(PASS) => return reflect::pass_or_turn_round(skb, scratch),
+        Some(verdict) => return verdict,
+        None => {}
     }
     if !scratch.packet.is_error() {
-        flow::note_packet(scratch);
+        state::note_packet(scratch);
+    }
+    if !route::choose_way(skb, scratch) {
+        return DROP;
+    }
+    if scratch.is_news && handover::is_on() {
+        handover::publish(scratch);
     }
     if !rewrite::rewrite(skb, scratch) {
         count(|counters| &mut counters.dropped_rewrite_failed);

@@ -5,14 +5,20 @@ use lb_common::{Address, Frontend, Ip, RangeKey, SetId};
 
 use super::{
     DROP, INGRESS, PASS, Scratch, count,
-    flow::{self, BACKEND, CLIENT, FRONTEND, GUARD, INNER, REQUEST, SOURCE, SOURCE_STAGE},
+    flow::{
+        self, BACKEND, CLIENT, DIRECT, FRONTEND, GUARD, INNER, NEW_DESTINATION, NEW_SOURCE,
+        REQUEST, SOURCE, SOURCE_STAGE,
+    },
     parse::{LATER_FRAGMENT, UDP},
-    route,
+    route::{self, TURNED_ROUND},
+    state::{self, CLASHED, FROM_HOST},
+    table,
 };
 use crate::{
-    kernel::{self, Entries, Skb},
+    kernel::{Entries, Skb},
     maps::{DEVICES, SOURCE_RANGES},
     pick::{Client, Pick, pick},
+    witness,
 };
 
 const PACKET_HOST: u32 = 0;
@@ -67,36 +73,36 @@ pub fn find_or_open(skb: Skb, scratch: &mut Scratch) -> Option<i32> {
         Step::Follow => return None,
         Step::Pass => return Some(PASS),
         Step::Drop => return Some(DROP),
-        Step::Open if !flow::choose_place(scratch) => return Some(DROP),
+        Step::Open if !table::choose_place(scratch) => return Some(DROP),
         Step::Open | Step::Replace | Step::Forget => {}
     }
-    let Some(place) = flow::clear(scratch) else { return Some(DROP) };
+    let Some(place) = table::clear(scratch) else { return Some(DROP) };
     let verdict = match step {
         Step::Forget => Some(PASS),
-        _ => (!flow::insert(scratch, place)).then_some(DROP),
+        _ => (!table::open(scratch, place)).then_some(DROP),
     };
-    kernel::add_then_read(&mut place.claims, -1);
+    table::release(place);
     verdict
 }
 
 #[inline(never)]
 fn decide(skb: Skb, scratch: &mut Scratch) -> Step {
     let found = flow::find(scratch);
-    if found && flow::notice_clash(scratch) {
+    if found && state::notice_clash(scratch) {
         return Step::Pass;
     }
     let Scratch { packet, flow, role, now, .. } = scratch;
-    let is_live = found && !flow::is_expired(flow, *now);
+    let is_live = found && !state::is_expired(flow, *now);
     let is_udp = packet.key.source.protocol == UDP;
     let can_open = !packet.is_error()
         && packet.outer.fragment != LATER_FRAGMENT
         && (is_udp || packet.is_bare_syn());
 
     if is_live && *role % 3 == GUARD {
-        return match (can_open, flow::is_over(flow, *now)) {
+        return match (can_open, state::is_over(flow, *now)) {
             (true, false) => move_aside(scratch),
             // An older connection has this tuple, and ours has not come about.
-            (false, false) if packet.flags != 0 && !flow::is_established(flow) => Step::Forget,
+            (false, false) if packet.flags != 0 && !state::is_established(flow) => Step::Forget,
             (false, _) => Step::Pass,
             (true, true) => Step::Forget,
         };
@@ -109,11 +115,11 @@ fn decide(skb: Skb, scratch: &mut Scratch) -> Step {
     if !can_open || packet.key.source.scope != INGRESS {
         return if found { Step::Forget } else { Step::Pass };
     }
-    let is_continued = is_live && !flow::is_over(flow, *now);
-    let has_clashed = is_live && flow::has_clashed(flow);
+    let is_continued = is_live && !state::is_over(flow, *now);
+    let has_clashed = is_live && flow.state & CLASHED != 0;
     let step = choose_backend(skb, scratch, is_continued);
     if step == Step::Open && has_clashed {
-        scratch.flow.ends[INNER].port = flow::random_port();
+        scratch.flow.ends[INNER].port = table::random_port();
     }
     match (step, found) {
         (Step::Open, true) => Step::Replace,
@@ -128,8 +134,9 @@ fn move_aside(scratch: &mut Scratch) -> Step {
     let (mut client, server) = (scratch.packet.key.source, &scratch.packet.key.destination);
     client.scope = 0;
     scratch.flow.ends = [client, *server, client, *server, client];
-    (scratch.flow.stages, scratch.role) =
-        if scratch.role == GUARD { (1, REQUEST) } else { (2, SOURCE_STAGE) };
+    scratch.flow.state = 0;
+    (scratch.flow.roles, scratch.role) =
+        if scratch.role == GUARD { (NEW_DESTINATION, REQUEST) } else { (NEW_SOURCE, SOURCE_STAGE) };
     Step::Open
 }
 
@@ -143,12 +150,12 @@ fn choose_backend(skb: Skb, scratch: &mut Scratch, is_continued: bool) -> Step {
     let Scratch { packet, flow, choice, .. } = scratch;
     let sender = Sender {
         address: &packet.key.source,
-        is_outside: device.faces_pods == 0,
+        is_outside: device.faces_pods == 0 && skb.tc_index() != TURNED_ROUND,
         backend: is_continued.then_some(&flow.ends[BACKEND]),
     };
     choice.set.frontend = packet.key.destination;
     match pick(choice, &sender) {
-        Pick::Backend => {}
+        Pick::Backend => witness::asking(&choice.backend),
         Pick::NoService => return Step::Pass,
         Pick::OutOfRange => {
             count(|counters| &mut counters.dropped_source_range);
@@ -172,9 +179,14 @@ fn choose_backend(skb: Skb, scratch: &mut Scratch, is_continued: bool) -> Step {
     flow.ends[INNER] = packet.key.source;
     flow.ends[BACKEND] = choice.backend;
     flow.ends[SOURCE] = packet.key.source;
+    flow.state = 0;
+    if skb.tc_index() == TURNED_ROUND {
+        (flow.ends[INNER].ip, flow.state) = (packet.key.destination.ip, FROM_HOST);
+    }
     scratch.role = REQUEST;
     // A Local policy's set is all on this node, and keeps the client's address.
     let may_leave = device.faces_pods == 0 && choice.set.frontend.scope == Address::INSIDE;
-    scratch.flow.stages = if route::choose_source(skb, scratch, may_leave) { 3 } else { 1 };
+    scratch.flow.roles =
+        if route::choose_source(skb, scratch, may_leave) { DIRECT } else { NEW_DESTINATION };
     Step::Open
 }

@@ -8,6 +8,7 @@ use super::{IPV4, count, may_be_ours};
 use crate::{
     kernel::{Entries, Skb},
     maps::FRAGMENTS,
+    witness,
 };
 
 pub const TCP: u8 = Protocol::Tcp as u8;
@@ -106,6 +107,9 @@ pub fn parse(skb: Skb, packet: &mut Packet) -> bool {
     if outer.tuple.source.protocol == if outer.is_ipv4 { ICMP } else { ICMP6 } {
         let kind = packet.raw.next[0];
         let is_error = if outer.is_ipv4 { matches!(kind, 3 | 11 | 12) } else { kind < 128 };
+        // Other than "too big", which says that the backend may be well.
+        let is_unreachable =
+            if outer.is_ipv4 { kind == 3 && packet.raw.next[1] != 4 } else { kind == 1 };
         packet.quoted.network = outer.transport + ICMP_HEADER;
         if !is_error
             || outer.fragment != WHOLE
@@ -117,6 +121,9 @@ pub fn parse(skb: Skb, packet: &mut Packet) -> bool {
         packet.key.source = packet.quoted.tuple.destination;
         packet.key.destination = packet.quoted.tuple.source;
         packet.key.source.scope = hook;
+        if is_unreachable {
+            witness::unreachable(&packet.quoted.tuple.destination);
+        }
         return true;
     }
     packet.key = outer.tuple;

@@ -3,27 +3,27 @@
 use core::hint::black_box;
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM};
-use lb_common::{Address, sctp};
+use lb_common::{Address, Tuple, sctp};
 
 use super::{
     Headers, Scratch, flow,
     parse::{LATER_FRAGMENT, SCTP, TCP, UDP, WHOLE},
 };
-use crate::kernel::{Skb, checksum_change};
+use crate::kernel::Skb;
 
 const IPV4_CHECKSUM: u32 = 10;
 
-/// One address and port to replace.
+/// The addresses and ports to replace in one IP header and what follows it.
 #[repr(C)]
 pub struct Edit {
-    old: Address,
-    new: Address,
+    old: Tuple,
+    new: Tuple,
     /// Offsets in the packet, or zero for what it does not have.
-    ip: u32,
+    ips: u32,
     ip_checksum: u32,
-    port: u32,
+    ports: u32,
     checksum: u32,
-    /// How a change of the address enters `checksum`: zero if it does not.
+    /// How a change of the addresses enters `checksum`: zero if it does not.
     ip_flags: u32,
     port_flags: u32,
 }
@@ -33,36 +33,32 @@ const DIRECT: u32 = 1 << 31;
 
 #[inline(never)]
 pub fn rewrite(skb: Skb, scratch: &mut Scratch) -> bool {
-    // The source and destination of the packet, and then of the one that an error quotes.
-    for step in 0..4 {
-        if step == 2 && !scratch.packet.is_error() {
-            break;
-        }
-        describe(scratch, black_box(step));
-        if !apply(skb, &scratch.edit) {
-            return false;
-        }
+    describe(scratch, false);
+    if !apply(skb, &scratch.edit) {
+        return false;
+    }
+    if scratch.packet.is_error() {
+        describe(scratch, true);
+        return apply(skb, &scratch.edit);
     }
     let outer = &scratch.packet.outer;
     outer.tuple.source.protocol != SCTP || outer.fragment != WHOLE || mend_sctp(skb, scratch)
 }
 
 #[inline(never)]
-fn describe(scratch: &mut Scratch, step: u32) {
+fn describe(scratch: &mut Scratch, is_quoted: bool) {
     let Scratch { packet, flow, edit, role, .. } = scratch;
-    let (is_quoted, is_destination) = (step >= 2, step % 2);
     let headers: &Headers = if is_quoted { &packet.quoted } else { &packet.outer };
     let (source, destination) = flow::new_ends(flow, *role);
     // The quoted packet went the other way.
-    edit.new = *if (is_destination == 1) == is_quoted { source } else { destination };
-    edit.old =
-        *if is_destination == 1 { &headers.tuple.destination } else { &headers.tuple.source };
+    edit.new.source = *if is_quoted { destination } else { source };
+    edit.new.destination = *if is_quoted { source } else { destination };
+    edit.old = headers.tuple;
     let is_ipv4 = headers.is_ipv4;
-    edit.ip =
-        headers.network + if is_ipv4 { 12 + 4 * is_destination } else { 8 + 16 * is_destination };
+    edit.ips = headers.network + if is_ipv4 { 12 } else { 8 };
     edit.ip_checksum = if is_ipv4 { headers.network + IPV4_CHECKSUM } else { 0 };
-    edit.port = headers.transport + 2 * is_destination;
-    (edit.ip_flags, edit.port_flags) = (BPF_F_PSEUDO_HDR, 2);
+    edit.ports = headers.transport;
+    (edit.ip_flags, edit.port_flags) = (BPF_F_PSEUDO_HDR, 4);
 
     if packet.is_error() {
         edit.checksum = packet.outer.transport + 2;
@@ -73,17 +69,17 @@ fn describe(scratch: &mut Scratch, step: u32) {
             edit.ip_flags = DIRECT;
         }
         if !is_quoted {
-            edit.port = 0;
+            edit.ports = 0;
             // A router's error keeps its sender where the flow's own source stays.
-            if is_destination == 0 && packet.key.source.ip_words() == source.ip_words() {
-                edit.new = edit.old;
+            if packet.key.source.ip_words() == source.ip_words() {
+                edit.new.source = edit.old.source;
             }
         }
     } else if headers.fragment == LATER_FRAGMENT {
-        (edit.port, edit.checksum) = (0, 0);
-    } else if edit.old.protocol == TCP {
+        (edit.ports, edit.checksum) = (0, 0);
+    } else if edit.old.source.protocol == TCP {
         edit.checksum = headers.transport + 16;
-    } else if edit.old.protocol == UDP {
+    } else if edit.old.source.protocol == UDP {
         edit.checksum = headers.transport + 6;
         edit.ip_flags |= BPF_F_MARK_MANGLED_0;
         edit.port_flags |= BPF_F_MARK_MANGLED_0;
@@ -97,35 +93,45 @@ fn describe(scratch: &mut Scratch, step: u32) {
 #[inline(never)]
 fn apply(skb: Skb, edit: &Edit) -> bool {
     let Edit { old, new, .. } = edit;
-    let ([a, b, c, d], [e, f, g, h]) = (old.ip_words(), new.ip_words());
+    let change = checksum_change(old, new);
     let mut worked = true;
-    if (a ^ e) | (b ^ f) | (c ^ g) | (d ^ h) != 0 {
-        let change = checksum_change(&old.ip, &new.ip);
-        if edit.checksum != 0 && edit.ip_flags != 0 {
-            worked &=
-                skb.mend_transport_checksum(edit.checksum, 0, change, edit.ip_flags & !DIRECT);
-        }
-        worked &= if edit.ip_checksum != 0 {
-            skb.mend_ip_checksum(edit.ip_checksum, 0, change, 0) & skb.store(edit.ip, &h, 0)
-        } else {
-            skb.store(
-                edit.ip,
-                &new.ip,
-                if edit.ip_flags == DIRECT { 0 } else { BPF_F_RECOMPUTE_CSUM },
-            )
-        };
+    if edit.checksum != 0 && edit.ip_flags != 0 {
+        worked &= skb.mend_transport_checksum(edit.checksum, 0, change, edit.ip_flags & !DIRECT);
     }
-    if edit.port != 0 && old.port != new.port {
-        let (old, new) = (old.port.to_be(), new.port.to_be());
+    worked &= if edit.ip_checksum != 0 {
+        let ips = [new.source.ip_words()[3], new.destination.ip_words()[3]];
+        skb.mend_ip_checksum(edit.ip_checksum, 0, change, 0) & skb.store(edit.ips, &ips, 0)
+    } else {
+        let flags = if edit.ip_flags == DIRECT { 0 } else { BPF_F_RECOMPUTE_CSUM };
+        skb.store(edit.ips, &new.source.ip, flags)
+            & skb.store(edit.ips + 16, &new.destination.ip, flags)
+    };
+    let [old, new] = [old, new].map(|Tuple { source, destination }| {
+        (u32::from(source.port) << 16 | u32::from(destination.port)).to_be()
+    });
+    if edit.ports != 0 && old != new {
         worked &= match edit.checksum {
-            0 => skb.store(edit.port, &new, BPF_F_RECOMPUTE_CSUM),
+            0 => skb.store(edit.ports, &new, BPF_F_RECOMPUTE_CSUM),
             checksum => {
-                skb.mend_transport_checksum(checksum, old.into(), new.into(), edit.port_flags)
-                    & skb.store(edit.port, &new, 0)
+                skb.mend_transport_checksum(checksum, old, new, edit.port_flags)
+                    & skb.store(edit.ports, &new, 0)
             }
         };
     }
     worked
+}
+
+/// What replacing the addresses adds to a checksum.
+#[inline(always)]
+fn checksum_change(old: &Tuple, new: &Tuple) -> u32 {
+    let mut sum = 0;
+    for (old, new) in [(&old.source, &new.source), (&old.destination, &new.destination)] {
+        for (old, new) in old.ip_words().into_iter().zip(new.ip_words()) {
+            sum += u64::from(!old) + u64::from(new);
+        }
+    }
+    let fold = |sum: u64| (sum & 0xffff_ffff) + (sum >> 32);
+    fold(fold(sum)) as u32
 }
 
 #[inline(never)]

@@ -6,9 +6,13 @@ use network_types::eth::EthHdr;
 
 use super::{
     DROP, INGRESS, PASS, Packet, Scratch,
-    flow::{self, BACKEND, CLIENT, FRONTEND, SOURCE},
+    flow::{
+        BACKEND, CLIENT, DIRECT, DIRECT_REPLY, DIRECT_REQUEST, FRONTEND, REPLY, REQUEST, SOURCE,
+    },
     parse::{self, FIRST_FRAGMENT, LATER_FRAGMENT},
-    rewrite,
+    reflect, rewrite,
+    state::FROM_HOST,
+    table,
 };
 use crate::{
     kernel::{Entries, Route, Skb},
@@ -17,6 +21,12 @@ use crate::{
 
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
+/// Fits any route.
+const SMALL: u32 = 256;
+
+/// Tags that one hook leaves on a Service's packet for the next.
+pub const TRANSLATED: u32 = 0x6e73;
+pub const TURNED_ROUND: u32 = 0x6e74;
 
 /// Sets the new flow's source address if replies would not otherwise come back through this node.
 #[inline(always)]
@@ -31,6 +41,7 @@ pub fn choose_source(skb: Skb, scratch: &mut Scratch, may_leave: bool) -> bool {
             && device.faces_pods == 0
         {
             ends[SOURCE].ip = *packet.source_on(device);
+            scratch.is_routed = packet.outer.length <= SMALL;
             return true;
         }
         return false;
@@ -40,35 +51,53 @@ pub fn choose_source(skb: Skb, scratch: &mut Scratch, may_leave: bool) -> bool {
     ends[CLIENT].ip_words() == ends[BACKEND].ip_words()
 }
 
-/// Sends a packet of a flow with a rewritten source straight to its device. The stack's way would
-/// cross a firewall that knows nothing of Services.
+/// Gives the packet a direct role if it can go straight to its device: the stack's way would cross
+/// a firewall that knows nothing of Services. False if it must be dropped.
 #[inline(never)]
-pub fn send_on(skb: Skb, scratch: &mut Scratch) -> i32 {
-    let Scratch { packet, flow, route, role, .. } = scratch;
+pub fn choose_way(skb: Skb, scratch: &mut Scratch) -> bool {
+    let Scratch { packet, flow, route, role, is_routed, .. } = scratch;
     let outer = &packet.outer;
     route.length = match skb.gso_size() {
         0 => outer.length,
         segment => outer.transport - outer.network + u32::from(packet.header_length) + segment,
     } as u16;
+    let (direct_role, destination) = match *role {
+        REQUEST => (DIRECT_REQUEST, &flow.ends[BACKEND]),
+        _ => (DIRECT_REPLY, &flow.ends[CLIENT]),
+    };
     // The stack gets what is too large or out of hops, since it can fragment and send errors.
-    let is_direct = flow.stages == 3
+    let is_direct = flow.roles & DIRECT == DIRECT
         && packet.key.source.scope == INGRESS
         && outer.hops_left > 1
         && (outer.fragment != LATER_FRAGMENT
             || FRAGMENTS
                 .lookup(&packet.fragment_key)
                 .is_some_and(|first| first.through_stack == 0))
-        && look_up(skb, packet, flow::new_ends(flow, *role).1, route);
+        && (*is_routed || look_up(skb, packet, destination, route))
+        && skb.set_tag(TRANSLATED);
     if outer.fragment == FIRST_FRAGMENT {
         parse::expect_fragments(packet, !is_direct);
     }
-    if !is_direct {
+    if is_direct {
+        *role = direct_role;
+    }
+    is_direct || flow.roles != DIRECT || table::add_inner_keys(scratch)
+}
+
+/// The verdict on a packet that has been rewritten.
+#[inline(never)]
+pub fn send_on(skb: Skb, scratch: &Scratch) -> i32 {
+    let outer = &scratch.packet.outer;
+    if scratch.role == REPLY && scratch.flow.state & FROM_HOST != 0 {
+        return reflect::turn_round(skb, scratch);
+    }
+    if scratch.role < DIRECT_REQUEST {
         return PASS;
     }
     // The redirect expects an Ethernet header, and replaces it.
     if rewrite::spend_hop(skb, outer) && (outer.network != 0 || skb.push_header(EthHdr::LEN as u32))
     {
-        Skb::redirect(route)
+        Skb::redirect(&scratch.route)
     } else {
         DROP
     }

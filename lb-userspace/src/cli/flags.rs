@@ -50,11 +50,20 @@ pub struct Run {
     /// Move connected UDP sockets when their backend goes; needs the host's PID namespace
     #[arg(long, env = "NEARSIDE_FOLLOW_UDP", default_value_t = true, action = ArgAction::Set)]
     pub follow_udp: bool,
+    /// Take backends out that refuse or stay silent, until they pass a probe
+    #[arg(long, env = "NEARSIDE_BACKEND_HEALTH", default_value_t = true, action = ArgAction::Set)]
+    pub backend_health: bool,
+    /// The container runtime's CRI socket [default: the usual ones]
+    #[arg(long, env = "NEARSIDE_RUNTIME_SOCKET", value_name = "PATH", value_parser = socket_path)]
+    pub runtime_socket: Option<PathBuf>,
+    /// Pods keep their addresses through a reboot, so the snapshot's can be trusted
+    #[arg(long, env = "NEARSIDE_STABLE_POD_ADDRESSES", default_value_t = false, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub stable_pod_addresses: bool,
     /// Capacity for frontends: one for each address and port of a Service
     #[arg(long, env = "NEARSIDE_MAX_FRONTENDS", value_name = "N", default_value_t = 65_536, value_parser = capacity())]
     pub max_frontends: u32,
     /// Capacity for backends, summed over all frontends
-    #[arg(long, env = "NEARSIDE_MAX_BACKENDS", value_name = "N", default_value_t = 131_072, value_parser = capacity())]
+    #[arg(long, env = "NEARSIDE_MAX_BACKENDS", value_name = "N", default_value_t = 104_000, value_parser = capacity())]
     pub max_backends: u32,
     /// Capacity for ClientIP affinity: one for each client and Service port
     #[arg(long, env = "NEARSIDE_MAX_AFFINITY", value_name = "N", default_value_t = 8_192, value_parser = capacity())]
@@ -165,6 +174,14 @@ fn server_url(text: &str) -> Result<Uri, &'static str> {
     let url =
         text.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")));
     url.ok_or("write a URL such as https://192.0.2.1:6443")
+}
+
+/// The kubelet and crictl write it as a URL.
+fn socket_path(text: &str) -> Result<PathBuf, &'static str> {
+    let path = text.strip_prefix("unix://").unwrap_or(text);
+    (!path.is_empty() && !path.contains("://"))
+        .then(|| path.into())
+        .ok_or("write the path of a unix socket")
 }
 
 fn range(text: &str) -> Result<IpNet, &'static str> {

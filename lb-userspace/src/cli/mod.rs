@@ -15,6 +15,7 @@ use crate::{
     agent::{self, Settings},
     datapath::{Options, PacketPath, Pins, SocketScope, cgroup_root, remove_filters},
     network::Network,
+    snapshot::Store,
     source::manifests::LastGood,
 };
 
@@ -45,8 +46,7 @@ async fn run(flags: Run) -> anyhow::Result<()> {
         "--socket-scope host leaves pods to the packet path, so it needs --packet-path all"
     );
     let (source, planner) = flags.input.resolve().await?;
-    agent::run(Settings {
-        source,
+    let settings = Settings {
         planner,
         cgroup: flags.cgroup.map_or_else(cgroup_root, Ok)?,
         pin_dir: flags.folders.pin_dir,
@@ -58,11 +58,14 @@ async fn run(flags: Run) -> anyhow::Result<()> {
             max_flows: flags.max_flows,
             socket_scope: flags.socket_scope,
             packet_path: flags.packet_path,
+            watches_backends: flags.backend_health,
         },
         health_address: Some(flags.healthz_bind_address).filter(|address| address.port() != 0),
         follow_udp: flags.follow_udp,
-    })
-    .await
+        runtime_socket: flags.runtime_socket,
+        has_stable_pod_addresses: flags.stable_pod_addresses,
+    };
+    agent::run(source, settings).await
 }
 
 fn cleanup(folders: &Folders) -> anyhow::Result<()> {
@@ -71,7 +74,9 @@ fn cleanup(folders: &Folders) -> anyhow::Result<()> {
         Network::read()?.devices.iter().try_for_each(|device| remove_filters(&device.name))?;
         pins.remove_all()?;
     }
-    let removed = LastGood::new(&folders.state_dir).remove_all();
+    let removed = LastGood::new(&folders.state_dir)
+        .remove_all()
+        .and(Store::new(&folders.state_dir).remove_all());
     removed.with_context(|| format!("cannot clean {}", folders.state_dir.display()))
 }
 

@@ -39,7 +39,7 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<ExitCode> {
     let mut touched = BTreeSet::new();
     // The node's own addresses are not known here, so these stand for them.
     let any = Change::Addresses([IpAddr::from([0; 4]), IpAddr::from([0; 16])].into());
-    changes.into_iter().chain([any]).for_each(|change| state.apply(change, &mut touched));
+    changes.into_iter().chain([any]).for_each(|change| _ = state.apply(change, &mut touched));
 
     let entries = planner.entries(&state);
     problems

@@ -1,9 +1,27 @@
 use std::{fmt, str::FromStr};
 
+use serde::{Deserialize, Serialize};
+
 use super::is_label_key;
 
+/// Whose annotation has asked for a locality.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub enum Annotation {
+    Nearside,
+    OpenYurt,
+}
+
+impl Annotation {
+    pub const fn key(self) -> &'static str {
+        match self {
+            Self::Nearside => "nearside/locality",
+            Self::OpenYurt => "openyurt.io/topologyKeys",
+        }
+    }
+}
+
 /// A group of endpoints, by how near they are to this node.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub enum Tier {
     Node,
     Pool,
@@ -49,7 +67,7 @@ impl fmt::Display for Tier {
 }
 
 /// Tiers in order of preference. Without [`Tier::Any`], traffic never leaves them.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Locality(Box<[Tier]>);
 
 impl Locality {

@@ -1,15 +1,19 @@
 //! The cluster state: what nearside keeps of Services, EndpointSlices and Nodes.
 
+mod findings;
+mod listing;
 mod locality;
 mod objects;
 mod problem;
 mod state;
 mod topology;
 
-pub use locality::{Locality, Tier};
+pub use findings::{Finding, Pods};
+pub use listing::Listing;
+pub use locality::{Annotation, Locality, Tier};
 pub use objects::{
-    Claim, Endpoint, External, FrontendKind, Hints, Kind, Name, Node, Object, PodId, Port, Service,
-    Slice,
+    BackendHealth, Claim, Endpoint, External, FrontendKind, Hints, Kind, Name, Node, Object, PodId,
+    Port, Service, Slice,
 };
 pub use problem::{Problem, Severity};
 pub use state::{API_SERVICE, Change, State};

@@ -1,3 +1,5 @@
+//! The objects. With their field names, they are the snapshot's format.
+
 use std::{
     collections::BTreeMap,
     fmt,
@@ -11,7 +13,9 @@ use std::{
 use ipnet::IpNet;
 use lb_common::{Address, Protocol};
 
-use super::Locality;
+use serde::{Deserialize, Serialize};
+
+use super::{Annotation, Locality};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
@@ -44,7 +48,7 @@ impl Kind {
 }
 
 /// `namespace/name`, or a Node's name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct Name(Arc<str>);
 
 impl Name {
@@ -80,7 +84,7 @@ impl fmt::Display for Name {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Object {
     Service(Arc<Service>),
     Slice(Arc<Slice>),
@@ -97,10 +101,11 @@ impl Object {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Service {
     pub name: Name,
     /// The manifest that it came from, for messages.
+    #[serde(skip)]
     pub file: Option<Arc<Path>>,
     /// Seconds since 1970.
     pub created: Option<i64>,
@@ -111,14 +116,25 @@ pub struct Service {
     /// `internalTrafficPolicy: Local`.
     pub internal_local: bool,
     /// The annotation that decides locality, and what it asks for.
-    pub locality: Option<(&'static str, Locality)>,
+    pub locality: Option<(Annotation, Locality)>,
+    pub health: BackendHealth,
     /// The value of `service.kubernetes.io/service-proxy-name`.
     pub proxy_name: Option<Box<str>>,
     pub external: Option<Box<External>>,
 }
 
+/// What this node's own view of a Service's backends counts for.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub enum BackendHealth {
+    Ignored,
+    /// It can take a backend out.
+    Watched,
+    /// It can also keep one in whose node the control plane has lost.
+    Trusted,
+}
+
 /// How a Service is reached from outside the cluster.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct External {
     /// One for each of the Service's ports.
     pub node_ports: Box<[Option<u16>]>,
@@ -196,7 +212,7 @@ impl Service {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Port {
     pub name: Box<str>,
     pub number: u16,
@@ -210,7 +226,7 @@ impl Port {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Slice {
     pub name: Name,
     pub service: Name,
@@ -222,7 +238,7 @@ impl Slice {
     pub const SERVICE_FIELD: &str = "metadata.labels.kubernetes.io/service-name";
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Endpoint {
     pub ip: IpAddr,
     pub ready: bool,
@@ -235,10 +251,13 @@ pub struct Endpoint {
 }
 
 /// A hash of a pod's UID, which outlasts its address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct PodId(NonZeroU64);
 
 impl PodId {
+    /// For a pod that the container runtime knows under another UID, or at another address.
+    pub const UNKNOWN: Self = Self(NonZeroU64::MIN);
+
     pub fn of(uid: &str) -> Self {
         let mut hasher = fnv::FnvHasher::default();
         hasher.write(uid.as_bytes());
@@ -246,13 +265,13 @@ impl PodId {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Hints {
     pub nodes: Box<[Box<str>]>,
     pub zones: Box<[Box<str>]>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Node {
     pub name: Name,
     /// Only those with a value: an empty one places a node nowhere.

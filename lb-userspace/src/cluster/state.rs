@@ -7,7 +7,8 @@ use std::{
 use lb_common::Address;
 
 use super::{
-    Claim, FrontendKind, Kind, Name, Node, Object, Service, Slice, objects::unspecified_like,
+    BackendHealth, Claim, Endpoint, FrontendKind, Kind, Name, Node, Object, Service, Slice,
+    findings::Findings, objects::unspecified_like,
 };
 
 pub const API_SERVICE: &str = "default/kubernetes";
@@ -26,7 +27,9 @@ pub enum Change {
 pub struct State {
     own_node: Name,
     addresses: BTreeSet<IpAddr>,
+    pub(super) findings: Findings,
     health_checked: BTreeSet<Name>,
+    trusting: BTreeSet<Name>,
     services: HashMap<Name, Arc<Service>>,
     slices: HashMap<Name, Arc<Slice>>,
     nodes: HashMap<Name, Arc<Node>>,
@@ -39,13 +42,50 @@ impl State {
         Self {
             own_node,
             addresses: BTreeSet::new(),
+            findings: Findings::default(),
             health_checked: BTreeSet::new(),
+            trusting: BTreeSet::new(),
             services: HashMap::new(),
             slices: HashMap::new(),
             nodes: HashMap::new(),
             claims: Index(BTreeMap::new()),
             slices_by_service: Index(BTreeMap::new()),
         }
+    }
+
+    pub fn own_node(&self) -> &Name {
+        &self.own_node
+    }
+
+    pub fn is_here(&self, endpoint: &Endpoint) -> bool {
+        endpoint.node.as_deref() == Some(self.own_node.as_str())
+    }
+
+    pub fn object(&self, kind: Kind, name: &Name) -> Option<Object> {
+        match kind {
+            Kind::Service => self.services.get(name).cloned().map(Object::Service),
+            Kind::Slice => self.slices.get(name).cloned().map(Object::Slice),
+            Kind::Node => self.nodes.get(name).cloned().map(Object::Node),
+        }
+    }
+
+    /// Nodes first, which is the cheapest order to apply them in.
+    pub fn objects(&self) -> Vec<Object> {
+        let nodes = self.nodes.values().cloned().map(Object::Node);
+        let slices = self.slices.values().cloned().map(Object::Slice);
+        nodes.chain(slices).chain(self.services.values().cloned().map(Object::Service)).collect()
+    }
+
+    pub fn service(&self, name: &Name) -> Option<&Service> {
+        self.services.get(name).map(Arc::as_ref)
+    }
+
+    pub fn service_count(&self) -> usize {
+        self.services.len()
+    }
+
+    pub fn endpoints(&self) -> impl Iterator<Item = (&Slice, &Endpoint)> {
+        self.slices.values().flat_map(|slice| slice.endpoints.iter().map(move |e| (&**slice, e)))
     }
 
     /// Every frontend that some Service may have.
@@ -75,7 +115,12 @@ impl State {
 
     /// The Services that have a `healthCheckNodePort`.
     pub fn health_checked(&self) -> impl Iterator<Item = &Service> {
-        self.health_checked.iter().filter_map(|name| self.services.get(name)).map(Arc::as_ref)
+        self.health_checked.iter().filter_map(|name| self.service(name))
+    }
+
+    /// The Services whose health is [`BackendHealth::Trusted`].
+    pub fn trusting(&self) -> impl Iterator<Item = &Service> {
+        self.trusting.iter().filter_map(|name| self.service(name))
     }
 
     /// A Service's slices, in no particular order.
@@ -87,9 +132,14 @@ impl State {
         self.nodes.get(name).map(Arc::as_ref)
     }
 
-    /// Applies `change`, and adds to `touched` every frontend whose plan it can alter.
-    pub fn apply(&mut self, change: Change, touched: &mut BTreeSet<Address>) {
+    /// Applies `change`, and adds to `touched` every frontend whose plan it can alter. False if the
+    /// state had it already.
+    pub fn apply(&mut self, change: Change, touched: &mut BTreeSet<Address>) -> bool {
         match change {
+            Change::Put(new) if self.object(new.id().0, new.id().1).as_ref() == Some(&new) => {
+                return false;
+            }
+            Change::Remove(kind, name) if self.object(kind, &name).is_none() => return false,
             Change::Put(Object::Service(new)) => {
                 self.set_service(&new.name.clone(), Some(new), touched);
             }
@@ -100,7 +150,7 @@ impl State {
             Change::Remove(Kind::Service, name) => self.set_service(&name, None, touched),
             Change::Remove(Kind::Slice, name) => self.set_slice(&name, None, touched),
             Change::Remove(Kind::Node, name) => self.set_node(&name, None, touched),
-            Change::Addresses(new) if new == self.addresses => {}
+            Change::Addresses(new) if new == self.addresses => return false,
             Change::Addresses(new) => {
                 self.touch_external(touched);
                 self.addresses = new;
@@ -113,11 +163,13 @@ impl State {
                     Kind::Node => self.nodes.keys().collect(),
                 };
                 let gone = known.into_iter().filter(|&name| !listed.contains(name));
-                for name in gone.cloned().collect::<Vec<_>>() {
-                    self.apply(Change::Remove(kind, name), touched);
-                }
+                let gone: Vec<_> = gone.map(|name| Change::Remove(kind, name.clone())).collect();
+                return gone
+                    .into_iter()
+                    .fold(false, |any, change| any | self.apply(change, touched));
             }
         }
+        true
     }
 
     fn set_service(
@@ -126,13 +178,11 @@ impl State {
         new: Option<Arc<Service>>,
         touched: &mut BTreeSet<Address>,
     ) {
-        if self.services.get(name) == new.as_ref() {
-            return;
-        }
         if let Some(old) = self.services.get(name).cloned() {
             self.touch_addresses_of(&old, touched);
             old.claims().for_each(|claim| self.claims.remove(&claim.frontend, &old));
             self.health_checked.remove(name);
+            self.trusting.remove(name);
             self.services.remove(name);
         }
         if let Some(new) = new {
@@ -141,15 +191,15 @@ impl State {
             if new.external.as_ref().is_some_and(|external| external.health_check_port.is_some()) {
                 self.health_checked.insert(name.clone());
             }
+            if new.health == BackendHealth::Trusted {
+                self.trusting.insert(name.clone());
+            }
             self.touch_addresses_of(&new, touched);
             self.services.insert(name.clone(), new);
         }
     }
 
     fn set_slice(&mut self, name: &Name, new: Option<Arc<Slice>>, touched: &mut BTreeSet<Address>) {
-        if self.slices.get(name) == new.as_ref() {
-            return;
-        }
         if let Some(old) = self.slices.remove(name) {
             self.slices_by_service.remove(&old.service, &old);
             self.touch_slice(&old, touched);
@@ -162,9 +212,6 @@ impl State {
     }
 
     fn set_node(&mut self, name: &Name, new: Option<Arc<Node>>, touched: &mut BTreeSet<Address>) {
-        if self.nodes.get(name) == new.as_ref() {
-            return;
-        }
         match new {
             Some(new) => self.nodes.insert(name.clone(), new),
             None => self.nodes.remove(name),
@@ -173,9 +220,17 @@ impl State {
             touched.extend(self.frontends());
             return;
         }
-        // Labels change rarely, so a scan is cheaper than an index would be.
+        self.touch_endpoints(|endpoint| endpoint.node.as_deref() == Some(name.as_str()), touched);
+    }
+
+    /// For what happens rarely, so that a scan is cheaper than an index would be.
+    pub(super) fn touch_endpoints(
+        &self,
+        is_hit: impl Fn(&Endpoint) -> bool,
+        touched: &mut BTreeSet<Address>,
+    ) {
         for slice in self.slices.values() {
-            if slice.endpoints.iter().any(|e| e.node.as_deref() == Some(name.as_str())) {
+            if slice.endpoints.iter().any(&is_hit) {
                 self.touch_service(&slice.service, touched);
             }
         }

@@ -1,8 +1,10 @@
 //! Keeps the packet path on the devices that should have it.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
-use anyhow::Context;
 use aya::{
     Ebpf,
     maps::{HashMap, MapData},
@@ -11,7 +13,7 @@ use lb_common::Address;
 
 use super::{
     Pins,
-    maps::{Map, hash_map},
+    maps::{Map, WriteMap, hash_map},
     tc,
 };
 use crate::network::{Device, Network};
@@ -24,39 +26,54 @@ pub enum PacketPath {
     Off,
 }
 
+pub struct DeviceFailure {
+    pub message: String,
+    /// Outside clients are not served, so balancers should not use this node.
+    pub is_of_uplink: bool,
+}
+
 pub struct Devices {
     path: PacketPath,
     map: HashMap<MapData, u32, lb_common::Device>,
     /// The devices that this agent has dealt with, and whether it attached to them.
-    settled: BTreeSet<(u32, bool)>,
+    settled: BTreeMap<u32, bool>,
 }
 
 impl Devices {
     pub fn new(path: PacketPath, map: MapData) -> anyhow::Result<Self> {
-        Ok(Self { path, map: hash_map(map)?, settled: BTreeSet::new() })
+        Ok(Self { path, map: hash_map(map)?, settled: BTreeMap::new() })
     }
 
-    /// One device's failure does not keep the others waiting. The first is returned.
+    /// One device's failure does not keep the others waiting. The gravest is returned.
     pub fn follow(
         &mut self,
         ebpf: &mut Ebpf,
         pins: &Pins,
         network: &Network,
-    ) -> anyhow::Result<()> {
+    ) -> Option<DeviceFailure> {
+        let forgetting = self.forget_absent(pins, network).err().map(|error| DeviceFailure {
+            message: format!("cannot forget a device that has gone: {error}"),
+            is_of_uplink: false,
+        });
+        let failures = network.devices.iter().filter_map(|device| {
+            let error = self.settle(ebpf, pins, network, device).err()?;
+            Some(DeviceFailure {
+                message: format!("cannot set up the packet path on {:?}: {error:#}", device.name),
+                is_of_uplink: network.is_uplink(device),
+            })
+        });
+        failures.chain(forgetting).max_by_key(|failure| failure.is_of_uplink)
+    }
+
+    fn forget_absent(&mut self, pins: &Pins, network: &Network) -> io::Result<()> {
         let present: BTreeSet<_> = network.devices.iter().map(|device| device.index).collect();
+        self.settled.retain(|index, _| present.contains(index));
         for index in Map::keys(&self.map).collect::<Result<Vec<_>, _>>()? {
             if !present.contains(&index) {
                 self.map.delete(&index)?;
             }
         }
-        self.settled.retain(|(index, _)| present.contains(index));
-        tc::unpin_others(pins, &present)?;
-
-        let outcomes = network.devices.iter().map(|device| {
-            let outcome = self.settle(ebpf, pins, network, device);
-            outcome.with_context(|| format!("cannot set up the packet path on {:?}", device.name))
-        });
-        outcomes.collect::<Vec<_>>().into_iter().collect()
+        tc::unpin_others(pins, &present)
     }
 
     fn settle(
@@ -82,10 +99,9 @@ impl Devices {
                 PacketPath::Uplinks => !faces_pods,
                 PacketPath::Off => false,
             };
-        if !self.settled.contains(&(device.index, wanted)) {
+        if self.settled.get(&device.index) != Some(&wanted) {
             if wanted { tc::attach(ebpf, pins, device) } else { tc::detach(pins, device) }?;
-            self.settled.remove(&(device.index, !wanted));
-            self.settled.insert((device.index, wanted));
+            self.settled.insert(device.index, wanted);
         }
         Ok(())
     }

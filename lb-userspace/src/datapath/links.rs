@@ -12,7 +12,7 @@ use aya::{
     programs::{CgroupAttachMode, CgroupSockAddr, Program, links::FdLink},
 };
 
-use super::{Pins, load_program, sys::Link};
+use super::{Options, Pins, load_program, sys::Link, tc};
 
 /// The hooks that undo a translation come first, so that none is ever made without them.
 const HOOKS: [&str; 9] = [
@@ -27,15 +27,29 @@ const HOOKS: [&str; 9] = [
     "connect6",
 ];
 
-pub fn load_all(ebpf: &mut Ebpf) -> anyhow::Result<()> {
-    HOOKS.iter().try_for_each(|hook| load_program(ebpf, hook).map(drop))
+/// Only watches.
+const CONNECTS: &str = "connects";
+
+pub fn hooks(options: Options) -> impl Iterator<Item = &'static str> {
+    HOOKS.into_iter().chain(options.watches_backends.then_some(CONNECTS))
 }
 
-pub fn attach_all(ebpf: &mut Ebpf, pins: &Pins, cgroup: &File) -> anyhow::Result<()> {
-    for hook in HOOKS {
+pub fn attach_all(
+    ebpf: &mut Ebpf,
+    pins: &Pins,
+    cgroup: &File,
+    options: Options,
+) -> anyhow::Result<()> {
+    for hook in hooks(options) {
         let program = load_program(ebpf, hook)?;
         attach(program, &pins.link(hook), cgroup)
             .with_context(|| format!("cannot attach {hook}"))?;
+    }
+    // Such as those of a later release, which would go on with maps that nobody fills.
+    let is_wanted = |pin: &Path| tc::is_pin(pin) || hooks(options).any(|hook| pin.ends_with(hook));
+    for pin in pins.links().filter(|pin| !is_wanted(pin)) {
+        detach(&pin)?;
+        Pins::unpin(&pin)?;
     }
     Ok(())
 }
@@ -52,6 +66,10 @@ fn attach(program: &mut Program, pin: &Path, cgroup: &File) -> anyhow::Result<()
     // Links always share the hook with other tools' programs, whatever the mode says.
     let link: FdLink = match program {
         Program::CgroupSock(program) => {
+            let id = program.attach(cgroup, CgroupAttachMode::Single)?;
+            program.take_link(id)?.try_into()?
+        }
+        Program::SockOps(program) => {
             let id = program.attach(cgroup, CgroupAttachMode::Single)?;
             program.take_link(id)?.try_into()?
         }

@@ -1,33 +1,43 @@
 //! Typed handles on the maps that the agent reads and writes.
 
-use std::{io, os::fd::BorrowedFd};
+use std::{io, os::fd::BorrowedFd, path::Path};
 
 use aya::{
     Pod,
-    maps::{self, Array, HashMap, LpmTrie, MapData, MapError, SkStorage, lpm_trie::Key},
+    maps::{
+        self, Array, HashMap, IterableMap, LpmTrie, MapData, MapError, SkStorage, lpm_trie::Key,
+    },
 };
-use lb_common::{Address, Connection, FILTER_WORDS, Frontend, MemberKey, RangeKey, SlotKey};
+use lb_common::{
+    Address, Affinity, AffinityKey, Connection, FILTER_WORDS, Frontend, MemberKey, RangeKey,
+    SlotKey,
+};
 
-/// A hash map in the kernel. A full one fails with [`io::ErrorKind::ArgumentListTooLong`].
-pub trait Map<K, V>: Send {
-    fn get(&self, key: &K) -> io::Result<Option<V>>;
+/// A map in the kernel. A full one fails with [`io::ErrorKind::ArgumentListTooLong`].
+pub trait WriteMap<K, V>: Send {
     fn put(&mut self, key: &K, value: &V) -> io::Result<()>;
     /// An absent key is no error.
     fn delete(&mut self, key: &K) -> io::Result<()>;
+}
+
+pub trait Map<K, V>: WriteMap<K, V> {
+    fn get(&self, key: &K) -> io::Result<Option<V>>;
     fn keys(&self) -> Box<dyn Iterator<Item = io::Result<K>> + '_>;
 }
 
-impl<K: Pod + Send, V: Pod + Send> Map<K, V> for HashMap<MapData, K, V> {
-    fn get(&self, key: &K) -> io::Result<Option<V>> {
-        found(self.get(key, 0))
-    }
-
+impl<K: Pod + Send, V: Pod + Send> WriteMap<K, V> for HashMap<MapData, K, V> {
     fn put(&mut self, key: &K, value: &V) -> io::Result<()> {
         self.insert(key, value, 0).map_err(into_io)
     }
 
     fn delete(&mut self, key: &K) -> io::Result<()> {
         found(self.remove(key)).map(drop)
+    }
+}
+
+impl<K: Pod + Send, V: Pod + Send> Map<K, V> for HashMap<MapData, K, V> {
+    fn get(&self, key: &K) -> io::Result<Option<V>> {
+        found(self.get(key, 0))
     }
 
     fn keys(&self) -> Box<dyn Iterator<Item = io::Result<K>> + '_> {
@@ -38,9 +48,9 @@ impl<K: Pod + Send, V: Pod + Send> Map<K, V> for HashMap<MapData, K, V> {
 pub struct ServiceMaps {
     pub frontends: Box<dyn Map<Address, Frontend>>,
     pub backends: Box<dyn Map<SlotKey, Address>>,
-    pub members: Box<dyn Map<MemberKey, u32>>,
+    pub members: Box<dyn WriteMap<MemberKey, u32>>,
     /// Keyed by a source range in the form that its slot has.
-    pub ranges: Box<dyn Map<MemberKey, u32>>,
+    pub ranges: Box<dyn WriteMap<MemberKey, u32>>,
     pub backend_capacity: usize,
 }
 
@@ -93,6 +103,12 @@ impl Map<Address, Frontend> for Frontends {
         Map::get(&self.entries, key)
     }
 
+    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<Address>> + '_> {
+        Map::keys(&self.entries)
+    }
+}
+
+impl WriteMap<Address, Frontend> for Frontends {
     fn put(&mut self, key: &Address, value: &Frontend) -> io::Result<()> {
         let bit = key.filter_bit();
         let word = &mut self.words[bit as usize / 64];
@@ -104,10 +120,6 @@ impl Map<Address, Frontend> for Frontends {
     fn delete(&mut self, key: &Address) -> io::Result<()> {
         self.entries.delete(key)
     }
-
-    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<Address>> + '_> {
-        Map::keys(&self.entries)
-    }
 }
 
 struct Ranges(LpmTrie<MapData, RangeKey, u32>);
@@ -116,11 +128,7 @@ fn prefix(&MemberKey { set, backend: range }: &MemberKey) -> Key<RangeKey> {
     Key::new(RangeKey::SET_BITS + u32::from(range.port), RangeKey { set, client: range.ip })
 }
 
-impl Map<MemberKey, u32> for Ranges {
-    fn get(&self, key: &MemberKey) -> io::Result<Option<u32>> {
-        found(self.0.get(&prefix(key), 0))
-    }
-
+impl WriteMap<MemberKey, u32> for Ranges {
     fn put(&mut self, key: &MemberKey, value: &u32) -> io::Result<()> {
         self.0.insert(&prefix(key), value, 0).map_err(into_io)
     }
@@ -128,32 +136,47 @@ impl Map<MemberKey, u32> for Ranges {
     fn delete(&mut self, key: &MemberKey) -> io::Result<()> {
         found(self.0.remove(&prefix(key))).map(drop)
     }
-
-    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<MemberKey>> + '_> {
-        Box::new(self.0.keys().map(|key| {
-            let key = key.map_err(into_io)?;
-            let (RangeKey { set, client }, port) =
-                (key.data(), (key.prefix_len() - RangeKey::SET_BITS) as u16);
-            Ok(MemberKey { set, backend: Address { ip: client, port, ..Address::default() } })
-        }))
-    }
 }
 
-/// What the hooks keep on connected sockets.
-pub struct Connections(SkStorage<MapData, Connection>);
+/// What the hooks keep on connected sockets, and the sets to judge it by.
+pub struct Connections {
+    stored: SkStorage<MapData, Connection>,
+    frontends: HashMap<MapData, Address, Frontend>,
+    members: HashMap<MapData, MemberKey, u32>,
+}
 
 impl Connections {
-    pub(super) fn new(map: MapData) -> anyhow::Result<Self> {
-        Ok(Self(maps::Map::SkStorage(map).try_into()?))
+    pub(super) fn new([stored, frontends, members]: [MapData; 3]) -> anyhow::Result<Self> {
+        let stored = maps::Map::SkStorage(stored).try_into()?;
+        Ok(Self { stored, frontends: hash_map(frontends)?, members: hash_map(members)? })
     }
 
     pub fn get(&self, socket: BorrowedFd) -> io::Result<Option<Connection>> {
-        found(self.0.get(&socket, 0))
+        found(self.stored.get(&socket, 0))
     }
 
     pub fn set(&mut self, socket: BorrowedFd, connection: Connection) -> io::Result<()> {
-        self.0.insert(&socket, connection, 0).map_err(into_io)
+        self.stored.insert(&socket, connection, 0).map_err(into_io)
     }
+
+    pub fn frontend(&self, address: &Address) -> io::Result<Option<Frontend>> {
+        Map::get(&self.frontends, address)
+    }
+
+    pub fn is_member(&self, key: &MemberKey) -> io::Result<bool> {
+        Ok(Map::get(&self.members, key)?.is_some())
+    }
+}
+
+pub(super) fn copy_affinity(from: &Path, to: MapData) -> anyhow::Result<()> {
+    let open = |map| HashMap::<_, AffinityKey, Affinity>::try_from(maps::Map::LruHashMap(map));
+    let (from, mut to) = (open(MapData::from_pin(from)?)?, open(to)?);
+    // The walk starts over when the hooks evict the entry that it is at.
+    let most = 2 * from.map().info()?.max_entries() as usize;
+    for (key, value) in from.iter().take(most).flatten() {
+        to.insert(key, value, 0)?;
+    }
+    Ok(())
 }
 
 fn found<T>(outcome: Result<T, MapError>) -> io::Result<Option<T>> {
@@ -163,7 +186,7 @@ fn found<T>(outcome: Result<T, MapError>) -> io::Result<Option<T>> {
     }
 }
 
-fn into_io(error: MapError) -> io::Error {
+pub(super) fn into_io(error: MapError) -> io::Error {
     match error {
         MapError::KeyNotFound => io::ErrorKind::NotFound.into(),
         MapError::SyscallError(error) => {

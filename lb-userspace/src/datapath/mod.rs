@@ -1,37 +1,53 @@
 //! The kernel's side: loading the programs, and the pinned maps and links that outlive the agent.
 
+mod adopt;
 mod cgroup;
 mod devices;
+mod handover;
 mod host;
 mod links;
 mod maps;
+mod options;
 mod pins;
+mod signs;
 mod sys;
 mod tc;
+mod unsaved;
 
-use std::{collections::BTreeSet, fs::File, os::fd::AsFd, path::Path, thread};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    thread,
+};
 
 use anyhow::Context;
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{MapData, MapInfo},
+    maps::MapData,
     programs::{CgroupSockAddr, Program, ProgramType},
     sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::{EbpfLogger, Level};
 pub use cgroup::cgroup_root;
 use devices::Devices;
-pub use devices::PacketPath;
-#[cfg(test)]
-pub use maps::Map;
+pub use devices::{DeviceFailure, PacketPath};
+use handover::Handover;
+use lb_common::LAYOUT_VERSION;
 pub use maps::{Connections, ServiceMaps};
+#[cfg(test)]
+pub use maps::{Map, WriteMap};
+pub use options::{Options, SocketScope};
 pub use pins::Pins;
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
     process::{Resource, Rlimit, setrlimit},
 };
+pub use signs::Signs;
 pub use tc::remove_filters;
+pub use unsaved::{Marks, Unsaved};
 
 use crate::network::Network;
 
@@ -39,56 +55,22 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("NEARSIDE_EBPF_OBJECT"))
 
 const SERVICE_MAPS: [&str; 5] =
     ["frontends", "backends", "members", "source_ranges", "frontend_filter"];
-/// The maps of a group refer to each other, so the programs still serving must keep all or none.
-const GROUPS: [&[&str]; 2] = [&SERVICE_MAPS, &["flows", "flow_index", "flow_filter"]];
-const KEYS_PER_FLOW: u32 = 6;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    pub max_frontends: u32,
-    pub max_backends: u32,
-    pub max_affinity: u32,
-    pub max_flows: u32,
-    pub socket_scope: SocketScope,
-    pub packet_path: PacketPath,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum SocketScope {
-    All,
-    /// Pods use the packet path, so that a sidecar sees the Service address
-    Host,
-}
-
-impl Options {
-    fn flows(self) -> u32 {
-        if self.packet_path == PacketPath::Off { 1 } else { self.max_flows }
-    }
-
-    fn capacities(self) -> [(&'static str, u32); 7] {
-        [
-            ("frontends", self.max_frontends),
-            ("backends", self.max_backends),
-            ("members", self.max_backends),
-            ("source_ranges", self.max_backends),
-            ("affinity", self.max_affinity),
-            ("flows", self.flows()),
-            ("flow_index", self.flows() * KEYS_PER_FLOW),
-        ]
-    }
-}
+/// Each agent's programs start these afresh.
+const NEVER_PINNED: [&str; 2] = ["scratch", "witnesses"];
 
 /// Loaded programs and their maps. Traffic meets them only after [`Datapath::activate`].
 pub struct Datapath {
     ebpf: Ebpf,
     pins: Pins,
     cgroup: File,
-    /// Maps that were made anew, because none of the right shape was pinned.
-    unpinned: BTreeSet<String>,
+    options: Options,
+    /// The maps to keep pinned, with the pin that each was adopted from.
+    lasting: BTreeMap<String, Option<PathBuf>>,
     devices: Devices,
 }
 
 impl Datapath {
+    /// Does all that is likely to fail, and changes nothing that traffic meets.
     pub fn load(pins: Pins, cgroup: &Path, options: Options) -> anyhow::Result<Self> {
         let cgroup = cgroup::open(cgroup)?;
         // Before Linux 5.11, maps count against this limit. Later kernels do not need it.
@@ -96,65 +78,96 @@ impl Datapath {
         let has_set_retval =
             is_helper_supported(ProgramType::CgroupSockAddr, BpfHelper::BPF_FUNC_set_retval)
                 .context("cannot load BPF programs; nearside needs root and CONFIG_CGROUP_BPF")?;
-        let has_set_retval = u8::from(has_set_retval);
         // The programs log at the debug level only: each live log statement costs the verifier
         // several times what a whole program does, and so delays the start.
         let log_level =
-            if tracing::enabled!(tracing::Level::DEBUG) { Level::Debug } else { Level::Warn } as u8;
-
-        let (host_only, max_flows) =
-            (u8::from(options.socket_scope == SocketScope::Host), options.flows());
-
+            if tracing::enabled!(tracing::Level::DEBUG) { Level::Debug } else { Level::Warn };
+        let switches = [
+            ("HOOKS_HOST_ONLY", u8::from(options.socket_scope == SocketScope::Host)),
+            ("HAS_SET_RETVAL", has_set_retval.into()),
+            ("WATCHES_BACKENDS", options.watches_backends.into()),
+            (aya_log::LEVEL, log_level as u8),
+        ];
+        let max_flows = options.flows();
         let mut loader = EbpfLoader::new();
-        loader
-            .btf(None)
-            .override_global("HOOKS_HOST_ONLY", &host_only, true)
-            .override_global("MAX_FLOWS", &max_flows, true)
-            .override_global("HAS_SET_RETVAL", &has_set_retval, true)
-            .override_global(aya_log::LEVEL, &log_level, true);
+        loader.btf(None).override_global("MAX_FLOWS", &max_flows, true);
+        for (name, value) in &switches {
+            loader.override_global(name, value, true);
+        }
+
         let mut definitions = aya_obj::Object::parse(OBJECT)?.maps;
-        definitions.retain(|_, definition| matches!(definition, aya_obj::Map::Btf(_)));
+        definitions.retain(|name, definition| {
+            matches!(definition, aya_obj::Map::Btf(_)) && !NEVER_PINNED.contains(&name.as_str())
+        });
         for (name, capacity) in options.capacities() {
             loader.map_max_entries(name, capacity);
             definitions.get_mut(name).context("the programs lack a map")?.set_max_entries(capacity);
         }
-        let is_pinned = |name: &str, definition| {
-            MapInfo::from_pin(pins.map(name)).is_ok_and(|pinned| has_shape(&pinned, definition))
-        };
-        let unpinned = definitions.iter().filter(|(name, definition)| !is_pinned(name, definition));
-        let mut unpinned: BTreeSet<_> = unpinned.map(|(name, _)| name.clone()).collect();
-        for group in GROUPS {
-            if group.iter().any(|&name| unpinned.contains(name)) {
-                unpinned.extend(group.iter().map(|&name| name.into()));
-            }
+        for version in pins.versions().filter(|&version| version > LAYOUT_VERSION) {
+            tracing::warn!("the pinned maps have the newer layout {version}; building new ones");
         }
-        for name in definitions.keys().filter(|&name| !unpinned.contains(name)) {
-            loader.map_pin_path(name, pins.map(name));
+        let adopted = adopt::adoptable(&pins, &definitions);
+        for (name, pin) in &adopted {
+            loader.map_pin_path(name, pin);
         }
 
         let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
-        links::load_all(&mut ebpf)?;
-        let devices = Devices::new(options.packet_path, handle(&ebpf, "devices")?);
-        Ok(Self { ebpf, pins, cgroup, unpinned, devices: devices? })
+        let packet_path = tc::programs(options.packet_path);
+        for name in links::hooks(options).chain(packet_path).chain([handover::EXPORT]) {
+            load_program(&mut ebpf, name)?;
+        }
+        let lasting =
+            definitions.into_keys().map(|name| (name.clone(), adopted.get(&name).cloned()));
+        let devices = Devices::new(options.packet_path, handle(&ebpf, "devices")?)?;
+        Ok(Self { lasting: lasting.collect(), ebpf, pins, cgroup, options, devices })
+    }
+
+    /// Whether the Service maps are those that an earlier agent's programs serve from.
+    pub fn has_adopted_services(&self) -> bool {
+        self.has_adopted(SERVICE_MAPS[0])
+    }
+
+    fn has_adopted(&self, map: &str) -> bool {
+        self.lasting.get(map).is_some_and(Option::is_some)
     }
 
     /// Puts these programs in charge. Until then, an earlier agent's go on serving from their maps.
-    pub fn activate(&mut self) -> anyhow::Result<()> {
-        let host = handle(&self.ebpf, "host")?;
-        host::identify(host, || links::attach_all(&mut self.ebpf, &self.pins, &self.cgroup))?;
-        // First, so that a crash below cannot leave old and new Service maps pinned together.
-        for name in &self.unpinned {
-            Pins::unpin(&self.pins.map(name))?;
+    /// After a failure or a crash, each hook has one or the other, and both work.
+    pub fn activate(&mut self, network: &Network) -> anyhow::Result<Option<DeviceFailure>> {
+        if !self.has_adopted("affinity")
+            && let Some(earlier) = adopt::readable(&self.pins, "affinity")
+            && let Err(error) = maps::copy_affinity(&earlier, handle(&self.ebpf, "affinity")?)
+        {
+            tracing::warn!("clients lose their affinity: {error:#}");
         }
-        for name in std::mem::take(&mut self.unpinned) {
-            let map = handle(&self.ebpf, &name)?;
-            Pins::replace(&self.pins.map(&name), |draft| Ok(map.pin(draft)?))?;
+        // Before any program uses them, so that a next agent shares them too.
+        self.pin_maps(Pins::is_shared)?;
+        let handover = Handover::begin(&mut self.ebpf, &self.pins)?;
+        host::identify(handle(&self.ebpf, "host")?, || {
+            links::attach_all(&mut self.ebpf, &self.pins, &self.cgroup, self.options)
+        })?;
+        let failure = self.follow_devices(network);
+        self.pin_maps(|name| !Pins::is_shared(name))?;
+        self.pins.remove_other_versions()?;
+        handover.finish(&mut self.ebpf)?;
+        Ok(failure)
+    }
+
+    fn pin_maps(&self, is_due: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+        let pin = |name| self.pins.map(name, LAYOUT_VERSION);
+        let moving =
+            self.lasting.iter().filter(|(name, from)| is_due(name) && **from != Some(pin(name)));
+        // First, so that a crash below cannot leave old and new maps of a group pinned together.
+        moving.clone().try_for_each(|(name, _)| Pins::unpin(&pin(name)))?;
+        for (name, _) in moving {
+            let map = handle(&self.ebpf, name)?;
+            Pins::replace(&pin(name), |draft| Ok(map.pin(draft)?))?;
         }
         Ok(())
     }
 
     /// Attaches the packet path to new devices, and swaps in these programs on the others.
-    pub fn follow_devices(&mut self, network: &Network) -> anyhow::Result<()> {
+    pub fn follow_devices(&mut self, network: &Network) -> Option<DeviceFailure> {
         self.devices.follow(&mut self.ebpf, &self.pins, network)
     }
 
@@ -164,7 +177,17 @@ impl Datapath {
     }
 
     pub fn connections(&self) -> anyhow::Result<Connections> {
-        Connections::new(handle(&self.ebpf, "connections")?)
+        let [a, b, c] =
+            ["connections", "frontends", "members"].map(|name| handle(&self.ebpf, name));
+        Connections::new([a?, b?, c?])
+    }
+
+    pub fn unsaved(&self) -> anyhow::Result<Unsaved> {
+        Unsaved::new(handle(&self.ebpf, "unsaved")?)
+    }
+
+    pub fn signs(&mut self) -> anyhow::Result<Signs> {
+        Signs::new(self.ebpf.take_map("signs").context("the programs lack the map signs")?)
     }
 
     /// Passes the programs' log records to the agent's log, from a new thread.
@@ -199,6 +222,7 @@ fn load_program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Pr
     if program.fd().is_err() {
         match &mut *program {
             Program::CgroupSock(program) => program.load(),
+            Program::SockOps(program) => program.load(),
             Program::SchedClassifier(program) => program.load(),
             other => <&mut CgroupSockAddr>::try_from(other)?.load(),
         }
@@ -207,13 +231,4 @@ fn load_program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Pr
         tracing::debug!(verified, "loaded {name}");
     }
     Ok(program)
-}
-
-/// aya would adopt whatever is pinned, and the programs would then misread it.
-fn has_shape(pinned: &MapInfo, wanted: &aya_obj::Map) -> bool {
-    pinned.map_type().is_ok_and(|map_type| map_type as u32 == wanted.map_type())
-        && pinned.key_size() == wanted.key_size()
-        && pinned.value_size() == wanted.value_size()
-        && pinned.max_entries() == wanted.max_entries()
-        && pinned.map_flags() == wanted.map_flags()
 }

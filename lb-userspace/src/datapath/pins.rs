@@ -1,4 +1,5 @@
-//! The pin folder: `links/HOOK` and `vN/MAP`, where N is the layout version.
+//! The pin folder: `vN/MAP` for layout version N, and what all versions share: `shared/MAP`,
+//! `links/HOOK` and `exporters/TABLE`.
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
@@ -12,6 +13,11 @@ use lb_common::LAYOUT_VERSION;
 
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 const LINKS: &str = "links";
+const EXPORTERS: &str = "exporters";
+const SHARED: &str = "shared";
+const DRAFT: &str = "draft";
+/// Two releases' programs use these at once, so their layouts never change.
+const SHARED_MAPS: [&str; 4] = ["flow_filter", "handover", "handover_switch", "unsaved"];
 
 pub struct Pins {
     root: PathBuf,
@@ -36,11 +42,36 @@ impl Pins {
             Err(TryLockError::WouldBlock) => bail!("an agent is running on {shown}; stop it first"),
             outcome => outcome.with_context(|| format!("cannot lock {shown}"))?,
         }
+        // A link that a killed agent had just made would stay attached beside its replacement.
+        let draft = root.join(LINKS).join(DRAFT);
+        if draft.exists() {
+            super::links::detach(&draft)?;
+            Self::unpin(&draft)?;
+        }
         Ok(Self { root, _lock: lock })
     }
 
-    pub(super) fn map(&self, name: &str) -> PathBuf {
-        self.root.join(format!("v{LAYOUT_VERSION}")).join(name)
+    pub(super) fn is_shared(map: &str) -> bool {
+        SHARED_MAPS.contains(&map)
+    }
+
+    pub(super) fn map(&self, name: &str, version: u32) -> PathBuf {
+        if Self::is_shared(name) { self.root.join(SHARED) } else { self.maps(version) }.join(name)
+    }
+
+    fn maps(&self, version: u32) -> PathBuf {
+        self.root.join(format!("v{version}"))
+    }
+
+    pub(super) fn versions(&self) -> impl Iterator<Item = u32> + use<> {
+        list(&self.root)
+            .filter_map(|path| path.file_name()?.to_str()?.strip_prefix('v')?.parse().ok())
+    }
+
+    /// They would be stale if the version that wrote them came back.
+    pub(super) fn remove_other_versions(&self) -> anyhow::Result<()> {
+        let mut others = self.versions().filter(|&version| version != LAYOUT_VERSION);
+        others.try_for_each(|version| remove_folder(&self.maps(version)))
     }
 
     pub(super) fn link(&self, name: &str) -> PathBuf {
@@ -48,11 +79,16 @@ impl Pins {
     }
 
     pub(super) fn links(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        fs::read_dir(self.root.join(LINKS))
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path())
+        list(&self.root.join(LINKS))
+    }
+
+    /// `table` is the kernel's id for the map `flows`.
+    pub(super) fn exporter(&self, table: u32) -> PathBuf {
+        self.root.join(EXPORTERS).join(table.to_string())
+    }
+
+    pub(super) fn exporters(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        list(&self.root.join(EXPORTERS))
     }
 
     /// Pins under a draft name and renames, so that `path` is never without an object.
@@ -60,7 +96,7 @@ impl Pins {
         path: &Path,
         pin: impl FnOnce(&Path) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let draft = path.with_file_name("draft");
+        let draft = path.with_file_name(DRAFT);
         let steps = || {
             create_private(path.parent().unwrap_or(path))?;
             Self::unpin(&draft)?;
@@ -76,19 +112,22 @@ impl Pins {
 
     /// Detaches the programs and frees the maps. Other tools' pins in the folder are left.
     pub fn remove_all(self) -> anyhow::Result<()> {
-        let links = self.root.join(LINKS);
         self.links().try_for_each(|link| super::links::detach(&link))?;
-        for entry in fs::read_dir(&self.root)? {
-            let path = entry?.path();
-            let version = path.file_name().and_then(|name| name.to_str()?.strip_prefix('v'));
-            if path == links || version.is_some_and(|number| number.parse::<u32>().is_ok()) {
-                fs::remove_dir_all(&path).with_context(|| format!("cannot remove {path:?}"))?;
-            }
-        }
+        let common = [LINKS, EXPORTERS, SHARED].map(|name| self.root.join(name));
+        let folders = self.versions().map(|version| self.maps(version)).chain(common);
+        folders.filter(|folder| folder.exists()).try_for_each(|folder| remove_folder(&folder))?;
         // Fails, as it should, if the folder is shared or is the mount point itself.
         let _ = fs::remove_dir(&self.root);
         Ok(())
     }
+}
+
+fn list(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn remove_folder(folder: &Path) -> anyhow::Result<()> {
+    fs::remove_dir_all(folder).with_context(|| format!("cannot remove {}", folder.display()))
 }
 
 fn create_private(folder: &Path) -> anyhow::Result<()> {

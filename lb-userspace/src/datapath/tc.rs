@@ -1,6 +1,11 @@
 //! Attaches the packet path to one device: through TCX where it exists, and clsact elsewhere.
 
-use std::{collections::BTreeSet, io, os::fd::AsFd, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    io,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+};
 
 use aya::{
     Ebpf,
@@ -11,7 +16,7 @@ use aya::{
     },
 };
 
-use super::{Pins, links, load_program, sys::Link};
+use super::{PacketPath, Pins, links, load_program, sys::Link};
 use crate::network::{Device, has_ingress_qdisc};
 
 /// Each hook's program for devices with an Ethernet header, and for those without. Egress comes
@@ -23,6 +28,19 @@ const HOOKS: [(TcAttachType, [&str; 2]); 2] = [
 /// Early, because another tool's filter can end the chain. Ours never does for others' packets.
 const PRIORITIES: std::ops::RangeInclusive<u16> = 1..=8;
 const HANDLE: TcHandle = TcHandle::new(0, 0x6e73);
+
+/// Those for devices without an Ethernet header are the same code, and are loaded when needed.
+pub fn programs(path: PacketPath) -> impl Iterator<Item = &'static str> {
+    HOOKS.into_iter().map(|(_, names)| names[0]).filter(move |_| path != PacketPath::Off)
+}
+
+pub fn is_pin(pin: &Path) -> bool {
+    device_of(pin).is_some()
+}
+
+fn device_of(pin: &Path) -> Option<u32> {
+    pin.file_name()?.to_str()?.split_once('@')?.1.parse().ok()
+}
 
 fn pin(pins: &Pins, device: &Device, names: [&str; 2]) -> PathBuf {
     pins.link(&format!("{}@{}", names[0], device.index))
@@ -113,8 +131,7 @@ pub fn remove_filters(device: &str) -> anyhow::Result<()> {
 
 /// Removes the pins of devices that have gone.
 pub fn unpin_others(pins: &Pins, present: &BTreeSet<u32>) -> io::Result<()> {
-    let device = |pin: &PathBuf| pin.file_name()?.to_str()?.split_once('@')?.1.parse::<u32>().ok();
     let mut gone =
-        pins.links().filter(|pin| device(pin).is_some_and(|index| !present.contains(&index)));
+        pins.links().filter(|pin| device_of(pin).is_some_and(|index| !present.contains(&index)));
     gone.try_for_each(|pin| Pins::unpin(&pin))
 }

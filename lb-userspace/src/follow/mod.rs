@@ -21,7 +21,7 @@ use std::{
 use lb_common::{Address, Frontend, MemberKey, PARKING_PORT, Protocol, SetId};
 use sockets::Descriptors;
 
-use crate::datapath::{Connections, ServiceMaps, SocketScope};
+use crate::datapath::{Connections, SocketScope};
 
 /// Descriptors looked at before the next container gets its turn.
 const TURN: usize = 256;
@@ -38,19 +38,11 @@ impl Follower {
     pub fn start(
         cgroup: PathBuf,
         scope: SocketScope,
-        maps: ServiceMaps,
         connections: Connections,
     ) -> io::Result<Self> {
         let (wake, wakes) = mpsc::sync_channel(1);
-        let mut sweeper = Sweeper {
-            cgroup,
-            scope,
-            maps,
-            connections,
-            wakes,
-            reported: HashSet::new(),
-            retry: false,
-        };
+        let mut sweeper =
+            Sweeper { cgroup, scope, connections, wakes, reported: HashSet::new(), retry: false };
         thread::Builder::new().name("follow-udp".into()).spawn(move || sweeper.run())?;
         Ok(Self(wake))
     }
@@ -64,7 +56,6 @@ impl Follower {
 struct Sweeper {
     cgroup: PathBuf,
     scope: SocketScope,
-    maps: ServiceMaps,
     connections: Connections,
     wakes: Receiver<()>,
     reported: HashSet<io::ErrorKind>,
@@ -150,7 +141,7 @@ impl Sweeper {
         parking.set_port(PARKING_PORT);
         let is_parked = backend == Address::new(parking.ip(), PARKING_PORT, Protocol::Udp);
 
-        let frontend = self.maps.frontends.get(&dialled)?;
+        let frontend = self.connections.frontend(&dialled)?;
         match frontend {
             // The hooks left this one to the packet path.
             Some(Frontend { ranges: 1.., .. }) if stored.is_none() => return Ok(()),
@@ -158,7 +149,7 @@ impl Sweeper {
             Some(Frontend { count: 0, .. }) => return socket.connect(parking),
             Some(Frontend { generation, .. }) => {
                 let set = SetId { frontend: dialled, generation };
-                if self.maps.members.get(&MemberKey { set, backend })?.is_some() {
+                if self.connections.is_member(&MemberKey { set, backend })? {
                     return Ok(());
                 }
             }

@@ -65,6 +65,12 @@ impl Network {
         }
     }
 
+    /// Whether outside clients may reach one of the node's addresses by it.
+    pub fn is_uplink(&self, device: &Device) -> bool {
+        let holder = self.controller_of(device).unwrap_or(device);
+        !self.faces_pods(device) && !holder.addresses.is_empty()
+    }
+
     pub fn is_bridge_port(&self, device: &Device) -> bool {
         self.controller_of(device).is_some_and(|controller| controller.kind == Kind::Bridge)
     }

@@ -1,6 +1,8 @@
-//! The plan: which backends each frontend gets. A pure function of the cluster state.
+//! The plan: which backends each frontend gets. A pure function of the cluster state and findings.
 
+mod admission;
 mod claims;
+mod probes;
 mod select;
 #[cfg(test)]
 mod tests;
@@ -8,8 +10,10 @@ mod tiers;
 
 use std::{collections::BTreeSet, hash::Hasher, net::IpAddr};
 
+pub use admission::{Cuts, Room};
 use ipnet::IpNet;
 use lb_common::Address;
+pub use probes::Target;
 use select::Selection;
 
 use crate::cluster::{
@@ -123,10 +127,14 @@ impl Entry<'_> {
     /// Stands for the Service port in one address family, and stays the same across restarts.
     /// A collision is harmless, because a remembered backend is checked before it is used.
     pub fn service_port_id(&self) -> u64 {
+        let (namespace, name) = self.service.name.parts();
         let mut hasher = fnv::FnvHasher::default();
-        hasher.write(self.service.name.as_str().as_bytes());
+        hasher.write(namespace.as_bytes());
+        let of_namespace = hasher.finish() << 32;
+        hasher.write(b"/");
+        hasher.write(name.as_bytes());
         hasher.write(&self.port.number.to_be_bytes());
         hasher.write(&[self.frontend.protocol, self.frontend.is_ipv4().into()]);
-        hasher.finish()
+        of_namespace | hasher.finish() & u64::from(u32::MAX)
     }
 }

@@ -1,8 +1,8 @@
 use lb_common::Address;
 
-use super::{Planner, tiers::View};
+use super::{Planner, probes, tiers::View};
 use crate::cluster::{
-    API_SERVICE, Claim, Endpoint, FrontendKind, Hints, Port, Service, State, Tier,
+    API_SERVICE, BackendHealth, Claim, Endpoint, FrontendKind, Hints, Port, Service, State, Tier,
 };
 
 /// What decided a frontend's backends, in order of precedence.
@@ -55,7 +55,12 @@ pub struct Selection<'a> {
     pub only_elsewhere: bool,
 }
 
-type Candidate<'a> = (Address, &'a Endpoint);
+struct Candidate<'a> {
+    address: Address,
+    endpoint: &'a Endpoint,
+    is_ready: bool,
+    is_ejected: bool,
+}
 
 pub fn select<'a>(
     planner: &'a Planner,
@@ -65,7 +70,7 @@ pub fn select<'a>(
 ) -> Selection<'a> {
     let Claim { service, port, kind, .. } = *claim;
     let view = View::new(state, &planner.topology);
-    let candidates = candidates(state, service, port, frontend);
+    let candidates = candidates(state, &view, service, port, frontend);
     let by_tiers = |rule, tiers| by_tiers(&view, &candidates, rule, tiers);
 
     if frontend.scope == Address::OUTSIDE {
@@ -75,14 +80,15 @@ pub fn select<'a>(
         return by_tiers(Rule::InternalPolicy, &[Tier::Node]);
     }
     if let Some((annotation, locality)) = &service.locality {
-        return by_tiers(Rule::Annotation(annotation), locality.tiers());
+        return by_tiers(Rule::Annotation(annotation.key()), locality.tiers());
     }
     let hinted = by_hints(&candidates, Rule::NodeHints, view.own_name(), |hints| &hints.nodes)
         .or_else(|| by_hints(&candidates, Rule::ZoneHints, view.own_zone()?, |hints| &hints.zones));
     if let Some(hinted) = hinted {
         return hinted;
     }
-    let names_no_node = !candidates.is_empty() && candidates.iter().all(|(_, e)| e.node.is_none());
+    let names_no_node =
+        !candidates.is_empty() && candidates.iter().all(|c| c.endpoint.node.is_none());
     if names_no_node || service.name.as_str() == API_SERVICE {
         return by_tiers(Rule::Unplaced, &[Tier::Any]);
     }
@@ -92,6 +98,7 @@ pub fn select<'a>(
 /// The Service's endpoints in the frontend's family, each with its port for this Service port.
 fn candidates<'a>(
     state: &'a State,
+    view: &View,
     service: &Service,
     port: &Port,
     frontend: &Address,
@@ -100,7 +107,20 @@ fn candidates<'a>(
     for slice in state.slices_of(&service.name) {
         let Some(target) = slice.ports.iter().find(|target| target.joins(port)) else { continue };
         let in_family = slice.endpoints.iter().filter(|e| e.ip.is_ipv4() == frontend.is_ipv4());
-        candidates.extend(in_family.map(|e| (Address::new(e.ip, target.number, port.protocol), e)));
+        let probed_port = probes::probed_port(slice, target);
+        candidates.extend(in_family.filter_map(|endpoint| {
+            let ip = state.address_of(endpoint)?;
+            let probed = Address::new(ip, probed_port.number, probed_port.protocol);
+            let is_vouched = service.health == BackendHealth::Trusted
+                && state.is_vouched(&probed)
+                && probes::is_out_of_sight(state, view, endpoint);
+            Some(Candidate {
+                address: Address::new(ip, target.number, port.protocol),
+                endpoint,
+                is_ready: endpoint.ready || is_vouched,
+                is_ejected: service.health != BackendHealth::Ignored && state.is_ejected(&probed),
+            })
+        }));
     }
     candidates
 }
@@ -111,10 +131,15 @@ fn by_tiers<'a>(
     rule: Rule,
     tiers: &'a [Tier],
 ) -> Selection<'a> {
-    for terminating in [false, true] {
-        let usable = |e: &Endpoint| if terminating { e.draining } else { e.ready };
+    // If every candidate is out, the fault may be this node's, so health is ignored.
+    for (heeds_health, terminating) in [(true, false), (true, true), (false, false), (false, true)]
+    {
+        let usable = |c: &Candidate| {
+            !(heeds_health && c.is_ejected)
+                && if terminating { c.endpoint.draining } else { c.is_ready }
+        };
         for tier in tiers {
-            let backends = backends(candidates, |e| usable(e) && view.contains(tier, e));
+            let backends = backends(candidates, |c| usable(c) && view.contains(tier, c.endpoint));
             if !backends.is_empty() {
                 return Selection {
                     rule,
@@ -128,7 +153,7 @@ fn by_tiers<'a>(
         }
     }
     let only_elsewhere = matches!(rule, Rule::InternalPolicy | Rule::ExternalPolicy)
-        && candidates.iter().any(|(_, e)| e.ready || e.draining);
+        && candidates.iter().any(|c| c.is_ready || c.endpoint.draining);
     Selection { rule, tiers, tier: None, terminating: false, backends: Vec::new(), only_elsewhere }
 }
 
@@ -140,10 +165,12 @@ fn by_hints<'a>(
     field: fn(&Hints) -> &[Box<str>],
 ) -> Option<Selection<'a>> {
     let names = |e: &'a Endpoint| e.hints.as_deref().map(field).unwrap_or_default();
-    if candidates.iter().any(|&(_, e)| e.ready && names(e).is_empty()) {
+    if candidates.iter().any(|c| c.is_ready && names(c.endpoint).is_empty()) {
         return None;
     }
-    let backends = backends(candidates, |e| e.ready && names(e).iter().any(|n| &**n == ours));
+    let backends = backends(candidates, |c| {
+        c.is_ready && !c.is_ejected && names(c.endpoint).iter().any(|n| &**n == ours)
+    });
     let selection = Selection {
         rule,
         tiers: &[],
@@ -157,12 +184,12 @@ fn by_hints<'a>(
 
 fn backends<'a>(
     candidates: &[Candidate<'a>],
-    wanted: impl Fn(&'a Endpoint) -> bool,
+    wanted: impl Fn(&Candidate<'a>) -> bool,
 ) -> Vec<Backend<'a>> {
     let mut backends: Vec<_> = candidates
         .iter()
-        .filter(|(_, endpoint)| wanted(endpoint))
-        .map(|&(address, endpoint)| Backend { address, node: endpoint.node.as_deref() })
+        .filter(|candidate| wanted(candidate))
+        .map(|c| Backend { address: c.address, node: c.endpoint.node.as_deref() })
         .collect();
     backends.sort_unstable_by_key(|backend| (backend.address, backend.node));
     backends.dedup_by_key(|backend| backend.address);

@@ -11,7 +11,8 @@ use lb_common::Protocol;
 
 use super::*;
 use crate::cluster::{
-    Change, Endpoint, External, Hints, Kind, Name, Node, Object, Slice, ZONE_LABEL,
+    Annotation, BackendHealth, Change, Endpoint, External, Hints, Kind, Name, Node, Object, Slice,
+    ZONE_LABEL,
 };
 
 const NODES: [&str; 4] = ["here", "n1", "n2", "n3"];
@@ -53,7 +54,8 @@ fn object(random: &mut Rng) -> Object {
                 ports: ports(random, 80),
                 affinity_seconds: 0,
                 internal_local: random.u8(..8) == 0,
-                locality: Locality::read(tiers).map(|locality| ("test", locality)),
+                locality: Locality::read(tiers).map(|locality| (Annotation::Nearside, locality)),
+                health: BackendHealth::Watched,
                 proxy_name: (random.u8(..10) == 0).then(|| "other".into()),
                 external: random.bool().then(|| external(random).into()),
             }))
@@ -153,7 +155,7 @@ fn the_plan_does_not_depend_on_history_or_order() {
         fresh.apply(Change::Addresses(state.addresses().clone()), &mut BTreeSet::new());
         objects
             .into_iter()
-            .for_each(|object| fresh.apply(Change::Put(object), &mut BTreeSet::new()));
+            .for_each(|object| _ = fresh.apply(Change::Put(object), &mut BTreeSet::new()));
         assert_eq!(planner.entries(state), planner.entries(&fresh));
     });
 }
@@ -180,7 +182,7 @@ fn a_change_alters_only_the_frontends_that_it_touches() {
 #[test]
 fn backends_are_the_services_own_and_never_leave_a_strict_pool() {
     let planner = planner();
-    let strict = Locality::read(STRICT_POOL).map(|locality| ("test", locality));
+    let strict = Locality::read(STRICT_POOL).map(|locality| (Annotation::Nearside, locality));
     let mut pooled = 0;
     for_each_history(|state, _, _, _| {
         let pool = |node| state.node(node).and_then(|node| node.label("x/pool"));

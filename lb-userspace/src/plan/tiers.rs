@@ -21,7 +21,7 @@ impl<'a> View<'a> {
     }
 
     pub fn contains(&self, tier: &Tier, endpoint: &Endpoint) -> bool {
-        let is_here = endpoint.node.as_deref() == Some(self.own_name());
+        let is_here = self.state.is_here(endpoint);
         let node = || self.state.node(endpoint.node.as_deref()?);
         let known_and_equal = |ours: Option<&str>, theirs| ours.is_some() && ours == theirs;
         match tier {

@@ -127,6 +127,11 @@ impl Reconciler {
         ))
     }
 
+    /// Those of the sets in use, or a few less after a failed write.
+    pub fn live_slots(&self) -> usize {
+        self.used_slots.saturating_sub(self.retired.iter().map(|set| set.slots as usize).sum())
+    }
+
     fn free_slots(&self) -> usize {
         self.maps.backend_capacity.saturating_sub(self.used_slots)
     }

@@ -5,7 +5,7 @@ use std::{
 };
 
 use super::*;
-use crate::datapath::Map;
+use crate::datapath::{Map, WriteMap};
 
 type Key = (Address, u32, Address, u32);
 
@@ -98,16 +98,18 @@ impl Map<Address, Frontend> for Shared {
         Ok(self.kernel().frontends.get(key).copied())
     }
 
+    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<Address>>> {
+        Box::new(self.kernel().frontends.clone().into_keys().map(Ok))
+    }
+}
+
+impl WriteMap<Address, Frontend> for Shared {
     fn put(&mut self, key: &Address, value: &Frontend) -> io::Result<()> {
         self.kernel().write(|kernel| _ = kernel.frontends.insert(*key, *value))
     }
 
     fn delete(&mut self, key: &Address) -> io::Result<()> {
         self.kernel().write(|kernel| _ = kernel.frontends.remove(key))
-    }
-
-    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<Address>>> {
-        Box::new(self.kernel().frontends.clone().into_keys().map(Ok))
     }
 }
 
@@ -118,6 +120,12 @@ macro_rules! set_map {
                 Ok(self.kernel().$field.get(&$ordered(key)).map(|entry| entry.1))
             }
 
+            fn keys(&self) -> Box<dyn Iterator<Item = io::Result<$key>>> {
+                Box::new(self.kernel().$field.clone().into_values().map(|entry| Ok(entry.0)))
+            }
+        }
+
+        impl WriteMap<$key, $value> for Shared {
             fn put(&mut self, key: &$key, value: &$value) -> io::Result<()> {
                 let mut kernel = self.kernel();
                 if Some(kernel.$field.len()) == kernel.backend_capacity {
@@ -128,10 +136,6 @@ macro_rules! set_map {
 
             fn delete(&mut self, key: &$key) -> io::Result<()> {
                 self.kernel().write(|kernel| _ = kernel.$field.remove(&$ordered(key)))
-            }
-
-            fn keys(&self) -> Box<dyn Iterator<Item = io::Result<$key>>> {
-                Box::new(self.kernel().$field.clone().into_values().map(|entry| Ok(entry.0)))
             }
         }
     };

@@ -6,14 +6,11 @@ mod inventory;
 mod poll;
 mod sockets;
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use tokio::sync::{Notify, watch};
 
-use crate::cluster::PodId;
-
-/// A pod that has stopped or gone has no addresses. Pods on the host's network are left out.
-pub type Pods = BTreeMap<PodId, Box<[IpAddr]>>;
+use crate::cluster::Pods;
 
 pub struct Runtime {
     /// `None` while the runtime cannot be asked. It is marked as changed soon after the start,

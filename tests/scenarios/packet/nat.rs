@@ -112,7 +112,7 @@ fn flows_that_translation_would_make_alike_stay_apart() {
     // The host then picks the very port that an outside client's flow was given.
     open.push(edge.outside.connect(edge.node_ports()[0]).unwrap());
     let flows = edge.n1.dump("flows");
-    let translated = flows.iter().find(|flow| flow["value"]["stages"] == 3).unwrap();
+    let translated = flows.iter().find(|flow| flow["value"]["roles"] == 0b110_001).unwrap();
     open.push(connect_from(
         &edge.n1,
         translated["value"]["ends"][4]["port"].as_u64().unwrap() as u16,

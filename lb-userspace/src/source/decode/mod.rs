@@ -1,5 +1,6 @@
 //! Shrinks Kubernetes objects to the cluster state's types, the same way for both sources.
 
+mod annotations;
 mod external;
 mod fields;
 mod node;

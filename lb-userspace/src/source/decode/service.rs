@@ -4,14 +4,14 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Report, external,
+    Report,
+    annotations::Annotations,
+    external,
     fields::{PortFields, given, one_of, unicast_ip},
 };
-use crate::cluster::{Locality, Name, Object, Port, Service, Severity, Tier};
+use crate::cluster::{Name, Object, Port, Service};
 
 const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
-const LOCALITY: &str = "nearside/locality";
-const OPENYURT_TOPOLOGY: &str = "openyurt.io/topologyKeys";
 const DEFAULT_AFFINITY_SECONDS: i64 = 10_800;
 
 #[derive(Deserialize)]
@@ -65,6 +65,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
     }
     let proxy_name = value["metadata"]["labels"].get(PROXY_NAME);
     let policy = one_of(spec.internal_traffic_policy, &[("Cluster", false), ("Local", true)]);
+    let annotations = Annotations::of(&value["metadata"], report);
     Some(Object::Service(Arc::new(Service {
         name,
         file: report.file.cloned(),
@@ -73,7 +74,8 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
         ports: spec.ports(report)?,
         affinity_seconds: spec.affinity_seconds(report)?,
         internal_local: report.check("spec.internalTrafficPolicy", policy)?,
-        locality: locality(&value["metadata"], report),
+        locality: annotations.locality(report),
+        health: annotations.health(report),
         proxy_name: proxy_name.map(|name| name.as_str().unwrap_or_default().into()),
         external: external::decode(r#type, value, report)?,
     })))
@@ -146,51 +148,4 @@ impl Spec<'_> {
             ),
         }
     }
-}
-
-/// A bad annotation is reported and selects nothing, but does not unmake the Service.
-fn locality(metadata: &Value, report: &mut Report) -> Option<(&'static str, Locality)> {
-    for key in
-        [LOCALITY, OPENYURT_TOPOLOGY].iter().filter(|&key| metadata["labels"].get(key).is_some())
-    {
-        report.add(
-            Severity::Warning,
-            format!("metadata.labels.{key}"),
-            "works only as an annotation",
-        );
-    }
-    let annotations = match &metadata["annotations"] {
-        Value::Null => return None,
-        Value::Object(annotations) => annotations,
-        _ => {
-            report.add(Severity::Error, "metadata.annotations", "expected lines of `key: value`");
-            return Some((LOCALITY, Locality::only(Tier::Unknown("unreadable".into()))));
-        }
-    };
-    let field = |key: &str| format!("metadata.annotations.{key}");
-    let is_ours = |key: &str| key.get(..8).is_some_and(|s| s.eq_ignore_ascii_case("nearside"));
-    for key in annotations.keys().filter(|key| is_ours(key) && *key != LOCALITY) {
-        report.add(Severity::Warning, field(key), format!("unknown; did you mean {LOCALITY}?"));
-    }
-    let text = |key| match annotations.get(key)? {
-        Value::Null => None,
-        Value::String(text) => given(Some(text.trim())).map(String::from),
-        other => Some(other.to_string()),
-    };
-
-    if let Some(locality) = text(LOCALITY).and_then(|text| Locality::read(&text)) {
-        if let Some(complaint) = locality.complaint() {
-            report.add(Severity::Error, field(LOCALITY), complaint);
-        }
-        return Some((LOCALITY, locality));
-    }
-    let key = text(OPENYURT_TOPOLOGY)?;
-    let scopes = [
-        ("kubernetes.io/hostname", &Tier::Node),
-        ("openyurt.io/nodepool", &Tier::Pool),
-        ("kubernetes.io/zone", &Tier::Pool),
-    ];
-    let tier = report.check(field(OPENYURT_TOPOLOGY), one_of(Some(&key.to_lowercase()), &scopes));
-    let tier = tier.cloned().unwrap_or_else(|| Tier::Unknown(key.into()));
-    Some((OPENYURT_TOPOLOGY, Locality::only(tier)))
 }

@@ -48,7 +48,18 @@ struct EndpointFields<'a> {
 #[derive(Deserialize)]
 struct Target<'a> {
     kind: Option<&'a str>,
+    name: Option<&'a str>,
     uid: Option<&'a str>,
+}
+
+impl Target<'_> {
+    fn pod(&self, node: Option<&str>, is_primary: bool) -> Option<PodId> {
+        // A static pod is named after its node, and its UID here is that of a stand-in.
+        let stem = self.name.zip(node).and_then(|(name, node)| name.strip_suffix(node));
+        let is_static = stem.is_some_and(|stem| stem.ends_with('-'));
+        let uid = given(self.uid).filter(|_| is_primary && !is_static);
+        (self.kind == Some("Pod")).then(|| uid.map_or(PodId::UNKNOWN, PodId::of))
+    }
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -111,17 +122,26 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
         (port.port.is_some() || report.file.is_some()).then(|| port.decode(&field, report))?
     });
     let ports = ports.collect();
+    // Other controllers list pods by their addresses on further networks, which CRI does not tell.
+    let manager = value["metadata"]["labels"].get("endpointslice.kubernetes.io/managed-by");
+    let is_primary = manager.is_none_or(|manager| manager == "endpointslice-controller.k8s.io");
     let endpoints = items("endpoints").filter_map(|(index, endpoint)| {
         let endpoint: EndpointFields =
             report.read_at(format_args!("endpoints[{index}]"), endpoint)?;
-        endpoint.decode(index, address_type, report)
+        endpoint.decode(index, address_type, is_primary, report)
     });
     let endpoints = endpoints.collect();
     Some(Object::Slice(Arc::new(Slice { name, service, ports, endpoints })))
 }
 
 impl EndpointFields<'_> {
-    fn decode(&self, index: usize, family: AddressType, report: &mut Report) -> Option<Endpoint> {
+    fn decode(
+        &self,
+        index: usize,
+        family: AddressType,
+        is_primary: bool,
+        report: &mut Report,
+    ) -> Option<Endpoint> {
         let ip = match self.addresses.iter().flatten().next() {
             None => Err("missing".into()),
             Some(text) => unicast_ip(text).and_then(|ip| {
@@ -136,10 +156,9 @@ impl EndpointFields<'_> {
         let Conditions { ready, serving, terminating } = self.conditions.unwrap_or_default();
         let names =
             |list: &Option<Vec<Named>>| list.iter().flatten().map(|n| n.name.into()).collect();
-        let pod = self.target_ref.as_ref().filter(|target| target.kind == Some("Pod"));
         Some(Endpoint {
             ip,
-            pod: pod.map(|pod| PodId::of(pod.uid.unwrap_or_default())),
+            pod: self.target_ref.as_ref().and_then(|target| target.pod(node, is_primary)),
             ready: ready.unwrap_or(true),
             draining: serving.unwrap_or(true) && terminating.unwrap_or(false),
             node: node.map(Box::from),

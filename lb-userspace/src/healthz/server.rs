@@ -10,6 +10,7 @@ use std::{
 use http::Response;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
+use ipnet::IpNet;
 use tokio::{
     net::TcpListener,
     task::{JoinHandle, JoinSet},
@@ -25,8 +26,10 @@ pub struct Server(JoinHandle<()>);
 
 impl Server {
     /// `answer` gets each request's path. A port that is taken, as by kube-proxy, is waited for.
+    /// If there are `ranges`, only the node's addresses in them answer.
     pub fn start(
         address: SocketAddr,
+        ranges: Vec<IpNet>,
         answer: impl Fn(&str) -> Response<String> + Clone + Send + Sync + 'static,
     ) -> Self {
         Self(tokio::spawn(async move {
@@ -38,6 +41,12 @@ impl Server {
                     sleep(RETRY_AFTER).await;
                     continue;
                 };
+                let is_in = |own: SocketAddr| {
+                    ranges.iter().any(|range| range.contains(&own.ip().to_canonical()))
+                };
+                if !ranges.is_empty() && !stream.local_addr().is_ok_and(is_in) {
+                    continue;
+                }
                 while connections.try_join_next().is_some() {}
                 let answer = answer.clone();
                 let service = service_fn(move |request| {

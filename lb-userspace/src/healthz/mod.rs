@@ -9,6 +9,7 @@ use std::{
 };
 
 use http::{Response, StatusCode};
+use ipnet::IpNet;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use server::Server;
@@ -19,57 +20,72 @@ use crate::cluster::{Name, Service};
 /// How long a change may wait unapplied before the agent counts as stuck.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+#[derive(Clone, Copy, Default)]
+pub struct Condition {
+    /// A change is waiting because the maps did not take it.
+    pub is_behind: bool,
+    pub lacks_an_uplink: bool,
+    pub node_is_leaving: bool,
+}
+
 #[derive(Default)]
 struct Status {
     /// `None` until the first sync.
     last_updated: Option<Timestamp>,
+    condition: Condition,
     behind_since: Option<Instant>,
-    node_is_leaving: bool,
+    /// How old the cluster state was at some moment, which spares trusting the wall clock again.
+    data_age: Option<(Instant, Duration)>,
     /// By port, the Service and its ready endpoints on this node.
     checks: BTreeMap<u16, (Name, usize)>,
 }
 
-pub struct Health {
+pub struct Healthz {
     status: watch::Sender<Status>,
     _server: Option<Server>,
     check_servers: BTreeMap<u16, Server>,
+    node_port_ranges: Vec<IpNet>,
 }
 
-impl Health {
-    pub fn start(address: Option<SocketAddr>) -> Self {
+impl Healthz {
+    pub fn start(address: Option<SocketAddr>, node_port_ranges: Vec<IpNet>) -> Self {
         let (status, current) = watch::channel(Status::default());
-        let _server =
-            address.map(|address| Server::start(address, move |path| current.borrow().probe(path)));
-        Self { status, _server, check_servers: BTreeMap::new() }
+        let answer = move |path: &str| current.borrow().probe(path);
+        let _server = address.map(|address| Server::start(address, Vec::new(), answer));
+        Self { status, _server, check_servers: BTreeMap::new(), node_port_ranges }
     }
 
     /// Called after each pass over the maps.
-    pub fn update<'a>(
-        &mut self,
-        is_behind: bool,
-        node_is_leaving: bool,
-        checks: impl Iterator<Item = (u16, &'a Service, usize)>,
-    ) {
+    pub fn set_condition(&self, condition: Condition) {
+        self.status.send_modify(|status| {
+            let since = status.behind_since.unwrap_or_else(Instant::now);
+            status.behind_since = condition.is_behind.then_some(since);
+            (status.condition, status.last_updated) = (condition, Some(Timestamp::now()));
+        });
+    }
+
+    pub fn set_heard(&self, moment: std::time::Instant) {
+        self.status.send_modify(|status| status.data_age = Some((moment.into(), Duration::ZERO)));
+    }
+
+    /// The age stays unknown if the clock has gone back since.
+    pub fn set_data_time(&self, time: Timestamp) {
+        let age = Duration::try_from(Timestamp::now().duration_since(time)).ok();
+        self.status.send_modify(|status| status.data_age = age.map(|age| (Instant::now(), age)));
+    }
+
+    pub fn set_checks<'a>(&mut self, checks: impl Iterator<Item = (u16, &'a Service, usize)>) {
         let checks: BTreeMap<_, _> =
             checks.map(|(port, service, count)| (port, (service.name.clone(), count))).collect();
         self.check_servers.retain(|port, _| checks.contains_key(port));
         for &port in checks.keys() {
             self.check_servers.entry(port).or_insert_with(|| {
-                let current = self.status.subscribe();
-                Server::start((Ipv6Addr::UNSPECIFIED, port).into(), move |_| {
-                    current.borrow().check(port)
-                })
+                let (current, ranges) = (self.status.subscribe(), self.node_port_ranges.clone());
+                let answer = move |_: &str| current.borrow().check(port);
+                Server::start((Ipv6Addr::UNSPECIFIED, port).into(), ranges, answer)
             });
         }
-        self.status.send_modify(|status| {
-            let behind_since = is_behind.then(|| status.behind_since.unwrap_or_else(Instant::now));
-            *status = Status {
-                last_updated: Some(Timestamp::now()),
-                behind_since,
-                node_is_leaving,
-                checks,
-            };
-        });
+        self.status.send_modify(|status| status.checks = checks);
     }
 }
 
@@ -83,14 +99,17 @@ impl Status {
             "lastUpdated": self.last_updated.unwrap_or(Timestamp::UNIX_EPOCH),
             "currentTime": Timestamp::now(),
             "healthy": self.is_live(),
+            "dataAgeSeconds": self.data_age.map(|(at, age)| (at.elapsed() + age).as_secs()),
         });
         match path {
             "/livez" => respond(self.is_live(), &body),
             "/healthz" => {
-                let is_healthy = self.is_live() && self.last_updated.is_some();
+                let is_healthy = self.is_live()
+                    && self.last_updated.is_some()
+                    && !self.condition.lacks_an_uplink;
                 (body["healthy"], body["nodeEligible"]) =
-                    (is_healthy.into(), (!self.node_is_leaving).into());
-                respond(is_healthy && !self.node_is_leaving, &body)
+                    (is_healthy.into(), (!self.condition.node_is_leaving).into());
+                respond(is_healthy && !self.condition.node_is_leaving, &body)
             }
             _ => not_found(),
         }
@@ -131,15 +150,15 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_agent_is_stuck_once_a_change_has_waited_a_minute() {
-        let mut health = Health::start(None);
-        let codes = |health: &Health| {
+        let health = Healthz::start(None, Vec::new());
+        let codes = |health: &Healthz| {
             ["/livez", "/healthz"].map(|path| health.status.borrow().probe(path).status().as_u16())
         };
         assert_eq!(codes(&health), [200, 503]);
         for (is_behind, seconds, expected) in
             [(false, 600, 200), (true, 59, 200), (true, 1, 503), (false, 0, 200)]
         {
-            health.update(is_behind, false, std::iter::empty());
+            health.set_condition(Condition { is_behind, ..Condition::default() });
             tokio::time::advance(Duration::from_secs(seconds)).await;
             assert_eq!(codes(&health), [expected; 2]);
         }

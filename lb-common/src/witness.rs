@@ -1,0 +1,32 @@
+//! What the kernel notices about backends, as a side effect of real traffic.
+
+use crate::{Address, map_type};
+
+map_type! {
+    /// Value of `witnesses`: a slot that watches one backend at a time. Times are milliseconds.
+    pub struct Witness, 36 bytes {
+        pub backend: Address,
+        /// The backend's filter bit and protocol, which is all that most packets are compared with.
+        pub tag: u32,
+        /// Zero unless a request is unanswered.
+        pub waiting_since: u32,
+        pub last_report: u32,
+        /// Not zero if the agent wants to hear of the next answer.
+        pub is_doubted: u32,
+    }
+}
+
+map_type! {
+    /// A record of the ring `signs`.
+    pub struct Sign, 24 bytes {
+        pub backend: Address,
+        pub kind: u32,
+    }
+}
+
+impl Sign {
+    /// For the first time, or for the first time since a failure.
+    pub const ANSWERED: u32 = 0;
+    pub const REFUSED: u32 = 1;
+    pub const SILENT: u32 = 2;
+}

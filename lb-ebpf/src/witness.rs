@@ -1,0 +1,130 @@
+//! Notices backends that refuse or stay silent, and tells the agent, which decides.
+//!
+//! These are hints, so races between CPUs and the rare shared tag do no harm.
+
+use lb_common::{Address, Sign, Witness};
+
+use crate::{
+    kernel::{self, Entries},
+    maps::{SIGNS, WITNESS_SLOTS, WITNESSES},
+};
+
+/// Under the second after which TCP repeats a SYN, so that the repeat counts.
+const SILENCE_MS: u32 = 700;
+const REPORT_GAP_MS: u32 = 20;
+/// Backends that share a slot would otherwise each look new with every connection.
+const NEWCOMER_GAP_MS: u32 = 10_000;
+
+#[inline(always)]
+pub fn tag(filter_bit: u32, protocol: u8) -> u32 {
+    filter_bit | u32::from(protocol) << 16
+}
+
+#[inline(always)]
+fn tag_of(backend: &Address) -> u32 {
+    tag(backend.filter_bit(), backend.protocol)
+}
+
+#[inline(always)]
+fn slot(tag: u32) -> Option<&'static mut Witness> {
+    let index = (tag + (tag >> 16)) % WITNESS_SLOTS as u32;
+    if kernel::watches_backends() { WITNESSES.lookup_mut(&index) } else { None }
+}
+
+#[inline(always)]
+fn watching(tag: u32) -> Option<&'static mut Witness> {
+    slot(tag).filter(|witness| witness.tag == tag)
+}
+
+/// Starts watching a backend, unless its slot is about to find another one silent.
+#[inline(never)]
+pub fn watch(backend: &Address) {
+    let tag = tag_of(backend);
+    let Some(witness) = slot(tag).filter(|witness| witness.tag != tag) else { return };
+    let now = kernel::milliseconds();
+    if witness.waiting_since == 0 || now.wrapping_sub(witness.waiting_since) > 2 * SILENCE_MS {
+        let is_rested = now.wrapping_sub(witness.last_report) > NEWCOMER_GAP_MS;
+        witness.is_doubted = u32::from(is_rested || witness.tag == 0);
+        (witness.backend, witness.tag, witness.waiting_since) = (*backend, tag, 0);
+    }
+}
+
+/// A request is on its way to a backend.
+#[inline(always)]
+pub fn asking(backend: &Address) {
+    watch(backend);
+    asked(tag_of(backend));
+}
+
+#[inline(always)]
+pub fn asked(tag: u32) {
+    if let Some(witness) = watching(tag) {
+        wait(witness);
+    }
+}
+
+#[inline(never)]
+fn wait(witness: &mut Witness) {
+    let now = kernel::milliseconds() | 1;
+    let since = witness.waiting_since;
+    // Signed, because another CPU may have read the clock later.
+    let is_silent = since != 0 && now.wrapping_sub(since) as i32 > SILENCE_MS as i32;
+    if since == 0 || is_silent {
+        witness.waiting_since = now;
+    }
+    if is_silent {
+        witness.is_doubted = 1;
+        report(&witness.backend, Sign::SILENT);
+    }
+}
+
+#[inline(always)]
+pub fn answered_by(backend: &Address) {
+    answered(tag_of(backend));
+}
+
+#[inline(always)]
+pub fn answered(tag: u32) {
+    if let Some(witness) = watching(tag)
+        && witness.waiting_since | witness.is_doubted != 0
+    {
+        relieve(witness);
+    }
+}
+
+#[inline(never)]
+fn relieve(witness: &mut Witness) {
+    witness.waiting_since = 0;
+    if core::mem::take(&mut witness.is_doubted) != 0 {
+        // Backdated, so that a failure right after it is still reported.
+        witness.last_report = kernel::milliseconds().wrapping_sub(REPORT_GAP_MS);
+        report(&witness.backend, Sign::ANSWERED);
+    }
+}
+
+/// For an ICMP error, which may be about anything.
+#[inline(always)]
+pub fn unreachable(address: &Address) {
+    if watching(tag_of(address)).is_some() {
+        failed(address, Sign::REFUSED);
+    }
+}
+
+#[inline(never)]
+pub fn failed(backend: &Address, kind: u32) {
+    let tag = tag_of(backend);
+    let Some(witness) = slot(tag) else { return };
+    let now = kernel::milliseconds();
+    (witness.backend, witness.tag, witness.is_doubted) = (*backend, tag, 1);
+    if now.wrapping_sub(witness.last_report) >= REPORT_GAP_MS {
+        witness.last_report = now;
+        report(backend, kind);
+    }
+}
+
+#[inline(always)]
+fn report(backend: &Address, kind: u32) {
+    let backend = Address { scope: Address::INSIDE, ..*backend };
+    // The ring is full only while no agent reads it.
+    let _ = SIGNS.output::<Sign>(&Sign { backend, kind }, 0);
+}

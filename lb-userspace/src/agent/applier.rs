@@ -1,0 +1,139 @@
+//! Carries the plan of touched frontends into the maps, within the limits, and retries what fails.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    io,
+    time::{Duration, Instant},
+};
+
+use lb_common::Address;
+use tracing::error;
+
+use super::{RETRY_AFTER, log};
+use crate::{
+    cluster::{Problem, State},
+    datapath::Marks,
+    plan::{Cuts, Planner, Room},
+    reconcile::{FULL, Reconciler, Wanted},
+};
+
+/// Admission plans every frontend, so a node at its limits does it no more often than this.
+const ADMISSION_GAP: Duration = Duration::from_secs(1);
+
+pub struct Applier {
+    pub reconciler: Reconciler,
+    pub touched: BTreeSet<Address>,
+    limits: Room,
+    cuts: Cuts,
+    reported: HashSet<Problem>,
+    admitted_at: Option<Instant>,
+    needs_admission: bool,
+    /// Frontends that are newer in the maps than in the cluster state, and those passed over for it.
+    frozen: Marks,
+    deferred: BTreeSet<Address>,
+    failed: HashMap<Address, io::ErrorKind>,
+    retry_at: Option<Instant>,
+}
+
+impl Applier {
+    pub fn new(reconciler: Reconciler, limits: Room, frozen: Marks) -> io::Result<Self> {
+        Ok(Self {
+            // What no Service claims any more must go.
+            touched: reconciler.frontends()?.into_iter().collect(),
+            reconciler,
+            limits,
+            cuts: Cuts::new(),
+            reported: HashSet::new(),
+            admitted_at: None,
+            needs_admission: true,
+            frozen,
+            deferred: BTreeSet::new(),
+            failed: HashMap::new(),
+            retry_at: None,
+        })
+    }
+
+    pub fn thaw(&mut self) {
+        self.frozen = Marks::default();
+        self.touched.append(&mut self.deferred);
+    }
+
+    /// A Service that is too large does not count, as it must not take the node out of use.
+    pub fn is_behind(&self) -> bool {
+        self.failed.values().any(|&kind| kind != FULL)
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        let collection = self.reconciler.next_collection();
+        [self.retry_at.or(collection), self.next_admission()].into_iter().flatten().min()
+    }
+
+    fn next_admission(&self) -> Option<Instant> {
+        let due = || self.admitted_at.map_or_else(Instant::now, |last| last + ADMISSION_GAP);
+        self.needs_admission.then(due)
+    }
+
+    pub fn apply(&mut self, planner: &Planner, state: &State) {
+        let now = Instant::now();
+        if self.retry_at.take_if(|due| *due <= now).is_some() {
+            self.touched.extend(self.failed.keys());
+        }
+        self.needs_admission |= !self.cuts.is_empty() && !self.touched.is_empty();
+        if self.next_admission().is_some_and(|due| due <= Instant::now()) {
+            self.admit(planner, state);
+        }
+        let mut touched = Vec::from_iter(std::mem::take(&mut self.touched));
+        let has_changes = !touched.is_empty();
+        // Cuts and removals make room, and a set for outside clients must be there before it is
+        // pointed at.
+        touched.sort_by_cached_key(|frontend| {
+            let grows =
+                !self.cuts.contains_key(frontend) && state.claims_on(frontend).next().is_some();
+            (grows, frontend.scope == Address::INSIDE)
+        });
+        touched.into_iter().for_each(|frontend| self.apply_one(planner, state, frontend));
+        self.needs_admission |= has_changes
+            && (self.reconciler.live_slots() > self.limits.backends
+                || self.failed.values().any(|&kind| kind == FULL));
+        if let Err(error) = self.reconciler.collect(now) {
+            error!("cannot delete replaced backends: {error}");
+            self.retry_at.get_or_insert(now + RETRY_AFTER);
+        }
+    }
+
+    fn admit(&mut self, planner: &Planner, state: &State) {
+        (self.needs_admission, self.admitted_at) = (false, Some(Instant::now()));
+        let (cuts, problems) = planner.admit(state, self.limits);
+        let either = cuts.keys().chain(self.cuts.keys());
+        self.touched
+            .extend(either.filter(|&frontend| cuts.get(frontend) != self.cuts.get(frontend)));
+        self.touched.extend(self.failed.keys());
+        problems.iter().filter(|&problem| !self.reported.contains(problem)).for_each(log);
+        (self.cuts, self.reported) = (cuts, problems.into_iter().collect());
+    }
+
+    fn apply_one(&mut self, planner: &Planner, state: &State, frontend: Address) {
+        if self.frozen.contains(&frontend) {
+            self.deferred.insert(frontend);
+            return;
+        }
+        let entry = planner.entry(state, &frontend);
+        planner.problems(state, &frontend).iter().for_each(log);
+        let room = self.cuts.get(&frontend).copied().unwrap_or(Some(usize::MAX));
+        let wanted = entry.as_ref().zip(room).map(|(entry, room)| {
+            let mut wanted = Wanted::from(entry);
+            wanted.backends.truncate(room);
+            wanted
+        });
+        let Err(error) = self.reconciler.apply(&frontend, wanted.as_ref()) else {
+            self.failed.remove(&frontend);
+            return;
+        };
+        self.retry_at.get_or_insert_with(|| Instant::now() + RETRY_AFTER);
+        // Admission decides who is to go without, and reports that.
+        if self.failed.insert(frontend, error.kind()).is_none() && error.kind() != FULL {
+            let service = entry.map_or("(deleted)", |entry| entry.service.name.as_str());
+            error!("Service {service}: cannot update {frontend}: {error}");
+        }
+    }
+}

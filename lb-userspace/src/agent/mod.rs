@@ -1,0 +1,192 @@
+//! Wires the stages together: source, cluster state, plan, reconciler, kernel.
+
+mod applier;
+mod start;
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use applier::Applier;
+pub use start::{Settings, run};
+use tracing::{error, info, warn};
+
+use crate::{
+    cluster::{Change, Finding, Listing, Object, Problem, Severity, State},
+    datapath::{Datapath, DeviceFailure},
+    follow::Follower,
+    healthz::{Condition, Healthz},
+    memory,
+    network::Network,
+    plan::Planner,
+    probe::Monitor,
+    runtime::Runtime,
+    snapshot::{Saver, Snapshot},
+    source::Update,
+};
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+struct Agent {
+    state: State,
+    /// What the source has sent, until it has listed everything once.
+    listing: Option<Listing>,
+    /// False if the programs in charge know more than the snapshot, in maps that cannot be adopted.
+    can_serve_a_snapshot: bool,
+    /// Until a snapshot or a full list is there, the maps are left alone.
+    is_serving: bool,
+    planner: Planner,
+    applier: Applier,
+    datapath: Datapath,
+    network: Network,
+    devices_due: Option<Instant>,
+    device_failure: Option<DeviceFailure>,
+    runtime: Runtime,
+    monitor: Option<Monitor>,
+    saver: Option<Saver>,
+    follower: Option<Follower>,
+    healthz: Healthz,
+}
+
+impl Agent {
+    fn start_from(
+        &mut self,
+        snapshot: Snapshot,
+        has_stable_pod_addresses: bool,
+    ) -> anyhow::Result<()> {
+        let Snapshot { header, objects } = snapshot;
+        let touched = &mut self.applier.touched;
+        let has_rebooted = !header.is_of_this_boot() && !has_stable_pod_addresses;
+        self.state.note(Finding::Rebooted(has_rebooted), touched);
+        objects.into_iter().for_each(|object| _ = self.state.apply(Change::Put(object), touched));
+        self.healthz.set_data_time(header.saved_at);
+        if !self.can_serve_a_snapshot {
+            warn!("the earlier programs know more than the snapshot, and stay until all is listed");
+            return Ok(());
+        }
+        if has_rebooted {
+            info!("the snapshot is from an earlier boot, so pods' addresses must be confirmed");
+        }
+        self.serve("from the snapshot")
+    }
+
+    fn take(&mut self, update: Update) -> anyhow::Result<()> {
+        match update {
+            Update::Changes(changes) => match &mut self.listing {
+                Some(listing) => changes.into_iter().for_each(|c| listing.take(c, &self.state)),
+                None => self.take_changes(changes, false),
+            },
+            Update::Synced => {
+                let Some(listing) = self.listing.take() else { return Ok(()) };
+                self.take_changes(listing.into_changes(), true);
+                self.applier.thaw();
+                self.serve("from a full list")?;
+            }
+            Update::Heard(moment) if self.listing.is_none() => self.healthz.set_heard(moment),
+            Update::Heard(_) => {}
+            Update::Problem(problem) => log(&problem),
+            Update::Failure(failure) => warn!("{failure:#}"),
+        }
+        Ok(())
+    }
+
+    fn take_changes(&mut self, changes: impl IntoIterator<Item = Change>, is_first_list: bool) {
+        let (mut touched, mut has_changed) = (BTreeSet::new(), is_first_list);
+        self.state.note(Finding::Rebooted(false), &mut touched);
+        for change in changes {
+            if let Change::Put(Object::Slice(slice)) = &change
+                && slice.endpoints.iter().any(|e| self.state.is_news_to_the_runtime(e))
+            {
+                self.runtime.refresh();
+            }
+            has_changed |= self.state.apply(change, &mut touched);
+        }
+        if let Some(saver) = self.saver.as_mut().filter(|_| has_changed) {
+            saver.note_change(&touched);
+        }
+        self.applier.touched.append(&mut touched);
+    }
+
+    fn take_pods(&mut self) {
+        let pods = self.runtime.pods.borrow_and_update().clone().unwrap_or_default();
+        self.state.note(Finding::Pods(pods), &mut self.applier.touched);
+    }
+
+    fn set_network(&mut self, network: Network) {
+        self.state.apply(Change::Addresses(network.addresses()), &mut self.applier.touched);
+        (self.network, self.devices_due) = (network, Some(Instant::now()));
+        self.runtime.refresh();
+    }
+
+    fn serve(&mut self, how: &str) -> anyhow::Result<()> {
+        self.apply_plan();
+        if !std::mem::replace(&mut self.is_serving, true) {
+            let failure = self.datapath.activate(&self.network)?;
+            self.note_devices(failure);
+        }
+        self.reconcile();
+        memory::release_unused();
+        self.planner.unknown_node(&self.state).iter().for_each(log);
+        let (count, node) = (self.state.service_count(), &self.planner.topology.node);
+        info!("serving {count} Services as node {node}, {how}");
+        Ok(())
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        let timers = [self.applier.next_timer(), self.devices_due];
+        timers.into_iter().flatten().min().filter(|_| self.is_serving)
+    }
+
+    fn reconcile(&mut self) {
+        if !self.is_serving {
+            return;
+        }
+        self.apply_plan();
+        if self.devices_due.is_some_and(|due| due <= Instant::now()) {
+            let failure = self.datapath.follow_devices(&self.network);
+            self.note_devices(failure);
+        }
+        let own = self.state.node(self.planner.topology.node.as_str());
+        self.healthz.set_condition(Condition {
+            is_behind: self.applier.is_behind(),
+            lacks_an_uplink: self.device_failure.as_ref().is_some_and(|f| f.is_of_uplink),
+            node_is_leaving: own.is_some_and(|node| node.is_leaving),
+        });
+        if self.applier.reconciler.take_udp_change()
+            && let Some(follower) = &self.follower
+        {
+            follower.wake();
+        }
+    }
+
+    fn apply_plan(&mut self) {
+        let Self { planner, state, applier, .. } = self;
+        if !applier.touched.is_empty() {
+            self.healthz.set_checks(planner.health_checks(state));
+            self.monitor.iter_mut().for_each(|monitor| monitor.follow(planner, state));
+        }
+        if let Some(monitor) = &mut self.monitor {
+            let findings = monitor.findings(planner, state).into_iter();
+            findings.for_each(|finding| state.note(finding, &mut applier.touched));
+        }
+        applier.apply(planner, state);
+    }
+
+    fn note_devices(&mut self, failure: Option<DeviceFailure>) {
+        self.devices_due = failure.as_ref().map(|_| Instant::now() + RETRY_AFTER);
+        if let Some(DeviceFailure { message, .. }) = &failure
+            && self.device_failure.as_ref().is_none_or(|earlier| earlier.message != *message)
+        {
+            error!("{message}");
+        }
+        self.device_failure = failure;
+    }
+}
+
+fn log(problem: &Problem) {
+    match problem.severity {
+        Severity::Warning => warn!("{problem}"),
+        Severity::Error => error!("{problem}"),
+    }
+}

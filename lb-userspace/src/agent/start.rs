@@ -1,0 +1,157 @@
+//! Starts the stages, and feeds the agent their news until it is told to stop.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use anyhow::Context;
+use lb_common::BYPASS_PRIORITY;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+    time::{Instant, sleep_until, timeout},
+};
+use tracing::info;
+
+use super::{Agent, applier::Applier};
+use crate::{
+    cluster::{Listing, State},
+    datapath::{Datapath, Marks, Options, Pins},
+    follow::Follower,
+    healthz::Healthz,
+    memory, network,
+    plan::{Planner, Room},
+    probe::Monitor,
+    reconcile::Reconciler,
+    runtime::Runtime,
+    snapshot::{Saver, Store},
+    source::{
+        Source, Updates,
+        api::{self, ApiSource},
+        manifests::{self, LastGood},
+    },
+};
+
+/// How many updates may wait, and so the most that one pass over the maps takes in.
+const BATCH: usize = 256;
+/// Without the runtime's word, the first plan could undo an earlier agent's corrections.
+const RUNTIME_PATIENCE: Duration = Duration::from_millis(500);
+const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Settings {
+    pub planner: Planner,
+    pub cgroup: PathBuf,
+    pub pin_dir: PathBuf,
+    pub state_dir: PathBuf,
+    pub options: Options,
+    pub health_address: Option<SocketAddr>,
+    pub follow_udp: bool,
+    pub runtime_socket: Option<PathBuf>,
+    pub has_stable_pod_addresses: bool,
+}
+
+/// Runs until SIGTERM or SIGINT, and leaves the datapath serving.
+pub async fn run(source: Source, settings: Settings) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let datapath =
+        Datapath::load(Pins::open(&settings.pin_dir)?, &settings.cgroup, settings.options)?;
+    memory::release_unused();
+
+    // Manifests are on this disk already.
+    let store = matches!(source, Source::Api(_)).then(|| Store::new(&settings.state_dir));
+    let snapshot = store.as_ref().and_then(|store| store.load(&settings.planner.topology.node));
+    let (sender, mut updates) = mpsc::channel(BATCH);
+    start_source(source, &settings, sender)?;
+    let mut networks = network::watch().context("cannot list the network devices")?;
+    let has_stable_pod_addresses = settings.has_stable_pod_addresses;
+    let mut agent = assemble(settings, datapath, store)?;
+    agent.set_network(networks.borrow_and_update().clone());
+    let _ = timeout(RUNTIME_PATIENCE, agent.runtime.pods.changed()).await;
+    agent.take_pods();
+    if let Some(snapshot) = snapshot {
+        agent.start_from(snapshot, has_stable_pod_addresses)?;
+    }
+
+    let mut batch = Vec::new();
+    loop {
+        let timer = agent.next_timer().map(Instant::from);
+        tokio::select! {
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            changed = networks.changed() => {
+                changed.context("the watch of the network devices has stopped")?;
+                agent.set_network(networks.borrow_and_update().clone());
+            }
+            Ok(()) = agent.runtime.pods.changed() => agent.take_pods(),
+            received = updates.recv_many(&mut batch, BATCH) => {
+                anyhow::ensure!(received > 0, "the source of the cluster state has stopped");
+                batch.drain(..).try_for_each(|update| agent.take(update))?;
+            }
+            Some(waited) = async { Some(agent.monitor.as_mut()?.wait().await) } => {
+                waited.context("cannot read the kernel's signs")?;
+            }
+            Some(saver) = async {
+                let saver = agent.saver.as_mut()?;
+                saver.wait().await;
+                Some(saver)
+            } => saver.save(&agent.state),
+            () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
+        }
+        agent.reconcile();
+    }
+    if let Some(saver) = &mut agent.saver {
+        let _ = timeout(LAST_SAVE_PATIENCE, saver.flush(&agent.state)).await;
+    }
+    info!("stopping; Services stay as they are until `nearside cleanup`");
+    Ok(())
+}
+
+fn start_source(source: Source, settings: &Settings, updates: Updates) -> anyhow::Result<()> {
+    match source {
+        Source::Manifests(path) => {
+            manifests::watch(&path, LastGood::new(&settings.state_dir), updates)
+        }
+        Source::Api(config) => {
+            info!("listing from {}", config.cluster_url);
+            let Planner { topology, default_locality, .. } = &settings.planner;
+            let client = api::client(&config, Some(BYPASS_PRIORITY))?;
+            tokio::spawn(ApiSource::new(client, topology, default_locality).run(updates));
+            Ok(())
+        }
+    }
+}
+
+fn assemble(
+    settings: Settings,
+    mut datapath: Datapath,
+    store: Option<Store>,
+) -> anyhow::Result<Agent> {
+    let Settings { planner, cgroup, options, .. } = settings;
+    datapath.forward_log()?;
+    let follower = match settings.follow_udp {
+        true => Some(Follower::start(cgroup, options.socket_scope, datapath.connections()?)?),
+        false => None,
+    };
+    let unsaved = datapath.unsaved()?;
+    let limits =
+        Room { frontends: options.max_frontends as usize, backends: options.max_backends as usize };
+    let applier = Reconciler::new(datapath.service_maps()?)
+        .and_then(|reconciler| Applier::new(reconciler, limits, unsaved.marks().clone()));
+    Ok(Agent {
+        state: State::new(planner.topology.node.clone()),
+        listing: Some(Listing::default()),
+        can_serve_a_snapshot: datapath.has_adopted_services()
+            || *unsaved.marks() == Marks::default(),
+        is_serving: false,
+        applier: applier.context("cannot read the maps")?,
+        network: network::Network::default(),
+        devices_due: None,
+        device_failure: None,
+        runtime: Runtime::start(settings.runtime_socket),
+        monitor: options.watches_backends.then(|| datapath.signs()).transpose()?.map(Monitor::new),
+        saver: store.map(|store| Saver::new(store, unsaved)),
+        healthz: Healthz::start(settings.health_address, planner.node_port_ranges.clone()),
+        follower,
+        planner,
+        datapath,
+    })
+}

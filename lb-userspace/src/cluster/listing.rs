@@ -1,0 +1,36 @@
+//! A source's first full list, held back until it is whole. A part of it would undo the snapshot.
+
+use std::collections::BTreeMap;
+
+use super::{Change, Kind, Name, Object, State};
+
+#[derive(Default)]
+pub struct Listing(BTreeMap<(Kind, Name), Object>);
+
+impl Listing {
+    pub fn take(&mut self, change: Change, state: &State) {
+        match change {
+            Change::Put(object) => {
+                // Most are as the snapshot has them, and need no memory of their own.
+                let (kind, name) = object.id();
+                let object =
+                    state.object(kind, name).filter(|same| *same == object).unwrap_or(object);
+                let (kind, name) = object.id();
+                self.0.insert((kind, name.clone()), object);
+            }
+            Change::Remove(kind, name) => _ = self.0.remove(&(kind, name)),
+            Change::KeepOnly(kind, listed) => {
+                self.0.retain(|(other, name), _| *other != kind || listed.contains(name));
+            }
+            Change::Addresses(_) => {}
+        }
+    }
+
+    /// Changes that turn any state into the one that was listed.
+    pub fn into_changes(self) -> impl Iterator<Item = Change> {
+        let names = |kind| self.0.keys().filter(|id| id.0 == kind).map(|id| id.1.clone()).collect();
+        let removals = Kind::ALL.map(|kind| Change::KeepOnly(kind, names(kind)));
+        // Nodes first, as each of them makes the state look through the slices that it has.
+        removals.into_iter().chain(self.0.into_values().rev().map(Change::Put))
+    }
+}

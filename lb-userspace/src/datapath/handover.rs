@@ -1,0 +1,94 @@
+//! Moves the open flows of earlier programs into this agent's table.
+//!
+//! Each table's programs include one that exports a flow in a form that never changes, and it is
+//! pinned. So no agent needs to know another release's layout, older or newer.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use aya::{
+    Ebpf,
+    maps::{Array, Map, MapData},
+    programs::{SchedClassifier, TestRun, TestRunOptions},
+};
+use lb_common::{Handed, Parcel, Tuple};
+
+use super::{Pins, handle, load_program, maps::hash_map};
+
+pub const EXPORT: &str = "export_flow";
+const IMPORT: &str = "import_flow";
+
+pub struct Handover {
+    /// More than one after a crash in an earlier handover.
+    exporters: Vec<(PathBuf, SchedClassifier)>,
+    switch: Array<MapData, u32>,
+}
+
+impl Handover {
+    /// From here on, a flow works whichever side's programs its packets meet.
+    pub fn begin(ebpf: &mut Ebpf, pins: &Pins) -> anyhow::Result<Self> {
+        let own = pins.exporter(handle(ebpf, "flows")?.info()?.id());
+        let export = load_program(ebpf, EXPORT)?;
+        Pins::replace(&own, |draft| Ok(export.pin(draft)?))?;
+
+        let others = pins.exporters().filter(|pin| *pin != own);
+        let open = |pin| anyhow::Ok((PathBuf::clone(&pin), SchedClassifier::from_pin(pin)?));
+        let exporters = others.map(open).collect::<Result<_, _>>()?;
+        let switch = Map::Array(handle(ebpf, "handover_switch")?).try_into()?;
+        let mut handover = Self { exporters, switch };
+        if !handover.exporters.is_empty() {
+            load_program(ebpf, IMPORT)?;
+            handover.switch.set(0, 1, 0)?;
+            handover.copy(ebpf, false)?;
+        }
+        Ok(handover)
+    }
+
+    /// Call it once the earlier programs are off every device.
+    pub fn finish(mut self, ebpf: &mut Ebpf) -> anyhow::Result<()> {
+        if !self.exporters.is_empty() {
+            let [moved, lost] = self.copy(ebpf, true)?;
+            tracing::info!("took over {moved} flows from the earlier table");
+            if lost > 0 {
+                tracing::error!("{lost} flows found no place; raise --max-flows");
+            }
+        }
+        self.exporters.iter().try_for_each(|(pin, _)| Pins::unpin(pin))?;
+        self.switch.set(0, 0, 0)?;
+        let mut journal = hash_map::<Tuple, Handed>(handle(ebpf, "handover")?)?;
+        for key in journal.keys().collect::<Result<Vec<_>, _>>()? {
+            journal.remove(&key)?;
+        }
+        Ok(())
+    }
+
+    /// How many flows found a place, and how many did not.
+    fn copy(&self, ebpf: &mut Ebpf, is_final: bool) -> anyhow::Result<[u32; 2]> {
+        let import: &mut SchedClassifier = load_program(ebpf, IMPORT)?.try_into()?;
+        let mut counts = [0; 2];
+        for (_, export) in &self.exporters {
+            for number in 0.. {
+                let request = Parcel { number, is_final: is_final.into(), ..Parcel::default() };
+                match run(export, &request).context("cannot read the earlier flow table")? {
+                    (Parcel::DONE, parcel) => {
+                        // A packet may hold its place for a moment.
+                        let mut attempts = (0..3).map(|_| run(import, &parcel));
+                        let last = attempts.find(|run| !matches!(run, Ok((Parcel::NOTHING, _))));
+                        counts[usize::from(last.transpose()?.is_none())] += 1;
+                    }
+                    (Parcel::NOTHING, _) => {}
+                    _ => break,
+                }
+            }
+        }
+        Ok(counts)
+    }
+}
+
+fn run(program: &SchedClassifier, parcel: &Parcel) -> anyhow::Result<(u32, Parcel)> {
+    let mut returned = *parcel;
+    let data_in = Some(bytemuck::bytes_of(parcel));
+    let data_out = Some(bytemuck::bytes_of_mut(&mut returned));
+    let options = TestRunOptions { data_in, data_out, ..TestRunOptions::default() };
+    Ok((program.test_run(options)?.return_value, returned))
+}

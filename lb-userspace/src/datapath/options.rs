@@ -1,0 +1,43 @@
+//! What the flags make of the programs and maps.
+
+use super::PacketPath;
+
+const KEYS_PER_FLOW: u32 = 6;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub max_frontends: u32,
+    pub max_backends: u32,
+    pub max_affinity: u32,
+    pub max_flows: u32,
+    pub socket_scope: SocketScope,
+    pub packet_path: PacketPath,
+    pub watches_backends: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum SocketScope {
+    All,
+    /// Pods use the packet path, so that a sidecar sees the Service address
+    Host,
+}
+
+impl Options {
+    pub(super) fn flows(self) -> u32 {
+        if self.packet_path == PacketPath::Off { 1 } else { self.max_flows }
+    }
+
+    pub(super) fn capacities(self) -> [(&'static str, u32); 7] {
+        // A set and the one that replaces it are both there for a moment.
+        let slots = self.max_backends + self.max_backends.div_ceil(4);
+        [
+            ("frontends", self.max_frontends),
+            ("backends", slots),
+            ("members", slots),
+            ("source_ranges", slots),
+            ("affinity", self.max_affinity),
+            ("flows", self.flows()),
+            ("flow_index", self.flows() * KEYS_PER_FLOW),
+        ]
+    }
+}

@@ -1,0 +1,83 @@
+//! Which address to probe to learn about a backend.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use lb_common::{Address, Protocol};
+
+use super::{Planner, tiers::View};
+use crate::cluster::{BackendHealth, Endpoint, Port, Slice, State, Tier};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Target {
+    pub address: Address,
+    /// Network policy never keeps a node from its own pods.
+    pub is_local: bool,
+}
+
+/// The port whose fate `port` shares. Silence proves nothing about UDP, so TCP stands in for it.
+pub(super) fn probed_port<'a>(slice: &'a Slice, port: &'a Port) -> &'a Port {
+    let tcp = slice.ports.iter().filter(|other| other.protocol == Protocol::Tcp);
+    match port.protocol {
+        Protocol::Udp => {
+            tcp.min_by_key(|other| (other.number != port.number, other.number)).unwrap_or(port)
+        }
+        Protocol::Tcp | Protocol::Sctp => port,
+    }
+}
+
+/// Whether the endpoint is in this pool, on a node that the control plane has lost.
+pub(super) fn is_out_of_sight(state: &State, view: &View, endpoint: &Endpoint) -> bool {
+    let node = endpoint.node.as_deref().and_then(|name| state.node(name));
+    node.is_some_and(|node| node.is_unreachable) && view.contains(&Tier::Pool, endpoint)
+}
+
+fn target(state: &State, slice: &Slice, endpoint: &Endpoint, port: &Port) -> Option<Target> {
+    let port = probed_port(slice, port);
+    let address = Address::new(state.address_of(endpoint)?, port.number, port.protocol);
+    Some(Target { address, is_local: state.is_here(endpoint) })
+}
+
+impl Planner {
+    /// Leaves out what is no endpoint's, is SCTP, or has its health ignored. It reads every slice.
+    pub fn targets(
+        &self,
+        state: &State,
+        backends: &BTreeSet<Address>,
+    ) -> BTreeMap<Address, Target> {
+        let ips: BTreeSet<_> = backends.iter().map(Address::ip_addr).collect();
+        let mut targets = BTreeMap::new();
+        for (slice, endpoint) in state.endpoints() {
+            let Some(ip) = state.address_of(endpoint).filter(|ip| ips.contains(ip)) else {
+                continue;
+            };
+            if state.service(&slice.service).is_none_or(|s| s.health == BackendHealth::Ignored) {
+                continue;
+            }
+            for port in slice.ports.iter().filter(|port| port.protocol != Protocol::Sctp) {
+                let backend = Address::new(ip, port.number, port.protocol);
+                if let Some(target) = target(state, slice, endpoint, port)
+                    && backends.contains(&backend)
+                {
+                    // The least, so that the order of the slices does not matter.
+                    let chosen = targets.entry(backend).or_insert(target);
+                    *chosen = target.min(*chosen);
+                }
+            }
+        }
+        targets
+    }
+
+    /// What stays in use only while it passes probes. Ready endpoints are among them, so that they
+    /// have passed one by the time that the cluster gives them up.
+    pub fn to_vouch_for(&self, state: &State) -> BTreeSet<Target> {
+        let view = View::new(state, &self.topology);
+        let mut targets = BTreeSet::new();
+        for slice in state.trusting().flat_map(|service| state.slices_of(&service.name)) {
+            for endpoint in slice.endpoints.iter().filter(|e| is_out_of_sight(state, &view, e)) {
+                let ports = slice.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
+                targets.extend(ports.filter_map(|port| target(state, slice, endpoint, port)));
+            }
+        }
+        targets
+    }
+}

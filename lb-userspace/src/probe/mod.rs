@@ -1,0 +1,188 @@
+//! Backend health: the kernel's signs raise a suspicion, and a probe settles it.
+
+mod dial;
+mod record;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    sync::Arc,
+    time::Duration,
+};
+
+use dial::Outcome;
+use lb_common::{Address, Protocol, Sign};
+use record::Record;
+use tokio::{
+    sync::Semaphore,
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+use tracing::{debug, info, warn};
+
+use crate::{
+    cluster::{Finding, State},
+    datapath::Signs,
+    plan::{Planner, Target},
+};
+
+/// Of each kind: those that settle a suspicion never wait behind the others.
+const PROBES_AT_ONCE: usize = 64;
+/// Looking a backend up reads every slice, so what is not urgent waits for company.
+const LOOK_UP_AFTER: Duration = Duration::from_millis(200);
+const REVIEW_AFTER: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+struct Backend {
+    target: Option<Target>,
+    has_answered: bool,
+}
+
+pub struct Monitor {
+    signs: Signs,
+    /// Signs of backends that have not been looked up yet.
+    unplaced: Vec<Sign>,
+    look_up_at: Option<Instant>,
+    review_at: Option<Instant>,
+    backends: BTreeMap<Address, Backend>,
+    to_vouch_for: BTreeSet<Target>,
+    records: BTreeMap<Address, Record>,
+    timers: BTreeSet<(Instant, Address)>,
+    probes: JoinSet<(Address, Outcome)>,
+    permits: [Arc<Semaphore>; 2],
+    findings: Vec<Finding>,
+}
+
+impl Monitor {
+    pub fn new(signs: Signs) -> Self {
+        Self {
+            signs,
+            unplaced: Vec::new(),
+            look_up_at: None,
+            review_at: None,
+            backends: BTreeMap::new(),
+            to_vouch_for: BTreeSet::new(),
+            records: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            probes: JoinSet::new(),
+            permits: [(); 2].map(|()| Arc::new(Semaphore::new(PROBES_AT_ONCE))),
+            findings: Vec::new(),
+        }
+    }
+
+    /// Returns when [`Self::findings`] may have some. Safe to cancel.
+    pub async fn wait(&mut self) -> io::Result<()> {
+        let timer = self.timers.first().map(|&(due, _)| due);
+        let due = [timer, self.look_up_at, self.review_at].into_iter().flatten().min();
+        tokio::select! {
+            signs = self.signs.next() => signs?.into_iter().for_each(|sign| self.take(sign)),
+            Some(Ok((address, outcome))) = self.probes.join_next() => {
+                debug!("probed {address}: {outcome:?}");
+                self.update(address, |record| record.probe_ended(outcome, Instant::now()));
+            }
+            () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
+        }
+        Ok(())
+    }
+
+    /// Call it when the cluster state has changed.
+    pub fn follow(&mut self, planner: &Planner, state: &State) {
+        if !self.backends.is_empty() || !self.records.is_empty() {
+            self.review_at.get_or_insert_with(|| Instant::now() + REVIEW_AFTER);
+        }
+        let new = planner.to_vouch_for(state);
+        let old = std::mem::replace(&mut self.to_vouch_for, new.clone());
+        for target in old.difference(&new) {
+            self.update(target.address, |r| (r.needs_vouching, r.is_vouched) = (false, false));
+        }
+        for &target in new.difference(&old) {
+            self.update_target(target, |record| record.needs_vouching = true);
+        }
+    }
+
+    pub fn findings(&mut self, planner: &Planner, state: &State) -> Vec<Finding> {
+        let now = Instant::now();
+        if self.review_at.take_if(|due| *due <= now).is_some() {
+            self.review(planner, state);
+        }
+        if self.look_up_at.take_if(|due| *due <= now).is_some() {
+            let signs = std::mem::take(&mut self.unplaced);
+            let targets = planner.targets(state, &signs.iter().map(|sign| sign.backend).collect());
+            for sign in signs {
+                self.backends.entry(sign.backend).or_default().target =
+                    targets.get(&sign.backend).copied();
+                self.take(sign);
+            }
+        }
+        while let Some(&(due, address)) = self.timers.first()
+            && due <= now
+        {
+            self.timers.pop_first();
+            self.update(address, |_| {});
+        }
+        std::mem::take(&mut self.findings)
+    }
+
+    /// Forgets the backends that have gone.
+    fn review(&mut self, planner: &Planner, state: &State) {
+        let targets = planner.targets(state, &self.backends.keys().copied().collect());
+        self.backends.retain(|address, backend| {
+            backend.target = targets.get(address).copied();
+            backend.target.is_some()
+        });
+        let kept: BTreeSet<_> =
+            targets.values().chain(&self.to_vouch_for).map(|t| t.address).collect();
+        let gone = self.records.extract_if(.., |address, _| !kept.contains(address));
+        let ejected = gone.filter(|(_, record)| record.ejected_at.is_some());
+        self.findings.extend(ejected.map(|(address, _)| Finding::Ejected(address, false)));
+    }
+
+    fn take(&mut self, sign: Sign) {
+        let now = Instant::now();
+        let Some(backend) = self.backends.get_mut(&sign.backend) else {
+            let due = if sign.kind == Sign::ANSWERED { now + LOOK_UP_AFTER } else { now };
+            self.look_up_at = Some(self.look_up_at.map_or(due, |earlier| earlier.min(due)));
+            return self.unplaced.push(sign);
+        };
+        let Some(target) = backend.target else { return };
+        let is_tcp = target.address.has_protocol(Protocol::Tcp);
+        if sign.kind == Sign::ANSWERED {
+            backend.has_answered = true;
+            self.update_target(target, |record| record.client_succeeded(is_tcp));
+        // A collector of logs or metrics never answers, and should get no empty datagrams for that.
+        } else if is_tcp || backend.has_answered || sign.kind == Sign::REFUSED {
+            self.update_target(target, |record| record.client_failed(now));
+        }
+    }
+
+    fn update_target(&mut self, target: Target, change: impl FnOnce(&mut Record)) {
+        self.records.entry(target.address).or_default().is_local = target.is_local;
+        self.update(target.address, change);
+    }
+
+    /// Changes a record, and does what follows.
+    fn update(&mut self, address: Address, change: impl FnOnce(&mut Record)) {
+        let Some(record) = self.records.get_mut(&address) else { return };
+        let (was_ejected, was_vouched) = (record.ejected_at.is_some(), record.is_vouched);
+        change(record);
+        let now = Instant::now();
+        if record.advance(now) {
+            let permits = self.permits[usize::from(record.is_suspected())].clone();
+            self.probes.spawn(async move {
+                let _permit = permits.acquire().await;
+                (address, dial::probe(address).await)
+            });
+        }
+        self.timers.extend(record.next_step(now).map(|due| (due, address)));
+        if record.ejected_at.is_some() != was_ejected {
+            self.findings.push(Finding::Ejected(address, !was_ejected));
+            match was_ejected {
+                false => warn!("backend {address} is out: clients and a probe have failed"),
+                true => info!("backend {address} is back"),
+            }
+        }
+        if record.is_vouched != was_vouched {
+            self.findings.push(Finding::Vouched(address, record.is_vouched));
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The snapshot's bytes: gzip, whose checksum shows damage, of a header and one JSON object a line.
+
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+
+use flate2::{Compression, read::GzDecoder, write::GzEncoder};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Snapshot;
+use crate::cluster::Name;
+
+/// Raise it when an older release would misread the file. A new field with a default needs no more.
+const VERSION: u32 = 1;
+
+#[derive(Deserialize, Serialize)]
+pub struct Header {
+    version: u32,
+    pub node: Name,
+    boot_id: String,
+    /// By a clock that may have been wrong, so it decides nothing.
+    pub saved_at: Timestamp,
+}
+
+impl Header {
+    pub(super) fn now(node: Name) -> Self {
+        Self { version: VERSION, node, boot_id: boot_id(), saved_at: Timestamp::now() }
+    }
+
+    pub fn is_of_this_boot(&self) -> bool {
+        !self.boot_id.is_empty() && self.boot_id == boot_id()
+    }
+}
+
+fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}
+
+pub enum Unreadable {
+    Newer(u32),
+    Damaged(io::Error),
+}
+
+impl<E: Into<io::Error>> From<E> for Unreadable {
+    fn from(error: E) -> Self {
+        Self::Damaged(error.into())
+    }
+}
+
+pub fn write(snapshot: &Snapshot, file: impl Write) -> io::Result<()> {
+    let mut text = BufWriter::new(GzEncoder::new(file, Compression::fast()));
+    serde_json::to_writer(&mut text, &snapshot.header)?;
+    for object in &snapshot.objects {
+        text.write_all(b"\n")?;
+        serde_json::to_writer(&mut text, object)?;
+    }
+    text.write_all(b"\n")?;
+    text.into_inner()?.finish().map(drop)
+}
+
+pub fn read(file: impl Read) -> Result<Snapshot, Unreadable> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let mut lines = BufReader::new(GzDecoder::new(file)).lines();
+    let first = lines.next().unwrap_or(Err(io::ErrorKind::UnexpectedEof.into()))?;
+    let Versioned { version } = serde_json::from_str(&first)?;
+    if version > VERSION {
+        return Err(Unreadable::Newer(version));
+    }
+    let objects = lines.map(|line| Ok(serde_json::from_str(&line?)?)).collect::<io::Result<_>>()?;
+    Ok(Snapshot { header: serde_json::from_str(&first)?, objects })
+}

@@ -1,0 +1,90 @@
+//! The cluster state on disk, from which the agent starts while the API server cannot be reached.
+
+mod format;
+mod saver;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io,
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+pub use format::Header;
+use format::Unreadable;
+pub use saver::Saver;
+use tracing::error;
+
+use crate::cluster::{Name, Object};
+
+const NAME: &str = "snapshot";
+
+pub struct Snapshot {
+    pub header: Header,
+    pub objects: Vec<Object>,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    folder: PathBuf,
+}
+
+impl Store {
+    pub fn new(state_dir: &Path) -> Self {
+        Self { folder: state_dir.into() }
+    }
+
+    /// One that cannot be used is reported, and kept under another name.
+    pub fn load(&self, node: &Name) -> Option<Snapshot> {
+        let path = self.folder.join(NAME);
+        let file = match File::open(&path) {
+            Ok(file) => file,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
+            Err(error) => {
+                error!("cannot open {}: {error}", path.display());
+                return None;
+            }
+        };
+        let (suffix, why) = match format::read(file) {
+            Ok(snapshot) if snapshot.header.node == *node => return Some(snapshot),
+            Ok(other) => {
+                ("foreign", format!("is that of the node {:?}", other.header.node.as_str()))
+            }
+            Err(Unreadable::Newer(version)) => ("newer", format!("has the newer format {version}")),
+            Err(Unreadable::Damaged(error)) => {
+                ("damaged", format!("is damaged: {:?}", error.to_string()))
+            }
+        };
+        let aside = path.with_extension(suffix);
+        match fs::rename(&path, &aside) {
+            Ok(()) => error!("the snapshot {why}; it is set aside as {}", aside.display()),
+            Err(error) => error!("the snapshot {why}, and cannot be set aside: {error}"),
+        }
+        None
+    }
+
+    /// Whenever the power fails, the file is the old snapshot or the new one.
+    fn save(&self, snapshot: &Snapshot) -> io::Result<()> {
+        let path = self.folder.join(NAME);
+        let draft = path.with_extension("draft");
+        let steps = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+            let file =
+                File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            format::write(snapshot, &file)?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)?;
+            File::open(&self.folder)?.sync_all()
+        };
+        // A full disk gets its space back.
+        steps().inspect_err(|_| drop(fs::remove_file(&draft)))
+    }
+
+    pub fn remove_all(&self) -> io::Result<()> {
+        let files = ["", "draft", "damaged", "newer", "foreign"]
+            .map(|s| self.folder.join(NAME).with_extension(s));
+        files.iter().filter(|file| file.exists()).try_for_each(fs::remove_file)
+    }
+}
