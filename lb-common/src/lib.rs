@@ -23,13 +23,14 @@ pub use socket::{
 };
 pub use witness::{Sign, Witness};
 
-/// Names the folder that the maps are pinned in. Raise it when a type here changes meaning, and
-/// enter the maps that use the type in [`LAYOUT_CHANGES`].
-pub const LAYOUT_VERSION: u32 = 1;
+/// Each map whose layout has changed since version 1, with the version that it has now. Enter a map
+/// here when a type of its changes meaning.
+const LAYOUTS: &[(&str, u32)] = &[];
 
-/// Each map whose layout has changed, and the version in which it last did. The others are taken
-/// over from an older version's folder as they are.
-pub const LAYOUT_CHANGES: &[(&str, u32)] = &[];
+/// Names the folder that a map is pinned in, so that no release adopts a map that it would misread.
+pub fn layout_version(map: &str) -> u32 {
+    LAYOUTS.iter().find(|(name, _)| *name == map).map_or(1, |&(_, version)| version)
+}
 
 /// Declares a map key or value, and proves at compile time that it has no padding.
 macro_rules! map_type {

@@ -1,4 +1,7 @@
 //! The maps. The agent sets the capacities that are given as 1 here.
+//!
+//! Two releases' programs use `flow_filter`, `handover` and `handover_switch` at once during an
+//! upgrade, so those three never change.
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,

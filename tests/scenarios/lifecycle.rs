@@ -1,14 +1,8 @@
 //! The datapath outlives the agent, and leaves nothing behind when told to go.
 
-use std::{
-    fs,
-    os::unix::fs::MetadataExt,
-    process::Command,
-    sync::atomic::{AtomicBool, Ordering},
-    thread,
-};
+use std::{fs, os::unix::fs::MetadataExt, process::Command};
 
-use nearside_lab::{Host, Service, at, eventually_eq, output};
+use nearside_lab::{Host, Lane, at, eventually_eq, output};
 
 use crate::{Stage, TARGET, V};
 
@@ -25,30 +19,8 @@ const HOOKS: [&str; 10] = [
     "cgroup_udp6_sendmsg",
 ];
 
-/// Runs `work` while `client` keeps asking, and fails if A ever does not answer.
 fn under_load(client: &Host, work: impl FnOnce()) {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
-    let stop = AtomicBool::new(false);
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            let socket = client.udp(at(V));
-            for _ in (0..1_000_000).take_while(|_| !stop.load(Ordering::Relaxed)) {
-                let stream = client.connect(at(V)).unwrap();
-                assert_eq!(
-                    (stream.ask().unwrap(), stream.0.peer_addr().unwrap()),
-                    ("a".into(), at(V))
-                );
-                assert_eq!(socket.ask_at(at(V)).unwrap(), ("a".into(), at(V)));
-            }
-        });
-        let _stop = Stop(&stop);
-        work();
-    });
+    nearside_lab::under_load(&[Lane::steady(client, at(V), "a")], work);
 }
 
 fn refusal(command: &mut Command) -> String {
@@ -63,7 +35,7 @@ fn restarts_lose_nothing_and_cleanup_leaves_nothing() {
     stage.set_backends(&[&stage.a]);
     let open = stage.client.connect(at(V)).unwrap();
     let frontends = stage.node.dump("frontends");
-    under_load(&stage.client, || (0..5).for_each(|_| stage.node.start_agent(&[])));
+    under_load(&stage.client, || (0..20).for_each(|_| stage.node.start_agent(&[])));
     assert_eq!(stage.node.dump("frontends"), frontends, "an unchanged frontend was written");
     assert_eq!(stage.node.hooks_in_use(), HOOKS);
 
@@ -113,22 +85,6 @@ fn a_new_capacity_takes_effect_with_no_gap() {
         output(show.args(["map", "show", "pinned"]).arg(stage.node.pinned_map("frontends")));
     assert!(shown.contains("max_entries 99 "), "{shown}");
     stage.set_backends(&[&stage.b]);
-}
-
-#[test]
-fn a_full_map_names_its_flag_and_hurts_only_the_service_that_does_not_fit() {
-    let mut stage = Stage::new();
-    stage.set_backends(&[&stage.a]);
-    stage.node.start_agent(&["--max-backends", "5"]);
-    let big = Service::new("big", "10.96.0.81").tcp(80, TARGET);
-    stage.site.apply(&big);
-    stage.site.apply(big.slice(&[&stage.a, &stage.b]));
-    stage.node.logs(&["Service default/big", "raise --max-backends"]);
-    stage.client.reaches(at("10.96.0.81:80"), &["a"]);
-    assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
-
-    stage.site.delete(&stage.service);
-    stage.client.reaches(at("10.96.0.81:80"), &["a", "b"]);
 }
 
 #[test]

@@ -2,10 +2,13 @@
 
 mod cluster;
 mod files;
+mod health;
 mod lifecycle;
+mod limits;
 mod packet;
 mod semantics;
 mod stale_choice;
+mod upgrade;
 mod visible_rewrite;
 
 use nearside_lab::{Host, Node, Server, Service, Site};

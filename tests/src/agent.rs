@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::OsStr,
     fs,
     net::{Ipv6Addr, SocketAddr},
     os::unix::fs::MetadataExt,
@@ -26,19 +27,29 @@ impl Node {
         sandbox::path("bpf").join(&self.name)
     }
 
+    pub fn state_dir(&self) -> PathBuf {
+        sandbox::path("state").join(&self.name)
+    }
+
     pub fn pinned_map(&self, name: &str) -> PathBuf {
         self.pin_dir().join("v1").join(name)
     }
 
     /// `nearside SUBCOMMAND` on this node's cgroup and folders, with no source yet.
     pub fn nearside(&self, subcommand: &str) -> Command {
-        let mut command = self.command(nearside());
+        let mut command = self.with_agent_settings(nearside());
+        command.arg(subcommand);
         command
-            .arg(subcommand)
+    }
+
+    /// Another build of nearside, or a program that starts one.
+    pub fn with_agent_settings(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.command(program);
+        command
             .env("NEARSIDE_NODE_NAME", &self.name)
             .env("NEARSIDE_CGROUP", &self.cgroup)
             .env("NEARSIDE_PIN_DIR", self.pin_dir())
-            .env("NEARSIDE_STATE_DIR", sandbox::path("state").join(&self.name));
+            .env("NEARSIDE_STATE_DIR", self.state_dir());
         command
     }
 
@@ -59,11 +70,23 @@ impl Node {
     #[track_caller]
     pub fn start_agent(&mut self, flags: &[&str]) {
         self.launch_agent(self.agent_command().args(flags));
+        assert!(self.comes_to_serve(), "the agent has exited");
+    }
+
+    /// Waits until the agent serves or exits.
+    #[track_caller]
+    pub fn comes_to_serve(&mut self) -> bool {
         let agent = self.agent.as_mut().unwrap();
-        eventually("the agent serve", || {
-            assert!(!agent.has_exited(), "the agent has exited");
-            agent.log().find(" serving ").ok_or(())
-        });
+        eventually("the agent serve or exit", || match agent.has_exited() {
+            true => Ok(false),
+            false => agent.log().contains(" serving ").then_some(true).ok_or(()),
+        })
+    }
+
+    /// Kills the agent and removes its pins, as a power cut does. Its state folder stays.
+    pub fn wipe_datapath(&mut self) {
+        self.agent = None;
+        output(self.nearside("cleanup").arg("--state-dir").arg(sandbox::path("nowhere")));
     }
 
     /// Dropping the result is `kill -9`.

@@ -2,18 +2,19 @@
 
 use std::{
     collections::BTreeSet,
-    io::{self, BufRead, BufReader, ErrorKind, Write},
+    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
     net::{SocketAddr, TcpStream, UdpSocket},
     ops::Deref,
     time::Duration,
 };
 
+use serde_json::Value;
 use socket2::{Domain, Type};
 
 use crate::{Host, eventually, eventually_eq};
 
 /// For an answer that must come.
-const TIMEOUT: Duration = Duration::from_secs(20);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(20);
 /// For one that is polled for, since a frontend that is not there yet stays silent.
 const POLL_TIMEOUT: Duration = Duration::from_millis(300);
 
@@ -101,6 +102,26 @@ impl Host {
     /// Who answers one request on a new connection.
     pub fn ask(&self, address: SocketAddr) -> io::Result<String> {
         self.connect(address)?.ask()
+    }
+
+    /// The status, head and JSON body of the answer to one HTTP request.
+    pub fn get(&self, address: SocketAddr, path: &str) -> io::Result<(u16, String, Value)> {
+        let (mut stream, mut response) = (self.connect(address)?.0, String::new());
+        stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: lab\r\n\r\n").as_bytes())?;
+        stream.read_to_string(&mut response)?;
+        let (head, body) = response.split_once("\r\n\r\n").ok_or(ErrorKind::UnexpectedEof)?;
+        Ok((
+            head[9..12].parse().unwrap(),
+            head.into(),
+            serde_json::from_str(body).unwrap_or_default(),
+        ))
+    }
+
+    /// A UDP socket that only the caller has, and that closes when it is dropped.
+    pub fn passing_udp(&self, address: SocketAddr, timeout: Duration) -> Udp {
+        let socket = self.socket(Domain::for_address(address), Type::DGRAM);
+        socket.set_read_timeout(Some(timeout)).unwrap();
+        Udp(socket.into())
     }
 
     /// An unconnected socket of `address`'s family.

@@ -30,6 +30,11 @@ pub struct Host {
     _keeper: Process,
 }
 
+/// False in a kernel that was booted with `ipv6.disable=1`.
+pub fn has_ipv6() -> bool {
+    Path::new("/proc/sys/net/ipv6").exists()
+}
+
 impl Host {
     pub(crate) fn new(
         (name, node): (&str, &str),
@@ -91,17 +96,27 @@ impl Host {
     #[track_caller]
     pub fn ip(&self, commands: &str) {
         let script = sandbox::path(format!("{}.ip", self.name));
-        fs::write(&script, commands).unwrap();
+        let possible = commands.lines().filter(|line| has_ipv6() || !line.contains("::"));
+        fs::write(&script, possible.collect::<Vec<_>>().join("\n")).unwrap();
         output(self.command("ip").arg("-batch").arg(script));
     }
 
     /// Sets a key below `/proc/sys/net`.
     pub fn sysctl(&self, key: &str, value: &str) {
-        let set = || {
-            move_into_link_name_space(self.network.as_fd(), Some(LinkNameSpaceType::Network))?;
-            fs::write(format!("/proc/sys/net/{key}"), value)
+        if key.starts_with("ipv6/") && !has_ipv6() {
+            return;
+        }
+        self.within(|| fs::write(format!("/proc/sys/net/{key}"), value)).expect(key);
+    }
+
+    /// Runs `work` on a thread in this network namespace.
+    pub fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let enter = || {
+            move_into_link_name_space(self.network.as_fd(), Some(LinkNameSpaceType::Network))
+                .unwrap();
+            work()
         };
-        thread::scope(|scope| scope.spawn(set).join()).unwrap().expect(key);
+        thread::scope(|scope| scope.spawn(enter).join()).unwrap()
     }
 
     /// Names the network namespace to other programs.

@@ -66,6 +66,12 @@ impl Service {
         self
     }
 
+    /// For manifests, which no API server stamps.
+    pub fn created_in(mut self, year: u16) -> Self {
+        self.0["metadata"]["creationTimestamp"] = format!("{year}-01-01T00:00:00Z").into();
+        self
+    }
+
     pub fn with(mut self, spec_field: &str, value: impl Into<Value>) -> Self {
         self.0["spec"][spec_field] = value.into();
         self

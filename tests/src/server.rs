@@ -2,20 +2,21 @@
 
 use std::{
     io::{self, BufRead, BufReader, Write},
-    net::{Ipv6Addr, Shutdown, SocketAddr, TcpStream, UdpSocket},
+    net::{Shutdown, SocketAddr, TcpStream, UdpSocket},
     sync::{Arc, Mutex},
     thread::{self, JoinHandle},
 };
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::Host;
+use crate::{Host, at, has_ipv6};
 
 /// HTTP and UDP on one port, over IPv4 and IPv6, until it is dropped.
 pub struct Server {
     sockets: [Socket; 2],
     threads: Vec<JoinHandle<()>>,
     heard: Arc<Mutex<Vec<SocketAddr>>>,
+    answer: Arc<Mutex<String>>,
 }
 
 impl Host {
@@ -25,16 +26,19 @@ impl Host {
     }
 
     pub fn serve_as(&self, port: u16, answer: &str) -> Server {
+        let mut any = at(if has_ipv6() { "[::]:0" } else { "0.0.0.0:0" });
+        any.set_port(port);
         let sockets = [Type::STREAM, Type::DGRAM].map(|kind| {
-            let socket = self.socket(Domain::IPV6, kind);
+            let socket = self.socket(Domain::for_address(any), kind);
             socket.set_reuse_address(true).unwrap();
-            socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into()).unwrap();
+            socket.bind(&any.into()).unwrap();
             socket
         });
         sockets[0].listen(1024).unwrap();
         let [listener, datagrams] = sockets.each_ref().map(|socket| socket.try_clone().unwrap());
         let heard = Arc::default();
-        let answer: Arc<str> = answer.into();
+        let answer = Arc::new(Mutex::new(answer.to_string()));
+        let for_streams = answer.clone();
         let threads = vec![
             thread::spawn({
                 let (answer, heard) = (answer.clone(), Arc::clone(&heard));
@@ -42,16 +46,21 @@ impl Host {
             }),
             thread::spawn(move || {
                 while let Ok((stream, _)) = listener.accept() {
-                    let answer = answer.clone();
+                    let answer = for_streams.lock().unwrap().clone();
                     thread::spawn(move || answer_requests(&stream.into(), &answer));
                 }
             }),
         ];
-        Server { sockets, threads, heard }
+        Server { sockets, threads, heard, answer }
     }
 }
 
 impl Server {
+    /// Open connections keep the answer that they began with.
+    pub fn answer_as(&self, answer: &str) {
+        *self.answer.lock().unwrap() = answer.into();
+    }
+
     /// The sender of each datagram since the last call.
     pub fn take_senders(&self) -> Vec<SocketAddr> {
         std::mem::take(&mut self.heard.lock().unwrap())
@@ -67,10 +76,13 @@ impl Drop for Server {
 }
 
 /// Asked about the `client`, a server adds the address that it sees. Long datagrams are echoed.
-fn answer_datagrams(socket: &UdpSocket, answer: &str, heard: &Mutex<Vec<SocketAddr>>) {
+fn answer_datagrams(socket: &UdpSocket, answer: &Mutex<String>, heard: &Mutex<Vec<SocketAddr>>) {
     let mut buffer = vec![0; 1 << 16];
-    while let Ok((length @ 1.., sender)) = socket.recv_from(&mut buffer) {
-        let client = sender.ip().to_canonical();
+    // A socket that has been shut down gives no sender.
+    while SockRef::from(socket).peek_sender().is_ok_and(|sender| sender.as_socket().is_some())
+        && let Ok((length, sender)) = socket.recv_from(&mut buffer)
+    {
+        let (client, answer) = (sender.ip().to_canonical(), answer.lock().unwrap().clone());
         heard.lock().unwrap().push(SocketAddr::new(client, sender.port()));
         let _ = match &buffer[..length] {
             b"?" => socket.send_to(answer.as_bytes(), sender),

@@ -38,7 +38,7 @@ fn with_nearside(program: &Path, nearside: &Path) -> Command {
 }
 
 /// Runs cargo, and returns where it put the target `name`.
-fn executable(name: &str, arguments: &[&str]) -> anyhow::Result<PathBuf> {
+pub fn executable(name: &str, arguments: &[&str]) -> anyhow::Result<PathBuf> {
     let mut cargo = command("cargo");
     let messages = cargo.args(arguments).arg("--message-format=json-render-diagnostics").read()?;
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());

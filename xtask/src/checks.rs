@@ -1,7 +1,7 @@
 //! `cargo xtask test`.
 
 use crate::{
-    build,
+    build, next_layout,
     shell::{Run, as_root, command, step},
     toolchain, tools,
     vm::{Kernel, Vm},
@@ -9,9 +9,11 @@ use crate::{
 
 const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
 /// Scenarios that would take too long under emulation.
-const NOT_IN_THE_VM: [&str; 3] = ["cluster::", "files::", "networks::"];
+const NOT_IN_THE_VM: [&str; 4] = ["cluster::", "files::", "networks::", "on_the_host::"];
 /// Scenarios that need modules which this machine's kernel may lack.
 const ONLY_IN_THE_VM: &str = "in_vm::";
+const WITHOUT_IPV6: &str = "ipv4_only::";
+const NEEDS_NEXT_LAYOUT: &str = "upgrade::on_the_host::flows_move_to_another_layout_and_back";
 
 /// Which scenarios to run, and where. With none of these, all checks run.
 #[derive(clap::Args, Default, PartialEq)]
@@ -27,6 +29,9 @@ pub struct Selection {
     /// How many cases the comparison with kube-proxy has [default: 100]
     #[arg(long)]
     cases: Option<u32>,
+    /// Run the long scenarios, and only those
+    #[arg(long, conflicts_with = "kernel")]
+    long: bool,
 }
 
 pub fn all() -> anyhow::Result<()> {
@@ -76,15 +81,25 @@ fn pods_on_the_packet_path() -> anyhow::Result<()> {
 
 /// In the VM if a kernel is given, else in namespaces on this one.
 pub fn scenarios(selection: &Selection) -> anyhow::Result<()> {
-    let Selection { ref filter, kernel, hide_btf, cases } = *selection;
-    tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER, tools::ETHTOOL])?;
-    let mut scenarios = build::scenarios(&build::nearside()?)?;
+    let Selection { ref filter, kernel, hide_btf, cases, long } = *selection;
+    tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER, tools::ETHTOOL, tools::SOCAT])?;
+    let nearside = build::nearside()?;
+    let mut scenarios = build::scenarios(&nearside)?;
+    let is_selected =
+        |name: &str| !long && filter.as_ref().is_none_or(|filter| name.contains(filter));
+    scenarios.args(["--skip", WITHOUT_IPV6]);
+    scenarios.args(long.then_some(["--ignored", "--nocapture"]).into_iter().flatten());
     scenarios.args(filter).envs(cases.map(|cases| ("LAB_CASES", cases.to_string())));
     scenarios.envs(hide_btf.then_some(("LAB_HIDE_BTF", "1")));
     if kernel.is_some() {
         scenarios.args(NOT_IN_THE_VM.iter().flat_map(|prefix| ["--skip", prefix]));
         tools::ensure(&[tools::WG])?;
-        return Vm::prepare(kernel)?.run(&scenarios, false);
+        Vm::prepare(kernel)?.run(&scenarios, false)?;
+        if is_selected(WITHOUT_IPV6) {
+            let vm = Vm::prepare(kernel)?.with_kernel_words(&["ipv6.disable=1"]);
+            vm.run(build::scenarios(&nearside)?.arg(WITHOUT_IPV6), false)?;
+        }
+        return Ok(());
     }
     tools::ensure(&[
         tools::DIG,
@@ -95,6 +110,9 @@ pub fn scenarios(selection: &Selection) -> anyhow::Result<()> {
     ])?;
     tools::ensure(&[tools::NFT, tools::IPTABLES, tools::CNI_PLUGINS])?;
     scenarios.args(["--skip", ONLY_IN_THE_VM]);
+    if is_selected(NEEDS_NEXT_LAYOUT) {
+        scenarios.env("LAB_NEXT_NEARSIDE", next_layout::nearside()?);
+    }
     step("Scenarios, in namespaces on this kernel");
     as_root(&scenarios)?.run()
 }

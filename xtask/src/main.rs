@@ -2,6 +2,7 @@
 
 mod build;
 mod checks;
+mod next_layout;
 mod shell;
 mod toolchain;
 mod tools;

@@ -40,6 +40,7 @@ pub const NSENTER: Tool = debian("nsenter", "util-linux");
 pub const QEMU: Tool = debian("qemu-system-x86_64", "qemu-system-x86");
 pub const SHELLCHECK: Tool =
     Tool { conda: Some("shellcheck"), ..debian("shellcheck", "shellcheck") };
+pub const SOCAT: Tool = debian("socat", "socat");
 pub const WG: Tool = debian("wg", "wireguard-tools");
 pub const ZSTD: Tool = debian("zstd", "zstd");
 

@@ -6,12 +6,12 @@
 use core::hint::black_box;
 
 use aya_ebpf::{bindings::BPF_ANY, macros::classifier, programs::TcContext};
-use lb_common::{Flow, Parcel};
+use lb_common::{Flow, Parcel, Tuple};
 
 use super::{
     Scratch,
     flow::{GUARD, ROLES, copy_flow, first_role, write_key},
-    state::{ESTABLISHED, REPLIED},
+    state::{self, ESTABLISHED, REPLIED},
     table,
 };
 use crate::{
@@ -25,6 +25,12 @@ const AGENTS_SCRATCH: u32 = 1;
 #[inline(always)]
 pub fn is_on() -> bool {
     HANDOVER_SWITCH.lookup(&0).is_some_and(|&switch| switch != 0)
+}
+
+/// Whether the other table may have given out this key, unknown to this one.
+#[inline(always)]
+pub fn has(key: &Tuple) -> bool {
+    is_on() && HANDOVER.lookup(key).is_some()
 }
 
 /// Brings this table up to date on the packet's flow.
@@ -105,8 +111,11 @@ fn index_key(scratch: &mut Scratch, role: u32) {
     if role % 3 == GUARD {
         table::index_guard(&scratch.other_key, entry);
     } else {
-        // The index has room for every role of every place.
-        let _ = FLOW_INDEX.insert(&scratch.other_key, entry, BPF_ANY.into());
+        // A flow that is over may have given its port to one that is not.
+        let is_live = !state::is_over(&scratch.flow, scratch.now);
+        table::index(&scratch.other_key, entry, |owner| {
+            is_live || table::is_over(owner, scratch.now)
+        });
     }
 }
 

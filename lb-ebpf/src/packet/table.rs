@@ -13,6 +13,7 @@ use super::{
         BACKEND, BOTH_STAGES, FRONTEND, GUARD, INNER, NEW_DESTINATION, REPLY, REQUEST, ROLES,
         SOURCE, SOURCE_STAGE, copy_flow, write_key,
     },
+    handover,
     state::{self, CLOSED},
 };
 use crate::{
@@ -183,13 +184,8 @@ fn index_stage(scratch: &mut Scratch, flow: &mut Flow, stage: u32, request: u32)
             flow.ends[if stage == SOURCE_STAGE { SOURCE } else { INNER }].port = random_port();
         }
         write_key(&flow.ends, stage + REPLY, key);
-        let is_over = |owner: u32| {
-            owner == entry + stage + REPLY
-                || FLOWS
-                    .lookup(&(owner / 8))
-                    .is_some_and(|owner| state::is_over(owner, scratch.now))
-        };
-        if index(key, entry + stage + REPLY, is_over) {
+        let may_replace = |owner| owner == entry + stage + REPLY || is_over(owner, scratch.now);
+        if !handover::has(key) && index(key, entry + stage + REPLY, may_replace) {
             break;
         }
     }
@@ -202,6 +198,12 @@ fn index_stage(scratch: &mut Scratch, flow: &mut Flow, stage: u32, request: u32)
     FLOW_INDEX.insert(&*key, entry + request, BPF_ANY.into()).is_ok()
 }
 
+/// Whether the flow that an entry of the index leads to can do without it.
+#[inline(always)]
+pub fn is_over(entry: u32, now: u32) -> bool {
+    FLOWS.lookup(&(entry / 8)).is_some_and(|owner| state::is_over(owner, now))
+}
+
 /// Where a clashing flow has this tuple for its request, that serves as well.
 #[inline(always)]
 pub fn index_guard(key: &Tuple, entry: u32) {
@@ -210,7 +212,7 @@ pub fn index_guard(key: &Tuple, entry: u32) {
 
 /// Adds a key that is free, or whose present entry may be replaced.
 #[inline(always)]
-fn index(key: &Tuple, entry: u32, may_replace: impl FnOnce(u32) -> bool) -> bool {
+pub fn index(key: &Tuple, entry: u32, may_replace: impl FnOnce(u32) -> bool) -> bool {
     FLOW_INDEX.insert(key, entry, BPF_NOEXIST.into()).is_ok()
         || FLOW_INDEX.lookup(key).is_some_and(|&owner| may_replace(owner))
             && FLOW_INDEX.insert(key, entry, BPF_ANY.into()).is_ok()

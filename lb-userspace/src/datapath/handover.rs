@@ -31,7 +31,7 @@ impl Handover {
         let export = load_program(ebpf, EXPORT)?;
         Pins::replace(&own, |draft| Ok(export.pin(draft)?))?;
 
-        let others = pins.exporters().filter(|pin| *pin != own);
+        let others = pins.exporters()?.into_iter().filter(|pin| *pin != own);
         let open = |pin| anyhow::Ok((PathBuf::clone(&pin), SchedClassifier::from_pin(pin)?));
         let exporters = others.map(open).collect::<Result<_, _>>()?;
         let switch = Map::Array(handle(ebpf, "handover_switch")?).try_into()?;
@@ -44,8 +44,8 @@ impl Handover {
         Ok(handover)
     }
 
-    /// Call it once the earlier programs are off every device.
-    pub fn finish(mut self, ebpf: &mut Ebpf) -> anyhow::Result<()> {
+    /// Call it once the earlier programs are off every device. After an error, call it again.
+    pub fn finish(&mut self, ebpf: &mut Ebpf) -> anyhow::Result<()> {
         if !self.exporters.is_empty() {
             let [moved, lost] = self.copy(ebpf, true)?;
             tracing::info!("took over {moved} flows from the earlier table");

@@ -15,11 +15,12 @@ mod tc;
 mod unsaved;
 
 use std::{
-    collections::BTreeMap,
+    collections::BTreeSet,
     fs::File,
     os::fd::AsFd,
-    path::{Path, PathBuf},
+    path::Path,
     thread,
+    time::{Duration, Instant},
 };
 
 use anyhow::Context;
@@ -34,7 +35,7 @@ pub use cgroup::cgroup_root;
 use devices::Devices;
 pub use devices::{DeviceFailure, PacketPath};
 use handover::Handover;
-use lb_common::LAYOUT_VERSION;
+use lb_common::layout_version;
 pub use maps::{Connections, ServiceMaps};
 #[cfg(test)]
 pub use maps::{Map, WriteMap};
@@ -57,6 +58,8 @@ const SERVICE_MAPS: [&str; 5] =
     ["frontends", "backends", "members", "source_ranges", "frontend_filter"];
 /// Each agent's programs start these afresh.
 const NEVER_PINNED: [&str; 2] = ["scratch", "witnesses"];
+/// A device that fails may still have the earlier programs, which need the handover.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Loaded programs and their maps. Traffic meets them only after [`Datapath::activate`].
 pub struct Datapath {
@@ -64,9 +67,12 @@ pub struct Datapath {
     pins: Pins,
     cgroup: File,
     options: Options,
-    /// The maps to keep pinned, with the pin that each was adopted from.
-    lasting: BTreeMap<String, Option<PathBuf>>,
+    adopted: BTreeSet<String>,
+    /// Maps that were made anew, because none of the right shape was pinned.
+    fresh: BTreeSet<String>,
     devices: Devices,
+    /// With the time at which it ends, even if a device still fails.
+    handover: Option<(Handover, Instant)>,
 }
 
 impl Datapath {
@@ -103,12 +109,14 @@ impl Datapath {
             loader.map_max_entries(name, capacity);
             definitions.get_mut(name).context("the programs lack a map")?.set_max_entries(capacity);
         }
-        for version in pins.versions().filter(|&version| version > LAYOUT_VERSION) {
-            tracing::warn!("the pinned maps have the newer layout {version}; building new ones");
+        for (_, name, version) in pins.maps().filter(|(_, name, v)| *v > layout_version(name)) {
+            tracing::warn!(
+                "the pinned map {name} has the newer layout {version}, and is set aside"
+            );
         }
-        let adopted = adopt::adoptable(&pins, &definitions);
-        for (name, pin) in &adopted {
-            loader.map_pin_path(name, pin);
+        let adopted = adopt::adoptable(&pins, &definitions).context("cannot open a pinned map")?;
+        for name in &adopted {
+            loader.map_pin_path(name, pins.map(name));
         }
 
         let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
@@ -116,59 +124,59 @@ impl Datapath {
         for name in links::hooks(options).chain(packet_path).chain([handover::EXPORT]) {
             load_program(&mut ebpf, name)?;
         }
-        let lasting =
-            definitions.into_keys().map(|name| (name.clone(), adopted.get(&name).cloned()));
+        let fresh = definitions.into_keys().filter(|name| !adopted.contains(name)).collect();
         let devices = Devices::new(options.packet_path, handle(&ebpf, "devices")?)?;
-        Ok(Self { lasting: lasting.collect(), ebpf, pins, cgroup, options, devices })
+        Ok(Self { ebpf, pins, cgroup, options, adopted, fresh, devices, handover: None })
     }
 
     /// Whether the Service maps are those that an earlier agent's programs serve from.
     pub fn has_adopted_services(&self) -> bool {
-        self.has_adopted(SERVICE_MAPS[0])
-    }
-
-    fn has_adopted(&self, map: &str) -> bool {
-        self.lasting.get(map).is_some_and(Option::is_some)
+        self.adopted.contains(SERVICE_MAPS[0])
     }
 
     /// Puts these programs in charge. Until then, an earlier agent's go on serving from their maps.
     /// After a failure or a crash, each hook has one or the other, and both work.
     pub fn activate(&mut self, network: &Network) -> anyhow::Result<Option<DeviceFailure>> {
-        if !self.has_adopted("affinity")
-            && let Some(earlier) = adopt::readable(&self.pins, "affinity")
+        let earlier = self.pins.map("affinity");
+        if self.fresh.contains("affinity")
+            && earlier.exists()
             && let Err(error) = maps::copy_affinity(&earlier, handle(&self.ebpf, "affinity")?)
         {
             tracing::warn!("clients lose their affinity: {error:#}");
         }
-        // Before any program uses them, so that a next agent shares them too.
-        self.pin_maps(Pins::is_shared)?;
+        // First, so that a crash below cannot leave old and new maps of a group pinned together.
+        for (pin, name, version) in self.pins.maps() {
+            if !self.adopted.contains(&name) || version != layout_version(&name) {
+                Pins::unpin(&pin)?;
+            }
+        }
+        self.fresh.iter().try_for_each(|name| self.pin(name))?;
         let handover = Handover::begin(&mut self.ebpf, &self.pins)?;
         host::identify(handle(&self.ebpf, "host")?, || {
             links::attach_all(&mut self.ebpf, &self.pins, &self.cgroup, self.options)
         })?;
-        let failure = self.follow_devices(network);
-        self.pin_maps(|name| !Pins::is_shared(name))?;
-        self.pins.remove_other_versions()?;
-        handover.finish(&mut self.ebpf)?;
-        Ok(failure)
+        self.handover = Some((handover, Instant::now() + HANDOVER_PATIENCE));
+        Ok(self.follow_devices(network))
     }
 
-    fn pin_maps(&self, is_due: impl Fn(&str) -> bool) -> anyhow::Result<()> {
-        let pin = |name| self.pins.map(name, LAYOUT_VERSION);
-        let moving =
-            self.lasting.iter().filter(|(name, from)| is_due(name) && **from != Some(pin(name)));
-        // First, so that a crash below cannot leave old and new maps of a group pinned together.
-        moving.clone().try_for_each(|(name, _)| Pins::unpin(&pin(name)))?;
-        for (name, _) in moving {
-            let map = handle(&self.ebpf, name)?;
-            Pins::replace(&pin(name), |draft| Ok(map.pin(draft)?))?;
-        }
-        Ok(())
+    fn pin(&self, name: &str) -> anyhow::Result<()> {
+        let map = handle(&self.ebpf, name)?;
+        Pins::replace(&self.pins.map(name), |draft| Ok(map.pin(draft)?))
     }
 
     /// Attaches the packet path to new devices, and swaps in these programs on the others.
     pub fn follow_devices(&mut self, network: &Network) -> Option<DeviceFailure> {
-        self.devices.follow(&mut self.ebpf, &self.pins, network)
+        let failure = self.devices.follow(&mut self.ebpf, &self.pins, network);
+        if let Some((handover, deadline)) = &mut self.handover
+            && (failure.is_none() || *deadline <= Instant::now())
+        {
+            if let Err(error) = handover.finish(&mut self.ebpf) {
+                let message = format!("cannot take over the open flows: {error:#}");
+                return failure.or(Some(DeviceFailure { message, is_of_uplink: false }));
+            }
+            self.handover = None;
+        }
+        failure
     }
 
     pub fn service_maps(&self) -> anyhow::Result<ServiceMaps> {

@@ -1,5 +1,4 @@
-//! The pin folder: `vN/MAP` for layout version N, and what all versions share: `shared/MAP`,
-//! `links/HOOK` and `exporters/TABLE`.
+//! The pin folder: `links/HOOK`, `exporters/TABLE`, and `vN/MAP` where N is the map's layout version.
 
 use std::{
     fs::{self, DirBuilder, File, TryLockError},
@@ -9,15 +8,12 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use lb_common::LAYOUT_VERSION;
+use lb_common::layout_version;
 
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 const LINKS: &str = "links";
 const EXPORTERS: &str = "exporters";
-const SHARED: &str = "shared";
 const DRAFT: &str = "draft";
-/// Two releases' programs use these at once, so their layouts never change.
-const SHARED_MAPS: [&str; 4] = ["flow_filter", "handover", "handover_switch", "unsaved"];
 
 pub struct Pins {
     root: PathBuf,
@@ -51,27 +47,24 @@ impl Pins {
         Ok(Self { root, _lock: lock })
     }
 
-    pub(super) fn is_shared(map: &str) -> bool {
-        SHARED_MAPS.contains(&map)
+    pub(super) fn map(&self, name: &str) -> PathBuf {
+        self.root.join(format!("v{}", layout_version(name))).join(name)
     }
 
-    pub(super) fn map(&self, name: &str, version: u32) -> PathBuf {
-        if Self::is_shared(name) { self.root.join(SHARED) } else { self.maps(version) }.join(name)
+    /// Whichever release pinned them, each with its name and layout version.
+    pub(super) fn maps(&self) -> impl Iterator<Item = (PathBuf, String, u32)> + use<> {
+        self.versions().flat_map(|(folder, version)| {
+            list(&folder).filter_map(move |pin| {
+                Some((pin.clone(), pin.file_name()?.to_str()?.into(), version))
+            })
+        })
     }
 
-    fn maps(&self, version: u32) -> PathBuf {
-        self.root.join(format!("v{version}"))
-    }
-
-    pub(super) fn versions(&self) -> impl Iterator<Item = u32> + use<> {
-        list(&self.root)
-            .filter_map(|path| path.file_name()?.to_str()?.strip_prefix('v')?.parse().ok())
-    }
-
-    /// They would be stale if the version that wrote them came back.
-    pub(super) fn remove_other_versions(&self) -> anyhow::Result<()> {
-        let mut others = self.versions().filter(|&version| version != LAYOUT_VERSION);
-        others.try_for_each(|version| remove_folder(&self.maps(version)))
+    fn versions(&self) -> impl Iterator<Item = (PathBuf, u32)> + use<> {
+        list(&self.root).filter_map(|folder| {
+            let version = folder.file_name()?.to_str()?.strip_prefix('v')?.parse().ok()?;
+            Some((folder, version))
+        })
     }
 
     pub(super) fn link(&self, name: &str) -> PathBuf {
@@ -87,8 +80,8 @@ impl Pins {
         self.root.join(EXPORTERS).join(table.to_string())
     }
 
-    pub(super) fn exporters(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        list(&self.root.join(EXPORTERS))
+    pub(super) fn exporters(&self) -> io::Result<Vec<PathBuf>> {
+        fs::read_dir(self.root.join(EXPORTERS))?.map(|entry| Ok(entry?.path())).collect()
     }
 
     /// Pins under a draft name and renames, so that `path` is never without an object.
@@ -113,8 +106,8 @@ impl Pins {
     /// Detaches the programs and frees the maps. Other tools' pins in the folder are left.
     pub fn remove_all(self) -> anyhow::Result<()> {
         self.links().try_for_each(|link| super::links::detach(&link))?;
-        let common = [LINKS, EXPORTERS, SHARED].map(|name| self.root.join(name));
-        let folders = self.versions().map(|version| self.maps(version)).chain(common);
+        let common = [LINKS, EXPORTERS].map(|name| self.root.join(name));
+        let folders = self.versions().map(|(folder, _)| folder).chain(common);
         folders.filter(|folder| folder.exists()).try_for_each(|folder| remove_folder(&folder))?;
         // Fails, as it should, if the folder is shared or is the mount point itself.
         let _ = fs::remove_dir(&self.root);

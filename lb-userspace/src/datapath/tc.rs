@@ -10,7 +10,7 @@ use std::{
 use aya::{
     Ebpf,
     programs::{
-        LinkOrder, SchedClassifier, TcAttachType,
+        LinkOrder, ProgramError, SchedClassifier, TcAttachType,
         links::FdLink,
         tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcError, TcHandle},
     },
@@ -66,11 +66,15 @@ pub fn attach(ebpf: &mut Ebpf, pins: &Pins, device: &Device) -> anyhow::Result<(
                 let link = FdLink::try_from(program.take_link(id)?)?;
                 Pins::replace(&pin, |draft| Ok(link.pin(draft).map(drop)?))?;
             }
-            Err(_) => {
+            // The kernel does not know this kind of link.
+            Err(ProgramError::SyscallError(error))
+                if error.io_error.raw_os_error() == Some(libc::EINVAL) =>
+            {
                 let why = "it has an ingress qdisc, as the CNI bandwidth plugin adds, and Linux has no TCX";
                 anyhow::ensure!(!has_ingress_qdisc(device.index)?, why);
                 attach_filter(program, &device.name, hook)?;
             }
+            Err(error) => return Err(error.into()),
         }
     }
     Ok(())

@@ -2,6 +2,8 @@
 
 mod access;
 mod churn;
+mod crashes;
 mod differential;
 mod dns;
 mod locality;
+mod offline;

@@ -1,11 +1,11 @@
 //! Devices and addresses that come and go, and other tools' programs on them.
 
-use std::net::SocketAddr;
+use std::{cell::RefCell, net::SocketAddr};
 
-use nearside_lab::{at, eventually_eq, output};
+use nearside_lab::{ForeignPrograms, at, eventually_eq, output};
 
 use super::{Edge, NODE_PORT, ask_both, echo_megabyte};
-use crate::V;
+use crate::{TARGET, V};
 
 #[test]
 fn node_ports_follow_the_nodes_address() {
@@ -46,12 +46,14 @@ mod in_vm {
     use std::{
         fs,
         io::{Read, Write},
+        time::Duration,
     };
 
     use nearside_lab::Host;
-    use socket2::{Domain, Type};
+    use socket2::{Domain, Socket, Type};
 
     use super::*;
+    use crate::V6;
 
     #[test]
     fn a_vlan_device_translates_once() {
@@ -82,36 +84,124 @@ mod in_vm {
     }
 
     #[test]
-    fn sctp_works_with_and_without_offload() {
+    fn a_bond_translates_once() {
+        let edge = Edge::new();
+        edge.n1.ip(&format!(
+            "link add member type veth peer name member netns {}",
+            edge.outside.network_path()
+        ));
+        serves_through(&edge, |host, _| {
+            host.ip("link add extra type bond mode active-backup\nlink set member master extra")
+        });
+    }
+
+    fn sctp_exchange(client: &Host, frontend: SocketAddr, listener: &Socket) {
+        let patience = Duration::from_secs(20);
+        let socket = client.sctp_socket(Domain::for_address(frontend), Type::STREAM);
+        let own = client.addresses()[usize::from(frontend.is_ipv6())];
+        socket.bind(&SocketAddr::new(own, 0).into()).unwrap();
+        socket.connect_timeout(&frontend.into(), patience).unwrap();
+        let (accepted, _) = listener.accept().unwrap();
+        for (mut from, mut to) in [(&socket, &accepted), (&accepted, &socket)] {
+            let (sent, mut received) = ([7; 5000], [0; 5000]);
+            from.write_all(&sent).unwrap();
+            to.set_read_timeout(Some(patience)).unwrap();
+            to.read_exact(&mut received).unwrap();
+            assert_eq!(received, sent);
+        }
+    }
+
+    #[test]
+    fn sctp_works_for_every_client_with_and_without_offload() {
         let mut edge = Edge::new();
-        edge.service = edge.service.clone().port("SCTP", 80, crate::TARGET).node_port(NODE_PORT);
+        edge.service = edge.service.clone().port("SCTP", 80, TARGET).node_port(NODE_PORT);
         edge.site.apply(&edge.service);
+        edge.n1.sysctl("ipv4/conf/all/rp_filter", "1");
         let pod = edge.n1.pod("pod");
-        for (backend, offload) in [(&edge.local, "on"), (&edge.remote, "off")] {
+        for (backend, offload) in [(&edge.local, "on"), (&*edge.n1, "on"), (&edge.remote, "off")] {
             edge.set_backend(backend);
-            for host in [&*edge.outside, &pod, backend] {
+            for host in [&*edge.outside, &*edge.n1, &pod, backend] {
                 output(host.command("ethtool").args(["-K", "eth0", "tx", offload, "rx", offload]));
             }
-            let listener = backend.sctp_socket(Domain::IPV4, Type::STREAM);
-            listener.bind(&SocketAddr::from((backend.ipv4, crate::TARGET)).into()).unwrap();
-            listener.listen(8).unwrap();
-            for (client, frontend) in [(&*edge.outside, edge.node_ports()[0]), (&pod, at(V))] {
-                let socket = client.sctp_socket(Domain::IPV4, Type::STREAM);
-                socket.bind(&SocketAddr::from((client.ipv4, 0)).into()).unwrap();
-                socket
-                    .connect_timeout(&frontend.into(), std::time::Duration::from_secs(20))
+            for (family, cluster_ip) in [V, V6].map(at).into_iter().enumerate() {
+                let listener = backend.sctp_socket(Domain::for_address(cluster_ip), Type::STREAM);
+                listener
+                    .bind(&SocketAddr::new(backend.addresses()[family], TARGET).into())
                     .unwrap();
-                let (accepted, _) = listener.accept().unwrap();
-                for (mut from, mut to) in [(&socket, &accepted), (&accepted, &socket)] {
-                    let mut received = [0; 5];
-                    from.write_all(b"hello").unwrap();
-                    to.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
-                    to.read_exact(&mut received).unwrap();
-                    assert_eq!(&received, b"hello");
+                listener.listen(8).unwrap();
+                let node_port = edge.node_ports()[family];
+                for (client, frontend) in
+                    [(&*edge.outside, node_port), (&pod, cluster_ip), (&*edge.n1, cluster_ip)]
+                {
+                    println!("{} to {} at {frontend}", client.name, backend.name);
+                    sctp_exchange(client, frontend, &listener);
                 }
             }
         }
     }
+}
+
+#[test]
+fn a_tun_device_serves_node_ports() {
+    let edge = Edge::new();
+    let relays = RefCell::new(Vec::new());
+    serves_through(&edge, |host, peer| {
+        host.ip("tuntap add extra mode tun\nlink set extra mtu 1400");
+        let wire = format!("UDP-DATAGRAM:{}:4000,bind=:4000", peer.ipv4);
+        let device = "TUN,tun-name=extra,iff-no-pi";
+        relays.borrow_mut().push(host.spawn("socat", host.command("socat").args([&wire, device])));
+    });
+}
+
+/// Where Linux has TCX, the qdisc is no obstacle.
+#[test]
+fn an_uplink_that_cannot_be_served_fails_healthz_until_it_can() {
+    let mut edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    edge.n1.wipe_datapath();
+    let _ = edge.n1.command("tc").args("qdisc delete dev eth0 clsact".split(' ')).output();
+    output(edge.n1.command("tc").args("qdisc add dev eth0 ingress".split(' ')));
+    edge.n1.start_agent(&[]);
+    let status = |path| edge.outside.get((edge.n1.ipv4, 10_256).into(), path).ok().map(|got| got.0);
+    let is_served = edge.outside.ask(edge.node_ports()[0]).is_ok();
+    assert_eq!(edge.n1.agent().log().contains("ingress qdisc"), !is_served);
+    eventually_eq(
+        || ["/healthz", "/livez"].map(status),
+        [Some(if is_served { 200 } else { 503 }), Some(200)],
+    );
+
+    output(edge.n1.command("tc").args("qdisc delete dev eth0 ingress".split(' ')));
+    edge.outside.reaches(edge.node_ports()[0], &["remote"]);
+    eventually_eq(|| status("/healthz"), Some(200));
+}
+
+#[test]
+fn other_tools_programs_run_through_our_start_restart_and_cleanup() {
+    let mut edge = Edge::new();
+    edge.set_backend(&edge.local);
+    edge.n1.wipe_datapath();
+    let _server = edge.n2.serve(TARGET);
+    let all_run = |edge: &Edge, tools: &[&ForeignPrograms]| {
+        let before: Vec<_> = tools.iter().map(|tool| tool.runs()).collect();
+        assert_eq!(edge.local.ask((edge.n2.ipv4, TARGET).into()).unwrap(), "n2");
+        for (tool, before) in tools.iter().zip(before) {
+            assert!(
+                tool.runs().iter().zip(before).all(|(&now, before)| now > before),
+                "{before:?}"
+            );
+        }
+    };
+    let earlier = ForeignPrograms::attach(&edge.n1, "earlier");
+    edge.n1.start_agent(&[]);
+    let later = ForeignPrograms::attach(&edge.n1, "later");
+    for _ in 0..2 {
+        all_run(&edge, &[&earlier, &later]);
+        assert_eq!(edge.n1.ask(at(V)).unwrap(), "local");
+        assert_eq!(edge.outside.ask(edge.node_ports()[0]).unwrap(), "local");
+        edge.n1.start_agent(&[]);
+    }
+    edge.n1.wipe_datapath();
+    all_run(&edge, &[&earlier, &later]);
 }
 
 #[test]

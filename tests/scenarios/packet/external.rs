@@ -1,13 +1,9 @@
 //! NodePorts, LoadBalancer addresses and external IPs.
 
-use std::{
-    io::{ErrorKind, Read, Write},
-    net::SocketAddr,
-    time::Duration,
-};
+use std::{io::ErrorKind, net::SocketAddr, time::Duration};
 
 use nearside_lab::{Host, Service, Udp, at, eventually, eventually_eq};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Edge, NODE_PORT, ask_both};
 use crate::{TARGET, V, V6};
@@ -56,6 +52,24 @@ fn every_client_reaches_every_kind_of_backend_at_every_kind_of_address() {
         }
         for frontend in [V, V6].map(at) {
             assert!(ask_both(&unhooked, frontend).starts_with(&backend.name));
+        }
+    }
+}
+
+#[test]
+fn an_announced_address_works_whether_or_not_the_node_holds_it() {
+    let mut edge = Edge::new();
+    edge.service =
+        edge.service.clone().balanced(json!([{ "ip": "10.0.0.200" }, { "ip": "10.0.0.201" }]));
+    edge.site.apply(&edge.service);
+    // MetalLB only answers ARP for its address. kube-vip adds its own to the device.
+    edge.n1.ip("link set eth0 address 02:00:00:00:00:11\naddress add 10.0.0.201/32 dev eth0");
+    edge.outside.ip("neighbour add 10.0.0.200 lladdr 02:00:00:00:00:11 dev eth0");
+    for (backend, seen) in [(&edge.local, "local 10.0.0.13"), (&edge.remote, "remote 10.0.0.11")] {
+        edge.set_backend(backend);
+        edge.n1.holds("10.0.0.201:30080/6", 1);
+        for frontend in ["10.0.0.200:80", "10.0.0.201:80"].map(at) {
+            assert_eq!(ask_both(&edge.outside, frontend), seen);
         }
     }
 }
@@ -186,21 +200,14 @@ fn addresses_that_are_not_a_services_to_take_are_left_alone() {
     edge.outside.is_refused((edge.n1.ipv6, NODE_PORT).into());
 }
 
-fn get(client: &Host, address: SocketAddr, path: &str) -> std::io::Result<(u16, String, Value)> {
-    let (mut stream, mut response) = (client.connect(address)?.0, String::new());
-    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: lab\r\n\r\n").as_bytes())?;
-    stream.read_to_string(&mut response)?;
-    let (head, body) = response.split_once("\r\n\r\n").unwrap();
-    Ok((head[9..12].parse().unwrap(), head.into(), serde_json::from_str(body).unwrap_or_default()))
-}
-
 #[test]
 fn health_checks_answer_as_kube_proxys_do() {
-    let edge = Edge::new();
+    let mut edge = Edge::new();
+    edge.n1.start_agent(&["--nodeport-addresses", "10.0.0.0/24"]);
     let [proxy, check] = [10_256, 31_000].map(|port| SocketAddr::from((edge.n1.ipv4, port)));
     let becomes = |address, path, code| {
         eventually(path, || {
-            get(&edge.outside, address, path).ok().filter(|got| got.0 == code).ok_or(())
+            edge.outside.get(address, path).ok().filter(|got| got.0 == code).ok_or(())
         })
     };
     let (.., body) = becomes(proxy, "/healthz", 200);
@@ -230,6 +237,7 @@ fn health_checks_answer_as_kube_proxys_do() {
         body,
         json!({ "service": { "namespace": "default", "name": "s" }, "localEndpoints": 1, "serviceProxyHealthy": true })
     );
+    assert!(edge.outside.get((edge.n1.ipv6, check.port()).into(), "/").is_err());
     edge.site.apply(&edge.service);
     edge.outside.is_refused(check);
 }

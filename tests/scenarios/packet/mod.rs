@@ -2,6 +2,7 @@
 
 mod devices;
 mod external;
+mod ipv4_only;
 mod nat;
 mod networks;
 mod test_run;
@@ -15,24 +16,23 @@ use crate::TARGET;
 const NODE_PORT: u16 = 30_080;
 
 /// Two nodes with a backend each, and a machine outside the cluster.
-struct Edge {
-    service: Service,
-    _servers: [Server; 2],
-    local: Host,
-    remote: Host,
-    outside: Node,
-    n1: Node,
-    n2: Node,
-    site: Site,
+pub struct Edge {
+    pub service: Service,
+    pub servers: [Option<Server>; 2],
+    pub local: Host,
+    pub remote: Host,
+    pub outside: Node,
+    pub n1: Node,
+    pub n2: Node,
+    pub site: Site,
 }
 
 impl Edge {
-    fn new() -> Self {
-        Self::with(Node::pod)
+    pub fn new() -> Self {
+        Self::on(Site::with_manifests(), Node::pod)
     }
 
-    fn with(pod: impl Fn(&Node, &str) -> Host) -> Self {
-        let site = Site::with_manifests();
+    pub fn on(site: Site, pod: impl Fn(&Node, &str) -> Host) -> Self {
         let service = Service::new("s", "10.96.0.80,fd00:96::80")
             .tcp(80, TARGET)
             .udp(80, TARGET)
@@ -45,22 +45,23 @@ impl Edge {
             "route add 192.0.2.0/24 via {}\nroute add 2001:db8::/64 via {}",
             n1.ipv4, n1.ipv6
         ));
-        let _servers = [local.serve(TARGET), remote.serve(TARGET)];
-        Self { service, _servers, local, remote, outside, n1, n2, site }
+        let servers = [&local, &remote].map(|pod| Some(pod.serve(TARGET)));
+        Self { service, servers, local, remote, outside, n1, n2, site }
     }
 
     /// On N1, in both families.
-    fn node_ports(&self) -> [SocketAddr; 2] {
+    pub fn node_ports(&self) -> [SocketAddr; 2] {
         self.n1.addresses().map(|ip| (ip, NODE_PORT).into())
     }
 
     /// Gives the Service one backend, and waits until N1 has it in every frontend.
     #[track_caller]
-    fn set_backend(&self, backend: &Host) {
+    pub fn set_backend(&self, backend: &Host) {
         self.site.apply(self.service.slice(&[backend]));
         self.site.apply(self.service.slice6(&[backend]));
         nearside_lab::eventually("the backend in every frontend", || {
-            let view = self.n1.kernel_view();
+            let mut view = self.n1.kernel_view();
+            view.remove("10.96.0.1:443/6");
             let is_it = |set: &Vec<String>| {
                 backend.addresses().iter().any(|&ip| {
                     set.len() == 1 && set[0].starts_with(&SocketAddr::new(ip, TARGET).to_string())

@@ -1,6 +1,6 @@
 //! Pod networks made by the real CNI plugins, behind a strict firewall.
 
-use nearside_lab::{Host, Node, at, output, overlay};
+use nearside_lab::{Host, Node, Site, at, output, overlay};
 use serde_json::{Value, json};
 
 use super::{Edge, ask_both, echo_datagram, echo_megabyte};
@@ -26,7 +26,9 @@ fn harden(node: &Node) {
 fn serves_everything(plugin: &Value, is_overlaid: bool, bridge_netfilter: bool) {
     let mut plugin = plugin.clone();
     plugin["mtu"] = if is_overlaid { 1450 } else { 1500 }.into();
-    let edge = Edge::with(|node, name| node.cni_pod(name, std::slice::from_ref(&plugin)));
+    let edge = Edge::on(Site::with_manifests(), |node, name| {
+        node.cni_pod(name, std::slice::from_ref(&plugin))
+    });
     let mapping = json!({ "portMappings": [{ "hostPort": 8000, "containerPort": TARGET, "protocol": "tcp" }] });
     let pod = edge
         .n1
@@ -75,17 +77,24 @@ fn bridge() -> Value {
     json!({ "type": "bridge", "bridge": "cni0", "isGateway": true, "ipMasq": true })
 }
 
-#[test]
-fn ptp_routed() {
-    serves_everything(&json!({ "type": "ptp" }), false, true);
+fn ptp() -> Value {
+    json!({ "type": "ptp", "ipMasq": true })
 }
 
-#[test]
-fn bridge_routed_without_br_netfilter() {
-    serves_everything(&bridge(), false, false);
+macro_rules! networks {
+    ($($name:ident: $plugin:ident, $is_overlaid:literal, $bridge_netfilter:literal;)+) => {$(
+        #[test]
+        fn $name() {
+            serves_everything(&$plugin(), $is_overlaid, $bridge_netfilter);
+        }
+    )+};
 }
 
-#[test]
-fn bridge_over_vxlan_with_br_netfilter() {
-    serves_everything(&bridge(), true, true);
+networks! {
+    ptp_routed: ptp, false, true;
+    ptp_over_vxlan: ptp, true, true;
+    bridge_routed_with_br_netfilter: bridge, false, true;
+    bridge_routed_without_br_netfilter: bridge, false, false;
+    bridge_over_vxlan_with_br_netfilter: bridge, true, true;
+    bridge_over_vxlan_without_br_netfilter: bridge, true, false;
 }

@@ -156,7 +156,7 @@ impl<'a> Programs<'a> {
 }
 
 #[test]
-fn each_hook_rewrites_its_half_of_each_packet() {
+fn packets_are_rewritten_at_once_or_by_halves() {
     let mut edge = Edge::new();
     edge.service = edge.service.clone().port("SCTP", 80, TARGET).node_port(NODE_PORT);
     edge.site.apply(&edge.service);
@@ -179,44 +179,79 @@ fn each_hook_rewrites_its_half_of_each_packet() {
                 hops: 64,
                 has_options,
             };
-            let forwarded = Packet { hops: 63, ..sent };
-            let inner = forwarded.between(client, backend);
-            assert_eq!(programs.run(IN, &sent.bytes()), (REDIRECT, inner.bytes()));
-
-            let (verdict, left) = programs.run(OUT, &inner.bytes());
+            let (verdict, left) = programs.run(IN, &sent.bytes());
             let ports_at = [20, 40][family] + 8 * usize::from(has_options);
             let source = SocketAddr::new(
                 edge.n1.addresses()[family],
                 u16::from_be_bytes([left[ports_at], left[ports_at + 1]]),
             );
             assert!((1024..30_000).contains(&source.port()));
-            assert_eq!((verdict, left), (PASS, forwarded.between(source, backend).bytes()));
-
-            let reply = forwarded.between(backend, client);
+            let forwarded = Packet { hops: 63, ..sent };
+            assert_eq!((verdict, left), (REDIRECT, forwarded.between(source, backend).bytes()));
             assert_eq!(
                 programs.run(IN, &sent.between(backend, source).bytes()),
-                (REDIRECT, reply.bytes())
+                (REDIRECT, forwarded.between(frontend, client).bytes())
             );
-            assert_eq!(
-                programs.run(OUT, &reply.bytes()),
-                (PASS, forwarded.between(frontend, client).bytes())
-            );
-            let last_hop = Packet { hops: 1, ..sent };
-            assert_eq!(
-                programs.run(IN, &last_hop.bytes()),
-                (PASS, last_hop.between(client, backend).bytes())
-            );
+
+            // A packet on its last hop goes through the stack, and each hook does half.
+            let last = Packet { hops: 1, ..sent };
+            for (program, (from, to), (new_from, new_to)) in [
+                (IN, (client, frontend), (client, backend)),
+                (OUT, (client, backend), (source, backend)),
+                (IN, (backend, source), (backend, client)),
+                (OUT, (backend, client), (frontend, client)),
+            ] {
+                assert_eq!(
+                    programs.run(program, &last.between(from, to).bytes()),
+                    (PASS, last.between(new_from, new_to).bytes())
+                );
+            }
 
             if protocol == 6 {
                 let router = SocketAddr::new(edge.site.switch.addresses()[family], 0);
-                let error = forwarded.between(router, client).error_about(&inner);
                 let arriving =
                     sent.between(router, source).error_about(&forwarded.between(source, backend));
-                assert_eq!(programs.run(IN, &arriving), (REDIRECT, error.clone()));
                 let leaving = forwarded.between(frontend, client).error_about(&forwarded);
-                assert_eq!(programs.run(OUT, &error), (PASS, leaving));
+                assert_eq!(programs.run(IN, &arriving), (REDIRECT, leaving.clone()));
+                let own = forwarded
+                    .between(router, client)
+                    .error_about(&forwarded.between(client, backend));
+                assert_eq!(programs.run(OUT, &own), (PASS, leaving));
             }
         }
+    }
+}
+
+#[test]
+fn a_connection_is_closed_by_both_fins_or_by_a_reset_that_its_side_keeps_to() {
+    const CLOSED: u64 = 64;
+    let mut edge = Edge::new();
+    edge.n1.start_agent(&["--max-flows", "64"]);
+    edge.set_backend(&edge.local);
+    let programs = Programs::of(&edge);
+    let (client, backend) = ((edge.outside.ipv4, 40_000).into(), (edge.local.ipv4, TARGET).into());
+    let (syn, ack, fin, rst) = (0x02, 0x10, 0x11, 0x04);
+    for (program, tcp_flags, is_closed) in [
+        (IN, syn, false),
+        (OUT, syn | ack, false),
+        (IN, ack, false),
+        (IN, rst, true),
+        (OUT, ack, true),
+        (IN, ack, false),
+        (IN, fin, false),
+        (OUT, fin, true),
+        (IN, syn, false),
+    ] {
+        let (from, to) = if program == IN { (client, at(V)) } else { (backend, client) };
+        let packet = Packet { from, to, protocol: 6, tcp_flags, hops: 64, has_options: false };
+        assert_ne!(programs.run(program, &packet.bytes()).1, packet.bytes());
+        let flows = edge.n1.dump("flows");
+        let flow = flows.iter().find(|flow| flow["value"]["roles"] != 0).unwrap();
+        assert_eq!(
+            flow["value"]["state"].as_u64().unwrap() & CLOSED != 0,
+            is_closed,
+            "{program} {tcp_flags}"
+        );
     }
 }
 

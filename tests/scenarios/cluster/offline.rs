@@ -1,0 +1,216 @@
+//! The snapshot, and what works with the API server gone.
+
+use std::{fs, net::SocketAddr, os::unix::fs::PermissionsExt, path::PathBuf, process::Command};
+
+use nearside_lab::{Node, Service, Site, at, eventually, eventually_eq, node, output};
+use serde_json::{Value, json};
+
+use crate::{TARGET, V, packet::Edge};
+
+fn online() -> Edge {
+    Edge::on(Site::with_api_server(), Node::pod)
+}
+
+fn snapshot(edge: &Edge) -> PathBuf {
+    edge.n1.state_dir().join("snapshot")
+}
+
+/// An agent that is told to stop saves first.
+fn save_and_stop(edge: &mut Edge) {
+    assert!(edge.n1.take_agent().terminate().success());
+}
+
+fn change_header(edge: &Edge, field: &str, value: impl Into<Value>) {
+    let text = output(Command::new("zcat").stdin(fs::File::open(snapshot(edge)).unwrap()));
+    let (header, objects) = text.split_once('\n').unwrap();
+    let mut header: Value = serde_json::from_str(header).unwrap();
+    header[field] = value.into();
+    let plain = edge.site.file("plain");
+    fs::write(&plain, format!("{header}\n{objects}")).unwrap();
+    output(Command::new("gzip").arg("-f").arg(&plain));
+    fs::rename(plain.with_extension("gz"), snapshot(edge)).unwrap();
+}
+
+fn healthz(edge: &Edge) -> (u16, Value) {
+    let (status, _, body) =
+        eventually("/healthz", || edge.n1.get(at("127.0.0.1:10256"), "/healthz"));
+    (status, body["dataAgeSeconds"].clone())
+}
+
+#[test]
+fn a_node_starts_and_keeps_up_with_no_api_server_and_no_default_route() {
+    let mut edge = online();
+    edge.site.apply(&edge.service.clone().annotated("nearside/locality", "node,pool"));
+    edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote]));
+    let pod = edge.n1.pod("pod");
+    pod.reaches(at(V), &["local"]);
+    save_and_stop(&mut edge);
+    assert_eq!(fs::metadata(snapshot(&edge)).unwrap().permissions().mode() & 0o777, 0o600);
+    edge.site.api_server().stop();
+    edge.n1.wipe_datapath();
+    edge.n1.ip(&format!("route delete default\nroute add 10.244.2.0/24 via {}", edge.n2.ipv4));
+
+    edge.n1.start_agent(&[]);
+    assert_eq!([pod.ask(at(V)).unwrap(), edge.n1.ask(at(V)).unwrap()], ["local"; 2]);
+    assert_eq!(edge.outside.ask(edge.node_ports()[0]).unwrap(), "local");
+    assert!(matches!(healthz(&edge), (200, Value::Number(_))));
+
+    // To a board whose clock is in 1970, the snapshot is from the future.
+    change_header(&edge, "saved_at", "2199-01-01T00:00:00Z");
+    edge.n1.wipe_datapath();
+    edge.n1.start_agent(&[]);
+    assert_eq!(healthz(&edge), (200, Value::Null));
+
+    edge.servers[0] = None;
+    pod.reaches(at(V), &["remote"]);
+    edge.n1.ip("address add 10.0.0.99/24 dev eth0");
+    edge.outside
+        .reaches(SocketAddr::from(([10, 0, 0, 99], edge.node_ports()[0].port())), &["remote"]);
+
+    edge.site.api_server().resume(&edge.site.switch);
+    edge.site.delete(&edge.service);
+    eventually_eq(|| edge.n1.kernel_view().contains_key(&format!("{V}/6")), false);
+}
+
+#[test]
+fn a_snapshot_never_takes_the_maps_back() {
+    let mut edge = online();
+    edge.set_backend(&edge.local);
+    save_and_stop(&mut edge);
+    edge.n1.start_agent(&["--log-level", "debug"]);
+    edge.n1.logs(&["saved the snapshot"]);
+    edge.set_backend(&edge.remote);
+    let newer = edge.n1.kernel_view();
+    drop(edge.n1.take_agent());
+    edge.site.api_server().stop();
+
+    edge.n1.start_agent(&[]);
+    assert_eq!(edge.n1.kernel_view(), newer);
+    edge.n1.launch_agent(edge.n1.agent_command().arg("--max-backends=99"));
+    edge.n1.logs(&["the earlier programs know more"]);
+    assert_eq!(edge.outside.ask(edge.node_ports()[0]).unwrap(), "remote");
+}
+
+#[test]
+fn after_a_reboot_only_addresses_that_outlast_it_are_used() {
+    let mut edge = online();
+    let mut n2 = node("n2", &[("nearside/pool", "shop")]);
+    n2["status"]["addresses"] = json!([{ "type": "InternalIP", "address": edge.n2.ipv4 }]);
+    edge.site.apply(n2);
+    let _servers = [edge.n2.serve(TARGET), edge.outside.serve(TARGET)];
+    let pod = |uid: &str| json!({ "targetRef": { "kind": "Pod", "name": uid, "uid": uid } });
+    let slice =
+        edge.service.slice(&[&edge.outside]).and(&edge.local, pod("a")).and(&edge.remote, pod("b"));
+    edge.site.apply(slice.and(&edge.n2, pod("c")));
+    let all = ["local", "n2", "outside", "remote"];
+    edge.n1.reaches(at(V), &all);
+    save_and_stop(&mut edge);
+    edge.site.api_server().stop();
+    change_header(&edge, "boot_id", "an earlier one");
+
+    for (flags, count) in [(&["--stable-pod-addresses"][..], 4), (&[], 2), (&[], 2)] {
+        edge.n1.wipe_datapath();
+        edge.n1.start_agent(flags);
+        assert_eq!(edge.n1.kernel_view()[&format!("{V}/6")].len(), count);
+        save_and_stop(&mut edge);
+    }
+    edge.n1.start_agent(&[]);
+    edge.n1.reaches(at(V), &["n2", "outside"]);
+    edge.site.api_server().resume(&edge.site.switch);
+    edge.n1.reaches(at(V), &all);
+}
+
+#[test]
+fn a_bad_snapshot_or_disk_is_reported_and_does_not_stop_the_agent() {
+    let mut edge = online();
+    edge.set_backend(&edge.local);
+    for (suffix, report) in
+        [("damaged", "is damaged"), ("newer", "newer format 2"), ("foreign", "node \"n9\"")]
+    {
+        save_and_stop(&mut edge);
+        match suffix {
+            "damaged" => {
+                fs::File::options().write(true).open(snapshot(&edge)).unwrap().set_len(200).unwrap()
+            }
+            "newer" => change_header(&edge, "version", 2),
+            _ => change_header(&edge, "node", "n9"),
+        }
+        let bad = fs::read(snapshot(&edge)).unwrap();
+        edge.n1.start_agent(&[]);
+        edge.n1.logs(&[report, "set aside"]);
+        assert_eq!(fs::read(snapshot(&edge).with_extension(suffix)).unwrap(), bad);
+    }
+    for (options, report, backend) in [("ro", "Read-only", 0), ("size=4k", "No space", 1)] {
+        drop(edge.n1.take_agent());
+        output(
+            Command::new("mount")
+                .args(["-t", "tmpfs", "-o", options, "none"])
+                .arg(edge.n1.state_dir()),
+        );
+        let _ = fs::write(edge.n1.state_dir().join("ballast"), [0; 4096]);
+        edge.n1.start_agent(&[]);
+        edge.n1.logs(&["cannot save the snapshot", report]);
+        edge.set_backend([&edge.remote, &edge.local][backend]);
+        assert_eq!(healthz(&edge).0, 200);
+    }
+}
+
+#[test]
+fn a_kill_during_a_save_leaves_a_readable_snapshot() {
+    let mut edge = online();
+    // Endpoints that only make the save take a while.
+    for number in 0..10 {
+        let mut slice = Value::from(
+            Service::new("ballast", "10.96.0.99")
+                .tcp(80, 80)
+                .slice(&[])
+                .named(&format!("ballast-{number}")),
+        );
+        slice["endpoints"] = (0..1000).map(|i| json!({ "addresses": [format!("10.{number}.{}.{}", 1 + i / 250, 1 + i % 250)] })).collect();
+        edge.site.apply(slice);
+    }
+    edge.set_backend(&edge.local);
+    save_and_stop(&mut edge);
+    let draft = snapshot(&edge).with_extension("draft");
+    let mut kill_while_saving = |_: &u32| {
+        let _ = fs::remove_file(&draft);
+        edge.n1.launch_agent(edge.n1.agent_command().arg("--log-level=debug"));
+        eventually("a save", || {
+            (draft.exists() || edge.n1.agent().log().contains("saved the")).then_some(()).ok_or(())
+        });
+        let log = edge.n1.take_agent().log();
+        assert!(log.contains("from the snapshot") && !log.contains("set aside"), "{log}");
+        draft.exists()
+    };
+    assert_eq!((0..40).filter(&mut kill_while_saving).take(3).count(), 3);
+    edge.site.api_server().stop();
+    edge.n1.wipe_datapath();
+    edge.n1.start_agent(&[]);
+    assert_eq!(edge.n1.ask(at(V)).unwrap(), "local");
+}
+
+#[test]
+fn a_pool_that_the_cloud_has_lost_keeps_the_endpoints_that_answer() {
+    let mut edge = online();
+    let dead = edge.n2.pod("dead");
+    let set_readiness = |edge: &Edge, status: &str| {
+        let mut n2 = node("n2", &[("nearside/pool", "shop")]);
+        n2["status"]["conditions"] = json!([{ "type": "Ready", "status": status }]);
+        edge.site.apply(n2);
+    };
+    let unready = || json!({ "conditions": { "ready": false, "serving": false } });
+    edge.set_backend(&edge.remote);
+    set_readiness(&edge, "Unknown");
+    edge.site.apply(edge.service.slice(&[]).and(&edge.remote, unready()).and(&dead, unready()));
+    edge.n1.is_refused(at(V));
+
+    edge.site.apply(&edge.service.clone().annotated("nearside/trust-local-health", "true"));
+    edge.n1.reaches(at(V), &["remote"]);
+    edge.n1.holds(&format!("{V}/17"), 1);
+    let _revived = dead.serve(TARGET);
+    edge.servers[1] = None;
+    edge.n1.reaches(at(V), &["dead"]);
+    // A kubelet that is heard from knows best.
+    set_readiness(&edge, "True");
+    edge.n1.holds(&format!("{V}/6"), 0);
+}

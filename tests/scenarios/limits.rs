@@ -1,0 +1,72 @@
+//! Past a limit, what matters most is served, and no one takes everything.
+
+use std::time::Duration;
+
+use nearside_lab::{Service, at, eventually_eq};
+
+use crate::{Stage, TARGET, V, packet::Edge};
+
+#[test]
+fn a_service_that_is_too_large_gives_way_and_is_told_the_flag() {
+    let mut stage = Stage::new();
+    stage.node.start_agent(&["--max-backends", "16"]);
+    let pods: Vec<_> = (0..5).map(|index| stage.node.pod(&format!("pod-{index}"))).collect();
+    let big = (80..84)
+        .fold(Service::new("other/big", "10.96.0.81").created_in(2020), |big, port| {
+            big.tcp(port, TARGET)
+        });
+    stage.site.apply(&big);
+    stage.site.apply(big.slice(&pods.iter().collect::<Vec<_>>()));
+    stage.node.logs(&["Service other/big", "raise --max-backends"]);
+    eventually_eq(|| stage.node.dump("backends").len(), 16);
+
+    stage.set_backends(&[&stage.a]);
+    eventually_eq(|| stage.node.dump("backends").len(), 16);
+    assert_eq!(stage.client.get((stage.node.ipv4, 10_256).into(), "/healthz").unwrap().0, 200);
+    stage.site.delete(&stage.service);
+    stage.node.holds("10.96.0.81:82/6", 5);
+}
+
+#[test]
+fn kube_system_comes_before_older_services_and_they_before_newer_ones() {
+    let mut stage = Stage::new();
+    stage.site.delete(&stage.service);
+    stage.node.start_agent(&["--max-frontends", "2"]);
+    for (name, host, year, held) in [
+        ("a/new", 1, 2024, &[1][..]),
+        ("b/newer", 2, 2025, &[1, 2]),
+        ("c/old", 3, 2020, &[1, 3]),
+        ("kube-system/dns", 4, 2026, &[3, 4]),
+    ] {
+        stage.site.apply(
+            &Service::new(name, &format!("10.96.0.{host}")).tcp(80, TARGET).created_in(year),
+        );
+        let held = Vec::from_iter(held.iter().map(|host| format!("10.96.0.{host}:80/6")));
+        eventually_eq(|| Vec::from_iter(stage.node.kernel_view().into_keys()), held);
+    }
+    stage.node.logs(&["Service a/new", "raise --max-frontends"]);
+}
+
+#[test]
+fn one_service_cannot_fill_the_flow_table() {
+    let mut edge = Edge::new();
+    edge.n1.start_agent(&["--max-flows", "256"]);
+    edge.set_backend(&edge.local);
+    let others =
+        [("default/sibling", "10.96.0.81"), ("other/stranger", "10.96.0.82")].map(|(name, ip)| {
+            let service = Service::new(name, ip).tcp(80, TARGET);
+            edge.site.apply(&service);
+            edge.site.apply(service.slice(&[&edge.remote]));
+            edge.n1.holds(&format!("{ip}:80/6"), 1);
+            at(&format!("{ip}:80"))
+        });
+    let client = edge.site.unhooked(&edge.n1.pod("pod"));
+    client.reaches(at(V), &["local"]);
+    let attempts = (0..280).map(|_| client.connect_within(at(V), Duration::from_millis(50)));
+    let hog: Vec<_> = attempts.flatten().collect();
+    assert!(edge.n1.counter("dropped_table_full") > 0);
+    for frontend in others {
+        assert_eq!(client.ask(frontend).unwrap(), "remote");
+    }
+    assert_eq!(hog[0].ask().unwrap(), "local");
+}

@@ -1,0 +1,98 @@
+//! Upgrades, failed ones too, with connections open and opening on both paths.
+
+use std::{env, fs, path::PathBuf};
+
+use nearside_lab::{Lane, Node, Service, at, nearside, under_load};
+
+use crate::{TARGET, V, V6, packet::Edge};
+
+/// Traffic to a local and a remote backend, by the hooks, from a pod's device and from outside.
+fn with_traffic(work: impl FnOnce(&mut Node)) {
+    let mut edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    let near = Service::new("near", "10.96.0.81").tcp(80, TARGET).udp(80, TARGET).node_port(30_081);
+    edge.site.apply(&near);
+    edge.site.apply(near.slice(&[&edge.local]));
+    let near_port = (edge.n1.ipv4, 30_081).into();
+    ["6", "17"].iter().for_each(|protocol| edge.n1.holds(&format!("{near_port}/{protocol}"), 1));
+    let pod = edge.n1.pod("pod");
+    let unhooked = edge.site.unhooked(&pod);
+    unhooked.reaches(at(V6), &["remote"]);
+    let lanes = [
+        Lane::steady(&pod, at(V), "remote"),
+        Lane::steady(&unhooked, at(V6), "remote"),
+        Lane::steady(&edge.outside, edge.node_ports()[0], "remote"),
+        Lane::steady(&edge.outside, near_port, "local"),
+    ];
+    under_load(&lanes, || work(&mut edge.n1));
+    assert_eq!(fs::read_dir(edge.n1.pin_dir().join("exporters")).unwrap().count(), 1);
+    assert_eq!(edge.n1.dump("handover").len(), 0);
+}
+
+#[test]
+fn open_flows_move_to_a_larger_and_to_a_smaller_table() {
+    with_traffic(|node| {
+        for flows in ["30000", "6000", "20000"] {
+            node.start_agent(&["--max-flows", flows]);
+            node.logs(&["took over"]);
+        }
+    });
+}
+
+#[test]
+fn clients_keep_their_affinity_through_a_change_of_its_capacity() {
+    let mut edge = Edge::new();
+    let service = edge.service.clone().with("sessionAffinity", "ClientIP");
+    edge.site.apply(&service);
+    edge.site.apply(service.slice(&[&edge.local, &edge.remote]));
+    edge.n1.holds(&format!("{V}/6"), 2);
+    let pods: Vec<_> = (0..10).map(|number| edge.n1.pod(&format!("pod-{number}"))).collect();
+    let choices = || pods.iter().map(|pod| pod.ask(at(V)).unwrap()).collect::<Vec<_>>();
+    let before = choices();
+    edge.n1.start_agent(&["--max-affinity", "4096"]);
+    assert_eq!(choices(), before);
+}
+
+/// These start an agent many times, or need a second build.
+mod on_the_host {
+    use super::*;
+
+    /// Each attempt runs out of descriptors one step further on.
+    #[test]
+    fn an_upgrade_can_fail_at_any_step() {
+        with_traffic(|node| {
+            let attempt = |limit: &u32| {
+                let mut command = node.with_agent_settings("prlimit");
+                command.arg(format!("--nofile={limit}")).arg(nearside()).arg("run");
+                command.arg(node.source.0).arg(&node.source.1);
+                node.launch_agent(
+                    command.args(["--max-backends=99", &format!("--max-flows={}", 9000 + limit)]),
+                );
+                node.comes_to_serve() && !node.agent().log().contains("ERROR")
+            };
+            let enough = (30..200).find(attempt).expect("no agent has served");
+            assert!(enough > 40, "too few attempts have failed");
+        });
+    }
+
+    #[test]
+    fn flows_move_to_another_layout_and_back() {
+        let next = env::var_os("LAB_NEXT_NEARSIDE").expect("`cargo xtask test` builds this one");
+        with_traffic(|node| {
+            for (binary, version) in
+                [(PathBuf::from(&next), 2), (nearside(), 1)].iter().cycle().take(4)
+            {
+                let mut command = node.with_agent_settings(binary);
+                node.launch_agent(command.arg("run").arg(node.source.0).arg(&node.source.1));
+                assert!(node.comes_to_serve());
+                node.logs(&["took over"]);
+                let is_pinned = |version| node.pin_dir().join(format!("v{version}/flows")).exists();
+                assert_eq!([1, 2].map(is_pinned), [*version == 1, *version == 2]);
+                assert_eq!(
+                    node.agent().log().contains("flows has the newer layout 2"),
+                    *version == 1
+                );
+            }
+        });
+    }
+}
