@@ -31,10 +31,8 @@ impl ApiServer {
         let certificate = write_credentials();
         let mut etcd = switch.command("etcd");
         etcd.args(["--log-level=error", "--data-dir"]).arg(path("etcd"));
-        #[expect(deprecated, reason = "the agent builds ring already")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(provider)
+            .unversioned_rustls_crypto_provider(crypto())
             .root_certs(RootCerts::new_with_certs(&[certificate]));
         let client = ureq::Agent::config_builder()
             .tls_config(tls.build())
@@ -99,6 +97,13 @@ impl ApiServer {
         self.request("DELETE", &route(object), String::new()).unwrap();
     }
 
+    /// Replaces an object's status alone, in the name of `manager`.
+    #[track_caller]
+    pub fn report(&self, manager: &str, object: &Value) {
+        let route = format!("{}/status?fieldManager={manager}&force=true", route(object));
+        self.request("PATCH", &route, object.to_string()).unwrap();
+    }
+
     pub fn request(&self, method: &str, route: &str, body: String) -> Result<String, String> {
         let format = if method == "PATCH" { "apply-patch+yaml" } else { "json" };
         let request = Request::builder()
@@ -130,8 +135,14 @@ impl ApiServer {
     }
 }
 
+#[expect(deprecated, reason = "the agent builds ring already")]
+pub(crate) fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 fn write_credentials() -> Certificate<'static> {
-    let server = rcgen::generate_simple_self_signed(["10.0.0.1".to_string()]).unwrap();
+    let server =
+        rcgen::generate_simple_self_signed(["10.0.0.1", "10.96.0.1"].map(String::from)).unwrap();
     fs::write(path("server.crt"), server.cert.pem()).unwrap();
     fs::write(path("server.key"), server.signing_key.serialize_pem()).unwrap();
     let agent_token = ApiServer::AGENT_TOKEN;

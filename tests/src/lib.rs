@@ -4,10 +4,12 @@
 //! Whatever goes wrong panics, since every caller is a test, the demo or the benchmark.
 
 mod agent;
+mod api_proxy;
 mod api_server;
 mod client;
 mod cni;
 mod foreign;
+pub mod fleet;
 mod host;
 pub mod keeper;
 mod kube_proxy;
@@ -17,9 +19,11 @@ mod process;
 mod sandbox;
 mod server;
 mod site;
+mod uplink;
 mod wait;
 
 pub use agent::{Agent, nearside};
+pub use api_proxy::{ApiProxy, ApiRequest, Verdict};
 pub use api_server::ApiServer;
 pub use client::{Http, Udp, at};
 pub use cni::overlay;
@@ -30,4 +34,5 @@ pub use objects::{Service, Slice, node};
 pub use process::{Process, output};
 pub use server::Server;
 pub use site::{Node, Site};
+pub use uplink::Uplink;
 pub use wait::{eventually, eventually_eq};

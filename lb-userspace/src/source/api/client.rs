@@ -1,21 +1,64 @@
-use std::{io, path::Path, time::Duration};
+//! Credentials and connections.
+
+use std::{
+    io,
+    path::Path,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use anyhow::Context;
-use http::{HeaderValue, Uri, header::USER_AGENT};
+use http::{HeaderValue, Request, Response, StatusCode, Uri, header::USER_AGENT};
 use hyper_util::{
     client::legacy,
-    rt::{TokioExecutor, TokioIo},
+    rt::{TokioExecutor, TokioIo, TokioTimer},
 };
 use kube::{
-    Client, Config,
-    client::ConfigExt,
+    Config,
+    client::{Body, ConfigExt},
     config::{KubeConfigOptions, Kubeconfig},
 };
-use socket2::{SockRef, TcpKeepalive};
+use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use tower::{BoxError, ServiceBuilder};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Enough to carry one watch's connection to the next. One kept longer may have died unseen.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Client {
+    current: Arc<Mutex<kube::Client>>,
+    was_refused: Arc<AtomicBool>,
+    build: Arc<dyn Fn() -> anyhow::Result<kube::Client> + Send + Sync>,
+}
+
+impl Client {
+    pub(super) fn new(
+        build: impl Fn() -> anyhow::Result<kube::Client> + Send + Sync + 'static,
+    ) -> anyhow::Result<Self> {
+        let current = Arc::new(Mutex::new(build()?));
+        Ok(Self { current, was_refused: Arc::default(), build: Arc::new(build) })
+    }
+
+    /// After a 401 the credentials are read anew, as kube would keep a stale token for a minute.
+    pub(super) async fn send(&self, request: Request<Body>) -> kube::Result<Response<Body>> {
+        let current = || self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.was_refused.swap(false, Ordering::Relaxed) {
+            match (self.build)() {
+                Ok(renewed) => *current() = renewed,
+                Err(error) => tracing::warn!("cannot read the credentials again: {error}"),
+            }
+        }
+        let client = current().clone();
+        let response = client.send(request).await?;
+        self.was_refused.fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
+        Ok(response)
+    }
+}
 
 /// Reads the kubeconfig, or else the pod's credentials. `api_server` replaces their address.
 pub async fn configure(
@@ -46,17 +89,26 @@ pub async fn configure(
 
 /// kube's usual client, but on sockets of the given `SO_PRIORITY`.
 pub fn client(config: &Config, priority: Option<u32>) -> anyhow::Result<Client> {
+    let config = config.clone();
+    Client::new(move || build(&config, priority))
+}
+
+fn build(config: &Config, priority: Option<u32>) -> anyhow::Result<kube::Client> {
     let connector = tower::service_fn(move |url: Uri| {
         Box::pin(async move { connect(&url, priority).await.map(TokioIo::new) })
     });
     let connector = config.rustls_https_connector_with_connector(connector)?;
+    let connections = legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(IDLE_TIMEOUT)
+        .build(connector);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
-        .service(legacy::Client::builder(TokioExecutor::new()).build(connector));
-    Ok(Client::new(service, "default"))
+        .service(connections);
+    Ok(kube::Client::new(service, "default"))
 }
 
 async fn connect(url: &Uri, priority: Option<u32>) -> io::Result<TcpStream> {
@@ -66,9 +118,7 @@ async fn connect(url: &Uri, priority: Option<u32>) -> io::Result<TcpStream> {
     for address in lookup_host((host, port)).await? {
         let attempt = async {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            let options = SockRef::from(&socket);
-            priority.map_or(Ok(()), |priority| options.set_priority(priority))?;
-            notice_a_dead_link(&options)?;
+            priority.map_or(Ok(()), |priority| SockRef::from(&socket).set_priority(priority))?;
             tokio::time::timeout(CONNECT_TIMEOUT, socket.connect(address)).await?
         };
         outcome = attempt.await;
@@ -77,11 +127,4 @@ async fn connect(url: &Uri, priority: Option<u32>) -> io::Result<TcpStream> {
         }
     }
     outcome
-}
-
-/// A quiet watch sends nothing, so only keepalives can tell that the uplink has dropped it.
-fn notice_a_dead_link(socket: &SockRef) -> io::Result<()> {
-    let [idle, interval, limit] = [30, 5, 45].map(Duration::from_secs);
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval))?;
-    socket.set_tcp_user_timeout(Some(limit))
 }

@@ -1,21 +1,27 @@
 //! The cluster state from an API server.
 
+mod backoff;
 mod client;
+mod fault;
 mod nodes;
+mod request;
+#[cfg(test)]
+mod tests;
 mod watch;
+mod wire;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     time::Duration,
 };
 
-pub use client::{client, configure};
+pub use client::{Client, client, configure};
 use futures::{
     StreamExt,
     stream::{AbortHandle, BoxStream, SelectAll, abortable},
 };
-use kube::{Client, runtime::watcher};
 use nodes::{Nodes, Selector};
+use request::Query;
 use tokio::time::{Instant, timeout_at};
 use watch::Event;
 
@@ -46,7 +52,8 @@ struct Watch {
     abort: AbortHandle,
     /// The names that the list in progress has had so far.
     listed: HashSet<Name>,
-    has_listed: bool,
+    /// When it was last known to be current. `None` until its first list ends.
+    heard: Option<Instant>,
 }
 
 pub struct ApiSource {
@@ -54,8 +61,9 @@ pub struct ApiSource {
     own_node: Name,
     nodes: Nodes,
     watches: BTreeMap<Subject, Watch>,
-    events: SelectAll<BoxStream<'static, (Subject, watcher::Result<Event>)>>,
-    synced: bool,
+    events: SelectAll<BoxStream<'static, (Subject, Event)>>,
+    /// The last moment reported. `None` until everything has been listed.
+    heard: Option<Instant>,
     changes: Vec<Change>,
     reports: Vec<Update>,
 }
@@ -70,7 +78,7 @@ impl ApiSource {
             nodes,
             watches: BTreeMap::new(),
             events: SelectAll::new(),
-            synced: false,
+            heard: None,
             changes: Vec::new(),
             reports: Vec::new(),
         }
@@ -85,27 +93,24 @@ impl ApiSource {
                 Some(deadline) => timeout_at(deadline, self.events.next()).await.ok().flatten(),
                 None => self.events.next().await,
             };
-            match next {
-                Some((subject, Ok(event))) => self.handle(&subject, event),
-                // kube's errors repeat their causes in their own text.
-                Some((subject, Err(error))) => self.reports.push(Update::Failure(anyhow::anyhow!(
-                    "cannot watch {}s: {}",
-                    subject.kind().name(),
-                    anyhow::Error::new(error).root_cause()
-                ))),
-                None => {}
+            if let Some((subject, event)) = next {
+                self.handle(&subject, event);
             }
-            if self.adjust_watches() && self.synced {
+            if self.adjust_watches() && self.heard.is_some() {
                 hold_until = Some(Instant::now() + HOLD);
             }
-            let all_listed = self.watches.values().all(|watch| watch.has_listed);
-            hold_until.take_if(|deadline| all_listed || *deadline <= Instant::now());
+            // `None` is the least, so this is a moment only if every watch has listed.
+            let heard = self.watches.values().map(|watch| watch.heard).min().flatten();
+            hold_until.take_if(|deadline| heard.is_some() || *deadline <= Instant::now());
 
             if hold_until.is_none() && !self.changes.is_empty() {
                 self.reports.push(Update::Changes(std::mem::take(&mut self.changes)));
             }
-            if all_listed && !std::mem::replace(&mut self.synced, true) {
-                self.reports.push(Update::Synced);
+            if let Some(moment) = heard.filter(|_| heard > self.heard) {
+                self.reports.push(Update::Heard(moment.into_std()));
+                if self.heard.replace(moment).is_none() {
+                    self.reports.push(Update::Synced);
+                }
             }
             for update in self.reports.drain(..) {
                 if updates.send(update).await.is_err() {
@@ -118,24 +123,31 @@ impl ApiSource {
     fn handle(&mut self, subject: &Subject, event: Event) {
         let Some(watch) = self.watches.get_mut(subject) else { return };
         let kind = subject.kind();
-        let change = match event {
-            Event::Init => return watch.listed.clear(),
-            Event::InitApply(decoded) => {
-                watch.listed.extend(decoded.name.clone());
-                self.accept(kind, decoded)
+        let changes = match event {
+            Event::Page { objects, is_first } => {
+                if is_first {
+                    watch.listed.clear();
+                }
+                watch.listed.extend(objects.iter().filter_map(|decoded| decoded.name.clone()));
+                objects.into_iter().filter_map(|decoded| self.accept(kind, decoded)).collect()
             }
-            Event::InitDone => {
-                watch.has_listed = true;
-                Some(Change::KeepOnly(kind, std::mem::take(&mut watch.listed)))
+            Event::Listed(moment) => {
+                watch.heard = Some(moment);
+                vec![Change::KeepOnly(kind, std::mem::take(&mut watch.listed))]
             }
-            Event::Apply(decoded) => self.accept(kind, decoded),
-            Event::Delete(decoded) => decoded.name.map(|name| Change::Remove(kind, name)),
+            Event::Put(decoded) => Vec::from_iter(self.accept(kind, decoded)),
+            Event::Deleted(name) => vec![Change::Remove(kind, name)],
+            Event::Current(moment) => return watch.heard = Some(moment),
+            Event::Failed(reason) => {
+                let failure = anyhow::anyhow!("cannot watch {}s: {reason}", kind.name());
+                return self.reports.push(Update::Failure(failure));
+            }
         };
-        match (subject, change) {
-            (Subject::Nodes(selector), Some(change)) => {
-                self.changes.extend(self.nodes.merge(selector, change))
+        for change in changes {
+            match subject {
+                Subject::Nodes(selector) => self.changes.extend(self.nodes.merge(selector, change)),
+                _ => self.changes.push(change),
             }
-            (_, change) => self.changes.extend(change),
         }
     }
 
@@ -170,17 +182,18 @@ impl ApiSource {
     }
 
     fn start(&mut self, subject: Subject) {
-        let config = watcher::Config::default();
-        let config = match &subject {
-            Subject::Services => config,
-            Subject::Slices => config.labels("!service.kubernetes.io/headless"),
-            Subject::Nodes(Selector::Own) => {
-                config.fields(&format!("metadata.name={}", self.own_node))
+        let own = &self.own_node;
+        let (labels, fields) = match &subject {
+            Subject::Services => (None, None),
+            Subject::Slices => (Some("!service.kubernetes.io/headless".into()), None),
+            Subject::Nodes(Selector::Own) => (None, Some(format!("metadata.name={own}"))),
+            Subject::Nodes(Selector::Label(label)) => {
+                (Some(label.clone()), Some(format!("metadata.name!={own}")))
             }
-            Subject::Nodes(Selector::Label(label)) => config.labels(label),
         };
-        let (events, abort) = abortable(watch::watch(&self.client, subject.kind(), config));
-        let watch = Watch { abort, listed: HashSet::new(), has_listed: false };
+        let query = Query::new(self.client.clone(), subject.kind(), labels, fields);
+        let (events, abort) = abortable(watch::watch(query));
+        let watch = Watch { abort, listed: HashSet::new(), heard: None };
         self.watches.insert(subject.clone(), watch);
         self.events.push(events.map(move |event| (subject.clone(), event)).boxed());
     }

@@ -1,0 +1,176 @@
+//! Single list and watch requests, each with a deadline.
+
+use std::{io::Read, time::Duration};
+
+use flate2::read::GzDecoder;
+use http::{
+    HeaderValue, Request, Response, StatusCode,
+    header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER},
+};
+use http_body_util::BodyExt;
+use kube::{
+    api::{ListParams, WatchParams},
+    client::Body,
+};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::{
+    Client,
+    fault::Fault,
+    wire::{Format, Page, WatchEvent},
+};
+use crate::cluster::Kind;
+
+/// How long an answer may take to start, and a list to go on. A busy server queues for 15 s.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// How long a watch may be silent past its term.
+pub const GRACE: Duration = Duration::from_secs(5);
+/// Bounds a list's working memory. The server compresses only pages of more than 128 KiB.
+const PAGE_SIZE: u32 = 500;
+/// Some proxies do not page.
+const LARGEST_PAGE: usize = 128 << 20;
+/// etcd holds no object above 1.5 MiB.
+const LARGEST_EVENT: usize = 16 << 20;
+
+pub struct Query {
+    client: Client,
+    pub kind: Kind,
+    labels: Option<String>,
+    fields: Option<String>,
+    accept: &'static str,
+}
+
+impl Query {
+    pub fn new(client: Client, kind: Kind, labels: Option<String>, fields: Option<String>) -> Self {
+        let accept = "application/vnd.kubernetes.protobuf,application/json";
+        Self { client, kind, labels, fields, accept }
+    }
+
+    pub async fn page(&mut self, continue_token: Option<String>) -> Result<Page, Fault> {
+        let params = ListParams {
+            label_selector: self.labels.clone(),
+            field_selector: self.fields.clone(),
+            continue_token,
+            ..ListParams::default().limit(PAGE_SIZE)
+        };
+        self.list(self.kind, &params).await
+    }
+
+    pub async fn server_has_services(&mut self) -> Result<bool, Fault> {
+        let page = self.list(Kind::Service, &ListParams::default().limit(1)).await?;
+        Ok(!page.objects.is_empty())
+    }
+
+    /// Asks the server to end the watch after `term`, which is how a silent one is told from a
+    /// quiet one: keepalives stop at a middlebox, and a quiet resource gets no bookmarks.
+    pub async fn watch(&mut self, version: &str, term: Duration) -> Result<Stream, Fault> {
+        let params = WatchParams {
+            label_selector: self.labels.clone(),
+            field_selector: self.fields.clone(),
+            ..WatchParams::default().timeout(term.as_secs() as u32)
+        };
+        let due = Instant::now() + term;
+        let request = route(self.kind).watch(&params, version).map_err(Fault::connection)?;
+        let response = self.send(request).await?;
+        let (format, body) = (format(&response), response.into_body());
+        Ok(Stream { kind: self.kind, format, body, buffer: Vec::new(), due })
+    }
+
+    async fn list(&mut self, kind: Kind, params: &ListParams) -> Result<Page, Fault> {
+        let mut request = route(kind).list(params).map_err(Fault::connection)?;
+        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        let response = self.send(request).await?;
+        format(&response).page(kind, &read_whole(response).await?)
+    }
+
+    async fn send(&mut self, mut request: Request<Vec<u8>>) -> Result<Response<Body>, Fault> {
+        request.headers_mut().insert(ACCEPT, HeaderValue::from_static(self.accept));
+        let response = timeout(PATIENCE, self.client.send(request.map(Body::from))).await;
+        let response = response.map_err(|_| Fault::Silence)?.map_err(Fault::connection)?;
+        let code = response.status();
+        if code.is_success() {
+            return Ok(response);
+        }
+        if code == StatusCode::NOT_ACCEPTABLE {
+            self.accept = "application/json";
+        }
+        let retry_after = response.headers().get(RETRY_AFTER);
+        let retry_after = retry_after.and_then(|value| value.to_str().ok()?.parse().ok());
+        let status = format(&response).status(&read_whole(response).await.unwrap_or_default());
+        Err(Fault::refused(&status, Some(code.as_u16()), retry_after))
+    }
+}
+
+pub struct Stream {
+    kind: Kind,
+    format: Format,
+    body: Body,
+    buffer: Vec<u8>,
+    /// When the server should end it.
+    pub due: Instant,
+}
+
+impl Stream {
+    /// `None` when the server has ended the watch.
+    pub async fn next(&mut self) -> Result<Option<WatchEvent>, Fault> {
+        loop {
+            if let Some((event, length)) = self.format.event(self.kind, &self.buffer)? {
+                self.buffer.drain(..length);
+                return Ok(Some(event));
+            }
+            let deadline = self.due.max(Instant::now()) + GRACE;
+            if !read_more(&mut self.body, &mut self.buffer, deadline, LARGEST_EVENT).await? {
+                return match self.buffer.trim_ascii() {
+                    [] => Ok(None),
+                    _ => Err(Fault::Connection("the watch ended within an event".into())),
+                };
+            }
+        }
+    }
+}
+
+fn route(kind: Kind) -> kube::core::Request {
+    let root = if kind.group().is_empty() { "api" } else { "apis" };
+    let (version, name) = (kind.api_version(), kind.name().to_lowercase());
+    kube::core::Request::new(format!("/{root}/{version}/{name}s"))
+}
+
+fn format(response: &Response<Body>) -> Format {
+    match response.headers().get(CONTENT_TYPE).map(HeaderValue::as_bytes) {
+        Some(name) if name.starts_with(b"application/vnd.kubernetes.protobuf") => Format::Protobuf,
+        _ => Format::Json,
+    }
+}
+
+async fn read_whole(response: Response<Body>) -> Result<Vec<u8>, Fault> {
+    let is_gzip = response.headers().get(CONTENT_ENCODING).is_some_and(|name| name == "gzip");
+    let (mut body, mut bytes) = (response.into_body(), Vec::new());
+    while read_more(&mut body, &mut bytes, Instant::now() + PATIENCE, LARGEST_PAGE).await? {}
+    if !is_gzip {
+        return Ok(bytes);
+    }
+    let mut plain = Vec::new();
+    let mut decoder = GzDecoder::new(&bytes[..]).take(LARGEST_PAGE as u64 + 1);
+    decoder.read_to_end(&mut plain).map_err(Fault::unreadable)?;
+    check_size(&plain, LARGEST_PAGE).map(|()| plain)
+}
+
+/// False at the end of the body.
+async fn read_more(
+    body: &mut Body,
+    buffer: &mut Vec<u8>,
+    deadline: Instant,
+    limit: usize,
+) -> Result<bool, Fault> {
+    let frame = timeout_at(deadline, body.frame()).await.map_err(|_| Fault::Silence)?;
+    let Some(frame) = frame.transpose().map_err(Fault::connection)? else { return Ok(false) };
+    buffer.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+    check_size(buffer, limit).map(|()| true)
+}
+
+fn check_size(bytes: &[u8], limit: usize) -> Result<(), Fault> {
+    match bytes.len() > limit {
+        true => Err(Fault::Unreadable(format!("more than {} MiB", limit >> 20))),
+        false => Ok(()),
+    }
+}

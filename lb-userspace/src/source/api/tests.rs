@@ -1,0 +1,276 @@
+//! The source against a scripted server, on a paused clock.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, Mutex},
+};
+
+use futures::{FutureExt, future::pending, stream};
+use http::{Request, Response};
+use http_body_util::StreamBody;
+use hyper::body::{Bytes, Frame};
+use serde_json::{Value, json};
+use tokio::{sync::mpsc, time::sleep};
+
+use super::*;
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+enum Answer {
+    /// A list of one object, or a quiet watch that ends on time.
+    Usual,
+    /// This body, and the end at once.
+    Body(Value),
+    Refuse(u16),
+    /// The headers, and nothing more.
+    Stall,
+    /// Not even the headers.
+    Never,
+}
+
+struct Run {
+    started: Instant,
+    requests: Arc<Mutex<Vec<(Duration, String)>>>,
+    updates: Vec<(Duration, Update)>,
+}
+
+/// `script` gets the time since the start, and the request's path, query and `Accept`.
+async fn run(
+    length: Duration,
+    script: impl FnMut(Duration, &str) -> Answer + Send + 'static,
+) -> Run {
+    let mut run = Run { started: Instant::now(), requests: Arc::default(), updates: Vec::new() };
+    let (started, requests, script) = (run.started, run.requests.clone(), Mutex::new(script));
+    let serve = Arc::new(move |request: Request<kube::client::Body>| {
+        let target = format!("{} {:?}", request.uri(), request.headers()["accept"]);
+        requests.lock().unwrap().push((started.elapsed(), target.clone()));
+        respond(script.lock().unwrap()(started.elapsed(), &target), target)
+    });
+    let client = Client::new(move || {
+        let serve = serve.clone();
+        Ok(kube::Client::new(tower::service_fn(move |request| serve(request)), "default"))
+    });
+    let topology = Topology { node: "here".into(), pool_labels: vec!["pool".into()] };
+    let source = ApiSource::new(client.unwrap(), &topology, &"any".parse().unwrap());
+    let (sender, mut updates) = mpsc::channel(16);
+    tokio::spawn(source.run(sender));
+    while let Ok(update) = timeout_at(started + length, updates.recv()).await {
+        run.updates.push((started.elapsed(), update.unwrap()));
+    }
+    run
+}
+
+type Body = StreamBody<BoxStream<'static, Result<Frame<Bytes>, Infallible>>>;
+
+async fn respond(answer: Answer, target: String) -> Result<Response<Body>, Infallible> {
+    let term = target.split_once("timeoutSeconds=").and_then(|(_, rest)| rest.split('&').next());
+    let term = term.map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
+    let now = |value: Value| async move { value.to_string() }.boxed();
+    let (status, body) = match (answer, term) {
+        (Answer::Usual, Some(term)) => (200, sleep(term).map(|()| String::new()).boxed()),
+        (Answer::Usual, None) => (200, now(list(&[object("7", "shop")]))),
+        (Answer::Body(value), _) => (200, now(value)),
+        (Answer::Refuse(status), _) => (status, now(Value::Null)),
+        (Answer::Stall, _) => (200, pending().boxed()),
+        (Answer::Never, _) => pending().await,
+    };
+    let mut response = Response::builder().status(status);
+    if status == 429 {
+        response = response.header("retry-after", "40");
+    }
+    let frames = stream::once(body.map(|text| Ok(Frame::data(text.into()))));
+    Ok(response.body(StreamBody::new(frames.boxed())).unwrap())
+}
+
+/// Passes for any of the three kinds.
+fn object(version: &str, pool: &str) -> Value {
+    json!({
+        "metadata": { "name": "here", "resourceVersion": version, "labels": { "pool": pool } },
+        "spec": { "clusterIP": "None" }, "addressType": "IPv4",
+    })
+}
+
+fn list(items: &[Value]) -> Value {
+    json!({ "kind": "Misspelt", "metadata": { "resourceVersion": "7" }, "items": items })
+}
+
+fn watches(target: &str, part: &str) -> bool {
+    target.contains(part) && target.contains("watch=true")
+}
+
+fn lists(target: &str, part: &str) -> bool {
+    target.contains(part) && !target.contains("watch=true")
+}
+
+impl Run {
+    fn times(&self, wanted: impl Fn(&str) -> bool) -> Vec<Duration> {
+        let requests = self.requests.lock().unwrap();
+        requests.iter().filter(|(_, target)| wanted(target)).map(|&(time, _)| time).collect()
+    }
+
+    /// When each `Heard` came, and the moment that it named.
+    fn heard(&self) -> Vec<(Duration, Duration)> {
+        let heard = self.updates.iter().filter_map(|(time, update)| match update {
+            Update::Heard(moment) => Some((*time, *moment - self.started.into_std())),
+            _ => None,
+        });
+        heard.collect()
+    }
+
+    fn failures(&self) -> Vec<String> {
+        let failures = self.updates.iter().filter_map(|(_, update)| match update {
+            Update::Failure(failure) => Some(failure.to_string()),
+            _ => None,
+        });
+        failures.collect()
+    }
+
+    fn synced_at(&self) -> Option<Duration> {
+        self.updates.iter().find(|(_, update)| matches!(update, Update::Synced)).map(|u| u.0)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_cluster_is_listed_once_and_its_data_stays_under_a_minute_old() {
+    let run = run(60 * MINUTE, |_, _| Answer::Usual).await;
+    assert_eq!(run.times(|target| lists(target, "")).len(), 4);
+    assert!(run.failures().is_empty());
+    let heard = run.heard();
+    assert!((60..60 * 6).contains(&heard.len()));
+    assert!(heard.windows(2).all(|pair| pair[1].0 - pair[0].1 < MINUTE && pair[1].1 <= pair[1].0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_watch_or_list_is_replaced_within_a_minute_and_is_not_heard() {
+    for silence in [Answer::Stall, Answer::Never] {
+        for is_wanted in [watches, lists] {
+            let mut silence = Some(silence.clone());
+            let script = move |_, target: &str| {
+                silence.take_if(|_| is_wanted(target, "services")).unwrap_or(Answer::Usual)
+            };
+            let run = run(2 * MINUTE, script).await;
+            let again = run.times(|target| is_wanted(target, "services"))[1];
+            assert!(again < Duration::from_secs(55));
+            assert_eq!(run.failures(), ["cannot watch Services: the server has gone silent"]);
+            assert!(run.heard().iter().all(|&(time, moment)| time >= again || moment.is_zero()));
+            assert!(run.heard().last().unwrap().1 > again);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_outage_is_reported_once_and_over_within_a_minute_of_its_end() {
+    for second in 0..50 {
+        let end = 20 * MINUTE + Duration::from_secs(second);
+        let script = move |time, _: &str| match (MINUTE..end).contains(&time) {
+            true => Answer::Never,
+            false => Answer::Usual,
+        };
+        let run = run(end + MINUTE, script).await;
+        assert_eq!(run.failures().len(), 4, "one for each watch");
+        assert_eq!(run.times(|target| lists(target, "")).len(), 4);
+        assert!(run.heard().iter().all(|(_, moment)| !(2 * MINUTE..end).contains(moment)));
+        assert!(run.heard().last().unwrap().1 >= end);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_keeps_failing_is_asked_less_and_less_often() {
+    let gone = json!({ "type": "ERROR", "object": { "code": 410 } });
+    let replay = json!({ "type": "ADDED", "object": object("7", "shop") });
+    let bodies = [gone, replay, json!("garbage")].map(Answer::Body);
+    for answer in bodies.into_iter().chain([401, 410, 500].map(Answer::Refuse)) {
+        let script = move |_, target: &str| match watches(target, "services") {
+            true => answer.clone(),
+            false => Answer::Usual,
+        };
+        let run = run(10 * MINUTE, script).await;
+        let times = run.times(|target| watches(target, "services"));
+        let pauses = BTreeSet::from_iter(times[5..].windows(2).map(|pair| pair[1] - pair[0]));
+        assert!(pauses.len() > 10, "they are jittered");
+        assert!(pauses.iter().all(|pause| (15..=30).contains(&pause.as_secs())), "{pauses:?}");
+        let lists = run.times(|target| lists(target, "services"));
+        assert!(run.heard().iter().all(|(_, moment)| lists.last() >= Some(moment)), "only lists");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn retry_after_is_honoured() {
+    let run = run(2 * MINUTE, |_, _| Answer::Refuse(429)).await;
+    let times = run.times(|target| lists(target, "services"));
+    assert_eq!(Vec::from_iter(times.iter().map(|time| time.as_secs() / 10)), [0, 4, 8]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_resumes_from_its_last_event_until_the_server_has_lost_that_version() {
+    let restored = json!({ "code": 504, "message": "Timeout: Too large resource version: 9" });
+    for status in [json!({ "code": 410 }), restored] {
+        let mut events = vec![
+            json!({ "type": "ERROR", "object": status }),
+            json!({ "type": "BOOKMARK", "object": { "metadata": { "resourceVersion": "9" } } }),
+            json!({ "type": "MODIFIED", "object": object("8", "shop") }),
+        ];
+        let script = move |_, target: &str| {
+            events.pop_if(|_| watches(target, "services")).map_or(Answer::Usual, Answer::Body)
+        };
+        let run = run(MINUTE, script).await;
+        let [from_8, from_9] = ["Version=8", "Version=9"].map(|v| run.times(|t| watches(t, v)));
+        let lists = run.times(|target| lists(target, "services"));
+        assert_eq!([from_8.len(), from_9.len(), lists.len()], [1, 1, 2]);
+        assert!(lists[1] > from_9[0] && run.failures().is_empty());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_list_is_no_reason_to_sync_or_to_remove_anything() {
+    for resource in ["services", "endpointslices", ""] {
+        let script = move |time, target: &str| match time < MINUTE && lists(target, resource) {
+            true => Answer::Body(list(&[])),
+            false => Answer::Usual,
+        };
+        let run = run(2 * MINUTE, script).await;
+        assert!(run.synced_at().unwrap() >= MINUTE && run.heard()[0].0 >= MINUTE);
+        assert!(run.failures()[0].contains("the list is empty"));
+        let is_change = |update: &Update| matches!(update, Update::Changes(_));
+        let changed = run.updates.iter().any(|(time, update)| *time < MINUTE && is_change(update));
+        assert_eq!(changed, !resource.is_empty());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_nodes_is_an_answer_from_a_server_that_has_services() {
+    let script = |_, target: &str| match lists(target, "nodes") {
+        true => Answer::Body(list(&[])),
+        false => Answer::Usual,
+    };
+    assert_eq!(run(MINUTE, script).await.synced_at(), Some(Duration::ZERO));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_refuses_protobuf_outright_is_asked_for_json() {
+    let script = |_, target: &str| match target.contains("protobuf") {
+        true => Answer::Refuse(406),
+        false => Answer::Usual,
+    };
+    assert!(run(MINUTE, script).await.synced_at().is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_heard_while_a_new_pool_is_unlisted() {
+    let mut moved = Some(json!({ "type": "MODIFIED", "object": object("8", "plant") }));
+    let script = move |time, target: &str| {
+        if lists(target, "plant") && time < 3 * MINUTE {
+            return Answer::Never;
+        }
+        let is_due = time > MINUTE && watches(target, "name%3Dhere");
+        moved.take_if(|_| is_due).map_or(Answer::Usual, Answer::Body)
+    };
+    let run = run(5 * MINUTE, script).await;
+    let moved_at = run.times(|target| lists(target, "plant"))[0];
+    let mut later = run.updates.iter().filter(|(time, _)| *time >= moved_at);
+    let changed = later.find(|(_, update)| matches!(update, Update::Changes(_)));
+    assert_eq!(changed.unwrap().0, moved_at + HOLD);
+    assert!(run.heard().iter().all(|&(time, _)| time <= moved_at || time >= 3 * MINUTE));
+    assert!(run.heard().last().unwrap().1 > 3 * MINUTE);
+}

@@ -1,0 +1,103 @@
+//! The protobuf numbers and JSON names of the fields that `source::decode` reads. A field that is
+//! not here is skipped, so one that the decoder comes to need must be added.
+
+use Type::{Flag, Integer, Message, Repeated, Text, TextMap, Time};
+
+use crate::cluster::Kind;
+
+pub type Schema = &'static [(u64, &'static str, Type)];
+
+#[derive(Clone, Copy)]
+pub enum Type {
+    Text,
+    Integer,
+    Flag,
+    Time,
+    TextMap,
+    Message(Schema),
+    Repeated(&'static Type),
+}
+
+pub fn of(kind: Kind) -> Schema {
+    match kind {
+        Kind::Service => SERVICE,
+        Kind::Slice => SLICE,
+        Kind::Node => NODE,
+    }
+}
+
+pub const TIME: Schema = &[(1, "seconds", Integer)];
+pub const LIST_META: Schema = &[(2, "resourceVersion", Text), (3, "continue", Text)];
+pub const STATUS: Schema = &[
+    (3, "message", Text),
+    (5, "details", Message(&[(5, "retryAfterSeconds", Integer)])),
+    (6, "code", Integer),
+];
+
+const METADATA: Type = Message(&[
+    (1, "name", Text),
+    (3, "namespace", Text),
+    (6, "resourceVersion", Text),
+    (8, "creationTimestamp", Time),
+    (9, "deletionTimestamp", Time),
+    (11, "labels", TextMap),
+    (12, "annotations", TextMap),
+]);
+
+const SERVICE: Schema = &[
+    (1, "metadata", METADATA),
+    (2, "spec", Message(SERVICE_SPEC)),
+    (3, "status", Message(&[(1, "loadBalancer", Message(&[(1, "ingress", Repeated(&INGRESS))]))])),
+];
+const SERVICE_SPEC: Schema = &[
+    (1, "ports", Repeated(&SERVICE_PORT)),
+    (3, "clusterIP", Text),
+    (4, "type", Text),
+    (5, "externalIPs", Repeated(&Text)),
+    (7, "sessionAffinity", Text),
+    (9, "loadBalancerSourceRanges", Repeated(&Text)),
+    (11, "externalTrafficPolicy", Text),
+    (12, "healthCheckNodePort", Integer),
+    (14, "sessionAffinityConfig", Message(&[(1, "clientIP", CLIENT_IP)])),
+    (18, "clusterIPs", Repeated(&Text)),
+    (22, "internalTrafficPolicy", Text),
+];
+const SERVICE_PORT: Type = Message(&[
+    (1, "name", Text),
+    (2, "protocol", Text),
+    (3, "port", Integer),
+    (5, "nodePort", Integer),
+]);
+const CLIENT_IP: Type = Message(&[(1, "timeoutSeconds", Integer)]);
+const INGRESS: Type = Message(&[(1, "ip", Text), (3, "ipMode", Text)]);
+
+const SLICE: Schema = &[
+    (1, "metadata", METADATA),
+    (2, "endpoints", Repeated(&ENDPOINT)),
+    (3, "ports", Repeated(&SLICE_PORT)),
+    (4, "addressType", Text),
+];
+const SLICE_PORT: Type = Message(&[(1, "name", Text), (2, "protocol", Text), (3, "port", Integer)]);
+const ENDPOINT: Type = Message(&[
+    (1, "addresses", Repeated(&Text)),
+    (
+        2,
+        "conditions",
+        Message(&[(1, "ready", Flag), (2, "serving", Flag), (3, "terminating", Flag)]),
+    ),
+    (4, "targetRef", Message(&[(1, "kind", Text), (4, "uid", Text)])),
+    (6, "nodeName", Text),
+    (7, "zone", Text),
+    (8, "hints", Message(&[(1, "forZones", Repeated(&NAMED)), (2, "forNodes", Repeated(&NAMED))])),
+]);
+const NAMED: Type = Message(&[(1, "name", Text)]);
+
+const NODE: Schema = &[
+    (1, "metadata", METADATA),
+    (2, "spec", Message(&[(5, "taints", Repeated(&Message(&[(1, "key", Text)])))])),
+    (3, "status", Message(NODE_STATUS)),
+];
+const NODE_STATUS: Schema = &[
+    (4, "conditions", Repeated(&Message(&[(1, "type", Text), (2, "status", Text)]))),
+    (5, "addresses", Repeated(&Message(&[(1, "type", Text), (2, "address", Text)]))),
+];

@@ -1,0 +1,95 @@
+//! An agent that starts while part of the cluster state is slow to arrive.
+
+use std::thread;
+
+use nearside_lab::{ApiProxy, Host, Verdict, at, node};
+
+use super::watches::behind_a_proxy;
+use crate::{TARGET, V};
+
+/// Runs `story` while `client` keeps dialling V, where only `allowed` may answer.
+fn under_load(client: &Host, allowed: &[&str], story: impl FnOnce()) {
+    thread::scope(|scope| {
+        // Dropped when the story ends, even by a panic.
+        let (_running, ended) = std::sync::mpsc::channel::<()>();
+        scope.spawn(move || {
+            loop {
+                let answer = client.ask(at(V)).expect("no request fails");
+                assert!(allowed.contains(&answer.as_str()), "{answer} answered");
+                if ended.try_recv() == Err(std::sync::mpsc::TryRecvError::Disconnected) {
+                    break;
+                }
+            }
+        });
+        story();
+    });
+}
+
+#[test]
+fn no_request_fails_while_a_restarted_agent_waits_for_a_second_slice() {
+    let (mut stage, proxy) = behind_a_proxy();
+    // The first slice alone would refuse every request.
+    stage.site.apply(stage.service.slice(&[&stage.b]).named("second"));
+    stage.site.apply(stage.service.slice(&[]));
+    stage.client.reaches(at(V), &["b"]);
+
+    // `kubernetes` and the Service's first slices make one page, and `second` the next.
+    proxy.set_rule(|request| {
+        request.set_parameter("limit", "3");
+        match request.lists("endpointslices") && request.target.contains("continue=") {
+            true => Verdict::Hold,
+            false => Verdict::Pass,
+        }
+    });
+    under_load(&stage.client, &["a", "b"], || {
+        drop(stage.node.take_agent());
+        proxy.forget_requests();
+        stage.node.launch_agent(stage.node.agent_command().args(ApiProxy::FLAGS));
+        proxy.sees(1, |request| request.target.contains("continue="));
+        proxy.sees(6, |request| request.is_watch());
+        stage.client.reaches(at(V), &["b"]);
+
+        proxy.pass_all();
+        stage.site.apply(stage.service.slice(&[&stage.a]));
+        stage.client.reaches(at(V), &["a", "b"]);
+    });
+}
+
+#[test]
+fn no_request_leaves_a_strict_pool_while_node_labels_arrive_after_the_slices() {
+    let (mut stage, proxy) = behind_a_proxy();
+    let [near, far] = ["near", "far"].map(|name| stage.site.bare_node(name));
+    let _servers = [&near, &far].map(|node| node.serve(TARGET));
+    stage.site.apply(node("near", &[("nearside/pool", "shop")]));
+    stage.site.apply(node("far", &[("nearside/pool", "plant")]));
+    stage.site.apply(&stage.service.clone().annotated("nearside/locality", "pool"));
+    stage.site.apply(stage.service.slice(&[&near, &far]));
+    stage.client.reaches(at(V), &["near"]);
+
+    let hold = |part: &'static str| {
+        proxy.set_rule(move |request| {
+            match request.lists("nodes") && request.target.contains(part) {
+                true => Verdict::Hold,
+                false => Verdict::Pass,
+            }
+        });
+    };
+    under_load(&stage.client, &["near", "a"], || {
+        drop(stage.node.take_agent());
+        proxy.forget_requests();
+        hold("fieldSelector");
+        stage.node.launch_agent(stage.node.agent_command().args(ApiProxy::FLAGS));
+        proxy.sees(1, |request| request.watches("endpointslices"));
+        proxy.sees(1, |request| request.watches("services"));
+        stage.client.reaches(at(V), &["near"]);
+
+        // This Node's labels come first, and those of the rest of its pool later.
+        hold("labelSelector");
+        proxy.sees(1, |request| request.watches("nodes"));
+        stage.client.reaches(at(V), &["near"]);
+
+        proxy.pass_all();
+        stage.site.apply(stage.service.slice(&[&stage.a, &near, &far]));
+        stage.client.reaches(at(V), &["a", "near"]);
+    });
+}

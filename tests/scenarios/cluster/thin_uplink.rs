@@ -1,0 +1,92 @@
+//! The bytes that the agent takes from the API server, against kube-proxy's.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use nearside_lab::{Site, Uplink, eventually, fleet, output};
+
+const NODES: usize = 500;
+const SERVICES: usize = 200;
+/// A kubelet with nothing new to say reports once in this many seconds.
+const REPORT_PERIOD: usize = 300;
+/// The seconds between two changes of slices, anywhere in the fleet.
+const CHURN_PERIOD: usize = 5;
+const OUTAGES: [std::ops::Range<usize>; 2] = [60..70, 150..210];
+
+/// Most Services are small, some are middling, and a few fill a slice.
+fn pods(service: usize) -> usize {
+    match service % 20 {
+        0 => 100,
+        1..=3 => 20,
+        _ => 3,
+    }
+}
+
+#[test]
+#[ignore = "long"]
+fn the_agent_takes_about_kube_proxys_bytes_and_none_for_nodes_outside_its_pool() {
+    let site = Site::with_api_server();
+    let api_server = site.api_server();
+    let [mut ours, theirs] = [0, 1].map(|number| site.bare_node(&fleet::node_name(number)));
+    let uplink = Uplink::meter(&site, &[&ours, &theirs]);
+    let report = |node, second| api_server.report("kubelet", &fleet::node(node, second));
+    let register = |number| {
+        let mut node = fleet::node(number, 0);
+        node.as_object_mut().unwrap().remove("status");
+        site.apply(node);
+        report(number, 0);
+    };
+    (0..fleet::POOL_SIZE).for_each(register);
+    for number in 0..SERVICES {
+        site.apply(&fleet::service(number));
+        site.apply(fleet::slice(number, pods(number), 0));
+    }
+    ours.start_agent(&[]);
+    let [small_start, _] = uplink.take_bytes(&ours);
+
+    // The rest of the fleet arrives and reports, which is 4 MB for one who watches every Node.
+    (fleet::POOL_SIZE..NODES).for_each(register);
+    drop(ours.take_agent());
+    let [meanwhile, _] = uplink.take_bytes(&ours);
+    ours.start_agent(&[]);
+    let _kube_proxy = theirs.start_kube_proxy(&site);
+    register(1);
+    let their_rules = || output(theirs.command("nft").args(["list", "ruleset"]));
+    eventually("kube-proxy serve", || their_rules().find("app-199").ok_or(()));
+    let start = [&ours, &theirs].map(|node| uplink.take_bytes(node));
+    println!("to start among 5 Nodes: {small_start}; while 495 more arrive: {meanwhile}");
+    assert!(start[0][0] < small_start + small_start / 10 && meanwhile < 40_000);
+
+    // A Service's slice changes as often as it has pods.
+    let mut random = fastrand::Rng::with_seed(7);
+    let by_pods = Vec::from_iter((0..SERVICES).flat_map(|number| vec![number; pods(number)]));
+    let churn_period =
+        std::env::var("LAB_CHURN_PERIOD").map_or(CHURN_PERIOD, |s| s.parse().unwrap());
+    let began = Instant::now();
+    for second in 1..=REPORT_PERIOD {
+        thread::sleep(Duration::from_secs(second as u64).saturating_sub(began.elapsed()));
+        match OUTAGES.iter().any(|outage| outage.contains(&second)) {
+            true => [&ours, &theirs].into_iter().for_each(|node| uplink.cut(node)),
+            false => uplink.mend(),
+        }
+        let due = (0..NODES).filter(|node| node * 61 % REPORT_PERIOD == second - 1);
+        due.for_each(|node| report(node, second));
+        if second % churn_period == 0 {
+            let number = random.choice(&by_pods).copied().unwrap();
+            site.apply(fleet::slice(number, pods(number), second as u64));
+        }
+    }
+    // Both have caught up, so neither has saved bytes by being behind.
+    site.apply(&fleet::service(SERVICES));
+    site.apply(fleet::slice(SERVICES, 1, 0));
+    ours.holds("10.96.1.201:80/6", 1);
+    eventually("kube-proxy catch up", || their_rules().find("app-200/tcp/tcp-80__").ok_or(()));
+
+    let run = [&ours, &theirs].map(|node| uplink.take_bytes(node));
+    println!("bytes [down, up] of [nearside, kube-proxy]: start {start:?}, run {run:?}");
+    for [[ours, _], [theirs, _]] in [start, run] {
+        assert!(ours * 2 <= theirs * 3, "{ours} bytes against {theirs}");
+    }
+}

@@ -1,0 +1,148 @@
+//! Watches that are cut, refused or left hanging.
+
+use std::fs;
+
+use nearside_lab::{ApiProxy, ApiRequest, ApiServer, Site, Verdict, at};
+use serde_json::{Value, json};
+
+use crate::{Stage, V};
+
+/// Services, slices, this Node, and one for each pool label.
+const WATCHES: usize = 7;
+
+/// The agent watches through a proxy, and A is the backend.
+pub fn behind_a_proxy() -> (Stage, ApiProxy) {
+    let mut stage = Stage::on(Site::with_api_server());
+    let proxy = ApiProxy::start(&stage.site);
+    stage.node.start_agent(&ApiProxy::FLAGS);
+    stage.set_backends(&[&stage.a]);
+    proxy.sees(WATCHES, ApiRequest::is_watch);
+    proxy.forget_requests();
+    (stage, proxy)
+}
+
+#[test]
+fn a_slice_deleted_while_the_watch_is_cut_is_gone_after_a_resume_and_after_a_410() {
+    let (stage, proxy) = behind_a_proxy();
+    let second = || stage.service.slice(&[&stage.b]).named("second");
+    let delete_unseen = || {
+        stage.site.apply(second());
+        stage.client.reaches(at(V), &["a", "b"]);
+        proxy.set_rule(|_| Verdict::Hold);
+        proxy.cut();
+        stage.site.delete(second());
+        stage.client.reaches(at(V), &["a", "b"]);
+    };
+
+    delete_unseen();
+    proxy.pass_all();
+    stage.client.reaches(at(V), &["a"]);
+    assert_eq!(proxy.count(|request| !request.is_watch()), 0, "nothing is listed again");
+
+    delete_unseen();
+    // A server remembers no change from before its start.
+    stage.site.api_server().stop();
+    stage.site.api_server().resume(&stage.site.switch);
+    proxy.pass_all();
+    stage.client.reaches(at(V), &["a"]);
+    stage.node.logs(&["listing EndpointSlices again", "too old resource version", "410"]);
+}
+
+#[test]
+fn a_throttled_agent_and_one_whose_token_has_expired_carry_on() {
+    let (mut stage, proxy) = behind_a_proxy();
+    proxy.set_rule(|_| Verdict::Refuse("429 Too Many Requests\r\nretry-after: 1"));
+    proxy.cut();
+    stage.node.logs(&["WARN", "cannot watch EndpointSlices", "429"]);
+    proxy.pass_all();
+    stage.set_backends(&[&stage.b]);
+    assert_eq!(proxy.count(|request| !request.is_watch()), 0, "nothing is listed again");
+
+    let (token, kubeconfig) =
+        (stage.site.file("token"), stage.site.api_server().agent_kubeconfig());
+    let mut config: Value = serde_json::from_slice(&fs::read(&kubeconfig).unwrap()).unwrap();
+    config["users"][0]["user"] = json!({ "tokenFile": token });
+    fs::write(kubeconfig, config.to_string()).unwrap();
+    fs::write(&token, "old").unwrap();
+    // The old token is good for as long as the proxy vouches for it.
+    let has_old = |request: &ApiRequest| request.header("authorization") == Some("Bearer old");
+    proxy.set_rule(move |request| {
+        if has_old(request) {
+            request.set_header("authorization", &format!("Bearer {}", ApiServer::AGENT_TOKEN));
+        }
+        Verdict::Pass
+    });
+    stage.node.start_agent(&ApiProxy::FLAGS);
+    proxy.sees(WATCHES, |request| request.is_watch() && has_old(request));
+
+    proxy.forget_requests();
+    fs::write(&token, ApiServer::AGENT_TOKEN).unwrap();
+    proxy.pass_all();
+    proxy.cut();
+    stage.node.logs(&["WARN", "Unauthorized", "401"]);
+    stage.set_backends(&[&stage.a]);
+    proxy.sees(WATCHES, |request| !has_old(request));
+    assert!(proxy.count(has_old) <= WATCHES, "no watch tries the old token twice");
+}
+
+#[test]
+fn a_watch_or_a_list_that_goes_silent_without_closing_is_given_up() {
+    let (stage, proxy) = behind_a_proxy();
+    // The slices' next watch stalls. The Services are sent to list again, and that list stalls.
+    let (mut slice_watches, mut service_requests) = (0, 0);
+    proxy.set_rule(move |request| {
+        if request.watches("endpointslices") {
+            slice_watches += 1;
+            return if slice_watches == 1 { Verdict::Stall } else { Verdict::Pass };
+        }
+        if !request.watches("services") && !request.lists("services") {
+            return Verdict::Pass;
+        }
+        service_requests += 1;
+        match service_requests {
+            1 => Verdict::Refuse("410 Gone"),
+            2 => Verdict::Stall,
+            _ => Verdict::Pass,
+        }
+    });
+    proxy.cut();
+    proxy.sees(1, |request| request.watches("endpointslices"));
+    proxy.sees(1, |request| request.lists("services"));
+    stage.site.apply(stage.service.slice(&[&stage.b]));
+    stage.site.apply(&stage.service.clone().with("externalIPs", ["192.0.2.80"]));
+
+    stage.client.reaches(at(V), &["b"]);
+    stage.client.reaches(at("192.0.2.80:80"), &["b"]);
+    stage.node.logs(&["WARN", "cannot watch EndpointSlices", "silent"]);
+    stage.node.logs(&["WARN", "cannot watch Services", "silent"]);
+}
+
+#[test]
+fn the_agent_reconnects_unaided_when_the_kubernetes_slice_is_empty_and_the_server_restarts() {
+    let mut stage = Stage::on(Site::with_api_server());
+    let api_server = stage.site.api_server();
+    // The agent is given the Service's address, which its own hooks would refuse. The node reaches
+    // the server there by other means, as it does while kube-proxy's rules are still in place.
+    nearside_lab::output(stage.node.command("nft").arg(
+        "add table ip other
+        add chain ip other output { type nat hook output priority -100; }
+        add rule ip other output ip daddr 10.96.0.1 tcp dport 443 dnat to 10.0.0.1:6443",
+    ));
+    stage.node.start_agent(&["--api-server", "https://10.96.0.1"]);
+    stage.node.holds("10.96.0.1:443/6", 1);
+    let slice = json!({
+        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+        "metadata": { "namespace": "default", "name": "kubernetes" }, "endpoints": [],
+    });
+    // The server fills its slice again every ten seconds.
+    nearside_lab::eventually("the slice empty", || {
+        api_server.apply(&slice);
+        let backends = stage.node.kernel_view()["10.96.0.1:443/6"].len();
+        if backends == 0 { Ok(()) } else { Err(backends) }
+    });
+    api_server.stop();
+
+    api_server.resume(&stage.site.switch);
+    stage.node.holds("10.96.0.1:443/6", 1);
+    stage.set_backends(&[&stage.a]);
+}
