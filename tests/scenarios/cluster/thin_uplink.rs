@@ -1,4 +1,6 @@
 //! The bytes that the agent takes from the API server, against kube-proxy's.
+//!
+//! `LAB_CHURN_PERIOD` and `LAB_OUTAGES` vary the run, for the other rows in docs/watches.md.
 
 use std::{
     thread,
@@ -46,7 +48,7 @@ fn the_agent_takes_about_kube_proxys_bytes_and_none_for_nodes_outside_its_pool()
     ours.start_agent(&[]);
     let [small_start, _] = uplink.take_bytes(&ours);
 
-    // The rest of the fleet arrives and reports, which is 4 MB for one who watches every Node.
+    // The rest of the fleet arrives and reports, which is megabytes to one who watches every Node.
     (fleet::POOL_SIZE..NODES).for_each(register);
     drop(ours.take_agent());
     let [meanwhile, _] = uplink.take_bytes(&ours);
@@ -64,10 +66,11 @@ fn the_agent_takes_about_kube_proxys_bytes_and_none_for_nodes_outside_its_pool()
     let by_pods = Vec::from_iter((0..SERVICES).flat_map(|number| vec![number; pods(number)]));
     let churn_period =
         std::env::var("LAB_CHURN_PERIOD").map_or(CHURN_PERIOD, |s| s.parse().unwrap());
+    let outages = std::env::var("LAB_OUTAGES").map_or(OUTAGES.len(), |s| s.parse().unwrap());
     let began = Instant::now();
     for second in 1..=REPORT_PERIOD {
         thread::sleep(Duration::from_secs(second as u64).saturating_sub(began.elapsed()));
-        match OUTAGES.iter().any(|outage| outage.contains(&second)) {
+        match OUTAGES.iter().take(outages).any(|outage| outage.contains(&second)) {
             true => [&ours, &theirs].into_iter().for_each(|node| uplink.cut(node)),
             false => uplink.mend(),
         }

@@ -1,4 +1,4 @@
-//! The API server's two encodings. Protobuf takes half the bytes; some proxies speak only JSON.
+//! The API server's two encodings. Protobuf is the smaller; some proxies speak only JSON.
 
 mod json;
 mod protobuf;
