@@ -66,12 +66,12 @@ mod on_the_host {
                 command.arg(format!("--nofile={limit}")).arg(nearside()).arg("run");
                 command.arg(node.source.0).arg(&node.source.1);
                 node.launch_agent(
-                    command.args(["--max-backends=99", &format!("--max-flows={}", 9000 + limit)]),
+                    command.args(["--max-backends=99", "--max-flows=9000"]),
                 );
                 node.comes_to_serve() && !node.agent().log().contains("ERROR")
             };
-            let enough = (30..200).find(attempt).expect("no agent has served");
-            assert!(enough > 40, "too few attempts have failed");
+            let enough = (40..200).find(attempt).expect("no agent has served");
+            assert!(enough > 45, "too few attempts have failed");
         });
     }
 

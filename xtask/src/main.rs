@@ -31,8 +31,11 @@ enum Task {
     },
     /// Run the lints, the unit tests, and the scenarios on this kernel and on 5.10
     Test(Selection),
-    /// Measure connect time and memory
-    Bench,
+    /// Measure connect time, memory and reaction time
+    Bench {
+        #[arg(value_parser = ["packets", "sockets", "autonomy"])]
+        only: Option<String>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -41,7 +44,7 @@ fn main() -> ExitCode {
         Task::Run { shell, kernel } => run(shell, kernel),
         Task::Test(selection) if selection == Selection::default() => checks::all(),
         Task::Test(selection) => checks::scenarios(&selection),
-        Task::Bench => bench(),
+        Task::Bench { only } => bench(only),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -64,9 +67,9 @@ fn run(shell: bool, kernel: Option<Kernel>) -> anyhow::Result<()> {
     vm.run(&demo, shell)
 }
 
-fn bench() -> anyhow::Result<()> {
+fn bench(only: Option<String>) -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::ETCD, tools::KUBE_APISERVER, tools::KUBE_PROXY, tools::NFT])?;
     let mut bench = build::lab(&build::nearside()?, "release")?;
     step("Measuring, in namespaces on this kernel");
-    as_root(bench.arg("bench"))?.run()
+    as_root(bench.arg("bench").args(only))?.run()
 }

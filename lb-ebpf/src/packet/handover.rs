@@ -5,13 +5,13 @@
 
 use core::hint::black_box;
 
-use aya_ebpf::{bindings::BPF_ANY, macros::classifier, programs::TcContext};
+use aya_ebpf::{bindings::{BPF_ANY, BPF_NOEXIST}, macros::classifier, programs::TcContext};
 use lb_common::{Flow, Parcel, Tuple};
 
 use super::{
     Scratch,
     flow::{GUARD, ROLES, copy_flow, first_role, write_key},
-    state::{self, ESTABLISHED, REPLIED},
+    state::{self, ESTABLISHED, FORGOTTEN, REPLIED},
     table,
 };
 use crate::{
@@ -38,7 +38,7 @@ pub fn has(key: &Tuple) -> bool {
 pub fn catch_up(scratch: &mut Scratch) {
     if let Some(handed) = HANDOVER.lookup(&scratch.packet.key) {
         copy_flow!(&mut scratch.flow, handed);
-        adopt(scratch);
+        adopt(scratch, true);
     }
 }
 
@@ -51,18 +51,29 @@ pub fn publish(scratch: &mut Scratch) {
     }
 }
 
-#[inline(never)]
-fn publish_key(scratch: &mut Scratch, role: u32) {
-    if scratch.flow.roles >> role & 1 != 0 && role % 3 != GUARD {
-        write_key(&scratch.flow.ends, role, &mut scratch.other_key);
-        // With the map full, the flow works as long as it meets only this side's programs.
-        let _ = HANDOVER.insert(&scratch.other_key, &scratch.parcel.flow, BPF_ANY.into());
+#[inline(always)]
+pub fn publish_as_forgotten(scratch: &mut Scratch) {
+    if is_on() {
+        scratch.flow.state |= FORGOTTEN;
+        publish(scratch);
     }
 }
 
-/// Puts the flow in the scratch into this table, with the ports that it has.
 #[inline(never)]
-fn adopt(scratch: &mut Scratch) -> bool {
+fn publish_key(scratch: &mut Scratch, role: u32) {
+    if scratch.flow.roles >> role & 1 != 0 {
+        write_key(&scratch.flow.ends, role, &mut scratch.other_key);
+        // A guard's tuple may be a clashing flow's request.
+        let mode = if role % 3 == GUARD { BPF_NOEXIST } else { BPF_ANY };
+        // With the map full, the flow works as long as it meets only this side's programs.
+        let _ = HANDOVER.insert(&scratch.other_key, &scratch.parcel.flow, mode.into());
+    }
+}
+
+/// Puts the flow in the scratch into this table, with the ports that it has. One that is over is
+/// added only for a packet of its own, since a direct connection may have its tuple by now.
+#[inline(never)]
+fn adopt(scratch: &mut Scratch, has_packet: bool) -> bool {
     let first = first_role(scratch.flow.roles);
     write_key(&scratch.flow.ends, first, &mut scratch.other_key);
     // The client may have opened a newer flow with the same tuple.
@@ -71,6 +82,7 @@ fn adopt(scratch: &mut Scratch) -> bool {
         copy_flow!(&mut scratch.flow, latest);
         scratch.flow.last_seen = last_seen;
     }
+    let is_forgotten = scratch.flow.state & FORGOTTEN != 0;
     match FLOW_INDEX.lookup(&scratch.other_key).copied().filter(|entry| entry % 8 == first) {
         Some(entry) => {
             scratch.number = entry / 8;
@@ -78,13 +90,16 @@ fn adopt(scratch: &mut Scratch) -> bool {
                 return true;
             }
         }
+        None if is_forgotten || !has_packet && state::is_over(&scratch.flow, scratch.now) => return true,
         None if table::choose_place(scratch) => {}
         None => return false,
     }
     let Some(place) = table::clear(scratch) else { return false };
-    table::fill(scratch, place);
-    for role in (0..ROLES).rev() {
-        index_key(scratch, black_box(role));
+    if !is_forgotten {
+        table::fill(scratch, place);
+        for role in (0..ROLES).rev() {
+            index_key(scratch, black_box(role));
+        }
     }
     table::release(place);
     true
@@ -98,7 +113,7 @@ fn merge(own: &mut Flow, handed: &Flow) -> bool {
     }
     own.state = handed.state | own.state & (REPLIED | ESTABLISHED);
     own.last_seen = own.last_seen.max(handed.last_seen);
-    handed.roles & !own.roles == 0
+    handed.roles & !own.roles == 0 && handed.state & FORGOTTEN == 0
 }
 
 #[inline(never)]
@@ -145,7 +160,7 @@ pub fn import_flow(context: TcContext) -> i32 {
     with_parcel(&context, |_, scratch| {
         copy_flow!(&mut scratch.flow, &scratch.parcel.flow);
         scratch.now = kernel::seconds_since_boot();
-        if adopt(scratch) { Parcel::DONE } else { Parcel::NOTHING }
+        if adopt(scratch, false) { Parcel::DONE } else { Parcel::NOTHING }
     })
 }
 

@@ -9,6 +9,7 @@ use super::{
         self, BACKEND, CLIENT, DIRECT, FRONTEND, GUARD, INNER, NEW_DESTINATION, NEW_SOURCE,
         REQUEST, SOURCE, SOURCE_STAGE,
     },
+    handover,
     parse::{LATER_FRAGMENT, UDP},
     route::{self, TURNED_ROUND},
     state::{self, CLASHED, FROM_HOST},
@@ -74,7 +75,8 @@ pub fn find_or_open(skb: Skb, scratch: &mut Scratch) -> Option<i32> {
         Step::Pass => return Some(PASS),
         Step::Drop => return Some(DROP),
         Step::Open if !table::choose_place(scratch) => return Some(DROP),
-        Step::Open | Step::Replace | Step::Forget => {}
+        Step::Forget => handover::publish_as_forgotten(scratch),
+        Step::Open | Step::Replace => {}
     }
     let Some(place) = table::clear(scratch) else { return Some(DROP) };
     let verdict = match step {

@@ -23,6 +23,8 @@ const STREAM: u32 = 128;
 pub const CLASHED: u32 = 256;
 /// The client is this node itself.
 pub const FROM_HOST: u32 = 512;
+/// Only in a handover: the flow has given way to another with one of its tuples.
+pub const FORGOTTEN: u32 = 1024;
 
 #[inline(always)]
 pub fn is_established(flow: &Flow) -> bool {

@@ -20,7 +20,7 @@ const IMPORT: &str = "import_flow";
 
 pub struct Handover {
     /// More than one after a crash in an earlier handover.
-    exporters: Vec<(PathBuf, SchedClassifier)>,
+    exporters: Vec<PathBuf>,
     switch: Array<MapData, u32>,
 }
 
@@ -31,9 +31,8 @@ impl Handover {
         let export = load_program(ebpf, EXPORT)?;
         Pins::replace(&own, |draft| Ok(export.pin(draft)?))?;
 
-        let others = pins.exporters()?.into_iter().filter(|pin| *pin != own);
-        let open = |pin| anyhow::Ok((PathBuf::clone(&pin), SchedClassifier::from_pin(pin)?));
-        let exporters = others.map(open).collect::<Result<_, _>>()?;
+        let mut exporters = pins.exporters()?;
+        exporters.retain(|pin| *pin != own);
         let switch = Map::Array(handle(ebpf, "handover_switch")?).try_into()?;
         let mut handover = Self { exporters, switch };
         if !handover.exporters.is_empty() {
@@ -47,13 +46,13 @@ impl Handover {
     /// Call it once the earlier programs are off every device. After an error, call it again.
     pub fn finish(&mut self, ebpf: &mut Ebpf) -> anyhow::Result<()> {
         if !self.exporters.is_empty() {
-            let [moved, lost] = self.copy(ebpf, true)?;
-            tracing::info!("took over {moved} flows from the earlier table");
+            let lost = self.copy(ebpf, true)?;
+            tracing::info!("took over the open flows of the earlier table");
             if lost > 0 {
                 tracing::error!("{lost} flows found no place; raise --max-flows");
             }
         }
-        self.exporters.iter().try_for_each(|(pin, _)| Pins::unpin(pin))?;
+        std::mem::take(&mut self.exporters).iter().try_for_each(|pin| Pins::unpin(pin))?;
         self.switch.set(0, 0, 0)?;
         let mut journal = hash_map::<Tuple, Handed>(handle(ebpf, "handover")?)?;
         for key in journal.keys().collect::<Result<Vec<_>, _>>()? {
@@ -62,11 +61,12 @@ impl Handover {
         Ok(())
     }
 
-    /// How many flows found a place, and how many did not.
-    fn copy(&self, ebpf: &mut Ebpf, is_final: bool) -> anyhow::Result<[u32; 2]> {
+    /// Returns how many flows found no place.
+    fn copy(&self, ebpf: &mut Ebpf, is_final: bool) -> anyhow::Result<u32> {
         let import: &mut SchedClassifier = load_program(ebpf, IMPORT)?.try_into()?;
-        let mut counts = [0; 2];
-        for (_, export) in &self.exporters {
+        let mut lost = 0;
+        for pin in &self.exporters {
+            let export = &SchedClassifier::from_pin(pin)?;
             for number in 0.. {
                 let request = Parcel { number, is_final: is_final.into(), ..Parcel::default() };
                 match run(export, &request).context("cannot read the earlier flow table")? {
@@ -74,14 +74,14 @@ impl Handover {
                         // A packet may hold its place for a moment.
                         let mut attempts = (0..3).map(|_| run(import, &parcel));
                         let last = attempts.find(|run| !matches!(run, Ok((Parcel::NOTHING, _))));
-                        counts[usize::from(last.transpose()?.is_none())] += 1;
+                        lost += u32::from(last.transpose()?.is_none());
                     }
                     (Parcel::NOTHING, _) => {}
                     _ => break,
                 }
             }
         }
-        Ok(counts)
+        Ok(lost)
     }
 }
 

@@ -11,8 +11,8 @@ use lb_common::Protocol;
 
 use super::*;
 use crate::cluster::{
-    Annotation, BackendHealth, Change, Endpoint, External, Hints, Kind, Name, Node, Object, Slice,
-    ZONE_LABEL,
+    Annotation, BackendHealth, Change, Endpoint, External, Finding, Hints, Kind, Name, Node,
+    Object, PodId, Slice, ZONE_LABEL,
 };
 
 const NODES: [&str; 4] = ["here", "n1", "n2", "n3"];
@@ -55,7 +55,10 @@ fn object(random: &mut Rng) -> Object {
                 affinity_seconds: 0,
                 internal_local: random.u8(..8) == 0,
                 locality: Locality::read(tiers).map(|locality| (Annotation::Nearside, locality)),
-                health: BackendHealth::Watched,
+                health: pick(
+                    random,
+                    &[BackendHealth::Ignored, BackendHealth::Watched, BackendHealth::Trusted],
+                ),
                 proxy_name: (random.u8(..10) == 0).then(|| "other".into()),
                 external: random.bool().then(|| external(random).into()),
             }))
@@ -69,8 +72,8 @@ fn object(random: &mut Rng) -> Object {
                 name,
                 labels: labels.collect(),
                 is_leaving: false,
-                is_unreachable: false,
-                addresses: [].into(),
+                is_unreachable: random.bool(),
+                addresses: [[10, 244, number, 0].into()].into(),
             }))
         }
         _ => Object::Slice(Arc::new(Slice {
@@ -102,7 +105,7 @@ fn endpoint(random: &mut Rng, service: u8) -> Endpoint {
     let hints = Hints { nodes: [].into(), zones: [pick(random, &["a", "b"]).into()].into() };
     Endpoint {
         ip: IpAddr::from([10, 244, service, random.u8(..6)]),
-        pod: None,
+        pod: random.bool().then(|| PodId::of(&format!("{service}{}", random.u8(..2)))),
         ready: random.u8(..4) > 0,
         draining: random.bool(),
         node: (random.u8(..6) > 0).then(|| pick(random, &NODES).into()),
@@ -111,13 +114,42 @@ fn endpoint(random: &mut Rng, service: u8) -> Endpoint {
     }
 }
 
-fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Vec<Object>, &mut Rng)) {
+fn finding(random: &mut Rng) -> Finding {
+    let ip = |random: &mut Rng, service| IpAddr::from([10, 244, service, random.u8(..6)]);
+    let service = random.u8(..4);
+    let probed = Address::new(ip(random, service), 8080, Protocol::Tcp);
+    match random.u8(..8) {
+        0 => Finding::Rebooted(random.u8(..4) == 0),
+        1 => Finding::Pods(
+            (0..4)
+                .map(|s| {
+                    (
+                        PodId::of(&format!("{s}0")),
+                        (0..random.u8(..2)).map(|_| ip(random, s)).collect(),
+                    )
+                })
+                .collect(),
+        ),
+        2..5 => Finding::Ejected(probed, random.u8(..4) > 0),
+        _ => Finding::Vouched(probed, random.u8(..4) > 0),
+    }
+}
+
+/// What a state has been given, apart from the node's addresses.
+#[derive(Default)]
+struct Given {
+    objects: Vec<Object>,
+    findings: Vec<Finding>,
+}
+
+fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Given, &mut Rng)) {
     for seed in 0..60 {
         let mut random = Rng::with_seed(seed);
         let mut state = State::new("here".into());
         let mut objects = BTreeMap::<(Kind, Name), Object>::new();
         let mut touched = BTreeSet::new();
-        check(&state, &touched, Vec::new(), &mut random);
+        let mut findings = Vec::new();
+        check(&state, &touched, Given::default(), &mut random);
         for _ in 0..60 {
             let object = object(&mut random);
             let (kind, name) = (object.id().0, object.id().1.clone());
@@ -141,7 +173,12 @@ fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Vec<Object
             };
             touched.clear();
             state.apply(change, &mut touched);
-            check(&state, &touched, objects.values().cloned().collect(), &mut random);
+            let finding = finding(&mut random);
+            findings.push(finding.clone());
+            state.note(finding, &mut touched);
+            let given =
+                Given { objects: objects.values().cloned().collect(), findings: findings.clone() };
+            check(&state, &touched, given, &mut random);
         }
     }
 }
@@ -149,9 +186,10 @@ fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Vec<Object
 #[test]
 fn the_plan_does_not_depend_on_history_or_order() {
     let planner = planner();
-    for_each_history(|state, _, mut objects, random| {
+    for_each_history(|state, _, Given { mut objects, findings }, random| {
         random.shuffle(&mut objects);
         let mut fresh = State::new("here".into());
+        findings.into_iter().for_each(|finding| fresh.note(finding, &mut BTreeSet::new()));
         fresh.apply(Change::Addresses(state.addresses().clone()), &mut BTreeSet::new());
         objects
             .into_iter()
@@ -164,8 +202,8 @@ fn the_plan_does_not_depend_on_history_or_order() {
 fn a_change_alters_only_the_frontends_that_it_touches() {
     let planner = planner();
     let mut kept = BTreeMap::new();
-    for_each_history(|state, touched, objects, _| {
-        if objects.is_empty() && touched.is_empty() {
+    for_each_history(|state, touched, given, _| {
+        if given.findings.is_empty() {
             kept.clear();
         }
         for frontend in touched {
@@ -197,6 +235,58 @@ fn backends_are_the_services_own_and_never_leave_a_strict_pool() {
         }
     });
     assert!(pooled > 20, "the generator hardly ever fills a pool");
+}
+
+#[test]
+fn admission_stays_within_the_limits_and_wastes_no_room() {
+    let (planner, mut pressed) = (planner(), 0);
+    for_each_history(|state, _, _, random| {
+        let limits = Room { frontends: random.usize(1..16), backends: random.usize(1..8) };
+        let (cuts, problems) = planner.admit(state, limits);
+        assert_eq!(cuts.is_empty(), problems.is_empty());
+        let mut left = limits;
+        for entry in planner.entries(state) {
+            let whole = Some(entry.selection.backends.len());
+            if let Some(backends) = cuts.get(&entry.frontend).copied().unwrap_or(whole) {
+                left.frontends = left.frontends.checked_sub(1).unwrap();
+                left.backends =
+                    left.backends.checked_sub(backends + entry.source_ranges.len()).unwrap();
+            }
+        }
+        assert!(cuts.is_empty() || left.frontends == 0 || left.backends == 0);
+        pressed += usize::from(!cuts.is_empty());
+    });
+    assert!(pressed > 100);
+}
+
+#[test]
+fn a_pod_is_where_the_runtime_says_and_never_at_another_pods_address() {
+    let ip = |host| IpAddr::from([10, 244, 0, host]);
+    let mut state = State::new("here".into());
+    let pods =
+        [("moved", &[ip(2)][..]), ("stopped", &[])].map(|(uid, ips)| (PodId::of(uid), ips.into()));
+    state.note(Finding::Pods(pods.into()), &mut BTreeSet::new());
+    for (pod, node, listed, found) in [
+        (Some(PodId::of("moved")), "here", 1, [Some(2), Some(2)]),
+        (Some(PodId::of("stopped")), "here", 1, [None, None]),
+        (Some(PodId::of("new")), "here", 1, [Some(1), None]),
+        (Some(PodId::of("ousted")), "here", 2, [None, None]),
+        (Some(PodId::UNKNOWN), "here", 2, [Some(2), None]),
+        (Some(PodId::of("moved")), "n1", 1, [Some(1), None]),
+        (None, "here", 2, [Some(2), Some(2)]),
+    ] {
+        let endpoint = Endpoint {
+            ip: ip(listed),
+            pod,
+            node: Some(node.into()),
+            ..endpoint(&mut Rng::with_seed(1), 0)
+        };
+        let before_and_after_a_reboot = [false, true].map(|has_rebooted| {
+            state.note(Finding::Rebooted(has_rebooted), &mut BTreeSet::new());
+            state.address_of(&endpoint)
+        });
+        assert_eq!(before_and_after_a_reboot, found.map(|host| host.map(ip)), "{endpoint:?}");
+    }
 }
 
 #[test]

@@ -13,6 +13,7 @@ const PROBE_GAP: Duration = Duration::from_secs(1);
 const VOUCHED_PROBE_GAP: Duration = Duration::from_secs(10);
 /// How long clients have to show that a remote backend is well.
 const VETO_WINDOW: Duration = Duration::from_millis(100);
+const VETO_WINDOW_AFTER_LAPSE: Duration = Duration::from_secs(1);
 const VETO_WINDOW_IF_DENIED: Duration = Duration::from_secs(10);
 const LAPSE: Duration = Duration::from_secs(3);
 const LAPSE_IF_PROVEN: Duration = Duration::from_secs(60);
@@ -37,6 +38,7 @@ pub struct Record {
     /// A probe has passed, so policy lets this node in.
     is_proven: bool,
     seeks_proof: bool,
+    has_lapsed: bool,
     /// How often clients have got through where a probe did not.
     vetoes: u8,
 }
@@ -70,6 +72,7 @@ impl Record {
             Outcome::Passed => {
                 (self.suspected_at, self.ejected_at, self.has_failed) = (None, None, false);
                 (self.is_proven, self.vetoes, self.is_vouched) = (true, 0, self.needs_vouching);
+                self.has_lapsed = false;
             }
             Outcome::Failed if self.was_reached => self.veto(),
             Outcome::Failed => (self.has_failed, self.is_vouched) = (true, false),
@@ -92,7 +95,7 @@ impl Record {
             (self.suspected_at, self.ejected_at) = (None, Some(now));
         }
         if is_due(self.lapse()) {
-            self.ejected_at = None;
+            (self.ejected_at, self.has_lapsed) = (None, true);
         }
         let starts = is_due(self.next_probe(now));
         if starts {
@@ -109,8 +112,9 @@ impl Record {
         let window = match self.vetoes {
             _ if self.is_local => Duration::ZERO,
             // One may have been an answer that was on its way as the backend died.
-            0 | 1 => VETO_WINDOW,
-            _ => VETO_WINDOW_IF_DENIED,
+            2.. => VETO_WINDOW_IF_DENIED,
+            _ if self.has_lapsed => VETO_WINDOW_AFTER_LAPSE,
+            _ => VETO_WINDOW,
         };
         self.suspected_at.filter(|_| self.has_failed).map(|since| since + window)
     }

@@ -1,1 +1,61 @@
+use std::{io::Write, time::Duration};
 
+use flate2::{Compression, write::GzEncoder};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{saver::Schedule, *};
+use crate::cluster::PodId;
+
+/// As the first release wrote it, with every field and variant. It is never edited.
+const VERSION_1: &str = include_str!("version-1.jsonl");
+
+fn version_1() -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(VERSION_1.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn version_1_opens_whole_and_survives_a_save() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::new(folder.path());
+    fs::write(folder.path().join(NAME), version_1()).unwrap();
+    store.save(&store.load(&"n1".into()).unwrap()).unwrap();
+    let objects = store.load(&"n1".into()).unwrap().objects;
+
+    let stored = VERSION_1.lines().skip(1).map(|line| serde_json::from_str::<Value>(line).unwrap());
+    assert_eq!(serde_json::to_value(&objects).unwrap(), stored.collect::<Value>());
+    let Object::Slice(slice) = &objects[1] else { panic!("not a slice") };
+    assert_eq!(slice.endpoints[0].pod, Some(PodId::of("a")), "a pod's hash is part of the format");
+}
+
+#[test]
+fn no_cut_and_no_flipped_bit_passes_for_another_snapshot() {
+    let whole = version_1();
+    let objects = |bytes: &[u8]| format::read(bytes).ok().map(|snapshot| snapshot.objects);
+    let right = objects(&whole).unwrap();
+    for index in 0..whole.len() {
+        assert_eq!(objects(&whole[..index]), None, "cut at {index}");
+        let mut flipped = whole.clone();
+        flipped[index] ^= 1 << (index % 8);
+        assert!(objects(&flipped).is_none_or(|objects| objects == right), "flip at {index}");
+    }
+}
+
+#[test]
+fn saves_come_soon_after_a_quiet_spell_and_once_a_minute_at_most() {
+    let (start, mut schedule) = (Instant::now(), Schedule::default());
+    let mut saves = Vec::new();
+    for second in 0..600 {
+        let now = start + Duration::from_secs(second);
+        if second <= 130 || second == 400 {
+            schedule.note_change(now);
+        }
+        if schedule.due.is_some_and(|due| due <= now) {
+            schedule.note_save(now);
+            saves.push(second);
+        }
+    }
+    assert_eq!(saves, [0, 60, 120, 180, 402]);
+}

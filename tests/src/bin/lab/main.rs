@@ -18,15 +18,15 @@ enum Command {
         #[arg(long)]
         shell: bool,
     },
-    /// Measure connect time and memory
-    Bench,
+    /// Measure connect time, memory and reaction time
+    Bench { only: Option<bench::Part> },
 }
 
 fn main() -> ExitCode {
     match Command::parse() {
         Command::Keeper => nearside_lab::keeper::serve(),
         Command::Demo { example, shell } => demo::run(&example, shell),
-        Command::Bench => return bench::run(),
+        Command::Bench { only } => return bench::run(only),
     }
     ExitCode::SUCCESS
 }

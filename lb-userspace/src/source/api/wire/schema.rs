@@ -85,7 +85,7 @@ const ENDPOINT: Type = Message(&[
         "conditions",
         Message(&[(1, "ready", Flag), (2, "serving", Flag), (3, "terminating", Flag)]),
     ),
-    (4, "targetRef", Message(&[(1, "kind", Text), (4, "uid", Text)])),
+    (4, "targetRef", Message(&[(1, "kind", Text), (3, "name", Text), (4, "uid", Text)])),
     (6, "nodeName", Text),
     (7, "zone", Text),
     (8, "hints", Message(&[(1, "forZones", Repeated(&NAMED)), (2, "forNodes", Repeated(&NAMED))])),

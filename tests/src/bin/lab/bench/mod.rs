@@ -1,5 +1,6 @@
-//! Connect time and memory, at 10 and at 10,000 Services from a real API server.
+//! The benchmark, on nodes that read a real API server.
 
+mod autonomy;
 mod connect;
 mod packet;
 
@@ -19,7 +20,35 @@ const RATIO_TARGET: f64 = 1.05;
 /// The number of Services, and the most that the agent may have resident with them, in MiB.
 const SIZES: [(u32, f64); 2] = [(10, 15.0), (10_000, 32.0)];
 
-pub fn run() -> ExitCode {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Part {
+    Packets,
+    Sockets,
+    Autonomy,
+}
+
+pub fn run(only: Option<Part>) -> ExitCode {
+    let mut all_hold = true;
+    let mut verdict = |holds: bool| {
+        all_hold &= holds;
+        if holds { "holds" } else { "MISSED" }
+    };
+    for part in [Part::Packets, Part::Sockets, Part::Autonomy] {
+        // Each lab moves its thread into namespaces of its own.
+        let measure = || match part {
+            Part::Packets => packet::compare(&mut verdict),
+            Part::Sockets => sockets(&mut verdict),
+            Part::Autonomy => autonomy::measure(&mut verdict),
+        };
+        if only.is_none_or(|only| only == part) {
+            thread::scope(|scope| _ = scope.spawn(measure));
+        }
+    }
+    if all_hold { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Connect time and memory, at 10 and at 10,000 Services.
+fn sockets(verdict: &mut impl FnMut(bool) -> &'static str) {
     let site = Site::with_api_server();
     let mut node = site.node("node", "site");
     let backends = ["a", "b", "c"].map(|name| node.pod(name));
@@ -27,12 +56,7 @@ pub fn run() -> ExitCode {
     let client = node.pod("client");
     let unhooked = site.unhooked(&client);
 
-    let (mut created, mut all_hold) = (0, true);
-    let mut verdict = |holds: bool| {
-        all_hold &= holds;
-        if holds { "holds" } else { "MISSED" }
-    };
-    packet::compare(&site, &node, &mut verdict);
+    let mut created = 0;
     for (count, memory_target) in SIZES {
         println!("\n{count} Services, 3 endpoints each");
         create_services(&site, created..count, &backends.each_ref());
@@ -40,9 +64,16 @@ pub fn run() -> ExitCode {
         // One agent has seen the Services arrive one by one; the next one lists them.
         eventually("the last Service", || listeners.try_connect(&client, frontend(count - 1)));
         let after_watching = node.agent_memory("VmRSS");
+        node.take_agent().terminate();
+        let offline = autonomy::offline_start(&mut node, &client, frontend(count - 1));
+        println!("  start from a snapshot {:.2} s", offline.as_secs_f64());
+        node.logs(&["from a full list"]);
+        let after_snapshot = node.agent_memory("VmRSS");
+        node.wipe_datapath();
+        std::fs::remove_dir_all(node.state_dir()).unwrap();
         let started = Instant::now();
         node.start_agent(&[]);
-        println!("  start until serving   {:.2} s", started.elapsed().as_secs_f64());
+        println!("  start from a list     {:.2} s", started.elapsed().as_secs_f64());
 
         let to_backend = |random: &mut Rng| (backends[random.usize(..3)].ipv4, BACKEND_PORT).into();
         let to_service = |random: &mut Rng| frontend(random.u32(..count));
@@ -58,8 +89,8 @@ pub fn run() -> ExitCode {
         let (resident, peak) = (node.agent_memory("VmRSS"), node.agent_memory("VmHWM"));
         println!(
             "  resident              {resident:.1} MiB after listing, {after_watching:.1} after \
-             watching, {peak:.1} at the peak; target {memory_target} MiB {}",
-            verdict(resident.max(after_watching) <= memory_target)
+             watching, {after_snapshot:.1} after a snapshot, {peak:.1} at the peak; target {memory_target} MiB {}",
+            verdict(resident.max(after_watching).max(after_snapshot) <= memory_target)
         );
     }
     let slowest = slowest_udp_move(&site, &node, &client);
@@ -68,7 +99,6 @@ pub fn run() -> ExitCode {
         slowest.as_secs_f64() * 1e3,
         verdict(slowest <= Duration::from_secs(1))
     );
-    if all_hold { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn frontend(index: u32) -> SocketAddr {

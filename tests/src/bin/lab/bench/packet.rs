@@ -2,14 +2,16 @@
 
 use std::net::SocketAddr;
 
-use nearside_lab::{Host, Node, Service, Site, eventually};
+use nearside_lab::{Host, Service, Site, eventually};
 
 use super::connect::{BACKEND_PORT, Listeners};
 
 const NODE_PORT: u16 = 30_080;
 const BYSTANDER_TARGET: f64 = 1.07;
 
-pub fn compare(site: &Site, node: &Node, verdict: &mut impl FnMut(bool) -> &'static str) {
+pub fn compare(verdict: &mut impl FnMut(bool) -> &'static str) {
+    let site = &Site::with_api_server();
+    let node = &site.node("node", "site");
     let [plain, proxied, far, outside] =
         ["plain", "proxied", "far", "outside"].map(|name| site.bare_node(name));
     let _kube_proxy = proxied.start_kube_proxy(site);
@@ -46,7 +48,6 @@ pub fn compare(site: &Site, node: &Node, verdict: &mut impl FnMut(bool) -> &'sta
     let [theirs, ours] =
         listeners.race([(&outside, &at(&proxied, NODE_PORT)), (&outside, &at(node, NODE_PORT))]);
     theirs.report("kube-proxy, nftables", &theirs);
-    ours.report("nearside", &theirs);
-    site.delete(&service);
-    site.delete(service.slice(&[]));
+    let ratio = ours.report("nearside", &theirs);
+    println!("    target under 1× {}", verdict(ratio < 1.0));
 }
