@@ -25,7 +25,7 @@ map_type! {
         pub head: [u32; 4],
         /// The place to export.
         pub number: u32,
-        /// Not zero to empty that place as well.
+        /// Not zero once the earlier programs are off every device. An export then empties the place.
         pub is_final: u32,
         pub flow: Handed,
     }

@@ -1,8 +1,8 @@
 //! Upgrades, failed ones too, with connections open and opening on both paths.
 
-use std::{env, fs, path::PathBuf};
+use std::{env, fs, path::PathBuf, process::Command};
 
-use nearside_lab::{Lane, Node, Service, at, nearside, under_load};
+use nearside_lab::{Lane, Node, Service, at, eventually_eq, nearside, output, under_load};
 
 use crate::{TARGET, V, V6, packet::Edge};
 
@@ -65,13 +65,23 @@ mod on_the_host {
                 let mut command = node.with_agent_settings("prlimit");
                 command.arg(format!("--nofile={limit}")).arg(nearside()).arg("run");
                 command.arg(node.source.0).arg(&node.source.1);
-                node.launch_agent(
-                    command.args(["--max-backends=99", "--max-flows=9000"]),
-                );
-                node.comes_to_serve() && !node.agent().log().contains("ERROR")
+                node.launch_agent(command.args(["--max-backends=99", "--max-flows=9000"]));
+                node.comes_to_serve()
             };
             let enough = (40..200).find(attempt).expect("no agent has served");
             assert!(enough > 45, "too few attempts have failed");
+            node.logs(&["took over"]);
+        });
+    }
+
+    #[test]
+    fn a_handover_that_was_left_open_for_long_is_completed() {
+        with_traffic(|node| {
+            let mut update = Command::new("bpftool");
+            update.args(["map", "update", "pinned"]).arg(node.pinned_map("handover_switch"));
+            output(update.args("key 0 0 0 0 value 1 0 0 0".split(' ')));
+            eventually_eq(|| node.dump("handover").len(), 16_384);
+            node.start_agent(&["--max-flows", "9000"]);
         });
     }
 

@@ -5,13 +5,17 @@
 
 use core::hint::black_box;
 
-use aya_ebpf::{bindings::{BPF_ANY, BPF_NOEXIST}, macros::classifier, programs::TcContext};
+use aya_ebpf::{
+    bindings::{BPF_ANY, BPF_NOEXIST},
+    macros::classifier,
+    programs::TcContext,
+};
 use lb_common::{Flow, Parcel, Tuple};
 
 use super::{
     Scratch,
     flow::{GUARD, ROLES, copy_flow, first_role, write_key},
-    state::{self, ESTABLISHED, FORGOTTEN, REPLIED},
+    state::{self, ESTABLISHED, FORGOTTEN, REPLIED, STREAM},
     table,
 };
 use crate::{
@@ -21,6 +25,14 @@ use crate::{
 
 /// The agent's runs can be interrupted by packets, so they have working memory of their own.
 const AGENTS_SCRATCH: u32 = 1;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    Packet,
+    /// Before the programs are swapped, and after.
+    EarlyCopy,
+    FinalCopy,
+}
 
 #[inline(always)]
 pub fn is_on() -> bool {
@@ -38,7 +50,7 @@ pub fn has(key: &Tuple) -> bool {
 pub fn catch_up(scratch: &mut Scratch) {
     if let Some(handed) = HANDOVER.lookup(&scratch.packet.key) {
         copy_flow!(&mut scratch.flow, handed);
-        adopt(scratch, true);
+        adopt(scratch, Cause::Packet);
     }
 }
 
@@ -73,7 +85,7 @@ fn publish_key(scratch: &mut Scratch, role: u32) {
 /// Puts the flow in the scratch into this table, with the ports that it has. One that is over is
 /// added only for a packet of its own, since a direct connection may have its tuple by now.
 #[inline(never)]
-fn adopt(scratch: &mut Scratch, has_packet: bool) -> bool {
+fn adopt(scratch: &mut Scratch, cause: Cause) -> bool {
     let first = first_role(scratch.flow.roles);
     write_key(&scratch.flow.ends, first, &mut scratch.other_key);
     // The client may have opened a newer flow with the same tuple.
@@ -81,6 +93,11 @@ fn adopt(scratch: &mut Scratch, has_packet: bool) -> bool {
         let last_seen = scratch.flow.last_seen.max(latest.last_seen);
         copy_flow!(&mut scratch.flow, latest);
         scratch.flow.last_seen = last_seen;
+    }
+    // If it ends unseen by this table, no final copy comes, and it must not stay for a day.
+    if cause == Cause::EarlyCopy && state::is_established(&scratch.flow) {
+        scratch.flow.state = scratch.flow.state & !ESTABLISHED | STREAM;
+        scratch.flow.last_seen = scratch.now;
     }
     let is_forgotten = scratch.flow.state & FORGOTTEN != 0;
     match FLOW_INDEX.lookup(&scratch.other_key).copied().filter(|entry| entry % 8 == first) {
@@ -90,7 +107,11 @@ fn adopt(scratch: &mut Scratch, has_packet: bool) -> bool {
                 return true;
             }
         }
-        None if is_forgotten || !has_packet && state::is_over(&scratch.flow, scratch.now) => return true,
+        None if is_forgotten
+            || cause != Cause::Packet && state::is_over(&scratch.flow, scratch.now) =>
+        {
+            return true;
+        }
         None if table::choose_place(scratch) => {}
         None => return false,
     }
@@ -160,7 +181,8 @@ pub fn import_flow(context: TcContext) -> i32 {
     with_parcel(&context, |_, scratch| {
         copy_flow!(&mut scratch.flow, &scratch.parcel.flow);
         scratch.now = kernel::seconds_since_boot();
-        if adopt(scratch, false) { Parcel::DONE } else { Parcel::NOTHING }
+        let cause = if scratch.parcel.is_final == 0 { Cause::EarlyCopy } else { Cause::FinalCopy };
+        if adopt(scratch, cause) { Parcel::DONE } else { Parcel::NOTHING }
     })
 }
 

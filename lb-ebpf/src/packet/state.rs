@@ -17,8 +17,8 @@ const BACKEND_FIN: u32 = 8;
 const CLIENT_RESET: u32 = 16;
 const BACKEND_RESET: u32 = 32;
 pub const CLOSED: u32 = 64;
-/// UDP that has gone on after its first exchange.
-const STREAM: u32 = 128;
+/// UDP that has gone on after its first exchange, or a connection's early copy in a handover.
+pub const STREAM: u32 = 128;
 /// The backend already has a connection with this flow's tuple.
 pub const CLASHED: u32 = 256;
 /// The client is this node itself.

@@ -8,15 +8,21 @@ use std::path::PathBuf;
 use anyhow::Context;
 use aya::{
     Ebpf,
-    maps::{Array, Map, MapData},
+    maps::{Array, IterableMap, Map, MapData},
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
 use lb_common::{Handed, Parcel, Tuple};
+use rustix::time::{ClockId, clock_gettime};
 
-use super::{Pins, handle, load_program, maps::hash_map};
+use super::{
+    Pins, handle, load_program,
+    maps::{WriteMap, hash_map},
+};
 
 pub const EXPORT: &str = "export_flow";
 const IMPORT: &str = "import_flow";
+/// A new flow's first exchange has met both sides' programs by then.
+const NEWS_SECONDS: u32 = 2;
 
 pub struct Handover {
     /// More than one after a crash in an earlier handover.
@@ -37,6 +43,7 @@ impl Handover {
         let mut handover = Self { exporters, switch };
         if !handover.exporters.is_empty() {
             load_program(ebpf, IMPORT)?;
+            make_room(ebpf)?;
             handover.switch.set(0, 1, 0)?;
             handover.copy(ebpf, false)?;
         }
@@ -54,11 +61,7 @@ impl Handover {
         }
         std::mem::take(&mut self.exporters).iter().try_for_each(|pin| Pins::unpin(pin))?;
         self.switch.set(0, 0, 0)?;
-        let mut journal = hash_map::<Tuple, Handed>(handle(ebpf, "handover")?)?;
-        for key in journal.keys().collect::<Result<Vec<_>, _>>()? {
-            journal.remove(&key)?;
-        }
-        Ok(())
+        forget_until(ebpf, u32::MAX)
     }
 
     /// Returns how many flows found no place.
@@ -83,6 +86,20 @@ impl Handover {
         }
         Ok(lost)
     }
+}
+
+/// A handover that has stayed open, as after a failed upgrade, fills the map with old news.
+fn make_room(ebpf: &Ebpf) -> anyhow::Result<()> {
+    let now = clock_gettime(ClockId::Boottime).tv_sec as u32;
+    forget_until(ebpf, now.saturating_sub(NEWS_SECONDS))
+}
+
+fn forget_until(ebpf: &Ebpf, time: u32) -> anyhow::Result<()> {
+    let mut news = hash_map::<Tuple, Handed>(handle(ebpf, "handover")?)?;
+    let most = news.map().info()?.max_entries() as usize;
+    let entries = news.iter().take(most).collect::<Result<Vec<_>, _>>()?;
+    let mut old = entries.iter().filter(|(_, flow)| flow.last_seen <= time);
+    Ok(old.try_for_each(|(key, _)| news.delete(key))?)
 }
 
 fn run(program: &SchedClassifier, parcel: &Parcel) -> anyhow::Result<(u32, Parcel)> {

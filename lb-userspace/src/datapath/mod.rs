@@ -151,10 +151,10 @@ impl Datapath {
             }
         }
         self.fresh.iter().try_for_each(|name| self.pin(name))?;
-        let handover = Handover::begin(&mut self.ebpf, &self.pins)?;
         host::identify(handle(&self.ebpf, "host")?, || {
             links::attach_all(&mut self.ebpf, &self.pins, &self.cgroup, self.options)
         })?;
+        let handover = Handover::begin(&mut self.ebpf, &self.pins)?;
         self.handover = Some((handover, Instant::now() + HANDOVER_PATIENCE));
         Ok(self.follow_devices(network))
     }
