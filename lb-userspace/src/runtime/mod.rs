@@ -5,6 +5,8 @@ mod grpc;
 mod inventory;
 mod poll;
 mod sockets;
+#[cfg(test)]
+mod tests;
 
 use std::{path::PathBuf, sync::Arc};
 
