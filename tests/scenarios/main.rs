@@ -6,6 +6,7 @@ mod health;
 mod lifecycle;
 mod limits;
 mod packet;
+mod reboot;
 mod semantics;
 mod stale_choice;
 mod upgrade;

@@ -1,7 +1,7 @@
 //! `cargo xtask test`.
 
 use crate::{
-    build, next_layout,
+    build, next_layout, reboot,
     shell::{Run, as_root, command, step},
     toolchain, tools,
     vm::{Kernel, Vm},
@@ -32,6 +32,9 @@ pub struct Selection {
     /// Run the long scenarios, and only those
     #[arg(long, conflicts_with = "kernel")]
     long: bool,
+    /// Run only the offline reboot, in the VM with containerd
+    #[arg(long, exclusive = true)]
+    reboot: bool,
 }
 
 pub fn all() -> anyhow::Result<()> {
@@ -81,13 +84,16 @@ fn pods_on_the_packet_path() -> anyhow::Result<()> {
 
 /// In the VM if a kernel is given, else in namespaces on this one.
 pub fn scenarios(selection: &Selection) -> anyhow::Result<()> {
-    let Selection { ref filter, kernel, hide_btf, cases, long } = *selection;
+    let Selection { ref filter, kernel, hide_btf, cases, long, reboot } = *selection;
+    if reboot {
+        return reboot::run(kernel);
+    }
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER, tools::ETHTOOL, tools::SOCAT])?;
     let nearside = build::nearside()?;
     let mut scenarios = build::scenarios(&nearside)?;
     let is_selected =
         |name: &str| !long && filter.as_ref().is_none_or(|filter| name.contains(filter));
-    scenarios.args(["--skip", WITHOUT_IPV6]);
+    scenarios.args(["--skip", WITHOUT_IPV6, "--skip", reboot::SCENARIOS]);
     scenarios.args(long.then_some(["--ignored", "--nocapture"]).into_iter().flatten());
     scenarios.args(filter).envs(cases.map(|cases| ("LAB_CASES", cases.to_string())));
     scenarios.envs(hide_btf.then_some(("LAB_HIDE_BTF", "1")));

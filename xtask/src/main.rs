@@ -3,6 +3,7 @@
 mod build;
 mod checks;
 mod next_layout;
+mod reboot;
 mod shell;
 mod toolchain;
 mod tools;

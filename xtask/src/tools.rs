@@ -1,10 +1,14 @@
 //! Programs come from `PATH`, else from apt or micromamba.
 
-use std::{path::Path, sync::Once};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Once,
+};
 
 use anyhow::{Context, ensure};
 
-use crate::shell::{Run, as_root, command, conda_prefix, find, step};
+use crate::shell::{Run, as_root, cache, command, conda_prefix, find, step};
 
 #[derive(Clone, Copy)]
 pub struct Tool {
@@ -34,10 +38,12 @@ pub const IP: Tool = debian("ip", "iproute2");
 pub const IPTABLES: Tool = debian("iptables", "iptables");
 pub const KUBE_PROXY: Tool = conda("kube-proxy", "kubernetes-node=1.34.3");
 pub const KUBE_APISERVER: Tool = conda("kube-apiserver", "kubernetes-server=1.34.3");
+pub const MKFS_EXT4: Tool = debian("mkfs.ext4", "e2fsprogs");
 pub const MODPROBE: Tool = debian("modprobe", "kmod");
 pub const NFT: Tool = debian("nft", "nftables");
 pub const NSENTER: Tool = debian("nsenter", "util-linux");
 pub const QEMU: Tool = debian("qemu-system-x86_64", "qemu-system-x86");
+pub const RUNC: Tool = debian("runc", "runc");
 pub const SHELLCHECK: Tool =
     Tool { conda: Some("shellcheck"), ..debian("shellcheck", "shellcheck") };
 pub const SOCAT: Tool = debian("socat", "socat");
@@ -69,6 +75,34 @@ impl Tool {
         let sources: Vec<_> = debian.into_iter().chain(conda).collect();
         format!("\n  {}: {}", self.program, sources.join(", or "))
     }
+}
+
+/// The folder with containerd, its shim and `ctr`. Installing the package would start a service on
+/// this machine, so it is only unpacked.
+pub fn containerd() -> anyhow::Result<PathBuf> {
+    if let Some(folder) = find("containerd").as_deref().and_then(Path::parent) {
+        return Ok(folder.into());
+    }
+    let root = cache().join("containerd");
+    if !root.exists() {
+        unpack_with_apt("containerd", &root)
+            .context("put containerd on PATH and run this again")?;
+    }
+    Ok(root.join("usr/bin"))
+}
+
+fn unpack_with_apt(package: &str, root: &Path) -> anyhow::Result<()> {
+    step(&format!("Unpacking {package} into {}", root.display()));
+    update_apt();
+    fs::create_dir_all(cache())?;
+    let work = tempfile::tempdir_in(cache())?;
+    let mut download = command("apt-get");
+    download.args(["-o", "APT::Sandbox::User=root", "download", package]);
+    download.current_dir(&work).run()?;
+    let archive = fs::read_dir(&work)?.next().context("apt got nothing")??.path();
+    let unpacked = work.path().join("unpacked");
+    command("dpkg-deb").arg("-x").arg(archive).arg(&unpacked).run()?;
+    Ok(fs::rename(unpacked, root)?)
 }
 
 /// A source that cannot be reached is no reason to give up on the others.

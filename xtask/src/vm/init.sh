@@ -3,6 +3,12 @@
 # The test VM's first process. It runs /job with the host's files, read-only, as its root.
 /bin/busybox --install -s /bin
 
+mount_disk() {
+    if grep -qw nearside.disk /proc/cmdline; then
+        mount -t ext4 /dev/vda /host/var/lib
+    fi
+}
+
 enter_host() {
     for module in /modules/*; do
         # Variants for processor features that the VM lacks fail, and are not needed.
@@ -14,13 +20,16 @@ enter_host() {
         mount -t cgroup2 cgroup2 /host/sys/fs/cgroup &&
         mount -t devtmpfs devtmpfs /host/dev &&
         mount -t tmpfs tmpfs /host/run &&
+        mount_disk &&
         cp /job /host/run/job &&
         setsid -c chroot /host /bin/sh /run/job <>/dev/ttyS0 >&0 2>&0
 }
 
 mount -t proc proc /proc
 mount -t devtmpfs devtmpfs /dev
+hostname lab
 enter_host
 # The second serial port is a file on the host.
 echo "$?" >/dev/ttyS1
-poweroff -f
+# With no sync, as when a site loses power.
+poweroff -n -f

@@ -32,14 +32,19 @@ const MODULES: &[&str] = &[
     "bonding",
 ];
 
-pub fn write(image: &Image, job: &Command, archive: &Path) -> anyhow::Result<()> {
+pub fn write(
+    image: &Image,
+    more_modules: &[&str],
+    job: &Command,
+    archive: &Path,
+) -> anyhow::Result<()> {
     let root = tempfile::tempdir()?;
     let root = root.path();
     for folder in ["bin", "dev", "host", "modules", "proc"] {
         fs::create_dir(root.join(folder))?;
     }
     copy_busybox(root)?;
-    copy_modules(image, &root.join("modules"))?;
+    copy_modules(image, more_modules, &root.join("modules"))?;
     fs::write(root.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
 
@@ -69,10 +74,10 @@ fn copy_busybox(root: &Path) -> anyhow::Result<()> {
 }
 
 /// Numbered in the order in which they must be loaded.
-fn copy_modules(image: &Image, folder: &Path) -> anyhow::Result<()> {
+fn copy_modules(image: &Image, more: &[&str], folder: &Path) -> anyhow::Result<()> {
     let mut modprobe = command("modprobe");
     modprobe.arg("--dirname").arg(&image.root).args(["--set-version", &image.release]);
-    let steps = modprobe.args(["--all", "--show-depends"]).args(MODULES).read()?;
+    let steps = modprobe.args(["--all", "--show-depends"]).args(MODULES).args(more).read()?;
     let mut modules = Vec::new();
     for module in steps.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next()) {
         if modules.contains(&module) {

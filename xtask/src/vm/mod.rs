@@ -1,5 +1,6 @@
 //! The test VM: QEMU with no network, which sees this machine's files read-only.
 
+mod disk;
 mod initramfs;
 mod kernel;
 
@@ -11,6 +12,7 @@ use std::{
 };
 
 use anyhow::{bail, ensure};
+use disk::Disk;
 use kernel::Image;
 pub use kernel::Kernel;
 
@@ -25,13 +27,14 @@ const TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
 pub struct Vm {
     image: Image,
     command_line: String,
+    disk: Option<Disk>,
 }
 
 impl Vm {
     pub fn prepare(kernel: Option<Kernel>) -> anyhow::Result<Self> {
         ensure!(cfg!(target_arch = "x86_64"), "the test VM needs an x86-64 machine");
         tools::ensure(&[tools::QEMU, tools::BUSYBOX, tools::MODPROBE])?;
-        Ok(Self { image: Image::obtain(kernel)?, command_line: COMMAND_LINE.into() })
+        Ok(Self { image: Image::obtain(kernel)?, command_line: COMMAND_LINE.into(), disk: None })
     }
 
     /// Adds to the kernel's command line, as in `ipv6.disable=1`.
@@ -40,11 +43,18 @@ impl Vm {
         self
     }
 
-    /// Boots, runs `job` as root, and powers off. Fails unless the job succeeds.
+    /// Gives it a `/var/lib` that starts empty and is kept from one run to the next.
+    pub fn with_disk(mut self) -> anyhow::Result<Self> {
+        self.disk = Some(Disk::format()?);
+        Ok(self.with_kernel_words(&[disk::KERNEL_WORD]))
+    }
+
+    /// Boots, runs `job` as root, and cuts the power. Fails unless the job succeeds.
     pub fn run(&self, job: &Command, interactive: bool) -> anyhow::Result<()> {
         let folder = tempfile::tempdir()?;
         let (initramfs, status) = (folder.path().join("initramfs"), folder.path().join("status"));
-        initramfs::write(&self.image, job, &initramfs)?;
+        let modules = if self.disk.is_some() { disk::MODULES } else { &[] };
+        initramfs::write(&self.image, modules, job, &initramfs)?;
 
         let mut qemu = command("qemu-system-x86_64");
         let how = if has_kvm() { "with KVM" } else { "under emulation, as there is no usable KVM" };
@@ -67,6 +77,7 @@ impl Vm {
                 if interactive { "stdio,id=tty,signal=off" } else { "stdio,id=tty" },
             ])
             .args(["-serial", "chardev:tty", "-serial", &format!("file:{}", status.display())]);
+        qemu.args(self.disk.iter().flat_map(Disk::qemu_arguments));
         if !interactive {
             qemu.stdin(Stdio::null());
         }

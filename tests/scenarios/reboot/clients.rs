@@ -1,0 +1,93 @@
+//! Clients on both paths, and the steady load that they make.
+
+use std::{
+    net::SocketAddr,
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
+
+use nearside_lab::{Host, Node, Site, eventually};
+use socket2::{Domain, Type};
+
+use super::services::{SERVICES, frontends};
+
+/// The load waits for no answer: it is the pods that count what goes astray.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(20);
+/// Leaves an emulated machine some time for its other work.
+const PACE: Duration = Duration::from_millis(20);
+
+pub struct Clients {
+    /// A pod on each path, and the node itself.
+    hosts: [Host; 3],
+    rounds: AtomicU32,
+}
+
+impl Clients {
+    pub fn on(site: &Site, node: &Node) -> Self {
+        let pod = node.pod("client");
+        let hosts = [site.unhooked(&pod), pod, node.host_network_pod("node-client")];
+        Self { hosts, rounds: AtomicU32::new(0) }
+    }
+
+    /// Waits until `pods` answer for the Service, to every client and in both families.
+    #[track_caller]
+    pub fn reach(&self, service: &str, pods: &[&str]) {
+        for client in &self.hosts {
+            for frontend in frontends(service) {
+                client.reaches(frontend, pods);
+                if let [pod] = pods {
+                    client.udp(frontend).comes_to_hear(Some(pod), |udp| udp.ask_at(frontend));
+                }
+            }
+        }
+    }
+
+    #[track_caller]
+    pub fn are_refused(&self, service: &str) {
+        for client in &self.hosts {
+            for frontend in frontends(service) {
+                client.is_refused(frontend);
+            }
+        }
+    }
+
+    /// Sends TCP and UDP to every Service for as long as `story` runs.
+    pub fn under_load(&self, story: impl FnOnce()) {
+        struct StopOnDrop<'a>(&'a AtomicBool);
+        impl Drop for StopOnDrop<'_> {
+            fn drop(&mut self) {
+                self.0.store(true, Relaxed);
+            }
+        }
+        let stop = AtomicBool::new(false);
+        thread::scope(|scope| {
+            let _stop = StopOnDrop(&stop);
+            scope.spawn(|| {
+                while !stop.load(Relaxed) {
+                    for frontend in SERVICES.iter().flat_map(|(name, _)| frontends(name)) {
+                        self.hosts.iter().for_each(|client| send(client, frontend));
+                        thread::sleep(PACE);
+                    }
+                    self.rounds.fetch_add(1, Relaxed);
+                }
+            });
+            story();
+        });
+        println!("{} rounds of load", self.rounds.load(Relaxed));
+    }
+
+    /// Waits until the load has tried everything in the present state.
+    pub fn finish_a_round(&self) {
+        let wanted = self.rounds.load(Relaxed) + 2;
+        eventually("a round of load", || {
+            (self.rounds.load(Relaxed) >= wanted).then_some(()).ok_or(())
+        });
+    }
+}
+
+/// One connection and one datagram, whatever becomes of them.
+fn send(client: &Host, address: SocketAddr) {
+    let _ = client.connect_within(address, CONNECT_TIMEOUT);
+    let _ = client.socket(Domain::for_address(address), Type::DGRAM).send_to(b"?", &address.into());
+}

@@ -1,0 +1,140 @@
+//! Real containerd on a lab node, making pod sandboxes with runc and the CNI plugins.
+
+mod config;
+mod cri;
+mod image;
+
+use std::{
+    env,
+    fs::{self, File},
+    ops::Deref,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use prost::Message;
+use serde_json::Value;
+
+use crate::{Host, Node, Process, eventually, output, sandbox::path};
+
+/// Dropping it is `kill -9`, which leaves its pods running.
+pub struct Containerd {
+    _daemon: Process,
+}
+
+/// A sandbox, whose network the lab can use like that of any other pod.
+pub struct Pod {
+    id: String,
+    host: Host,
+}
+
+impl Containerd {
+    pub fn socket() -> PathBuf {
+        path("containerd.sock")
+    }
+
+    /// The UID of the pod with this name.
+    pub fn uid(name: &str) -> String {
+        format!("uid-of-{name}")
+    }
+
+    pub fn start(node: &Node) -> Self {
+        let kernel_words = fs::read_to_string("/proc/cmdline").unwrap();
+        assert!(
+            kernel_words.split_whitespace().any(|word| word == "nearside.disk"),
+            "containerd writes to /var/lib, so it runs only under `cargo xtask test --reboot`"
+        );
+        let mut command = node.command("containerd");
+        command
+            .env("PATH", search_path())
+            .arg("--config")
+            .arg(config::write(node, &Self::socket()));
+        let mut daemon = node.spawn("containerd", &mut command);
+        eventually("containerd answer", || {
+            assert!(!daemon.has_exited(), "containerd has exited");
+            cri::call::<()>(&Self::socket(), "ListPodSandbox", &())
+        });
+        Self { _daemon: daemon }
+    }
+
+    /// Needed once for a disk.
+    pub fn import_image(&self) {
+        let mut ctr = Command::new("ctr");
+        ctr.env("PATH", search_path()).arg("--address").arg(Self::socket());
+        output(ctr.args(["--namespace", "k8s.io", "images", "import"]).arg(image::build()));
+    }
+
+    /// Ready or not.
+    pub fn count_sandboxes(&self) -> usize {
+        self.call::<cri::ListPodSandboxResponse>("ListPodSandbox", &()).items.len()
+    }
+
+    /// `attempt` counts the pod's earlier sandboxes.
+    pub fn run(&self, node: &Node, name: &str, attempt: u32) -> Pod {
+        self.run_in(node, name, attempt, 0)
+    }
+
+    pub fn run_on_host_network(&self, node: &Node, name: &str, attempt: u32) -> Pod {
+        self.run_in(node, name, attempt, cri::NAMESPACE_MODE_NODE)
+    }
+
+    /// Frees its addresses. The sandbox stays in the list, as under a kubelet.
+    pub fn stop(&self, pod: Pod) {
+        self.call::<()>("StopPodSandbox", &cri::SandboxId { id: pod.id })
+    }
+
+    fn run_in(&self, node: &Node, name: &str, attempt: u32, network: i32) -> Pod {
+        let cgroup = node.cgroup.join("pods").join(format!("{name}-{attempt}"));
+        let parent = Path::new("/").join(cgroup.strip_prefix("/sys/fs/cgroup").unwrap());
+        let config = cri::PodSandboxConfig {
+            metadata: cri::PodSandboxMetadata {
+                name: name.into(),
+                uid: Self::uid(name),
+                namespace: "default".into(),
+                attempt,
+            },
+            linux: cri::LinuxPodSandboxConfig {
+                cgroup_parent: parent.display().to_string(),
+                security_context: cri::LinuxSandboxSecurityContext {
+                    namespace_options: cri::NamespaceOption { network },
+                },
+            },
+        };
+        let cri::SandboxId { id } =
+            self.call("RunPodSandbox", &cri::RunPodSandboxRequest { config });
+
+        let request = cri::PodSandboxStatusRequest { id: id.clone(), verbose: true };
+        let status: cri::PodSandboxStatusResponse = self.call("PodSandboxStatus", &request);
+        let info: Value = serde_json::from_str(&status.info["info"]).unwrap();
+        let namespace = File::open(format!("/proc/{}/ns/net", info["pid"])).unwrap();
+        let mut host = Host::new(
+            (name, &node.name),
+            (node.ipv4, node.ipv6),
+            namespace.into(),
+            cgroup.join("lab"),
+        );
+        // From the kernel, not from the call that the agent relies on.
+        let show = ["-json", "address", "show", "dev", "eth0", "scope", "global"];
+        let devices: Value = serde_json::from_str(&output(host.command("ip").args(show))).unwrap();
+        let address = |index| devices[0]["addr_info"][index]["local"].as_str().unwrap();
+        (host.ipv4, host.ipv6) = (address(0).parse().unwrap(), address(1).parse().unwrap());
+        Pod { id, host }
+    }
+
+    fn call<T: Message + Default>(&self, method: &str, request: &impl Message) -> T {
+        cri::call(&Self::socket(), method, request).unwrap()
+    }
+}
+
+impl Deref for Pod {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+fn search_path() -> String {
+    let [folder, rest] = ["LAB_CONTAINERD", "PATH"].map(|name| env::var(name).expect(name));
+    format!("{folder}:{rest}")
+}

@@ -1,0 +1,33 @@
+//! `cargo xtask test --reboot`: one scenario in two halves, with a power cut between them.
+
+use std::env;
+
+use anyhow::ensure;
+
+use crate::{
+    build,
+    shell::Run,
+    tools,
+    vm::{Kernel, Vm},
+};
+
+/// Left out of every other run, even one of the ignored scenarios.
+pub const SCENARIOS: &str = "reboot::";
+const BOOTS: [&str; 2] = ["reboot::first_boot", "reboot::second_boot"];
+
+pub fn run(kernel: Option<Kernel>) -> anyhow::Result<()> {
+    tools::ensure(&[tools::IP, tools::BPFTOOL, tools::ETCD, tools::KUBE_APISERVER])?;
+    tools::ensure(&[tools::CNI_PLUGINS, tools::CURL, tools::RUNC])?;
+    let containerd = tools::containerd()?;
+    let vm = Vm::prepare(kernel)?.with_disk()?;
+    let nearside = env::var_os("LAB_NEARSIDE").map_or_else(build::nearside, |p| Ok(p.into()))?;
+    // A name that matches no test would pass.
+    let tests = build::scenarios(&nearside)?.arg("--list").read()?;
+    for boot in BOOTS {
+        ensure!(tests.contains(&format!("{boot}: test")), "there is no scenario {boot}");
+        let mut half = build::scenarios(&nearside)?;
+        half.args(["--ignored", "--nocapture", "--exact", boot]);
+        vm.run(half.env("LAB_CONTAINERD", &containerd), false)?;
+    }
+    Ok(())
+}
