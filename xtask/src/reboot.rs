@@ -19,7 +19,7 @@ pub fn run(kernel: Option<Kernel>) -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::ETCD, tools::KUBE_APISERVER])?;
     tools::ensure(&[tools::CNI_PLUGINS, tools::CURL, tools::RUNC])?;
     let containerd = tools::containerd()?;
-    let vm = Vm::prepare(kernel)?.with_disk()?;
+    let vm = Vm::prepare(kernel)?.with_disk()?.with_kernel_words(&["softlockup_panic=1"]);
     let nearside = env::var_os("LAB_NEARSIDE").map_or_else(build::nearside, |p| Ok(p.into()))?;
     // A name that matches no test would pass.
     let tests = build::scenarios(&nearside)?.arg("--list").read()?;

@@ -62,7 +62,9 @@ impl Vm {
         if has_kvm() {
             qemu.args(["-accel", "kvm"]);
         }
-        qemu.args(["-accel", "tcg", "-smp", "2", "-m", "2048"])
+        // With two emulated processors, both have been seen to lock up as runc starts a sandbox.
+        let processors = if self.disk.is_some() && !has_kvm() { "1" } else { "2" };
+        qemu.args(["-accel", "tcg", "-smp", processors, "-m", "2048"])
             .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"])
             .args(["-append", &self.command_line])
             .arg("-kernel")
