@@ -16,18 +16,30 @@ pub fn call<T: Message + Default>(
     let message = request.encode_to_vec();
     let length = (message.len() as u32).to_be_bytes();
     fs::write(path("cri.request"), [&[0][..], &length, &message].concat()).unwrap();
+    fs::write(path("cri.response"), []).unwrap();
     let mut curl = Command::new("curl");
     curl.args(["--disable", "--silent", "--show-error", "--http2-prior-knowledge"])
         .args(["--noproxy", "*", "--max-time", &PATIENCE.as_secs().to_string()])
         .args(["--header", "content-type: application/grpc", "--header", "te: trailers"])
-        .args(["--data-binary", "@cri.request", "--dump-header", "/dev/stderr", "--unix-socket"])
+        .args([
+            "--data-binary",
+            "@cri.request",
+            "--output",
+            "cri.response",
+            "--dump-header",
+            "-",
+            "--unix-socket",
+        ])
         .arg(socket)
         .arg(format!("http://localhost/runtime.v1.RuntimeService/{method}"));
     let output = curl.current_dir(path("")).output().unwrap();
     // A call that fails has no message.
-    match output.stdout.get(5..) {
+    match fs::read(path("cri.response")).unwrap().get(5..) {
         Some(message) => Ok(T::decode(message).unwrap()),
-        None => Err(format!("{method}: {}", String::from_utf8_lossy(&output.stderr))),
+        None => Err(format!(
+            "{method}: {}",
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+        )),
     }
 }
 
