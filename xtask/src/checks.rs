@@ -86,7 +86,7 @@ fn pods_on_the_packet_path() -> anyhow::Result<()> {
 pub fn scenarios(selection: &Selection) -> anyhow::Result<()> {
     let Selection { ref filter, kernel, hide_btf, cases, long, reboot } = *selection;
     if reboot {
-        return reboot::run(kernel);
+        return reboot::run();
     }
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER, tools::ETHTOOL, tools::SOCAT])?;
     let nearside = build::nearside()?;

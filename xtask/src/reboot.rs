@@ -4,22 +4,18 @@ use std::env;
 
 use anyhow::ensure;
 
-use crate::{
-    build,
-    shell::Run,
-    tools,
-    vm::{Kernel, Vm},
-};
+use crate::{build, shell::Run, tools, vm::Vm};
 
 /// Left out of every other run, even one of the ignored scenarios.
 pub const SCENARIOS: &str = "reboot::";
 const BOOTS: [&str; 2] = ["reboot::first_boot", "reboot::second_boot"];
 
-pub fn run(kernel: Option<Kernel>) -> anyhow::Result<()> {
+pub fn run() -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::ETCD, tools::KUBE_APISERVER])?;
     tools::ensure(&[tools::CNI_PLUGINS, tools::CURL, tools::RUNC])?;
     let containerd = tools::containerd()?;
-    let vm = Vm::prepare(kernel)?.with_disk()?.with_kernel_words(&["softlockup_panic=1"]);
+    // The default kernel only: runc starts no sandbox in this VM on 5.10.
+    let vm = Vm::prepare(None)?.with_disk()?.with_kernel_words(&["softlockup_panic=1"]);
     let nearside = env::var_os("LAB_NEARSIDE").map_or_else(build::nearside, |p| Ok(p.into()))?;
     // A name that matches no test would pass.
     let tests = build::scenarios(&nearside)?.arg("--list").read()?;
