@@ -2,6 +2,7 @@
 
 use std::{
     collections::VecDeque,
+    io,
     net::SocketAddr,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     thread,
@@ -36,12 +37,18 @@ impl<'a> Lane<'a> {
 
     fn drive(self, rounds: &AtomicUsize, stop: &AtomicBool) {
         let Self { client, frontend, answer, .. } = self;
-        let context = |what| format!("{what} from {} to {frontend}", client.name);
-        let check = |connection: &Http, what| {
-            let seen = connection.ask().and_then(|name| Ok((name, connection.0.peer_addr()?)));
-            assert_eq!(seen.expect(&context(what)), (answer.into(), frontend), "{}", context(what));
+        let expect = |seen: io::Result<(String, SocketAddr)>, what| {
+            let (seen, right) = (seen.map_err(|error| error.kind()), Ok((answer.into(), frontend)));
+            assert_eq!(seen, right, "{what} from {} to {frontend}", client.name);
         };
-        let open = || client.connect(frontend).expect(&context("a connect"));
+        let check = |connection: &Http, what| {
+            expect(connection.ask().and_then(|name| Ok((name, connection.0.peer_addr()?))), what);
+        };
+        let open = || {
+            client
+                .connect(frontend)
+                .unwrap_or_else(|e| panic!("{} to {frontend}: {e}", client.name))
+        };
         let (idle, busy, mut kept) = (open(), open(), VecDeque::new());
         let (lasting, connected) = (client.udp(frontend), client.connect_udp(frontend));
         for _ in (0..MOST_ROUNDS).take_while(|_| !stop.load(Relaxed)) {
@@ -56,14 +63,7 @@ impl<'a> Lane<'a> {
                 Some(client.passing_udp(frontend, TIMEOUT).ask_at(frontend)),
                 self.has_connected_udp.then(|| connected.ask()),
             ];
-            for seen in answers.into_iter().flatten() {
-                assert_eq!(
-                    seen.expect(&context("UDP")),
-                    (answer.into(), frontend),
-                    "{}",
-                    context("UDP")
-                );
-            }
+            answers.into_iter().flatten().for_each(|seen| expect(seen, "UDP"));
             rounds.fetch_add(1, Relaxed);
             thread::sleep(PACE);
         }
