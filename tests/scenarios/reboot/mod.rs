@@ -63,9 +63,16 @@ fn first_boot() {
         drop(containerd);
         n1.logs(&["cannot ask the container runtime"]);
         clients.finish_a_round();
-        let _containerd = Containerd::start(&n1);
+        let containerd = Containerd::start(&n1);
         n1.logs(&["the container runtime answers"]);
         clients.reach("a", &["a"]);
+        clients.finish_a_round();
+        assert_eq!(traps.take(), NOTHING);
+
+        println!("The agent restarts while containerd is down");
+        drop(containerd);
+        assert!(n1.take_agent().terminate().success());
+        start_agent(&mut n1);
         clients.finish_a_round();
     });
     assert_eq!(traps.take(), NOTHING);
