@@ -4,6 +4,7 @@
 #![no_std]
 
 mod address;
+mod findings;
 mod handover;
 mod packet;
 pub mod sctp;
@@ -12,6 +13,7 @@ mod socket;
 mod witness;
 
 pub use address::{Address, Ip, Protocol};
+pub use findings::{Listed, verdict};
 pub use handover::{Handed, Parcel};
 pub use packet::{
     Counters, Device, FILTER_WORDS, Flow, FragmentKey, Fragmented, Host, RangeKey, Tuple,

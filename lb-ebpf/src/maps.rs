@@ -11,8 +11,8 @@ use aya_ebpf::{
 };
 use lb_common::{
     Address, Affinity, AffinityKey, Connection, Counters, Datagrams, Device, FILTER_WORDS, Flow,
-    FragmentKey, Fragmented, Frontend, Handed, Host, MemberKey, RangeKey, SlotKey, SpillKey,
-    Stream, Tuple, Witness,
+    FragmentKey, Fragmented, Frontend, Handed, Host, Ip, Listed, MemberKey, RangeKey, SlotKey,
+    SpillKey, Stream, Tuple, Witness,
 };
 
 use crate::packet::Scratch;
@@ -93,6 +93,13 @@ pub static WITNESSES: Array<Witness, WITNESS_SLOTS> = Array::new();
 #[map(name = "signs")]
 pub static SIGNS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
 
-/// Only the agent uses it: a bit for each frontend that is newer than the snapshot.
+// Only agents use the rest.
+
+#[btf_map(name = "corrections")]
+pub static CORRECTIONS: HashMap<Listed, Ip, 2048, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+
+#[btf_map(name = "verdicts")]
+pub static VERDICTS: HashMap<Address, u32, 2048, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+
 #[btf_map(name = "unsaved")]
 pub static UNSAVED: Array<u64, { FILTER_WORDS as usize }> = Array::new();

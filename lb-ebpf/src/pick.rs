@@ -5,7 +5,7 @@ use lb_common::{Address, Affinity, AffinityKey, Frontend, Ip, MemberKey, Sealed,
 
 use crate::{
     kernel::{self, Entries},
-    maps::{AFFINITY, BACKENDS, FRONTENDS, MEMBERS},
+    maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBERS},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,11 +31,21 @@ pub trait Client {
     fn is_in_range(&self, set: &SetId, frontend: &Frontend) -> bool;
 }
 
+#[inline(always)]
+pub fn may_be_frontend(filter_bit: u32) -> bool {
+    FRONTEND_FILTER
+        .lookup(&(filter_bit / 64))
+        .is_some_and(|word| word >> (filter_bit % 64) & 1 != 0)
+}
+
 /// Fills in `choice.backend` for `choice.set.frontend`.
 ///
 /// Addresses are passed by reference throughout: by value, they overflow the 512-byte stack.
 #[inline(always)]
 pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
+    if !may_be_frontend(choice.set.frontend.filter_bit()) {
+        return Pick::NoService;
+    }
     // A lookup that races with the replacement of its entry can miss it or read it torn, so only
     // a second failure is believed.
     match attempt(choice, client) {

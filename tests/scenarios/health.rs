@@ -109,6 +109,33 @@ fn a_port_with_no_tcp_beside_it_is_left_when_it_refuses() {
 }
 
 #[test]
+fn a_dns_server_with_no_tcp_port_is_left_when_it_goes_silent() {
+    let edge = tiered(|_| {
+        Service::new("s", "10.96.0.80,fd00:96::80")
+            .udp(53, TARGET)
+            .annotated("nearside/locality", "node,pool")
+    });
+    let (pod, frontend) = (edge.n1.pod("pod"), at("10.96.0.80:53"));
+    let socket = pod.udp(frontend);
+    for (is_silent, answer) in [(true, "remote"), (false, "local")] {
+        silence(&edge.local, is_silent);
+        socket.comes_to_hear(Some(answer), |socket| socket.ask_at(frontend));
+    }
+}
+
+#[test]
+fn a_dead_backend_stays_out_through_a_restart() {
+    let mut edge = tiered(|service| service);
+    edge.servers[0] = None;
+    edge.n1.reaches(at(V), &["remote"]);
+    edge.n1.start_agent(&[]);
+    assert_eq!(edge.n1.ask(at(V)).unwrap(), "remote");
+    edge.servers[0] = Some(edge.local.serve(TARGET));
+    edge.n1.reaches(at(V), &["local"]);
+    eventually_eq(|| edge.n1.dump("verdicts").len(), 0);
+}
+
+#[test]
 fn with_every_candidate_out_health_is_ignored() {
     let mut edge = tiered(|service| service);
     let pod = edge.n1.pod("pod");

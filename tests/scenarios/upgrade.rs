@@ -1,10 +1,13 @@
 //! Upgrades, failed ones too, with connections open and opening on both paths.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{env, fs, net::Shutdown, path::PathBuf, process::Command};
 
 use nearside_lab::{Lane, Node, Service, at, eventually_eq, nearside, output, under_load};
 
-use crate::{TARGET, V, V6, packet::Edge};
+use crate::{
+    TARGET, V, V6,
+    packet::{Edge, connect_from},
+};
 
 /// Traffic to a local and a remote backend, by the hooks, from a pod's device and from outside.
 fn with_traffic(work: impl FnOnce(&mut Node)) {
@@ -29,6 +32,13 @@ fn with_traffic(work: impl FnOnce(&mut Node)) {
     assert_eq!(edge.n1.dump("handover").len(), 0);
 }
 
+/// As an agent leaves it that is killed during one.
+fn open_handover(node: &Node) {
+    let mut update = Command::new("bpftool");
+    update.args(["map", "update", "pinned"]).arg(node.pinned_map("handover_switch"));
+    output(update.args("key 0 0 0 0 value 1 0 0 0".split(' ')));
+}
+
 #[test]
 fn open_flows_move_to_a_larger_and_to_a_smaller_table() {
     with_traffic(|node| {
@@ -37,6 +47,20 @@ fn open_flows_move_to_a_larger_and_to_a_smaller_table() {
             node.logs(&["took over"]);
         }
     });
+}
+
+#[test]
+fn flows_that_share_a_clients_port_stay_apart_through_a_handover() {
+    let mut edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    let pod = edge.site.unhooked(&edge.local);
+    let [by_service, direct] =
+        [at(V), (edge.remote.ipv4, TARGET).into()].map(|to| connect_from(&pod, 40_000, to));
+    open_handover(&edge.n1);
+    assert_eq!(by_service.ask().unwrap(), "remote");
+    by_service.0.shutdown(Shutdown::Write).unwrap();
+    edge.n1.start_agent(&["--max-flows", "9000"]);
+    assert_eq!(direct.ask().unwrap(), "remote");
 }
 
 #[test]
@@ -77,9 +101,7 @@ mod on_the_host {
     #[test]
     fn a_handover_that_was_left_open_for_long_is_completed() {
         with_traffic(|node| {
-            let mut update = Command::new("bpftool");
-            update.args(["map", "update", "pinned"]).arg(node.pinned_map("handover_switch"));
-            output(update.args("key 0 0 0 0 value 1 0 0 0".split(' ')));
+            open_handover(node);
             eventually_eq(|| node.dump("handover").len(), 16_384);
             node.start_agent(&["--max-flows", "9000"]);
         });

@@ -117,10 +117,10 @@ impl Node {
 
     /// A pinned map's entries as `bpftool` prints them, with field names.
     pub fn dump(&self, map: &str) -> Vec<Value> {
-        let dump = output(
-            Command::new("bpftool").args(["map", "dump", "pinned"]).arg(self.pinned_map(map)),
-        );
-        serde_json::from_str(&dump).expect("bpftool finds no types for the map")
+        let mut dump = Command::new("bpftool");
+        dump.args(["map", "dump", "pinned"]).arg(self.pinned_map(map));
+        // An entry that is deleted during the dump garbles it.
+        eventually("a dump with types", || serde_json::from_str(&output(&mut dump)))
     }
 
     /// Each frontend in the kernel with the backends of its current set, as `IP:PORT/PROTOCOL`.

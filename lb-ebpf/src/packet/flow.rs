@@ -59,6 +59,12 @@ pub fn new_ends(flow: &Flow, role: u32) -> (&Address, &Address) {
     (end(&flow.ends, NEW_SOURCES, role), end(&flow.ends, NEW_DESTINATIONS, role))
 }
 
+/// Whether it is no Service's, and has only been given another port.
+#[inline(always)]
+pub fn is_moved_aside(ends: &[Address; 5]) -> bool {
+    ends[FRONTEND].same(&ends[BACKEND])
+}
+
 /// The role in which a flow's requests first meet a hook.
 #[inline(always)]
 pub fn first_role(roles: u32) -> u32 {

@@ -5,17 +5,13 @@
 
 use core::hint::black_box;
 
-use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_NOEXIST},
-    macros::classifier,
-    programs::TcContext,
-};
+use aya_ebpf::{bindings::BPF_ANY, macros::classifier, programs::TcContext};
 use lb_common::{Flow, Parcel, Tuple};
 
 use super::{
     Scratch,
-    flow::{GUARD, ROLES, copy_flow, first_role, write_key},
-    state::{self, ESTABLISHED, FORGOTTEN, REPLIED, STREAM},
+    flow::{GUARD, INNER, ROLES, copy_flow, first_role, is_moved_aside, write_key},
+    state::{self, CLOSED, FORGOTTEN, PROVISIONAL},
     table,
 };
 use crate::{
@@ -45,20 +41,20 @@ pub fn has(key: &Tuple) -> bool {
     is_on() && HANDOVER.lookup(key).is_some()
 }
 
-/// Brings this table up to date on the packet's flow.
+/// Brings this table up to date on the packet's flow. False if the packet must be dropped.
 #[inline(always)]
-pub fn catch_up(scratch: &mut Scratch) {
-    if let Some(handed) = HANDOVER.lookup(&scratch.packet.key) {
-        copy_flow!(&mut scratch.flow, handed);
-        adopt(scratch, Cause::Packet);
-    }
+pub fn catch_up(scratch: &mut Scratch) -> bool {
+    let Some(handed) = HANDOVER.lookup(&scratch.packet.key) else { return true };
+    copy_flow!(&mut scratch.flow, handed);
+    adopt(scratch, Cause::Packet) || state::is_over(&scratch.flow, scratch.now)
 }
 
 /// Tells the other table about the flow in the scratch.
 #[inline(never)]
 pub fn publish(scratch: &mut Scratch) {
     copy_flow!(&mut scratch.parcel.flow, &scratch.flow);
-    for role in 0..ROLES {
+    // Guards first: if the map fills up, no reply key may be there without its guard.
+    for role in (0..ROLES).rev() {
         publish_key(scratch, black_box(role));
     }
 }
@@ -75,10 +71,16 @@ pub fn publish_as_forgotten(scratch: &mut Scratch) {
 fn publish_key(scratch: &mut Scratch, role: u32) {
     if scratch.flow.roles >> role & 1 != 0 {
         write_key(&scratch.flow.ends, role, &mut scratch.other_key);
-        // A guard's tuple may be a clashing flow's request.
-        let mode = if role % 3 == GUARD { BPF_NOEXIST } else { BPF_ANY };
+        // A guard's tuple may be the request of a flow that was moved aside.
+        if role % 3 == GUARD
+            && HANDOVER.lookup(&scratch.other_key).is_some_and(|other| {
+                is_moved_aside(&other.ends) && other.state & (CLOSED | FORGOTTEN) == 0
+            })
+        {
+            return;
+        }
         // With the map full, the flow works as long as it meets only this side's programs.
-        let _ = HANDOVER.insert(&scratch.other_key, &scratch.parcel.flow, mode.into());
+        let _ = HANDOVER.insert(&scratch.other_key, &scratch.parcel.flow, BPF_ANY.into());
     }
 }
 
@@ -88,22 +90,29 @@ fn publish_key(scratch: &mut Scratch, role: u32) {
 fn adopt(scratch: &mut Scratch, cause: Cause) -> bool {
     let first = first_role(scratch.flow.roles);
     write_key(&scratch.flow.ends, first, &mut scratch.other_key);
-    // The client may have opened a newer flow with the same tuple.
-    if let Some(latest) = HANDOVER.lookup(&scratch.other_key) {
-        let last_seen = scratch.flow.last_seen.max(latest.last_seen);
+    // The client may have opened a newer flow with the same tuple. Another flow's guard is not that.
+    if let Some(latest) = HANDOVER.lookup(&scratch.other_key)
+        && is_moved_aside(&latest.ends) == is_moved_aside(&scratch.flow.ends)
+    {
+        let is_same = latest.serial == scratch.flow.serial;
+        let last_seen = (scratch.flow.last_seen * u32::from(is_same)).max(latest.last_seen);
         copy_flow!(&mut scratch.flow, latest);
         scratch.flow.last_seen = last_seen;
     }
-    // If it ends unseen by this table, no final copy comes, and it must not stay for a day.
-    if cause == Cause::EarlyCopy && state::is_established(&scratch.flow) {
-        scratch.flow.state = scratch.flow.state & !ESTABLISHED | STREAM;
-        scratch.flow.last_seen = scratch.now;
-    }
+    scratch.flow.state &= !PROVISIONAL;
     let is_forgotten = scratch.flow.state & FORGOTTEN != 0;
     match FLOW_INDEX.lookup(&scratch.other_key).copied().filter(|entry| entry % 8 == first) {
         Some(entry) => {
             scratch.number = entry / 8;
-            if FLOWS.lookup_mut(&scratch.number).is_some_and(|own| merge(own, &scratch.flow)) {
+            let Some(own) = FLOWS.lookup_mut(&scratch.number) else { return false };
+            if own.serial != scratch.flow.serial {
+                if is_newer(own, scratch, cause) {
+                    return true;
+                }
+            } else if !is_forgotten {
+                if merge(own, &scratch.flow, cause) {
+                    index_keys(scratch, cause);
+                }
                 return true;
             }
         }
@@ -116,42 +125,65 @@ fn adopt(scratch: &mut Scratch, cause: Cause) -> bool {
         None => return false,
     }
     let Some(place) = table::clear(scratch) else { return false };
+    if cause == Cause::EarlyCopy {
+        scratch.flow.state |= PROVISIONAL;
+    }
     if !is_forgotten {
         table::fill(scratch, place);
-        for role in (0..ROLES).rev() {
-            index_key(scratch, black_box(role));
-        }
+        index_keys(scratch, cause);
     }
     table::release(place);
     true
 }
 
-/// False if `own` must be replaced.
+/// Whether `own` came after the flow in the scratch, which has the same tuple. Times are in seconds.
 #[inline(always)]
-fn merge(own: &mut Flow, handed: &Flow) -> bool {
-    if own.serial != handed.serial {
-        return own.last_seen > handed.last_seen;
+fn is_newer(own: &Flow, scratch: &Scratch, cause: Cause) -> bool {
+    let wins_a_tie = cause != Cause::Packet && !state::is_over(own, scratch.now);
+    own.state & PROVISIONAL == 0 && own.last_seen + u32::from(wins_a_tie) > scratch.flow.last_seen
+}
+
+/// Each table may have seen some of the flow's packets. True if it has gained keys.
+#[inline(always)]
+fn merge(own: &mut Flow, handed: &Flow, cause: Cause) -> bool {
+    own.state |= handed.state;
+    if cause != Cause::EarlyCopy {
+        own.state &= !PROVISIONAL;
     }
-    own.state = handed.state | own.state & (REPLIED | ESTABLISHED);
     own.last_seen = own.last_seen.max(handed.last_seen);
-    handed.roles & !own.roles == 0 && handed.state & FORGOTTEN == 0
+    let has_gained = handed.roles & !own.roles != 0;
+    if has_gained {
+        (own.ends[INNER].port, own.roles) = (handed.ends[INNER].port, handed.roles);
+    }
+    has_gained
 }
 
 #[inline(never)]
-fn index_key(scratch: &mut Scratch, role: u32) {
+fn index_keys(scratch: &mut Scratch, cause: Cause) {
+    // A flow that is over, or a stale copy of one, may have given its port to another.
+    let is_in_use = cause == Cause::Packet && !state::is_over(&scratch.flow, scratch.now);
+    for role in (0..ROLES).rev() {
+        index_key(scratch, black_box(role), black_box(is_in_use));
+    }
+}
+
+#[inline(never)]
+fn index_key(scratch: &mut Scratch, role: u32, is_in_use: bool) {
     if scratch.flow.roles >> role & 1 == 0 {
         return;
     }
     write_key(&scratch.flow.ends, role, &mut scratch.other_key);
     let entry = scratch.number * 8 + role;
+    // A guard gives way to a clashing flow's request.
+    let gives_way = |owner: u32| {
+        let is_stale =
+            |owner: &Flow| owner.state & PROVISIONAL != 0 || state::is_over(owner, scratch.now);
+        is_in_use || owner % 8 % 3 == GUARD || FLOWS.lookup(&(owner / 8)).is_some_and(is_stale)
+    };
     if role % 3 == GUARD {
         table::index_guard(&scratch.other_key, entry);
     } else {
-        // A flow that is over may have given its port to one that is not.
-        let is_live = !state::is_over(&scratch.flow, scratch.now);
-        table::index(&scratch.other_key, entry, |owner| {
-            is_live || table::is_over(owner, scratch.now)
-        });
+        table::index(&scratch.other_key, entry, gives_way);
     }
 }
 
@@ -183,6 +215,21 @@ pub fn import_flow(context: TcContext) -> i32 {
         scratch.now = kernel::seconds_since_boot();
         let cause = if scratch.parcel.is_final == 0 { Cause::EarlyCopy } else { Cause::FinalCopy };
         if adopt(scratch, cause) { Parcel::DONE } else { Parcel::NOTHING }
+    })
+}
+
+/// Empties a place whose early copy has ended unseen, and would else be kept for a day.
+#[classifier]
+pub fn sweep_flow(context: TcContext) -> i32 {
+    with_parcel(&context, |_, scratch| {
+        scratch.number = scratch.parcel.number;
+        let Some(flow) = FLOWS.lookup(&scratch.number) else { return Parcel::PAST_THE_END };
+        if flow.state & PROVISIONAL != 0
+            && let Some(place) = table::clear(scratch)
+        {
+            table::release(place);
+        }
+        Parcel::DONE
     })
 }
 

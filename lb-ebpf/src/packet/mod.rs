@@ -25,7 +25,8 @@ use parse::{Headers, Packet};
 
 use crate::{
     kernel::{Entries, Route, Skb},
-    maps::{COUNTERS, FRONTEND_FILTER, SCRATCH},
+    maps::{COUNTERS, SCRATCH},
+    pick::may_be_frontend,
     witness,
 };
 
@@ -65,9 +66,11 @@ macro_rules! programs {
         #[classifier]
         pub fn $name(context: TcContext) -> i32 {
             let skb = Skb::new(&context);
-            if $hook == EGRESS && skb.tc_index() == route::TRANSLATED {
+            if $hook == EGRESS
+                && let tag @ (route::TRANSLATED | route::HOMEWARD) = skb.tc_index()
+            {
                 skb.set_tag(0);
-                return PASS;
+                return if tag == route::HOMEWARD { reflect::turn_round(skb, $link_header != 0) } else { PASS };
             }
             if is_surely_not_ours(skb, $link_header) {
                 return PASS;
@@ -127,11 +130,7 @@ struct WithPorts<T>(T, [[u8; 2]; 2]);
 
 #[inline(always)]
 fn may_be_ours(source: u32, destination: u32) -> bool {
-    FRONTEND_FILTER
-        .lookup(&(destination / 64))
-        .is_some_and(|word| word >> (destination % 64) & 1 != 0)
-        || table::involves(source)
-        || table::involves(destination)
+    may_be_frontend(destination) || table::involves(source) || table::involves(destination)
 }
 
 #[inline(never)]
@@ -141,8 +140,8 @@ fn translate(skb: Skb, scratch: &mut Scratch) -> i32 {
     }
     scratch.now = crate::kernel::seconds_since_boot();
     (scratch.is_news, scratch.is_routed) = (false, false);
-    if handover::is_on() {
-        handover::catch_up(scratch);
+    if handover::is_on() && !handover::catch_up(scratch) {
+        return DROP;
     }
     match open::find_or_open(skb, scratch) {
         Some(PASS) => return reflect::pass_or_turn_round(skb, scratch),

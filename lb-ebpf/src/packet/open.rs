@@ -109,7 +109,7 @@ fn decide(skb: Skb, scratch: &mut Scratch) -> Step {
             (true, true) => Step::Forget,
         };
     }
-    let is_service_request = *role == REQUEST && !flow.ends[FRONTEND].same(&flow.ends[BACKEND]);
+    let is_service_request = *role == REQUEST && !flow::is_moved_aside(&flow.ends);
     // A datagram or a SYN keeps its flow's backend only while that is in use.
     if is_live && !(can_open && is_service_request) {
         return Step::Follow;

@@ -22,13 +22,17 @@ pub fn pass_or_turn_round(skb: Skb, scratch: &mut Scratch) -> i32 {
     key.source.scope = INGRESS;
     let is_ours = FRONTENDS.lookup(&key.destination).is_some()
         || FLOW_INDEX.lookup(key).is_some_and(|entry| entry % 8 == 0);
-    if is_ours && skb.set_tag(TURNED_ROUND) { turn_round(skb, scratch) } else { PASS }
+    if is_ours && skb.set_tag(TURNED_ROUND) {
+        turn_round(skb, scratch.packet.outer.network != 0)
+    } else {
+        PASS
+    }
 }
 
 #[inline(always)]
-pub fn turn_round(skb: Skb, scratch: &Scratch) -> i32 {
+pub fn turn_round(skb: Skb, is_ethernet: bool) -> i32 {
     let mut addresses = [[0_u16; 3]; 2];
-    let is_addressed_to_us = scratch.packet.outer.network == 0
+    let is_addressed_to_us = !is_ethernet
         || skb.load(0, &mut addresses) && skb.store(0, &[addresses[1], addresses[0]], 0);
     if is_addressed_to_us { skb.redirect_to_ingress() } else { DROP }
 }

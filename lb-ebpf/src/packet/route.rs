@@ -27,6 +27,8 @@ const SMALL: u32 = 256;
 /// Tags that one hook leaves on a Service's packet for the next.
 pub const TRANSLATED: u32 = 0x6e73;
 pub const TURNED_ROUND: u32 = 0x6e74;
+/// Translated, and to be turned round at the device that the host expects it from.
+pub const HOMEWARD: u32 = 0x6e75;
 
 /// Sets the new flow's source address if replies would not otherwise come back through this node.
 #[inline(always)]
@@ -61,9 +63,10 @@ pub fn choose_way(skb: Skb, scratch: &mut Scratch) -> bool {
         0 => outer.length,
         segment => outer.transport - outer.network + u32::from(packet.header_length) + segment,
     } as u16;
-    let (direct_role, destination) = match *role {
-        REQUEST => (DIRECT_REQUEST, &flow.ends[BACKEND]),
-        _ => (DIRECT_REPLY, &flow.ends[CLIENT]),
+    let (direct_role, destination, tag) = match *role {
+        REQUEST => (DIRECT_REQUEST, &flow.ends[BACKEND], TRANSLATED),
+        _ if flow.state & FROM_HOST != 0 => (DIRECT_REPLY, &flow.ends[FRONTEND], HOMEWARD),
+        _ => (DIRECT_REPLY, &flow.ends[CLIENT], TRANSLATED),
     };
     // The stack gets what is too large or out of hops, since it can fragment and send errors.
     let is_direct = flow.roles & DIRECT == DIRECT
@@ -74,7 +77,7 @@ pub fn choose_way(skb: Skb, scratch: &mut Scratch) -> bool {
                 .lookup(&packet.fragment_key)
                 .is_some_and(|first| first.through_stack == 0))
         && (*is_routed || look_up(skb, packet, destination, route))
-        && skb.set_tag(TRANSLATED);
+        && skb.set_tag(tag);
     if outer.fragment == FIRST_FRAGMENT {
         parse::expect_fragments(packet, !is_direct);
     }
@@ -89,7 +92,7 @@ pub fn choose_way(skb: Skb, scratch: &mut Scratch) -> bool {
 pub fn send_on(skb: Skb, scratch: &Scratch) -> i32 {
     let outer = &scratch.packet.outer;
     if scratch.role == REPLY && scratch.flow.state & FROM_HOST != 0 {
-        return reflect::turn_round(skb, scratch);
+        return reflect::turn_round(skb, outer.network != 0);
     }
     if scratch.role < DIRECT_REQUEST {
         return PASS;

@@ -10,21 +10,23 @@ use super::{
 use crate::{kernel::Entries, maps::FLOWS, witness};
 
 // Other releases read these bits in a handover, so each keeps its meaning.
-pub const REPLIED: u32 = 1;
-pub const ESTABLISHED: u32 = 2;
+const REPLIED: u32 = 1;
+const ESTABLISHED: u32 = 2;
 const CLIENT_FIN: u32 = 4;
 const BACKEND_FIN: u32 = 8;
 const CLIENT_RESET: u32 = 16;
 const BACKEND_RESET: u32 = 32;
 pub const CLOSED: u32 = 64;
-/// UDP that has gone on after its first exchange, or a connection's early copy in a handover.
-pub const STREAM: u32 = 128;
+/// UDP that has gone on after its first exchange.
+const STREAM: u32 = 128;
 /// The backend already has a connection with this flow's tuple.
 pub const CLASHED: u32 = 256;
 /// The client is this node itself.
 pub const FROM_HOST: u32 = 512;
 /// Only in a handover: the flow has given way to another with one of its tuples.
 pub const FORGOTTEN: u32 = 1024;
+/// Only in a handover: an early copy that neither a packet nor the final copy has confirmed.
+pub const PROVISIONAL: u32 = 2048;
 
 #[inline(always)]
 pub fn is_established(flow: &Flow) -> bool {
@@ -71,7 +73,7 @@ pub fn note_packet(scratch: &mut Scratch) {
     let Some(flow) = FLOWS.lookup_mut(&scratch.number) else { return };
     let (flags, is_reply) = (scratch.packet.flags, scratch.role % 3 == REPLY);
     let old = flow.state;
-    let mut state = old;
+    let mut state = old & !PROVISIONAL;
     if is_reply {
         state |= REPLIED;
     } else if state & REPLIED != 0 && flow.ends[CLIENT].protocol == UDP {

@@ -200,7 +200,7 @@ fn index_stage(scratch: &mut Scratch, flow: &mut Flow, stage: u32, request: u32)
 
 /// Whether the flow that an entry of the index leads to can do without it.
 #[inline(always)]
-pub fn is_over(entry: u32, now: u32) -> bool {
+fn is_over(entry: u32, now: u32) -> bool {
     FLOWS.lookup(&(entry / 8)).is_some_and(|owner| state::is_over(owner, now))
 }
 

@@ -1,7 +1,7 @@
 //! Carries the plan of touched frontends into the maps, within the limits, and retries what fails.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     io,
     time::{Duration, Instant},
 };
@@ -28,9 +28,10 @@ pub struct Applier {
     reported: HashSet<Problem>,
     admitted_at: Option<Instant>,
     needs_admission: bool,
-    /// Frontends that are newer in the maps than in the cluster state, and those passed over for it.
+    /// Frontends that are newer in the maps than in the cluster state, and what the maps had for
+    /// those that have come up.
     frozen: Marks,
-    deferred: BTreeSet<Address>,
+    deferred: BTreeMap<Address, Option<Wanted>>,
     failed: HashMap<Address, io::ErrorKind>,
     retry_at: Option<Instant>,
 }
@@ -47,7 +48,7 @@ impl Applier {
             admitted_at: None,
             needs_admission: true,
             frozen,
-            deferred: BTreeSet::new(),
+            deferred: BTreeMap::new(),
             failed: HashMap::new(),
             retry_at: None,
         })
@@ -55,7 +56,7 @@ impl Applier {
 
     pub fn thaw(&mut self) {
         self.frozen = Marks::default();
-        self.touched.append(&mut self.deferred);
+        self.touched.extend(std::mem::take(&mut self.deferred).into_keys());
     }
 
     /// A Service that is too large does not count, as it must not take the node out of use.
@@ -113,27 +114,38 @@ impl Applier {
     }
 
     fn apply_one(&mut self, planner: &Planner, state: &State, frontend: Address) {
-        if self.frozen.contains(&frontend) {
-            self.deferred.insert(frontend);
-            return;
-        }
-        let entry = planner.entry(state, &frontend);
-        planner.problems(state, &frontend).iter().for_each(log);
-        let room = self.cuts.get(&frontend).copied().unwrap_or(Some(usize::MAX));
-        let wanted = entry.as_ref().zip(room).map(|(entry, room)| {
-            let mut wanted = Wanted::from(entry);
-            wanted.backends.truncate(room);
-            wanted
-        });
-        let Err(error) = self.reconciler.apply(&frontend, wanted.as_ref()) else {
+        let wanted = match self.frozen.contains(&frontend) {
+            true => self.as_found(state, frontend),
+            false => Ok(self.as_planned(planner, state, frontend)),
+        };
+        let Err(error) = wanted.and_then(|w| self.reconciler.apply(&frontend, w.as_ref())) else {
             self.failed.remove(&frontend);
             return;
         };
         self.retry_at.get_or_insert_with(|| Instant::now() + RETRY_AFTER);
         // Admission decides who is to go without, and reports that.
         if self.failed.insert(frontend, error.kind()).is_none() && error.kind() != FULL {
+            let entry = planner.entry(state, &frontend);
             let service = entry.map_or("(deleted)", |entry| entry.service.name.as_str());
             error!("Service {service}: cannot update {frontend}: {error}");
         }
+    }
+
+    fn as_planned(&self, planner: &Planner, state: &State, frontend: Address) -> Option<Wanted> {
+        planner.problems(state, &frontend).iter().for_each(log);
+        let mut wanted = Wanted::from(&planner.entry(state, &frontend)?);
+        if let Some(&room) = self.cuts.get(&frontend) {
+            wanted.backends.truncate(room?);
+        }
+        Some(wanted)
+    }
+
+    fn as_found(&mut self, state: &State, frontend: Address) -> io::Result<Option<Wanted>> {
+        if !self.deferred.contains_key(&frontend) {
+            self.deferred.insert(frontend, self.reconciler.current(&frontend)?);
+        }
+        let mut wanted = self.deferred.get(&frontend).cloned().flatten();
+        wanted.iter_mut().for_each(|wanted| state.sift(&mut wanted.backends));
+        Ok(wanted)
     }
 }

@@ -9,12 +9,13 @@ use std::{
 };
 
 use applier::Applier;
+use lb_common::{Ip, Listed};
 pub use start::{Settings, run};
 use tracing::{error, info, warn};
 
 use crate::{
     cluster::{Change, Finding, Listing, Object, Problem, Severity, State},
-    datapath::{Datapath, DeviceFailure},
+    datapath::{Datapath, DeviceFailure, Notebook},
     follow::Follower,
     healthz::{Condition, Healthz},
     memory,
@@ -43,6 +44,7 @@ struct Agent {
     devices_due: Option<Instant>,
     device_failure: Option<DeviceFailure>,
     runtime: Runtime,
+    corrections: Notebook<Listed, Ip>,
     monitor: Option<Monitor>,
     saver: Option<Saver>,
     follower: Option<Follower>,
@@ -68,7 +70,8 @@ impl Agent {
         if has_rebooted {
             info!("the snapshot is from an earlier boot, so pods' addresses must be confirmed");
         }
-        self.serve("from the snapshot")
+        self.note_corrections();
+        self.serve()
     }
 
     fn take(&mut self, update: Update) -> anyhow::Result<()> {
@@ -81,7 +84,7 @@ impl Agent {
                 let Some(listing) = self.listing.take() else { return Ok(()) };
                 self.take_changes(listing.into_changes(), true);
                 self.applier.thaw();
-                self.serve("from a full list")?;
+                self.serve()?;
             }
             Update::Heard(moment) if self.listing.is_none() => self.healthz.set_heard(moment),
             Update::Heard(_) => {}
@@ -93,14 +96,17 @@ impl Agent {
 
     fn take_changes(&mut self, changes: impl IntoIterator<Item = Change>, is_first_list: bool) {
         let (mut touched, mut has_changed) = (BTreeSet::new(), is_first_list);
+        let mut is_disputed = is_first_list;
         self.state.note(Finding::Rebooted(false), &mut touched);
         for change in changes {
-            if let Change::Put(Object::Slice(slice)) = &change
-                && slice.endpoints.iter().any(|e| self.state.is_news_to_the_runtime(e))
-            {
-                self.runtime.refresh();
+            if let Change::Put(Object::Slice(slice)) = &change {
+                is_disputed |= slice.endpoints.iter().any(|e| self.state.is_unconfirmed(e));
             }
             has_changed |= self.state.apply(change, &mut touched);
+        }
+        if is_disputed {
+            self.runtime.refresh();
+            self.note_corrections();
         }
         if let Some(saver) = self.saver.as_mut().filter(|_| has_changed) {
             saver.note_change(&touched);
@@ -109,8 +115,18 @@ impl Agent {
     }
 
     fn take_pods(&mut self) {
-        let pods = self.runtime.pods.borrow_and_update().clone().unwrap_or_default();
+        let pods = self.runtime.pods.borrow_and_update().clone();
         self.state.note(Finding::Pods(pods), &mut self.applier.touched);
+        // With no state yet, it would wipe the earlier agent's.
+        if self.is_serving {
+            self.note_corrections();
+        }
+    }
+
+    fn note_corrections(&mut self) {
+        let corrections = self.state.corrections();
+        self.corrections.set_all(&corrections);
+        self.state.note(Finding::Corrections(corrections), &mut self.applier.touched);
     }
 
     fn set_network(&mut self, network: Network) {
@@ -119,7 +135,11 @@ impl Agent {
         self.runtime.refresh();
     }
 
-    fn serve(&mut self, how: &str) -> anyhow::Result<()> {
+    fn serve(&mut self) -> anyhow::Result<()> {
+        let is_full_list = self.listing.is_none();
+        if let Some(monitor) = &mut self.monitor {
+            monitor.resume(&self.planner, &self.state, is_full_list);
+        }
         self.apply_plan();
         if !std::mem::replace(&mut self.is_serving, true) {
             let failure = self.datapath.activate(&self.network)?;
@@ -129,6 +149,7 @@ impl Agent {
         memory::release_unused();
         self.planner.unknown_node(&self.state).iter().for_each(log);
         let (count, node) = (self.state.service_count(), &self.planner.topology.node);
+        let how = if is_full_list { "from a full list" } else { "from the snapshot" };
         info!("serving {count} Services as node {node}, {how}");
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Starts the stages, and feeds the agent their news until it is told to stop.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use lb_common::BYPASS_PRIORITY;
@@ -13,7 +13,7 @@ use tracing::info;
 
 use super::{Agent, applier::Applier};
 use crate::{
-    cluster::{Listing, State},
+    cluster::{Finding, Listing, State},
     datapath::{Datapath, Marks, Options, Pins},
     follow::Follower,
     healthz::Healthz,
@@ -32,7 +32,7 @@ use crate::{
 
 /// How many updates may wait, and so the most that one pass over the maps takes in.
 const BATCH: usize = 256;
-/// Without the runtime's word, the first plan could undo an earlier agent's corrections.
+/// The first plan waits this long for the container runtime.
 const RUNTIME_PATIENCE: Duration = Duration::from_millis(500);
 const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -131,13 +131,21 @@ fn assemble(
         true => Some(Follower::start(cgroup, options.socket_scope, datapath.connections()?)?),
         false => None,
     };
+    let (corrections, mut state) =
+        (datapath.corrections()?, State::new(planner.topology.node.clone()));
+    state.note(Finding::Corrections(corrections.entries().clone()), &mut BTreeSet::new());
+    let monitor = match options.watches_backends {
+        true => Some(Monitor::new(datapath.signs()?, datapath.verdicts()?)),
+        false => None,
+    };
     let unsaved = datapath.unsaved()?;
     let limits =
         Room { frontends: options.max_frontends as usize, backends: options.max_backends as usize };
     let applier = Reconciler::new(datapath.service_maps()?)
         .and_then(|reconciler| Applier::new(reconciler, limits, unsaved.marks().clone()));
     Ok(Agent {
-        state: State::new(planner.topology.node.clone()),
+        state,
+        corrections,
         listing: Some(Listing::default()),
         can_serve_a_snapshot: datapath.has_adopted_services()
             || *unsaved.marks() == Marks::default(),
@@ -147,7 +155,7 @@ fn assemble(
         devices_due: None,
         device_failure: None,
         runtime: Runtime::start(settings.runtime_socket),
-        monitor: options.watches_backends.then(|| datapath.signs()).transpose()?.map(Monitor::new),
+        monitor,
         saver: store.map(|store| Saver::new(store, unsaved)),
         healthz: Healthz::start(settings.health_address, planner.node_port_ranges.clone()),
         follower,

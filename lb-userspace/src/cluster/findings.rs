@@ -2,10 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
+    net::{IpAddr, Ipv6Addr},
 };
 
-use lb_common::Address;
+use lb_common::{Address, Ip, Listed, Protocol};
 
 use super::{Endpoint, PodId, State};
 
@@ -13,9 +13,16 @@ use super::{Endpoint, PodId, State};
 /// are left out.
 pub type Pods = BTreeMap<PodId, Box<[IpAddr]>>;
 
+/// What the runtime made of this node's endpoints: an address, or zero for none. Each holds only
+/// while the cluster lists the same address, so it can outlive the runtime's answer.
+pub type Corrections = BTreeMap<Listed, Ip>;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
-    Pods(Pods),
+    /// `None` while the runtime cannot be asked.
+    Pods(Option<Pods>),
+    /// They stand in for the runtime meanwhile.
+    Corrections(Corrections),
     /// Whether the objects are from before a reboot, in which pods get new addresses.
     Rebooted(bool),
     /// Whether a probed address is out of use.
@@ -26,7 +33,8 @@ pub enum Finding {
 
 #[derive(Default)]
 pub(super) struct Findings {
-    pods: Pods,
+    pods: Option<Pods>,
+    corrections: Corrections,
     /// The addresses of `pods`.
     held: BTreeSet<IpAddr>,
     has_rebooted: bool,
@@ -40,9 +48,16 @@ impl State {
         let findings = &mut self.findings;
         let (probed, set, is_member) = match finding {
             Finding::Pods(pods) => {
-                findings.held = pods.values().flatten().copied().collect();
+                findings.held = pods.iter().flat_map(Pods::values).flatten().copied().collect();
                 findings.pods = pods;
-                return self.touch_endpoints(|e| e.pod.is_some() && self.is_here(e), touched);
+                return self.touch_local_pods(touched);
+            }
+            Finding::Corrections(corrections) => {
+                findings.corrections = corrections;
+                if findings.pods.is_none() {
+                    self.touch_local_pods(touched);
+                }
+                return;
             }
             Finding::Rebooted(has_rebooted) if has_rebooted == findings.has_rebooted => return,
             Finding::Rebooted(has_rebooted) => {
@@ -58,29 +73,67 @@ impl State {
         }
     }
 
+    fn touch_local_pods(&self, touched: &mut BTreeSet<Address>) {
+        self.touch_endpoints(|e| e.pod.is_some() && self.is_here(e), touched);
+    }
+
     /// Where the endpoint is now. `None` if another pod may have the address that it lists.
     pub fn address_of(&self, endpoint: &Endpoint) -> Option<IpAddr> {
-        let Findings { pods, held, has_rebooted, .. } = &self.findings;
-        let (listed, is_here) = (endpoint.ip, self.is_here(endpoint));
-        let Some(pod) = endpoint.pod.filter(|_| is_here || *has_rebooted) else {
-            return Some(listed);
-        };
-        let node = endpoint.node.as_deref().and_then(|name| self.node(name));
-        if node.is_some_and(|node| node.addresses.contains(&listed)) {
-            return Some(listed);
-        }
-        match pods.get(&pod).filter(|_| is_here) {
-            Some(ips) => ips.iter().copied().find(|ip| ip.is_ipv4() == listed.is_ipv4()),
-            None if *has_rebooted || pod != PodId::UNKNOWN && held.contains(&listed) => None,
-            None => Some(listed),
+        let is_doubted = self.findings.has_rebooted && endpoint.pod.is_some();
+        match self.runtimes_word_on(endpoint) {
+            None if !is_doubted => Some(endpoint.ip),
+            _ if self.is_at_its_node(endpoint) => Some(endpoint.ip),
+            word => word.flatten(),
         }
     }
 
-    /// Whether the container runtime should know more of this endpoint than it has told so far.
-    pub fn is_news_to_the_runtime(&self, endpoint: &Endpoint) -> bool {
-        let is_known =
-            |pod| self.findings.pods.get(&pod).is_some_and(|ips| ips.contains(&endpoint.ip));
-        self.is_here(endpoint) && endpoint.pod.is_some_and(|pod| !is_known(pod))
+    fn is_at_its_node(&self, endpoint: &Endpoint) -> bool {
+        let node = endpoint.node.as_deref().and_then(|name| self.node(name));
+        node.is_some_and(|node| node.addresses.contains(&endpoint.ip))
+    }
+
+    /// `None` if it has nothing to say.
+    fn runtimes_word_on(&self, endpoint: &Endpoint) -> Option<Option<IpAddr>> {
+        let Findings { pods, held, corrections, .. } = &self.findings;
+        let pod = endpoint.pod.filter(|&pod| pod != PodId::UNKNOWN && self.is_here(endpoint))?;
+        let Some(pods) = pods else {
+            let ip = Ipv6Addr::from(*corrections.get(&listed(pod, endpoint))?);
+            return Some((!ip.is_unspecified()).then(|| ip.to_canonical()));
+        };
+        match pods.get(&pod) {
+            Some(ips) => Some(ips.iter().copied().find(|ip| ip.is_ipv4() == endpoint.ip.is_ipv4())),
+            None => held.contains(&endpoint.ip).then_some(None),
+        }
+    }
+
+    /// It reads every slice.
+    pub fn corrections(&self) -> Corrections {
+        let corrections = self.endpoints().filter_map(|(_, endpoint)| {
+            let word = self.runtimes_word_on(endpoint)?;
+            Some((listed(endpoint.pod?, endpoint), word.map(octets).unwrap_or_default()))
+        });
+        corrections.collect()
+    }
+
+    /// Whether it is a pod here that the container runtime has not confirmed at that address.
+    pub fn is_unconfirmed(&self, endpoint: &Endpoint) -> bool {
+        self.is_here(endpoint)
+            && endpoint.pod.is_some()
+            && self.runtimes_word_on(endpoint) != Some(Some(endpoint.ip))
+    }
+
+    /// For a set that is newer than this state, and so cannot be planned: takes out the addresses
+    /// that their pods have left, and those that are out unless all are.
+    pub fn sift(&self, backends: &mut Vec<Address>) {
+        let left = self.findings.corrections.iter().filter(|(listed, now)| listed.ip != **now);
+        left.for_each(|(listed, _)| backends.retain(|backend| backend.ip != listed.ip));
+        let is_in = |backend: &Address| {
+            let by_tcp = Address { protocol: Protocol::Tcp as u8, ..*backend };
+            !self.is_ejected(backend) && !self.is_ejected(&by_tcp)
+        };
+        if backends.iter().any(is_in) {
+            backends.retain(is_in);
+        }
     }
 
     pub fn is_ejected(&self, probed: &Address) -> bool {
@@ -90,4 +143,12 @@ impl State {
     pub fn is_vouched(&self, probed: &Address) -> bool {
         self.findings.vouched.contains(probed)
     }
+}
+
+fn listed(pod: PodId, endpoint: &Endpoint) -> Listed {
+    Listed { pod: pod.number(), ip: octets(endpoint.ip) }
+}
+
+fn octets(ip: IpAddr) -> Ip {
+    Address::default().at(ip).ip
 }

@@ -258,6 +258,10 @@ impl PodId {
     /// For a pod that the container runtime knows under another UID, or at another address.
     pub const UNKNOWN: Self = Self(NonZeroU64::MIN);
 
+    pub fn number(self) -> u64 {
+        self.0.get()
+    }
+
     pub fn of(uid: &str) -> Self {
         let mut hasher = fnv::FnvHasher::default();
         hasher.write(uid.as_bytes());

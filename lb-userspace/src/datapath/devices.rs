@@ -37,11 +37,13 @@ pub struct Devices {
     map: HashMap<MapData, u32, lb_common::Device>,
     /// The devices that this agent has dealt with, and whether it attached to them.
     settled: BTreeMap<u32, bool>,
+    /// No device can still have an earlier agent's programs.
+    pub are_all_swapped: bool,
 }
 
 impl Devices {
     pub fn new(path: PacketPath, map: MapData) -> anyhow::Result<Self> {
-        Ok(Self { path, map: hash_map(map)?, settled: BTreeMap::new() })
+        Ok(Self { path, map: hash_map(map)?, settled: BTreeMap::new(), are_all_swapped: false })
     }
 
     /// One device's failure does not keep the others waiting. The gravest is returned.
@@ -55,8 +57,10 @@ impl Devices {
             message: format!("cannot forget a device that has gone: {error}"),
             is_of_uplink: false,
         });
+        self.are_all_swapped = true;
         let failures = network.devices.iter().filter_map(|device| {
             let error = self.settle(ebpf, pins, network, device).err()?;
+            self.are_all_swapped &= error.is::<tc::IngressQdisc>();
             Some(DeviceFailure {
                 message: format!("cannot set up the packet path on {:?}: {error:#}", device.name),
                 is_of_uplink: network.is_uplink(device),

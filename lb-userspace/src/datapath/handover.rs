@@ -21,6 +21,7 @@ use super::{
 
 pub const EXPORT: &str = "export_flow";
 const IMPORT: &str = "import_flow";
+const SWEEP: &str = "sweep_flow";
 /// A new flow's first exchange has met both sides' programs by then.
 const NEWS_SECONDS: u32 = 2;
 
@@ -42,7 +43,7 @@ impl Handover {
         let switch = Map::Array(handle(ebpf, "handover_switch")?).try_into()?;
         let mut handover = Self { exporters, switch };
         if !handover.exporters.is_empty() {
-            load_program(ebpf, IMPORT)?;
+            [IMPORT, SWEEP].iter().try_for_each(|name| load_program(ebpf, name).map(drop))?;
             make_room(ebpf)?;
             handover.switch.set(0, 1, 0)?;
             handover.copy(ebpf, false)?;
@@ -53,7 +54,16 @@ impl Handover {
     /// Call it once the earlier programs are off every device. After an error, call it again.
     pub fn finish(&mut self, ebpf: &mut Ebpf) -> anyhow::Result<()> {
         if !self.exporters.is_empty() {
-            let lost = self.copy(ebpf, true)?;
+            let homeless = self.copy(ebpf, true)?;
+            let sweep: &mut SchedClassifier = load_program(ebpf, SWEEP)?.try_into()?;
+            let mut parcel = Parcel::default();
+            while run(sweep, &parcel)?.0 == Parcel::DONE {
+                parcel.number += 1;
+            }
+            let mut lost = 0;
+            for parcel in homeless {
+                lost += u32::from(!import(ebpf, &parcel)?);
+            }
             tracing::info!("took over the open flows of the earlier table");
             if lost > 0 {
                 tracing::error!("{lost} flows found no place; raise --max-flows");
@@ -64,28 +74,33 @@ impl Handover {
         forget_until(ebpf, u32::MAX)
     }
 
-    /// Returns how many flows found no place.
-    fn copy(&self, ebpf: &mut Ebpf, is_final: bool) -> anyhow::Result<u32> {
-        let import: &mut SchedClassifier = load_program(ebpf, IMPORT)?.try_into()?;
-        let mut lost = 0;
+    /// Returns the flows that found no place.
+    fn copy(&self, ebpf: &mut Ebpf, is_final: bool) -> anyhow::Result<Vec<Parcel>> {
+        let mut homeless = Vec::new();
         for pin in &self.exporters {
             let export = &SchedClassifier::from_pin(pin)?;
             for number in 0.. {
                 let request = Parcel { number, is_final: is_final.into(), ..Parcel::default() };
                 match run(export, &request).context("cannot read the earlier flow table")? {
-                    (Parcel::DONE, parcel) => {
-                        // A packet may hold its place for a moment.
-                        let mut attempts = (0..3).map(|_| run(import, &parcel));
-                        let last = attempts.find(|run| !matches!(run, Ok((Parcel::NOTHING, _))));
-                        lost += u32::from(last.transpose()?.is_none());
-                    }
-                    (Parcel::NOTHING, _) => {}
+                    (Parcel::DONE, parcel) if !import(ebpf, &parcel)? => homeless.push(parcel),
+                    (Parcel::DONE | Parcel::NOTHING, _) => {}
                     _ => break,
                 }
             }
         }
-        Ok(lost)
+        Ok(homeless)
     }
+}
+
+/// Places are tried at random, and a packet may hold one for a moment, so it tries a few times.
+fn import(ebpf: &mut Ebpf, parcel: &Parcel) -> anyhow::Result<bool> {
+    let program: &mut SchedClassifier = load_program(ebpf, IMPORT)?.try_into()?;
+    for _ in 0..3 {
+        if run(program, parcel)?.0 == Parcel::DONE {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// A handover that has stayed open, as after a failed upgrade, fills the map with old news.

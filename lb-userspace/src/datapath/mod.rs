@@ -7,6 +7,7 @@ mod handover;
 mod host;
 mod links;
 mod maps;
+mod notebook;
 mod options;
 mod pins;
 mod signs;
@@ -35,10 +36,11 @@ pub use cgroup::cgroup_root;
 use devices::Devices;
 pub use devices::{DeviceFailure, PacketPath};
 use handover::Handover;
-use lb_common::layout_version;
+use lb_common::{Address, Ip, Listed, layout_version};
 pub use maps::{Connections, ServiceMaps};
 #[cfg(test)]
 pub use maps::{Map, WriteMap};
+pub use notebook::Notebook;
 pub use options::{Options, SocketScope};
 pub use pins::Pins;
 use rustix::{
@@ -168,7 +170,7 @@ impl Datapath {
     pub fn follow_devices(&mut self, network: &Network) -> Option<DeviceFailure> {
         let failure = self.devices.follow(&mut self.ebpf, &self.pins, network);
         if let Some((handover, deadline)) = &mut self.handover
-            && (failure.is_none() || *deadline <= Instant::now())
+            && (self.devices.are_all_swapped || *deadline <= Instant::now())
         {
             if let Err(error) = handover.finish(&mut self.ebpf) {
                 let message = format!("cannot take over the open flows: {error:#}");
@@ -192,6 +194,14 @@ impl Datapath {
 
     pub fn unsaved(&self) -> anyhow::Result<Unsaved> {
         Unsaved::new(handle(&self.ebpf, "unsaved")?)
+    }
+
+    pub fn corrections(&self) -> anyhow::Result<Notebook<Listed, Ip>> {
+        Notebook::new(handle(&self.ebpf, "corrections")?)
+    }
+
+    pub fn verdicts(&self) -> anyhow::Result<Notebook<Address, u32>> {
+        Notebook::new(handle(&self.ebpf, "verdicts")?)
     }
 
     pub fn signs(&mut self) -> anyhow::Result<Signs> {

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    io,
+    fmt, io,
     os::fd::AsFd,
     path::{Path, PathBuf},
 };
@@ -28,6 +28,17 @@ const HOOKS: [(TcAttachType, [&str; 2]); 2] = [
 /// Early, because another tool's filter can end the chain. Ours never does for others' packets.
 const PRIORITIES: std::ops::RangeInclusive<u16> = 1..=8;
 const HANDLE: TcHandle = TcHandle::new(0, 0x6e73);
+
+#[derive(Debug)]
+pub struct IngressQdisc;
+
+impl fmt::Display for IngressQdisc {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(
+            "it has an ingress qdisc, as the CNI bandwidth plugin adds, and Linux has no TCX",
+        )
+    }
+}
 
 /// Those for devices without an Ethernet header are the same code, and are loaded when needed.
 pub fn programs(path: PacketPath) -> impl Iterator<Item = &'static str> {
@@ -70,8 +81,7 @@ pub fn attach(ebpf: &mut Ebpf, pins: &Pins, device: &Device) -> anyhow::Result<(
             Err(ProgramError::SyscallError(error))
                 if error.io_error.raw_os_error() == Some(libc::EINVAL) =>
             {
-                let why = "it has an ingress qdisc, as the CNI bandwidth plugin adds, and Linux has no TCX";
-                anyhow::ensure!(!has_ingress_qdisc(device.index)?, why);
+                anyhow::ensure!(!has_ingress_qdisc(device.index)?, IngressQdisc);
                 attach_filter(program, &device.name, hook)?;
             }
             Err(error) => return Err(error.into()),

@@ -99,7 +99,7 @@ impl Planner {
                     .filter(|e| e.ready && e.node.as_deref() == Some(self.topology.node.as_str()));
                 // A dual-stack pod has an endpoint in each family.
                 let (ipv4, ipv6): (BTreeSet<IpAddr>, BTreeSet<_>) =
-                    here.map(|e| e.ip).partition(IpAddr::is_ipv4);
+                    here.filter_map(|e| state.address_of(e)).partition(IpAddr::is_ipv4);
                 Some((
                     service.external.as_ref()?.health_check_port?,
                     service,

@@ -7,11 +7,22 @@ use lb_common::{Address, Protocol};
 use super::{Planner, tiers::View};
 use crate::cluster::{BackendHealth, Endpoint, Port, Slice, State, Tier};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+const DNS_PORT: u16 = 53;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target {
     pub address: Address,
     /// Network policy never keeps a node from its own pods.
     pub is_local: bool,
+    /// It serves port 53, so it can be asked something even over UDP.
+    pub is_dns: bool,
+}
+
+impl Target {
+    /// Whether a probe that gets no answer has failed.
+    pub fn must_answer(&self) -> bool {
+        self.is_dns || self.address.has_protocol(Protocol::Tcp)
+    }
 }
 
 /// The port whose fate `port` shares. Silence proves nothing about UDP, so TCP stands in for it.
@@ -34,7 +45,9 @@ pub(super) fn is_out_of_sight(state: &State, view: &View, endpoint: &Endpoint) -
 fn target(state: &State, slice: &Slice, endpoint: &Endpoint, port: &Port) -> Option<Target> {
     let port = probed_port(slice, port);
     let address = Address::new(state.address_of(endpoint)?, port.number, port.protocol);
-    Some(Target { address, is_local: state.is_here(endpoint) })
+    let mut exposed = state.service(&slice.service)?.ports.iter().filter(|own| own.joins(port));
+    let is_dns = port.protocol == Protocol::Udp && exposed.any(|own| own.number == DNS_PORT);
+    Some(Target { address, is_local: state.is_here(endpoint), is_dns })
 }
 
 impl Planner {

@@ -120,7 +120,7 @@ fn finding(random: &mut Rng) -> Finding {
     let probed = Address::new(ip(random, service), 8080, Protocol::Tcp);
     match random.u8(..8) {
         0 => Finding::Rebooted(random.u8(..4) == 0),
-        1 => Finding::Pods(
+        1 => Finding::Pods(Some(
             (0..4)
                 .map(|s| {
                     (
@@ -129,7 +129,7 @@ fn finding(random: &mut Rng) -> Finding {
                     )
                 })
                 .collect(),
-        ),
+        )),
         2..5 => Finding::Ejected(probed, random.u8(..4) > 0),
         _ => Finding::Vouched(probed, random.u8(..4) > 0),
     }
@@ -265,7 +265,7 @@ fn a_pod_is_where_the_runtime_says_and_never_at_another_pods_address() {
     let mut state = State::new("here".into());
     let pods =
         [("moved", &[ip(2)][..]), ("stopped", &[])].map(|(uid, ips)| (PodId::of(uid), ips.into()));
-    state.note(Finding::Pods(pods.into()), &mut BTreeSet::new());
+    state.note(Finding::Pods(Some(pods.into())), &mut BTreeSet::new());
     for (pod, node, listed, found) in [
         (Some(PodId::of("moved")), "here", 1, [Some(2), Some(2)]),
         (Some(PodId::of("stopped")), "here", 1, [None, None]),
@@ -286,6 +286,37 @@ fn a_pod_is_where_the_runtime_says_and_never_at_another_pods_address() {
             state.address_of(&endpoint)
         });
         assert_eq!(before_and_after_a_reboot, found.map(|host| host.map(ip)), "{endpoint:?}");
+    }
+}
+
+#[test]
+fn corrections_stand_in_for_the_runtime_until_the_cluster_lists_another_address() {
+    let ip = |host| IpAddr::from([10, 244, 0, host]);
+    let (mut state, touched) = (State::new("here".into()), &mut BTreeSet::new());
+    let at = |host| Endpoint {
+        ip: ip(host),
+        pod: Some(PodId::of("a")),
+        node: Some("here".into()),
+        ..endpoint(&mut Rng::with_seed(1), 0)
+    };
+    let slice = Slice {
+        name: "ns/a".into(),
+        service: "ns/a".into(),
+        ports: [].into(),
+        endpoints: [at(1)].into(),
+    };
+    state.apply(Change::Put(Object::Slice(slice.into())), touched);
+    state.note(Finding::Pods(Some([(PodId::of("a"), [ip(2)].into())].into())), touched);
+    state.note(Finding::Corrections(state.corrections()), touched);
+    state.note(Finding::Pods(None), touched);
+    assert_eq!([1, 3].map(|host| state.address_of(&at(host))), [Some(ip(2)), Some(ip(3))]);
+
+    let backend = |host| Address::new(ip(host), 80, Protocol::Tcp);
+    for (ejected, left) in [(4, &[5][..]), (5, &[4, 5])] {
+        state.note(Finding::Ejected(backend(ejected), true), touched);
+        let mut set = [1, 4, 5].map(backend).into();
+        state.sift(&mut set);
+        assert_eq!(set, Vec::from_iter(left.iter().copied().map(backend)));
     }
 }
 

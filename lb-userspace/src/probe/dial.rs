@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr, time::Duration};
 
-use lb_common::{Address, BYPASS_PRIORITY, Protocol};
+use lb_common::{BYPASS_PRIORITY, Protocol};
 use socket2::{Domain, Socket, Type};
 use tokio::{
     io::Interest,
@@ -10,6 +10,11 @@ use tokio::{
     time::timeout,
 };
 
+use crate::plan::Target;
+
+/// `version.bind CH TXT`, which a server answers or refuses without its upstream.
+const DNS_QUESTION: &[u8] = b"ns\0\0\0\x01\0\0\0\0\0\0\x07version\x04bind\0\0\x10\0\x03";
+const REPEAT_AFTER: Duration = Duration::from_secs(1);
 /// Leaves time for TCP to repeat a lost SYN once.
 const PATIENCE: Duration = Duration::from_millis(1500);
 
@@ -21,10 +26,11 @@ pub enum Outcome {
     Unknown,
 }
 
-/// TCP passes if it connects. UDP gets an empty datagram, and passes unless that is refused.
-pub async fn probe(target: Address) -> Outcome {
-    let is_tcp = target.has_protocol(Protocol::Tcp);
-    let address = target.socket_addr();
+/// TCP passes if it connects, and DNS if it answers. Other UDP gets an empty datagram, and passes
+/// unless that is refused.
+pub async fn probe(target: Target) -> Outcome {
+    let is_tcp = target.address.has_protocol(Protocol::Tcp);
+    let address = target.address.socket_addr();
     let Ok(socket) = open(address, is_tcp) else { return Outcome::Unknown };
     let attempt = async {
         if is_tcp {
@@ -32,9 +38,14 @@ pub async fn probe(target: Address) -> Outcome {
         }
         let socket = UdpSocket::from_std(socket.into())?;
         socket.connect(address).await?;
-        socket.send(&[]).await?;
-        socket.ready(Interest::READABLE | Interest::ERROR).await?;
-        socket.take_error()?.map_or(Ok(()), Err)
+        // A question that is lost gets a second chance, as a SYN does.
+        loop {
+            socket.send(if target.is_dns { DNS_QUESTION } else { &[] }).await?;
+            let ready = socket.ready(Interest::READABLE | Interest::ERROR);
+            if timeout(REPEAT_AFTER, ready).await.is_ok() {
+                return socket.take_error()?.map_or(Ok(()), Err);
+            }
+        }
     };
     use io::ErrorKind::{AddrNotAvailable, OutOfMemory};
     match timeout(PATIENCE, attempt).await {
@@ -42,7 +53,7 @@ pub async fn probe(target: Address) -> Outcome {
         Ok(Err(error)) if matches!(error.kind(), AddrNotAvailable | OutOfMemory) => {
             Outcome::Unknown
         }
-        Err(_) if !is_tcp => Outcome::Passed,
+        Err(_) if !target.must_answer() => Outcome::Passed,
         _ => Outcome::Failed,
     }
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use dial::Outcome;
-use lb_common::{Address, Protocol, Sign};
+use lb_common::{Address, Sign};
 use record::Record;
 use tokio::{
     sync::Semaphore,
@@ -22,12 +22,12 @@ use tracing::{debug, info, warn};
 
 use crate::{
     cluster::{Finding, State},
-    datapath::Signs,
+    datapath::{Notebook, Signs},
     plan::{Planner, Target},
 };
 
-/// Of each kind: those that settle a suspicion never wait behind the others.
-const PROBES_AT_ONCE: usize = 64;
+/// Of each kind: those that are local or settle a suspicion never wait behind the others.
+const PROBES_AT_ONCE: usize = 256;
 /// Looking a backend up reads every slice, so what is not urgent waits for company.
 const LOOK_UP_AFTER: Duration = Duration::from_millis(200);
 const REVIEW_AFTER: Duration = Duration::from_secs(5);
@@ -40,6 +40,9 @@ struct Backend {
 
 pub struct Monitor {
     signs: Signs,
+    verdicts: Notebook<Address, u32>,
+    /// An earlier agent's verdicts, until there is a state to place them in.
+    inherited: BTreeMap<Address, u32>,
     /// Signs of backends that have not been looked up yet.
     unplaced: Vec<Sign>,
     look_up_at: Option<Instant>,
@@ -54,9 +57,11 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn new(signs: Signs) -> Self {
+    pub fn new(signs: Signs, verdicts: Notebook<Address, u32>) -> Self {
         Self {
             signs,
+            inherited: verdicts.entries().clone(),
+            verdicts,
             unplaced: Vec::new(),
             look_up_at: None,
             review_at: None,
@@ -100,6 +105,21 @@ impl Monitor {
         }
     }
 
+    /// Takes over an earlier agent's verdicts. What a snapshot lacks waits for the full list.
+    pub fn resume(&mut self, planner: &Planner, state: &State, is_full_list: bool) {
+        let targets = planner.targets(state, &self.inherited.keys().copied().collect());
+        for (address, verdict) in std::mem::take(&mut self.inherited) {
+            match targets.get(&address).filter(|target| target.address == address) {
+                Some(&target) => {
+                    self.backends.entry(address).or_default().target = Some(target);
+                    self.update_target(target, |record| record.resume(verdict, Instant::now()));
+                }
+                None if is_full_list => self.verdicts.set(address, None),
+                None => _ = self.inherited.insert(address, verdict),
+            }
+        }
+    }
+
     pub fn findings(&mut self, planner: &Planner, state: &State) -> Vec<Finding> {
         let now = Instant::now();
         if self.review_at.take_if(|due| *due <= now).is_some() {
@@ -133,8 +153,11 @@ impl Monitor {
         let kept: BTreeSet<_> =
             targets.values().chain(&self.to_vouch_for).map(|t| t.address).collect();
         let gone = self.records.extract_if(.., |address, _| !kept.contains(address));
-        let ejected = gone.filter(|(_, record)| record.ejected_at.is_some());
-        self.findings.extend(ejected.map(|(address, _)| Finding::Ejected(address, false)));
+        for (address, _) in gone.filter(|(_, record)| record.verdict() != 0) {
+            self.findings
+                .extend([Finding::Ejected(address, false), Finding::Vouched(address, false)]);
+            self.verdicts.set(address, None);
+        }
     }
 
     fn take(&mut self, sign: Sign) {
@@ -145,18 +168,17 @@ impl Monitor {
             return self.unplaced.push(sign);
         };
         let Some(target) = backend.target else { return };
-        let is_tcp = target.address.has_protocol(Protocol::Tcp);
         if sign.kind == Sign::ANSWERED {
             backend.has_answered = true;
-            self.update_target(target, |record| record.client_succeeded(is_tcp));
+            self.update_target(target, Record::client_succeeded);
         // A collector of logs or metrics never answers, and should get no empty datagrams for that.
-        } else if is_tcp || backend.has_answered || sign.kind == Sign::REFUSED {
+        } else if target.must_answer() || backend.has_answered || sign.kind == Sign::REFUSED {
             self.update_target(target, |record| record.client_failed(now));
         }
     }
 
     fn update_target(&mut self, target: Target, change: impl FnOnce(&mut Record)) {
-        self.records.entry(target.address).or_default().is_local = target.is_local;
+        self.records.entry(target.address).or_default().target = target;
         self.update(target.address, change);
     }
 
@@ -167,12 +189,15 @@ impl Monitor {
         change(record);
         let now = Instant::now();
         if record.advance(now) {
-            let permits = self.permits[usize::from(record.is_suspected())].clone();
+            let (target, is_urgent) =
+                (record.target, record.target.is_local || record.is_suspected());
+            let permits = self.permits[usize::from(is_urgent)].clone();
             self.probes.spawn(async move {
                 let _permit = permits.acquire().await;
-                (address, dial::probe(address).await)
+                (address, dial::probe(target).await)
             });
         }
+        self.verdicts.set(address, Some(record.verdict()).filter(|&verdict| verdict != 0));
         self.timers.extend(record.next_step(now).map(|due| (due, address)));
         if record.ejected_at.is_some() != was_ejected {
             self.findings.push(Finding::Ejected(address, !was_ejected));

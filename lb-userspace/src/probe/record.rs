@@ -5,9 +5,11 @@
 
 use std::time::Duration;
 
+use lb_common::verdict::{EJECTED, PROVEN, VOUCHED};
 use tokio::time::Instant;
 
 use super::dial::Outcome;
+use crate::plan::Target;
 
 const PROBE_GAP: Duration = Duration::from_secs(1);
 const VOUCHED_PROBE_GAP: Duration = Duration::from_secs(10);
@@ -20,7 +22,7 @@ const LAPSE_IF_PROVEN: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub struct Record {
-    pub is_local: bool,
+    pub target: Target,
     /// Its endpoint stays in use only while it passes probes.
     pub needs_vouching: bool,
     pub is_vouched: bool,
@@ -44,15 +46,25 @@ pub struct Record {
 }
 
 impl Record {
+    /// What the next agent should start from. Zero for a backend like any other.
+    pub fn verdict(&self) -> u32 {
+        let out = self.ejected_at.map_or(0, |_| EJECTED | if self.is_proven { PROVEN } else { 0 });
+        out | if self.is_vouched { VOUCHED } else { 0 }
+    }
+
+    pub fn resume(&mut self, verdict: u32, now: Instant) {
+        self.ejected_at = (verdict & EJECTED != 0).then_some(now);
+        (self.is_proven, self.is_vouched) = (verdict & PROVEN != 0, verdict & VOUCHED != 0);
+    }
+
     pub fn client_failed(&mut self, now: Instant) {
         if self.ejected_at.or(self.suspected_at).is_none() {
             (self.suspected_at, self.has_failed) = (Some(now), false);
         }
     }
 
-    /// `can_prove` if a passed probe would mean anything, which it does not for UDP.
-    pub fn client_succeeded(&mut self, can_prove: bool) {
-        if self.is_local {
+    pub fn client_succeeded(&mut self) {
+        if self.target.is_local {
             return;
         }
         if std::mem::take(&mut self.has_failed) {
@@ -60,7 +72,8 @@ impl Record {
         }
         (self.suspected_at, self.ejected_at, self.was_reached) = (None, None, true);
         // Now, while it is known to be well, is the time to learn what a failure would mean.
-        self.seeks_proof = can_prove && !self.is_proven && self.vetoes == 0 && !self.is_probing;
+        self.seeks_proof =
+            self.target.must_answer() && !self.is_proven && self.vetoes == 0 && !self.is_probing;
     }
 
     pub fn probe_ended(&mut self, outcome: Outcome, now: Instant) {
@@ -71,7 +84,8 @@ impl Record {
         match outcome {
             Outcome::Passed => {
                 (self.suspected_at, self.ejected_at, self.has_failed) = (None, None, false);
-                (self.is_proven, self.vetoes, self.is_vouched) = (true, 0, self.needs_vouching);
+                (self.is_proven, self.vetoes, self.is_vouched) =
+                    (self.target.must_answer(), 0, self.needs_vouching);
                 self.has_lapsed = false;
             }
             Outcome::Failed if self.was_reached => self.veto(),
@@ -110,7 +124,7 @@ impl Record {
 
     fn ejection(&self) -> Option<Instant> {
         let window = match self.vetoes {
-            _ if self.is_local => Duration::ZERO,
+            _ if self.target.is_local => Duration::ZERO,
             // One may have been an answer that was on its way as the backend died.
             2.. => VETO_WINDOW_IF_DENIED,
             _ if self.has_lapsed => VETO_WINDOW_AFTER_LAPSE,
@@ -120,7 +134,7 @@ impl Record {
     }
 
     fn lapse(&self) -> Option<Instant> {
-        let since = self.ejected_at.filter(|_| !self.is_local)?;
+        let since = self.ejected_at.filter(|_| !self.target.is_local)?;
         Some(since + if self.is_proven { LAPSE_IF_PROVEN } else { LAPSE })
     }
 
@@ -154,7 +168,10 @@ mod tests {
     impl Play {
         fn new(is_local: bool) -> Self {
             Self {
-                record: Record { is_local, ..Record::default() },
+                record: Record {
+                    target: Target { is_local, is_dns: true, ..Target::default() },
+                    ..Record::default()
+                },
                 now: Instant::now(),
                 probes: 0,
             }
@@ -169,7 +186,7 @@ mod tests {
                 if self.record.ejected_at.is_some() {
                     out += 1;
                 } else if tick.is_multiple_of(succeeding) {
-                    self.record.client_succeeded(true);
+                    self.record.client_succeeded();
                 } else if tick.is_multiple_of(failing) {
                     self.record.client_failed(self.now);
                 }

@@ -98,6 +98,10 @@ impl Reconciler {
         self.maps.frontends.keys().collect()
     }
 
+    pub fn current(&self, address: &Address) -> io::Result<Option<Wanted>> {
+        self.maps.frontends.get(address)?.map(|old| self.read(address, &old)).transpose()
+    }
+
     /// After an error the call can be repeated. A set that does not fit is served in part, because
     /// the addresses of the backends that it replaces may go to other pods.
     pub fn apply(&mut self, address: &Address, wanted: Option<&Wanted>) -> io::Result<()> {
@@ -105,8 +109,7 @@ impl Reconciler {
             return self.switch(address, wanted);
         };
         self.collect(Instant::now() + GRACE)?;
-        let current =
-            self.maps.frontends.get(address)?.map(|old| self.read(address, &old)).transpose()?;
+        let current = self.current(address)?;
         let room = self.free_slots() + current.as_ref().map_or(0, Wanted::slots);
         let room = room.saturating_sub(wanted.ranges.len());
         let part = |count| Wanted { backends: wanted.backends[..count].to_vec(), ..wanted.clone() };

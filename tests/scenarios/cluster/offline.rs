@@ -75,20 +75,25 @@ fn a_node_starts_and_keeps_up_with_no_api_server_and_no_default_route() {
 #[test]
 fn a_snapshot_never_takes_the_maps_back() {
     let mut edge = online();
-    edge.set_backend(&edge.local);
+    let (gone, _server) = (edge.n1.pod("gone"), edge.n2.serve(TARGET));
+    edge.site.apply(edge.service.slice(&[&gone, &edge.local]));
+    edge.n1.holds(&format!("{V}/6"), 2);
     save_and_stop(&mut edge);
     edge.n1.start_agent(&["--log-level", "debug"]);
     edge.n1.logs(&["saved the snapshot"]);
-    edge.set_backend(&edge.remote);
+    edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote, &edge.n2]));
+    edge.n1.holds(&format!("{V}/17"), 3);
     let newer = edge.n1.kernel_view();
     drop(edge.n1.take_agent());
     edge.site.api_server().stop();
 
     edge.n1.start_agent(&[]);
     assert_eq!(edge.n1.kernel_view(), newer);
+    edge.servers[0] = None;
+    edge.n1.reaches(at(V), &["n2", "remote"]);
     edge.n1.launch_agent(edge.n1.agent_command().arg("--max-backends=99"));
     edge.n1.logs(&["the earlier programs know more"]);
-    assert_eq!(edge.outside.ask(edge.node_ports()[0]).unwrap(), "remote");
+    edge.outside.reaches(edge.node_ports()[0], &["n2", "remote"]);
 }
 
 #[test]
@@ -207,6 +212,10 @@ fn a_pool_that_the_cloud_has_lost_keeps_the_endpoints_that_answer() {
     edge.site.apply(&edge.service.clone().annotated("nearside/trust-local-health", "true"));
     edge.n1.reaches(at(V), &["remote"]);
     edge.n1.holds(&format!("{V}/17"), 1);
+    let held = edge.n1.dump("frontends");
+    edge.n1.start_agent(&[]);
+    edge.n1.logs(&["from a full list"]);
+    assert_eq!(edge.n1.dump("frontends"), held, "a restart has dropped it for a moment");
     let _revived = dead.serve(TARGET);
     edge.servers[1] = None;
     edge.n1.reaches(at(V), &["dead"]);

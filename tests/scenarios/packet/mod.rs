@@ -9,7 +9,8 @@ mod test_run;
 
 use std::net::SocketAddr;
 
-use nearside_lab::{Host, Node, Server, Service, Site};
+use nearside_lab::{Host, Http, Node, Server, Service, Site};
+use socket2::{Domain, Type};
 
 use crate::TARGET;
 
@@ -99,4 +100,13 @@ fn echo_datagram(client: &Host, frontend: SocketAddr, size: usize) {
 fn echo_megabyte(client: &Host, frontend: SocketAddr) {
     let line = format!("Echo: {}", "0123456789".repeat(100_000));
     assert!(client.connect(frontend).unwrap().request(&line).unwrap() == line);
+}
+
+pub fn connect_from(client: &Host, port: u16, to: SocketAddr) -> Http {
+    let socket = client.socket(Domain::IPV4, Type::STREAM);
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&SocketAddr::from((client.ipv4, port)).into()).unwrap();
+    socket.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
+    socket.connect_timeout(&to.into(), std::time::Duration::from_secs(20)).unwrap();
+    Http(socket.into())
 }

@@ -1,11 +1,8 @@
 //! Sizes, clashes and pressure.
 
-use std::net::SocketAddr;
+use nearside_lab::{Service, at, output};
 
-use nearside_lab::{Host, Http, Service, at, output};
-use socket2::{Domain, Type};
-
-use super::{Edge, echo_datagram, echo_megabyte};
+use super::{Edge, connect_from, echo_datagram, echo_megabyte};
 use crate::{TARGET, V};
 
 #[test]
@@ -77,15 +74,6 @@ fn an_idle_connection_survives_a_flood_and_a_restart() {
     assert!(edge.n1.dump("flow_index").len() <= 6 * 64);
     edge.n1.start_agent(&["--max-flows", "64"]);
     assert_eq!(idle.ask().unwrap(), "remote");
-}
-
-fn connect_from(client: &Host, port: u16, to: SocketAddr) -> Http {
-    let socket = client.socket(Domain::IPV4, Type::STREAM);
-    socket.set_reuse_address(true).unwrap();
-    socket.bind(&SocketAddr::from((client.ipv4, port)).into()).unwrap();
-    socket.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
-    socket.connect_timeout(&to.into(), std::time::Duration::from_secs(20)).unwrap();
-    Http(socket.into())
 }
 
 #[test]
