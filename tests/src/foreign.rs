@@ -6,6 +6,8 @@ use std::{
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
 };
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 use crate::{Node, output, sandbox};
 
 const MAP_CREATE: u32 = 0;
@@ -22,6 +24,9 @@ pub struct ForeignPrograms {
 
 impl ForeignPrograms {
     pub fn attach(node: &Node, name: &str) -> Self {
+        // Before Linux 5.11, all of root's maps count against this limit.
+        let usual = getrlimit(Resource::Memlock);
+        let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
         // An array with one value of four counters.
         let counters = create(MAP_CREATE, &[2, 4, 32, 1]).unwrap();
         let cgroup = File::open(&node.cgroup).unwrap();
@@ -53,6 +58,7 @@ impl ForeignPrograms {
                 }
             }
         }
+        setrlimit(Resource::Memlock, usual).unwrap();
         Self { counters, _links: links }
     }
 

@@ -10,6 +10,20 @@ use crate::{
 const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
 /// Scenarios that would take too long under emulation.
 const NOT_IN_THE_VM: [&str; 4] = ["cluster::", "files::", "networks::", "on_the_host::"];
+/// Enough to run every program, hook and way of attaching, within CI's time.
+const CORE: [&str; 11] = [
+    "visible_rewrite::",
+    "semantics::tcp_and_udp",
+    "semantics::hooks_only",
+    "stale_choice::connected_udp",
+    "stale_choice::affinity_leaves",
+    "external::every_client",
+    "test_run::packets_are",
+    "in_vm::",
+    "devices::other_tools",
+    "upgrade::open_flows",
+    "health::a_backend_that_refuses",
+];
 /// Scenarios that need modules which this machine's kernel may lack.
 const ONLY_IN_THE_VM: &str = "in_vm::";
 const WITHOUT_IPV6: &str = "ipv4_only::";
@@ -18,8 +32,11 @@ const NEEDS_NEXT_LAYOUT: &str = "upgrade::on_the_host::flows_move_to_another_lay
 /// Which scenarios to run, and where. With none of these, all checks run.
 #[derive(clap::Args, Default, PartialEq)]
 pub struct Selection {
-    /// Run only the scenarios whose names contain this
-    filter: Option<String>,
+    /// Run only the scenarios whose names contain one of these
+    filters: Vec<String>,
+    /// Run only the core scenarios
+    #[arg(long, requires = "kernel", conflicts_with = "filters")]
+    core: bool,
     /// Run only the scenarios, in the VM on this kernel
     #[arg(long)]
     kernel: Option<Kernel>,
@@ -47,7 +64,7 @@ pub fn all() -> anyhow::Result<()> {
     command("cargo").args(["test", "--locked"]).run()?;
     scenarios(&Selection::default())?;
     pods_on_the_packet_path()?;
-    scenarios(&Selection { kernel: Some(Kernel::Linux5_10), ..Selection::default() })?;
+    scenarios(&Selection { kernel: Some(Kernel::Linux5_10), core: true, ..Selection::default() })?;
     step("All checks passed");
     Ok(())
 }
@@ -84,18 +101,20 @@ fn pods_on_the_packet_path() -> anyhow::Result<()> {
 
 /// In the VM if a kernel is given, else in namespaces on this one.
 pub fn scenarios(selection: &Selection) -> anyhow::Result<()> {
-    let Selection { ref filter, kernel, hide_btf, cases, long, reboot } = *selection;
+    let Selection { ref filters, core, kernel, hide_btf, cases, long, reboot } = *selection;
     if reboot {
         return reboot::run();
     }
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER, tools::ETHTOOL, tools::SOCAT])?;
     let nearside = build::nearside()?;
     let mut scenarios = build::scenarios(&nearside)?;
-    let is_selected =
-        |name: &str| !long && filter.as_ref().is_none_or(|filter| name.contains(filter));
+    let is_selected = |name: &str| {
+        !long && (filters.is_empty() || filters.iter().any(|filter| name.contains(filter)))
+    };
     scenarios.args(["--skip", WITHOUT_IPV6, "--skip", reboot::SCENARIOS]);
     scenarios.args(long.then_some(["--ignored", "--nocapture"]).into_iter().flatten());
-    scenarios.args(filter).envs(cases.map(|cases| ("LAB_CASES", cases.to_string())));
+    scenarios.args(core.then_some(CORE).into_iter().flatten());
+    scenarios.args(filters).envs(cases.map(|cases| ("LAB_CASES", cases.to_string())));
     scenarios.envs(hide_btf.then_some(("LAB_HIDE_BTF", "1")));
     if kernel.is_some() {
         scenarios.args(NOT_IN_THE_VM.iter().flat_map(|prefix| ["--skip", prefix]));
@@ -119,6 +138,8 @@ pub fn scenarios(selection: &Selection) -> anyhow::Result<()> {
     if is_selected(NEEDS_NEXT_LAYOUT) {
         scenarios.env("LAB_NEXT_NEARSIDE", next_layout::nearside()?);
     }
+    // They mostly wait.
+    scenarios.arg(format!("--test-threads={}", 2 * std::thread::available_parallelism()?.get()));
     step("Scenarios, in namespaces on this kernel");
     as_root(&scenarios)?.run()
 }

@@ -30,7 +30,7 @@ enum Task {
         #[arg(long)]
         kernel: Option<Kernel>,
     },
-    /// Run the lints, the unit tests, and the scenarios on this kernel and on 5.10
+    /// Run the lints, the unit tests, and the scenarios on this kernel and the core ones on 5.10
     Test(Selection),
     /// Measure connect time, memory and reaction time
     Bench {

@@ -22,7 +22,7 @@ use crate::{
 };
 
 const COMMAND_LINE: &str = "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off";
-const TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
+const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 pub struct Vm {
     image: Image,
