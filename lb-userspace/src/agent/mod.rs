@@ -86,8 +86,7 @@ impl Agent {
                 self.applier.thaw();
                 self.serve()?;
             }
-            Update::Heard(moment) if self.listing.is_none() => self.healthz.set_heard(moment),
-            Update::Heard(_) => {}
+            Update::Heard(moment) => self.healthz.set_heard(moment),
             Update::Problem(problem) => log(&problem),
             Update::Failure(failure) => warn!("{failure:#}"),
         }

@@ -1,6 +1,7 @@
 //! The cluster state: what nearside keeps of Services, EndpointSlices and Nodes.
 
 mod findings;
+mod index;
 mod listing;
 mod locality;
 mod objects;

@@ -1,5 +1,5 @@
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     net::IpAddr,
     sync::Arc,
 };
@@ -8,7 +8,7 @@ use lb_common::Address;
 
 use super::{
     BackendHealth, Claim, Endpoint, FrontendKind, Kind, Name, Node, Object, Service, Slice,
-    findings::Findings, objects::unspecified_like,
+    findings::Findings, index::Index, objects::unspecified_like,
 };
 
 pub const API_SERVICE: &str = "default/kubernetes";
@@ -48,8 +48,8 @@ impl State {
             services: HashMap::new(),
             slices: HashMap::new(),
             nodes: HashMap::new(),
-            claims: Index(BTreeMap::new()),
-            slices_by_service: Index(BTreeMap::new()),
+            claims: Index::new(),
+            slices_by_service: Index::new(),
         }
     }
 
@@ -283,29 +283,6 @@ impl State {
     /// Each once for every frontend that it claims at `ip`.
     fn services_at(&self, ip: IpAddr) -> impl Iterator<Item = &Service> {
         let first = Address::default().at(ip);
-        let at_ip =
-            self.claims.0.range(first..).take_while(move |(claimed, _)| claimed.ip == first.ip);
-        at_ip.flat_map(|(_, services)| services).map(Arc::as_ref)
-    }
-}
-
-struct Index<K, V>(BTreeMap<K, Vec<Arc<V>>>);
-
-impl<K: Ord, V> Index<K, V> {
-    fn get(&self, key: &K) -> impl Iterator<Item = &V> + use<'_, K, V> {
-        self.0.get(key).into_iter().flatten().map(Arc::as_ref)
-    }
-
-    fn add(&mut self, key: K, value: &Arc<V>) {
-        self.0.entry(key).or_insert_with(|| Vec::with_capacity(1)).push(value.clone());
-    }
-
-    fn remove(&mut self, key: &K, value: &Arc<V>) {
-        if let Some(values) = self.0.get_mut(key) {
-            values.retain(|other| !Arc::ptr_eq(other, value));
-            if values.is_empty() {
-                self.0.remove(key);
-            }
-        }
+        self.claims.run(first, move |claimed| claimed.ip == first.ip)
     }
 }

@@ -44,6 +44,7 @@ fn a_node_starts_and_keeps_up_with_no_api_server_and_no_default_route() {
     edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote]));
     let pod = edge.n1.pod("pod");
     pod.reaches(at(V), &["local"]);
+    assert!(matches!(healthz(&edge), (200, Value::Number(_))));
     save_and_stop(&mut edge);
     assert_eq!(fs::metadata(snapshot(&edge)).unwrap().permissions().mode() & 0o777, 0o600);
     edge.site.api_server().stop();

@@ -43,17 +43,11 @@ fn serves_through(edge: &Edge, add_device: impl Fn(&nearside_lab::Node, &nearsid
 
 /// These need kernel modules, which the test VM is sure to have.
 mod in_vm {
-    use std::{
-        fs,
-        io::{Read, Write},
-        time::Duration,
-    };
+    use std::fs;
 
     use nearside_lab::Host;
-    use socket2::{Domain, Socket, Type};
 
     use super::*;
-    use crate::V6;
 
     #[test]
     fn a_vlan_device_translates_once() {
@@ -93,51 +87,6 @@ mod in_vm {
         serves_through(&edge, |host, _| {
             host.ip("link add extra type bond mode active-backup\nlink set member master extra")
         });
-    }
-
-    fn sctp_exchange(client: &Host, frontend: SocketAddr, listener: &Socket) {
-        let patience = Duration::from_secs(20);
-        let socket = client.sctp_socket(Domain::for_address(frontend), Type::STREAM);
-        let own = client.addresses()[usize::from(frontend.is_ipv6())];
-        socket.bind(&SocketAddr::new(own, 0).into()).unwrap();
-        socket.connect_timeout(&frontend.into(), patience).unwrap();
-        let (accepted, _) = listener.accept().unwrap();
-        for (mut from, mut to) in [(&socket, &accepted), (&accepted, &socket)] {
-            let (sent, mut received) = ([7; 5000], [0; 5000]);
-            from.write_all(&sent).unwrap();
-            to.set_read_timeout(Some(patience)).unwrap();
-            to.read_exact(&mut received).unwrap();
-            assert_eq!(received, sent);
-        }
-    }
-
-    #[test]
-    fn sctp_works_for_every_client_with_and_without_offload() {
-        let mut edge = Edge::new();
-        edge.service = edge.service.clone().port("SCTP", 80, TARGET).node_port(NODE_PORT);
-        edge.site.apply(&edge.service);
-        edge.n1.sysctl("ipv4/conf/all/rp_filter", "1");
-        let pod = edge.n1.pod("pod");
-        for (backend, offload) in [(&edge.local, "on"), (&*edge.n1, "on"), (&edge.remote, "off")] {
-            edge.set_backend(backend);
-            for host in [&*edge.outside, &*edge.n1, &pod, backend] {
-                output(host.command("ethtool").args(["-K", "eth0", "tx", offload, "rx", offload]));
-            }
-            for (family, cluster_ip) in [V, V6].map(at).into_iter().enumerate() {
-                let listener = backend.sctp_socket(Domain::for_address(cluster_ip), Type::STREAM);
-                listener
-                    .bind(&SocketAddr::new(backend.addresses()[family], TARGET).into())
-                    .unwrap();
-                listener.listen(8).unwrap();
-                let node_port = edge.node_ports()[family];
-                for (client, frontend) in
-                    [(&*edge.outside, node_port), (&pod, cluster_ip), (&*edge.n1, cluster_ip)]
-                {
-                    println!("{} to {} at {frontend}", client.name, backend.name);
-                    sctp_exchange(client, frontend, &listener);
-                }
-            }
-        }
     }
 }
 

@@ -1,5 +1,8 @@
 //! What this node has found out for itself, and trusts more than the cluster's word.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, Ipv6Addr},

@@ -1,0 +1,180 @@
+//! Seeded, generated clusters and their histories.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use fastrand::Rng;
+use lb_common::{Address, Protocol};
+
+use crate::{cluster::*, plan::Planner};
+
+const NODES: [&str; 4] = ["here", "n1", "n2", "n3"];
+pub const STRICT_POOL: &str = "pool";
+
+pub fn planner() -> Planner {
+    let topology = Topology { node: "here".into(), pool_labels: vec!["x/pool".into()] };
+    Planner {
+        topology,
+        default_locality: "node,any".parse().unwrap(),
+        proxy_name: None,
+        node_port_ranges: Vec::new(),
+        external_ip_ranges: Vec::new(),
+    }
+}
+
+fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}
+
+fn ports(random: &mut Rng, number: u16) -> Box<[Port]> {
+    let protocols = [Protocol::Tcp, Protocol::Udp].into_iter().filter(|_| random.u8(..4) > 0);
+    protocols.map(|protocol| Port { name: "".into(), number, protocol }).collect()
+}
+
+/// Names and addresses come from small ranges, so that objects replace and collide with each other.
+pub fn object(random: &mut Rng) -> Object {
+    let number = random.u8(..4);
+    let service = Name::namespaced("ns", &number.to_string());
+    match random.u8(..4) {
+        0 => {
+            let tiers =
+                pick(random, &["", "", STRICT_POOL, "node,pool,any", "zone", "x/rack,node"]);
+            Object::Service(Arc::new(Service {
+                name: service,
+                file: None,
+                created: random.bool().then(|| random.i64(0..2)),
+                cluster_ips: [IpAddr::from([10, 96, 0, random.u8(..4)])].into(),
+                ports: ports(random, 80),
+                affinity_seconds: 0,
+                internal_local: random.u8(..8) == 0,
+                locality: Locality::read(tiers).map(|locality| (Annotation::Nearside, locality)),
+                health: pick(
+                    random,
+                    &[BackendHealth::Ignored, BackendHealth::Watched, BackendHealth::Trusted],
+                ),
+                proxy_name: (random.u8(..10) == 0).then(|| "other".into()),
+                external: random.bool().then(|| external(random).into()),
+            }))
+        }
+        1 => {
+            let name = pick(random, &NODES).into();
+            let labels = ["x/pool", "x/rack", ZONE_LABEL].into_iter().filter_map(|key| {
+                Some((key.into(), pick(random, &[Some("a"), Some("a"), Some("b"), None])?.into()))
+            });
+            Object::Node(Arc::new(Node {
+                name,
+                labels: labels.collect(),
+                is_leaving: false,
+                is_unreachable: random.bool(),
+                addresses: [[10, 244, number, 0].into()].into(),
+            }))
+        }
+        _ => Object::Slice(Arc::new(Slice {
+            name: Name::namespaced("ns", &random.u8(..8).to_string()),
+            service,
+            ports: ports(random, 8080),
+            endpoints: (0..random.u8(..4)).map(|_| endpoint(random, number)).collect(),
+        })),
+    }
+}
+
+/// Outside addresses overlap the ClusterIPs and the node's own.
+fn external(random: &mut Rng) -> External {
+    let ips = |random: &mut Rng| {
+        (0..random.u8(..3)).map(|_| [10, 96, 0, random.u8(2..8)].into()).collect()
+    };
+    External {
+        node_ports: [(); 2].map(|()| random.bool().then(|| pick(random, &[80, 30_080]))).into(),
+        load_balancer_ips: ips(random),
+        external_ips: ips(random),
+        source_ranges: random.bool().then(|| "10.96.0.7/32".parse().unwrap()).into_iter().collect(),
+        local: random.bool(),
+        health_check_port: None,
+    }
+}
+
+/// The address gives away the Service.
+fn endpoint(random: &mut Rng, service: u8) -> Endpoint {
+    let hints = Hints { nodes: [].into(), zones: [pick(random, &["a", "b"]).into()].into() };
+    Endpoint {
+        ip: IpAddr::from([10, 244, service, random.u8(..6)]),
+        pod: random.bool().then(|| PodId::of(&format!("{service}{}", random.u8(..2)))),
+        ready: random.u8(..4) > 0,
+        draining: random.bool(),
+        node: (random.u8(..6) > 0).then(|| pick(random, &NODES).into()),
+        zone: random.bool().then(|| pick(random, &["a", "b"]).into()),
+        hints: (random.u8(..4) > 0).then(|| hints.into()),
+    }
+}
+
+fn finding(random: &mut Rng) -> Finding {
+    let ip = |random: &mut Rng, service| IpAddr::from([10, 244, service, random.u8(..6)]);
+    let service = random.u8(..4);
+    let probed = Address::new(ip(random, service), 8080, Protocol::Tcp);
+    match random.u8(..8) {
+        0 => Finding::Rebooted(random.u8(..4) == 0),
+        1 => Finding::Pods(Some(
+            (0..4)
+                .map(|s| {
+                    (
+                        PodId::of(&format!("{s}0")),
+                        (0..random.u8(..2)).map(|_| ip(random, s)).collect(),
+                    )
+                })
+                .collect(),
+        )),
+        2..5 => Finding::Ejected(probed, random.u8(..4) > 0),
+        _ => Finding::Vouched(probed, random.u8(..4) > 0),
+    }
+}
+
+/// What a state has been given, apart from the node's addresses.
+#[derive(Default)]
+pub struct Given {
+    pub objects: Vec<Object>,
+    pub findings: Vec<Finding>,
+}
+
+pub fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Given, &mut Rng)) {
+    for seed in 0..60 {
+        let mut random = Rng::with_seed(seed);
+        let mut state = State::new("here".into());
+        let mut objects = BTreeMap::<(Kind, Name), Object>::new();
+        let mut touched = BTreeSet::new();
+        let mut findings = Vec::new();
+        check(&state, &touched, Given::default(), &mut random);
+        for _ in 0..60 {
+            let object = object(&mut random);
+            let (kind, name) = (object.id().0, object.id().1.clone());
+            let change = match random.u8(..20) {
+                0 => {
+                    objects.retain(|id, _| id.0 != kind || random.bool());
+                    let kept = objects.keys().filter(|id| id.0 == kind).map(|id| id.1.clone());
+                    Change::KeepOnly(kind, kept.collect())
+                }
+                4 => Change::Addresses(
+                    (6..9).filter(|_| random.bool()).map(|n| [10, 96, 0, n].into()).collect(),
+                ),
+                1..4 => {
+                    objects.remove(&(kind, name.clone()));
+                    Change::Remove(kind, name)
+                }
+                _ => {
+                    objects.insert((kind, name), object.clone());
+                    Change::Put(object)
+                }
+            };
+            touched.clear();
+            state.apply(change, &mut touched);
+            let finding = finding(&mut random);
+            findings.push(finding.clone());
+            state.note(finding, &mut touched);
+            let given =
+                Given { objects: objects.values().cloned().collect(), findings: findings.clone() };
+            check(&state, &touched, given, &mut random);
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Properties of the plan over generated clusters. The golden tests hold its examples.
+
+mod clusters;
+
+use std::collections::BTreeMap;
+
+use clusters::{Given, STRICT_POOL, for_each_history, object, planner};
+use fastrand::Rng;
+
+use super::*;
+use crate::cluster::{Annotation, Change, Kind, Object};
+
+#[test]
+fn the_plan_does_not_depend_on_history_or_order() {
+    let planner = planner();
+    for_each_history(|state, _, Given { mut objects, findings }, random| {
+        random.shuffle(&mut objects);
+        let mut fresh = State::new("here".into());
+        findings.into_iter().for_each(|finding| fresh.note(finding, &mut BTreeSet::new()));
+        fresh.apply(Change::Addresses(state.addresses().clone()), &mut BTreeSet::new());
+        objects
+            .into_iter()
+            .for_each(|object| _ = fresh.apply(Change::Put(object), &mut BTreeSet::new()));
+        assert_eq!(planner.entries(state), planner.entries(&fresh));
+    });
+}
+
+#[test]
+fn a_change_alters_only_the_frontends_that_it_touches() {
+    let planner = planner();
+    let mut kept = BTreeMap::new();
+    for_each_history(|state, touched, given, _| {
+        if given.findings.is_empty() {
+            kept.clear();
+        }
+        for frontend in touched {
+            match planner.entry(state, frontend) {
+                Some(entry) => kept.insert(*frontend, format!("{entry:?}")),
+                None => kept.remove(frontend),
+            };
+        }
+        let whole = planner.entries(state).into_iter().map(|e| (e.frontend, format!("{e:?}")));
+        assert_eq!(kept, whole.collect());
+    });
+}
+
+#[test]
+fn backends_are_the_services_own_and_never_leave_a_strict_pool() {
+    let planner = planner();
+    let strict = Locality::read(STRICT_POOL).map(|locality| (Annotation::Nearside, locality));
+    let mut pooled = 0;
+    for_each_history(|state, _, _, _| {
+        let pool = |node| state.node(node).and_then(|node| node.label("x/pool"));
+        for entry in planner.entries(state) {
+            for backend in &entry.selection.backends {
+                assert_eq!(entry.service.name.parts().1, backend.address.ip[14].to_string());
+                if entry.service.locality == strict && backend.node != Some("here") {
+                    assert!(pool("here").is_some() && pool("here") == backend.node.and_then(pool));
+                    pooled += 1;
+                }
+            }
+        }
+    });
+    assert!(pooled > 20, "the generator hardly ever fills a pool");
+}
+
+#[test]
+fn admission_stays_within_the_limits_and_wastes_no_room() {
+    let (planner, mut pressed) = (planner(), 0);
+    for_each_history(|state, _, _, random| {
+        let limits = Room { frontends: random.usize(1..16), backends: random.usize(1..8) };
+        let (cuts, problems) = planner.admit(state, limits);
+        assert_eq!(cuts.is_empty(), problems.is_empty());
+        let mut left = limits;
+        for entry in planner.entries(state) {
+            let whole = Some(entry.selection.backends.len());
+            if let Some(backends) = cuts.get(&entry.frontend).copied().unwrap_or(whole) {
+                left.frontends = left.frontends.checked_sub(1).unwrap();
+                left.backends =
+                    left.backends.checked_sub(backends + entry.source_ranges.len()).unwrap();
+            }
+        }
+        assert!(cuts.is_empty() || left.frontends == 0 || left.backends == 0);
+        pressed += usize::from(!cuts.is_empty());
+    });
+    assert!(pressed > 100);
+}
+
+#[test]
+fn a_slice_touches_its_own_service_only() {
+    let (mut random, mut state) = (Rng::with_seed(1), State::new("here".into()));
+    for _ in 0..500 {
+        let (object, mut touched) = (object(&mut random), BTreeSet::new());
+        state.apply(Change::Put(object.clone()), &mut touched);
+        touched.clear();
+        state.apply(Change::Put(object.clone()), &mut touched);
+        assert_eq!(touched, BTreeSet::new(), "an unchanged object touches nothing");
+        if let Object::Slice(slice) = object {
+            state.apply(Change::Remove(Kind::Slice, slice.name.clone()), &mut touched);
+            assert!(
+                touched.iter().all(|f| state.claims_on(f).any(|c| c.service.name == slice.service))
+            );
+        }
+    }
+}
