@@ -109,7 +109,13 @@ fn decide(skb: Skb, scratch: &mut Scratch) -> Step {
             (true, true) => Step::Forget,
         };
     }
-    let is_service_request = *role == REQUEST && !flow::is_moved_aside(&flow.ends);
+    let is_moved_aside = flow::is_moved_aside(&flow.ends);
+    // The port that it was given last time may be another's by now.
+    if found && can_open && is_moved_aside && *role % 3 == REQUEST && state::is_over(flow, *now) {
+        move_aside(scratch);
+        return Step::Replace;
+    }
+    let is_service_request = *role == REQUEST && !is_moved_aside;
     // A datagram or a SYN keeps its flow's backend only while that is in use.
     if is_live && !(can_open && is_service_request) {
         return Step::Follow;
@@ -137,8 +143,11 @@ fn move_aside(scratch: &mut Scratch) -> Step {
     client.scope = 0;
     scratch.flow.ends = [client, *server, client, *server, client];
     scratch.flow.state = 0;
-    (scratch.flow.roles, scratch.role) =
-        if scratch.role == GUARD { (NEW_DESTINATION, REQUEST) } else { (NEW_SOURCE, SOURCE_STAGE) };
+    (scratch.flow.roles, scratch.role) = if scratch.role < SOURCE_STAGE {
+        (NEW_DESTINATION, REQUEST)
+    } else {
+        (NEW_SOURCE, SOURCE_STAGE)
+    };
     Step::Open
 }
 

@@ -11,7 +11,7 @@ use super::{
     Scratch, count,
     flow::{
         BACKEND, BOTH_STAGES, FRONTEND, GUARD, INNER, NEW_DESTINATION, REPLY, REQUEST, ROLES,
-        SOURCE, SOURCE_STAGE, copy_flow, write_key,
+        SOURCE, SOURCE_STAGE, copy_flow, is_moved_aside, write_key,
     },
     handover,
     state::{self, CLOSED},
@@ -56,7 +56,8 @@ pub fn clear(scratch: &mut Scratch) -> Option<&'static mut Flow> {
         return None;
     }
     if flow.roles != 0 {
-        for role in 0..ROLES {
+        // Requests last, so that its own reply key is not taken for a displaced flow's.
+        for role in (0..ROLES).rev() {
             unindex(scratch, flow, black_box(role));
         }
         add_to_filter(flow, -1);
@@ -71,9 +72,26 @@ fn unindex(scratch: &mut Scratch, flow: &Flow, role: u32) {
         write_key(&flow.ends, role, &mut scratch.other_key);
         // A key that a newer flow has taken over is left.
         if FLOW_INDEX.lookup(&scratch.other_key) == Some(&(scratch.number * 8 + role)) {
-            let _ = FLOW_INDEX.remove(&scratch.other_key);
+            let key = &scratch.other_key;
+            let _ = match displaced_guard(flow, role, key) {
+                0 => FLOW_INDEX.remove(key),
+                guard => FLOW_INDEX.insert(key, guard, BPF_ANY.into()),
+            };
         }
     }
+}
+
+/// A flow that was moved aside has stood in for the guard of another, which may outlast it. Returns
+/// that guard's entry, or zero.
+#[inline(never)]
+fn displaced_guard(flow: &Flow, role: u32, key: &Tuple) -> u32 {
+    if role % 3 != REQUEST || !is_moved_aside(&flow.ends) {
+        return 0;
+    }
+    let mut reply = Tuple { source: key.destination, destination: key.source };
+    (reply.source.scope, reply.destination.scope) = (key.source.scope ^ 1, 0);
+    let entry = FLOW_INDEX.lookup(&reply).copied().filter(|entry| entry % 8 == role + REPLY);
+    entry.map_or(0, |entry| entry + GUARD - REPLY)
 }
 
 #[inline(always)]

@@ -86,6 +86,22 @@ fn an_idle_direct_connection_survives_a_service_flow_from_its_port() {
 }
 
 #[test]
+fn a_flow_stays_guarded_when_one_that_was_moved_aside_for_it_has_gone() {
+    let mut edge = Edge::new();
+    edge.n1.start_agent(&["--max-flows", "16"]);
+    edge.set_backend(&edge.remote);
+    let (pod, backend) = (edge.site.unhooked(&edge.local), (edge.remote.ipv4, TARGET).into());
+    let by_service = connect_from(&pod, 40_000, at(V));
+    for other_flows in [0, 200, 0] {
+        let direct = connect_from(&pod, 40_000, backend);
+        assert_eq!([direct.ask().unwrap(), by_service.ask().unwrap()], ["remote"; 2]);
+        socket2::SockRef::from(&direct.0).set_linger(Some(std::time::Duration::ZERO)).unwrap();
+        drop(direct);
+        (0..other_flows).for_each(|_| drop(edge.outside.ask(edge.node_ports()[0]).unwrap()));
+    }
+}
+
+#[test]
 fn flows_that_translation_would_make_alike_stay_apart() {
     let edge = Edge::new();
     edge.set_backend(&edge.remote);
