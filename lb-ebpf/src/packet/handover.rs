@@ -213,7 +213,9 @@ pub fn import_flow(context: TcContext) -> i32 {
     with_parcel(&context, |_, scratch| {
         copy_flow!(&mut scratch.flow, &scratch.parcel.flow);
         scratch.now = kernel::seconds_since_boot();
-        let cause = if scratch.parcel.is_final == 0 { Cause::EarlyCopy } else { Cause::FinalCopy };
+        // An early copy in a table that never took over confirms nothing.
+        let is_early = scratch.parcel.is_final == 0 || scratch.flow.state & PROVISIONAL != 0;
+        let cause = if is_early { Cause::EarlyCopy } else { Cause::FinalCopy };
         if adopt(scratch, cause) { Parcel::DONE } else { Parcel::NOTHING }
     })
 }

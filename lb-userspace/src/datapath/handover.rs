@@ -3,7 +3,7 @@
 //! Each table's programs include one that exports a flow in a form that never changes, and it is
 //! pinned. So no agent needs to know another release's layout, older or newer.
 
-use std::path::PathBuf;
+use std::{cmp::Reverse, path::PathBuf};
 
 use anyhow::Context;
 use aya::{
@@ -12,7 +12,6 @@ use aya::{
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
 use lb_common::{Handed, Parcel, Tuple};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::{
     Pins, handle, load_program,
@@ -22,8 +21,8 @@ use super::{
 pub const EXPORT: &str = "export_flow";
 const IMPORT: &str = "import_flow";
 const SWEEP: &str = "sweep_flow";
-/// A new flow's first exchange has met both sides' programs by then.
-const NEWS_SECONDS: u32 = 2;
+/// Half of the map `handover`.
+const KEPT_NEWS: usize = 8192;
 
 pub struct Handover {
     /// More than one after a crash in an earlier handover.
@@ -44,7 +43,11 @@ impl Handover {
         let mut handover = Self { exporters, switch };
         if !handover.exporters.is_empty() {
             [IMPORT, SWEEP].iter().try_for_each(|name| load_program(ebpf, name).map(drop))?;
-            make_room(ebpf)?;
+            match handover.switch.get(&0, 0)? {
+                0 => forget_all_but(ebpf, 0)?,
+                // A failed upgrade has left it open, and the map may be full of old news.
+                _ => forget_all_but(ebpf, KEPT_NEWS)?,
+            }
             handover.switch.set(0, 1, 0)?;
             handover.copy(ebpf, false)?;
         }
@@ -71,7 +74,7 @@ impl Handover {
         }
         std::mem::take(&mut self.exporters).iter().try_for_each(|pin| Pins::unpin(pin))?;
         self.switch.set(0, 0, 0)?;
-        forget_until(ebpf, u32::MAX)
+        forget_all_but(ebpf, 0)
     }
 
     /// Returns the flows that found no place.
@@ -80,10 +83,19 @@ impl Handover {
         for pin in &self.exporters {
             let export = &SchedClassifier::from_pin(pin)?;
             for number in 0.. {
-                let request = Parcel { number, is_final: is_final.into(), ..Parcel::default() };
+                let request = Parcel { number, ..Parcel::default() };
                 match run(export, &request).context("cannot read the earlier flow table")? {
-                    (Parcel::DONE, parcel) if !import(ebpf, &parcel)? => homeless.push(parcel),
-                    (Parcel::DONE | Parcel::NOTHING, _) => {}
+                    (Parcel::DONE, mut parcel) => {
+                        parcel.is_final = is_final.into();
+                        if !import(ebpf, &parcel)? {
+                            homeless.push(parcel);
+                        }
+                        // Only now, so that a kill cannot lose the flow between the two tables.
+                        if is_final {
+                            run(export, &parcel)?;
+                        }
+                    }
+                    (Parcel::NOTHING, _) => {}
                     _ => break,
                 }
             }
@@ -103,18 +115,13 @@ fn import(ebpf: &mut Ebpf, parcel: &Parcel) -> anyhow::Result<bool> {
     Ok(false)
 }
 
-/// A handover that has stayed open, as after a failed upgrade, fills the map with old news.
-fn make_room(ebpf: &Ebpf) -> anyhow::Result<()> {
-    let now = clock_gettime(ClockId::Boottime).tv_sec as u32;
-    forget_until(ebpf, now.saturating_sub(NEWS_SECONDS))
-}
-
-fn forget_until(ebpf: &Ebpf, time: u32) -> anyhow::Result<()> {
+/// Keeps the latest entries.
+fn forget_all_but(ebpf: &Ebpf, kept: usize) -> anyhow::Result<()> {
     let mut news = hash_map::<Tuple, Handed>(handle(ebpf, "handover")?)?;
     let most = news.map().info()?.max_entries() as usize;
-    let entries = news.iter().take(most).collect::<Result<Vec<_>, _>>()?;
-    let mut old = entries.iter().filter(|(_, flow)| flow.last_seen <= time);
-    Ok(old.try_for_each(|(key, _)| news.delete(key))?)
+    let mut entries = news.iter().take(most).collect::<Result<Vec<_>, _>>()?;
+    entries.sort_by_key(|(_, flow)| Reverse((flow.last_seen, flow.serial)));
+    Ok(entries.iter().skip(kept).try_for_each(|(key, _)| news.delete(key))?)
 }
 
 fn run(program: &SchedClassifier, parcel: &Parcel) -> anyhow::Result<(u32, Parcel)> {

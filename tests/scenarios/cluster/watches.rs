@@ -111,16 +111,21 @@ fn a_watch_or_a_list_that_goes_silent_without_closing_is_given_up() {
     stage.site.apply(stage.service.slice(&[&stage.b]));
     stage.site.apply(&stage.service.clone().with("externalIPs", ["192.0.2.80"]));
 
-    let age_comes_to = |range: std::ops::Range<u64>| {
-        nearside_lab::eventually("the data's age", || {
-            let (_, _, body) = stage.node.get(at("127.0.0.1:10256"), "/healthz").unwrap();
-            body["dataAgeSeconds"].as_u64().filter(|age| range.contains(age)).ok_or(body)
-        })
+    let age = || {
+        stage.node.get(at("127.0.0.1:10256"), "/healthz").unwrap().2["dataAgeSeconds"]
+            .as_u64()
+            .unwrap()
     };
-    age_comes_to(15..u64::MAX);
+    let mut highest = nearside_lab::eventually("the data grow old", || {
+        Some(age()).filter(|&age| age >= 15).ok_or(())
+    });
+    nearside_lab::eventually("its age fall", || {
+        let now = age();
+        highest = highest.max(now);
+        (now < highest).then_some(()).ok_or(now)
+    });
     stage.client.reaches(at(V), &["b"]);
     stage.client.reaches(at("192.0.2.80:80"), &["b"]);
-    age_comes_to(0..15);
     stage.node.logs(&["WARN", "cannot watch EndpointSlices", "silent"]);
     stage.node.logs(&["WARN", "cannot watch Services", "silent"]);
 }
