@@ -15,6 +15,7 @@ mod network;
 mod plan;
 mod probe;
 mod reconcile;
+mod resolver;
 mod runtime;
 mod snapshot;
 mod source;

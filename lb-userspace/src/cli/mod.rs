@@ -21,6 +21,7 @@ use crate::{
 
 /// Runs the `nearside` command with the process's arguments.
 pub fn main() -> ExitCode {
+    crate::resolver::use_built_in_sources();
     let command = Command::parse();
     let execute = || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
