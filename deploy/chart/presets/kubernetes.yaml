@@ -1,0 +1,1 @@
+runtimeSocket: /run/containerd/containerd.sock

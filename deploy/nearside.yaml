@@ -1,0 +1,154 @@
+# Rendered from deploy/chart by `UPDATE_GOLDEN=1 cargo xtask test --deploy`.
+# Fill in NEARSIDE_API_SERVER before you apply it. To remove it, follow docs/install.md:
+# deleting it leaves the programs on every node.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: nearside
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: nearside
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: nearside
+  labels:
+    app.kubernetes.io/name: nearside
+rules:
+  - apiGroups: [""]
+    resources: [nodes, services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: nearside
+  labels:
+    app.kubernetes.io/name: nearside
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: nearside
+subjects:
+  - kind: ServiceAccount
+    name: nearside
+    namespace: kube-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: nearside
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: nearside
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: nearside
+  minReadySeconds: 5
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 25%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: nearside
+    spec:
+      serviceAccountName: nearside
+      hostNetwork: true
+      # To move other pods' connected UDP sockets.
+      hostPID: true
+      # The cluster's DNS is a Service.
+      dnsPolicy: Default
+      # A Service named nearside would otherwise set variables that look like flags.
+      enableServiceLinks: false
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - operator: Exists
+      containers:
+        - name: nearside
+          image: "localhost/nearside:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - run
+          env:
+            - name: NEARSIDE_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: NEARSIDE_API_SERVER
+              value: "https://api-server.invalid"
+            - name: NEARSIDE_RUNTIME_SOCKET
+              value: "/run/runtime/containerd.sock"
+            - name: NEARSIDE_HEALTHZ_BIND_ADDRESS
+              value: "[::]:10256,127.0.0.1:10356"
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          startupProbe:
+            httpGet:
+              host: 127.0.0.1
+              port: 10356
+              path: /livez
+            timeoutSeconds: 5
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            httpGet:
+              host: 127.0.0.1
+              port: 10356
+              path: /livez
+            timeoutSeconds: 5
+            periodSeconds: 20
+          readinessProbe:
+            httpGet:
+              host: 127.0.0.1
+              port: 10356
+              path: /readyz
+            timeoutSeconds: 5
+            periodSeconds: 5
+          resources:
+            requests:
+              cpu: 10m
+              memory: 48Mi
+          volumeMounts:
+            - name: bpf
+              mountPath: /sys/fs/bpf
+            - name: cgroup
+              mountPath: /sys/fs/cgroup
+              readOnly: true
+            - name: state
+              mountPath: /var/lib/nearside
+            - name: runtime
+              mountPath: /run/runtime
+              readOnly: true
+      volumes:
+        - name: bpf
+          hostPath:
+            path: /sys/fs/bpf
+            type: Directory
+        - name: cgroup
+          hostPath:
+            path: /sys/fs/cgroup
+            type: Directory
+        - name: state
+          hostPath:
+            path: /var/lib/nearside
+            type: DirectoryOrCreate
+        # The folder, because a restarted runtime makes a new socket.
+        - name: runtime
+          hostPath:
+            path: "/run/containerd"
+            type: DirectoryOrCreate
