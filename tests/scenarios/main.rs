@@ -3,11 +3,13 @@
 mod cluster;
 mod files;
 mod health;
+mod host_names;
 mod lifecycle;
 mod limits;
 mod packet;
 mod reboot;
 mod semantics;
+mod shipped;
 mod stale_choice;
 mod upgrade;
 mod visible_rewrite;

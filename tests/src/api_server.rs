@@ -12,7 +12,7 @@ use ureq::{
     tls::{Certificate, RootCerts, TlsConfig},
 };
 
-use crate::{Host, Process, eventually, objects, sandbox::path, wait::PATIENCE};
+use crate::{Host, Process, objects, patiently, sandbox::path, wait::PATIENCE};
 
 const ADMIN_TOKEN: &str = "lab-admin";
 
@@ -24,7 +24,9 @@ pub struct ApiServer {
 
 impl ApiServer {
     pub const URL: &str = "https://10.0.0.1:6443";
-    /// May list and watch Services, EndpointSlices and Nodes, and nothing else.
+    /// Its certificate is valid for these too.
+    pub const NAMES: [&str; 2] = ["api.lab.test", "other.lab.test"];
+    /// Has the rights that the chart gives an agent, and no others.
     pub const AGENT_TOKEN: &str = "lab-agent";
 
     pub(crate) fn start(switch: &Host) -> Self {
@@ -61,13 +63,15 @@ impl ApiServer {
             "--tls-private-key-file=server.key",
             "--token-auth-file=tokens.csv",
             "--authorization-mode=RBAC",
+            "--allow-privileged",
+            "--kubelet-preferred-address-types=InternalIP",
             "--service-account-issuer=lab",
             "--service-account-key-file=server.crt",
             "--service-account-signing-key-file=server.key",
         ]);
         *self.server.lock().unwrap() = Some(switch.spawn("kube-apiserver", &mut command));
         for route in ["/readyz", "/api/v1/namespaces/default/services/kubernetes"] {
-            eventually(route, || self.request("GET", route, String::new()));
+            patiently(route, || self.request("GET", route, String::new()));
         }
     }
 
@@ -118,18 +122,19 @@ impl ApiServer {
     }
 
     fn grant_agent_role(&self) {
-        let (version, name) = ("rbac.authorization.k8s.io/v1", json!({ "name": "nearside" }));
+        let (version, name) = ("rbac.authorization.k8s.io/v1", json!({ "name": "lab-agent" }));
         let verbs = ["list", "watch"];
         self.apply(&json!({
             "apiVersion": version, "kind": "ClusterRole", "metadata": name,
             "rules": [
                 { "apiGroups": [""], "resources": ["services", "nodes"], "verbs": verbs },
                 { "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": verbs },
+                { "apiGroups": [""], "resources": ["events"], "verbs": ["create"] },
             ],
         }));
         self.apply(&json!({
             "apiVersion": version, "kind": "ClusterRoleBinding", "metadata": name,
-            "roleRef": { "kind": "ClusterRole", "name": "nearside" },
+            "roleRef": { "kind": "ClusterRole", "name": "lab-agent" },
             "subjects": [{ "kind": "User", "name": "nearside" }],
         }));
     }
@@ -141,8 +146,8 @@ pub(crate) fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
 }
 
 fn write_credentials() -> Certificate<'static> {
-    let server =
-        rcgen::generate_simple_self_signed(["10.0.0.1", "10.96.0.1"].map(String::from)).unwrap();
+    let names = ["10.0.0.1", "10.96.0.1"].into_iter().chain(ApiServer::NAMES).map(String::from);
+    let server = rcgen::generate_simple_self_signed(Vec::from_iter(names)).unwrap();
     fs::write(path("server.crt"), server.cert.pem()).unwrap();
     fs::write(path("server.key"), server.signing_key.serialize_pem()).unwrap();
     let agent_token = ApiServer::AGENT_TOKEN;

@@ -30,6 +30,15 @@ pub fn path(name: impl AsRef<Path>) -> PathBuf {
     Path::new("/run/lab").join(name)
 }
 
+/// For what writes to `/var/lib`, changes the kernel's settings or hooks the root cgroup.
+pub fn must_be_in_a_vm_with_a_disk() {
+    let kernel_words = fs::read_to_string("/proc/cmdline").unwrap();
+    assert!(
+        kernel_words.split_whitespace().any(|word| word == "nearside.disk"),
+        "this would change the machine, so it runs only in the VM that `cargo xtask test` boots"
+    );
+}
+
 pub struct Sandbox {
     pub cgroup: PathBuf,
 }

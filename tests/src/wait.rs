@@ -6,17 +6,34 @@ use std::{
 
 /// Only ever spent by a failing run, so it allows for an emulated machine under load.
 pub const PATIENCE: Duration = Duration::from_secs(90);
+const PAUSE: Duration = Duration::from_millis(10);
 
 /// Polls until `probe` succeeds, or panics with its last error.
 #[track_caller]
-pub fn eventually<T, E: Debug>(what: &str, mut probe: impl FnMut() -> Result<T, E>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+pub fn eventually<T, E: Debug>(what: &str, probe: impl FnMut() -> Result<T, E>) -> T {
+    poll(what, PATIENCE, |_| PAUSE, probe)
+}
+
+/// For Kubernetes' own programs, which take minutes under emulation. It asks ever less often.
+#[track_caller]
+pub fn patiently<T, E: Debug>(what: &str, probe: impl FnMut() -> Result<T, E>) -> T {
+    poll(what, 5 * PATIENCE, |waited| (waited / 20).clamp(PAUSE, Duration::from_secs(3)), probe)
+}
+
+#[track_caller]
+fn poll<T, E: Debug>(
+    what: &str,
+    limit: Duration,
+    pause: impl Fn(Duration) -> Duration,
+    mut probe: impl FnMut() -> Result<T, E>,
+) -> T {
+    let start = Instant::now();
     loop {
         match probe() {
             Ok(value) => return value,
-            Err(last) => assert!(Instant::now() < deadline, "never saw {what}; last: {last:?}"),
+            Err(last) => assert!(start.elapsed() < limit, "never saw {what}; last: {last:?}"),
         }
-        thread::sleep(Duration::from_millis(10));
+        thread::sleep(pause(start.elapsed()));
     }
 }
 

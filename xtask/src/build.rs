@@ -7,6 +7,7 @@ use anyhow::Context;
 use serde_json::Value;
 
 use crate::{
+    arch::Arch,
     shell::{Run, command, step},
     toolchain,
 };
@@ -15,6 +16,21 @@ pub fn nearside() -> anyhow::Result<PathBuf> {
     toolchain::ensure_bpf_target()?;
     step("Building nearside");
     executable("nearside", &["build", "--release", "--package", "lb-userspace"])
+}
+
+/// As it is shipped.
+pub fn static_nearside(arch: Arch) -> anyhow::Result<PathBuf> {
+    let mut cargo = arch.static_cargo(&["build", "--release", "--package", "lb-userspace"])?;
+    step(&format!("Building a static nearside for {}", arch.name()));
+    built_by(&mut cargo, "nearside")
+}
+
+/// The scenarios' test binary and the nearside that it uses, for another processor.
+pub fn foreign_scenarios(arch: Arch) -> anyhow::Result<Command> {
+    let nearside = static_nearside(arch)?;
+    step(&format!("Building the scenarios for {}", arch.name()));
+    let mut cargo = arch.static_cargo(&["test", "--no-run", "--package", "nearside-lab"])?;
+    Ok(with_nearside(&built_by(&mut cargo, "scenarios")?, &nearside))
 }
 
 /// The lab's own program, set to use `nearside`.
@@ -39,8 +55,11 @@ fn with_nearside(program: &Path, nearside: &Path) -> Command {
 
 /// Runs cargo, and returns where it put the target `name`.
 pub fn executable(name: &str, arguments: &[&str]) -> anyhow::Result<PathBuf> {
-    let mut cargo = command("cargo");
-    let messages = cargo.args(arguments).arg("--message-format=json-render-diagnostics").read()?;
+    built_by(command("cargo").args(arguments), name)
+}
+
+fn built_by(cargo: &mut Command, name: &str) -> anyhow::Result<PathBuf> {
+    let messages = cargo.arg("--message-format=json-render-diagnostics").read()?;
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let mut ours = messages.filter(|message| message["target"]["name"] == name);
     let path = ours.find_map(|message| message["executable"].as_str().map(PathBuf::from));

@@ -1,15 +1,17 @@
 //! `cargo xtask test`.
 
 use crate::{
-    build, next_layout, reboot,
+    arch::Arch,
+    build, deploy, next_layout, reboot,
     shell::{Run, as_root, command, step},
-    toolchain, tools,
+    shipped, toolchain, tools,
     vm::{Kernel, Vm},
 };
 
 const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
 /// Scenarios that would take too long under emulation.
-const NOT_IN_THE_VM: [&str; 4] = ["cluster::", "files::", "networks::", "on_the_host::"];
+const NOT_IN_THE_VM: [&str; 5] =
+    ["cluster::", "files::", "host_names::", "networks::", "on_the_host::"];
 /// Enough to run every program, hook and way of attaching, within CI's time.
 const CORE: [&str; 11] = [
     "visible_rewrite::",
@@ -52,6 +54,24 @@ pub struct Selection {
     /// Run only the offline reboot, in the VM with containerd
     #[arg(long, exclusive = true)]
     reboot: bool,
+    /// Run only the checks of the chart, the manifest and the workflow
+    #[arg(long, exclusive = true)]
+    deploy: bool,
+    /// Run only the manual's commands for a cluster, in the VM with a control plane and a kubelet
+    #[arg(long, conflicts_with_all = ["filters", "kernel", "cases", "long", "arm64"])]
+    kubelet: bool,
+    /// If that fails, stay in the VM with the cluster running
+    #[arg(long, requires = "kubelet")]
+    shell: bool,
+    /// Run only the manual's commands for the systemd unit, in the VM
+    #[arg(long, exclusive = true)]
+    systemd: bool,
+    /// Serve Services with the archive's binary, and with one from `cargo install`
+    #[arg(long, exclusive = true)]
+    installed: bool,
+    /// Run the core scenarios, or those that the filters name, on the arm64 binary in an arm64 VM
+    #[arg(long, conflicts_with_all = ["core", "hide_btf", "cases", "long"])]
+    arm64: bool,
 }
 
 pub fn all() -> anyhow::Result<()> {
@@ -60,6 +80,7 @@ pub fn all() -> anyhow::Result<()> {
     // Found out now, not after everything else has run.
     Vm::prepare(Some(Kernel::Linux5_10))?;
     lint()?;
+    deploy::check()?;
     step("Unit, property and golden tests");
     command("cargo").args(["test", "--locked"]).run()?;
     scenarios(&Selection::default())?;
@@ -99,19 +120,43 @@ fn pods_on_the_packet_path() -> anyhow::Result<()> {
     as_root(scenarios.env("NEARSIDE_SOCKET_SCOPE", "host"))?.run()
 }
 
-/// In the VM if a kernel is given, else in namespaces on this one.
-pub fn scenarios(selection: &Selection) -> anyhow::Result<()> {
-    let Selection { ref filters, core, kernel, hide_btf, cases, long, reboot } = *selection;
-    if reboot {
-        return reboot::run();
+pub fn selected(selection: &Selection) -> anyhow::Result<()> {
+    match selection {
+        Selection { reboot: true, .. } => reboot::run(),
+        Selection { deploy: true, .. } => deploy::check(),
+        Selection { kubelet: true, shell, .. } => shipped::under_a_kubelet(*shell),
+        Selection { systemd: true, .. } => shipped::under_systemd(),
+        Selection { installed: true, .. } => shipped::installed(),
+        Selection { arm64: true, filters, kernel, .. } => on_arm64(filters, *kernel),
+        _ => scenarios(selection),
     }
+}
+
+fn on_arm64(filters: &[String], kernel: Option<Kernel>) -> anyhow::Result<()> {
+    let vm = Vm::prepare_for(Arch::Arm64, kernel)?;
+    let mut scenarios = build::foreign_scenarios(Arch::Arm64)?;
+    scenarios.args(filters).args(filters.is_empty().then_some(CORE).into_iter().flatten());
+    let left_out = NOT_IN_THE_VM.into_iter().chain([WITHOUT_IPV6]);
+    vm.run(scenarios.args(left_out.flat_map(|prefix| ["--skip", prefix])), false)
+}
+
+/// In the VM if a kernel is given, else in namespaces on this one.
+fn scenarios(selection: &Selection) -> anyhow::Result<()> {
+    let Selection { ref filters, core, kernel, hide_btf, cases, long, .. } = *selection;
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER, tools::ETHTOOL, tools::SOCAT])?;
     let nearside = build::nearside()?;
     let mut scenarios = build::scenarios(&nearside)?;
     let is_selected = |name: &str| {
         !long && (filters.is_empty() || filters.iter().any(|filter| name.contains(filter)))
     };
-    scenarios.args(["--skip", WITHOUT_IPV6, "--skip", reboot::SCENARIOS]);
+    scenarios.args([
+        "--skip",
+        WITHOUT_IPV6,
+        "--skip",
+        reboot::SCENARIOS,
+        "--skip",
+        shipped::SCENARIOS,
+    ]);
     scenarios.args(long.then_some(["--ignored", "--nocapture"]).into_iter().flatten());
     scenarios.args(core.then_some(CORE).into_iter().flatten());
     scenarios.args(filters).envs(cases.map(|cases| ("LAB_CASES", cases.to_string())));
@@ -134,6 +179,7 @@ pub fn scenarios(selection: &Selection) -> anyhow::Result<()> {
         tools::KUBE_PROXY,
     ])?;
     tools::ensure(&[tools::NFT, tools::IPTABLES, tools::CNI_PLUGINS])?;
+    tools::ensure_promtool()?;
     scenarios.args(["--skip", ONLY_IN_THE_VM]);
     if is_selected(NEEDS_NEXT_LAYOUT) {
         scenarios.env("LAB_NEXT_NEARSIDE", next_layout::nearside()?);

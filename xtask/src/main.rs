@@ -1,16 +1,21 @@
 //! Builds, tests, demonstrates and measures nearside, installing whatever that needs.
 
+mod arch;
 mod build;
 mod checks;
+mod deploy;
+mod dist;
 mod next_layout;
 mod reboot;
 mod shell;
+mod shipped;
 mod toolchain;
 mod tools;
 mod vm;
 
 use std::process::ExitCode;
 
+use arch::Arch;
 use checks::Selection;
 use clap::Parser;
 use shell::{Run, as_root, step, workspace};
@@ -21,6 +26,12 @@ use vm::{Kernel, Vm};
 enum Task {
     /// Build target/release/nearside
     Build,
+    /// Put the archives, the image, the chart and their checksums in target/dist
+    Dist {
+        /// Build only for this processor
+        #[arg(long)]
+        arch: Option<Arch>,
+    },
     /// Boot a test VM and show a site of two pools
     Run {
         /// Stay in the VM, with the site running
@@ -42,9 +53,10 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Build => build::nearside().map(|binary| println!("{}", binary.display())),
+        Task::Dist { arch } => dist(arch),
         Task::Run { shell, kernel } => run(shell, kernel),
         Task::Test(selection) if selection == Selection::default() => checks::all(),
-        Task::Test(selection) => checks::scenarios(&selection),
+        Task::Test(selection) => checks::selected(&selection),
         Task::Bench { only } => bench(only),
     };
     match outcome {
@@ -54,6 +66,11 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn dist(arch: Option<Arch>) -> anyhow::Result<()> {
+    let architectures = arch.map_or(vec![Arch::Amd64, Arch::Arm64], |arch| vec![arch]);
+    dist::build(&architectures).map(|folder| println!("{}", folder.display()))
 }
 
 fn run(shell: bool, kernel: Option<Kernel>) -> anyhow::Result<()> {

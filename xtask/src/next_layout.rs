@@ -6,7 +6,7 @@ use anyhow::ensure;
 
 use crate::{
     build,
-    shell::{Run, command, step, workspace},
+    shell::{Run, command, empty_folder, step, workspace},
 };
 
 const SOURCES: [&str; 7] =
@@ -22,11 +22,7 @@ const EDITS: [[&str; 3]; 4] = [
 pub fn nearside() -> anyhow::Result<PathBuf> {
     step("Building nearside with another flow layout");
     let target = workspace().join("target");
-    let copy = target.join("next-layout");
-    if copy.exists() {
-        fs::remove_dir_all(&copy)?;
-    }
-    fs::create_dir_all(&copy)?;
+    let copy = empty_folder(target.join("next-layout"))?;
     command("cp").arg("-a").args(SOURCES).arg(&copy).run()?;
     for [file, old, new] in EDITS {
         let text = fs::read_to_string(copy.join(file))?;

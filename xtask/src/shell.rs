@@ -3,6 +3,7 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
+    fs,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -33,11 +34,23 @@ pub fn conda_prefix() -> PathBuf {
     cache().join("conda")
 }
 
+pub fn cargo_home() -> PathBuf {
+    env::var_os("CARGO_HOME").map_or_else(|| home().join(".cargo"), PathBuf::from)
+}
+
+/// Makes the folder, and removes what it held.
+pub fn empty_folder(folder: PathBuf) -> anyhow::Result<PathBuf> {
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
 /// `PATH`, then the places that tools get installed to.
 fn search_path() -> Vec<PathBuf> {
-    let cargo_home = env::var_os("CARGO_HOME").map_or_else(|| home().join(".cargo"), PathBuf::from);
-    let more =
-        ["/usr/sbin".into(), "/sbin".into(), cargo_home.join("bin"), conda_prefix().join("bin")];
+    let installed = [cargo_home(), conda_prefix(), cache()].map(|prefix| prefix.join("bin"));
+    let more = ["/usr/sbin".into(), "/sbin".into()].into_iter().chain(installed);
     env::split_paths(&env::var_os("PATH").unwrap_or_default()).chain(more).collect()
 }
 

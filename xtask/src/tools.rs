@@ -25,24 +25,37 @@ const fn conda(program: &'static str, package: &'static str) -> Tool {
     Tool { program, debian: None, conda: Some(package) }
 }
 
+pub const ACTIONLINT: Tool = conda("actionlint", "actionlint");
 pub const BPFTOOL: Tool = debian("bpftool", "bpftool");
 pub const BUSYBOX: Tool = debian("busybox", "busybox-static");
 pub const CC: Tool = debian("cc", "build-essential");
 pub const CNI_PLUGINS: Tool = debian("/usr/lib/cni/ptp", "containernetworking-plugins");
 pub const COREDNS: Tool = conda("coredns", "coredns");
+pub const CROSS_AMD64: [Tool; 2] = [
+    debian("x86_64-linux-gnu-gcc", "gcc-x86-64-linux-gnu"),
+    debian("/usr/x86_64-linux-gnu/lib/libc.a", "libc6-dev-amd64-cross"),
+];
+pub const CROSS_ARM64: [Tool; 2] = [
+    debian("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
+    debian("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
+];
 pub const CURL: Tool = debian("curl", "curl");
 pub const DIG: Tool = debian("dig", "bind9-dnsutils");
 pub const ETCD: Tool = conda("etcd", "etcd");
 pub const ETHTOOL: Tool = debian("ethtool", "ethtool");
+pub const HELM: Tool = conda("helm", "kubernetes-helm=4.2.0");
 pub const IP: Tool = debian("ip", "iproute2");
 pub const IPTABLES: Tool = debian("iptables", "iptables");
 pub const KUBE_PROXY: Tool = conda("kube-proxy", "kubernetes-node=1.34.3");
 pub const KUBE_APISERVER: Tool = conda("kube-apiserver", "kubernetes-server=1.34.3");
+pub const KUBECTL: Tool = conda("kubectl", "kubernetes-client=1.34.3");
+pub const KUBELET: Tool = conda("kubelet", "kubernetes-node=1.34.3");
 pub const MKFS_EXT4: Tool = debian("mkfs.ext4", "e2fsprogs");
 pub const MODPROBE: Tool = debian("modprobe", "kmod");
 pub const NFT: Tool = debian("nft", "nftables");
 pub const NSENTER: Tool = debian("nsenter", "util-linux");
 pub const QEMU: Tool = debian("qemu-system-x86_64", "qemu-system-x86");
+pub const QEMU_ARM: Tool = debian("qemu-system-aarch64", "qemu-system-arm");
 pub const RUNC: Tool = debian("runc", "runc");
 pub const SHELLCHECK: Tool =
     Tool { conda: Some("shellcheck"), ..debian("shellcheck", "shellcheck") };
@@ -89,6 +102,18 @@ pub fn containerd() -> anyhow::Result<PathBuf> {
             .context("put containerd on PATH and run this again")?;
     }
     Ok(root.join("usr/bin"))
+}
+
+/// Debian has it in the server's package, which would start a service too.
+pub fn ensure_promtool() -> anyhow::Result<()> {
+    if find("promtool").is_none() {
+        let (root, bin) = (cache().join("prometheus"), cache().join("bin"));
+        unpack_with_apt("prometheus", &root).context("put promtool on PATH and run this again")?;
+        fs::create_dir_all(&bin)?;
+        fs::rename(root.join("usr/bin/promtool"), bin.join("promtool"))?;
+        fs::remove_dir_all(root)?;
+    }
+    Ok(())
 }
 
 fn unpack_with_apt(package: &str, root: &Path) -> anyhow::Result<()> {

@@ -6,15 +6,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::image;
 use crate::{Node, sandbox::path};
 
-pub fn write(node: &Node, socket: &Path) -> PathBuf {
+pub fn write(plugin: &Value, socket: &Path) -> PathBuf {
     let (networks, file) = (path("net.d"), path("containerd.toml"));
     fs::create_dir_all(&networks).unwrap();
-    fs::write(networks.join("lab.conflist"), network(node)).unwrap();
+    let network = json!({ "cniVersion": "1.0.0", "name": "lab", "plugins": [plugin] });
+    fs::write(networks.join("lab.conflist"), network.to_string()).unwrap();
     let config = format!(
         r#"version = 2
         root = "/var/lib/containerd"
@@ -24,14 +25,14 @@ pub fn write(node: &Node, socket: &Path) -> PathBuf {
         sandbox_image = {:?}
         disable_apparmor = true
         cni = {{ bin_dir = "/usr/lib/cni", conf_dir = {networks:?} }}"#,
-        image::NAME
+        image::BUSYBOX
     );
     fs::write(&file, config).unwrap();
     file
 }
 
 /// Three addresses in each family, handed out in turn. A reboot forgets who had which.
-fn network(node: &Node) -> String {
+pub fn three_addresses(node: &Node) -> Value {
     let (gateway4, gateway6) = node.pod_gateways();
     let ipv4 = |host: u8| Ipv4Addr::from_bits(gateway4.to_bits() - 1 + u32::from(host));
     let ipv6 = |host: u8| Ipv6Addr::from_bits(gateway6.to_bits() - 1 + u128::from(host));
@@ -44,6 +45,12 @@ fn network(node: &Node) -> String {
         ],
         "routes": [{ "dst": "0.0.0.0/0" }, { "dst": "::/0" }],
     });
-    let plugins = [json!({ "type": "ptp", "ipam": ipam })];
-    json!({ "cniVersion": "1.0.0", "name": "lab", "plugins": plugins }).to_string()
+    json!({ "type": "ptp", "ipam": ipam })
+}
+
+/// IPv4 on a bridge, as flannel has it on each node.
+pub fn bridge(node: &Node) -> Value {
+    let subnet = format!("{}/24", Ipv4Addr::from_bits(node.pod_gateways().0.to_bits() - 1));
+    let ipam = json!({ "type": "host-local", "dataDir": path("ipam"), "subnet": subnet });
+    json!({ "type": "bridge", "isDefaultGateway": true, "hairpinMode": true, "ipam": ipam })
 }

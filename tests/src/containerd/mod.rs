@@ -6,16 +6,17 @@ mod image;
 
 use std::{
     env,
-    fs::{self, File},
+    fs::File,
     ops::Deref,
     path::{Path, PathBuf},
     process::Command,
 };
 
+pub use image::BUSYBOX as BUSYBOX_IMAGE;
 use prost::Message;
 use serde_json::Value;
 
-use crate::{Host, Node, Process, eventually, output, sandbox::path};
+use crate::{Host, Node, Process, eventually, must_be_in_a_vm_with_a_disk, output};
 
 /// Dropping it is `kill -9`, which leaves its pods running.
 pub struct Containerd {
@@ -29,8 +30,9 @@ pub struct Pod {
 }
 
 impl Containerd {
+    /// In the lab's own `/run`.
     pub fn socket() -> PathBuf {
-        path("containerd.sock")
+        "/run/containerd/containerd.sock".into()
     }
 
     /// The UID of the pod with this name.
@@ -39,16 +41,24 @@ impl Containerd {
     }
 
     pub fn start(node: &Node) -> Self {
-        let kernel_words = fs::read_to_string("/proc/cmdline").unwrap();
-        assert!(
-            kernel_words.split_whitespace().any(|word| word == "nearside.disk"),
-            "containerd writes to /var/lib, so it runs only under `cargo xtask test --reboot`"
-        );
+        Self::start_with(node, &config::three_addresses(node))
+    }
+
+    /// Its pods are masqueraded as they leave the pod network.
+    pub(crate) fn start_with_a_bridge(node: &Node) -> Self {
+        let masquerade = "table ip pods { chain out { type nat hook postrouting priority 100; \
+            ip saddr 10.244.0.0/16 ip daddr != 10.244.0.0/16 masquerade; }; }";
+        output(node.command("nft").arg(masquerade));
+        Self::start_with(node, &config::bridge(node))
+    }
+
+    fn start_with(node: &Node, plugin: &Value) -> Self {
+        must_be_in_a_vm_with_a_disk();
         let mut command = node.command("containerd");
         command
             .env("PATH", search_path())
             .arg("--config")
-            .arg(config::write(node, &Self::socket()));
+            .arg(config::write(plugin, &Self::socket()));
         let mut daemon = node.spawn("containerd", &mut command);
         eventually("containerd answer", || {
             assert!(!daemon.has_exited(), "containerd has exited");
@@ -59,9 +69,17 @@ impl Containerd {
 
     /// Needed once for a disk.
     pub fn import_image(&self) {
+        self.import(BUSYBOX_IMAGE, &["busybox"]);
+    }
+
+    /// An image of these programs from `PATH`.
+    pub fn import(&self, name: &str, programs: &[&str]) {
         let mut ctr = Command::new("ctr");
         ctr.env("PATH", search_path()).arg("--address").arg(Self::socket());
-        output(ctr.args(["--namespace", "k8s.io", "images", "import"]).arg(image::build()));
+        output(
+            ctr.args(["--namespace", "k8s.io", "images", "import"])
+                .arg(image::build(name, programs)),
+        );
     }
 
     /// Ready or not.
@@ -134,7 +152,7 @@ impl Deref for Pod {
     }
 }
 
-fn search_path() -> String {
+pub(crate) fn search_path() -> String {
     let [folder, rest] = ["LAB_CONTAINERD", "PATH"].map(|name| env::var(name).expect(name));
     format!("{folder}:{rest}")
 }

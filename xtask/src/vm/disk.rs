@@ -11,7 +11,7 @@ use crate::{
 pub const KERNEL_WORD: &str = "nearside.disk";
 /// containerd stacks images on it with overlayfs.
 pub const MODULES: &[&str] = &["virtio_blk", "ext4", "overlay"];
-const SIZE: u64 = 256 << 20;
+const SIZE: u64 = 2 << 30;
 
 pub struct Disk(NamedTempFile);
 

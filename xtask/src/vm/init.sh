@@ -9,6 +9,18 @@ mount_disk() {
     fi
 }
 
+mount_programs() {
+    if [ -n "$OTHER_USR" ]; then
+        mount --bind "/host$OTHER_USR" /host/usr
+    fi
+}
+
+# Under a plain chroot, `runc exec` and `nsenter --mount` would end up in the initramfs.
+run_job() (
+    cd /host && mount --move . / &&
+        setsid -c chroot . /bin/sh /run/job <>"/dev/$SHELL_TTY" >&0 2>&0
+)
+
 enter_host() {
     for module in /modules/*; do
         # Variants for processor features that the VM lacks fail, and are not needed.
@@ -21,8 +33,9 @@ enter_host() {
         mount -t devtmpfs devtmpfs /host/dev &&
         mount -t tmpfs tmpfs /host/run &&
         mount_disk &&
+        mount_programs &&
         cp /job /host/run/job &&
-        setsid -c chroot /host /bin/sh /run/job <>/dev/ttyS0 >&0 2>&0
+        run_job
 }
 
 mount -t proc proc /proc
@@ -30,6 +43,6 @@ mount -t devtmpfs devtmpfs /dev
 hostname lab
 enter_host
 # The second serial port is a file on the host.
-echo "$?" >/dev/ttyS1
+echo "$?" >"/dev/$STATUS_TTY"
 # With no sync, as when a site loses power.
 poweroff -n -f

@@ -7,11 +7,9 @@ use std::{
     process::{Command, Stdio},
 };
 
-use anyhow::Context;
-
 use super::kernel::Image;
 use crate::{
-    shell::{Run, command, find, words},
+    shell::{Run, command, words},
     tools,
 };
 
@@ -34,6 +32,7 @@ const MODULES: &[&str] = &[
 
 pub fn write(
     image: &Image,
+    busybox: &Path,
     more_modules: &[&str],
     job: &Command,
     archive: &Path,
@@ -43,7 +42,7 @@ pub fn write(
     for folder in ["bin", "dev", "host", "modules", "proc"] {
         fs::create_dir(root.join(folder))?;
     }
-    copy_busybox(root)?;
+    copy_busybox(busybox, root)?;
     copy_modules(image, more_modules, &root.join("modules"))?;
     fs::write(root.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
@@ -61,10 +60,9 @@ pub fn write(
 }
 
 /// With its libraries, if it is not the static build.
-fn copy_busybox(root: &Path) -> anyhow::Result<()> {
-    let busybox = find("busybox").context("busybox is not on PATH")?;
-    fs::copy(&busybox, root.join("bin/busybox"))?;
-    let libraries = command("ldd").arg(&busybox).stderr(Stdio::null()).read().unwrap_or_default();
+fn copy_busybox(busybox: &Path, root: &Path) -> anyhow::Result<()> {
+    fs::copy(busybox, root.join("bin/busybox"))?;
+    let libraries = command("ldd").arg(busybox).stderr(Stdio::null()).read().unwrap_or_default();
     for library in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
         let copy = root.join(&library[1..]);
         fs::create_dir_all(copy.parent().unwrap_or(root))?;

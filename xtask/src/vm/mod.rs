@@ -1,40 +1,90 @@
 //! The test VM: QEMU with no network, which sees this machine's files read-only.
 
+mod apt;
 mod disk;
 mod initramfs;
 mod kernel;
+mod userland;
 
 use std::{
     fs::{self, File},
+    path::PathBuf,
     process::{Command, Stdio},
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use disk::Disk;
 use kernel::Image;
 pub use kernel::Kernel;
 
 use crate::{
-    shell::{command, step},
+    arch::Arch,
+    shell::{command, find, step},
     tools,
 };
 
-const COMMAND_LINE: &str = "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off";
+const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off";
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+/// For kube-proxy and a bridged pod network.
+const CLUSTER_MODULES: &[&str] = &[
+    "br_netfilter",
+    "nf_conntrack_netlink",
+    "nft_chain_nat",
+    "nft_ct",
+    "nft_fib_ipv4",
+    "nft_fib_ipv6",
+    "nft_masq",
+    "nft_nat",
+    "nft_numgen",
+    "nft_reject_ipv4",
+    "nft_reject_ipv6",
+];
 
 pub struct Vm {
+    arch: Arch,
     image: Image,
+    busybox: PathBuf,
     command_line: String,
+    modules: Vec<&'static str>,
+    megabytes: u32,
+    time_limit: Duration,
     disk: Option<Disk>,
 }
 
 impl Vm {
     pub fn prepare(kernel: Option<Kernel>) -> anyhow::Result<Self> {
+        Self::prepare_for(Arch::Amd64, kernel)
+    }
+
+    pub fn prepare_for(arch: Arch, kernel: Option<Kernel>) -> anyhow::Result<Self> {
         ensure!(cfg!(target_arch = "x86_64"), "the test VM needs an x86-64 machine");
-        tools::ensure(&[tools::QEMU, tools::BUSYBOX, tools::MODPROBE])?;
-        Ok(Self { image: Image::obtain(kernel)?, command_line: COMMAND_LINE.into(), disk: None })
+        tools::ensure(&[tools::BUSYBOX, tools::MODPROBE])?;
+        // The kernel hands the words that it does not know to `init.sh`, as variables.
+        let (busybox, words) = match arch {
+            Arch::Amd64 => {
+                tools::ensure(&[tools::QEMU])?;
+                let busybox = find("busybox").context("busybox is not on PATH")?;
+                (busybox, "console=ttyS0 SHELL_TTY=ttyS0 STATUS_TTY=ttyS1".into())
+            }
+            Arch::Arm64 => {
+                tools::ensure(&[tools::QEMU_ARM])?;
+                let usr = userland::obtain(arch)?;
+                let ttys = "console=ttyAMA0 SHELL_TTY=ttyAMA0 STATUS_TTY=ttyS0";
+                (usr.join("bin/busybox"), format!("{ttys} OTHER_USR=\"{}\"", usr.display()))
+            }
+        };
+        Ok(Self {
+            arch,
+            image: Image::obtain(kernel, arch)?,
+            busybox,
+            command_line: format!("{COMMAND_LINE} {words}"),
+            modules: Vec::new(),
+            megabytes: 2048,
+            time_limit: TIME_LIMIT,
+            disk: None,
+        })
     }
 
     /// Adds to the kernel's command line, as in `ipv6.disable=1`.
@@ -46,25 +96,32 @@ impl Vm {
     /// Gives it a `/var/lib` that starts empty and is kept from one run to the next.
     pub fn with_disk(mut self) -> anyhow::Result<Self> {
         self.disk = Some(Disk::format()?);
+        self.modules.extend(disk::MODULES);
         Ok(self.with_kernel_words(&[disk::KERNEL_WORD]))
+    }
+
+    /// Gives it the modules, memory and time for a control plane and a kubelet.
+    pub fn for_a_cluster(mut self) -> Self {
+        self.modules.extend(CLUSTER_MODULES);
+        Self { megabytes: 6144, time_limit: 2 * TIME_LIMIT, ..self }
     }
 
     /// Boots, runs `job` as root, and cuts the power. Fails unless the job succeeds.
     pub fn run(&self, job: &Command, interactive: bool) -> anyhow::Result<()> {
         let folder = tempfile::tempdir()?;
         let (initramfs, status) = (folder.path().join("initramfs"), folder.path().join("status"));
-        let modules = if self.disk.is_some() { disk::MODULES } else { &[] };
-        initramfs::write(&self.image, modules, job, &initramfs)?;
+        initramfs::write(&self.image, &self.busybox, &self.modules, job, &initramfs)?;
 
-        let mut qemu = command("qemu-system-x86_64");
-        let how = if has_kvm() { "with KVM" } else { "under emulation, as there is no usable KVM" };
+        let mut qemu = command(format!("qemu-system-{}", self.arch.processor()));
+        let has_kvm = self.arch.is_native() && has_kvm();
+        let how = if has_kvm { "with KVM" } else { "under emulation, as there is no usable KVM" };
         step(&format!("Booting Linux {} {how}", self.image.release));
-        if has_kvm() {
+        if has_kvm {
             qemu.args(["-accel", "kvm"]);
         }
         // With two emulated processors, both have been seen to lock up as runc starts a sandbox.
-        let processors = if self.disk.is_some() && !has_kvm() { "1" } else { "2" };
-        qemu.args(["-accel", "tcg", "-smp", processors, "-m", "2048"])
+        let processors = if self.disk.is_some() && !has_kvm { "1" } else { "2" };
+        qemu.args(["-accel", "tcg", "-smp", processors, "-m", &self.megabytes.to_string()])
             .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"])
             .args(["-append", &self.command_line])
             .arg("-kernel")
@@ -78,19 +135,27 @@ impl Vm {
                 "-chardev",
                 if interactive { "stdio,id=tty,signal=off" } else { "stdio,id=tty" },
             ])
-            .args(["-serial", "chardev:tty", "-serial", &format!("file:{}", status.display())]);
+            .args(["-serial", "chardev:tty", "-chardev"])
+            .arg(format!("file,id=status,path={}", status.display()));
+        qemu.args::<&[&str], _>(match self.arch {
+            Arch::Amd64 => &["-serial", "chardev:status"],
+            // A Raspberry Pi 4's processor, on a board with only one serial port of its own.
+            Arch::Arm64 => {
+                &["-M", "virt", "-cpu", "cortex-a72", "-device", "pci-serial,chardev=status"]
+            }
+        });
         qemu.args(self.disk.iter().flat_map(Disk::qemu_arguments));
         if !interactive {
             qemu.stdin(Stdio::null());
         }
 
         let mut qemu = qemu.spawn()?;
-        let deadline = Instant::now() + TIME_LIMIT;
+        let deadline = Instant::now() + self.time_limit;
         while qemu.try_wait()?.is_none() {
             if !interactive && Instant::now() > deadline {
                 qemu.kill()?;
                 qemu.wait()?;
-                bail!("the VM did not finish in {} minutes", TIME_LIMIT.as_secs() / 60);
+                bail!("the VM did not finish in {} minutes", self.time_limit.as_secs() / 60);
             }
             thread::sleep(Duration::from_millis(100));
         }

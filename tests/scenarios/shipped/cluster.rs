@@ -1,0 +1,170 @@
+//! nearside's life in a cluster with a real kubelet. It is one story, as a boot takes minutes.
+
+use std::{fs, path::Path, thread, time::Duration};
+
+use nearside_lab::{Cluster, at, patiently};
+use serde_json::Value;
+
+use super::{
+    comes_to_be_clean, kube_proxy,
+    manual::{self, INSTALL, MOVING},
+    workload::{self, CLUSTER_IP, under_load},
+};
+
+const NOTHING: [&str; 0] = [];
+
+#[test]
+#[ignore = "run by `cargo xtask test --kubelet`"]
+fn the_manual_works_as_written() {
+    let cluster = &Cluster::start();
+    workload::deploy(cluster);
+    follow(cluster, INSTALL, "The image");
+    install_where_no_service_works(cluster);
+    update(cluster);
+    disable_the_node(cluster);
+    uninstall(cluster);
+    assert!(!is_served(cluster));
+
+    kube_proxy::install(cluster);
+    move_from_kube_proxy(cluster);
+    go_back(cluster);
+    use_the_plain_manifest(cluster);
+}
+
+fn install_where_no_service_works(cluster: &Cluster) {
+    assert!(!is_served(cluster));
+    thread::scope(|scope| {
+        scope.spawn(|| follow(cluster, INSTALL, "With Helm"));
+        // The VM has no systemd to mount one.
+        patiently("the agent ask for a BPF file system", || {
+            let status = agent(cluster)["status"].to_string();
+            status.contains("is not on a BPF file system").then_some(()).ok_or(status)
+        });
+        follow(cluster, INSTALL, "The BPF file system");
+    });
+    kube_proxy::ports_go_to(cluster, "nearside");
+    let log = cluster.kubectl("--namespace kube-system logs daemonset/nearside");
+    assert!(log.contains("pod addresses come from the runtime"), "{log}");
+    assert!(!log.contains("forbidden"), "{log}");
+    fits_its_request(cluster);
+}
+
+fn update(cluster: &Cluster) {
+    let lost = under_load(cluster, "updating", || {
+        let before = agent(cluster);
+        follow(cluster, INSTALL, "Changing a flag or the version");
+        let after = agent(cluster);
+        assert_ne!(after["metadata"]["uid"], before["metadata"]["uid"]);
+        assert_eq!(after["spec"]["containers"][0]["args"][1], "--default-locality=node,pool,any");
+
+        println!("== The backends are replaced");
+        let old = pods(cluster, "default", "app%3Dweb");
+        cluster.kubectl("rollout restart deployment/web");
+        patiently("the old backends go", || {
+            let now = pods(cluster, "default", "app%3Dweb");
+            let is_old =
+                |pod: &Value| old.iter().any(|o| o["metadata"]["uid"] == pod["metadata"]["uid"]);
+            (!now.iter().any(is_old)).then_some(()).ok_or(now.len())
+        });
+    });
+    assert_eq!(lost, NOTHING);
+}
+
+fn disable_the_node(cluster: &Cluster) {
+    follow(cluster, INSTALL, "Disabling one node");
+    comes_to_be_clean();
+    assert!(!is_served(cluster));
+    follow(cluster, INSTALL, "Enabling it again");
+    patiently("the Service again", || is_served(cluster).then_some(()).ok_or(()));
+}
+
+fn uninstall(cluster: &Cluster) {
+    follow(cluster, INSTALL, "A Helm release");
+    comes_to_be_clean();
+    leaves_no_object(cluster);
+}
+
+fn move_from_kube_proxy(cluster: &Cluster) {
+    let lost = under_load(cluster, "moving", || {
+        follow(cluster, INSTALL, "With Helm");
+        kube_proxy::ports_go_to(cluster, "kube-proxy");
+        follow(cluster, MOVING, "Stopping kube-proxy");
+        kube_proxy::ports_go_to(cluster, "nearside");
+        assert!(kube_proxy::rules(cluster).contains("kube-proxy"));
+        follow(cluster, MOVING, "Removing its rules");
+        let rules = kube_proxy::rules(cluster);
+        assert!(!rules.contains("kube-proxy"), "{rules}");
+    });
+    assert_eq!(lost, NOTHING);
+}
+
+fn go_back(cluster: &Cluster) {
+    let lost = under_load(cluster, "going-back", || {
+        follow(cluster, MOVING, "Going back");
+        kube_proxy::writes_its_rules(cluster);
+        uninstall(cluster);
+        kube_proxy::ports_go_to(cluster, "kube-proxy");
+    });
+    assert!(lost.len() <= 1, "only the connection that was on the packet path may break: {lost:?}");
+}
+
+fn use_the_plain_manifest(cluster: &Cluster) {
+    follow(cluster, INSTALL, "Without Helm");
+    assert!(Path::new("/sys/fs/bpf/nearside/links/connect4").exists());
+    follow(cluster, INSTALL, "The plain manifest");
+    comes_to_be_clean();
+    leaves_no_object(cluster);
+    assert!(is_served(cluster));
+}
+
+/// The cgroup is charged for the maps too, and the scheduler goes by the request.
+fn fits_its_request(cluster: &Cluster) {
+    let pod = agent(cluster);
+    let uid = pod["metadata"]["uid"].as_str().unwrap();
+    let cgroup = Path::new("/sys/fs/cgroup/kubepods/burstable").join(format!("pod{uid}"));
+    let read = |file| fs::read_to_string(cgroup.join(file)).unwrap();
+    let mebibytes = |bytes: &str| bytes.trim().parse::<f64>().unwrap() / f64::from(1 << 20);
+    let [now, peak] = ["memory.current", "memory.peak"].map(|file| mebibytes(&read(file)));
+    let parts = read("memory.stat");
+    let [anonymous, files, kernel] = ["anon ", "file ", "kernel "]
+        .map(|name| mebibytes(parts.lines().find_map(|line| line.strip_prefix(name)).unwrap()));
+    println!(
+        "the agent's pod holds {now:.1} MiB ({anonymous:.1} anonymous, {files:.1} of files, \
+         {kernel:.1} in the kernel), and has peaked at {peak:.1}"
+    );
+    let request = pod["spec"]["containers"][0]["resources"]["requests"]["memory"].as_str().unwrap();
+    assert!(now < request.trim_end_matches("Mi").parse().unwrap(), "it requests only {request}");
+}
+
+#[track_caller]
+fn leaves_no_object(cluster: &Cluster) {
+    let kinds =
+        "pods,jobs,daemonsets,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings";
+    let ours = "--selector=app.kubernetes.io/name in (nearside,nearside-retire)";
+    patiently("the objects go", || {
+        let mut kubectl = cluster.command("kubectl");
+        let left = nearside_lab::output(kubectl.args(["get", kinds, "-A", "-o", "name", ours]));
+        left.is_empty().then_some(()).ok_or(left)
+    });
+}
+
+#[track_caller]
+fn follow(cluster: &Cluster, page: &str, heading: &str) {
+    manual::follow(&mut cluster.command("sh"), page, heading);
+}
+
+fn is_served(cluster: &Cluster) -> bool {
+    let connection = cluster.node.connect_within(at(CLUSTER_IP), Duration::from_secs(5));
+    connection.and_then(|connection| connection.ask()).is_ok_and(|name| name.starts_with("web-"))
+}
+
+/// Null if there is none.
+fn agent(cluster: &Cluster) -> Value {
+    pods(cluster, "kube-system", "app.kubernetes.io/name%3Dnearside").pop().unwrap_or_default()
+}
+
+fn pods(cluster: &Cluster, namespace: &str, selector: &str) -> Vec<Value> {
+    let route = format!("/api/v1/namespaces/{namespace}/pods?labelSelector={selector}");
+    serde_json::from_value(patiently("a list of pods", || cluster.get(&route))["items"].take())
+        .unwrap()
+}

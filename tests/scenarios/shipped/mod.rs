@@ -1,0 +1,28 @@
+//! The manual's commands, run as they are written on the files of `cargo xtask dist`.
+
+mod cluster;
+mod kube_proxy;
+mod manual;
+mod systemd;
+mod workload;
+
+use std::{path::Path, process::Command};
+
+use nearside_lab::{output, patiently};
+use serde_json::Value;
+
+/// Waits until the whole machine has no pin and no program of an agent's.
+#[track_caller]
+fn comes_to_be_clean() {
+    patiently("a clean node", || {
+        let programs = output(Command::new("bpftool").args(["-j", "prog", "show"]));
+        let mut programs: Vec<Value> = serde_json::from_str(&programs).unwrap();
+        // runc's and systemd's.
+        programs.retain(|program| {
+            !["cgroup_device", "cgroup_skb"].map(Value::from).contains(&program["type"])
+        });
+        let files = ["/sys/fs/bpf/nearside", "/var/lib/nearside/snapshot"];
+        let files = Vec::from_iter(files.into_iter().filter(|file| Path::new(file).exists()));
+        (programs.is_empty() && files.is_empty()).then_some(()).ok_or((programs, files))
+    });
+}

@@ -1,0 +1,101 @@
+//! Checks of `deploy/` and the workflow that need no cluster.
+
+use std::{env, fs, process::Command};
+
+use anyhow::ensure;
+
+use crate::{
+    dist::VERSION,
+    shell::{Run, command, step, workspace},
+    tools,
+};
+
+pub const CHART: &str = "deploy/chart";
+pub const MANIFEST: &str = "deploy/nearside.yaml";
+pub const UNIT: &str = "deploy/nearside.service";
+const WORKFLOW: &str = ".github/workflows/ci.yaml";
+const PLACEHOLDER: &str = "--set=apiServer=https://api-server.invalid";
+const HEADER: &str = "\
+# Rendered from deploy/chart by `UPDATE_GOLDEN=1 cargo xtask test --deploy`.
+# Fill in NEARSIDE_API_SERVER before you apply it. To remove it, follow docs/install.md:
+# deleting it leaves the programs on every node.
+";
+/// Values, and what the chart must then render.
+const RENDERED: [(&str, &str); 8] = [
+    (r#"preset="k3s",apiServer="""#, "https://127.0.0.1:6444"),
+    (r#"preset="k3s""#, r#"path: "/run/k3s/containerd""#),
+    (r#"runtimeSocket="unix:///run/crio/crio.sock""#, "/run/runtime/crio.sock"),
+    (r#"flags={"max-flows":2000000}"#, "--max-flows=2000000"),
+    (r#"flags={"follow-udp":false}"#, "--follow-udp=false"),
+    (r#"flags={"default-locality":["node","any"]}"#, "--default-locality=node,any"),
+    (r#"flags={"healthz-bind-address":"0.0.0.0:9"}"#, "0.0.0.0:9,127.0.0.1:10356"),
+    (r#"podLabels={"team":"edge"}"#, "team: edge"),
+];
+/// Values, and what the chart's refusal must say.
+const REFUSED: [(&str, &str); 7] = [
+    (r#"apiServer="""#, "--set apiServer="),
+    (r#"apiServer="192.0.2.1:6443""#, "apiServer"),
+    (r#"apiserver="https://192.0.2.1""#, "apiserver"),
+    (r#"preset="k4s""#, "preset"),
+    (r#"flags={"--max-flows":1}"#, "--max-flows"),
+    (r#"flags={"api-server":"https://192.0.2.1"}"#, "use the value apiServer"),
+    (r#"flags={"pin-dir":"/elsewhere"}"#, "the chart decides this"),
+];
+
+pub fn check() -> anyhow::Result<()> {
+    tools::ensure(&[tools::HELM, tools::ACTIONLINT])?;
+    step("The chart, the manifest and the workflow");
+    command("actionlint").arg(WORKFLOW).run()?;
+    let chart = workspace().join(CHART);
+    for preset in fs::read_dir(chart.join("presets"))? {
+        let name = preset?.path().file_stem().unwrap_or_default().display().to_string();
+        let preset = format!("--set=preset={name}");
+        command("helm").args(["lint", "--strict", "--quiet", CHART, PLACEHOLDER, &preset]).run()?;
+    }
+    let description = fs::read_to_string(chart.join("Chart.yaml"))?;
+    for line in ["version", "appVersion"].map(|field| format!("{field}: {VERSION}")) {
+        ensure!(description.lines().any(|seen| seen == line), "Chart.yaml needs `{line}`");
+    }
+    check_values()?;
+    check_manifest()
+}
+
+fn template() -> Command {
+    let mut helm = command("helm");
+    helm.args(["template", "nearside", CHART, "--namespace=kube-system"]);
+    helm
+}
+
+fn check_values() -> anyhow::Result<()> {
+    let with = |values: &str| {
+        let mut helm = template();
+        helm.args(["--set-json", &format!(r#"apiServer="https://192.0.2.1",{values}"#)]);
+        helm
+    };
+    for (values, wanted) in RENDERED {
+        ensure!(with(values).read()?.contains(wanted), "{values} does not render {wanted}");
+    }
+    for (values, wanted) in REFUSED {
+        let output = with(values).output()?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        ensure!(!output.status.success(), "the chart takes {values}");
+        ensure!(said.contains(wanted), "the refusal of {values} lacks {wanted:?}: {said}");
+    }
+    Ok(())
+}
+
+fn check_manifest() -> anyhow::Result<()> {
+    let rendered = template().args(["--no-hooks", PLACEHOLDER]).read()?;
+    // Helm's versions differ in their blank lines.
+    let lines = rendered.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source:"));
+    let wanted = lines.fold(HEADER.to_string(), |text, line| text + line + "\n");
+    let file = workspace().join(MANIFEST);
+    if env::var_os("UPDATE_GOLDEN").is_some() {
+        fs::write(&file, &wanted)?;
+    }
+    ensure!(
+        fs::read_to_string(file)? == wanted,
+        "{MANIFEST} differs from the chart; run `UPDATE_GOLDEN=1 cargo xtask test --deploy`"
+    );
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! Runs scenarios on what users get, and not on a build in the checkout.
+
+use std::{path::Path, process::Command};
+
+use anyhow::ensure;
+
+use crate::{
+    arch::Arch,
+    build, dist,
+    shell::{Run, as_root, command, step, workspace},
+    tools,
+    vm::Vm,
+};
+
+/// Left out of every other run, even one of the ignored scenarios.
+pub const SCENARIOS: &str = "shipped::";
+const UNDER_A_KUBELET: &str = "shipped::cluster::the_manual_works_as_written";
+const UNDER_SYSTEMD: &str = "shipped::systemd::the_manual_works_as_written";
+const ANY_BUILD: [&str; 2] = [
+    "host_names::the_api_server_is_found_by_name",
+    "semantics::tcp_and_udp_on_one_port_are_two_frontends",
+];
+
+/// `cargo xtask test --kubelet`.
+pub fn under_a_kubelet(shell: bool) -> anyhow::Result<()> {
+    tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NFT, tools::CNI_PLUGINS, tools::CURL])?;
+    tools::ensure(&[tools::ETCD, tools::KUBE_APISERVER, tools::KUBE_PROXY, tools::KUBELET])?;
+    tools::ensure(&[tools::RUNC, tools::KUBECTL, tools::HELM])?;
+    let containerd = tools::containerd()?;
+    let vm = Vm::prepare(None)?.with_disk()?.for_a_cluster();
+    let mut scenario = on_the_release(UNDER_A_KUBELET)?;
+    scenario.env("LAB_CONTAINERD", containerd).envs(shell.then_some(("LAB_SHELL", "1")));
+    // The VM has memory to spare, and no time to collect garbage.
+    vm.run(scenario.env("GOGC", "400"), shell)
+}
+
+/// `cargo xtask test --systemd`.
+pub fn under_systemd() -> anyhow::Result<()> {
+    tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER])?;
+    // Not installed here, as that would start services.
+    ensure!(Path::new("/lib/systemd/systemd").exists(), "this needs a machine that has systemd");
+    Vm::prepare(None)?.with_disk()?.run(&on_the_release(UNDER_SYSTEMD)?, false)
+}
+
+/// `cargo xtask test --installed`.
+pub fn installed() -> anyhow::Result<()> {
+    tools::ensure(&[tools::IP, tools::BPFTOOL, tools::ETCD, tools::KUBE_APISERVER])?;
+    tools::ensure(&[tools::COREDNS])?;
+    let (dist, elsewhere) = (dist::build(&[Arch::Amd64])?, tempfile::tempdir()?);
+    let elsewhere = elsewhere.path();
+    let serves = |binary: &str| {
+        let mut scenarios = exactly(&elsewhere.join(binary), &ANY_BUILD)?;
+        as_root(scenarios.arg("--test-threads=1"))?.current_dir(elsewhere).run()
+    };
+
+    step("The archive's binary");
+    command("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(&dist).run()?;
+    let archive = dist.join(dist::archive_name(Arch::Amd64));
+    command("tar").arg("-xzf").arg(archive).current_dir(elsewhere).run()?;
+    serves("nearside/nearside")?;
+
+    step("`cargo install` of the last commit");
+    let commit = command("git").args(["rev-parse", "HEAD"]).read()?;
+    let mut install = command("cargo");
+    install.args(["install", "--locked", "--git", &format!("file://{}", workspace().display())]);
+    install.args(["--rev", commit.trim(), "lb-userspace", "--root"]).arg(elsewhere);
+    install.current_dir(elsewhere).run()?;
+    serves("bin/nearside")
+}
+
+fn on_the_release(name: &str) -> anyhow::Result<Command> {
+    let dist = dist::build(&[Arch::Amd64])?;
+    let mut scenario = exactly(&build::static_nearside(Arch::Amd64)?, &[name])?;
+    scenario.args(["--ignored", "--nocapture"]).env("LAB_DIST", dist);
+    Ok(scenario)
+}
+
+fn exactly(nearside: &Path, names: &[&str]) -> anyhow::Result<Command> {
+    let mut scenarios = build::scenarios(nearside)?;
+    // A name that matches no test would pass.
+    let tests = command(scenarios.get_program()).arg("--list").read()?;
+    for name in names {
+        ensure!(tests.contains(&format!("{name}: test")), "there is no scenario {name}");
+    }
+    scenarios.arg("--exact").args(names);
+    Ok(scenarios)
+}

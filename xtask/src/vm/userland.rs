@@ -1,0 +1,47 @@
+//! Debian's programs for a VM that cannot run this machine's. Unpacked, never installed.
+
+use std::{fs, os::unix::fs::symlink, path::PathBuf};
+
+use super::apt::Apt;
+use crate::{
+    arch::Arch,
+    shell::{Run, cache, command, step},
+};
+
+const PACKAGES: [&str; 11] = [
+    "bpftool",
+    "busybox-static",
+    "coreutils",
+    "dash",
+    "ethtool",
+    "gzip",
+    "iproute2",
+    "mount",
+    "socat",
+    "util-linux",
+    "wireguard-tools",
+];
+
+/// A folder to mount over `/usr`.
+pub fn obtain(arch: Arch) -> anyhow::Result<PathBuf> {
+    let usr = cache().join(format!("usr-{}", arch.name()));
+    if usr.exists() {
+        return Ok(usr);
+    }
+    step(&format!("Downloading Debian's programs into {}", usr.display()));
+    let apt = Apt::new("bookworm", arch)?;
+    let only_download = ["install", "--download-only", "--yes", "--no-install-recommends"];
+    apt.command("apt-get").args(only_download).args(PACKAGES).run()?;
+    let root = apt.folder().join("root");
+    for name in ["bin", "lib", "sbin"] {
+        fs::create_dir_all(root.join("usr").join(name))?;
+        symlink(format!("usr/{name}"), root.join(name))?;
+    }
+    // `dpkg-deb -x` would replace those links.
+    let unpack = r#"dpkg-deb --fsys-tarfile "$0" | tar -x --keep-directory-symlink"#;
+    for package in apt.packages()? {
+        command("sh").args(["-c", unpack]).arg(package).current_dir(&root).run()?;
+    }
+    fs::rename(root.join("usr"), &usr)?;
+    Ok(usr)
+}
