@@ -2,7 +2,10 @@
 //!
 //! Older and newer releases read these types too, so they never change.
 
-use crate::{Address, map_type};
+use crate::{Address, Tuple, map_type};
+
+/// How many keys `handover` holds.
+pub const NEWS_CAPACITY: usize = 16_384;
 
 map_type! {
     /// Value of `handover`, whose keys are those that the flow has in `flow_index`.
@@ -14,6 +17,14 @@ map_type! {
         pub last_seen: u32,
         pub state: u32,
         pub roles: u32,
+        pub serial: u32,
+    }
+}
+
+map_type! {
+    /// Value of `handover_order`, whose keys are used in turn: what to forget when its turn comes.
+    pub struct News, 44 bytes {
+        pub key: Tuple,
         pub serial: u32,
     }
 }

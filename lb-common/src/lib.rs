@@ -4,6 +4,7 @@
 #![no_std]
 
 mod address;
+mod events;
 mod findings;
 mod handover;
 mod packet;
@@ -13,11 +14,11 @@ mod socket;
 mod witness;
 
 pub use address::{Address, Ip, Protocol};
+pub use events::{Counters, Decision, Event, Tracing};
 pub use findings::{Listed, verdict};
-pub use handover::{Handed, Parcel};
+pub use handover::{Handed, NEWS_CAPACITY, News, Parcel};
 pub use packet::{
-    Counters, Device, FILTER_WORDS, Flow, FragmentKey, Fragmented, Host, RangeKey, Tuple,
-    filter_bit,
+    Device, FILTER_WORDS, Flow, FragmentKey, Fragmented, Host, RangeKey, Tuple, filter_bit,
 };
 pub use service::{Affinity, AffinityKey, Frontend, MemberKey, Sealed, SetId, SlotKey};
 pub use socket::{

@@ -79,22 +79,6 @@ map_type! {
     }
 }
 
-map_type! {
-    /// The one value of `counters`, for each CPU.
-    pub struct Counters, 72 bytes {
-        pub flows_opened: u64,
-        /// Live flows that were not established TCP or SCTP, given up for newer ones.
-        pub flows_evicted: u64,
-        pub dropped_table_full: u64,
-        pub dropped_no_port: u64,
-        pub dropped_source_range: u64,
-        pub dropped_no_local_backend: u64,
-        pub dropped_rewrite_failed: u64,
-        pub passed_truncated: u64,
-        pub passed_malformed: u64,
-    }
-}
-
 /// The words of `frontend_filter`, which has a bit set for each frontend.
 pub const FILTER_WORDS: u32 = 1024;
 

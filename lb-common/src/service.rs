@@ -5,10 +5,12 @@ use crate::{Address, Ip, map_type};
 map_type! {
     /// Value of `frontends`, whose key is the frontend's [`Address`].
     #[derive(PartialEq, Eq)]
-    pub struct Frontend, 120 bytes {
+    pub struct Frontend, 128 bytes {
         /// Stands for the Service port, so that its frontends share their affinity. The upper half
         /// stands for its namespace.
         pub service_port: u64,
+        /// Counted by the programs, from zero with each change of the entry.
+        pub connections: u64,
         /// With the frontend's address, names the set of backends in use.
         pub generation: u32,
         /// The size of that set. Zero refuses clients.
@@ -17,7 +19,9 @@ map_type! {
         pub affinity_seconds: u32,
         /// How many source ranges follow the backends in the set. With none, every client may come.
         pub ranges: u16,
-        pub flags: u16,
+        pub flags: u8,
+        /// Where the backends are, as an index into [`Frontend::TIERS`].
+        pub tier: u8,
         /// Copies of the set's first slots, which spare most picks a second lookup.
         pub first: [Sealed; Frontend::FIRST],
     }
@@ -25,13 +29,15 @@ map_type! {
 
 impl Frontend {
     pub const FIRST: usize = 4;
+    pub const TIERS: [&str; 8] =
+        ["none", "node", "pool", "zone", "cluster", "any", "label", "hints"];
 
     /// Outside clients have a frontend of their own, with the scope [`Address::OUTSIDE`].
-    pub const HAS_OUTSIDE: u16 = 1;
+    pub const HAS_OUTSIDE: u8 = 1;
     /// A Local policy has left the set empty, and other nodes have endpoints.
-    pub const ONLY_ELSEWHERE: u16 = 2;
+    pub const ONLY_ELSEWHERE: u8 = 2;
     /// One of the node's addresses is in the source ranges.
-    pub const ADMITS_HOST: u16 = 4;
+    pub const ADMITS_HOST: u8 = 4;
 
     pub fn slots(&self) -> u32 {
         self.count + u32::from(self.ranges)

@@ -1,6 +1,6 @@
 //! What the hooks remember about a socket.
 
-use crate::{Address, map_type};
+use crate::{Address, Ip, map_type};
 
 /// The `SO_PRIORITY` of the agent's own sockets, which are never translated, so that no Service can
 /// cut the agent off. Only a privileged process can set it, and queues treat it as priority 0.
@@ -25,7 +25,11 @@ map_type! {
         /// The owner, or the last one if `claims` is zero.
         pub socket_cookie: u64,
         pub claims: u32,
-        pub frontend: Address,
+        /// The frontend. Its port is zero once the socket has dialled something else.
+        pub ip: Ip,
+        pub port: u16,
+        /// The backend's filter bit.
+        pub backend: u16,
     }
 }
 

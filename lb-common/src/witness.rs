@@ -4,7 +4,7 @@ use crate::{Address, map_type};
 
 map_type! {
     /// Value of `witnesses`: a slot that watches one backend at a time. Times are milliseconds.
-    pub struct Witness, 36 bytes {
+    pub struct Witness, 40 bytes {
         pub backend: Address,
         /// The backend's filter bit and protocol, which is all that most packets are compared with.
         pub tag: u32,
@@ -13,6 +13,10 @@ map_type! {
         pub last_report: u32,
         /// Not zero if the agent wants to hear of the next answer.
         pub is_doubted: u32,
+        /// Not zero if a TCP socket has dialled it since its last answer.
+        pub is_dialled: u16,
+        /// Not zero once its silence has been reported, after which it need not keep the slot.
+        pub is_silent: u16,
     }
 }
 

@@ -1,4 +1,6 @@
-//! Watches how the TCP connects that the hooks have translated turn out.
+//! Watches how TCP connects to backends turn out, on a node whose devices have no program to see it.
+//!
+//! The kernel calls it ten times for every connection on the node, so other nodes go without.
 
 use aya_ebpf::{
     bindings::{
@@ -9,19 +11,16 @@ use aya_ebpf::{
     macros::sock_ops,
     programs::SockOpsContext,
 };
-use lb_common::Sign;
+use lb_common::{BYPASS_PRIORITY, Sign};
 
-use crate::{
-    kernel::{self, TcpEvent},
-    streams, witness,
-};
+use crate::{kernel::TcpEvent, witness};
 
 #[sock_ops]
 pub fn connects(context: SockOpsContext) -> u32 {
     let event = TcpEvent(&context);
     match context.op() {
         BPF_SOCK_OPS_TCP_CONNECT_CB
-            if streams::may_have_frontend(kernel::socket_cookie(&context)) =>
+            if witness::is_watched(&event.peer()) && event.priority() != BYPASS_PRIORITY =>
         {
             // Other tools' programs share these flags, so they are only ever added to.
             let flags = context.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG | BPF_SOCK_OPS_RTO_CB_FLAG;
@@ -30,7 +29,6 @@ pub fn connects(context: SockOpsContext) -> u32 {
         BPF_SOCK_OPS_STATE_CB if event.state() == BPF_TCP_SYN_SENT => {
             let backend = &event.peer();
             if event.new_state() == BPF_TCP_ESTABLISHED {
-                witness::watch(backend);
                 witness::answered_by(backend);
             } else {
                 witness::failed(backend, Sign::REFUSED);

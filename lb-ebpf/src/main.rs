@@ -13,6 +13,7 @@ mod kernel;
 mod maps;
 mod packet;
 mod pick;
+mod report;
 mod socket;
 mod streams;
 mod witness;

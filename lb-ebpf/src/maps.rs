@@ -1,7 +1,7 @@
 //! The maps. The agent sets the capacities that are given as 1 here.
 //!
-//! Two releases' programs use `flow_filter`, `handover` and `handover_switch` at once during an
-//! upgrade, so those three never change.
+//! Two releases' programs use `flow_filter` and the `handover` maps at once during an upgrade, so
+//! those never change.
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
@@ -11,8 +11,8 @@ use aya_ebpf::{
 };
 use lb_common::{
     Address, Affinity, AffinityKey, Connection, Counters, Datagrams, Device, FILTER_WORDS, Flow,
-    FragmentKey, Fragmented, Frontend, Handed, Host, Ip, Listed, MemberKey, RangeKey, SlotKey,
-    SpillKey, Stream, Tuple, Witness,
+    FragmentKey, Fragmented, Frontend, Handed, Host, Ip, Listed, MemberKey, NEWS_CAPACITY, News,
+    RangeKey, SlotKey, SpillKey, Stream, Tracing, Tuple, Witness,
 };
 
 use crate::packet::Scratch;
@@ -79,11 +79,16 @@ pub static COUNTERS: PerCpuArray<Counters, 1> = PerCpuArray::new();
 pub static SCRATCH: PerCpuArray<Scratch, 2> = PerCpuArray::new();
 
 #[btf_map(name = "handover")]
-pub static HANDOVER: HashMap<Tuple, Handed, 16_384, { BPF_F_NO_PREALLOC as usize }> =
+pub static HANDOVER: HashMap<Tuple, Handed, NEWS_CAPACITY, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
 
+#[btf_map(name = "handover_order")]
+pub static HANDOVER_ORDER: HashMap<u32, News, NEWS_CAPACITY, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
+
+/// Whether a handover is on, and the turn in `handover_order`.
 #[btf_map(name = "handover_switch")]
-pub static HANDOVER_SWITCH: Array<u32, 1> = Array::new();
+pub static HANDOVER_SWITCH: Array<u32, 2> = Array::new();
 
 pub const WITNESS_SLOTS: usize = 2048;
 
@@ -92,6 +97,12 @@ pub static WITNESSES: Array<Witness, WITNESS_SLOTS> = Array::new();
 
 #[map(name = "signs")]
 pub static SIGNS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
+
+#[btf_map(name = "tracing")]
+pub static TRACING: Array<Tracing, 1> = Array::new();
+
+#[map(name = "decisions")]
+pub static DECISIONS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
 
 // Only agents use the rest.
 

@@ -1,11 +1,14 @@
 //! The backend picker. The agent has applied locality and policy, so all backends are equal here.
 
 use aya_ebpf::bindings::BPF_ANY;
-use lb_common::{Address, Affinity, AffinityKey, Frontend, Ip, MemberKey, Sealed, SetId, SlotKey};
+use lb_common::{
+    Address, Affinity, AffinityKey, Decision, Frontend, Ip, MemberKey, Sealed, SetId, SlotKey,
+};
 
 use crate::{
     kernel::{self, Entries},
     maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBERS},
+    report::{self, Origin},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,7 +21,7 @@ pub enum Pick {
     Backend,
 }
 
-pub trait Client {
+pub trait Client: Origin {
     /// What ClientIP affinity goes by.
     fn identity(&self) -> Ip;
 
@@ -57,7 +60,7 @@ pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
 #[inline(never)]
 fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
     choice.set.frontend.scope = Address::INSIDE;
-    let Some(mut frontend) = FRONTENDS.lookup(&choice.set.frontend) else {
+    let Some(mut frontend) = FRONTENDS.lookup_mut(&choice.set.frontend) else {
         return Pick::NoService;
     };
     choice.set.generation = frontend.generation;
@@ -66,21 +69,25 @@ fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
     }
     if frontend.flags & Frontend::HAS_OUTSIDE != 0 && client.is_outside() {
         choice.set.frontend.scope = Address::OUTSIDE;
-        let Some(outside) = FRONTENDS.lookup(&choice.set.frontend) else {
+        let Some(outside) = FRONTENDS.lookup_mut(&choice.set.frontend) else {
             return Pick::NoLocalBackend;
         };
         frontend = outside;
         choice.set.generation = frontend.generation;
     }
-    let found = match client.remembered(&choice.set.frontend) {
-        Some(backend) if take_if_member(choice, backend) => true,
+    let way = match client.remembered(&choice.set.frontend) {
+        Some(backend) if take_if_member(choice, backend) => return Pick::Backend,
         _ if frontend.affinity_seconds != 0 => by_affinity(choice, frontend, client),
-        _ => at_random(choice, frontend),
+        _ => at_random(choice, frontend).then_some(Decision::AT_RANDOM),
     };
-    match found {
-        true => Pick::Backend,
-        false if frontend.flags & Frontend::ONLY_ELSEWHERE != 0 => Pick::NoLocalBackend,
-        false => Pick::NoBackend,
+    match way {
+        Some(way) => {
+            kernel::increment(&mut frontend.connections);
+            report::trace(way, client, &choice.set.frontend, &choice.backend);
+            Pick::Backend
+        }
+        None if frontend.flags & Frontend::ONLY_ELSEWHERE != 0 => Pick::NoLocalBackend,
+        None => Pick::NoBackend,
     }
 }
 
@@ -103,7 +110,7 @@ fn at_random(choice: &mut MemberKey, frontend: &Frontend) -> bool {
 }
 
 #[inline(always)]
-fn by_affinity(choice: &mut MemberKey, frontend: &Frontend, client: &impl Client) -> bool {
+fn by_affinity(choice: &mut MemberKey, frontend: &Frontend, client: &impl Client) -> Option<u32> {
     let key = AffinityKey { service_port: frontend.service_port, client: client.identity() };
     let now = kernel::seconds_since_boot();
     if let Some(held) = AFFINITY.lookup_mut(&key)
@@ -113,13 +120,13 @@ fn by_affinity(choice: &mut MemberKey, frontend: &Frontend, client: &impl Client
     {
         // In place: replacing the entry could hide it from another CPU.
         held.last_used = now;
-        return true;
+        return Some(Decision::BY_AFFINITY);
     }
     if !at_random(choice, frontend) {
-        return false;
+        return None;
     }
     // On failure this connection is still served, and the next one tries again.
     let _ =
         AFFINITY.insert(key, Affinity { backend: choice.backend, last_used: now }, BPF_ANY.into());
-    true
+    Some(Decision::AT_RANDOM)
 }

@@ -3,12 +3,14 @@
 use core::net::Ipv6Addr;
 
 use aya_ebpf::{
+    bindings::{BPF_TCP_CLOSE, BPF_TCP_SYN_SENT},
     macros::{cgroup_sock, cgroup_sock_addr},
     programs::{SockAddrContext, SockContext},
 };
 use aya_log_ebpf::debug;
 use lb_common::{
-    Address, BYPASS_PRIORITY, Connection, Frontend, Ip, MemberKey, PARKING_PORT, Protocol, SetId,
+    Address, BYPASS_PRIORITY, Connection, Decision, Event, Frontend, Ip, MemberKey, PARKING_PORT,
+    Protocol, SetId,
 };
 
 use crate::{
@@ -16,6 +18,7 @@ use crate::{
     kernel::{self, Entries, Family, Socket},
     maps::{CONNECTIONS, HOST},
     pick::{Client, Pick, pick},
+    report::{self, Origin},
     streams, witness,
 };
 
@@ -46,8 +49,19 @@ hooks! {
 
 #[cgroup_sock(sock_release)]
 pub fn sock_release(context: SockContext) -> i32 {
-    streams::release(kernel::socket_cookie(&context));
+    if let Some(backend) = streams::release(kernel::socket_cookie(&context)) {
+        let tag = witness::tag(backend.into(), Protocol::Tcp as u8);
+        let state = kernel::tcp_state(&context);
+        witness::hung_up(tag, state == BPF_TCP_CLOSE || state == BPF_TCP_SYN_SENT);
+    }
     ALLOW
+}
+
+impl Origin for Socket {
+    #[inline(always)]
+    fn introduce(&self, decision: &mut Decision) {
+        decision.process = self.caller(&mut decision.command);
+    }
 }
 
 impl Client for Socket {
@@ -118,15 +132,23 @@ fn connect(socket: &Socket, family: Family) -> i32 {
 #[inline(always)]
 fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
     match pick(choice, socket) {
-        Pick::Backend if streams::note(socket.cookie(), &choice.set.frontend) => {
+        Pick::Backend => {
+            witness::dialling(&choice.backend);
+            if !streams::note(socket.cookie(), &choice.set.frontend, &choice.backend) {
+                return store_connection(socket, family, choice);
+            }
             socket.set_address(family, &choice.backend);
             ALLOW
         }
-        Pick::Backend => store_connection(socket, family, choice),
-        Pick::NoBackend | Pick::NoLocalBackend => refuse(socket, family, &choice.set.frontend),
+        lack @ (Pick::NoBackend | Pick::NoLocalBackend) => {
+            refuse(socket, family, &choice.set.frontend, lack)
+        }
         Pick::NoService | Pick::OutOfRange => {
-            streams::forget(socket.cookie());
-            forget_connection(socket);
+            // Helper calls are most of what this hook costs traffic that is no Service's.
+            if socket.has_dialled(family) {
+                streams::forget(socket.cookie());
+                forget_connection(socket);
+            }
             ALLOW
         }
     }
@@ -147,8 +169,8 @@ fn connect_udp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
     }
     match pick(choice, socket) {
         Pick::Backend => {}
-        Pick::NoBackend | Pick::NoLocalBackend => {
-            return refuse(socket, family, &choice.set.frontend);
+        lack @ (Pick::NoBackend | Pick::NoLocalBackend) => {
+            return refuse(socket, family, &choice.set.frontend, lack);
         }
         Pick::NoService | Pick::OutOfRange => {
             forget_connection(socket);
@@ -162,7 +184,7 @@ fn connect_udp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
 #[inline(always)]
 fn store_connection(socket: &Socket, family: Family, choice: &MemberKey) -> i32 {
     let Some(connection) = socket.stored_or_new(&CONNECTIONS) else {
-        return out_of_memory(socket);
+        return out_of_memory(socket, &choice.set.frontend);
     };
     connection.frontend = choice.set.frontend;
     connection.backend = choice.backend;
@@ -188,7 +210,7 @@ fn send(socket: &Socket, family: Family) -> i32 {
     let (frontend, backend) = (&choice.set.frontend, &choice.backend);
     match outcome {
         Pick::Backend => {}
-        Pick::NoBackend | Pick::NoLocalBackend => return refuse(socket, family, frontend),
+        Pick::NoBackend | Pick::NoLocalBackend => return refuse(socket, family, frontend, outcome),
         Pick::NoService | Pick::OutOfRange => {
             // No hook sees a socket disconnect.
             if let Some(connection) = socket.stored(&CONNECTIONS)
@@ -201,7 +223,7 @@ fn send(socket: &Socket, family: Family) -> i32 {
         }
     }
     if !Table::Choices.put(socket, frontend, backend) {
-        return out_of_memory(socket);
+        return out_of_memory(socket, frontend);
     }
     Table::Replies.put(socket, backend, frontend);
     witness::asking(backend);
@@ -226,8 +248,8 @@ fn receive(socket: &Socket, family: Family) -> i32 {
 
 #[inline(always)]
 fn show_peer(socket: &Socket, family: Family) -> i32 {
-    match streams::frontend(socket.cookie()) {
-        Some(frontend) => socket.set_address(family, frontend),
+    match streams::frontend(socket.cookie(), &socket.address(family)) {
+        Some(frontend) => socket.set_address(family, &frontend),
         None => return show_frontend(socket, family),
     }
     ALLOW
@@ -248,8 +270,12 @@ fn show_frontend(socket: &Socket, family: Family) -> i32 {
 
 /// A plain denial would give `EPERM`, on which the kernel's NFS client spins.
 #[inline(always)]
-fn refuse(socket: &Socket, family: Family, dialled: &Address) -> i32 {
+fn refuse(socket: &Socket, family: Family, dialled: &Address, lack: Pick) -> i32 {
     log_refusal(socket, dialled);
+    match lack {
+        Pick::NoLocalBackend => report::failure(Event::RefusedNoLocalBackend, socket, dialled),
+        _ => report::failure(Event::NoBackend, socket, dialled),
+    }
     if socket.set_error(ECONNREFUSED) {
         return DENY;
     }
@@ -277,7 +303,7 @@ fn log_refusal(socket: &Socket, dialled: &Address) {
 
 /// Without its storage the socket would show the backend's address, so it stays untranslated.
 #[inline(always)]
-fn out_of_memory(socket: &Socket) -> i32 {
-    debug!(&socket.context, "no memory for a socket's Service state");
+fn out_of_memory(socket: &Socket, dialled: &Address) -> i32 {
+    report::failure(Event::NoMemory, socket, dialled);
     if socket.set_error(ENOMEM) { DENY } else { ALLOW }
 }

@@ -12,7 +12,7 @@ use crate::{
 
 /// False if the slot is another socket's.
 #[inline(always)]
-pub fn note(cookie: u64, frontend: &Address) -> bool {
+pub fn note(cookie: u64, frontend: &Address, backend: &Address) -> bool {
     let Some(slot) = slot(cookie) else { return false };
     if slot.socket_cookie != cookie {
         if !kernel::try_claim(&mut slot.claims) {
@@ -20,38 +20,33 @@ pub fn note(cookie: u64, frontend: &Address) -> bool {
         }
         slot.socket_cookie = cookie;
     }
-    slot.frontend = *frontend;
+    (slot.ip, slot.port, slot.backend) = (frontend.ip, frontend.port, backend.filter_bit() as u16);
     true
 }
 
 #[inline(always)]
-pub fn frontend(cookie: u64) -> Option<&'static Address> {
-    owned(cookie).map(|slot| &slot.frontend).filter(|frontend| frontend.port != 0)
-}
-
-/// True too if the slot is another socket's, since this one would then have used its storage.
-#[inline(always)]
-pub fn may_have_frontend(cookie: u64) -> bool {
-    slot(cookie).is_some_and(|slot| match slot.socket_cookie == cookie {
-        true => slot.frontend.port != 0,
-        false => slot.claims != 0,
-    })
+pub fn frontend(cookie: u64, peer: &Address) -> Option<Address> {
+    let slot =
+        owned(cookie).filter(|slot| slot.port != 0 && slot.backend == peer.filter_bit() as u16)?;
+    Some(Address { ip: slot.ip, port: slot.port, ..*peer })
 }
 
 /// For a socket that connects again, this time not to a Service.
 #[inline(always)]
 pub fn forget(cookie: u64) {
     if let Some(slot) = owned(cookie) {
-        slot.frontend.port = 0;
+        slot.port = 0;
     }
 }
 
-/// The cookie may stay in the slot, as the kernel never gives it out again.
+/// Returns the filter bit of its backend. The cookie may stay in the slot, as the kernel never gives
+/// it out again.
 #[inline(always)]
-pub fn release(cookie: u64) {
-    if let Some(slot) = owned(cookie) {
-        kernel::add_then_read(&mut slot.claims, -1);
-    }
+pub fn release(cookie: u64) -> Option<u16> {
+    let slot = owned(cookie)?;
+    let backend = (slot.port != 0).then_some(slot.backend);
+    kernel::add_then_read(&mut slot.claims, -1);
+    backend
 }
 
 #[inline(always)]

@@ -37,15 +37,51 @@ fn watching(tag: u32) -> Option<&'static mut Witness> {
 }
 
 /// Starts watching a backend, unless its slot is about to find another one silent.
-#[inline(never)]
+#[inline(always)]
 pub fn watch(backend: &Address) {
     let tag = tag_of(backend);
-    let Some(witness) = slot(tag).filter(|witness| witness.tag != tag) else { return };
+    if let Some(witness) = slot(tag).filter(|witness| witness.tag != tag) {
+        take_over(witness, backend, tag);
+    }
+}
+
+#[inline(always)]
+pub fn is_watched(address: &Address) -> bool {
+    watching(tag_of(address)).is_some()
+}
+
+#[inline(never)]
+fn take_over(witness: &mut Witness, backend: &Address, tag: u32) {
     let now = kernel::milliseconds();
-    if witness.waiting_since == 0 || now.wrapping_sub(witness.waiting_since) > 2 * SILENCE_MS {
+    if witness.waiting_since == 0
+        || witness.is_silent != 0
+        || now.wrapping_sub(witness.waiting_since) > 2 * SILENCE_MS
+    {
         let is_rested = now.wrapping_sub(witness.last_report) > NEWCOMER_GAP_MS;
         witness.is_doubted = u32::from(is_rested || witness.tag == 0);
         (witness.backend, witness.tag, witness.waiting_since) = (*backend, tag, 0);
+        (witness.is_dialled, witness.is_silent) = (0, 0);
+    }
+}
+
+/// A TCP socket is about to connect to a backend.
+#[inline(always)]
+pub fn dialling(backend: &Address) {
+    watch(backend);
+    if let Some(witness) = watching(tag_of(backend)) {
+        witness.is_dialled = 1;
+    }
+}
+
+/// Such a socket is closed. A refusal and a reset leave it alike, so an answer must be lacking too.
+#[inline(always)]
+pub fn hung_up(tag: u32, is_unconnected: bool) {
+    if let Some(witness) = watching(tag).filter(|witness| witness.is_dialled != 0) {
+        witness.is_dialled = 0;
+        if is_unconnected {
+            let backend = witness.backend;
+            failed(&backend, Sign::REFUSED);
+        }
     }
 }
 
@@ -73,7 +109,7 @@ fn wait(witness: &mut Witness) {
         witness.waiting_since = now;
     }
     if is_silent {
-        witness.is_doubted = 1;
+        (witness.is_doubted, witness.is_silent) = (1, 1);
         report(&witness.backend, Sign::SILENT);
     }
 }
@@ -86,15 +122,15 @@ pub fn answered_by(backend: &Address) {
 #[inline(always)]
 pub fn answered(tag: u32) {
     if let Some(witness) = watching(tag)
-        && witness.waiting_since | witness.is_doubted != 0
+        && witness.waiting_since | witness.is_doubted | u32::from(witness.is_dialled) != 0
     {
         relieve(witness);
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn relieve(witness: &mut Witness) {
-    witness.waiting_since = 0;
+    (witness.waiting_since, witness.is_dialled, witness.is_silent) = (0, 0, 0);
     if core::mem::take(&mut witness.is_doubted) != 0 {
         // Backdated, so that a failure right after it is still reported.
         witness.last_report = kernel::milliseconds().wrapping_sub(REPORT_GAP_MS);
@@ -105,7 +141,7 @@ fn relieve(witness: &mut Witness) {
 /// For an ICMP error, which may be about anything.
 #[inline(always)]
 pub fn unreachable(address: &Address) {
-    if watching(tag_of(address)).is_some() {
+    if is_watched(address) {
         failed(address, Sign::REFUSED);
     }
 }

@@ -1,7 +1,6 @@
 //! Backends that die while the cluster says that they are ready.
 
 use std::{
-    fs,
     net::SocketAddr,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
@@ -31,16 +30,9 @@ fn tiered(change: impl FnOnce(Service) -> Service) -> Edge {
     edge
 }
 
-/// It hears all, and its answers go nowhere.
-fn silence(pod: &Host, is_silent: bool) {
-    pod.ip(&format!("rule {} priority 1 blackhole", if is_silent { "add" } else { "delete" }));
-}
-
 /// The TCP connections that the node's own side has tried to open.
 fn probes(edge: &Edge) -> u64 {
-    let table = edge.n1.within(|| fs::read_to_string("/proc/thread-self/net/snmp").unwrap());
-    let values = table.lines().filter(|line| line.starts_with("Tcp:")).nth(1).unwrap();
-    values.split(' ').nth(5).unwrap().parse().unwrap()
+    edge.n1.statistic("Tcp", "ActiveOpens")
 }
 
 #[test]
@@ -65,14 +57,38 @@ fn a_backend_that_goes_silent_is_left_and_taken_back_whichever_path_notices() {
     let edge = tiered(|service| service);
     let pod = edge.n1.pod("pod");
     for (client, frontend) in [(&pod, at(V)), (&*edge.outside, edge.node_ports()[0])] {
-        silence(&edge.local, true);
+        edge.local.set_silent(true);
         // One patient connection, so that only its repeated SYN can tell.
         let _ = client.connect_within(frontend, Duration::from_millis(1500));
         eventually_eq(|| edge.n1.kernel_view()[&format!("{V}/6")].clone(), ["10.244.2.2:8080/6"]);
         client.reaches(frontend, &["remote"]);
-        silence(&edge.local, false);
+        edge.local.set_silent(false);
         client.reaches(frontend, &["local"]);
     }
+}
+
+#[test]
+fn a_node_without_the_packet_path_notices_both_too() {
+    let mut edge = tiered(|service| service);
+    edge.n1.start_agent(&["--packet-path", "off"]);
+    let pod = edge.n1.pod("pod");
+    edge.local.set_silent(true);
+    let _patient = pod.connect_within(at(V), Duration::from_millis(1500));
+    pod.reaches(at(V), &["remote"]);
+    edge.local.set_silent(false);
+    pod.reaches(at(V), &["local"]);
+    edge.servers[0] = None;
+    pod.reaches(at(V), &["remote"]);
+}
+
+#[test]
+fn a_backend_that_is_reached_over_loopback_is_left_when_it_refuses() {
+    let edge = tiered(|service| service);
+    let server = edge.n1.serve(TARGET);
+    edge.site.apply(edge.service.slice(&[&edge.n1, &edge.remote]));
+    edge.n1.reaches(at(V), &["n1"]);
+    drop(server);
+    edge.n1.reaches(at(V), &["remote"]);
 }
 
 #[test]
@@ -87,7 +103,7 @@ fn a_dead_server_is_left_under_udp_load_alone() {
     ] {
         let ask = |socket: &Udp| to.map_or_else(|| socket.ask(), |to| socket.ask_at(to));
         for (is_silent, answer) in [(true, "remote"), (false, "local")] {
-            silence(&edge.local, is_silent);
+            edge.local.set_silent(is_silent);
             socket.comes_to_hear(Some(answer), ask);
         }
     }
@@ -118,7 +134,7 @@ fn a_dns_server_with_no_tcp_port_is_left_when_it_goes_silent() {
     let (pod, frontend) = (edge.n1.pod("pod"), at("10.96.0.80:53"));
     let socket = pod.udp(frontend);
     for (is_silent, answer) in [(true, "remote"), (false, "local")] {
-        silence(&edge.local, is_silent);
+        edge.local.set_silent(is_silent);
         socket.comes_to_hear(Some(answer), |socket| socket.ask_at(frontend));
     }
 }
@@ -175,7 +191,6 @@ fn only_suspicion_and_a_remote_backends_first_use_cause_probes() {
         (0..100).for_each(|_| assert!(pod.ask(at(V)).is_err()));
         assert_eq!(probes(&edge), 1);
     }
-    assert!(!edge.n1.hooks_in_use().contains(&"cgroup_sock_ops".into()));
 }
 
 #[test]
@@ -197,6 +212,8 @@ fn a_client_that_policy_denies_cannot_keep_a_remote_backend_from_the_others() {
             for count in 2..5 {
                 eventually("another probe", || {
                     allowed.ask(at(V)).unwrap();
+                    // Slower than the denied client, whose failures a success would hide.
+                    thread::sleep(3 * BRIEFLY);
                     (probes(&edge) > count).then_some(()).ok_or(())
                 });
                 allowed.reaches(at(V), &["local", "remote"]);

@@ -6,13 +6,12 @@ use nearside_lab::{Host, Lane, at, eventually_eq, output};
 
 use crate::{Stage, TARGET, V};
 
-const HOOKS: [&str; 10] = [
+const HOOKS: [&str; 9] = [
     "cgroup_inet4_connect",
     "cgroup_inet4_getpeername",
     "cgroup_inet6_connect",
     "cgroup_inet6_getpeername",
     "cgroup_inet_sock_release",
-    "cgroup_sock_ops",
     "cgroup_udp4_recvmsg",
     "cgroup_udp4_sendmsg",
     "cgroup_udp6_recvmsg",
@@ -34,9 +33,9 @@ fn restarts_lose_nothing_and_cleanup_leaves_nothing() {
     let mut stage = Stage::new();
     stage.set_backends(&[&stage.a]);
     let open = stage.client.connect(at(V)).unwrap();
-    let frontends = stage.node.dump("frontends");
+    let frontends = stage.node.generations();
     under_load(&stage.client, || (0..20).for_each(|_| stage.node.start_agent(&[])));
-    assert_eq!(stage.node.dump("frontends"), frontends, "an unchanged frontend was written");
+    assert_eq!(stage.node.generations(), frontends, "an unchanged frontend was written");
     assert_eq!(stage.node.hooks_in_use(), HOOKS);
 
     assert!(stage.node.take_agent().terminate().success());

@@ -48,6 +48,50 @@ fn kube_system_comes_before_older_services_and_they_before_newer_ones() {
 }
 
 #[test]
+fn the_api_service_comes_first_and_an_older_namespace_gets_only_its_share() {
+    let mut stage = Stage::new();
+    stage.site.delete(&stage.service);
+    stage.node.start_agent(&["--max-frontends", "1"]);
+    let add = |stage: &Stage, name: &str, host: u8, year| {
+        let service =
+            Service::new(name, &format!("10.96.0.{host}")).tcp(80, TARGET).created_in(year);
+        stage.site.apply(&service);
+        stage.site.apply(service.slice(&[&stage.a, &stage.b]));
+    };
+    add(&stage, "kube-system/dns", 10, 2020);
+    stage.node.holds("10.96.0.10:80/6", 2);
+    add(&stage, "default/kubernetes", 1, 2026);
+    eventually_eq(|| Vec::from_iter(stage.node.kernel_view().into_keys()), ["10.96.0.1:80/6"]);
+
+    (100..120).for_each(|host| add(&stage, &format!("hog/s{host}"), host, 2021));
+    add(&stage, "modest/web", 2, 2025);
+    for flag in ["--max-frontends=8", "--max-backends=16"] {
+        stage.node.start_agent(&[flag]);
+        stage.node.logs(&["Service hog/s119", flag.split('=').next().unwrap()]);
+        stage.client.reaches(at("10.96.0.2:80"), &["a", "b"]);
+    }
+}
+
+#[test]
+fn one_namespace_cannot_fill_the_flow_table() {
+    let mut edge = Edge::new();
+    edge.n1.start_agent(&["--max-flows", "256"]);
+    edge.set_backend(&edge.local);
+    let hog =
+        (1..=40).fold(Service::new("hog/ports", "10.96.0.81"), |hog, port| hog.tcp(port, TARGET));
+    edge.site.apply(&hog);
+    edge.site.apply(hog.slice(&[&edge.remote]));
+    edge.n1.holds("10.96.0.81:40/6", 1);
+    let client = edge.site.unhooked(&edge.n1.pod("pod"));
+    client.reaches(at(V), &["local"]);
+    let frontends = (0..320).map(|turn| at(&format!("10.96.0.81:{}", 1 + turn % 40)));
+    let _held: Vec<_> =
+        frontends.flat_map(|to| client.connect_within(to, Duration::from_millis(30))).collect();
+    assert!(edge.n1.counter("dropped_table_full") > 0);
+    assert_eq!(client.ask(at(V)).unwrap(), "local");
+}
+
+#[test]
 fn one_service_cannot_fill_the_flow_table() {
     let mut edge = Edge::new();
     edge.n1.start_agent(&["--max-flows", "256"]);

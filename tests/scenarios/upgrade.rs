@@ -1,8 +1,8 @@
 //! Upgrades, failed ones too, with connections open and opening on both paths.
 
-use std::{env, fs, net::Shutdown, path::PathBuf, process::Command};
+use std::{env, fs, net::Shutdown, path::PathBuf, process::Command, time::Duration};
 
-use nearside_lab::{Lane, Node, Service, at, eventually_eq, nearside, output, under_load};
+use nearside_lab::{Lane, Node, Service, at, nearside, output, under_load};
 
 use crate::{
     TARGET, V, V6,
@@ -98,12 +98,36 @@ mod on_the_host {
         });
     }
 
+    /// Each device has one old and one new program, for more flows than the handover remembers.
     #[test]
-    fn a_handover_that_was_left_open_for_long_is_completed() {
-        with_traffic(|node| {
-            open_handover(node);
-            eventually_eq(|| node.dump("handover").len(), 16_384);
-            node.start_agent(&["--max-flows", "9000"]);
+    fn an_upgrade_that_stays_half_done_serves_new_flows_and_is_completed_later() {
+        let mut edge = Edge::new();
+        edge.set_backend(&edge.local);
+        let links = edge.n1.pin_dir().join("links");
+        let pins: Vec<_> = fs::read_dir(&links).unwrap().map(|pin| pin.unwrap().path()).collect();
+        let ingress = pins.iter().filter(|pin| pin.to_str().unwrap().contains("nearside_in@"));
+        let (ingress, aside): (Vec<_>, _) = (ingress.collect(), edge.n1.pin_dir().join("aside"));
+        // The next agent cannot replace these.
+        fs::create_dir(&aside).unwrap();
+        for pin in &ingress {
+            fs::rename(pin, aside.join(pin.file_name().unwrap())).unwrap();
+            fs::create_dir(pin).unwrap();
+        }
+        let frontend = edge.node_ports()[0];
+        edge.n1.start_agent(&["--max-flows", "30000"]);
+        edge.n1.logs(&["cannot set up the packet path"]);
+        drop(edge.n1.take_agent());
+        under_load(&[Lane::steady(&edge.outside, frontend, "local")], || {
+            for _ in 0..12_000 {
+                let socket = edge.outside.passing_udp(frontend, Duration::from_secs(20));
+                assert_eq!(socket.ask_at(frontend).unwrap().0, "local");
+            }
+            for pin in &ingress {
+                fs::remove_dir(pin).unwrap();
+                fs::rename(aside.join(pin.file_name().unwrap()), pin).unwrap();
+            }
+            edge.n1.start_agent(&["--max-flows", "30000"]);
+            edge.n1.logs(&["took over"]);
         });
     }
 

@@ -139,6 +139,12 @@ impl Node {
         view.collect()
     }
 
+    /// Changes with each write of a frontend.
+    pub fn generations(&self) -> BTreeMap<String, Value> {
+        let frontends = self.dump("frontends").into_iter();
+        frontends.map(|entry| (show(&entry["key"]), entry["value"]["generation"].clone())).collect()
+    }
+
     /// Waits until the kernel has `count` backends for a frontend, given as `IP:PORT/PROTOCOL`.
     #[track_caller]
     pub fn holds(&self, frontend: &str, count: usize) {

@@ -101,6 +101,21 @@ impl Host {
         output(self.command("ip").arg("-batch").arg(script));
     }
 
+    /// A silent host hears all, and its answers go nowhere.
+    pub fn set_silent(&self, is_silent: bool) {
+        self.ip(&format!("rule {} priority 1 blackhole", if is_silent { "add" } else { "delete" }));
+    }
+
+    /// A counter of `/proc/net/snmp`, such as `Tcp` `ActiveOpens`.
+    pub fn statistic(&self, protocol: &str, name: &str) -> u64 {
+        let table = self.within(|| fs::read_to_string("/proc/thread-self/net/snmp").unwrap());
+        let mut rows =
+            table.lines().filter_map(|line| line.strip_prefix(protocol)?.strip_prefix(": "));
+        let (names, values) = (rows.next().unwrap(), rows.next().unwrap());
+        let mut columns = names.split(' ').zip(values.split(' '));
+        columns.find(|&(column, _)| column == name).unwrap().1.parse().unwrap()
+    }
+
     /// Sets a key below `/proc/sys/net`.
     pub fn sysctl(&self, key: &str, value: &str) {
         if key.starts_with("ipv6/") && !has_ipv6() {

@@ -1,4 +1,4 @@
-//! Steady TCP and UDP traffic, of which none may fail but for one lost datagram in each lane.
+//! Steady TCP and UDP traffic, of which none may fail.
 
 use std::{
     collections::VecDeque,
@@ -51,16 +51,6 @@ impl<'a> Lane<'a> {
         };
         let (idle, busy, mut kept) = (open(), open(), VecDeque::new());
         let (lasting, connected) = (client.udp(frontend), client.connect_udp(frontend));
-        // The packet path drops a packet whose place another CPU holds. TCP repeats it unseen.
-        let mut has_lost_one = false;
-        let mut datagram = |ask: &dyn Fn() -> io::Result<(String, SocketAddr)>| match ask() {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock && !has_lost_one => {
-                println!("a datagram from {} to {frontend} was lost", client.name);
-                has_lost_one = true;
-                expect(ask(), "UDP, asked again");
-            }
-            seen => expect(seen, "UDP"),
-        };
         for _ in (0..MOST_ROUNDS).take_while(|_| !stop.load(Relaxed)) {
             check(&busy, "a busy connection");
             check(&open(), "a new connection");
@@ -68,10 +58,10 @@ impl<'a> Lane<'a> {
             if kept.len() > KEPT {
                 check(&kept.pop_front().unwrap(), "a connection that has waited");
             }
-            datagram(&|| lasting.ask_at(frontend));
-            datagram(&|| client.passing_udp(frontend, TIMEOUT).ask_at(frontend));
+            expect(lasting.ask_at(frontend), "a lasting UDP socket");
+            expect(client.passing_udp(frontend, TIMEOUT).ask_at(frontend), "a new UDP socket");
             if self.has_connected_udp {
-                datagram(&|| connected.ask());
+                expect(connected.ask(), "a connected UDP socket");
             }
             rounds.fetch_add(1, Relaxed);
             thread::sleep(PACE);

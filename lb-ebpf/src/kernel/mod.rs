@@ -5,10 +5,14 @@ mod skb;
 mod sock_addr;
 mod sock_ops;
 
+use core::mem::MaybeUninit;
+
 use aya_ebpf::{
     EbpfContext, Global,
     btf_maps::{Array, HashMap, LruHashMap, PerCpuArray},
     helpers::generated::{bpf_get_prandom_u32, bpf_get_socket_cookie, bpf_ktime_get_boot_ns},
+    maps::RingBuf,
+    programs::SockContext,
 };
 pub use skb::{Route, Skb};
 pub use sock_addr::{Family, Socket};
@@ -75,6 +79,12 @@ pub fn socket_cookie(context: &impl EbpfContext) -> u64 {
     unsafe { bpf_get_socket_cookie(context.as_ptr()) }
 }
 
+#[inline(always)]
+pub fn tcp_state(context: &SockContext) -> u32 {
+    // SAFETY: the kernel passes a valid context.
+    unsafe { (*context.sock).state }
+}
+
 /// Adds atomically, and then reads in a second step.
 #[inline(always)]
 pub fn add_then_read(counter: &mut u32, amount: i64) -> u32 {
@@ -84,6 +94,22 @@ pub fn add_then_read(counter: &mut u32, amount: i64) -> u32 {
         core::arch::asm!("lock *(u32 *)({0} + 0) += {1}", in(reg) counter, in(reg) amount);
         counter.read_volatile()
     }
+}
+
+#[inline(always)]
+pub fn increment(counter: &mut u64) {
+    let counter = core::ptr::from_mut(counter);
+    // SAFETY: the pointer comes from a reference.
+    unsafe { core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) counter, in(reg) 1_u64) };
+}
+
+/// Lets `fill` write a record of zeroes in place, which spares the stack. False if the ring is full.
+#[inline(always)]
+pub fn send_record<T: Default + 'static>(ring: &RingBuf, fill: impl FnOnce(&mut T)) -> bool {
+    let Some(mut record) = ring.reserve::<T>(0) else { return false };
+    fill(MaybeUninit::write(&mut record, T::default()));
+    record.submit(0);
+    true
 }
 
 /// Linux 5.10 has no compare-and-swap. Of two that add at once, at most one reads 1.

@@ -37,6 +37,7 @@ macro_rules! fields {
 }
 
 impl Skb {
+    fields!(priority);
     fields!(len, protocol, vlan_present, ifindex, ingress_ifindex, pkt_type, gso_size, tc_index);
 
     /// Leaves a note in `tc_index` for the next hook. False on kernels without that field.

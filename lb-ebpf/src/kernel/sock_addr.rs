@@ -2,7 +2,9 @@ use aya_ebpf::{
     EbpfContext,
     bindings::{BPF_TCP_ESTABLISHED, bpf_sock},
     btf_maps::SkStorage,
-    helpers::generated::{bpf_get_netns_cookie, bpf_set_retval},
+    helpers::generated::{
+        bpf_get_current_comm, bpf_get_current_pid_tgid, bpf_get_netns_cookie, bpf_set_retval,
+    },
     programs::SockAddrContext,
 };
 use lb_common::Address;
@@ -73,6 +75,28 @@ impl Socket {
     #[inline(always)]
     pub fn is_connected(&self) -> bool {
         self.kernel_socket().state == BPF_TCP_ESTABLISHED
+    }
+
+    /// False too after a `connect` that found no route.
+    #[inline(always)]
+    pub fn has_dialled(&self, family: Family) -> bool {
+        let socket = self.kernel_socket();
+        // SAFETY: the pointers come from references. The verifier accepts only whole words.
+        let read = |word: &u32| unsafe { core::ptr::read_volatile(word) };
+        0 != match family {
+            Family::V4 => read(&socket.dst_ip4),
+            Family::V6 => read(&socket.dst_ip6[0]) | read(&socket.dst_ip6[3]),
+        }
+    }
+
+    /// Writes the calling thread's name, and returns its process.
+    #[inline(always)]
+    pub fn caller(&self, name: &mut [u8; 16]) -> u32 {
+        // SAFETY: the first helper writes at most the size that it is given.
+        unsafe {
+            bpf_get_current_comm(name.as_mut_ptr().cast(), name.len() as u32);
+            (bpf_get_current_pid_tgid() >> 32) as u32
+        }
     }
 
     #[inline(always)]

@@ -27,6 +27,13 @@ impl TcpEvent<'_> {
     }
 
     #[inline(always)]
+    pub fn priority(&self) -> u32 {
+        let socket = field!(self.__bindgen_anon_2.sk);
+        // SAFETY: it is null or a socket.
+        unsafe { socket.as_ref() }.map_or(0, |socket| socket.priority)
+    }
+
+    #[inline(always)]
     pub fn peer(&self) -> Address {
         let port = u32::from_be(field!(self.remote_port)) as u16;
         let mut peer = Address { port, protocol: Protocol::Tcp as u8, ..Address::default() };

@@ -6,21 +6,24 @@
 use core::hint::black_box;
 
 use aya_ebpf::{bindings::BPF_ANY, macros::classifier, programs::TcContext};
-use lb_common::{Flow, Parcel, Tuple};
+use lb_common::{Event, Flow, NEWS_CAPACITY, News, Parcel, Tuple};
 
 use super::{
     Scratch,
     flow::{GUARD, INNER, ROLES, copy_flow, first_role, is_moved_aside, write_key},
+    note,
     state::{self, CLOSED, FORGOTTEN, PROVISIONAL},
     table,
 };
 use crate::{
     kernel::{self, Entries, Skb},
-    maps::{FLOW_INDEX, FLOWS, HANDOVER, HANDOVER_SWITCH, SCRATCH},
+    maps::{FLOW_INDEX, FLOWS, HANDOVER, HANDOVER_ORDER, HANDOVER_SWITCH, SCRATCH},
 };
 
 /// The agent's runs can be interrupted by packets, so they have working memory of their own.
 const AGENTS_SCRATCH: u32 = 1;
+/// Leaves room for the keys that are never forgotten because two CPUs took one turn.
+const TURNS: u32 = NEWS_CAPACITY as u32 / 16 * 15;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Cause {
@@ -46,14 +49,20 @@ pub fn has(key: &Tuple) -> bool {
 pub fn catch_up(scratch: &mut Scratch) -> bool {
     let Some(handed) = HANDOVER.lookup(&scratch.packet.key) else { return true };
     copy_flow!(&mut scratch.flow, handed);
-    adopt(scratch, Cause::Packet) || state::is_over(&scratch.flow, scratch.now)
+    scratch.stalest = 0;
+    let is_known = adopt(scratch, Cause::Packet) || state::is_over(&scratch.flow, scratch.now);
+    // A full table has been counted already.
+    if !is_known && scratch.stalest != u32::MAX {
+        note(Event::Contended, &scratch.packet);
+    }
+    is_known
 }
 
 /// Tells the other table about the flow in the scratch.
 #[inline(never)]
 pub fn publish(scratch: &mut Scratch) {
     copy_flow!(&mut scratch.parcel.flow, &scratch.flow);
-    // Guards first: if the map fills up, no reply key may be there without its guard.
+    // Guards first, so that no reply key is there without its guard.
     for role in (0..ROLES).rev() {
         publish_key(scratch, black_box(role));
     }
@@ -71,17 +80,35 @@ pub fn publish_as_forgotten(scratch: &mut Scratch) {
 fn publish_key(scratch: &mut Scratch, role: u32) {
     if scratch.flow.roles >> role & 1 != 0 {
         write_key(&scratch.flow.ends, role, &mut scratch.other_key);
+        let other = HANDOVER.lookup(&scratch.other_key);
         // A guard's tuple may be the request of a flow that was moved aside.
         if role % 3 == GUARD
-            && HANDOVER.lookup(&scratch.other_key).is_some_and(|other| {
+            && other.is_some_and(|other| {
                 is_moved_aside(&other.ends) && other.state & (CLOSED | FORGOTTEN) == 0
             })
         {
             return;
         }
-        // With the map full, the flow works as long as it meets only this side's programs.
+        if other.is_none_or(|other| other.serial != scratch.flow.serial) {
+            make_room(scratch);
+        }
         let _ = HANDOVER.insert(&scratch.other_key, &scratch.parcel.flow, BPF_ANY.into());
     }
+}
+
+/// Forgets the oldest key for the one in the scratch. A crash can leave a handover open for any time,
+/// and it is a new flow's reply that the other table must know.
+#[inline(never)]
+fn make_room(scratch: &mut Scratch) {
+    let Some(turn) = HANDOVER_SWITCH.lookup_mut(&1) else { return };
+    let turn = kernel::add_then_read(turn, 1) % TURNS;
+    if let Some(oldest) = HANDOVER_ORDER.lookup(&turn)
+        && HANDOVER.lookup(&oldest.key).is_some_and(|flow| flow.serial == oldest.serial)
+    {
+        let _ = HANDOVER.remove(&oldest.key);
+    }
+    scratch.news = News { key: scratch.other_key, serial: scratch.flow.serial };
+    let _ = HANDOVER_ORDER.insert(&turn, &scratch.news, BPF_ANY.into());
 }
 
 /// Puts the flow in the scratch into this table, with the ports that it has. One that is over is

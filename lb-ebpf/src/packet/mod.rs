@@ -19,15 +19,15 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use lb_common::{Counters, Flow, MemberKey, Parcel, Tuple, filter_bit};
+use lb_common::{BYPASS_PRIORITY, Event, Flow, MemberKey, News, Parcel, Tuple, filter_bit};
 use network_types::{eth::EthHdr, ip::Ipv4Hdr, ip::Ipv6Hdr};
-use parse::{Headers, Packet};
+use parse::{ACK, Headers, Packet, SYN};
 
 use crate::{
     kernel::{Entries, Route, Skb},
-    maps::{COUNTERS, SCRATCH},
+    maps::SCRATCH,
     pick::may_be_frontend,
-    witness,
+    report, witness,
 };
 
 /// Leaves the verdict to other tools' programs, and then to the stack.
@@ -36,6 +36,7 @@ const DROP: i32 = TC_ACT_SHOT;
 
 const INGRESS: u8 = 0;
 const EGRESS: u8 = 1;
+const TCP_FLAGS: usize = 13;
 const IPV4: u32 = 0x0800_u16.to_be() as u32;
 const IPV6: u32 = 0x86dd_u16.to_be() as u32;
 
@@ -55,6 +56,7 @@ pub struct Scratch {
     /// `route` already leads where this packet is going.
     is_routed: bool,
     parcel: Parcel,
+    news: News,
     choice: MemberKey,
     route: Route,
     other_key: Tuple,
@@ -98,17 +100,17 @@ fn is_surely_not_ours(skb: Skb, offset: usize) -> bool {
         return true;
     }
     let word = u32::from_ne_bytes;
-    let (protocol, source, destination, ports) = match skb.protocol() {
+    let (protocol, source, destination, ports, transport) = match skb.protocol() {
         IPV4 => match skb.peek::<WithPorts<Ipv4Hdr>>(offset) {
             Some(WithPorts(ip, ports)) if ip.vihl == 0x45 && parse::fragment_bits(ip) == 0 => {
-                (ip.proto, word(ip.src_addr), word(ip.dst_addr), ports)
+                (ip.proto, word(ip.src_addr), word(ip.dst_addr), ports, offset + Ipv4Hdr::LEN)
             }
             _ => return false,
         },
         IPV6 => match skb.peek::<WithPorts<Ipv6Hdr>>(offset) {
             Some(WithPorts(ip, ports)) => {
                 let last = |&[.., a, b, c, d]: &[u8; 16]| word([a, b, c, d]);
-                (ip.next_hdr, last(&ip.src_addr), last(&ip.dst_addr), ports)
+                (ip.next_hdr, last(&ip.src_addr), last(&ip.dst_addr), ports, offset + Ipv6Hdr::LEN)
             }
             None => return false,
         },
@@ -117,12 +119,24 @@ fn is_surely_not_ours(skb: Skb, offset: usize) -> bool {
     let [source_port, destination_port] = ports.map(u16::from_be_bytes);
     let (source, destination) =
         (filter_bit(source, source_port), filter_bit(destination, destination_port));
-    // A connected UDP socket passes no hook after its `connect`.
-    if protocol == parse::UDP {
+    // No hook sees a handshake, or what a UDP socket does after its `connect`.
+    let (is_request, is_answer) = match protocol {
+        parse::TCP => {
+            let flags =
+                skb.peek::<u8>(transport + TCP_FLAGS).map_or(0, |flags| flags & (SYN | ACK));
+            (flags == SYN, flags == SYN | ACK)
+        }
+        parse::UDP => (true, true),
+        _ => return false,
+    };
+    if is_answer {
         witness::answered(witness::tag(source, protocol));
+    }
+    // The agent's probes must not raise the suspicion that they are to settle.
+    if is_request && skb.priority() != BYPASS_PRIORITY {
         witness::asked(witness::tag(destination, protocol));
     }
-    matches!(protocol, parse::TCP | parse::UDP) && !may_be_ours(source, destination)
+    !may_be_ours(source, destination)
 }
 
 #[repr(C)]
@@ -158,15 +172,14 @@ fn translate(skb: Skb, scratch: &mut Scratch) -> i32 {
         handover::publish(scratch);
     }
     if !rewrite::rewrite(skb, scratch) {
-        count(|counters| &mut counters.dropped_rewrite_failed);
+        note(Event::RewriteFailed, &scratch.packet);
         return DROP;
     }
     route::send_on(skb, scratch)
 }
 
+/// Counts and traces what has befallen a packet.
 #[inline(always)]
-fn count(counter: impl FnOnce(&mut Counters) -> &mut u64) {
-    if let Some(counters) = COUNTERS.lookup_mut(&0) {
-        *counter(counters) += 1;
-    }
+fn note(event: Event, packet: &Packet) {
+    report::failure(event, &packet.key.source, &packet.key.destination);
 }

@@ -1,15 +1,15 @@
 //! Decides whether a packet continues a flow, opens one, or is none of our business.
 
 use aya_ebpf::maps::lpm_trie::Key;
-use lb_common::{Address, Frontend, Ip, RangeKey, SetId};
+use lb_common::{Address, Decision, Event, Frontend, Ip, RangeKey, SetId};
 
 use super::{
-    DROP, INGRESS, PASS, Scratch, count,
+    DROP, INGRESS, PASS, Scratch,
     flow::{
         self, BACKEND, CLIENT, DIRECT, FRONTEND, GUARD, INNER, NEW_DESTINATION, NEW_SOURCE,
         REQUEST, SOURCE, SOURCE_STAGE,
     },
-    handover,
+    handover, note,
     parse::{LATER_FRAGMENT, UDP},
     route::{self, TURNED_ROUND},
     state::{self, CLASHED, FROM_HOST},
@@ -19,6 +19,7 @@ use crate::{
     kernel::{Entries, Skb},
     maps::{DEVICES, SOURCE_RANGES},
     pick::{Client, Pick, pick},
+    report::Origin,
     witness,
 };
 
@@ -28,6 +29,13 @@ struct Sender<'a> {
     address: &'a Address,
     is_outside: bool,
     backend: Option<&'a Address>,
+}
+
+impl Origin for Sender<'_> {
+    #[inline(always)]
+    fn introduce(&self, decision: &mut Decision) {
+        self.address.introduce(decision);
+    }
 }
 
 impl Client for Sender<'_> {
@@ -78,7 +86,10 @@ pub fn find_or_open(skb: Skb, scratch: &mut Scratch) -> Option<i32> {
         Step::Forget => handover::publish_as_forgotten(scratch),
         Step::Open | Step::Replace => {}
     }
-    let Some(place) = table::clear(scratch) else { return Some(DROP) };
+    let Some(place) = table::clear(scratch) else {
+        note(Event::Contended, &scratch.packet);
+        return Some(DROP);
+    };
     let verdict = match step {
         Step::Forget => Some(PASS),
         _ => (!table::open(scratch, place)).then_some(DROP),
@@ -169,15 +180,16 @@ fn choose_backend(skb: Skb, scratch: &mut Scratch, is_continued: bool) -> Step {
         Pick::Backend => witness::asking(&choice.backend),
         Pick::NoService => return Step::Pass,
         Pick::OutOfRange => {
-            count(|counters| &mut counters.dropped_source_range);
+            note(Event::SourceRange, packet);
             return Step::Drop;
         }
         Pick::NoLocalBackend => {
-            count(|counters| &mut counters.dropped_no_local_backend);
+            note(Event::DroppedNoLocalBackend, packet);
             return Step::Drop;
         }
         // Nothing listens on port 0, so this node's stack refuses as the protocol has it.
         Pick::NoBackend => {
+            note(Event::NoBackend, packet);
             let ip = *packet.source_on(device);
             choice.backend = Address { ip, port: 0, ..packet.key.destination };
         }

@@ -1,13 +1,14 @@
 //! Finds a packet's flow key. This is the only place that knows IPv4 from IPv6 headers.
 
 use aya_ebpf::bindings::BPF_ANY;
-use lb_common::{Device, FragmentKey, Fragmented, Ip, Protocol, Tuple};
+use lb_common::{Device, Event, FragmentKey, Fragmented, Ip, Protocol, Tuple};
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
-use super::{IPV4, count, may_be_ours};
+use super::{IPV4, may_be_ours};
 use crate::{
     kernel::{Entries, Skb},
     maps::FRAGMENTS,
+    report::count,
     witness,
 };
 
@@ -101,7 +102,7 @@ pub fn parse(skb: Skb, packet: &mut Packet) -> bool {
     let hook = packet.key.source.scope;
     let outer = &packet.outer;
     if outer.network + outer.length > skb.len() {
-        count(|counters| &mut counters.passed_truncated);
+        count(Event::Truncated);
         return false;
     }
     if outer.tuple.source.protocol == if outer.is_ipv4 { ICMP } else { ICMP6 } {
@@ -176,7 +177,7 @@ fn read_flags(skb: Skb, packet: &mut Packet) -> bool {
     if outer.transport + needed > outer.network + outer.length
         || protocol != UDP && !skb.load(outer.transport + 12, &mut bytes)
     {
-        count(|counters| &mut counters.passed_truncated);
+        count(Event::Truncated);
         return false;
     }
     if protocol == TCP {
@@ -200,17 +201,17 @@ fn read_headers(skb: Skb, headers: &mut Headers, raw: &mut Raw) -> bool {
     let read =
         if headers.is_ipv4 { read_ipv4(skb, headers, raw) } else { read_ipv6(skb, headers, raw) };
     let Some(is_sound) = read else {
-        count(|counters| &mut counters.passed_truncated);
+        count(Event::Truncated);
         return false;
     };
     if !is_sound {
-        count(|counters| &mut counters.passed_malformed);
+        count(Event::Malformed);
         return false;
     }
     let Tuple { source, destination } = &mut headers.tuple;
     destination.protocol = source.protocol;
     if headers.fragment != LATER_FRAGMENT && !skb.load(headers.transport, &mut raw.next) {
-        count(|counters| &mut counters.passed_truncated);
+        count(Event::Truncated);
         return false;
     }
     source.port = u16::from_be_bytes([raw.next[0], raw.next[1]]);

@@ -1,7 +1,7 @@
 //! Flows whose backend is not behind the stack's usual way: on another node, or the client itself.
 
 use aya_ebpf::bindings::{BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS};
-use lb_common::Address;
+use lb_common::{Address, Event};
 use network_types::eth::EthHdr;
 
 use super::{
@@ -9,6 +9,7 @@ use super::{
     flow::{
         BACKEND, CLIENT, DIRECT, DIRECT_REPLY, DIRECT_REQUEST, FRONTEND, REPLY, REQUEST, SOURCE,
     },
+    note,
     parse::{self, FIRST_FRAGMENT, LATER_FRAGMENT},
     reflect, rewrite,
     state::FROM_HOST,
@@ -102,6 +103,7 @@ pub fn send_on(skb: Skb, scratch: &Scratch) -> i32 {
     {
         Skb::redirect(&scratch.route)
     } else {
+        note(Event::RewriteFailed, &scratch.packet);
         DROP
     }
 }

@@ -5,20 +5,21 @@
 use core::hint::black_box;
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
-use lb_common::{Flow, Tuple};
+use lb_common::{Event, Flow, Tuple};
 
 use super::{
-    Scratch, count,
+    Scratch,
     flow::{
         BACKEND, BOTH_STAGES, FRONTEND, GUARD, INNER, NEW_DESTINATION, REPLY, REQUEST, ROLES,
         SOURCE, SOURCE_STAGE, copy_flow, is_moved_aside, write_key,
     },
-    handover,
+    handover, note,
     state::{self, CLOSED},
 };
 use crate::{
     kernel::{self, Entries},
     maps::{FLOW_FILTER, FLOW_FILTER_SIZE, FLOW_INDEX, FLOWS, FRONTENDS},
+    report::count,
 };
 
 /// Below the usual NodePort and ephemeral ranges.
@@ -123,10 +124,10 @@ pub fn choose_place(scratch: &mut Scratch) -> bool {
         }
     }
     if scratch.stalest == u32::MAX {
-        count(|counters| &mut counters.dropped_table_full);
+        note(Event::TableFull, &scratch.packet);
         return false;
     }
-    count(|counters| &mut counters.flows_evicted);
+    count(Event::FlowEvicted);
     true
 }
 
@@ -162,7 +163,7 @@ pub fn open(scratch: &mut Scratch, place: &mut Flow) -> bool {
     let stage = if place.roles == NEW_DESTINATION { 0 } else { SOURCE_STAGE };
     let is_open = index_stage(scratch, place, stage, scratch.role);
     if is_open {
-        count(|counters| &mut counters.flows_opened);
+        count(Event::FlowOpened);
     } else {
         place.state = CLOSED;
     }
@@ -173,13 +174,15 @@ pub fn open(scratch: &mut Scratch, place: &mut Flow) -> bool {
 #[inline(always)]
 pub fn add_inner_keys(scratch: &mut Scratch) -> bool {
     let Some(place) = FLOWS.lookup_mut(&scratch.number) else { return false };
-    if !kernel::try_claim(&mut place.claims) {
+    let is_claimed = kernel::try_claim(&mut place.claims);
+    if !is_claimed || place.serial != scratch.flow.serial || place.roles == 0 {
+        if is_claimed {
+            release(place);
+        }
+        note(Event::Contended, &scratch.packet);
         return false;
     }
-    let mut is_done = place.serial == scratch.flow.serial && place.roles != 0;
-    if is_done {
-        is_done = index_stage(scratch, place, 0, SOURCE_STAGE + REQUEST);
-    }
+    let is_done = index_stage(scratch, place, 0, SOURCE_STAGE + REQUEST);
     if is_done {
         (place.roles, scratch.flow.roles) = (BOTH_STAGES, BOTH_STAGES);
     }
@@ -194,7 +197,7 @@ fn index_stage(scratch: &mut Scratch, flow: &mut Flow, stage: u32, request: u32)
     let entry = scratch.number * 8;
     for attempt in 0..=PORT_TRIES {
         if attempt == PORT_TRIES {
-            count(|counters| &mut counters.dropped_no_port);
+            note(Event::NoPort, &scratch.packet);
             return false;
         }
         // The client keeps its port within the node if it can.

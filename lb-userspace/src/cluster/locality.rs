@@ -45,6 +45,11 @@ const NAMED: [(&str, Tier); 5] = [
 ];
 
 impl Tier {
+    /// `None` for those that are the user's own text.
+    pub fn word(&self) -> Option<&'static str> {
+        NAMED.into_iter().find(|(_, tier)| tier == self).map(|(name, _)| name)
+    }
+
     fn read(text: &str) -> Self {
         match NAMED.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(text)) {
             Some((_, tier)) => tier,
@@ -58,10 +63,7 @@ impl fmt::Display for Tier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Label(text) | Self::Unknown(text) => write!(f, "{}", text.escape_debug()),
-            named => NAMED
-                .iter()
-                .filter(|(_, tier)| tier == named)
-                .try_for_each(|(name, _)| f.write_str(name)),
+            named => f.write_str(named.word().unwrap_or_default()),
         }
     }
 }

@@ -3,15 +3,15 @@
 //! Each table's programs include one that exports a flow in a form that never changes, and it is
 //! pinned. So no agent needs to know another release's layout, older or newer.
 
-use std::{cmp::Reverse, path::PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use aya::{
-    Ebpf,
-    maps::{Array, IterableMap, Map, MapData},
+    Ebpf, Pod,
+    maps::{Array, HashMap, Map, MapData},
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
-use lb_common::{Handed, Parcel, Tuple};
+use lb_common::{Handed, NEWS_CAPACITY, News, Parcel, Tuple};
 
 use super::{
     Pins, handle, load_program,
@@ -21,8 +21,6 @@ use super::{
 pub const EXPORT: &str = "export_flow";
 const IMPORT: &str = "import_flow";
 const SWEEP: &str = "sweep_flow";
-/// Half of the map `handover`.
-const KEPT_NEWS: usize = 8192;
 
 pub struct Handover {
     /// More than one after a crash in an earlier handover.
@@ -43,10 +41,9 @@ impl Handover {
         let mut handover = Self { exporters, switch };
         if !handover.exporters.is_empty() {
             [IMPORT, SWEEP].iter().try_for_each(|name| load_program(ebpf, name).map(drop))?;
-            match handover.switch.get(&0, 0)? {
-                0 => forget_all_but(ebpf, 0)?,
-                // A failed upgrade has left it open, and the map may be full of old news.
-                _ => forget_all_but(ebpf, KEPT_NEWS)?,
+            // If a failed upgrade has left it open, the news are still needed.
+            if handover.switch.get(&0, 0)? == 0 {
+                forget_news(ebpf)?;
             }
             handover.switch.set(0, 1, 0)?;
             handover.copy(ebpf, false)?;
@@ -74,7 +71,7 @@ impl Handover {
         }
         std::mem::take(&mut self.exporters).iter().try_for_each(|pin| Pins::unpin(pin))?;
         self.switch.set(0, 0, 0)?;
-        forget_all_but(ebpf, 0)
+        forget_news(ebpf)
     }
 
     /// Returns the flows that found no place.
@@ -115,13 +112,14 @@ fn import(ebpf: &mut Ebpf, parcel: &Parcel) -> anyhow::Result<bool> {
     Ok(false)
 }
 
-/// Keeps the latest entries.
-fn forget_all_but(ebpf: &Ebpf, kept: usize) -> anyhow::Result<()> {
-    let mut news = hash_map::<Tuple, Handed>(handle(ebpf, "handover")?)?;
-    let most = news.map().info()?.max_entries() as usize;
-    let mut entries = news.iter().take(most).collect::<Result<Vec<_>, _>>()?;
-    entries.sort_by_key(|(_, flow)| Reverse((flow.last_seen, flow.serial)));
-    Ok(entries.iter().skip(kept).try_for_each(|(key, _)| news.delete(key))?)
+fn forget_news(ebpf: &Ebpf) -> anyhow::Result<()> {
+    empty(hash_map::<Tuple, Handed>(handle(ebpf, "handover")?)?)?;
+    empty(hash_map::<u32, News>(handle(ebpf, "handover_order")?)?)
+}
+
+fn empty<K: Pod + Send, V: Pod + Send>(mut map: HashMap<MapData, K, V>) -> anyhow::Result<()> {
+    let keys = map.keys().take(NEWS_CAPACITY).collect::<Result<Vec<_>, _>>()?;
+    Ok(keys.iter().try_for_each(|key| map.delete(key))?)
 }
 
 fn run(program: &SchedClassifier, parcel: &Parcel) -> anyhow::Result<(u32, Parcel)> {

@@ -12,7 +12,7 @@ use aya::{
     programs::{CgroupAttachMode, CgroupSockAddr, Program, links::FdLink},
 };
 
-use super::{Options, Pins, load_program, sys::Link, tc};
+use super::{Options, PacketPath, Pins, load_program, sys::Link, tc};
 
 /// The hooks that undo a translation come first, so that none is ever made without them.
 const HOOKS: [&str; 9] = [
@@ -27,11 +27,12 @@ const HOOKS: [&str; 9] = [
     "connect6",
 ];
 
-/// Only watches.
+/// Watches handshakes where the packet path cannot.
 const CONNECTS: &str = "connects";
 
 pub fn hooks(options: Options) -> impl Iterator<Item = &'static str> {
-    HOOKS.into_iter().chain(options.watches_backends.then_some(CONNECTS))
+    let needs_connects = options.watches_backends && options.packet_path == PacketPath::Off;
+    HOOKS.into_iter().chain(needs_connects.then_some(CONNECTS))
 }
 
 pub fn attach_all(

@@ -59,7 +59,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("NEARSIDE_EBPF_OBJECT"))
 const SERVICE_MAPS: [&str; 5] =
     ["frontends", "backends", "members", "source_ranges", "frontend_filter"];
 /// Each agent's programs start these afresh.
-const NEVER_PINNED: [&str; 2] = ["scratch", "witnesses"];
+const NEVER_PINNED: [&str; 3] = ["scratch", "tracing", "witnesses"];
 /// A device that fails may still have the earlier programs, which need the handover.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
 

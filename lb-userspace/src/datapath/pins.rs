@@ -96,7 +96,10 @@ impl Pins {
             pin(&draft)?;
             anyhow::Ok(fs::rename(&draft, path)?)
         };
-        steps().with_context(|| format!("cannot pin {}", path.display()))
+        // A link left under the draft name would stay attached.
+        steps()
+            .inspect_err(|_| _ = Self::unpin(&draft))
+            .with_context(|| format!("cannot pin {}", path.display()))
     }
 
     pub(super) fn unpin(path: &Path) -> io::Result<()> {

@@ -1,4 +1,4 @@
-use lb_common::Address;
+use lb_common::{Address, Frontend};
 
 use super::{Planner, probes, tiers::View};
 use crate::cluster::{
@@ -53,6 +53,18 @@ pub struct Selection<'a> {
     /// A Local policy has left no backend, though other nodes have some. Packets are then dropped,
     /// so that an outside balancer tries another node.
     pub only_elsewhere: bool,
+}
+
+impl Selection<'_> {
+    /// An index into [`Frontend::TIERS`].
+    pub fn tier_code(&self) -> u8 {
+        let name = match self.tier {
+            None if self.backends.is_empty() => "none",
+            None => "hints",
+            Some(tier) => tier.word().unwrap_or("label"),
+        };
+        Frontend::TIERS.iter().position(|&known| known == name).unwrap_or_default() as u8
+    }
 }
 
 struct Candidate<'a> {

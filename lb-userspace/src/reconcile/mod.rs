@@ -27,7 +27,8 @@ pub struct Wanted {
     pub backends: Vec<Address>,
     /// Source ranges, in the form that their slots have.
     pub ranges: Vec<Address>,
-    pub flags: u16,
+    pub flags: u8,
+    pub tier: u8,
 }
 
 impl Wanted {
@@ -48,6 +49,7 @@ impl From<&Entry<'_>> for Wanted {
             flags: flag(entry.has_outside, Frontend::HAS_OUTSIDE)
                 | flag(entry.selection.only_elsewhere, Frontend::ONLY_ELSEWHERE)
                 | flag(entry.admits_host, Frontend::ADMITS_HOST),
+            tier: entry.selection.tier_code(),
             service_port: entry.service_port_id(),
             affinity_seconds: entry.service.affinity_seconds,
             backends: entry.selection.backends.iter().map(|backend| backend.address).collect(),
@@ -206,6 +208,7 @@ impl Reconciler {
             backends: read(0..frontend.count)?,
             ranges: read(frontend.count..frontend.slots())?,
             flags: frontend.flags,
+            tier: frontend.tier,
         })
     }
 
@@ -227,6 +230,8 @@ impl Reconciler {
             affinity_seconds: wanted.affinity_seconds,
             ranges: wanted.ranges.len() as u16,
             flags: wanted.flags,
+            tier: wanted.tier,
+            connections: 0,
             first: std::array::from_fn(|slot| {
                 let backend = wanted.backends.get(slot);
                 backend.map(|backend| Sealed::new(address, backend)).unwrap_or_default()

@@ -54,6 +54,7 @@ impl Kernel {
                 backends: backends.collect(),
                 ranges: ranges.collect(),
                 flags: frontend.flags,
+                tier: frontend.tier,
             }
         };
         self.frontends

@@ -2,7 +2,9 @@
 
 use std::{fs, net::SocketAddr, os::unix::fs::PermissionsExt, path::PathBuf, process::Command};
 
-use nearside_lab::{Node, Service, Site, at, eventually, eventually_eq, node, output};
+use nearside_lab::{
+    Lane, Node, Service, Site, at, eventually, eventually_eq, node, output, under_load,
+};
 use serde_json::{Value, json};
 
 use crate::{TARGET, V, packet::Edge};
@@ -178,6 +180,11 @@ fn a_kill_during_a_save_leaves_a_readable_snapshot() {
     edge.set_backend(&edge.local);
     save_and_stop(&mut edge);
     let draft = snapshot(&edge).with_extension("draft");
+    let pod = edge.n1.pod("pod");
+    let lanes = [
+        Lane::steady(&pod, at(V), "local"),
+        Lane::steady(&edge.outside, edge.node_ports()[0], "local"),
+    ];
     let mut kill_while_saving = |_: &u32| {
         let _ = fs::remove_file(&draft);
         edge.n1.launch_agent(edge.n1.agent_command().arg("--log-level=debug"));
@@ -188,11 +195,46 @@ fn a_kill_during_a_save_leaves_a_readable_snapshot() {
         assert!(log.contains("from the snapshot") && !log.contains("set aside"), "{log}");
         draft.exists()
     };
-    assert_eq!((0..40).filter(&mut kill_while_saving).take(3).count(), 3);
+    under_load(&lanes, || assert_eq!((0..40).filter(&mut kill_while_saving).take(3).count(), 3));
     edge.site.api_server().stop();
     edge.n1.wipe_datapath();
     edge.n1.start_agent(&[]);
     assert_eq!(edge.n1.ask(at(V)).unwrap(), "local");
+}
+
+#[test]
+fn backends_are_left_and_taken_back_offline_and_no_other_connection_suffers() {
+    let mut edge = online();
+    edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote]));
+    let (steady, pod) = (edge.n2.pod("steady"), edge.n1.pod("pod"));
+    let (_server, unhooked) = (steady.serve(TARGET), edge.site.unhooked(&pod));
+    let (other, frontend) =
+        (Service::new("other", "10.96.0.81").tcp(80, TARGET).udp(80, TARGET), at("10.96.0.81:80"));
+    edge.site.apply(&other);
+    edge.site.apply(other.slice(&[&steady]));
+    edge.n1.holds(&format!("{frontend}/17"), 1);
+    unhooked.reaches(at(V), &["local", "remote"]);
+    edge.site.api_server().stop();
+
+    let clients = [&pod, &unhooked];
+    let held: Vec<_> =
+        clients.repeat(10).iter().map(|client| client.connect(at(V)).unwrap()).collect();
+    let answers = || Vec::from_iter(held.iter().map(|connection| connection.ask().unwrap()));
+    let before = answers();
+    under_load(&clients.map(|client| Lane::steady(client, frontend, "steady")), || {
+        for (client, (dying, left)) in clients.into_iter().zip([(0, "remote"), (1, "local")]) {
+            let backend = [&edge.local, &edge.remote][dying];
+            edge.servers[dying] = None;
+            client.reaches(at(V), &[left]);
+            edge.servers[dying] = Some(backend.serve(TARGET));
+            client.reaches(at(V), &["local", "remote"]);
+            backend.set_silent(true);
+            client.reaches(at(V), &[left]);
+            backend.set_silent(false);
+            client.reaches(at(V), &["local", "remote"]);
+        }
+    });
+    assert_eq!(answers(), before);
 }
 
 #[test]
@@ -213,10 +255,10 @@ fn a_pool_that_the_cloud_has_lost_keeps_the_endpoints_that_answer() {
     edge.site.apply(&edge.service.clone().annotated("nearside/trust-local-health", "true"));
     edge.n1.reaches(at(V), &["remote"]);
     edge.n1.holds(&format!("{V}/17"), 1);
-    let held = edge.n1.dump("frontends");
+    let held = edge.n1.generations();
     edge.n1.start_agent(&[]);
     edge.n1.logs(&["from a full list"]);
-    assert_eq!(edge.n1.dump("frontends"), held, "a restart has dropped it for a moment");
+    assert_eq!(edge.n1.generations(), held, "a restart has dropped it for a moment");
     let _revived = dead.serve(TARGET);
     edge.servers[1] = None;
     edge.n1.reaches(at(V), &["dead"]);

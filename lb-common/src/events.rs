@@ -1,0 +1,87 @@
+//! What the programs count, and what they tell `nearside trace`.
+
+use crate::{Address, map_type};
+
+macro_rules! events {
+    ($($(#[$meta:meta])* $event:ident: $field:ident,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        #[repr(u8)]
+        pub enum Event {
+            $($(#[$meta])* $event,)+
+        }
+
+        map_type! {
+            /// The one value of `counters`, for each CPU.
+            pub struct Counters, 104 bytes {
+                $(pub $field: u64,)+
+            }
+        }
+
+        impl Event {
+            pub const ALL: &[Self] = &[$(Self::$event,)+];
+
+            /// What was done, an underscore, and why.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$event => stringify!($field),)+
+                }
+            }
+        }
+
+        impl Counters {
+            #[inline(always)]
+            pub fn of(&mut self, event: Event) -> &mut u64 {
+                match event {
+                    $(Event::$event => &mut self.$field,)+
+                }
+            }
+        }
+    };
+}
+
+events! {
+    FlowOpened: flows_opened,
+    /// A live flow that was not established TCP or SCTP, given up for a newer one.
+    FlowEvicted: flows_evicted,
+    NoBackend: refused_no_backend,
+    RefusedNoLocalBackend: refused_no_local_backend,
+    NoMemory: refused_no_memory,
+    TableFull: dropped_table_full,
+    NoPort: dropped_no_port,
+    SourceRange: dropped_source_range,
+    DroppedNoLocalBackend: dropped_no_local_backend,
+    RewriteFailed: dropped_rewrite_failed,
+    /// Another CPU was changing the flow's place.
+    Contended: dropped_contended,
+    Truncated: passed_truncated,
+    Malformed: passed_malformed,
+}
+
+map_type! {
+    /// A record of the ring `decisions`.
+    pub struct Decision, 84 bytes {
+        /// Zero for a socket, which has no address yet.
+        pub client: Address,
+        pub frontend: Address,
+        pub backend: Address,
+        /// A socket's process, and its name.
+        pub process: u32,
+        pub command: [u8; 16],
+        /// An [`Event`], or one of the ways in which a backend is chosen.
+        pub outcome: u32,
+    }
+}
+
+impl Decision {
+    pub const AT_RANDOM: u32 = 256;
+    pub const BY_AFFINITY: u32 = 257;
+}
+
+map_type! {
+    /// The one value of `tracing`.
+    pub struct Tracing, 8 bytes {
+        pub is_on: u32,
+        /// Decisions that the ring had no room for.
+        pub lost: u32,
+    }
+}
