@@ -11,6 +11,7 @@ mod packet;
 pub mod sctp;
 mod service;
 mod socket;
+pub mod state;
 mod witness;
 
 pub use address::{Address, Ip, Protocol};

@@ -5,12 +5,18 @@
 //! The supported interface is the command line. These modules are private so that they can change.
 
 mod agent;
+mod check;
 mod cli;
 mod cluster;
+mod control;
 mod datapath;
+mod disk;
 mod follow;
 mod healthz;
+mod history;
+mod http_server;
 mod memory;
+mod metrics;
 mod network;
 mod plan;
 mod probe;
@@ -18,5 +24,7 @@ mod reconcile;
 mod runtime;
 mod snapshot;
 mod source;
+mod standby;
+mod text;
 
 pub use cli::main;

@@ -6,14 +6,15 @@
 use core::hint::black_box;
 
 use aya_ebpf::{bindings::BPF_ANY, macros::classifier, programs::TcContext};
-use lb_common::{Event, Flow, NEWS_CAPACITY, News, Parcel, Tuple};
+use lb_common::{
+    Event, Flow, NEWS_CAPACITY, News, Parcel, Tuple,
+    state::{CLOSED, FORGOTTEN, PROVISIONAL},
+};
 
 use super::{
     Scratch,
     flow::{GUARD, INNER, ROLES, copy_flow, first_role, is_moved_aside, write_key},
-    note,
-    state::{self, CLOSED, FORGOTTEN, PROVISIONAL},
-    table,
+    note, state, table,
 };
 use crate::{
     kernel::{self, Entries, Skb},

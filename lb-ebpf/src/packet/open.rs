@@ -1,7 +1,10 @@
 //! Decides whether a packet continues a flow, opens one, or is none of our business.
 
 use aya_ebpf::maps::lpm_trie::Key;
-use lb_common::{Address, Decision, Event, Frontend, Ip, RangeKey, SetId};
+use lb_common::{
+    Address, Decision, Event, Frontend, Ip, RangeKey, SetId,
+    state::{CLASHED, FROM_HOST},
+};
 
 use super::{
     DROP, INGRESS, PASS, Scratch,
@@ -12,8 +15,7 @@ use super::{
     handover, note,
     parse::{LATER_FRAGMENT, UDP},
     route::{self, TURNED_ROUND},
-    state::{self, CLASHED, FROM_HOST},
-    table,
+    state, table,
 };
 use crate::{
     kernel::{Entries, Skb},
@@ -105,7 +107,7 @@ fn decide(skb: Skb, scratch: &mut Scratch) -> Step {
         return Step::Pass;
     }
     let Scratch { packet, flow, role, now, .. } = scratch;
-    let is_live = found && !state::is_expired(flow, *now);
+    let is_live = found && !flow.is_expired(*now);
     let is_udp = packet.key.source.protocol == UDP;
     let can_open = !packet.is_error()
         && packet.outer.fragment != LATER_FRAGMENT
@@ -115,7 +117,7 @@ fn decide(skb: Skb, scratch: &mut Scratch) -> Step {
         return match (can_open, state::is_over(flow, *now)) {
             (true, false) => move_aside(scratch),
             // An older connection has this tuple, and ours has not come about.
-            (false, false) if packet.flags != 0 && !state::is_established(flow) => Step::Forget,
+            (false, false) if packet.flags != 0 && !flow.is_established() => Step::Forget,
             (false, _) => Step::Pass,
             (true, true) => Step::Forget,
         };

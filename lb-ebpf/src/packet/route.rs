@@ -1,7 +1,7 @@
 //! Flows whose backend is not behind the stack's usual way: on another node, or the client itself.
 
 use aya_ebpf::bindings::{BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS};
-use lb_common::{Address, Event};
+use lb_common::{Address, Event, state::FROM_HOST};
 use network_types::eth::EthHdr;
 
 use super::{
@@ -11,9 +11,7 @@ use super::{
     },
     note,
     parse::{self, FIRST_FRAGMENT, LATER_FRAGMENT},
-    reflect, rewrite,
-    state::FROM_HOST,
-    table,
+    reflect, rewrite, table,
 };
 use crate::{
     kernel::{Entries, Route, Skb},

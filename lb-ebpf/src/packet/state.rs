@@ -1,6 +1,12 @@
-//! How far a flow has come, and how long it is kept.
+//! How far a flow has come.
 
-use lb_common::{Flow, Sign};
+use lb_common::{
+    Flow, Sign,
+    state::{
+        BACKEND_FIN, BACKEND_RESET, CLASHED, CLIENT_FIN, CLIENT_RESET, CLOSED, ESTABLISHED,
+        PROVISIONAL, REPLIED, STREAM,
+    },
+};
 
 use super::{
     Scratch,
@@ -9,49 +15,10 @@ use super::{
 };
 use crate::{kernel::Entries, maps::FLOWS, witness};
 
-// Other releases read these bits in a handover, so each keeps its meaning.
-const REPLIED: u32 = 1;
-const ESTABLISHED: u32 = 2;
-const CLIENT_FIN: u32 = 4;
-const BACKEND_FIN: u32 = 8;
-const CLIENT_RESET: u32 = 16;
-const BACKEND_RESET: u32 = 32;
-pub const CLOSED: u32 = 64;
-/// UDP that has gone on after its first exchange.
-const STREAM: u32 = 128;
-/// The backend already has a connection with this flow's tuple.
-pub const CLASHED: u32 = 256;
-/// The client is this node itself.
-pub const FROM_HOST: u32 = 512;
-/// Only in a handover: the flow has given way to another with one of its tuples.
-pub const FORGOTTEN: u32 = 1024;
-/// Only in a handover: an early copy that neither a packet nor the final copy has confirmed.
-pub const PROVISIONAL: u32 = 2048;
-
-#[inline(always)]
-pub fn is_established(flow: &Flow) -> bool {
-    flow.state & (ESTABLISHED | CLOSED) == ESTABLISHED
-}
-
-#[inline(always)]
-pub fn is_expired(flow: &Flow, now: u32) -> bool {
-    let timeout = if flow.state & CLOSED != 0 {
-        60
-    } else if flow.state & ESTABLISHED != 0 {
-        // A half-closed connection can still carry data, but is more often abandoned.
-        if flow.state & (CLIENT_FIN | BACKEND_FIN) != 0 { 3600 } else { 86_400 }
-    } else if flow.state & STREAM != 0 {
-        120
-    } else {
-        30
-    };
-    now.saturating_sub(flow.last_seen) > timeout
-}
-
 /// Whether another flow may take its place and its ports.
 #[inline(never)]
 pub fn is_over(flow: &Flow, now: u32) -> bool {
-    flow.roles == 0 || flow.state & (CLOSED | CLASHED) != 0 || is_expired(flow, now)
+    flow.roles == 0 || flow.state & (CLOSED | CLASHED) != 0 || flow.is_expired(now)
 }
 
 /// Whether the packet is a reply that belongs to an older, direct connection with the same tuple.

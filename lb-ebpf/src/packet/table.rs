@@ -5,7 +5,7 @@
 use core::hint::black_box;
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
-use lb_common::{Event, Flow, Tuple};
+use lb_common::{Event, Flow, Tuple, state::CLOSED};
 
 use super::{
     Scratch,
@@ -13,8 +13,7 @@ use super::{
         BACKEND, BOTH_STAGES, FRONTEND, GUARD, INNER, NEW_DESTINATION, REPLY, REQUEST, ROLES,
         SOURCE, SOURCE_STAGE, copy_flow, is_moved_aside, write_key,
     },
-    handover, note,
-    state::{self, CLOSED},
+    handover, note, state,
 };
 use crate::{
     kernel::{self, Entries},
@@ -142,7 +141,7 @@ fn scatter(seed: u32, number: u32) -> u32 {
 fn is_free(scratch: &mut Scratch, number: u32) -> bool {
     let Some(flow) = FLOWS.lookup(&number) else { return false };
     let is_free = state::is_over(flow, scratch.now);
-    if is_free || !state::is_established(flow) && flow.last_seen < scratch.stalest {
+    if is_free || !flow.is_established() && flow.last_seen < scratch.stalest {
         (scratch.number, scratch.stalest) = (number, flow.last_seen);
     }
     is_free

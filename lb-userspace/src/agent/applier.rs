@@ -9,7 +9,7 @@ use std::{
 use lb_common::Address;
 use tracing::error;
 
-use super::{RETRY_AFTER, log};
+use super::RETRY_AFTER;
 use crate::{
     cluster::{Problem, State},
     datapath::Marks,
@@ -25,7 +25,10 @@ pub struct Applier {
     pub touched: BTreeSet<Address>,
     limits: Room,
     cuts: Cuts,
-    reported: HashSet<Problem>,
+    /// Who lacks room.
+    pub reported: HashSet<Problem>,
+    /// New ones, to be reported.
+    pub problems: Vec<Problem>,
     admitted_at: Option<Instant>,
     needs_admission: bool,
     /// Frontends that are newer in the maps than in the cluster state, and what the maps had for
@@ -45,6 +48,7 @@ impl Applier {
             limits,
             cuts: Cuts::new(),
             reported: HashSet::new(),
+            problems: Vec::new(),
             admitted_at: None,
             needs_admission: true,
             frozen,
@@ -109,14 +113,14 @@ impl Applier {
         self.touched
             .extend(either.filter(|&frontend| cuts.get(frontend) != self.cuts.get(frontend)));
         self.touched.extend(self.failed.keys());
-        problems.iter().filter(|&problem| !self.reported.contains(problem)).for_each(log);
+        self.problems.extend(problems.iter().filter(|&p| !self.reported.contains(p)).cloned());
         (self.cuts, self.reported) = (cuts, problems.into_iter().collect());
     }
 
     fn apply_one(&mut self, planner: &Planner, state: &State, frontend: Address) {
         let wanted = match self.frozen.contains(&frontend) {
-            true => self.as_found(state, frontend),
-            false => Ok(self.as_planned(planner, state, frontend)),
+            true => self.found(state, frontend),
+            false => Ok(self.planned(planner, state, frontend)),
         };
         let Err(error) = wanted.and_then(|w| self.reconciler.apply(&frontend, w.as_ref())) else {
             self.failed.remove(&frontend);
@@ -131,8 +135,8 @@ impl Applier {
         }
     }
 
-    fn as_planned(&self, planner: &Planner, state: &State, frontend: Address) -> Option<Wanted> {
-        planner.problems(state, &frontend).iter().for_each(log);
+    fn planned(&mut self, planner: &Planner, state: &State, frontend: Address) -> Option<Wanted> {
+        self.problems.extend(planner.problems(state, &frontend));
         let mut wanted = Wanted::from(&planner.entry(state, &frontend)?);
         if let Some(&room) = self.cuts.get(&frontend) {
             wanted.backends.truncate(room?);
@@ -140,7 +144,7 @@ impl Applier {
         Some(wanted)
     }
 
-    fn as_found(&mut self, state: &State, frontend: Address) -> io::Result<Option<Wanted>> {
+    fn found(&mut self, state: &State, frontend: Address) -> io::Result<Option<Wanted>> {
         if !self.deferred.contains_key(&frontend) {
             self.deferred.insert(frontend, self.reconciler.current(&frontend)?);
         }

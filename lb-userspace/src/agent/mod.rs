@@ -1,7 +1,12 @@
 //! Wires the stages together: source, cluster state, plan, reconciler, kernel.
 
+mod answers;
 mod applier;
+mod explain;
+mod journal;
 mod start;
+mod survey;
+mod tracer;
 
 use std::{
     collections::BTreeSet,
@@ -9,13 +14,16 @@ use std::{
 };
 
 use applier::Applier;
+use jiff::Timestamp;
+use journal::Journal;
 use lb_common::{Ip, Listed};
-pub use start::{Settings, run};
+pub use start::{Ending, Settings, run};
+use tracer::Tracer;
 use tracing::{error, info, warn};
 
 use crate::{
-    cluster::{Change, Finding, Listing, Object, Problem, Severity, State},
-    datapath::{Datapath, DeviceFailure, Notebook},
+    cluster::{Change, Finding, Listing, Object, State},
+    datapath::{Datapath, DeviceFailure, Inspector, Notebook},
     follow::Follower,
     healthz::{Condition, Healthz},
     memory,
@@ -24,7 +32,7 @@ use crate::{
     probe::Monitor,
     runtime::Runtime,
     snapshot::{Saver, Snapshot},
-    source::Update,
+    source::{Update, api::Client},
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -49,6 +57,12 @@ struct Agent {
     saver: Option<Saver>,
     follower: Option<Follower>,
     healthz: Healthz,
+    journal: Journal,
+    tracer: Tracer,
+    inspector: Inspector,
+    client: Option<Client>,
+    /// When the changes that the maps are about to get were set off.
+    triggers: Vec<Timestamp>,
 }
 
 impl Agent {
@@ -86,9 +100,14 @@ impl Agent {
                 self.applier.thaw();
                 self.serve()?;
             }
-            Update::Heard(moment) => self.healthz.set_heard(moment),
-            Update::Problem(problem) => log(&problem),
-            Update::Failure(failure) => warn!("{failure:#}"),
+            Update::Heard(moment) => {
+                self.healthz.set_heard(moment);
+                self.journal.source_heard(moment);
+            }
+            Update::Triggered(time) if self.listing.is_none() => self.triggers.push(time),
+            Update::Triggered(_) => {}
+            Update::Problem(problem) => self.journal.problem(problem),
+            Update::Failure(failure) => self.journal.source_failed(&failure),
         }
         Ok(())
     }
@@ -96,7 +115,9 @@ impl Agent {
     fn take_changes(&mut self, changes: impl IntoIterator<Item = Change>, is_first_list: bool) {
         let (mut touched, mut has_changed) = (BTreeSet::new(), is_first_list);
         let mut is_disputed = is_first_list;
-        self.state.note(Finding::Rebooted(false), &mut touched);
+        if is_first_list {
+            self.state.note(Finding::Rebooted(false), &mut touched);
+        }
         for change in changes {
             if let Change::Put(Object::Slice(slice)) = &change {
                 is_disputed |= slice.endpoints.iter().any(|e| self.state.is_unconfirmed(e));
@@ -146,7 +167,10 @@ impl Agent {
         }
         self.reconcile();
         memory::release_unused();
-        self.planner.unknown_node(&self.state).iter().for_each(log);
+        self.planner
+            .unknown_node(&self.state)
+            .into_iter()
+            .for_each(|problem| self.journal.problem(problem));
         let (count, node) = (self.state.service_count(), &self.planner.topology.node);
         let how = if is_full_list { "from a full list" } else { "from the snapshot" };
         info!("serving {count} Services as node {node}, {how}");
@@ -181,16 +205,30 @@ impl Agent {
     }
 
     fn apply_plan(&mut self) {
-        let Self { planner, state, applier, .. } = self;
+        let Self { planner, state, applier, journal, .. } = self;
+        let started = Instant::now();
         if !applier.touched.is_empty() {
             self.healthz.set_checks(planner.health_checks(state));
             self.monitor.iter_mut().for_each(|monitor| monitor.follow(planner, state));
         }
         if let Some(monitor) = &mut self.monitor {
-            let findings = monitor.findings(planner, state).into_iter();
-            findings.for_each(|finding| state.note(finding, &mut applier.touched));
+            for finding in monitor.findings(planner, state) {
+                if let Finding::Ejected(backend, is_out) = finding {
+                    journal.ejection(state, backend, is_out);
+                }
+                state.note(finding, &mut applier.touched);
+            }
         }
+        let has_changes = !applier.touched.is_empty();
         applier.apply(planner, state);
+        if has_changes {
+            journal.metrics.note_sync(started.elapsed());
+        }
+        self.triggers.drain(..).for_each(|time| journal.metrics.note_programmed(time));
+        applier.problems.drain(..).for_each(|problem| journal.problem(problem));
+        for (frontend, is_out) in std::mem::take(&mut applier.reconciler.outages) {
+            journal.outage(planner, state, frontend, is_out);
+        }
     }
 
     fn note_devices(&mut self, failure: Option<DeviceFailure>) {
@@ -201,12 +239,5 @@ impl Agent {
             error!("{message}");
         }
         self.device_failure = failure;
-    }
-}
-
-fn log(problem: &Problem) {
-    match problem.severity {
-        Severity::Warning => warn!("{problem}"),
-        Severity::Error => error!("{problem}"),
     }
 }

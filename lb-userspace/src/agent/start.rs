@@ -1,23 +1,26 @@
 //! Starts the stages, and feeds the agent their news until it is told to stop.
 
-use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
 
 use anyhow::Context;
 use lb_common::BYPASS_PRIORITY;
 use tokio::{
-    signal::unix::{SignalKind, signal},
     sync::mpsc,
     time::{Instant, sleep_until, timeout},
 };
-use tracing::info;
+use tracing::{info, warn};
 
-use super::{Agent, applier::Applier};
+use super::{Agent, applier::Applier, journal::Journal, tracer::Tracer};
 use crate::{
     cluster::{Finding, Listing, State},
+    control,
     datapath::{Datapath, Marks, Options, Pins},
     follow::Follower,
     healthz::Healthz,
-    memory, network,
+    history::History,
+    memory,
+    metrics::{Metrics, Scrape},
+    network,
     plan::{Planner, Room},
     probe::Monitor,
     reconcile::Reconciler,
@@ -25,9 +28,10 @@ use crate::{
     snapshot::{Saver, Store},
     source::{
         Source, Updates,
-        api::{self, ApiSource},
+        api::{self, ApiSource, Client},
         manifests::{self, LastGood},
     },
+    standby,
 };
 
 /// How many updates may wait, and so the most that one pass over the maps takes in.
@@ -42,16 +46,23 @@ pub struct Settings {
     pub pin_dir: PathBuf,
     pub state_dir: PathBuf,
     pub options: Options,
-    pub health_address: Option<SocketAddr>,
+    pub health_addresses: Vec<SocketAddr>,
+    pub metrics_address: Option<SocketAddr>,
     pub follow_udp: bool,
     pub runtime_socket: Option<PathBuf>,
     pub has_stable_pod_addresses: bool,
 }
 
-/// Runs until SIGTERM or SIGINT, and leaves the datapath serving.
-pub async fn run(source: Source, settings: Settings) -> anyhow::Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+pub enum Ending {
+    Signal,
+    DisableFile,
+}
+
+/// Leaves the datapath serving when it ends.
+pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
+    let state_dir = settings.state_dir.clone();
+    let mut stop = pin!(standby::stop_signal()?);
+    let mut disabled = pin!(standby::until_disabled_is(&state_dir, true));
     let datapath =
         Datapath::load(Pins::open(&settings.pin_dir)?, &settings.cgroup, settings.options)?;
     memory::release_unused();
@@ -60,10 +71,15 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<()> {
     let store = matches!(source, Source::Api(_)).then(|| Store::new(&settings.state_dir));
     let snapshot = store.as_ref().and_then(|store| store.load(&settings.planner.topology.node));
     let (sender, mut updates) = mpsc::channel(BATCH);
-    start_source(source, &settings, sender)?;
+    let source = start_source(source, &settings, sender)?;
+    let (sender, mut questions) = mpsc::channel(1);
+    if let Err(error) = control::serve(&state_dir, sender) {
+        warn!("cannot make the control socket in {}: {error}", state_dir.display());
+    }
+    let (sender, mut scrapes) = mpsc::channel(1);
     let mut networks = network::watch().context("cannot list the network devices")?;
     let has_stable_pod_addresses = settings.has_stable_pod_addresses;
-    let mut agent = assemble(settings, datapath, store)?;
+    let mut agent = assemble(settings, datapath, store, source, sender)?;
     agent.set_network(networks.borrow_and_update().clone());
     let _ = timeout(RUNTIME_PATIENCE, agent.runtime.pods.changed()).await;
     agent.take_pods();
@@ -74,9 +90,18 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<()> {
     let mut batch = Vec::new();
     loop {
         let timer = agent.next_timer().map(Instant::from);
+        let history_due = agent.journal.history.next_save();
         tokio::select! {
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
+            () = &mut stop => break,
+            () = &mut disabled => return Ok(Ending::DisableFile),
+            Some(question) = questions.recv() => agent.answer(question),
+            Some(scrape) = scrapes.recv() => drop(scrape.send(agent.scrape())),
+            decisions = agent.tracer.wait() => {
+                agent.tracer.tell(&decisions, &agent.planner, &agent.state);
+            }
+            () = sleep_until(history_due.unwrap_or_else(Instant::now)), if history_due.is_some() => {
+                drop(agent.journal.history.save());
+            }
             changed = networks.changed() => {
                 changed.context("the watch of the network devices has stopped")?;
                 agent.set_network(networks.borrow_and_update().clone());
@@ -101,21 +126,31 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<()> {
     if let Some(saver) = &mut agent.saver {
         let _ = timeout(LAST_SAVE_PATIENCE, saver.flush(&agent.state)).await;
     }
+    if agent.journal.history.next_save().is_some() {
+        let _ = timeout(LAST_SAVE_PATIENCE, agent.journal.history.save()).await;
+    }
     info!("stopping; Services stay as they are until `nearside cleanup`");
-    Ok(())
+    Ok(Ending::Signal)
 }
 
-fn start_source(source: Source, settings: &Settings, updates: Updates) -> anyhow::Result<()> {
+/// Returns its name, and the client if it is an API server.
+fn start_source(
+    source: Source,
+    settings: &Settings,
+    updates: Updates,
+) -> anyhow::Result<(String, Option<Client>)> {
     match source {
         Source::Manifests(path) => {
-            manifests::watch(&path, LastGood::new(&settings.state_dir), updates)
+            manifests::watch(&path, LastGood::new(&settings.state_dir), updates)?;
+            Ok((path.display().to_string(), None))
         }
         Source::Api(config) => {
             info!("listing from {}", config.cluster_url);
             let Planner { topology, default_locality, .. } = &settings.planner;
             let client = api::client(&config, Some(BYPASS_PRIORITY))?;
-            tokio::spawn(ApiSource::new(client, topology, default_locality).run(updates));
-            Ok(())
+            let source = ApiSource::new(client.clone(), topology, default_locality);
+            tokio::spawn(source.with_events().run(updates));
+            Ok((config.cluster_url.to_string(), Some(client)))
         }
     }
 }
@@ -124,6 +159,8 @@ fn assemble(
     settings: Settings,
     mut datapath: Datapath,
     store: Option<Store>,
+    (source, client): (String, Option<Client>),
+    scrapes: mpsc::Sender<Scrape>,
 ) -> anyhow::Result<Agent> {
     let Settings { planner, cgroup, options, .. } = settings;
     datapath.forward_log()?;
@@ -143,7 +180,14 @@ fn assemble(
         Room { frontends: options.max_frontends as usize, backends: options.max_backends as usize };
     let applier = Reconciler::new(datapath.service_maps()?)
         .and_then(|reconciler| Applier::new(reconciler, limits, unsaved.marks().clone()));
+    let inspector = datapath.inspector()?;
+    let metrics = Metrics::start(settings.metrics_address, scrapes, &inspector)?;
     Ok(Agent {
+        journal: Journal::new(source, History::load(&settings.state_dir), metrics),
+        tracer: Tracer::new(datapath.decisions()?),
+        inspector,
+        client,
+        triggers: Vec::new(),
         state,
         corrections,
         listing: Some(Listing::default()),
@@ -157,7 +201,7 @@ fn assemble(
         runtime: Runtime::start(settings.runtime_socket),
         monitor,
         saver: store.map(|store| Saver::new(store, unsaved)),
-        healthz: Healthz::start(settings.health_address, planner.node_port_ranges.clone()),
+        healthz: Healthz::start(&settings.health_addresses, planner.node_port_ranges.clone()),
         follower,
         planner,
         datapath,

@@ -6,7 +6,8 @@ use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
 use crate::{
-    cluster::{DEFAULT_POOL_LABELS, Locality, Topology},
+    cluster::{DEFAULT_POOL_LABELS, Locality, Name, Topology},
+    control::Subject,
     datapath::{PacketPath, SocketScope},
     plan::Planner,
     source::{Source, api},
@@ -17,9 +18,25 @@ use crate::{
 #[command(name = "nearside", version)]
 pub enum Command {
     /// Serve this node's Services
-    Run(Run),
+    Run(Box<Run>),
     /// Print each frontend, its backends and the rule that chose them; needs no privileges
     Plan(Plan),
+    /// List the frontends and backends that the kernel holds, with their connections
+    Services(Listing),
+    /// Say which endpoints a Service's traffic goes to, and why
+    Explain(Explain),
+    /// Show the agent's state, the maps' use, and past ejections and outages
+    Status(Inspection),
+    /// List the packet path's flows
+    Flows(Listing),
+    /// Print decisions and drops as they happen
+    Trace(Trace),
+    /// Test whether this machine can run nearside, and say what is missing
+    Check(Check),
+    /// Have a DaemonSet's agents clean their nodes, before it is deleted
+    Retire(Retire),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     /// Detach the programs and remove what a stopped agent left on this node
     Cleanup(Folders),
 }
@@ -30,32 +47,40 @@ pub struct Run {
     pub input: Input,
     #[command(flatten)]
     pub folders: Folders,
-    /// The cgroup whose processes are served [default: the cgroup v2 root]
-    #[arg(long, env = "NEARSIDE_CGROUP", value_name = "DIR")]
-    pub cgroup: Option<PathBuf>,
+    #[command(flatten)]
+    pub machine: Machine,
     /// Whose sockets the hooks serve
     #[arg(long, env = "NEARSIDE_SOCKET_SCOPE", value_name = "SCOPE", default_value = "all")]
     pub socket_scope: SocketScope,
     /// Which devices the packet path attaches to
     #[arg(long, env = "NEARSIDE_PACKET_PATH", value_name = "DEVICES", default_value = "all")]
     pub packet_path: PacketPath,
-    /// Where /healthz and /livez are served; port 0 turns them off
+    /// Where /healthz, /livez and /readyz are served, with commas between several; port 0 is nowhere
     #[arg(
         long,
         env = "NEARSIDE_HEALTHZ_BIND_ADDRESS",
         value_name = "IP:PORT",
+        value_delimiter = ',',
         default_value = "[::]:10256"
     )]
-    pub healthz_bind_address: SocketAddr,
+    pub healthz_bind_address: Vec<SocketAddr>,
+    /// Where /metrics is served; port 0 is nowhere
+    #[arg(
+        long,
+        env = "NEARSIDE_METRICS_BIND_ADDRESS",
+        value_name = "IP:PORT",
+        default_value = "127.0.0.1:10249"
+    )]
+    pub metrics_bind_address: SocketAddr,
+    /// Clean the node and serve nothing, as the file `disabled` in --state-dir does
+    #[arg(long, env = "NEARSIDE_DISABLED", default_value_t = false, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub disabled: bool,
     /// Move connected UDP sockets when their backend goes; needs the host's PID namespace
     #[arg(long, env = "NEARSIDE_FOLLOW_UDP", default_value_t = true, action = ArgAction::Set)]
     pub follow_udp: bool,
     /// Take backends out that refuse or stay silent, until they pass a probe
     #[arg(long, env = "NEARSIDE_BACKEND_HEALTH", default_value_t = true, action = ArgAction::Set)]
     pub backend_health: bool,
-    /// The container runtime's CRI socket [default: the usual ones]
-    #[arg(long, env = "NEARSIDE_RUNTIME_SOCKET", value_name = "PATH", value_parser = socket_path)]
-    pub runtime_socket: Option<PathBuf>,
     /// Pods keep their addresses through a reboot, so the snapshot's can be trusted
     #[arg(long, env = "NEARSIDE_STABLE_POD_ADDRESSES", default_value_t = false, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub stable_pod_addresses: bool,
@@ -74,6 +99,98 @@ pub struct Run {
     /// error, warn, info or debug
     #[arg(long, env = "NEARSIDE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     pub log_level: LevelFilter,
+    #[arg(long, env = "NEARSIDE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+pub struct Machine {
+    /// The cgroup whose processes are served [default: the cgroup v2 root]
+    #[arg(long, env = "NEARSIDE_CGROUP", value_name = "DIR")]
+    pub cgroup: Option<PathBuf>,
+    /// The container runtime's CRI socket [default: the usual ones]
+    #[arg(long, env = "NEARSIDE_RUNTIME_SOCKET", value_name = "PATH", value_parser = socket_path)]
+    pub runtime_socket: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Inspection {
+    #[command(flatten)]
+    pub folders: Folders,
+    #[arg(short, long, env = "NEARSIDE_OUTPUT", default_value = "table")]
+    pub output: Output,
+}
+
+#[derive(Args)]
+pub struct Listing {
+    /// Only this Service or address: NAMESPACE/NAME, IP or IP:PORT
+    #[arg(value_name = "TARGET")]
+    pub only: Option<Subject>,
+    #[command(flatten)]
+    pub inspection: Inspection,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    /// NAMESPACE/NAME, or the IP:PORT of a frontend or an endpoint
+    #[arg(value_name = "TARGET")]
+    pub subject: Subject,
+    /// Also dial each endpoint, and name the nodes that cannot be reached from here
+    #[arg(long, env = "NEARSIDE_PROBE")]
+    pub probe: bool,
+    #[command(flatten)]
+    pub inspection: Inspection,
+}
+
+#[derive(Args)]
+pub struct Trace {
+    #[command(flatten)]
+    pub listing: Listing,
+    /// Stop after so many lines
+    #[arg(long, env = "NEARSIDE_COUNT", value_name = "N")]
+    pub count: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Check {
+    #[command(flatten)]
+    pub machine: Machine,
+    #[command(flatten)]
+    pub inspection: Inspection,
+}
+
+#[derive(Args)]
+pub struct Retire {
+    /// The DaemonSet, whose container is named nearside
+    #[arg(long, env = "NEARSIDE_DAEMONSET", value_name = "NAMESPACE/NAME", value_parser = object_name)]
+    pub daemonset: Name,
+    #[command(flatten)]
+    pub credentials: Credentials,
+    /// How long to wait for the last node
+    #[arg(long, env = "NEARSIDE_TIMEOUT_SECONDS", value_name = "N", default_value_t = 300)]
+    pub timeout_seconds: u32,
+}
+
+#[derive(Args)]
+pub struct Credentials {
+    /// Reach the API server with this file, in place of in-cluster credentials
+    #[arg(long, env = "NEARSIDE_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The API server's own address, since its ClusterIP does not work before nearside does
+    #[arg(long, env = "NEARSIDE_API_SERVER", value_name = "URL", value_parser = server_url)]
+    api_server: Option<Uri>,
+}
+
+impl Credentials {
+    pub async fn resolve(self) -> anyhow::Result<kube::Config> {
+        api::configure(self.kubeconfig.as_deref(), self.api_server).await
+    }
 }
 
 #[derive(Args)]
@@ -116,12 +233,8 @@ pub struct Input {
     /// This node's name in the cluster
     #[arg(long, env = "NEARSIDE_NODE_NAME", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     node_name: String,
-    /// Reach the API server with this file, in place of in-cluster credentials
-    #[arg(long, env = "NEARSIDE_KUBECONFIG", value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The API server's own address, since its ClusterIP does not work before nearside does
-    #[arg(long, env = "NEARSIDE_API_SERVER", value_name = "URL", value_parser = server_url)]
-    api_server: Option<Uri>,
+    #[command(flatten)]
+    credentials: Credentials,
     /// Read YAML or JSON from this folder or file, in place of an API server
     #[arg(long, env = "NEARSIDE_MANIFESTS", value_name = "PATH", conflicts_with_all = ["kubeconfig", "api_server"])]
     manifests: Option<PathBuf>,
@@ -146,10 +259,7 @@ impl Input {
     pub async fn resolve(self) -> anyhow::Result<(Source, Planner)> {
         let source = match self.manifests {
             Some(path) => Source::Manifests(path),
-            None => {
-                let config = api::configure(self.kubeconfig.as_deref(), self.api_server).await?;
-                Source::Api(Box::new(config))
-            }
+            None => Source::Api(Box::new(self.credentials.resolve().await?)),
         };
         let topology =
             Topology { node: self.node_name.trim().into(), pool_labels: self.pool_label };
@@ -182,6 +292,13 @@ fn socket_path(text: &str) -> Result<PathBuf, &'static str> {
     (!path.is_empty() && !path.contains("://"))
         .then(|| path.into())
         .ok_or("write the path of a unix socket")
+}
+
+fn object_name(text: &str) -> Result<Name, &'static str> {
+    match text.parse() {
+        Ok(Subject::Service(name)) if text.contains('/') => Ok(name),
+        _ => Err("write NAMESPACE/NAME"),
+    }
 }
 
 fn range(text: &str) -> Result<IpNet, &'static str> {

@@ -1,46 +1,87 @@
 //! The command line.
 
+mod check;
+mod explain;
 mod flags;
+mod flows;
+mod output;
 mod plan;
+mod retire;
+mod services;
+mod status;
+mod trace;
 
-use std::process::ExitCode;
+use std::{io, process::ExitCode};
 
-use anyhow::Context;
-use clap::Parser;
-use flags::{Command, Folders, Run};
+use clap::{CommandFactory, Parser};
+use flags::{Command, Folders, LogFormat, Run};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::{
-    agent::{self, Settings},
-    datapath::{Options, PacketPath, Pins, SocketScope, cgroup_root, remove_filters},
-    network::Network,
-    snapshot::Store,
-    source::manifests::LastGood,
+    agent::{self, Ending, Settings},
+    datapath::{Options, PacketPath, SocketScope, cgroup_root},
+    standby,
+    text::Printable,
 };
 
 /// Runs the `nearside` command with the process's arguments.
 pub fn main() -> ExitCode {
-    let command = Command::parse();
-    let execute = || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let outcome = match command {
-            Command::Run(flags) => runtime.block_on(run(flags)).map(|()| ExitCode::SUCCESS),
-            Command::Plan(flags) => runtime.block_on(plan::print(flags)),
-            Command::Cleanup(folders) => cleanup(&folders).map(|()| ExitCode::SUCCESS),
-        };
-        // A name lookup over a dead link must not hold up the exit.
-        runtime.shutdown_background();
-        outcome
-    };
-    execute().unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::FAILURE
-    })
+    match execute(Command::parse()) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        // A reader such as `head` may leave early.
+        Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) => {
+            let text = format!("error: {error:#}");
+            // The verifier's log has many lines.
+            text.lines().for_each(|line| eprintln!("{}", Printable(line)));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// False if the command has reported a fault.
+fn execute(command: Command) -> anyhow::Result<bool> {
+    match command {
+        Command::Plan(flags) => return block_on(plan::print(flags)),
+        Command::Status(flags) => return status::print(&flags),
+        Command::Check(flags) => return check::print(flags),
+        Command::Run(flags) => block_on(run(*flags))?,
+        Command::Services(flags) => services::print(&flags)?,
+        Command::Explain(flags) => explain::print(flags)?,
+        Command::Flows(flags) => flows::print(&flags)?,
+        Command::Trace(flags) => trace::print(&flags)?,
+        Command::Retire(flags) => block_on(retire::run(flags))?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "nearside", &mut script);
+            output::write(&script)?;
+        }
+        Command::Cleanup(Folders { pin_dir, state_dir }) => {
+            standby::detach(&pin_dir)?;
+            standby::forget(&state_dir)?;
+        }
+    }
+    Ok(true)
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    // A name lookup over a dead link must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
 }
 
 async fn run(flags: Run) -> anyhow::Result<()> {
-    start_logging(flags.log_level);
+    start_logging(flags.log_level, flags.log_format);
+    let Folders { pin_dir, state_dir } = flags.folders;
+    let mut health_addresses = flags.healthz_bind_address;
+    health_addresses.retain(|address| address.port() != 0);
+    if flags.disabled || standby::disable_file(&state_dir).exists() {
+        return standby::run((&pin_dir, &state_dir), flags.disabled, health_addresses).await;
+    }
     anyhow::ensure!(
         flags.socket_scope == SocketScope::All || flags.packet_path == PacketPath::All,
         "--socket-scope host leaves pods to the packet path, so it needs --packet-path all"
@@ -48,9 +89,9 @@ async fn run(flags: Run) -> anyhow::Result<()> {
     let (source, planner) = flags.input.resolve().await?;
     let settings = Settings {
         planner,
-        cgroup: flags.cgroup.map_or_else(cgroup_root, Ok)?,
-        pin_dir: flags.folders.pin_dir,
-        state_dir: flags.folders.state_dir,
+        cgroup: flags.machine.cgroup.map_or_else(cgroup_root, Ok)?,
+        pin_dir,
+        state_dir,
         options: Options {
             max_frontends: flags.max_frontends,
             max_backends: flags.max_backends,
@@ -60,29 +101,25 @@ async fn run(flags: Run) -> anyhow::Result<()> {
             packet_path: flags.packet_path,
             watches_backends: flags.backend_health,
         },
-        health_address: Some(flags.healthz_bind_address).filter(|address| address.port() != 0),
+        health_addresses,
+        metrics_address: Some(flags.metrics_bind_address).filter(|address| address.port() != 0),
         follow_udp: flags.follow_udp,
-        runtime_socket: flags.runtime_socket,
+        runtime_socket: flags.machine.runtime_socket,
         has_stable_pod_addresses: flags.stable_pod_addresses,
     };
-    agent::run(source, settings).await
-}
-
-fn cleanup(folders: &Folders) -> anyhow::Result<()> {
-    if folders.pin_dir.try_exists().context("cannot look at --pin-dir; nearside needs root")? {
-        let pins = Pins::open(&folders.pin_dir)?;
-        Network::read()?.devices.iter().try_for_each(|device| remove_filters(&device.name))?;
-        pins.remove_all()?;
+    match agent::run(source, settings).await? {
+        Ending::Signal => Ok(()),
+        Ending::DisableFile => standby::start_over(),
     }
-    let removed = LastGood::new(&folders.state_dir)
-        .remove_all()
-        .and(Store::new(&folders.state_dir).remove_all());
-    removed.with_context(|| format!("cannot clean {}", folders.state_dir.display()))
 }
 
 /// Libraries stay quiet: the agent reports their failures in its own words.
-fn start_logging(level: LevelFilter) {
+fn start_logging(level: LevelFilter, format: LogFormat) {
     let ours = Targets::new().with_target("lb_userspace", level).with_target("lb_ebpf", level);
-    let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    tracing_subscriber::registry().with(ours).with(format).init();
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+    let lines = match format {
+        LogFormat::Text => lines.boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(ours).with(lines).init();
 }

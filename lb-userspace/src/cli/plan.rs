@@ -1,20 +1,15 @@
 //! `nearside plan`.
 
-use std::{
-    collections::BTreeSet,
-    io::{self, Write},
-    net::IpAddr,
-    process::ExitCode,
-    time::Duration,
-};
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use anyhow::{Context, bail};
-use lb_common::Address;
 use serde_json::{Value, json};
-use tabwriter::TabWriter;
 use tokio::{sync::mpsc, time::timeout};
 
-use super::flags::{self, Output};
+use super::{
+    flags::{self, Output},
+    output::{self, ReaderLeft, Table},
+};
 use crate::{
     cluster::{Change, Problem, State, Tier},
     plan::{Entry, Planner},
@@ -27,7 +22,7 @@ use crate::{
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub async fn print(flags: flags::Plan) -> anyhow::Result<ExitCode> {
+pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
     let (source, planner) = flags.input.resolve().await?;
     let Scan { changes, mut problems } = match source {
         Source::Manifests(path) => manifests::read(&path),
@@ -47,17 +42,15 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<ExitCode> {
     if !problems.iter().any(Problem::is_error) {
         problems.extend(planner.unknown_node(&state));
     }
-    let out = io::BufWriter::new(io::stdout().lock());
     let written = match flags.output {
-        Output::Table => write_table(out, &entries),
-        Output::Json => write_json(out, &to_json(&planner, &state, &entries, &problems)),
+        Output::Table => output::text(&table(&entries)),
+        Output::Json => output::json(&to_json(&planner, &state, &entries, &problems)),
     };
-    // A reader such as `head` may leave early.
-    written.or_else(|e| if e.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(e) })?;
+    written.or_else(|error| if error.is::<ReaderLeft>() { Ok(()) } else { Err(error) })?;
     for problem in &problems {
         eprintln!("{}: {problem}", problem.severity.name());
     }
-    Ok(if problems.iter().any(Problem::is_error) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(!problems.iter().any(Problem::is_error))
 }
 
 /// Reads the cluster as the agent does, but gives up where the agent would retry.
@@ -72,20 +65,16 @@ async fn list(config: &kube::Config, planner: &Planner) -> anyhow::Result<Scan> 
             Ok(Some(Update::Problem(problem))) => scan.problems.push(problem),
             Ok(Some(Update::Synced)) => return Ok(scan),
             Ok(Some(Update::Failure(failure))) => return Err(failure),
-            Ok(Some(Update::Heard(_))) => {}
+            Ok(Some(Update::Heard(_) | Update::Triggered(_))) => {}
             Ok(None) | Err(_) => bail!("no answer for {} s", PATIENCE.as_secs()),
         }
     }
 }
 
-fn write_table(out: impl Write, entries: &[Entry]) -> io::Result<()> {
-    let mut table = TabWriter::new(out).padding(3);
-    writeln!(table, "SERVICE\tTYPE\tFRONTEND\tRULE\tTIER\tBACKENDS")?;
+fn table(entries: &[Entry]) -> String {
+    let mut table = Table::new(["SERVICE", "TYPE", "FRONTEND", "RULE", "TIER", "BACKENDS"]);
     for entry @ Entry { frontend, service, selection, .. } in entries {
-        let mut rule = selection.rule.name().to_string();
-        if !selection.tiers.is_empty() {
-            rule = format!("{rule}={}", tier_names(selection.tiers).join(","));
-        }
+        let rule = output::rule(selection.rule.name(), &tier_names(selection.tiers));
         let tier = selection.tier.map_or("-".into(), Tier::to_string);
         let backends = selection.backends.iter().map(|b| b.address.socket_addr().to_string());
         let backends = backends.collect::<Vec<_>>().join(",");
@@ -95,19 +84,10 @@ fn write_table(out: impl Write, entries: &[Entry]) -> io::Result<()> {
             (false, true) => " (terminating)",
             (false, false) => "",
         };
-        let kind = match clients(entry) {
-            "all" => entry.kind.name().into(),
-            clients => format!("{}/{clients}", entry.kind.name()),
-        };
-        writeln!(table, "{}\t{kind}\t{frontend}\t{rule}\t{tier}\t{backends}{note}", service.name)?;
+        let kind = output::kind(entry.kind.name(), entry.clients());
+        table.add([&service.name, &kind, frontend, &rule, &tier, &format!("{backends}{note}")]);
     }
-    table.flush()?;
-    table.into_inner().map_err(|error| error.error().kind())?.flush()
-}
-
-fn write_json(mut out: impl Write, value: &Value) -> io::Result<()> {
-    writeln!(out, "{value:#}")?;
-    out.flush()
+    table.to_string()
 }
 
 fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Problem]) -> Value {
@@ -122,7 +102,7 @@ fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Prob
             "port": frontend.port,
             "protocol": frontend.protocol_name(),
             "type": entry.kind.name(),
-            "clients": clients(entry),
+            "clients": entry.clients(),
             "sourceRanges": Value::from_iter(entry.source_ranges.iter().map(ToString::to_string)),
             "service": { "namespace": namespace, "name": name, "portName": port.name },
             "affinitySeconds": service.affinity_seconds,
@@ -149,14 +129,6 @@ fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Prob
         "frontends": Value::from_iter(frontends),
         "problems": Value::from_iter(problems),
     })
-}
-
-fn clients(entry: &Entry) -> &'static str {
-    match (entry.frontend.scope, entry.has_outside) {
-        (Address::OUTSIDE, _) => "outside",
-        (_, true) => "inside",
-        (_, false) => "all",
-    }
 }
 
 fn tier_names(tiers: &[Tier]) -> Vec<String> {

@@ -1,8 +1,6 @@
-use std::{
-    fmt::{self, Write},
-    path::Path,
-    sync::Arc,
-};
+use std::{fmt, path::Path, sync::Arc};
+
+use crate::text::Printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Severity {
@@ -55,9 +53,6 @@ impl fmt::Display for Problem {
         let parts =
             [file.as_deref(), self.object.as_deref(), self.field.as_deref(), Some(&self.message)];
         let line = parts.into_iter().flatten().collect::<Vec<_>>().join(": ");
-        line.chars().try_for_each(|c| match c.is_control() {
-            true => write!(f, "{}", c.escape_default()),
-            false => f.write_char(c),
-        })
+        Printable(line).fmt(f)
     }
 }

@@ -237,8 +237,12 @@ impl State {
     }
 
     fn touch_service(&self, name: &Name, touched: &mut BTreeSet<Address>) {
+        touched.extend(self.frontends_claimed_by(name));
+    }
+
+    pub fn frontends_claimed_by(&self, name: &Name) -> impl Iterator<Item = Address> + use<'_> {
         let claims = self.services.get(name).into_iter().flat_map(|service| service.claims());
-        touched.extend(claims.flat_map(|claim| self.frontends_of(claim)));
+        claims.flat_map(|claim| self.frontends_of(claim))
     }
 
     /// Its own frontends, and others' claims on its ClusterIPs, which it bars.

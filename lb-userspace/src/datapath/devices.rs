@@ -69,6 +69,10 @@ impl Devices {
         failures.chain(forgetting).max_by_key(|failure| failure.is_of_uplink)
     }
 
+    pub fn is_attached_to(&self, device: &Device) -> bool {
+        self.settled.get(&device.index) == Some(&true)
+    }
+
     fn forget_absent(&mut self, pins: &Pins, network: &Network) -> io::Result<()> {
         let present: BTreeSet<_> = network.devices.iter().map(|device| device.index).collect();
         self.settled.retain(|index, _| present.contains(index));

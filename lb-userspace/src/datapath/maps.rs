@@ -13,6 +13,8 @@ use lb_common::{
     SlotKey,
 };
 
+use super::Marks;
+
 /// A map in the kernel. A full one fails with [`io::ErrorKind::ArgumentListTooLong`].
 pub trait WriteMap<K, V>: Send {
     fn put(&mut self, key: &K, value: &V) -> io::Result<()>;
@@ -80,7 +82,7 @@ pub(super) fn hash_map<K: Pod, V: Pod>(map: MapData) -> anyhow::Result<HashMap<M
 struct Frontends {
     entries: HashMap<MapData, Address, Frontend>,
     filter: Array<MapData, u64>,
-    words: Vec<u64>,
+    marks: Marks,
 }
 
 impl Frontends {
@@ -88,13 +90,12 @@ impl Frontends {
         entries: HashMap<MapData, Address, Frontend>,
         mut filter: Array<MapData, u64>,
     ) -> anyhow::Result<Self> {
-        let mut words = vec![0; FILTER_WORDS as usize];
+        let mut marks = Marks::default();
         for frontend in entries.keys() {
-            let bit = frontend?.filter_bit();
-            words[bit as usize / 64] |= 1 << (bit % 64);
+            marks.add(&frontend?);
         }
-        (0..).zip(&words).try_for_each(|(index, word)| filter.set(index, word, 0))?;
-        Ok(Self { entries, filter, words })
+        (0..FILTER_WORDS).try_for_each(|index| filter.set(index, marks.word(index), 0))?;
+        Ok(Self { entries, filter, marks })
     }
 }
 
@@ -110,10 +111,8 @@ impl Map<Address, Frontend> for Frontends {
 
 impl WriteMap<Address, Frontend> for Frontends {
     fn put(&mut self, key: &Address, value: &Frontend) -> io::Result<()> {
-        let bit = key.filter_bit();
-        let word = &mut self.words[bit as usize / 64];
-        *word |= 1 << (bit % 64);
-        self.filter.set(bit / 64, *word, 0).map_err(into_io)?;
+        let index = self.marks.add(key);
+        self.filter.set(index, self.marks.word(index), 0).map_err(into_io)?;
         self.entries.put(key, value)
     }
 

@@ -5,12 +5,14 @@ mod cgroup;
 mod devices;
 mod handover;
 mod host;
+mod inspect;
 mod links;
+mod load;
 mod maps;
 mod notebook;
 mod options;
 mod pins;
-mod signs;
+mod ring;
 mod sys;
 mod tc;
 mod unsaved;
@@ -26,40 +28,36 @@ use std::{
 
 use anyhow::Context;
 use aya::{
-    Ebpf, EbpfLoader,
-    maps::MapData,
-    programs::{CgroupSockAddr, Program, ProgramType},
-    sys::{BpfHelper, is_helper_supported},
+    Ebpf,
+    maps::{Array, MapData},
 };
-use aya_log::{EbpfLogger, Level};
-pub use cgroup::cgroup_root;
+use aya_log::EbpfLogger;
+pub use cgroup::{cgroup_root, open as open_cgroup};
 use devices::Devices;
 pub use devices::{DeviceFailure, PacketPath};
 use handover::Handover;
-use lb_common::{Address, Ip, Listed, layout_version};
+pub use inspect::{Inspector, Usage};
+use lb_common::{Address, Decision, Ip, Listed, Sign, Tracing, layout_version};
+use load::{Loaded, load_program};
+pub use load::{lift_memory_limit, load};
 pub use maps::{Connections, ServiceMaps};
 #[cfg(test)]
 pub use maps::{Map, WriteMap};
 pub use notebook::Notebook;
 pub use options::{Options, SocketScope};
 pub use pins::Pins;
+pub use ring::Ring;
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
-    process::{Resource, Rlimit, setrlimit},
 };
-pub use signs::Signs;
-pub use tc::remove_filters;
+pub use tc::{remove_filters, try_on};
 pub use unsaved::{Marks, Unsaved};
 
-use crate::network::Network;
-
-static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("NEARSIDE_EBPF_OBJECT"));
+use crate::network::{Device, Network};
 
 const SERVICE_MAPS: [&str; 5] =
     ["frontends", "backends", "members", "source_ranges", "frontend_filter"];
-/// Each agent's programs start these afresh.
-const NEVER_PINNED: [&str; 3] = ["scratch", "tracing", "witnesses"];
 /// A device that fails may still have the earlier programs, which need the handover.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -70,7 +68,6 @@ pub struct Datapath {
     cgroup: File,
     options: Options,
     adopted: BTreeSet<String>,
-    /// Maps that were made anew, because none of the right shape was pinned.
     fresh: BTreeSet<String>,
     devices: Devices,
     /// With the time at which it ends, even if a device still fails.
@@ -81,52 +78,7 @@ impl Datapath {
     /// Does all that is likely to fail, and changes nothing that traffic meets.
     pub fn load(pins: Pins, cgroup: &Path, options: Options) -> anyhow::Result<Self> {
         let cgroup = cgroup::open(cgroup)?;
-        // Before Linux 5.11, maps count against this limit. Later kernels do not need it.
-        let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
-        let has_set_retval =
-            is_helper_supported(ProgramType::CgroupSockAddr, BpfHelper::BPF_FUNC_set_retval)
-                .context("cannot load BPF programs; nearside needs root and CONFIG_CGROUP_BPF")?;
-        // The programs log at the debug level only: each live log statement costs the verifier
-        // several times what a whole program does, and so delays the start.
-        let log_level =
-            if tracing::enabled!(tracing::Level::DEBUG) { Level::Debug } else { Level::Warn };
-        let switches = [
-            ("HOOKS_HOST_ONLY", u8::from(options.socket_scope == SocketScope::Host)),
-            ("HAS_SET_RETVAL", has_set_retval.into()),
-            ("WATCHES_BACKENDS", options.watches_backends.into()),
-            (aya_log::LEVEL, log_level as u8),
-        ];
-        let max_flows = options.flows();
-        let mut loader = EbpfLoader::new();
-        loader.btf(None).override_global("MAX_FLOWS", &max_flows, true);
-        for (name, value) in &switches {
-            loader.override_global(name, value, true);
-        }
-
-        let mut definitions = aya_obj::Object::parse(OBJECT)?.maps;
-        definitions.retain(|name, definition| {
-            matches!(definition, aya_obj::Map::Btf(_)) && !NEVER_PINNED.contains(&name.as_str())
-        });
-        for (name, capacity) in options.capacities() {
-            loader.map_max_entries(name, capacity);
-            definitions.get_mut(name).context("the programs lack a map")?.set_max_entries(capacity);
-        }
-        for (_, name, version) in pins.maps().filter(|(_, name, v)| *v > layout_version(name)) {
-            tracing::warn!(
-                "the pinned map {name} has the newer layout {version}, and is set aside"
-            );
-        }
-        let adopted = adopt::adoptable(&pins, &definitions).context("cannot open a pinned map")?;
-        for name in &adopted {
-            loader.map_pin_path(name, pins.map(name));
-        }
-
-        let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
-        let packet_path = tc::programs(options.packet_path);
-        for name in links::hooks(options).chain(packet_path).chain([handover::EXPORT]) {
-            load_program(&mut ebpf, name)?;
-        }
-        let fresh = definitions.into_keys().filter(|name| !adopted.contains(name)).collect();
+        let Loaded { ebpf, adopted, fresh } = load(options, Some(&pins))?;
         let devices = Devices::new(options.packet_path, handle(&ebpf, "devices")?)?;
         Ok(Self { ebpf, pins, cgroup, options, adopted, fresh, devices, handover: None })
     }
@@ -204,8 +156,30 @@ impl Datapath {
         Notebook::new(handle(&self.ebpf, "verdicts")?)
     }
 
-    pub fn signs(&mut self) -> anyhow::Result<Signs> {
-        Signs::new(self.ebpf.take_map("signs").context("the programs lack the map signs")?)
+    pub fn signs(&mut self) -> anyhow::Result<Ring<Sign>> {
+        self.ring("signs")
+    }
+
+    /// The ring, and the switch that feeds it.
+    pub fn decisions(&mut self) -> anyhow::Result<(Ring<Decision>, Array<MapData, Tracing>)> {
+        let switch = aya::maps::Map::Array(handle(&self.ebpf, "tracing")?).try_into()?;
+        Ok((self.ring("decisions")?, switch))
+    }
+
+    fn ring<T: bytemuck::Pod>(&mut self, name: &str) -> anyhow::Result<Ring<T>> {
+        Ring::new(
+            self.ebpf
+                .take_map(name)
+                .with_context(|| format!("the programs lack the map {name}"))?,
+        )
+    }
+
+    pub fn inspector(&self) -> anyhow::Result<Inspector> {
+        Inspector::new(|name| handle(&self.ebpf, name))
+    }
+
+    pub fn is_attached_to(&self, device: &Device) -> bool {
+        self.devices.is_attached_to(device)
     }
 
     /// Passes the programs' log records to the agent's log, from a new thread.
@@ -232,21 +206,4 @@ fn handle(ebpf: &Ebpf, name: &str) -> anyhow::Result<MapData> {
         anyhow::bail!("the programs lack the map {name}");
     };
     Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)
-}
-
-/// Loads a program unless it is loaded already.
-fn load_program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program> {
-    let program = ebpf.program_mut(name).with_context(|| format!("no program {name}"))?;
-    if program.fd().is_err() {
-        match &mut *program {
-            Program::CgroupSock(program) => program.load(),
-            Program::SockOps(program) => program.load(),
-            Program::SchedClassifier(program) => program.load(),
-            other => <&mut CgroupSockAddr>::try_from(other)?.load(),
-        }
-        .with_context(|| format!("the kernel rejects the program {name}"))?;
-        let verified = program.info().ok().and_then(|info| info.verified_instruction_count());
-        tracing::debug!(verified, "loaded {name}");
-    }
-    Ok(program)
 }

@@ -22,6 +22,11 @@ pub enum SocketScope {
     Host,
 }
 
+/// The `--max-backends` that gives so many slots.
+pub(super) fn backends_in(slots: u32) -> u32 {
+    slots - slots.div_ceil(5)
+}
+
 impl Options {
     pub(super) fn flows(self) -> u32 {
         if self.packet_path == PacketPath::Off { 1 } else { self.max_flows }

@@ -1,14 +1,15 @@
 //! The pin folder: `links/HOOK`, `exporters/TABLE`, and `vN/MAP` where N is the map's layout version.
 
 use std::{
-    fs::{self, DirBuilder, File, TryLockError},
+    fs::{self, File, TryLockError},
     io,
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, bail, ensure};
 use lb_common::layout_version;
+
+use crate::disk;
 
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 const LINKS: &str = "links";
@@ -24,14 +25,7 @@ impl Pins {
     /// Creates the folder if need be, and locks it against a second agent.
     pub fn open(root: &Path) -> anyhow::Result<Self> {
         let (shown, root) = (root.display(), std::path::absolute(root)?);
-        let existing = root.ancestors().find(|folder| folder.exists()).unwrap_or(&root);
-        let file_system =
-            rustix::fs::statfs(existing).with_context(|| format!("cannot use {shown}"))?;
-        ensure!(
-            file_system.f_type as u32 == BPF_FS_MAGIC,
-            "--pin-dir {shown} is not on a BPF file system; mount one with \
-             `mount -t bpf bpf /sys/fs/bpf`"
-        );
+        Self::check_mount(&root)?;
         create_private(&root)?;
         let lock = File::open(&root).with_context(|| format!("cannot open {shown}"))?;
         match lock.try_lock() {
@@ -47,8 +41,21 @@ impl Pins {
         Ok(Self { root, _lock: lock })
     }
 
+    pub fn check_mount(root: &Path) -> anyhow::Result<()> {
+        let (shown, root) = (root.display(), std::path::absolute(root)?);
+        let existing = root.ancestors().find(|folder| folder.exists()).unwrap_or(&root);
+        let file_system =
+            rustix::fs::statfs(existing).with_context(|| format!("cannot use {shown}"))?;
+        ensure!(
+            file_system.f_type as u32 == BPF_FS_MAGIC,
+            "--pin-dir {shown} is not on a BPF file system; mount one with \
+             `mount -t bpf bpf /sys/fs/bpf`"
+        );
+        Ok(())
+    }
+
     pub(super) fn map(&self, name: &str) -> PathBuf {
-        self.root.join(format!("v{}", layout_version(name))).join(name)
+        map_in(&self.root, name)
     }
 
     /// Whichever release pinned them, each with its name and layout version.
@@ -118,6 +125,10 @@ impl Pins {
     }
 }
 
+pub(super) fn map_in(root: &Path, name: &str) -> PathBuf {
+    root.join(format!("v{}", layout_version(name))).join(name)
+}
+
 fn list(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
@@ -127,6 +138,6 @@ fn remove_folder(folder: &Path) -> anyhow::Result<()> {
 }
 
 fn create_private(folder: &Path) -> anyhow::Result<()> {
-    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    let created = disk::create_private(folder);
     created.with_context(|| format!("cannot create {}; nearside needs root", folder.display()))
 }

@@ -12,6 +12,7 @@ use std::{
 };
 
 use aya_obj::generated::bpf_cmd;
+use bytemuck::Pod;
 
 pub struct Link(OwnedFd);
 
@@ -52,6 +53,52 @@ impl Link {
     pub fn detach(&self) -> io::Result<()> {
         // SAFETY: the attribute is one open descriptor, and holds no pointer.
         unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut self.0.as_raw_fd()) }.map(drop)
+    }
+}
+
+/// Reads a map whose keys and values have these `sizes`, many entries a call. Unlike a walk from key
+/// to key, it does not start over when an entry is deleted.
+pub fn each_entry<K: Pod, V: Pod>(
+    map: BorrowedFd,
+    sizes: [u32; 2],
+    mut visit: impl FnMut(K, V),
+) -> io::Result<()> {
+    #[repr(C)]
+    struct Attribute {
+        from: u64,
+        to: u64,
+        keys: u64,
+        values: u64,
+        count: u32,
+        fd: RawFd,
+    }
+    const BATCH: usize = 256;
+    if sizes != [size_of::<K>() as u32, size_of::<V>() as u32] {
+        return Err(io::Error::other("the map has another release's layout"));
+    }
+    let (mut keys, mut values) = (vec![K::zeroed(); BATCH], vec![V::zeroed(); BATCH]);
+    // An array's index or a hash table's bucket.
+    let (mut position, mut is_first) = (0_u64, true);
+    loop {
+        let place = (&raw mut position) as u64;
+        let mut attribute = Attribute {
+            from: if std::mem::take(&mut is_first) { 0 } else { place },
+            to: place,
+            keys: keys.as_mut_ptr() as u64,
+            values: values.as_mut_ptr() as u64,
+            count: BATCH as u32,
+            fd: map.as_raw_fd(),
+        };
+        // SAFETY: the kernel writes at most `count` keys and values, whose sizes have been checked.
+        let is_last = match unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_BATCH, &mut attribute) } {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => true,
+            outcome => outcome.map(|_| false)?,
+        };
+        let entries = keys.iter().zip(&values).take(attribute.count as usize);
+        entries.for_each(|(&key, &value)| visit(key, value));
+        if is_last {
+            return Ok(());
+        }
     }
 }
 

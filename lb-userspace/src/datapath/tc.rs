@@ -90,6 +90,16 @@ pub fn attach(ebpf: &mut Ebpf, pins: &Pins, device: &Device) -> anyhow::Result<(
     Ok(())
 }
 
+/// Attaches to a device that the caller has made for that, and returns which way has worked.
+pub fn try_on(ebpf: &mut Ebpf, device: &str) -> anyhow::Result<&'static str> {
+    let (hook, [name, _]) = HOOKS[0];
+    let program: &mut SchedClassifier = load_program(ebpf, name)?.try_into()?;
+    match program.attach_with_options(device, hook, TcAttachOptions::TcxOrder(LinkOrder::first())) {
+        Ok(_) => Ok("TCX"),
+        Err(_) => attach_filter(program, device, hook).map(|()| "clsact"),
+    }
+}
+
 fn attach_filter(
     program: &mut SchedClassifier,
     device: &str,

@@ -25,6 +25,10 @@ impl Marks {
         self.0[bit as usize / 64] >> (bit % 64) & 1 != 0
     }
 
+    pub fn word(&self, index: u32) -> u64 {
+        self.0[index as usize]
+    }
+
     /// Returns the index of its word.
     pub fn add(&mut self, frontend: &Address) -> u32 {
         let bit = frontend.filter_bit();
@@ -53,7 +57,7 @@ impl Unsaved {
             return Ok(());
         }
         let index = self.marks.add(frontend);
-        self.map.set(index, self.marks.0[index as usize], 0).map_err(into_io)
+        self.map.set(index, self.marks.word(index), 0).map_err(into_io)
     }
 
     pub fn set(&mut self, marks: Marks) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 mod admission;
 mod claims;
+mod explain;
 mod probes;
 mod select;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod tiers;
 use std::{collections::BTreeSet, hash::Hasher, net::IpAddr};
 
 pub use admission::{Cuts, Room};
+pub use explain::{Fate, Verdict};
 use ipnet::IpNet;
 use lb_common::Address;
 pub use probes::Target;
@@ -45,7 +47,21 @@ pub struct Entry<'a> {
     pub admits_host: bool,
 }
 
+/// Whom a frontend's set is for.
+pub fn clients(frontend: &Address, has_outside: bool) -> &'static str {
+    match (frontend.scope, has_outside) {
+        (Address::OUTSIDE, _) => "outside",
+        (_, true) => "inside",
+        (_, false) => "all",
+    }
+}
+
 impl Planner {
+    /// The claim that gets the frontend.
+    pub fn owner<'a>(&self, state: &'a State, frontend: &Address) -> Option<Claim<'a>> {
+        claims::winner(self, state, frontend)
+    }
+
     /// `None` if no Service gets the frontend.
     pub fn entry<'a>(&'a self, state: &'a State, frontend: &Address) -> Option<Entry<'a>> {
         let claim = claims::winner(self, state, frontend)?;
@@ -124,6 +140,10 @@ impl Planner {
 }
 
 impl Entry<'_> {
+    pub fn clients(&self) -> &'static str {
+        clients(&self.frontend, self.has_outside)
+    }
+
     /// Stands for the Service port in one address family, and stays the same across restarts.
     /// A collision is harmless, because a remembered backend is checked before it is used.
     pub fn service_port_id(&self) -> u64 {

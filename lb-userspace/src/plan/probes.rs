@@ -42,7 +42,12 @@ pub(super) fn is_out_of_sight(state: &State, view: &View, endpoint: &Endpoint) -
     node.is_some_and(|node| node.is_unreachable) && view.contains(&Tier::Pool, endpoint)
 }
 
-fn target(state: &State, slice: &Slice, endpoint: &Endpoint, port: &Port) -> Option<Target> {
+pub(super) fn target(
+    state: &State,
+    slice: &Slice,
+    endpoint: &Endpoint,
+    port: &Port,
+) -> Option<Target> {
     let port = probed_port(slice, port);
     let address = Address::new(state.address_of(endpoint)?, port.number, port.protocol);
     let mut exposed = state.service(&slice.service)?.ports.iter().filter(|own| own.joins(port));

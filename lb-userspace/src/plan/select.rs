@@ -67,11 +67,11 @@ impl Selection<'_> {
     }
 }
 
-struct Candidate<'a> {
-    address: Address,
-    endpoint: &'a Endpoint,
-    is_ready: bool,
-    is_ejected: bool,
+pub(super) struct Candidate<'a> {
+    pub address: Address,
+    pub endpoint: &'a Endpoint,
+    pub is_ready: bool,
+    pub is_ejected: bool,
 }
 
 pub fn select<'a>(
@@ -108,7 +108,7 @@ pub fn select<'a>(
 }
 
 /// The Service's endpoints in the frontend's family, each with its port for this Service port.
-fn candidates<'a>(
+pub(super) fn candidates<'a>(
     state: &'a State,
     view: &View,
     service: &Service,

@@ -3,6 +3,7 @@
 use std::{io, net::SocketAddr, time::Duration};
 
 use lb_common::{BYPASS_PRIORITY, Protocol};
+use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 use tokio::{
     io::Interest,
@@ -26,12 +27,31 @@ pub enum Outcome {
     Unknown,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Reply {
+    Answers,
+    Refuses,
+    Unreachable,
+    Silent,
+    Unknown,
+}
+
 /// TCP passes if it connects, and DNS if it answers. Other UDP gets an empty datagram, and passes
 /// unless that is refused.
 pub async fn probe(target: Target) -> Outcome {
+    match dial(target).await {
+        Reply::Answers => Outcome::Passed,
+        Reply::Silent if !target.must_answer() => Outcome::Passed,
+        Reply::Unknown => Outcome::Unknown,
+        Reply::Refuses | Reply::Unreachable | Reply::Silent => Outcome::Failed,
+    }
+}
+
+pub async fn dial(target: Target) -> Reply {
     let is_tcp = target.address.has_protocol(Protocol::Tcp);
     let address = target.address.socket_addr();
-    let Ok(socket) = open(address, is_tcp) else { return Outcome::Unknown };
+    let Ok(socket) = open(address, is_tcp) else { return Reply::Unknown };
     let attempt = async {
         if is_tcp {
             return TcpSocket::from_std_stream(socket.into()).connect(address).await.map(drop);
@@ -47,14 +67,13 @@ pub async fn probe(target: Target) -> Outcome {
             }
         }
     };
-    use io::ErrorKind::{AddrNotAvailable, OutOfMemory};
-    match timeout(PATIENCE, attempt).await {
-        Ok(Ok(())) => Outcome::Passed,
-        Ok(Err(error)) if matches!(error.kind(), AddrNotAvailable | OutOfMemory) => {
-            Outcome::Unknown
-        }
-        Err(_) if !target.must_answer() => Outcome::Passed,
-        _ => Outcome::Failed,
+    use io::ErrorKind::{AddrNotAvailable, ConnectionRefused, OutOfMemory};
+    match timeout(PATIENCE, attempt).await.map(|outcome| outcome.map_err(|error| error.kind())) {
+        Ok(Ok(())) => Reply::Answers,
+        Ok(Err(ConnectionRefused)) => Reply::Refuses,
+        Ok(Err(AddrNotAvailable | OutOfMemory)) => Reply::Unknown,
+        Ok(Err(_)) => Reply::Unreachable,
+        Err(_) => Reply::Silent,
     }
 }
 

@@ -11,6 +11,7 @@ use std::{
 };
 
 use dial::Outcome;
+pub use dial::{Reply, dial};
 use lb_common::{Address, Sign};
 use record::Record;
 use tokio::{
@@ -22,7 +23,7 @@ use tracing::{debug, info, warn};
 
 use crate::{
     cluster::{Finding, State},
-    datapath::{Notebook, Signs},
+    datapath::{Notebook, Ring},
     plan::{Planner, Target},
 };
 
@@ -39,7 +40,7 @@ struct Backend {
 }
 
 pub struct Monitor {
-    signs: Signs,
+    signs: Ring<Sign>,
     verdicts: Notebook<Address, u32>,
     /// An earlier agent's verdicts, until there is a state to place them in.
     inherited: BTreeMap<Address, u32>,
@@ -54,10 +55,11 @@ pub struct Monitor {
     probes: JoinSet<(Address, Outcome)>,
     permits: [Arc<Semaphore>; 2],
     findings: Vec<Finding>,
+    pub probes_sent: u64,
 }
 
 impl Monitor {
-    pub fn new(signs: Signs, verdicts: Notebook<Address, u32>) -> Self {
+    pub fn new(signs: Ring<Sign>, verdicts: Notebook<Address, u32>) -> Self {
         Self {
             signs,
             inherited: verdicts.entries().clone(),
@@ -72,6 +74,7 @@ impl Monitor {
             probes: JoinSet::new(),
             permits: [(); 2].map(|()| Arc::new(Semaphore::new(PROBES_AT_ONCE))),
             findings: Vec::new(),
+            probes_sent: 0,
         }
     }
 
@@ -192,6 +195,7 @@ impl Monitor {
             let (target, is_urgent) =
                 (record.target, record.target.is_local || record.is_suspected());
             let permits = self.permits[usize::from(is_urgent)].clone();
+            self.probes_sent += 1;
             self.probes.spawn(async move {
                 let _permit = permits.acquire().await;
                 (address, dial::probe(target).await)

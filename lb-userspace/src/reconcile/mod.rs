@@ -1,5 +1,6 @@
 //! Brings the maps in line with the plan. The kernel holds the truth: read, compare, add, remove.
 
+mod tally;
 #[cfg(test)]
 mod tests;
 
@@ -10,6 +11,8 @@ use std::{
 };
 
 use lb_common::{Address, Frontend, MemberKey, Protocol, Sealed, SetId, SlotKey};
+
+pub use tally::{ByTier, Tally};
 
 use crate::{datapath::ServiceMaps, plan::Entry};
 
@@ -69,6 +72,9 @@ pub struct Reconciler {
     used_slots: usize,
     retired: VecDeque<Retired>,
     udp_sockets_may_be_stale: bool,
+    pub tally: Tally,
+    /// Frontends that have lost their last backend, or that have one again or have gone.
+    pub outages: Vec<(Address, bool)>,
 }
 
 impl Reconciler {
@@ -84,8 +90,15 @@ impl Reconciler {
         }
         let last_generation = sets.keys().map(|set| set.generation).max().unwrap_or_default();
         let retired = VecDeque::new();
-        let mut reconciler =
-            Self { maps, last_generation, used_slots, retired, udp_sockets_may_be_stale: true };
+        let mut reconciler = Self {
+            maps,
+            last_generation,
+            used_slots,
+            retired,
+            udp_sockets_may_be_stale: true,
+            tally: Tally::default(),
+            outages: Vec::new(),
+        };
         for (set, slots) in sets {
             let frontend = reconciler.maps.frontends.get(&set.frontend)?;
             if frontend.is_none_or(|frontend| frontend.generation != set.generation) {
@@ -184,6 +197,15 @@ impl Reconciler {
             None => self.maps.frontends.delete(address)?,
         }
         if let Some(old) = old {
+            self.tally.close(
+                address,
+                &old,
+                wanted.is_some_and(|new| new.service_port == old.service_port),
+            );
+            let is_out = wanted.is_some_and(|new| new.backends.is_empty());
+            if is_out != (old.count == 0) {
+                self.outages.push((*address, is_out));
+            }
             self.retire(SetId { frontend: *address, generation: old.generation }, old.slots());
         }
         if address.has_protocol(Protocol::Udp) {

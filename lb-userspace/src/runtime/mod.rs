@@ -27,6 +27,12 @@ impl Runtime {
         Self::among(socket.map_or_else(|| sockets::USUAL.map(PathBuf::from).into(), |s| vec![s]))
     }
 
+    /// Whether one answers now.
+    pub async fn is_there(socket: Option<PathBuf>) -> bool {
+        let mut pods = Self::start(socket).pods;
+        pods.changed().await.is_ok() && pods.borrow().is_some()
+    }
+
     fn among(candidates: Vec<PathBuf>) -> Self {
         let (sender, pods) = watch::channel(None);
         let wake = Arc::new(Notify::new());

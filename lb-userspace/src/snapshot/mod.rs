@@ -6,9 +6,8 @@ mod saver;
 mod tests;
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs::{self, File},
     io,
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
@@ -17,7 +16,10 @@ use format::Unreadable;
 pub use saver::Saver;
 use tracing::error;
 
-use crate::cluster::{Name, Object};
+use crate::{
+    cluster::{Name, Object},
+    disk,
+};
 
 const NAME: &str = "snapshot";
 
@@ -65,26 +67,14 @@ impl Store {
         None
     }
 
-    /// Whenever the power fails, the file is the old snapshot or the new one.
     fn save(&self, snapshot: &Snapshot) -> io::Result<()> {
         let path = self.folder.join(NAME);
-        let draft = path.with_extension("draft");
-        let steps = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-            let file =
-                File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-            format::write(snapshot, &file)?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)?;
-            File::open(&self.folder)?.sync_all()
-        };
-        // A full disk gets its space back.
-        steps().inspect_err(|_| drop(fs::remove_file(&draft)))
+        disk::replace(&path, &path.with_extension("draft"), |file| format::write(snapshot, file))
     }
 
     pub fn remove_all(&self) -> io::Result<()> {
         let files = ["", "draft", "damaged", "newer", "foreign"]
             .map(|s| self.folder.join(NAME).with_extension(s));
-        files.iter().filter(|file| file.exists()).try_for_each(fs::remove_file)
+        files.iter().try_for_each(|file| disk::remove(file))
     }
 }

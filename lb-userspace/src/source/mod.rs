@@ -21,6 +21,8 @@ pub enum Update {
     Synced,
     /// What has been sent so far was the whole truth at this moment.
     Heard(std::time::Instant),
+    /// The changes before this one were set off at this time.
+    Triggered(jiff::Timestamp),
     /// The source cannot be read at the moment, and keeps trying.
     Failure(anyhow::Error),
 }

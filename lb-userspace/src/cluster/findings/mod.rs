@@ -143,6 +143,10 @@ impl State {
         self.findings.ejected.contains(probed)
     }
 
+    pub fn ejected(&self) -> &BTreeSet<Address> {
+        &self.findings.ejected
+    }
+
     pub fn is_vouched(&self, probed: &Address) -> bool {
         self.findings.vouched.contains(probed)
     }

@@ -54,6 +54,8 @@ impl Fault {
     }
 }
 
+impl Error for Fault {}
+
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

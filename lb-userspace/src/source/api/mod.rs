@@ -2,8 +2,10 @@
 
 mod backoff;
 mod client;
+mod events;
 mod fault;
 mod nodes;
+mod object;
 mod request;
 #[cfg(test)]
 mod tests;
@@ -12,21 +14,25 @@ mod wire;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
 pub use client::{Client, client, configure};
+use events::Events;
+pub use fault::Fault;
 use futures::{
     StreamExt,
     stream::{AbortHandle, BoxStream, SelectAll, abortable},
 };
 use nodes::{Nodes, Selector};
+pub use object::call;
 use request::Query;
 use tokio::time::{Instant, timeout_at};
 use watch::Event;
 
 use super::{Update, Updates, decode::Decoded};
-use crate::cluster::{Change, Kind, Locality, Name, Object, Topology};
+use crate::cluster::{Change, Kind, Locality, Name, Node, Object, Topology};
 
 /// A new tier looks empty until its Nodes are listed, so changes wait this long for that list.
 const HOLD: Duration = Duration::from_secs(5);
@@ -56,6 +62,15 @@ struct Watch {
     heard: Option<Instant>,
 }
 
+/// One Node, whether or not it is watched. `None` too if the server cannot be asked.
+pub async fn find_node(client: Client, name: &str) -> Option<Arc<Node>> {
+    let mut query = Query::new(client, Kind::Node, None, Some(format!("metadata.name={name}")));
+    query.page(None).await.ok()?.objects.into_iter().find_map(|decoded| match decoded.object {
+        Some(Object::Node(node)) if node.name.as_str() == name => Some(node),
+        _ => None,
+    })
+}
+
 pub struct ApiSource {
     client: Client,
     own_node: Name,
@@ -65,7 +80,9 @@ pub struct ApiSource {
     /// The last moment reported. `None` until everything has been listed.
     heard: Option<Instant>,
     changes: Vec<Change>,
+    triggers: Vec<Update>,
     reports: Vec<Update>,
+    complaints: Option<Events>,
 }
 
 impl ApiSource {
@@ -80,8 +97,15 @@ impl ApiSource {
             events: SelectAll::new(),
             heard: None,
             changes: Vec::new(),
+            triggers: Vec::new(),
             reports: Vec::new(),
+            complaints: None,
         }
+    }
+
+    /// Also tells the cluster of Services' bad annotations.
+    pub fn with_events(self) -> Self {
+        Self { complaints: Some(Events::start(self.client.clone(), self.own_node.clone())), ..self }
     }
 
     /// Runs until the receiver goes away.
@@ -105,6 +129,7 @@ impl ApiSource {
 
             if hold_until.is_none() && !self.changes.is_empty() {
                 self.reports.push(Update::Changes(std::mem::take(&mut self.changes)));
+                self.reports.append(&mut self.triggers);
             }
             if let Some(moment) = heard.filter(|_| heard > self.heard) {
                 self.reports.push(Update::Heard(moment.into_std()));
@@ -135,7 +160,10 @@ impl ApiSource {
                 watch.heard = Some(moment);
                 vec![Change::KeepOnly(kind, std::mem::take(&mut watch.listed))]
             }
-            Event::Put(decoded) => Vec::from_iter(self.accept(kind, decoded)),
+            Event::Put(decoded) => {
+                self.triggers.extend(decoded.triggered_at.map(Update::Triggered));
+                Vec::from_iter(self.accept(kind, decoded))
+            }
             Event::Deleted(name) => vec![Change::Remove(kind, name)],
             Event::Current(moment) => return watch.heard = Some(moment),
             Event::Failed(reason) => {
@@ -152,6 +180,9 @@ impl ApiSource {
     }
 
     fn accept(&mut self, kind: Kind, decoded: Decoded) -> Option<Change> {
+        if let Some(events) = self.complaints.as_mut().filter(|_| kind == Kind::Service) {
+            events.note(&decoded);
+        }
         self.reports.extend(decoded.problems.into_iter().map(Update::Problem));
         if let Some(Object::Service(service)) = &decoded.object
             && let Some((_, locality)) = &service.locality

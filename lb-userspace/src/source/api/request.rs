@@ -142,7 +142,7 @@ fn format(response: &Response<Body>) -> Format {
     }
 }
 
-async fn read_whole(response: Response<Body>) -> Result<Vec<u8>, Fault> {
+pub async fn read_whole(response: Response<Body>) -> Result<Vec<u8>, Fault> {
     let is_gzip = response.headers().get(CONTENT_ENCODING).is_some_and(|name| name == "gzip");
     let (mut body, mut bytes) = (response.into_body(), Vec::new());
     while read_more(&mut body, &mut bytes, Instant::now() + PATIENCE, LARGEST_PAGE).await? {}

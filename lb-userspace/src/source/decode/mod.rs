@@ -9,6 +9,7 @@ mod slice;
 
 use std::{fmt::Display, path::Path, sync::Arc};
 
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -21,7 +22,13 @@ pub struct Decoded {
     /// `None` if the object is broken, or is none of nearside's business.
     pub object: Option<Object>,
     pub problems: Vec<Problem>,
+    /// Only of an object with problems, for Events about it.
+    pub uid: Option<Box<str>>,
+    /// When the change of a pod or Service happened that a slice's controller has now written down.
+    pub triggered_at: Option<Timestamp>,
 }
+
+const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
 pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
     let mut report = Report { kind, name: None, file, problems: Vec::new() };
@@ -31,7 +38,10 @@ pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
         Kind::Slice => slice::decode(name, value, &mut report),
         Kind::Node => node::decode(name, value, &mut report),
     });
-    Decoded { name: report.name, object, problems: report.problems }
+    let metadata = &value["metadata"];
+    let uid = metadata["uid"].as_str().filter(|_| !report.problems.is_empty()).map(Box::from);
+    let triggered_at = metadata["annotations"][TRIGGER_TIME].as_str().and_then(|t| t.parse().ok());
+    Decoded { name: report.name, object, problems: report.problems, uid, triggered_at }
 }
 
 /// Collects one object's problems.

@@ -1,15 +1,15 @@
 //! Copies of the manifests as they last read whole, so that a bad edit survives a restart too.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs,
     io::{self, Write},
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
 use walkdir::WalkDir;
 
 use super::file;
+use crate::disk;
 
 /// Each copy lies at its manifest's absolute path, below one folder.
 pub struct LastGood {
@@ -34,7 +34,8 @@ impl LastGood {
         if fs::read(&copy).is_ok_and(|saved| saved == bytes) {
             return;
         }
-        if let Err(error) = self.replace(&copy, bytes) {
+        let draft = self.directory.join(".draft");
+        if let Err(error) = disk::replace(&copy, &draft, |mut file| file.write_all(bytes)) {
             tracing::warn!("cannot keep a copy of {manifest:?} in {:?}: {error}", self.directory);
         }
     }
@@ -61,15 +62,5 @@ impl LastGood {
             let manifest = Path::new("/").join(copy.path().strip_prefix(&self.directory).ok()?);
             Some((manifest, copy.into_path()))
         })
-    }
-
-    fn replace(&self, copy: &Path, bytes: &[u8]) -> io::Result<()> {
-        // Private, as a manifest may hold Secrets beside its Services.
-        DirBuilder::new().recursive(true).mode(0o700).create(copy.parent().unwrap_or(copy))?;
-        let draft = self.directory.join(".draft");
-        let mut file = File::create(&draft)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(draft, copy)
     }
 }

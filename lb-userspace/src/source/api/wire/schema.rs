@@ -37,6 +37,7 @@ pub const STATUS: Schema = &[
 const METADATA: Type = Message(&[
     (1, "name", Text),
     (3, "namespace", Text),
+    (5, "uid", Text),
     (6, "resourceVersion", Text),
     (8, "creationTimestamp", Time),
     (9, "deletionTimestamp", Time),

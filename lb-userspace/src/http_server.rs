@@ -7,7 +7,8 @@ use std::{
     time::Duration,
 };
 
-use http::Response;
+use futures::FutureExt;
+use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use ipnet::IpNet;
@@ -27,10 +28,10 @@ pub struct Server(JoinHandle<()>);
 impl Server {
     /// `answer` gets each request's path. A port that is taken, as by kube-proxy, is waited for.
     /// If there are `ranges`, only the node's addresses in them answer.
-    pub fn start(
+    pub fn start<Answer: Future<Output = Response<String>> + Send + 'static>(
         address: SocketAddr,
         ranges: Vec<IpNet>,
-        answer: impl Fn(&str) -> Response<String> + Clone + Send + Sync + 'static,
+        answer: impl Fn(&str) -> Answer + Clone + Send + Sync + 'static,
     ) -> Self {
         Self(tokio::spawn(async move {
             let listener = listen_when_free(address).await;
@@ -50,7 +51,7 @@ impl Server {
                 while connections.try_join_next().is_some() {}
                 let answer = answer.clone();
                 let service = service_fn(move |request| {
-                    std::future::ready(Ok::<_, Infallible>(answer(request.uri().path())))
+                    answer(request.uri().path()).map(Ok::<_, Infallible>)
                 });
                 let connection = http1::Builder::new()
                     .keep_alive(false)
@@ -66,6 +67,17 @@ impl Server {
     }
 }
 
+pub fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response<String> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+pub fn not_found() -> Response<String> {
+    respond(StatusCode::NOT_FOUND, "text/plain", String::new())
+}
+
 impl Drop for Server {
     fn drop(&mut self) {
         self.0.abort();
@@ -78,7 +90,7 @@ async fn listen_when_free(address: SocketAddr) -> TcpListener {
         match listen(address).await {
             Ok(listener) => return listener,
             Err(error) if !std::mem::replace(&mut is_reported, true) => {
-                tracing::warn!("cannot serve health checks on {address} yet: {error}");
+                tracing::warn!("cannot listen on {address} yet: {error}");
             }
             Err(_) => {}
         }

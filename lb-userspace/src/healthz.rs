@@ -1,9 +1,8 @@
-//! `/healthz`, `/livez` and each `healthCheckNodePort`, to kube-proxy's contract.
-
-mod server;
+//! `/healthz`, `/livez` and each `healthCheckNodePort`, to kube-proxy's contract, and `/readyz`.
 
 use std::{
     collections::BTreeMap,
+    future::ready,
     net::{Ipv6Addr, SocketAddr},
     time::Duration,
 };
@@ -12,10 +11,15 @@ use http::{Response, StatusCode};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use server::Server;
 use tokio::{sync::watch, time::Instant};
 
-use crate::cluster::{Name, Service};
+use crate::{
+    cluster::{Name, Service},
+    http_server::{self, Server, not_found},
+};
+
+/// kube-proxy needs it back when nearside is disabled.
+pub const KUBE_PROXY_PORT: u16 = 10_256;
 
 /// How long a change may wait unapplied before the agent counts as stuck.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -32,6 +36,7 @@ pub struct Condition {
 struct Status {
     /// `None` until the first sync.
     last_updated: Option<Timestamp>,
+    is_disabled: bool,
     condition: Condition,
     behind_since: Option<Instant>,
     /// How old the cluster state was at some moment, which spares trusting the wall clock again.
@@ -42,17 +47,18 @@ struct Status {
 
 pub struct Healthz {
     status: watch::Sender<Status>,
-    _server: Option<Server>,
+    _servers: Vec<Server>,
     check_servers: BTreeMap<u16, Server>,
     node_port_ranges: Vec<IpNet>,
 }
 
 impl Healthz {
-    pub fn start(address: Option<SocketAddr>, node_port_ranges: Vec<IpNet>) -> Self {
+    pub fn start(addresses: &[SocketAddr], node_port_ranges: Vec<IpNet>) -> Self {
         let (status, current) = watch::channel(Status::default());
-        let answer = move |path: &str| current.borrow().probe(path);
-        let _server = address.map(|address| Server::start(address, Vec::new(), answer));
-        Self { status, _server, check_servers: BTreeMap::new(), node_port_ranges }
+        let answer = move |path: &str| ready(current.borrow().probe(path));
+        let serve = |&address| Server::start(address, Vec::new(), answer.clone());
+        let _servers = addresses.iter().map(serve).collect();
+        Self { status, _servers, check_servers: BTreeMap::new(), node_port_ranges }
     }
 
     /// Called after each pass over the maps.
@@ -62,6 +68,18 @@ impl Healthz {
             status.behind_since = condition.is_behind.then_some(since);
             (status.condition, status.last_updated) = (condition, Some(Timestamp::now()));
         });
+    }
+
+    pub fn set_disabled(&self) {
+        self.status.send_modify(|status| status.is_disabled = true);
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.status.borrow().is_healthy()
+    }
+
+    pub fn data_age(&self) -> Option<Duration> {
+        self.status.borrow().data_age()
     }
 
     pub fn set_heard(&self, moment: std::time::Instant) {
@@ -81,7 +99,7 @@ impl Healthz {
         for &port in checks.keys() {
             self.check_servers.entry(port).or_insert_with(|| {
                 let (current, ranges) = (self.status.subscribe(), self.node_port_ranges.clone());
-                let answer = move |_: &str| current.borrow().check(port);
+                let answer = move |_: &str| ready(current.borrow().check(port));
                 Server::start((Ipv6Addr::UNSPECIFIED, port).into(), ranges, answer)
             });
         }
@@ -94,19 +112,26 @@ impl Status {
         self.behind_since.is_none_or(|since| since.elapsed() < PATIENCE)
     }
 
+    fn is_healthy(&self) -> bool {
+        self.is_live() && self.last_updated.is_some() && !self.condition.lacks_an_uplink
+    }
+
+    fn data_age(&self) -> Option<Duration> {
+        self.data_age.map(|(at, age)| at.elapsed() + age)
+    }
+
     fn probe(&self, path: &str) -> Response<String> {
         let mut body = json!({
             "lastUpdated": self.last_updated.unwrap_or(Timestamp::UNIX_EPOCH),
             "currentTime": Timestamp::now(),
             "healthy": self.is_live(),
-            "dataAgeSeconds": self.data_age.map(|(at, age)| (at.elapsed() + age).as_secs()),
+            "dataAgeSeconds": self.data_age().map(|age| age.as_secs()),
         });
         match path {
             "/livez" => respond(self.is_live(), &body),
+            "/readyz" => respond(self.is_healthy() || self.is_disabled, &body),
             "/healthz" => {
-                let is_healthy = self.is_live()
-                    && self.last_updated.is_some()
-                    && !self.condition.lacks_an_uplink;
+                let is_healthy = self.is_healthy();
                 (body["healthy"], body["nodeEligible"]) =
                     (is_healthy.into(), (!self.condition.node_is_leaving).into());
                 respond(is_healthy && !self.condition.node_is_leaving, &body)
@@ -130,18 +155,8 @@ impl Status {
 }
 
 fn respond(is_well: bool, body: &Value) -> Response<String> {
-    let mut response = Response::new(format!("{body}\n"));
-    *response.status_mut() = if is_well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    response
-        .headers_mut()
-        .insert("content-type", http::HeaderValue::from_static("application/json"));
-    response
-}
-
-fn not_found() -> Response<String> {
-    let mut response = Response::new(String::new());
-    *response.status_mut() = StatusCode::NOT_FOUND;
-    response
+    let status = if is_well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    http_server::respond(status, "application/json", format!("{body}\n"))
 }
 
 #[cfg(test)]
@@ -150,7 +165,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_agent_is_stuck_once_a_change_has_waited_a_minute() {
-        let health = Healthz::start(None, Vec::new());
+        let health = Healthz::start(&[], Vec::new());
         let codes = |health: &Healthz| {
             ["/livez", "/healthz"].map(|path| health.status.borrow().probe(path).status().as_u16())
         };

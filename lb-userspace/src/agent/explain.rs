@@ -1,0 +1,182 @@
+//! Sets a Service's plan beside what the kernel holds.
+
+use std::collections::BTreeSet;
+
+use lb_common::Address;
+
+use super::Agent;
+use crate::{
+    cluster::{FrontendKind, Name, Service},
+    control::{EndpointView, Explanation, FrontendView, Route, ServiceView, Subject, Why},
+    plan::{Entry, Fate, Verdict},
+};
+
+impl Agent {
+    pub(super) fn explain(&self, subject: &Subject) -> Result<Explanation, String> {
+        if !self.is_serving {
+            return Err("the agent has neither a snapshot nor a full list yet".into());
+        }
+        let (names, is_frontend) = self.services_meant_by(subject);
+        let services = names.iter().filter_map(|name| self.state.service(name));
+        let is_shown = |frontend: &Address| !is_frontend || subject.is_at(frontend);
+        let services: Vec<_> = services.map(|service| self.view(service, is_shown)).collect();
+        if services.is_empty() {
+            return Err(self.why_unknown(subject));
+        }
+        let node = self.planner.topology.node.as_str();
+        Ok(Explanation {
+            node: node.into(),
+            pool: self.pool_of(node),
+            services,
+            unreachable_nodes: None,
+        })
+    }
+
+    /// An address means the Services that have it as a frontend, or else as an endpoint.
+    fn services_meant_by(&self, subject: &Subject) -> (BTreeSet<Name>, bool) {
+        if let Subject::Service(name) = subject {
+            return ([name.clone()].into(), false);
+        }
+        let frontends = self.state.frontends().into_iter().filter(|f| subject.is_at(f));
+        let owners = frontends.filter_map(|frontend| self.planner.owner(&self.state, &frontend));
+        let owners: BTreeSet<_> = owners.map(|claim| claim.service.name.clone()).collect();
+        if !owners.is_empty() {
+            return (owners, true);
+        }
+        let users = self.state.endpoints().filter(|(slice, endpoint)| {
+            let ip = self.state.address_of(endpoint).unwrap_or(endpoint.ip);
+            slice
+                .ports
+                .iter()
+                .any(|port| subject.is_at(&Address::new(ip, port.number, port.protocol)))
+        });
+        (users.map(|(slice, _)| slice.service.clone()).collect(), false)
+    }
+
+    fn why_unknown(&self, subject: &Subject) -> String {
+        let Subject::Service(name) = subject else {
+            return "no Service has that frontend or endpoint, so its traffic is left as it is"
+                .into();
+        };
+        let object = Some(format!("Service {name}"));
+        match self.journal.problems.iter().find(|p| p.object == object && p.is_error()) {
+            Some(problem) => {
+                format!("Service {name} is not served; the last report was: {problem}")
+            }
+            None => format!(
+                "Service {name} does not exist, or is headless or an ExternalName, which need no balancer"
+            ),
+        }
+    }
+
+    fn view(&self, service: &Service, is_shown: impl Fn(&Address) -> bool) -> ServiceView {
+        let Self { planner, state, .. } = self;
+        let frontends: BTreeSet<_> = state.frontends_claimed_by(&service.name).collect();
+        let entries = frontends.iter().filter_map(|frontend| planner.entry(state, frontend));
+        let mut entries: Vec<_> =
+            entries.filter(|entry| entry.service.name == service.name).collect();
+        entries.sort_by_key(|entry| (entry.kind, entry.frontend));
+        let mut routes = Vec::<Route>::new();
+        for entry in entries.iter().filter(|entry| is_shown(&entry.frontend)) {
+            let mut route = self.route(entry);
+            let is_alike = |other: &&mut Route| {
+                (&other.rule, &other.endpoints, &other.frontends[0].protocol)
+                    == (&route.rule, &route.endpoints, &route.frontends[0].protocol)
+            };
+            match routes.iter_mut().find(is_alike) {
+                Some(other) => other.frontends.append(&mut route.frontends),
+                None => routes.push(route),
+            }
+        }
+        let object = Some(format!("Service {}", service.name));
+        let lost = frontends.iter().flat_map(|frontend| planner.problems(state, frontend));
+        let problems =
+            lost.chain(self.applier.reported.iter().cloned()).filter(|p| p.object == object);
+        let mut problems: Vec<_> = problems.map(|problem| problem.to_string()).collect();
+        problems.extend(service.locality.as_ref().and_then(|(_, locality)| locality.complaint()));
+        if service.proxy_name != planner.proxy_name {
+            problems.push("its service-proxy-name label does not match --service-proxy-name, so it is left to another proxy".into());
+        }
+        let (namespace, name) = service.name.parts();
+        ServiceView {
+            namespace: namespace.into(),
+            name: name.into(),
+            affinity_seconds: service.affinity_seconds,
+            routes,
+            from_outside: entries.iter().filter_map(|entry| way_in(entry, &entries)).collect(),
+            problems,
+        }
+    }
+
+    fn route(&self, entry: &Entry) -> Route {
+        let Entry { frontend, selection, .. } = entry;
+        let held = self.applier.reconciler.current(frontend).ok().flatten().unwrap_or_default();
+        let held: BTreeSet<_> = held.backends.into_iter().collect();
+        let fates = self.planner.fates(&self.state, entry);
+        let known: BTreeSet<_> = fates.iter().map(|fate| fate.address).collect();
+        let bare = |address: &Address| EndpointView {
+            address: address.ip_addr(),
+            port: address.port,
+            listed_address: None,
+            node: None,
+            pool: None,
+            tier: None,
+            used: held.contains(address),
+            reason: Why::OnlyInKernel,
+            probe: None,
+            target: None,
+        };
+        let listed =
+            fates.iter().map(|&Fate { endpoint, address, tier, verdict, probe }| EndpointView {
+                listed_address: Some(endpoint.ip).filter(|&ip| ip != address.ip_addr()),
+                node: endpoint.node.as_deref().map(Into::into),
+                pool: endpoint.node.as_deref().and_then(|node| self.pool_of(node)),
+                tier: tier.map(ToString::to_string),
+                reason: match (verdict == Verdict::Chosen, held.contains(&address)) {
+                    (true, false) => Why::NotInKernel,
+                    (false, true) => Why::OnlyInKernel,
+                    _ => Why::Planned(verdict),
+                },
+                target: probe,
+                ..bare(&address)
+            });
+        Route {
+            frontends: vec![FrontendView {
+                address: frontend.ip_addr(),
+                port: frontend.port,
+                protocol: frontend.protocol_name().into(),
+                kind: entry.kind.name().into(),
+                clients: entry.clients().into(),
+            }],
+            rule: selection.rule.name().into(),
+            tiers: selection.tiers.iter().map(ToString::to_string).collect(),
+            tier: selection.tier.map(ToString::to_string),
+            endpoints: listed.chain(held.difference(&known).map(bare)).collect(),
+        }
+    }
+}
+
+/// How an outside client can use this frontend, if at all.
+fn way_in(entry: &Entry, all: &[Entry]) -> Option<String> {
+    let Entry { frontend, kind, source_ranges, .. } = entry;
+    if *kind == FrontendKind::ClusterIp || frontend.scope != Address::INSIDE {
+        return None;
+    }
+    let mut way = match kind {
+        FrontendKind::NodePort => format!("{frontend}, a NodePort"),
+        _ => format!("{frontend}, if the network leads that address to a node"),
+    };
+    if !source_ranges.is_empty() {
+        let ranges: Vec<_> = source_ranges.iter().map(ToString::to_string).collect();
+        way += &format!("; only from {}", ranges.join(", "));
+    }
+    let outside = Address { scope: Address::OUTSIDE, ..*frontend };
+    way += match all.iter().find(|other| other.frontend == outside) {
+        Some(local) if local.selection.backends.is_empty() => {
+            "; not at this node, which has no endpoint for its Local policy"
+        }
+        Some(_) => "; the backend sees the client's address",
+        None => "",
+    };
+    Some(way)
+}

@@ -1,0 +1,80 @@
+//! The parts of an explanation that need the network, and so are done beside the agent's loop.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use futures::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    cluster::{State, Topology},
+    control::{EndpointView, Explanation},
+    probe::{Reply, dial},
+    source::api::{self, Client},
+};
+
+/// An explanation is wanted most when the API server cannot be reached.
+const LOOK_UP_PATIENCE: Duration = Duration::from_secs(2);
+const LOOK_UPS_AT_ONCE: usize = 4;
+const PROBES_AT_ONCE: usize = 256;
+const PROBING_PATIENCE: Duration = Duration::from_secs(45);
+
+fn endpoints(explanation: &mut Explanation) -> impl Iterator<Item = &mut EndpointView> {
+    let routes = explanation.services.iter_mut().flat_map(|service| &mut service.routes);
+    routes.flat_map(|route| &mut route.endpoints)
+}
+
+pub fn unknown_nodes(explanation: &Explanation, state: &State) -> BTreeSet<String> {
+    let routes = explanation.services.iter().flat_map(|service| &service.routes);
+    let nodes = routes.flat_map(|route| &route.endpoints).filter_map(|e| e.node.clone());
+    nodes.filter(|node| state.node(node).is_none()).collect()
+}
+
+/// The agent watches only the Nodes of its own tiers.
+pub async fn find_pools(
+    explanation: &mut Explanation,
+    nodes: BTreeSet<String>,
+    client: Option<Client>,
+    topology: &Topology,
+) {
+    let Some(client) = client else { return };
+    let found = stream::iter(nodes).map(|name| {
+        let client = client.clone();
+        async move { api::find_node(client, &name).await }
+    });
+    let found = found.buffer_unordered(LOOK_UPS_AT_ONCE).take_until(sleep(LOOK_UP_PATIENCE));
+    for node in found.collect::<Vec<_>>().await.iter().flatten() {
+        for endpoint in
+            endpoints(explanation).filter(|e| e.node.as_deref() == Some(node.name.as_str()))
+        {
+            endpoint.pool = topology.pool_of(node).map(Into::into);
+        }
+    }
+}
+
+pub async fn probe(explanation: &mut Explanation) {
+    let targets: BTreeSet<_> = endpoints(explanation).filter_map(|e| e.target).collect();
+    let probes = stream::iter(targets).map(|target| async move { (target, dial(target).await) });
+    let mut replies = BTreeMap::new();
+    let probes = probes.buffer_unordered(PROBES_AT_ONCE).for_each(|(target, reply)| {
+        replies.insert(target, reply);
+        std::future::ready(())
+    });
+    let _ = timeout(PROBING_PATIENCE, probes).await;
+
+    let (mut reached, mut missed) = (BTreeSet::new(), BTreeSet::new());
+    for endpoint in endpoints(explanation) {
+        let Some(target) = endpoint.target else { continue };
+        endpoint.probe = replies.get(&target).copied();
+        match endpoint.probe {
+            Some(Reply::Answers | Reply::Refuses) => reached.extend(endpoint.node.clone()),
+            Some(Reply::Silent) if !target.must_answer() => {}
+            Some(Reply::Silent | Reply::Unreachable) => missed.extend(endpoint.node.clone()),
+            Some(Reply::Unknown) | None => {}
+        }
+    }
+    missed.remove(&explanation.node);
+    explanation.unreachable_nodes = Some(missed.difference(&reached).cloned().collect());
+}

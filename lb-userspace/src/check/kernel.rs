@@ -1,0 +1,95 @@
+//! Asks the kernel itself, since versions and config files can mislead.
+
+use std::{fs, thread};
+
+use aya::{
+    Ebpf,
+    maps::MapType,
+    programs::ProgramType,
+    sys::{BpfHelper, is_helper_supported, is_map_supported, is_program_supported},
+};
+use rustix::thread::UnshareFlags;
+
+use super::{Finding, Grade, either};
+use crate::datapath::{self, Options, PacketPath, SocketScope};
+
+const OPTIONS: Options = Options {
+    max_frontends: 16,
+    max_backends: 16,
+    max_affinity: 16,
+    max_flows: 16,
+    socket_scope: SocketScope::All,
+    packet_path: PacketPath::All,
+    watches_backends: true,
+};
+
+/// Each is tried only if those before it are there.
+pub fn features(is_privileged: bool) -> Vec<Finding> {
+    datapath::lift_memory_limit();
+    let (mut findings, mut can_go_on) = (Vec::new(), is_privileged);
+    let mut require = |name, probe: &mut dyn FnMut() -> Result<String, String>| {
+        let finding = match can_go_on {
+            true => Finding::new(name, Grade::Fail, probe()),
+            false => {
+                Finding::new(name, Grade::Skipped, Err("it needs what has failed above".into()))
+            }
+        };
+        can_go_on = finding.result == Grade::Ok;
+        findings.push(finding);
+    };
+    let has_program = |kind| is_program_supported(kind).unwrap_or(false);
+    require("bpf", &mut || match is_map_supported(MapType::Hash) {
+        Ok(true) => Ok("the system call works".into()),
+        outcome => Err(format!(
+            "the system call fails ({}); the kernel needs CONFIG_BPF_SYSCALL, and seccomp or a security module must allow it",
+            outcome.map_or_else(|error| error.io_error.to_string(), |_| "no hash maps".into())
+        )),
+    });
+    require("cgroup-hooks", &mut || {
+        let kinds = [ProgramType::CgroupSockAddr, ProgramType::CgroupSock, ProgramType::SockOps];
+        either(
+            kinds.into_iter().all(has_program),
+            "supported",
+            "the kernel needs CONFIG_CGROUP_BPF",
+        )
+    });
+    require("maps-and-helpers", &mut || {
+        let maps = [MapType::LruHash, MapType::LpmTrie, MapType::SkStorage, MapType::RingBuf];
+        let redirect =
+            is_helper_supported(ProgramType::SchedClassifier, BpfHelper::BPF_FUNC_redirect_neigh);
+        let has_all = redirect.unwrap_or(false)
+            && maps.into_iter().all(|map| is_map_supported(map).unwrap_or(false));
+        either(has_all, "supported", "nearside needs Linux 5.10 or later")
+    });
+    let mut loaded = None;
+    require("programs", &mut || {
+        let failure =
+            |error: anyhow::Error| format!("{error}; `nearside run` prints the kernel's reason");
+        loaded = Some(datapath::load(OPTIONS, None).map_err(failure)?.ebpf);
+        Ok("the kernel accepts them".into())
+    });
+    require("traffic-control", &mut || {
+        let way = loaded.as_mut().map(attach_in_a_new_namespace).transpose().map_err(|error| {
+            format!("{error:#}; the kernel needs CONFIG_NET_XGRESS, or CONFIG_NET_SCH_INGRESS and CONFIG_NET_CLS_BPF. --packet-path off does without, and serves no outside client")
+        })?;
+        Ok(format!("attaches through {}", way.unwrap_or_default()))
+    });
+    // The file exists only in the first network namespace.
+    if let Ok(setting) = fs::read_to_string("/proc/sys/net/core/bpf_jit_enable") {
+        let fix =
+            "programs are interpreted, which is slow; set the sysctl net.core.bpf_jit_enable=1";
+        findings.push(Finding::new("jit", Grade::Warn, either(setting.trim() != "0", "on", fix)));
+    }
+    findings
+}
+
+#[expect(unsafe_code, reason = "unsharing descriptors would be unsafe")]
+fn attach_in_a_new_namespace(ebpf: &mut Ebpf) -> anyhow::Result<&'static str> {
+    let attach = || {
+        // SAFETY: only this thread's network namespace changes.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
+        datapath::try_on(ebpf, "lo")
+    };
+    thread::scope(|scope| scope.spawn(attach).join())
+        .unwrap_or_else(|_| anyhow::bail!("the trial has failed"))
+}

@@ -1,0 +1,124 @@
+//! `nearside explain`.
+
+use std::{fmt::Write, net::SocketAddr};
+
+use super::{
+    flags::{Explain, Output},
+    output::{self, Table, or_dash},
+};
+use crate::{
+    control::{self, EndpointView, Explanation, FrontendView, Request, Route, ServiceView, Why},
+    plan::Verdict,
+    probe::Reply,
+    text::Printable,
+};
+
+pub fn print(Explain { subject, probe, inspection }: Explain) -> anyhow::Result<()> {
+    let request = Request::Explain { subject, probes: probe };
+    let explanation: Explanation = control::ask(&inspection.folders.state_dir, &request)?;
+    match inspection.output {
+        Output::Json => output::json(&explanation),
+        Output::Table => output::text(&tell(&explanation)?),
+    }
+}
+
+fn tell(explanation: &Explanation) -> Result<String, std::fmt::Error> {
+    let Explanation { node, pool, services, unreachable_nodes } = explanation;
+    let pool = pool.as_ref().map_or("no pool".into(), |pool| format!("pool {}", Printable(pool)));
+    let mut text = String::new();
+    for ServiceView { namespace, name, affinity_seconds, routes, from_outside, problems } in
+        services
+    {
+        let gap = if text.is_empty() { "" } else { "\n" };
+        writeln!(text, "{gap}Service {namespace}/{name}, from node {} in {pool}", Printable(node))?;
+        if *affinity_seconds > 0 {
+            writeln!(
+                text,
+                "A client keeps its backend for {affinity_seconds} s after each connection."
+            )?;
+        }
+        for route in routes {
+            write!(text, "\n{}", describe(route, unreachable_nodes.is_some()))?;
+        }
+        let mut notes = Table::default();
+        if from_outside.is_empty() {
+            notes.add([
+                &"From outside:",
+                &"no way in; that takes a NodePort, a LoadBalancer address or an external IP",
+            ]);
+        }
+        from_outside.iter().for_each(|way| notes.add([&"From outside:", way]));
+        problems.iter().for_each(|problem| notes.add([&"Problem:", problem]));
+        write!(text, "\n{notes}")?;
+    }
+    match unreachable_nodes.as_deref() {
+        None => {}
+        Some([]) => writeln!(text, "\nNo other node is out of reach from here.")?,
+        Some(nodes) => writeln!(
+            text,
+            "\nNodes that cannot be reached from here: {}. The network or a policy keeps this node from their endpoints.",
+            Printable(nodes.join(", "))
+        )?,
+    }
+    Ok(text)
+}
+
+fn describe(Route { frontends, rule, tiers, tier, endpoints }: &Route, is_probed: bool) -> String {
+    let mut head = Table::default();
+    for FrontendView { address, port, protocol, kind, clients } in frontends {
+        let frontend = SocketAddr::new(*address, *port);
+        head.add([
+            &"Frontend:",
+            &format!("{frontend}/{protocol} ({})", output::kind(kind, clients)),
+        ]);
+    }
+    let outcome = match tier {
+        Some(tier) => format!("tier {tier} is in use"),
+        None if endpoints.iter().any(|endpoint| endpoint.used) => {
+            "the hinted endpoints are in use".into()
+        }
+        None if endpoints.is_empty() => "there is no endpoint, so clients are refused".into(),
+        None => "no endpoint can be used, so clients get none".into(),
+    };
+    head.add([&"Rule:", &format!("{}; {outcome}", output::rule(rule, tiers))]);
+    let probe_head = if is_probed { "PROBE" } else { "" };
+    let mut table = Table::new(["ENDPOINT", "NODE", "POOL", "TIER", "USED", "WHY", probe_head]);
+    for endpoint @ EndpointView { node, pool, tier, .. } in endpoints {
+        let [node, pool, tier] = [node, pool, tier].map(|cell| or_dash(cell.as_ref()));
+        let mut why = reason(endpoint.reason).to_string();
+        if let Some(listed) = endpoint.listed_address {
+            why += &format!("; the runtime has corrected it from {listed}");
+        }
+        let address = SocketAddr::new(endpoint.address, endpoint.port);
+        let used = if endpoint.used { "yes" } else { "no" };
+        let probe = if is_probed { reply(endpoint.probe) } else { "" };
+        table.add([&address, &node, &pool, &tier, &used, &why, &probe]);
+    }
+    if endpoints.is_empty() { head.to_string() } else { format!("{head}{table}") }
+}
+
+fn reason(why: Why) -> &'static str {
+    match why {
+        Why::NotInKernel => "chosen, but the maps are full or not yet updated",
+        Why::OnlyInKernel => "the kernel has it, though the agent's state does not choose it",
+        Why::Planned(Verdict::Chosen) => "-",
+        Why::Planned(Verdict::NoPort) => "its slice has no port of that name and protocol",
+        Why::Planned(Verdict::Unconfirmed) => "another pod may have its address by now",
+        Why::Planned(Verdict::NotReady) => "not ready",
+        Why::Planned(Verdict::Terminating) => "terminating",
+        Why::Planned(Verdict::Ejected) => "clients and a probe have failed",
+        Why::Planned(Verdict::NotHinted) => "hinted for another node or zone",
+        Why::Planned(Verdict::OutsideTiers) => "in none of the rule's tiers",
+        Why::Planned(Verdict::FartherTier) => "an earlier tier has backends",
+    }
+}
+
+fn reply(reply: Option<Reply>) -> &'static str {
+    match reply {
+        Some(Reply::Answers) => "answers",
+        Some(Reply::Refuses) => "refuses",
+        Some(Reply::Unreachable) => "unreachable",
+        Some(Reply::Silent) => "silent",
+        Some(Reply::Unknown) | None => "not dialled",
+    }
+}

@@ -1,0 +1,82 @@
+//! Tables and JSON on standard output.
+
+use std::{
+    fmt::{self, Display},
+    io::{self, Write},
+};
+
+use serde::Serialize;
+use tabwriter::TabWriter;
+
+use crate::text::{Printable, printable_json};
+
+#[derive(Debug)]
+pub struct ReaderLeft;
+
+impl Display for ReaderLeft {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output has been closed")
+    }
+}
+
+pub fn write(bytes: &[u8]) -> anyhow::Result<()> {
+    let mut out = io::stdout().lock();
+    match out.write_all(bytes).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::msg(ReaderLeft))
+        }
+        outcome => Ok(outcome?),
+    }
+}
+
+pub fn text(text: &str) -> anyhow::Result<()> {
+    write(text.as_bytes())
+}
+
+pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
+    text(&(printable_json(&serde_json::to_string_pretty(value)?) + "\n"))
+}
+
+/// Its cells are made printable.
+#[derive(Default)]
+pub struct Table(String);
+
+impl Table {
+    pub fn new<const N: usize>(heads: [&str; N]) -> Self {
+        Self(heads.join("\t") + "\n")
+    }
+
+    pub fn add<const N: usize>(&mut self, cells: [&dyn Display; N]) {
+        self.0 += &cells.map(|cell| Printable(cell).to_string()).join("\t");
+        self.0.push('\n');
+    }
+}
+
+impl Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut table = TabWriter::new(Vec::new()).padding(3);
+        table.write_all(self.0.as_bytes()).map_err(|_| fmt::Error)?;
+        let bytes = table.into_inner().map_err(|_| fmt::Error)?;
+        String::from_utf8_lossy(&bytes)
+            .lines()
+            .try_for_each(|line| writeln!(f, "{}", line.trim_end()))
+    }
+}
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// With commas between them, or a dash for none.
+pub fn list(values: impl IntoIterator<Item = impl Display>) -> String {
+    let values: Vec<_> = values.into_iter().map(|value| value.to_string()).collect();
+    or_dash(Some(values.join(",")).filter(|joined| !joined.is_empty()))
+}
+
+pub fn kind(kind: &str, clients: &str) -> String {
+    if clients == "all" { kind.into() } else { format!("{kind}/{clients}") }
+}
+
+pub fn rule(name: &str, tiers: &[String]) -> String {
+    if tiers.is_empty() { name.into() } else { format!("{name}={}", tiers.join(",")) }
+}

@@ -1,0 +1,131 @@
+//! `nearside services`.
+
+use std::{collections::HashMap, path::Path};
+
+use lb_common::{Address, Frontend};
+use serde_json::{Map, Value, json};
+
+use super::{
+    flags::{Listing, Output},
+    output::{self, Table, list, or_dash},
+};
+use crate::{
+    control::{self, NoAgent, Owner, Request, ServiceName, Subject},
+    datapath::Inspector,
+    plan::clients,
+    reconcile::Tally,
+};
+
+/// A table shows no more of a frontend's backends.
+const SHOWN: usize = 4;
+
+/// Only an agent knows names. The kernel goes on without one, and so do its lists.
+pub fn owners(state_dir: &Path) -> anyhow::Result<HashMap<Address, Owner>> {
+    let owners = match control::ask::<Vec<Owner>>(state_dir, &Request::Owners) {
+        Err(error) if error.is::<NoAgent>() => {
+            eprintln!("warning: {error}, so the Services have no names");
+            Vec::new()
+        }
+        outcome => outcome?,
+    };
+    Ok(owners.into_iter().map(|owner| (bytemuck::cast(owner.frontend), owner)).collect())
+}
+
+impl Listing {
+    pub fn shows<'a>(
+        &self,
+        service: Option<&ServiceName>,
+        addresses: impl IntoIterator<Item = &'a Address>,
+    ) -> bool {
+        match &self.only {
+            None => true,
+            Some(Subject::Service(name)) => {
+                service.is_some_and(|own| (&*own.namespace, &*own.name) == name.parts())
+            }
+            Some(subject) => addresses.into_iter().any(|address| subject.is_at(address)),
+        }
+    }
+}
+
+struct Row<'a> {
+    owner: Option<&'a Owner>,
+    frontend: Address,
+    entry: Frontend,
+    backends: Vec<Address>,
+}
+
+impl Row<'_> {
+    fn service(&self) -> Option<&ServiceName> {
+        self.owner.map(|owner| &owner.service)
+    }
+
+    fn clients(&self) -> &'static str {
+        clients(&self.frontend, self.entry.flags & Frontend::HAS_OUTSIDE != 0)
+    }
+
+    fn tier(&self) -> Option<&'static str> {
+        Frontend::TIERS.get(usize::from(self.entry.tier)).copied().filter(|_| self.entry.count > 0)
+    }
+
+    fn connections(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        let mut counts = self.owner.and_then(|owner| owner.connections).unwrap_or_default();
+        Tally::add(&mut counts, &self.entry);
+        Frontend::TIERS.into_iter().zip(counts).filter(|&(_, count)| count > 0)
+    }
+
+    fn to_json(&self) -> Value {
+        let backends =
+            self.backends.iter().map(|b| json!({ "address": b.ip_addr(), "port": b.port }));
+        json!({
+            "address": self.frontend.ip_addr(),
+            "port": self.frontend.port,
+            "protocol": self.frontend.protocol_name(),
+            "type": self.owner.map(|owner| &owner.kind),
+            "clients": self.clients(),
+            "service": self.service(),
+            "affinitySeconds": self.entry.affinity_seconds,
+            "tier": self.tier(),
+            "connections": Map::from_iter(self.connections().map(|(tier, count)| (tier.into(), count.into()))),
+            "backends": Value::from_iter(backends),
+        })
+    }
+}
+
+pub fn print(flags: &Listing) -> anyhow::Result<()> {
+    let folders = &flags.inspection.folders;
+    let kernel = Inspector::of_pins(&folders.pin_dir)?;
+    let owners = owners(&folders.state_dir)?;
+    let rows = kernel.frontends()?.into_iter().map(|(frontend, (entry, backends))| Row {
+        owner: owners.get(&frontend),
+        frontend,
+        entry,
+        backends,
+    });
+    let mut rows: Vec<_> = rows
+        .filter(|row| flags.shows(row.service(), row.backends.iter().chain([&row.frontend])))
+        .collect();
+    rows.sort_by_key(|row| {
+        row.owner.map(|o| (&o.service.namespace, &o.service.name, o.kind != "ClusterIP"))
+    });
+    if let Output::Json = flags.inspection.output {
+        return output::json(
+            &json!({ "frontends": Value::from_iter(rows.iter().map(Row::to_json)) }),
+        );
+    }
+    let mut table = Table::new(["SERVICE", "TYPE", "FRONTEND", "TIER", "CONNECTIONS", "BACKENDS"]);
+    for row in &rows {
+        let mut backends = list(row.backends.iter().take(SHOWN).map(Address::socket_addr));
+        if row.backends.len() > SHOWN {
+            backends += &format!(" + {} more", row.backends.len() - SHOWN);
+        }
+        table.add([
+            &or_dash(row.service()),
+            &output::kind(&or_dash(row.owner.map(|owner| &owner.kind)), row.clients()),
+            &row.frontend,
+            &or_dash(row.tier()),
+            &list(row.connections().map(|(tier, count)| format!("{tier}={count}"))),
+            &backends,
+        ]);
+    }
+    output::text(&table.to_string())
+}

@@ -1,0 +1,101 @@
+//! `nearside status`.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::{
+    flags::{Inspection, Output},
+    output::{self, Table, list, or_dash},
+};
+use crate::{
+    control::{self, AgentStatus, NoAgent, Request},
+    datapath::{Inspector, Usage},
+    history::{Episode, History, Trouble},
+    text::Printable,
+};
+
+/// False unless a healthy agent runs.
+pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool> {
+    let mut agent = match control::ask::<AgentStatus>(&folders.state_dir, &Request::Status) {
+        Err(error) if !error.is::<NoAgent>() => return Err(error),
+        outcome => outcome,
+    };
+    let history = match &mut agent {
+        Ok(agent) => std::mem::take(&mut agent.history),
+        Err(_) => History::load(&folders.state_dir).episodes().into(),
+    };
+    let kernel = Inspector::of_pins(&folders.pin_dir)
+        .and_then(|kernel| Ok((kernel.usage()?, kernel.counters()?)));
+    let (usage, counters) = kernel.as_ref().map_or((&[][..], &[][..]), |(u, c)| (&u[..], &c[..]));
+    let counters: BTreeMap<_, _> =
+        counters.iter().map(|(event, count)| (event.name(), count)).collect();
+    if let Output::Json = output {
+        let mut report = json!({ "agent": agent.as_ref().ok(), "maps": usage, "counters": counters, "history": history });
+        report["agent"].as_object_mut().map(|agent| agent.remove("history"));
+        output::json(&report)?;
+    } else {
+        let mut head = Table::default();
+        match &agent {
+            Ok(agent) => describe(agent, &mut head),
+            Err(absence) => head.add([&"Agent:", absence]),
+        }
+        if let Err(absence) = &kernel {
+            head.add([&"Kernel:", &format!("{absence:#}")]);
+        }
+        let counted = counters.iter().filter(|(_, count)| ***count > 0);
+        head.add([&"Counters:", &list(counted.map(|(name, count)| format!("{name}={count}")))]);
+        let problems = agent.iter().flat_map(|agent| &agent.problems);
+        let problems: String =
+            problems.map(|problem| format!("\n  {}", Printable(problem))).collect();
+        let problems = (!problems.is_empty())
+            .then(|| format!("Latest problems, which may be mended by now:{problems}\n"));
+        let parts = [Some(head.to_string()), maps(usage), past(&history), problems];
+        output::text(&parts.into_iter().flatten().collect::<Vec<_>>().join("\n"))?;
+    }
+    Ok(agent.is_ok_and(|agent| agent.healthy))
+}
+
+fn describe(agent: &AgentStatus, head: &mut Table) {
+    let AgentStatus { version, node, source, services, .. } = agent;
+    let health = if agent.healthy { "healthy" } else { "not healthy" };
+    head.add([&"Agent:", &format!("{version}, {health}, started {}", time(agent.started))]);
+    head.add([&"Node:", &format!("{node}, pool {}", or_dash(agent.pool.as_ref()))]);
+    let age =
+        agent.data_age_seconds.map(|age| format!(", current {age} s ago")).unwrap_or_default();
+    head.add([&"Source:", &format!("{source}{age}")]);
+    let serving = match agent.serving_from.as_str() {
+        "nothing" => "nothing new, until there is a snapshot or a full list".into(),
+        "snapshot" => format!("{services} Services, from the snapshot"),
+        _ => format!("{services} Services"),
+    };
+    head.add([&"Serving:", &serving]);
+    head.add([&"Runtime:", if agent.runtime_connected { &"connected" } else { &"none" }]);
+    head.add([&"Devices:", &list(&agent.devices)]);
+    agent.device_failure.iter().for_each(|failure| head.add([&"", failure]));
+    head.add([&"Ejected:", &list(&agent.ejected)]);
+}
+
+fn maps(usage: &[Usage]) -> Option<String> {
+    let mut table = Table::new(["MAP", "USED", "CAPACITY"]);
+    usage.iter().for_each(|Usage { map, used, capacity }| table.add([map, used, capacity]));
+    (!usage.is_empty()).then(|| table.to_string())
+}
+
+fn past(history: &[Episode]) -> Option<String> {
+    let mut table = Table::new(["SINCE", "UNTIL", "TIMES", "WHAT"]);
+    for Episode { kind, subject, detail, since, until, times } in history {
+        let what = match kind {
+            Trouble::Ejection => format!("backend {subject} of {detail} was out"),
+            Trouble::NoBackend => format!("{detail} had no backend at {subject}"),
+            Trouble::SourceLost => format!("{subject} was lost: {detail}"),
+        };
+        table.add([&time(*since), &until.map_or("now".into(), time), times, &what]);
+    }
+    (!history.is_empty()).then(|| table.to_string())
+}
+
+fn time(time: Timestamp) -> String {
+    format!("{time:.0}")
+}

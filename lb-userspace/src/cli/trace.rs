@@ -1,0 +1,58 @@
+//! `nearside trace`.
+
+use lb_common::{Address, Protocol};
+
+use super::{
+    flags::{Output, Trace},
+    output::{self, or_dash},
+};
+use crate::{
+    control::{Connection, Request, Traced},
+    text::{Printable, printable_json},
+};
+
+pub fn print(Trace { listing, count }: &Trace) -> anyhow::Result<()> {
+    let mut agent = Connection::open(&listing.inspection.folders.state_dir, &Request::Trace)?;
+    agent.next::<()>()?;
+    eprintln!("tracing; a line follows for each new connection, refusal and drop");
+    let mut shown = 0;
+    while count.is_none_or(|count| shown < count) {
+        let traced: Traced = agent.next()?;
+        let is_loss = traced.frontend.is_none();
+        if is_loss || listing.shows(traced.service.as_ref(), &addresses(&traced)) {
+            let line = match listing.inspection.output {
+                Output::Json => printable_json(&serde_json::to_string(&traced)?),
+                Output::Table => Printable(line(&traced)).to_string(),
+            };
+            output::text(&(line + "\n"))?;
+            shown += 1;
+        }
+    }
+    Ok(())
+}
+
+fn addresses(Traced { client, frontend, backend, protocol, .. }: &Traced) -> Vec<Address> {
+    let protocol =
+        Protocol::ALL.into_iter().find(|known| Some(known.name()) == protocol.as_deref());
+    let ends = [client, frontend, backend].into_iter().flatten();
+    ends.filter_map(|end| Some(Address::new(end.ip(), end.port(), protocol?))).collect()
+}
+
+fn line(traced: &Traced) -> String {
+    let Traced { outcome, cause, count, .. } = traced;
+    let time = traced.time.strftime("%T%.3f");
+    let Some(frontend) = traced.frontend else {
+        return format!("{time}  {count} decisions came too fast to be shown");
+    };
+    let process = || format!("{}[{}]", or_dash(traced.command.as_ref()), or_dash(traced.process));
+    let client = traced.client.map_or_else(process, |client| client.to_string());
+    let (protocol, service) = (or_dash(traced.protocol.as_ref()), or_dash(traced.service.as_ref()));
+    let end = match traced.backend {
+        Some(backend) => {
+            let [node, tier] = [&traced.node, &traced.tier].map(|name| or_dash(name.as_ref()));
+            format!("to {backend} on {node}, tier {tier}, {cause}")
+        }
+        None => format!("({cause})"),
+    };
+    format!("{time}  {client} -> {frontend}/{protocol}  {service}  {outcome} {end}")
+}

@@ -1,0 +1,81 @@
+//! What the agent knows and the kernel does not. Field names are those of the commands' JSON.
+
+use std::{fmt, net::SocketAddr};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{cluster::Claim, history::Episode, reconcile::ByTier};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceName {
+    pub namespace: String,
+    pub name: String,
+    pub port_name: String,
+}
+
+impl From<&Claim<'_>> for ServiceName {
+    fn from(Claim { service, port, .. }: &Claim) -> Self {
+        let (namespace, name) = service.name.parts();
+        Self { namespace: namespace.into(), name: name.into(), port_name: port.name.to_string() }
+    }
+}
+
+impl fmt::Display for ServiceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// Whose a frontend is.
+#[derive(Deserialize, Serialize)]
+pub struct Owner {
+    /// The bytes of its key.
+    pub frontend: [u32; 5],
+    pub service: ServiceName,
+    pub kind: String,
+    /// Those of its earlier sets.
+    pub connections: Option<ByTier>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AgentStatus {
+    pub version: String,
+    pub node: String,
+    pub pool: Option<String>,
+    pub started: Timestamp,
+    pub healthy: bool,
+    pub source: String,
+    /// `nothing`, `snapshot` or `list`.
+    pub serving_from: String,
+    pub data_age_seconds: Option<u64>,
+    pub services: usize,
+    pub runtime_connected: bool,
+    pub devices: Vec<String>,
+    pub device_failure: Option<String>,
+    pub ejected: Vec<String>,
+    /// The latest that were reported, which may have been mended since.
+    pub problems: Vec<String>,
+    pub history: Vec<Episode>,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Traced {
+    pub time: Timestamp,
+    /// `sent`, `refused`, `dropped`, or `lost` for decisions that could not be shown.
+    pub outcome: String,
+    pub cause: String,
+    pub client: Option<SocketAddr>,
+    pub process: Option<u32>,
+    pub command: Option<String>,
+    pub frontend: Option<SocketAddr>,
+    pub protocol: Option<String>,
+    pub service: Option<ServiceName>,
+    pub backend: Option<SocketAddr>,
+    pub node: Option<String>,
+    pub tier: Option<String>,
+    pub count: u64,
+}

@@ -1,0 +1,102 @@
+//! Creates the maps, and has the kernel verify the programs.
+
+use std::collections::BTreeSet;
+
+use anyhow::Context;
+use aya::{
+    Ebpf, EbpfLoader,
+    programs::{CgroupSockAddr, Program, ProgramType},
+    sys::{BpfHelper, is_helper_supported},
+};
+use aya_log::Level;
+use lb_common::layout_version;
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use super::{Options, Pins, SocketScope, adopt, handover, links, tc};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("NEARSIDE_EBPF_OBJECT"));
+
+/// Each agent's programs start these afresh.
+const NEVER_PINNED: [&str; 3] = ["scratch", "tracing", "witnesses"];
+
+pub struct Loaded {
+    pub ebpf: Ebpf,
+    pub adopted: BTreeSet<String>,
+    /// Maps that were made anew, because none of the right shape was pinned.
+    pub fresh: BTreeSet<String>,
+}
+
+/// Before Linux 5.11, maps count against this limit. Later kernels do not need it.
+pub fn lift_memory_limit() {
+    let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
+}
+
+/// With no `pins`, nothing is adopted.
+pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
+    lift_memory_limit();
+    let has_set_retval =
+        is_helper_supported(ProgramType::CgroupSockAddr, BpfHelper::BPF_FUNC_set_retval)
+            .context("cannot load BPF programs; `nearside check` says what is missing")?;
+    // The programs log at the debug level only: each live log statement costs the verifier
+    // several times what a whole program does, and so delays the start.
+    let log_level =
+        if tracing::enabled!(tracing::Level::DEBUG) { Level::Debug } else { Level::Warn };
+    let switches = [
+        ("HOOKS_HOST_ONLY", u8::from(options.socket_scope == SocketScope::Host)),
+        ("HAS_SET_RETVAL", has_set_retval.into()),
+        ("WATCHES_BACKENDS", options.watches_backends.into()),
+        (aya_log::LEVEL, log_level as u8),
+    ];
+    let max_flows = options.flows();
+    let mut loader = EbpfLoader::new();
+    loader.btf(None).override_global("MAX_FLOWS", &max_flows, true);
+    for (name, value) in &switches {
+        loader.override_global(name, value, true);
+    }
+
+    let mut definitions = aya_obj::Object::parse(OBJECT)?.maps;
+    definitions.retain(|name, definition| {
+        matches!(definition, aya_obj::Map::Btf(_)) && !NEVER_PINNED.contains(&name.as_str())
+    });
+    for (name, capacity) in options.capacities() {
+        loader.map_max_entries(name, capacity);
+        definitions.get_mut(name).context("the programs lack a map")?.set_max_entries(capacity);
+    }
+    let mut adopted = BTreeSet::new();
+    if let Some(pins) = pins {
+        for (_, name, version) in pins.maps().filter(|(_, name, v)| *v > layout_version(name)) {
+            tracing::warn!(
+                "the pinned map {name} has the newer layout {version}, and is set aside"
+            );
+        }
+        adopted = adopt::adoptable(pins, &definitions).context("cannot open a pinned map")?;
+        for name in &adopted {
+            loader.map_pin_path(name, pins.map(name));
+        }
+    }
+
+    let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
+    let packet_path = tc::programs(options.packet_path);
+    for name in links::hooks(options).chain(packet_path).chain([handover::EXPORT]) {
+        load_program(&mut ebpf, name)?;
+    }
+    let fresh = definitions.into_keys().filter(|name| !adopted.contains(name)).collect();
+    Ok(Loaded { ebpf, adopted, fresh })
+}
+
+/// Loads a program unless it is loaded already.
+pub fn load_program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program> {
+    let program = ebpf.program_mut(name).with_context(|| format!("no program {name}"))?;
+    if program.fd().is_err() {
+        match &mut *program {
+            Program::CgroupSock(program) => program.load(),
+            Program::SockOps(program) => program.load(),
+            Program::SchedClassifier(program) => program.load(),
+            other => <&mut CgroupSockAddr>::try_from(other)?.load(),
+        }
+        .with_context(|| format!("the kernel rejects the program {name}"))?;
+        let verified = program.info().ok().and_then(|info| info.verified_instruction_count());
+        tracing::debug!(verified, "loaded {name}");
+    }
+    Ok(program)
+}

@@ -1,0 +1,194 @@
+//! What has gone wrong on this node and for how long, kept for the morning after.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use tokio::{task::JoinHandle, time::Instant};
+
+use crate::disk;
+
+/// Of each kind, so that a flood of one cannot hide the others.
+const KEPT: usize = 100;
+/// Trouble that returns within this time continues its episode.
+const RELAPSE: SignedDuration = SignedDuration::from_mins(10);
+/// Spares an SD card.
+const SAVE_GAP: Duration = Duration::from_secs(60);
+const LARGEST_FILE: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Trouble {
+    Ejection,
+    /// A ClusterIP has lost its last backend.
+    NoBackend,
+    SourceLost,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Episode {
+    pub kind: Trouble,
+    /// The backend, the frontend or the source.
+    pub subject: String,
+    /// Its Service, or why the source was lost.
+    pub detail: String,
+    pub since: Timestamp,
+    pub until: Option<Timestamp>,
+    pub times: u32,
+}
+
+/// The file's format.
+#[derive(Deserialize, Serialize)]
+struct Saved {
+    at: Timestamp,
+    episodes: Vec<Episode>,
+}
+
+pub struct History {
+    state_dir: PathBuf,
+    episodes: Vec<Episode>,
+    saved_at: Option<Instant>,
+    has_changed: bool,
+}
+
+fn files(state_dir: &Path) -> [PathBuf; 2] {
+    ["history", "history.draft"].map(|name| state_dir.join(name))
+}
+
+pub fn remove(state_dir: &Path) -> io::Result<()> {
+    files(state_dir).iter().try_for_each(|file| disk::remove(file))
+}
+
+impl History {
+    /// What was going on when the last agent saved counts as having ended then.
+    pub fn load(state_dir: &Path) -> Self {
+        let file = File::open(&files(state_dir)[0]).map(io::BufReader::new).ok();
+        let saved = file.and_then(|file| serde_json::from_reader(file.take(LARGEST_FILE)).ok());
+        let episodes = saved.into_iter().flat_map(|Saved { at, episodes }| {
+            episodes.into_iter().map(move |e| Episode { until: e.until.or(Some(at)), ..e })
+        });
+        let episodes = episodes.collect();
+        Self { state_dir: state_dir.into(), episodes, saved_at: None, has_changed: false }
+    }
+
+    /// Oldest first.
+    pub fn episodes(&self) -> &[Episode] {
+        &self.episodes
+    }
+
+    pub fn begin(&mut self, kind: Trouble, subject: String, detail: String, now: Timestamp) {
+        match self.latest(kind, &subject) {
+            Some(Episode { until: None, .. }) => return,
+            Some(last) if last.until.is_some_and(|end| now.duration_since(end).abs() < RELAPSE) => {
+                (last.until, last.times, last.detail) =
+                    (None, last.times.saturating_add(1), detail);
+            }
+            _ => {
+                self.make_room(kind);
+                self.episodes.push(Episode {
+                    kind,
+                    subject,
+                    detail,
+                    since: now,
+                    until: None,
+                    times: 1,
+                });
+            }
+        }
+        self.has_changed = true;
+    }
+
+    pub fn end(&mut self, kind: Trouble, subject: &str, now: Timestamp) {
+        if let Some(episode) = self.latest(kind, subject).filter(|e| e.until.is_none()) {
+            episode.until = Some(now);
+            self.has_changed = true;
+        }
+    }
+
+    fn latest(&mut self, kind: Trouble, subject: &str) -> Option<&mut Episode> {
+        self.episodes.iter_mut().rfind(|e| e.kind == kind && e.subject == subject)
+    }
+
+    /// The oldest that has ended goes first.
+    fn make_room(&mut self, kind: Trouble) {
+        let of_kind = || self.episodes.iter().enumerate().filter(|(_, e)| e.kind == kind);
+        if of_kind().count() >= KEPT
+            && let Some((index, _)) = of_kind().min_by_key(|(_, e)| e.until.is_none())
+        {
+            self.episodes.remove(index);
+        }
+    }
+
+    pub fn next_save(&self) -> Option<Instant> {
+        self.has_changed.then(|| self.saved_at.map_or_else(Instant::now, |last| last + SAVE_GAP))
+    }
+
+    /// Writes from another thread. A failure costs only the next agent's view of the past.
+    pub fn save(&mut self) -> JoinHandle<()> {
+        (self.saved_at, self.has_changed) = (Some(Instant::now()), false);
+        let saved = Saved { at: Timestamp::now(), episodes: self.episodes.clone() };
+        let [path, draft] = files(&self.state_dir);
+        tokio::task::spawn_blocking(move || {
+            let write = |mut file: &File| file.write_all(&serde_json::to_vec(&saved)?);
+            if let Err(error) = disk::replace(&path, &draft, write) {
+                tracing::debug!("cannot save the history: {error}");
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn minute(number: i64) -> Timestamp {
+        Timestamp::from_second(60 * number).unwrap()
+    }
+
+    #[test]
+    fn neither_flapping_nor_a_flood_hides_other_trouble() {
+        let mut history = History::load(Path::new("/nowhere"));
+        history.begin(Trouble::SourceLost, "API".into(), String::new(), minute(0));
+        history.begin(Trouble::Ejection, "lasting".into(), String::new(), minute(0));
+        for number in 0..1000 {
+            history.begin(Trouble::Ejection, "flapping".into(), String::new(), minute(2 * number));
+            history.end(Trouble::Ejection, "flapping", minute(2 * number + 1));
+        }
+        let flapping = &history.episodes()[2];
+        assert_eq!(
+            (flapping.since, flapping.until, flapping.times),
+            (minute(0), Some(minute(1999)), 1000)
+        );
+        for number in 200..1200 {
+            history.begin(Trouble::Ejection, "flapping".into(), String::new(), minute(20 * number));
+            history.end(Trouble::Ejection, "flapping", minute(20 * number + 1));
+        }
+        assert_eq!(history.episodes().len(), KEPT + 1);
+        assert_eq!([0, 1].map(|index| &history.episodes()[index].subject), ["API", "lasting"]);
+    }
+
+    #[test]
+    fn the_first_format_opens_and_a_damaged_file_is_no_history() {
+        let folder = tempfile::tempdir().unwrap();
+        let text = r#"{"at":"1970-01-01T00:09:00Z","episodes":[{"kind":"noBackend","subject":"s",
+            "detail":"d","since":"1970-01-01T00:01:00Z","until":null,"times":2}]}"#;
+        std::fs::write(folder.path().join("history"), text).unwrap();
+        let (subject, detail, until) = ("s".into(), "d".into(), Some(minute(9)));
+        let episode = Episode {
+            kind: Trouble::NoBackend,
+            subject,
+            detail,
+            since: minute(1),
+            until,
+            times: 2,
+        };
+        assert_eq!(History::load(folder.path()).episodes(), [episode]);
+        std::fs::write(folder.path().join("history"), &text[..70]).unwrap();
+        assert_eq!(History::load(folder.path()).episodes(), []);
+    }
+}

@@ -1,0 +1,83 @@
+//! Why each endpoint is, or is not, among a frontend's backends.
+
+use std::collections::HashMap;
+
+use lb_common::{Address, Protocol};
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, Planner, Target, probes, select, tiers::View};
+use crate::cluster::{Endpoint, State, Tier};
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Verdict {
+    Chosen,
+    /// Its slice lacks the Service's port.
+    NoPort,
+    /// Another pod may have its address by now.
+    Unconfirmed,
+    NotReady,
+    Terminating,
+    Ejected,
+    NotHinted,
+    OutsideTiers,
+    FartherTier,
+}
+
+pub struct Fate<'a> {
+    pub endpoint: &'a Endpoint,
+    /// With port 0 if its slice has none.
+    pub address: Address,
+    /// The first of the rule's tiers that it is in.
+    pub tier: Option<&'a Tier>,
+    pub verdict: Verdict,
+    pub probe: Option<Target>,
+}
+
+impl Planner {
+    /// For each of the Service's endpoints in the frontend's family, sorted by address.
+    pub fn fates<'a>(&'a self, state: &'a State, entry: &Entry<'a>) -> Vec<Fate<'a>> {
+        let Entry { service, port, frontend, selection, .. } = entry;
+        let view = View::new(state, &self.topology);
+        let candidates = select::candidates(state, &view, service, port, frontend);
+        let candidates: HashMap<_, _> =
+            candidates.iter().map(|c| (std::ptr::from_ref(c.endpoint), c)).collect();
+        let mut fates = Vec::new();
+        for slice in state.slices_of(&service.name) {
+            let target = slice.ports.iter().find(|target| target.joins(port));
+            for endpoint in slice.endpoints.iter().filter(|e| e.ip.is_ipv4() == frontend.is_ipv4())
+            {
+                let candidate = candidates.get(&std::ptr::from_ref(endpoint));
+                let tier = selection.tiers.iter().find(|tier| view.contains(tier, endpoint));
+                let is_chosen = |address| {
+                    selection.backends.binary_search_by_key(address, |b| b.address).is_ok()
+                };
+                let verdict = match candidate {
+                    None if target.is_none() => Verdict::NoPort,
+                    None => Verdict::Unconfirmed,
+                    Some(c) if is_chosen(&c.address) => Verdict::Chosen,
+                    Some(c) if !c.is_ready && !endpoint.draining => Verdict::NotReady,
+                    Some(_) if tier.is_none() && !selection.tiers.is_empty() => {
+                        Verdict::OutsideTiers
+                    }
+                    Some(c) if c.is_ejected => Verdict::Ejected,
+                    Some(c) if !c.is_ready && !selection.terminating => Verdict::Terminating,
+                    Some(_) if selection.tiers.is_empty() => Verdict::NotHinted,
+                    Some(_) => Verdict::FartherTier,
+                };
+                let listed =
+                    Address::new(endpoint.ip, target.map_or(0, |t| t.number), port.protocol);
+                let probed = target.filter(|target| target.protocol != Protocol::Sctp);
+                fates.push(Fate {
+                    endpoint,
+                    address: candidate.map_or(listed, |c| c.address),
+                    tier,
+                    verdict,
+                    probe: probed.and_then(|port| probes::target(state, slice, endpoint, port)),
+                });
+            }
+        }
+        fates.sort_by_key(|fate| (fate.address, &fate.endpoint.node));
+        fates
+    }
+}
