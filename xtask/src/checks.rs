@@ -136,6 +136,8 @@ fn on_arm64(filters: &[String], kernel: Option<Kernel>) -> anyhow::Result<()> {
     let vm = Vm::prepare_for(Arch::Arm64, kernel)?;
     let mut scenarios = build::foreign_scenarios(Arch::Arm64)?;
     scenarios.args(filters).args(filters.is_empty().then_some(CORE).into_iter().flatten());
+    // Two at once starve an agent that starts under load.
+    scenarios.arg("--test-threads=1");
     let left_out = NOT_IN_THE_VM.into_iter().chain([WITHOUT_IPV6]);
     vm.run(scenarios.args(left_out.flat_map(|prefix| ["--skip", prefix])), false)
 }
