@@ -42,7 +42,9 @@ fn the_manual_works_as_written() {
     eventually("systemd start", || fs::metadata("/run/systemd/private"));
 
     manual::follow(&mut inside("sh"), INSTALL, "Without a cluster");
-    let verdict = inside("systemd-analyze verify nearside.service").output().unwrap();
+    // It needs to write to /tmp, where the checkout may be.
+    let verify = "mount -t tmpfs tmpfs /tmp && systemd-analyze verify nearside.service";
+    let verdict = inside("unshare --mount sh -c").arg(verify).output().unwrap();
     assert!(verdict.status.success() && verdict.stderr.is_empty(), "{verdict:?}");
     let service = Service::new("s", "10.96.0.80").tcp(80, TARGET);
     let objects =
