@@ -4,8 +4,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Only ever spent by a failing run, so it allows for an emulated machine under load.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+/// Only ever spent by a failing run, so it allows for an emulated machine under load. The arm64
+/// one is several times slower still.
+pub const PATIENCE: Duration =
+    Duration::from_secs(if cfg!(target_arch = "aarch64") { 360 } else { 90 });
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// Polls until `probe` succeeds, or panics with its last error.
