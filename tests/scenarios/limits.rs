@@ -1,10 +1,43 @@
 //! Past a limit, what matters most is served, and no one takes everything.
 
-use std::time::Duration;
+use std::{fs, net::Ipv4Addr, time::Duration};
 
 use nearside_lab::{Service, at, eventually_eq};
+use serde_json::{Value, json};
 
-use crate::{Stage, TARGET, V, packet::Edge};
+use crate::{Stage, TARGET, V, packet::Edge, tools};
+
+#[test]
+#[ignore = "long"]
+fn the_default_limits_hold_over_20_000_ports_and_100_000_endpoints() {
+    const SERVICES: u32 = 20_100;
+    let mut stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    drop(stage.node.take_agent());
+    let ip = |base: [u8; 4], offset| Ipv4Addr::from_bits(Ipv4Addr::from(base).to_bits() + offset);
+    let objects = (0..SERVICES).flat_map(|number| {
+        let service = Service::new(&format!("s{number}"), &ip([10, 97, 0, 1], number).to_string())
+            .tcp(80, TARGET);
+        let mut slice = Value::from(service.slice(&[]));
+        slice["endpoints"] =
+            (0..5).map(|i| json!({ "addresses": [ip([10, 64, 0, 1], 5 * number + i)] })).collect();
+        [Value::from(&service), slice]
+    });
+    for (number, items) in objects.collect::<Vec<_>>().chunks(1000).enumerate() {
+        let list = json!({ "apiVersion": "v1", "kind": "List", "items": items });
+        fs::write(stage.site.manifests().join(format!("{number}.json")), list.to_string()).unwrap();
+    }
+    stage.node.start_agent(&[]);
+    let maps = tools::json(&stage.node, "status")["maps"].take();
+    assert_eq!([&maps[0]["used"], &maps[1]["used"]], [SERVICES + 4, 5 * SERVICES + 4]);
+    let last = tools::json(&stage.node, &format!("services s{}", SERVICES - 1));
+    assert_eq!(
+        last["frontends"][0]["backends"][4]["address"],
+        ip([10, 64, 0, 0], 5 * SERVICES).to_string()
+    );
+    stage.set_backends(&[&stage.b]);
+    assert!(!stage.node.agent().log().contains("raise --max"));
+}
 
 #[test]
 fn a_service_that_is_too_large_gives_way_and_is_told_the_flag() {

@@ -11,6 +11,7 @@ mod reboot;
 mod semantics;
 mod shipped;
 mod stale_choice;
+mod tools;
 mod upgrade;
 mod visible_rewrite;
 

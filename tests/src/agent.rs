@@ -79,7 +79,7 @@ impl Node {
         let agent = self.agent.as_mut().unwrap();
         eventually("the agent serve or exit", || match agent.has_exited() {
             true => Ok(false),
-            false => agent.log().contains(" serving ").then_some(true).ok_or(()),
+            false => agent.log().contains(" Services as node ").then_some(true).ok_or(()),
         })
     }
 

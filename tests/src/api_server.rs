@@ -130,6 +130,7 @@ impl ApiServer {
                 { "apiGroups": [""], "resources": ["services", "nodes"], "verbs": verbs },
                 { "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": verbs },
                 { "apiGroups": [""], "resources": ["events"], "verbs": ["create"] },
+                { "apiGroups": [""], "resources": ["events"], "verbs": ["create"] },
             ],
         }));
         self.apply(&json!({

@@ -1,0 +1,100 @@
+use nearside_lab::{Node, Service, Site, at, eventually_eq, node};
+use serde_json::{Value, json};
+
+use super::{has_row, json, run, table};
+use crate::{TARGET, V, packet::Edge};
+
+/// The given fields of each endpoint of the first route, as one line each.
+fn endpoints(explanation: &Value, fields: &[&str]) -> Vec<String> {
+    let endpoints = explanation["services"][0]["routes"][0]["endpoints"].as_array().unwrap().iter();
+    let line = |e: &Value| {
+        Vec::from_iter(fields.iter().map(|f| e[f].to_string().replace('"', ""))).join(" ")
+    };
+    endpoints.map(line).collect()
+}
+
+#[test]
+fn every_endpoint_has_its_place_and_its_reason() {
+    let mut edge = Edge::on(Site::with_api_server(), Node::pod);
+    edge.site.apply(node("far", &[("nearside/pool", "plant")]));
+    let far = edge.site.bare_node("far");
+    let [unready, leaving, portless] =
+        ["unready", "leaving", "portless"].map(|name| edge.n1.pod(name));
+    let stranger = far.pod("stranger");
+    edge.site.apply(&edge.service.clone().annotated("nearside/locality", "node,pool"));
+    let slice = edge.service.slice(&[&edge.local, &edge.remote, &stranger]);
+    let slice = slice.and(&unready, json!({ "conditions": { "ready": false, "serving": false } }));
+    edge.site.apply(
+        slice.and(&leaving, json!({ "conditions": { "ready": false, "terminating": true } })),
+    );
+    edge.site.apply(Service::new("s", "10.96.0.80").tcp(81, 81).slice(&[&portless]).named("odd"));
+    let fields = ["address", "node", "pool", "tier", "used", "reason"];
+    let explain = |edge: &Edge, flags: &str| json(&edge.n1, &format!("explain {V}/TCP {flags}"));
+    eventually_eq(
+        || endpoints(&explain(&edge, ""), &fields),
+        [
+            "10.244.1.2 n1 shop node true chosen",
+            "10.244.1.3 n1 shop node false notReady",
+            "10.244.1.4 n1 shop node false terminating",
+            "10.244.1.5 n1 shop node false noPort",
+            "10.244.2.2 n2 shop pool false fartherTier",
+            "10.244.4.2 far plant null false outsideTiers",
+        ],
+    );
+    let rows = table(&edge.n1, "explain s");
+    has_row(&rows, "Service default/s, from node n1 in pool shop");
+    has_row(&rows, "Rule: nearside/locality=node,pool; tier node is in use");
+    has_row(&rows, "10.244.2.2:8080 n2 shop pool no an earlier tier has backends");
+    has_row(&rows, "From outside: 10.0.0.11:30080/TCP, a NodePort");
+    assert_eq!(json(&edge.n1, "explain 10.244.2.2:8080")["services"][0]["name"], "s");
+
+    edge.site.api_server().stop();
+    edge.servers[0] = None;
+    edge.n1.reaches(at(V), &["remote"]);
+    far.set_silent(true);
+    let probed = explain(&edge, "--probe");
+    let lines = endpoints(&probed, &["used", "reason", "probe"]);
+    assert_eq!(
+        [&lines[0], &lines[4], &lines[5]],
+        ["false ejected refuses", "true chosen answers", "false outsideTiers silent"]
+    );
+    assert_eq!(probed["unreachableNodes"], json!(["far"]));
+    has_row(&table(&edge.n1, "explain s --probe"), "cannot be reached from here: far.");
+}
+
+#[test]
+fn what_is_not_served_as_its_author_meant_is_explained_too() {
+    let mut edge = Edge::new();
+    let ranges = json!(["10.0.0.0/24"]);
+    let guarded = edge
+        .service
+        .clone()
+        .balanced(json!([{ "ip": "192.0.2.1" }]))
+        .with("loadBalancerSourceRanges", ranges);
+    edge.site.apply(&guarded.with("externalTrafficPolicy", "Local"));
+    edge.site.apply(edge.service.slice(&[&edge.remote]));
+    edge.site.apply(
+        &Service::new("thief", "10.96.0.81")
+            .tcp(80, TARGET)
+            .with("externalIPs", json!(["10.96.0.80"])),
+    );
+    edge.site.apply(&Service::new("broken", "__dns-ip__").tcp(80, TARGET));
+    edge.n1.start_agent(&[]);
+    let rows = table(&edge.n1, "explain 192.0.2.1:80/tcp");
+    has_row(&rows, "Rule: externalTrafficPolicy=node; no endpoint can be used");
+    has_row(&rows, "only from 10.0.0.0/24; not at this node");
+    has_row(&table(&edge.n1, "explain thief"), "10.96.0.80:80/TCP belongs to Service default/s");
+    for (target, code, message) in [
+        ("broken", 1, "spec.clusterIP"),
+        ("absent", 1, "does not exist"),
+        ("10.96.0.80:81", 1, "left as it is"),
+        ("a/b/c", 2, "write NAMESPACE/NAME"),
+    ] {
+        let outcome = run(&edge.n1, &format!("explain {target}"));
+        assert!(outcome.0 == code && outcome.2.contains(message), "{outcome:?}");
+    }
+    edge.n1.start_agent(&["--max-backends", "1"]);
+    let rows = table(&edge.n1, "explain s");
+    has_row(&rows, "no chosen, but the maps are full");
+    has_row(&rows, "raise --max-backends");
+}

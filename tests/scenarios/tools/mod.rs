@@ -1,0 +1,39 @@
+//! The commands and metrics by which an operator sees what a node does.
+
+mod check;
+mod disabling;
+mod explain;
+mod lists;
+mod metrics;
+mod privacy;
+mod trace;
+
+use nearside_lab::{Node, output};
+use serde_json::Value;
+
+#[track_caller]
+pub fn json(node: &Node, words: &str) -> Value {
+    serde_json::from_str(&run(node, &format!("{words} -o json")).1).unwrap()
+}
+
+/// Its rows, with one space between the cells.
+#[track_caller]
+fn table(node: &Node, words: &str) -> Vec<String> {
+    let (command, rest) = words.split_once(' ').unwrap_or((words, ""));
+    let text = output(node.nearside(command).args(rest.split_whitespace()));
+    text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
+}
+
+/// The exit code, standard output and standard error.
+fn run(node: &Node, words: &str) -> (i32, String, String) {
+    let (command, rest) = words.split_once(' ').unwrap_or((words, ""));
+    let output = node.nearside(command).args(rest.split_whitespace()).output().unwrap();
+    let [out, error] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    (output.status.code().unwrap(), out, error)
+}
+
+#[track_caller]
+fn has_row(rows: &[String], wanted: &str) {
+    assert!(rows.iter().any(|row| row.contains(wanted)), "no {wanted:?} in {rows:#?}");
+}

@@ -1,0 +1,78 @@
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+
+use nearside_lab::{Host, Node, Site, at, nearside};
+use serde_json::{Value, json};
+
+use super::{json, run};
+use crate::{Stage, V, packet::Edge};
+
+/// With a copy of the binary that lies where any user can run it.
+pub fn as_nobody(site: &Site, node: &Node, words: &[&str]) -> Command {
+    let copy = site.file("nearside");
+    fs::copy(nearside(), &copy).unwrap();
+    let mut command = node.with_agent_settings("setpriv");
+    command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]).arg(copy).args(words);
+    command
+}
+
+#[test]
+fn only_root_can_ask_the_agent_or_read_what_it_saves() {
+    let mut edge = Edge::on(Site::with_api_server(), Node::pod);
+    edge.set_backend(&edge.local);
+    edge.site.apply(edge.service.slice(&[]));
+    edge.n1.is_refused(at(V));
+    edge.n1.take_agent().terminate();
+    edge.n1.start_agent(&[]);
+    // The kubelet makes a hostPath folder like this.
+    let open = |path: &std::path::Path, mode| {
+        fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap()
+    };
+    [edge.site.file("state"), edge.n1.state_dir()].iter().for_each(|folder| open(folder, 0o755));
+    for name in ["control.sock", "history", "snapshot"] {
+        assert_eq!(
+            fs::metadata(edge.n1.state_dir().join(name)).unwrap().permissions().mode() & 0o777,
+            0o600
+        );
+    }
+    let refusal = |words: &[&str]| {
+        let outcome = as_nobody(&edge.site, &edge.n1, words).output().unwrap();
+        assert_eq!((outcome.status.code(), &outcome.stdout[..]), (Some(1), &[][..]));
+        String::from_utf8(outcome.stderr).unwrap()
+    };
+    for words in [&["status"][..], &["explain", "s"], &["trace"], &["services"], &["flows"]] {
+        assert!(refusal(words).contains("root"), "{words:?}");
+    }
+    open(&edge.n1.state_dir().join("control.sock"), 0o666);
+    refusal(&["explain", "s"]);
+}
+
+#[test]
+fn text_from_objects_stays_text() {
+    const HOSTILE: &str = "x\n\t\x1b[2J\u{9b}\u{202e}y";
+    let stage = Stage::new();
+    let nobody: &[&Host] = &[];
+    let slice = stage
+        .service
+        .slice(nobody)
+        .and(&stage.a, json!({ "zone": HOSTILE, "hints": { "forZones": [{ "name": HOSTILE }] } }));
+    stage.site.apply(slice.and(&stage.b, json!({ "nodeName": HOSTILE })));
+    let service = stage.service.clone().annotated("nearside/locality", &format!("{HOSTILE},any"));
+    stage.site.apply(&service.annotated(&format!("nearside/{HOSTILE}"), "x"));
+    stage.node.logs(&["unknown tier"]);
+    stage.node.ip("link add odd\u{202e} type veth peer name odd-peer");
+    stage.client.reaches(at(V), &["a"]);
+    let commands = ["services", "status", "explain s", "flows"].into_iter();
+    let outputs = commands.flat_map(|words| {
+        ["table", "json"].map(|form| run(&stage.node, &format!("{words} -o {form}")).1)
+    });
+    for text in outputs.chain([stage.node.agent().log()]) {
+        assert!(
+            !text.is_empty()
+                && !text.contains(['\t', '\x1b', '\u{9b}', '\u{202e}'])
+                && !text.contains("x\n"),
+            "{text:?}"
+        );
+    }
+    let tiers: Value = json(&stage.node, "explain s")["services"][0]["routes"][0]["tiers"].take();
+    assert!(tiers[0].as_str().unwrap().contains("[2J"), "{tiers}");
+}

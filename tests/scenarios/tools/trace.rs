@@ -1,0 +1,92 @@
+use std::{process::Command, time::Duration};
+
+use nearside_lab::{Node, Process, at, eventually, eventually_eq, output};
+use serde_json::{Value, json};
+
+use crate::{V, packet::Edge};
+
+fn start(node: &Node, name: &str, words: &[&str]) -> Process {
+    let trace = node.spawn(name, node.nearside("trace").args(words));
+    eventually("tracing", || trace.log().contains("tracing;").then_some(()).ok_or(trace.log()));
+    trace
+}
+
+fn is_on(node: &Node) -> bool {
+    let bpftool = |words: &[&str]| -> Value {
+        serde_json::from_str(&output(Command::new("bpftool").args(words))).unwrap()
+    };
+    let link = node.pin_dir().join("links/connect4");
+    let program =
+        bpftool(&["-j", "link", "show", "pinned", link.to_str().unwrap()])["prog_id"].to_string();
+    let maps = bpftool(&["-j", "prog", "show", "id", &program])["map_ids"].clone();
+    let mut maps = maps.as_array().unwrap().iter().map(Value::to_string);
+    let switch =
+        maps.find(|id| bpftool(&["-j", "map", "show", "id", id])["name"] == "tracing").unwrap();
+    bpftool(&["map", "dump", "id", &switch])[0]["value"]["is_on"] == 1
+}
+
+#[test]
+fn decisions_and_drops_are_shown_with_their_causes_and_only_while_someone_looks() {
+    let edge = Edge::new();
+    let service = edge
+        .service
+        .clone()
+        .with("sessionAffinity", "ClientIP")
+        .with("externalTrafficPolicy", "Local");
+    edge.site.apply(&service);
+    edge.site.apply(service.slice(&[&edge.remote]));
+    edge.n1.holds("10.0.0.11:30080/17 outside", 0);
+    edge.n1.holds(&format!("{V}/6"), 1);
+    assert!(!is_on(&edge.n1));
+    let trace = start(&edge.n1, "json", &["-o", "json"]);
+    let mut text = start(&edge.n1, "text", &[V, "--count", "1"]);
+    assert!(is_on(&edge.n1));
+
+    let pod = edge.n1.pod("pod");
+    let node_port = edge.node_ports()[0];
+    edge.outside.passing_udp(node_port, Duration::from_secs(1)).send_to(b"?", node_port).unwrap();
+    eventually_eq(|| edge.n1.counter("dropped_no_local_backend"), 1);
+    (0..2).for_each(|_| drop(pod.ask(at(V)).unwrap()));
+    pod.connect((edge.remote.ipv4, 8080).into()).unwrap();
+    pod.connect(at(crate::V6)).err().unwrap();
+    let lines =
+        || -> Vec<Value> { trace.log().lines().skip(1).flat_map(serde_json::from_str).collect() };
+    let summary = |line: &Value| {
+        json!([line["outcome"], line["cause"], line["frontend"], line["backend"], line["node"]])
+    };
+    eventually_eq(
+        || Value::from_iter(lines().iter().map(summary)),
+        json!([
+            ["dropped", "no_local_backend", "10.0.0.11:30080", null, null],
+            ["sent", "random", V, "10.244.2.2:8080", "n2"],
+            ["sent", "affinity", V, "10.244.2.2:8080", "n2"],
+            ["refused", "no_backend", crate::V6, null, null],
+        ]),
+    );
+    assert!(lines()[0]["client"].as_str().unwrap().starts_with(&edge.outside.ipv4.to_string()));
+    assert!(lines()[1]["process"].as_u64() > Some(0) && lines()[1]["service"]["name"] == "s");
+    eventually_eq(|| text.has_exited(), true);
+    assert!(
+        text.log().ends_with(
+            "-> 10.96.0.80:80/TCP  default/s  sent to 10.244.2.2:8080 on n2, tier any, random\n"
+        ),
+        "{}",
+        text.log()
+    );
+    drop(trace);
+    eventually_eq(|| is_on(&edge.n1), false);
+}
+
+#[test]
+fn what_comes_too_fast_is_counted() {
+    let edge = Edge::new();
+    let trace = start(&edge.n1, "json", &["-o", "json"]);
+    let socket = edge.n1.passing_udp(at(V), Duration::from_secs(1));
+    edge.n1.agent().signal(rustix::process::Signal::STOP);
+    (0..2000).for_each(|_| drop(socket.send_to(b"?", at(V))));
+    edge.n1.agent().signal(rustix::process::Signal::CONT);
+    let refusals = edge.n1.counter("refused_no_backend");
+    let lines = || -> Vec<Value> { trace.log().lines().flat_map(serde_json::from_str).collect() };
+    eventually_eq(|| lines().iter().flat_map(|line| line["count"].as_u64()).sum::<u64>(), refusals);
+    assert!(refusals >= 2000 && lines().iter().any(|line| line["outcome"] == "lost"));
+}
