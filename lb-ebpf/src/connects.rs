@@ -1,4 +1,4 @@
-//! Watches how TCP connects to backends turn out, on a node whose devices have no program to see it.
+//! Watches how TCP connects to backends turn out, on a node whose pods' devices have no program.
 //!
 //! The kernel calls it ten times for every connection on the node, so other nodes go without.
 

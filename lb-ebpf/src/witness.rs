@@ -73,14 +73,13 @@ pub fn dialling(backend: &Address) {
     }
 }
 
-/// Such a socket is closed. A refusal and a reset leave it alike, so an answer must be lacking too.
+/// A connection is reset or closed. That is a refusal only while an answer is lacking.
 #[inline(always)]
 pub fn hung_up(tag: u32, is_unconnected: bool) {
     if let Some(witness) = watching(tag).filter(|witness| witness.is_dialled != 0) {
         witness.is_dialled = 0;
         if is_unconnected {
-            let backend = witness.backend;
-            failed(&backend, Sign::REFUSED);
+            failed(&witness.backend, Sign::REFUSED);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What has gone wrong on this node and for how long, kept for the morning after.
 
 use std::{
+    collections::HashSet,
     fs::File,
     io::{self, Read, Write},
     path::{Path, PathBuf},
@@ -19,6 +20,8 @@ const KEPT: usize = 100;
 const RELAPSE: SignedDuration = SignedDuration::from_mins(10);
 /// Spares an SD card.
 const SAVE_GAP: Duration = Duration::from_secs(60);
+/// After a power cut, an episode that was going on looks shorter by at most this.
+const REFRESH_GAP: Duration = Duration::from_secs(900);
 const LARGEST_FILE: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -52,6 +55,8 @@ struct Saved {
 pub struct History {
     state_dir: PathBuf,
     episodes: Vec<Episode>,
+    /// The subjects of those that the last agent left open.
+    pub interrupted: HashSet<String>,
     saved_at: Option<Instant>,
     has_changed: bool,
 }
@@ -69,11 +74,20 @@ impl History {
     pub fn load(state_dir: &Path) -> Self {
         let file = File::open(&files(state_dir)[0]).map(io::BufReader::new).ok();
         let saved = file.and_then(|file| serde_json::from_reader(file.take(LARGEST_FILE)).ok());
+        let open =
+            saved.iter().flat_map(|saved: &Saved| &saved.episodes).filter(|e| e.until.is_none());
+        let interrupted = open.map(|episode| episode.subject.clone()).collect();
         let episodes = saved.into_iter().flat_map(|Saved { at, episodes }| {
             episodes.into_iter().map(move |e| Episode { until: e.until.or(Some(at)), ..e })
         });
         let episodes = episodes.collect();
-        Self { state_dir: state_dir.into(), episodes, saved_at: None, has_changed: false }
+        Self {
+            state_dir: state_dir.into(),
+            episodes,
+            interrupted,
+            saved_at: None,
+            has_changed: false,
+        }
     }
 
     /// Oldest first.
@@ -125,7 +139,9 @@ impl History {
     }
 
     pub fn next_save(&self) -> Option<Instant> {
-        self.has_changed.then(|| self.saved_at.map_or_else(Instant::now, |last| last + SAVE_GAP))
+        let is_going_on = || self.episodes.iter().any(|episode| episode.until.is_none());
+        let gap = if self.has_changed { SAVE_GAP } else { is_going_on().then_some(REFRESH_GAP)? };
+        Some(self.saved_at.map_or_else(Instant::now, |last| last + gap))
     }
 
     /// Writes from another thread. A failure costs only the next agent's view of the past.
@@ -170,6 +186,19 @@ mod tests {
         }
         assert_eq!(history.episodes().len(), KEPT + 1);
         assert_eq!([0, 1].map(|index| &history.episodes()[index].subject), ["API", "lasting"]);
+    }
+
+    #[tokio::test]
+    async fn an_episode_is_saved_again_for_as_long_as_it_goes_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut history = History::load(folder.path());
+        history.begin(Trouble::SourceLost, "API".into(), String::new(), minute(0));
+        history.save().await.unwrap();
+        assert!(history.next_save() > Some(Instant::now() + SAVE_GAP));
+        assert_eq!(History::load(folder.path()).interrupted, ["API".into()].into());
+        history.end(Trouble::SourceLost, "API", minute(1));
+        history.save().await.unwrap();
+        assert_eq!(history.next_save(), None);
     }
 
     #[test]

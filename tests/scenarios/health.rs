@@ -68,9 +68,9 @@ fn a_backend_that_goes_silent_is_left_and_taken_back_whichever_path_notices() {
 }
 
 #[test]
-fn a_node_without_the_packet_path_notices_both_too() {
+fn a_node_with_no_programs_on_its_pods_devices_notices_both_too() {
     let mut edge = tiered(|service| service);
-    edge.n1.start_agent(&["--packet-path", "off"]);
+    edge.n1.start_agent(&["--packet-path", "uplinks"]);
     let pod = edge.n1.pod("pod");
     edge.local.set_silent(true);
     let _patient = pod.connect_within(at(V), Duration::from_millis(1500));

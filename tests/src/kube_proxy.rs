@@ -3,7 +3,11 @@ use crate::{Node, Process, Site};
 impl Node {
     /// The real kube-proxy, in nftables mode. It leaves the machine's conntrack settings alone.
     pub fn start_kube_proxy(&self, site: &Site) -> Process {
-        site.apply(crate::node(&self.name, &[]));
+        // It would wait half a minute for an address.
+        let mut node = crate::node(&self.name, &[]);
+        node["status"]["addresses"] =
+            serde_json::json!([{ "type": "InternalIP", "address": self.ipv4 }]);
+        site.apply(node);
         let mut command = self.command("kube-proxy");
         command.arg("--kubeconfig").arg(site.api_server().admin_kubeconfig()).args([
             "--proxy-mode=nftables",

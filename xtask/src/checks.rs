@@ -13,7 +13,7 @@ const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
 const NOT_IN_THE_VM: [&str; 5] =
     ["cluster::", "files::", "host_names::", "networks::", "on_the_host::"];
 /// Enough to run every program, hook and way of attaching, within CI's time.
-const CORE: [&str; 11] = [
+const CORE: [&str; 14] = [
     "visible_rewrite::",
     "semantics::tcp_and_udp",
     "semantics::hooks_only",
@@ -25,6 +25,9 @@ const CORE: [&str; 11] = [
     "devices::other_tools",
     "upgrade::open_flows",
     "health::a_backend_that_refuses",
+    "tools::check::a_fit",
+    "tools::lists::flows",
+    "tools::trace::what_comes",
 ];
 /// Scenarios that need modules which this machine's kernel may lack.
 const ONLY_IN_THE_VM: &str = "in_vm::";

@@ -21,7 +21,7 @@ use aya_ebpf::{
 };
 use lb_common::{BYPASS_PRIORITY, Event, Flow, MemberKey, News, Parcel, Tuple, filter_bit};
 use network_types::{eth::EthHdr, ip::Ipv4Hdr, ip::Ipv6Hdr};
-use parse::{ACK, Headers, Packet, SYN};
+use parse::{ACK, Headers, Packet, RST, SYN};
 
 use crate::{
     kernel::{Entries, Route, Skb},
@@ -123,7 +123,10 @@ fn is_surely_not_ours(skb: Skb, offset: usize) -> bool {
     let (is_request, is_answer) = match protocol {
         parse::TCP => {
             let flags =
-                skb.peek::<u8>(transport + TCP_FLAGS).map_or(0, |flags| flags & (SYN | ACK));
+                skb.peek::<u8>(transport + TCP_FLAGS).map_or(0, |flags| flags & (SYN | RST | ACK));
+            if flags == RST | ACK {
+                witness::hung_up(witness::tag(source, protocol), true);
+            }
             (flags == SYN, flags == SYN | ACK)
         }
         parse::UDP => (true, true),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Agent, survey};
 use crate::{
-    control::{AgentStatus, Owner, Question, Request},
+    control::{AgentStatus, Owner, Question, Request, ServiceName},
     memory,
     metrics::Sample,
 };
@@ -17,7 +17,7 @@ impl Agent {
                 memory::release_unused();
             }
             Request::Status => _ = answers.send(Ok(self.status())),
-            Request::Trace => self.tracer.add(answers),
+            Request::Trace(only) => self.tracer.add(answers, only),
             Request::Explain { subject, probes } => {
                 let explanation = self.explain(&subject);
                 let (client, topology) = (self.client.clone(), self.planner.topology.clone());
@@ -44,7 +44,7 @@ impl Agent {
             let claim = self.planner.owner(&self.state, &frontend)?;
             Some(Owner {
                 frontend: bytemuck::cast(frontend),
-                service: (&claim).into(),
+                service: ServiceName::new(claim.service, claim.port),
                 kind: claim.kind.name().into(),
                 connections: self.applier.reconciler.tally.of(&frontend).copied(),
             })

@@ -29,6 +29,7 @@ impl Agent {
             pool: self.pool_of(node),
             services,
             unreachable_nodes: None,
+            untested_nodes: None,
         })
     }
 
@@ -43,13 +44,7 @@ impl Agent {
         if !owners.is_empty() {
             return (owners, true);
         }
-        let users = self.state.endpoints().filter(|(slice, endpoint)| {
-            let ip = self.state.address_of(endpoint).unwrap_or(endpoint.ip);
-            slice
-                .ports
-                .iter()
-                .any(|port| subject.is_at(&Address::new(ip, port.number, port.protocol)))
-        });
+        let users = self.state.backends().filter(|(_, backend)| subject.is_at(backend));
         (users.map(|(slice, _)| slice.service.clone()).collect(), false)
     }
 

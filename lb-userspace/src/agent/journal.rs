@@ -1,6 +1,6 @@
 //! Takes note of what happens, for the log, the metrics and `nearside status`.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::Timestamp;
 use lb_common::Address;
@@ -63,15 +63,26 @@ impl Journal {
         }
     }
 
-    pub fn ejection(&mut self, state: &State, backend: Address, is_out: bool) {
-        let (subject, now) = (backend.to_string(), Timestamp::now());
-        if !is_out {
-            return self.history.end(Trouble::Ejection, &subject, now);
+    /// Each backend with whether it is out now. Naming them reads every slice, once for all.
+    pub fn ejections(&mut self, state: &State, changes: &[(Address, bool)]) {
+        let ejected = changes.iter().filter(|(_, is_out)| *is_out);
+        let mut owners: BTreeMap<_, _> =
+            ejected.map(|&(backend, _)| (backend, BTreeSet::new())).collect();
+        if !owners.is_empty() {
+            for (slice, backend) in state.backends() {
+                owners.get_mut(&backend).map(|names| names.insert(slice.service.as_str()));
+            }
         }
-        self.metrics.ejections += 1;
-        let own = state.endpoints().filter(|(_, e)| state.address_of(e) == Some(backend.ip_addr()));
-        let service = own.map(|(slice, _)| slice.service.as_str()).min().unwrap_or_default();
-        self.history.begin(Trouble::Ejection, subject, service.into(), now);
+        for (backend, is_out) in changes {
+            let (subject, now) = (backend.to_string(), Timestamp::now());
+            if let Some(names) = owners.get(backend).filter(|_| *is_out) {
+                self.metrics.ejections += 1;
+                let names = shortened(&Vec::from_iter(names.iter().copied()).join(", "));
+                self.history.begin(Trouble::Ejection, subject, names, now);
+            } else {
+                self.history.end(Trouble::Ejection, &subject, now);
+            }
+        }
     }
 
     /// Only ClusterIPs are noted: a Service's other frontends would repeat them.

@@ -164,6 +164,7 @@ impl Agent {
         if !std::mem::replace(&mut self.is_serving, true) {
             let failure = self.datapath.activate(&self.network)?;
             self.note_devices(failure);
+            self.resume_outages()?;
         }
         self.reconcile();
         memory::release_unused();
@@ -175,6 +176,16 @@ impl Agent {
         let how = if is_full_list { "from a full list" } else { "from the snapshot" };
         info!("serving {count} Services as node {node}, {how}");
         Ok(())
+    }
+
+    /// The reconciler reports only changes, and an outage may have outlasted the last agent.
+    fn resume_outages(&mut self) -> std::io::Result<()> {
+        let interrupted = std::mem::take(&mut self.journal.history.interrupted);
+        self.inspector.each_frontend(|frontend, entry| {
+            if entry.count == 0 && interrupted.contains(&frontend.to_string()) {
+                self.journal.outage(&self.planner, &self.state, frontend, true);
+            }
+        })
     }
 
     fn next_timer(&self) -> Option<Instant> {
@@ -206,7 +217,7 @@ impl Agent {
 
     fn apply_plan(&mut self) {
         let Self { planner, state, applier, journal, .. } = self;
-        let started = Instant::now();
+        let (started, mut ejections) = (Instant::now(), Vec::new());
         if !applier.touched.is_empty() {
             self.healthz.set_checks(planner.health_checks(state));
             self.monitor.iter_mut().for_each(|monitor| monitor.follow(planner, state));
@@ -214,7 +225,7 @@ impl Agent {
         if let Some(monitor) = &mut self.monitor {
             for finding in monitor.findings(planner, state) {
                 if let Finding::Ejected(backend, is_out) = finding {
-                    journal.ejection(state, backend, is_out);
+                    ejections.push((backend, is_out));
                 }
                 state.note(finding, &mut applier.touched);
             }
@@ -224,6 +235,7 @@ impl Agent {
         if has_changes {
             journal.metrics.note_sync(started.elapsed());
         }
+        journal.ejections(state, &ejections);
         self.triggers.drain(..).for_each(|time| journal.metrics.note_programmed(time));
         applier.problems.drain(..).for_each(|problem| journal.problem(problem));
         for (frontend, is_out) in std::mem::take(&mut applier.reconciler.outages) {

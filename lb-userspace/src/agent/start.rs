@@ -8,7 +8,7 @@ use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until, timeout},
 };
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{Agent, applier::Applier, journal::Journal, tracer::Tracer};
 use crate::{
@@ -73,9 +73,7 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
     let (sender, mut updates) = mpsc::channel(BATCH);
     let source = start_source(source, &settings, sender)?;
     let (sender, mut questions) = mpsc::channel(1);
-    if let Err(error) = control::serve(&state_dir, sender) {
-        warn!("cannot make the control socket in {}: {error}", state_dir.display());
-    }
+    control::serve(state_dir.clone(), sender);
     let (sender, mut scrapes) = mpsc::channel(1);
     let mut networks = network::watch().context("cannot list the network devices")?;
     let has_stable_pod_addresses = settings.has_stable_pod_addresses;

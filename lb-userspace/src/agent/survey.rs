@@ -64,17 +64,20 @@ pub async fn probe(explanation: &mut Explanation) {
     });
     let _ = timeout(PROBING_PATIENCE, probes).await;
 
-    let (mut reached, mut missed) = (BTreeSet::new(), BTreeSet::new());
+    let [mut reached, mut missed, mut untested] = [(); 3].map(|()| BTreeSet::new());
+    reached.insert(explanation.node.clone());
     for endpoint in endpoints(explanation) {
-        let Some(target) = endpoint.target else { continue };
-        endpoint.probe = replies.get(&target).copied();
-        match endpoint.probe {
-            Some(Reply::Answers | Reply::Refuses) => reached.extend(endpoint.node.clone()),
-            Some(Reply::Silent) if !target.must_answer() => {}
-            Some(Reply::Silent | Reply::Unreachable) => missed.extend(endpoint.node.clone()),
-            Some(Reply::Unknown) | None => {}
-        }
+        endpoint.probe = endpoint.target.and_then(|target| replies.get(&target).copied());
+        let must_answer = endpoint.target.is_some_and(|target| target.must_answer());
+        let nodes = match endpoint.probe {
+            Some(Reply::Answers | Reply::Refuses) => &mut reached,
+            Some(Reply::Unreachable) => &mut missed,
+            Some(Reply::Silent) if must_answer => &mut missed,
+            Some(Reply::Silent | Reply::Unknown) | None => &mut untested,
+        };
+        nodes.extend(endpoint.node.clone());
     }
-    missed.remove(&explanation.node);
     explanation.unreachable_nodes = Some(missed.difference(&reached).cloned().collect());
+    explanation.untested_nodes =
+        Some(untested.difference(&(&reached | &missed)).cloned().collect());
 }

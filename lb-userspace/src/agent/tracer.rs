@@ -10,9 +10,9 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::{
     cluster::State,
-    control::{Answers, Traced},
+    control::{Answers, ServiceName, Subject, Traced},
     datapath::Ring,
-    plan::Planner,
+    plan::{Entry, Planner},
 };
 
 /// Between two reads, so that a flood costs a bounded share of the agent's time.
@@ -20,6 +20,7 @@ const REST: Duration = Duration::from_millis(50);
 
 struct Listener {
     answers: Answers,
+    only: Option<Subject>,
     /// Decisions that it has not been told of.
     lost: u64,
 }
@@ -37,7 +38,7 @@ impl Tracer {
         Self { ring, switch, listeners: Vec::new(), lost_in_kernel: 0, rested_at: Instant::now() }
     }
 
-    pub fn add(&mut self, answers: Answers) {
+    pub fn add(&mut self, answers: Answers, only: Option<Subject>) {
         if self.listeners.is_empty() {
             self.ring.discard();
             self.lost_in_kernel = 0;
@@ -47,7 +48,7 @@ impl Tracer {
             }
         }
         answers.send(Ok(()));
-        self.listeners.push(Listener { answers, lost: 0 });
+        self.listeners.push(Listener { answers, only, lost: 0 });
     }
 
     /// Returns decisions for [`Self::tell`], or none if a listener has left. Safe to cancel.
@@ -73,16 +74,19 @@ impl Tracer {
         }
         let lost = self.switch.get(&0, 0).map_or(self.lost_in_kernel, |tracing| tracing.lost);
         let newly_lost = lost.wrapping_sub(std::mem::replace(&mut self.lost_in_kernel, lost));
-        let (mut routes, time) = (HashMap::new(), Timestamp::now());
-        for decision in decisions {
-            let route = routes.entry((decision.frontend, decision.backend));
-            let route = route.or_insert_with(|| describe_route(decision, planner, state));
-            let traced = describe(decision, Traced { time, count: 1, ..route.clone() });
-            for listener in &mut self.listeners {
+        let (mut entries, time) = (HashMap::new(), Timestamp::now());
+        for decision @ Decision { client, frontend, backend, .. } in decisions {
+            let entry = entries.entry(frontend).or_insert_with(|| planner.entry(state, frontend));
+            let traced = describe(decision, entry.as_ref(), time);
+            let is_meant =
+                |only: &Subject| only.covers(traced.service.as_ref(), [client, frontend, backend]);
+            for listener in
+                self.listeners.iter_mut().filter(|l| l.only.as_ref().is_none_or(is_meant))
+            {
                 listener.lost += u64::from(!listener.answers.send(Ok(&traced)));
             }
         }
-        for Listener { answers, lost } in &mut self.listeners {
+        for Listener { answers, lost, .. } in &mut self.listeners {
             *lost += u64::from(newly_lost);
             let (outcome, cause) = ("lost".into(), "too_many".into());
             if *lost > 0
@@ -101,30 +105,12 @@ impl Tracer {
     }
 }
 
-fn describe_route(
-    Decision { frontend, backend, .. }: &Decision,
-    planner: &Planner,
-    state: &State,
-) -> Traced {
-    let entry = planner.entry(state, frontend).filter(|_| backend.port != 0);
-    let chosen = entry.as_ref().and_then(|entry| {
-        Some((
-            entry.selection.tier,
-            entry.selection.backends.iter().find(|b| b.address == *backend)?.node,
-        ))
+fn describe(decision: &Decision, entry: Option<&Entry>, time: Timestamp) -> Traced {
+    let Decision { frontend, backend, .. } = decision;
+    let chosen = entry.map(|entry| &entry.selection).and_then(|selection| {
+        let index = selection.backends.binary_search_by_key(backend, |b| b.address).ok()?;
+        Some((selection.tier, selection.backends[index].node))
     });
-    Traced {
-        frontend: Some(frontend.socket_addr()),
-        protocol: Some(frontend.protocol_name().into()),
-        service: planner.owner(state, frontend).as_ref().map(Into::into),
-        backend: (backend.port != 0).then(|| backend.socket_addr()),
-        tier: chosen.and_then(|(tier, _)| tier).map(ToString::to_string),
-        node: chosen.and_then(|(_, node)| node).map(Into::into),
-        ..Traced::default()
-    }
-}
-
-fn describe(decision: &Decision, route: Traced) -> Traced {
     let event = Event::ALL.get(decision.outcome as usize).and_then(|e| e.name().split_once('_'));
     let (outcome, cause) = event.unwrap_or(match decision.outcome {
         Decision::BY_AFFINITY => ("sent", "affinity"),
@@ -138,6 +124,13 @@ fn describe(decision: &Decision, route: Traced) -> Traced {
         client: (!is_socket).then(|| decision.client.socket_addr()),
         process: is_socket.then_some(decision.process),
         command: command.map(|name| name.to_string_lossy().into()),
-        ..route
+        frontend: Some(frontend.socket_addr()),
+        protocol: Some(frontend.protocol_name().into()),
+        service: entry.map(|entry| ServiceName::new(entry.service, entry.port)),
+        backend: (backend.port != 0).then(|| backend.socket_addr()),
+        tier: chosen.and_then(|(tier, _)| tier).map(ToString::to_string),
+        node: chosen.and_then(|(_, node)| node).map(Into::into),
+        time,
+        count: 1,
     }
 }

@@ -21,10 +21,10 @@ pub fn traces() -> [Finding; 2] {
     );
     let has_ipvs =
         Network::read().is_ok_and(|network| network.devices.iter().any(|d| d.name == "kube-ipvs0"));
-    let rules = match has_ipvs || has_kube_proxy_rules().unwrap_or(false) {
+    let rules = match has_ipvs || has_kube_proxy_rules() {
         true if is_running => Ok("kept up by kube-proxy".into()),
         true => Err("they go on serving Services that have been deleted; run `kube-proxy --cleanup`, or reboot".into()),
-        false => Ok("none in nftables or IPVS".into()),
+        false => Ok("none".into()),
     };
     [
         Finding::new("kube-proxy", Grade::Warn, running),

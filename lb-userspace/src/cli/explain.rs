@@ -23,7 +23,7 @@ pub fn print(Explain { subject, probe, inspection }: Explain) -> anyhow::Result<
 }
 
 fn tell(explanation: &Explanation) -> Result<String, std::fmt::Error> {
-    let Explanation { node, pool, services, unreachable_nodes } = explanation;
+    let Explanation { node, pool, services, unreachable_nodes, untested_nodes } = explanation;
     let pool = pool.as_ref().map_or("no pool".into(), |pool| format!("pool {}", Printable(pool)));
     let mut text = String::new();
     for ServiceView { namespace, name, affinity_seconds, routes, from_outside, problems } in
@@ -51,14 +51,15 @@ fn tell(explanation: &Explanation) -> Result<String, std::fmt::Error> {
         problems.iter().for_each(|problem| notes.add([&"Problem:", problem]));
         write!(text, "\n{notes}")?;
     }
-    match unreachable_nodes.as_deref() {
-        None => {}
-        Some([]) => writeln!(text, "\nNo other node is out of reach from here.")?,
-        Some(nodes) => writeln!(
-            text,
-            "\nNodes that cannot be reached from here: {}. The network or a policy keeps this node from their endpoints.",
-            Printable(nodes.join(", "))
-        )?,
+    if let (Some(unreachable), Some(untested)) = (unreachable_nodes, untested_nodes) {
+        let mut notes = Table::default();
+        let names =
+            |nodes: &[String]| if nodes.is_empty() { "none".into() } else { nodes.join(", ") };
+        notes.add([&"Nodes that cannot be reached from here:", &names(unreachable)]);
+        if !untested.is_empty() {
+            notes.add([&"Nodes of which a probe proves nothing:", &names(untested)]);
+        }
+        write!(text, "\n{notes}")?;
     }
     Ok(text)
 }

@@ -152,7 +152,7 @@ pub struct Explain {
 pub struct Trace {
     #[command(flatten)]
     pub listing: Listing,
-    /// Stop after so many lines
+    /// Stop after so many decisions
     #[arg(long, env = "NEARSIDE_COUNT", value_name = "N")]
     pub count: Option<u64>,
 }

@@ -10,7 +10,7 @@ use super::{
     output::{self, Table, list, or_dash},
 };
 use crate::{
-    control::{self, NoAgent, Owner, Request, ServiceName, Subject},
+    control::{self, NoAgent, Owner, Request, ServiceName},
     datapath::Inspector,
     plan::clients,
     reconcile::Tally,
@@ -37,13 +37,7 @@ impl Listing {
         service: Option<&ServiceName>,
         addresses: impl IntoIterator<Item = &'a Address>,
     ) -> bool {
-        match &self.only {
-            None => true,
-            Some(Subject::Service(name)) => {
-                service.is_some_and(|own| (&*own.namespace, &*own.name) == name.parts())
-            }
-            Some(subject) => addresses.into_iter().any(|address| subject.is_at(address)),
-        }
+        self.only.as_ref().is_none_or(|subject| subject.covers(service, addresses))
     }
 }
 

@@ -1,7 +1,5 @@
 //! `nearside trace`.
 
-use lb_common::{Address, Protocol};
-
 use super::{
     flags::{Output, Trace},
     output::{self, or_dash},
@@ -12,30 +10,23 @@ use crate::{
 };
 
 pub fn print(Trace { listing, count }: &Trace) -> anyhow::Result<()> {
-    let mut agent = Connection::open(&listing.inspection.folders.state_dir, &Request::Trace)?;
+    let mut agent = Connection::open(
+        &listing.inspection.folders.state_dir,
+        &Request::Trace(listing.only.clone()),
+    )?;
     agent.next::<()>()?;
     eprintln!("tracing; a line follows for each new connection, refusal and drop");
     let mut shown = 0;
     while count.is_none_or(|count| shown < count) {
         let traced: Traced = agent.next()?;
-        let is_loss = traced.frontend.is_none();
-        if is_loss || listing.shows(traced.service.as_ref(), &addresses(&traced)) {
-            let line = match listing.inspection.output {
-                Output::Json => printable_json(&serde_json::to_string(&traced)?),
-                Output::Table => Printable(line(&traced)).to_string(),
-            };
-            output::text(&(line + "\n"))?;
-            shown += 1;
-        }
+        let line = match listing.inspection.output {
+            Output::Json => printable_json(&serde_json::to_string(&traced)?),
+            Output::Table => Printable(line(&traced)).to_string(),
+        };
+        output::text(&(line + "\n"))?;
+        shown += u64::from(traced.frontend.is_some());
     }
     Ok(())
-}
-
-fn addresses(Traced { client, frontend, backend, protocol, .. }: &Traced) -> Vec<Address> {
-    let protocol =
-        Protocol::ALL.into_iter().find(|known| Some(known.name()) == protocol.as_deref());
-    let ends = [client, frontend, backend].into_iter().flatten();
-    ends.filter_map(|end| Some(Address::new(end.ip(), end.port(), protocol?))).collect()
 }
 
 fn line(traced: &Traced) -> String {

@@ -88,6 +88,17 @@ impl State {
         self.slices.values().flat_map(|slice| slice.endpoints.iter().map(move |e| (&**slice, e)))
     }
 
+    /// Each endpoint at each port of its slice.
+    pub fn backends(&self) -> impl Iterator<Item = (&Slice, Address)> {
+        self.endpoints().flat_map(|(slice, endpoint)| {
+            let ip = self.address_of(endpoint).unwrap_or(endpoint.ip);
+            slice
+                .ports
+                .iter()
+                .map(move |port| (slice, Address::new(ip, port.number, port.protocol)))
+        })
+    }
+
     /// Every frontend that some Service may have.
     pub fn frontends(&self) -> BTreeSet<Address> {
         let claims = self.services.values().flat_map(|service| service.claims());

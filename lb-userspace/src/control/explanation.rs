@@ -8,6 +8,7 @@ use std::{
 use lb_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
+use super::ServiceName;
 use crate::{
     cluster::Name,
     plan::{Target, Verdict},
@@ -22,6 +23,20 @@ pub enum Subject {
 }
 
 impl Subject {
+    /// Whether something that has this Service and these addresses is meant.
+    pub fn covers<'a>(
+        &self,
+        service: Option<&ServiceName>,
+        addresses: impl IntoIterator<Item = &'a Address>,
+    ) -> bool {
+        match self {
+            Self::Service(name) => {
+                service.is_some_and(|own| (&*own.namespace, &*own.name) == name.parts())
+            }
+            Self::Address(..) => addresses.into_iter().any(|address| self.is_at(address)),
+        }
+    }
+
     pub fn is_at(&self, address: &Address) -> bool {
         matches!(*self, Self::Address(ip, port, protocol) if address.ip_addr() == ip
             && port.is_none_or(|port| port == address.port)
@@ -62,6 +77,8 @@ pub struct Explanation {
     pub services: Vec<ServiceView>,
     /// With `--probe`: those of which no endpoint has answered or refused.
     pub unreachable_nodes: Option<Vec<String>>,
+    /// With `--probe`: those whose silence proves nothing, or that were not dialled.
+    pub untested_nodes: Option<Vec<String>>,
 }
 
 #[derive(Deserialize, Serialize)]

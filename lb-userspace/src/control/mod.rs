@@ -32,7 +32,7 @@ pub enum Request {
         probes: bool,
     },
     /// Answered with a [`Traced`] for each decision, until the asker leaves.
-    Trace,
+    Trace(Option<Subject>),
 }
 
 pub fn socket_path(state_dir: &Path) -> PathBuf {

@@ -5,7 +5,11 @@ use std::{fmt, net::SocketAddr};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{cluster::Claim, history::Episode, reconcile::ByTier};
+use crate::{
+    cluster::{Port, Service},
+    history::Episode,
+    reconcile::ByTier,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -15,8 +19,8 @@ pub struct ServiceName {
     pub port_name: String,
 }
 
-impl From<&Claim<'_>> for ServiceName {
-    fn from(Claim { service, port, .. }: &Claim) -> Self {
+impl ServiceName {
+    pub fn new(service: &Service, port: &Port) -> Self {
         let (namespace, name) = service.name.parts();
         Self { namespace: namespace.into(), name: name.into(), port_name: port.name.to_string() }
     }
@@ -61,7 +65,7 @@ pub struct AgentStatus {
     pub history: Vec<Episode>,
 }
 
-#[derive(Clone, Default, Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Traced {
     pub time: Timestamp,

@@ -2,7 +2,7 @@ use std::{
     fs::{self, Permissions},
     io,
     os::unix::fs::PermissionsExt,
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -45,15 +45,19 @@ impl Answers {
     }
 }
 
-/// Passes root's questions on, from a new task.
-pub fn serve(state_dir: &Path, questions: mpsc::Sender<Question>) -> io::Result<()> {
-    disk::create_private(state_dir)?;
-    let listener = at_socket(state_dir, |path| {
-        disk::remove(path)?;
-        let listener = UnixListener::bind(path)?;
-        fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
-    })?;
+/// Passes root's questions on, from a new task. A disk that takes no socket is waited for.
+pub fn serve(state_dir: PathBuf, questions: mpsc::Sender<Question>) {
+    let mut outcome = listen(&state_dir).inspect_err(|error| {
+        tracing::warn!("cannot make the control socket in {} yet: {error}", state_dir.display());
+    });
     tokio::spawn(async move {
+        let listener = loop {
+            match outcome {
+                Ok(listener) => break listener,
+                Err(_) => sleep(PATIENCE).await,
+            }
+            outcome = listen(&state_dir);
+        };
         loop {
             match listener.accept().await {
                 // Another user could have connected before the mode was set.
@@ -65,7 +69,15 @@ pub fn serve(state_dir: &Path, questions: mpsc::Sender<Question>) -> io::Result<
             }
         }
     });
-    Ok(())
+}
+
+fn listen(state_dir: &Path) -> io::Result<UnixListener> {
+    disk::create_private(state_dir)?;
+    at_socket(state_dir, |path| {
+        disk::remove(path)?;
+        let listener = UnixListener::bind(path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
+    })
 }
 
 async fn converse(mut stream: UnixStream, questions: mpsc::Sender<Question>) -> anyhow::Result<()> {

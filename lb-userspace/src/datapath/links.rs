@@ -31,7 +31,7 @@ const HOOKS: [&str; 9] = [
 const CONNECTS: &str = "connects";
 
 pub fn hooks(options: Options) -> impl Iterator<Item = &'static str> {
-    let needs_connects = options.watches_backends && options.packet_path == PacketPath::Off;
+    let needs_connects = options.watches_backends && options.packet_path != PacketPath::All;
     HOOKS.into_iter().chain(needs_connects.then_some(CONNECTS))
 }
 

@@ -1,13 +1,13 @@
 //! The node's devices and addresses, and what each device is for.
 
+mod netfilter;
 mod netlink;
-mod nftables;
 
 use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
+pub use netfilter::has_kube_proxy_rules;
 pub use netlink::{has_ingress_qdisc, watch};
-pub use nftables::has_kube_proxy_rules;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {

@@ -68,9 +68,11 @@ mod on_the_host {
         finds(&node, "", "kube-proxy-rules", "ok", "kept up");
         drop(kube_proxy);
         finds(&node, "", "kube-proxy-rules", "warn", "--cleanup");
-        output(node.command("nft").args(["flush", "ruleset"]));
-        finds(&node, "", "kube-proxy-rules", "ok", "none");
-        output(node.command("iptables-nft").args(["-t", "nat", "-N", "KUBE-SERVICES"]));
-        finds(&node, "", "kube-proxy-rules", "warn", "--cleanup");
+        for iptables in ["iptables-nft", "iptables-legacy"] {
+            output(node.command("nft").args(["flush", "ruleset"]));
+            finds(&node, "", "kube-proxy-rules", "ok", "none");
+            output(node.command(iptables).args(["-t", "nat", "-N", "KUBE-SERVICES"]));
+            finds(&node, "", "kube-proxy-rules", "warn", "--cleanup");
+        }
     }
 }

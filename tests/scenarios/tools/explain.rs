@@ -59,7 +59,14 @@ fn every_endpoint_has_its_place_and_its_reason() {
         ["false ejected refuses", "true chosen answers", "false outsideTiers silent"]
     );
     assert_eq!(probed["unreachableNodes"], json!(["far"]));
-    has_row(&table(&edge.n1, "explain s --probe"), "cannot be reached from here: far.");
+    has_row(&table(&edge.n1, "explain s --probe"), "cannot be reached from here: far");
+
+    edge.site.api_server().resume(&edge.site.switch);
+    let syslog = Service::new("syslog", "10.96.0.81").udp(514, 514);
+    edge.site.apply(syslog.slice(&[&stranger]));
+    edge.site.apply(&syslog);
+    edge.n1.holds("10.96.0.81:514/17", 1);
+    has_row(&table(&edge.n1, "explain syslog --probe"), "a probe proves nothing: far");
 }
 
 #[test]

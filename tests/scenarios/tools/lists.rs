@@ -106,6 +106,12 @@ fn status_tells_of_the_night_after_it_is_over_and_after_a_restart() {
     assert_eq!((run(&edge.n1, "status").0, history(&edge.n1)), (1, past.clone()));
     edge.n1.start_agent(&[]);
     assert_eq!((run(&edge.n1, "status").0, history(&edge.n1)), (0, past));
+
+    edge.site.apply(edge.service.slice(&[]));
+    edge.n1.is_refused(at(V));
+    edge.n1.take_agent().terminate();
+    edge.n1.start_agent(&[]);
+    has_row(&table(&edge.n1, "status"), "now 3 default/s had no backend at 10.96.0.80:80/TCP");
 }
 
 #[test]

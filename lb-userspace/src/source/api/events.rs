@@ -22,6 +22,7 @@ const BURST: usize = 5;
 const GAP: Duration = Duration::from_secs(10);
 /// As long as an API server keeps an Event by default.
 const REPEAT_AFTER: Duration = Duration::from_secs(3600);
+const ATTEMPTS: usize = 3;
 const WAITING: usize = 64;
 const LONGEST_MESSAGE: usize = 1000;
 
@@ -69,19 +70,26 @@ impl Events {
 async fn post(client: Client, mut events: mpsc::Receiver<Value>) {
     let (mut turns, mut is_reported) = ([None::<Instant>; BURST], false);
     while let Some(event) = events.recv().await {
-        if let Some(oldest) = turns[0] {
-            sleep((GAP * BURST as u32).saturating_sub(oldest.elapsed())).await;
-        }
-        turns[0] = Some(Instant::now());
-        turns.rotate_left(1);
         let namespace = event["metadata"]["namespace"].as_str().unwrap_or_default();
         let route = format!("/api/v1/namespaces/{namespace}/events");
-        match call(&client, Method::POST, &route, Some(event)).await {
-            Ok(_) | Err(Fault::Refused { code: 409, .. }) => {}
-            Err(fault) if !std::mem::replace(&mut is_reported, true) => {
+        for _ in 0..ATTEMPTS {
+            if let Some(oldest) = turns[0] {
+                sleep((GAP * BURST as u32).saturating_sub(oldest.elapsed())).await;
+            }
+            turns[0] = Some(Instant::now());
+            turns.rotate_left(1);
+            let outcome = call(&client, Method::POST, &route, Some(event.clone())).await;
+            let fault =
+                outcome.err().filter(|fault| !matches!(fault, Fault::Refused { code: 409, .. }));
+            let was_reported = std::mem::replace(&mut is_reported, fault.is_some());
+            let Some(fault) = fault else { break };
+            if !was_reported {
                 tracing::warn!("cannot post an Event: {fault}");
             }
-            Err(_) => {}
+            if matches!(fault, Fault::Refused { code: 400..429, .. }) {
+                break;
+            }
+            sleep(GAP.max(fault.retry_after())).await;
         }
     }
 }
