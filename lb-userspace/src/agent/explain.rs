@@ -89,9 +89,11 @@ impl Agent {
             lost.chain(self.applier.reported.iter().cloned()).filter(|p| p.object == object);
         let mut problems: Vec<_> = problems.map(|problem| problem.to_string()).collect();
         problems.extend(service.locality.as_ref().and_then(|(_, locality)| locality.complaint()));
-        if service.proxy_name != planner.proxy_name {
-            problems.push("its service-proxy-name label does not match --service-proxy-name, so it is left to another proxy".into());
-        }
+        problems.extend(
+            planner
+                .left_out_by(state, service)
+                .map(|key| format!("this node does not serve it, by {key}")),
+        );
         let (namespace, name) = service.name.parts();
         ServiceView {
             namespace: namespace.into(),

@@ -9,6 +9,8 @@ use super::is_label_key;
 pub enum Annotation {
     Nearside,
     OpenYurt,
+    KubeEdge,
+    SuperEdge,
 }
 
 impl Annotation {
@@ -16,6 +18,8 @@ impl Annotation {
         match self {
             Self::Nearside => "nearside/locality",
             Self::OpenYurt => "openyurt.io/topologyKeys",
+            Self::KubeEdge => "apps.kubeedge.io/service-topology",
+            Self::SuperEdge => "topologyKeys",
         }
     }
 }
@@ -30,11 +34,15 @@ pub enum Tier {
     Any,
     /// Nodes that have this node's value for the label.
     Label(Box<str>),
+    /// The pool, except that all nodes without one form one.
+    NodeGroup,
+    /// Nodes that have this node's value for any of the labels.
+    AnyLabel(Box<[Box<str>]>),
     /// Always empty, so that a typo never widens a scope.
     Unknown(Box<str>),
 }
 
-const MAX_TIERS: usize = 16;
+pub const MAX_TIERS: usize = 16;
 
 const NAMED: [(&str, Tier); 5] = [
     ("node", Tier::Node),
@@ -47,7 +55,8 @@ const NAMED: [(&str, Tier); 5] = [
 impl Tier {
     /// `None` for those that are the user's own text.
     pub fn word(&self) -> Option<&'static str> {
-        NAMED.into_iter().find(|(_, tier)| tier == self).map(|(name, _)| name)
+        let named = if *self == Self::NodeGroup { &Self::Pool } else { self };
+        NAMED.into_iter().find(|(_, tier)| tier == named).map(|(name, _)| name)
     }
 
     fn read(text: &str) -> Self {
@@ -63,6 +72,7 @@ impl fmt::Display for Tier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Label(text) | Self::Unknown(text) => write!(f, "{}", text.escape_debug()),
+            Self::AnyLabel(keys) => f.write_str(&keys.join("|")),
             named => f.write_str(named.word().unwrap_or_default()),
         }
     }

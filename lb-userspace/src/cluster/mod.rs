@@ -5,17 +5,19 @@ mod index;
 mod listing;
 mod locality;
 mod objects;
+mod presence;
 mod problem;
 mod state;
 mod topology;
 
 pub use findings::{Finding, Pods};
 pub use listing::Listing;
-pub use locality::{Annotation, Locality, Tier};
+pub use locality::{Annotation, Locality, MAX_TIERS, Tier};
 pub use objects::{
     BackendHealth, Claim, Endpoint, External, FrontendKind, Hints, Kind, Name, Node, Object, PodId,
     Port, Service, Slice,
 };
+pub use presence::Presence;
 pub use problem::{Problem, Severity};
 pub use state::{API_SERVICE, Change, State};
 pub use topology::{DEFAULT_POOL_LABELS, Topology, ZONE_LABEL, is_label_key};

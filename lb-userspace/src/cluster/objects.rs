@@ -15,7 +15,7 @@ use lb_common::{Address, Protocol};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Annotation, Locality};
+use super::{Annotation, Locality, Presence};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
@@ -121,6 +121,9 @@ pub struct Service {
     /// The value of `service.kubernetes.io/service-proxy-name`.
     pub proxy_name: Option<Box<str>>,
     pub external: Option<Box<External>>,
+    /// `None` if it exists on every node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub presence: Option<Box<Presence>>,
 }
 
 /// What this node's own view of a Service's backends counts for.

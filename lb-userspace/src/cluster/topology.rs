@@ -29,15 +29,24 @@ impl Topology {
         self.pool_labels.iter().find_map(|key| node.label(key))
     }
 
-    /// Labels, as key and value, of which every other node in `own`'s `tier` has at least one.
-    pub fn shared_labels<'a>(&'a self, tier: &Tier, own: &'a Node) -> Vec<(&'a str, &'a str)> {
-        match tier {
-            Tier::Pool => self.pool_of(own).map_or_else(Vec::new, |pool| {
-                self.pool_labels.iter().map(|key| (key.as_str(), pool)).collect()
-            }),
-            Tier::Zone => Vec::from_iter(own.label(ZONE_LABEL).map(|zone| (ZONE_LABEL, zone))),
-            Tier::Label(key) => Vec::from_iter(own.label_in_any_case(key)),
-            Tier::Node | Tier::Cluster | Tier::Any | Tier::Unknown(_) => Vec::new(),
+    /// Label selectors, of which every other node in `own`'s `tier` matches at least one.
+    pub fn selectors(&self, tier: &Tier, own: &Node) -> Vec<String> {
+        let equal = |(key, value): (&str, &str)| format!("{key}={value}");
+        let shared = |key: &str| Some(equal((key, own.label(key)?)));
+        let pool_labels = self.pool_labels.iter();
+        match (tier, self.pool_of(own)) {
+            (Tier::Pool | Tier::NodeGroup, Some(pool)) => {
+                pool_labels.map(|key| equal((key, pool))).collect()
+            }
+            (Tier::NodeGroup, None) => {
+                vec![Vec::from_iter(pool_labels.map(|key| format!("!{key}"))).join(",")]
+            }
+            (Tier::Zone, _) => Vec::from_iter(shared(ZONE_LABEL)),
+            (Tier::Label(key), _) => Vec::from_iter(own.label_in_any_case(key).map(equal)),
+            (Tier::AnyLabel(keys), _) => keys.iter().filter_map(|key| shared(key)).collect(),
+            (Tier::Node | Tier::Pool | Tier::Cluster | Tier::Any | Tier::Unknown(_), _) => {
+                Vec::new()
+            }
         }
     }
 }

@@ -52,7 +52,7 @@ fn ours<'a>(
     let ip = frontend.ip_addr();
     let has_node_ports = ip.is_unspecified() || allows(&planner.node_port_ranges, ip);
     state.claims_on(frontend).filter(move |claim| {
-        claim.service.proxy_name == planner.proxy_name
+        planner.left_out_by(state, claim.service).is_none()
             && (claim.kind != FrontendKind::NodePort || has_node_ports)
     })
 }

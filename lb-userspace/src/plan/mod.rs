@@ -57,6 +57,16 @@ pub fn clients(frontend: &Address, has_outside: bool) -> &'static str {
 }
 
 impl Planner {
+    /// The label or annotation by which a Service is not this node's to serve.
+    pub fn left_out_by(&self, state: &State, service: &Service) -> Option<&'static str> {
+        if service.proxy_name != self.proxy_name {
+            return Some("service.kubernetes.io/service-proxy-name");
+        }
+        let (presence, own) =
+            (service.presence.as_ref()?, state.node(self.topology.node.as_str())?);
+        presence.barred_by(own, self.topology.pool_of(own))
+    }
+
     /// The claim that gets the frontend.
     pub fn owner<'a>(&self, state: &'a State, frontend: &Address) -> Option<Claim<'a>> {
         claims::winner(self, state, frontend)
@@ -108,8 +118,10 @@ impl Planner {
         &self,
         state: &'a State,
     ) -> impl Iterator<Item = (u16, &'a Service, usize)> {
-        state.health_checked().filter(|service| service.proxy_name == self.proxy_name).filter_map(
-            |service| {
+        state
+            .health_checked()
+            .filter(|service| self.left_out_by(state, service).is_none())
+            .filter_map(|service| {
                 let endpoints = state.slices_of(&service.name).flat_map(|slice| &slice.endpoints);
                 let here = endpoints
                     .filter(|e| e.ready && e.node.as_deref() == Some(self.topology.node.as_str()));
@@ -121,8 +133,7 @@ impl Planner {
                     service,
                     ipv4.len().max(ipv6.len()),
                 ))
-            },
-        )
+            })
     }
 
     /// A mistyped node name leaves every near tier empty, which is otherwise hard to see.

@@ -24,12 +24,16 @@ impl<'a> View<'a> {
         let is_here = self.state.is_here(endpoint);
         let node = || self.state.node(endpoint.node.as_deref()?);
         let known_and_equal = |ours: Option<&str>, theirs| ours.is_some() && ours == theirs;
+        let pool = |node: Option<&'a Node>| self.topology.pool_of(node?);
         match tier {
             Tier::Node => is_here,
-            Tier::Pool => {
-                let pool = |node: Option<&'a Node>| self.topology.pool_of(node?);
-                is_here || known_and_equal(pool(self.own), pool(node()))
+            Tier::Pool => is_here || known_and_equal(pool(self.own), pool(node())),
+            Tier::NodeGroup => {
+                is_here || self.own.and(node()).is_some() && pool(self.own) == pool(node())
             }
+            Tier::AnyLabel(keys) => self.own.zip(node()).is_some_and(|(own, node)| {
+                keys.iter().any(|key| known_and_equal(own.label(key), node.label(key)))
+            }),
             Tier::Zone => known_and_equal(
                 self.own_zone(),
                 endpoint.zone.as_deref().or_else(|| node()?.label(ZONE_LABEL)),

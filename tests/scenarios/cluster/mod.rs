@@ -8,6 +8,7 @@ mod dns;
 mod late_lists;
 mod locality;
 mod offline;
+mod platforms;
 mod proxies;
 mod relists;
 mod thin_uplink;

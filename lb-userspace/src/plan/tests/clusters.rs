@@ -50,12 +50,22 @@ pub fn object(random: &mut Rng) -> Object {
                 ports: ports(random, 80),
                 affinity_seconds: 0,
                 internal_local: random.u8(..8) == 0,
-                locality: Locality::read(tiers).map(|locality| (Annotation::Nearside, locality)),
+                locality: match random.u8(..8) {
+                    0 => Some((Annotation::KubeEdge, Locality::only(Tier::NodeGroup))),
+                    1 => Some((
+                        Annotation::SuperEdge,
+                        Locality::only(Tier::AnyLabel(["x/rack".into(), ZONE_LABEL.into()].into())),
+                    )),
+                    _ => Locality::read(tiers).map(|locality| (Annotation::Nearside, locality)),
+                },
                 health: pick(
                     random,
                     &[BackendHealth::Ignored, BackendHealth::Watched, BackendHealth::Trusted],
                 ),
                 proxy_name: (random.u8(..10) == 0).then(|| "other".into()),
+                presence: (random.u8(..6) == 0).then(|| {
+                    Presence { pools: Some(["a".into()].into()), is_cloud_only: false }.into()
+                }),
                 external: random.bool().then(|| external(random).into()),
             }))
         }

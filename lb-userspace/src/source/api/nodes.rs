@@ -11,7 +11,7 @@ use crate::cluster::{Change, Kind, Name, Node, Object, Tier, Topology};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Selector {
     Own,
-    /// `key=value`.
+    /// Such as `key=value`.
     Label(String),
 }
 
@@ -29,17 +29,16 @@ impl Nodes {
     }
 
     pub fn want(&mut self, tiers: &[Tier]) {
-        let by_label = tiers.iter().filter(|tier| matches!(tier, Tier::Zone | Tier::Label(_)));
-        self.tiers.extend(by_label.cloned());
+        let known = tiers.iter().filter(|tier| !matches!(tier, Tier::Unknown(_)));
+        self.tiers.extend(known.cloned());
     }
 
     pub fn selectors(&self) -> BTreeSet<Selector> {
         let own = self.views.get(&Selector::Own).and_then(|view| view.get(&self.topology.node));
         let labels = own.into_iter().flat_map(|own| {
-            self.tiers.iter().flat_map(move |tier| self.topology.shared_labels(tier, own))
+            self.tiers.iter().flat_map(move |tier| self.topology.selectors(tier, own))
         });
-        let labels = labels.map(|(key, value)| Selector::Label(format!("{key}={value}")));
-        labels.chain([Selector::Own]).collect()
+        labels.map(Selector::Label).chain([Selector::Own]).collect()
     }
 
     /// Turns a change in one watch's view into the changes in the view of all of them.

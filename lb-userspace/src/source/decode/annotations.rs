@@ -4,22 +4,28 @@ use serde_json::Value;
 
 use super::{
     Report,
-    fields::{given, one_of},
+    fields::{given, label_value, one_of},
 };
-use crate::cluster::{Annotation, BackendHealth, Locality, Severity, Tier};
+use crate::cluster::{
+    Annotation, BackendHealth, Locality, MAX_TIERS, Presence, Severity, Tier, is_label_key,
+};
 
 const LOCALITY: &str = Annotation::Nearside.key();
 const OPENYURT_TOPOLOGY: &str = Annotation::OpenYurt.key();
+const KUBEEDGE_TOPOLOGY: &str = Annotation::KubeEdge.key();
+const SUPEREDGE_TOPOLOGY: &str = Annotation::SuperEdge.key();
 const BACKEND_HEALTH: &str = "nearside/backend-health";
 const TRUST: &str = "nearside/trust-local-health";
 const OURS: [&str; 3] = [LOCALITY, BACKEND_HEALTH, TRUST];
+const PLATFORMS: [&str; 5] =
+    [OPENYURT_TOPOLOGY, KUBEEDGE_TOPOLOGY, SUPEREDGE_TOPOLOGY, Presence::LISTEN, Presence::DISCARD];
 
 pub struct Annotations<'a>(&'a Value);
 
 impl<'a> Annotations<'a> {
     /// Reports those that are misplaced or misspelt.
     pub fn of(metadata: &'a Value, report: &mut Report) -> Self {
-        let known = OURS.iter().chain(&[OPENYURT_TOPOLOGY]);
+        let known = OURS.iter().chain(&PLATFORMS);
         for key in known.filter(|&key| metadata["labels"].get(key).is_some()) {
             let field = format!("metadata.labels.{key}");
             report.add(Severity::Warning, field, "works only as an annotation");
@@ -66,24 +72,72 @@ impl<'a> Annotations<'a> {
             }
             return Some((Annotation::Nearside, locality));
         }
-        let key = self.text(OPENYURT_TOPOLOGY)?;
-        let scopes = [
+        let openyurt = [
             ("kubernetes.io/hostname", &Tier::Node),
             ("openyurt.io/nodepool", &Tier::Pool),
             ("kubernetes.io/zone", &Tier::Pool),
         ];
-        let tier =
-            report.check(field(OPENYURT_TOPOLOGY), one_of(Some(&key.to_lowercase()), &scopes));
-        let tier = tier.cloned().unwrap_or_else(|| Tier::Unknown(key.into()));
-        Some((Annotation::OpenYurt, Locality::only(tier)))
+        let kubeedge = [("range-nodegroup", &Tier::NodeGroup)];
+        [Annotation::OpenYurt, Annotation::KubeEdge, Annotation::SuperEdge].into_iter().find_map(
+            |annotation| {
+                let text = self.text(annotation.key())?;
+                let named = |scopes: &[(&str, &Tier)]| {
+                    one_of(Some(&text.to_lowercase()), scopes).cloned().map(Some)
+                };
+                let tier = match annotation {
+                    Annotation::SuperEdge => any_label(&text),
+                    Annotation::KubeEdge => named(&kubeedge),
+                    _ => named(&openyurt),
+                };
+                let tier = report.check(field(annotation.key()), tier);
+                Some((
+                    annotation,
+                    Locality::only(tier.unwrap_or_else(|| Some(Tier::Unknown(text.into())))?),
+                ))
+            },
+        )
+    }
+
+    /// As in OpenYurt, each is for some types of Service only, and an empty list of pools names none.
+    pub fn presence(&self, r#type: &str, report: &mut Report) -> Option<Box<Presence>> {
+        let mut applies = |key, types: &[&str]| {
+            let (is_set, is_for_it) = (self.0.get(key).is_some(), types.contains(&r#type));
+            if is_set && !is_for_it {
+                report.add(
+                    Severity::Warning,
+                    field(key),
+                    format!("works only for the type {}", types.join(" or ")),
+                );
+            }
+            is_set && is_for_it
+        };
+        let has_pools = applies(Presence::LISTEN, &["NodePort", "LoadBalancer"]);
+        let is_cloud_only = applies(Presence::DISCARD, &["LoadBalancer"])
+            && self.switch(Presence::DISCARD, report) == Some(true);
+        let pools = has_pools.then(|| {
+            let text = self.text(Presence::LISTEN).unwrap_or_default();
+            let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+            let mut is_sound = |entry: &str| match entry.strip_prefix('-').unwrap_or(entry) {
+                "*" => true,
+                name => report.check(field(Presence::LISTEN), label_value(name)).is_some(),
+            };
+            // Any bad entry may have been meant to bar this pool.
+            entries
+                .map(|entry| is_sound(entry).then(|| entry.into()))
+                .collect::<Option<_>>()
+                .unwrap_or_default()
+        });
+        (has_pools || is_cloud_only).then(|| Presence { pools, is_cloud_only }.into())
+    }
+
+    fn switch(&self, key: &str, report: &mut Report) -> Option<bool> {
+        let text = self.text(key)?.to_lowercase();
+        report.check(field(key), one_of(Some(&text), &[("true", true), ("false", false)]))
     }
 
     /// A bad one counts as absent.
     pub fn health(&self, report: &mut Report) -> BackendHealth {
-        let [is_watched, is_trusted] = [BACKEND_HEALTH, TRUST].map(|key| {
-            let text = self.text(key)?.to_lowercase();
-            report.check(field(key), one_of(Some(&text), &[("true", true), ("false", false)]))
-        });
+        let [is_watched, is_trusted] = [BACKEND_HEALTH, TRUST].map(|key| self.switch(key, report));
         match (is_watched, is_trusted) {
             (Some(false), Some(true)) => {
                 report.add(
@@ -98,6 +152,17 @@ impl<'a> Annotations<'a> {
             _ => BackendHealth::Watched,
         }
     }
+}
+
+/// `None` for an empty list, which asks for nothing.
+fn any_label(text: &str) -> Result<Option<Tier>, String> {
+    let keys = serde_json::from_str::<Box<[Box<str>]>>(text).ok();
+    let keys =
+        keys.filter(|keys| keys.len() <= MAX_TIERS && keys.iter().all(|key| is_label_key(key)));
+    let keys = keys.ok_or(format!(
+        "expected a JSON list of up to {MAX_TIERS} label keys, such as '[\"zone\"]'"
+    ))?;
+    Ok((!keys.is_empty()).then_some(Tier::AnyLabel(keys)))
 }
 
 fn field(key: &str) -> String {

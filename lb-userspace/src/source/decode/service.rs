@@ -75,6 +75,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
         affinity_seconds: spec.affinity_seconds(report)?,
         internal_local: report.check("spec.internalTrafficPolicy", policy)?,
         locality: annotations.locality(report),
+        presence: annotations.presence(r#type, report),
         health: annotations.health(report),
         proxy_name: proxy_name.map(|name| name.as_str().unwrap_or_default().into()),
         external: external::decode(r#type, value, report)?,

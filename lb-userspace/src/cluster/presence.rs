@@ -1,0 +1,32 @@
+//! On which nodes a Service exists at all, by OpenYurt's annotations.
+
+use serde::{Deserialize, Serialize};
+
+use super::Node;
+
+const EDGE_LABEL: &str = "openyurt.io/is-edge-worker";
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Presence {
+    /// Each a pool's name, that with a minus before it, or `*`.
+    pub pools: Option<Box<[Box<str>]>>,
+    pub is_cloud_only: bool,
+}
+
+impl Presence {
+    pub const LISTEN: &str = "nodeport.openyurt.io/listen";
+    pub const DISCARD: &str = "svc.openyurt.io/discard";
+
+    /// The annotation that keeps the Service off a node in this pool, if one does.
+    pub fn barred_by(&self, node: &Node, pool: Option<&str>) -> Option<&'static str> {
+        if self.is_cloud_only && node.label(EDGE_LABEL) == Some("true") {
+            return Some(Self::DISCARD);
+        }
+        let (entries, pool) = (self.pools.as_ref()?, pool?);
+        // The first mention counts, and any mention comes before the wildcard.
+        let mention = entries.iter().find(|entry| entry.strip_prefix('-').unwrap_or(entry) == pool);
+        let mention =
+            mention.or_else(|| entries.iter().find(|entry| ["*", "-*"].contains(&&***entry)));
+        mention.is_none_or(|entry| entry.starts_with('-')).then_some(Self::LISTEN)
+    }
+}
