@@ -127,6 +127,14 @@ struct Programs<'a>(&'a Edge, Vec<Value>);
 impl<'a> Programs<'a> {
     fn of(edge: &'a Edge) -> Self {
         let json = |command: &mut Command| serde_json::from_str::<Value>(&output(command)).unwrap();
+        // On kernels without TCX, a real packet can interrupt a run and take its working memory.
+        for device in ["eth0", "pod2"] {
+            edge.n1
+                .command("tc")
+                .args(["qdisc", "delete", "dev", device, "clsact"])
+                .output()
+                .unwrap();
+        }
         let map = json(
             Command::new("bpftool")
                 .args(["-j", "map", "show", "pinned"])
