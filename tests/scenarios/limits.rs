@@ -35,7 +35,8 @@ fn the_default_limits_hold_over_20_000_ports_and_100_000_endpoints() {
         last["frontends"][0]["backends"][4]["address"],
         ip([10, 64, 0, 0], 5 * SERVICES).to_string()
     );
-    stage.set_backends(&[&stage.b]);
+    stage.site.apply(stage.service.slice(&[&stage.b]));
+    stage.client.reaches(at(V), &["b"]);
     assert!(!stage.node.agent().log().contains("raise --max"));
 }
 
