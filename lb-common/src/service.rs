@@ -38,6 +38,8 @@ impl Frontend {
     pub const ONLY_ELSEWHERE: u8 = 2;
     /// One of the node's addresses is in the source ranges.
     pub const ADMITS_HOST: u8 = 4;
+    /// To outside clients it is no frontend at all.
+    pub const ONLY_INSIDE: u8 = 8;
 
     pub fn slots(&self) -> u32 {
         self.count + u32::from(self.ranges)

@@ -67,7 +67,11 @@ fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
     if frontend.ranges != 0 && !client.is_in_range(&choice.set, frontend) {
         return Pick::OutOfRange;
     }
-    if frontend.flags & Frontend::HAS_OUTSIDE != 0 && client.is_outside() {
+    if frontend.flags & (Frontend::HAS_OUTSIDE | Frontend::ONLY_INSIDE) != 0 && client.is_outside()
+    {
+        if frontend.flags & Frontend::ONLY_INSIDE != 0 {
+            return Pick::NoService;
+        }
         choice.set.frontend.scope = Address::OUTSIDE;
         let Some(outside) = FRONTENDS.lookup_mut(&choice.set.frontend) else {
             return Pick::NoLocalBackend;
