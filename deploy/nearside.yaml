@@ -23,6 +23,9 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  - apiGroups: [multicluster.x-k8s.io]
+    resources: [serviceimports]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -71,9 +74,9 @@ spec:
       dnsPolicy: Default
       # A Service named nearside would otherwise set variables that look like flags.
       enableServiceLinks: false
-      priorityClassName: system-node-critical
       nodeSelector:
         kubernetes.io/os: linux
+      priorityClassName: system-node-critical
       tolerations:
       - operator: Exists
       containers:

@@ -1,5 +1,8 @@
-# kubernetes or k3s. A preset, in presets/, gives apiServer and runtimeSocket their defaults.
+# kubernetes, k3s, openyurt or kubeedge. A preset, in presets/, fills in the values left empty here.
 preset: kubernetes
+
+# With openyurt and kubeedge, run only on the platform's edge nodes. False needs apiServer.
+edgeOnly: true
 
 # The API server's own URL, since its ClusterIP does not work before nearside does.
 # Empty takes the preset's, or else asks the cluster.
@@ -27,8 +30,8 @@ resources:
     cpu: 10m
     memory: 48Mi
 
-# Services keep working while an agent is replaced. Nodes that are offline count against this.
-maxUnavailable: 25%
+# Services keep working while an agent is replaced. Empty takes the preset's.
+maxUnavailable: ""
 
 # How long `helm uninstall` waits for every node to be clean. Keep it below Helm's --timeout.
 uninstallTimeoutSeconds: 240

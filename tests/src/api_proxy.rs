@@ -40,6 +40,17 @@ impl ApiRequest {
         self.target.contains("watch=true")
     }
 
+    pub fn resource(&self) -> &str {
+        self.target.split('?').next().and_then(|path| path.rsplit('/').next()).unwrap()
+    }
+
+    /// Empty if it is not given.
+    pub fn parameter(&self, name: &str) -> String {
+        let query = self.target.split_once('?').map_or("", |(_, query)| query);
+        let found = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name);
+        found.map(|(_, value)| value.into()).unwrap_or_default()
+    }
+
     pub fn set_parameter(&mut self, name: &str, value: &str) {
         let prefix = format!("{name}=");
         let others = self.target.split('&').filter(|part| !part.starts_with(&prefix));
@@ -71,7 +82,7 @@ pub enum Verdict {
 type Rule = Box<dyn FnMut(&mut ApiRequest) -> Verdict + Send>;
 
 struct Shared {
-    tls: Arc<ClientConfig>,
+    upstream: Upstream,
     rule: Mutex<Rule>,
     requests: Mutex<Vec<ApiRequest>>,
     /// Kept open even when their threads have ended.
@@ -89,12 +100,8 @@ impl ApiProxy {
     pub const FLAGS: [&str; 2] = ["--api-server", "http://10.0.0.1:8001"];
 
     pub fn start(site: &Site) -> Self {
-        let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_file(site.api_server().certificate()).unwrap()).unwrap();
-        let tls = ClientConfig::builder_with_provider(crate::api_server::crypto());
-        let tls = tls.with_safe_default_protocol_versions().unwrap();
         let shared = Arc::new(Shared {
-            tls: tls.with_root_certificates(roots).with_no_client_auth().into(),
+            upstream: Upstream::new(site.api_server()),
             rule: Mutex::new(Box::new(|_| Verdict::Pass)),
             requests: Mutex::default(),
             connections: Mutex::default(),
@@ -182,19 +189,41 @@ impl Shared {
         client.shutdown(Shutdown::Both)
     }
 
-    fn forward(&self, mut request: ApiRequest) -> io::Result<impl Read> {
+    fn forward(&self, request: ApiRequest) -> io::Result<impl Read> {
+        self.upstream.send(request, "1.1")
+    }
+}
+
+/// The way to the real API server.
+pub(crate) struct Upstream(Arc<ClientConfig>);
+
+impl Upstream {
+    pub fn new(api_server: &ApiServer) -> Self {
+        let mut roots = RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_file(api_server.certificate()).unwrap()).unwrap();
+        let tls = ClientConfig::builder_with_provider(crate::api_server::crypto());
+        let tls = tls.with_safe_default_protocol_versions().unwrap();
+        Self(tls.with_root_certificates(roots).with_no_client_auth().into())
+    }
+
+    pub fn send(
+        &self,
+        mut request: ApiRequest,
+        http_version: &str,
+    ) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
         let socket = TcpStream::connect(ApiServer::URL.trim_start_matches("https://"))?;
-        let session = ClientConnection::new(self.tls.clone(), socket.peer_addr()?.ip().into());
+        let session = ClientConnection::new(self.0.clone(), socket.peer_addr()?.ip().into());
         let mut server = StreamOwned::new(session.unwrap(), socket);
         request.set_header("connection", "close");
         let headers = request.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n"));
-        let head = format!("GET {} HTTP/1.1\r\n{}\r\n", request.target, String::from_iter(headers));
+        let headers = String::from_iter(headers);
+        let head = format!("GET {} HTTP/{http_version}\r\n{headers}\r\n", request.target);
         server.write_all(head.as_bytes())?;
         Ok(server)
     }
 }
 
-fn read_request(client: &TcpStream) -> io::Result<ApiRequest> {
+pub(crate) fn read_request(client: &TcpStream) -> io::Result<ApiRequest> {
     let mut lines = BufReader::new(client).lines().map_while(Result::ok);
     let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)?;
     let headers = lines.map_while(|line| {

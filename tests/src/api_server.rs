@@ -83,6 +83,17 @@ impl ApiServer {
         path("agent.kubeconfig")
     }
 
+    /// The agent's, for a proxy of plain HTTP at `address`.
+    pub(crate) fn kubeconfig_through(&self, address: &str) -> PathBuf {
+        let (direct, file) =
+            (fs::read_to_string(self.agent_kubeconfig()), path("proxy.kubeconfig"));
+        if !file.exists() {
+            fs::write(&file, direct.unwrap().replace(Self::URL, &format!("http://{address}")))
+                .unwrap();
+        }
+        file
+    }
+
     pub fn admin_kubeconfig(&self) -> PathBuf {
         path("admin.kubeconfig")
     }
@@ -108,6 +119,10 @@ impl ApiServer {
         self.request("PATCH", &route, object.to_string()).unwrap();
     }
 
+    pub fn get(&self, route: &str) -> Result<Value, String> {
+        Ok(serde_json::from_str(&self.request("GET", route, String::new())?).unwrap())
+    }
+
     pub fn request(&self, method: &str, route: &str, body: String) -> Result<String, String> {
         let format = if method == "PATCH" { "apply-patch+yaml" } else { "json" };
         let request = Request::builder()
@@ -129,7 +144,7 @@ impl ApiServer {
             "rules": [
                 { "apiGroups": [""], "resources": ["services", "nodes"], "verbs": verbs },
                 { "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": verbs },
-                { "apiGroups": [""], "resources": ["events"], "verbs": ["create"] },
+                { "apiGroups": ["multicluster.x-k8s.io"], "resources": ["serviceimports"], "verbs": verbs },
                 { "apiGroups": [""], "resources": ["events"], "verbs": ["create"] },
             ],
         }));
@@ -168,7 +183,7 @@ fn write_credentials() -> Certificate<'static> {
     Certificate::from_der(server.cert.der()).to_owned()
 }
 
-fn route(object: &Value) -> String {
+pub(crate) fn route(object: &Value) -> String {
     let (kind, namespace, name) = objects::identity(object);
     let version = object["apiVersion"].as_str().unwrap();
     let root = if version.contains('/') { "apis" } else { "api" };

@@ -1,6 +1,9 @@
 //! Pod networks as clusters really have them.
 
-use std::fs;
+use std::{
+    fs,
+    net::{Ipv4Addr, Ipv6Addr},
+};
 
 use serde_json::{Value, json};
 
@@ -10,7 +13,16 @@ impl Node {
     /// A pod plugged in by real CNI plugins, in order. The first is given the pod's addresses.
     pub fn cni_pod(&self, name: &str, plugins: &[Value]) -> Host {
         let pod = self.unplugged_pod(name);
-        let (gateway4, gateway6) = self.pod_gateways();
+        self.plug_in(&pod, self.pod_gateways(), plugins);
+        pod
+    }
+
+    pub(crate) fn plug_in(
+        &self,
+        pod: &Host,
+        (gateway4, gateway6): (Ipv4Addr, Ipv6Addr),
+        plugins: &[Value],
+    ) {
         let folder = "/usr/lib/cni";
         let mut result = Value::Null;
         for plugin in plugins {
@@ -36,12 +48,11 @@ impl Node {
                 ("CNI_COMMAND", "ADD"),
                 ("CNI_IFNAME", "eth0"),
                 ("CNI_PATH", folder),
-                ("CNI_CONTAINERID", name),
+                ("CNI_CONTAINERID", &pod.name),
             ]);
             command.env("CNI_NETNS", pod.network_path()).stdin(fs::File::open(input).unwrap());
             result = serde_json::from_str(&output(&mut command)).unwrap();
         }
-        pod
     }
 }
 

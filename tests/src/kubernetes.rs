@@ -52,8 +52,7 @@ impl Cluster {
     }
 
     pub fn get(&self, route: &str) -> Result<Value, String> {
-        let text = self.site.api_server().request("GET", route, String::new())?;
-        Ok(serde_json::from_str(&text).unwrap())
+        self.site.api_server().get(route)
     }
 
     /// A program on the node, as its administrator would start it.

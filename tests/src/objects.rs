@@ -1,6 +1,10 @@
 //! Kubernetes objects for scenarios. Names are `namespace/name`, or plain for `default`.
 
-use std::net::IpAddr;
+use std::{
+    fs,
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Map, Value, json};
 
@@ -10,6 +14,15 @@ use crate::Host;
 pub(crate) fn identity(object: &Value) -> (&str, &str, &str) {
     let metadata = |key| object["metadata"][key].as_str().unwrap_or_default();
     (object["kind"].as_str().unwrap(), metadata("namespace"), metadata("name"))
+}
+
+pub fn example_file(name: &str) -> PathBuf {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples")).join(name)
+}
+
+/// The objects of a file in `examples/`.
+pub fn example(name: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(&fs::read_to_string(example_file(name)).unwrap()).unwrap()
 }
 
 pub fn node(name: &str, labels: &[(&str, &str)]) -> Value {

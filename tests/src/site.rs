@@ -14,12 +14,15 @@ use std::{
 use serde_json::Value;
 
 use crate::{
-    Agent, ApiServer, Host, objects,
+    Agent, ApiServer, Host, Platform, PlatformProxy,
+    api_proxy::Upstream,
+    objects,
     sandbox::{self, Sandbox},
 };
 
 pub struct Site {
     api_server: Option<ApiServer>,
+    platform: Option<Platform>,
     pub switch: Host,
     nodes: AtomicU8,
     sandbox: Sandbox,
@@ -28,6 +31,17 @@ pub struct Site {
 impl Site {
     /// A site whose agents all read one folder.
     pub fn with_manifests() -> Self {
+        Platform::of_this_run().map_or_else(Self::bare, Self::behind)
+    }
+
+    /// A site whose agents each reach the API server through a platform's proxy on their node.
+    pub fn behind(platform: Platform) -> Self {
+        let mut site = Self::with_api_server();
+        site.platform = Some(platform);
+        site
+    }
+
+    fn bare() -> Self {
         let sandbox = Sandbox::enter();
         let switch = Host::new(
             ("switch", ""),
@@ -42,14 +56,15 @@ impl Site {
             address add fd00::1/64 dev site
             route add blackhole 0.0.0.0/0
             route add blackhole ::/0");
-        let site = Self { api_server: None, switch, nodes: AtomicU8::new(0), sandbox };
+        let site =
+            Self { api_server: None, platform: None, switch, nodes: AtomicU8::new(0), sandbox };
         fs::create_dir(site.manifests()).unwrap();
         site
     }
 
     /// A site with real etcd and kube-apiserver.
     pub fn with_api_server() -> Self {
-        let mut site = Self::with_manifests();
+        let mut site = Self::bare();
         site.api_server = Some(ApiServer::start(&site.switch));
         site
     }
@@ -119,11 +134,24 @@ impl Site {
             route add default via 10.0.0.1
             route add default via fd00::1"
         ));
-        let source = match &self.api_server {
-            Some(api_server) => ("--kubeconfig", api_server.agent_kubeconfig()),
-            None => ("--manifests", self.manifests()),
+        let source = match (&self.api_server, self.platform) {
+            (Some(server), Some(platform)) => {
+                ("--kubeconfig", server.kubeconfig_through(platform.address()))
+            }
+            (Some(server), None) => ("--kubeconfig", server.agent_kubeconfig()),
+            (None, _) => ("--manifests", self.manifests()),
         };
-        Node { agent: None, host, cgroup, source, number, pods: AtomicU8::new(0) }
+        let start =
+            |platform| PlatformProxy::start(platform, &host, Upstream::new(self.api_server()));
+        Node {
+            agent: None,
+            platform: self.platform.map(start),
+            host,
+            cgroup,
+            source,
+            number,
+            pods: AtomicU8::new(0),
+        }
     }
 
     /// A process in `host`'s network namespace that no agent's hooks see.
@@ -139,6 +167,7 @@ impl Site {
 
 pub struct Node {
     pub(crate) agent: Option<Agent>,
+    platform: Option<PlatformProxy>,
     host: Host,
     /// Holds the host's processes and all pods.
     pub cgroup: PathBuf,
@@ -149,6 +178,10 @@ pub struct Node {
 }
 
 impl Node {
+    pub fn platform(&self) -> &PlatformProxy {
+        self.platform.as_ref().expect("this site is behind no platform")
+    }
+
     /// A pod on a routed veth pair. The node talks to it from its own address, so that a UDP server
     /// on the node's wildcard address answers from the one that it was asked at.
     pub fn pod(&self, name: &str) -> Host {
@@ -177,7 +210,20 @@ impl Node {
     }
 
     pub(crate) fn unplugged_pod(&self, name: &str) -> Host {
-        let addresses = addresses(244, self.number, self.pods.fetch_add(1, Ordering::Relaxed) + 2);
+        self.pod_at(
+            name,
+            addresses(244, self.number, self.pods.fetch_add(1, Ordering::Relaxed) + 2),
+        )
+    }
+
+    /// A pod that a CNI plugin such as ipvlan puts on the nodes' own network. A node can have one.
+    pub fn pod_on_the_switch(&self, name: &str, plugin: Value) -> Host {
+        let pod = self.pod_at(name, addresses(0, 0, 200 + self.number));
+        self.plug_in(&pod, addresses(0, 0, 1), &[plugin]);
+        pod
+    }
+
+    fn pod_at(&self, name: &str, addresses: (Ipv4Addr, Ipv6Addr)) -> Host {
         let cgroup = self.cgroup.join("pods").join(name);
         let pod = Host::new((name, &self.name), addresses, sandbox::new_network(), cgroup);
         prepare(&pod, false);

@@ -29,6 +29,18 @@ const CORE: [&str; 14] = [
     "tools::lists::flows",
     "tools::trace::what_comes",
 ];
+/// The core scenarios that an API server can feed.
+const BEHIND_PLATFORMS: [&str; 9] = [
+    "visible_rewrite::",
+    "semantics::tcp_and_udp",
+    "semantics::hooks_only",
+    "stale_choice::connected_udp",
+    "stale_choice::affinity_leaves",
+    "external::every_client",
+    "upgrade::open_flows",
+    "health::a_backend_that_refuses",
+    "tools::lists::flows",
+];
 /// Scenarios that need modules which this machine's kernel may lack.
 const ONLY_IN_THE_VM: &str = "in_vm::";
 const WITHOUT_IPV6: &str = "ipv4_only::";
@@ -54,6 +66,9 @@ pub struct Selection {
     /// Run the long scenarios, and only those
     #[arg(long, conflicts_with = "kernel")]
     long: bool,
+    /// Run only the core scenarios, behind stand-ins for YurtHub and for MetaServer
+    #[arg(long, exclusive = true)]
+    platforms: bool,
     /// Run only the offline reboot, in the VM with containerd
     #[arg(long, exclusive = true)]
     reboot: bool,
@@ -123,8 +138,25 @@ fn pods_on_the_packet_path() -> anyhow::Result<()> {
     as_root(scenarios.env("NEARSIDE_SOCKET_SCOPE", "host"))?.run()
 }
 
+fn behind_platforms() -> anyhow::Result<()> {
+    tools::ensure(&[
+        tools::IP,
+        tools::BPFTOOL,
+        tools::ETHTOOL,
+        tools::ETCD,
+        tools::KUBE_APISERVER,
+    ])?;
+    for platform in ["YurtHub", "MetaServer"] {
+        let mut scenarios = build::scenarios(&build::nearside()?)?;
+        step(&format!("The core scenarios, behind a stand-in for {platform}"));
+        as_root(scenarios.args(BEHIND_PLATFORMS).env("LAB_PLATFORM", platform))?.run()?;
+    }
+    Ok(())
+}
+
 pub fn selected(selection: &Selection) -> anyhow::Result<()> {
     match selection {
+        Selection { platforms: true, .. } => behind_platforms(),
         Selection { reboot: true, .. } => reboot::run(),
         Selection { deploy: true, .. } => deploy::check(),
         Selection { kubelet: true, shell, .. } => shipped::under_a_kubelet(*shell),
@@ -141,7 +173,8 @@ fn on_arm64(filters: &[String], kernel: Option<Kernel>) -> anyhow::Result<()> {
     scenarios.args(filters).args(filters.is_empty().then_some(CORE).into_iter().flatten());
     // Two at once starve an agent that starts under load.
     scenarios.arg("--test-threads=1");
-    let left_out = NOT_IN_THE_VM.into_iter().chain([WITHOUT_IPV6]);
+    // Its few programs include neither nft nor the CNI plugins.
+    let left_out = NOT_IN_THE_VM.into_iter().chain([WITHOUT_IPV6, "policy_in_vm::"]);
     vm.run(scenarios.args(left_out.flat_map(|prefix| ["--skip", prefix])), false)
 }
 
@@ -168,7 +201,7 @@ fn scenarios(selection: &Selection) -> anyhow::Result<()> {
     scenarios.envs(hide_btf.then_some(("LAB_HIDE_BTF", "1")));
     if kernel.is_some() {
         scenarios.args(NOT_IN_THE_VM.iter().flat_map(|prefix| ["--skip", prefix]));
-        tools::ensure(&[tools::WG])?;
+        tools::ensure(&[tools::WG, tools::NFT, tools::CNI_PLUGINS])?;
         Vm::prepare(kernel)?.run(&scenarios, false)?;
         if is_selected(WITHOUT_IPV6) {
             let vm = Vm::prepare(kernel)?.with_kernel_words(&["ipv6.disable=1"]);
@@ -183,7 +216,7 @@ fn scenarios(selection: &Selection) -> anyhow::Result<()> {
         tools::COREDNS,
         tools::KUBE_PROXY,
     ])?;
-    tools::ensure(&[tools::NFT, tools::IPTABLES, tools::CNI_PLUGINS])?;
+    tools::ensure(&[tools::NFT, tools::IPTABLES, tools::CNI_PLUGINS, tools::CURL, tools::HELM])?;
     tools::ensure_promtool()?;
     scenarios.args(["--skip", ONLY_IN_THE_VM]);
     if is_selected(NEEDS_NEXT_LAYOUT) {

@@ -20,8 +20,18 @@ const HEADER: &str = "\
 # Fill in NEARSIDE_API_SERVER before you apply it. To remove it, follow docs/install.md:
 # deleting it leaves the programs on every node.
 ";
+const EXAMPLE_VALUES: [&str; 3] =
+    ["openyurt/values", "kubeedge/values", "kubeedge/values-authorized"];
 /// Values, and what the chart must then render.
-const RENDERED: [(&str, &str); 8] = [
+const RENDERED: &[(&str, &str)] = &[
+    (r#"preset="openyurt",apiServer="""#, "http://127.0.0.1:10261"),
+    (r#"preset="openyurt""#, "type: OnDelete"),
+    (r#"preset="openyurt",maxUnavailable=3"#, r#"apps.openyurt.io/max-unavailable: "3""#),
+    (r#"preset="openyurt""#, r#"openyurt.io/is-edge-worker: "true""#),
+    (r#"preset="kubeedge",apiServer="""#, "http://127.0.0.1:10550"),
+    (r#"preset="kubeedge""#, r#"node-role.kubernetes.io/edge: """#),
+    (r#"preset="kubeedge""#, "{key: node-role.kubernetes.io/edge, operator: NotIn"),
+    (r#"preset="kubeedge",edgeOnly=false"#, "--api-server=https://192.0.2.1"),
     (r#"preset="k3s",apiServer="""#, "https://127.0.0.1:6444"),
     (r#"preset="k3s""#, r#"path: "/run/k3s/containerd""#),
     (r#"runtimeSocket="unix:///run/crio/crio.sock""#, "/run/runtime/crio.sock"),
@@ -32,7 +42,8 @@ const RENDERED: [(&str, &str); 8] = [
     (r#"podLabels={"team":"edge"}"#, "team: edge"),
 ];
 /// Values, and what the chart's refusal must say.
-const REFUSED: [(&str, &str); 7] = [
+const REFUSED: &[(&str, &str)] = &[
+    (r#"preset="kubeedge",edgeOnly=false,apiServer="""#, "only edge nodes"),
     (r#"apiServer="""#, "--set apiServer="),
     (r#"apiServer="192.0.2.1:6443""#, "apiServer"),
     (r#"apiserver="https://192.0.2.1""#, "apiserver"),
@@ -55,6 +66,9 @@ pub fn check() -> anyhow::Result<()> {
     let description = fs::read_to_string(chart.join("Chart.yaml"))?;
     for line in ["version", "appVersion"].map(|field| format!("{field}: {VERSION}")) {
         ensure!(description.lines().any(|seen| seen == line), "Chart.yaml needs `{line}`");
+    }
+    for values in EXAMPLE_VALUES {
+        template().arg(format!("--values=examples/{values}.yaml")).read()?;
     }
     check_values()?;
     check_manifest()

@@ -1,1 +1,2 @@
 runtimeSocket: /run/containerd/containerd.sock
+maxUnavailable: 25%

@@ -15,6 +15,16 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- get $root.Values (last .) | default (get $preset (last .)) }}
 {{- end }}
 
+{{/* The label of the nodes that the agents are confined to, as YAML, or nothing. */}}
+{{- define "nearside.edgeLabel" -}}
+{{- with (.Files.Get (printf "presets/%s.yaml" .Values.preset) | fromYaml).edgeLabel }}
+  {{- if $.Values.edgeOnly }}{{ toYaml . }}
+  {{- else if not $.Values.apiServer }}
+    {{- fail "edgeOnly=false: only edge nodes have the platform's proxy; add --set apiServer=https://HOST:PORT" }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "nearside.apiServer" -}}
 {{- include "nearside.setting" (list . "apiServer")
   | default (include "nearside.foundApiServer" .)

@@ -1,4 +1,6 @@
 {{- $socket := include "nearside.setting" (list . "runtimeSocket") | trimPrefix "unix://" }}
+{{- $unavailable := include "nearside.setting" (list . "maxUnavailable") }}
+{{- $byOpenYurt := eq (include "nearside.setting" (list . "updater")) "openyurt" }}
 {{- $healthz := get (.Values.flags | default dict) "healthz-bind-address" | default "[::]:10256" -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -7,15 +9,24 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "nearside.labels" . | nindent 4 }}
+  {{- if $byOpenYurt }}
+  annotations:
+    apps.openyurt.io/update-strategy: AdvancedRollingUpdate
+    apps.openyurt.io/max-unavailable: {{ quote $unavailable }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
       {{- include "nearside.labels" . | nindent 6 }}
   minReadySeconds: 5
   updateStrategy:
+    {{- if $byOpenYurt }}
+    type: OnDelete
+    {{- else }}
     type: RollingUpdate
     rollingUpdate:
-      maxUnavailable: {{ .Values.maxUnavailable }}
+      maxUnavailable: {{ $unavailable }}
+    {{- end }}
   template:
     metadata:
       labels:
@@ -33,7 +44,11 @@ spec:
       dnsPolicy: Default
       # A Service named nearside would otherwise set variables that look like flags.
       enableServiceLinks: false
-      {{- range $key := list "priorityClassName" "nodeSelector" "affinity" "tolerations" "imagePullSecrets" }}
+      {{- with merge (include "nearside.edgeLabel" . | fromYaml) (.Values.nodeSelector | default dict) }}
+      nodeSelector:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- range $key := list "priorityClassName" "affinity" "tolerations" "imagePullSecrets" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}

@@ -56,14 +56,25 @@ spec:
     spec:
       serviceAccountName: nearside-retire
       restartPolicy: Never
-      # It outlasts the Services, and reaches the API server as the agents do.
+      # It outlasts the Services, and reaches the API server as the agents do. Where they run on edge
+      # nodes only, it runs in the cloud and uses the ClusterIP.
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
-      {{- range $key := list "priorityClassName" "nodeSelector" "affinity" "imagePullSecrets" }}
+      {{- $edge := include "nearside.edgeLabel" . | fromYaml }}
+      {{- range $key := concat (list "priorityClassName" "imagePullSecrets") (empty $edge | ternary (list "nodeSelector" "affinity") list) }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
+      {{- end }}
+      {{- range $key, $value := $edge }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: {{ $key }}, operator: NotIn, values: [{{ quote $value }}]}
+                  - {key: kubernetes.io/os, operator: In, values: [linux]}
       {{- end }}
       # Not every taint, or it could be sent to a node that is offline.
       tolerations:
@@ -84,7 +95,9 @@ spec:
           args:
             - retire
             - --daemonset={{ .Release.Namespace }}/nearside
+            {{- if not $edge }}
             - {{ printf "--api-server=%s" (include "nearside.apiServer" .) | quote }}
+            {{- end }}
             - --timeout-seconds={{ int64 .Values.uninstallTimeoutSeconds }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:

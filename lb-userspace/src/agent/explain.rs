@@ -45,7 +45,7 @@ impl Agent {
             return (owners, true);
         }
         let users = self.state.backends().filter(|(_, backend)| subject.is_at(backend));
-        (users.map(|(slice, _)| slice.service.clone()).collect(), false)
+        (users.flat_map(|(slice, _)| slice.services()).cloned().collect(), false)
     }
 
     fn why_unknown(&self, subject: &Subject) -> String {
@@ -53,13 +53,18 @@ impl Agent {
             return "no Service has that frontend or endpoint, so its traffic is left as it is"
                 .into();
         };
-        let object = Some(format!("Service {name}"));
-        match self.journal.problems.iter().find(|p| p.object == object && p.is_error()) {
+        let is_about = |object: &str| {
+            object
+                .split_once(' ')
+                .is_some_and(|(kind, own)| kind.starts_with("Service") && own == name.as_str())
+        };
+        let mut errors = self.journal.problems.iter().filter(|problem| problem.is_error());
+        match errors.find(|problem| problem.object.as_deref().is_some_and(is_about)) {
             Some(problem) => {
                 format!("Service {name} is not served; the last report was: {problem}")
             }
             None => format!(
-                "Service {name} does not exist, or is headless or an ExternalName, which need no balancer"
+                "Service {name} does not exist, or is an ExternalName, or is headless and not under --headless-ports"
             ),
         }
     }
@@ -83,7 +88,7 @@ impl Agent {
                 None => routes.push(route),
             }
         }
-        let object = Some(format!("Service {}", service.name));
+        let object = Some(service.title());
         let lost = frontends.iter().flat_map(|frontend| planner.problems(state, frontend));
         let problems =
             lost.chain(self.applier.reported.iter().cloned()).filter(|p| p.object == object);
@@ -117,6 +122,7 @@ impl Agent {
             listed_address: None,
             node: None,
             pool: None,
+            cluster: None,
             tier: None,
             used: held.contains(address),
             reason: Why::OnlyInKernel,
@@ -124,18 +130,25 @@ impl Agent {
             target: None,
         };
         let listed =
-            fates.iter().map(|&Fate { endpoint, address, tier, verdict, probe }| EndpointView {
-                listed_address: Some(endpoint.ip).filter(|&ip| ip != address.ip_addr()),
-                node: endpoint.node.as_deref().map(Into::into),
-                pool: endpoint.node.as_deref().and_then(|node| self.pool_of(node)),
-                tier: tier.map(ToString::to_string),
-                reason: match (verdict == Verdict::Chosen, held.contains(&address)) {
-                    (true, false) => Why::NotInKernel,
-                    (false, true) => Why::OnlyInKernel,
-                    _ => Why::Planned(verdict),
-                },
-                target: probe,
-                ..bare(&address)
+            fates.iter().map(|&Fate { slice, endpoint, address, tier, verdict, probe }| {
+                EndpointView {
+                    listed_address: Some(endpoint.ip).filter(|&ip| ip != address.ip_addr()),
+                    node: endpoint.node_name().map(Into::into),
+                    pool: endpoint.node_name().and_then(|node| self.pool_of(node)),
+                    cluster: slice
+                        .imported
+                        .as_ref()
+                        .and_then(|i| i.cluster.as_deref())
+                        .map(Into::into),
+                    tier: tier.map(ToString::to_string),
+                    reason: match (verdict == Verdict::Chosen, held.contains(&address)) {
+                        (true, false) => Why::NotInKernel,
+                        (false, true) => Why::OnlyInKernel,
+                        _ => Why::Planned(verdict),
+                    },
+                    target: probe,
+                    ..bare(&address)
+                }
             });
         Route {
             frontends: vec![FrontendView {
@@ -156,7 +169,7 @@ impl Agent {
 /// How an outside client can use this frontend, if at all.
 fn way_in(entry: &Entry, all: &[Entry]) -> Option<String> {
     let Entry { frontend, kind, source_ranges, .. } = entry;
-    if *kind == FrontendKind::ClusterIp || frontend.scope != Address::INSIDE {
+    if !kind.is_external() || frontend.scope != Address::INSIDE {
         return None;
     }
     let mut way = match kind {

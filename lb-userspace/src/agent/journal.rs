@@ -91,7 +91,7 @@ impl Journal {
         if !is_out {
             self.history.end(Trouble::NoBackend, &subject, now);
         } else if let Some(claim) = planner.owner(state, &frontend)
-            && claim.kind == FrontendKind::ClusterIp
+            && matches!(claim.kind, FrontendKind::ClusterIp | FrontendKind::Import)
         {
             self.history.begin(Trouble::NoBackend, subject, claim.service.name.to_string(), now);
         }

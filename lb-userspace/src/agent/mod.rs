@@ -31,7 +31,7 @@ use crate::{
     plan::Planner,
     probe::Monitor,
     runtime::Runtime,
-    snapshot::{Saver, Snapshot},
+    snapshot::{self, Saver, Snapshot},
     source::{Update, api::Client},
 };
 
@@ -45,6 +45,9 @@ struct Agent {
     can_serve_a_snapshot: bool,
     /// Until a snapshot or a full list is there, the maps are left alone.
     is_serving: bool,
+    has_stable_pod_addresses: bool,
+    /// False while a proxy on this node answers from its own store.
+    is_firsthand: bool,
     planner: Planner,
     applier: Applier,
     datapath: Datapath,
@@ -66,14 +69,10 @@ struct Agent {
 }
 
 impl Agent {
-    fn start_from(
-        &mut self,
-        snapshot: Snapshot,
-        has_stable_pod_addresses: bool,
-    ) -> anyhow::Result<()> {
+    fn start_from(&mut self, snapshot: Snapshot) -> anyhow::Result<()> {
         let Snapshot { header, objects } = snapshot;
         let touched = &mut self.applier.touched;
-        let has_rebooted = !header.is_of_this_boot() && !has_stable_pod_addresses;
+        let has_rebooted = !header.is_of_this_boot() && !self.has_stable_pod_addresses;
         self.state.note(Finding::Rebooted(has_rebooted), touched);
         objects.into_iter().for_each(|object| _ = self.state.apply(Change::Put(object), touched));
         self.healthz.set_data_time(header.saved_at);
@@ -100,7 +99,11 @@ impl Agent {
                 self.applier.thaw();
                 self.serve()?;
             }
-            Update::Heard(moment) => {
+            Update::Heard { moment, is_firsthand } => {
+                self.is_firsthand = is_firsthand;
+                if self.listing.is_none() {
+                    self.take_changes([], false);
+                }
                 self.healthz.set_heard(moment);
                 self.journal.source_heard(moment);
             }
@@ -115,14 +118,16 @@ impl Agent {
     fn take_changes(&mut self, changes: impl IntoIterator<Item = Change>, is_first_list: bool) {
         let (mut touched, mut has_changed) = (BTreeSet::new(), is_first_list);
         let mut is_disputed = is_first_list;
-        if is_first_list {
-            self.state.note(Finding::Rebooted(false), &mut touched);
-        }
         for change in changes {
             if let Change::Put(Object::Slice(slice)) = &change {
                 is_disputed |= slice.endpoints.iter().any(|e| self.state.is_unconfirmed(e));
             }
             has_changed |= self.state.apply(change, &mut touched);
+        }
+        let has_rebooted = self.is_listed_as_before_reboot();
+        if has_rebooted != self.state.has_rebooted() {
+            self.state.note(Finding::Rebooted(has_rebooted), &mut touched);
+            (has_changed, is_disputed) = (true, true);
         }
         if is_disputed {
             self.runtime.refresh();
@@ -132,6 +137,16 @@ impl Agent {
             saver.note_change(&touched);
         }
         self.applier.touched.append(&mut touched);
+    }
+
+    /// A proxy's store outlasts a reboot. It is current once the Node in it has this boot's id.
+    fn is_listed_as_before_reboot(&self) -> bool {
+        let own = self.state.node(self.state.own_node().as_str());
+        !self.is_firsthand
+            && !self.has_stable_pod_addresses
+            && own
+                .and_then(|own| own.boot_id.as_deref())
+                .is_some_and(|id| id != snapshot::boot_id())
     }
 
     fn take_pods(&mut self) {
@@ -164,7 +179,9 @@ impl Agent {
         if !std::mem::replace(&mut self.is_serving, true) {
             let failure = self.datapath.activate(&self.network)?;
             self.note_devices(failure);
-            self.resume_outages()?;
+            if let Err(error) = self.resume_outages() {
+                warn!("cannot tell which outages go on: {error}");
+            }
         }
         self.reconcile();
         memory::release_unused();
@@ -181,6 +198,9 @@ impl Agent {
     /// The reconciler reports only changes, and an outage may have outlasted the last agent.
     fn resume_outages(&mut self) -> std::io::Result<()> {
         let interrupted = std::mem::take(&mut self.journal.history.interrupted);
+        if interrupted.is_empty() {
+            return Ok(());
+        }
         self.inspector.each_frontend(|frontend, entry| {
             if entry.count == 0 && interrupted.contains(&frontend.to_string()) {
                 self.journal.outage(&self.planner, &self.state, frontend, true);

@@ -12,7 +12,7 @@ use tracing::info;
 
 use super::{Agent, applier::Applier, journal::Journal, tracer::Tracer};
 use crate::{
-    cluster::{Finding, Listing, State},
+    cluster::{Finding, Listing},
     control,
     datapath::{Datapath, Marks, Options, Pins},
     follow::Follower,
@@ -68,7 +68,7 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
     memory::release_unused();
 
     // Manifests are on this disk already.
-    let store = matches!(source, Source::Api(_)).then(|| Store::new(&settings.state_dir));
+    let store = matches!(source, Source::Api(..)).then(|| Store::new(&settings.state_dir));
     let snapshot = store.as_ref().and_then(|store| store.load(&settings.planner.topology.node));
     let (sender, mut updates) = mpsc::channel(BATCH);
     let source = start_source(source, &settings, sender)?;
@@ -76,13 +76,12 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
     control::serve(state_dir.clone(), sender);
     let (sender, mut scrapes) = mpsc::channel(1);
     let mut networks = network::watch().context("cannot list the network devices")?;
-    let has_stable_pod_addresses = settings.has_stable_pod_addresses;
     let mut agent = assemble(settings, datapath, store, source, sender)?;
     agent.set_network(networks.borrow_and_update().clone());
     let _ = timeout(RUNTIME_PATIENCE, agent.runtime.pods.changed()).await;
     agent.take_pods();
     if let Some(snapshot) = snapshot {
-        agent.start_from(snapshot, has_stable_pod_addresses)?;
+        agent.start_from(snapshot)?;
     }
 
     let mut batch = Vec::new();
@@ -142,11 +141,10 @@ fn start_source(
             manifests::watch(&path, LastGood::new(&settings.state_dir), updates)?;
             Ok((path.display().to_string(), None))
         }
-        Source::Api(config) => {
+        Source::Api(config, scope) => {
             info!("listing from {}", config.cluster_url);
-            let Planner { topology, default_locality, .. } = &settings.planner;
             let client = api::client(&config, Some(BYPASS_PRIORITY))?;
-            let source = ApiSource::new(client.clone(), topology, default_locality);
+            let source = ApiSource::new(client.clone(), scope);
             tokio::spawn(source.with_events().run(updates));
             Ok((config.cluster_url.to_string(), Some(client)))
         }
@@ -166,8 +164,7 @@ fn assemble(
         true => Some(Follower::start(cgroup, options.socket_scope, datapath.connections()?)?),
         false => None,
     };
-    let (corrections, mut state) =
-        (datapath.corrections()?, State::new(planner.topology.node.clone()));
+    let (corrections, mut state) = (datapath.corrections()?, planner.empty_state());
     state.note(Finding::Corrections(corrections.entries().clone()), &mut BTreeSet::new());
     let monitor = match options.watches_backends {
         true => Some(Monitor::new(datapath.signs()?, datapath.verdicts()?)),
@@ -192,6 +189,8 @@ fn assemble(
         can_serve_a_snapshot: datapath.has_adopted_services()
             || *unsaved.marks() == Marks::default(),
         is_serving: false,
+        has_stable_pod_addresses: settings.has_stable_pod_addresses,
+        is_firsthand: true,
         applier: applier.context("cannot read the maps")?,
         network: network::Network::default(),
         devices_due: None,

@@ -86,6 +86,10 @@ fn describe(Route { frontends, rule, tiers, tier, endpoints }: &Route, is_probed
     let mut table = Table::new(["ENDPOINT", "NODE", "POOL", "TIER", "USED", "WHY", probe_head]);
     for endpoint @ EndpointView { node, pool, tier, .. } in endpoints {
         let [node, pool, tier] = [node, pool, tier].map(|cell| or_dash(cell.as_ref()));
+        let node = match &endpoint.cluster {
+            Some(cluster) if endpoint.node.is_none() => format!("in cluster {cluster}"),
+            _ => node.to_string(),
+        };
         let mut why = reason(endpoint.reason).to_string();
         if let Some(listed) = endpoint.listed_address {
             why += &format!("; the runtime has corrected it from {listed}");

@@ -1,10 +1,13 @@
 use std::{net::SocketAddr, path::PathBuf};
 
-use clap::{ArgAction, Args, Parser, ValueEnum, builder::NonEmptyStringValueParser, value_parser};
+use clap::{ArgAction, Args, Parser, ValueEnum, builder::NonEmptyStringValueParser};
 use http::Uri;
 use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
+use super::values::{
+    api_backend, capacity, label_key, namespace, object_name, range, server_url, socket_path,
+};
 use crate::{
     cluster::{DEFAULT_POOL_LABELS, Locality, Name, Topology},
     control::Subject,
@@ -253,59 +256,42 @@ pub struct Input {
     /// Serve externalIPs only in these ranges [default: any]
     #[arg(long, env = "NEARSIDE_EXTERNAL_IP_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
     external_ip_ranges: Vec<IpNet>,
+    /// In these namespaces, map a headless Service's port to its target at each endpoint's address
+    #[arg(long, env = "NEARSIDE_HEADLESS_PORTS", value_name = "NAMESPACES", value_delimiter = ',', value_parser = namespace)]
+    headless_ports: Vec<String>,
+    /// What the slices of ServiceImports call this cluster
+    #[arg(long, env = "NEARSIDE_CLUSTER_NAME", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    cluster_name: Option<String>,
+    /// Where default/kubernetes leads, in place of its endpoints
+    #[arg(long, env = "NEARSIDE_KUBERNETES_BACKEND", value_name = "IP:PORT", value_parser = api_backend, conflicts_with = "manifests")]
+    kubernetes_backend: Option<SocketAddr>,
 }
 
 impl Input {
     pub async fn resolve(self) -> anyhow::Result<(Source, Planner)> {
+        let topology = Topology {
+            node: self.node_name.trim().into(),
+            cluster: self.cluster_name.map(|name| name.trim().into()),
+            pool_labels: self.pool_label,
+        };
+        let scope = api::Scope {
+            topology: topology.clone(),
+            default_locality: self.default_locality.clone(),
+            headless_namespaces: self.headless_ports.clone(),
+            kubernetes_backend: self.kubernetes_backend,
+        };
         let source = match self.manifests {
             Some(path) => Source::Manifests(path),
-            None => Source::Api(Box::new(self.credentials.resolve().await?)),
+            None => Source::Api(Box::new(self.credentials.resolve().await?), scope),
         };
-        let topology =
-            Topology { node: self.node_name.trim().into(), pool_labels: self.pool_label };
-        Ok((
-            source,
-            Planner {
-                topology,
-                default_locality: self.default_locality,
-                proxy_name: self.service_proxy_name.map(Box::from),
-                node_port_ranges: self.nodeport_addresses,
-                external_ip_ranges: self.external_ip_ranges,
-            },
-        ))
+        let planner = Planner {
+            topology,
+            default_locality: self.default_locality,
+            proxy_name: self.service_proxy_name.map(Box::from),
+            node_port_ranges: self.nodeport_addresses,
+            external_ip_ranges: self.external_ip_ranges,
+            headless_namespaces: self.headless_ports,
+        };
+        Ok((source, planner))
     }
-}
-
-fn capacity() -> clap::builder::RangedI64ValueParser<u32> {
-    value_parser!(u32).range(1..=1 << 24)
-}
-
-fn server_url(text: &str) -> Result<Uri, &'static str> {
-    let url =
-        text.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")));
-    url.ok_or("write a URL such as https://192.0.2.1:6443")
-}
-
-/// The kubelet and crictl write it as a URL.
-fn socket_path(text: &str) -> Result<PathBuf, &'static str> {
-    let path = text.strip_prefix("unix://").unwrap_or(text);
-    (!path.is_empty() && !path.contains("://"))
-        .then(|| path.into())
-        .ok_or("write the path of a unix socket")
-}
-
-fn object_name(text: &str) -> Result<Name, &'static str> {
-    match text.parse() {
-        Ok(Subject::Service(name)) if text.contains('/') => Ok(name),
-        _ => Err("write NAMESPACE/NAME"),
-    }
-}
-
-fn range(text: &str) -> Result<IpNet, &'static str> {
-    text.trim().parse().map_err(|_| "write a range such as 192.0.2.0/24")
-}
-
-fn label_key(text: &str) -> Result<String, &'static str> {
-    let key = text.trim();
-    crate::cluster::is_label_key(key).then(|| key.into()).ok_or("not a label key")
 }

@@ -10,6 +10,7 @@ mod retire;
 mod services;
 mod status;
 mod trace;
+mod values;
 
 use std::{io, process::ExitCode};
 

@@ -26,11 +26,11 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
     let (source, planner) = flags.input.resolve().await?;
     let Scan { changes, mut problems } = match source {
         Source::Manifests(path) => manifests::read(&path),
-        Source::Api(config) => list(&config, &planner)
+        Source::Api(config, scope) => list(&config, scope)
             .await
             .with_context(|| format!("the API server at {}", config.cluster_url))?,
     };
-    let mut state = State::new(planner.topology.node.clone());
+    let mut state = planner.empty_state();
     let mut touched = BTreeSet::new();
     // The node's own addresses are not known here, so these stand for them.
     let any = Change::Addresses([IpAddr::from([0; 4]), IpAddr::from([0; 16])].into());
@@ -54,10 +54,10 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
 }
 
 /// Reads the cluster as the agent does, but gives up where the agent would retry.
-async fn list(config: &kube::Config, planner: &Planner) -> anyhow::Result<Scan> {
+async fn list(config: &kube::Config, scope: api::Scope) -> anyhow::Result<Scan> {
     let client = api::client(config, None)?;
     let (sender, mut updates) = mpsc::channel(64);
-    tokio::spawn(ApiSource::new(client, &planner.topology, &planner.default_locality).run(sender));
+    tokio::spawn(ApiSource::new(client, scope).run(sender));
     let mut scan = Scan::default();
     loop {
         match timeout(PATIENCE, updates.recv()).await {
@@ -65,7 +65,7 @@ async fn list(config: &kube::Config, planner: &Planner) -> anyhow::Result<Scan> 
             Ok(Some(Update::Problem(problem))) => scan.problems.push(problem),
             Ok(Some(Update::Synced)) => return Ok(scan),
             Ok(Some(Update::Failure(failure))) => return Err(failure),
-            Ok(Some(Update::Heard(_) | Update::Triggered(_))) => {}
+            Ok(Some(Update::Heard { .. } | Update::Triggered(_))) => {}
             Ok(None) | Err(_) => bail!("no answer for {} s", PATIENCE.as_secs()),
         }
     }

@@ -54,7 +54,10 @@ impl Row<'_> {
     }
 
     fn clients(&self) -> &'static str {
-        clients(&self.frontend, self.entry.flags & Frontend::HAS_OUTSIDE != 0)
+        clients(
+            &self.frontend,
+            self.entry.flags & (Frontend::HAS_OUTSIDE | Frontend::ONLY_INSIDE) != 0,
+        )
     }
 
     fn tier(&self) -> Option<&'static str> {

@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use super::{Change, Kind, Name, Object, State};
 
 #[derive(Default)]
-pub struct Listing(BTreeMap<(Kind, Name), Object>);
+pub struct Listing {
+    objects: BTreeMap<(Kind, Name), Object>,
+    /// Nothing waits long for ServiceImports, so the snapshot's may have to stay.
+    has_imports: bool,
+}
 
 impl Listing {
     pub fn take(&mut self, change: Change, state: &State) {
@@ -16,11 +20,12 @@ impl Listing {
                 let object =
                     state.object(kind, name).filter(|same| *same == object).unwrap_or(object);
                 let (kind, name) = object.id();
-                self.0.insert((kind, name.clone()), object);
+                self.objects.insert((kind, name.clone()), object);
             }
-            Change::Remove(kind, name) => _ = self.0.remove(&(kind, name)),
+            Change::Remove(kind, name) => _ = self.objects.remove(&(kind, name)),
             Change::KeepOnly(kind, listed) => {
-                self.0.retain(|(other, name), _| *other != kind || listed.contains(name));
+                self.has_imports |= kind == Kind::Import;
+                self.objects.retain(|(other, name), _| *other != kind || listed.contains(name));
             }
             Change::Addresses(_) => {}
         }
@@ -28,9 +33,11 @@ impl Listing {
 
     /// Changes that turn any state into the one that was listed.
     pub fn into_changes(self) -> impl Iterator<Item = Change> {
-        let names = |kind| self.0.keys().filter(|id| id.0 == kind).map(|id| id.1.clone()).collect();
-        let removals = Kind::ALL.map(|kind| Change::KeepOnly(kind, names(kind)));
+        let names =
+            |kind| self.objects.keys().filter(|id| id.0 == kind).map(|id| id.1.clone()).collect();
+        let kinds = Kind::ALL.into_iter().filter(|&kind| kind != Kind::Import || self.has_imports);
+        let removals = Vec::from_iter(kinds.map(|kind| Change::KeepOnly(kind, names(kind))));
         // Nodes first, as each of them makes the state look through the slices that it has.
-        removals.into_iter().chain(self.0.into_values().rev().map(Change::Put))
+        removals.into_iter().chain(self.objects.into_values().rev().map(Change::Put))
     }
 }

@@ -1,6 +1,8 @@
 //! The cluster state: what nearside keeps of Services, EndpointSlices and Nodes.
 
+mod claim;
 mod findings;
+mod headless;
 mod index;
 mod listing;
 mod locality;
@@ -10,12 +12,13 @@ mod problem;
 mod state;
 mod topology;
 
+pub use claim::{Claim, FrontendKind};
 pub use findings::{Finding, Pods};
 pub use listing::Listing;
 pub use locality::{Annotation, Locality, MAX_TIERS, Tier};
 pub use objects::{
-    BackendHealth, Claim, Endpoint, External, FrontendKind, Hints, Kind, Name, Node, Object, PodId,
-    Port, Service, Slice,
+    BackendHealth, Endpoint, External, Hints, Imported, Kind, Name, Node, Object, PodId, Port,
+    Service, Slice,
 };
 pub use presence::Presence;
 pub use problem::{Problem, Severity};

@@ -1,18 +1,11 @@
 //! The objects. With their field names, they are the snapshot's format.
 
 use std::{
-    collections::BTreeMap,
-    fmt,
-    hash::Hasher,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-    num::NonZeroU64,
-    path::Path,
-    sync::Arc,
+    collections::BTreeMap, fmt, hash::Hasher, net::IpAddr, num::NonZeroU64, path::Path, sync::Arc,
 };
 
 use ipnet::IpNet;
-use lb_common::{Address, Protocol};
-
+use lb_common::Protocol;
 use serde::{Deserialize, Serialize};
 
 use super::{Annotation, Locality, Presence};
@@ -20,30 +13,34 @@ use super::{Annotation, Locality, Presence};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
     Service,
+    Import,
     Slice,
     Node,
 }
 
 impl Kind {
-    pub const ALL: [Self; 3] = [Self::Service, Self::Slice, Self::Node];
+    pub const ALL: [Self; 4] = [Self::Service, Self::Import, Self::Slice, Self::Node];
 
     pub const fn name(self) -> &'static str {
         match self {
             Self::Service => "Service",
+            Self::Import => "ServiceImport",
             Self::Slice => "EndpointSlice",
             Self::Node => "Node",
         }
     }
 
-    pub const fn api_version(self) -> &'static str {
+    /// The newest first.
+    pub const fn api_versions(self) -> &'static [&'static str] {
         match self {
-            Self::Service | Self::Node => "v1",
-            Self::Slice => "discovery.k8s.io/v1",
+            Self::Service | Self::Node => &["v1"],
+            Self::Import => &["multicluster.x-k8s.io/v1beta1", "multicluster.x-k8s.io/v1alpha1"],
+            Self::Slice => &["discovery.k8s.io/v1"],
         }
     }
 
     pub fn group(self) -> &'static str {
-        self.api_version().split_once('/').map_or("", |(group, _)| group)
+        self.api_versions()[0].split_once('/').map_or("", |(group, _)| group)
     }
 }
 
@@ -52,8 +49,15 @@ impl Kind {
 pub struct Name(Arc<str>);
 
 impl Name {
+    /// Sets a ServiceImport apart from the Service of its name, as DNS does.
+    pub const IMPORT_SUFFIX: &str = ".clusterset";
+
     pub fn namespaced(namespace: &str, name: &str) -> Self {
         Self(format!("{namespace}/{name}").into())
+    }
+
+    pub fn of_import(namespace: &str, name: &str) -> Self {
+        Self::namespaced(namespace, &format!("{name}{}", Self::IMPORT_SUFFIX))
     }
 
     pub fn as_str(&self) -> &str {
@@ -94,7 +98,7 @@ pub enum Object {
 impl Object {
     pub fn id(&self) -> (Kind, &Name) {
         match self {
-            Self::Service(service) => (Kind::Service, &service.name),
+            Self::Service(service) => (service.kind(), &service.name),
             Self::Slice(slice) => (Kind::Slice, &slice.name),
             Self::Node(node) => (Kind::Node, &node.name),
         }
@@ -109,6 +113,7 @@ pub struct Service {
     pub file: Option<Arc<Path>>,
     /// Seconds since 1970.
     pub created: Option<i64>,
+    /// Empty if it is headless.
     pub cluster_ips: Box<[IpAddr]>,
     pub ports: Box<[Port]>,
     /// Zero without ClientIP affinity.
@@ -124,6 +129,21 @@ pub struct Service {
     /// `None` if it exists on every node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub presence: Option<Box<Presence>>,
+}
+
+impl Service {
+    pub fn kind(&self) -> Kind {
+        if self.name.as_str().ends_with(Name::IMPORT_SUFFIX) { Kind::Import } else { Kind::Service }
+    }
+
+    pub fn is_headless(&self) -> bool {
+        self.cluster_ips.is_empty()
+    }
+
+    /// As problems name it.
+    pub fn title(&self) -> String {
+        format!("{} {}", self.kind().name(), self.name)
+    }
 }
 
 /// What this node's own view of a Service's backends counts for.
@@ -149,72 +169,6 @@ pub struct External {
     pub health_check_port: Option<u16>,
 }
 
-/// Why a Service has a frontend. Where two claim the same one, the earlier kind wins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum FrontendKind {
-    ClusterIp,
-    NodePort,
-    LoadBalancer,
-    ExternalIp,
-}
-
-impl FrontendKind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::ClusterIp => "ClusterIP",
-            Self::NodePort => "NodePort",
-            Self::LoadBalancer => "LoadBalancer",
-            Self::ExternalIp => "ExternalIP",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Claim<'a> {
-    /// A NodePort's has the unspecified address of its family.
-    pub frontend: Address,
-    pub kind: FrontendKind,
-    pub service: &'a Service,
-    pub port: &'a Port,
-}
-
-pub fn unspecified_like(ip: IpAddr) -> IpAddr {
-    if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
-}
-
-impl Service {
-    pub fn claims<'a>(&'a self) -> impl Iterator<Item = Claim<'a>> {
-        let claim = move |kind, ip, number, port: &'a Port| {
-            let protocol = port.protocol;
-            Claim { frontend: Address::new(ip, number, protocol), kind, service: self, port }
-        };
-        let at =
-            move |kind, ip| self.ports.iter().map(move |port| claim(kind, ip, port.number, port));
-        self.cluster_ips.iter().flat_map(move |&cluster_ip| {
-            let outside = self.external.iter().flat_map(move |external| {
-                let node_ports = self.ports.iter().zip(&external.node_ports).filter_map(
-                    move |(port, number)| {
-                        Some(claim(
-                            FrontendKind::NodePort,
-                            unspecified_like(cluster_ip),
-                            (*number)?,
-                            port,
-                        ))
-                    },
-                );
-                let balancers =
-                    external.load_balancer_ips.iter().map(|&ip| (FrontendKind::LoadBalancer, ip));
-                let others = external.external_ips.iter().map(|&ip| (FrontendKind::ExternalIp, ip));
-                let in_family = balancers
-                    .chain(others)
-                    .filter(move |(_, ip)| ip.is_ipv4() == cluster_ip.is_ipv4());
-                node_ports.chain(in_family.flat_map(move |(kind, ip)| at(kind, ip)))
-            });
-            at(FrontendKind::ClusterIp, cluster_ip).chain(outside)
-        })
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Port {
     pub name: Box<str>,
@@ -235,10 +189,28 @@ pub struct Slice {
     pub service: Name,
     pub ports: Box<[Port]>,
     pub endpoints: Box<[Endpoint]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub imported: Option<Box<Imported>>,
+    /// Labelled so, which keeps it from a Service that is not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_headless: bool,
+}
+
+/// What a slice of a ServiceImport says of itself.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Imported {
+    pub import: Name,
+    pub cluster: Option<Box<str>>,
 }
 
 impl Slice {
     pub const SERVICE_FIELD: &str = "metadata.labels.kubernetes.io/service-name";
+
+    /// Its Service, and its ServiceImport if that Service is derived from one.
+    pub fn services(&self) -> impl Iterator<Item = &Name> {
+        let import = self.imported.as_ref().map(|imported| &imported.import);
+        [&self.service].into_iter().chain(import.filter(|&import| *import != self.service))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -251,6 +223,21 @@ pub struct Endpoint {
     pub node: Option<Box<str>>,
     pub zone: Option<Box<str>>,
     pub hints: Option<Box<Hints>>,
+    /// It is another cluster's. The state works that out.
+    #[serde(skip)]
+    pub is_foreign: bool,
+}
+
+impl Endpoint {
+    pub fn ready_at(ip: IpAddr) -> Self {
+        let (pod, node, zone, hints) = Default::default();
+        Self { ip, ready: true, draining: false, pod, node, zone, hints, is_foreign: false }
+    }
+
+    /// Its Node in this cluster. Another cluster's node may have the same name as one here.
+    pub fn node_name(&self) -> Option<&str> {
+        self.node.as_deref().filter(|_| !self.is_foreign)
+    }
 }
 
 /// A hash of a pod's UID, which outlasts its address.
@@ -288,6 +275,9 @@ pub struct Node {
     /// Its readiness is `Unknown`: the control plane has lost touch with it.
     pub is_unreachable: bool,
     pub addresses: Box<[IpAddr]>,
+    /// The boot in which its kubelet last reported.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot_id: Option<Box<str>>,
 }
 
 impl Node {

@@ -16,6 +16,8 @@ pub struct Presence {
 impl Presence {
     pub const LISTEN: &str = "nodeport.openyurt.io/listen";
     pub const DISCARD: &str = "svc.openyurt.io/discard";
+    /// OpenYurt discards it with no annotation.
+    pub const TUNNEL_SERVICE: &str = "kube-system/x-tunnel-server-internal-svc";
 
     /// The annotation that keeps the Service off a node in this pool, if one does.
     pub fn barred_by(&self, node: &Node, pool: Option<&str>) -> Option<&'static str> {

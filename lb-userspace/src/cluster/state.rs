@@ -8,7 +8,7 @@ use lb_common::Address;
 
 use super::{
     BackendHealth, Claim, Endpoint, FrontendKind, Kind, Name, Node, Object, Service, Slice,
-    findings::Findings, index::Index, objects::unspecified_like,
+    claim::unspecified_like, findings::Findings, headless::SlicesByIp, index::Index,
 };
 
 pub const API_SERVICE: &str = "default/kubernetes";
@@ -26,6 +26,7 @@ pub enum Change {
 /// The objects, indexed so that a change names the frontends that it touches.
 pub struct State {
     own_node: Name,
+    own_cluster: Option<Box<str>>,
     addresses: BTreeSet<IpAddr>,
     pub(super) findings: Findings,
     health_checked: BTreeSet<Name>,
@@ -35,12 +36,14 @@ pub struct State {
     nodes: HashMap<Name, Arc<Node>>,
     claims: Index<Address, Service>,
     slices_by_service: Index<Name, Slice>,
+    pub(super) slices_by_ip: SlicesByIp,
 }
 
 impl State {
-    pub fn new(own_node: Name) -> Self {
+    pub fn new(own_node: Name, own_cluster: Option<Box<str>>) -> Self {
         Self {
             own_node,
+            own_cluster,
             addresses: BTreeSet::new(),
             findings: Findings::default(),
             health_checked: BTreeSet::new(),
@@ -50,6 +53,7 @@ impl State {
             nodes: HashMap::new(),
             claims: Index::new(),
             slices_by_service: Index::new(),
+            slices_by_ip: SlicesByIp::default(),
         }
     }
 
@@ -58,12 +62,12 @@ impl State {
     }
 
     pub fn is_here(&self, endpoint: &Endpoint) -> bool {
-        endpoint.node.as_deref() == Some(self.own_node.as_str())
+        endpoint.node_name() == Some(self.own_node.as_str())
     }
 
     pub fn object(&self, kind: Kind, name: &Name) -> Option<Object> {
         match kind {
-            Kind::Service => self.services.get(name).cloned().map(Object::Service),
+            Kind::Service | Kind::Import => self.services.get(name).cloned().map(Object::Service),
             Kind::Slice => self.slices.get(name).cloned().map(Object::Slice),
             Kind::Node => self.nodes.get(name).cloned().map(Object::Node),
         }
@@ -78,6 +82,10 @@ impl State {
 
     pub fn service(&self, name: &Name) -> Option<&Service> {
         self.services.get(name).map(Arc::as_ref)
+    }
+
+    pub fn service_of(&self, slice: &Slice) -> Option<&Service> {
+        slice.services().find_map(|name| self.service(name))
     }
 
     pub fn service_count(&self) -> usize {
@@ -101,7 +109,7 @@ impl State {
 
     /// Every frontend that some Service may have.
     pub fn frontends(&self) -> BTreeSet<Address> {
-        let claims = self.services.values().flat_map(|service| service.claims());
+        let claims = self.services.values().flat_map(|service| self.claims_of(service));
         claims.flat_map(|claim| self.frontends_of(claim)).collect()
     }
 
@@ -110,14 +118,21 @@ impl State {
         let (exact, ip) = (Address { scope: Address::INSIDE, ..*frontend }, frontend.ip_addr());
         let node_port = (self.addresses.contains(&ip) && !ip.is_unspecified())
             .then(|| exact.at(unspecified_like(ip)));
-        [exact].into_iter().chain(node_port).flat_map(move |claimed| {
+        let claims = [exact].into_iter().chain(node_port).flat_map(move |claimed| {
             let claims = self.claims.get(&claimed).flat_map(Service::claims);
             claims.filter(move |claim| claim.frontend == claimed)
-        })
+        });
+        claims.chain(self.headless_claims_at(ip).filter(move |claim| claim.frontend == exact))
     }
 
-    pub fn is_cluster_ip(&self, ip: IpAddr) -> bool {
-        self.services_at(ip).any(|service| service.cluster_ips.contains(&ip))
+    fn claims_of<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = Claim<'a>> {
+        service.claims().chain(self.headless_claims_of(service))
+    }
+
+    /// The Services whose ClusterIP it is.
+    pub fn cluster_ip_owners(&self, ip: IpAddr) -> impl Iterator<Item = &Service> {
+        self.services_at(ip)
+            .filter(move |s| s.kind() == Kind::Service && s.cluster_ips.contains(&ip))
     }
 
     pub fn addresses(&self) -> &BTreeSet<IpAddr> {
@@ -136,7 +151,8 @@ impl State {
 
     /// A Service's slices, in no particular order.
     pub fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Slice> + use<'_> {
-        self.slices_by_service.get(service)
+        let is_headless = self.service(service).is_some_and(Service::is_headless);
+        self.slices_by_service.get(service).filter(move |slice| is_headless || !slice.is_headless)
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {
@@ -145,7 +161,10 @@ impl State {
 
     /// Applies `change`, and adds to `touched` every frontend whose plan it can alter. False if the
     /// state had it already.
-    pub fn apply(&mut self, change: Change, touched: &mut BTreeSet<Address>) -> bool {
+    pub fn apply(&mut self, mut change: Change, touched: &mut BTreeSet<Address>) -> bool {
+        if let Change::Put(Object::Slice(slice)) = &mut change {
+            self.mark_foreign(slice);
+        }
         match change {
             Change::Put(new) if self.object(new.id().0, new.id().1).as_ref() == Some(&new) => {
                 return false;
@@ -158,7 +177,9 @@ impl State {
                 self.set_slice(&new.name.clone(), Some(new), touched)
             }
             Change::Put(Object::Node(new)) => self.set_node(&new.name.clone(), Some(new), touched),
-            Change::Remove(Kind::Service, name) => self.set_service(&name, None, touched),
+            Change::Remove(Kind::Service | Kind::Import, name) => {
+                self.set_service(&name, None, touched)
+            }
             Change::Remove(Kind::Slice, name) => self.set_slice(&name, None, touched),
             Change::Remove(Kind::Node, name) => self.set_node(&name, None, touched),
             Change::Addresses(new) if new == self.addresses => return false,
@@ -169,7 +190,10 @@ impl State {
             }
             Change::KeepOnly(kind, listed) => {
                 let known: Vec<&Name> = match kind {
-                    Kind::Service => self.services.keys().collect(),
+                    Kind::Service | Kind::Import => {
+                        let of_kind = self.services.values().filter(|s| s.kind() == kind);
+                        of_kind.map(|service| &service.name).collect()
+                    }
                     Kind::Slice => self.slices.keys().collect(),
                     Kind::Node => self.nodes.keys().collect(),
                 };
@@ -181,6 +205,15 @@ impl State {
             }
         }
         true
+    }
+
+    fn mark_foreign(&self, slice: &mut Arc<Slice>) {
+        let is_foreign = slice.imported.as_ref().is_some_and(|imported| {
+            self.own_cluster.is_none() || imported.cluster != self.own_cluster
+        });
+        if slice.endpoints.first().is_some_and(|first| first.is_foreign != is_foreign) {
+            Arc::make_mut(slice).endpoints.iter_mut().for_each(|e| e.is_foreign = is_foreign);
+        }
     }
 
     fn set_service(
@@ -197,6 +230,9 @@ impl State {
             self.services.remove(name);
         }
         if let Some(new) = new {
+            if new.is_headless() {
+                self.slices_by_ip.start(self.slices.values());
+            }
             let claimed: BTreeSet<_> = new.claims().map(|claim| claim.frontend).collect();
             claimed.into_iter().for_each(|frontend| self.claims.add(frontend, &new));
             if new.external.as_ref().is_some_and(|external| external.health_check_port.is_some()) {
@@ -212,11 +248,13 @@ impl State {
 
     fn set_slice(&mut self, name: &Name, new: Option<Arc<Slice>>, touched: &mut BTreeSet<Address>) {
         if let Some(old) = self.slices.remove(name) {
-            self.slices_by_service.remove(&old.service, &old);
             self.touch_slice(&old, touched);
+            old.services().for_each(|service| self.slices_by_service.remove(service, &old));
+            self.slices_by_ip.remove(&old);
         }
         if let Some(new) = new {
-            self.slices_by_service.add(new.service.clone(), &new);
+            new.services().for_each(|service| self.slices_by_service.add(service.clone(), &new));
+            self.slices_by_ip.add(&new);
             self.touch_slice(&new, touched);
             self.slices.insert(name.clone(), new);
         }
@@ -231,7 +269,7 @@ impl State {
             touched.extend(self.frontends());
             return;
         }
-        self.touch_endpoints(|endpoint| endpoint.node.as_deref() == Some(name.as_str()), touched);
+        self.touch_endpoints(|endpoint| endpoint.node_name() == Some(name.as_str()), touched);
     }
 
     /// For what happens rarely, so that a scan is cheaper than an index would be.
@@ -242,17 +280,20 @@ impl State {
     ) {
         for slice in self.slices.values() {
             if slice.endpoints.iter().any(&is_hit) {
-                self.touch_service(&slice.service, touched);
+                self.touch_users_of(slice, touched);
             }
         }
     }
 
-    fn touch_service(&self, name: &Name, touched: &mut BTreeSet<Address>) {
-        touched.extend(self.frontends_claimed_by(name));
+    fn touch_users_of(&self, slice: &Slice, touched: &mut BTreeSet<Address>) {
+        let claims =
+            slice.services().filter_map(|name| self.service(name)).flat_map(Service::claims);
+        touched.extend(claims.flat_map(|claim| self.frontends_of(claim)));
+        self.touch_headless(slice, touched);
     }
 
     pub fn frontends_claimed_by(&self, name: &Name) -> impl Iterator<Item = Address> + use<'_> {
-        let claims = self.services.get(name).into_iter().flat_map(|service| service.claims());
+        let claims = self.service(name).into_iter().flat_map(|service| self.claims_of(service));
         claims.flat_map(|claim| self.frontends_of(claim))
     }
 
@@ -262,12 +303,13 @@ impl State {
         let mut services: Vec<_> = neighbours.chain([service]).collect();
         services.sort_by_key(|service| std::ptr::from_ref(*service));
         services.dedup_by_key(|service| std::ptr::from_ref(*service));
-        let claims = services.into_iter().flat_map(Service::claims);
+        let headless = service.cluster_ips.iter().flat_map(|&ip| self.headless_claims_at(ip));
+        let claims = services.into_iter().flat_map(|s| self.claims_of(s)).chain(headless);
         touched.extend(claims.flat_map(|claim| self.frontends_of(claim)));
     }
 
     fn touch_slice(&self, slice: &Slice, touched: &mut BTreeSet<Address>) {
-        self.touch_service(&slice.service, touched);
+        self.touch_users_of(slice, touched);
         // No outside address may be the API server's.
         if slice.service.as_str() == API_SERVICE {
             self.touch_external(touched);
@@ -275,8 +317,10 @@ impl State {
     }
 
     fn touch_external(&self, touched: &mut BTreeSet<Address>) {
-        for service in self.services.values().filter(|service| service.external.is_some()) {
-            self.touch_service(&service.name, touched);
+        for service in
+            self.services.values().filter(|s| s.external.is_some() || s.kind() == Kind::Import)
+        {
+            touched.extend(self.frontends_claimed_by(&service.name));
         }
     }
 
@@ -285,7 +329,9 @@ impl State {
         let Claim { frontend, kind, .. } = claim;
         let in_family = self.addresses.iter().filter(|ip| ip.is_ipv4() == frontend.is_ipv4());
         let places = match kind {
-            FrontendKind::ClusterIp => return vec![frontend],
+            FrontendKind::ClusterIp | FrontendKind::Import | FrontendKind::Headless => {
+                return vec![frontend];
+            }
             FrontendKind::NodePort => in_family.map(|&ip| frontend.at(ip)).collect(),
             FrontendKind::LoadBalancer | FrontendKind::ExternalIp => vec![frontend],
         };

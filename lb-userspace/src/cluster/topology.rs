@@ -20,6 +20,8 @@ pub fn is_label_key(text: &str) -> bool {
 #[derive(Clone, Debug)]
 pub struct Topology {
     pub node: Name,
+    /// What imported slices call this cluster.
+    pub cluster: Option<Box<str>>,
     /// A node's pool is the value of the first of these that it has.
     pub pool_labels: Vec<String>,
 }

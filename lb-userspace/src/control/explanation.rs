@@ -122,6 +122,8 @@ pub struct EndpointView {
     pub listed_address: Option<IpAddr>,
     pub node: Option<String>,
     pub pool: Option<String>,
+    /// That of an imported endpoint.
+    pub cluster: Option<String>,
     pub tier: Option<String>,
     /// Whether the kernel has it.
     pub used: bool,

@@ -96,7 +96,7 @@ impl Planner {
                     format!("only {granted} of {backends} backends of {frontend} fit; raise --max-backends")
                 }
             };
-            let (file, object) = (service.file.clone(), Some(format!("Service {}", service.name)));
+            let (file, object) = (service.file.clone(), Some(service.title()));
             Problem { severity: Severity::Error, file, object, field: None, message }
         });
         (

@@ -6,7 +6,9 @@ use ipnet::IpNet;
 use lb_common::Address;
 
 use super::Planner;
-use crate::cluster::{API_SERVICE, Claim, FrontendKind, Problem, Severity, State};
+use crate::cluster::{
+    API_SERVICE, Claim, FrontendKind, Kind, Problem, Service, Severity, Slice, State, Tier,
+};
 
 pub fn winner<'a>(planner: &Planner, state: &'a State, frontend: &Address) -> Option<Claim<'a>> {
     let granted =
@@ -20,28 +22,59 @@ pub fn problems(planner: &Planner, state: &State, frontend: &Address) -> Vec<Pro
     if frontend.scope != Address::INSIDE {
         return Vec::new();
     }
-    let owner = winner(planner, state, frontend).map(|claim| &claim.service.name);
-    let losers = ours(planner, state, frontend).filter(|claim| Some(&claim.service.name) != owner);
-    let problems = losers.filter_map(|claim| {
-        let why = owner.map(|owner| format!("belongs to Service {owner}"));
-        let why = why.or(bar(planner, state, &claim).map(String::from))?;
-        let field = match claim.kind {
-            FrontendKind::ClusterIp => "spec.clusterIP",
-            FrontendKind::NodePort => "spec.ports",
-            FrontendKind::LoadBalancer => "status.loadBalancer.ingress",
-            FrontendKind::ExternalIp => "spec.externalIPs",
+    let owner = winner(planner, state, frontend).map(|claim| claim.service);
+    let problems = ours(planner, state, frontend).filter_map(|claim| {
+        let (severity, field, message) = match owner {
+            Some(owner) if owner.name == claim.service.name || is_import_of(&claim, owner) => {
+                let (_, locality) = claim.service.locality.as_ref()?;
+                let is_lost = claim.kind == FrontendKind::Import
+                    && planner.topology.cluster.is_none()
+                    && locality.tiers().contains(&Tier::Cluster);
+                let message = "the tier cluster is empty without --cluster-name";
+                is_lost.then(|| (Severity::Warning, "metadata.annotations", message.into()))?
+            }
+            Some(owner) => {
+                (Severity::Error, field(&claim), format!("{frontend} belongs to {}", owner.title()))
+            }
+            None => {
+                let why = bar(planner, state, &claim)?;
+                (Severity::Error, field(&claim), format!("{frontend} {why}"))
+            }
         };
-        Some(Problem {
-            severity: Severity::Error,
-            file: claim.service.file.clone(),
-            object: Some(format!("Service {}", claim.service.name)),
-            field: Some(field.into()),
-            message: format!("{frontend} {why}"),
-        })
+        let (file, object) = (claim.service.file.clone(), Some(claim.service.title()));
+        Some(Problem { severity, file, object, field: Some(field.into()), message })
     });
     let mut problems: Vec<_> = problems.collect();
     problems.sort_by(|a, b| a.object.cmp(&b.object));
+    problems.dedup();
     problems
+}
+
+fn field(claim: &Claim) -> &'static str {
+    match claim.kind {
+        FrontendKind::ClusterIp => "spec.clusterIP",
+        FrontendKind::NodePort | FrontendKind::Headless => "spec.ports",
+        FrontendKind::Import => "spec.ips",
+        FrontendKind::LoadBalancer => "status.loadBalancer.ingress",
+        FrontendKind::ExternalIp => "spec.externalIPs",
+    }
+}
+
+/// Some controllers give a ServiceImport the address of a Service that they derive from it.
+fn is_import_of(claim: &Claim, service: &Service) -> bool {
+    claim.kind == FrontendKind::Import
+        && service.kind() == Kind::Service
+        && claim.service.name.parts().0 == service.name.parts().0
+}
+
+/// The ServiceImport whose frontend `derived` has won.
+pub fn import_behind<'a>(state: &'a State, derived: &Claim) -> Option<&'a Service> {
+    let imports = state.claims_on(&derived.frontend).filter(|c| is_import_of(c, derived.service));
+    // With the exported Service's own address, an import must not change that Service.
+    let shares_a_slice = |import: &&Service| {
+        state.slices_of(&import.name).any(|slice| slice.service == derived.service.name)
+    };
+    imports.map(|claim| claim.service).filter(shares_a_slice).min_by_key(|import| &import.name)
 }
 
 fn ours<'a>(
@@ -60,13 +93,12 @@ fn ours<'a>(
 /// Anyone who may write a Service can list any address, so some are kept out of reach.
 fn bar(planner: &Planner, state: &State, claim: &Claim) -> Option<&'static str> {
     let (frontend, ip) = (claim.frontend, claim.frontend.ip_addr());
+    let has_port = |slice: &Slice| {
+        slice.ports.iter().any(|port| Address::new(ip, port.number, port.protocol) == frontend)
+    };
     let is_api_server = || {
         state.slices_of(&API_SERVICE.into()).any(|slice| {
-            slice.endpoints.iter().any(|endpoint| endpoint.ip == ip)
-                && slice
-                    .ports
-                    .iter()
-                    .any(|port| Address::new(ip, port.number, port.protocol) == frontend)
+            slice.endpoints.iter().any(|endpoint| endpoint.ip == ip) && has_port(slice)
         })
     };
     match claim.kind {
@@ -74,7 +106,13 @@ fn bar(planner: &Planner, state: &State, claim: &Claim) -> Option<&'static str> 
         FrontendKind::ExternalIp if !allows(&planner.external_ip_ranges, ip) => {
             Some("is outside --external-ip-ranges")
         }
-        _ if state.is_cluster_ip(ip) => Some("is at a ClusterIP"),
+        _ if state.cluster_ip_owners(ip).any(|owner| !is_import_of(claim, owner)) => {
+            Some("is at a ClusterIP")
+        }
+        // Another Service's traffic would be translated a second time.
+        FrontendKind::Headless if state.slices_at(ip).any(has_port) => {
+            Some("is a Service's backend")
+        }
         _ => is_api_server().then_some("is the API server's"),
     }
 }

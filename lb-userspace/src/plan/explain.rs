@@ -6,7 +6,7 @@ use lb_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
 use super::{Entry, Planner, Target, probes, select, tiers::View};
-use crate::cluster::{Endpoint, State, Tier};
+use crate::cluster::{Endpoint, Slice, State, Tier};
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -25,6 +25,7 @@ pub enum Verdict {
 }
 
 pub struct Fate<'a> {
+    pub slice: &'a Slice,
     pub endpoint: &'a Endpoint,
     /// With port 0 if its slice has none.
     pub address: Address,
@@ -43,10 +44,9 @@ impl Planner {
         let candidates: HashMap<_, _> =
             candidates.iter().map(|c| (std::ptr::from_ref(c.endpoint), c)).collect();
         let mut fates = Vec::new();
-        for slice in state.slices_of(&service.name) {
+        for (slice, endpoints) in select::members(state, service, frontend) {
             let target = slice.ports.iter().find(|target| target.joins(port));
-            for endpoint in slice.endpoints.iter().filter(|e| e.ip.is_ipv4() == frontend.is_ipv4())
-            {
+            for endpoint in endpoints {
                 let candidate = candidates.get(&std::ptr::from_ref(endpoint));
                 let tier = selection.tiers.iter().find(|tier| view.contains(tier, endpoint));
                 let is_chosen = |address| {
@@ -69,6 +69,7 @@ impl Planner {
                     Address::new(endpoint.ip, target.map_or(0, |t| t.number), port.protocol);
                 let probed = target.filter(|target| target.protocol != Protocol::Sctp);
                 fates.push(Fate {
+                    slice,
                     endpoint,
                     address: candidate.map_or(listed, |c| c.address),
                     tier,

@@ -30,6 +30,8 @@ pub struct Planner {
     /// Where NodePorts and external IPs may be. Empty allows all.
     pub node_port_ranges: Vec<IpNet>,
     pub external_ip_ranges: Vec<IpNet>,
+    /// Where headless Services get frontends.
+    pub headless_namespaces: Vec<String>,
 }
 
 /// The plan for one frontend, in one scope.
@@ -48,8 +50,8 @@ pub struct Entry<'a> {
 }
 
 /// Whom a frontend's set is for.
-pub fn clients(frontend: &Address, has_outside: bool) -> &'static str {
-    match (frontend.scope, has_outside) {
+pub fn clients(frontend: &Address, is_not_for_outside: bool) -> &'static str {
+    match (frontend.scope, is_not_for_outside) {
         (Address::OUTSIDE, _) => "outside",
         (_, true) => "inside",
         (_, false) => "all",
@@ -57,10 +59,18 @@ pub fn clients(frontend: &Address, has_outside: bool) -> &'static str {
 }
 
 impl Planner {
-    /// The label or annotation by which a Service is not this node's to serve.
+    pub fn empty_state(&self) -> State {
+        State::new(self.topology.node.clone(), self.topology.cluster.clone())
+    }
+
+    /// The label, annotation or flag by which a Service is not this node's to serve.
     pub fn left_out_by(&self, state: &State, service: &Service) -> Option<&'static str> {
         if service.proxy_name != self.proxy_name {
             return Some("service.kubernetes.io/service-proxy-name");
+        }
+        let namespace = service.name.parts().0;
+        if service.is_headless() && !self.headless_namespaces.iter().any(|n| n == namespace) {
+            return Some("--headless-ports");
         }
         let (presence, own) =
             (service.presence.as_ref()?, state.node(self.topology.node.as_str())?);
@@ -76,7 +86,7 @@ impl Planner {
     pub fn entry<'a>(&'a self, state: &'a State, frontend: &Address) -> Option<Entry<'a>> {
         let claim = claims::winner(self, state, frontend)?;
         let Claim { kind, service, port, .. } = claim;
-        let external = service.external.as_deref().filter(|_| kind != FrontendKind::ClusterIp);
+        let external = service.external.as_deref().filter(|_| kind.is_external());
         let is_split = external.is_some_and(|external| external.local);
         let is_inside = frontend.scope == Address::INSIDE;
         if !is_inside && !is_split {
@@ -123,8 +133,7 @@ impl Planner {
             .filter(|service| self.left_out_by(state, service).is_none())
             .filter_map(|service| {
                 let endpoints = state.slices_of(&service.name).flat_map(|slice| &slice.endpoints);
-                let here = endpoints
-                    .filter(|e| e.ready && e.node.as_deref() == Some(self.topology.node.as_str()));
+                let here = endpoints.filter(|e| e.ready && state.is_here(e));
                 // A dual-stack pod has an endpoint in each family.
                 let (ipv4, ipv6): (BTreeSet<IpAddr>, BTreeSet<_>) =
                     here.filter_map(|e| state.address_of(e)).partition(IpAddr::is_ipv4);
@@ -152,7 +161,7 @@ impl Planner {
 
 impl Entry<'_> {
     pub fn clients(&self) -> &'static str {
-        clients(&self.frontend, self.has_outside)
+        clients(&self.frontend, self.has_outside || self.kind == FrontendKind::Headless)
     }
 
     /// Stands for the Service port in one address family, and stays the same across restarts.

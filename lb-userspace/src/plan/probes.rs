@@ -38,7 +38,7 @@ pub(super) fn probed_port<'a>(slice: &'a Slice, port: &'a Port) -> &'a Port {
 
 /// Whether the endpoint is in this pool, on a node that the control plane has lost.
 pub(super) fn is_out_of_sight(state: &State, view: &View, endpoint: &Endpoint) -> bool {
-    let node = endpoint.node.as_deref().and_then(|name| state.node(name));
+    let node = endpoint.node_name().and_then(|name| state.node(name));
     node.is_some_and(|node| node.is_unreachable) && view.contains(&Tier::Pool, endpoint)
 }
 
@@ -50,7 +50,7 @@ pub(super) fn target(
 ) -> Option<Target> {
     let port = probed_port(slice, port);
     let address = Address::new(state.address_of(endpoint)?, port.number, port.protocol);
-    let mut exposed = state.service(&slice.service)?.ports.iter().filter(|own| own.joins(port));
+    let mut exposed = state.service_of(slice)?.ports.iter().filter(|own| own.joins(port));
     let is_dns = port.protocol == Protocol::Udp && exposed.any(|own| own.number == DNS_PORT);
     Some(Target { address, is_local: state.is_here(endpoint), is_dns })
 }
@@ -68,7 +68,7 @@ impl Planner {
             let Some(ip) = state.address_of(endpoint).filter(|ip| ips.contains(ip)) else {
                 continue;
             };
-            if state.service(&slice.service).is_none_or(|s| s.health == BackendHealth::Ignored) {
+            if state.service_of(slice).is_none_or(|s| s.health == BackendHealth::Ignored) {
                 continue;
             }
             for port in slice.ports.iter().filter(|port| port.protocol != Protocol::Sctp) {

@@ -1,13 +1,15 @@
 use lb_common::{Address, Frontend};
 
-use super::{Planner, probes, tiers::View};
+use super::{Planner, claims, probes, tiers::View};
 use crate::cluster::{
-    API_SERVICE, BackendHealth, Claim, Endpoint, FrontendKind, Hints, Port, Service, State, Tier,
+    API_SERVICE, BackendHealth, Claim, Endpoint, FrontendKind, Hints, Port, Service, Slice, State,
+    Tier,
 };
 
 /// What decided a frontend's backends, in order of precedence.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
+    Headless,
     InternalPolicy,
     ExternalPolicy,
     Annotation(&'static str),
@@ -22,6 +24,7 @@ impl Rule {
     /// The field, annotation or flag to look at.
     pub fn name(self) -> &'static str {
         match self {
+            Self::Headless => "headless-ports",
             Self::InternalPolicy => "internalTrafficPolicy",
             Self::ExternalPolicy => "externalTrafficPolicy",
             Self::Annotation(key) => key,
@@ -85,13 +88,22 @@ pub fn select<'a>(
     let candidates = candidates(state, &view, service, port, frontend);
     let by_tiers = |rule, tiers| by_tiers(&view, &candidates, rule, tiers);
 
+    // The client has chosen this endpoint itself, ready or not.
+    if kind == FrontendKind::Headless {
+        let backends = backends(&candidates, |_| true);
+        let tier = (!backends.is_empty()).then_some(&Tier::Any);
+        return Selection { tier, backends, ..by_tiers(Rule::Headless, &[]) };
+    }
     if frontend.scope == Address::OUTSIDE {
         return by_tiers(Rule::ExternalPolicy, &[Tier::Node]);
     }
     if service.internal_local && kind == FrontendKind::ClusterIp {
         return by_tiers(Rule::InternalPolicy, &[Tier::Node]);
     }
-    if let Some((annotation, locality)) = &service.locality {
+    let has_imported = || state.slices_of(&service.name).any(|slice| slice.imported.is_some());
+    let inherited =
+        || has_imported().then(|| claims::import_behind(state, claim))??.locality.as_ref();
+    if let Some((annotation, locality)) = service.locality.as_ref().or_else(inherited) {
         return by_tiers(Rule::Annotation(annotation.key()), locality.tiers());
     }
     let hinted = by_hints(&candidates, Rule::NodeHints, view.own_name(), |hints| &hints.nodes)
@@ -107,7 +119,23 @@ pub fn select<'a>(
     by_tiers(Rule::Default, planner.default_locality.tiers())
 }
 
-/// The Service's endpoints in the frontend's family, each with its port for this Service port.
+/// The slices, and in each the endpoints, that a frontend of the Service may lead to.
+pub(super) fn members<'a>(
+    state: &'a State,
+    service: &Service,
+    frontend: &Address,
+) -> impl Iterator<Item = (&'a Slice, impl Iterator<Item = &'a Endpoint>)> {
+    let (ip, is_headless) = (frontend.ip_addr(), service.is_headless());
+    let slices: Vec<_> = match is_headless {
+        true => state.slices_at(ip).filter(|slice| slice.service == service.name).collect(),
+        false => state.slices_of(&service.name).collect(),
+    };
+    let fits =
+        move |e: &&Endpoint| if is_headless { e.ip == ip } else { e.ip.is_ipv4() == ip.is_ipv4() };
+    slices.into_iter().map(move |slice| (slice, slice.endpoints.iter().filter(fits)))
+}
+
+/// Those endpoints, each with its port for this Service port.
 pub(super) fn candidates<'a>(
     state: &'a State,
     view: &View,
@@ -116,11 +144,10 @@ pub(super) fn candidates<'a>(
     frontend: &Address,
 ) -> Vec<Candidate<'a>> {
     let mut candidates = Vec::new();
-    for slice in state.slices_of(&service.name) {
+    for (slice, endpoints) in members(state, service, frontend) {
         let Some(target) = slice.ports.iter().find(|target| target.joins(port)) else { continue };
-        let in_family = slice.endpoints.iter().filter(|e| e.ip.is_ipv4() == frontend.is_ipv4());
         let probed_port = probes::probed_port(slice, target);
-        candidates.extend(in_family.filter_map(|endpoint| {
+        candidates.extend(endpoints.filter_map(|endpoint| {
             let ip = state.address_of(endpoint)?;
             let probed = Address::new(ip, probed_port.number, probed_port.protocol);
             let is_vouched = service.health == BackendHealth::Trusted
@@ -181,7 +208,11 @@ fn by_hints<'a>(
         return None;
     }
     let backends = backends(candidates, |c| {
-        c.is_ready && !c.is_ejected && names(c.endpoint).iter().any(|n| &**n == ours)
+        let is_namesake = rule == Rule::NodeHints && c.endpoint.is_foreign;
+        c.is_ready
+            && !c.is_ejected
+            && !is_namesake
+            && names(c.endpoint).iter().any(|n| &**n == ours)
     });
     let selection = Selection {
         rule,
@@ -201,7 +232,7 @@ fn backends<'a>(
     let mut backends: Vec<_> = candidates
         .iter()
         .filter(|candidate| wanted(candidate))
-        .map(|c| Backend { address: c.address, node: c.endpoint.node.as_deref() })
+        .map(|c| Backend { address: c.address, node: c.endpoint.node_name() })
         .collect();
     backends.sort_unstable_by_key(|backend| (backend.address, backend.node));
     backends.dedup_by_key(|backend| backend.address);

@@ -22,7 +22,7 @@ impl<'a> View<'a> {
 
     pub fn contains(&self, tier: &Tier, endpoint: &Endpoint) -> bool {
         let is_here = self.state.is_here(endpoint);
-        let node = || self.state.node(endpoint.node.as_deref()?);
+        let node = || self.state.node(endpoint.node_name()?);
         let known_and_equal = |ours: Option<&str>, theirs| ours.is_some() && ours == theirs;
         let pool = |node: Option<&'a Node>| self.topology.pool_of(node?);
         match tier {
@@ -42,7 +42,8 @@ impl<'a> View<'a> {
                 .own
                 .and_then(|own| own.label_in_any_case(key))
                 .is_some_and(|(key, ours)| node().and_then(|node| node.label(key)) == Some(ours)),
-            Tier::Cluster | Tier::Any => true,
+            Tier::Cluster => !endpoint.is_foreign,
+            Tier::Any => true,
             Tier::Unknown(_) => false,
         }
     }

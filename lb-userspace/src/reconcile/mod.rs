@@ -14,7 +14,7 @@ use lb_common::{Address, Frontend, MemberKey, Protocol, Sealed, SetId, SlotKey};
 
 pub use tally::{ByTier, Tally};
 
-use crate::{datapath::ServiceMaps, plan::Entry};
+use crate::{cluster::FrontendKind, datapath::ServiceMaps, plan::Entry};
 
 /// The kind of error that only a larger capacity mends.
 pub const FULL: io::ErrorKind = io::ErrorKind::StorageFull;
@@ -51,6 +51,7 @@ impl From<&Entry<'_>> for Wanted {
             ranges: ranges.collect(),
             flags: flag(entry.has_outside, Frontend::HAS_OUTSIDE)
                 | flag(entry.selection.only_elsewhere, Frontend::ONLY_ELSEWHERE)
+                | flag(entry.kind == FrontendKind::Headless, Frontend::ONLY_INSIDE)
                 | flag(entry.admits_host, Frontend::ADMITS_HOST),
             tier: entry.selection.tier_code(),
             service_port: entry.service_port_id(),

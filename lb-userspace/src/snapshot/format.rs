@@ -1,6 +1,9 @@
 //! The snapshot's bytes: gzip, whose checksum shows damage, of a header and one JSON object a line.
 
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::{
+    io::{self, BufRead, BufReader, BufWriter, Read, Write},
+    sync::LazyLock,
+};
 
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use jiff::Timestamp;
@@ -22,8 +25,10 @@ pub struct Header {
 }
 
 impl Header {
-    pub(super) fn now(node: Name) -> Self {
-        Self { version: VERSION, node, boot_id: boot_id(), saved_at: Timestamp::now() }
+    /// Objects that are still those of an earlier boot get no boot's id.
+    pub(super) fn now(node: Name, is_of_this_boot: bool) -> Self {
+        let boot_id = if is_of_this_boot { boot_id().into() } else { String::new() };
+        Self { version: VERSION, node, boot_id, saved_at: Timestamp::now() }
     }
 
     pub fn is_of_this_boot(&self) -> bool {
@@ -31,8 +36,11 @@ impl Header {
     }
 }
 
-fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> = LazyLock::new(|| {
+        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+    });
+    ID.trim()
 }
 
 pub enum Unreadable {

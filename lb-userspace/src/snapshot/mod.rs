@@ -11,8 +11,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use format::Header;
 use format::Unreadable;
+pub use format::{Header, boot_id};
 pub use saver::Saver;
 use tracing::error;
 

@@ -4,10 +4,12 @@ pub mod api;
 mod decode;
 pub mod manifests;
 
+pub use decode::{api_server_ip, identifier};
+
 use crate::cluster::{Change, Problem};
 
 pub enum Source {
-    Api(Box<kube::Config>),
+    Api(Box<kube::Config>, api::Scope),
     Manifests(std::path::PathBuf),
 }
 
@@ -20,7 +22,11 @@ pub enum Update {
     /// Everything has been listed in full once. Until then, absence proves nothing.
     Synced,
     /// What has been sent so far was the whole truth at this moment.
-    Heard(std::time::Instant),
+    Heard {
+        moment: std::time::Instant,
+        /// If not, it is the truth of a proxy on this node, which may be cut off itself.
+        is_firsthand: bool,
+    },
     /// The changes before this one were set off at this time.
     Triggered(jiff::Timestamp),
     /// The source cannot be read at the moment, and keeps trying.

@@ -2,11 +2,11 @@ use std::fs;
 
 use nearside_lab::{Host, Process, Service, Site, at, eventually, output};
 
-const DNS: &str = "10.96.0.10";
+pub const DNS: &str = "10.96.0.10";
 const QUERIES_PER_CLIENT: usize = 125;
 
 /// A real CoreDNS, which resolves Services from the API server and signs its answers with `pool`.
-fn start_coredns(site: &Site, pod: &Host, pool: &str) -> Process {
+pub fn start_coredns(site: &Site, pod: &Host, pool: &str) -> Process {
     let kubeconfig = site.api_server().admin_kubeconfig();
     let corefile = site.file(&format!("Corefile-{pool}"));
     let plugins = format!(

@@ -1,15 +1,19 @@
 //! Scenarios on real etcd and kube-apiserver.
 
 mod access;
+mod behind_platforms;
 mod churn;
 mod crashes;
 mod differential;
 mod dns;
+mod kubeedge;
 mod late_lists;
 mod locality;
 mod offline;
+mod openyurt;
 mod platforms;
 mod proxies;
 mod relists;
 mod thin_uplink;
+mod two_clusters;
 mod watches;

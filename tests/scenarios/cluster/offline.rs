@@ -18,11 +18,11 @@ fn snapshot(edge: &Edge) -> PathBuf {
 }
 
 /// An agent that is told to stop saves first.
-fn save_and_stop(edge: &mut Edge) {
+pub fn save_and_stop(edge: &mut Edge) {
     assert!(edge.n1.take_agent().terminate().success());
 }
 
-fn change_header(edge: &Edge, field: &str, value: impl Into<Value>) {
+pub fn change_header(edge: &Edge, field: &str, value: impl Into<Value>) {
     let text = output(Command::new("zcat").stdin(fs::File::open(snapshot(edge)).unwrap()));
     let (header, objects) = text.split_once('\n').unwrap();
     let mut header: Value = serde_json::from_str(header).unwrap();

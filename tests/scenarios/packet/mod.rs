@@ -5,6 +5,7 @@ mod external;
 mod ipv4_only;
 mod nat;
 mod networks;
+mod policy_in_vm;
 mod sctp_in_vm;
 mod test_run;
 

@@ -28,6 +28,10 @@ const MODULES: &[&str] = &[
     "sctp",
     "tun",
     "bonding",
+    "ipvlan",
+    "macvlan",
+    "nft_ct",
+    "nft_fib_ipv4",
 ];
 
 pub fn write(

@@ -91,7 +91,7 @@ impl State {
     }
 
     fn is_at_its_node(&self, endpoint: &Endpoint) -> bool {
-        let node = endpoint.node.as_deref().and_then(|name| self.node(name));
+        let node = endpoint.node_name().and_then(|name| self.node(name));
         node.is_some_and(|node| node.addresses.contains(&endpoint.ip))
     }
 
@@ -137,6 +137,10 @@ impl State {
         if backends.iter().any(is_in) {
             backends.retain(is_in);
         }
+    }
+
+    pub fn has_rebooted(&self) -> bool {
+        self.findings.has_rebooted
     }
 
     pub fn is_ejected(&self, probed: &Address) -> bool {

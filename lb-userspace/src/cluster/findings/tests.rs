@@ -7,6 +7,7 @@ fn ip(host: u8) -> IpAddr {
 
 fn endpoint(ip: IpAddr, pod: Option<PodId>, node: &str) -> Endpoint {
     Endpoint {
+        is_foreign: false,
         ip,
         pod,
         node: Some(node.into()),
@@ -19,7 +20,7 @@ fn endpoint(ip: IpAddr, pod: Option<PodId>, node: &str) -> Endpoint {
 
 #[test]
 fn a_pod_is_where_the_runtime_says_and_never_at_another_pods_address() {
-    let mut state = State::new("here".into());
+    let mut state = State::new("here".into(), Some("home".into()));
     let pods =
         [("moved", &[ip(2)][..]), ("stopped", &[])].map(|(uid, ips)| (PodId::of(uid), ips.into()));
     state.note(Finding::Pods(Some(pods.into())), &mut BTreeSet::new());
@@ -43,9 +44,12 @@ fn a_pod_is_where_the_runtime_says_and_never_at_another_pods_address() {
 
 #[test]
 fn corrections_stand_in_for_the_runtime_until_the_cluster_lists_another_address() {
-    let (mut state, touched) = (State::new("here".into()), &mut BTreeSet::new());
+    let (mut state, touched) =
+        (State::new("here".into(), Some("home".into())), &mut BTreeSet::new());
     let at = |host| endpoint(ip(host), Some(PodId::of("a")), "here");
     let slice = Slice {
+        imported: None,
+        is_headless: false,
         name: "ns/a".into(),
         service: "ns/a".into(),
         ports: [].into(),

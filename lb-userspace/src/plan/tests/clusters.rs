@@ -15,13 +15,18 @@ const NODES: [&str; 4] = ["here", "n1", "n2", "n3"];
 pub const STRICT_POOL: &str = "pool";
 
 pub fn planner() -> Planner {
-    let topology = Topology { node: "here".into(), pool_labels: vec!["x/pool".into()] };
+    let topology = Topology {
+        node: "here".into(),
+        cluster: Some("home".into()),
+        pool_labels: vec!["x/pool".into()],
+    };
     Planner {
         topology,
         default_locality: "node,any".parse().unwrap(),
         proxy_name: None,
         node_port_ranges: Vec::new(),
         external_ip_ranges: Vec::new(),
+        headless_namespaces: vec!["ns".into()],
     }
 }
 
@@ -38,15 +43,23 @@ fn ports(random: &mut Rng, number: u16) -> Box<[Port]> {
 pub fn object(random: &mut Rng) -> Object {
     let number = random.u8(..4);
     let service = Name::namespaced("ns", &number.to_string());
+    let import = Name::of_import("ns", &number.to_string());
     match random.u8(..4) {
         0 => {
-            let tiers =
-                pick(random, &["", "", STRICT_POOL, "node,pool,any", "zone", "x/rack,node"]);
+            let (is_import, is_headless) = (random.u8(..5) == 0, random.u8(..5) == 0);
+            let cluster_ip = IpAddr::from([10, 96, 0, random.u8(..4)]);
+            let tiers = pick(
+                random,
+                &["", "", STRICT_POOL, "node,pool,any", "zone", "x/rack,node", "cluster,any"],
+            );
             Object::Service(Arc::new(Service {
-                name: service,
+                name: if is_import { import } else { service },
                 file: None,
                 created: random.bool().then(|| random.i64(0..2)),
-                cluster_ips: [IpAddr::from([10, 96, 0, random.u8(..4)])].into(),
+                cluster_ips: (is_import || !is_headless)
+                    .then_some(cluster_ip)
+                    .into_iter()
+                    .collect(),
                 ports: ports(random, 80),
                 affinity_seconds: 0,
                 internal_local: random.u8(..8) == 0,
@@ -66,7 +79,8 @@ pub fn object(random: &mut Rng) -> Object {
                 presence: (random.u8(..6) == 0).then(|| {
                     Presence { pools: Some(["a".into()].into()), is_cloud_only: false }.into()
                 }),
-                external: random.bool().then(|| external(random).into()),
+                external: (!is_import && !is_headless && random.bool())
+                    .then(|| external(random).into()),
             }))
         }
         1 => {
@@ -80,12 +94,20 @@ pub fn object(random: &mut Rng) -> Object {
                 is_leaving: false,
                 is_unreachable: random.bool(),
                 addresses: [[10, 244, number, 0].into()].into(),
+                boot_id: None,
             }))
         }
         _ => Object::Slice(Arc::new(Slice {
             name: Name::namespaced("ns", &random.u8(..8).to_string()),
             service,
-            ports: ports(random, 8080),
+            is_headless: random.u8(..10) == 0,
+            imported: (random.u8(..4) == 0).then(|| {
+                Imported { import, cluster: Some(pick(random, &["home", "away"]).into()) }.into()
+            }),
+            ports: {
+                let number = pick(random, &[8080, 8080, 8080, 80]);
+                ports(random, number)
+            },
             endpoints: (0..random.u8(..4)).map(|_| endpoint(random, number)).collect(),
         })),
     }
@@ -117,6 +139,7 @@ fn endpoint(random: &mut Rng, service: u8) -> Endpoint {
         node: (random.u8(..6) > 0).then(|| pick(random, &NODES).into()),
         zone: random.bool().then(|| pick(random, &["a", "b"]).into()),
         hints: (random.u8(..4) > 0).then(|| hints.into()),
+        is_foreign: false,
     }
 }
 
@@ -149,9 +172,9 @@ pub struct Given {
 }
 
 pub fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Given, &mut Rng)) {
-    for seed in 0..60 {
+    for seed in 0..100 {
         let mut random = Rng::with_seed(seed);
-        let mut state = State::new("here".into());
+        let mut state = State::new("here".into(), Some("home".into()));
         let mut objects = BTreeMap::<(Kind, Name), Object>::new();
         let mut touched = BTreeSet::new();
         let mut findings = Vec::new();

@@ -15,7 +15,7 @@ fn the_plan_does_not_depend_on_history_or_order() {
     let planner = planner();
     for_each_history(|state, _, Given { mut objects, findings }, random| {
         random.shuffle(&mut objects);
-        let mut fresh = State::new("here".into());
+        let mut fresh = State::new("here".into(), Some("home".into()));
         findings.into_iter().for_each(|finding| fresh.note(finding, &mut BTreeSet::new()));
         fresh.apply(Change::Addresses(state.addresses().clone()), &mut BTreeSet::new());
         objects
@@ -53,8 +53,11 @@ fn backends_are_the_services_own_and_never_leave_a_strict_pool() {
         let pool = |node| state.node(node).and_then(|node| node.label("x/pool"));
         for entry in planner.entries(state) {
             for backend in &entry.selection.backends {
-                assert_eq!(entry.service.name.parts().1, backend.address.ip[14].to_string());
-                if entry.service.locality == strict && backend.node != Some("here") {
+                assert_eq!(entry.service.name.parts().1[..1], backend.address.ip[14].to_string());
+                if entry.kind != FrontendKind::Headless
+                    && entry.service.locality == strict
+                    && backend.node != Some("here")
+                {
                     assert!(pool("here").is_some() && pool("here") == backend.node.and_then(pool));
                     pooled += 1;
                 }
@@ -88,7 +91,8 @@ fn admission_stays_within_the_limits_and_wastes_no_room() {
 
 #[test]
 fn a_slice_touches_its_own_service_only() {
-    let (mut random, mut state) = (Rng::with_seed(1), State::new("here".into()));
+    let (mut random, mut state) =
+        (Rng::with_seed(1), State::new("here".into(), Some("home".into())));
     for _ in 0..500 {
         let (object, mut touched) = (object(&mut random), BTreeSet::new());
         state.apply(Change::Put(object.clone()), &mut touched);
@@ -97,9 +101,13 @@ fn a_slice_touches_its_own_service_only() {
         assert_eq!(touched, BTreeSet::new(), "an unchanged object touches nothing");
         if let Object::Slice(slice) = object {
             state.apply(Change::Remove(Kind::Slice, slice.name.clone()), &mut touched);
-            assert!(
-                touched.iter().all(|f| state.claims_on(f).any(|c| c.service.name == slice.service))
-            );
+            let is_its_own = |frontend: &Address| {
+                state
+                    .claims_on(frontend)
+                    .any(|c| slice.services().any(|name| c.service.name == *name))
+                    || slice.endpoints.iter().any(|endpoint| endpoint.ip == frontend.ip_addr())
+            };
+            assert!(touched.iter().all(is_its_own));
         }
     }
 }

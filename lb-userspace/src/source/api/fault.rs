@@ -12,9 +12,15 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 pub enum Fault {
     Connection(String),
     Silence,
-    Refused { code: u16, message: String, retry_after: Duration },
+    Refused {
+        code: u16,
+        message: String,
+        retry_after: Duration,
+    },
     Unreadable(String),
     EmptyList,
+    /// A proxy's own list lacks this.
+    PartialList(String),
 }
 
 impl Fault {
@@ -63,6 +69,7 @@ impl fmt::Display for Fault {
             Self::Silence => f.write_str("the server has gone silent"),
             Self::Refused { code, message, .. } => write!(f, "{message} ({code})"),
             Self::Unreadable(reason) => write!(f, "unreadable answer: {reason}"),
+            Self::PartialList(name) => write!(f, "the proxy's list lacks {name}, so it is ignored"),
             Self::EmptyList => f.write_str(
                 "the list is empty and the server lacks even default/kubernetes, so it is ignored",
             ),

@@ -4,9 +4,12 @@ mod backoff;
 mod client;
 mod events;
 mod fault;
+mod imports;
 mod nodes;
 mod object;
+mod replay;
 mod request;
+mod scope;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -25,21 +28,25 @@ use futures::{
     StreamExt,
     stream::{AbortHandle, BoxStream, SelectAll, abortable},
 };
+use imports::Imports;
 use nodes::{Nodes, Selector};
 pub use object::call;
 use request::Query;
+pub use scope::Scope;
 use tokio::time::{Instant, timeout_at};
-use watch::Event;
+use watch::{Event, Heard};
 
 use super::{Update, Updates, decode::Decoded};
-use crate::cluster::{Change, Kind, Locality, Name, Node, Object, Topology};
+use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Problem, Severity};
 
 /// A new tier looks empty until its Nodes are listed, so changes wait this long for that list.
+/// The first plan waits as long for ServiceImports.
 const HOLD: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Subject {
     Services,
+    Imports,
     Slices,
     Nodes(Selector),
 }
@@ -48,6 +55,7 @@ impl Subject {
     fn kind(&self) -> Kind {
         match self {
             Self::Services => Kind::Service,
+            Self::Imports => Kind::Import,
             Self::Slices => Kind::Slice,
             Self::Nodes(_) => Kind::Node,
         }
@@ -59,7 +67,7 @@ struct Watch {
     /// The names that the list in progress has had so far.
     listed: HashSet<Name>,
     /// When it was last known to be current. `None` until its first list ends.
-    heard: Option<Instant>,
+    heard: Option<Heard>,
 }
 
 /// One Node, whether or not it is watched. `None` too if the server cannot be asked.
@@ -73,8 +81,11 @@ pub async fn find_node(client: Client, name: &str) -> Option<Arc<Node>> {
 
 pub struct ApiSource {
     client: Client,
-    own_node: Name,
+    scope: Scope,
     nodes: Nodes,
+    imports: Imports,
+    /// Why they are not served, as last reported.
+    import_fault: Option<String>,
     watches: BTreeMap<Subject, Watch>,
     events: SelectAll<BoxStream<'static, (Subject, Event)>>,
     /// The last moment reported. `None` until everything has been listed.
@@ -86,13 +97,15 @@ pub struct ApiSource {
 }
 
 impl ApiSource {
-    pub fn new(client: Client, topology: &Topology, default_locality: &Locality) -> Self {
-        let mut nodes = Nodes::new(topology.clone());
-        nodes.want(default_locality.tiers());
+    pub fn new(client: Client, scope: Scope) -> Self {
+        let mut nodes = Nodes::new(scope.topology.clone());
+        nodes.want(scope.default_locality.tiers());
         Self {
             client,
-            own_node: topology.node.clone(),
+            scope,
             nodes,
+            imports: Imports::default(),
+            import_fault: None,
             watches: BTreeMap::new(),
             events: SelectAll::new(),
             heard: None,
@@ -105,15 +118,18 @@ impl ApiSource {
 
     /// Also tells the cluster of Services' bad annotations.
     pub fn with_events(self) -> Self {
-        Self { complaints: Some(Events::start(self.client.clone(), self.own_node.clone())), ..self }
+        Self {
+            complaints: Some(Events::start(self.client.clone(), self.scope.topology.node.clone())),
+            ..self
+        }
     }
 
     /// Runs until the receiver goes away.
     pub async fn run(mut self, updates: Updates) {
         self.adjust_watches();
-        let mut hold_until = None;
+        let (mut hold_until, mut imports_due) = (None, None);
         loop {
-            let next = match hold_until {
+            let next = match hold_until.or(imports_due.filter(|_| !self.imports.is_asked)) {
                 Some(deadline) => timeout_at(deadline, self.events.next()).await.ok().flatten(),
                 None => self.events.next().await,
             };
@@ -123,16 +139,21 @@ impl ApiSource {
             if self.adjust_watches() && self.heard.is_some() {
                 hold_until = Some(Instant::now() + HOLD);
             }
-            // `None` is the least, so this is a moment only if every watch has listed.
-            let heard = self.watches.values().map(|watch| watch.heard).min().flatten();
+            let heard = self.heard_by_all();
+            if let Some(due) = heard.map(|_| *imports_due.get_or_insert(Instant::now() + HOLD)) {
+                self.imports.is_asked |= due <= Instant::now();
+            }
             hold_until.take_if(|deadline| heard.is_some() || *deadline <= Instant::now());
 
             if hold_until.is_none() && !self.changes.is_empty() {
                 self.reports.push(Update::Changes(std::mem::take(&mut self.changes)));
                 self.reports.append(&mut self.triggers);
             }
-            if let Some(moment) = heard.filter(|_| heard > self.heard) {
-                self.reports.push(Update::Heard(moment.into_std()));
+            if let Some(Heard { moment, is_firsthand }) = heard
+                && Some(moment) > self.heard
+                && self.imports.is_asked
+            {
+                self.reports.push(Update::Heard { moment: moment.into_std(), is_firsthand });
                 if self.heard.replace(moment).is_none() {
                     self.reports.push(Update::Synced);
                 }
@@ -142,6 +163,26 @@ impl ApiSource {
                     return;
                 }
             }
+        }
+    }
+
+    /// `None` until every watch that is not optional has listed.
+    fn heard_by_all(&self) -> Option<Heard> {
+        let needed = self.watches.iter().filter(|(subject, _)| **subject != Subject::Imports);
+        let heard: Vec<_> = needed.map(|(_, watch)| watch.heard).collect::<Option<_>>()?;
+        let is_firsthand = heard.iter().all(|heard| heard.is_firsthand);
+        Some(Heard { is_firsthand, ..heard.into_iter().min()? })
+    }
+
+    /// It is no outage, and no news in a cluster that imports nothing.
+    fn note_import_fault(&mut self, reason: String) {
+        self.imports.is_asked = true;
+        if self.imports.are_expected() && self.import_fault.as_ref() != Some(&reason) {
+            let message =
+                format!("cannot watch ServiceImports: {}", self.import_fault.insert(reason));
+            let (file, object, field) = (None, None, None);
+            let problem = Problem { severity: Severity::Warning, file, object, field, message };
+            self.reports.push(Update::Problem(problem));
         }
     }
 
@@ -158,6 +199,10 @@ impl ApiSource {
             }
             Event::Listed(moment) => {
                 watch.heard = Some(moment);
+                if kind == Kind::Import {
+                    (self.imports.are_served, self.imports.is_asked) = (Some(true), true);
+                    self.import_fault = None;
+                }
                 vec![Change::KeepOnly(kind, std::mem::take(&mut watch.listed))]
             }
             Event::Put(decoded) => {
@@ -166,12 +211,19 @@ impl ApiSource {
             }
             Event::Deleted(name) => vec![Change::Remove(kind, name)],
             Event::Current(moment) => return watch.heard = Some(moment),
+            Event::Unserved { is_gone, reason } => {
+                self.imports.are_served = Some(false);
+                self.note_import_fault(reason);
+                Vec::from_iter(is_gone.then(|| Change::KeepOnly(kind, HashSet::new())))
+            }
+            Event::Failed(reason) if kind == Kind::Import => return self.note_import_fault(reason),
             Event::Failed(reason) => {
                 let failure = anyhow::anyhow!("cannot watch {}s: {reason}", kind.name());
                 return self.reports.push(Update::Failure(failure));
             }
         };
         for change in changes {
+            self.imports.note(&change);
             match subject {
                 Subject::Nodes(selector) => self.changes.extend(self.nodes.merge(selector, change)),
                 _ => self.changes.push(change),
@@ -179,7 +231,8 @@ impl ApiSource {
         }
     }
 
-    fn accept(&mut self, kind: Kind, decoded: Decoded) -> Option<Change> {
+    fn accept(&mut self, kind: Kind, mut decoded: Decoded) -> Option<Change> {
+        self.scope.narrow(&mut decoded);
         if let Some(events) = self.complaints.as_mut().filter(|_| kind == Kind::Service) {
             events.note(&decoded);
         }
@@ -195,10 +248,12 @@ impl ApiSource {
         }
     }
 
-    /// Says whether it started one.
+    /// Says whether it started one of Nodes.
     fn adjust_watches(&mut self) -> bool {
         let nodes = self.nodes.selectors().into_iter().map(Subject::Nodes);
-        let wanted: BTreeSet<_> = nodes.chain([Subject::Services, Subject::Slices]).collect();
+        let imports = self.imports.are_wanted().then_some(Subject::Imports);
+        let wanted: BTreeSet<_> =
+            nodes.chain([Subject::Services, Subject::Slices]).chain(imports).collect();
         for (subject, watch) in self.watches.extract_if(.., |subject, _| !wanted.contains(subject))
         {
             watch.abort.abort();
@@ -207,23 +262,26 @@ impl ApiSource {
             }
         }
         let new: Vec<_> = wanted.into_iter().filter(|s| !self.watches.contains_key(s)).collect();
-        let any_new = !new.is_empty();
+        let any_new = new.iter().any(|subject| subject.kind() == Kind::Node);
         new.into_iter().for_each(|subject| self.start(subject));
         any_new
     }
 
     fn start(&mut self, subject: Subject) {
-        let own = &self.own_node;
-        let (labels, fields) = match &subject {
-            Subject::Services => (None, None),
-            Subject::Slices => (Some("!service.kubernetes.io/headless".into()), None),
-            Subject::Nodes(Selector::Own) => (None, Some(format!("metadata.name={own}"))),
+        let own = &self.scope.topology.node;
+        let (labels, fields, landmark) = match &subject {
+            Subject::Services => (None, None, Some(API_SERVICE.into())),
+            Subject::Imports => (None, None, None),
+            Subject::Slices => (self.scope.slice_selector(), None, Some(API_SERVICE.into())),
+            Subject::Nodes(Selector::Own) => {
+                (None, Some(format!("metadata.name={own}")), Some(own.clone()))
+            }
             Subject::Nodes(Selector::Label(label)) => {
-                (Some(label.clone()), Some(format!("metadata.name!={own}")))
+                (Some(label.clone()), Some(format!("metadata.name!={own}")), None)
             }
         };
         let query = Query::new(self.client.clone(), subject.kind(), labels, fields);
-        let (events, abort) = abortable(watch::watch(query));
+        let (events, abort) = abortable(watch::watch(query, landmark));
         let watch = Watch { abort, listed: HashSet::new(), heard: None };
         self.watches.insert(subject.clone(), watch);
         self.events.push(events.map(move |event| (subject.clone(), event)).boxed());

@@ -81,6 +81,7 @@ mod tests {
             is_leaving: false,
             is_unreachable: false,
             addresses: [].into(),
+            boot_id: None,
         }))
     }
 
@@ -89,7 +90,11 @@ mod tests {
     }
 
     fn nodes() -> Nodes {
-        Nodes::new(Topology { node: "here".into(), pool_labels: vec!["a/p".into(), "b/p".into()] })
+        Nodes::new(Topology {
+            node: "here".into(),
+            cluster: None,
+            pool_labels: vec!["a/p".into(), "b/p".into()],
+        })
     }
 
     #[test]

@@ -38,12 +38,16 @@ pub struct Query {
     labels: Option<String>,
     fields: Option<String>,
     accept: &'static str,
+    /// Which of the kind's API versions is asked for.
+    version: usize,
+    /// An API server has written the last answer, and not a proxy from its own store.
+    pub is_firsthand: bool,
 }
 
 impl Query {
     pub fn new(client: Client, kind: Kind, labels: Option<String>, fields: Option<String>) -> Self {
         let accept = "application/vnd.kubernetes.protobuf,application/json";
-        Self { client, kind, labels, fields, accept }
+        Self { client, kind, labels, fields, accept, version: 0, is_firsthand: true }
     }
 
     pub async fn page(&mut self, continue_token: Option<String>) -> Result<Page, Fault> {
@@ -53,6 +57,15 @@ impl Query {
             continue_token,
             ..ListParams::default().limit(PAGE_SIZE)
         };
+        let versions = self.kind.api_versions().len();
+        for _ in 1..versions {
+            match self.list(self.kind, &params).await {
+                Err(Fault::Refused { code: 404, .. }) => {
+                    self.version = (self.version + 1) % versions
+                }
+                outcome => return outcome,
+            }
+        }
         self.list(self.kind, &params).await
     }
 
@@ -70,14 +83,15 @@ impl Query {
             ..WatchParams::default().timeout(term.as_secs() as u32)
         };
         let due = Instant::now() + term;
-        let request = route(self.kind).watch(&params, version).map_err(Fault::connection)?;
+        let request =
+            route(self.kind, self.version).watch(&params, version).map_err(Fault::connection)?;
         let response = self.send(request).await?;
         let (format, body) = (format(&response), response.into_body());
         Ok(Stream { kind: self.kind, format, body, buffer: Vec::new(), due })
     }
 
     async fn list(&mut self, kind: Kind, params: &ListParams) -> Result<Page, Fault> {
-        let mut request = route(kind).list(params).map_err(Fault::connection)?;
+        let mut request = route(kind, self.version).list(params).map_err(Fault::connection)?;
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         let response = self.send(request).await?;
         format(&response).page(kind, &read_whole(response).await?)
@@ -87,6 +101,7 @@ impl Query {
         request.headers_mut().insert(ACCEPT, HeaderValue::from_static(self.accept));
         let response = timeout(PATIENCE, self.client.send(request.map(Body::from))).await;
         let response = response.map_err(|_| Fault::Silence)?.map_err(Fault::connection)?;
+        self.is_firsthand = response.headers().contains_key("audit-id");
         let code = response.status();
         if code.is_success() {
             return Ok(response);
@@ -129,9 +144,9 @@ impl Stream {
     }
 }
 
-fn route(kind: Kind) -> kube::core::Request {
+fn route(kind: Kind, version: usize) -> kube::core::Request {
     let root = if kind.group().is_empty() { "api" } else { "apis" };
-    let (version, name) = (kind.api_version(), kind.name().to_lowercase());
+    let (version, name) = (kind.api_versions()[version], kind.name().to_lowercase());
     kube::core::Request::new(format!("/{root}/{version}/{name}s"))
 }
 

@@ -3,13 +3,14 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     backoff::Backoff,
     fault::Fault,
+    replay::Replays,
     request::{GRACE, Query, Stream},
-    wire::{Action, WatchEvent},
+    wire::{Action, Page, WatchEvent},
 };
 use crate::{
     cluster::{Kind, Name},
@@ -22,6 +23,14 @@ const TERM: RangeInclusive<u64> = 40..=48;
 const TRIAL_TERM: Duration = Duration::from_secs(5);
 /// The server's clock may run faster than ours.
 const DRIFT: Duration = Duration::from_secs(1);
+/// A replay has no mark at its end.
+const REPLAY_LULL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Heard {
+    pub moment: Instant,
+    pub is_firsthand: bool,
+}
 
 pub enum Event {
     Page {
@@ -29,13 +38,18 @@ pub enum Event {
         is_first: bool,
     },
     /// The pages since the first one were everything at this moment.
-    Listed(Instant),
+    Listed(Heard),
     Put(Decoded),
     Deleted(Name),
     /// Nothing from before this moment is still to come.
-    Current(Instant),
+    Current(Heard),
     /// Sent once while the reason stays the same, as an outage can last for days.
     Failed(String),
+    /// An optional kind is not served to this agent. `is_gone` if it surely has no objects.
+    Unserved {
+        is_gone: bool,
+        reason: String,
+    },
 }
 
 enum Step {
@@ -48,6 +62,9 @@ enum Step {
 
 struct Watch {
     query: Query,
+    /// What every true list has.
+    landmark: Option<Name>,
+    replays: Replays,
     step: Step,
     /// Where a watch resumes.
     version: String,
@@ -61,9 +78,11 @@ struct Watch {
 }
 
 /// Never ends.
-pub fn watch(query: Query) -> BoxStream<'static, Event> {
+pub fn watch(query: Query, landmark: Option<Name>) -> BoxStream<'static, Event> {
     let watch = Watch {
         query,
+        landmark,
+        replays: Replays::default(),
         step: Step::List,
         version: String::new(),
         is_steady: false,
@@ -96,33 +115,49 @@ impl Watch {
             }
             &mut Step::EndList { started } => {
                 (self.step, self.is_steady, self.is_just_listed) = (Step::Resume, true, true);
-                Ok(Some(Event::Listed(started)))
+                Ok(Some(Event::Listed(self.heard(started))))
             }
             Step::Resume => {
                 let term = Duration::from_secs(fastrand::u64(TERM));
                 let term = if self.is_steady { term } else { TRIAL_TERM };
                 self.step = Step::Follow(self.query.watch(&self.version, term).await?);
+                self.replays.begin_watch();
                 Ok(None)
             }
-            Step::Follow(stream) => match (stream.due, stream.next().await?) {
-                (_, Some(event)) => Ok(self.take(event)),
-                (due, None) => Ok(self.end_watch(due)),
-            },
+            Step::Follow(stream) => {
+                let lull =
+                    if self.replays.await_comparison() { REPLAY_LULL } else { Duration::MAX };
+                let event = match (stream.due, timeout(lull, stream.next()).await) {
+                    (_, Ok(Ok(Some(event)))) => return Ok(self.take(event)),
+                    (_, Ok(Err(fault))) => return Err(fault),
+                    (due, Ok(Ok(None))) => self.end_watch(due),
+                    (_, Err(_lull)) => None,
+                };
+                if !self.replays.need_a_list() {
+                    return Ok(event);
+                }
+                tracing::info!("listing {}s again: a replay differs", self.query.kind.name());
+                (self.step, self.pause) = (Step::List, self.backoff.pause());
+                Ok(None)
+            }
         }
+    }
+
+    fn heard(&self, moment: Instant) -> Heard {
+        Heard { moment, is_firsthand: self.query.is_firsthand }
     }
 
     async fn list(&mut self, token: Option<String>, started: Instant) -> Result<Event, Fault> {
         let is_first = token.is_none();
         let page = self.query.page(token).await?;
-        // Every cluster has `default/kubernetes` and its slice, but a proxy that has lost its store
-        // lists nothing. A selector may well match no Node, so there the Services decide.
-        if is_first
-            && page.objects.is_empty()
-            && page.next.is_none()
-            && (self.query.kind != Kind::Node || !self.query.server_has_services().await?)
-        {
-            return Err(Fault::EmptyList);
+        if is_first && page.next.is_none() {
+            self.check_whole(&page).await?;
         }
+        if is_first {
+            self.replays.begin_list(&page.version);
+        }
+        let names = page.objects.iter().filter_map(|decoded| decoded.name.as_ref());
+        names.for_each(|name| self.replays.listed(name));
         self.version = page.version;
         self.step = match page.next {
             Some(token) => Step::NextPage { token, started },
@@ -131,13 +166,45 @@ impl Watch {
         Ok(Event::Page { objects: page.objects, is_first })
     }
 
-    fn take(&mut self, WatchEvent { version, action, object }: WatchEvent) -> Option<Event> {
-        if let Some(version) = version {
-            self.version = version;
+    /// Every cluster has `default/kubernetes` and its slice, but a proxy that has lost its store
+    /// lists nothing, and one that has kept the last page of a list has only that.
+    async fn check_whole(&mut self, page: &Page) -> Result<(), Fault> {
+        let is_firsthand = self.query.is_firsthand;
+        let is_lost = page.objects.is_empty()
+            && match self.query.kind {
+                Kind::Service | Kind::Slice => true,
+                // A selector may well match no Node, so for the rest the Services decide.
+                Kind::Node | Kind::Import => !self.query.server_has_services().await?,
+            };
+        if is_lost {
+            return Err(Fault::EmptyList);
         }
+        match &self.landmark {
+            Some(name) if !is_firsthand && page.objects.iter().all(|o| o.name != self.landmark) => {
+                Err(Fault::PartialList(name.to_string()))
+            }
+            // What MetaServer makes of a resource that does not exist.
+            None if self.query.kind == Kind::Import && page.version.is_empty() => {
+                Err(Fault::refused(&Default::default(), Some(404), None))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn take(&mut self, WatchEvent { version, action, object }: WatchEvent) -> Option<Event> {
+        if let Some(version) = &version {
+            self.version.clone_from(version);
+        }
+        let decoded = || decode(self.query.kind, &object, None);
         match action {
-            Action::Put => Some(Event::Put(decode(self.query.kind, &object, None))),
-            Action::Delete => decode(self.query.kind, &object, None).name.map(Event::Deleted),
+            Action::Add | Action::Change => {
+                let (decoded, is_added) = (decoded(), matches!(action, Action::Add));
+                let is_news = |name| self.replays.is_news(name, version.as_deref(), is_added);
+                decoded.name.as_ref().is_none_or(is_news).then_some(Event::Put(decoded))
+            }
+            Action::Delete => {
+                decoded().name.inspect(|n| self.replays.deleted(n)).map(Event::Deleted)
+            }
             Action::None => None,
         }
     }
@@ -155,11 +222,19 @@ impl Watch {
         if self.reported.take().is_some() {
             tracing::info!("watching {}s again", self.query.kind.name());
         }
-        (now <= due + GRACE).then(|| Event::Current(due.min(now)))
+        (now <= due + GRACE).then(|| Event::Current(self.heard(due.min(now))))
     }
 
     fn recover(&mut self, fault: &Fault) -> Option<Event> {
         let was_watching = matches!(self.step, Step::Resume | Step::Follow(_));
+        if let (Kind::Import, &Fault::Refused { code: code @ (403 | 404), .. }) =
+            (self.query.kind, fault)
+        {
+            (self.step, self.pause) = (Step::List, self.backoff.pause());
+            let is_gone = code == 404 && self.query.is_firsthand;
+            // A watch may only have lost its API version.
+            return (!was_watching).then(|| Event::Unserved { is_gone, reason: fault.to_string() });
+        }
         // Resuming would meet an unreadable event again.
         if fault.is_lost_version() || matches!(fault, Fault::Unreadable(_)) {
             self.step = Step::List;

@@ -7,7 +7,7 @@ use super::{
     fields::{given, label_value, one_of},
 };
 use crate::cluster::{
-    Annotation, BackendHealth, Locality, MAX_TIERS, Presence, Severity, Tier, is_label_key,
+    Annotation, BackendHealth, Locality, MAX_TIERS, Name, Presence, Severity, Tier, is_label_key,
 };
 
 const LOCALITY: &str = Annotation::Nearside.key();
@@ -58,7 +58,7 @@ impl<'a> Annotations<'a> {
         }
     }
 
-    /// A bad one selects nothing.
+    /// A bad one of ours selects nothing. A platform's is passed over, as that platform does.
     pub fn locality(&self, report: &mut Report) -> Option<(Annotation, Locality)> {
         if self.is_unreadable() {
             return Some((
@@ -89,17 +89,19 @@ impl<'a> Annotations<'a> {
                     Annotation::KubeEdge => named(&kubeedge),
                     _ => named(&openyurt),
                 };
-                let tier = report.check(field(annotation.key()), tier);
-                Some((
-                    annotation,
-                    Locality::only(tier.unwrap_or_else(|| Some(Tier::Unknown(text.into())))?),
-                ))
+                let tier = tier.map_err(|why| format!("{why}, so it is ignored"));
+                Some((annotation, Locality::only(report.check(field(annotation.key()), tier)??)))
             },
         )
     }
 
     /// As in OpenYurt, each is for some types of Service only, and an empty list of pools names none.
-    pub fn presence(&self, r#type: &str, report: &mut Report) -> Option<Box<Presence>> {
+    pub fn presence(
+        &self,
+        name: &Name,
+        r#type: &str,
+        report: &mut Report,
+    ) -> Option<Box<Presence>> {
         let mut applies = |key, types: &[&str]| {
             let (is_set, is_for_it) = (self.0.get(key).is_some(), types.contains(&r#type));
             if is_set && !is_for_it {
@@ -113,7 +115,8 @@ impl<'a> Annotations<'a> {
         };
         let has_pools = applies(Presence::LISTEN, &["NodePort", "LoadBalancer"]);
         let is_cloud_only = applies(Presence::DISCARD, &["LoadBalancer"])
-            && self.switch(Presence::DISCARD, report) == Some(true);
+            && self.switch(Presence::DISCARD, report) == Some(true)
+            || name.as_str() == Presence::TUNNEL_SERVICE;
         let pools = has_pools.then(|| {
             let text = self.text(Presence::LISTEN).unwrap_or_default();
             let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());

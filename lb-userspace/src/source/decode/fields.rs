@@ -25,7 +25,14 @@ pub fn object_name(kind: Kind, value: &Value, report: &mut Report) -> Option<Nam
         return Some(name.into());
     }
     let namespace = given(names.namespace).unwrap_or("default");
-    Some(Name::namespaced(report.check("metadata.namespace", identifier(namespace))?, name))
+    let namespace = report.check("metadata.namespace", identifier(namespace))?;
+    match kind {
+        Kind::Import => Some(Name::of_import(namespace, name)),
+        Kind::Service if name.ends_with(Name::IMPORT_SUFFIX) => {
+            report.fail("metadata.name", "a Service's name has no dots")
+        }
+        _ => Some(Name::namespaced(namespace, name)),
+    }
 }
 
 /// Kubernetes reads an empty string as an absent one.
@@ -63,10 +70,7 @@ pub fn one_of<T: Copy>(text: Option<&str>, choices: &[(&str, T)]) -> Result<T, S
 
 /// An address that traffic can be sent to from any network namespace.
 pub fn unicast_ip(text: &str) -> Result<IpAddr, String> {
-    let ip = ipv4_in_decimal(text)
-        .map(IpAddr::V4)
-        .or_else(|| text.parse::<Ipv6Addr>().ok().map(|ip| ip.to_canonical()))
-        .ok_or_else(|| format!("{text:?} is not an IP address"))?;
+    let ip = any_ip(text)?;
     let is_link_only = match ip {
         IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast(),
         IpAddr::V6(ip) => ip.is_unicast_link_local(),
@@ -75,6 +79,24 @@ pub fn unicast_ip(text: &str) -> Result<IpAddr, String> {
         return Err(format!("{ip} is a loopback, link-local, multicast or unspecified address"));
     }
     Ok(ip)
+}
+
+/// An endpoint of `default/kubernetes`, which the edge platforms point at their proxy on the node.
+pub fn api_server_ip(text: &str) -> Result<IpAddr, String> {
+    match any_ip(text)? {
+        IpAddr::V4(ip) if ip.is_link_local() => Ok(ip.into()),
+        ip if ip.is_loopback() => Err(format!(
+            "{ip} is a loopback address, which is never opened to pods; set --kubernetes-backend"
+        )),
+        _ => unicast_ip(text),
+    }
+}
+
+fn any_ip(text: &str) -> Result<IpAddr, String> {
+    ipv4_in_decimal(text)
+        .map(IpAddr::V4)
+        .or_else(|| text.parse::<Ipv6Addr>().ok().map(|ip| ip.to_canonical()))
+        .ok_or_else(|| format!("{text:?} is not an IP address"))
 }
 
 /// Old objects may have leading zeros, which Kubernetes reads as decimal.

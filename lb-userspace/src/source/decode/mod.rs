@@ -3,12 +3,14 @@
 mod annotations;
 mod external;
 mod fields;
+mod import;
 mod node;
 mod service;
 mod slice;
 
 use std::{fmt::Display, path::Path, sync::Arc};
 
+pub use fields::{api_server_ip, identifier};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
@@ -22,6 +24,8 @@ pub struct Decoded {
     /// `None` if the object is broken, or is none of nearside's business.
     pub object: Option<Object>,
     pub problems: Vec<Problem>,
+    /// A headless Service, or a slice of one.
+    pub is_headless: bool,
     /// Only of an object with problems, for Events about it.
     pub uid: Option<Box<str>>,
     /// When the change of a pod or Service happened that a slice's controller has now written down.
@@ -35,13 +39,19 @@ pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
     report.name = fields::object_name(kind, value, &mut report);
     let object = report.name.clone().and_then(|name| match kind {
         Kind::Service => service::decode(name, value, &mut report),
+        Kind::Import => import::decode(name, value, &mut report),
         Kind::Slice => slice::decode(name, value, &mut report),
         Kind::Node => node::decode(name, value, &mut report),
     });
     let metadata = &value["metadata"];
     let uid = metadata["uid"].as_str().filter(|_| !report.problems.is_empty()).map(Box::from);
     let triggered_at = metadata["annotations"][TRIGGER_TIME].as_str().and_then(|t| t.parse().ok());
-    Decoded { name: report.name, object, problems: report.problems, uid, triggered_at }
+    let is_headless = match kind {
+        Kind::Service => service::is_headless(value),
+        Kind::Slice => slice::is_headless(value),
+        Kind::Import | Kind::Node => false,
+    };
+    Decoded { name: report.name, object, problems: report.problems, is_headless, uid, triggered_at }
 }
 
 /// Collects one object's problems.

@@ -28,5 +28,13 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
     // Host names are listed among them.
     let addresses = status("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok());
     let (labels, addresses) = (labels.collect(), addresses.collect());
-    Some(Object::Node(Arc::new(Node { name, labels, is_leaving, is_unreachable, addresses })))
+    let boot_id = given(value["status"]["nodeInfo"]["bootID"].as_str()).map(Box::from);
+    Some(Object::Node(Arc::new(Node {
+        name,
+        labels,
+        is_leaving,
+        is_unreachable,
+        addresses,
+        boot_id,
+    })))
 }

@@ -15,13 +15,6 @@ const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 const DEFAULT_AFFINITY_SECONDS: i64 = 10_800;
 
 #[derive(Deserialize)]
-struct Fields<'a> {
-    metadata: Metadata,
-    #[serde(borrow)]
-    spec: Option<Spec<'a>>,
-}
-
-#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Metadata {
     creation_timestamp: Option<jiff::Timestamp>,
@@ -35,8 +28,21 @@ struct Spec<'a> {
     cluster_ip: Option<&'a str>,
     #[serde(rename = "clusterIPs")]
     cluster_ips: Option<Vec<&'a str>>,
-    ports: Option<Vec<PortFields<'a>>>,
     internal_traffic_policy: Option<&'a str>,
+}
+
+/// What a ServiceImport has too.
+pub struct Common<'a> {
+    metadata: Metadata,
+    spec: CommonSpec<'a>,
+    proxy_name: Option<&'a Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct CommonSpec<'a> {
+    #[serde(borrow)]
+    ports: Option<Vec<PortFields<'a>>>,
     session_affinity: Option<&'a str>,
     session_affinity_config: Option<AffinityConfig>,
 }
@@ -53,42 +59,72 @@ struct ClientIpConfig {
     timeout_seconds: Option<i64>,
 }
 
+pub fn is_headless(value: &Value) -> bool {
+    let spec = &value["spec"];
+    given(spec["clusterIP"].as_str()).or(spec["clusterIPs"][0].as_str()) == Some("None")
+}
+
 pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> {
-    let Fields { metadata, spec } = report.read(value)?;
-    let Some(spec) = spec else {
-        return report.fail("spec", "missing");
-    };
+    let common = Common::read(value, report)?;
+    let spec: Spec = report.read_at("spec", &value["spec"])?;
     let types = ["ClusterIP", "NodePort", "LoadBalancer", "ExternalName"].map(|name| (name, name));
     let r#type = report.check("spec.type", one_of(spec.r#type, &types))?;
-    if r#type == "ExternalName" || spec.first_cluster_ip() == Some("None") {
+    let has_no_ports = common.spec.ports.as_ref().is_none_or(Vec::is_empty);
+    if r#type == "ExternalName" || is_headless(value) && has_no_ports {
         return None;
     }
-    let proxy_name = value["metadata"]["labels"].get(PROXY_NAME);
-    let policy = one_of(spec.internal_traffic_policy, &[("Cluster", false), ("Local", true)]);
     let annotations = Annotations::of(&value["metadata"], report);
+    if is_headless(value) {
+        return Some(Object::Service(common.into_service(name, &annotations, report)?.into()));
+    }
+    let cluster_ips = spec.cluster_ips(report)?;
+    let service = common.into_service(name, &annotations, report)?;
+    let policy = one_of(spec.internal_traffic_policy, &[("Cluster", false), ("Local", true)]);
     Some(Object::Service(Arc::new(Service {
-        name,
-        file: report.file.cloned(),
-        created: metadata.creation_timestamp.map(|created| created.as_second()),
-        cluster_ips: spec.cluster_ips(report)?,
-        ports: spec.ports(report)?,
-        affinity_seconds: spec.affinity_seconds(report)?,
+        cluster_ips,
         internal_local: report.check("spec.internalTrafficPolicy", policy)?,
-        locality: annotations.locality(report),
-        presence: annotations.presence(r#type, report),
-        health: annotations.health(report),
-        proxy_name: proxy_name.map(|name| name.as_str().unwrap_or_default().into()),
+        presence: annotations.presence(&service.name, r#type, report),
         external: external::decode(r#type, value, report)?,
+        ..service
     })))
+}
+
+impl<'a> Common<'a> {
+    pub fn read(value: &'a Value, report: &mut Report) -> Option<Self> {
+        let metadata = report.read_at("metadata", &value["metadata"])?;
+        let Some(spec) = report.read_at("spec", &value["spec"])? else {
+            return report.fail("spec", "missing");
+        };
+        Some(Self { metadata, spec, proxy_name: value["metadata"]["labels"].get(PROXY_NAME) })
+    }
+
+    /// One with no addresses.
+    pub fn into_service(
+        self,
+        name: Name,
+        annotations: &Annotations,
+        report: &mut Report,
+    ) -> Option<Service> {
+        Some(Service {
+            name,
+            file: report.file.cloned(),
+            created: self.metadata.creation_timestamp.map(|created| created.as_second()),
+            cluster_ips: [].into(),
+            ports: self.spec.ports(report)?,
+            affinity_seconds: self.spec.affinity_seconds(report)?,
+            internal_local: false,
+            locality: annotations.locality(report),
+            health: annotations.health(report),
+            proxy_name: self.proxy_name.map(|name| name.as_str().unwrap_or_default().into()),
+            external: None,
+            presence: None,
+        })
+    }
 }
 
 impl Spec<'_> {
     fn listed_ips(&self) -> &[&str] {
         self.cluster_ips.as_deref().unwrap_or_default()
-    }
-
-    fn first_cluster_ip(&self) -> Option<&str> {
-        given(self.cluster_ip).or(self.listed_ips().first().copied())
     }
 
     fn cluster_ips(&self, report: &mut Report) -> Option<Box<[IpAddr]>> {
@@ -113,7 +149,9 @@ impl Spec<'_> {
             _ => report.fail("spec.clusterIPs", "may hold one IPv4 and one IPv6 address"),
         }
     }
+}
 
+impl CommonSpec<'_> {
     fn ports(&self, report: &mut Report) -> Option<Box<[Port]>> {
         let mut ports: Vec<Port> = Vec::new();
         for (index, fields) in self.ports.iter().flatten().enumerate() {

@@ -1,13 +1,15 @@
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::{
     Report,
-    fields::{PortFields, given, identifier, one_of, unicast_ip},
+    fields::{PortFields, api_server_ip, given, identifier, one_of, unicast_ip},
 };
-use crate::cluster::{Endpoint, Hints, Name, Object, PodId, Severity, Slice};
+use crate::cluster::{
+    API_SERVICE, Endpoint, Hints, Imported, Name, Object, PodId, Severity, Slice,
+};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -28,11 +30,17 @@ struct Metadata<'a> {
     labels: Option<Labels<'a>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Labels<'a> {
     #[serde(rename = "kubernetes.io/service-name")]
     service: Option<&'a str>,
+    #[serde(rename = "multicluster.kubernetes.io/service-name")]
+    import: Option<&'a str>,
+    #[serde(rename = "multicluster.kubernetes.io/source-cluster")]
+    cluster: Option<&'a str>,
 }
+
+const IMPORT_FIELD: &str = "metadata.labels.multicluster.kubernetes.io/service-name";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -89,11 +97,14 @@ enum AddressType {
     Fqdn,
 }
 
+pub fn is_headless(value: &Value) -> bool {
+    value["metadata"]["labels"].get("service.kubernetes.io/headless").is_some()
+}
+
+type ReadIp = fn(&str) -> Result<IpAddr, String>;
+
 /// A bad port or endpoint is reported and left out. The rest of the slice is served.
 pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> {
-    if value["metadata"]["labels"].get("service.kubernetes.io/headless").is_some() {
-        return None;
-    }
     let fields: Fields = report.read(value)?;
     if given(fields.address_type).is_none() {
         return report.fail("addressType", "missing; write IPv4 or IPv6");
@@ -104,15 +115,22 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
     if address_type == AddressType::Fqdn {
         return None;
     }
-    let Some(service) = given(fields.metadata.labels.and_then(|labels| labels.service)) else {
+    let (labels, namespace) = (fields.metadata.labels.unwrap_or_default(), name.parts().0);
+    let mut label = |field, text| report.check(field, given(text).map(identifier).transpose());
+    let imported = label(IMPORT_FIELD, labels.import)?.map(|import| Imported {
+        import: Name::of_import(namespace, import),
+        cluster: given(labels.cluster).map(Box::from),
+    });
+    let service = label(Slice::SERVICE_FIELD, labels.service)?;
+    let service = service.map(|service| Name::namespaced(namespace, service));
+    let Some(service) = service.or_else(|| Some(imported.as_ref()?.import.clone())) else {
         // In a cluster, other controllers have slices of their own.
         if report.file.is_some() {
             report.add(Severity::Warning, Slice::SERVICE_FIELD, "missing, so no Service uses it");
         }
         return None;
     };
-    let service =
-        Name::namespaced(name.parts().0, report.check(Slice::SERVICE_FIELD, identifier(service))?);
+    let read_ip = if name.as_str() == API_SERVICE { api_server_ip } else { unicast_ip };
 
     let items = |key| value[key].as_array().into_iter().flatten().enumerate();
     let ports = items("ports").filter_map(|(index, port)| {
@@ -128,23 +146,31 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
     let endpoints = items("endpoints").filter_map(|(index, endpoint)| {
         let endpoint: EndpointFields =
             report.read_at(format_args!("endpoints[{index}]"), endpoint)?;
-        endpoint.decode(index, address_type, is_primary, report)
+        endpoint.decode(index, (address_type, read_ip), is_primary, report)
     });
     let endpoints = endpoints.collect();
-    Some(Object::Slice(Arc::new(Slice { name, service, ports, endpoints })))
+    let imported = imported.map(Box::new);
+    Some(Object::Slice(Arc::new(Slice {
+        name,
+        service,
+        ports,
+        endpoints,
+        imported,
+        is_headless: is_headless(value),
+    })))
 }
 
 impl EndpointFields<'_> {
     fn decode(
         &self,
         index: usize,
-        family: AddressType,
+        (family, read_ip): (AddressType, ReadIp),
         is_primary: bool,
         report: &mut Report,
     ) -> Option<Endpoint> {
         let ip = match self.addresses.iter().flatten().next() {
             None => Err("missing".into()),
-            Some(text) => unicast_ip(text).and_then(|ip| {
+            Some(text) => read_ip(text).and_then(|ip| {
                 let fits = ip.is_ipv4() == (family == AddressType::Ipv4);
                 fits.then_some(ip).ok_or_else(|| format!("{ip} is not of the slice's addressType"))
             }),
@@ -166,6 +192,7 @@ impl EndpointFields<'_> {
             hints: self.hints.as_ref().map(|hints| {
                 Box::new(Hints { nodes: names(&hints.for_nodes), zones: names(&hints.for_zones) })
             }),
+            is_foreign: false,
         })
     }
 }

@@ -124,8 +124,8 @@ impl Reader {
             Some(kind) if kind.name() != kind_name => {
                 self.report(Severity::Error, value, "kind", &format!("write {}", kind.name()));
             }
-            Some(kind) if kind.api_version() != version => {
-                let message = format!("write {}", kind.api_version());
+            Some(kind) if !kind.api_versions().contains(&version) => {
+                let message = format!("write {}", kind.api_versions().join(" or "));
                 self.report(Severity::Error, value, "apiVersion", &message);
             }
             Some(kind) => self.read_object(kind, value),
@@ -145,7 +145,9 @@ impl Reader {
         let unknown = match kind {
             Kind::Service => unknown_fields::<Service>(value, ""),
             Kind::Slice => unknown_fields::<EndpointSlice>(value, ""),
-            Kind::Node => unknown_fields::<ObjectMeta>(&value["metadata"], "metadata."),
+            Kind::Import | Kind::Node => {
+                unknown_fields::<ObjectMeta>(&value["metadata"], "metadata.")
+            }
         };
         for field in unknown {
             self.report(Severity::Warning, value, &field, "unknown field");

@@ -28,7 +28,9 @@ pub fn merge(current: &[(&Path, &Object)], retained: &[&Object]) -> (Vec<Change>
     }
     for &(path, object) in current {
         if let Object::Slice(slice) = object {
-            let service = merged.get(&(Kind::Service, &slice.service)).map(|&(_, service)| service);
+            let ids =
+                slice.services().flat_map(|name| [(Kind::Service, name), (Kind::Import, name)]);
+            let service = ids.filter_map(|id| Some(merged.get(&id)?.1)).next();
             let loose_end = loose_end(slice, service);
             problems.extend(
                 loose_end.map(|(field, why)| problem(Severity::Warning, path, object, field, why)),

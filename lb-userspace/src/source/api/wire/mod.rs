@@ -32,7 +32,8 @@ pub struct WatchEvent {
 }
 
 pub enum Action {
-    Put,
+    Add,
+    Change,
     Delete,
     /// A bookmark.
     None,
@@ -56,7 +57,8 @@ impl Format {
         };
         let Some((r#type, object, length)) = found else { return Ok(None) };
         let action = match r#type.as_str() {
-            "ADDED" | "MODIFIED" => Action::Put,
+            "ADDED" => Action::Add,
+            "MODIFIED" => Action::Change,
             "DELETED" => Action::Delete,
             "BOOKMARK" => Action::None,
             "ERROR" => return Err(Fault::refused(&object, None, None)),

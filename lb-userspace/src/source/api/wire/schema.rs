@@ -21,6 +21,8 @@ pub enum Type {
 pub fn of(kind: Kind) -> Schema {
     match kind {
         Kind::Service => SERVICE,
+        // Custom resources come as JSON.
+        Kind::Import => &[],
         Kind::Slice => SLICE,
         Kind::Node => NODE,
     }
@@ -101,4 +103,5 @@ const NODE: Schema = &[
 const NODE_STATUS: Schema = &[
     (4, "conditions", Repeated(&Message(&[(1, "type", Text), (2, "status", Text)]))),
     (5, "addresses", Repeated(&Message(&[(1, "type", Text), (2, "address", Text)]))),
+    (7, "nodeInfo", Message(&[(3, "bootID", Text)])),
 ];

@@ -47,7 +47,9 @@ fn events_are_found_however_the_stream_is_split() {
         for &byte in bytes {
             buffer.push(byte);
             if let Some((event, length)) = format.event(Kind::Node, &buffer).unwrap() {
-                assert!(matches!(event.action, Action::Put) && event.version.is_some());
+                assert!(
+                    matches!(event.action, Action::Add | Action::Change) && event.version.is_some()
+                );
                 names.push(event.object["metadata"]["name"].to_string());
                 buffer.drain(..length);
             }

@@ -1,5 +1,7 @@
 //! The source against a scripted server, on a paused clock.
 
+mod platforms;
+
 use std::{
     convert::Infallible,
     sync::{Arc, Mutex},
@@ -13,15 +15,21 @@ use serde_json::{Value, json};
 use tokio::{sync::mpsc, time::sleep};
 
 use super::*;
+use crate::cluster::Topology;
 
 const MINUTE: Duration = Duration::from_secs(60);
+const IMPORTS: &str = "serviceimports";
 
 #[derive(Clone)]
 enum Answer {
-    /// A list of one object, or a quiet watch that ends on time.
+    /// A list of one object, or a quiet watch that ends on time. There are no ServiceImports.
     Usual,
     /// This body, and the end at once.
     Body(Value),
+    /// The same from a proxy's own store.
+    Cached(Value),
+    /// A watch that starts with these, and ends on time.
+    Events(Vec<Value>),
     Refuse(u16),
     /// The headers, and nothing more.
     Stall,
@@ -51,8 +59,13 @@ async fn run(
         let serve = serve.clone();
         Ok(kube::Client::new(tower::service_fn(move |request| serve(request)), "default"))
     });
-    let topology = Topology { node: "here".into(), pool_labels: vec!["pool".into()] };
-    let source = ApiSource::new(client.unwrap(), &topology, &"any".parse().unwrap());
+    let scope = Scope {
+        topology: Topology { node: "here".into(), cluster: None, pool_labels: vec!["pool".into()] },
+        default_locality: "any".parse().unwrap(),
+        headless_namespaces: Vec::new(),
+        kubernetes_backend: None,
+    };
+    let source = ApiSource::new(client.unwrap(), scope);
     let (sender, mut updates) = mpsc::channel(16);
     tokio::spawn(source.run(sender));
     while let Ok(update) = timeout_at(started + length, updates.recv()).await {
@@ -67,15 +80,28 @@ async fn respond(answer: Answer, target: String) -> Result<Response<Body>, Infal
     let term = target.split_once("timeoutSeconds=").and_then(|(_, rest)| rest.split('&').next());
     let term = term.map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
     let now = |value: Value| async move { value.to_string() }.boxed();
+    let is_firsthand = !matches!(answer, Answer::Cached(_));
     let (status, body) = match (answer, term) {
+        (Answer::Usual, _) if target.contains(IMPORTS) => (404, now(Value::Null)),
+        (Answer::Events(events), Some(term)) => {
+            let frames =
+                stream::iter(events).map(|event| Ok(Frame::data(event.to_string().into())));
+            return Ok(Response::new(StreamBody::new(
+                frames.chain(stream::pending()).take_until(sleep(term)).boxed(),
+            )));
+        }
+        (Answer::Events(_), None) => unreachable!("only a watch has events"),
         (Answer::Usual, Some(term)) => (200, sleep(term).map(|()| String::new()).boxed()),
         (Answer::Usual, None) => (200, now(list(&[object("7", "shop")]))),
-        (Answer::Body(value), _) => (200, now(value)),
+        (Answer::Body(value) | Answer::Cached(value), _) => (200, now(value)),
         (Answer::Refuse(status), _) => (status, now(Value::Null)),
         (Answer::Stall, _) => (200, pending().boxed()),
         (Answer::Never, _) => pending().await,
     };
     let mut response = Response::builder().status(status);
+    if is_firsthand {
+        response = response.header("audit-id", "1");
+    }
     if status == 429 {
         response = response.header("retry-after", "40");
     }
@@ -112,7 +138,7 @@ impl Run {
     /// When each `Heard` came, and the moment that it named.
     fn heard(&self) -> Vec<(Duration, Duration)> {
         let heard = self.updates.iter().filter_map(|(time, update)| match update {
-            Update::Heard(moment) => Some((*time, *moment - self.started.into_std())),
+            Update::Heard { moment, .. } => Some((*time, *moment - self.started.into_std())),
             _ => None,
         });
         heard.collect()
@@ -134,7 +160,7 @@ impl Run {
 #[tokio::test(start_paused = true)]
 async fn a_quiet_cluster_is_listed_once_and_its_data_stays_under_a_minute_old() {
     let run = run(60 * MINUTE, |_, _| Answer::Usual).await;
-    assert_eq!(run.times(|target| lists(target, "")).len(), 4);
+    assert_eq!(run.times(|target| lists(target, "")).len(), 4 + 2, "two for ServiceImports");
     assert!(run.failures().is_empty());
     let heard = run.heard();
     assert!((60..60 * 6).contains(&heard.len()));
@@ -169,7 +195,7 @@ async fn a_long_outage_is_reported_once_and_over_within_a_minute_of_its_end() {
         };
         let run = run(end + MINUTE, script).await;
         assert_eq!(run.failures().len(), 4, "one for each watch");
-        assert_eq!(run.times(|target| lists(target, "")).len(), 4);
+        assert_eq!(run.times(|target| lists(target, "")).len(), 4 + 2, "two for ServiceImports");
         assert!(run.heard().iter().all(|(_, moment)| !(2 * MINUTE..end).contains(moment)));
         assert!(run.heard().last().unwrap().1 >= end);
     }

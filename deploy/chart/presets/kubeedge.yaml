@@ -1,0 +1,7 @@
+# MetaServer, on the node.
+apiServer: http://127.0.0.1:10550
+runtimeSocket: /run/containerd/containerd.sock
+edgeLabel:
+  node-role.kubernetes.io/edge: ""
+# Nodes that are offline count as unavailable, so any lower figure can stall an update.
+maxUnavailable: 100%

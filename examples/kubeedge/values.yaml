@@ -1,0 +1,4 @@
+# For `helm install --values`.
+preset: kubeedge
+flags:
+  headless-ports: [default]

@@ -1,0 +1,2 @@
+# For `helm install --values`.
+preset: openyurt

@@ -1,0 +1,62 @@
+//! Reads the values of flags.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use clap::value_parser;
+use http::Uri;
+use ipnet::IpNet;
+
+use crate::{
+    cluster::Name,
+    control::Subject,
+    source::{api_server_ip, identifier},
+};
+
+pub fn capacity() -> clap::builder::RangedI64ValueParser<u32> {
+    value_parser!(u32).range(1..=1 << 24)
+}
+
+pub fn server_url(text: &str) -> Result<Uri, &'static str> {
+    let url =
+        text.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")));
+    url.ok_or("write a URL such as https://192.0.2.1:6443")
+}
+
+/// The kubelet and crictl write it as a URL.
+pub fn socket_path(text: &str) -> Result<PathBuf, &'static str> {
+    let path = text.strip_prefix("unix://").unwrap_or(text);
+    (!path.is_empty() && !path.contains("://"))
+        .then(|| path.into())
+        .ok_or("write the path of a unix socket")
+}
+
+pub fn object_name(text: &str) -> Result<Name, &'static str> {
+    match text.parse() {
+        Ok(Subject::Service(name)) if text.contains('/') => Ok(name),
+        _ => Err("write NAMESPACE/NAME"),
+    }
+}
+
+pub fn range(text: &str) -> Result<IpNet, &'static str> {
+    text.trim().parse().map_err(|_| "write a range such as 192.0.2.0/24")
+}
+
+pub fn label_key(text: &str) -> Result<String, &'static str> {
+    let key = text.trim();
+    crate::cluster::is_label_key(key).then(|| key.into()).ok_or("not a label key")
+}
+
+pub fn namespace(text: &str) -> Result<String, String> {
+    match identifier(text.trim())? {
+        "" => Err("name a namespace".into()),
+        name => Ok(name.into()),
+    }
+}
+
+pub fn api_backend(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = text.trim().parse().ok().filter(|address: &SocketAddr| address.port() != 0);
+    let address = address.ok_or("write an address such as 169.254.30.10:10550")?;
+    let ip = api_server_ip(&address.ip().to_string());
+    let ip = ip.map_err(|_| "pods must be able to reach it, so it cannot be a loopback address")?;
+    Ok(SocketAddr::new(ip, address.port()))
+}

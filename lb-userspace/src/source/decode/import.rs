@@ -1,0 +1,48 @@
+//! A ServiceImport of the Multi-Cluster Services API, which becomes a Service under another name.
+
+use std::{net::IpAddr, sync::Arc};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{
+    Report,
+    annotations::Annotations,
+    fields::{given, one_of, unicast_ip},
+    service::Common,
+};
+use crate::cluster::{Name, Object, Service, Severity};
+
+#[derive(Deserialize)]
+struct Spec<'a> {
+    r#type: Option<&'a str>,
+    ips: Option<Vec<&'a str>>,
+}
+
+pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> {
+    let common = Common::read(value, report)?;
+    let spec: Spec = report.read_at("spec", &value["spec"])?;
+    if given(spec.r#type).is_none() {
+        return report.fail("spec.type", "missing; write ClusterSetIP or Headless");
+    }
+    let types = [("ClusterSetIP", true), ("Headless", false)];
+    if !report.check("spec.type", one_of(spec.r#type, &types))? {
+        return None;
+    }
+    let ips = spec.ips.iter().flatten().enumerate();
+    let ips = ips.map(|(at, text)| report.check(format_args!("spec.ips[{at}]"), unicast_ip(text)));
+    let cluster_ips: Box<[IpAddr]> = ips.collect::<Option<_>>()?;
+    match cluster_ips.len() {
+        // In a cluster, a controller has yet to give it one.
+        0 if report.file.is_some() => {
+            report.add(Severity::Warning, "spec.ips", "missing, so it has no frontend");
+            return None;
+        }
+        0 => return None,
+        1 | 2 => {}
+        _ => return report.fail("spec.ips", "may hold two addresses at most"),
+    }
+    let annotations = Annotations::of(&value["metadata"], report);
+    let service = common.into_service(name, &annotations, report)?;
+    Some(Object::Service(Arc::new(Service { cluster_ips, ..service })))
+}

@@ -1,0 +1,64 @@
+//! A real kube-controller-manager, with the lab in the place of the scheduler and the kubelets.
+
+use std::net::IpAddr;
+
+use serde_json::{Value, json};
+
+use crate::{ApiServer, Process, Site, eventually, patiently};
+
+pub struct Controllers<'a> {
+    api_server: &'a ApiServer,
+    _manager: Process,
+}
+
+impl<'a> Controllers<'a> {
+    pub fn start(site: &'a Site) -> Self {
+        let (api_server, program) = (site.api_server(), "kube-controller-manager");
+        let mut command = site.switch.command(program);
+        command.arg("--kubeconfig").arg(api_server.admin_kubeconfig());
+        command.args(["--leader-elect=false", "--secure-port=0"]);
+        command.arg("--controllers=daemonset,endpointslice,serviceaccount");
+        let _manager = site.switch.spawn(program, &mut command);
+        let account = "/api/v1/namespaces/default/serviceaccounts/default";
+        patiently(account, || api_server.get(account));
+        Self { api_server, _manager }
+    }
+
+    /// Those that are on a node or meant for it.
+    pub fn pods_of(&self, node: &str) -> Vec<Value> {
+        let pods = self.api_server.get("/api/v1/pods").unwrap();
+        let is_there = |pod: &&Value| {
+            let spec = &pod["spec"];
+            spec["nodeName"] == node
+                || spec["affinity"].to_string().contains(&format!("[{node:?}]"))
+        };
+        let pods = pods["items"].as_array().unwrap().iter().filter(is_there);
+        pods.map(|pod| json!({ "apiVersion": "v1", "kind": "Pod", "metadata": pod["metadata"], "spec": pod["spec"] })).collect()
+    }
+
+    /// Waits for the node's one pod, binds it, and reports it running at `ip`.
+    #[track_caller]
+    pub fn run_pod_of(&self, node: &str, ip: IpAddr, is_ready: bool) -> Value {
+        let pod = eventually("a pod", || self.pods_of(node).pop().ok_or(node));
+        let metadata =
+            json!({ "name": pod["metadata"]["name"], "namespace": pod["metadata"]["namespace"] });
+        if pod["spec"]["nodeName"].is_null() {
+            let binding = json!({ "metadata": metadata, "target": { "name": node } });
+            let route = format!("{}/binding", crate::api_server::route(&pod));
+            self.api_server.request("POST", &route, binding.to_string()).unwrap();
+        }
+        let status = if is_ready { "True" } else { "False" };
+        let ready = json!({ "type": "Ready", "status": status, "lastTransitionTime": "2020-01-01T00:00:00Z" });
+        let status = json!({ "phase": "Running", "podIP": ip, "podIPs": [{ "ip": ip }], "conditions": [ready] });
+        let report =
+            json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "status": status });
+        self.api_server.report("kubelet", &report);
+        pod
+    }
+
+    /// As a kubelet does once the pod has stopped.
+    pub fn remove(&self, pod: &Value) {
+        let route = format!("{}?gracePeriodSeconds=0", crate::api_server::route(pod));
+        self.api_server.request("DELETE", &route, String::new()).unwrap();
+    }
+}
