@@ -241,8 +241,8 @@ impl State {
             if new.health == BackendHealth::Trusted {
                 self.trusting.insert(name.clone());
             }
+            self.services.insert(name.clone(), new.clone());
             self.touch_addresses_of(&new, touched);
-            self.services.insert(name.clone(), new);
         }
     }
 
