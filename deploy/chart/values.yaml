@@ -16,6 +16,12 @@ runtimeSocket: ""
 #   max-flows: 50000
 flags: {}
 
+# Whether the agents of a pool talk to each other, on UDP and TCP port 10357.
+peers:
+  enabled: false
+  # A Secret of your own, with the item `keys`. Empty has the chart make one.
+  existingSecret: ""
+
 image:
   # The name in the image archive. Change it when you push the image to a registry.
   repository: localhost/nearside

@@ -5,6 +5,7 @@
 //! The supported interface is the command line. These modules are private so that they can change.
 
 mod agent;
+mod announce;
 mod check;
 mod cli;
 mod cluster;
@@ -18,6 +19,7 @@ mod http_server;
 mod memory;
 mod metrics;
 mod network;
+mod peers;
 mod plan;
 mod probe;
 mod reconcile;

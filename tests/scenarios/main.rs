@@ -7,6 +7,7 @@ mod host_names;
 mod lifecycle;
 mod limits;
 mod packet;
+mod peers;
 mod reboot;
 mod semantics;
 mod shipped;

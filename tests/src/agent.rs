@@ -89,6 +89,18 @@ impl Node {
         output(self.nearside("cleanup").arg("--state-dir").arg(sandbox::path("nowhere")));
     }
 
+    /// Sets a field in the header of a stopped agent's snapshot.
+    pub fn change_snapshot(&self, field: &str, value: impl Into<Value>) {
+        let (snapshot, plain) = (self.state_dir().join("snapshot"), sandbox::path("plain"));
+        let text = output(Command::new("zcat").stdin(fs::File::open(&snapshot).unwrap()));
+        let (header, objects) = text.split_once('\n').unwrap();
+        let mut header: Value = serde_json::from_str(header).unwrap();
+        header[field] = value.into();
+        fs::write(&plain, format!("{header}\n{objects}")).unwrap();
+        output(Command::new("gzip").arg("-f").arg(&plain));
+        fs::rename(plain.with_extension("gz"), snapshot).unwrap();
+    }
+
     /// Dropping the result is `kill -9`.
     pub fn take_agent(&mut self) -> Agent {
         self.agent.take().expect("no agent runs")

@@ -10,8 +10,8 @@ use crate::{
 
 const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
 /// Scenarios that would take too long under emulation.
-const NOT_IN_THE_VM: [&str; 5] =
-    ["cluster::", "files::", "host_names::", "networks::", "on_the_host::"];
+const NOT_IN_THE_VM: [&str; 6] =
+    ["cluster::", "peers::", "files::", "host_names::", "networks::", "on_the_host::"];
 /// Enough to run every program, hook and way of attaching, within CI's time.
 const CORE: [&str; 14] = [
     "visible_rewrite::",

@@ -20,10 +20,13 @@ const HEADER: &str = "\
 # Fill in NEARSIDE_API_SERVER before you apply it. To remove it, follow docs/install.md:
 # deleting it leaves the programs on every node.
 ";
-const EXAMPLE_VALUES: [&str; 3] =
-    ["openyurt/values", "kubeedge/values", "kubeedge/values-authorized"];
+const EXAMPLE_VALUES: [&str; 4] =
+    ["openyurt/values", "kubeedge/values", "kubeedge/values-authorized", "site-address/values"];
 /// Values, and what the chart must then render.
 const RENDERED: &[(&str, &str)] = &[
+    (r#"peers.enabled=true"#, "kind: Secret"),
+    (r#"peers.enabled=true"#, "value: /run/peers/keys"),
+    (r#"peers.enabled=true,peers.existingSecret="ours""#, r#"secretName: "ours""#),
     (r#"preset="openyurt",apiServer="""#, "http://127.0.0.1:10261"),
     (r#"preset="openyurt""#, "type: OnDelete"),
     (r#"preset="openyurt",maxUnavailable=3"#, r#"apps.openyurt.io/max-unavailable: "3""#),
@@ -43,6 +46,7 @@ const RENDERED: &[(&str, &str)] = &[
 ];
 /// Values, and what the chart's refusal must say.
 const REFUSED: &[(&str, &str)] = &[
+    (r#"flags={"announce-ranges":"192.0.2.0/28"}"#, "peers.enabled"),
     (r#"preset="kubeedge",edgeOnly=false,apiServer="""#, "only edge nodes"),
     (r#"apiServer="""#, "--set apiServer="),
     (r#"apiServer="192.0.2.1:6443""#, "apiServer"),
@@ -68,7 +72,7 @@ pub fn check() -> anyhow::Result<()> {
         ensure!(description.lines().any(|seen| seen == line), "Chart.yaml needs `{line}`");
     }
     for values in EXAMPLE_VALUES {
-        template().arg(format!("--values=examples/{values}.yaml")).read()?;
+        template().arg(PLACEHOLDER).arg(format!("--values=examples/{values}.yaml")).read()?;
     }
     check_values()?;
     check_manifest()

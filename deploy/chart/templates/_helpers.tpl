@@ -63,6 +63,8 @@ One of several would be a hidden single point of failure.
     {{- fail (printf "flags.%s: use the value %s" $name ($name | replace "-" "_" | camelcase | untitle)) }}
   {{- else if has $name (list "node-name" "pin-dir" "state-dir" "kubeconfig" "manifests") }}
     {{- fail (printf "flags.%s: the chart decides this" $name) }}
+  {{- else if or (eq $name "peer-key-file") (and (eq $name "announce-ranges") $value (not $.Values.peers.enabled)) }}
+    {{- fail (printf "flags.%s: use the value peers.enabled" $name) }}
   {{- else if eq $name "disabled" }}
     {{- /* --disabled=false would override the variable by which uninstalling cleans the nodes. */}}
     {{- if eq (toString $value) "true" }}

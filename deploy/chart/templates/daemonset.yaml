@@ -69,6 +69,10 @@ spec:
               value: {{ printf "/run/runtime/%s" (base $socket) | quote }}
             - name: NEARSIDE_HEALTHZ_BIND_ADDRESS
               value: "{{ include "nearside.word" $healthz }},127.0.0.1:{{ include "nearside.probePort" . }}"
+          {{- if .Values.peers.enabled }}
+            - name: NEARSIDE_PEER_KEY_FILE
+              value: /run/peers/keys
+          {{- end }}
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
@@ -98,7 +102,18 @@ spec:
             - name: runtime
               mountPath: /run/runtime
               readOnly: true
+            {{- if .Values.peers.enabled }}
+            - name: peers
+              mountPath: /run/peers
+              readOnly: true
+            {{- end }}
       volumes:
+        {{- if .Values.peers.enabled }}
+        - name: peers
+          secret:
+            secretName: {{ .Values.peers.existingSecret | default "nearside-peers" | quote }}
+            defaultMode: 0400
+        {{- end }}
         - name: bpf
           hostPath:
             path: /sys/fs/bpf

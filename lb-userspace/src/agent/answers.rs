@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Agent, survey};
+use super::{Agent, pool::Pool, survey};
 use crate::{
     control::{AgentStatus, Owner, Question, Request, ServiceName},
     memory,
@@ -79,6 +79,7 @@ impl Agent {
             device_failure: self.device_failure.as_ref().map(|failure| failure.message.clone()),
             ejected: self.state.ejected().iter().map(ToString::to_string).collect(),
             problems: self.journal.problems.iter().map(ToString::to_string).collect(),
+            peers: self.pool.as_ref().map(Pool::status),
             history: self.journal.history.episodes().into(),
         }
     }

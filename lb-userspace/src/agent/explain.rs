@@ -99,6 +99,10 @@ impl Agent {
                 .left_out_by(state, service)
                 .map(|key| format!("this node does not serve it, by {key}")),
         );
+        let outside = entries
+            .iter()
+            .filter(|e| matches!(e.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp));
+        let outside: BTreeSet<_> = outside.map(|entry| entry.frontend.ip_addr()).collect();
         let (namespace, name) = service.name.parts();
         ServiceView {
             namespace: namespace.into(),
@@ -106,6 +110,10 @@ impl Agent {
             affinity_seconds: service.affinity_seconds,
             routes,
             from_outside: entries.iter().filter_map(|entry| way_in(entry, &entries)).collect(),
+            addresses: outside
+                .into_iter()
+                .filter_map(|ip| self.pool.as_ref()?.holder_of(ip))
+                .collect(),
             problems,
         }
     }
@@ -120,6 +128,8 @@ impl Agent {
             address: address.ip_addr(),
             port: address.port,
             listed_address: None,
+            address_from: None,
+            peer: None,
             node: None,
             pool: None,
             cluster: None,
@@ -133,6 +143,10 @@ impl Agent {
             fates.iter().map(|&Fate { slice, endpoint, address, tier, verdict, probe }| {
                 EndpointView {
                     listed_address: Some(endpoint.ip).filter(|&ip| ip != address.ip_addr()),
+                    address_from: Some(self.state.origin_of(endpoint)),
+                    peer: endpoint
+                        .node_name()
+                        .and_then(|node| self.pool.as_ref()?.presence_of(node)),
                     node: endpoint.node_name().map(Into::into),
                     pool: endpoint.node_name().and_then(|node| self.pool_of(node)),
                     cluster: slice

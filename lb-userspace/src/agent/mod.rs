@@ -4,6 +4,7 @@ mod answers;
 mod applier;
 mod explain;
 mod journal;
+mod pool;
 mod start;
 mod survey;
 mod tracer;
@@ -17,6 +18,8 @@ use applier::Applier;
 use jiff::Timestamp;
 use journal::Journal;
 use lb_common::{Ip, Listed};
+use pool::Pool;
+pub use pool::Settings as PoolSettings;
 pub use start::{Ending, Settings, run};
 use tracer::Tracer;
 use tracing::{error, info, warn};
@@ -57,6 +60,8 @@ struct Agent {
     runtime: Runtime,
     corrections: Notebook<Listed, Ip>,
     monitor: Option<Monitor>,
+    pool: Option<Pool>,
+    has_news_for_peers: bool,
     saver: Option<Saver>,
     follower: Option<Follower>,
     healthz: Healthz,
@@ -83,6 +88,7 @@ impl Agent {
         if has_rebooted {
             info!("the snapshot is from an earlier boot, so pods' addresses must be confirmed");
         }
+        self.inform_of_peers();
         self.note_corrections();
         self.serve()
     }
@@ -91,11 +97,15 @@ impl Agent {
         match update {
             Update::Changes(changes) => match &mut self.listing {
                 Some(listing) => changes.into_iter().for_each(|c| listing.take(c, &self.state)),
-                None => self.take_changes(changes, false),
+                None => {
+                    let has_changed = self.take_changes(changes, false);
+                    self.cluster_heard(has_changed);
+                }
             },
             Update::Synced => {
                 let Some(listing) = self.listing.take() else { return Ok(()) };
                 self.take_changes(listing.into_changes(), true);
+                self.cluster_heard(self.is_firsthand);
                 self.applier.thaw();
                 self.serve()?;
             }
@@ -103,6 +113,7 @@ impl Agent {
                 self.is_firsthand = is_firsthand;
                 if self.listing.is_none() {
                     self.take_changes([], false);
+                    self.cluster_heard(is_firsthand);
                 }
                 self.healthz.set_heard(moment);
                 self.journal.source_heard(moment);
@@ -115,12 +126,19 @@ impl Agent {
         Ok(())
     }
 
-    fn take_changes(&mut self, changes: impl IntoIterator<Item = Change>, is_first_list: bool) {
+    /// True if the state has changed.
+    fn take_changes(
+        &mut self,
+        changes: impl IntoIterator<Item = Change>,
+        is_first_list: bool,
+    ) -> bool {
         let (mut touched, mut has_changed) = (BTreeSet::new(), is_first_list);
-        let mut is_disputed = is_first_list;
+        let (mut is_disputed, mut is_disputed_by_a_peer) = (is_first_list, false);
         for change in changes {
             if let Change::Put(Object::Slice(slice)) = &change {
                 is_disputed |= slice.endpoints.iter().any(|e| self.state.is_unconfirmed(e));
+                is_disputed_by_a_peer |=
+                    slice.endpoints.iter().any(|e| self.state.is_disputed_by_a_peer(e));
             }
             has_changed |= self.state.apply(change, &mut touched);
         }
@@ -131,12 +149,35 @@ impl Agent {
         }
         if is_disputed {
             self.runtime.refresh();
+        }
+        if self.inform_of_peers() || is_disputed || is_disputed_by_a_peer {
             self.note_corrections();
         }
         if let Some(saver) = self.saver.as_mut().filter(|_| has_changed) {
             saver.note_change(&touched);
         }
         self.applier.touched.append(&mut touched);
+        self.has_news_for_peers |= has_changed;
+        has_changed
+    }
+
+    fn cluster_heard(&mut self, is_proven: bool) {
+        if let Some(pool) = self.pool.as_mut().filter(|_| !self.state.has_rebooted()) {
+            pool.cluster_heard(is_proven, Instant::now());
+            self.take_peers();
+        }
+    }
+
+    fn take_peers(&mut self) {
+        self.pool.iter_mut().for_each(Pool::take_view);
+        if self.inform_of_peers() {
+            self.note_corrections();
+        }
+    }
+
+    fn inform_of_peers(&mut self) -> bool {
+        let Self { pool, planner, state, applier, .. } = self;
+        pool.as_mut().is_some_and(|pool| pool.inform(planner, state, &mut applier.touched))
     }
 
     /// A proxy's store outlasts a reboot. It is current once the Node in it has this boot's id.
@@ -152,6 +193,7 @@ impl Agent {
     fn take_pods(&mut self) {
         let pods = self.runtime.pods.borrow_and_update().clone();
         self.state.note(Finding::Pods(pods), &mut self.applier.touched);
+        self.has_news_for_peers = true;
         // With no state yet, it would wipe the earlier agent's.
         if self.is_serving {
             self.note_corrections();
@@ -168,6 +210,7 @@ impl Agent {
         self.state.apply(Change::Addresses(network.addresses()), &mut self.applier.touched);
         (self.network, self.devices_due) = (network, Some(Instant::now()));
         self.runtime.refresh();
+        self.has_news_for_peers = true;
     }
 
     fn serve(&mut self) -> anyhow::Result<()> {
@@ -222,6 +265,11 @@ impl Agent {
             let failure = self.datapath.follow_devices(&self.network);
             self.note_devices(failure);
         }
+        if let Some(pool) =
+            self.pool.as_mut().filter(|_| std::mem::take(&mut self.has_news_for_peers))
+        {
+            pool.publish(&self.planner, &self.state, &self.network);
+        }
         let own = self.state.node(self.planner.topology.node.as_str());
         self.healthz.set_condition(Condition {
             is_behind: self.applier.is_behind(),
@@ -246,6 +294,7 @@ impl Agent {
             for finding in monitor.findings(planner, state) {
                 if let Finding::Ejected(backend, is_out) = finding {
                     ejections.push((backend, is_out));
+                    self.has_news_for_peers = true;
                 }
                 state.note(finding, &mut applier.touched);
             }

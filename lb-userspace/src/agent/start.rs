@@ -10,7 +10,7 @@ use tokio::{
 };
 use tracing::info;
 
-use super::{Agent, applier::Applier, journal::Journal, tracer::Tracer};
+use super::{Agent, PoolSettings, applier::Applier, journal::Journal, pool::Pool, tracer::Tracer};
 use crate::{
     cluster::{Finding, Listing},
     control,
@@ -51,6 +51,7 @@ pub struct Settings {
     pub follow_udp: bool,
     pub runtime_socket: Option<PathBuf>,
     pub has_stable_pod_addresses: bool,
+    pub pool: Option<PoolSettings>,
 }
 
 pub enum Ending {
@@ -59,10 +60,12 @@ pub enum Ending {
 }
 
 /// Leaves the datapath serving when it ends.
-pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
+pub async fn run(source: Source, mut settings: Settings) -> anyhow::Result<Ending> {
     let state_dir = settings.state_dir.clone();
     let mut stop = pin!(standby::stop_signal()?);
     let mut disabled = pin!(standby::until_disabled_is(&state_dir, true));
+    let start_pool = |pool| Pool::start(&settings.planner.topology.node, pool);
+    let pool = settings.pool.take().map(start_pool).transpose()?;
     let datapath =
         Datapath::load(Pins::open(&settings.pin_dir)?, &settings.cgroup, settings.options)?;
     memory::release_unused();
@@ -76,7 +79,7 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
     control::serve(state_dir.clone(), sender);
     let (sender, mut scrapes) = mpsc::channel(1);
     let mut networks = network::watch().context("cannot list the network devices")?;
-    let mut agent = assemble(settings, datapath, store, source, sender)?;
+    let mut agent = assemble(settings, datapath, pool, store, source, sender)?;
     agent.set_network(networks.borrow_and_update().clone());
     let _ = timeout(RUNTIME_PATIENCE, agent.runtime.pods.changed()).await;
     agent.take_pods();
@@ -85,12 +88,12 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
     }
 
     let mut batch = Vec::new();
-    loop {
+    let ending = loop {
         let timer = agent.next_timer().map(Instant::from);
         let history_due = agent.journal.history.next_save();
         tokio::select! {
-            () = &mut stop => break,
-            () = &mut disabled => return Ok(Ending::DisableFile),
+            () = &mut stop => break Ending::Signal,
+            () = &mut disabled => break Ending::DisableFile,
             Some(question) = questions.recv() => agent.answer(question),
             Some(scrape) = scrapes.recv() => drop(scrape.send(agent.scrape())),
             decisions = agent.tracer.wait() => {
@@ -104,6 +107,10 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
                 agent.set_network(networks.borrow_and_update().clone());
             }
             Ok(()) = agent.runtime.pods.changed() => agent.take_pods(),
+            Some(changed) = async { Some(agent.pool.as_mut()?.link.view.changed().await) } => {
+                changed.context("the link to the peers has stopped")?;
+                agent.take_peers();
+            }
             received = updates.recv_many(&mut batch, BATCH) => {
                 anyhow::ensure!(received > 0, "the source of the cluster state has stopped");
                 batch.drain(..).try_for_each(|update| agent.take(update))?;
@@ -119,6 +126,10 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
             () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
         }
         agent.reconcile();
+    };
+    agent.pool.take().into_iter().for_each(|pool| pool.link.leave());
+    if let Ending::DisableFile = ending {
+        return Ok(ending);
     }
     if let Some(saver) = &mut agent.saver {
         let _ = timeout(LAST_SAVE_PATIENCE, saver.flush(&agent.state)).await;
@@ -127,7 +138,7 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
         let _ = timeout(LAST_SAVE_PATIENCE, agent.journal.history.save()).await;
     }
     info!("stopping; Services stay as they are until `nearside cleanup`");
-    Ok(Ending::Signal)
+    Ok(ending)
 }
 
 /// Returns its name, and the client if it is an API server.
@@ -154,6 +165,7 @@ fn start_source(
 fn assemble(
     settings: Settings,
     mut datapath: Datapath,
+    pool: Option<Pool>,
     store: Option<Store>,
     (source, client): (String, Option<Client>),
     scrapes: mpsc::Sender<Scrape>,
@@ -197,6 +209,8 @@ fn assemble(
         device_failure: None,
         runtime: Runtime::start(settings.runtime_socket),
         monitor,
+        pool,
+        has_news_for_peers: true,
         saver: store.map(|store| Saver::new(store, unsaved)),
         healthz: Healthz::start(&settings.health_addresses, planner.node_port_ranges.clone()),
         follower,

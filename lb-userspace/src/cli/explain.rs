@@ -7,6 +7,7 @@ use super::{
     output::{self, Table, or_dash},
 };
 use crate::{
+    cluster::Origin,
     control::{self, EndpointView, Explanation, FrontendView, Request, Route, ServiceView, Why},
     plan::Verdict,
     probe::Reply,
@@ -26,8 +27,15 @@ fn tell(explanation: &Explanation) -> Result<String, std::fmt::Error> {
     let Explanation { node, pool, services, unreachable_nodes, untested_nodes } = explanation;
     let pool = pool.as_ref().map_or("no pool".into(), |pool| format!("pool {}", Printable(pool)));
     let mut text = String::new();
-    for ServiceView { namespace, name, affinity_seconds, routes, from_outside, problems } in
-        services
+    for ServiceView {
+        namespace,
+        name,
+        affinity_seconds,
+        routes,
+        from_outside,
+        addresses,
+        problems,
+    } in services
     {
         let gap = if text.is_empty() { "" } else { "\n" };
         writeln!(text, "{gap}Service {namespace}/{name}, from node {} in {pool}", Printable(node))?;
@@ -48,6 +56,7 @@ fn tell(explanation: &Explanation) -> Result<String, std::fmt::Error> {
             ]);
         }
         from_outside.iter().for_each(|way| notes.add([&"From outside:", way]));
+        addresses.iter().for_each(|holder| notes.add([&"Announced:", &output::holder(holder)]));
         problems.iter().for_each(|problem| notes.add([&"Problem:", problem]));
         write!(text, "\n{notes}")?;
     }
@@ -83,7 +92,8 @@ fn describe(Route { frontends, rule, tiers, tier, endpoints }: &Route, is_probed
     };
     head.add([&"Rule:", &format!("{}; {outcome}", output::rule(rule, tiers))]);
     let probe_head = if is_probed { "PROBE" } else { "" };
-    let mut table = Table::new(["ENDPOINT", "NODE", "POOL", "TIER", "USED", "WHY", probe_head]);
+    let mut table =
+        Table::new(["ENDPOINT", "NODE", "POOL", "TIER", "FROM", "USED", "WHY", probe_head]);
     for endpoint @ EndpointView { node, pool, tier, .. } in endpoints {
         let [node, pool, tier] = [node, pool, tier].map(|cell| or_dash(cell.as_ref()));
         let node = match &endpoint.cluster {
@@ -91,13 +101,18 @@ fn describe(Route { frontends, rule, tiers, tier, endpoints }: &Route, is_probed
             _ => node.to_string(),
         };
         let mut why = reason(endpoint.reason).to_string();
+        let origin = match endpoint.address_from {
+            Some(Origin::Runtime) => "runtime",
+            Some(Origin::Peer) => "peer",
+            Some(Origin::Cluster) | None => "cluster",
+        };
         if let Some(listed) = endpoint.listed_address {
-            why += &format!("; the runtime has corrected it from {listed}");
+            why += &format!("; the cluster lists {listed}");
         }
         let address = SocketAddr::new(endpoint.address, endpoint.port);
         let used = if endpoint.used { "yes" } else { "no" };
         let probe = if is_probed { reply(endpoint.probe) } else { "" };
-        table.add([&address, &node, &pool, &tier, &used, &why, &probe]);
+        table.add([&address, &node, &pool, &tier, &origin, &used, &why, &probe]);
     }
     if endpoints.is_empty() { head.to_string() } else { format!("{head}{table}") }
 }
@@ -112,6 +127,7 @@ fn reason(why: Why) -> &'static str {
         Why::Planned(Verdict::NotReady) => "not ready",
         Why::Planned(Verdict::Terminating) => "terminating",
         Why::Planned(Verdict::Ejected) => "clients and a probe have failed",
+        Why::Planned(Verdict::NodeDead) => "its node does not answer this one",
         Why::Planned(Verdict::NotHinted) => "hinted for another node or zone",
         Why::Planned(Verdict::OutsideTiers) => "in none of the rule's tiers",
         Why::Planned(Verdict::FartherTier) => "an earlier tier has backends",

@@ -87,6 +87,15 @@ pub struct Run {
     /// Pods keep their addresses through a reboot, so the snapshot's can be trusted
     #[arg(long, env = "NEARSIDE_STABLE_POD_ADDRESSES", default_value_t = false, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub stable_pod_addresses: bool,
+    /// Talk to the pool's other agents, with the shared keys in this file, one a line
+    #[arg(long, env = "NEARSIDE_PEER_KEY_FILE", value_name = "FILE")]
+    pub peer_key_file: Option<PathBuf>,
+    /// The port for that, the same on every node
+    #[arg(long, env = "NEARSIDE_PEER_PORT", value_name = "PORT", default_value_t = 10_357, value_parser = clap::value_parser!(u16).range(1..))]
+    pub peer_port: u16,
+    /// Have one node of the pool answer ARP and NDP for Services' outside addresses in these ranges
+    #[arg(long, env = "NEARSIDE_ANNOUNCE_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range, requires = "peer_key_file")]
+    pub announce_ranges: Vec<IpNet>,
     /// Capacity for frontends: one for each address and port of a Service
     #[arg(long, env = "NEARSIDE_MAX_FRONTENDS", value_name = "N", default_value_t = 65_536, value_parser = capacity())]
     pub max_frontends: u32,
@@ -268,7 +277,7 @@ pub struct Input {
 }
 
 impl Input {
-    pub async fn resolve(self) -> anyhow::Result<(Source, Planner)> {
+    pub async fn resolve(self, has_peers: bool) -> anyhow::Result<(Source, Planner)> {
         let topology = Topology {
             node: self.node_name.trim().into(),
             cluster: self.cluster_name.map(|name| name.trim().into()),
@@ -277,6 +286,7 @@ impl Input {
         let scope = api::Scope {
             topology: topology.clone(),
             default_locality: self.default_locality.clone(),
+            has_peers,
             headless_namespaces: self.headless_ports.clone(),
             kubernetes_backend: self.kubernetes_backend,
         };

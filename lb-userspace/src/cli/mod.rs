@@ -16,11 +16,12 @@ use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 use flags::{Command, Folders, LogFormat, Run};
+use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::{
-    agent::{self, Ending, Settings},
+    agent::{self, Ending, PoolSettings, Settings},
     datapath::{Options, PacketPath, SocketScope, cgroup_root},
     standby,
     text::Printable,
@@ -88,7 +89,11 @@ async fn run(flags: Run) -> anyhow::Result<()> {
         flags.socket_scope == SocketScope::All || flags.packet_path == PacketPath::All,
         "--socket-scope host leaves pods to the packet path, so it needs --packet-path all"
     );
-    let (source, planner) = flags.input.resolve().await?;
+    anyhow::ensure!(
+        flags.announce_ranges.is_empty() || flags.packet_path != PacketPath::Off,
+        "--announce-ranges draws outside clients, which --packet-path off does not serve"
+    );
+    let (source, planner) = flags.input.resolve(flags.peer_key_file.is_some()).await?;
     let settings = Settings {
         planner,
         cgroup: flags.machine.cgroup.map_or_else(cgroup_root, Ok)?,
@@ -108,6 +113,11 @@ async fn run(flags: Run) -> anyhow::Result<()> {
         follow_udp: flags.follow_udp,
         runtime_socket: flags.machine.runtime_socket,
         has_stable_pod_addresses: flags.stable_pod_addresses,
+        pool: flags.peer_key_file.map(|key_file| PoolSettings {
+            key_file,
+            port: flags.peer_port,
+            announce_ranges: IpNet::aggregate(&flags.announce_ranges),
+        }),
     };
     match agent::run(source, settings).await? {
         Ending::Signal => Ok(()),

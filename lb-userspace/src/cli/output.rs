@@ -8,7 +8,10 @@ use std::{
 use serde::Serialize;
 use tabwriter::TabWriter;
 
-use crate::text::{Printable, printable_json};
+use crate::{
+    control::Holder,
+    text::{Printable, printable_json},
+};
 
 #[derive(Debug)]
 pub struct ReaderLeft;
@@ -79,4 +82,8 @@ pub fn kind(kind: &str, clients: &str) -> String {
 
 pub fn rule(name: &str, tiers: &[String]) -> String {
     if tiers.is_empty() { name.into() } else { format!("{name}={}", tiers.join(",")) }
+}
+
+pub fn holder(Holder { address, node }: &Holder) -> String {
+    format!("{address}, by {}", node.as_deref().unwrap_or("no node at the moment"))
 }

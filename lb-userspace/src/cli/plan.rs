@@ -23,7 +23,7 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
-    let (source, planner) = flags.input.resolve().await?;
+    let (source, planner) = flags.input.resolve(false).await?;
     let Scan { changes, mut problems } = match source {
         Source::Manifests(path) => manifests::read(&path),
         Source::Api(config, scope) => list(&config, scope)

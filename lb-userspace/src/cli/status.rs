@@ -10,7 +10,7 @@ use super::{
     output::{self, Table, list, or_dash},
 };
 use crate::{
-    control::{self, AgentStatus, NoAgent, Request},
+    control::{self, AgentStatus, NoAgent, PeerStatus, PoolStatus, Request},
     datapath::{Inspector, Usage},
     history::{Episode, History, Trouble},
     text::Printable,
@@ -51,7 +51,8 @@ pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool
             problems.map(|problem| format!("\n  {}", Printable(problem))).collect();
         let problems = (!problems.is_empty())
             .then(|| format!("Latest problems, which may be mended by now:{problems}\n"));
-        let parts = [Some(head.to_string()), maps(usage), past(&history), problems];
+        let pool = agent.as_ref().ok().and_then(|agent| peers(agent.peers.as_ref()?));
+        let parts = [Some(head.to_string()), pool, maps(usage), past(&history), problems];
         output::text(&parts.into_iter().flatten().collect::<Vec<_>>().join("\n"))?;
     }
     Ok(agent.is_ok_and(|agent| agent.healthy))
@@ -75,6 +76,21 @@ fn describe(agent: &AgentStatus, head: &mut Table) {
     head.add([&"Devices:", &list(&agent.devices)]);
     agent.device_failure.iter().for_each(|failure| head.add([&"", failure]));
     head.add([&"Ejected:", &list(&agent.ejected)]);
+    if let Some(PoolStatus { peers, addresses, rejected }) = &agent.peers {
+        let rejected = rejected.iter().filter(|(_, count)| **count > 0);
+        let rejected = list(rejected.map(|(cause, count)| format!("{cause}={count}")));
+        head.add([&"Peers:", &format!("{}; messages rejected: {rejected}", peers.len())]);
+        addresses.iter().for_each(|holder| head.add([&"Announced:", &output::holder(holder)]));
+    }
+}
+
+fn peers(pool: &PoolStatus) -> Option<String> {
+    let mut table = Table::new(["PEER", "ADDRESS", "PODS", "STATE"]);
+    for PeerStatus { node, address, state, is_heeded, pods } in &pool.peers {
+        let note = if *is_heeded { "" } else { ", so the cluster speaks for it" };
+        table.add([node, &or_dash(address.as_ref()), pods, &format!("{}{note}", state.name())]);
+    }
+    (!pool.peers.is_empty()).then(|| table.to_string())
 }
 
 fn maps(usage: &[Usage]) -> Option<String> {

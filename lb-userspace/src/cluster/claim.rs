@@ -81,7 +81,11 @@ impl Service {
                     });
                 let balancers =
                     external.load_balancer_ips.iter().map(|&ip| (FrontendKind::LoadBalancer, ip));
-                let others = external.external_ips.iter().map(|&ip| (FrontendKind::ExternalIp, ip));
+                let others = external
+                    .external_ips
+                    .iter()
+                    .chain(&external.annotated_ips)
+                    .map(|&ip| (FrontendKind::ExternalIp, ip));
                 let in_family = balancers
                     .chain(others)
                     .filter(move |(_, ip)| ip.is_ipv4() == cluster_ip.is_ipv4());

@@ -15,6 +15,10 @@ impl<K: Ord, V> Index<K, V> {
         entries.flat_map(|(_, values)| values).map(Arc::as_ref)
     }
 
+    pub fn keys_from(&self, first: K) -> impl Iterator<Item = &K> {
+        self.0.range(first..).map(|(key, _)| key)
+    }
+
     pub fn get(&self, key: &K) -> impl Iterator<Item = &V> + use<'_, K, V> {
         self.0.get(key).into_iter().flatten().map(Arc::as_ref)
     }

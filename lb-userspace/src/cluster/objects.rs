@@ -163,10 +163,17 @@ pub struct External {
     pub node_ports: Box<[Option<u16>]>,
     pub load_balancer_ips: Box<[IpAddr]>,
     pub external_ips: Box<[IpAddr]>,
+    /// More of those, from [`External::ADDRESSES`].
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub annotated_ips: Box<[IpAddr]>,
     pub source_ranges: Box<[IpNet]>,
     /// `externalTrafficPolicy: Local`.
     pub local: bool,
     pub health_check_port: Option<u16>,
+}
+
+impl External {
+    pub const ADDRESSES: &str = "nearside/addresses";
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]

@@ -4,6 +4,7 @@ use std::{
     sync::Arc,
 };
 
+use ipnet::IpNet;
 use lb_common::Address;
 
 use super::{
@@ -157,6 +158,16 @@ impl State {
 
     pub fn node(&self, name: &str) -> Option<&Node> {
         self.nodes.get(name).map(Arc::as_ref)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values().map(Arc::as_ref)
+    }
+
+    /// Without NodePorts and headless Services' frontends.
+    pub fn claimed_within(&self, range: IpNet) -> impl Iterator<Item = &Address> {
+        let first = Address::default().at(range.network());
+        self.claims.keys_from(first).take_while(move |claimed| range.contains(&claimed.ip_addr()))
     }
 
     /// Applies `change`, and adds to `touched` every frontend whose plan it can alter. False if the

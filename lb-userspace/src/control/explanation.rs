@@ -8,9 +8,10 @@ use std::{
 use lb_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
-use super::ServiceName;
+use super::{Holder, ServiceName};
 use crate::{
-    cluster::Name,
+    cluster::{Name, Origin},
+    peers::Presence,
     plan::{Target, Verdict},
     probe::Reply,
 };
@@ -89,6 +90,8 @@ pub struct ServiceView {
     pub affinity_seconds: u32,
     pub routes: Vec<Route>,
     pub from_outside: Vec<String>,
+    /// Its outside addresses that the pool announces.
+    pub addresses: Vec<Holder>,
     pub problems: Vec<String>,
 }
 
@@ -118,8 +121,11 @@ pub struct FrontendView {
 pub struct EndpointView {
     pub address: IpAddr,
     pub port: u16,
-    /// What the cluster lists, if the container runtime has corrected it.
+    /// What the cluster lists, if the container runtime or a peer has corrected it.
     pub listed_address: Option<IpAddr>,
+    pub address_from: Option<Origin>,
+    /// The state of its node, if that is a peer.
+    pub peer: Option<Presence>,
     pub node: Option<String>,
     pub pool: Option<String>,
     /// That of an imported endpoint.

@@ -16,7 +16,7 @@ use std::{
 
 pub use client::{Connection, NoAgent, ask};
 pub use explanation::{EndpointView, Explanation, FrontendView, Route, ServiceView, Subject, Why};
-pub use reports::{AgentStatus, Owner, ServiceName, Traced};
+pub use reports::{AgentStatus, Holder, Owner, PeerStatus, PoolStatus, ServiceName, Traced};
 use serde::{Deserialize, Serialize};
 pub use server::{Answers, Question, serve};
 

@@ -1,6 +1,10 @@
 //! What the agent knows and the kernel does not. Field names are those of the commands' JSON.
 
-use std::{fmt, net::SocketAddr};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -8,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     cluster::{Port, Service},
     history::Episode,
+    peers::Presence,
     reconcile::ByTier,
 };
 
@@ -63,6 +68,35 @@ pub struct AgentStatus {
     /// The latest that were reported, which may have been mended since.
     pub problems: Vec<String>,
     pub history: Vec<Episode>,
+    /// `None` without `--peer-key-file`.
+    pub peers: Option<PoolStatus>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct PoolStatus {
+    #[serde(rename = "nodes")]
+    pub peers: Vec<PeerStatus>,
+    pub addresses: Vec<Holder>,
+    /// Messages, by cause.
+    pub rejected: BTreeMap<String, u64>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct PeerStatus {
+    pub node: String,
+    pub address: Option<IpAddr>,
+    pub state: Presence,
+    /// False once the cluster's word has taken the place of a silent peer's.
+    #[serde(rename = "heeded")]
+    pub is_heeded: bool,
+    pub pods: usize,
+}
+
+/// An outside address, and the node that answers for it.
+#[derive(Deserialize, Serialize)]
+pub struct Holder {
+    pub address: IpAddr,
+    pub node: Option<String>,
 }
 
 #[derive(Default, Deserialize, Serialize)]

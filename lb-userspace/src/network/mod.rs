@@ -20,6 +20,8 @@ pub struct Device {
     pub name: String,
     pub kind: Kind,
     pub is_ethernet: bool,
+    /// Only while it is up and has a link.
+    pub mac: Option<[u8; 6]>,
     /// The bridge or bond that it is part of.
     pub controller: Option<u32>,
     /// Those of global scope, the likeliest to last first.
@@ -87,6 +89,19 @@ impl Network {
             .flat_map(|device| &device.addresses)
             .map(IpNet::addr)
             .find(|ip| ip.is_ipv4() == ipv4)
+    }
+
+    /// The Ethernet uplink on whose subnet a host could have `ip`.
+    pub fn device_on_the_subnet_of(&self, ip: IpAddr) -> Option<&Device> {
+        let has_host = |net: &IpNet| {
+            net.contains(&ip) && ip != net.network() && (ip.is_ipv6() || ip != net.broadcast())
+        };
+        self.devices.iter().find(|device| {
+            device.addresses.iter().any(has_host)
+                && device.is_ethernet
+                && device.kind != Kind::Dummy
+                && !self.faces_pods(device)
+        })
     }
 
     fn controller_of(&self, device: &Device) -> Option<&Device> {

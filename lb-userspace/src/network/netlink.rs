@@ -9,7 +9,7 @@ use netlink_packet_core::{
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
-    link::{InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage},
+    link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
     tc::{TcAttribute, TcMessage},
 };
 use rustix::net::{
@@ -82,12 +82,16 @@ fn device(link: LinkMessage) -> Device {
         Kind::Other
     };
     let (index, name, addresses) = (link.header.index, String::new(), Vec::new());
-    let mut device = Device { index, name, kind, is_ethernet, controller: None, addresses };
+    let mut device =
+        Device { index, name, kind, is_ethernet, mac: None, controller: None, addresses };
     let has_parent_elsewhere =
         link.attributes.iter().any(|a| matches!(a, LinkAttribute::LinkNetNsId(_)));
     for attribute in link.attributes {
         match attribute {
             LinkAttribute::IfName(name) => device.name = name,
+            LinkAttribute::Address(mac) if link.header.flags.contains(LinkFlags::Running) => {
+                device.mac = mac.try_into().ok();
+            }
             LinkAttribute::Controller(index) => device.controller = Some(index),
             LinkAttribute::LinkInfo(infos) => {
                 for info in infos {

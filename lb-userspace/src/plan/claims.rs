@@ -51,11 +51,14 @@ pub fn problems(planner: &Planner, state: &State, frontend: &Address) -> Vec<Pro
 }
 
 fn field(claim: &Claim) -> &'static str {
+    let mut annotated = claim.service.external.iter().flat_map(|external| &external.annotated_ips);
+    let is_annotated = annotated.any(|&ip| ip == claim.frontend.ip_addr());
     match claim.kind {
         FrontendKind::ClusterIp => "spec.clusterIP",
         FrontendKind::NodePort | FrontendKind::Headless => "spec.ports",
         FrontendKind::Import => "spec.ips",
         FrontendKind::LoadBalancer => "status.loadBalancer.ingress",
+        FrontendKind::ExternalIp if is_annotated => "metadata.annotations.nearside/addresses",
         FrontendKind::ExternalIp => "spec.externalIPs",
     }
 }

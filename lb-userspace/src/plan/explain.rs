@@ -6,7 +6,7 @@ use lb_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
 use super::{Entry, Planner, Target, probes, select, tiers::View};
-use crate::cluster::{Endpoint, Slice, State, Tier};
+use crate::cluster::{Endpoint, Slice, State, Tier, Word};
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -19,6 +19,8 @@ pub enum Verdict {
     NotReady,
     Terminating,
     Ejected,
+    /// The pool has lost its node.
+    NodeDead,
     NotHinted,
     OutsideTiers,
     FartherTier,
@@ -52,14 +54,17 @@ impl Planner {
                 let is_chosen = |address| {
                     selection.backends.binary_search_by_key(address, |b| b.address).is_ok()
                 };
+                let is_dead = state.peers_word(endpoint) == Some(&Word::Dead);
                 let verdict = match candidate {
                     None if target.is_none() => Verdict::NoPort,
+                    None if is_dead => Verdict::NodeDead,
                     None => Verdict::Unconfirmed,
                     Some(c) if is_chosen(&c.address) => Verdict::Chosen,
                     Some(c) if !c.is_ready && !endpoint.draining => Verdict::NotReady,
                     Some(_) if tier.is_none() && !selection.tiers.is_empty() => {
                         Verdict::OutsideTiers
                     }
+                    Some(c) if c.is_ejected && is_dead => Verdict::NodeDead,
                     Some(c) if c.is_ejected => Verdict::Ejected,
                     Some(c) if !c.is_ready && !selection.terminating => Verdict::Terminating,
                     Some(_) if selection.tiers.is_empty() => Verdict::NotHinted,

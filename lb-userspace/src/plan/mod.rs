@@ -1,6 +1,7 @@
 //! The plan: which backends each frontend gets. A pure function of the cluster state and findings.
 
 mod admission;
+mod announce;
 mod claims;
 mod explain;
 mod probes;

@@ -157,7 +157,9 @@ pub(super) fn candidates<'a>(
                 address: Address::new(ip, target.number, port.protocol),
                 endpoint,
                 is_ready: endpoint.ready || is_vouched,
-                is_ejected: service.health != BackendHealth::Ignored && state.is_ejected(&probed),
+                is_ejected: service.health != BackendHealth::Ignored
+                    && (state.is_ejected(&probed)
+                        || state.is_given_up_by_its_node(endpoint, &probed)),
             })
         }));
     }

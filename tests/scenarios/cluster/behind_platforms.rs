@@ -4,7 +4,7 @@
 use nearside_lab::{Node, Platform, Service, Site, at, eventually, eventually_eq, node};
 use serde_json::json;
 
-use super::offline::{change_header, save_and_stop};
+use super::offline::save_and_stop;
 use crate::{TARGET, V, V6, packet::Edge, tools};
 
 const API: &str = "10.96.0.1:443";
@@ -91,7 +91,7 @@ fn a_proxys_store_does_not_vouch_for_pod_addresses_after_a_reboot() {
     report_boot(&edge, "an-earlier-one");
     edge.n1.holds(&format!("{V}/6"), 1);
     save_and_stop(&mut edge);
-    change_header(&edge, "boot_id", "an-earlier-one");
+    edge.n1.change_snapshot("boot_id", "an-earlier-one");
     edge.n1.platform().go_offline();
 
     // The second agent starts from the first one's snapshot, and the third from none.

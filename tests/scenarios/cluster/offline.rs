@@ -22,17 +22,6 @@ pub fn save_and_stop(edge: &mut Edge) {
     assert!(edge.n1.take_agent().terminate().success());
 }
 
-pub fn change_header(edge: &Edge, field: &str, value: impl Into<Value>) {
-    let text = output(Command::new("zcat").stdin(fs::File::open(snapshot(edge)).unwrap()));
-    let (header, objects) = text.split_once('\n').unwrap();
-    let mut header: Value = serde_json::from_str(header).unwrap();
-    header[field] = value.into();
-    let plain = edge.site.file("plain");
-    fs::write(&plain, format!("{header}\n{objects}")).unwrap();
-    output(Command::new("gzip").arg("-f").arg(&plain));
-    fs::rename(plain.with_extension("gz"), snapshot(edge)).unwrap();
-}
-
 fn healthz(edge: &Edge) -> (u16, Value) {
     let (status, _, body) =
         eventually("/healthz", || edge.n1.get(at("127.0.0.1:10256"), "/healthz"));
@@ -59,7 +48,7 @@ fn a_node_starts_and_keeps_up_with_no_api_server_and_no_default_route() {
     assert!(matches!(healthz(&edge), (200, Value::Number(_))));
 
     // To a board whose clock is in 1970, the snapshot is from the future.
-    change_header(&edge, "saved_at", "2199-01-01T00:00:00Z");
+    edge.n1.change_snapshot("saved_at", "2199-01-01T00:00:00Z");
     edge.n1.wipe_datapath();
     edge.n1.start_agent(&[]);
     assert_eq!(healthz(&edge), (200, Value::Null));
@@ -114,7 +103,7 @@ fn after_a_reboot_only_addresses_that_outlast_it_are_used() {
     edge.n1.reaches(at(V), &all);
     save_and_stop(&mut edge);
     edge.site.api_server().stop();
-    change_header(&edge, "boot_id", "an earlier one");
+    edge.n1.change_snapshot("boot_id", "an earlier one");
 
     for (flags, count) in [(&["--stable-pod-addresses"][..], 4), (&[], 2), (&[], 2)] {
         edge.n1.wipe_datapath();
@@ -140,8 +129,8 @@ fn a_bad_snapshot_or_disk_is_reported_and_does_not_stop_the_agent() {
             "damaged" => {
                 fs::File::options().write(true).open(snapshot(&edge)).unwrap().set_len(200).unwrap()
             }
-            "newer" => change_header(&edge, "version", 2),
-            _ => change_header(&edge, "node", "n9"),
+            "newer" => edge.n1.change_snapshot("version", 2),
+            _ => edge.n1.change_snapshot("node", "n9"),
         }
         let bad = fs::read(snapshot(&edge)).unwrap();
         edge.n1.start_agent(&[]);

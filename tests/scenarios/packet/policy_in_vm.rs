@@ -29,7 +29,10 @@ fn ipvlan_and_macvlan_pods_reach_cluster_ips() {
 fn enforce(node: &Node, stock: &Host, till: &Host) {
     output(node.command("nft").arg("-f").arg(example_file("network-policy/rules.nft")));
     for (set, pod) in [("stock", stock), ("till", till)] {
-        output(node.command("nft").arg(format!("add element ip policy {set} {{ {} }}", pod.ipv4)));
+        output(
+            node.command("nft")
+                .arg(format!("add element ip network_policy {set} {{ {} }}", pod.ipv4)),
+        );
     }
 }
 

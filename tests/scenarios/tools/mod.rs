@@ -18,7 +18,7 @@ pub fn json(node: &Node, words: &str) -> Value {
 
 /// Its rows, with one space between the cells.
 #[track_caller]
-fn table(node: &Node, words: &str) -> Vec<String> {
+pub fn table(node: &Node, words: &str) -> Vec<String> {
     let (command, rest) = words.split_once(' ').unwrap_or((words, ""));
     let text = output(node.nearside(command).args(rest.split_whitespace()));
     text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
@@ -34,6 +34,6 @@ fn run(node: &Node, words: &str) -> (i32, String, String) {
 }
 
 #[track_caller]
-fn has_row(rows: &[String], wanted: &str) {
+pub fn has_row(rows: &[String], wanted: &str) {
     assert!(rows.iter().any(|row| row.contains(wanted)), "no {wanted:?} in {rows:#?}");
 }

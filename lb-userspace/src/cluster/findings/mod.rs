@@ -1,5 +1,6 @@
-//! What this node has found out for itself, and trusts more than the cluster's word.
+//! What this node and its peers have found out, and trust more than the cluster's word.
 
+mod report;
 #[cfg(test)]
 mod tests;
 
@@ -10,22 +11,30 @@ use std::{
 
 use lb_common::{Address, Ip, Listed, Protocol};
 
-use super::{Endpoint, PodId, State};
+pub use report::{Report, Word};
+use serde::{Deserialize, Serialize};
+
+use super::{Endpoint, Name, PodId, State};
+
+/// Half of what the next agent can be left, so that this node's own always fit.
+const MOST_REMOTE_CORRECTIONS: usize = 1024;
 
 /// This node's pods. One that has stopped or gone has no addresses. Those on the host's network
 /// are left out.
 pub type Pods = BTreeMap<PodId, Box<[IpAddr]>>;
 
-/// What the runtime made of this node's endpoints: an address, or zero for none. Each holds only
-/// while the cluster lists the same address, so it can outlive the runtime's answer.
+/// What the runtime and the peers made of endpoints: an address, or zero for none. Each holds only
+/// while the cluster lists the same address, so it can outlive their answer.
 pub type Corrections = BTreeMap<Listed, Ip>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
     /// `None` while the runtime cannot be asked.
     Pods(Option<Pods>),
-    /// They stand in for the runtime meanwhile.
+    /// They stand in for the runtime meanwhile, and for peers that are awaited.
     Corrections(Corrections),
+    /// With `None`, only the cluster speaks for that node.
+    Peers(Vec<(Name, Option<Word>)>),
     /// Whether the objects are from before a reboot, in which pods get new addresses.
     Rebooted(bool),
     /// Whether a probed address is out of use.
@@ -34,10 +43,19 @@ pub enum Finding {
     Vouched(Address, bool),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Origin {
+    Cluster,
+    Runtime,
+    Peer,
+}
+
 #[derive(Default)]
 pub(super) struct Findings {
     pods: Option<Pods>,
     corrections: Corrections,
+    peers: BTreeMap<Name, Word>,
     /// The addresses of `pods`.
     held: BTreeSet<IpAddr>,
     has_rebooted: bool,
@@ -55,12 +73,22 @@ impl State {
                 findings.pods = pods;
                 return self.touch_local_pods(touched);
             }
+            Finding::Corrections(corrections) if corrections == findings.corrections => return,
             Finding::Corrections(corrections) => {
                 findings.corrections = corrections;
-                if findings.pods.is_none() {
-                    self.touch_local_pods(touched);
+                return self.touch_endpoints(|e| e.pod.is_some() && self.is_corrected(e), touched);
+            }
+            Finding::Peers(words) => {
+                let names: BTreeSet<_> = words.iter().map(|(name, _)| name.clone()).collect();
+                for (name, word) in words {
+                    match word {
+                        Some(word) => findings.peers.insert(name, word),
+                        None => findings.peers.remove(&name),
+                    };
                 }
-                return;
+                let is_theirs =
+                    |e: &Endpoint| e.node_name().is_some_and(|node| names.contains(node));
+                return self.touch_endpoints(is_theirs, touched);
             }
             Finding::Rebooted(has_rebooted) if has_rebooted == findings.has_rebooted => return,
             Finding::Rebooted(has_rebooted) => {
@@ -83,7 +111,7 @@ impl State {
     /// Where the endpoint is now. `None` if another pod may have the address that it lists.
     pub fn address_of(&self, endpoint: &Endpoint) -> Option<IpAddr> {
         let is_doubted = self.findings.has_rebooted && endpoint.pod.is_some();
-        match self.runtimes_word_on(endpoint) {
+        match self.word_on(endpoint) {
             None if !is_doubted => Some(endpoint.ip),
             _ if self.is_at_its_node(endpoint) => Some(endpoint.ip),
             word => word.flatten(),
@@ -95,34 +123,74 @@ impl State {
         node.is_some_and(|node| node.addresses.contains(&endpoint.ip))
     }
 
-    /// `None` if it has nothing to say.
-    fn runtimes_word_on(&self, endpoint: &Endpoint) -> Option<Option<IpAddr>> {
+    /// That of the runtime, or of the peer whose node it is on. `None` if it has nothing to say.
+    fn word_on(&self, endpoint: &Endpoint) -> Option<Option<IpAddr>> {
         let Findings { pods, held, corrections, .. } = &self.findings;
-        let pod = endpoint.pod.filter(|&pod| pod != PodId::UNKNOWN && self.is_here(endpoint))?;
-        let Some(pods) = pods else {
+        let pod = endpoint.pod?;
+        let corrected = || {
             let ip = Ipv6Addr::from(*corrections.get(&listed(pod, endpoint))?);
-            return Some((!ip.is_unspecified()).then(|| ip.to_canonical()));
+            Some((!ip.is_unspecified()).then(|| ip.to_canonical()))
         };
-        match pods.get(&pod) {
-            Some(ips) => Some(ips.iter().copied().find(|ip| ip.is_ipv4() == endpoint.ip.is_ipv4())),
-            None => held.contains(&endpoint.ip).then_some(None),
+        if !self.is_here(endpoint) {
+            return match self.peers_word(endpoint)? {
+                &Word::Awaited { is_doubted } => corrected().or(is_doubted.then_some(None)),
+                Word::Reports(report) => report.word_on(pod, endpoint),
+                Word::Dead => Some(None),
+            };
+        }
+        match pods.as_ref().map(|pods| pods.get(&pod)) {
+            _ if pod == PodId::UNKNOWN => None,
+            None => corrected(),
+            Some(Some(ips)) => Some(address_in(ips, endpoint)),
+            Some(None) => held.contains(&endpoint.ip).then_some(None),
+        }
+    }
+
+    /// Whether corrections are what speaks for it.
+    fn is_corrected(&self, endpoint: &Endpoint) -> bool {
+        match self.is_here(endpoint) {
+            true => self.findings.pods.is_none(),
+            false => matches!(self.peers_word(endpoint), Some(Word::Awaited { .. })),
         }
     }
 
     /// It reads every slice.
     pub fn corrections(&self) -> Corrections {
-        let corrections = self.endpoints().filter_map(|(_, endpoint)| {
-            let word = self.runtimes_word_on(endpoint)?;
-            Some((listed(endpoint.pod?, endpoint), word.map(octets).unwrap_or_default()))
-        });
-        corrections.collect()
+        let (mut corrections, mut remote) = (Corrections::new(), Corrections::new());
+        for (_, endpoint) in self.endpoints() {
+            let Some((pod, word)) = endpoint.pod.zip(self.word_on(endpoint)) else { continue };
+            let entry = [(listed(pod, endpoint), word.map(octets).unwrap_or_default())];
+            if self.is_here(endpoint) {
+                corrections.extend(entry);
+            } else if !self.is_at_its_node(endpoint)
+                && (self.has_rebooted() || word != Some(endpoint.ip))
+            {
+                remote.extend(entry);
+            }
+        }
+        corrections.extend(remote.into_iter().take(MOST_REMOTE_CORRECTIONS));
+        corrections
+    }
+
+    /// Whether it is a peer's pod, and not where the cluster lists it.
+    pub fn is_disputed_by_a_peer(&self, endpoint: &Endpoint) -> bool {
+        self.peers_word(endpoint).is_some() && self.address_of(endpoint) != Some(endpoint.ip)
+    }
+
+    /// Who has placed the endpoint.
+    pub fn origin_of(&self, endpoint: &Endpoint) -> Origin {
+        match self.word_on(endpoint).filter(|_| !self.is_at_its_node(endpoint)) {
+            None => Origin::Cluster,
+            Some(_) if self.is_here(endpoint) => Origin::Runtime,
+            Some(_) => Origin::Peer,
+        }
     }
 
     /// Whether it is a pod here that the container runtime has not confirmed at that address.
     pub fn is_unconfirmed(&self, endpoint: &Endpoint) -> bool {
         self.is_here(endpoint)
             && endpoint.pod.is_some()
-            && self.runtimes_word_on(endpoint) != Some(Some(endpoint.ip))
+            && self.word_on(endpoint) != Some(Some(endpoint.ip))
     }
 
     /// For a set that is newer than this state, and so cannot be planned: takes out the addresses
@@ -154,6 +222,10 @@ impl State {
     pub fn is_vouched(&self, probed: &Address) -> bool {
         self.findings.vouched.contains(probed)
     }
+}
+
+fn address_in(ips: &[IpAddr], endpoint: &Endpoint) -> Option<IpAddr> {
+    ips.iter().copied().find(|ip| ip.is_ipv4() == endpoint.ip.is_ipv4())
 }
 
 fn listed(pod: PodId, endpoint: &Endpoint) -> Listed {

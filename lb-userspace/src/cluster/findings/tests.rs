@@ -69,3 +69,40 @@ fn corrections_stand_in_for_the_runtime_until_the_cluster_lists_another_address(
         assert_eq!(set, Vec::from_iter(left.iter().copied().map(backend)));
     }
 }
+
+#[test]
+fn a_peer_speaks_for_the_endpoints_on_its_own_node_and_no_others() {
+    let mut state = State::new("here".into(), None);
+    let pods =
+        [("moved", &[ip(2)][..]), ("stopped", &[])].map(|(uid, ips)| (PodId::of(uid), ips.into()));
+    let ejected = [((ip(2), 80).into(), Protocol::Tcp)].into();
+    let report = Report { pods: pods.into(), has_rebooted: false, ejected };
+    let words = [
+        ("n1", Word::Reports(report.clone().into())),
+        ("rebooted", Word::Reports(Report { has_rebooted: true, ..report }.into())),
+        ("dead", Word::Dead),
+        ("awaited", Word::Awaited { is_doubted: true }),
+    ];
+    state.note(
+        Finding::Peers(words.map(|(node, word)| (node.into(), Some(word))).into()),
+        &mut BTreeSet::new(),
+    );
+    for (uid, node, listed, found) in [
+        ("moved", "n1", 1, Some(2)),
+        ("stopped", "n1", 1, None),
+        ("new", "n1", 1, Some(1)),
+        ("ousted", "n1", 2, None),
+        ("new", "rebooted", 1, None),
+        ("moved", "dead", 1, None),
+        ("moved", "awaited", 1, None),
+        ("moved", "n2", 1, Some(1)),
+        ("ousted", "n2", 2, Some(2)),
+        ("moved", "here", 1, Some(1)),
+    ] {
+        let endpoint = endpoint(ip(listed), Some(PodId::of(uid)), node);
+        assert_eq!(state.address_of(&endpoint), found.map(ip), "{uid} on {node}");
+    }
+    let probed = Address::new(ip(2), 80, Protocol::Tcp);
+    let is_out = |node| state.is_given_up_by_its_node(&endpoint(ip(2), None, node), &probed);
+    assert_eq!(["n1", "dead", "n2", "here"].map(is_out), [true, true, false, false]);
+}

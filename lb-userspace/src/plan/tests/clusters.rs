@@ -122,6 +122,7 @@ fn external(random: &mut Rng) -> External {
         node_ports: [(); 2].map(|()| random.bool().then(|| pick(random, &[80, 30_080]))).into(),
         load_balancer_ips: ips(random),
         external_ips: ips(random),
+        annotated_ips: [].into(),
         source_ranges: random.bool().then(|| "10.96.0.7/32".parse().unwrap()).into_iter().collect(),
         local: random.bool(),
         health_check_port: None,
@@ -147,18 +148,27 @@ fn finding(random: &mut Rng) -> Finding {
     let ip = |random: &mut Rng, service| IpAddr::from([10, 244, service, random.u8(..6)]);
     let service = random.u8(..4);
     let probed = Address::new(ip(random, service), 8080, Protocol::Tcp);
-    match random.u8(..8) {
+    let pods = |random: &mut Rng| {
+        let ips =
+            |random: &mut Rng, service| (0..random.u8(..2)).map(|_| ip(random, service)).collect();
+        (0..4).map(|service| (PodId::of(&format!("{service}0")), ips(random, service))).collect()
+    };
+    match random.u8(..11) {
         0 => Finding::Rebooted(random.u8(..4) == 0),
-        1 => Finding::Pods(Some(
-            (0..4)
-                .map(|s| {
-                    (
-                        PodId::of(&format!("{s}0")),
-                        (0..random.u8(..2)).map(|_| ip(random, s)).collect(),
-                    )
-                })
-                .collect(),
-        )),
+        1 => Finding::Pods(Some(pods(random))),
+        8.. => {
+            let ejected = [(probed.socket_addr(), Protocol::Tcp)].into();
+            let report = Report { pods: pods(random), has_rebooted: random.bool(), ejected };
+            let words = [
+                Word::Dead,
+                Word::Awaited { is_doubted: random.bool() },
+                Word::Reports(report.into()),
+            ];
+            Finding::Peers(vec![(
+                pick(random, &NODES[1..]).into(),
+                words.get(random.usize(..4)).cloned(),
+            )])
+        }
         2..5 => Finding::Ejected(probed, random.u8(..4) > 0),
         _ => Finding::Vouched(probed, random.u8(..4) > 0),
     }

@@ -37,7 +37,7 @@ use tokio::time::{Instant, timeout_at};
 use watch::{Event, Heard};
 
 use super::{Update, Updates, decode::Decoded};
-use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Problem, Severity};
+use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Problem, Severity, Tier};
 
 /// A new tier looks empty until its Nodes are listed, so changes wait this long for that list.
 /// The first plan waits as long for ServiceImports.
@@ -100,6 +100,7 @@ impl ApiSource {
     pub fn new(client: Client, scope: Scope) -> Self {
         let mut nodes = Nodes::new(scope.topology.clone());
         nodes.want(scope.default_locality.tiers());
+        nodes.want(scope.has_peers.then_some(Tier::NodeGroup).as_slice());
         Self {
             client,
             scope,

@@ -10,6 +10,8 @@ use crate::{
 pub struct Scope {
     pub topology: Topology,
     pub default_locality: Locality,
+    /// Peers are the pool's Nodes, or all those without a pool.
+    pub has_peers: bool,
     /// Where headless Services are kept.
     pub headless_namespaces: Vec<String>,
     /// Takes the place of `default/kubernetes`'s endpoints.

@@ -1,13 +1,16 @@
 //! A Service's annotations. A bad one is reported, but does not unmake the Service.
 
+use std::net::IpAddr;
+
 use serde_json::Value;
 
 use super::{
     Report,
-    fields::{given, label_value, one_of},
+    fields::{given, label_value, one_of, unicast_ip},
 };
 use crate::cluster::{
-    Annotation, BackendHealth, Locality, MAX_TIERS, Name, Presence, Severity, Tier, is_label_key,
+    Annotation, BackendHealth, External, Locality, MAX_TIERS, Name, Presence, Severity, Tier,
+    is_label_key,
 };
 
 const LOCALITY: &str = Annotation::Nearside.key();
@@ -16,7 +19,8 @@ const KUBEEDGE_TOPOLOGY: &str = Annotation::KubeEdge.key();
 const SUPEREDGE_TOPOLOGY: &str = Annotation::SuperEdge.key();
 const BACKEND_HEALTH: &str = "nearside/backend-health";
 const TRUST: &str = "nearside/trust-local-health";
-const OURS: [&str; 3] = [LOCALITY, BACKEND_HEALTH, TRUST];
+const OURS: [&str; 4] = [LOCALITY, BACKEND_HEALTH, TRUST, External::ADDRESSES];
+const MAX_ADDRESSES: usize = 1000;
 const PLATFORMS: [&str; 5] =
     [OPENYURT_TOPOLOGY, KUBEEDGE_TOPOLOGY, SUPEREDGE_TOPOLOGY, Presence::LISTEN, Presence::DISCARD];
 
@@ -131,6 +135,28 @@ impl<'a> Annotations<'a> {
                 .unwrap_or_default()
         });
         (has_pools || is_cloud_only).then(|| Presence { pools, is_cloud_only }.into())
+    }
+
+    /// A bad one is left out. Each must be in the family of one of `cluster_ips`.
+    pub fn addresses(&self, cluster_ips: &[IpAddr], report: &mut Report) -> Box<[IpAddr]> {
+        let (text, field) =
+            (self.text(External::ADDRESSES).unwrap_or_default(), field(External::ADDRESSES));
+        let mut words =
+            text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+        let ips = words.by_ref().take(MAX_ADDRESSES).filter_map(|word| {
+            let ip = unicast_ip(word).and_then(|ip| {
+                let has_family = cluster_ips.iter().any(|own| own.is_ipv4() == ip.is_ipv4());
+                has_family
+                    .then_some(ip)
+                    .ok_or(format!("the Service has no ClusterIP of the family of {ip}"))
+            });
+            report.check(&field, ip)
+        });
+        let ips = ips.collect();
+        if words.next().is_some() {
+            report.add(Severity::Error, field, format!("only the first {MAX_ADDRESSES} are used"));
+        }
+        ips
     }
 
     fn switch(&self, key: &str, report: &mut Report) -> Option<bool> {

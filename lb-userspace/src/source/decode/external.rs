@@ -59,7 +59,12 @@ struct Ingress<'a> {
 }
 
 /// The outer `None` is an error. A bad address or port is reported and left out.
-pub fn decode(r#type: &str, value: &Value, report: &mut Report) -> Option<Option<Box<External>>> {
+pub fn decode(
+    r#type: &str,
+    value: &Value,
+    annotated_ips: Box<[IpAddr]>,
+    report: &mut Report,
+) -> Option<Option<Box<External>>> {
     let Fields { spec, status } = report.read(value)?;
     let policy = one_of(spec.external_traffic_policy, &[("Cluster", false), ("Local", true)]);
     let local = report.check("spec.externalTrafficPolicy", policy)?;
@@ -95,9 +100,11 @@ pub fn decode(r#type: &str, value: &Value, report: &mut Report) -> Option<Option
         health_check_port: health_check_port.filter(|_| is_balanced && local),
         node_ports,
         external_ips,
+        annotated_ips,
         local,
     };
-    Some((r#type != "ClusterIP" || !external.external_ips.is_empty()).then(|| external.into()))
+    let has_addresses = !external.external_ips.is_empty() || !external.annotated_ips.is_empty();
+    Some((r#type != "ClusterIP" || has_addresses).then(|| external.into()))
 }
 
 fn source_ranges(texts: Vec<&str>, report: &mut Report) -> Box<[IpNet]> {

@@ -81,10 +81,15 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
     let service = common.into_service(name, &annotations, report)?;
     let policy = one_of(spec.internal_traffic_policy, &[("Cluster", false), ("Local", true)]);
     Some(Object::Service(Arc::new(Service {
-        cluster_ips,
         internal_local: report.check("spec.internalTrafficPolicy", policy)?,
         presence: annotations.presence(&service.name, r#type, report),
-        external: external::decode(r#type, value, report)?,
+        external: external::decode(
+            r#type,
+            value,
+            annotations.addresses(&cluster_ips, report),
+            report,
+        )?,
+        cluster_ips,
         ..service
     })))
 }

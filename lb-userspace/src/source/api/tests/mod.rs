@@ -62,6 +62,7 @@ async fn run(
     let scope = Scope {
         topology: Topology { node: "here".into(), cluster: None, pool_labels: vec!["pool".into()] },
         default_locality: "any".parse().unwrap(),
+        has_peers: false,
         headless_namespaces: Vec::new(),
         kubernetes_backend: None,
     };

@@ -1,0 +1,189 @@
+//! Joins the cluster state to the pool's other agents, and decides how long their word counts.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use ipnet::IpNet;
+use lb_common::Address;
+use tracing::{error, info, warn};
+
+use crate::{
+    announce::Place,
+    cluster::{Finding, Name, Node, State, Word},
+    control::{Holder, PeerStatus, PoolStatus},
+    network::Network,
+    peers::{Link, Own, Presence, View},
+    plan::Planner,
+};
+
+const MOST_PEERS: usize = 250;
+/// How long the cluster needs, once it is in touch, to learn a rebooted node's addresses.
+const UNHEARD_GRACE: Duration = Duration::from_secs(30);
+/// And to give up a node, or to learn that it has merely lost its agent.
+const LOST_GRACE: Duration = Duration::from_secs(120);
+
+pub struct Settings {
+    pub key_file: PathBuf,
+    pub port: u16,
+    pub announce_ranges: Vec<IpNet>,
+}
+
+pub struct Pool {
+    pub link: Link,
+    announce_ranges: Vec<IpNet>,
+    view: View,
+    mates: BTreeMap<Name, Mate>,
+    is_too_large: bool,
+}
+
+#[derive(Default)]
+struct Mate {
+    word: Option<Word>,
+    is_doubted: bool,
+    /// When the cluster was first heard since this one was last alive.
+    cluster_heard_at: Option<Instant>,
+    /// The cluster knows better by now.
+    has_lapsed: bool,
+}
+
+impl Pool {
+    pub fn start(node: &Name, settings: Settings) -> anyhow::Result<Self> {
+        let Settings { key_file, port, announce_ranges } = settings;
+        let link = Link::start(node.clone(), &key_file, port)?;
+        Ok(Self {
+            link,
+            announce_ranges,
+            view: View::default(),
+            mates: BTreeMap::new(),
+            is_too_large: false,
+        })
+    }
+
+    pub fn take_view(&mut self) {
+        let view = self.link.view.borrow_and_update().clone();
+        for (name, peer) in &view.peers {
+            let before = self.view.peers.get(name).map_or(Presence::Unheard, |peer| peer.presence);
+            match peer.presence {
+                same if same == before => continue,
+                Presence::Alive => info!("peer {name} is alive"),
+                Presence::Agentless => warn!("peer {name} has no agent; its endpoints stay in use"),
+                Presence::Dead => warn!("peer {name} is dead; its endpoints are left"),
+                Presence::Unheard => {}
+            }
+            self.mates
+                .entry(name.clone())
+                .and_modify(|mate| (mate.cluster_heard_at, mate.has_lapsed) = (None, false));
+        }
+        self.view = view;
+    }
+
+    /// `is_proven` if a proxy that is cut off itself could not have given that impression.
+    pub fn cluster_heard(&mut self, is_proven: bool, now: Instant) {
+        for (name, mate) in &mut self.mates {
+            let grace =
+                match self.view.peers.get(name).map_or(Presence::Unheard, |peer| peer.presence) {
+                    Presence::Unheard => UNHEARD_GRACE,
+                    Presence::Agentless | Presence::Dead if is_proven => LOST_GRACE,
+                    _ => continue,
+                };
+            mate.has_lapsed |= *mate.cluster_heard_at.get_or_insert(now) + grace <= now;
+        }
+    }
+
+    /// Gives the state what stands for each peer. True if that has changed.
+    pub fn inform(
+        &mut self,
+        planner: &Planner,
+        state: &mut State,
+        touched: &mut BTreeSet<Address>,
+    ) -> bool {
+        let names: BTreeSet<_> =
+            self.nodes(planner, state).iter().map(|n| n.name.clone()).collect();
+        let gone = self.mates.extract_if(.., |name, _| !names.contains(name));
+        let mut changes: Vec<_> = gone.map(|(name, _)| (name, None)).collect();
+        for name in names {
+            let mate = self.mates.entry(name.clone()).or_default();
+            mate.is_doubted |= state.has_rebooted();
+            let peer = self.view.peers.get(&name).filter(|peer| peer.presence != Presence::Unheard);
+            let word = match peer {
+                _ if mate.has_lapsed => None,
+                None => Some(Word::Awaited { is_doubted: mate.is_doubted }),
+                Some(peer) if peer.presence == Presence::Dead => Some(Word::Dead),
+                Some(peer) => Some(Word::Reports(peer.report.clone())),
+            };
+            if std::mem::replace(&mut mate.word, word) != mate.word {
+                changes.push((name, mate.word.clone()));
+            }
+        }
+        let has_changed = !changes.is_empty();
+        if has_changed {
+            state.note(Finding::Peers(changes), touched);
+        }
+        has_changed
+    }
+
+    /// Tells the pool what this node has. Call it once the maps serve that.
+    pub fn publish(&mut self, planner: &Planner, state: &State, network: &Network) {
+        let mates = self.nodes(planner, state).into_iter().map(|node| {
+            let mut addresses = node.addresses.to_vec();
+            addresses.sort_by_key(|&ip| network.device_on_the_subnet_of(ip).is_none());
+            (node.name.clone(), addresses)
+        });
+        let mates = mates.collect();
+        let mut shortfalls = planner.announceable(state, &self.announce_ranges);
+        // With no view of its pool, a node cannot know that no other one answers.
+        let knows_its_pool = !self.is_too_large && state.node(state.own_node().as_str()).is_some();
+        let place = |&ip: &IpAddr| {
+            let device = network.device_on_the_subnet_of(ip).filter(|_| knows_its_pool)?;
+            Some((ip, Place { device: device.index, mac: device.mac? }))
+        };
+        let places: BTreeMap<_, _> = shortfalls.keys().filter_map(place).collect();
+        shortfalls.retain(|ip, _| places.contains_key(ip));
+        self.link.set_own(Own { mates, report: state.report().into(), shortfalls, places });
+    }
+
+    /// Nodes without a pool count as one.
+    fn nodes<'a>(&mut self, planner: &Planner, state: &'a State) -> Vec<&'a Node> {
+        let Some(own) = state.node(state.own_node().as_str()) else { return Vec::new() };
+        let pool_of = |node| planner.topology.pool_of(node);
+        let mates =
+            state.nodes().filter(|node| node.name != own.name && pool_of(node) == pool_of(own));
+        let mates: Vec<_> = mates.take(MOST_PEERS + 1).collect();
+        if !std::mem::replace(&mut self.is_too_large, mates.len() > MOST_PEERS) && self.is_too_large
+        {
+            error!("this node has over {MOST_PEERS} peers, so it talks to none; split its pool");
+        }
+        if self.is_too_large { Vec::new() } else { mates }
+    }
+
+    pub fn presence_of(&self, node: &str) -> Option<Presence> {
+        self.view.peers.get(node).map(|peer| peer.presence)
+    }
+
+    /// `None` if the address is not one that the pool announces.
+    pub fn holder_of(&self, ip: IpAddr) -> Option<Holder> {
+        let node = self.view.holders.get(&ip).cloned().flatten().map(|name| name.to_string());
+        let is_ours =
+            node.is_some() || self.announce_ranges.iter().any(|range| range.contains(&ip));
+        is_ours.then_some(Holder { address: ip, node })
+    }
+
+    pub fn status(&self) -> PoolStatus {
+        let peers = self.view.peers.iter().map(|(name, peer)| PeerStatus {
+            node: name.to_string(),
+            address: peer.address,
+            state: peer.presence,
+            is_heeded: self.mates.get(name).is_some_and(|mate| !mate.has_lapsed),
+            pods: peer.report.pods.values().filter(|ips| !ips.is_empty()).count(),
+        });
+        PoolStatus {
+            peers: peers.collect(),
+            addresses: self.view.holders.keys().filter_map(|&ip| self.holder_of(ip)).collect(),
+            rejected: self.link.rejections().map(|(cause, count)| (cause.into(), count)).into(),
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! A packet socket that hears the questions of one address family on one device.
+
+use std::{io, net::IpAddr};
+
+use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, Socket, Type};
+
+use super::frames::{ARP, ICMP_TYPE, ICMPV6, IPV6, NEXT_HEADER, SOLICITATION, solicited_group};
+
+pub fn open(device: u32, is_ipv4: bool) -> io::Result<Socket> {
+    // With no protocol, it hears nothing before it is bound.
+    let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
+    if !is_ipv4 {
+        socket.attach_filter(&only_solicitations())?;
+    }
+    socket.bind(&link_address(device, if is_ipv4 { ARP } else { IPV6 })).map(|()| socket)
+}
+
+/// While it is open, the device and any snooping switch let questions about `ip` through.
+pub fn subscribe(device: u32, ip: IpAddr) -> io::Result<Option<Socket>> {
+    let IpAddr::V6(ip) = ip else { return Ok(None) };
+    let socket = Socket::new(Domain::IPV6, Type::DGRAM, None)?;
+    socket.join_multicast_v6(&solicited_group(ip), device).map(|()| Some(socket))
+}
+
+fn only_solicitations() -> [SockFilter; 6] {
+    let step = |code: u32, skipped_unless, operand| {
+        SockFilter::new(code as u16, 0, skipped_unless, operand)
+    };
+    let load = |offset: usize| step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, 0, offset as u32);
+    let require = |byte: u8, skipped| step(libc::BPF_JMP | libc::BPF_JEQ, skipped, byte.into());
+    let keep = |length| step(libc::BPF_RET, 0, length);
+    [
+        load(NEXT_HEADER),
+        require(ICMPV6, 3),
+        load(ICMP_TYPE),
+        require(SOLICITATION, 1),
+        keep(u32::MAX),
+        keep(0),
+    ]
+}
+
+#[expect(unsafe_code, reason = "socket2 has no type for link addresses")]
+fn link_address(device: u32, protocol: u16) -> SockAddr {
+    let mut storage = SockAddrStorage::zeroed();
+    // SAFETY: `sockaddr_ll` is a socket address, for which all zeros are valid.
+    let address = unsafe { storage.view_as::<libc::sockaddr_ll>() };
+    address.sll_family = libc::AF_PACKET as u16;
+    (address.sll_protocol, address.sll_ifindex) = (protocol.to_be(), device as i32);
+    // SAFETY: the storage holds an address of the family that it names, and of this length.
+    unsafe { SockAddr::new(storage, size_of::<libc::sockaddr_ll>() as u32) }
+}

@@ -1,0 +1,116 @@
+//! What a node's agent tells its peers about its pods.
+
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use lb_common::{Address, Protocol};
+use serde::{Deserialize, Serialize};
+
+use super::{Pods, address_in};
+use crate::cluster::{Endpoint, PodId, State};
+
+/// Part of the peers' protocol.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct Report {
+    pub pods: Pods,
+    /// What the cluster lists for its pods is from before its reboot.
+    pub has_rebooted: bool,
+    /// Probed addresses that are out of use.
+    pub ejected: BTreeSet<(SocketAddr, Protocol)>,
+}
+
+impl Report {
+    /// A loopback address would lead a peer's clients to that peer itself.
+    pub fn is_sound(&self) -> bool {
+        let is_reachable =
+            |ip: IpAddr| !ip.is_loopback() && !ip.is_unspecified() && !ip.is_multicast();
+        self.pods.values().flatten().all(|&ip| ip == ip.to_canonical() && is_reachable(ip))
+    }
+
+    /// `None` if it says nothing of the endpoint.
+    pub(super) fn word_on(&self, pod: PodId, endpoint: &Endpoint) -> Option<Option<IpAddr>> {
+        let is_anothers =
+            || pod != PodId::UNKNOWN && self.pods.values().flatten().any(|&ip| ip == endpoint.ip);
+        match self.pods.get(&pod) {
+            Some(ips) => Some(address_in(ips, endpoint)),
+            None => (self.has_rebooted || is_anothers()).then_some(None),
+        }
+    }
+}
+
+/// What stands for another node of the pool.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Word {
+    /// It has yet to speak. `is_doubted` if the cluster's word may be from before a reboot.
+    Awaited {
+        is_doubted: bool,
+    },
+    Reports(Arc<Report>),
+    /// It may come back with its pods at other addresses.
+    Dead,
+}
+
+impl State {
+    pub fn report(&self) -> Report {
+        let findings = &self.findings;
+        let listed: BTreeSet<_> = findings.corrections.keys().map(|listed| listed.pod).collect();
+        let pods = match &findings.pods {
+            // Pods that have gone are of no interest once no slice lists them.
+            Some(pods) => {
+                let pods = pods
+                    .iter()
+                    .filter(|(pod, ips)| !ips.is_empty() || listed.contains(&pod.number()));
+                pods.map(|(&pod, ips)| (pod, ips.clone())).collect()
+            }
+            None => self.corrected_pods(),
+        };
+        // Its receivers heed only those of endpoints that are on this node.
+        let own = self.node(self.own_node().as_str());
+        let is_local =
+            |ip| findings.held.contains(&ip) || own.is_some_and(|own| own.addresses.contains(&ip));
+        let ejected = self
+            .ejected()
+            .iter()
+            .filter(|probed| findings.pods.is_none() || is_local(probed.ip_addr()));
+        let ejected = ejected.filter_map(key).collect();
+        Report { pods, has_rebooted: findings.has_rebooted, ejected }
+    }
+
+    /// The runtime's last word, while it cannot be asked.
+    fn corrected_pods(&self) -> Pods {
+        let mut pods = Pods::new();
+        if self.findings.corrections.is_empty() {
+            return pods;
+        }
+        for (_, endpoint) in self.endpoints().filter(|(_, endpoint)| self.is_here(endpoint)) {
+            if let Some((pod, word)) = endpoint.pod.zip(self.word_on(endpoint)) {
+                let ips = pods.entry(pod).or_default();
+                *ips = BTreeSet::from_iter(ips.iter().copied().chain(word)).into_iter().collect();
+            }
+        }
+        pods
+    }
+
+    pub fn peers_word(&self, endpoint: &Endpoint) -> Option<&Word> {
+        self.findings.peers.get(endpoint.node_name()?)
+    }
+
+    /// Whether the endpoint's own node has died, or says that it fails at `probed`.
+    pub fn is_given_up_by_its_node(&self, endpoint: &Endpoint, probed: &Address) -> bool {
+        match self.peers_word(endpoint) {
+            Some(Word::Dead) => true,
+            Some(Word::Reports(report)) => {
+                key(probed).is_some_and(|key| report.ejected.contains(&key))
+            }
+            Some(Word::Awaited { .. }) | None => false,
+        }
+    }
+}
+
+fn key(probed: &Address) -> Option<(SocketAddr, Protocol)> {
+    let protocol = Protocol::ALL.into_iter().find(|&protocol| probed.has_protocol(protocol))?;
+    Some((probed.socket_addr(), protocol))
+}

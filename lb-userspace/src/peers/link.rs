@@ -1,0 +1,187 @@
+//! The pool's socket and thread. A long pass over the maps must not make this node look dead.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::Path,
+    sync::{Arc, Mutex, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use futures::{StreamExt, stream::FuturesUnordered};
+use lb_common::{Address, BYPASS_PRIORITY, Protocol};
+use socket2::{Domain, Socket, Type};
+use tokio::{net::UdpSocket, sync::watch, time::sleep_until};
+
+use super::{
+    Own, Presence, View,
+    keys::KeyFile,
+    pool::{Action, Pool},
+    wire::{LARGEST_DATAGRAM, NodeId, Rejection},
+};
+use crate::{
+    announce::Announcer,
+    cluster::Name,
+    plan::Target,
+    probe::{Reply, dial},
+};
+
+const KEY_GAP: Duration = Duration::from_secs(2);
+/// Room for every peer's record at once, as after a partition.
+const RECEIVE_BUFFER: usize = 1 << 20;
+
+type Rejections = Arc<Mutex<BTreeMap<Rejection, u64>>>;
+
+pub struct Link {
+    own: watch::Sender<Own>,
+    pub view: watch::Receiver<View>,
+    rejections: Rejections,
+    thread: thread::JoinHandle<()>,
+}
+
+impl Link {
+    pub fn start(node: Name, key_file: &Path, port: u16) -> anyhow::Result<Self> {
+        let (key_file, keys) = KeyFile::open(key_file)?;
+        let socket =
+            bind(Ipv6Addr::UNSPECIFIED.into(), port).or_else(|error| match error.raw_os_error() {
+                Some(libc::EAFNOSUPPORT) => bind(Ipv4Addr::UNSPECIFIED.into(), port),
+                _ => Err(error),
+            });
+        let socket = socket.with_context(|| format!("cannot listen on --peer-port {port}"))?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let socket = {
+            let _context = runtime.enter();
+            UdpSocket::from_std(socket.into())?
+        };
+        let ((own, news), (sender, view)) =
+            (watch::channel(Own::default()), watch::channel(View::default()));
+        let rejections = Rejections::default();
+        let counts = rejections.clone();
+        let thread = thread::Builder::new().name("peers".into()).spawn(move || {
+            let pool = Pool::new(node.clone(), keys, fastrand::u64(..), Instant::now());
+            let announcer = Announcer::default();
+            let worker =
+                Worker { node, pool, socket, port, announcer, view: sender, rejections: counts };
+            runtime.block_on(worker.run(news, key_file));
+        })?;
+        Ok(Self { own, view, rejections, thread })
+    }
+
+    pub fn set_own(&self, own: Own) {
+        self.own.send_if_modified(|old| std::mem::replace(old, own) != *old);
+    }
+
+    pub fn rejections(&self) -> [(&'static str, u64); 5] {
+        let counts = self.rejections.lock().unwrap_or_else(PoisonError::into_inner);
+        Rejection::ALL.map(|cause| (cause.name(), counts.get(&cause).copied().unwrap_or(0)))
+    }
+
+    /// Hands its addresses over, so that no one has to wait for it to be missed.
+    pub fn leave(self) {
+        drop(self.own);
+        let _ = self.thread.join();
+    }
+}
+
+fn bind(ip: IpAddr, port: u16) -> io::Result<Socket> {
+    let address = SocketAddr::new(ip, port);
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    if ip.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_priority(BYPASS_PRIORITY)?;
+    socket.set_recv_buffer_size(RECEIVE_BUFFER)?;
+    socket.bind(&address.into()).map(|()| socket)
+}
+
+struct Worker {
+    node: Name,
+    pool: Pool,
+    socket: UdpSocket,
+    port: u16,
+    announcer: Announcer,
+    view: watch::Sender<View>,
+    rejections: Rejections,
+}
+
+impl Worker {
+    async fn run(mut self, mut news: watch::Receiver<Own>, mut key_file: KeyFile) {
+        let (mut buffer, mut knocks) = ([0; LARGEST_DATAGRAM + 1], FuturesUnordered::new());
+        let (mut own, mut keys_due, port) = (Own::default(), Instant::now() + KEY_GAP, self.port);
+        loop {
+            let timer =
+                self.pool.next_timer(Instant::now()).map_or(keys_due, |due| due.min(keys_due));
+            tokio::select! {
+                changed = news.changed() => {
+                    if changed.is_err() {
+                        break;
+                    }
+                    own = news.borrow_and_update().clone();
+                    self.pool.set_own(&own, Instant::now());
+                }
+                Ok((length, from)) = self.socket.recv_from(&mut buffer) => {
+                    self.pool.receive(from.ip().to_canonical(), &buffer[..length]);
+                }
+                Some(answered) = knocks.next() => {
+                    Option::into_iter(answered).for_each(|node| self.pool.kernel_answered(node));
+                }
+                () = self.announcer.serve() => {}
+                () = sleep_until(timer.into()) => {}
+            }
+            if keys_due <= Instant::now() {
+                keys_due = Instant::now() + KEY_GAP;
+                key_file.reread().into_iter().for_each(|keys| self.pool.keys = keys);
+            }
+            knocks.extend(self.step(&own).into_iter().map(|(node, ip)| knock(node, ip, port)));
+        }
+        own.shortfalls.clear();
+        self.pool.set_own(&own, Instant::now());
+        self.step(&own);
+    }
+
+    /// Returns whom to knock at.
+    fn step(&mut self, own: &Own) -> Vec<(NodeId, IpAddr)> {
+        if let Some(view) = self.pool.advance(Instant::now()) {
+            let held = own.places.iter().filter(|(ip, _)| {
+                view.holders.get(ip).is_some_and(|holder| holder.as_ref() == Some(&self.node))
+            });
+            self.announcer.hold(held.map(|(&ip, &place)| (ip, place)).collect());
+            if may_have_misled_clients(&self.view.borrow(), &view) {
+                self.announcer.repeat();
+            }
+            self.view.send_if_modified(|old| std::mem::replace(old, view) != *old);
+        }
+        self.rejections
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone_from(&self.pool.rejections);
+        let mut knocks = Vec::new();
+        for action in self.pool.actions.drain(..) {
+            match action {
+                // What is lost is sent again, and a peer that stays out of reach is reported.
+                Action::Send(ip, datagram) => {
+                    let socket = socket2::SockRef::from(&self.socket);
+                    _ = socket.send_to(&datagram, &SocketAddr::new(ip, self.port).into());
+                }
+                Action::Knock(node, ip) => knocks.push((node, ip)),
+            }
+        }
+        knocks
+    }
+}
+
+/// A peer that is back, or has let go of an address, may have been answering for one of ours.
+fn may_have_misled_clients(before: &View, now: &View) -> bool {
+    now.peers.iter().filter(|(_, peer)| peer.presence == Presence::Alive).any(|(name, peer)| {
+        let earlier = before.peers.get(name).filter(|earlier| earlier.presence == Presence::Alive);
+        earlier.is_none_or(|earlier| !earlier.held.is_subset(&peer.held))
+    })
+}
+
+async fn knock(node: NodeId, ip: IpAddr, port: u16) -> Option<NodeId> {
+    let target = Target { address: Address::new(ip, port, Protocol::Tcp), ..Target::default() };
+    matches!(dial(target).await, Reply::Refuses | Reply::Answers).then_some(node)
+}

@@ -1,0 +1,58 @@
+//! The agents of a pool tell each other who is alive, where their pods are, and who holds each
+//! outside address.
+
+mod election;
+mod keys;
+mod link;
+mod membership;
+mod peer;
+mod pool;
+mod session;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod wire;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
+
+pub use link::Link;
+pub use peer::Presence;
+
+use crate::{
+    announce::Place,
+    cluster::{Name, Report},
+};
+
+/// What this agent brings to the pool.
+#[derive(Clone, Default, PartialEq)]
+pub struct Own {
+    /// The pool's other nodes, each with the addresses at which to look for it.
+    pub mates: BTreeMap<Name, Vec<IpAddr>>,
+    pub report: Arc<Report>,
+    /// The outside addresses that it could hold, each with how much there it cannot serve.
+    pub shortfalls: BTreeMap<IpAddr, u16>,
+    /// Where it would answer for them.
+    pub places: BTreeMap<IpAddr, Place>,
+}
+
+/// The pool as this agent sees it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct View {
+    pub peers: BTreeMap<Name, PeerView>,
+    /// `None` while an address changes hands.
+    pub holders: BTreeMap<IpAddr, Option<Name>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PeerView {
+    pub address: Option<IpAddr>,
+    pub presence: Presence,
+    /// The last that it has sent.
+    pub report: Arc<Report>,
+    /// The outside addresses that it said it held.
+    pub held: BTreeSet<IpAddr>,
+}

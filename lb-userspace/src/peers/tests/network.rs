@@ -1,0 +1,166 @@
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use crate::peers::{
+    keys::Keys,
+    pool::{Action, Pool},
+    *,
+};
+
+pub const ADDRESS: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 1));
+pub const KEY: &str = "the-first-shared-key";
+const STEP: Duration = Duration::from_millis(10);
+/// Ethernet, IPv4 and UDP.
+const HEADERS: usize = 42;
+
+pub fn keys(text: &str) -> Keys {
+    Keys::parse(text.as_bytes()).unwrap()
+}
+
+pub fn name(node: usize) -> Name {
+    format!("n{node}").as_str().into()
+}
+
+pub fn ip(node: usize) -> IpAddr {
+    [10, 0, 0, node as u8].into()
+}
+
+struct Agent {
+    pool: Pool,
+    own: Own,
+    view: View,
+    /// `None` sleeps until a datagram comes.
+    due: Option<Instant>,
+}
+
+pub struct Network {
+    agents: Vec<Option<Agent>>,
+    cut_off: Vec<usize>,
+    random: fastrand::Rng,
+    pub now: Instant,
+    pub loss_percent: u8,
+    pub bytes_sent: usize,
+    /// All that node 0 has got, with its senders.
+    pub recording: Vec<(usize, Vec<u8>)>,
+}
+
+impl Network {
+    /// Every node could hold [`ADDRESS`].
+    pub fn settled(size: usize, seed: u64) -> Self {
+        let (agents, random) = ((0..size).map(|_| None).collect(), fastrand::Rng::with_seed(seed));
+        let (cut_off, loss_percent, bytes_sent, recording) = Default::default();
+        let mut network = Self {
+            agents,
+            cut_off,
+            random,
+            now: Instant::now(),
+            loss_percent,
+            bytes_sent,
+            recording,
+        };
+        (0..size).for_each(|node| network.restart(node));
+        network.run(Duration::from_secs(6));
+        assert!(network.is_whole());
+        network
+    }
+
+    pub fn restart(&mut self, node: usize) {
+        let pool = Pool::new(name(node), keys(KEY), self.random.u64(..), self.now);
+        let mates = (0..self.agents.len()).filter(|&other| other != node);
+        let mates = mates.map(|other| (name(other), vec![ip(other)])).collect();
+        let own = Own { mates, shortfalls: [(ADDRESS, 0)].into(), ..Own::default() };
+        self.agents[node] = Some(Agent { pool, own, view: View::default(), due: None });
+        self.change(node, |_| {});
+    }
+
+    pub fn stop(&mut self, node: usize) {
+        self.agents[node] = None;
+    }
+
+    pub fn partition(&mut self, nodes: &[usize]) {
+        self.cut_off = nodes.into();
+    }
+
+    pub fn change(&mut self, node: usize, change: impl FnOnce(&mut Own)) {
+        let agent = self.agents[node].as_mut().unwrap();
+        change(&mut agent.own);
+        agent.pool.set_own(&agent.own, self.now);
+        agent.due = Some(self.now);
+    }
+
+    pub fn pool(&mut self, node: usize) -> &mut Pool {
+        &mut self.agents[node].as_mut().unwrap().pool
+    }
+
+    pub fn view(&self, node: usize) -> &View {
+        &self.agents[node].as_ref().unwrap().view
+    }
+
+    pub fn presence(&self, node: usize, peer: usize) -> Presence {
+        self.view(node).peers[&name(peer)].presence
+    }
+
+    pub fn is_whole(&self) -> bool {
+        (0..self.agents.len())
+            .all(|node| self.view(node).peers.values().all(|peer| peer.presence == Presence::Alive))
+    }
+
+    /// Those that would answer for [`ADDRESS`].
+    pub fn holders(&self) -> Vec<usize> {
+        let running = (0..self.agents.len()).filter(|&node| self.agents[node].is_some());
+        running
+            .filter(|&node| self.view(node).holders.get(&ADDRESS) == Some(&Some(name(node))))
+            .collect()
+    }
+
+    pub fn run(&mut self, length: Duration) {
+        self.run_checking(length, |_| {});
+    }
+
+    pub fn run_checking(&mut self, length: Duration, check: impl Fn(&Self)) {
+        let end = self.now + length;
+        while self.now < end {
+            self.now += STEP;
+            let is_due = |agent: &Agent| agent.due.is_some_and(|due| due <= self.now);
+            let due = (0..self.agents.len())
+                .filter(|&node| self.agents[node].as_ref().is_some_and(is_due));
+            let mut woken: VecDeque<_> = due.collect();
+            while let Some(node) = woken.pop_front() {
+                let receivers = self.wake(node);
+                woken.extend(Vec::from_iter(
+                    receivers.into_iter().filter(|node| !woken.contains(node)),
+                ));
+            }
+            check(self);
+        }
+    }
+
+    /// Returns who has got a datagram from it.
+    fn wake(&mut self, node: usize) -> BTreeSet<usize> {
+        let agent = self.agents[node].as_mut().unwrap();
+        agent.pool.advance(self.now).into_iter().for_each(|view| agent.view = view);
+        agent.due = agent.pool.next_timer(self.now);
+        let mut receivers = BTreeSet::new();
+        for action in std::mem::take(&mut agent.pool.actions) {
+            let (Action::Send(to, _) | Action::Knock(_, to)) = action;
+            let to = (0..self.agents.len()).find(|&other| ip(other) == to).unwrap();
+            let arrives = self.cut_off.contains(&node) == self.cut_off.contains(&to)
+                && self.random.u8(..100) >= self.loss_percent;
+            match action {
+                Action::Knock(peer, _) if arrives => self.pool(node).kernel_answered(peer),
+                Action::Knock(..) => {}
+                Action::Send(_, datagram) => {
+                    self.bytes_sent += HEADERS + datagram.len();
+                    if let Some(receiver) = self.agents[to].as_mut().filter(|_| arrives) {
+                        receiver.pool.receive(ip(node), &datagram);
+                        self.recording.extend((to == 0).then_some((node, datagram)));
+                        receivers.insert(to);
+                    }
+                }
+            }
+        }
+        receivers
+    }
+}

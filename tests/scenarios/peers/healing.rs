@@ -1,0 +1,172 @@
+//! Pods' addresses and health, from their own node's agent.
+
+use std::{
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
+
+use nearside_lab::{Host, Member, Pool, Service, at, eventually, eventually_eq, pod_reference};
+use serde_json::json;
+
+use super::{SHOP, serves_all};
+use crate::{TARGET, V, tools};
+
+const MOST_ROUNDS: usize = 100_000;
+
+/// Runs `work` while each node asks every Service, on both paths. A request may fail, but no other
+/// pod may answer it.
+fn never_misled(pool: &mut Pool, work: impl FnOnce(&mut Pool)) {
+    let pods =
+        Vec::from_iter(pool.members.iter().map(|m| m.node.pod(&format!("on-{}", m.node.name))));
+    let unhooked = Vec::from_iter(pods.iter().map(|pod| pool.site.unhooked(pod)));
+    let (services, stop, answered) =
+        (&pool.services(), &AtomicBool::new(false), &AtomicUsize::new(0));
+    let ask = |client: &Host| {
+        for (frontend, uid) in
+            services.iter().cycle().take(MOST_ROUNDS).take_while(|_| !stop.load(Relaxed))
+        {
+            let connection = client.connect_within(*frontend, Duration::from_millis(50));
+            if let Ok(answer) = connection.and_then(|connection| {
+                connection.0.set_read_timeout(Some(Duration::from_millis(300)))?;
+                connection.ask()
+            }) {
+                assert_eq!(answer, *uid, "{} at {frontend}", client.name);
+                answered.fetch_add(1, Relaxed);
+            }
+            thread::sleep(Duration::from_millis(3));
+        }
+    };
+    thread::scope(|scope| {
+        pods.iter().chain(&unhooked).for_each(|client| drop(scope.spawn(|| ask(client))));
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(pool)));
+        stop.store(true, Relaxed);
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    });
+    assert!(answered.load(Relaxed) > services.len());
+}
+
+fn origins(member: &Member, service: &str) -> serde_json::Value {
+    let explained = tools::json(&member.node, &format!("explain {service}"));
+    let endpoint = &explained["services"][0]["routes"][0]["endpoints"][0];
+    json!([endpoint["addressFrom"], endpoint["listedAddress"], endpoint["reason"]])
+}
+
+#[test]
+fn a_pool_that_reboots_offline_finds_its_pods_and_the_returning_cloud_misleads_no_one() {
+    let mut pool = Pool::start(&[3, 3, 3], &SHOP);
+    serves_all(&pool);
+    pool.site.api_server().stop();
+    never_misled(&mut pool, |pool| {
+        pool.members.iter_mut().for_each(Member::power_off);
+        pool.members.iter_mut().for_each(Member::shuffle_pods);
+        pool.members.iter_mut().for_each(Member::launch_agent);
+        serves_all(pool);
+        assert_eq!(origins(&pool.members[0], "pod-2-1"), json!(["peer", "10.244.2.2", "chosen"]));
+        assert_eq!(
+            origins(&pool.members[1], "pod-2-1"),
+            json!(["runtime", "10.244.2.2", "chosen"])
+        );
+
+        // With its peers' agents gone too, an agent has only what the one before it has left.
+        pool.members.iter_mut().for_each(|member| drop(member.node.take_agent()));
+        pool.members[0].start_agent();
+        serves_all(pool);
+        pool.members[1..].iter_mut().for_each(Member::start_agent);
+
+        pool.site.api_server().resume(&pool.site.switch);
+        pool.members.iter().for_each(|member| member.node.logs(&["from a full list"]));
+        serves_all(pool);
+        pool.publish_addresses();
+        eventually_eq(|| origins(&pool.members[0], "pod-3-3"), json!(["peer", null, "chosen"]));
+        serves_all(pool);
+    });
+}
+
+#[test]
+fn a_peer_that_is_late_from_a_reboot_is_not_taken_at_the_clouds_old_word() {
+    let mut pool = Pool::start(&[2, 2], &SHOP);
+    serves_all(&pool);
+    never_misled(&mut pool, |pool| {
+        pool.members.iter_mut().for_each(Member::power_off);
+        pool.members.iter_mut().for_each(Member::shuffle_pods);
+        pool.members[0].start_agent();
+        pool.members[0].node.logs(&["from a full list"]);
+        pool.members[0].node.is_refused(at("10.96.2.1:80"));
+        pool.members[1].start_agent();
+        serves_all(pool);
+    });
+}
+
+#[test]
+fn a_node_that_reboots_alone_is_left_until_it_says_where_its_pods_are() {
+    let mut pool = Pool::start(&[2, 2, 2], &SHOP);
+    serves_all(&pool);
+    pool.site.api_server().stop();
+    never_misled(&mut pool, |pool| {
+        pool.set_cut_off(2, true);
+        pool.members[2].power_off();
+        (0..2).for_each(|member| pool.members[member].node.is_refused(at("10.96.3.1:80")));
+        assert_eq!(origins(&pool.members[0], "pod-3-1")[2], "nodeDead");
+        pool.members[2].shuffle_pods();
+        pool.set_cut_off(2, false);
+        pool.members[1].start_agent();
+        pool.members[1].node.is_refused(at("10.96.3.1:80"));
+        pool.members[2].start_agent();
+        serves_all(pool);
+    });
+}
+
+#[test]
+fn a_node_without_its_agent_keeps_its_endpoints() {
+    let mut pool = Pool::start(&[1, 1], &SHOP);
+    serves_all(&pool);
+    pool.site.api_server().stop();
+    let written = pool.members[0].node.generations();
+    drop(pool.members[1].node.take_agent());
+    eventually_eq(|| pool.members[0].peer_states(), ["agentless"]);
+    pool.members[1].start_agent();
+    pool.meets();
+    assert_eq!(pool.members[0].node.generations(), written);
+}
+
+#[test]
+fn what_a_node_finds_of_its_own_pods_health_spares_its_peers_clients() {
+    let mut pool = Pool::start(&[1, 1], &SHOP);
+    let service = Service::new("both", "10.96.0.80").tcp(80, TARGET);
+    let places = pool.members.iter().flat_map(|member| &member.places);
+    pool.site.apply(&service);
+    pool.site.apply(
+        places
+            .fold(service.slice(&[]), |slice, (host, _, uid)| slice.and(host, pod_reference(uid))),
+    );
+    pool.members.iter().for_each(|member| member.node.holds(&format!("{V}/6"), 2));
+    pool.site.api_server().stop();
+
+    let (host, server, uid) = pool.members[1].places.remove(0);
+    drop(server);
+    pool.members[1].node.reaches(at(V), &["pod-1-1"]);
+    pool.members[0].node.holds(&format!("{V}/6"), 1);
+    assert_eq!(tools::json(&pool.members[0].node, "status")["agent"]["ejected"], json!([]));
+    let _server = host.serve_as(TARGET, &uid);
+    pool.members[0].node.holds(&format!("{V}/6"), 2);
+}
+
+#[test]
+fn nodes_without_a_pool_are_peers_even_at_an_address_that_dhcp_has_changed_offline() {
+    let mut pool = Pool::start(&[0, 0], &[]);
+    pool.site.api_server().stop();
+    pool.members[1].power_off();
+    pool.members[1]
+        .node
+        .ip("address delete 10.0.0.12/24 dev eth0\naddress add 10.0.0.99/24 dev eth0");
+    pool.members[1].start_agent();
+    eventually("the new address", || {
+        let peer = pool.members[0].status()["nodes"][0].take();
+        if (&peer["address"], &peer["state"]) == (&json!("10.0.0.99"), &json!("alive")) {
+            Ok(())
+        } else {
+            Err(peer)
+        }
+    });
+}

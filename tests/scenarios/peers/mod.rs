@@ -1,0 +1,17 @@
+//! A pool that runs by itself. `cargo xtask bench peers` has the times.
+
+mod addresses;
+mod healing;
+mod trust;
+
+use nearside_lab::Pool;
+
+const SHOP: [(&str, &str); 1] = [("nearside/pool", "shop")];
+
+/// Waits until every Service answers from every node.
+#[track_caller]
+fn serves_all(pool: &Pool) {
+    for member in &pool.members {
+        pool.services().iter().for_each(|(frontend, uid)| member.node.reaches(*frontend, &[uid]));
+    }
+}

@@ -1,0 +1,165 @@
+//! A pool whose agents are peers, on a real API server. Each pod is the one endpoint of a Service.
+
+use std::{fs, net::SocketAddr, path::PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::{Host, Node, Server, Service, Site, eventually, eventually_eq, node, runtime::Runtime};
+
+const TARGET: u16 = 8080;
+
+pub struct Pool {
+    pub members: Vec<Member>,
+    pub site: Site,
+}
+
+pub struct Member {
+    /// Each place with the UID of the pod that is there now, which its server answers with.
+    pub places: Vec<(Host, Server, String)>,
+    pub node: Node,
+    runtime: Runtime,
+    number: usize,
+}
+
+impl Pool {
+    pub const KEY: &str = "a-key-that-the-lab-shares";
+    pub const PORT: u16 = 10_357;
+
+    /// A node for each entry, with that many pods and these labels. Returns once all have met.
+    pub fn start(pods: &[usize], labels: &[(&str, &str)]) -> Self {
+        let site = Site::with_api_server();
+        let members =
+            (1..).zip(pods).map(|(number, &pods)| Member::new(&site, number, pods, labels));
+        let mut pool = Self { members: members.collect(), site };
+        pool.publish_addresses();
+        pool.members.iter_mut().for_each(Member::start_agent);
+        pool.meets();
+        pool
+    }
+
+    /// Tells the API server where the pods are now.
+    pub fn publish_addresses(&self) {
+        for (member, (host, _, uid)) in
+            self.members.iter().flat_map(|m| m.places.iter().map(move |p| (m, p)))
+        {
+            let ip = member.frontend_of(uid).ip().to_string();
+            let service =
+                Service::new(uid, &ip).tcp(80, TARGET).annotated("nearside/locality", "pool");
+            self.site.apply(&service);
+            self.site.apply(service.slice(&[]).and(host, pod_reference(uid)));
+        }
+    }
+
+    /// Each pod's Service, and the answer that it must give.
+    pub fn services(&self) -> Vec<(SocketAddr, String)> {
+        let of = |member: &Member| {
+            Vec::from_iter(member.uids().map(|uid| (member.frontend_of(&uid), uid)))
+        };
+        self.members.iter().flat_map(of).collect()
+    }
+
+    #[track_caller]
+    pub fn meets(&self) {
+        for member in &self.members {
+            eventually_eq(|| member.peer_states(), vec!["alive"; self.members.len() - 1]);
+        }
+    }
+
+    /// Drops all that the node sends and is sent, and leaves its link up.
+    pub fn set_cut_off(&self, member: usize, is_cut_off: bool) {
+        let place = if is_cut_off { "nomaster" } else { "master site" };
+        self.site.switch.ip(&format!("link set node{} {place}", member + 1));
+    }
+}
+
+pub fn pod_reference(uid: &str) -> Value {
+    json!({ "targetRef": { "kind": "Pod", "name": uid, "uid": uid } })
+}
+
+impl Member {
+    fn new(site: &Site, number: usize, pods: usize, labels: &[(&str, &str)]) -> Self {
+        let name = format!("n{number}");
+        let (mut object, node) = (node(&name, labels), site.bare_node(&name));
+        object["status"]["addresses"] = json!([{ "type": "InternalIP", "address": node.ipv4 }]);
+        site.apply(object);
+        let places = (1..=pods).map(|index| {
+            let uid = format!("pod-{number}-{index}");
+            let host = node.pod(&uid);
+            let server = host.serve_as(TARGET, &uid);
+            (host, server, uid)
+        });
+        let runtime = Runtime::start(site.file(&format!("{name}.sock")));
+        let member = Self { places: places.collect(), node, runtime, number };
+        fs::write(member.key_file(), Pool::KEY).unwrap();
+        member.tell_runtime();
+        member
+    }
+
+    pub fn key_file(&self) -> PathBuf {
+        self.runtime.socket.with_extension("keys")
+    }
+
+    pub fn launch_agent(&mut self) {
+        let mut command = self.node.agent_command();
+        command
+            .arg("--peer-key-file")
+            .arg(self.key_file())
+            .arg("--runtime-socket")
+            .arg(&self.runtime.socket);
+        self.node
+            .launch_agent(command.arg("--announce-ranges=10.0.0.240/28,fd00::f0/124,192.0.2.0/24"));
+    }
+
+    #[track_caller]
+    pub fn start_agent(&mut self) {
+        self.launch_agent();
+        assert!(self.node.comes_to_serve(), "the agent has exited");
+    }
+
+    /// Leaves the node as it is when it boots: no pins, and a snapshot from another boot.
+    pub fn power_off(&mut self) {
+        assert!(self.node.take_agent().terminate().success());
+        self.node.wipe_datapath();
+        self.node.change_snapshot("boot_id", "an earlier one");
+    }
+
+    /// Each pod gets the address of its neighbour.
+    pub fn shuffle_pods(&mut self) {
+        let mut uids = Vec::from_iter(self.uids());
+        uids.rotate_left(1);
+        for ((_, server, place), uid) in self.places.iter_mut().zip(uids) {
+            server.answer_as(&uid);
+            *place = uid;
+        }
+        self.tell_runtime();
+    }
+
+    pub fn tell_runtime(&self) {
+        self.runtime
+            .set_pods(self.places.iter().map(|(host, _, uid)| (uid.clone(), host.ipv4.into())));
+    }
+
+    fn uids(&self) -> impl Iterator<Item = String> {
+        self.places.iter().map(|(.., uid)| uid.clone())
+    }
+
+    pub fn frontend_of(&self, uid: &str) -> SocketAddr {
+        ([10, 96, self.number as u8, uid.rsplit('-').next().unwrap().parse().unwrap()], 80).into()
+    }
+
+    /// What `nearside status` says of the peers.
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        eventually("the agent's status", || {
+            let printed =
+                self.node.nearside("status").args(["-o", "json"]).output().unwrap().stdout;
+            let peers = serde_json::from_slice::<Value>(&printed).unwrap()["agent"]["peers"].take();
+            if peers.is_object() { Ok(peers) } else { Err(peers) }
+        })
+    }
+
+    pub fn peer_states(&self) -> Vec<String> {
+        let state = |peer: &Value| peer["state"].as_str().unwrap().into();
+        self.status()["nodes"].as_array().unwrap().iter().map(state).collect()
+    }
+}
