@@ -11,7 +11,7 @@ use tracing::error;
 
 use super::RETRY_AFTER;
 use crate::{
-    cluster::{Problem, State},
+    cluster::{Corrections, Problem, State},
     datapath::Marks,
     plan::{Cuts, Planner, Room},
     reconcile::{FULL, Reconciler, Wanted},
@@ -35,12 +35,19 @@ pub struct Applier {
     /// those that have come up.
     frozen: Marks,
     deferred: BTreeMap<Address, Option<Wanted>>,
+    /// Those under which the earlier agent wrote them.
+    inherited: Corrections,
     failed: HashMap<Address, io::ErrorKind>,
     retry_at: Option<Instant>,
 }
 
 impl Applier {
-    pub fn new(reconciler: Reconciler, limits: Room, frozen: Marks) -> io::Result<Self> {
+    pub fn new(
+        reconciler: Reconciler,
+        limits: Room,
+        frozen: Marks,
+        inherited: Corrections,
+    ) -> io::Result<Self> {
         Ok(Self {
             // What no Service claims any more must go.
             touched: reconciler.frontends()?.into_iter().collect(),
@@ -52,6 +59,7 @@ impl Applier {
             admitted_at: None,
             needs_admission: true,
             frozen,
+            inherited,
             deferred: BTreeMap::new(),
             failed: HashMap::new(),
             retry_at: None,
@@ -59,7 +67,7 @@ impl Applier {
     }
 
     pub fn thaw(&mut self) {
-        self.frozen = Marks::default();
+        (self.frozen, self.inherited) = Default::default();
         self.touched.extend(std::mem::take(&mut self.deferred).into_keys());
     }
 
@@ -149,7 +157,7 @@ impl Applier {
             self.deferred.insert(frontend, self.reconciler.current(&frontend)?);
         }
         let mut wanted = self.deferred.get(&frontend).cloned().flatten();
-        wanted.iter_mut().for_each(|wanted| state.sift(&mut wanted.backends));
+        wanted.iter_mut().for_each(|wanted| state.sift(&mut wanted.backends, &self.inherited));
         Ok(wanted)
     }
 }

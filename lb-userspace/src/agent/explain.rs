@@ -90,8 +90,15 @@ impl Agent {
         }
         let object = Some(service.title());
         let lost = frontends.iter().flat_map(|frontend| planner.problems(state, frontend));
-        let problems =
-            lost.chain(self.applier.reported.iter().cloned()).filter(|p| p.object == object);
+        let problems = lost
+            .chain(
+                self.applier
+                    .reported
+                    .iter()
+                    .chain(self.pool.iter().flat_map(|pool| &pool.left_out))
+                    .cloned(),
+            )
+            .filter(|p| p.object == object);
         let mut problems: Vec<_> = problems.map(|problem| problem.to_string()).collect();
         problems.extend(service.locality.as_ref().and_then(|(_, locality)| locality.complaint()));
         problems.extend(

@@ -3,16 +3,15 @@
 mod answers;
 mod applier;
 mod explain;
+mod intake;
 mod journal;
+mod mate;
 mod pool;
 mod start;
 mod survey;
 mod tracer;
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use applier::Applier;
 use jiff::Timestamp;
@@ -25,7 +24,7 @@ use tracer::Tracer;
 use tracing::{error, info, warn};
 
 use crate::{
-    cluster::{Change, Finding, Listing, Object, State},
+    cluster::{Finding, Listing, State},
     datapath::{Datapath, DeviceFailure, Inspector, Notebook},
     follow::Follower,
     healthz::{Condition, Healthz},
@@ -34,8 +33,8 @@ use crate::{
     plan::Planner,
     probe::Monitor,
     runtime::Runtime,
-    snapshot::{self, Saver, Snapshot},
-    source::{Update, api::Client},
+    snapshot::Saver,
+    source::api::Client,
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -74,145 +73,6 @@ struct Agent {
 }
 
 impl Agent {
-    fn start_from(&mut self, snapshot: Snapshot) -> anyhow::Result<()> {
-        let Snapshot { header, objects } = snapshot;
-        let touched = &mut self.applier.touched;
-        let has_rebooted = !header.is_of_this_boot() && !self.has_stable_pod_addresses;
-        self.state.note(Finding::Rebooted(has_rebooted), touched);
-        objects.into_iter().for_each(|object| _ = self.state.apply(Change::Put(object), touched));
-        self.healthz.set_data_time(header.saved_at);
-        if !self.can_serve_a_snapshot {
-            warn!("the earlier programs know more than the snapshot, and stay until all is listed");
-            return Ok(());
-        }
-        if has_rebooted {
-            info!("the snapshot is from an earlier boot, so pods' addresses must be confirmed");
-        }
-        self.inform_of_peers();
-        self.note_corrections();
-        self.serve()
-    }
-
-    fn take(&mut self, update: Update) -> anyhow::Result<()> {
-        match update {
-            Update::Changes(changes) => match &mut self.listing {
-                Some(listing) => changes.into_iter().for_each(|c| listing.take(c, &self.state)),
-                None => {
-                    let has_changed = self.take_changes(changes, false);
-                    self.cluster_heard(has_changed);
-                }
-            },
-            Update::Synced => {
-                let Some(listing) = self.listing.take() else { return Ok(()) };
-                self.take_changes(listing.into_changes(), true);
-                self.cluster_heard(self.is_firsthand);
-                self.applier.thaw();
-                self.serve()?;
-            }
-            Update::Heard { moment, is_firsthand } => {
-                self.is_firsthand = is_firsthand;
-                if self.listing.is_none() {
-                    self.take_changes([], false);
-                    self.cluster_heard(is_firsthand);
-                }
-                self.healthz.set_heard(moment);
-                self.journal.source_heard(moment);
-            }
-            Update::Triggered(time) if self.listing.is_none() => self.triggers.push(time),
-            Update::Triggered(_) => {}
-            Update::Problem(problem) => self.journal.problem(problem),
-            Update::Failure(failure) => self.journal.source_failed(&failure),
-        }
-        Ok(())
-    }
-
-    /// True if the state has changed.
-    fn take_changes(
-        &mut self,
-        changes: impl IntoIterator<Item = Change>,
-        is_first_list: bool,
-    ) -> bool {
-        let (mut touched, mut has_changed) = (BTreeSet::new(), is_first_list);
-        let (mut is_disputed, mut is_disputed_by_a_peer) = (is_first_list, false);
-        for change in changes {
-            if let Change::Put(Object::Slice(slice)) = &change {
-                is_disputed |= slice.endpoints.iter().any(|e| self.state.is_unconfirmed(e));
-                is_disputed_by_a_peer |=
-                    slice.endpoints.iter().any(|e| self.state.is_disputed_by_a_peer(e));
-            }
-            has_changed |= self.state.apply(change, &mut touched);
-        }
-        let has_rebooted = self.is_listed_as_before_reboot();
-        if has_rebooted != self.state.has_rebooted() {
-            self.state.note(Finding::Rebooted(has_rebooted), &mut touched);
-            (has_changed, is_disputed) = (true, true);
-        }
-        if is_disputed {
-            self.runtime.refresh();
-        }
-        if self.inform_of_peers() || is_disputed || is_disputed_by_a_peer {
-            self.note_corrections();
-        }
-        if let Some(saver) = self.saver.as_mut().filter(|_| has_changed) {
-            saver.note_change(&touched);
-        }
-        self.applier.touched.append(&mut touched);
-        self.has_news_for_peers |= has_changed;
-        has_changed
-    }
-
-    fn cluster_heard(&mut self, is_proven: bool) {
-        if let Some(pool) = self.pool.as_mut().filter(|_| !self.state.has_rebooted()) {
-            pool.cluster_heard(is_proven, Instant::now());
-            self.take_peers();
-        }
-    }
-
-    fn take_peers(&mut self) {
-        self.pool.iter_mut().for_each(Pool::take_view);
-        if self.inform_of_peers() {
-            self.note_corrections();
-        }
-    }
-
-    fn inform_of_peers(&mut self) -> bool {
-        let Self { pool, planner, state, applier, .. } = self;
-        pool.as_mut().is_some_and(|pool| pool.inform(planner, state, &mut applier.touched))
-    }
-
-    /// A proxy's store outlasts a reboot. It is current once the Node in it has this boot's id.
-    fn is_listed_as_before_reboot(&self) -> bool {
-        let own = self.state.node(self.state.own_node().as_str());
-        !self.is_firsthand
-            && !self.has_stable_pod_addresses
-            && own
-                .and_then(|own| own.boot_id.as_deref())
-                .is_some_and(|id| id != snapshot::boot_id())
-    }
-
-    fn take_pods(&mut self) {
-        let pods = self.runtime.pods.borrow_and_update().clone();
-        self.state.note(Finding::Pods(pods), &mut self.applier.touched);
-        self.has_news_for_peers = true;
-        // With no state yet, it would wipe the earlier agent's.
-        if self.is_serving {
-            self.note_corrections();
-        }
-    }
-
-    fn note_corrections(&mut self) {
-        let corrections = self.state.corrections();
-        self.corrections.set_all(&corrections);
-        self.state.note(Finding::Corrections(corrections), &mut self.applier.touched);
-    }
-
-    fn set_network(&mut self, network: Network) {
-        self.state.apply(Change::Addresses(network.addresses()), &mut self.applier.touched);
-        (self.network, self.devices_due) = (network, Some(Instant::now()));
-        self.runtime.refresh();
-        self.has_news_for_peers = true;
-    }
-
     fn serve(&mut self) -> anyhow::Result<()> {
         let is_full_list = self.listing.is_none();
         if let Some(monitor) = &mut self.monitor {
@@ -268,7 +128,9 @@ impl Agent {
         if let Some(pool) =
             self.pool.as_mut().filter(|_| std::mem::take(&mut self.has_news_for_peers))
         {
-            pool.publish(&self.planner, &self.state, &self.network);
+            let takes_outside_clients =
+                self.device_failure.as_ref().is_none_or(|f| !f.is_of_uplink);
+            pool.publish(&self.planner, &self.state, &self.network, takes_outside_clients);
         }
         let own = self.state.node(self.planner.topology.node.as_str());
         self.healthz.set_condition(Condition {
@@ -319,6 +181,6 @@ impl Agent {
         {
             error!("{message}");
         }
-        self.device_failure = failure;
+        (self.device_failure, self.has_news_for_peers) = (failure, true);
     }
 }

@@ -1,19 +1,19 @@
-//! Joins the cluster state to the pool's other agents, and decides how long their word counts.
+//! Joins the cluster state to the pool's other agents.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     path::PathBuf,
-    time::{Duration, Instant},
 };
 
 use ipnet::IpNet;
 use lb_common::Address;
 use tracing::{error, info, warn};
 
+use super::mate::{Mate, Sign};
 use crate::{
     announce::Place,
-    cluster::{Finding, Name, Node, State, Word},
+    cluster::{Finding, Name, Node, Problem, State, Word},
     control::{Holder, PeerStatus, PoolStatus},
     network::Network,
     peers::{Link, Own, Presence, View},
@@ -21,10 +21,6 @@ use crate::{
 };
 
 const MOST_PEERS: usize = 250;
-/// How long the cluster needs, once it is in touch, to learn a rebooted node's addresses.
-const UNHEARD_GRACE: Duration = Duration::from_secs(30);
-/// And to give up a node, or to learn that it has merely lost its agent.
-const LOST_GRACE: Duration = Duration::from_secs(120);
 
 pub struct Settings {
     pub key_file: PathBuf,
@@ -36,18 +32,11 @@ pub struct Pool {
     pub link: Link,
     announce_ranges: Vec<IpNet>,
     view: View,
-    mates: BTreeMap<Name, Mate>,
+    /// Each with what the state has been told of it.
+    mates: BTreeMap<Name, (Mate, Option<Word>)>,
+    /// Services with more addresses than are announced.
+    pub left_out: Vec<Problem>,
     is_too_large: bool,
-}
-
-#[derive(Default)]
-struct Mate {
-    word: Option<Word>,
-    is_doubted: bool,
-    /// When the cluster was first heard since this one was last alive.
-    cluster_heard_at: Option<Instant>,
-    /// The cluster knows better by now.
-    has_lapsed: bool,
 }
 
 impl Pool {
@@ -59,6 +48,7 @@ impl Pool {
             announce_ranges,
             view: View::default(),
             mates: BTreeMap::new(),
+            left_out: Vec::new(),
             is_too_large: false,
         })
     }
@@ -74,24 +64,22 @@ impl Pool {
                 Presence::Dead => warn!("peer {name} is dead; its endpoints are left"),
                 Presence::Unheard => {}
             }
-            self.mates
-                .entry(name.clone())
-                .and_modify(|mate| (mate.cluster_heard_at, mate.has_lapsed) = (None, false));
+            self.mates.entry(name.clone()).and_modify(|(mate, _)| mate.note_new_presence());
         }
         self.view = view;
     }
 
-    /// `is_proven` if a proxy that is cut off itself could not have given that impression.
-    pub fn cluster_heard(&mut self, is_proven: bool, now: Instant) {
-        for (name, mate) in &mut self.mates {
-            let grace =
-                match self.view.peers.get(name).map_or(Presence::Unheard, |peer| peer.presence) {
-                    Presence::Unheard => UNHEARD_GRACE,
-                    Presence::Agentless | Presence::Dead if is_proven => LOST_GRACE,
-                    _ => continue,
-                };
-            mate.has_lapsed |= *mate.cluster_heard_at.get_or_insert(now) + grace <= now;
+    pub fn cluster_heard(&mut self, sign: Sign) {
+        for (name, (mate, _)) in &mut self.mates {
+            let presence = self.view.peers.get(name).map(|peer| peer.presence);
+            mate.note_sign(presence.unwrap_or(Presence::Unheard), sign);
         }
+    }
+
+    pub fn acquaintances(&self) -> BTreeSet<Name> {
+        let known =
+            self.mates.iter().filter(|(_, (mate, _))| mate.is_acquainted && !mate.has_lapsed);
+        known.map(|(name, _)| name.clone()).collect()
     }
 
     /// Gives the state what stands for each peer. True if that has changed.
@@ -106,17 +94,13 @@ impl Pool {
         let gone = self.mates.extract_if(.., |name, _| !names.contains(name));
         let mut changes: Vec<_> = gone.map(|(name, _)| (name, None)).collect();
         for name in names {
-            let mate = self.mates.entry(name.clone()).or_default();
-            mate.is_doubted |= state.has_rebooted();
-            let peer = self.view.peers.get(&name).filter(|peer| peer.presence != Presence::Unheard);
-            let word = match peer {
-                _ if mate.has_lapsed => None,
-                None => Some(Word::Awaited { is_doubted: mate.is_doubted }),
-                Some(peer) if peer.presence == Presence::Dead => Some(Word::Dead),
-                Some(peer) => Some(Word::Reports(peer.report.clone())),
-            };
-            if std::mem::replace(&mut mate.word, word) != mate.word {
-                changes.push((name, mate.word.clone()));
+            let (mate, word) = self.mates.entry(name.clone()).or_default();
+            mate.is_acquainted |= state.acquaintances().contains(&name);
+            if state.has_rebooted() {
+                mate.note_reboot();
+            }
+            if std::mem::replace(word, mate.word(self.view.peers.get(&name))) != *word {
+                changes.push((name, word.clone()));
             }
         }
         let has_changed = !changes.is_empty();
@@ -127,22 +111,33 @@ impl Pool {
     }
 
     /// Tells the pool what this node has. Call it once the maps serve that.
-    pub fn publish(&mut self, planner: &Planner, state: &State, network: &Network) {
+    pub fn publish(
+        &mut self,
+        planner: &Planner,
+        state: &State,
+        network: &Network,
+        takes_outside_clients: bool,
+    ) {
         let mates = self.nodes(planner, state).into_iter().map(|node| {
             let mut addresses = node.addresses.to_vec();
             addresses.sort_by_key(|&ip| network.device_on_the_subnet_of(ip).is_none());
             (node.name.clone(), addresses)
         });
         let mates = mates.collect();
-        let mut shortfalls = planner.announceable(state, &self.announce_ranges);
         // With no view of its pool, a node cannot know that no other one answers.
         let knows_its_pool = !self.is_too_large && state.node(state.own_node().as_str()).is_some();
-        let place = |&ip: &IpAddr| {
-            let device = network.device_on_the_subnet_of(ip).filter(|_| knows_its_pool)?;
-            Some((ip, Place { device: device.index, mac: device.mac? }))
+        let place = |ip| {
+            let device = network.device_on_the_subnet_of(ip);
+            let device = device.filter(|_| knows_its_pool && takes_outside_clients)?;
+            Some(Place { device: device.index, mac: device.mac? })
         };
-        let places: BTreeMap<_, _> = shortfalls.keys().filter_map(place).collect();
-        shortfalls.retain(|ip, _| places.contains_key(ip));
+        let (shortfalls, left_out) =
+            planner.announceable(state, &self.announce_ranges, |ip| place(ip).is_some());
+        for problem in left_out.iter().filter(|problem| !self.left_out.contains(problem)) {
+            error!("{problem}");
+        }
+        self.left_out = left_out;
+        let places = shortfalls.keys().filter_map(|&ip| Some((ip, place(ip)?))).collect();
         self.link.set_own(Own { mates, report: state.report().into(), shortfalls, places });
     }
 
@@ -177,7 +172,7 @@ impl Pool {
             node: name.to_string(),
             address: peer.address,
             state: peer.presence,
-            is_heeded: self.mates.get(name).is_some_and(|mate| !mate.has_lapsed),
+            is_heeded: self.mates.get(name).is_some_and(|(mate, _)| !mate.has_lapsed),
             pods: peer.report.pods.values().filter(|ips| !ips.is_empty()).count(),
         });
         PoolStatus {

@@ -185,8 +185,9 @@ fn assemble(
     let unsaved = datapath.unsaved()?;
     let limits =
         Room { frontends: options.max_frontends as usize, backends: options.max_backends as usize };
-    let applier = Reconciler::new(datapath.service_maps()?)
-        .and_then(|reconciler| Applier::new(reconciler, limits, unsaved.marks().clone()));
+    let applier = Reconciler::new(datapath.service_maps()?).and_then(|reconciler| {
+        Applier::new(reconciler, limits, unsaved.marks().clone(), corrections.entries().clone())
+    });
     let inspector = datapath.inspector()?;
     let metrics = Metrics::start(settings.metrics_address, scrapes, &inspector)?;
     Ok(Agent {

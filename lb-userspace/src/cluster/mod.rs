@@ -13,7 +13,7 @@ mod state;
 mod topology;
 
 pub use claim::{Claim, FrontendKind};
-pub use findings::{Finding, Origin, Pods, Report, Word};
+pub use findings::{Corrections, Finding, Origin, Pods, Report, Word};
 pub use listing::Listing;
 pub use locality::{Annotation, Locality, MAX_TIERS, Tier};
 pub use objects::{

@@ -16,6 +16,8 @@ use crate::cluster::Name;
 
 const PING_GAP: Duration = Duration::from_millis(175);
 const KNOCK_GAP: Duration = Duration::from_millis(500);
+/// Agentless peers take turns, but none waits as long as a reboot takes.
+const LONGEST_KNOCK_GAP: Duration = Duration::from_secs(5);
 /// Counted, not timed, so that a stall of this agent is no one's death.
 const PINGS_UNTIL_LOST: u8 = 4;
 const KNOCKS_UNTIL_DEAD: u8 = 4;
@@ -71,6 +73,7 @@ pub struct Peer {
     pub is_listening: bool,
     pub called_at: Option<Instant>,
     calls: usize,
+    checked_at: Option<Instant>,
     missed: u8,
     has_kernel_answered: bool,
 }
@@ -91,6 +94,7 @@ impl Peer {
             is_listening: false,
             called_at: None,
             calls: 0,
+            checked_at: None,
             missed: 0,
             has_kernel_answered: false,
         }
@@ -120,9 +124,8 @@ impl Peer {
         self.called_at.is_none_or(|at| at + gap <= now)
     }
 
-    /// Whether [`Self::check`] may have something to do soon.
     pub fn is_in_doubt(&self) -> bool {
-        self.is_alive() && !self.is_member || self.presence == Presence::Agentless
+        self.is_alive() && !self.is_member
     }
 
     pub fn hear(&mut self, from: IpAddr) {
@@ -137,12 +140,17 @@ impl Peer {
         }
     }
 
-    pub fn check(&mut self, now: Instant) -> Checks {
-        let gap = if self.is_alive() { PING_GAP } else { KNOCK_GAP };
-        if !self.is_in_doubt() || !self.has_waited(gap, now) {
+    /// For one that is in doubt, or is among so many that are agentless.
+    pub fn check(&mut self, agentless: u32, now: Instant) -> Checks {
+        let gap = match (self.is_alive(), self.missed) {
+            (true, _) => PING_GAP,
+            (false, 0) => LONGEST_KNOCK_GAP.min(KNOCK_GAP * agentless),
+            (false, _) => KNOCK_GAP,
+        };
+        if self.checked_at.is_some_and(|at| now < at + gap) {
             return Checks::default();
         }
-        (self.called_at, self.missed) = (Some(now), self.missed + 1);
+        (self.checked_at, self.missed) = (Some(now), self.missed + 1);
         if self.is_alive() && self.missed > PINGS_UNTIL_LOST {
             self.session.void_tokens();
             self.presence =
@@ -151,6 +159,9 @@ impl Peer {
         } else if self.missed > KNOCKS_UNTIL_DEAD {
             self.presence = Presence::Dead;
         }
-        Checks { ping: true, knock: self.presence == Presence::Agentless || self.missed > 1 }
+        Checks {
+            ping: self.is_alive(),
+            knock: self.presence == Presence::Agentless || self.missed > 1,
+        }
     }
 }

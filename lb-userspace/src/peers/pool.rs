@@ -19,7 +19,7 @@ use super::{
     transfer::{self, Assembly},
     wire::{self, Content, NodeId, Part, Record, Rejection},
 };
-use crate::cluster::Name;
+use crate::cluster::{Name, Report};
 
 const TICK: Duration = Duration::from_millis(60);
 const RESEND_GAP: Duration = Duration::from_millis(300);
@@ -184,9 +184,10 @@ impl Pool {
         let mut called = self.those(is_new);
         if self.next_call <= now {
             self.next_call = now + CALL_GAP;
-            let absent = self.peers.iter().filter(|(_, peer)| {
-                !peer.is_alive() && !peer.is_in_doubt() && peer.has_waited(RECALL_GAP, now)
-            });
+            let absent = self
+                .peers
+                .iter()
+                .filter(|(_, peer)| !peer.is_alive() && peer.has_waited(RECALL_GAP, now));
             called.extend(absent.min_by_key(|(_, peer)| peer.called_at).map(|(&id, _)| id));
         }
         for id in called {
@@ -205,9 +206,11 @@ impl Pool {
     }
 
     fn check_the_doubted(&mut self, now: Instant) {
-        for id in self.those(Peer::is_in_doubt) {
+        let is_agentless = |peer: &Peer| peer.presence == Presence::Agentless;
+        let agentless = self.those(is_agentless).len() as u32;
+        for id in self.those(|peer| peer.is_in_doubt() || is_agentless(peer)) {
             let Some(peer) = self.peers.get_mut(&id) else { continue };
-            let (before, checks) = (peer.presence, peer.check(now));
+            let (before, checks) = (peer.presence, peer.check(agentless, now));
             self.has_news |= peer.presence != before;
             self.actions
                 .extend(peer.address().filter(|_| checks.knock).map(|ip| Action::Knock(id, ip)));
@@ -223,8 +226,10 @@ impl Pool {
         }
         (self.record, self.version) = (record, self.version + 1);
         self.parts = transfer::split(&self.record, self.version).unwrap_or_else(|| {
-            error!("this node has too many pods to tell its peers of them");
-            transfer::split(&Record::default(), self.version).unwrap_or_default()
+            error!("this node has too many pods to tell its peers of them, so they use none");
+            let report = Report { has_rebooted: true, ..Report::default() }.into();
+            transfer::split(&Record { report, ..self.record.clone() }, self.version)
+                .unwrap_or_default()
         });
         self.peers.values_mut().for_each(|peer| peer.record_sent_at = None);
     }

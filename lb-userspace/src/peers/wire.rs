@@ -1,5 +1,5 @@
-//! The datagrams between agents. Releases must understand each other, so fields are only ever added
-//! at the end of a [`Record`], and variants at the end of [`Content`].
+//! The datagrams between agents. Releases must understand each other, so no type here may
+//! change. Bytes that follow a [`Record`] are ignored, which leaves room for more.
 
 use std::{hash::Hasher, net::IpAddr, sync::Arc};
 

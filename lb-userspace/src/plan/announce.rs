@@ -6,29 +6,64 @@ use ipnet::IpNet;
 use lb_common::Address;
 
 use super::{Planner, select, tiers::View};
-use crate::cluster::{Claim, FrontendKind, State};
+use crate::cluster::{Claim, FrontendKind, Problem, Severity, State};
+
+/// Each takes room in the record that peers get, and over IPv6 a socket.
+const MOST_ADDRESSES: usize = 256;
+const MOST_OF_A_SERVICE: usize = 16;
 
 impl Planner {
     /// Each external IP and LoadBalancer address in `ranges` at which this node can serve outside
-    /// clients, with a measure of how much there it cannot.
-    pub fn announceable(&self, state: &State, ranges: &[IpNet]) -> BTreeMap<IpAddr, u16> {
-        let mut addresses = BTreeMap::<IpAddr, (u16, bool)>::new();
+    /// clients, with a measure of how much there it cannot. The oldest Services come first.
+    pub fn announceable(
+        &self,
+        state: &State,
+        ranges: &[IpNet],
+        is_on_a_subnet: impl Fn(IpAddr) -> bool,
+    ) -> (BTreeMap<IpAddr, u16>, Vec<Problem>) {
+        // k3s gives its LoadBalancers the nodes' own addresses.
+        let is_a_nodes = |ip| {
+            state.addresses().contains(&ip)
+                || state.nodes().any(|node| node.addresses.contains(&ip))
+        };
         let frontends = ranges.iter().flat_map(|&range| state.claimed_within(range));
-        for claim in frontends.filter_map(|frontend| self.owner(state, frontend)) {
-            if matches!(claim.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp) {
-                let (lack, is_served) = self.shortfall(state, &claim);
-                let (sum, is_any_served) = addresses.entry(claim.frontend.ip_addr()).or_default();
+        let frontends =
+            frontends.filter(|f| is_on_a_subnet(f.ip_addr()) && !is_a_nodes(f.ip_addr()));
+        let mut claims: Vec<_> =
+            frontends.filter_map(|frontend| self.owner(state, frontend)).collect();
+        claims.retain(|claim| {
+            matches!(claim.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp)
+        });
+        claims.sort_by_key(|Claim { service, .. }| {
+            (service.created.unwrap_or(i64::MAX), &service.name)
+        });
+
+        let (mut addresses, mut problems) = (BTreeMap::<IpAddr, (u16, bool)>::new(), Vec::new());
+        for claims in claims.chunk_by(|a, b| a.service.name == b.service.name) {
+            let room = MOST_ADDRESSES.min(addresses.len() + MOST_OF_A_SERVICE);
+            let mut left_out = None;
+            for claim in claims {
+                let ip = claim.frontend.ip_addr();
+                if addresses.len() >= room && !addresses.contains_key(&ip) {
+                    left_out.get_or_insert(ip);
+                    continue;
+                }
+                let (lack, is_served) = self.shortfall(state, claim);
+                let (sum, is_any_served) = addresses.entry(ip).or_default();
                 (*sum, *is_any_served) = (sum.saturating_add(lack), *is_any_served || is_served);
             }
+            problems.extend(left_out.map(|ip| Problem {
+                severity: Severity::Error,
+                file: claims[0].service.file.clone(),
+                object: Some(claims[0].service.title()),
+                field: None,
+                message: format!("{ip} is not announced: a Service gets {MOST_OF_A_SERVICE} addresses, and a pool {MOST_ADDRESSES}"),
+            }));
         }
-        // k3s gives its LoadBalancers the nodes' own addresses.
-        for ip in state.nodes().flat_map(|node| &node.addresses).chain(state.addresses()) {
-            addresses.remove(ip);
-        }
-        addresses
+        let served = addresses
             .into_iter()
-            .filter_map(|(ip, (sum, is_served))| is_served.then_some((ip, sum)))
-            .collect()
+            .filter_map(|(ip, (sum, is_served))| is_served.then_some((ip, sum)));
+        (served.collect(), problems)
     }
 
     /// Under a Local policy, endpoints that are all out still count for more than none.

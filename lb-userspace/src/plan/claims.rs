@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use lb_common::Address;
 
-use super::Planner;
+use super::{Planner, select};
 use crate::cluster::{
     API_SERVICE, Claim, FrontendKind, Kind, Problem, Service, Severity, Slice, State, Tier,
 };
@@ -87,9 +87,16 @@ fn ours<'a>(
 ) -> impl Iterator<Item = Claim<'a>> {
     let ip = frontend.ip_addr();
     let has_node_ports = ip.is_unspecified() || allows(&planner.node_port_ranges, ip);
+    // Another pod may have the address of one that has moved.
+    let is_still_there = move |claim: &Claim| {
+        let mut endpoints = select::members(state, claim.service, &claim.frontend)
+            .flat_map(|(_, endpoints)| endpoints);
+        endpoints.all(|endpoint| state.address_of(endpoint) == Some(ip))
+    };
     state.claims_on(frontend).filter(move |claim| {
         planner.left_out_by(state, claim.service).is_none()
             && (claim.kind != FrontendKind::NodePort || has_node_ports)
+            && (claim.kind != FrontendKind::Headless || is_still_there(claim))
     })
 }
 

@@ -1,6 +1,7 @@
 //! The snapshot's bytes: gzip, whose checksum shows damage, of a header and one JSON object a line.
 
 use std::{
+    collections::BTreeSet,
     io::{self, BufRead, BufReader, BufWriter, Read, Write},
     sync::LazyLock,
 };
@@ -10,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
-use crate::cluster::Name;
+use crate::cluster::{Name, State};
 
 /// Raise it when an older release would misread the file. A new field with a default needs no more.
 const VERSION: u32 = 1;
@@ -22,13 +23,21 @@ pub struct Header {
     boot_id: String,
     /// By a clock that may have been wrong, so it decides nothing.
     pub saved_at: Timestamp,
+    /// Those that have ever spoken to this node.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub peers: BTreeSet<Name>,
 }
 
 impl Header {
     /// Objects that are still those of an earlier boot get no boot's id.
-    pub(super) fn now(node: Name, is_of_this_boot: bool) -> Self {
-        let boot_id = if is_of_this_boot { boot_id().into() } else { String::new() };
-        Self { version: VERSION, node, boot_id, saved_at: Timestamp::now() }
+    pub(super) fn of(state: &State) -> Self {
+        Self {
+            version: VERSION,
+            node: state.own_node().clone(),
+            boot_id: if state.has_rebooted() { "" } else { boot_id() }.into(),
+            saved_at: Timestamp::now(),
+            peers: state.acquaintances().clone(),
+        }
     }
 
     pub fn is_of_this_boot(&self) -> bool {

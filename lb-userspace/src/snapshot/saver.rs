@@ -75,7 +75,7 @@ impl Saver {
     pub fn save(&mut self, state: &State) {
         self.schedule.note_save(Instant::now());
         self.newer = Marks::default();
-        let header = Header::now(state.own_node().clone(), !state.has_rebooted());
+        let header = Header::of(state);
         let (store, snapshot) = (self.store.clone(), Snapshot { header, objects: state.objects() });
         self.writing = Some(spawn_blocking(move || store.save(&snapshot)));
     }

@@ -52,3 +52,11 @@ spec:
   loadBalancerSourceRanges: [10.0.0.1/8]
   ports: [{port: 80}]
 status: {loadBalancer: {ingress: [{ip: 192.0.2.4}]}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: site
+  annotations:
+    nearside/addresses: "192.0.2.240,  192.0.2.241 192.0.2.242/28, 2001:db8::f0, 10.96.0.240"
+spec: {clusterIP: 10.96.0.240, ports: [{port: 80}]}

@@ -131,6 +131,20 @@ fn a_node_without_its_agent_keeps_its_endpoints() {
 }
 
 #[test]
+fn the_cluster_moves_the_pods_of_a_node_without_an_agent() {
+    let mut pool = Pool::start(&[0, 2], &SHOP);
+    serves_all(&pool);
+    drop(pool.members[1].node.take_agent());
+    eventually_eq(|| pool.members[0].peer_states(), ["agentless"]);
+    pool.members[1].shuffle_pods();
+    pool.publish_addresses();
+    pool.services()
+        .iter()
+        .for_each(|(frontend, uid)| pool.members[0].node.reaches(*frontend, &[uid]));
+    assert_eq!(pool.members[0].status()["nodes"][0]["heeded"], true);
+}
+
+#[test]
 fn what_a_node_finds_of_its_own_pods_health_spares_its_peers_clients() {
     let mut pool = Pool::start(&[1, 1], &SHOP);
     let service = Service::new("both", "10.96.0.80").tcp(80, TARGET);

@@ -44,7 +44,7 @@ fn every_endpoint_has_its_place_and_its_reason() {
     let rows = table(&edge.n1, "explain s");
     has_row(&rows, "Service default/s, from node n1 in pool shop");
     has_row(&rows, "Rule: nearside/locality=node,pool; tier node is in use");
-    has_row(&rows, "10.244.2.2:8080 n2 shop pool no an earlier tier has backends");
+    has_row(&rows, "10.244.2.2:8080 n2 shop pool cluster no an earlier tier has backends");
     has_row(&rows, "From outside: 10.0.0.11:30080/TCP, a NodePort");
     assert_eq!(json(&edge.n1, "explain 10.244.2.2:8080")["services"][0]["name"], "s");
 

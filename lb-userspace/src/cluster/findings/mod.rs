@@ -56,6 +56,8 @@ pub(super) struct Findings {
     pods: Option<Pods>,
     corrections: Corrections,
     peers: BTreeMap<Name, Word>,
+    /// The peers that have ever spoken. The others may have no agent at all.
+    acquaintances: BTreeSet<Name>,
     /// The addresses of `pods`.
     held: BTreeSet<IpAddr>,
     has_rebooted: bool,
@@ -154,22 +156,23 @@ impl State {
         }
     }
 
-    /// It reads every slice.
-    pub fn corrections(&self) -> Corrections {
-        let (mut corrections, mut remote) = (Corrections::new(), Corrections::new());
+    /// All of them, and those that the next agent is to be left. It reads every slice.
+    pub fn corrections(&self) -> (Corrections, Corrections) {
+        let (mut local, mut remote) = (Corrections::new(), Vec::new());
         for (_, endpoint) in self.endpoints() {
             let Some((pod, word)) = endpoint.pod.zip(self.word_on(endpoint)) else { continue };
             let entry = [(listed(pod, endpoint), word.map(octets).unwrap_or_default())];
             if self.is_here(endpoint) {
-                corrections.extend(entry);
-            } else if !self.is_at_its_node(endpoint)
-                && (self.has_rebooted() || word != Some(endpoint.ip))
-            {
+                local.extend(entry);
+            } else if !self.is_at_its_node(endpoint) {
                 remote.extend(entry);
             }
         }
-        corrections.extend(remote.into_iter().take(MOST_REMOTE_CORRECTIONS));
-        corrections
+        // Those that merely confirm the cluster's word are the least missed.
+        remote.sort_by_key(|&(listed, ip)| (listed.ip == ip, listed));
+        let with =
+            |count| local.clone().into_iter().chain(remote.iter().copied().take(count)).collect();
+        (with(usize::MAX), with(MOST_REMOTE_CORRECTIONS))
     }
 
     /// Whether it is a peer's pod, and not where the cluster lists it.
@@ -194,10 +197,14 @@ impl State {
     }
 
     /// For a set that is newer than this state, and so cannot be planned: takes out the addresses
-    /// that their pods have left, and those that are out unless all are.
-    pub fn sift(&self, backends: &mut Vec<Address>) {
-        let left = self.findings.corrections.iter().filter(|(listed, now)| listed.ip != **now);
-        left.for_each(|(listed, _)| backends.retain(|backend| backend.ip != listed.ip));
+    /// that their pods have left, and those that are out unless all are. It was written under the
+    /// corrections `then`.
+    pub fn sift(&self, backends: &mut Vec<Address>, then: &Corrections) {
+        let now = &self.findings.corrections;
+        backends.retain(|backend| match then.iter().find(|(_, ip)| **ip == backend.ip) {
+            Some((listed, _)) => now.get(listed).is_none_or(|ip| *ip == backend.ip),
+            None => now.iter().all(|(listed, ip)| listed.ip != backend.ip || *ip == backend.ip),
+        });
         let is_in = |backend: &Address| {
             let by_tcp = Address { protocol: Protocol::Tcp as u8, ..*backend };
             !self.is_ejected(backend) && !self.is_ejected(&by_tcp)
@@ -205,6 +212,15 @@ impl State {
         if backends.iter().any(is_in) {
             backends.retain(is_in);
         }
+    }
+
+    pub fn acquaintances(&self) -> &BTreeSet<Name> {
+        &self.findings.acquaintances
+    }
+
+    /// No plan depends on them.
+    pub fn set_acquaintances(&mut self, names: BTreeSet<Name>) {
+        self.findings.acquaintances = names;
     }
 
     pub fn has_rebooted(&self) -> bool {

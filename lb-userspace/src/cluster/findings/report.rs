@@ -23,11 +23,8 @@ pub struct Report {
 }
 
 impl Report {
-    /// A loopback address would lead a peer's clients to that peer itself.
     pub fn is_sound(&self) -> bool {
-        let is_reachable =
-            |ip: IpAddr| !ip.is_loopback() && !ip.is_unspecified() && !ip.is_multicast();
-        self.pods.values().flatten().all(|&ip| ip == ip.to_canonical() && is_reachable(ip))
+        self.pods.values().flatten().all(|&ip| usable(ip) == Some(ip))
     }
 
     /// `None` if it says nothing of the endpoint.
@@ -44,7 +41,8 @@ impl Report {
 /// What stands for another node of the pool.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Word {
-    /// It has yet to speak. `is_doubted` if the cluster's word may be from before a reboot.
+    /// No agent speaks for it, so what one last said holds while the cluster lists the same
+    /// addresses. `is_doubted` if the cluster's word may be from before a reboot.
     Awaited {
         is_doubted: bool,
     },
@@ -57,7 +55,7 @@ impl State {
     pub fn report(&self) -> Report {
         let findings = &self.findings;
         let listed: BTreeSet<_> = findings.corrections.keys().map(|listed| listed.pod).collect();
-        let pods = match &findings.pods {
+        let mut pods: Pods = match &findings.pods {
             // Pods that have gone are of no interest once no slice lists them.
             Some(pods) => {
                 let pods = pods
@@ -67,6 +65,7 @@ impl State {
             }
             None => self.corrected_pods(),
         };
+        pods.values_mut().for_each(|ips| *ips = ips.iter().copied().filter_map(usable).collect());
         // Its receivers heed only those of endpoints that are on this node.
         let own = self.node(self.own_node().as_str());
         let is_local =
@@ -108,6 +107,12 @@ impl State {
             Some(Word::Awaited { .. }) | None => false,
         }
     }
+}
+
+/// A loopback address would lead a peer's clients to that peer itself.
+fn usable(ip: IpAddr) -> Option<IpAddr> {
+    Some(ip.to_canonical())
+        .filter(|ip| !ip.is_loopback() && !ip.is_unspecified() && !ip.is_multicast())
 }
 
 fn key(probed: &Address) -> Option<(SocketAddr, Protocol)> {

@@ -57,7 +57,7 @@ fn corrections_stand_in_for_the_runtime_until_the_cluster_lists_another_address(
     };
     state.apply(Change::Put(Object::Slice(slice.into())), touched);
     state.note(Finding::Pods(Some([(PodId::of("a"), [ip(2)].into())].into())), touched);
-    state.note(Finding::Corrections(state.corrections()), touched);
+    state.note(Finding::Corrections(state.corrections().0), touched);
     state.note(Finding::Pods(None), touched);
     assert_eq!([1, 3].map(|host| state.address_of(&at(host))), [Some(ip(2)), Some(ip(3))]);
 
@@ -65,7 +65,7 @@ fn corrections_stand_in_for_the_runtime_until_the_cluster_lists_another_address(
     for (ejected, left) in [(4, &[5][..]), (5, &[4, 5])] {
         state.note(Finding::Ejected(backend(ejected), true), touched);
         let mut set = [1, 4, 5].map(backend).into();
-        state.sift(&mut set);
+        state.sift(&mut set, &Corrections::new());
         assert_eq!(set, Vec::from_iter(left.iter().copied().map(backend)));
     }
 }
@@ -105,4 +105,28 @@ fn a_peer_speaks_for_the_endpoints_on_its_own_node_and_no_others() {
     let probed = Address::new(ip(2), 80, Protocol::Tcp);
     let is_out = |node| state.is_given_up_by_its_node(&endpoint(ip(2), None, node), &probed);
     assert_eq!(["n1", "dead", "n2", "here"].map(is_out), [true, true, false, false]);
+}
+
+#[test]
+fn a_set_that_cannot_be_planned_keeps_a_corrected_address_while_its_pod_is_there() {
+    let swapped = |a, b| -> Corrections {
+        let of = |uid, host| listed(PodId::of(uid), &endpoint(ip(host), None, "here"));
+        [(of("a", 1), octets(ip(a))), (of("b", 2), octets(ip(b)))].into()
+    };
+    let backend = |host| Address::new(ip(host), 80, Protocol::Tcp);
+    for (now, left) in [(swapped(2, 7), &[2, 7][..]), (swapped(2, 8), &[2]), (swapped(7, 2), &[])] {
+        let (mut state, mut set) = (State::new("here".into(), None), [2, 7].map(backend).into());
+        state.note(Finding::Corrections(now), &mut BTreeSet::new());
+        state.sift(&mut set, &swapped(2, 7));
+        assert_eq!(set, Vec::from_iter(left.iter().copied().map(backend)));
+    }
+}
+
+#[test]
+fn a_report_leaves_out_addresses_that_its_receivers_would_refuse() {
+    let mut state = State::new("here".into(), None);
+    let ips = ["127.0.0.1", "::ffff:10.244.0.1"].map(|ip| ip.parse().unwrap());
+    state.note(Finding::Pods(Some([(PodId::of("a"), ips.into())].into())), &mut BTreeSet::new());
+    assert!(state.report().is_sound());
+    assert_eq!(*state.report().pods[&PodId::of("a")], [ip(1)]);
 }

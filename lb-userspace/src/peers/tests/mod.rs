@@ -67,7 +67,7 @@ fn a_node_that_only_loses_its_agent_is_not_dead_until_its_kernel_falls_silent() 
     assert_eq!(network.presence(0, 2), Presence::Agentless);
     assert!(matches!(network.holders()[..], [0 | 1]));
     network.partition(&[2]);
-    network.run(3 * SECOND);
+    network.run(4 * SECOND);
     network.partition(&[]);
     network.run(10 * SECOND);
     assert_eq!(network.presence(0, 2), Presence::Dead, "it may have rebooted");
@@ -102,6 +102,17 @@ fn idle_traffic_does_not_grow_with_the_pool_and_a_large_record_reaches_all() {
 }
 
 #[test]
+fn a_pool_that_has_lost_all_other_agents_costs_the_last_one_little() {
+    let mut network = Network::settled(30, 6);
+    (1..30).for_each(|node| network.stop(node));
+    network.run(60 * SECOND);
+    assert!((1..30).all(|node| network.presence(0, node) == Presence::Agentless));
+    network.bytes_sent = 0;
+    network.run(10 * SECOND);
+    assert!(network.bytes_sent / 10 < 1200, "{}", network.bytes_sent);
+}
+
+#[test]
 fn an_address_goes_to_the_node_that_serves_most_of_it() {
     let mut network = Network::settled(3, 3);
     for best in [0, 1, 2] {
@@ -119,13 +130,12 @@ fn an_address_goes_to_the_node_that_serves_most_of_it() {
 #[test]
 fn keys_rotate_node_by_node_with_no_message_lost() {
     let mut network = Network::settled(3, 4);
+    (0..3).for_each(|node| network.pool(node).rejections.clear());
     for step in ["the-first-shared-key\nthe-second-shared-key", "the-second-shared-key"] {
         for node in 0..3 {
             network.pool(node).keys = keys(step);
             network.run_checking(3 * SECOND, |network| assert!(network.is_whole()));
         }
     }
-    assert!(
-        (0..3).all(|node| !network.pool(node).rejections.contains_key(&wire::Rejection::WrongKey))
-    );
+    assert!((0..3).all(|node| network.pool(node).rejections.is_empty()));
 }

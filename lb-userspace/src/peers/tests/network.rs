@@ -14,6 +14,7 @@ pub const KEY: &str = "the-first-shared-key";
 const STEP: Duration = Duration::from_millis(10);
 /// Ethernet, IPv4 and UDP.
 const HEADERS: usize = 42;
+const SYN: usize = 74;
 
 pub fn keys(text: &str) -> Keys {
     Keys::parse(text.as_bytes()).unwrap()
@@ -148,6 +149,7 @@ impl Network {
             let to = (0..self.agents.len()).find(|&other| ip(other) == to).unwrap();
             let arrives = self.cut_off.contains(&node) == self.cut_off.contains(&to)
                 && self.random.u8(..100) >= self.loss_percent;
+            self.bytes_sent += if matches!(action, Action::Knock(..)) { SYN } else { 0 };
             match action {
                 Action::Knock(peer, _) if arrives => self.pool(node).kernel_answered(peer),
                 Action::Knock(..) => {}

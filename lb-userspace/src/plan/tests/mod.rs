@@ -8,7 +8,7 @@ use clusters::{Given, STRICT_POOL, for_each_history, object, planner};
 use fastrand::Rng;
 
 use super::*;
-use crate::cluster::{Annotation, Change, Kind, Object};
+use crate::cluster::{Annotation, Change, External, Kind, Object};
 
 #[test]
 fn the_plan_does_not_depend_on_history_or_order() {
@@ -54,10 +54,9 @@ fn backends_are_the_services_own_and_never_leave_a_strict_pool() {
         for entry in planner.entries(state) {
             for backend in &entry.selection.backends {
                 assert_eq!(entry.service.name.parts().1[..1], backend.address.ip[14].to_string());
-                if entry.kind != FrontendKind::Headless
-                    && entry.service.locality == strict
-                    && backend.node != Some("here")
-                {
+                if entry.kind == FrontendKind::Headless {
+                    assert_eq!(backend.address.ip, entry.frontend.ip);
+                } else if entry.service.locality == strict && backend.node != Some("here") {
                     assert!(pool("here").is_some() && pool("here") == backend.node.and_then(pool));
                     pooled += 1;
                 }
@@ -110,4 +109,29 @@ fn a_slice_touches_its_own_service_only() {
             assert!(touched.iter().all(is_its_own));
         }
     }
+}
+
+#[test]
+fn a_service_with_many_addresses_crowds_out_no_other() {
+    let (mut random, mut state) = (Rng::with_seed(1), planner().empty_state());
+    let is_plain =
+        |s: &Service| s.external.is_some() && s.ports.len() == 2 && s.proxy_name.is_none();
+    let mut objects = std::iter::repeat_with(|| object(&mut random));
+    let Some(Object::Service(model)) =
+        objects.find(|o| matches!(o, Object::Service(s) if is_plain(s)))
+    else {
+        unreachable!()
+    };
+    for (name, hosts) in [("ns/greedy", 1..=200), ("ns/modest", 250..=250)] {
+        let external_ips = hosts.map(|host| [192, 0, 2, host].into()).collect();
+        let external = Some(External { external_ips, ..External::default() }.into());
+        let service = Service { name: name.into(), external, ..Service::clone(&model) };
+        state.apply(Change::Put(Object::Service(service.into())), &mut BTreeSet::new());
+    }
+    let (addresses, problems) =
+        planner().announceable(&state, &["192.0.2.0/24".parse().unwrap()], |_| true);
+    assert!(addresses.len() == 17 && addresses.contains_key(&[192, 0, 2, 250].into()));
+    assert!(
+        matches!(&problems[..], [one] if one.to_string().starts_with("Service ns/greedy: 192.0.2.17 "))
+    );
 }

@@ -141,9 +141,8 @@ impl ApiSource {
                 hold_until = Some(Instant::now() + HOLD);
             }
             let heard = self.heard_by_all();
-            if let Some(due) = heard.map(|_| *imports_due.get_or_insert(Instant::now() + HOLD)) {
-                self.imports.is_asked |= due <= Instant::now();
-            }
+            imports_due = imports_due.or(heard.map(|_| Instant::now() + HOLD));
+            self.imports.is_asked |= imports_due.is_some_and(|due| due <= Instant::now());
             hold_until.take_if(|deadline| heard.is_some() || *deadline <= Instant::now());
 
             if hold_until.is_none() && !self.changes.is_empty() {

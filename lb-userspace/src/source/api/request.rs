@@ -91,7 +91,8 @@ impl Query {
     }
 
     async fn list(&mut self, kind: Kind, params: &ListParams) -> Result<Page, Fault> {
-        let mut request = route(kind, self.version).list(params).map_err(Fault::connection)?;
+        let version = if kind == self.kind { self.version } else { 0 };
+        let mut request = route(kind, version).list(params).map_err(Fault::connection)?;
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         let response = self.send(request).await?;
         format(&response).page(kind, &read_whole(response).await?)

@@ -107,3 +107,18 @@ async fn service_imports_are_asked_for_again_once_a_slice_of_one_appears() {
     let [found] = run.puts("default/s.clusterset")[..] else { panic!() };
     assert!((20 * MINUTE..21 * MINUTE).contains(&found));
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_service_imports_is_an_answer_in_either_version() {
+    for version in ["v1alpha1", "v1beta1"] {
+        let script = move |_, target: &str| match (lists(target, version), watches(target, version))
+        {
+            (true, _) => Answer::Body(list(&[])),
+            (_, true) => Answer::Events(Vec::new()),
+            _ => Answer::Usual,
+        };
+        let run = run(5 * MINUTE, script).await;
+        assert_eq!(run.synced_at(), Some(Duration::ZERO));
+        assert!(run.times(|target| watches(target, version)).len() > 5);
+    }
+}
