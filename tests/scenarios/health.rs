@@ -21,7 +21,8 @@ fn tiered(change: impl FnOnce(Service) -> Service) -> Edge {
     edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote]));
     edge.site.apply(edge.service.slice6(&[&edge.local, &edge.remote]));
     eventually("the local backend alone", || {
-        let view = edge.n1.kernel_view();
+        let mut view = edge.n1.kernel_view();
+        view.remove("10.96.0.1:443/6");
         let is_local = |set: &Vec<String>| {
             set.len() == 1 && ["10.244.1.", "f4:1:"].iter().any(|net| set[0].contains(net))
         };

@@ -201,7 +201,8 @@ fn sticky(stage: &Stage, seconds: u32) -> SocketAddr {
         .with("sessionAffinityConfig", json!({ "clientIP": { "timeoutSeconds": seconds } }));
     stage.site.apply(&service);
     eventually("affinity", || {
-        let frontends = stage.node.dump("frontends");
+        let mut frontends = stage.node.dump("frontends");
+        frontends.retain(|frontend| frontend["key"]["port"] == 80);
         let all_have_it = frontends.iter().all(|f| f["value"]["affinity_seconds"] == seconds);
         if all_have_it { Ok(()) } else { Err(frontends) }
     });

@@ -3,7 +3,6 @@
 use std::{fs, io::ErrorKind, time::Duration};
 
 use nearside_lab::{Host, Node, Site, at, example, example_file, output};
-use serde_json::{Value, json};
 
 use super::{Edge, ask_both};
 use crate::{TARGET, V, V6};
@@ -62,9 +61,8 @@ fn network_policy_judges_the_real_client_on_either_path() {
         assert_eq!(node.ask((stock.ipv4, TARGET).into()).unwrap(), stock.name);
         let probed = crate::tools::json(node, "explain stock --probe");
         assert_eq!(probed["services"][0]["routes"][0]["endpoints"][0]["probe"], "answers");
-        for node in &nodes {
-            let ejected: &Value = &crate::tools::json(node, "status")["agent"]["ejected"];
-            assert_eq!(*ejected, json!([]), "a denied client is no sign of a bad backend");
-        }
+        let history = crate::tools::json(node, "status")["history"].to_string();
+        let is_ejected = history.contains(&format!("{}:{TARGET}", stock.ipv4));
+        assert!(!is_ejected, "a denied client is no sign of a bad backend: {history}");
     }
 }

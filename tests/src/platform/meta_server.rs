@@ -47,7 +47,7 @@ fn list_in_the_cloud(exchange: &Exchange) -> Option<Value> {
         request.set_parameter(name, value);
     }
     let mut list = read_json(exchange.is_online().then(|| exchange.ask(&request).ok())??.1);
-    let items = list["items"].as_array_mut()?;
+    let items = list.get_mut("items")?.as_array_mut()?;
     items.iter_mut().for_each(|item| redirect_api_service(item, ON_LOOPBACK));
     Some(list)
 }

@@ -24,7 +24,7 @@ pub fn serve(mut exchange: Exchange) -> io::Result<()> {
         });
     }
     let mut list = read_json(answer);
-    if let Some(items) = list["items"].as_array_mut().filter(|_| is_listed(&exchange)) {
+    if let Some(items) = list.get_mut("items").and_then(Value::as_array_mut).filter(|_| is_listed(&exchange)) {
         items.iter_mut().for_each(|item| redirect_api_service(item, ON_THE_NODE));
         let keeps_others = is_by_name(&exchange);
         if is_cached(&exchange) {
