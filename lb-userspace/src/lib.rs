@@ -1,4 +1,4 @@
-//! The nearside agent. Data flows, and imports point, one way:
+//! The nearside agent. Data flows one way, and no stage imports `agent`, which wires them:
 //!
 //! `source` → `cluster` → `plan` → `reconcile` → `datapath`
 //!

@@ -29,7 +29,7 @@ pub struct Site {
 }
 
 impl Site {
-    /// A site whose agents all read one folder.
+    /// A site whose agents all read one folder, unless `LAB_PLATFORM` names a platform to be behind.
     pub fn with_manifests() -> Self {
         Platform::of_this_run().map_or_else(Self::bare, Self::behind)
     }

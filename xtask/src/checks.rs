@@ -29,18 +29,6 @@ const CORE: [&str; 14] = [
     "tools::lists::flows",
     "tools::trace::what_comes",
 ];
-/// The core scenarios that an API server can feed.
-const BEHIND_PLATFORMS: [&str; 9] = [
-    "visible_rewrite::",
-    "semantics::tcp_and_udp",
-    "semantics::hooks_only",
-    "stale_choice::connected_udp",
-    "stale_choice::affinity_leaves",
-    "external::every_client",
-    "upgrade::open_flows",
-    "health::a_backend_that_refuses",
-    "tools::lists::flows",
-];
 /// Scenarios that need modules which this machine's kernel may lack.
 const ONLY_IN_THE_VM: &str = "in_vm::";
 const WITHOUT_IPV6: &str = "ipv4_only::";
@@ -149,7 +137,10 @@ fn behind_platforms() -> anyhow::Result<()> {
     for platform in ["YurtHub", "MetaServer"] {
         let mut scenarios = build::scenarios(&build::nearside()?)?;
         step(&format!("The core scenarios, behind a stand-in for {platform}"));
-        as_root(scenarios.args(BEHIND_PLATFORMS).env("LAB_PLATFORM", platform))?.run()?;
+        as_root(
+            scenarios.args(CORE).args(["--skip", ONLY_IN_THE_VM]).env("LAB_PLATFORM", platform),
+        )?
+        .run()?;
     }
     Ok(())
 }

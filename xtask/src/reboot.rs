@@ -2,9 +2,7 @@
 
 use std::env;
 
-use anyhow::ensure;
-
-use crate::{build, shell::Run, tools, vm::Vm};
+use crate::{build, shipped::exactly, tools, vm::Vm};
 
 /// Left out of every other run, even one of the ignored scenarios.
 pub const SCENARIOS: &str = "reboot::";
@@ -17,12 +15,9 @@ pub fn run() -> anyhow::Result<()> {
     // The default kernel only: runc starts no sandbox in this VM on 5.10.
     let vm = Vm::prepare(None)?.with_disk()?.with_kernel_words(&["softlockup_panic=1"]);
     let nearside = env::var_os("LAB_NEARSIDE").map_or_else(build::nearside, |p| Ok(p.into()))?;
-    // A name that matches no test would pass.
-    let tests = build::scenarios(&nearside)?.arg("--list").read()?;
     for boot in BOOTS {
-        ensure!(tests.contains(&format!("{boot}: test")), "there is no scenario {boot}");
-        let mut half = build::scenarios(&nearside)?;
-        half.args(["--ignored", "--nocapture", "--exact", boot]);
+        let mut half = exactly(&nearside, &[boot])?;
+        half.args(["--ignored", "--nocapture"]);
         vm.run(half.env("LAB_CONTAINERD", &containerd), false)?;
     }
     Ok(())

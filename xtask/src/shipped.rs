@@ -75,7 +75,7 @@ fn on_the_release(name: &str) -> anyhow::Result<Command> {
     Ok(scenario)
 }
 
-fn exactly(nearside: &Path, names: &[&str]) -> anyhow::Result<Command> {
+pub fn exactly(nearside: &Path, names: &[&str]) -> anyhow::Result<Command> {
     let mut scenarios = build::scenarios(nearside)?;
     // A name that matches no test would pass.
     let tests = command(scenarios.get_program()).arg("--list").read()?;

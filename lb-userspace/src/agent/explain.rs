@@ -8,7 +8,7 @@ use super::Agent;
 use crate::{
     cluster::{FrontendKind, Name, Service},
     control::{EndpointView, Explanation, FrontendView, Route, ServiceView, Subject, Why},
-    plan::{Entry, Fate, Verdict},
+    plan::{Entry, Fate, Reason},
 };
 
 impl Agent {
@@ -146,31 +146,24 @@ impl Agent {
             probe: None,
             target: None,
         };
-        let listed =
-            fates.iter().map(|&Fate { slice, endpoint, address, tier, verdict, probe }| {
-                EndpointView {
-                    listed_address: Some(endpoint.ip).filter(|&ip| ip != address.ip_addr()),
-                    address_from: Some(self.state.origin_of(endpoint)),
-                    peer: endpoint
-                        .node_name()
-                        .and_then(|node| self.pool.as_ref()?.presence_of(node)),
-                    node: endpoint.node_name().map(Into::into),
-                    pool: endpoint.node_name().and_then(|node| self.pool_of(node)),
-                    cluster: slice
-                        .imported
-                        .as_ref()
-                        .and_then(|i| i.cluster.as_deref())
-                        .map(Into::into),
-                    tier: tier.map(ToString::to_string),
-                    reason: match (verdict == Verdict::Chosen, held.contains(&address)) {
-                        (true, false) => Why::NotInKernel,
-                        (false, true) => Why::OnlyInKernel,
-                        _ => Why::Planned(verdict),
-                    },
-                    target: probe,
-                    ..bare(&address)
-                }
-            });
+        let listed = fates.iter().map(|&Fate { slice, endpoint, address, tier, reason, probe }| {
+            EndpointView {
+                listed_address: Some(endpoint.ip).filter(|&ip| ip != address.ip_addr()),
+                address_from: Some(self.state.origin_of(endpoint)),
+                peer: endpoint.node_name().and_then(|node| self.pool.as_ref()?.state_of(node)),
+                node: endpoint.node_name().map(Into::into),
+                pool: endpoint.node_name().and_then(|node| self.pool_of(node)),
+                cluster: slice.imported.as_ref().and_then(|i| i.cluster.as_deref()).map(Into::into),
+                tier: tier.map(ToString::to_string),
+                reason: match (reason == Reason::Chosen, held.contains(&address)) {
+                    (true, false) => Why::NotInKernel,
+                    (false, true) => Why::OnlyInKernel,
+                    _ => Why::Planned(reason),
+                },
+                target: probe,
+                ..bare(&address)
+            }
+        });
         Route {
             frontends: vec![FrontendView {
                 address: frontend.ip_addr(),

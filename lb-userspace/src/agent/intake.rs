@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Instant};
 
 use tracing::{info, warn};
 
-use super::{Agent, mate::Sign, pool::Pool};
+use super::{Agent, credence::Contact, pool::Pool};
 use crate::{
     cluster::{Change, Finding, Object},
     network::Network,
@@ -68,12 +68,11 @@ impl Agent {
 
     fn take_changes(&mut self, changes: impl IntoIterator<Item = Change>, is_first_list: bool) {
         let (mut touched, mut has_changed) = (BTreeSet::new(), is_first_list);
-        let (mut is_disputed, mut is_disputed_by_a_peer) = (is_first_list, false);
+        let (mut is_unconfirmed, mut is_disputed) = (is_first_list, is_first_list);
         for change in changes {
             if let Change::Put(Object::Slice(slice)) = &change {
-                is_disputed |= slice.endpoints.iter().any(|e| self.state.is_unconfirmed(e));
-                is_disputed_by_a_peer |=
-                    slice.endpoints.iter().any(|e| self.state.is_disputed_by_a_peer(e));
+                is_unconfirmed |= slice.endpoints.iter().any(|e| self.state.is_unconfirmed(e));
+                is_disputed |= slice.endpoints.iter().any(|e| self.state.is_disputed(e));
             }
             has_changed |= self.state.apply(change, &mut touched);
         }
@@ -82,10 +81,10 @@ impl Agent {
             self.state.note(Finding::Rebooted(has_rebooted), &mut touched);
             (has_changed, is_disputed) = (true, true);
         }
-        if is_disputed {
+        if is_unconfirmed {
             self.runtime.refresh();
         }
-        if self.inform_of_peers() || is_disputed || is_disputed_by_a_peer {
+        if self.inform_of_peers() || is_disputed {
             self.note_corrections();
         }
         if let Some(saver) = self.saver.as_mut().filter(|_| has_changed) {
@@ -97,7 +96,7 @@ impl Agent {
 
     fn cluster_heard(&mut self, is_proven: bool) {
         if let Some(pool) = self.pool.as_mut().filter(|_| !self.state.has_rebooted()) {
-            pool.cluster_heard(Sign {
+            pool.cluster_heard(Contact {
                 is_proven,
                 is_firsthand: self.is_firsthand,
                 at: Instant::now(),

@@ -2,10 +2,10 @@
 
 mod answers;
 mod applier;
+mod credence;
 mod explain;
 mod intake;
 mod journal;
-mod mate;
 mod pool;
 mod start;
 mod survey;

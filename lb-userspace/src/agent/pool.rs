@@ -10,13 +10,13 @@ use ipnet::IpNet;
 use lb_common::Address;
 use tracing::{error, info, warn};
 
-use super::mate::{Mate, Sign};
+use super::credence::{Contact, Credence};
 use crate::{
     announce::Place,
     cluster::{Finding, Name, Node, Problem, State, Word},
     control::{Holder, PeerStatus, PoolStatus},
     network::Network,
-    peers::{Link, Own, Presence, View},
+    peers::{Link, Own, PeerState, View},
     plan::Planner,
 };
 
@@ -33,7 +33,7 @@ pub struct Pool {
     announce_ranges: Vec<IpNet>,
     view: View,
     /// Each with what the state has been told of it.
-    mates: BTreeMap<Name, (Mate, Option<Word>)>,
+    credences: BTreeMap<Name, (Credence, Option<Word>)>,
     /// Services with more addresses than are announced.
     pub left_out: Vec<Problem>,
     is_too_large: bool,
@@ -47,7 +47,7 @@ impl Pool {
             link,
             announce_ranges,
             view: View::default(),
-            mates: BTreeMap::new(),
+            credences: BTreeMap::new(),
             left_out: Vec::new(),
             is_too_large: false,
         })
@@ -56,29 +56,35 @@ impl Pool {
     pub fn take_view(&mut self) {
         let view = self.link.view.borrow_and_update().clone();
         for (name, peer) in &view.peers {
-            let before = self.view.peers.get(name).map_or(Presence::Unheard, |peer| peer.presence);
-            match peer.presence {
+            let before = self.view.peers.get(name).map_or(PeerState::Unheard, |peer| peer.state);
+            match peer.state {
                 same if same == before => continue,
-                Presence::Alive => info!("peer {name} is alive"),
-                Presence::Agentless => warn!("peer {name} has no agent; its endpoints stay in use"),
-                Presence::Dead => warn!("peer {name} is dead; its endpoints are left"),
-                Presence::Unheard => {}
+                PeerState::Alive => info!("peer {name} is alive"),
+                PeerState::Agentless => {
+                    warn!("peer {name} has no agent; its endpoints stay in use")
+                }
+                PeerState::Dead => warn!("peer {name} is dead; its pods are taken out"),
+                PeerState::Unheard => {}
             }
-            self.mates.entry(name.clone()).and_modify(|(mate, _)| mate.note_new_presence());
+            self.credences
+                .entry(name.clone())
+                .and_modify(|(credence, _)| credence.note_new_state());
         }
         self.view = view;
     }
 
-    pub fn cluster_heard(&mut self, sign: Sign) {
-        for (name, (mate, _)) in &mut self.mates {
-            let presence = self.view.peers.get(name).map(|peer| peer.presence);
-            mate.note_sign(presence.unwrap_or(Presence::Unheard), sign);
+    pub fn cluster_heard(&mut self, contact: Contact) {
+        for (name, (credence, _)) in &mut self.credences {
+            let state = self.view.peers.get(name).map(|peer| peer.state);
+            credence.note_contact(state.unwrap_or(PeerState::Unheard), contact);
         }
     }
 
     pub fn acquaintances(&self) -> BTreeSet<Name> {
-        let known =
-            self.mates.iter().filter(|(_, (mate, _))| mate.is_acquainted && !mate.has_lapsed);
+        let known = self
+            .credences
+            .iter()
+            .filter(|(_, (credence, _))| credence.is_acquainted && !credence.has_lapsed);
         known.map(|(name, _)| name.clone()).collect()
     }
 
@@ -91,15 +97,15 @@ impl Pool {
     ) -> bool {
         let names: BTreeSet<_> =
             self.nodes(planner, state).iter().map(|n| n.name.clone()).collect();
-        let gone = self.mates.extract_if(.., |name, _| !names.contains(name));
+        let gone = self.credences.extract_if(.., |name, _| !names.contains(name));
         let mut changes: Vec<_> = gone.map(|(name, _)| (name, None)).collect();
         for name in names {
-            let (mate, word) = self.mates.entry(name.clone()).or_default();
-            mate.is_acquainted |= state.acquaintances().contains(&name);
+            let (credence, word) = self.credences.entry(name.clone()).or_default();
+            credence.is_acquainted |= state.acquaintances().contains(&name);
             if state.has_rebooted() {
-                mate.note_reboot();
+                credence.note_reboot();
             }
-            if std::mem::replace(word, mate.word(self.view.peers.get(&name))) != *word {
+            if std::mem::replace(word, credence.word(self.view.peers.get(&name))) != *word {
                 changes.push((name, word.clone()));
             }
         }
@@ -118,12 +124,12 @@ impl Pool {
         network: &Network,
         takes_outside_clients: bool,
     ) {
-        let mates = self.nodes(planner, state).into_iter().map(|node| {
+        let peers = self.nodes(planner, state).into_iter().map(|node| {
             let mut addresses = node.addresses.to_vec();
             addresses.sort_by_key(|&ip| network.device_on_the_subnet_of(ip).is_none());
             (node.name.clone(), addresses)
         });
-        let mates = mates.collect();
+        let peers = peers.collect();
         // With no view of its pool, a node cannot know that no other one answers.
         let knows_its_pool = !self.is_too_large && state.node(state.own_node().as_str()).is_some();
         let place = |ip| {
@@ -138,25 +144,25 @@ impl Pool {
         }
         self.left_out = left_out;
         let places = shortfalls.keys().filter_map(|&ip| Some((ip, place(ip)?))).collect();
-        self.link.set_own(Own { mates, report: state.report().into(), shortfalls, places });
+        self.link.set_own(Own { peers, report: state.report().into(), shortfalls, places });
     }
 
     /// Nodes without a pool count as one.
     fn nodes<'a>(&mut self, planner: &Planner, state: &'a State) -> Vec<&'a Node> {
         let Some(own) = state.node(state.own_node().as_str()) else { return Vec::new() };
         let pool_of = |node| planner.topology.pool_of(node);
-        let mates =
+        let peers =
             state.nodes().filter(|node| node.name != own.name && pool_of(node) == pool_of(own));
-        let mates: Vec<_> = mates.take(MOST_PEERS + 1).collect();
-        if !std::mem::replace(&mut self.is_too_large, mates.len() > MOST_PEERS) && self.is_too_large
+        let peers: Vec<_> = peers.take(MOST_PEERS + 1).collect();
+        if !std::mem::replace(&mut self.is_too_large, peers.len() > MOST_PEERS) && self.is_too_large
         {
             error!("this node has over {MOST_PEERS} peers, so it talks to none; split its pool");
         }
-        if self.is_too_large { Vec::new() } else { mates }
+        if self.is_too_large { Vec::new() } else { peers }
     }
 
-    pub fn presence_of(&self, node: &str) -> Option<Presence> {
-        self.view.peers.get(node).map(|peer| peer.presence)
+    pub fn state_of(&self, node: &str) -> Option<PeerState> {
+        self.view.peers.get(node).map(|peer| peer.state)
     }
 
     /// `None` if the address is not one that the pool announces.
@@ -171,8 +177,8 @@ impl Pool {
         let peers = self.view.peers.iter().map(|(name, peer)| PeerStatus {
             node: name.to_string(),
             address: peer.address,
-            state: peer.presence,
-            is_heeded: self.mates.get(name).is_some_and(|(mate, _)| !mate.has_lapsed),
+            state: peer.state,
+            is_heeded: self.credences.get(name).is_some_and(|(credence, _)| !credence.has_lapsed),
             pods: peer.report.pods.values().filter(|ips| !ips.is_empty()).count(),
         });
         PoolStatus {

@@ -10,7 +10,7 @@ use aya::{
 };
 use rustix::thread::UnshareFlags;
 
-use super::{Finding, Grade, either};
+use super::{Grade, Outcome, either};
 use crate::datapath::{self, Options, PacketPath, SocketScope};
 
 const OPTIONS: Options = Options {
@@ -24,18 +24,18 @@ const OPTIONS: Options = Options {
 };
 
 /// Each is tried only if those before it are there.
-pub fn features(is_privileged: bool) -> Vec<Finding> {
+pub fn features(is_privileged: bool) -> Vec<Outcome> {
     datapath::lift_memory_limit();
-    let (mut findings, mut can_go_on) = (Vec::new(), is_privileged);
+    let (mut outcomes, mut can_go_on) = (Vec::new(), is_privileged);
     let mut require = |name, probe: &mut dyn FnMut() -> Result<String, String>| {
-        let finding = match can_go_on {
-            true => Finding::new(name, Grade::Fail, probe()),
+        let outcome = match can_go_on {
+            true => Outcome::new(name, Grade::Fail, probe()),
             false => {
-                Finding::new(name, Grade::Skipped, Err("it needs what has failed above".into()))
+                Outcome::new(name, Grade::Skipped, Err("it needs what has failed above".into()))
             }
         };
-        can_go_on = finding.result == Grade::Ok;
-        findings.push(finding);
+        can_go_on = outcome.result == Grade::Ok;
+        outcomes.push(outcome);
     };
     let has_program = |kind| is_program_supported(kind).unwrap_or(false);
     require("bpf", &mut || match is_map_supported(MapType::Hash) {
@@ -78,9 +78,9 @@ pub fn features(is_privileged: bool) -> Vec<Finding> {
     if let Ok(setting) = fs::read_to_string("/proc/sys/net/core/bpf_jit_enable") {
         let fix =
             "programs are interpreted, which is slow; set the sysctl net.core.bpf_jit_enable=1";
-        findings.push(Finding::new("jit", Grade::Warn, either(setting.trim() != "0", "on", fix)));
+        outcomes.push(Outcome::new("jit", Grade::Warn, either(setting.trim() != "0", "on", fix)));
     }
-    findings
+    outcomes
 }
 
 #[expect(unsafe_code, reason = "unsharing descriptors would be unsafe")]

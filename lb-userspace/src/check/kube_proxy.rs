@@ -7,12 +7,12 @@ use std::{
     time::Duration,
 };
 
-use super::{Finding, Grade, either};
+use super::{Grade, Outcome, either};
 use crate::network::{Network, has_kube_proxy_rules};
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub fn traces() -> [Finding; 2] {
+pub fn traces() -> [Outcome; 2] {
     let is_running = has_process() || tells_its_mode().unwrap_or(false);
     let running = either(
         !is_running,
@@ -27,8 +27,8 @@ pub fn traces() -> [Finding; 2] {
         false => Ok("none".into()),
     };
     [
-        Finding::new("kube-proxy", Grade::Warn, running),
-        Finding::new("kube-proxy-rules", Grade::Warn, rules),
+        Outcome::new("kube-proxy", Grade::Warn, running),
+        Outcome::new("kube-proxy-rules", Grade::Warn, rules),
     ]
 }
 

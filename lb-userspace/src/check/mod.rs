@@ -27,13 +27,13 @@ pub enum Grade {
 }
 
 #[derive(Serialize)]
-pub struct Finding {
+pub struct Outcome {
     pub name: &'static str,
     pub result: Grade,
     pub detail: String,
 }
 
-impl Finding {
+impl Outcome {
     /// `outcome` says what was found, or what is wrong and how to mend it.
     fn new(name: &'static str, if_lacking: Grade, outcome: Result<String, String>) -> Self {
         let result = if outcome.is_ok() { Grade::Ok } else { if_lacking };
@@ -45,11 +45,11 @@ fn either(is_well: bool, found: &str, fix: &str) -> Result<String, String> {
     if is_well { Ok(found.into()) } else { Err(fix.into()) }
 }
 
-pub async fn all(places: Places) -> Vec<Finding> {
+pub async fn all(places: Places) -> Vec<Outcome> {
     let privileges = node::privileges();
     let kernel = kernel::features(privileges.result == Grade::Ok);
-    let mut findings: Vec<_> = [privileges].into_iter().chain(kernel).collect();
-    findings.extend(node::setup(places).await);
-    findings.extend(kube_proxy::traces());
-    findings
+    let mut outcomes: Vec<_> = [privileges].into_iter().chain(kernel).collect();
+    outcomes.extend(node::setup(places).await);
+    outcomes.extend(kube_proxy::traces());
+    outcomes
 }

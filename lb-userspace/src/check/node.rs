@@ -9,7 +9,7 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use super::{Finding, Grade, Places, either};
+use super::{Grade, Outcome, Places, either};
 use crate::{
     datapath::{Pins, cgroup_root, open_cgroup},
     network::Network,
@@ -20,16 +20,16 @@ use crate::{
 /// The kernel gives its first PID namespace this number.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 
-pub fn privileges() -> Finding {
+pub fn privileges() -> Outcome {
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     let lacking =
         (CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN | CapabilitySet::SYS_PTRACE) - held;
     let lacking: Vec<_> = lacking.iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
     let fix = format!("lacks {}; run as root, or in a privileged container", lacking.join(", "));
-    Finding::new("privileges", Grade::Fail, either(lacking.is_empty(), "sufficient", &fix))
+    Outcome::new("privileges", Grade::Fail, either(lacking.is_empty(), "sufficient", &fix))
 }
 
-pub async fn setup(Places { cgroup, runtime_socket, pin_dir, state_dir }: Places) -> Vec<Finding> {
+pub async fn setup(Places { cgroup, runtime_socket, pin_dir, state_dir }: Places) -> Vec<Outcome> {
     let shown = |path: &Path| path.display().to_string();
     let cgroup = cgroup
         .map_or_else(cgroup_root, Ok)
@@ -46,13 +46,13 @@ pub async fn setup(Places { cgroup, runtime_socket, pin_dir, state_dir }: Places
         "pods cannot be reached from outside; set the sysctl net.ipv4.ip_forward=1",
     );
     vec![
-        Finding::new("cgroup", Grade::Fail, cgroup.map_err(|error| format!("{error:#}"))),
-        Finding::new("pin-dir", Grade::Fail, pins.map_err(|error| format!("{error:#}"))),
-        Finding::new("state-dir", Grade::Warn, state_folder(&state_dir)),
-        Finding::new("udp-sockets", Grade::Warn, socket_borrowing()),
-        Finding::new("runtime", Grade::Warn, runtime),
-        Finding::new("forwarding", Grade::Warn, forwarding),
-        Finding::new("bridge", Grade::Warn, bridge_netfilter()),
+        Outcome::new("cgroup", Grade::Fail, cgroup.map_err(|error| format!("{error:#}"))),
+        Outcome::new("pin-dir", Grade::Fail, pins.map_err(|error| format!("{error:#}"))),
+        Outcome::new("state-dir", Grade::Warn, state_folder(&state_dir)),
+        Outcome::new("udp-sockets", Grade::Warn, socket_borrowing()),
+        Outcome::new("runtime", Grade::Warn, runtime),
+        Outcome::new("forwarding", Grade::Warn, forwarding),
+        Outcome::new("bridge", Grade::Warn, bridge_netfilter()),
     ]
 }
 

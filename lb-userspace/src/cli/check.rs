@@ -16,13 +16,13 @@ pub fn print(Check { machine, inspection }: Check) -> anyhow::Result<bool> {
         pin_dir: inspection.folders.pin_dir,
         state_dir: inspection.folders.state_dir,
     };
-    let findings = block_on(async { Ok(check::all(places).await) })?;
-    let is_fit = findings.iter().all(|finding| finding.result != Grade::Fail);
+    let outcomes = block_on(async { Ok(check::all(places).await) })?;
+    let is_fit = outcomes.iter().all(|outcome| outcome.result != Grade::Fail);
     match inspection.output {
-        Output::Json => output::json(&json!({ "ok": is_fit, "checks": findings }))?,
+        Output::Json => output::json(&json!({ "ok": is_fit, "checks": outcomes }))?,
         Output::Table => {
             let mut table = Table::new(["CHECK", "RESULT", "DETAIL"]);
-            findings.iter().for_each(|f| {
+            outcomes.iter().for_each(|f| {
                 table.add([&f.name, &format!("{:?}", f.result).to_lowercase(), &f.detail])
             });
             output::text(&table.to_string())?;

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     cluster::Origin,
     control::{self, EndpointView, Explanation, FrontendView, Request, Route, ServiceView, Why},
-    plan::Verdict,
+    plan::Reason,
     probe::Reply,
     text::Printable,
 };
@@ -121,16 +121,16 @@ fn reason(why: Why) -> &'static str {
     match why {
         Why::NotInKernel => "chosen, but the maps are full or not yet updated",
         Why::OnlyInKernel => "the kernel has it, though the agent's state does not choose it",
-        Why::Planned(Verdict::Chosen) => "-",
-        Why::Planned(Verdict::NoPort) => "its slice has no port of that name and protocol",
-        Why::Planned(Verdict::Unconfirmed) => "another pod may have its address by now",
-        Why::Planned(Verdict::NotReady) => "not ready",
-        Why::Planned(Verdict::Terminating) => "terminating",
-        Why::Planned(Verdict::Ejected) => "clients and a probe have failed",
-        Why::Planned(Verdict::NodeDead) => "its node does not answer this one",
-        Why::Planned(Verdict::NotHinted) => "hinted for another node or zone",
-        Why::Planned(Verdict::OutsideTiers) => "in none of the rule's tiers",
-        Why::Planned(Verdict::FartherTier) => "an earlier tier has backends",
+        Why::Planned(Reason::Chosen) => "-",
+        Why::Planned(Reason::NoPort) => "its slice has no port of that name and protocol",
+        Why::Planned(Reason::Unconfirmed) => "another pod may have its address by now",
+        Why::Planned(Reason::NotReady) => "not ready",
+        Why::Planned(Reason::Terminating) => "terminating",
+        Why::Planned(Reason::Ejected) => "clients and a probe have failed",
+        Why::Planned(Reason::NodeDead) => "its node does not answer this one",
+        Why::Planned(Reason::NotHinted) => "hinted for another node or zone",
+        Why::Planned(Reason::OutsideTiers) => "in none of the rule's tiers",
+        Why::Planned(Reason::FartherTier) => "an earlier tier has backends",
     }
 }
 

@@ -7,13 +7,13 @@ use lb_common::{
 use serde_json::{Value, json};
 
 use super::{
-    flags::{Listing, Output},
+    flags::{Filtered, Output},
     output::{self, Table, or_dash},
     services::owners,
 };
 use crate::datapath::Inspector;
 
-pub fn print(flags: &Listing) -> anyhow::Result<()> {
+pub fn print(flags: &Filtered) -> anyhow::Result<()> {
     let folders = &flags.inspection.folders;
     let kernel = Inspector::of_pins(&folders.pin_dir)?;
     let owners = owners(&folders.state_dir)?;

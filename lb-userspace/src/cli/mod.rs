@@ -4,6 +4,7 @@ mod check;
 mod explain;
 mod flags;
 mod flows;
+mod input;
 mod output;
 mod plan;
 mod retire;
@@ -47,7 +48,7 @@ pub fn main() -> ExitCode {
 /// False if the command has reported a fault.
 fn execute(command: Command) -> anyhow::Result<bool> {
     match command {
-        Command::Plan(flags) => return block_on(plan::print(flags)),
+        Command::Plan(flags) => return block_on(plan::print(*flags)),
         Command::Status(flags) => return status::print(&flags),
         Command::Check(flags) => return check::print(flags),
         Command::Run(flags) => block_on(run(*flags))?,

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     cluster::{Change, Problem, State, Tier},
+    control::ServiceName,
     plan::{Entry, Planner},
     source::{
         Source, Update,
@@ -75,7 +76,7 @@ fn table(entries: &[Entry]) -> String {
     let mut table = Table::new(["SERVICE", "TYPE", "FRONTEND", "RULE", "TIER", "BACKENDS"]);
     for entry @ Entry { frontend, service, selection, .. } in entries {
         let rule = output::rule(selection.rule.name(), &tier_names(selection.tiers));
-        let tier = selection.tier.map_or("-".into(), Tier::to_string);
+        let tier = output::or_dash(selection.tier);
         let backends = selection.backends.iter().map(|b| b.address.socket_addr().to_string());
         let backends = backends.collect::<Vec<_>>().join(",");
         let note = match (backends.is_empty(), selection.terminating) {
@@ -92,7 +93,6 @@ fn table(entries: &[Entry]) -> String {
 
 fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Problem]) -> Value {
     let frontends = entries.iter().map(|entry @ Entry { frontend, service, port, selection, .. }| {
-        let (namespace, name) = service.name.parts();
         let backends = selection.backends.iter().map(|backend| {
             let (address, port) = (backend.address.ip_addr(), backend.address.port);
             json!({ "address": address, "port": port, "node": backend.node })
@@ -104,7 +104,7 @@ fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Prob
             "type": entry.kind.name(),
             "clients": entry.clients(),
             "sourceRanges": Value::from_iter(entry.source_ranges.iter().map(ToString::to_string)),
-            "service": { "namespace": namespace, "name": name, "portName": port.name },
+            "service": ServiceName::new(service, port),
             "affinitySeconds": service.affinity_seconds,
             "rule": selection.rule.name(),
             "tiers": tier_names(selection.tiers),

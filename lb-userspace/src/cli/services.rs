@@ -6,7 +6,7 @@ use lb_common::{Address, Frontend};
 use serde_json::{Map, Value, json};
 
 use super::{
-    flags::{Listing, Output},
+    flags::{Filtered, Output},
     output::{self, Table, list, or_dash},
 };
 use crate::{
@@ -31,7 +31,7 @@ pub fn owners(state_dir: &Path) -> anyhow::Result<HashMap<Address, Owner>> {
     Ok(owners.into_iter().map(|owner| (bytemuck::cast(owner.frontend), owner)).collect())
 }
 
-impl Listing {
+impl Filtered {
     pub fn shows<'a>(
         &self,
         service: Option<&ServiceName>,
@@ -88,7 +88,7 @@ impl Row<'_> {
     }
 }
 
-pub fn print(flags: &Listing) -> anyhow::Result<()> {
+pub fn print(flags: &Filtered) -> anyhow::Result<()> {
     let folders = &flags.inspection.folders;
     let kernel = Inspector::of_pins(&folders.pin_dir)?;
     let owners = owners(&folders.state_dir)?;

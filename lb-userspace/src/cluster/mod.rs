@@ -1,5 +1,6 @@
 //! The cluster state: what nearside keeps of Services, EndpointSlices and Nodes.
 
+mod change;
 mod claim;
 mod findings;
 mod headless;
@@ -12,6 +13,7 @@ mod problem;
 mod state;
 mod topology;
 
+pub use change::Change;
 pub use claim::{Claim, FrontendKind};
 pub use findings::{Corrections, Finding, Origin, Pods, Report, Word};
 pub use listing::Listing;
@@ -22,5 +24,5 @@ pub use objects::{
 };
 pub use presence::Presence;
 pub use problem::{Problem, Severity};
-pub use state::{API_SERVICE, Change, State};
+pub use state::{API_SERVICE, State};
 pub use topology::{DEFAULT_POOL_LABELS, Topology, ZONE_LABEL, is_label_key};

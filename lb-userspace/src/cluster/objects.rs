@@ -140,6 +140,11 @@ impl Service {
         self.cluster_ips.is_empty()
     }
 
+    /// The older, and then the first by name, comes first.
+    pub fn seniority(&self) -> (i64, &Name) {
+        (self.created.unwrap_or(i64::MAX), &self.name)
+    }
+
     /// As problems name it.
     pub fn title(&self) -> String {
         format!("{} {}", self.kind().name(), self.name)

@@ -1,5 +1,6 @@
 use std::{fmt, path::Path, sync::Arc};
 
+use super::Service;
 use crate::text::Printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,6 +40,11 @@ impl Problem {
             field: None,
             message: message.to_string(),
         }
+    }
+
+    pub fn of_service(service: &Service, message: String) -> Self {
+        let (file, object) = (service.file.clone(), Some(service.title()));
+        Self { severity: Severity::Error, file, object, field: None, message }
     }
 
     pub fn is_error(&self) -> bool {

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::{Holder, ServiceName};
 use crate::{
     cluster::{Name, Origin},
-    peers::Presence,
-    plan::{Target, Verdict},
+    peers::PeerState,
+    plan::{Reason, Target},
     probe::Reply,
 };
 
@@ -125,7 +125,7 @@ pub struct EndpointView {
     pub listed_address: Option<IpAddr>,
     pub address_from: Option<Origin>,
     /// The state of its node, if that is a peer.
-    pub peer: Option<Presence>,
+    pub peer: Option<PeerState>,
     pub node: Option<String>,
     pub pool: Option<String>,
     /// That of an imported endpoint.
@@ -147,7 +147,7 @@ pub enum Why {
     /// The kernel has it, but the agent does not choose it or know it.
     OnlyInKernel,
     #[serde(untagged)]
-    Planned(Verdict),
+    Planned(Reason),
 }
 
 #[cfg(test)]

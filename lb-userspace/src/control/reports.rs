@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     cluster::{Port, Service},
     history::Episode,
-    peers::Presence,
+    peers::PeerState,
     reconcile::ByTier,
 };
 
@@ -85,7 +85,7 @@ pub struct PoolStatus {
 pub struct PeerStatus {
     pub node: String,
     pub address: Option<IpAddr>,
-    pub state: Presence,
+    pub state: PeerState,
     /// False once the cluster's word has taken the place of a silent peer's.
     #[serde(rename = "heeded")]
     pub is_heeded: bool,

@@ -17,9 +17,9 @@ use socket2::{Domain, Socket, Type};
 use tokio::{net::UdpSocket, sync::watch, time::sleep_until};
 
 use super::{
-    Own, Presence, View,
+    Own, PeerState, View,
+    dealings::{Action, Dealings},
     keys::KeyFile,
-    pool::{Action, Pool},
     wire::{LARGEST_DATAGRAM, NodeId, Rejection},
 };
 use crate::{
@@ -61,10 +61,17 @@ impl Link {
         let rejections = Rejections::default();
         let counts = rejections.clone();
         let thread = thread::Builder::new().name("peers".into()).spawn(move || {
-            let pool = Pool::new(node.clone(), keys, fastrand::u64(..), Instant::now());
+            let dealings = Dealings::new(node.clone(), keys, fastrand::u64(..), Instant::now());
             let announcer = Announcer::default();
-            let worker =
-                Worker { node, pool, socket, port, announcer, view: sender, rejections: counts };
+            let worker = Worker {
+                node,
+                dealings,
+                socket,
+                port,
+                announcer,
+                view: sender,
+                rejections: counts,
+            };
             runtime.block_on(worker.run(news, key_file));
         })?;
         Ok(Self { own, view, rejections, thread })
@@ -99,7 +106,7 @@ fn bind(ip: IpAddr, port: u16) -> io::Result<Socket> {
 
 struct Worker {
     node: Name,
-    pool: Pool,
+    dealings: Dealings,
     socket: UdpSocket,
     port: u16,
     announcer: Announcer,
@@ -113,38 +120,38 @@ impl Worker {
         let (mut own, mut keys_due, port) = (Own::default(), Instant::now() + KEY_GAP, self.port);
         loop {
             let timer =
-                self.pool.next_timer(Instant::now()).map_or(keys_due, |due| due.min(keys_due));
+                self.dealings.next_timer(Instant::now()).map_or(keys_due, |due| due.min(keys_due));
             tokio::select! {
                 changed = news.changed() => {
                     if changed.is_err() {
                         break;
                     }
                     own = news.borrow_and_update().clone();
-                    self.pool.set_own(&own, Instant::now());
+                    self.dealings.set_own(&own, Instant::now());
                 }
                 Ok((length, from)) = self.socket.recv_from(&mut buffer) => {
-                    self.pool.receive(from.ip().to_canonical(), &buffer[..length]);
+                    self.dealings.receive(from.ip().to_canonical(), &buffer[..length]);
                 }
                 Some(answered) = knocks.next() => {
-                    Option::into_iter(answered).for_each(|node| self.pool.kernel_answered(node));
+                    Option::into_iter(answered).for_each(|node| self.dealings.kernel_answered(node));
                 }
                 () = self.announcer.serve() => {}
                 () = sleep_until(timer.into()) => {}
             }
             if keys_due <= Instant::now() {
                 keys_due = Instant::now() + KEY_GAP;
-                key_file.reread().into_iter().for_each(|keys| self.pool.keys = keys);
+                key_file.reread().into_iter().for_each(|keys| self.dealings.keys = keys);
             }
             knocks.extend(self.step(&own).into_iter().map(|(node, ip)| knock(node, ip, port)));
         }
         own.shortfalls.clear();
-        self.pool.set_own(&own, Instant::now());
+        self.dealings.set_own(&own, Instant::now());
         self.step(&own);
     }
 
     /// Returns whom to knock at.
     fn step(&mut self, own: &Own) -> Vec<(NodeId, IpAddr)> {
-        if let Some(view) = self.pool.advance(Instant::now()) {
+        if let Some(view) = self.dealings.advance(Instant::now()) {
             let held = own.places.iter().filter(|(ip, _)| {
                 view.holders.get(ip).is_some_and(|holder| holder.as_ref() == Some(&self.node))
             });
@@ -157,9 +164,9 @@ impl Worker {
         self.rejections
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .clone_from(&self.pool.rejections);
+            .clone_from(&self.dealings.rejections);
         let mut knocks = Vec::new();
-        for action in self.pool.actions.drain(..) {
+        for action in self.dealings.actions.drain(..) {
             match action {
                 // What is lost is sent again, and a peer that stays out of reach is reported.
                 Action::Send(ip, datagram) => {
@@ -175,8 +182,8 @@ impl Worker {
 
 /// A peer that is back, or has let go of an address, may have been answering for one of ours.
 fn may_have_misled_clients(before: &View, now: &View) -> bool {
-    now.peers.iter().filter(|(_, peer)| peer.presence == Presence::Alive).any(|(name, peer)| {
-        let earlier = before.peers.get(name).filter(|earlier| earlier.presence == Presence::Alive);
+    now.peers.iter().filter(|(_, peer)| peer.state == PeerState::Alive).any(|(name, peer)| {
+        let earlier = before.peers.get(name).filter(|earlier| earlier.state == PeerState::Alive);
         earlier.is_none_or(|earlier| !earlier.held.is_subset(&peer.held))
     })
 }

@@ -1,12 +1,12 @@
 //! The agents of a pool tell each other who is alive, where their pods are, and who holds each
 //! outside address.
 
+mod dealings;
 mod election;
 mod keys;
 mod link;
 mod membership;
 mod peer;
-mod pool;
 mod session;
 #[cfg(test)]
 mod tests;
@@ -20,7 +20,7 @@ use std::{
 };
 
 pub use link::Link;
-pub use peer::Presence;
+pub use peer::PeerState;
 
 use crate::{
     announce::Place,
@@ -31,7 +31,7 @@ use crate::{
 #[derive(Clone, Default, PartialEq)]
 pub struct Own {
     /// The pool's other nodes, each with the addresses at which to look for it.
-    pub mates: BTreeMap<Name, Vec<IpAddr>>,
+    pub peers: BTreeMap<Name, Vec<IpAddr>>,
     pub report: Arc<Report>,
     /// The outside addresses that it could hold, each with how much there it cannot serve.
     pub shortfalls: BTreeMap<IpAddr, u16>,
@@ -50,7 +50,7 @@ pub struct View {
 #[derive(Clone, Debug, PartialEq)]
 pub struct PeerView {
     pub address: Option<IpAddr>,
-    pub presence: Presence,
+    pub state: PeerState,
     /// The last that it has sent.
     pub report: Arc<Report>,
     /// The outside addresses that it said it held.

@@ -26,7 +26,7 @@ const EAGER_CALLS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Presence {
+pub enum PeerState {
     /// Not since this agent started.
     Unheard,
     Alive,
@@ -35,7 +35,7 @@ pub enum Presence {
     Dead,
 }
 
-impl Presence {
+impl PeerState {
     pub const ALL: [Self; 4] = [Self::Unheard, Self::Alive, Self::Agentless, Self::Dead];
 
     pub fn name(self) -> &'static str {
@@ -62,7 +62,7 @@ pub struct Peer {
     /// Where it last spoke from, which DHCP may have changed while the cloud was away.
     heard_from: Option<IpAddr>,
     pub session: Session,
-    pub presence: Presence,
+    pub state: PeerState,
     pub is_member: bool,
     pub record: Arc<Record>,
     pub assembly: Assembly,
@@ -85,7 +85,7 @@ impl Peer {
             listed: Vec::new(),
             heard_from: None,
             session: Session::new(),
-            presence: Presence::Unheard,
+            state: PeerState::Unheard,
             is_member: false,
             record: Arc::default(),
             assembly: Assembly::default(),
@@ -101,7 +101,7 @@ impl Peer {
     }
 
     pub fn is_alive(&self) -> bool {
-        self.presence == Presence::Alive
+        self.state == PeerState::Alive
     }
 
     pub fn address(&self) -> Option<IpAddr> {
@@ -117,7 +117,7 @@ impl Peer {
     }
 
     pub fn is_new(&self) -> bool {
-        self.presence == Presence::Unheard && self.calls < EAGER_CALLS * self.listed.len()
+        self.state == PeerState::Unheard && self.calls < EAGER_CALLS * self.listed.len()
     }
 
     pub fn has_waited(&self, gap: Duration, now: Instant) -> bool {
@@ -135,7 +135,7 @@ impl Peer {
 
     pub fn kernel_answered(&mut self) {
         self.has_kernel_answered = true;
-        if self.presence == Presence::Agentless {
+        if self.state == PeerState::Agentless {
             self.missed = 0;
         }
     }
@@ -153,15 +153,15 @@ impl Peer {
         (self.checked_at, self.missed) = (Some(now), self.missed + 1);
         if self.is_alive() && self.missed > PINGS_UNTIL_LOST {
             self.session.void_tokens();
-            self.presence =
-                if self.has_kernel_answered { Presence::Agentless } else { Presence::Dead };
+            self.state =
+                if self.has_kernel_answered { PeerState::Agentless } else { PeerState::Dead };
             self.missed = 0;
         } else if self.missed > KNOCKS_UNTIL_DEAD {
-            self.presence = Presence::Dead;
+            self.state = PeerState::Dead;
         }
         Checks {
             ping: self.is_alive(),
-            knock: self.presence == Presence::Agentless || self.missed > 1,
+            knock: self.state == PeerState::Agentless || self.missed > 1,
         }
     }
 }

@@ -1,5 +1,5 @@
-//! The datagrams between agents. Releases must understand each other, so no type here may
-//! change. Bytes that follow a [`Record`] are ignored, which leaves room for more.
+//! The datagrams between agents. Releases must understand each other, so only add: a
+//! variant at the end of [`Content`], or bytes after a [`Record`].
 
 use std::{hash::Hasher, net::IpAddr, sync::Arc};
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use lb_common::Address;
 
 use super::{Entry, Planner};
-use crate::cluster::{API_SERVICE, Problem, Service, Severity, State};
+use crate::cluster::{API_SERVICE, Problem, Service, State};
 
 /// Frontends, and backends summed over the frontends. A source range counts as a backend.
 #[derive(Clone, Copy, Debug, Default)]
@@ -71,7 +71,7 @@ impl Planner {
         demands.sort_by_key(|&Demand { service, .. }| {
             let is_ordinary =
                 (service.name.as_str() != API_SERVICE, service.name.parts().0 != "kube-system");
-            (is_ordinary, service.created.unwrap_or(i64::MAX), &service.name)
+            (is_ordinary, service.seniority())
         });
         let same_service = |a: &Demand, b: &Demand| a.service.name == b.service.name;
 
@@ -96,8 +96,7 @@ impl Planner {
                     format!("only {granted} of {backends} backends of {frontend} fit; raise --max-backends")
                 }
             };
-            let (file, object) = (service.file.clone(), Some(service.title()));
-            Problem { severity: Severity::Error, file, object, field: None, message }
+            Problem::of_service(service, message)
         });
         (
             demands.iter().map(|demand| (demand.frontend, demand.granted)).collect(),

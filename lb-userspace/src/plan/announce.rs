@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, net::IpAddr};
 use ipnet::IpNet;
 use lb_common::Address;
 
-use super::{Planner, select, tiers::View};
-use crate::cluster::{Claim, FrontendKind, Problem, Severity, State};
+use super::{Planner, select, tiers::Vantage};
+use crate::cluster::{Claim, FrontendKind, Problem, State};
 
 /// Each takes room in the record that peers get, and over IPv6 a socket.
 const MOST_ADDRESSES: usize = 256;
@@ -34,9 +34,7 @@ impl Planner {
         claims.retain(|claim| {
             matches!(claim.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp)
         });
-        claims.sort_by_key(|Claim { service, .. }| {
-            (service.created.unwrap_or(i64::MAX), &service.name)
-        });
+        claims.sort_by_key(|claim| claim.service.seniority());
 
         let (mut addresses, mut problems) = (BTreeMap::<IpAddr, (u16, bool)>::new(), Vec::new());
         for claims in claims.chunk_by(|a, b| a.service.name == b.service.name) {
@@ -52,12 +50,10 @@ impl Planner {
                 let (sum, is_any_served) = addresses.entry(ip).or_default();
                 (*sum, *is_any_served) = (sum.saturating_add(lack), *is_any_served || is_served);
             }
-            problems.extend(left_out.map(|ip| Problem {
-                severity: Severity::Error,
-                file: claims[0].service.file.clone(),
-                object: Some(claims[0].service.title()),
-                field: None,
-                message: format!("{ip} is not announced: a Service gets {MOST_OF_A_SERVICE} addresses, and a pool {MOST_ADDRESSES}"),
+            problems.extend(left_out.map(|ip| {
+                let limits =
+                    format!("a Service gets {MOST_OF_A_SERVICE}, and a pool {MOST_ADDRESSES}");
+                Problem::of_service(claims[0].service, format!("{ip} is not announced: {limits}"))
             }));
         }
         let served = addresses
@@ -76,8 +72,13 @@ impl Planner {
             return (0, true);
         }
         let outside = Address { scope: Address::OUTSIDE, ..frontend };
-        let candidates =
-            select::candidates(state, &View::new(state, &self.topology), service, port, &outside);
+        let candidates = select::candidates(
+            state,
+            &Vantage::new(state, &self.topology),
+            service,
+            port,
+            &outside,
+        );
         let ready = candidates.iter().filter(|c| c.is_ready && state.is_here(c.endpoint));
         ready.map(|c| (u16::from(c.is_ejected), true)).min().unwrap_or((2, false))
     }

@@ -13,9 +13,7 @@ use crate::cluster::{
 pub fn winner<'a>(planner: &Planner, state: &'a State, frontend: &Address) -> Option<Claim<'a>> {
     let granted =
         ours(planner, state, frontend).filter(|claim| bar(planner, state, claim).is_none());
-    granted.min_by_key(|claim| {
-        (claim.kind, claim.service.created.unwrap_or(i64::MAX), &claim.service.name)
-    })
+    granted.min_by_key(|claim| (claim.kind, claim.service.seniority()))
 }
 
 pub fn problems(planner: &Planner, state: &State, frontend: &Address) -> Vec<Problem> {
@@ -41,8 +39,11 @@ pub fn problems(planner: &Planner, state: &State, frontend: &Address) -> Vec<Pro
                 (Severity::Error, field(&claim), format!("{frontend} {why}"))
             }
         };
-        let (file, object) = (claim.service.file.clone(), Some(claim.service.title()));
-        Some(Problem { severity, file, object, field: Some(field.into()), message })
+        Some(Problem {
+            severity,
+            field: Some(field.into()),
+            ..Problem::of_service(claim.service, message)
+        })
     });
     let mut problems: Vec<_> = problems.collect();
     problems.sort_by(|a, b| a.object.cmp(&b.object));

@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use lb_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Planner, Target, probes, select, tiers::View};
+use super::{Entry, Planner, Target, probes, select, tiers::Vantage};
 use crate::cluster::{Endpoint, Slice, State, Tier, Word};
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Verdict {
+pub enum Reason {
     Chosen,
     /// Its slice lacks the Service's port.
     NoPort,
@@ -33,7 +33,7 @@ pub struct Fate<'a> {
     pub address: Address,
     /// The first of the rule's tiers that it is in.
     pub tier: Option<&'a Tier>,
-    pub verdict: Verdict,
+    pub reason: Reason,
     pub probe: Option<Target>,
 }
 
@@ -41,8 +41,8 @@ impl Planner {
     /// For each of the Service's endpoints in the frontend's family, sorted by address.
     pub fn fates<'a>(&'a self, state: &'a State, entry: &Entry<'a>) -> Vec<Fate<'a>> {
         let Entry { service, port, frontend, selection, .. } = entry;
-        let view = View::new(state, &self.topology);
-        let candidates = select::candidates(state, &view, service, port, frontend);
+        let vantage = Vantage::new(state, &self.topology);
+        let candidates = select::candidates(state, &vantage, service, port, frontend);
         let candidates: HashMap<_, _> =
             candidates.iter().map(|c| (std::ptr::from_ref(c.endpoint), c)).collect();
         let mut fates = Vec::new();
@@ -50,25 +50,25 @@ impl Planner {
             let target = slice.ports.iter().find(|target| target.joins(port));
             for endpoint in endpoints {
                 let candidate = candidates.get(&std::ptr::from_ref(endpoint));
-                let tier = selection.tiers.iter().find(|tier| view.contains(tier, endpoint));
+                let tier = selection.tiers.iter().find(|tier| vantage.contains(tier, endpoint));
                 let is_chosen = |address| {
                     selection.backends.binary_search_by_key(address, |b| b.address).is_ok()
                 };
                 let is_dead = state.peers_word(endpoint) == Some(&Word::Dead);
-                let verdict = match candidate {
-                    None if target.is_none() => Verdict::NoPort,
-                    None if is_dead => Verdict::NodeDead,
-                    None => Verdict::Unconfirmed,
-                    Some(c) if is_chosen(&c.address) => Verdict::Chosen,
-                    Some(c) if !c.is_ready && !endpoint.draining => Verdict::NotReady,
+                let reason = match candidate {
+                    None if target.is_none() => Reason::NoPort,
+                    None if is_dead => Reason::NodeDead,
+                    None => Reason::Unconfirmed,
+                    Some(c) if is_chosen(&c.address) => Reason::Chosen,
+                    Some(c) if !c.is_ready && !endpoint.draining => Reason::NotReady,
                     Some(_) if tier.is_none() && !selection.tiers.is_empty() => {
-                        Verdict::OutsideTiers
+                        Reason::OutsideTiers
                     }
-                    Some(c) if c.is_ejected && is_dead => Verdict::NodeDead,
-                    Some(c) if c.is_ejected => Verdict::Ejected,
-                    Some(c) if !c.is_ready && !selection.terminating => Verdict::Terminating,
-                    Some(_) if selection.tiers.is_empty() => Verdict::NotHinted,
-                    Some(_) => Verdict::FartherTier,
+                    Some(c) if c.is_ejected && is_dead => Reason::NodeDead,
+                    Some(c) if c.is_ejected => Reason::Ejected,
+                    Some(c) if !c.is_ready && !selection.terminating => Reason::Terminating,
+                    Some(_) if selection.tiers.is_empty() => Reason::NotHinted,
+                    Some(_) => Reason::FartherTier,
                 };
                 let listed =
                     Address::new(endpoint.ip, target.map_or(0, |t| t.number), port.protocol);
@@ -78,7 +78,7 @@ impl Planner {
                     endpoint,
                     address: candidate.map_or(listed, |c| c.address),
                     tier,
-                    verdict,
+                    reason,
                     probe: probed.and_then(|port| probes::target(state, slice, endpoint, port)),
                 });
             }

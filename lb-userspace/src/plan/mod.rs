@@ -13,7 +13,7 @@ mod tiers;
 use std::{collections::BTreeSet, hash::Hasher, net::IpAddr};
 
 pub use admission::{Cuts, Room};
-pub use explain::{Fate, Verdict};
+pub use explain::{Fate, Reason};
 use ipnet::IpNet;
 use lb_common::Address;
 pub use probes::Target;

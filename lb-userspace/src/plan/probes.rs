@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lb_common::{Address, Protocol};
 
-use super::{Planner, tiers::View};
+use super::{Planner, tiers::Vantage};
 use crate::cluster::{BackendHealth, Endpoint, Port, Slice, State, Tier};
 
 const DNS_PORT: u16 = 53;
@@ -37,9 +37,9 @@ pub(super) fn probed_port<'a>(slice: &'a Slice, port: &'a Port) -> &'a Port {
 }
 
 /// Whether the endpoint is in this pool, on a node that the control plane has lost.
-pub(super) fn is_out_of_sight(state: &State, view: &View, endpoint: &Endpoint) -> bool {
+pub(super) fn is_out_of_sight(state: &State, vantage: &Vantage, endpoint: &Endpoint) -> bool {
     let node = endpoint.node_name().and_then(|name| state.node(name));
-    node.is_some_and(|node| node.is_unreachable) && view.contains(&Tier::Pool, endpoint)
+    node.is_some_and(|node| node.is_unreachable) && vantage.contains(&Tier::Pool, endpoint)
 }
 
 pub(super) fn target(
@@ -88,10 +88,10 @@ impl Planner {
     /// What stays in use only while it passes probes. Ready endpoints are among them, so that they
     /// have passed one by the time that the cluster gives them up.
     pub fn to_vouch_for(&self, state: &State) -> BTreeSet<Target> {
-        let view = View::new(state, &self.topology);
+        let vantage = Vantage::new(state, &self.topology);
         let mut targets = BTreeSet::new();
         for slice in state.trusting().flat_map(|service| state.slices_of(&service.name)) {
-            for endpoint in slice.endpoints.iter().filter(|e| is_out_of_sight(state, &view, e)) {
+            for endpoint in slice.endpoints.iter().filter(|e| is_out_of_sight(state, &vantage, e)) {
                 let ports = slice.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
                 targets.extend(ports.filter_map(|port| target(state, slice, endpoint, port)));
             }

@@ -1,6 +1,6 @@
 use lb_common::{Address, Frontend};
 
-use super::{Planner, claims, probes, tiers::View};
+use super::{Planner, claims, probes, tiers::Vantage};
 use crate::cluster::{
     API_SERVICE, BackendHealth, Claim, Endpoint, FrontendKind, Hints, Port, Service, Slice, State,
     Tier,
@@ -84,9 +84,9 @@ pub fn select<'a>(
     frontend: &Address,
 ) -> Selection<'a> {
     let Claim { service, port, kind, .. } = *claim;
-    let view = View::new(state, &planner.topology);
-    let candidates = candidates(state, &view, service, port, frontend);
-    let by_tiers = |rule, tiers| by_tiers(&view, &candidates, rule, tiers);
+    let vantage = Vantage::new(state, &planner.topology);
+    let candidates = candidates(state, &vantage, service, port, frontend);
+    let by_tiers = |rule, tiers| by_tiers(&vantage, &candidates, rule, tiers);
 
     // The client has chosen this endpoint itself, ready or not.
     if kind == FrontendKind::Headless {
@@ -106,8 +106,10 @@ pub fn select<'a>(
     if let Some((annotation, locality)) = service.locality.as_ref().or_else(inherited) {
         return by_tiers(Rule::Annotation(annotation.key()), locality.tiers());
     }
-    let hinted = by_hints(&candidates, Rule::NodeHints, view.own_name(), |hints| &hints.nodes)
-        .or_else(|| by_hints(&candidates, Rule::ZoneHints, view.own_zone()?, |hints| &hints.zones));
+    let hinted = by_hints(&candidates, Rule::NodeHints, vantage.own_name(), |hints| &hints.nodes)
+        .or_else(|| {
+            by_hints(&candidates, Rule::ZoneHints, vantage.own_zone()?, |hints| &hints.zones)
+        });
     if let Some(hinted) = hinted {
         return hinted;
     }
@@ -138,7 +140,7 @@ pub(super) fn members<'a>(
 /// Those endpoints, each with its port for this Service port.
 pub(super) fn candidates<'a>(
     state: &'a State,
-    view: &View,
+    vantage: &Vantage,
     service: &Service,
     port: &Port,
     frontend: &Address,
@@ -152,7 +154,7 @@ pub(super) fn candidates<'a>(
             let probed = Address::new(ip, probed_port.number, probed_port.protocol);
             let is_vouched = service.health == BackendHealth::Trusted
                 && state.is_vouched(&probed)
-                && probes::is_out_of_sight(state, view, endpoint);
+                && probes::is_out_of_sight(state, vantage, endpoint);
             Some(Candidate {
                 address: Address::new(ip, target.number, port.protocol),
                 endpoint,
@@ -167,7 +169,7 @@ pub(super) fn candidates<'a>(
 }
 
 fn by_tiers<'a>(
-    view: &View,
+    vantage: &Vantage,
     candidates: &[Candidate<'a>],
     rule: Rule,
     tiers: &'a [Tier],
@@ -180,7 +182,8 @@ fn by_tiers<'a>(
                 && if terminating { c.endpoint.draining } else { c.is_ready }
         };
         for tier in tiers {
-            let backends = backends(candidates, |c| usable(c) && view.contains(tier, c.endpoint));
+            let backends =
+                backends(candidates, |c| usable(c) && vantage.contains(tier, c.endpoint));
             if !backends.is_empty() {
                 return Selection {
                     rule,

@@ -13,7 +13,7 @@ use std::{
 use dial::Outcome;
 pub use dial::{Reply, dial};
 use lb_common::{Address, Sign};
-use record::Record;
+use record::Health;
 use tokio::{
     sync::Semaphore,
     task::JoinSet,
@@ -50,7 +50,7 @@ pub struct Monitor {
     review_at: Option<Instant>,
     backends: BTreeMap<Address, Backend>,
     to_vouch_for: BTreeSet<Target>,
-    records: BTreeMap<Address, Record>,
+    records: BTreeMap<Address, Health>,
     timers: BTreeSet<(Instant, Address)>,
     probes: JoinSet<(Address, Outcome)>,
     permits: [Arc<Semaphore>; 2],
@@ -173,20 +173,20 @@ impl Monitor {
         let Some(target) = backend.target else { return };
         if sign.kind == Sign::ANSWERED {
             backend.has_answered = true;
-            self.update_target(target, Record::client_succeeded);
+            self.update_target(target, Health::client_succeeded);
         // A collector of logs or metrics never answers, and should get no empty datagrams for that.
         } else if target.must_answer() || backend.has_answered || sign.kind == Sign::REFUSED {
             self.update_target(target, |record| record.client_failed(now));
         }
     }
 
-    fn update_target(&mut self, target: Target, change: impl FnOnce(&mut Record)) {
+    fn update_target(&mut self, target: Target, change: impl FnOnce(&mut Health)) {
         self.records.entry(target.address).or_default().target = target;
         self.update(target.address, change);
     }
 
     /// Changes a record, and does what follows.
-    fn update(&mut self, address: Address, change: impl FnOnce(&mut Record)) {
+    fn update(&mut self, address: Address, change: impl FnOnce(&mut Health)) {
         let Some(record) = self.records.get_mut(&address) else { return };
         let (was_ejected, was_vouched) = (record.ejected_at.is_some(), record.is_vouched);
         change(record);

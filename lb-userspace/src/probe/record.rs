@@ -21,7 +21,7 @@ const LAPSE: Duration = Duration::from_secs(3);
 const LAPSE_IF_PROVEN: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
-pub struct Record {
+pub struct Health {
     pub target: Target,
     /// Its endpoint stays in use only while it passes probes.
     pub needs_vouching: bool,
@@ -45,7 +45,7 @@ pub struct Record {
     vetoes: u8,
 }
 
-impl Record {
+impl Health {
     /// What the next agent should start from. Zero for a backend like any other.
     pub fn verdict(&self) -> u32 {
         let out = self.ejected_at.map_or(0, |_| EJECTED | if self.is_proven { PROVEN } else { 0 });
@@ -160,7 +160,7 @@ mod tests {
 
     /// Plays a record against a world, a millisecond at a time.
     struct Play {
-        record: Record,
+        record: Health,
         now: Instant,
         probes: u32,
     }
@@ -168,9 +168,9 @@ mod tests {
     impl Play {
         fn new(is_local: bool) -> Self {
             Self {
-                record: Record {
+                record: Health {
                     target: Target { is_local, is_dns: true, ..Target::default() },
-                    ..Record::default()
+                    ..Health::default()
                 },
                 now: Instant::now(),
                 probes: 0,

@@ -7,6 +7,8 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use super::{SHOP, serves_all};
 
+type Spoiler = fn(&mut Vec<u8>);
+
 fn rejected(member: &Member, cause: &str) -> u64 {
     member.status()["rejected"][cause].as_u64().unwrap()
 }
@@ -38,7 +40,7 @@ fn replayed_cut_forged_and_oversized_datagrams_are_counted_and_change_nothing() 
     let (to, written) =
         (SocketAddr::from((target.node.ipv4, Pool::PORT)), target.node.generations());
     let socket = outside.passing_udp(to, Duration::from_secs(1));
-    let spoilers: [(_, fn(&mut Vec<u8>)); 4] = [
+    let spoilers: [(_, Spoiler); 4] = [
         ("replayed", |_| {}),
         ("malformed", |datagram| datagram.truncate(datagram.len() - 1)),
         ("wrong_key", |datagram| *datagram.last_mut().unwrap() ^= 1),

@@ -1,4 +1,5 @@
-//! OpenYurt's YurtHub, with `nearside` listed for caching and for `forwardkubesvctraffic`.
+//! OpenYurt's YurtHub, with `nearside` listed for `forwardkubesvctraffic`, and for caching, which
+//! is the harder case.
 
 use std::io;
 
@@ -24,7 +25,9 @@ pub fn serve(mut exchange: Exchange) -> io::Result<()> {
         });
     }
     let mut list = read_json(answer);
-    if let Some(items) = list.get_mut("items").and_then(Value::as_array_mut).filter(|_| is_listed(&exchange)) {
+    if let Some(items) =
+        list.get_mut("items").and_then(Value::as_array_mut).filter(|_| is_listed(&exchange))
+    {
         items.iter_mut().for_each(|item| redirect_api_service(item, ON_THE_NODE));
         let keeps_others = is_by_name(&exchange);
         if is_cached(&exchange) {

@@ -175,9 +175,9 @@ impl State {
         (with(usize::MAX), with(MOST_REMOTE_CORRECTIONS))
     }
 
-    /// Whether it is a peer's pod, and not where the cluster lists it.
-    pub fn is_disputed_by_a_peer(&self, endpoint: &Endpoint) -> bool {
-        self.peers_word(endpoint).is_some() && self.address_of(endpoint) != Some(endpoint.ip)
+    /// Whether the runtime or a peer says that it is not where the cluster lists it.
+    pub fn is_disputed(&self, endpoint: &Endpoint) -> bool {
+        self.word_on(endpoint).is_some_and(|word| word != Some(endpoint.ip))
     }
 
     /// Who has placed the endpoint.

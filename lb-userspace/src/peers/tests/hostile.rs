@@ -119,10 +119,12 @@ fn a_recording_changes_nothing_whoever_has_restarted_or_died_since() {
         network.change(1, |own| own.report = report(8));
         network.run(4 * SECOND);
         let before = network.view(0).clone();
-        network.pool(0).rejections.clear();
-        recording.iter().for_each(|(from, datagram)| network.pool(0).receive(ip(*from), datagram));
+        network.dealings(0).rejections.clear();
+        recording
+            .iter()
+            .for_each(|(from, datagram)| network.dealings(0).receive(ip(*from), datagram));
         // A Hello asks for nothing but a token, and its answer is what the asker rejects.
-        let counted = network.pool(0).rejections[&Rejection::Replayed] as usize;
+        let counted = network.dealings(0).rejections[&Rejection::Replayed] as usize;
         assert!((recording.len() - 2..=recording.len()).contains(&counted));
         network.run_checking(SECOND, |network| assert_eq!(*network.view(0), before));
     }

@@ -19,7 +19,7 @@ fn a_lost_node_is_dead_and_replaced_within_three_seconds_and_returns_without_a_f
         network.partition(&[first]);
         network.run(3 * SECOND);
         let others = || (0..size).filter(move |&node| node != first);
-        assert!(others().all(|node| network.presence(node, first) == Presence::Dead));
+        assert!(others().all(|node| network.state(node, first) == PeerState::Dead));
         let [second] = Vec::from_iter(network.holders().into_iter().filter(|&n| n != first))[..]
         else {
             panic!("one holder on the larger side")
@@ -30,7 +30,7 @@ fn a_lost_node_is_dead_and_replaced_within_three_seconds_and_returns_without_a_f
         network.run_checking(10 * SECOND, |network| {
             assert!(
                 others()
-                    .all(|a| others().all(|b| a == b || network.presence(a, b) == Presence::Alive))
+                    .all(|a| others().all(|b| a == b || network.state(a, b) == PeerState::Alive))
             );
             assert!(size == 2 || network.holders().contains(&second));
         });
@@ -63,14 +63,14 @@ fn every_partition_heals_to_one_holder_on_a_lossy_network() {
 fn a_node_that_only_loses_its_agent_is_not_dead_until_its_kernel_falls_silent() {
     let mut network = Network::settled(3, 1);
     network.stop(2);
-    network.run_checking(30 * SECOND, |network| assert_ne!(network.presence(0, 2), Presence::Dead));
-    assert_eq!(network.presence(0, 2), Presence::Agentless);
+    network.run_checking(30 * SECOND, |network| assert_ne!(network.state(0, 2), PeerState::Dead));
+    assert_eq!(network.state(0, 2), PeerState::Agentless);
     assert!(matches!(network.holders()[..], [0 | 1]));
     network.partition(&[2]);
     network.run(4 * SECOND);
     network.partition(&[]);
     network.run(10 * SECOND);
-    assert_eq!(network.presence(0, 2), Presence::Dead, "it may have rebooted");
+    assert_eq!(network.state(0, 2), PeerState::Dead, "it may have rebooted");
     network.restart(2);
     network.run(SECOND);
     assert!(network.is_whole());
@@ -106,7 +106,7 @@ fn a_pool_that_has_lost_all_other_agents_costs_the_last_one_little() {
     let mut network = Network::settled(30, 6);
     (1..30).for_each(|node| network.stop(node));
     network.run(60 * SECOND);
-    assert!((1..30).all(|node| network.presence(0, node) == Presence::Agentless));
+    assert!((1..30).all(|node| network.state(0, node) == PeerState::Agentless));
     network.bytes_sent = 0;
     network.run(10 * SECOND);
     assert!(network.bytes_sent / 10 < 1200, "{}", network.bytes_sent);
@@ -130,12 +130,12 @@ fn an_address_goes_to_the_node_that_serves_most_of_it() {
 #[test]
 fn keys_rotate_node_by_node_with_no_message_lost() {
     let mut network = Network::settled(3, 4);
-    (0..3).for_each(|node| network.pool(node).rejections.clear());
+    (0..3).for_each(|node| network.dealings(node).rejections.clear());
     for step in ["the-first-shared-key\nthe-second-shared-key", "the-second-shared-key"] {
         for node in 0..3 {
-            network.pool(node).keys = keys(step);
+            network.dealings(node).keys = keys(step);
             network.run_checking(3 * SECOND, |network| assert!(network.is_whole()));
         }
     }
-    assert!((0..3).all(|node| network.pool(node).rejections.is_empty()));
+    assert!((0..3).all(|node| network.dealings(node).rejections.is_empty()));
 }

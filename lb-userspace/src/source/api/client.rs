@@ -25,6 +25,10 @@ use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use tower::{BoxError, ServiceBuilder};
 
+use super::Fault;
+
+/// How long an answer may take to start, and a list to go on. A busy server queues for 15 s.
+pub(super) const PATIENCE: Duration = Duration::from_secs(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Enough to carry one watch's connection to the next. One kept longer may have died unseen.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -45,7 +49,7 @@ impl Client {
     }
 
     /// After a 401 the credentials are read anew, as kube would keep a stale token for a minute.
-    pub(super) async fn send(&self, request: Request<Body>) -> kube::Result<Response<Body>> {
+    pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<Body>, Fault> {
         let current = || self.current.lock().unwrap_or_else(PoisonError::into_inner);
         if self.was_refused.swap(false, Ordering::Relaxed) {
             match (self.build)() {
@@ -54,7 +58,8 @@ impl Client {
             }
         }
         let client = current().clone();
-        let response = client.send(request).await?;
+        let response = tokio::time::timeout(PATIENCE, client.send(request)).await;
+        let response = response.map_err(|_| Fault::Silence)?.map_err(Fault::connection)?;
         self.was_refused.fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
         Ok(response)
     }

@@ -44,14 +44,14 @@ use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Problem, Sev
 const HOLD: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Subject {
+enum Watched {
     Services,
     Imports,
     Slices,
     Nodes(Selector),
 }
 
-impl Subject {
+impl Watched {
     fn kind(&self) -> Kind {
         match self {
             Self::Services => Kind::Service,
@@ -62,7 +62,7 @@ impl Subject {
     }
 }
 
-struct Watch {
+struct WatchHandle {
     abort: AbortHandle,
     /// The names that the list in progress has had so far.
     listed: HashSet<Name>,
@@ -86,8 +86,8 @@ pub struct ApiSource {
     imports: Imports,
     /// Why they are not served, as last reported.
     import_fault: Option<String>,
-    watches: BTreeMap<Subject, Watch>,
-    events: SelectAll<BoxStream<'static, (Subject, Event)>>,
+    watches: BTreeMap<Watched, WatchHandle>,
+    events: SelectAll<BoxStream<'static, (Watched, Event)>>,
     /// The last moment reported. `None` until everything has been listed.
     heard: Option<Instant>,
     changes: Vec<Change>,
@@ -168,7 +168,7 @@ impl ApiSource {
 
     /// `None` until every watch that is not optional has listed.
     fn heard_by_all(&self) -> Option<Heard> {
-        let needed = self.watches.iter().filter(|(subject, _)| **subject != Subject::Imports);
+        let needed = self.watches.iter().filter(|(subject, _)| **subject != Watched::Imports);
         let heard: Vec<_> = needed.map(|(_, watch)| watch.heard).collect::<Option<_>>()?;
         let is_firsthand = heard.iter().all(|heard| heard.is_firsthand);
         Some(Heard { is_firsthand, ..heard.into_iter().min()? })
@@ -186,7 +186,7 @@ impl ApiSource {
         }
     }
 
-    fn handle(&mut self, subject: &Subject, event: Event) {
+    fn handle(&mut self, subject: &Watched, event: Event) {
         let Some(watch) = self.watches.get_mut(subject) else { return };
         let kind = subject.kind();
         let changes = match event {
@@ -225,7 +225,7 @@ impl ApiSource {
         for change in changes {
             self.imports.note(&change);
             match subject {
-                Subject::Nodes(selector) => self.changes.extend(self.nodes.merge(selector, change)),
+                Watched::Nodes(selector) => self.changes.extend(self.nodes.merge(selector, change)),
                 _ => self.changes.push(change),
             }
         }
@@ -250,14 +250,14 @@ impl ApiSource {
 
     /// Says whether it started one of Nodes.
     fn adjust_watches(&mut self) -> bool {
-        let nodes = self.nodes.selectors().into_iter().map(Subject::Nodes);
-        let imports = self.imports.are_wanted().then_some(Subject::Imports);
+        let nodes = self.nodes.selectors().into_iter().map(Watched::Nodes);
+        let imports = self.imports.are_wanted().then_some(Watched::Imports);
         let wanted: BTreeSet<_> =
-            nodes.chain([Subject::Services, Subject::Slices]).chain(imports).collect();
+            nodes.chain([Watched::Services, Watched::Slices]).chain(imports).collect();
         for (subject, watch) in self.watches.extract_if(.., |subject, _| !wanted.contains(subject))
         {
             watch.abort.abort();
-            if let Subject::Nodes(selector) = subject {
+            if let Watched::Nodes(selector) = subject {
                 self.changes.extend(self.nodes.forget(&selector));
             }
         }
@@ -267,22 +267,22 @@ impl ApiSource {
         any_new
     }
 
-    fn start(&mut self, subject: Subject) {
+    fn start(&mut self, subject: Watched) {
         let own = &self.scope.topology.node;
         let (labels, fields, landmark) = match &subject {
-            Subject::Services => (None, None, Some(API_SERVICE.into())),
-            Subject::Imports => (None, None, None),
-            Subject::Slices => (self.scope.slice_selector(), None, Some(API_SERVICE.into())),
-            Subject::Nodes(Selector::Own) => {
+            Watched::Services => (None, None, Some(API_SERVICE.into())),
+            Watched::Imports => (None, None, None),
+            Watched::Slices => (self.scope.slice_selector(), None, Some(API_SERVICE.into())),
+            Watched::Nodes(Selector::Own) => {
                 (None, Some(format!("metadata.name={own}")), Some(own.clone()))
             }
-            Subject::Nodes(Selector::Label(label)) => {
+            Watched::Nodes(Selector::Label(label)) => {
                 (Some(label.clone()), Some(format!("metadata.name!={own}")), None)
             }
         };
         let query = Query::new(self.client.clone(), subject.kind(), labels, fields);
         let (events, abort) = abortable(watch::watch(query, landmark));
-        let watch = Watch { abort, listed: HashSet::new(), heard: None };
+        let watch = WatchHandle { abort, listed: HashSet::new(), heard: None };
         self.watches.insert(subject.clone(), watch);
         self.events.push(events.map(move |event| (subject.clone(), event)).boxed());
     }

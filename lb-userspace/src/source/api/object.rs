@@ -1,14 +1,10 @@
 //! Single requests in JSON, for what is not watched.
 
-use std::time::Duration;
-
 use http::{Method, Request, header::CONTENT_TYPE};
 use kube::client::Body;
 use serde_json::Value;
 
 use super::{Client, fault::Fault, request::read_whole};
-
-const PATIENCE: Duration = Duration::from_secs(20);
 
 /// A `PATCH` is a strategic merge.
 pub async fn call(
@@ -24,8 +20,7 @@ pub async fn call(
     let body = body.map_or_else(Body::empty, |body| body.to_string().into_bytes().into());
     let request = Request::builder().method(method).uri(route).header(CONTENT_TYPE, content_type);
     let request = request.body(body).map_err(Fault::connection)?;
-    let response = tokio::time::timeout(PATIENCE, client.send(request)).await;
-    let response = response.map_err(|_| Fault::Silence)?.map_err(Fault::connection)?;
+    let response = client.send(request).await?;
     let code = response.status();
     let answer = serde_json::from_slice(&read_whole(response).await?);
     match code.is_success() {

@@ -12,17 +12,15 @@ use kube::{
     api::{ListParams, WatchParams},
     client::Body,
 };
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Client,
+    client::{Client, PATIENCE},
     fault::Fault,
     wire::{Format, Page, WatchEvent},
 };
 use crate::cluster::Kind;
 
-/// How long an answer may take to start, and a list to go on. A busy server queues for 15 s.
-const PATIENCE: Duration = Duration::from_secs(20);
 /// How long a watch may be silent past its term.
 pub const GRACE: Duration = Duration::from_secs(5);
 /// Bounds a list's working memory. The server compresses only pages of more than 128 KiB.
@@ -100,8 +98,7 @@ impl Query {
 
     async fn send(&mut self, mut request: Request<Vec<u8>>) -> Result<Response<Body>, Fault> {
         request.headers_mut().insert(ACCEPT, HeaderValue::from_static(self.accept));
-        let response = timeout(PATIENCE, self.client.send(request.map(Body::from))).await;
-        let response = response.map_err(|_| Fault::Silence)?.map_err(Fault::connection)?;
+        let response = self.client.send(request.map(Body::from)).await?;
         self.is_firsthand = response.headers().contains_key("audit-id");
         let code = response.status();
         if code.is_success() {

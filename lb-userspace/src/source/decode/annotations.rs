@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use serde_json::Value;
 
 use super::{
-    Report,
+    Problems,
     fields::{given, label_value, one_of, unicast_ip},
 };
 use crate::cluster::{
@@ -28,7 +28,7 @@ pub struct Annotations<'a>(&'a Value);
 
 impl<'a> Annotations<'a> {
     /// Reports those that are misplaced or misspelt.
-    pub fn of(metadata: &'a Value, report: &mut Report) -> Self {
+    pub fn of(metadata: &'a Value, report: &mut Problems) -> Self {
         let known = OURS.iter().chain(&PLATFORMS);
         for key in known.filter(|&key| metadata["labels"].get(key).is_some()) {
             let field = format!("metadata.labels.{key}");
@@ -63,7 +63,7 @@ impl<'a> Annotations<'a> {
     }
 
     /// A bad one of ours selects nothing. A platform's is passed over, as that platform does.
-    pub fn locality(&self, report: &mut Report) -> Option<(Annotation, Locality)> {
+    pub fn locality(&self, report: &mut Problems) -> Option<(Annotation, Locality)> {
         if self.is_unreadable() {
             return Some((
                 Annotation::Nearside,
@@ -104,7 +104,7 @@ impl<'a> Annotations<'a> {
         &self,
         name: &Name,
         r#type: &str,
-        report: &mut Report,
+        report: &mut Problems,
     ) -> Option<Box<Presence>> {
         let mut applies = |key, types: &[&str]| {
             let (is_set, is_for_it) = (self.0.get(key).is_some(), types.contains(&r#type));
@@ -138,7 +138,7 @@ impl<'a> Annotations<'a> {
     }
 
     /// A bad one is left out. Each must be in the family of one of `cluster_ips`.
-    pub fn addresses(&self, cluster_ips: &[IpAddr], report: &mut Report) -> Box<[IpAddr]> {
+    pub fn addresses(&self, cluster_ips: &[IpAddr], report: &mut Problems) -> Box<[IpAddr]> {
         let (text, field) =
             (self.text(External::ADDRESSES).unwrap_or_default(), field(External::ADDRESSES));
         let mut words =
@@ -159,13 +159,13 @@ impl<'a> Annotations<'a> {
         ips
     }
 
-    fn switch(&self, key: &str, report: &mut Report) -> Option<bool> {
+    fn switch(&self, key: &str, report: &mut Problems) -> Option<bool> {
         let text = self.text(key)?.to_lowercase();
         report.check(field(key), one_of(Some(&text), &[("true", true), ("false", false)]))
     }
 
     /// A bad one counts as absent.
-    pub fn health(&self, report: &mut Report) -> BackendHealth {
+    pub fn health(&self, report: &mut Problems) -> BackendHealth {
         let [is_watched, is_trusted] = [BACKEND_HEALTH, TRUST].map(|key| self.switch(key, report));
         match (is_watched, is_trusted) {
             (Some(false), Some(true)) => {

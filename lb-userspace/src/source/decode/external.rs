@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Report,
+    Problems,
     fields::{given, one_of, port_number, unicast_ip},
 };
 use crate::cluster::External;
@@ -63,7 +63,7 @@ pub fn decode(
     r#type: &str,
     value: &Value,
     annotated_ips: Box<[IpAddr]>,
-    report: &mut Report,
+    report: &mut Problems,
 ) -> Option<Option<Box<External>>> {
     let Fields { spec, status } = report.read(value)?;
     let policy = one_of(spec.external_traffic_policy, &[("Cluster", false), ("Local", true)]);
@@ -107,7 +107,7 @@ pub fn decode(
     Some((r#type != "ClusterIP" || has_addresses).then(|| external.into()))
 }
 
-fn source_ranges(texts: Vec<&str>, report: &mut Report) -> Box<[IpNet]> {
+fn source_ranges(texts: Vec<&str>, report: &mut Problems) -> Box<[IpNet]> {
     let field = "spec.loadBalancerSourceRanges";
     if texts.len() > MAX_SOURCE_RANGES {
         report.fail::<()>(field, format!("only the first {MAX_SOURCE_RANGES} are used"));

@@ -6,10 +6,10 @@ use lb_common::Protocol;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Report;
+use super::Problems;
 use crate::cluster::{Kind, Name, Port};
 
-pub fn object_name(kind: Kind, value: &Value, report: &mut Report) -> Option<Name> {
+pub fn object_name(kind: Kind, value: &Value, report: &mut Problems) -> Option<Name> {
     #[derive(Default, Deserialize)]
     struct Names<'a> {
         name: Option<&'a str>,
@@ -119,7 +119,7 @@ pub struct PortFields<'a> {
 }
 
 impl PortFields<'_> {
-    pub fn decode(&self, field: &str, report: &mut Report) -> Option<Port> {
+    pub fn decode(&self, field: &str, report: &mut Problems) -> Option<Port> {
         let name = identifier(self.name.unwrap_or_default());
         let protocol = one_of(self.protocol, &Protocol::ALL.map(|known| (known.name(), known)));
         Some(Port {

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Report,
+    Problems,
     annotations::Annotations,
     fields::{given, one_of, unicast_ip},
     service::Common,
@@ -19,7 +19,7 @@ struct Spec<'a> {
     ips: Option<Vec<&'a str>>,
 }
 
-pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> {
+pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
     let common = Common::read(value, report)?;
     let spec: Spec = report.read_at("spec", &value["spec"])?;
     if given(spec.r#type).is_none() {

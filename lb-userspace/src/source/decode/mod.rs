@@ -35,7 +35,7 @@ pub struct Decoded {
 const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
 pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
-    let mut report = Report { kind, name: None, file, problems: Vec::new() };
+    let mut report = Problems { kind, name: None, file, problems: Vec::new() };
     report.name = fields::object_name(kind, value, &mut report);
     let object = report.name.clone().and_then(|name| match kind {
         Kind::Service => service::decode(name, value, &mut report),
@@ -55,14 +55,14 @@ pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
 }
 
 /// Collects one object's problems.
-struct Report<'a> {
+struct Problems<'a> {
     kind: Kind,
     name: Option<Name>,
     file: Option<&'a Arc<Path>>,
     problems: Vec<Problem>,
 }
 
-impl Report<'_> {
+impl Problems<'_> {
     fn add(&mut self, severity: Severity, field: impl Display, message: impl Display) {
         let object = match &self.name {
             Some(name) => format!("{} {name}", self.kind.name()),

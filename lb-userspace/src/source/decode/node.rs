@@ -3,13 +3,13 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::{
-    Report,
+    Problems,
     fields::{given, label_value},
 };
 use crate::cluster::{Name, Node, Object};
 
 /// A bad label is reported and left out.
-pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> {
+pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
     let labels = &value["metadata"]["labels"];
     if !labels.is_object() && !labels.is_null() {
         return report.fail("metadata.labels", "expected lines of `key: value`");

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Report,
+    Problems,
     annotations::Annotations,
     external,
     fields::{PortFields, given, one_of, unicast_ip},
@@ -64,7 +64,7 @@ pub fn is_headless(value: &Value) -> bool {
     given(spec["clusterIP"].as_str()).or(spec["clusterIPs"][0].as_str()) == Some("None")
 }
 
-pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> {
+pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
     let common = Common::read(value, report)?;
     let spec: Spec = report.read_at("spec", &value["spec"])?;
     let types = ["ClusterIP", "NodePort", "LoadBalancer", "ExternalName"].map(|name| (name, name));
@@ -95,7 +95,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
 }
 
 impl<'a> Common<'a> {
-    pub fn read(value: &'a Value, report: &mut Report) -> Option<Self> {
+    pub fn read(value: &'a Value, report: &mut Problems) -> Option<Self> {
         let metadata = report.read_at("metadata", &value["metadata"])?;
         let Some(spec) = report.read_at("spec", &value["spec"])? else {
             return report.fail("spec", "missing");
@@ -108,7 +108,7 @@ impl<'a> Common<'a> {
         self,
         name: Name,
         annotations: &Annotations,
-        report: &mut Report,
+        report: &mut Problems,
     ) -> Option<Service> {
         Some(Service {
             name,
@@ -132,7 +132,7 @@ impl Spec<'_> {
         self.cluster_ips.as_deref().unwrap_or_default()
     }
 
-    fn cluster_ips(&self, report: &mut Report) -> Option<Box<[IpAddr]>> {
+    fn cluster_ips(&self, report: &mut Problems) -> Option<Box<[IpAddr]>> {
         let mut ips = Vec::new();
         for (index, text) in self.listed_ips().iter().enumerate() {
             ips.push(report.check(format_args!("spec.clusterIPs[{index}]"), unicast_ip(text))?);
@@ -157,7 +157,7 @@ impl Spec<'_> {
 }
 
 impl CommonSpec<'_> {
-    fn ports(&self, report: &mut Report) -> Option<Box<[Port]>> {
+    fn ports(&self, report: &mut Problems) -> Option<Box<[Port]>> {
         let mut ports: Vec<Port> = Vec::new();
         for (index, fields) in self.ports.iter().flatten().enumerate() {
             let field = format!("spec.ports[{index}]");
@@ -178,7 +178,7 @@ impl CommonSpec<'_> {
         Some(ports.into())
     }
 
-    fn affinity_seconds(&self, report: &mut Report) -> Option<u32> {
+    fn affinity_seconds(&self, report: &mut Problems) -> Option<u32> {
         let affinity = one_of(self.session_affinity, &[("None", false), ("ClientIP", true)]);
         if !report.check("spec.sessionAffinity", affinity)? {
             return Some(0);

@@ -4,8 +4,8 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::{
-    Report,
-    fields::{PortFields, api_server_ip, given, identifier, one_of, unicast_ip},
+    Problems,
+    fields::{PortFields, api_server_ip, given, identifier, label_value, one_of, unicast_ip},
 };
 use crate::cluster::{
     API_SERVICE, Endpoint, Hints, Imported, Name, Object, PodId, Severity, Slice,
@@ -40,6 +40,7 @@ struct Labels<'a> {
     cluster: Option<&'a str>,
 }
 
+const CLUSTER_FIELD: &str = "metadata.labels.multicluster.kubernetes.io/source-cluster";
 const IMPORT_FIELD: &str = "metadata.labels.multicluster.kubernetes.io/service-name";
 
 #[derive(Deserialize)]
@@ -104,7 +105,7 @@ pub fn is_headless(value: &Value) -> bool {
 type ReadIp = fn(&str) -> Result<IpAddr, String>;
 
 /// A bad port or endpoint is reported and left out. The rest of the slice is served.
-pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> {
+pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
     let fields: Fields = report.read(value)?;
     if given(fields.address_type).is_none() {
         return report.fail("addressType", "missing; write IPv4 or IPv6");
@@ -116,10 +117,12 @@ pub fn decode(name: Name, value: &Value, report: &mut Report) -> Option<Object> 
         return None;
     }
     let (labels, namespace) = (fields.metadata.labels.unwrap_or_default(), name.parts().0);
+    let cluster =
+        report.check(CLUSTER_FIELD, given(labels.cluster).map(label_value).transpose())?;
     let mut label = |field, text| report.check(field, given(text).map(identifier).transpose());
     let imported = label(IMPORT_FIELD, labels.import)?.map(|import| Imported {
         import: Name::of_import(namespace, import),
-        cluster: given(labels.cluster).map(Box::from),
+        cluster: cluster.map(Box::from),
     });
     let service = label(Slice::SERVICE_FIELD, labels.service)?;
     let service = service.map(|service| Name::namespaced(namespace, service));
@@ -166,7 +169,7 @@ impl EndpointFields<'_> {
         index: usize,
         (family, read_ip): (AddressType, ReadIp),
         is_primary: bool,
-        report: &mut Report,
+        report: &mut Problems,
     ) -> Option<Endpoint> {
         let ip = match self.addresses.iter().flatten().next() {
             None => Err("missing".into()),

@@ -10,7 +10,7 @@ use std::{
 
 use walkdir::WalkDir;
 
-use super::{file, history::History, last_good::LastGood, merge::merge};
+use super::{file, last_good::LastGood, merge::merge, revisions::Revisions};
 use crate::cluster::{Change, Problem};
 
 /// Editors and git replace a file by removing it first.
@@ -48,7 +48,7 @@ fn stamp(path: &Path) -> Stamp {
 #[derive(Default)]
 struct File {
     stamp: Stamp,
-    history: History,
+    revisions: Revisions,
     missing_since: Option<Instant>,
 }
 
@@ -75,7 +75,7 @@ impl Folder {
         let copies = last_good.iter().flat_map(|last_good| last_good.load(root));
         let files = copies.map(|(path, bytes)| {
             let mut file = File::default();
-            file.history.restore(&path, &bytes);
+            file.revisions.restore(&path, &bytes);
             (path, file)
         });
         let (files, (walk_problems, merge_problems)) = (files.collect(), Default::default());
@@ -176,10 +176,10 @@ impl Folder {
         }
         let file = self.files.entry(path.into()).or_default();
         file.stamp = before;
-        let Some(found) = file.history.update(path, &bytes) else { return false };
+        let Some(found) = file.revisions.update(path, &bytes) else { return false };
         problems.extend(found);
         if let (Some(last_good), Ok(bytes)) = (&self.last_good, &bytes)
-            && file.history.retained.is_empty()
+            && file.revisions.retained.is_empty()
         {
             last_good.save(path, bytes);
         }
@@ -188,14 +188,14 @@ impl Folder {
 
     fn merge_into(&mut self, scan: &mut Scan) {
         let (mut current, mut retained) = (Vec::new(), Vec::new());
-        for (path, File { history, missing_since, .. }) in &self.files {
+        for (path, File { revisions, missing_since, .. }) in &self.files {
             match missing_since {
                 None => {
-                    current.extend(history.objects.iter().map(|object| (path.as_path(), object)))
+                    current.extend(revisions.objects.iter().map(|object| (path.as_path(), object)))
                 }
-                Some(_) => retained.extend(&history.objects),
+                Some(_) => retained.extend(&revisions.objects),
             }
-            retained.extend(&history.retained);
+            retained.extend(&revisions.retained);
         }
         let (changes, problems) = merge(&current, &retained);
         scan.changes = changes;

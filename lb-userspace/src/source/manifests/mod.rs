@@ -2,10 +2,10 @@
 
 mod file;
 mod folder;
-mod history;
 mod last_good;
 mod merge;
 mod notify;
+mod revisions;
 #[cfg(test)]
 mod tests;
 

@@ -14,7 +14,7 @@ use super::{
     election::{self, Candidacy},
     keys::Keys,
     membership::Membership,
-    peer::{Peer, Presence},
+    peer::{Peer, PeerState},
     session::Freshness,
     transfer::{self, Assembly},
     wire::{self, Content, NodeId, Part, Record, Rejection},
@@ -33,7 +33,7 @@ pub enum Action {
     Knock(NodeId, IpAddr),
 }
 
-pub struct Pool {
+pub struct Dealings {
     name: Name,
     id: NodeId,
     pub keys: Keys,
@@ -51,7 +51,7 @@ pub struct Pool {
     pub rejections: BTreeMap<Rejection, u64>,
 }
 
-impl Pool {
+impl Dealings {
     pub fn new(name: Name, keys: Keys, seed: u64, now: Instant) -> Self {
         let id = NodeId::of(&name);
         let (peers, candidacy, record, parts, actions, rejections) = Default::default();
@@ -76,8 +76,8 @@ impl Pool {
     }
 
     pub fn set_own(&mut self, own: &Own, now: Instant) {
-        self.peers.retain(|_, peer| own.mates.contains_key(&peer.name));
-        for (name, addresses) in &own.mates {
+        self.peers.retain(|_, peer| own.peers.contains_key(&peer.name));
+        for (name, addresses) in &own.peers {
             let peer =
                 self.peers.entry(NodeId::of(name)).or_insert_with(|| Peer::new(name.clone()));
             peer.listed.clone_from(addresses);
@@ -131,7 +131,7 @@ impl Pool {
     fn take_part(&mut self, sender: NodeId, part: Part) -> Result<(), Rejection> {
         let Some(peer) = self.peers.get_mut(&sender) else { return Ok(()) };
         if let Some(record) = peer.assembly.add(part)? {
-            (peer.record, peer.presence, self.has_news) = (record.into(), Presence::Alive, true);
+            (peer.record, peer.state, self.has_news) = (record.into(), PeerState::Alive, true);
         }
         if let Some(version) = peer.assembly.whole_version() {
             self.send(sender, None, Content::Receipt(version));
@@ -206,12 +206,12 @@ impl Pool {
     }
 
     fn check_the_doubted(&mut self, now: Instant) {
-        let is_agentless = |peer: &Peer| peer.presence == Presence::Agentless;
+        let is_agentless = |peer: &Peer| peer.state == PeerState::Agentless;
         let agentless = self.those(is_agentless).len() as u32;
         for id in self.those(|peer| peer.is_in_doubt() || is_agentless(peer)) {
             let Some(peer) = self.peers.get_mut(&id) else { continue };
-            let (before, checks) = (peer.presence, peer.check(agentless, now));
-            self.has_news |= peer.presence != before;
+            let (before, checks) = (peer.state, peer.check(agentless, now));
+            self.has_news |= peer.state != before;
             self.actions
                 .extend(peer.address().filter(|_| checks.knock).map(|ip| Action::Knock(id, ip)));
             if checks.ping {
@@ -271,9 +271,9 @@ impl Pool {
         });
         let peers = self.peers.values().map(|peer| {
             let rivals = peer.record.bids.iter().filter(|bid| bid.is_held).map(|bid| bid.ip);
-            let (address, presence, report) =
-                (peer.address(), peer.presence, Arc::clone(&peer.record.report));
-            (peer.name.clone(), PeerView { address, presence, report, held: rivals.collect() })
+            let (address, state, report) =
+                (peer.address(), peer.state, Arc::clone(&peer.record.report));
+            (peer.name.clone(), PeerView { address, state, report, held: rivals.collect() })
         });
         View { peers: peers.collect(), holders: held.collect() }
     }

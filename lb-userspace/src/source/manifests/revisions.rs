@@ -6,7 +6,7 @@ use super::file::{self, Content};
 use crate::cluster::{Object, Problem, Severity};
 
 #[derive(Default)]
-pub struct History {
+pub struct Revisions {
     pub objects: Vec<Object>,
     pub retained: Vec<Object>,
     problems: Vec<Problem>,
@@ -14,7 +14,7 @@ pub struct History {
     is_reported: bool,
 }
 
-impl History {
+impl Revisions {
     /// Starts from a saved copy, whose problems are reported if the file still reads the same.
     pub fn restore(&mut self, path: &Path, bytes: &[u8]) {
         self.update(path, &Ok(bytes.to_vec()));

@@ -1,0 +1,97 @@
+//! The flags that make a source and a planner.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use clap::{Args, builder::NonEmptyStringValueParser};
+use http::Uri;
+use ipnet::IpNet;
+
+use super::values::{api_backend, label_key, namespace, range, server_url};
+use crate::{
+    cluster::{DEFAULT_POOL_LABELS, Locality, Topology},
+    plan::Planner,
+    source::{Source, api},
+};
+
+#[derive(Args)]
+pub struct Credentials {
+    /// Reach the API server with this file, in place of in-cluster credentials
+    #[arg(long, env = "NEARSIDE_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The API server's own address, since its ClusterIP does not work before nearside does
+    #[arg(long, env = "NEARSIDE_API_SERVER", value_name = "URL", value_parser = server_url)]
+    api_server: Option<Uri>,
+}
+
+impl Credentials {
+    pub async fn resolve(self) -> anyhow::Result<kube::Config> {
+        api::configure(self.kubeconfig.as_deref(), self.api_server).await
+    }
+}
+
+/// What a plan is made from.
+#[derive(Args)]
+pub struct Input {
+    /// This node's name in the cluster
+    #[arg(long, env = "NEARSIDE_NODE_NAME", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    node_name: String,
+    #[command(flatten)]
+    credentials: Credentials,
+    /// Read YAML or JSON from this folder or file, in place of an API server
+    #[arg(long, env = "NEARSIDE_MANIFESTS", value_name = "PATH", conflicts_with_all = ["kubeconfig", "api_server"])]
+    manifests: Option<PathBuf>,
+    /// Tiers for Services that ask for none, such as node,pool,any
+    #[arg(long, env = "NEARSIDE_DEFAULT_LOCALITY", value_name = "TIERS", default_value = "any")]
+    default_locality: Locality,
+    /// Node labels that name a pool; the first that a node has counts
+    #[arg(long, env = "NEARSIDE_POOL_LABEL", value_name = "KEYS", value_delimiter = ',', default_values = DEFAULT_POOL_LABELS, value_parser = label_key)]
+    pool_label: Vec<String>,
+    /// Serve only the Services whose service-proxy-name label is this
+    #[arg(long, env = "NEARSIDE_SERVICE_PROXY_NAME", value_name = "NAME")]
+    service_proxy_name: Option<String>,
+    /// Serve NodePorts only at the node's addresses in these ranges [default: at all]
+    #[arg(long, env = "NEARSIDE_NODEPORT_ADDRESSES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
+    nodeport_addresses: Vec<IpNet>,
+    /// Serve externalIPs only in these ranges [default: any]
+    #[arg(long, env = "NEARSIDE_EXTERNAL_IP_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
+    external_ip_ranges: Vec<IpNet>,
+    /// In these namespaces, map a headless Service's port to its target at each endpoint's address
+    #[arg(long, env = "NEARSIDE_HEADLESS_PORTS", value_name = "NAMESPACES", value_delimiter = ',', value_parser = namespace)]
+    headless_ports: Vec<String>,
+    /// What the slices of ServiceImports call this cluster
+    #[arg(long, env = "NEARSIDE_CLUSTER_NAME", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    cluster_name: Option<String>,
+    /// Where default/kubernetes leads, in place of its endpoints
+    #[arg(long, env = "NEARSIDE_KUBERNETES_BACKEND", value_name = "IP:PORT", value_parser = api_backend, conflicts_with = "manifests")]
+    kubernetes_backend: Option<SocketAddr>,
+}
+
+impl Input {
+    pub async fn resolve(self, has_peers: bool) -> anyhow::Result<(Source, Planner)> {
+        let topology = Topology {
+            node: self.node_name.trim().into(),
+            cluster: self.cluster_name.map(|name| name.trim().into()),
+            pool_labels: self.pool_label,
+        };
+        let scope = api::Scope {
+            topology: topology.clone(),
+            default_locality: self.default_locality.clone(),
+            has_peers,
+            headless_namespaces: self.headless_ports.clone(),
+            kubernetes_backend: self.kubernetes_backend,
+        };
+        let source = match self.manifests {
+            Some(path) => Source::Manifests(path),
+            None => Source::Api(Box::new(self.credentials.resolve().await?), scope),
+        };
+        let planner = Planner {
+            topology,
+            default_locality: self.default_locality,
+            proxy_name: self.service_proxy_name.map(Box::from),
+            node_port_ranges: self.nodeport_addresses,
+            external_ip_ranges: self.external_ip_ranges,
+            headless_namespaces: self.headless_ports,
+        };
+        Ok((source, planner))
+    }
+}
