@@ -1,11 +1,18 @@
 //! Builds the kernel programs, which `datapath` embeds.
 
-use std::{env, path::PathBuf, process::Command};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 fn main() {
-    let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     for input in ["../lb-ebpf", "../lb-common", "../Cargo.toml", "../Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
+    }
+
+    if can_pack_relocations() {
+        println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
     }
 
     let target = match variable("CARGO_CFG_TARGET_ENDIAN").as_str() {
@@ -35,5 +42,40 @@ fn main() {
         return;
     }
     let object = target_dir.join(target).join("ebpf/lb-ebpf");
+    let object = without_dwarf(&object).unwrap_or_else(|| {
+        println!("cargo::warning=the toolchain lacks rust-objcopy, so the binary will be larger");
+        object
+    });
     println!("cargo::rustc-env=NEARSIDE_EBPF_OBJECT={}", object.display());
+}
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"))
+}
+
+/// DWARF is five sixths of the object, and has no use once BTF has been made from it.
+fn without_dwarf(object: &Path) -> Option<PathBuf> {
+    let sysroot = PathBuf::from(answer(&variable("RUSTC"), "--print=sysroot")?);
+    let tools = sysroot.join("lib/rustlib").join(variable("HOST")).join("bin");
+    let stripped = object.with_extension("stripped");
+    let status = Command::new(tools.join("rust-objcopy"))
+        .arg("--strip-debug")
+        .args([object, &stripped])
+        .env("LD_LIBRARY_PATH", sysroot.join("lib"))
+        .status();
+    status.ok()?.success().then_some(stripped)
+}
+
+/// Packed relocations take a fiftieth of the room. Only glibc 2.36 and later can read them.
+fn can_pack_relocations() -> bool {
+    let minor_version = || {
+        let version = answer("getconf", "GNU_LIBC_VERSION")?;
+        version.strip_prefix("glibc 2.")?.split('.').next()?.parse::<u32>().ok()
+    };
+    variable("HOST") == variable("TARGET") && minor_version().is_some_and(|minor| minor >= 36)
+}
+
+fn answer(program: &str, argument: &str) -> Option<String> {
+    let output = Command::new(program).arg(argument).output().ok()?;
+    Some(String::from_utf8(output.stdout).ok()?.trim().into())
 }
