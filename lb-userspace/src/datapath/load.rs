@@ -10,7 +10,7 @@ use aya::{
 };
 use aya_log::Level;
 use lb_common::layout_version;
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{Options, Pins, SocketScope, adopt, handover, links, tc};
 
@@ -48,8 +48,8 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
         (aya_log::LEVEL, log_level as u8),
     ];
     let max_flows = options.flows();
-    let mut loader = EbpfLoader::new();
-    loader.btf(None).override_global("MAX_FLOWS", &max_flows, true);
+    let mut loader = loader_without_kernel_btf()?;
+    loader.override_global("MAX_FLOWS", &max_flows, true);
     for (name, value) in &switches {
         loader.override_global(name, value, true);
     }
@@ -82,6 +82,17 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
     }
     let fresh = definitions.into_keys().filter(|name| !adopted.contains(name)).collect();
     Ok(Loaded { ebpf, adopted, fresh })
+}
+
+/// aya has no way to make a loader that does not first parse the kernel's BTF, which takes 20 MiB and
+/// which the programs do not need. It does without if it cannot open the file. No other thread opens
+/// one this early.
+fn loader_without_kernel_btf<'a>() -> anyhow::Result<EbpfLoader<'a>> {
+    let descriptors = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..descriptors })?;
+    let loader = EbpfLoader::new();
+    setrlimit(Resource::Nofile, descriptors)?;
+    Ok(loader)
 }
 
 /// Loads a program unless it is loaded already.
