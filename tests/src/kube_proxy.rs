@@ -1,8 +1,15 @@
+use std::process::Command;
+
 use crate::{Node, Process, Site};
 
 impl Node {
-    /// The real kube-proxy, in nftables mode. It leaves the machine's conntrack settings alone.
+    /// The real kube-proxy, in nftables mode.
     pub fn start_kube_proxy(&self, site: &Site) -> Process {
+        self.spawn("kube-proxy", &mut self.kube_proxy_command(site, "nftables"))
+    }
+
+    /// Registers the node. The command leaves the machine's conntrack settings alone.
+    pub fn kube_proxy_command(&self, site: &Site, mode: &str) -> Command {
         // It would wait half a minute for an address.
         let mut node = crate::node(&self.name, &[]);
         node["status"]["addresses"] =
@@ -10,7 +17,7 @@ impl Node {
         site.apply(node);
         let mut command = self.command("kube-proxy");
         command.arg("--kubeconfig").arg(site.api_server().admin_kubeconfig()).args([
-            "--proxy-mode=nftables",
+            &format!("--proxy-mode={mode}"),
             &format!("--hostname-override={}", self.name),
             "--cluster-cidr=10.244.0.0/16,fd00:f4::/32",
             "--nodeport-addresses=10.0.0.0/24,fd00::/64",
@@ -18,6 +25,6 @@ impl Node {
             "--conntrack-tcp-timeout-established=0",
             "--conntrack-tcp-timeout-close-wait=0",
         ]);
-        self.spawn("kube-proxy", &mut command)
+        command
     }
 }

@@ -43,11 +43,24 @@ enum Task {
     },
     /// Run the lints, the unit tests, and the scenarios on this kernel and the core ones on 5.10
     Test(Selection),
-    /// Measure connect time, memory and reaction time
-    Bench {
-        #[arg(value_parser = ["packets", "sockets", "autonomy"])]
-        only: Option<String>,
-    },
+    /// Measure nearside beside kube-proxy
+    Bench(Bench),
+}
+
+#[derive(clap::Args)]
+struct Bench {
+    /// Run only these parts
+    #[arg(value_parser = ["small", "board", "extremes", "medium", "large", "autonomy"])]
+    parts: Vec<String>,
+    /// Take fewer samples, and stop at 1,000 Services
+    #[arg(long)]
+    quick: bool,
+    /// Leave kube-proxy out
+    #[arg(long)]
+    alone: bool,
+    /// Write the tables into docs/performance.md, and draw its chart
+    #[arg(long, exclusive = true)]
+    publish: bool,
 }
 
 fn main() -> ExitCode {
@@ -57,7 +70,7 @@ fn main() -> ExitCode {
         Task::Run { shell, kernel } => run(shell, kernel),
         Task::Test(selection) if selection == Selection::default() => checks::all(),
         Task::Test(selection) => checks::selected(&selection),
-        Task::Bench { only } => bench(only),
+        Task::Bench(options) => bench(options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -85,9 +98,15 @@ fn run(shell: bool, kernel: Option<Kernel>) -> anyhow::Result<()> {
     vm.run(&demo, shell)
 }
 
-fn bench(only: Option<String>) -> anyhow::Result<()> {
-    tools::ensure(&[tools::IP, tools::ETCD, tools::KUBE_APISERVER, tools::KUBE_PROXY, tools::NFT])?;
+fn bench(Bench { parts, quick, alone, publish }: Bench) -> anyhow::Result<()> {
+    tools::ensure(&[tools::IP, tools::ETCD, tools::KUBE_APISERVER, tools::KUBE_PROXY])?;
+    tools::ensure(&[tools::BPFTOOL, tools::NFT, tools::IPTABLES])?;
     let mut bench = build::lab(&build::nearside()?, "release")?;
     step("Measuring, in namespaces on this kernel");
-    as_root(bench.arg("bench").args(only))?.run()
+    bench.arg("bench").args(parts);
+    bench.args(quick.then_some("--quick")).args(alone.then_some("--alone"));
+    if publish {
+        bench.arg("--publish").arg(workspace().join("docs/performance.md"));
+    }
+    as_root(&bench)?.run()
 }

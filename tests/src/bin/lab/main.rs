@@ -3,7 +3,7 @@
 mod bench;
 mod demo;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::path::PathBuf;
 
 use clap::Parser;
 
@@ -18,15 +18,14 @@ enum Command {
         #[arg(long)]
         shell: bool,
     },
-    /// Measure connect time, memory and reaction time
-    Bench { only: Option<bench::Part> },
+    /// Measure nearside beside kube-proxy
+    Bench(bench::Options),
 }
 
-fn main() -> ExitCode {
+fn main() {
     match Command::parse() {
         Command::Keeper => nearside_lab::keeper::serve(),
         Command::Demo { example, shell } => demo::run(&example, shell),
-        Command::Bench { only } => return bench::run(only),
+        Command::Bench(options) => bench::run(&options),
     }
-    ExitCode::SUCCESS
 }

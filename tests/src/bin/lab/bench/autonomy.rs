@@ -1,4 +1,4 @@
-//! How fast a node reacts with the API server unreachable.
+//! How fast a node reacts, mostly with the API server unreachable.
 
 use std::{
     net::SocketAddr,
@@ -8,15 +8,26 @@ use std::{
 
 use nearside_lab::{Host, Lane, Node, Service, Site, at, eventually, under_load};
 
+use super::{
+    Effort,
+    figure::Unit,
+    report::{Report, yes_or_no},
+};
+
 const PORT: u16 = 53;
-const TRIALS: usize = 5;
+const UDP_MOVES: usize = 20;
 /// The client asks this often, and gives up on an answer as soon.
 const PACE: Duration = Duration::from_millis(10);
 /// A backend that has just come back is not probed again at once.
 const REST: Duration = Duration::from_millis(1100);
 const IDLE_SPELL: Duration = Duration::from_secs(20);
 
-pub fn measure(verdict: &mut impl FnMut(bool) -> &'static str) {
+pub fn measure(effort: &Effort, report: &mut Report) {
+    let mut add = |what: &str, times: &[Duration], target: f64| {
+        let slowest = times.iter().max().unwrap().as_secs_f64();
+        let [shown, limit] = [slowest, target].map(|seconds| Unit::Seconds.show(seconds));
+        report.autonomy.push(vec![what.into(), shown, limit, yes_or_no(slowest <= target)]);
+    };
     let site = Site::with_api_server();
     let (mut node, other) = (site.node("near", "site"), site.node("far", "site"));
     let (local, remote, hooked) = (node.pod("local"), other.pod("remote"), node.pod("hooked"));
@@ -31,28 +42,24 @@ pub fn measure(verdict: &mut impl FnMut(bool) -> &'static str) {
         site.apply(service.slice(pods));
     }
     hooked.reaches(frontend, &["local", "remote"]);
+    add("A connected UDP socket follows its Service", &udp_moves(&site, &node, &hooked), 1.0);
     node.take_agent().terminate();
     site.api_server().stop();
 
-    println!(
-        "\nWith the API server unreachable, slowest of {TRIALS} on each path, for a local and a remote backend"
-    );
-    let mut report = |what: &str, times: &[Duration], target: f64| {
-        let slowest = times.iter().max().unwrap().as_secs_f64();
-        println!("  {what:<34}{slowest:.2} s; target {target} s {}", verdict(slowest <= target));
-    };
     let clients = [&hooked, &unhooked];
     let held = hooked.connect(busy).unwrap();
-    let starts = [(); TRIALS].map(|()| start_on_both_paths(&mut node, clients, frontend));
+    let starts = Vec::from_iter(
+        (0..effort.trials).map(|_| start_on_both_paths(&mut node, clients, frontend)),
+    );
     assert_eq!(held.ask().unwrap(), "steady");
-    report("start until a Service answers", &starts, 1.0);
+    add("A Service answers by TCP and UDP on both paths, from a start with no pins", &starts, 1.0);
 
     let mut returns = Vec::new();
     under_load(&clients.map(|client| Lane::steady(client, busy, "steady")), || {
         for (what, is_silent, by_udp, target) in [
-            ("a backend that refuses is out", false, false, 0.2),
-            ("a silent backend is out", true, false, 3.0),
-            ("the same under UDP alone", true, true, 3.0),
+            ("A backend that refuses is out", false, false, 0.2),
+            ("A silent backend is out", true, false, 3.0),
+            ("A silent backend is out, under UDP load alone", true, true, 3.0),
         ] {
             let mut times = Vec::new();
             for (client, index) in clients.into_iter().flat_map(|c| [(c, 0), (c, 1)]) {
@@ -62,7 +69,7 @@ pub fn measure(verdict: &mut impl FnMut(bool) -> &'static str) {
                     true => pod.set_silent(!is_alive),
                     false => servers[index] = is_alive.then(|| pod.serve(PORT)),
                 };
-                for _ in 0..TRIALS {
+                for _ in 0..effort.trials {
                     thread::sleep(REST);
                     set_alive(false);
                     times.push(asker.last_failure());
@@ -70,10 +77,10 @@ pub fn measure(verdict: &mut impl FnMut(bool) -> &'static str) {
                     returns.push(asker.first_answer_from(pod));
                 }
             }
-            report(what, &times, target);
+            add(what, &times, target);
         }
     });
-    report("a backend that recovers is back", &returns, 5.0);
+    add("A backend that recovers is back", &returns, 5.0);
 
     let heard = || -> u64 {
         let heard =
@@ -82,9 +89,15 @@ pub fn measure(verdict: &mut impl FnMut(bool) -> &'static str) {
     };
     thread::sleep(2 * REST);
     let before = heard();
-    thread::sleep(IDLE_SPELL);
+    thread::sleep(effort.idle_spell.min(IDLE_SPELL));
     let probes = heard() - before;
-    println!("  probes in {IDLE_SPELL:?} of idleness: {probes}; target 0 {}", verdict(probes == 0));
+    let cells = [
+        "Probes while idle after that".into(),
+        probes.to_string(),
+        "0".into(),
+        yes_or_no(probes == 0),
+    ];
+    report.autonomy.push(cells.into());
 }
 
 /// From the start of the process with no pins, until each client has an answer by TCP and by UDP.
@@ -101,13 +114,23 @@ fn start_on_both_paths(node: &mut Node, clients: [&Host; 2], frontend: SocketAdd
     started.elapsed()
 }
 
-/// From the start of the process, with no pins.
-pub fn offline_start(node: &mut Node, client: &Host, frontend: SocketAddr) -> Duration {
-    node.wipe_datapath();
-    let started = Instant::now();
-    node.launch_agent(&mut node.agent_command());
-    eventually("an answer", || client.connect_within(frontend, PACE).map(drop));
-    started.elapsed()
+/// From each write to the API server until the new backend answers.
+fn udp_moves(site: &Site, node: &Node, client: &Host) -> Vec<Duration> {
+    let pods = ["old", "new"].map(|name| node.pod(name));
+    let _servers = pods.each_ref().map(|pod| pod.serve(PORT));
+    let service = Service::new("moving", "10.96.0.12").tcp(PORT, PORT).udp(PORT, PORT);
+    let address = at("10.96.0.12:53");
+    site.apply(&service);
+    site.apply(service.slice(&[&pods[0]]));
+    client.reaches(address, &["old"]);
+    let socket = client.connect_udp(address);
+    let time_move = |pod: &Host| {
+        let started = Instant::now();
+        site.apply(service.slice(&[pod]));
+        socket.comes_to_hear(Some(&pod.name), |socket| socket.ask());
+        started.elapsed()
+    };
+    pods.iter().cycle().skip(1).take(UDP_MOVES).map(time_move).collect()
 }
 
 struct Asker<'a> {

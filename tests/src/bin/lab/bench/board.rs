@@ -1,0 +1,139 @@
+//! A site of 100 Services, with the agent and its maps confined as on a small board.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{Advice, fadvise};
+
+use super::{
+    Effort,
+    cluster::Cluster,
+    contender::{Balancer, Contender, number_after},
+    figure::Unit,
+    kernel, lifecycle,
+    race::race,
+    report::Report,
+    sizes::{connect_to_any, connections_from_outside},
+};
+
+const MEMORY: u32 = 32 << 20;
+/// Microseconds.
+const QUOTA: u32 = 10_000;
+const PERIOD: u32 = 100_000;
+/// Makes twice as many connections as the flow table has places.
+const FLOOD_ROUNDS: usize = 40;
+
+pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
+    cluster.grow_to(100);
+    let limits = Limits::new();
+    let mut field =
+        [None, Some(Balancer::Nearside)].map(|balancer| Contender::new(cluster, balancer));
+    let nearside = &mut field[1];
+    forget_cached_pages(&nearside_lab::nearside());
+    let mut command = nearside.node.with_agent_settings("sh");
+    let script =
+        r#"echo $$ >"$1/cgroup.procs" && echo $$ >"$2/cgroup.procs" && exec "$3" run "$4" "$5""#;
+    command.args(["-c", script, "sh"]).args([
+        &limits.cpu,
+        &limits.memory,
+        &nearside_lab::nearside(),
+    ]);
+    command.arg(nearside.node.source.0).arg(&nearside.node.source.1);
+    let start = nearside.start(&mut command);
+    nearside.settle();
+    let (nearside, at_rest) = (&field[1], limits.used());
+
+    let samples = race(&field, effort.rounds.div_ceil(2), connect_to_any);
+    race(&field[1..], FLOOD_ROUNDS, connections_from_outside);
+    let [change, _] = lifecycle::add_services(nearside, effort);
+    let mebibytes = |value| Unit::Mebibytes.show(value);
+    let rows = [
+        ("Start until every Service answers", Unit::Seconds.show(start)),
+        ("Memory charged at rest", mebibytes(at_rest)),
+        ("TCP connect to a ClusterIP", samples[1].ratio_to(&samples[0]).show(Unit::Ratio)),
+        (
+            "Kernel memory of all maps, after a flood of flows",
+            mebibytes(kernel::map_memory(nearside.process())),
+        ),
+        ("A new Service answers, after that", change.show(Unit::Seconds)),
+        ("Memory charged at the peak", mebibytes(limits.peak())),
+        ("Kills for lack of memory", limits.kills().to_string()),
+    ];
+    report.board.extend(rows.map(|(measure, figure)| vec![measure.into(), figure]));
+}
+
+/// A page is charged to whoever reads it first.
+fn forget_cached_pages(file: &Path) {
+    let file = fs::File::open(file).unwrap();
+    file.sync_all().unwrap();
+    fadvise(file, 0, None, Advice::DontNeed).unwrap();
+}
+
+/// New cgroups: one for each controller in a hybrid layout, and else the same for both.
+struct Limits {
+    cpu: PathBuf,
+    memory: PathBuf,
+}
+
+impl Limits {
+    fn new() -> Self {
+        let limits = Self { cpu: new_cgroup("cpu"), memory: new_cgroup("memory") };
+        if limits.is_unified() {
+            set(&limits.cpu, "cpu.max", format!("{QUOTA} {PERIOD}"));
+            set(&limits.memory, "memory.max", MEMORY);
+        } else {
+            set(&limits.cpu, "cpu.cfs_period_us", PERIOD);
+            set(&limits.cpu, "cpu.cfs_quota_us", QUOTA);
+            set(&limits.memory, "memory.limit_in_bytes", MEMORY);
+        }
+        limits
+    }
+
+    fn is_unified(&self) -> bool {
+        self.cpu == self.memory
+    }
+
+    fn read(&self, unified: &str, hybrid: &str) -> String {
+        let file = if self.is_unified() { unified } else { hybrid };
+        fs::read_to_string(self.memory.join(file)).expect(file)
+    }
+
+    fn used(&self) -> f64 {
+        in_mebibytes(&self.read("memory.current", "memory.usage_in_bytes"))
+    }
+
+    fn peak(&self) -> f64 {
+        in_mebibytes(&self.read("memory.peak", "memory.max_usage_in_bytes"))
+    }
+
+    fn kills(&self) -> f64 {
+        number_after(&self.read("memory.events", "memory.oom_control"), "oom_kill")
+    }
+}
+
+impl Drop for Limits {
+    fn drop(&mut self) {
+        let _ = [&self.cpu, &self.memory].map(fs::remove_dir);
+    }
+}
+
+fn new_cgroup(controller: &str) -> PathBuf {
+    let mounts = fs::read_to_string("/proc/thread-self/mounts").unwrap();
+    let mounts = Vec::from_iter(mounts.lines().map(|line| Vec::from_iter(line.split(' '))));
+    let has_it = |options: &str| options.split(',').any(|option| option == controller);
+    let own = mounts.iter().find(|fields| fields[2] == "cgroup" && has_it(fields[3]));
+    let mount = own.or(mounts.iter().find(|fields| fields[2] == "cgroup2")).unwrap();
+    let cgroup = Path::new(mount[1]).join(format!("nearside-lab-{}-board", std::process::id()));
+    fs::create_dir_all(&cgroup).unwrap();
+    cgroup
+}
+
+fn set(cgroup: &Path, file: &str, value: impl ToString) {
+    fs::write(cgroup.join(file), value.to_string()).expect(file);
+}
+
+fn in_mebibytes(bytes: &str) -> f64 {
+    bytes.trim().parse::<f64>().unwrap() / f64::from(1 << 20)
+}

@@ -1,0 +1,124 @@
+//! The one API server that all contenders read, and the objects on it.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    ops::Range,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    thread,
+};
+
+use nearside_lab::{Node, Service, Site};
+use serde_json::{Value, json};
+
+use super::traffic::{Backend, PORT};
+
+/// Every contender has a pod that owns all of these addresses, so that its backends are local.
+pub const ENDPOINT_RANGE: &str = "10.244.128.0/18";
+pub const ENDPOINTS: u32 = 3;
+pub const NODE_PORT: u16 = 30_080;
+pub const UDP_FRONTEND: SocketAddr = at(Ipv4Addr::new(10, 96, 0, 53), 0, 53);
+/// The numbers of Services that are added one at a time.
+const FIRST_NEWCOMER: u32 = 50_000;
+
+pub struct Cluster {
+    /// The backend of the NodePort, on a node of its own.
+    pub far: Backend,
+    _far_node: Node,
+    pub outside: Node,
+    services: AtomicU32,
+    newcomers: AtomicU32,
+    nodes: AtomicU32,
+    pub site: Site,
+}
+
+const fn at(first: Ipv4Addr, offset: u32, port: u16) -> SocketAddr {
+    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::from_bits(first.to_bits() + offset)), port)
+}
+
+pub fn frontend(number: u32) -> SocketAddr {
+    at(Ipv4Addr::new(10, 96, 1, 0), number, 80)
+}
+
+pub fn endpoint(number: u32) -> SocketAddr {
+    at(Ipv4Addr::new(10, 244, 128, 1), number, PORT)
+}
+
+pub fn service(number: u32) -> Service {
+    Service::new(&format!("service-{number}"), &frontend(number).ip().to_string()).tcp(80, PORT)
+}
+
+pub fn slice(service: &Service, endpoints: impl Iterator<Item = u32>) -> Value {
+    let mut slice = Value::from(service.slice(&[]));
+    let ready =
+        |number| json!({ "addresses": [endpoint(number).ip()], "conditions": { "ready": true } });
+    slice["endpoints"] = endpoints.map(ready).collect();
+    slice
+}
+
+impl Cluster {
+    pub fn new() -> Self {
+        let site = Site::with_api_server();
+        let (far_node, outside) = (site.bare_node("far"), site.bare_node("outside"));
+        let pod = far_node.pod("far-pod");
+        let far =
+            Service::new("far", "10.96.0.80").tcp(80, PORT).udp(80, PORT).node_port(NODE_PORT);
+        site.apply(&far);
+        site.apply(far.slice(&[&pod]));
+        let udp =
+            Service::new("udp", &UDP_FRONTEND.ip().to_string()).udp(UDP_FRONTEND.port(), PORT);
+        site.apply(&udp);
+        site.apply(slice(&udp, 0..ENDPOINTS));
+        let [services, newcomers, nodes] = [0, FIRST_NEWCOMER, 0].map(AtomicU32::new);
+        let address = (pod.ipv4, PORT).into();
+        let far = Backend::on(pod, [address]);
+        Self { far, _far_node: far_node, outside, services, newcomers, nodes, site }
+    }
+
+    pub fn services(&self) -> u32 {
+        self.services.load(Relaxed)
+    }
+
+    /// The last goes in alone, so that a node that has it has them all.
+    pub fn grow_to(&self, count: u32) {
+        let first = self.services.swap(count, Relaxed);
+        if first < count {
+            in_parallel(first..count - 1, |number| self.add(number));
+            self.add(count - 1);
+        }
+    }
+
+    /// One more Service, which is not counted.
+    pub fn add_newcomer(&self) -> SocketAddr {
+        let number = self.newcomers.fetch_add(1, Relaxed);
+        self.add(number);
+        frontend(number)
+    }
+
+    fn add(&self, number: u32) {
+        let service = service(number);
+        self.create("/api/v1/namespaces/default/services", &Value::from(&service));
+        let slices = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+        self.create(slices, &slice(&service, 0..ENDPOINTS));
+    }
+
+    /// Takes the API server less time than applying does.
+    pub fn create(&self, route: &str, object: &Value) {
+        self.site.api_server().request("POST", route, object.to_string()).unwrap();
+    }
+
+    /// A machine with a name that no earlier one has had.
+    pub fn new_node(&self, kind: &str) -> Node {
+        self.site.bare_node(&format!("{kind}-{}", self.nodes.fetch_add(1, Relaxed)))
+    }
+}
+
+pub fn in_parallel(numbers: Range<u32>, work: impl Fn(u32) + Sync) {
+    /// The client keeps no more connections open.
+    const WORKERS: usize = 3;
+    thread::scope(|scope| {
+        for worker in 0..WORKERS {
+            let share = numbers.clone().skip(worker).step_by(WORKERS);
+            scope.spawn(|| share.for_each(&work));
+        }
+    });
+}

@@ -1,0 +1,180 @@
+//! A node with a client pod and a backend pod, and with one balancer or none.
+
+use std::{
+    fs,
+    net::SocketAddr,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
+
+use nearside_lab::{Host, Node, Process, output};
+use rustix::process::Signal;
+
+use super::{
+    cluster::{Cluster, ENDPOINT_RANGE, ENDPOINTS, endpoint, frontend},
+    traffic::Backend,
+};
+
+const PATIENCE: Duration = Duration::from_secs(400);
+/// Longer than kube-proxy's batches.
+const QUIET_SPELL: Duration = Duration::from_millis(1100);
+const QUIET_GLANCES: u32 = 5;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Balancer {
+    Nearside,
+    Nftables,
+    Iptables,
+}
+
+impl Balancer {
+    pub const ALL: [Self; 3] = [Self::Nearside, Self::Nftables, Self::Iptables];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nearside => "nearside",
+            Self::Nftables => "nftables",
+            Self::Iptables => "iptables",
+        }
+    }
+}
+
+pub struct Contender<'a> {
+    pub balancer: Option<Balancer>,
+    pub process: Option<Process>,
+    pub client: Host,
+    pub backend: Backend,
+    pub node: Node,
+    pub cluster: &'a Cluster,
+}
+
+impl<'a> Contender<'a> {
+    pub fn new(cluster: &'a Cluster, balancer: Option<Balancer>) -> Self {
+        let node = cluster.new_node(balancer.map_or("direct", Balancer::name));
+        let [client, pod] = ["client", "backend"].map(|name| node.pod(name));
+        node.ip(&format!("route add {ENDPOINT_RANGE} via {}", pod.ipv4));
+        pod.ip(&format!("route add local {ENDPOINT_RANGE} dev lo"));
+        let backend = Backend::on(pod, (0..ENDPOINTS).map(endpoint));
+        let contender = Self { balancer, process: None, client, backend, node, cluster };
+        contender.join("site");
+        contender
+    }
+
+    pub fn join(&self, pool: &str) {
+        self.cluster.site.apply(nearside_lab::node(&self.node.name, &[("nearside/pool", pool)]));
+    }
+
+    pub fn is_nearside(&self) -> bool {
+        self.balancer == Some(Balancer::Nearside)
+    }
+
+    /// With default flags.
+    pub fn command(&self) -> Command {
+        match self.balancer.expect("the direct node runs nothing") {
+            Balancer::Nearside => self.node.agent_command(),
+            mode => self.node.kube_proxy_command(&self.cluster.site, mode.name()),
+        }
+    }
+
+    pub fn launch(&mut self, command: &mut Command) {
+        self.process = Some(self.node.spawn("balancer", command));
+    }
+
+    /// Seconds until every Service answers. All contenders put their first plan to work in one
+    /// step, so one Service is timed, and the others must then answer at the first try.
+    pub fn start(&mut self, command: &mut Command) -> f64 {
+        let (started, count) = (Instant::now(), self.cluster.services());
+        self.launch(command);
+        let seconds = self.answers(frontend(count - 1), started);
+        for number in 0..count {
+            self.backend.connect(&self.client, frontend(number), Duration::from_secs(3)).unwrap();
+        }
+        seconds
+    }
+
+    /// Seconds from `started` until `frontend` answers. It asks ever less often.
+    pub fn answers(&self, frontend: SocketAddr, started: Instant) -> f64 {
+        loop {
+            let (asked, pause) = (Instant::now(), started.elapsed() / 100);
+            let timeout = pause.max(Duration::from_millis(1));
+            if self.backend.connect(&self.client, frontend, timeout).is_ok() {
+                return started.elapsed().as_secs_f64();
+            }
+            let can_hope = started.elapsed() < PATIENCE && !self.has_exited();
+            assert!(can_hope, "{frontend} never answered on {}", self.node.name);
+            thread::sleep(pause.saturating_sub(asked.elapsed()));
+        }
+    }
+
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().expect("no balancer runs")
+    }
+
+    fn has_exited(&self) -> bool {
+        self.status().contains("(zombie)")
+    }
+
+    fn status(&self) -> String {
+        fs::read_to_string(format!("/proc/{}/status", self.process().pid())).unwrap()
+    }
+
+    /// A paused balancer leaves the processors to the one whose turn it is.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.process().signal(if is_paused { Signal::STOP } else { Signal::CONT });
+    }
+
+    /// Seconds that the balancer and its children have used, in the kernel too.
+    pub fn cpu(&self) -> f64 {
+        let usage = fs::read_to_string(self.node.cgroup().join("cpu.stat")).unwrap();
+        number_after(&usage, "usage_usec") / 1e6
+    }
+
+    /// Waits until it has used under a fiftieth of a core for a while.
+    pub fn settle(&self) {
+        let (started, glance, mut quiet) = (Instant::now(), QUIET_SPELL / QUIET_GLANCES, 0);
+        while quiet < QUIET_GLANCES {
+            let before = self.cpu();
+            thread::sleep(glance);
+            quiet = if self.cpu() - before < glance.as_secs_f64() / 50.0 { quiet + 1 } else { 0 };
+            assert!(started.elapsed() < PATIENCE, "{} never came to rest", self.node.name);
+        }
+    }
+
+    /// The CPU seconds that `work` costs the balancer, until it is at rest again.
+    pub fn cpu_for(&self, work: impl FnOnce()) -> f64 {
+        let before = self.cpu();
+        work();
+        self.settle();
+        self.cpu() - before
+    }
+
+    /// Resident now and at the peak, in MiB.
+    pub fn memory(&self) -> [f64; 2] {
+        let status = self.status();
+        ["VmRSS:", "VmHWM:"].map(|field| number_after(&status, field) / 1024.0)
+    }
+
+    /// Flannel's rule. It puts all of the node's traffic through conntrack.
+    pub fn masquerade(&self) {
+        output(self.node.command("nft").arg(
+            "table ip cni { chain postrouting { type nat hook postrouting priority 100; \
+             ip saddr 10.244.0.0/16 ip daddr != 10.244.0.0/16 masquerade; }; }",
+        ));
+    }
+}
+
+impl Drop for Contender<'_> {
+    fn drop(&mut self) {
+        self.process = None;
+        if self.is_nearside() && !thread::panicking() {
+            self.node.wipe_datapath();
+        }
+    }
+}
+
+/// From a file of lines such as `VmRSS: 100 kB`.
+pub fn number_after(text: &str, name: &str) -> f64 {
+    let mut words = text.split_whitespace().skip_while(|&word| word != name);
+    words.nth(1).and_then(|word| word.parse().ok()).unwrap_or_else(|| panic!("no {name} in {text}"))
+}

@@ -1,0 +1,88 @@
+//! A site of 100 Services that is large in another way.
+
+use nearside_lab::fleet;
+use serde_json::Value;
+
+use super::{
+    Effort,
+    cluster::{self, Cluster, endpoint, frontend, in_parallel},
+    figure::{Figure, Unit, count},
+    lifecycle::Field,
+    race::race,
+    report::Report,
+};
+
+const SERVICES: u32 = 100;
+const ENDPOINTS: u32 = 5_000;
+/// As the EndpointSlice controller fills them.
+const SLICE_SIZE: u32 = 100;
+const WIDE_SERVICE: u32 = 40_000;
+const POOL: &str = "fleet";
+
+pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
+    cluster.grow_to(SERVICES);
+    many_endpoints(cluster, effort, report);
+    many_nodes(cluster, effort, report);
+}
+
+fn many_endpoints(cluster: &Cluster, effort: &Effort, report: &mut Report) {
+    let (site, service) = (&cluster.site, cluster::service(WIDE_SERVICE));
+    let slice = |number: u32, size: u32| {
+        let first = number * SLICE_SIZE;
+        let mut slice = cluster::slice(&service, first..first + size);
+        slice["metadata"]["name"] = format!("wide-{number}").into();
+        slice
+    };
+    let slices =
+        Vec::from_iter((0..ENDPOINTS / SLICE_SIZE).map(|number| slice(number, SLICE_SIZE)));
+    site.apply(&service);
+    slices.iter().for_each(|slice| site.apply(slice.clone()));
+
+    let mut field = Field::new(cluster, effort);
+    let costs = field.start_in_turn(|contender, start| {
+        // One endpoint leaves, and comes back.
+        let sizes = [SLICE_SIZE - 1, SLICE_SIZE].into_iter();
+        let cpu =
+            Figure::median(sizes.map(|size| contender.cpu_for(|| site.apply(slice(0, size)))));
+        [start.into(), contender.memory()[0].into(), cpu]
+    });
+    let case = format!("One Service has {} endpoints", count(ENDPOINTS));
+    add_costs(report, &case, &costs);
+    let samples = race(&field.0, effort.rounds.div_ceil(2), |contender, random| {
+        contender.backend.connects(&contender.client, || match contender.balancer {
+            Some(_) => frontend(WIDE_SERVICE),
+            None => endpoint(random.u32(..ENDPOINTS)),
+        })
+    });
+    report.add_race((&format!("{case}: TCP connect"), SERVICES), &samples, None);
+    slices.into_iter().chain([Value::from(&service)]).for_each(|object| site.delete(object));
+}
+
+/// All are in nearside's pool, and a Service asks for that tier, so it has to watch them all.
+fn many_nodes(cluster: &Cluster, effort: &Effort, report: &mut Report) {
+    in_parallel(0..effort.nodes as u32, |number| {
+        let mut node = fleet::node(number as usize, 0);
+        node["metadata"]["labels"]["nearside/pool"] = POOL.into();
+        cluster.create("/api/v1/nodes", &node);
+    });
+    let service = cluster::service(WIDE_SERVICE).annotated("nearside/locality", "pool,any");
+    cluster.site.apply(&service);
+    let mut field = Field::new(cluster, effort);
+    field.nearside().join(POOL);
+    let costs =
+        field.start_in_turn(|contender, start| [start, contender.memory()[0]].map(Figure::from));
+    add_costs(report, &format!("{} Nodes", count(effort.nodes as u32)), &costs);
+    cluster.site.delete(&service);
+}
+
+fn add_costs<const N: usize>(report: &mut Report, case: &str, costs: &[[Figure; N]]) {
+    let measures = [
+        ("start", Unit::Seconds),
+        ("resident memory", Unit::Mebibytes),
+        ("CPU for a change of one", Unit::Seconds),
+    ];
+    for (index, (measure, unit)) in measures.into_iter().take(N).enumerate() {
+        let figures = costs.iter().map(|costs| costs[index]);
+        report.add((&format!("{case}: {measure}"), SERVICES), unit, figures, None);
+    }
+}

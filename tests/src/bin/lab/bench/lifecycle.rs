@@ -1,0 +1,150 @@
+//! What a balancer costs to start, to keep and to change. Each has the machine to itself in turn.
+
+use std::time::Instant;
+
+use super::{
+    Effort,
+    cluster::{Cluster, frontend},
+    contender::{Balancer, Contender},
+    figure::{Figure, Unit},
+    report::{Report, Target},
+};
+
+/// The direct node, and then one for each balancer.
+pub struct Field<'a>(pub Vec<Contender<'a>>);
+
+/// Seconds until a new Service answers, and the CPU seconds that it costs.
+pub type Change = [Figure; 2];
+
+pub struct Costs {
+    start: f64,
+    change: Change,
+    /// Resident and peak, in MiB.
+    memory: [f64; 2],
+}
+
+impl<'a> Field<'a> {
+    pub fn new(cluster: &'a Cluster, effort: &Effort) -> Self {
+        let balancers = [None].into_iter().chain(effort.balancers.iter().copied().map(Some));
+        Self(balancers.map(|balancer| Contender::new(cluster, balancer)).collect())
+    }
+
+    pub fn nearside(&self) -> &Contender<'a> {
+        &self.0[1]
+    }
+
+    pub fn balanced(&self) -> &[Contender<'a>] {
+        &self.0[1..]
+    }
+
+    /// Starts each balancer, hands it to `measure` with the seconds that it took, and pauses it.
+    /// nearside goes on at the end, as its agent has a part in serving.
+    pub fn start_in_turn<T>(&mut self, measure: impl Fn(&mut Contender, f64) -> T) -> Vec<T> {
+        let take_turn = |contender: &mut Contender| {
+            let seconds = contender.start(&mut contender.command());
+            contender.settle();
+            let result = measure(contender, seconds);
+            contender.set_paused(true);
+            result
+        };
+        let results = self.0[1..].iter_mut().map(take_turn).collect();
+        self.nearside().set_paused(false);
+        results
+    }
+}
+
+/// Grows the cluster, and reports each balancer's costs at that size.
+pub fn measure<'a>(
+    cluster: &'a Cluster,
+    services: u32,
+    effort: &Effort,
+    report: &mut Report,
+) -> Field<'a> {
+    let after_watching = grow_under_an_agent(cluster, services);
+    let mut field = Field::new(cluster, effort);
+    let mut costs = field.start_in_turn(|contender, start| {
+        let change = add_services(contender, effort);
+        Costs { start, change, memory: contender.memory() }
+    });
+    let (snapshot_cpu, snapshot_start) = restart_from_a_snapshot(&mut field.0[1]);
+    for other in [after_watching, field.nearside().memory()] {
+        costs[0].memory = [0, 1].map(|index| costs[0].memory[index].max(other[index]));
+    }
+
+    let at = |size, divisor| (services == size).then_some(Target::Fraction(divisor));
+    let mut add = |measure, unit, figure: fn(&Costs) -> Figure, target| {
+        report.add((measure, services), unit, costs.iter().map(figure), target);
+    };
+    add("Resident memory", Unit::Mebibytes, |c| c.memory[0].into(), at(100, 4).or(at(10_000, 8)));
+    add("Peak memory", Unit::Mebibytes, |c| c.memory[1].into(), at(10_000, 6));
+    add("Start until every Service answers", Unit::Seconds, |c| c.start.into(), at(10_000, 25));
+    add("A new Service answers", Unit::Seconds, |c| c.change[0], at(10_000, 200));
+    add("CPU for a new Service", Unit::Seconds, |c| c.change[1], at(10_000, 1000));
+    report.add(("CPU for a snapshot and exit", services), Unit::Seconds, [snapshot_cpu], None);
+    report.add(("Start from a snapshot", services), Unit::Seconds, [snapshot_start], None);
+    field
+}
+
+/// Returns the memory of an agent that has seen the Services arrive one by one.
+fn grow_under_an_agent(cluster: &Cluster, services: u32) -> [f64; 2] {
+    let mut watcher = Contender::new(cluster, Some(Balancer::Nearside));
+    watcher.launch(&mut watcher.command());
+    cluster.grow_to(services);
+    watcher.answers(frontend(services - 1), Instant::now());
+    watcher.settle();
+    watcher.memory()
+}
+
+pub fn add_services(contender: &Contender, effort: &Effort) -> Change {
+    let mut times = Vec::new();
+    let cpu = Figure::median((0..effort.changes).map(|_| {
+        contender.cpu_for(|| {
+            let started = Instant::now();
+            times.push(contender.answers(contender.cluster.add_newcomer(), started));
+        })
+    }));
+    [Figure::median(times), cpu]
+}
+
+/// The CPU seconds for saving one, and the seconds from a start with no pins.
+fn restart_from_a_snapshot(nearside: &mut Contender) -> (f64, f64) {
+    nearside.answers(nearside.cluster.add_newcomer(), Instant::now());
+    let before = nearside.cpu();
+    nearside.process.take().unwrap().terminate();
+    let cpu = nearside.cpu() - before;
+    nearside.node.wipe_datapath();
+    let seconds = nearside.start(&mut nearside.command());
+    nearside_lab::eventually("a full list", || {
+        nearside.process().log().contains("from a full list").then_some(()).ok_or(())
+    });
+    nearside.settle();
+    (cpu, seconds)
+}
+
+/// The changes again, with kube-proxy's batching off. These starts are not timed, so they overlap.
+pub fn measure_unbatched(cluster: &Cluster, effort: &Effort, report: &mut Report) {
+    let mut field = Field::new(cluster, effort);
+    for contender in &mut field.0[1..] {
+        let mut command = contender.command();
+        // In both modes.
+        command.args((!contender.is_nearside()).then_some("--iptables-min-sync-period=0"));
+        contender.launch(&mut command);
+    }
+    for contender in field.balanced() {
+        contender.answers(frontend(cluster.services() - 1), Instant::now());
+        contender.settle();
+        contender.set_paused(true);
+    }
+    let changes = Vec::from_iter(field.balanced().iter().map(|contender| {
+        contender.set_paused(false);
+        contender.settle();
+        let change = add_services(contender, effort);
+        contender.set_paused(true);
+        change
+    }));
+    for (index, measure) in ["A new Service answers", "CPU for a new Service"].iter().enumerate() {
+        let (measure, figures) =
+            (format!("{measure}, batching off"), changes.iter().map(|c| c[index]));
+        report.add((&measure, cluster.services()), Unit::Seconds, figures, None);
+    }
+}

@@ -1,0 +1,87 @@
+//! What has been measured, and whether it meets its target.
+
+use super::{
+    figure::{Figure, Unit, count},
+    race::Samples,
+};
+
+#[derive(Default)]
+pub struct Report {
+    pub rows: Vec<Row>,
+    /// The cells of the other tables.
+    pub latencies: Vec<Vec<String>>,
+    pub programs: Vec<Vec<String>>,
+    pub board: Vec<Vec<String>>,
+    pub autonomy: Vec<Vec<String>>,
+}
+
+pub struct Row {
+    pub measure: String,
+    pub services: u32,
+    pub unit: Unit,
+    /// In the order of `Balancer::ALL`, as far as they were measured.
+    pub figures: Vec<Figure>,
+    pub target: Option<Target>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    AtMost(f64),
+    /// The better kube-proxy's figure, divided by this.
+    Fraction(u32),
+    /// At least the better kube-proxy's figure, times this.
+    Multiple(f64),
+}
+
+impl Report {
+    pub fn add(
+        &mut self,
+        (measure, services): (&str, u32),
+        unit: Unit,
+        figures: impl IntoIterator<Item = impl Into<Figure>>,
+        target: Option<Target>,
+    ) {
+        let figures = Vec::from_iter(figures.into_iter().map(Into::into));
+        let shown = Vec::from_iter(figures.iter().map(|figure: &Figure| figure.show(unit)));
+        eprintln!("  {measure}: {}", shown.join(", "));
+        self.rows.push(Row { measure: measure.into(), services, unit, figures, target });
+    }
+
+    /// The first samples are the direct node's.
+    pub fn add_race(&mut self, case: (&str, u32), samples: &[Samples], limit: Option<f64>) {
+        let ratios = samples[1..].iter().map(|own| own.ratio_to(&samples[0]));
+        self.add(case, Unit::Ratio, ratios, limit.map(Target::AtMost));
+        self.add_latencies(case, samples);
+    }
+
+    pub fn add_latencies(&mut self, (measure, services): (&str, u32), samples: &[Samples]) {
+        let cell = |own: &Samples| format!("{:.1}, {:.0}", own.quantile(0.5), own.quantile(0.99));
+        let cells = [measure.into(), count(services)].into_iter().chain(samples.iter().map(cell));
+        self.latencies.push(cells.collect());
+    }
+}
+
+impl Row {
+    /// The target in words, and whether it holds. `None` without the figures that it depends on.
+    pub fn verdict(&self) -> Option<(String, bool)> {
+        let (own, others) = (self.figures[0].value, self.figures[1..].iter().map(|f| f.value));
+        Some(match self.target? {
+            Target::AtMost(limit) if self.unit == Unit::Ratio => {
+                (format!("≤ {limit}×"), own <= limit)
+            }
+            Target::AtMost(limit) => (format!("≤ {}", self.unit.show(limit)), own <= limit),
+            Target::Fraction(divisor) => {
+                let limit = others.reduce(f64::min)? / f64::from(divisor);
+                (format!("≤ 1/{}: {}", count(divisor), self.unit.show(limit)), own <= limit)
+            }
+            Target::Multiple(factor) => {
+                let limit = others.reduce(f64::max)? * factor;
+                (format!("≥ {factor}×: {}", self.unit.show(limit)), own >= limit)
+            }
+        })
+    }
+}
+
+pub fn yes_or_no(holds: bool) -> String {
+    if holds { "yes" } else { "**no**" }.into()
+}

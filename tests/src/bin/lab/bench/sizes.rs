@@ -1,0 +1,161 @@
+//! What is measured at 100, 1,000 and 10,000 Services.
+
+use std::{fs, net::SocketAddr, path::PathBuf, thread};
+
+use fastrand::Rng;
+
+use super::{
+    Effort,
+    cluster::{Cluster, ENDPOINTS, NODE_PORT, UDP_FRONTEND, endpoint, frontend},
+    contender::Contender,
+    figure::{Unit, count},
+    kernel,
+    lifecycle::{self, Field},
+    race::race,
+    report::{Report, Target},
+    traffic::{PORT, Udp},
+};
+
+const THROUGH_A_SERVICE: Option<f64> = Some(1.06);
+const PAST_THE_SERVICES: Option<f64> = Some(1.05);
+pub const WORKLOADS: [&str; 3] = ["ClusterIP, TCP", "ClusterIP, UDP", "NodePort, TCP"];
+
+pub fn small(cluster: &Cluster, effort: &Effort, report: &mut Report) {
+    let field = lifecycle::measure(cluster, 100, effort, report);
+    let (services, at_most_10) = (cluster.services(), Some(Target::AtMost(10.0)));
+    let maps = kernel::map_memory(field.nearside().process());
+    report.add(("Kernel memory of all maps", services), Unit::Mebibytes, [maps], at_most_10);
+    let size = |contender: &Contender| {
+        let binary = PathBuf::from(format!("/proc/{}/exe", contender.process().pid()));
+        fs::metadata(binary).unwrap().len() as f64 / f64::from(1 << 20)
+    };
+    report.add(
+        ("Binary", services),
+        Unit::Mebibytes,
+        field.balanced().iter().map(size),
+        at_most_10,
+    );
+    connects(&field, effort, report);
+    connects_with_masquerade(&field, effort, report);
+}
+
+pub fn medium(cluster: &Cluster, effort: &Effort, report: &mut Report) {
+    let field = lifecycle::measure(cluster, 1_000, effort, report);
+    let services = cluster.services();
+    idleness(&field, effort, report);
+    let samples = race(&field.0, effort.rounds, |contender, random| {
+        contender.backend.connects(&contender.client, || endpoint(random.u32(..ENDPOINTS)))
+    });
+    report.add_race(("TCP connect to no Service", services), &samples, PAST_THE_SERVICES);
+    for (kind, measure) in [
+        (Udp::Connected, "UDP round trip, connected"),
+        (Udp::Unconnected, "UDP round trip, unconnected"),
+    ] {
+        let samples = race(&field.0, effort.rounds, |contender, _| round_trips(contender, kind));
+        report.add_race((measure, services), &samples, THROUGH_A_SERVICE);
+    }
+    node_ports(&field, effort, report);
+    programs(field.nearside(), effort, report);
+}
+
+pub fn large(cluster: &Cluster, effort: &Effort, report: &mut Report) {
+    let field = lifecycle::measure(cluster, 10_000, effort, report);
+    let maps = kernel::map_memory(field.nearside().process());
+    report.add(("Kernel memory of all maps", cluster.services()), Unit::Mebibytes, [maps], None);
+    connects(&field, effort, report);
+    connects_with_masquerade(&field, effort, report);
+    drop(field);
+    lifecycle::measure_unbatched(cluster, effort, report);
+}
+
+fn connects(field: &Field, effort: &Effort, report: &mut Report) {
+    let case = ("TCP connect to a ClusterIP", field.nearside().cluster.services());
+    report.add_race(case, &race(&field.0, effort.rounds, connect_to_any), THROUGH_A_SERVICE);
+}
+
+fn connects_with_masquerade(field: &Field, effort: &Effort, report: &mut Report) {
+    field.0.iter().for_each(Contender::masquerade);
+    let case = ("TCP connect to a ClusterIP, with masquerade", field.nearside().cluster.services());
+    report.add_race(case, &race(&field.0, effort.rounds, connect_to_any), None);
+}
+
+/// Each connection goes to a Service drawn from all of them.
+pub fn connect_to_any(contender: &Contender, random: &mut Rng) -> Vec<f64> {
+    contender.backend.connects(&contender.client, || match contender.balancer {
+        Some(_) => frontend(random.u32(..contender.cluster.services())),
+        None => endpoint(random.u32(..ENDPOINTS)),
+    })
+}
+
+fn round_trips(contender: &Contender, kind: Udp) -> Vec<f64> {
+    let to = contender.balancer.map_or(endpoint(0), |_| UDP_FRONTEND);
+    contender.backend.round_trips(&contender.client, to, kind)
+}
+
+/// The direct way leads from the client to the backend past no third node.
+fn node_port(contender: &Contender) -> SocketAddr {
+    match contender.balancer {
+        Some(_) => (contender.node.ipv4, NODE_PORT).into(),
+        None => (contender.cluster.far.pod.ipv4, PORT).into(),
+    }
+}
+
+pub fn connections_from_outside(contender: &Contender, _: &mut Rng) -> Vec<f64> {
+    contender.cluster.far.connections(&contender.cluster.outside, node_port(contender))
+}
+
+fn node_ports(field: &Field, effort: &Effort, report: &mut Report) {
+    let cluster = field.nearside().cluster;
+    let connections = race(&field.0, effort.rounds, connections_from_outside);
+    let packets = race(&field.0, effort.rounds, |contender, _| {
+        cluster.far.round_trips(&cluster.outside, node_port(contender), Udp::Connected)
+    });
+    for (samples, each, rate, latency) in [
+        (connections, 1.0, "NodePort connections per CPU-second", "NodePort connection"),
+        (packets, 2.0, "NodePort packets per CPU-second", "NodePort round trip"),
+    ] {
+        let rates = samples[1..].iter().map(|own| own.rate(each));
+        report.add((rate, cluster.services()), Unit::Thousands, rates, Some(Target::Multiple(1.2)));
+        report.add_latencies((latency, cluster.services()), &samples);
+    }
+}
+
+fn idleness(field: &Field, effort: &Effort, report: &mut Report) {
+    let balanced = field.balanced();
+    balanced.iter().for_each(|contender| contender.set_paused(false));
+    balanced.iter().for_each(Contender::settle);
+    let before = Vec::from_iter(balanced.iter().map(Contender::cpu));
+    thread::sleep(effort.idle_spell);
+    let minutes = effort.idle_spell.as_secs_f64() / 60.0;
+    let used =
+        balanced.iter().zip(before).map(|(contender, before)| (contender.cpu() - before) / minutes);
+    let case = ("CPU in an idle minute", field.nearside().cluster.services());
+    report.add(case, Unit::Seconds, used, Some(Target::Fraction(10)));
+}
+
+fn programs(nearside: &Contender, effort: &Effort, report: &mut Report) {
+    let workloads: [fn(&Contender, &mut Rng) -> Vec<f64>; WORKLOADS.len()] = [
+        connect_to_any,
+        |contender, _| round_trips(contender, Udp::Unconnected),
+        connections_from_outside,
+    ];
+    let _timing = kernel::time_programs();
+    let mut readings = vec![kernel::programs(nearside.process())];
+    for workload in workloads {
+        race(std::slice::from_ref(nearside), effort.rounds, workload);
+        readings.push(kernel::programs(nearside.process()));
+    }
+    for (name, program) in &readings[0] {
+        let times = readings.windows(2).map(|pair| {
+            let (before, after) = (&pair[0][name], &pair[1][name]);
+            let runs = after.runs - before.runs;
+            // A few runs are the lab's own.
+            match runs >= 100.0 {
+                true => format!("{:.0} ns", (after.nanoseconds - before.nanoseconds) / runs),
+                false => String::new(),
+            }
+        });
+        let cells = [format!("`{name}`"), count(program.verified_instructions as u32)];
+        report.programs.push(cells.into_iter().chain(times).collect());
+    }
+}

@@ -1,0 +1,133 @@
+//! The exchanges that are timed. One thread plays both ends, so no wake-up blurs a sample.
+
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr, UdpSocket},
+    time::{Duration, Instant},
+};
+
+use nearside_lab::Host;
+use socket2::{Domain, Socket, Type};
+
+pub const PORT: u16 = 8080;
+/// How many exchanges a contender makes in one turn.
+const TURN: usize = 50;
+const PAYLOAD: [u8; 32] = [0; 32];
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A pod that listens for TCP on all of its addresses, and for UDP on some.
+pub struct Backend {
+    listener: Socket,
+    datagrams: Vec<UdpSocket>,
+    pub pod: Host,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Udp {
+    Connected,
+    Unconnected,
+}
+
+impl Backend {
+    pub fn on(pod: Host, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
+        let bound = |kind, address: SocketAddr| {
+            let socket = pod.socket(Domain::IPV4, kind);
+            socket.bind(&address.into()).unwrap();
+            socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+            socket
+        };
+        let listener = bound(Type::STREAM, (Ipv4Addr::UNSPECIFIED, PORT).into());
+        listener.listen(128).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let datagrams = addresses.into_iter().map(|at| bound(Type::DGRAM, at).into()).collect();
+        Self { listener, datagrams, pod }
+    }
+
+    pub fn connect(&self, client: &Host, to: SocketAddr, timeout: Duration) -> io::Result<()> {
+        let socket = stream(client);
+        let outcome = socket.connect_timeout(&to.into(), timeout);
+        while self.listener.accept().is_ok() {}
+        outcome
+    }
+
+    /// Microseconds for each blocking `connect` of a turn.
+    pub fn connects(&self, client: &Host, mut to: impl FnMut() -> SocketAddr) -> Vec<f64> {
+        let time = |socket: Socket| {
+            let address = to().into();
+            let elapsed = microseconds(|| socket.connect(&address).unwrap());
+            self.hang_up(socket);
+            elapsed
+        };
+        streams(client).into_iter().map(time).collect()
+    }
+
+    /// Microseconds for each whole connection of a turn: connect, accept and close.
+    pub fn connections(&self, client: &Host, to: SocketAddr) -> Vec<f64> {
+        let time = |socket: Socket| {
+            microseconds(|| {
+                socket.connect(&to.into()).unwrap();
+                self.hang_up(socket);
+            })
+        };
+        streams(client).into_iter().map(time).collect()
+    }
+
+    fn hang_up(&self, socket: Socket) {
+        let accepted = self.listener.accept();
+        drop((socket, accepted));
+    }
+
+    /// Microseconds for each request and reply of a turn, on one socket that has had its first.
+    pub fn round_trips(&self, client: &Host, to: SocketAddr, kind: Udp) -> Vec<f64> {
+        let socket = client.passing_udp(to, TIMEOUT);
+        if kind == Udp::Connected {
+            socket.connect(to).unwrap();
+        }
+        let ask = || match kind {
+            Udp::Connected => socket.send(&PAYLOAD).unwrap(),
+            Udp::Unconnected => socket.send_to(&PAYLOAD, to).unwrap(),
+        };
+        let answer = |server: &UdpSocket| {
+            let mut buffer = PAYLOAD;
+            let (_, sender) = server.recv_from(&mut buffer).unwrap();
+            server.send_to(&buffer, sender).unwrap();
+            assert_eq!(socket.recv_from(&mut buffer).unwrap().1, to);
+        };
+        ask();
+        let server = self.asked_socket();
+        answer(server);
+        let exchange = || {
+            ask();
+            answer(server);
+        };
+        (0..TURN).map(|_| microseconds(exchange)).collect()
+    }
+
+    fn asked_socket(&self) -> &UdpSocket {
+        use rustix::event::{PollFd, PollFlags, poll};
+        let mut polled =
+            Vec::from_iter(self.datagrams.iter().map(|s| PollFd::new(s, PollFlags::IN)));
+        poll(&mut polled, Some(&TIMEOUT.try_into().unwrap())).unwrap();
+        let asked = polled.iter().position(|socket| !socket.revents().is_empty());
+        &self.datagrams[asked.expect("no backend got the datagram")]
+    }
+}
+
+/// A turn's sockets are fetched from the pod beforehand.
+fn streams(client: &Host) -> Vec<Socket> {
+    (0..TURN).map(|_| stream(client)).collect()
+}
+
+fn stream(client: &Host) -> Socket {
+    let socket = client.socket(Domain::IPV4, Type::STREAM);
+    // Closing by reset leaves no TIME_WAIT, which would use up the ports.
+    socket.set_linger(Some(Duration::ZERO)).unwrap();
+    socket.set_write_timeout(Some(TIMEOUT)).unwrap();
+    socket
+}
+
+fn microseconds(work: impl FnOnce()) -> f64 {
+    let started = Instant::now();
+    work();
+    started.elapsed().as_secs_f64() * 1e6
+}
