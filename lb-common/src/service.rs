@@ -97,6 +97,11 @@ map_type! {
     }
 }
 
+impl MemberKey {
+    /// Its length as a prefix in `member_spill`.
+    pub const BITS: u32 = 8 * size_of::<Self>() as u32;
+}
+
 map_type! {
     /// Key of `affinity`.
     pub struct AffinityKey, 24 bytes {

@@ -29,6 +29,10 @@ pub static BACKENDS: Sparse<SlotKey, Address> = HashMap::new();
 #[btf_map(name = "members")]
 pub static MEMBERS: Sparse<MemberKey, u32> = HashMap::new();
 
+/// Those that `members` has no room for. A trie is slower, but has no buckets to pay for in advance.
+#[btf_map(name = "member_spill")]
+pub static MEMBER_SPILL: LpmTrie<MemberKey, u32, 1> = LpmTrie::new();
+
 #[btf_map(name = "affinity")]
 pub static AFFINITY: LruHashMap<AffinityKey, Affinity, 1> = LruHashMap::new();
 

@@ -1,13 +1,13 @@
 //! The backend picker. The agent has applied locality and policy, so all backends are equal here.
 
-use aya_ebpf::bindings::BPF_ANY;
+use aya_ebpf::{bindings::BPF_ANY, maps::lpm_trie::Key};
 use lb_common::{
     Address, Affinity, AffinityKey, Decision, Frontend, Ip, MemberKey, Sealed, SetId, SlotKey,
 };
 
 use crate::{
     kernel::{self, Entries},
-    maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBERS},
+    maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBER_SPILL, MEMBERS},
     report::{self, Origin},
 };
 
@@ -99,7 +99,12 @@ fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
 #[inline(always)]
 fn take_if_member(choice: &mut MemberKey, backend: &Address) -> bool {
     choice.backend = *backend;
-    MEMBERS.lookup(choice).is_some()
+    MEMBERS.lookup(choice).is_some() || has_spilled(choice)
+}
+
+#[inline(never)]
+fn has_spilled(member: &MemberKey) -> bool {
+    MEMBER_SPILL.get(&Key::new(MemberKey::BITS, *member)).is_some()
 }
 
 #[inline(always)]

@@ -13,7 +13,7 @@ use lb_common::{
     SlotKey,
 };
 
-use super::Marks;
+use super::{Marks, members::Members};
 
 /// A map in the kernel. A full one fails with [`io::ErrorKind::ArgumentListTooLong`].
 pub trait WriteMap<K, V>: Send {
@@ -58,7 +58,7 @@ pub struct ServiceMaps {
 
 impl ServiceMaps {
     pub(super) fn new(
-        [frontends, backends, members, ranges, filter]: [MapData; 5],
+        [frontends, backends, members, spill, ranges, filter]: [MapData; 6],
     ) -> anyhow::Result<Self> {
         Ok(Self {
             backend_capacity: backends.info()?.max_entries() as usize,
@@ -67,7 +67,7 @@ impl ServiceMaps {
                 maps::Map::Array(filter).try_into()?,
             )?),
             backends: Box::new(hash_map(backends)?),
-            members: Box::new(hash_map(members)?),
+            members: Box::new(Members::new(members, spill)?),
             ranges: Box::new(Ranges(maps::Map::LpmTrie(ranges).try_into()?)),
         })
     }
@@ -141,13 +141,13 @@ impl WriteMap<MemberKey, u32> for Ranges {
 pub struct Connections {
     stored: SkStorage<MapData, Connection>,
     frontends: HashMap<MapData, Address, Frontend>,
-    members: HashMap<MapData, MemberKey, u32>,
+    members: Members,
 }
 
 impl Connections {
-    pub(super) fn new([stored, frontends, members]: [MapData; 3]) -> anyhow::Result<Self> {
+    pub(super) fn new([stored, frontends, members, spill]: [MapData; 4]) -> anyhow::Result<Self> {
         let stored = maps::Map::SkStorage(stored).try_into()?;
-        Ok(Self { stored, frontends: hash_map(frontends)?, members: hash_map(members)? })
+        Ok(Self { stored, frontends: hash_map(frontends)?, members: Members::new(members, spill)? })
     }
 
     pub fn get(&self, socket: BorrowedFd) -> io::Result<Option<Connection>> {
@@ -163,7 +163,7 @@ impl Connections {
     }
 
     pub fn is_member(&self, key: &MemberKey) -> io::Result<bool> {
-        Ok(Map::get(&self.members, key)?.is_some())
+        self.members.contains(key)
     }
 }
 
@@ -178,7 +178,7 @@ pub(super) fn copy_affinity(from: &Path, to: MapData) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn found<T>(outcome: Result<T, MapError>) -> io::Result<Option<T>> {
+pub(super) fn found<T>(outcome: Result<T, MapError>) -> io::Result<Option<T>> {
     match outcome.map_err(into_io) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         outcome => outcome.map(Some),

@@ -9,6 +9,7 @@ mod inspect;
 mod links;
 mod load;
 mod maps;
+mod members;
 mod notebook;
 mod options;
 mod pins;
@@ -56,8 +57,8 @@ pub use unsaved::{Marks, Unsaved};
 
 use crate::network::{Device, Network};
 
-const SERVICE_MAPS: [&str; 5] =
-    ["frontends", "backends", "members", "source_ranges", "frontend_filter"];
+const SERVICE_MAPS: [&str; 6] =
+    ["frontends", "backends", "members", "member_spill", "source_ranges", "frontend_filter"];
 /// A device that fails may still have the earlier programs, which need the handover.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -134,14 +135,14 @@ impl Datapath {
     }
 
     pub fn service_maps(&self) -> anyhow::Result<ServiceMaps> {
-        let [a, b, c, d, e] = SERVICE_MAPS.map(|name| handle(&self.ebpf, name));
-        ServiceMaps::new([a?, b?, c?, d?, e?])
+        let [a, b, c, d, e, f] = SERVICE_MAPS.map(|name| handle(&self.ebpf, name));
+        ServiceMaps::new([a?, b?, c?, d?, e?, f?])
     }
 
     pub fn connections(&self) -> anyhow::Result<Connections> {
-        let [a, b, c] =
-            ["connections", "frontends", "members"].map(|name| handle(&self.ebpf, name));
-        Connections::new([a?, b?, c?])
+        let [a, b, c, d] = ["connections", "frontends", "members", "member_spill"]
+            .map(|name| handle(&self.ebpf, name));
+        Connections::new([a?, b?, c?, d?])
     }
 
     pub fn unsaved(&self) -> anyhow::Result<Unsaved> {

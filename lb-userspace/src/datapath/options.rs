@@ -3,6 +3,8 @@
 use super::PacketPath;
 
 const KEYS_PER_FLOW: u32 = 6;
+/// Only the backends of UDP ports and of those with affinity are members, and few Services have either.
+const SLOTS_PER_MEMBER: u32 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -32,13 +34,14 @@ impl Options {
         if self.packet_path == PacketPath::Off { 1 } else { self.max_flows }
     }
 
-    pub(super) fn capacities(self) -> [(&'static str, u32); 7] {
+    pub(super) fn capacities(self) -> [(&'static str, u32); 8] {
         // A set and the one that replaces it are both there for a moment.
         let slots = self.max_backends + self.max_backends.div_ceil(4);
         [
             ("frontends", self.max_frontends),
             ("backends", slots),
-            ("members", slots),
+            ("members", slots.div_ceil(SLOTS_PER_MEMBER)),
+            ("member_spill", slots),
             ("source_ranges", slots),
             ("affinity", self.max_affinity),
             ("flows", self.flows()),
