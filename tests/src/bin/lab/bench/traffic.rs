@@ -46,7 +46,7 @@ impl Backend {
     pub fn connect(&self, client: &Host, to: SocketAddr, timeout: Duration) -> io::Result<()> {
         let socket = stream(client);
         let outcome = socket.connect_timeout(&to.into(), timeout);
-        while self.listener.accept().is_ok() {}
+        self.hang_up(socket);
         outcome
     }
 
@@ -73,7 +73,8 @@ impl Backend {
     }
 
     fn hang_up(&self, socket: Socket) {
-        let accepted = self.listener.accept();
+        // There may be an agent's probe as well.
+        let accepted = Vec::from_iter(std::iter::from_fn(|| self.listener.accept().ok()));
         drop((socket, accepted));
     }
 
@@ -87,18 +88,15 @@ impl Backend {
             Udp::Connected => socket.send(&PAYLOAD).unwrap(),
             Udp::Unconnected => socket.send_to(&PAYLOAD, to).unwrap(),
         };
-        let answer = |server: &UdpSocket| {
-            let mut buffer = PAYLOAD;
-            let (_, sender) = server.recv_from(&mut buffer).unwrap();
-            server.send_to(&buffer, sender).unwrap();
-            assert_eq!(socket.recv_from(&mut buffer).unwrap().1, to);
-        };
+        let hear = || assert_eq!(socket.recv_from(&mut [0; PAYLOAD.len()]).unwrap().1, to);
         ask();
-        let server = self.asked_socket();
-        answer(server);
+        let server =
+            std::iter::repeat_with(|| self.asked_socket()).find(|server| echo(server)).unwrap();
+        hear();
         let exchange = || {
             ask();
-            answer(server);
+            while !echo(server) {}
+            hear();
         };
         (0..TURN).map(|_| microseconds(exchange)).collect()
     }
@@ -111,6 +109,15 @@ impl Backend {
         let asked = polled.iter().position(|socket| !socket.revents().is_empty());
         &self.datagrams[asked.expect("no backend got the datagram")]
     }
+}
+
+/// False if the datagram was an agent's probe.
+fn echo(server: &UdpSocket) -> bool {
+    let mut buffer = PAYLOAD;
+    let (length, sender) = server.recv_from(&mut buffer).unwrap();
+    // The agent may have given up on it.
+    let _ = server.send_to(&buffer[..length], sender);
+    length == PAYLOAD.len()
 }
 
 /// A turn's sockets are fetched from the pod beforehand.
