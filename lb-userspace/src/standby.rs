@@ -1,7 +1,7 @@
 //! Taking nearside off a node: once, or for as long as it is disabled.
 
 use std::{
-    env,
+    env, io,
     net::SocketAddr,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
@@ -10,7 +10,12 @@ use std::{
 };
 
 use anyhow::Context;
-use tokio::signal::unix::{SignalKind, signal};
+use inotify::{Inotify, WatchMask};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    signal::unix::{SignalKind, signal},
+    time::{sleep, timeout},
+};
 use tracing::warn;
 
 use crate::{
@@ -25,6 +30,8 @@ use crate::{
 };
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// A watch misses a folder that is mounted over, or removed while a file in it is open.
+const LOOK_IF_WATCHING: Duration = Duration::from_secs(30);
 
 /// While it exists, the node is left to itself.
 pub fn disable_file(state_dir: &Path) -> PathBuf {
@@ -33,9 +40,33 @@ pub fn disable_file(state_dir: &Path) -> PathBuf {
 
 /// Returns once the disable file exists, or once it does not.
 pub async fn until_disabled_is(state_dir: &Path, wanted: bool) {
-    while disable_file(state_dir).exists() != wanted {
-        tokio::time::sleep(LOOK_EVERY).await;
+    let mut watcher = new_watcher().ok();
+    loop {
+        // Each time, since the folder may be new.
+        let changes =
+            WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::MOVE_SELF;
+        let watching =
+            watcher.as_mut().filter(|w| w.get_ref().watches().add(state_dir, changes).is_ok());
+        if disable_file(state_dir).exists() == wanted {
+            return;
+        }
+        match watching {
+            Some(watcher) => drop(timeout(LOOK_IF_WATCHING, next_events(watcher)).await),
+            None => sleep(LOOK_EVERY).await,
+        }
     }
+}
+
+#[expect(unsafe_code, reason = "tokio cannot check who owns a descriptor")]
+fn new_watcher() -> io::Result<AsyncFd<Inotify>> {
+    let inotify = Inotify::init()?;
+    // SAFETY: it owns its descriptor, and is never swapped for another.
+    Ok(unsafe { AsyncFd::register_with_interest(inotify, Interest::READABLE) }?)
+}
+
+async fn next_events(watcher: &mut AsyncFd<Inotify>) -> io::Result<()> {
+    let read = |inotify: &mut Inotify| inotify.read_events(&mut [0; 1024]).map(drop);
+    watcher.async_io_mut(Interest::READABLE, read).await
 }
 
 /// Listens from the call on, so that a signal during the start is not lost.

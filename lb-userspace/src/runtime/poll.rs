@@ -5,7 +5,7 @@ use std::{path::PathBuf, pin::pin, sync::Arc, time::Duration};
 use futures::{StreamExt, stream};
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tracing::{info, warn};
 
@@ -52,12 +52,13 @@ pub async fn run(sockets: Sockets, sender: watch::Sender<Option<Pods>>, wake: Ar
     }
     let mut pause = LONGEST_PAUSE;
     loop {
-        sleep(SHORTEST_PAUSE).await;
+        let rested = Instant::now() + SHORTEST_PAUSE;
         pause = tokio::select! {
             () = sender.closed() => return,
             () = wake.notified() => SHORTEST_PAUSE,
-            () = sleep(pause - SHORTEST_PAUSE) => LONGEST_PAUSE.min(pause * 2),
+            () = sleep(pause) => LONGEST_PAUSE.min(pause * 2),
         };
+        sleep_until(rested).await;
         let pods = poller.look().await;
         if pods.is_some() || poller.answered_at.is_none_or(|at| at.elapsed() >= GRACE) {
             publish(pods);
