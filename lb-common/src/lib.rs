@@ -19,7 +19,8 @@ pub use events::{Counters, Decision, Event, Tracing};
 pub use findings::{Listed, verdict};
 pub use handover::{Handed, NEWS_CAPACITY, News, Parcel};
 pub use packet::{
-    Device, FILTER_WORDS, Flow, FragmentKey, Fragmented, Host, RangeKey, Tuple, filter_bit,
+    Device, FILTER_WORDS, FRONTEND_FILTER_WORDS, Flow, FragmentKey, Fragmented, Host, RangeKey,
+    Tuple, block_bit, filter_bit,
 };
 pub use service::{Affinity, AffinityKey, Frontend, MemberKey, Sealed, SetId, SlotKey};
 pub use socket::{

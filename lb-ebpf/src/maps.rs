@@ -10,9 +10,9 @@ use aya_ebpf::{
     maps::RingBuf,
 };
 use lb_common::{
-    Address, Affinity, AffinityKey, Connection, Counters, Datagrams, Device, FILTER_WORDS, Flow,
-    FragmentKey, Fragmented, Frontend, Handed, Host, Ip, Listed, MemberKey, NEWS_CAPACITY, News,
-    RangeKey, SlotKey, SpillKey, Stream, Tracing, Tuple, Witness,
+    Address, Affinity, AffinityKey, Connection, Counters, Datagrams, Device, FILTER_WORDS,
+    FRONTEND_FILTER_WORDS, Flow, FragmentKey, Fragmented, Frontend, Handed, Host, Ip, Listed,
+    MemberKey, NEWS_CAPACITY, News, RangeKey, SlotKey, SpillKey, Stream, Tracing, Tuple, Witness,
 };
 
 use crate::packet::Scratch;
@@ -57,7 +57,7 @@ pub static HOST: Array<Host, 1> = Array::new();
 pub static SOURCE_RANGES: LpmTrie<RangeKey, u32, 1> = LpmTrie::new();
 
 #[btf_map(name = "frontend_filter")]
-pub static FRONTEND_FILTER: Array<u64, { FILTER_WORDS as usize }> = Array::new();
+pub static FRONTEND_FILTER: Array<u64, { FRONTEND_FILTER_WORDS as usize }> = Array::new();
 
 #[btf_map(name = "devices")]
 pub static DEVICES: HashMap<u32, Device, 4096, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
@@ -68,10 +68,15 @@ pub static FLOWS: Array<Flow, 1> = Array::new();
 #[btf_map(name = "flow_index")]
 pub static FLOW_INDEX: Sparse<Tuple, u32> = HashMap::new();
 
-pub const FLOW_FILTER_SIZE: usize = 16_384;
+pub const FLOW_FILTER_ADDRESSES: u32 = 16_384;
+pub const FLOW_FILTER_IPS: u32 = 2048;
 
+/// Two counts an entry, as the kernel gives each entry eight bytes.
 #[btf_map(name = "flow_filter")]
-pub static FLOW_FILTER: Array<u32, FLOW_FILTER_SIZE> = Array::new();
+pub static FLOW_FILTER: Array<
+    [u32; 2],
+    { (FLOW_FILTER_ADDRESSES + FLOW_FILTER_IPS) as usize / 2 },
+> = Array::new();
 
 #[btf_map(name = "fragments")]
 pub static FRAGMENTS: LruHashMap<FragmentKey, Fragmented, 1024> = LruHashMap::new();
@@ -86,9 +91,9 @@ pub static SCRATCH: PerCpuArray<Scratch, 2> = PerCpuArray::new();
 pub static HANDOVER: HashMap<Tuple, Handed, NEWS_CAPACITY, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
 
+/// A trie, because that takes no memory between handovers.
 #[btf_map(name = "handover_order")]
-pub static HANDOVER_ORDER: HashMap<u32, News, NEWS_CAPACITY, { BPF_F_NO_PREALLOC as usize }> =
-    HashMap::new();
+pub static HANDOVER_ORDER: LpmTrie<u32, News, NEWS_CAPACITY> = LpmTrie::new();
 
 /// Whether a handover is on, and the turn in `handover_order`.
 #[btf_map(name = "handover_switch")]

@@ -35,10 +35,8 @@ pub trait Client: Origin {
 }
 
 #[inline(always)]
-pub fn may_be_frontend(filter_bit: u32) -> bool {
-    FRONTEND_FILTER
-        .lookup(&(filter_bit / 64))
-        .is_some_and(|word| word >> (filter_bit % 64) & 1 != 0)
+pub fn frontend_filter_has(bit: u32) -> bool {
+    FRONTEND_FILTER.lookup(&(bit / 64)).is_some_and(|word| word >> (bit % 64) & 1 != 0)
 }
 
 /// Fills in `choice.backend` for `choice.set.frontend`.
@@ -46,13 +44,14 @@ pub fn may_be_frontend(filter_bit: u32) -> bool {
 /// Addresses are passed by reference throughout: by value, they overflow the 512-byte stack.
 #[inline(always)]
 pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
-    if !may_be_frontend(choice.set.frontend.filter_bit()) {
+    if !frontend_filter_has(choice.set.frontend.block_bit()) {
         return Pick::NoService;
     }
     // A lookup that races with the replacement of its entry can miss it or read it torn, so only
     // a second failure is believed.
     match attempt(choice, client) {
         Pick::Backend => Pick::Backend,
+        _ if !frontend_filter_has(choice.set.frontend.filter_bit()) => Pick::NoService,
         _ => attempt(choice, client),
     }
 }

@@ -144,7 +144,7 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
             refuse(socket, family, &choice.set.frontend, lack)
         }
         Pick::NoService | Pick::OutOfRange => {
-            // Helper calls are most of what this hook costs traffic that is no Service's.
+            // A new socket has nothing to forget.
             if socket.has_dialled(family) {
                 streams::forget(socket.cookie());
                 forget_connection(socket);

@@ -38,11 +38,13 @@ fn watching(tag: u32) -> Option<&'static mut Witness> {
 
 /// Starts watching a backend, unless its slot is about to find another one silent.
 #[inline(always)]
-pub fn watch(backend: &Address) {
+pub fn watch(backend: &Address) -> Option<&'static mut Witness> {
     let tag = tag_of(backend);
-    if let Some(witness) = slot(tag).filter(|witness| witness.tag != tag) {
+    let witness = slot(tag)?;
+    if witness.tag != tag {
         take_over(witness, backend, tag);
     }
+    (witness.tag == tag).then_some(witness)
 }
 
 #[inline(always)]
@@ -67,8 +69,7 @@ fn take_over(witness: &mut Witness, backend: &Address, tag: u32) {
 /// A TCP socket is about to connect to a backend.
 #[inline(always)]
 pub fn dialling(backend: &Address) {
-    watch(backend);
-    if let Some(witness) = watching(tag_of(backend)) {
+    if let Some(witness) = watch(backend) {
         witness.is_dialled = 1;
     }
 }
@@ -87,8 +88,9 @@ pub fn hung_up(tag: u32, is_unconnected: bool) {
 /// A request is on its way to a backend.
 #[inline(always)]
 pub fn asking(backend: &Address) {
-    watch(backend);
-    asked(tag_of(backend));
+    if let Some(witness) = watch(backend) {
+        wait(witness);
+    }
 }
 
 #[inline(always)]
@@ -98,17 +100,14 @@ pub fn asked(tag: u32) {
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn wait(witness: &mut Witness) {
-    let now = kernel::milliseconds() | 1;
-    let since = witness.waiting_since;
-    // Signed, because another CPU may have read the clock later.
-    let is_silent = since != 0 && now.wrapping_sub(since) as i32 > SILENCE_MS as i32;
-    if since == 0 || is_silent {
+    let (now, since) = (kernel::milliseconds() | 1, witness.waiting_since);
+    if since == 0 {
         witness.waiting_since = now;
-    }
-    if is_silent {
-        (witness.is_doubted, witness.is_silent) = (1, 1);
+    // Signed, because another CPU may have read the clock later.
+    } else if now.wrapping_sub(since) as i32 > SILENCE_MS as i32 {
+        (witness.waiting_since, witness.is_doubted, witness.is_silent) = (now, 1, 1);
         report(&witness.backend, Sign::SILENT);
     }
 }
@@ -157,7 +156,7 @@ pub fn failed(backend: &Address, kind: u32) {
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn report(backend: &Address, kind: u32) {
     let backend = Address { scope: Address::INSIDE, ..*backend };
     // The ring is full only while no agent reads it.

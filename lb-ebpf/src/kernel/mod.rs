@@ -10,7 +10,9 @@ use core::mem::MaybeUninit;
 use aya_ebpf::{
     EbpfContext, Global,
     btf_maps::{Array, HashMap, LruHashMap, PerCpuArray},
-    helpers::generated::{bpf_get_prandom_u32, bpf_get_socket_cookie, bpf_ktime_get_boot_ns},
+    helpers::generated::{
+        bpf_get_prandom_u32, bpf_get_socket_cookie, bpf_jiffies64, bpf_ktime_get_boot_ns,
+    },
     maps::RingBuf,
     programs::SockContext,
 };
@@ -31,6 +33,10 @@ static HOOKS_HOST_ONLY: Global<u8> = Global::new(0);
 
 #[unsafe(no_mangle)]
 static MAX_FLOWS: Global<u32> = Global::new(1);
+
+/// In 1,024ths of a millisecond.
+#[unsafe(no_mangle)]
+static TICK_LENGTH: Global<u32> = Global::new(0);
 
 #[unsafe(no_mangle)]
 static WATCHES_BACKENDS: Global<u8> = Global::new(0);
@@ -57,20 +63,16 @@ pub fn random() -> u32 {
 }
 
 #[inline(always)]
-fn nanoseconds_since_boot() -> u64 {
-    // SAFETY: the helper takes no arguments.
-    unsafe { bpf_ktime_get_boot_ns() }
-}
-
-#[inline(always)]
 pub fn seconds_since_boot() -> u32 {
-    (nanoseconds_since_boot() / 1_000_000_000) as u32
+    // SAFETY: the helper takes no arguments.
+    (unsafe { bpf_ktime_get_boot_ns() } / 1_000_000_000) as u32
 }
 
-/// Wraps after 49 days.
+/// By the kernel's tick, which the verifier makes one load of. It wraps, and starts anywhere.
 #[inline(always)]
 pub fn milliseconds() -> u32 {
-    (nanoseconds_since_boot() / 1_000_000) as u32
+    // SAFETY: the helper takes no arguments.
+    (unsafe { bpf_jiffies64() }.wrapping_mul(TICK_LENGTH.load().into()) >> 10) as u32
 }
 
 #[inline(always)]

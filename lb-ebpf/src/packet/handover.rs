@@ -5,7 +5,7 @@
 
 use core::hint::black_box;
 
-use aya_ebpf::{bindings::BPF_ANY, macros::classifier, programs::TcContext};
+use aya_ebpf::{bindings::BPF_ANY, macros::classifier, maps::lpm_trie::Key, programs::TcContext};
 use lb_common::{
     Event, Flow, NEWS_CAPACITY, News, Parcel, Tuple,
     state::{CLOSED, FORGOTTEN, PROVISIONAL},
@@ -102,8 +102,8 @@ fn publish_key(scratch: &mut Scratch, role: u32) {
 #[inline(never)]
 fn make_room(scratch: &mut Scratch) {
     let Some(turn) = HANDOVER_SWITCH.lookup_mut(&1) else { return };
-    let turn = kernel::add_then_read(turn, 1) % TURNS;
-    if let Some(oldest) = HANDOVER_ORDER.lookup(&turn)
+    let turn = Key::new(u32::BITS, kernel::add_then_read(turn, 1) % TURNS);
+    if let Some(oldest) = HANDOVER_ORDER.get(&turn)
         && HANDOVER.lookup(&oldest.key).is_some_and(|flow| flow.serial == oldest.serial)
     {
         let _ = HANDOVER.remove(&oldest.key);

@@ -4,7 +4,9 @@
 //! reply's the other way round. So the stack, conntrack and network policy see one tuple. A packet
 //! that skips the stack has both rewritten as it enters.
 
+mod filter;
 mod flow;
+mod glance;
 mod handover;
 mod open;
 mod parse;
@@ -19,15 +21,14 @@ use aya_ebpf::{
     macros::classifier,
     programs::TcContext,
 };
-use lb_common::{BYPASS_PRIORITY, Event, Flow, MemberKey, News, Parcel, Tuple, filter_bit};
-use network_types::{eth::EthHdr, ip::Ipv4Hdr, ip::Ipv6Hdr};
-use parse::{ACK, Headers, Packet, RST, SYN};
+use lb_common::{Event, Flow, MemberKey, News, Parcel, Tuple};
+use network_types::eth::EthHdr;
+use parse::{Headers, Packet};
 
 use crate::{
     kernel::{Entries, Route, Skb},
     maps::SCRATCH,
-    pick::may_be_frontend,
-    report, witness,
+    report,
 };
 
 /// Leaves the verdict to other tools' programs, and then to the stack.
@@ -36,7 +37,6 @@ const DROP: i32 = TC_ACT_SHOT;
 
 const INGRESS: u8 = 0;
 const EGRESS: u8 = 1;
-const TCP_FLAGS: usize = 13;
 const IPV4: u32 = 0x0800_u16.to_be() as u32;
 const IPV6: u32 = 0x86dd_u16.to_be() as u32;
 
@@ -74,7 +74,7 @@ macro_rules! programs {
                 skb.set_tag(0);
                 return if tag == route::HOMEWARD { reflect::turn_round(skb, $link_header != 0) } else { PASS };
             }
-            if is_surely_not_ours(skb, $link_header) {
+            if glance::is_surely_not_ours(skb, $hook, $link_header) {
                 return PASS;
             }
             let Some(scratch) = SCRATCH.lookup_mut(&0) else { return PASS };
@@ -90,64 +90,6 @@ programs! {
     nearside_out: EGRESS, EthHdr::LEN;
     nearside_in_ip: INGRESS, 0;
     nearside_out_ip: EGRESS, 0;
-}
-
-/// Decides for plain TCP and UDP without a helper call or a hash lookup.
-#[inline(always)]
-fn is_surely_not_ours(skb: Skb, offset: usize) -> bool {
-    // A tagged packet is seen again, untagged, on its VLAN device.
-    if skb.vlan_present() != 0 {
-        return true;
-    }
-    let word = u32::from_ne_bytes;
-    let (protocol, source, destination, ports, transport) = match skb.protocol() {
-        IPV4 => match skb.peek::<WithPorts<Ipv4Hdr>>(offset) {
-            Some(WithPorts(ip, ports)) if ip.vihl == 0x45 && parse::fragment_bits(ip) == 0 => {
-                (ip.proto, word(ip.src_addr), word(ip.dst_addr), ports, offset + Ipv4Hdr::LEN)
-            }
-            _ => return false,
-        },
-        IPV6 => match skb.peek::<WithPorts<Ipv6Hdr>>(offset) {
-            Some(WithPorts(ip, ports)) => {
-                let last = |&[.., a, b, c, d]: &[u8; 16]| word([a, b, c, d]);
-                (ip.next_hdr, last(&ip.src_addr), last(&ip.dst_addr), ports, offset + Ipv6Hdr::LEN)
-            }
-            None => return false,
-        },
-        _ => return true,
-    };
-    let [source_port, destination_port] = ports.map(u16::from_be_bytes);
-    let (source, destination) =
-        (filter_bit(source, source_port), filter_bit(destination, destination_port));
-    // No hook sees a handshake, or what a UDP socket does after its `connect`.
-    let (is_request, is_answer) = match protocol {
-        parse::TCP => {
-            let flags =
-                skb.peek::<u8>(transport + TCP_FLAGS).map_or(0, |flags| flags & (SYN | RST | ACK));
-            if flags == RST | ACK {
-                witness::hung_up(witness::tag(source, protocol), true);
-            }
-            (flags == SYN, flags == SYN | ACK)
-        }
-        parse::UDP => (true, true),
-        _ => return false,
-    };
-    if is_answer {
-        witness::answered(witness::tag(source, protocol));
-    }
-    // The agent's probes must not raise the suspicion that they are to settle.
-    if is_request && skb.priority() != BYPASS_PRIORITY {
-        witness::asked(witness::tag(destination, protocol));
-    }
-    !may_be_ours(source, destination)
-}
-
-#[repr(C)]
-struct WithPorts<T>(T, [[u8; 2]; 2]);
-
-#[inline(always)]
-fn may_be_ours(source: u32, destination: u32) -> bool {
-    may_be_frontend(destination) || table::involves(source) || table::involves(destination)
 }
 
 #[inline(never)]

@@ -4,7 +4,7 @@ use aya_ebpf::bindings::BPF_ANY;
 use lb_common::{Device, Event, FragmentKey, Fragmented, Ip, Protocol, Tuple};
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
-use super::{IPV4, may_be_ours};
+use super::{IPV4, filter};
 use crate::{
     kernel::{Entries, Skb},
     maps::FRAGMENTS,
@@ -85,12 +85,6 @@ impl Packet {
     }
 }
 
-/// The more-fragments flag and the offset.
-#[inline(always)]
-pub fn fragment_bits(ip: &Ipv4Hdr) -> u16 {
-    u16::from_be_bytes(ip.frags) & 0x3fff
-}
-
 /// Starts from `outer.network` and the hook in `key`. False if the packet cannot be a Service's.
 #[inline(never)]
 pub fn parse(skb: Skb, packet: &mut Packet) -> bool {
@@ -132,7 +126,7 @@ pub fn parse(skb: Skb, packet: &mut Packet) -> bool {
     if outer.fragment != WHOLE && !join_fragment(packet) {
         return false;
     }
-    may_be_ours(packet.key.source.filter_bit(), packet.key.destination.filter_bit())
+    filter::may_be_ours(&packet.key)
         && (packet.outer.fragment == LATER_FRAGMENT || read_flags(skb, packet))
 }
 
@@ -233,7 +227,8 @@ fn read_ipv4(skb: Skb, headers: &mut Headers, raw: &mut Raw) -> Option<bool> {
     headers.length = length_or_all(skb, headers, ip.tot_len, 0);
     headers.hops_left = ip.ttl;
     headers.fragment_id = u16::from_be_bytes(ip.id).into();
-    headers.fragment = match fragment_bits(ip) {
+    // The more-fragments flag and the offset.
+    headers.fragment = match u16::from_be_bytes(ip.frags) & 0x3fff {
         0 => WHOLE,
         0x2000 => FIRST_FRAGMENT,
         _ => LATER_FRAGMENT,

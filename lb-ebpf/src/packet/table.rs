@@ -8,16 +8,16 @@ use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use lb_common::{Event, Flow, Tuple, state::CLOSED};
 
 use super::{
-    Scratch,
+    Scratch, filter,
     flow::{
-        BACKEND, BOTH_STAGES, FRONTEND, GUARD, INNER, NEW_DESTINATION, REPLY, REQUEST, ROLES,
-        SOURCE, SOURCE_STAGE, copy_flow, is_moved_aside, write_key,
+        BOTH_STAGES, FRONTEND, GUARD, INNER, NEW_DESTINATION, REPLY, REQUEST, ROLES, SOURCE,
+        SOURCE_STAGE, copy_flow, is_moved_aside, write_key,
     },
     handover, note, state,
 };
 use crate::{
     kernel::{self, Entries},
-    maps::{FLOW_FILTER, FLOW_FILTER_SIZE, FLOW_INDEX, FLOWS, FRONTENDS},
+    maps::{FLOW_INDEX, FLOWS, FRONTENDS},
     report::count,
 };
 
@@ -26,22 +26,6 @@ const PORTS: core::ops::Range<u32> = 1024..30_000;
 const PORT_TRIES: usize = 16;
 const COMMON_TRIES: usize = 12;
 const RESERVE_TRIES: usize = 8;
-
-/// Whether an address with this filter bit may be some flow's frontend or backend.
-#[inline(always)]
-pub fn involves(filter_bit: u32) -> bool {
-    FLOW_FILTER.lookup(&(filter_bit % FLOW_FILTER_SIZE as u32)).is_some_and(|&flows| flows != 0)
-}
-
-#[inline(always)]
-fn add_to_filter(flow: &Flow, amount: i64) {
-    for end in [FRONTEND, BACKEND] {
-        let index = flow.ends[end].filter_bit() % FLOW_FILTER_SIZE as u32;
-        if let Some(flows) = FLOW_FILTER.lookup_mut(&index) {
-            kernel::add_then_read(flows, amount);
-        }
-    }
-}
 
 #[inline(always)]
 pub fn random_port() -> u16 {
@@ -60,7 +44,7 @@ pub fn clear(scratch: &mut Scratch) -> Option<&'static mut Flow> {
         for role in (0..ROLES).rev() {
             unindex(scratch, flow, black_box(role));
         }
-        add_to_filter(flow, -1);
+        filter::count(flow, -1);
         flow.roles = 0;
     }
     Some(flow)
@@ -151,7 +135,7 @@ fn is_free(scratch: &mut Scratch, number: u32) -> bool {
 #[inline(always)]
 pub fn fill(scratch: &Scratch, place: &mut Flow) {
     copy_flow!(place, &scratch.flow);
-    add_to_filter(place, 1);
+    filter::count(place, 1);
 }
 
 /// Opens the flow in the scratch in a cleared place, choosing ports where they clash.

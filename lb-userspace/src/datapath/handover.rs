@@ -7,8 +7,8 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use aya::{
-    Ebpf, Pod,
-    maps::{Array, HashMap, Map, MapData},
+    Ebpf,
+    maps::{Array, LpmTrie, Map, MapData},
     programs::{SchedClassifier, TestRun, TestRunOptions},
 };
 use lb_common::{Handed, NEWS_CAPACITY, News, Parcel, Tuple};
@@ -113,13 +113,13 @@ fn import(ebpf: &mut Ebpf, parcel: &Parcel) -> anyhow::Result<bool> {
 }
 
 fn forget_news(ebpf: &Ebpf) -> anyhow::Result<()> {
-    empty(hash_map::<Tuple, Handed>(handle(ebpf, "handover")?)?)?;
-    empty(hash_map::<u32, News>(handle(ebpf, "handover_order")?)?)
-}
-
-fn empty<K: Pod + Send, V: Pod + Send>(mut map: HashMap<MapData, K, V>) -> anyhow::Result<()> {
-    let keys = map.keys().take(NEWS_CAPACITY).collect::<Result<Vec<_>, _>>()?;
-    Ok(keys.iter().try_for_each(|key| map.delete(key))?)
+    let mut news = hash_map::<Tuple, Handed>(handle(ebpf, "handover")?)?;
+    let keys = news.keys().take(NEWS_CAPACITY).collect::<Result<Vec<_>, _>>()?;
+    keys.iter().try_for_each(|key| news.delete(key))?;
+    let mut order: LpmTrie<_, u32, News> =
+        Map::LpmTrie(handle(ebpf, "handover_order")?).try_into()?;
+    let turns = order.keys().take(NEWS_CAPACITY).collect::<Result<Vec<_>, _>>()?;
+    Ok(turns.iter().try_for_each(|turn| order.remove(turn))?)
 }
 
 fn run(program: &SchedClassifier, parcel: &Parcel) -> anyhow::Result<(u32, Parcel)> {

@@ -10,7 +10,10 @@ use aya::{
 };
 use aya_log::Level;
 use lb_common::layout_version;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::{
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+    time::{ClockId, clock_getres},
+};
 
 use super::{Options, Pins, SocketScope, adopt, handover, links, tc};
 
@@ -39,8 +42,8 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
             .context("cannot load BPF programs; `nearside check` says what is missing")?;
     // The programs log at the debug level only: each live log statement costs the verifier
     // several times what a whole program does, and so delays the start.
-    let log_level =
-        if tracing::enabled!(tracing::Level::DEBUG) { Level::Debug } else { Level::Warn };
+    let is_logging = tracing::enabled!(tracing::Level::DEBUG);
+    let log_level = if is_logging { Level::Debug } else { Level::Warn };
     let switches = [
         ("HOOKS_HOST_ONLY", u8::from(options.socket_scope == SocketScope::Host)),
         ("HAS_SET_RETVAL", has_set_retval.into()),
@@ -48,10 +51,19 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
         (aya_log::LEVEL, log_level as u8),
     ];
     let max_flows = options.flows();
+    let tick_length = (clock_getres(ClockId::MonotonicCoarse).tv_nsec * 1024 / 1_000_000) as u32;
     let mut loader = loader_without_kernel_btf()?;
-    loader.override_global("MAX_FLOWS", &max_flows, true);
+    loader.override_global("MAX_FLOWS", &max_flows, true).override_global(
+        "TICK_LENGTH",
+        &tick_length,
+        true,
+    );
     for (name, value) in &switches {
         loader.override_global(name, value, true);
+    }
+    if !is_logging {
+        // aya rounds it up to a page.
+        loader.map_max_entries("AYA_LOGS", 1);
     }
 
     let mut definitions = aya_obj::Object::parse(OBJECT)?.maps;

@@ -9,11 +9,11 @@ use aya::{
     },
 };
 use lb_common::{
-    Address, Affinity, AffinityKey, Connection, FILTER_WORDS, Frontend, MemberKey, RangeKey,
-    SlotKey,
+    Address, Affinity, AffinityKey, Connection, FRONTEND_FILTER_WORDS, Frontend, MemberKey,
+    RangeKey, SlotKey,
 };
 
-use super::{Marks, members::Members};
+use super::members::Members;
 
 /// A map in the kernel. A full one fails with [`io::ErrorKind::ArgumentListTooLong`].
 pub trait WriteMap<K, V>: Send {
@@ -77,12 +77,12 @@ pub(super) fn hash_map<K: Pod, V: Pod>(map: MapData) -> anyhow::Result<HashMap<M
     Ok(maps::Map::HashMap(map).try_into()?)
 }
 
-/// The frontends, and the filter that must have each one's bit. A spare bit costs only a lookup,
+/// The frontends, and the filter that must have each one's bits. A spare bit costs only a lookup,
 /// so bits are cleared only at the start.
 struct Frontends {
     entries: HashMap<MapData, Address, Frontend>,
     filter: Array<MapData, u64>,
-    marks: Marks,
+    words: Vec<u64>,
 }
 
 impl Frontends {
@@ -90,13 +90,18 @@ impl Frontends {
         entries: HashMap<MapData, Address, Frontend>,
         mut filter: Array<MapData, u64>,
     ) -> anyhow::Result<Self> {
-        let mut marks = Marks::default();
+        let mut words = vec![0; FRONTEND_FILTER_WORDS as usize];
         for frontend in entries.keys() {
-            marks.add(&frontend?);
+            filter_bits(&frontend?).into_iter().for_each(|(index, mask)| words[index] |= mask);
         }
-        (0..FILTER_WORDS).try_for_each(|index| filter.set(index, marks.word(index), 0))?;
-        Ok(Self { entries, filter, marks })
+        (0..).zip(&words).try_for_each(|(index, word)| filter.set(index, word, 0))?;
+        Ok(Self { entries, filter, words })
     }
+}
+
+/// Each as the index of its word and a mask.
+fn filter_bits(frontend: &Address) -> [(usize, u64); 2] {
+    [frontend.filter_bit(), frontend.block_bit()].map(|bit| (bit as usize / 64, 1 << (bit % 64)))
 }
 
 impl Map<Address, Frontend> for Frontends {
@@ -111,8 +116,12 @@ impl Map<Address, Frontend> for Frontends {
 
 impl WriteMap<Address, Frontend> for Frontends {
     fn put(&mut self, key: &Address, value: &Frontend) -> io::Result<()> {
-        let index = self.marks.add(key);
-        self.filter.set(index, self.marks.word(index), 0).map_err(into_io)?;
+        for (index, mask) in filter_bits(key) {
+            if self.words[index] & mask == 0 {
+                self.filter.set(index as u32, self.words[index] | mask, 0).map_err(into_io)?;
+                self.words[index] |= mask;
+            }
+        }
         self.entries.put(key, value)
     }
 

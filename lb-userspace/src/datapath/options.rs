@@ -4,7 +4,7 @@ use super::PacketPath;
 
 const KEYS_PER_FLOW: u32 = 6;
 /// Only the backends of UDP ports and of those with affinity are members, and few Services have either.
-const SLOTS_PER_MEMBER: u32 = 8;
+const SLOTS_PER_MEMBER: u32 = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
