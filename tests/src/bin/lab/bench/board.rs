@@ -10,7 +10,7 @@ use rustix::fs::{Advice, fadvise};
 use super::{
     Effort,
     cluster::Cluster,
-    contender::{Balancer, Contender, number_after},
+    contender::{Balancer, Contender, Place, number_after},
     figure::Unit,
     kernel, lifecycle,
     race::race,
@@ -23,7 +23,7 @@ const MEMORY: u32 = 32 << 20;
 const QUOTA: u32 = 10_000;
 const PERIOD: u32 = 100_000;
 /// Makes twice as many connections as the flow table has places.
-const FLOOD_ROUNDS: usize = 40;
+const FLOOD_ROUNDS: usize = 80;
 
 pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     cluster.grow_to(100);
@@ -45,14 +45,19 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     nearside.settle();
     let (nearside, at_rest) = (&field[1], limits.used());
 
-    let samples = race(&field, effort.rounds.div_ceil(2), connect_to_any);
+    let samples = race(&field, effort.rounds.div_ceil(2), |contender, random| {
+        connect_to_any(contender, Place::Local, random)
+    });
     race(&field[1..], FLOOD_ROUNDS, connections_from_outside);
     let [change, _] = lifecycle::add_services(nearside, effort);
     let mebibytes = |value| Unit::Mebibytes.show(value);
     let rows = [
         ("Start until every Service answers", Unit::Seconds.show(start)),
         ("Memory charged at rest", mebibytes(at_rest)),
-        ("TCP connect to a ClusterIP", samples[1].ratio_to(&samples[0]).show(Unit::Ratio)),
+        (
+            "TCP connect to a ClusterIP, local backend",
+            samples[1].ratio_to(&samples[0]).show(Unit::Ratio),
+        ),
         (
             "Kernel memory of all maps, after a flood of flows",
             mebibytes(kernel::map_memory(nearside.process())),

@@ -7,12 +7,12 @@ use std::{
     thread,
 };
 
-use nearside_lab::{Node, Service, Site};
+use nearside_lab::{Host, Node, Service, Site};
 use serde_json::{Value, json};
 
 use super::traffic::{Backend, PORT};
 
-/// Every contender has a pod that owns all of these addresses, so that its backends are local.
+/// Every backend pod owns all of these addresses, and a node's routes say which pod it reaches.
 pub const ENDPOINT_RANGE: &str = "10.244.128.0/18";
 pub const ENDPOINTS: u32 = 3;
 pub const NODE_PORT: u16 = 30_080;
@@ -21,9 +21,9 @@ pub const UDP_FRONTEND: SocketAddr = at(Ipv4Addr::new(10, 96, 0, 53), 0, 53);
 const FIRST_NEWCOMER: u32 = 50_000;
 
 pub struct Cluster {
-    /// The backend of the NodePort, on a node of its own.
+    /// The remote backend, on a node with no balancer.
     pub far: Backend,
-    _far_node: Node,
+    pub far_node: Node,
     pub outside: Node,
     services: AtomicU32,
     newcomers: AtomicU32,
@@ -55,9 +55,20 @@ pub fn slice(service: &Service, endpoints: impl Iterator<Item = u32>) -> Value {
     slice
 }
 
+pub fn backend(node: &Node, pod: Host) -> Backend {
+    node.ip(&format!("route add {ENDPOINT_RANGE} via {}", pod.ipv4));
+    pod.ip(&format!("route add local {ENDPOINT_RANGE} dev lo"));
+    let own = (pod.ipv4, PORT).into();
+    Backend::on(pod, (0..ENDPOINTS).map(endpoint).chain([own]))
+}
+
 impl Cluster {
     pub fn new() -> Self {
         let site = Site::with_api_server();
+        // A real switch costs the nodes nothing. The key is there only with br_netfilter.
+        let _ = site
+            .switch
+            .within(|| std::fs::write("/proc/sys/net/bridge/bridge-nf-call-iptables", "0"));
         let (far_node, outside) = (site.bare_node("far"), site.bare_node("outside"));
         let pod = far_node.pod("far-pod");
         let far =
@@ -69,9 +80,8 @@ impl Cluster {
         site.apply(&udp);
         site.apply(slice(&udp, 0..ENDPOINTS));
         let [services, newcomers, nodes] = [0, FIRST_NEWCOMER, 0].map(AtomicU32::new);
-        let address = (pod.ipv4, PORT).into();
-        let far = Backend::on(pod, [address]);
-        Self { far, _far_node: far_node, outside, services, newcomers, nodes, site }
+        let far = backend(&far_node, pod);
+        Self { far, far_node, outside, services, newcomers, nodes, site }
     }
 
     pub fn services(&self) -> u32 {

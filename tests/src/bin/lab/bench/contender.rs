@@ -12,7 +12,7 @@ use nearside_lab::{Host, Node, Process, output};
 use rustix::process::Signal;
 
 use super::{
-    cluster::{Cluster, ENDPOINT_RANGE, ENDPOINTS, endpoint, frontend},
+    cluster::{self, Cluster, ENDPOINT_RANGE, frontend},
     traffic::Backend,
 };
 
@@ -40,6 +40,13 @@ impl Balancer {
     }
 }
 
+/// Where the Services' endpoints are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    Remote,
+    Local,
+}
+
 pub struct Contender<'a> {
     pub balancer: Option<Balancer>,
     pub process: Option<Process>,
@@ -53,9 +60,8 @@ impl<'a> Contender<'a> {
     pub fn new(cluster: &'a Cluster, balancer: Option<Balancer>) -> Self {
         let node = cluster.new_node(balancer.map_or("direct", Balancer::name));
         let [client, pod] = ["client", "backend"].map(|name| node.pod(name));
-        node.ip(&format!("route add {ENDPOINT_RANGE} via {}", pod.ipv4));
-        pod.ip(&format!("route add local {ENDPOINT_RANGE} dev lo"));
-        let backend = Backend::on(pod, (0..ENDPOINTS).map(endpoint));
+        let backend = cluster::backend(&node, pod);
+        cluster.far_node.ip(&format!("route add {} via {}", client.ipv4, node.ipv4));
         let contender = Self { balancer, process: None, client, backend, node, cluster };
         contender.join("site");
         contender
@@ -63,6 +69,16 @@ impl<'a> Contender<'a> {
 
     pub fn join(&self, pool: &str) {
         self.cluster.site.apply(nearside_lab::node(&self.node.name, &[("nearside/pool", pool)]));
+    }
+
+    pub fn route_endpoints_to(&self, place: Place) {
+        let hop =
+            if place == Place::Local { self.backend.pod.ipv4 } else { self.cluster.far_node.ipv4 };
+        self.node.ip(&format!("route replace {ENDPOINT_RANGE} via {hop}"));
+    }
+
+    pub fn backend_at(&self, place: Place) -> &Backend {
+        if place == Place::Local { &self.backend } else { &self.cluster.far }
     }
 
     pub fn is_nearside(&self) -> bool {

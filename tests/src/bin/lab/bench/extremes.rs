@@ -48,7 +48,7 @@ fn many_endpoints(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     });
     let case = format!("One Service has {} endpoints", count(ENDPOINTS));
     add_costs(report, &case, &costs);
-    let samples = race(&field.0, effort.rounds.div_ceil(2), |contender, random| {
+    let samples = race(&field.0, effort.rounds, |contender, random| {
         contender.backend.connects(&contender.client, || match contender.balancer {
             Some(_) => frontend(WIDE_SERVICE),
             None => endpoint(random.u32(..ENDPOINTS)),

@@ -44,6 +44,7 @@ impl Unit {
     fn format_for(self, value: f64) -> (f64, usize, &'static str) {
         let (scale, suffix) = match self {
             Self::Ratio => return (1.0, if value < 2.0 { 3 } else { 1 }, "×"),
+            Self::Seconds if value < 1e-4 => (1e6, " µs"),
             Self::Seconds if value < 1.0 => (1e3, " ms"),
             Self::Seconds => (1.0, " s"),
             Self::Mebibytes => (1.0, " MiB"),

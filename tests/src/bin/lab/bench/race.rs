@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::figure::{Figure, quantile};
 
-const TURNS_PER_ROUND: usize = 20;
+const TURNS_PER_ROUND: usize = 10;
 
 /// Microseconds: for each round, the samples of each turn.
 pub struct Samples(Vec<Vec<Vec<f64>>>);
@@ -33,8 +33,16 @@ impl Samples {
 
     /// The ratio of the medians in each round.
     pub fn ratio_to(&self, base: &Self) -> Figure {
-        let median = |round: &Vec<Vec<f64>>| quantile(round.concat(), 0.5);
-        Figure::median(self.0.iter().zip(&base.0).map(|(own, base)| median(own) / median(base)))
+        Figure::median(self.medians().zip(base.medians()).map(|(own, base)| own / base))
+    }
+
+    /// The difference of the medians in each round, in seconds.
+    pub fn excess_over(&self, base: &Self) -> Figure {
+        Figure::median(self.medians().zip(base.medians()).map(|(own, base)| (own - base) / 1e6))
+    }
+
+    fn medians(&self) -> impl Iterator<Item = f64> {
+        self.0.iter().map(|round| quantile(round.concat(), 0.5))
     }
 
     /// Thousands a second in each round, if a sample is `each` of them. Slow samples count in full.

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::{
     Effort,
     cluster::{Cluster, ENDPOINTS, NODE_PORT, UDP_FRONTEND, endpoint, frontend},
-    contender::Contender,
+    contender::{Contender, Place},
     figure::{Unit, count},
     kernel,
     lifecycle::{self, Field},
@@ -36,23 +36,27 @@ pub fn small(cluster: &Cluster, effort: &Effort, report: &mut Report) {
         at_most_10,
     );
     connects(&field, effort, report);
-    connects_with_masquerade(&field, effort, report);
 }
 
 pub fn medium(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     let field = lifecycle::measure(cluster, 1_000, effort, report);
-    let services = cluster.services();
     idleness(&field, effort, report);
-    let samples = race(&field.0, effort.rounds, |contender, random| {
-        contender.backend.connects(&contender.client, || endpoint(random.u32(..ENDPOINTS)))
+    let case = ("TCP connect to no Service", PAST_THE_SERVICES);
+    race_in_both_places(&field, case, effort, report, |contender, place, random| {
+        contender
+            .backend_at(place)
+            .connects(&contender.client, || endpoint(random.u32(..ENDPOINTS)))
     });
-    report.add_race(("TCP connect to no Service", services), &samples, PAST_THE_SERVICES);
-    for (kind, measure) in [
-        (Udp::Connected, "UDP round trip, connected"),
-        (Udp::Unconnected, "UDP round trip, unconnected"),
-    ] {
-        let samples = race(&field.0, effort.rounds, |contender, _| round_trips(contender, kind));
-        report.add_race((measure, services), &samples, THROUGH_A_SERVICE);
+    for (kind, measure) in
+        [(Udp::Connected, "UDP, connected"), (Udp::Unconnected, "UDP, unconnected")]
+    {
+        race_in_both_places(
+            &field,
+            (measure, THROUGH_A_SERVICE),
+            effort,
+            report,
+            |contender, place, _| round_trips(contender, place, kind),
+        );
     }
     node_ports(&field, effort, report);
     programs(field.nearside(), effort, report);
@@ -63,33 +67,49 @@ pub fn large(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     let maps = kernel::map_memory(field.nearside().process());
     report.add(("Kernel memory of all maps", cluster.services()), Unit::Mebibytes, [maps], None);
     connects(&field, effort, report);
-    connects_with_masquerade(&field, effort, report);
     drop(field);
     lifecycle::measure_unbatched(cluster, effort, report);
 }
 
 fn connects(field: &Field, effort: &Effort, report: &mut Report) {
-    let case = ("TCP connect to a ClusterIP", field.nearside().cluster.services());
-    report.add_race(case, &race(&field.0, effort.rounds, connect_to_any), THROUGH_A_SERVICE);
+    race_in_both_places(field, ("TCP connect", THROUGH_A_SERVICE), effort, report, connect_to_any);
+    field.0.iter().for_each(Contender::masquerade);
+    race_in_both_places(
+        field,
+        ("TCP connect with masquerade", None),
+        effort,
+        report,
+        connect_to_any,
+    );
 }
 
-fn connects_with_masquerade(field: &Field, effort: &Effort, report: &mut Report) {
-    field.0.iter().for_each(Contender::masquerade);
-    let case = ("TCP connect to a ClusterIP, with masquerade", field.nearside().cluster.services());
-    report.add_race(case, &race(&field.0, effort.rounds, connect_to_any), None);
+fn race_in_both_places(
+    field: &Field,
+    (measure, limit): (&str, Option<f64>),
+    effort: &Effort,
+    report: &mut Report,
+    turn: impl Fn(&Contender, Place, &mut Rng) -> Vec<f64>,
+) {
+    for (place, name) in [(Place::Remote, "remote"), (Place::Local, "local")] {
+        field.0.iter().for_each(|contender| contender.route_endpoints_to(place));
+        let samples =
+            race(&field.0, effort.rounds, |contender, random| turn(contender, place, random));
+        let services = field.nearside().cluster.services();
+        report.add_race((&format!("{measure}, {name} backend"), services), &samples, limit);
+    }
 }
 
 /// Each connection goes to a Service drawn from all of them.
-pub fn connect_to_any(contender: &Contender, random: &mut Rng) -> Vec<f64> {
-    contender.backend.connects(&contender.client, || match contender.balancer {
+pub fn connect_to_any(contender: &Contender, place: Place, random: &mut Rng) -> Vec<f64> {
+    contender.backend_at(place).connects(&contender.client, || match contender.balancer {
         Some(_) => frontend(random.u32(..contender.cluster.services())),
         None => endpoint(random.u32(..ENDPOINTS)),
     })
 }
 
-fn round_trips(contender: &Contender, kind: Udp) -> Vec<f64> {
+fn round_trips(contender: &Contender, place: Place, kind: Udp) -> Vec<f64> {
     let to = contender.balancer.map_or(endpoint(0), |_| UDP_FRONTEND);
-    contender.backend.round_trips(&contender.client, to, kind)
+    contender.backend_at(place).round_trips(&contender.client, to, kind)
 }
 
 /// The direct way leads from the client to the backend past no third node.
@@ -116,6 +136,13 @@ fn node_ports(field: &Field, effort: &Effort, report: &mut Report) {
     ] {
         let rates = samples[1..].iter().map(|own| own.rate(each));
         report.add((rate, cluster.services()), Unit::Thousands, rates, Some(Target::Multiple(1.2)));
+        let added = samples[1..].iter().map(|own| own.excess_over(&samples[0]));
+        report.add(
+            (&format!("{latency}: CPU added to direct"), cluster.services()),
+            Unit::Seconds,
+            added,
+            None,
+        );
         report.add_latencies((latency, cluster.services()), &samples);
     }
 }
@@ -135,8 +162,8 @@ fn idleness(field: &Field, effort: &Effort, report: &mut Report) {
 
 fn programs(nearside: &Contender, effort: &Effort, report: &mut Report) {
     let workloads: [fn(&Contender, &mut Rng) -> Vec<f64>; WORKLOADS.len()] = [
-        connect_to_any,
-        |contender, _| round_trips(contender, Udp::Unconnected),
+        |contender, random| connect_to_any(contender, Place::Local, random),
+        |contender, _| round_trips(contender, Place::Local, Udp::Unconnected),
         connections_from_outside,
     ];
     let _timing = kernel::time_programs();
