@@ -37,7 +37,8 @@ impl Backend {
             socket
         };
         let listener = bound(Type::STREAM, (Ipv4Addr::UNSPECIFIED, PORT).into());
-        listener.listen(128).unwrap();
+        // An agent probes each backend that is new to it, and those wait here between turns.
+        listener.listen(4096).unwrap();
         listener.set_nonblocking(true).unwrap();
         let datagrams = addresses.into_iter().map(|at| bound(Type::DGRAM, at).into()).collect();
         Self { listener, datagrams, pod }
