@@ -49,7 +49,7 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
         connect_to_any(contender, Place::Local, random)
     });
     race(&field[1..], FLOOD_ROUNDS, connections_from_outside);
-    let [change, _] = lifecycle::add_services(nearside, effort);
+    let change = lifecycle::add_services(nearside, effort.changes).until_answer;
     let mebibytes = |value| Unit::Mebibytes.show(value);
     let rows = [
         ("Start until every Service answers", Unit::Seconds.show(start)),

@@ -13,8 +13,13 @@ use super::{
 /// The direct node, and then one for each balancer.
 pub struct Field<'a>(pub Vec<Contender<'a>>);
 
-/// Seconds until a new Service answers, and the CPU seconds that it costs.
-pub type Change = [Figure; 2];
+/// What a new Service costs, in seconds.
+pub struct Change {
+    pub until_answer: Figure,
+    /// The part of that which comes after the API server has taken the writes.
+    after_writes: Figure,
+    cpu: Figure,
+}
 
 pub struct Costs {
     start: f64,
@@ -63,7 +68,7 @@ pub fn measure<'a>(
     let after_watching = grow_under_an_agent(cluster, services);
     let mut field = Field::new(cluster, effort);
     let mut costs = field.start_in_turn(|contender, start| {
-        let change = add_services(contender, effort);
+        let change = add_services(contender, effort.changes);
         Costs { start, change, memory: contender.memory() }
     });
     let (snapshot_cpu, snapshot_start) = restart_from_a_snapshot(&mut field.0[1]);
@@ -78,8 +83,9 @@ pub fn measure<'a>(
     add("Resident memory", Unit::Mebibytes, |c| c.memory[0].into(), at(100, 4).or(at(10_000, 8)));
     add("Peak memory", Unit::Mebibytes, |c| c.memory[1].into(), at(10_000, 6));
     add("Start until every Service answers", Unit::Seconds, |c| c.start.into(), at(10_000, 25));
-    add("A new Service answers", Unit::Seconds, |c| c.change[0], at(10_000, 200));
-    add("CPU for a new Service", Unit::Seconds, |c| c.change[1], at(10_000, 1000));
+    add("A new Service answers", Unit::Seconds, |c| c.change.until_answer, at(10_000, 200));
+    add("A new Service answers, after the writes", Unit::Seconds, |c| c.change.after_writes, None);
+    add("CPU for a new Service", Unit::Seconds, |c| c.change.cpu, at(10_000, 1000));
     report.add(("CPU for a snapshot and exit", services), Unit::Seconds, [snapshot_cpu], None);
     report.add(("Start from a snapshot", services), Unit::Seconds, [snapshot_start], None);
     field
@@ -95,15 +101,17 @@ fn grow_under_an_agent(cluster: &Cluster, services: u32) -> [f64; 2] {
     watcher.memory()
 }
 
-pub fn add_services(contender: &Contender, effort: &Effort) -> Change {
-    let mut times = Vec::new();
-    let cpu = Figure::median((0..effort.changes).map(|_| {
+pub fn add_services(contender: &Contender, count: usize) -> Change {
+    let (mut totals, mut rests) = (Vec::new(), Vec::new());
+    let cpu = Figure::median((0..count).map(|_| {
         contender.cpu_for(|| {
             let started = Instant::now();
-            times.push(contender.answers(contender.cluster.add_newcomer(), started));
+            let frontend = contender.cluster.add_newcomer();
+            rests.push(contender.answers(frontend, Instant::now()));
+            totals.push(started.elapsed().as_secs_f64());
         })
     }));
-    [Figure::median(times), cpu]
+    Change { until_answer: Figure::median(totals), after_writes: Figure::median(rests), cpu }
 }
 
 /// The CPU seconds for saving one, and the seconds from a start with no pins.
@@ -121,7 +129,7 @@ fn restart_from_a_snapshot(nearside: &mut Contender) -> (f64, f64) {
     (cpu, seconds)
 }
 
-/// The changes again, with kube-proxy's batching off. These starts are not timed, so they overlap.
+/// One change again, with kube-proxy's batching off. These starts are not timed, so they overlap.
 pub fn measure_unbatched(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     let mut field = Field::new(cluster, effort);
     for contender in &mut field.0[1..] {
@@ -138,13 +146,10 @@ pub fn measure_unbatched(cluster: &Cluster, effort: &Effort, report: &mut Report
     let changes = Vec::from_iter(field.balanced().iter().map(|contender| {
         contender.set_paused(false);
         contender.settle();
-        let change = add_services(contender, effort);
+        let change = add_services(contender, 1);
         contender.set_paused(true);
         change
     }));
-    for (index, measure) in ["A new Service answers", "CPU for a new Service"].iter().enumerate() {
-        let (measure, figures) =
-            (format!("{measure}, batching off"), changes.iter().map(|c| c[index]));
-        report.add((&measure, cluster.services()), Unit::Seconds, figures, None);
-    }
+    let case = ("A new Service answers, batching off", cluster.services());
+    report.add(case, Unit::Seconds, changes.iter().map(|change| change.until_answer), None);
 }

@@ -76,7 +76,7 @@ pub fn run(options: &Options) {
             balancers,
             rounds: 20,
             changes: 3,
-            trials: 3,
+            trials: 2,
             idle_spell: seconds(30),
             nodes: 2_000,
         },
