@@ -36,6 +36,8 @@ pub fn small(cluster: &Cluster, effort: &Effort, report: &mut Report) {
         at_most_10,
     );
     connects(&field, effort, report);
+    drop(field);
+    lifecycle::measure_unbatched(cluster, effort, report);
 }
 
 pub fn medium(cluster: &Cluster, effort: &Effort, report: &mut Report) {
