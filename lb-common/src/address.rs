@@ -115,7 +115,7 @@ impl Address {
         mix(mix(mix(mix(mix(seed, a), b), c), d), rest)
     }
 
-    /// Equality by words. In a kernel program, `==` becomes a loop over bytes.
+    /// Equality whatever the scope. By words, as `==` becomes a loop over bytes in a kernel program.
     #[inline(always)]
     pub fn same(&self, other: &Self) -> bool {
         self.difference(other) == 0

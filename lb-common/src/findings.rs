@@ -3,7 +3,7 @@
 use crate::{Ip, map_type};
 
 map_type! {
-    /// Key of `corrections`, whose value is the address that the container runtime gave instead, or
+    /// Key of `corrections`, whose value is the address that the container runtime or a peer gave, or
     /// zero for none.
     #[derive(PartialEq, Eq, PartialOrd, Ord)]
     pub struct Listed, 24 bytes {

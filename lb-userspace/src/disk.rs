@@ -4,8 +4,13 @@ use std::{
     fs::{self, DirBuilder, File},
     io,
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
-    path::Path,
+    path::{Path, PathBuf},
 };
+
+/// While it exists, the node is left to itself.
+pub fn disable_file(state_dir: &Path) -> PathBuf {
+    state_dir.join("disabled")
+}
 
 pub fn create_private(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)

@@ -13,8 +13,10 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     cluster::Severity,
+    control::PoolStatus,
     datapath::Inspector,
     http_server::{Server, not_found, respond},
+    peers::PeerState,
     reconcile::{ByTier, Tally},
 };
 
@@ -32,6 +34,8 @@ pub struct Sample<'a> {
     pub services: usize,
     pub ejected: usize,
     pub probes: u64,
+    /// With this node's name.
+    pub pool: Option<(PoolStatus, &'a str)>,
 }
 
 pub struct Metrics {
@@ -149,6 +153,7 @@ impl Metrics {
         page.plain("nearside_ejections_total", "Backends taken out.", self.ejections)?;
         page.plain("nearside_ejected_backends", "Backends that are out.", sample.ejected as u64)?;
         page.plain("nearside_probes_total", "Probes sent to backends.", sample.probes)?;
+        sample.pool.iter().try_for_each(|(pool, node)| describe_pool(&page, pool, node))?;
         self.describe_kernel(&page, kernel, sample.tally)?;
         Ok(TextEncoder::new().encode_to_string(&page.0.gather())?)
     }
@@ -201,6 +206,21 @@ impl Metrics {
         }
         Ok(())
     }
+}
+
+fn describe_pool(page: &Page, pool: &PoolStatus, node: &str) -> prometheus::Result<()> {
+    let count = |state| pool.peers.iter().filter(|peer| peer.state == state).count() as u64;
+    let states = PeerState::ALL.map(|state| (state.name(), count(state)));
+    page.labelled("nearside_peers", "The pool's other nodes.", "state", states)?;
+    let rejected = pool.rejected.iter().map(|(cause, &count)| (cause.as_str(), count));
+    page.labelled(
+        "nearside_peer_rejections_total",
+        "Peers' messages not taken.",
+        "cause",
+        rejected,
+    )?;
+    let held = pool.addresses.iter().filter(|holder| holder.node.as_deref() == Some(node));
+    page.plain("nearside_announced_addresses", "Outside addresses held here.", held.count() as u64)
 }
 
 fn connections(kernel: &Inspector, mut counts: ByTier) -> std::io::Result<ByTier> {

@@ -1,11 +1,7 @@
 //! Taking nearside off a node: once, or for as long as it is disabled.
 
 use std::{
-    env, io,
-    net::SocketAddr,
-    os::unix::process::CommandExt,
-    path::{Path, PathBuf},
-    process::Command,
+    env, io, net::SocketAddr, os::unix::process::CommandExt, path::Path, process::Command,
     time::Duration,
 };
 
@@ -21,7 +17,7 @@ use tracing::warn;
 use crate::{
     control,
     datapath::{Pins, remove_filters},
-    disk,
+    disk::{self, disable_file},
     healthz::{Healthz, KUBE_PROXY_PORT},
     history,
     network::Network,
@@ -32,11 +28,6 @@ use crate::{
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A watch misses a folder that is mounted over, or removed while a file in it is open.
 const LOOK_IF_WATCHING: Duration = Duration::from_secs(30);
-
-/// While it exists, the node is left to itself.
-pub fn disable_file(state_dir: &Path) -> PathBuf {
-    state_dir.join("disabled")
-}
 
 /// Returns once the disable file exists, or once it does not.
 pub async fn until_disabled_is(state_dir: &Path, wanted: bool) {

@@ -148,3 +148,24 @@ fn one_service_cannot_fill_the_flow_table() {
     }
     assert_eq!(hog[0].ask().unwrap(), "local");
 }
+
+#[test]
+fn udp_choices_last_and_move_when_members_have_spilled() {
+    let mut stage = Stage::new();
+    // The table holds two members, so a set for each family cannot fit.
+    stage.node.start_agent(&["--max-backends", "16"]);
+    stage.set_backends(&[&stage.a, &stage.b]);
+    let sizes = || ["members", "member_spill"].map(|map| stage.node.dump(map).len());
+    eventually_eq(|| sizes().iter().sum::<usize>(), 4);
+    assert!(sizes()[1] >= 2);
+    let frontends = [V, crate::V6].map(at).repeat(8);
+    let sockets = Vec::from_iter(frontends.into_iter().map(|to| (stage.client.udp(to), to)));
+    for (socket, to) in &sockets {
+        let first = socket.ask_at(*to).unwrap();
+        (0..10).for_each(|_| assert_eq!(socket.ask_at(*to).unwrap(), first));
+    }
+    stage.set_backends(&[&stage.b]);
+    sockets.iter().for_each(|(socket, to)| assert_eq!(socket.ask_at(*to).unwrap().0, "b"));
+    stage.site.delete(&stage.service);
+    eventually_eq(sizes, [0, 0]);
+}

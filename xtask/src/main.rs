@@ -50,9 +50,9 @@ enum Task {
 #[derive(clap::Args)]
 struct Bench {
     /// Run only these parts
-    #[arg(value_parser = ["small", "board", "extremes", "medium", "large", "autonomy"])]
+    #[arg(value_parser = ["small", "board", "extremes", "medium", "large", "autonomy", "peers"])]
     parts: Vec<String>,
-    /// Take fewer samples, and stop at 1,000 Services
+    /// Take fewer samples, stop at 1,000 Services, and leave out the peers
     #[arg(long)]
     quick: bool,
     /// Leave kube-proxy out

@@ -1,4 +1,4 @@
-//! Finds a packet's flow key. This is the only place that knows IPv4 from IPv6 headers.
+//! Finds a packet's flow key.
 
 use aya_ebpf::bindings::BPF_ANY;
 use lb_common::{Device, Event, FragmentKey, Fragmented, Ip, Protocol, Tuple};

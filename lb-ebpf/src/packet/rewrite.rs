@@ -29,7 +29,7 @@ pub struct Edit {
 }
 
 /// Marks a change that enters a checksum directly, not through the pseudo-header.
-const DIRECT: u32 = 1 << 31;
+const NOT_PSEUDO: u32 = 1 << 31;
 
 #[inline(never)]
 pub fn rewrite(skb: Skb, scratch: &mut Scratch) -> bool {
@@ -66,7 +66,7 @@ fn describe(scratch: &mut Scratch, is_quoted: bool) {
             // ICMP has no pseudo-header, and a quoted IPv4 header's own checksum evens it out.
             edit.ip_flags = 0;
         } else if is_quoted {
-            edit.ip_flags = DIRECT;
+            edit.ip_flags = NOT_PSEUDO;
         }
         if !is_quoted {
             edit.ports = 0;
@@ -96,13 +96,14 @@ fn apply(skb: Skb, edit: &Edit) -> bool {
     let change = checksum_change(old, new);
     let mut worked = true;
     if edit.checksum != 0 && edit.ip_flags != 0 {
-        worked &= skb.mend_transport_checksum(edit.checksum, 0, change, edit.ip_flags & !DIRECT);
+        worked &=
+            skb.mend_transport_checksum(edit.checksum, 0, change, edit.ip_flags & !NOT_PSEUDO);
     }
     worked &= if edit.ip_checksum != 0 {
         let ips = [new.source.ip_words()[3], new.destination.ip_words()[3]];
         skb.mend_ip_checksum(edit.ip_checksum, 0, change, 0) & skb.store(edit.ips, &ips, 0)
     } else {
-        let flags = if edit.ip_flags == DIRECT { 0 } else { BPF_F_RECOMPUTE_CSUM };
+        let flags = if edit.ip_flags == NOT_PSEUDO { 0 } else { BPF_F_RECOMPUTE_CSUM };
         skb.store(edit.ips, &new.source.ip, flags)
             & skb.store(edit.ips + 16, &new.destination.ip, flags)
     };

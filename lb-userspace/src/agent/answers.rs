@@ -92,6 +92,7 @@ impl Agent {
             services: self.state.service_count(),
             ejected: self.state.ejected().len(),
             probes: self.monitor.as_ref().map_or(0, |monitor| monitor.probes_sent),
+            pool: self.pool.as_ref().map(|pool| (pool.status(), self.state.own_node().as_str())),
         };
         self.journal.metrics.render(&self.inspector, &sample)
     }

@@ -64,11 +64,11 @@ pub async fn run(source: Source, mut settings: Settings) -> anyhow::Result<Endin
     let state_dir = settings.state_dir.clone();
     let mut stop = pin!(standby::stop_signal()?);
     let mut disabled = pin!(standby::until_disabled_is(&state_dir, true));
-    let start_pool = |pool| Pool::start(&settings.planner.topology.node, pool);
-    let pool = settings.pool.take().map(start_pool).transpose()?;
     let datapath =
         Datapath::load(Pins::open(&settings.pin_dir)?, &settings.cgroup, settings.options)?;
     memory::release_unused();
+    let start_pool = |pool| Pool::start(&settings.planner.topology.node, pool);
+    let pool = settings.pool.take().map(start_pool).transpose()?;
 
     // Manifests are on this disk already.
     let store = matches!(source, Source::Api(..)).then(|| Store::new(&settings.state_dir));

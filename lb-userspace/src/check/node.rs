@@ -12,9 +12,9 @@ use rustix::{
 use super::{Grade, Outcome, Places, either};
 use crate::{
     datapath::{Pins, cgroup_root, open_cgroup},
+    disk::disable_file,
     network::Network,
     runtime::Runtime,
-    standby::disable_file,
 };
 
 /// The kernel gives its first PID namespace this number.

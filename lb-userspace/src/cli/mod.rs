@@ -24,7 +24,7 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 use crate::{
     agent::{self, Ending, PoolSettings, Settings},
     datapath::{Options, PacketPath, SocketScope, cgroup_root},
-    standby,
+    disk, standby,
     text::Printable,
 };
 
@@ -83,7 +83,7 @@ async fn run(flags: Run) -> anyhow::Result<()> {
     let Folders { pin_dir, state_dir } = flags.folders;
     let mut health_addresses = flags.healthz_bind_address;
     health_addresses.retain(|address| address.port() != 0);
-    if flags.disabled || standby::disable_file(&state_dir).exists() {
+    if flags.disabled || disk::disable_file(&state_dir).exists() {
         return standby::run((&pin_dir, &state_dir), flags.disabled, health_addresses).await;
     }
     anyhow::ensure!(

@@ -10,7 +10,7 @@ use anyhow::Context;
 use serde::de::DeserializeOwned;
 
 use super::{Request, at_socket, socket_path};
-use crate::standby::disable_file;
+use crate::disk::disable_file;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 

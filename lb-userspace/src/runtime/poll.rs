@@ -13,7 +13,7 @@ use super::{
     Pods, cri,
     grpc::{DEADLINE, Error},
     inventory::Inventory,
-    sockets::{Listing, Sockets},
+    sockets::{SandboxList, Sockets},
 };
 
 /// The agent's start waits for the first word, so a slow runtime counts as none until it answers.
@@ -32,7 +32,7 @@ pub async fn run(sockets: Sockets, sender: watch::Sender<Option<Pods>>, wake: Ar
         sockets,
         inventory: Inventory::default(),
         answered_at: None,
-        trouble: Trouble::None,
+        logged: Logged::None,
         statuses_fail: false,
     };
     let publish = |pods: Option<Pods>| {
@@ -68,7 +68,7 @@ pub async fn run(sockets: Sockets, sender: watch::Sender<Option<Pods>>, wake: Ar
 
 /// The worst that has been logged since the last answer.
 #[derive(PartialEq, PartialOrd)]
-enum Trouble {
+enum Logged {
     None,
     Absent,
     Failing,
@@ -78,14 +78,14 @@ struct Poller {
     sockets: Sockets,
     inventory: Inventory,
     answered_at: Option<Instant>,
-    trouble: Trouble,
+    logged: Logged,
     statuses_fail: bool,
 }
 
 impl Poller {
     async fn look(&mut self) -> Option<Pods> {
         let listing = self.sockets.list().await.map_err(|failures| self.report(&failures)).ok()?;
-        if std::mem::replace(&mut self.trouble, Trouble::None) != Trouble::None {
+        if std::mem::replace(&mut self.logged, Logged::None) != Logged::None {
             info!("the container runtime answers");
         }
         self.answered_at = Some(Instant::now());
@@ -94,7 +94,7 @@ impl Poller {
     }
 
     /// A sandbox whose status fails holds up no other, and is asked about again next time.
-    async fn learn_statuses(&mut self, Listing { channel, sandboxes }: &Listing) {
+    async fn learn_statuses(&mut self, SandboxList { channel, sandboxes }: &SandboxList) {
         let new = sandboxes.iter().filter(|sandbox| self.inventory.needs_status(sandbox));
         let new: Vec<_> = new.map(|sandbox| sandbox.id.clone()).collect();
         let answers = stream::iter(new)
@@ -120,14 +120,14 @@ impl Poller {
     fn report(&mut self, failures: &[(PathBuf, Error)]) {
         let was_there = self.answered_at.is_some();
         match failures.iter().find(|(_, error)| was_there || !error.is_absence()) {
-            Some((socket, error)) if self.trouble < Trouble::Failing => {
+            Some((socket, error)) if self.logged < Logged::Failing => {
                 warn!("cannot ask the container runtime at {}: {error}", socket.display());
-                self.trouble = Trouble::Failing;
+                self.logged = Logged::Failing;
             }
-            None if self.trouble < Trouble::Absent => {
+            None if self.logged < Logged::Absent => {
                 let tried: Vec<_> = failures.iter().map(|(s, _)| s.to_string_lossy()).collect();
                 info!("no container runtime at {}; see --runtime-socket", tried.join(", "));
-                self.trouble = Trouble::Absent;
+                self.logged = Logged::Absent;
             }
             _ => {}
         }

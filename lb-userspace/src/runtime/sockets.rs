@@ -18,7 +18,7 @@ pub const USUAL: [&str; 5] = [
     "/run/cri-dockerd.sock",
 ];
 
-pub struct Listing {
+pub struct SandboxList {
     pub channel: Channel,
     pub sandboxes: Vec<PodSandbox>,
 }
@@ -37,13 +37,13 @@ impl Sockets {
     ///
     /// The first kind is kept for good. Otherwise, while it restarts, an unrelated runtime would
     /// say that all pods have gone.
-    pub async fn list(&mut self) -> Result<Listing, Vec<(PathBuf, Error)>> {
-        let mut idle: Option<Listing> = None;
+    pub async fn list(&mut self) -> Result<SandboxList, Vec<(PathBuf, Error)>> {
+        let mut idle: Option<SandboxList> = None;
         let mut failures = Vec::new();
         for socket in self.candidates.clone() {
             let ask = async {
                 let channel = Channel::open(&socket).await?;
-                Ok(Listing { sandboxes: cri::list(&channel).await?, channel })
+                Ok(SandboxList { sandboxes: cri::list(&channel).await?, channel })
             };
             match ask.await {
                 Ok(listing) if listing.sandboxes.iter().any(PodSandbox::is_ready) => {

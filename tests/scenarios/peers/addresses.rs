@@ -164,6 +164,15 @@ fn only_an_address_in_the_ranges_and_on_the_subnet_is_announced() {
     let client = trusting_client(&pool);
     settles(&pool, &[0], &client, at(SITE[0]));
     assert_eq!(member.status()["addresses"], json!([{ "address": "10.0.0.240", "node": "n1" }]));
+    let mut curl = member.node.command("curl");
+    let metrics = output(curl.args(["--disable", "--noproxy", "*", "127.0.0.1:10249/metrics"]));
+    for line in [
+        "announced_addresses 1",
+        "peers{state=\"alive\"} 0",
+        "peer_rejections_total{cause=\"wrong_key\"} 0",
+    ] {
+        assert!(metrics.contains(&format!("nearside_{line}\n")), "{metrics}");
+    }
     assert!(client.connect_within(at("10.0.0.200:80"), Duration::from_millis(300)).is_err());
 
     pool.site.apply(&service);

@@ -10,6 +10,7 @@ mod figure;
 mod kernel;
 mod lifecycle;
 mod page;
+mod peers;
 mod race;
 mod report;
 mod sizes;
@@ -29,7 +30,7 @@ use report::Report;
 pub struct Options {
     /// Run only these parts
     parts: Vec<Part>,
-    /// Take fewer samples, and stop at 1,000 Services
+    /// Take fewer samples, stop at 1,000 Services, and leave out the peers
     #[arg(long)]
     quick: bool,
     /// Leave kube-proxy out
@@ -48,6 +49,7 @@ enum Part {
     Medium,
     Large,
     Autonomy,
+    Peers,
 }
 
 /// How much is measured, and on whom.
@@ -84,7 +86,7 @@ pub fn run(options: &Options) {
     let started = Instant::now();
     let begins = |part| {
         let is_wanted = match options.parts.is_empty() {
-            true => !(options.quick && part == Part::Large),
+            true => !(options.quick && matches!(part, Part::Large | Part::Peers)),
             false => options.parts.contains(&part),
         };
         if is_wanted {
@@ -109,6 +111,9 @@ pub fn run(options: &Options) {
     });
     if begins(Part::Autonomy) {
         in_a_lab_of_its_own(|| autonomy::measure(effort, &mut report));
+    }
+    if begins(Part::Peers) {
+        peers::measure(effort, &mut report);
     }
     eprintln!("Done, after {} s", started.elapsed().as_secs());
     page::sections(&report).iter().for_each(|(_, text)| println!("\n{text}"));

@@ -35,6 +35,7 @@ pub fn sections(report: &Report) -> Vec<(&'static str, String)> {
         ),
         ("board", "Measure|Confined".into(), &report.board),
         ("autonomy", "Measure|Slowest|Target|Holds".into(), &report.autonomy),
+        ("peers", "Measure|Worst|Target|Holds".into(), &report.peers),
     ];
     let tables = tables.into_iter().filter(|(_, _, rows)| !rows.is_empty());
     let tables = tables.map(|(name, head, rows)| (name, table(&head, rows)));

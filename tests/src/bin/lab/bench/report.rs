@@ -13,6 +13,7 @@ pub struct Report {
     pub programs: Vec<Vec<String>>,
     pub board: Vec<Vec<String>>,
     pub autonomy: Vec<Vec<String>>,
+    pub peers: Vec<Vec<String>>,
 }
 
 pub struct Row {
