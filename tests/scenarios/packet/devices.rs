@@ -142,6 +142,8 @@ fn other_tools_programs_run_through_our_start_restart_and_cleanup() {
     };
     let earlier = ForeignPrograms::attach(&edge.n1, "earlier");
     edge.n1.start_agent(&[]);
+    // A snapshot may be older than the slices.
+    edge.set_backend(&edge.local);
     let later = ForeignPrograms::attach(&edge.n1, "later");
     for _ in 0..2 {
         all_run(&edge, &[&earlier, &later]);
