@@ -85,6 +85,12 @@ impl Address {
         a | b == 0 && c == 0xffff_u32.to_be()
     }
 
+    /// The words of an IPv4 address in mapped form, from its one in network order.
+    #[inline(always)]
+    pub const fn mapped(ipv4: u32) -> [u32; 4] {
+        [0, 0, 0xffff_u32.to_be(), ipv4]
+    }
+
     /// The address as four words in network order, as the kernel holds it.
     #[inline(always)]
     pub fn ip_words(&self) -> [u32; 4] {
@@ -106,10 +112,6 @@ impl Address {
     #[inline(always)]
     pub fn mixed_into(&self, seed: u32) -> u32 {
         let [a, b, c, d] = self.ip_words();
-        let mix = |hash: u32, word: u32| {
-            let product = (hash ^ word).wrapping_mul(0x9e37_79b1);
-            product ^ (product >> 15)
-        };
         let rest =
             u32::from(self.port) | u32::from(self.protocol) << 16 | u32::from(self.scope) << 24;
         mix(mix(mix(mix(mix(seed, a), b), c), d), rest)
@@ -127,6 +129,12 @@ impl Address {
         let rest = u32::from(self.port ^ other.port) | u32::from(self.protocol ^ other.protocol);
         (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) | rest
     }
+}
+
+#[inline(always)]
+pub(crate) fn mix(hash: u32, word: u32) -> u32 {
+    let product = (hash ^ word).wrapping_mul(0x9e37_79b1);
+    product ^ (product >> 15)
 }
 
 impl fmt::Display for Address {

@@ -10,6 +10,7 @@ mod handover;
 mod packet;
 pub mod sctp;
 mod service;
+mod shortcut;
 mod socket;
 pub mod state;
 mod witness;
@@ -23,6 +24,7 @@ pub use packet::{
     Tuple, block_bit, filter_bit,
 };
 pub use service::{Affinity, AffinityKey, Frontend, MemberKey, Sealed, SetId, SlotKey};
+pub use shortcut::Shortcut;
 pub use socket::{
     BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,
 };

@@ -14,6 +14,7 @@ mod maps;
 mod packet;
 mod pick;
 mod report;
+mod shortcut;
 mod socket;
 mod streams;
 mod witness;

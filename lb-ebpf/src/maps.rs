@@ -4,7 +4,7 @@
 //! those never change.
 
 use aya_ebpf::{
-    bindings::BPF_F_NO_PREALLOC,
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, SkStorage},
     macros::{btf_map, map},
     maps::RingBuf,
@@ -12,7 +12,8 @@ use aya_ebpf::{
 use lb_common::{
     Address, Affinity, AffinityKey, Connection, Counters, Datagrams, Device, FILTER_WORDS,
     FRONTEND_FILTER_WORDS, Flow, FragmentKey, Fragmented, Frontend, Handed, Host, Ip, Listed,
-    MemberKey, NEWS_CAPACITY, News, RangeKey, SlotKey, SpillKey, Stream, Tracing, Tuple, Witness,
+    MemberKey, NEWS_CAPACITY, News, RangeKey, Shortcut, SlotKey, SpillKey, Stream, Tracing, Tuple,
+    Witness,
 };
 
 use crate::packet::Scratch;
@@ -22,6 +23,17 @@ type Sparse<K, V> = HashMap<K, V, 1, { BPF_F_NO_PREALLOC as usize }>;
 
 #[btf_map(name = "frontends")]
 pub static FRONTENDS: Sparse<Address, Frontend> = HashMap::new();
+
+/// The flag makes it start on a page, so that no place lies across two lines of the cache.
+#[btf_map(name = "shortcuts")]
+pub static SHORTCUTS: Array<
+    Shortcut,
+    { (Shortcut::MOST_ROWS * Shortcut::ROW) as usize },
+    { BPF_F_MMAPABLE as usize },
+> = Array::new();
+
+#[btf_map(name = "shortcut_mask")]
+pub static SHORTCUT_MASK: Array<u32, 1> = Array::new();
 
 #[btf_map(name = "backends")]
 pub static BACKENDS: Sparse<SlotKey, Address> = HashMap::new();
@@ -48,7 +60,7 @@ pub static STREAMS: Array<Stream, STREAM_SLOTS> = Array::new();
 pub static DATAGRAMS: SkStorage<Datagrams> = SkStorage::new();
 
 #[btf_map(name = "datagram_spill")]
-pub static DATAGRAM_SPILL: LruHashMap<SpillKey, Address, 4096> = LruHashMap::new();
+pub static DATAGRAM_SPILL: LruHashMap<SpillKey, Address, 2048> = LruHashMap::new();
 
 #[btf_map(name = "host")]
 pub static HOST: Array<Host, 1> = Array::new();

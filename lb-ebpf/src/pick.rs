@@ -39,12 +39,18 @@ pub fn frontend_filter_has(bit: u32) -> bool {
     FRONTEND_FILTER.lookup(&(bit / 64)).is_some_and(|word| word >> (bit % 64) & 1 != 0)
 }
 
+/// The coarser of the filter's two answers, which stays in the processor's cache.
+#[inline(always)]
+pub fn may_be_near_a_frontend(address: &Address) -> bool {
+    frontend_filter_has(address.block_bit())
+}
+
 /// Fills in `choice.backend` for `choice.set.frontend`.
 ///
 /// Addresses are passed by reference throughout: by value, they overflow the 512-byte stack.
 #[inline(always)]
 pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
-    if !frontend_filter_has(choice.set.frontend.block_bit()) {
+    if !may_be_near_a_frontend(&choice.set.frontend) {
         return Pick::NoService;
     }
     // A lookup that races with the replacement of its entry can miss it or read it torn, so only

@@ -1,6 +1,6 @@
 //! The socket path: cgroup hooks that swap a frontend for a backend in system calls, and back.
 
-use core::net::Ipv6Addr;
+use core::net::{Ipv4Addr, Ipv6Addr};
 
 use aya_ebpf::{
     bindings::{BPF_TCP_CLOSE, BPF_TCP_SYN_SENT},
@@ -17,9 +17,9 @@ use crate::{
     datagrams::Table,
     kernel::{self, Entries, Family, Socket},
     maps::{CONNECTIONS, HOST},
-    pick::{Client, Pick, pick},
+    pick::{Client, Pick, may_be_near_a_frontend, pick},
     report::{self, Origin},
-    streams, witness,
+    shortcut, streams, witness,
 };
 
 const DENY: i32 = 0;
@@ -131,10 +131,17 @@ fn connect(socket: &Socket, family: Family) -> i32 {
 
 #[inline(always)]
 fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
-    match pick(choice, socket) {
+    if !may_be_near_a_frontend(&choice.set.frontend) {
+        return leave_stream_as_dialled(socket, family);
+    }
+    let cookie = socket.cookie();
+    streams::prefetch(cookie);
+    let outcome =
+        if shortcut::take(choice, socket, cookie) { Pick::Backend } else { pick(choice, socket) };
+    match outcome {
         Pick::Backend => {
             witness::dialling(&choice.backend);
-            if !streams::note(socket.cookie(), &choice.set.frontend, &choice.backend) {
+            if !streams::note(cookie, &choice.set.frontend, &choice.backend) {
                 return store_connection(socket, family, choice);
             }
             socket.set_address(family, &choice.backend);
@@ -143,15 +150,18 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
         lack @ (Pick::NoBackend | Pick::NoLocalBackend) => {
             refuse(socket, family, &choice.set.frontend, lack)
         }
-        Pick::NoService | Pick::OutOfRange => {
-            // A new socket has nothing to forget.
-            if socket.has_dialled(family) {
-                streams::forget(socket.cookie());
-                forget_connection(socket);
-            }
-            ALLOW
-        }
+        Pick::NoService | Pick::OutOfRange => leave_stream_as_dialled(socket, family),
     }
+}
+
+#[inline(always)]
+fn leave_stream_as_dialled(socket: &Socket, family: Family) -> i32 {
+    // A new socket has nothing to forget.
+    if socket.has_dialled(family) {
+        streams::forget(socket.cookie());
+        forget_connection(socket);
+    }
+    ALLOW
 }
 
 #[inline(always)]
@@ -283,7 +293,7 @@ fn refuse(socket: &Socket, family: Family, dialled: &Address, lack: Pick) -> i32
     if dialled.has_protocol(Protocol::Tcp) {
         let mut closed = Address { ip: Ipv6Addr::LOCALHOST.octets(), ..Address::default() };
         if dialled.is_ipv4() {
-            closed.set_ip_words([0, 0, 0xffff_u32.to_be(), 0x7f00_0001_u32.to_be()]);
+            closed.set_ip_words(Address::mapped(Ipv4Addr::LOCALHOST.to_bits().to_be()));
         }
         socket.set_address(family, &closed);
     }

@@ -10,6 +10,12 @@ use crate::{
     maps::{STREAM_SLOTS, STREAMS},
 };
 
+/// Lets the wait for the slot's memory overlap with other work.
+#[inline(always)]
+pub fn prefetch(cookie: u64) {
+    core::hint::black_box(slot(cookie).map_or(0, |slot| slot.claims));
+}
+
 /// False if the slot is another socket's.
 #[inline(always)]
 pub fn note(cookie: u64, frontend: &Address, backend: &Address) -> bool {

@@ -11,6 +11,7 @@ mod peers;
 mod reboot;
 mod semantics;
 mod shipped;
+mod shortcuts;
 mod stale_choice;
 mod tools;
 mod upgrade;

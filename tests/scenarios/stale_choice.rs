@@ -135,7 +135,7 @@ fn a_udp_socket_stays_with_a_backend_that_stays() {
 
 #[test]
 fn hooks_only_a_neighbour_that_floods_the_tables_does_not_break_dns() {
-    const SPILL_CAPACITY: usize = 4096;
+    const SPILL_CAPACITY: usize = 2048;
     let stage = Stage::new();
     stage.set_backends(&[&stage.a]);
     let many =

@@ -13,10 +13,11 @@ const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
 const NOT_IN_THE_VM: [&str; 6] =
     ["cluster::", "peers::", "files::", "host_names::", "networks::", "on_the_host::"];
 /// Enough to run every program, hook and way of attaching, within CI's time.
-const CORE: [&str; 14] = [
+const CORE: [&str; 15] = [
     "visible_rewrite::",
     "semantics::tcp_and_udp",
     "semantics::hooks_only",
+    "shortcuts::they_follow",
     "stale_choice::connected_udp",
     "stale_choice::affinity_leaves",
     "external::every_client",

@@ -153,7 +153,7 @@ impl_entries!(HashMap, LruHashMap);
 
 macro_rules! impl_array_entries {
     ($($map:ident),+) => {$(
-        impl<V, const N: usize> Entries<u32, V> for $map<V, N> {
+        impl<V, const N: usize, const F: usize> Entries<u32, V> for $map<V, N, F> {
             #[inline(always)]
             fn lookup_mut(&self, index: &u32) -> Option<&mut V> {
                 // SAFETY: as for the hash maps.

@@ -46,7 +46,7 @@ impl Socket {
             ..Address::default()
         };
         address.set_ip_words(match family {
-            Family::V4 => [0, 0, 0xffff_u32.to_be(), field!(self.user_ip4)],
+            Family::V4 => Address::mapped(field!(self.user_ip4)),
             Family::V6 => [
                 field!(self.user_ip6[0]),
                 field!(self.user_ip6[1]),

@@ -38,7 +38,7 @@ impl TcpEvent<'_> {
         let port = u32::from_be(field!(self.remote_port)) as u16;
         let mut peer = Address { port, protocol: Protocol::Tcp as u8, ..Address::default() };
         // Both are read, or the compiler makes one load at an offset that varies.
-        let ipv4 = [0, 0, 0xffff_u32.to_be(), field!(self.remote_ip4)];
+        let ipv4 = Address::mapped(field!(self.remote_ip4));
         let ipv6 = [
             field!(self.remote_ip6[0]),
             field!(self.remote_ip6[1]),

@@ -1,7 +1,7 @@
 //! Finds a packet's flow key.
 
 use aya_ebpf::bindings::BPF_ANY;
-use lb_common::{Device, Event, FragmentKey, Fragmented, Ip, Protocol, Tuple};
+use lb_common::{Address, Device, Event, FragmentKey, Fragmented, Ip, Protocol, Tuple};
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 use super::{IPV4, filter};
@@ -218,7 +218,7 @@ fn read_headers(skb: Skb, headers: &mut Headers, raw: &mut Raw) -> bool {
 fn read_ipv4(skb: Skb, headers: &mut Headers, raw: &mut Raw) -> Option<bool> {
     let ip = &mut raw.ipv4;
     skb.load(headers.network, ip).then_some(())?;
-    let mapped = |ip| [0, 0, 0xffff_u32.to_be(), u32::from_ne_bytes(ip)];
+    let mapped = |ip| Address::mapped(u32::from_ne_bytes(ip));
     headers.tuple.source.set_ip_words(mapped(ip.src_addr));
     headers.tuple.destination.set_ip_words(mapped(ip.dst_addr));
     headers.tuple.source.protocol = ip.proto;

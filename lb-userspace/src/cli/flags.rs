@@ -95,7 +95,7 @@ pub struct Run {
     #[arg(long, env = "NEARSIDE_ANNOUNCE_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range, requires = "peer_key_file")]
     pub announce_ranges: Vec<IpNet>,
     /// Capacity for frontends: one for each address and port of a Service
-    #[arg(long, env = "NEARSIDE_MAX_FRONTENDS", value_name = "N", default_value_t = 65_536, value_parser = capacity())]
+    #[arg(long, env = "NEARSIDE_MAX_FRONTENDS", value_name = "N", default_value_t = 32_768, value_parser = capacity())]
     pub max_frontends: u32,
     /// Capacity for backends, summed over all frontends
     #[arg(long, env = "NEARSIDE_MAX_BACKENDS", value_name = "N", default_value_t = 104_000, value_parser = capacity())]

@@ -18,6 +18,8 @@ use super::{
     maps::{WriteMap, hash_map},
 };
 
+use crate::disk;
+
 pub const EXPORT: &str = "export_flow";
 const IMPORT: &str = "import_flow";
 const SWEEP: &str = "sweep_flow";
@@ -69,7 +71,7 @@ impl Handover {
                 tracing::error!("{lost} flows found no place; raise --max-flows");
             }
         }
-        std::mem::take(&mut self.exporters).iter().try_for_each(|pin| Pins::unpin(pin))?;
+        std::mem::take(&mut self.exporters).iter().try_for_each(|pin| disk::remove(pin))?;
         self.switch.set(0, 0, 0)?;
         forget_news(ebpf)
     }

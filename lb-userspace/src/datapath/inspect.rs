@@ -3,21 +3,21 @@
 use std::{
     collections::{BTreeMap, HashMap},
     io,
-    os::fd::AsFd,
     path::Path,
 };
 
 use anyhow::Context;
 use aya::maps::{Map, MapData, PerCpuArray};
-use bytemuck::Pod;
 use lb_common::{Address, Affinity, AffinityKey, Counters, Event, Flow, Frontend, SetId, SlotKey};
 use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
-use super::{options::backends_in, pins, sys};
+use super::{options::backends_in, pins, shortcuts, sys::each};
 
 pub struct Inspector {
     frontends: MapData,
+    shortcuts: MapData,
+    shortcut_mask: MapData,
     backends: MapData,
     affinity: MapData,
     flows: MapData,
@@ -35,6 +35,8 @@ impl Inspector {
     pub(super) fn new(open: impl Fn(&str) -> anyhow::Result<MapData>) -> anyhow::Result<Self> {
         Ok(Self {
             frontends: open("frontends")?,
+            shortcuts: open("shortcuts")?,
+            shortcut_mask: open("shortcut_mask")?,
             backends: open("backends")?,
             affinity: open("affinity")?,
             flows: open("flows")?,
@@ -55,8 +57,12 @@ impl Inspector {
         })
     }
 
-    pub fn each_frontend(&self, visit: impl FnMut(Address, Frontend)) -> io::Result<()> {
-        each(&self.frontends, visit)
+    pub fn each_frontend(&self, mut visit: impl FnMut(Address, Frontend)) -> io::Result<()> {
+        let by_shortcut = shortcuts::connections(&self.shortcuts, &self.shortcut_mask)?;
+        each(&self.frontends, |frontend: Address, mut entry: Frontend| {
+            entry.connections += by_shortcut.get(&frontend).unwrap_or(&0);
+            visit(frontend, entry);
+        })
     }
 
     /// Each frontend with the backends of its current set.
@@ -114,9 +120,4 @@ impl Inspector {
         let sum = |event| cpus.iter().copied().map(|mut cpu| *cpu.of(event)).sum();
         Ok(Event::ALL.iter().map(|&event| (event, sum(event))).collect())
     }
-}
-
-fn each<K: Pod, V: Pod>(map: &MapData, visit: impl FnMut(K, V)) -> io::Result<()> {
-    let info = map.info().map_err(io::Error::other)?;
-    sys::each_entry(map.fd().as_fd(), [info.key_size(), info.value_size()], visit)
 }

@@ -13,6 +13,7 @@ use aya::{
 };
 
 use super::{Options, PacketPath, Pins, load_program, sys::Link, tc};
+use crate::disk;
 
 /// The hooks that undo a translation come first, so that none is ever made without them.
 const HOOKS: [&str; 9] = [
@@ -50,7 +51,7 @@ pub fn attach_all(
     let is_wanted = |pin: &Path| tc::is_pin(pin) || hooks(options).any(|hook| pin.ends_with(hook));
     for pin in pins.links().filter(|pin| !is_wanted(pin)) {
         detach(&pin)?;
-        Pins::unpin(&pin)?;
+        disk::remove(&pin)?;
     }
     Ok(())
 }

@@ -4,16 +4,13 @@ use std::{io, os::fd::BorrowedFd, path::Path};
 
 use aya::{
     Pod,
-    maps::{
-        self, Array, HashMap, IterableMap, LpmTrie, MapData, MapError, SkStorage, lpm_trie::Key,
-    },
+    maps::{self, HashMap, IterableMap, LpmTrie, MapData, MapError, SkStorage, lpm_trie::Key},
 };
 use lb_common::{
-    Address, Affinity, AffinityKey, Connection, FRONTEND_FILTER_WORDS, Frontend, MemberKey,
-    RangeKey, SlotKey,
+    Address, Affinity, AffinityKey, Connection, Frontend, MemberKey, RangeKey, SlotKey,
 };
 
-use super::members::Members;
+use super::{frontends::Frontends, members::Members, shortcuts::Shortcuts};
 
 /// A map in the kernel. A full one fails with [`io::ErrorKind::ArgumentListTooLong`].
 pub trait WriteMap<K, V>: Send {
@@ -58,13 +55,14 @@ pub struct ServiceMaps {
 
 impl ServiceMaps {
     pub(super) fn new(
-        [frontends, backends, members, spill, ranges, filter]: [MapData; 6],
+        [frontends, backends, members, spill, ranges, filter, shortcuts, mask]: [MapData; 8],
     ) -> anyhow::Result<Self> {
         Ok(Self {
             backend_capacity: backends.info()?.max_entries() as usize,
             frontends: Box::new(Frontends::new(
-                hash_map(frontends)?,
-                maps::Map::Array(filter).try_into()?,
+                frontends,
+                filter,
+                Shortcuts::new(shortcuts, mask)?,
             )?),
             backends: Box::new(hash_map(backends)?),
             members: Box::new(Members::new(members, spill)?),
@@ -75,59 +73,6 @@ impl ServiceMaps {
 
 pub(super) fn hash_map<K: Pod, V: Pod>(map: MapData) -> anyhow::Result<HashMap<MapData, K, V>> {
     Ok(maps::Map::HashMap(map).try_into()?)
-}
-
-/// The frontends, and the filter that must have each one's bits. A spare bit costs only a lookup,
-/// so bits are cleared only at the start.
-struct Frontends {
-    entries: HashMap<MapData, Address, Frontend>,
-    filter: Array<MapData, u64>,
-    words: Vec<u64>,
-}
-
-impl Frontends {
-    fn new(
-        entries: HashMap<MapData, Address, Frontend>,
-        mut filter: Array<MapData, u64>,
-    ) -> anyhow::Result<Self> {
-        let mut words = vec![0; FRONTEND_FILTER_WORDS as usize];
-        for frontend in entries.keys() {
-            filter_bits(&frontend?).into_iter().for_each(|(index, mask)| words[index] |= mask);
-        }
-        (0..).zip(&words).try_for_each(|(index, word)| filter.set(index, word, 0))?;
-        Ok(Self { entries, filter, words })
-    }
-}
-
-/// Each as the index of its word and a mask.
-fn filter_bits(frontend: &Address) -> [(usize, u64); 2] {
-    [frontend.filter_bit(), frontend.block_bit()].map(|bit| (bit as usize / 64, 1 << (bit % 64)))
-}
-
-impl Map<Address, Frontend> for Frontends {
-    fn get(&self, key: &Address) -> io::Result<Option<Frontend>> {
-        Map::get(&self.entries, key)
-    }
-
-    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<Address>> + '_> {
-        Map::keys(&self.entries)
-    }
-}
-
-impl WriteMap<Address, Frontend> for Frontends {
-    fn put(&mut self, key: &Address, value: &Frontend) -> io::Result<()> {
-        for (index, mask) in filter_bits(key) {
-            if self.words[index] & mask == 0 {
-                self.filter.set(index as u32, self.words[index] | mask, 0).map_err(into_io)?;
-                self.words[index] |= mask;
-            }
-        }
-        self.entries.put(key, value)
-    }
-
-    fn delete(&mut self, key: &Address) -> io::Result<()> {
-        self.entries.delete(key)
-    }
 }
 
 struct Ranges(LpmTrie<MapData, RangeKey, u32>);

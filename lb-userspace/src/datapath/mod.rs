@@ -3,6 +3,7 @@
 mod adopt;
 mod cgroup;
 mod devices;
+mod frontends;
 mod handover;
 mod host;
 mod inspect;
@@ -14,6 +15,7 @@ mod notebook;
 mod options;
 mod pins;
 mod ring;
+mod shortcuts;
 mod sys;
 mod tc;
 mod unsaved;
@@ -55,10 +57,21 @@ use rustix::{
 pub use tc::{remove_filters, try_on};
 pub use unsaved::{Marks, Unsaved};
 
-use crate::network::{Device, Network};
+use crate::{
+    disk,
+    network::{Device, Network},
+};
 
-const SERVICE_MAPS: [&str; 6] =
-    ["frontends", "backends", "members", "member_spill", "source_ranges", "frontend_filter"];
+const SERVICE_MAPS: [&str; 8] = [
+    "frontends",
+    "backends",
+    "members",
+    "member_spill",
+    "source_ranges",
+    "frontend_filter",
+    "shortcuts",
+    "shortcut_mask",
+];
 /// A device that fails may still have the earlier programs, which need the handover.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -102,7 +115,7 @@ impl Datapath {
         // First, so that a crash below cannot leave old and new maps of a group pinned together.
         for (pin, name, version) in self.pins.maps() {
             if !self.adopted.contains(&name) || version != layout_version(&name) {
-                Pins::unpin(&pin)?;
+                disk::remove(&pin)?;
             }
         }
         self.fresh.iter().try_for_each(|name| self.pin(name))?;
@@ -135,8 +148,8 @@ impl Datapath {
     }
 
     pub fn service_maps(&self) -> anyhow::Result<ServiceMaps> {
-        let [a, b, c, d, e, f] = SERVICE_MAPS.map(|name| handle(&self.ebpf, name));
-        ServiceMaps::new([a?, b?, c?, d?, e?, f?])
+        let [a, b, c, d, e, f, g, h] = SERVICE_MAPS.map(|name| handle(&self.ebpf, name));
+        ServiceMaps::new([a?, b?, c?, d?, e?, f?, g?, h?])
     }
 
     pub fn connections(&self) -> anyhow::Result<Connections> {

@@ -36,7 +36,7 @@ impl Pins {
         let draft = root.join(LINKS).join(DRAFT);
         if draft.exists() {
             super::links::detach(&draft)?;
-            Self::unpin(&draft)?;
+            disk::remove(&draft)?;
         }
         Ok(Self { root, _lock: lock })
     }
@@ -99,18 +99,14 @@ impl Pins {
         let draft = path.with_file_name(DRAFT);
         let steps = || {
             create_private(path.parent().unwrap_or(path))?;
-            Self::unpin(&draft)?;
+            disk::remove(&draft)?;
             pin(&draft)?;
             anyhow::Ok(fs::rename(&draft, path)?)
         };
         // A link left under the draft name would stay attached.
         steps()
-            .inspect_err(|_| _ = Self::unpin(&draft))
+            .inspect_err(|_| _ = disk::remove(&draft))
             .with_context(|| format!("cannot pin {}", path.display()))
-    }
-
-    pub(super) fn unpin(path: &Path) -> io::Result<()> {
-        if path.exists() { fs::remove_file(path) } else { Ok(()) }
     }
 
     /// Detaches the programs and frees the maps. Other tools' pins in the folder are left.

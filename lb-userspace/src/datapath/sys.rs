@@ -5,12 +5,13 @@ use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
 };
 
+use aya::maps::MapData;
 use aya_obj::generated::bpf_cmd;
 use bytemuck::Pod;
 
@@ -56,13 +57,9 @@ impl Link {
     }
 }
 
-/// Reads a map whose keys and values have these `sizes`, many entries a call. Unlike a walk from key
-/// to key, it does not start over when an entry is deleted.
-pub fn each_entry<K: Pod, V: Pod>(
-    map: BorrowedFd,
-    sizes: [u32; 2],
-    mut visit: impl FnMut(K, V),
-) -> io::Result<()> {
+/// Reads a map, many entries a call. Unlike a walk from key to key, it does not start over when an
+/// entry is deleted.
+pub fn each<K: Pod, V: Pod>(map: &MapData, mut visit: impl FnMut(K, V)) -> io::Result<()> {
     #[repr(C)]
     struct Attribute {
         from: u64,
@@ -73,7 +70,8 @@ pub fn each_entry<K: Pod, V: Pod>(
         fd: RawFd,
     }
     const BATCH: usize = 256;
-    if sizes != [size_of::<K>() as u32, size_of::<V>() as u32] {
+    let info = map.info().map_err(io::Error::other)?;
+    if [info.key_size(), info.value_size()] != [size_of::<K>() as u32, size_of::<V>() as u32] {
         return Err(io::Error::other("the map has another release's layout"));
     }
     let (mut keys, mut values) = (vec![K::zeroed(); BATCH], vec![V::zeroed(); BATCH]);
@@ -87,7 +85,7 @@ pub fn each_entry<K: Pod, V: Pod>(
             keys: keys.as_mut_ptr() as u64,
             values: values.as_mut_ptr() as u64,
             count: BATCH as u32,
-            fd: map.as_raw_fd(),
+            fd: map.fd().as_fd().as_raw_fd(),
         };
         // SAFETY: the kernel writes at most `count` keys and values, whose sizes have been checked.
         let is_last = match unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_BATCH, &mut attribute) } {

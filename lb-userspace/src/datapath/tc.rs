@@ -17,7 +17,10 @@ use aya::{
 };
 
 use super::{PacketPath, Pins, links, load_program, sys::Link};
-use crate::network::{Device, has_ingress_qdisc};
+use crate::{
+    disk,
+    network::{Device, has_ingress_qdisc},
+};
 
 /// Each hook's program for devices with an Ethernet header, and for those without. Egress comes
 /// first, so that no request is translated whose reply would not be.
@@ -133,7 +136,7 @@ pub fn detach(pins: &Pins, device: &Device) -> anyhow::Result<()> {
         HOOKS.map(|(_, names)| pin(pins, device, names)).iter().rev().filter(|pin| pin.exists())
     {
         links::detach(pin)?;
-        Pins::unpin(pin)?;
+        disk::remove(pin)?;
     }
     remove_filters(&device.name)
 }
@@ -157,5 +160,5 @@ pub fn remove_filters(device: &str) -> anyhow::Result<()> {
 pub fn unpin_others(pins: &Pins, present: &BTreeSet<u32>) -> io::Result<()> {
     let mut gone =
         pins.links().filter(|pin| device_of(pin).is_some_and(|index| !present.contains(&index)));
-    gone.try_for_each(|pin| Pins::unpin(&pin))
+    gone.try_for_each(|pin| disk::remove(&pin))
 }

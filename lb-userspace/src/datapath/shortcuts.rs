@@ -1,0 +1,113 @@
+//! Keeps `shortcuts` a true copy of as many frontends as it can hold.
+//!
+//! Only its first rows are in use, as few as will do, so that a small site's stay in the cache.
+
+use std::{collections::HashMap, io, ops::Range};
+
+use aya::maps::{self, Array, MapData};
+use lb_common::{Address, Frontend, Shortcut};
+
+use super::{maps::into_io, sys};
+
+pub struct Shortcuts {
+    places: Array<MapData, Shortcut>,
+    mask: Array<MapData, u32>,
+    /// The frontend in each place of the rows in use.
+    owners: Vec<Option<Address>>,
+}
+
+impl Shortcuts {
+    pub fn new(places: MapData, mask: MapData) -> anyhow::Result<Self> {
+        let mut owners = Vec::new();
+        each_in_use(&places, &mask, |shortcut| owners.push(shortcut.map(Shortcut::frontend)))?;
+        let [places, mask] = [places, mask].map(maps::Map::Array);
+        Ok(Self { places: places.try_into()?, mask: mask.try_into()?, owners })
+    }
+
+    pub fn connections(&self, frontend: &Address) -> io::Result<u64> {
+        let place = self.find(frontend, Some(*frontend));
+        place.map_or(Ok(0), |place| Ok(self.read(place)?.connections))
+    }
+
+    /// Call it before the frontend's entry changes.
+    pub fn remove(&mut self, frontend: &Address) -> io::Result<()> {
+        self.find(frontend, Some(*frontend)).map_or(Ok(()), |place| self.write(place, None))
+    }
+
+    /// Does nothing for a frontend that has one, or can have none.
+    pub fn add(&mut self, frontend: &Address, entry: &Frontend) -> io::Result<()> {
+        let shortcut = Shortcut::new(frontend, entry);
+        if shortcut.is_none() || self.find(frontend, Some(*frontend)).is_some() {
+            return Ok(());
+        }
+        while self.find(frontend, None).is_none() && self.rows() < Shortcut::MOST_ROWS {
+            self.split_rows()?;
+        }
+        self.find(frontend, None).map_or(Ok(()), |place| self.write(place, shortcut))
+    }
+
+    /// After a failure or a crash, the copies that are left lie where no hook looks.
+    fn split_rows(&mut self) -> io::Result<()> {
+        let (mask, half) = (2 * self.rows() - 1, self.owners.len());
+        let moves = |owner: &Address| row(owner, mask).start >= half;
+        let movers = Vec::from_iter(self.owners.iter().map(|owner| owner.filter(moves)));
+        for (place, mover) in movers.iter().enumerate() {
+            let copy = mover.map_or(Ok(Shortcut::default()), |_| self.read(place))?;
+            self.places.set((half + place) as u32, copy, 0).map_err(into_io)?;
+        }
+        // The new rows go live with this one update.
+        self.mask.set(0, mask, 0).map_err(into_io)?;
+        self.owners.extend(&movers);
+        let mut vacated = (0..half).filter(|&place| movers[place].is_some());
+        vacated.try_for_each(|place| self.write(place, None))
+    }
+
+    fn rows(&self) -> u32 {
+        self.owners.len() as u32 / Shortcut::ROW
+    }
+
+    fn find(&self, frontend: &Address, owner: Option<Address>) -> Option<usize> {
+        row(frontend, self.rows() - 1).find(|&place| self.owners[place] == owner)
+    }
+
+    fn read(&self, place: usize) -> io::Result<Shortcut> {
+        self.places.get(&(place as u32), 0).map_err(into_io)
+    }
+
+    fn write(&mut self, place: usize, shortcut: Option<Shortcut>) -> io::Result<()> {
+        self.places.set(place as u32, shortcut.unwrap_or_default(), 0).map_err(into_io)?;
+        self.owners[place] = shortcut.as_ref().map(Shortcut::frontend);
+        Ok(())
+    }
+}
+
+/// What each frontend's shortcut has counted, where that is anything.
+pub fn connections(places: &MapData, mask: &MapData) -> io::Result<HashMap<Address, u64>> {
+    let mut counts = HashMap::new();
+    each_in_use(places, mask, |shortcut| {
+        counts
+            .extend(shortcut.filter(|s| s.connections != 0).map(|s| (s.frontend(), s.connections)));
+    })?;
+    Ok(counts)
+}
+
+/// Visits each place of the rows in use, with the shortcut that a hook can find there.
+fn each_in_use(
+    places: &MapData,
+    mask: &MapData,
+    mut visit: impl FnMut(Option<&Shortcut>),
+) -> io::Result<()> {
+    let mut last_row = 0;
+    sys::each(mask, |_: u32, mask: u32| last_row = mask % Shortcut::MOST_ROWS)?;
+    sys::each(places, |place: u32, shortcut: Shortcut| {
+        if place / Shortcut::ROW <= last_row {
+            let is_in_its_row = row(&shortcut.frontend(), last_row).contains(&(place as usize));
+            visit((shortcut.port != 0 && is_in_its_row).then_some(&shortcut));
+        }
+    })
+}
+
+fn row(frontend: &Address, mask: u32) -> Range<usize> {
+    let first = Shortcut::first_place(frontend, mask) as usize;
+    first..first + Shortcut::ROW as usize
+}

@@ -1,0 +1,117 @@
+//! The hooks' compact copies of plain TCP frontends make no difference but in speed.
+
+use std::{net::SocketAddr, process::Command};
+
+use nearside_lab::{Lane, Node, Service, at, eventually_eq, output, under_load};
+use serde_json::Value;
+
+use crate::{Stage, TARGET, V, tools};
+
+/// Each with its place.
+fn shortcuts(node: &Node) -> Vec<Value> {
+    let mut places = node.dump("shortcuts");
+    places.retain(|place| place["value"]["port"] != 0);
+    places
+}
+
+/// As users see them, and how many of those went by `frontends`.
+fn connections(node: &Node, frontend: &str) -> (u64, u64) {
+    let shown = tools::json(node, &format!("services {frontend}/tcp"));
+    let entries = node.dump("frontends");
+    let slow = entries.iter().filter(|entry| entry["key"]["protocol"] == 6);
+    let slow = slow.map(|entry| entry["value"]["connections"].as_u64().unwrap()).sum();
+    let by_tier = shown["frontends"][0]["connections"].as_object().unwrap();
+    (by_tier.values().map(|count| count.as_u64().unwrap()).sum(), slow)
+}
+
+#[test]
+fn they_follow_each_change_of_a_service() {
+    let stage = Stage::new();
+    let count = || shortcuts(&stage.node).len();
+    stage.set_backends(&[&stage.a, &stage.b]);
+    assert_eq!(count(), 2, "one for TCP in each family");
+    stage.set_backends(&[&stage.b]);
+    stage.set_backends(&[]);
+    assert_eq!(count(), 0);
+    stage.set_backends(&[&stage.a]);
+    assert_eq!(count(), 2);
+    stage.site.apply(&stage.service.clone().with("sessionAffinity", "ClientIP"));
+    eventually_eq(count, 0);
+    stage.site.apply(&stage.service);
+    eventually_eq(count, 2);
+    stage.site.delete(&stage.service);
+    eventually_eq(count, 0);
+}
+
+#[test]
+fn their_table_grows_under_load_and_keeps_its_counts() {
+    const PORTS: u16 = 100;
+    let mut stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let add = |name: &str, ip: &str, ports: u16, backend| {
+        let service = (1..=ports).fold(Service::new(name, ip), |s, port| s.tcp(port, TARGET));
+        stage.site.apply(&service);
+        stage.site.apply(service.slice(&[backend]));
+    };
+    add("counted", "10.96.0.81", 1, &stage.b);
+    eventually_eq(|| shortcuts(&stage.node).len(), 3);
+    (0..7).for_each(|_| assert_eq!(stage.client.ask(at("10.96.0.81:1")).unwrap(), "b"));
+
+    let crowd = [("10.96.0.82", &stage.a), ("10.96.0.83", &stage.b)];
+    under_load(&[Lane::steady(&stage.client, at(V), "a")], || {
+        crowd.iter().for_each(|(ip, pod)| add(&format!("to-{}", pod.name), ip, PORTS, pod));
+        eventually_eq(|| shortcuts(&stage.node).len(), 3 + 2 * usize::from(PORTS));
+    });
+    for ((ip, pod), port) in crowd.iter().flat_map(|to| (1..=PORTS).map(move |port| (to, port))) {
+        let frontend = SocketAddr::new(ip.parse().unwrap(), port);
+        assert_eq!(stage.client.ask(frontend).unwrap(), pod.name, "{frontend}");
+    }
+    assert_eq!(connections(&stage.node, "10.96.0.81:1").0, 7);
+
+    // The next agent must know each one's place, or it would leave the old backend there.
+    stage.node.start_agent(&[]);
+    let (_, slow) = connections(&stage.node, "10.96.0.81:1");
+    stage.client.ask(at("10.96.0.81:1")).unwrap();
+    assert_eq!(connections(&stage.node, "10.96.0.81:1"), (8, slow));
+    stage.set_backends(&[&stage.b]);
+    assert_eq!(shortcuts(&stage.node).len(), 3 + 2 * usize::from(PORTS));
+}
+
+#[test]
+fn frontends_that_all_want_one_row_reach_their_own_backends() {
+    let stage = Stage::new();
+    let alike = Vec::from_iter((1..=6).zip([&stage.a, &stage.b].into_iter().cycle()));
+    let services = Vec::from_iter(alike.iter().map(|&(number, pod)| {
+        let ip = format!("fd00:96:{number}::81");
+        let service = Service::new(&format!("s{number}"), &ip).tcp(80, TARGET);
+        stage.site.apply(&service);
+        stage.site.apply(service.slice6(&[pod]));
+        stage.client.reaches(at(&format!("[{ip}]:80")), &[&pod.name]);
+        service
+    }));
+    assert_eq!(shortcuts(&stage.node).len(), 3);
+    stage.site.delete(&services[1]);
+    eventually_eq(|| shortcuts(&stage.node).len(), 2);
+    for (number, pod) in alike.into_iter().filter(|&(number, _)| number != 2) {
+        stage.client.reaches(at(&format!("[fd00:96:{number}::81]:80")), &[&pod.name]);
+    }
+}
+
+#[test]
+fn one_that_a_killed_agent_took_out_is_not_missed_and_comes_back() {
+    let mut stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    drop(stage.node.take_agent());
+    for place in shortcuts(&stage.node) {
+        let key = u32::try_from(place["key"].as_u64().unwrap()).unwrap().to_ne_bytes();
+        let mut update = Command::new("bpftool");
+        update.args(["map", "update", "pinned"]).arg(stage.node.pinned_map("shortcuts"));
+        output(
+            update.arg("key").args(key.map(|byte| byte.to_string())).arg("value").args(["0"; 64]),
+        );
+    }
+    assert_eq!(shortcuts(&stage.node).len(), 0);
+    assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
+    stage.node.start_agent(&[]);
+    assert_eq!(shortcuts(&stage.node).len(), 2);
+}
