@@ -101,7 +101,7 @@ fn run(shell: bool, kernel: Option<Kernel>) -> anyhow::Result<()> {
 fn bench(Bench { parts, quick, alone, publish }: Bench) -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::ETCD, tools::KUBE_APISERVER, tools::KUBE_PROXY])?;
     tools::ensure(&[tools::BPFTOOL, tools::NFT, tools::IPTABLES])?;
-    let mut bench = build::lab(&build::nearside()?, "release")?;
+    let mut bench = build::lab(&build::nearside()?, "lab")?;
     step("Measuring, in namespaces on this kernel");
     bench.arg("bench").args(parts);
     bench.args(quick.then_some("--quick")).args(alone.then_some("--alone"));

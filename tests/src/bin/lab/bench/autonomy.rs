@@ -10,8 +10,7 @@ use nearside_lab::{Host, Lane, Node, Service, Site, at, eventually, under_load};
 
 use super::{
     Effort,
-    figure::Unit,
-    report::{Report, yes_or_no},
+    report::{Report, slowest, yes_or_no},
 };
 
 const PORT: u16 = 53;
@@ -23,11 +22,8 @@ const REST: Duration = Duration::from_millis(1100);
 const IDLE_SPELL: Duration = Duration::from_secs(20);
 
 pub fn measure(effort: &Effort, report: &mut Report) {
-    let mut add = |what: &str, times: &[Duration], target: f64| {
-        let slowest = times.iter().max().unwrap().as_secs_f64();
-        let [shown, limit] = [slowest, target].map(|seconds| Unit::Seconds.show(seconds));
-        report.autonomy.push(vec![what.into(), shown, limit, yes_or_no(slowest <= target)]);
-    };
+    let mut add =
+        |what: &str, times: &[Duration], target| report.autonomy.push(slowest(what, times, target));
     let site = Site::with_api_server();
     let (mut node, other) = (site.node("near", "site"), site.node("far", "site"));
     let (local, remote, hooked) = (node.pod("local"), other.pod("remote"), node.pod("hooked"));

@@ -117,8 +117,9 @@ impl<'a> Contender<'a> {
             if self.backend.connect(&self.client, frontend, timeout).is_ok() {
                 return started.elapsed().as_secs_f64();
             }
-            let can_hope = started.elapsed() < PATIENCE && !self.has_exited();
-            assert!(can_hope, "{frontend} never answered on {}", self.node.name);
+            let name = &self.node.name;
+            assert!(!self.has_exited(), "the balancer on {name} has exited");
+            assert!(started.elapsed() < PATIENCE, "{frontend} never answered on {name}");
             thread::sleep(pause.saturating_sub(asked.elapsed()));
         }
     }

@@ -11,10 +11,8 @@ use nearside_lab::{Host, Member, Pool, Service, at, eventually, pod_reference};
 use serde_json::json;
 
 use super::{
-    Effort,
-    figure::Unit,
-    in_a_lab_of_its_own,
-    report::{Report, yes_or_no},
+    Effort, in_a_lab_of_its_own,
+    report::{Report, slowest, yes_or_no},
 };
 
 const LARGE: usize = 50;
@@ -25,11 +23,6 @@ const PATIENCE: Duration = Duration::from_millis(30);
 const REST: Duration = Duration::from_secs(5);
 
 pub fn measure(effort: &Effort, report: &mut Report) {
-    let times = |what: &str, times: &[Duration], target: f64| {
-        let slowest = times.iter().max().unwrap().as_secs_f64();
-        let [shown, limit] = [slowest, target].map(|seconds| Unit::Seconds.show(seconds));
-        vec![what.into(), shown, limit, yes_or_no(slowest <= target)]
-    };
     let bytes = |size: usize, bytes: f64| {
         let [shown, limit] = [bytes, MOST_BYTES].map(|bytes| format!("{:.2} kB/s", bytes / 1e3));
         vec![
@@ -42,16 +35,20 @@ pub fn measure(effort: &Effort, report: &mut Report) {
     in_a_lab_of_its_own(|| {
         let Small { reboots, endpoints_left, takeovers, idle_bytes } = small(effort.trials);
         report.peers.extend([
-            times("Every Service answers from each of 3 nodes that have rebooted", &reboots, 10.0),
-            times("The endpoints of a node that is cut off are out", &endpoints_left, 3.0),
-            times("Its address answers again", &takeovers, 3.0),
+            slowest(
+                "Every Service answers from each of 3 nodes that have rebooted",
+                &reboots,
+                10.0,
+            ),
+            slowest("The endpoints of a node that is cut off are out", &endpoints_left, 3.0),
+            slowest("Its address answers again", &takeovers, 3.0),
             bytes(3, idle_bytes),
         ]);
     });
     in_a_lab_of_its_own(|| {
         let (spreads, idle_bytes) = large(LARGE, effort.trials);
         let what = format!("A pod's new address is in use on all of {LARGE} nodes");
-        report.peers.extend([times(&what, &spreads, 5.0), bytes(LARGE, idle_bytes)]);
+        report.peers.extend([slowest(&what, &spreads, 5.0), bytes(LARGE, idle_bytes)]);
     });
 }
 

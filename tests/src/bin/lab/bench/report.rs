@@ -1,5 +1,7 @@
 //! What has been measured, and whether it meets its target.
 
+use std::time::Duration;
+
 use super::{
     figure::{Figure, Unit, count},
     race::Samples,
@@ -81,6 +83,13 @@ impl Row {
             }
         })
     }
+}
+
+/// A row that judges the slowest of `times` by a target in seconds.
+pub fn slowest(what: &str, times: &[Duration], target: f64) -> Vec<String> {
+    let slowest = times.iter().max().unwrap().as_secs_f64();
+    let [shown, limit] = [slowest, target].map(|seconds| Unit::Seconds.show(seconds));
+    vec![what.into(), shown, limit, yes_or_no(slowest <= target)]
 }
 
 pub fn yes_or_no(holds: bool) -> String {
