@@ -10,7 +10,7 @@ pub const CLIENT_RESET: u32 = 16;
 pub const BACKEND_RESET: u32 = 32;
 pub const CLOSED: u32 = 64;
 /// UDP that has gone on after its first exchange.
-pub const STREAM: u32 = 128;
+pub const SUSTAINED: u32 = 128;
 /// The backend already has a connection with this flow's tuple.
 pub const CLASHED: u32 = 256;
 /// The client is this node itself.
@@ -33,7 +33,7 @@ impl Flow {
         } else if self.state & ESTABLISHED != 0 {
             // A half-closed connection can still carry data, but is more often abandoned.
             if self.state & (CLIENT_FIN | BACKEND_FIN) != 0 { 3600 } else { 86_400 }
-        } else if self.state & STREAM != 0 {
+        } else if self.state & SUSTAINED != 0 {
             120
         } else {
             30

@@ -4,7 +4,7 @@ use lb_common::{
     Flow, Sign,
     state::{
         BACKEND_FIN, BACKEND_RESET, CLASHED, CLIENT_FIN, CLIENT_RESET, CLOSED, ESTABLISHED,
-        PROVISIONAL, REPLIED, STREAM,
+        PROVISIONAL, REPLIED, SUSTAINED,
     },
 };
 
@@ -44,7 +44,7 @@ pub fn note_packet(scratch: &mut Scratch) {
     if is_reply {
         state |= REPLIED;
     } else if state & REPLIED != 0 && flow.ends[CLIENT].protocol == UDP {
-        state |= STREAM;
+        state |= SUSTAINED;
     } else if state & REPLIED != 0 && flags & ACK != 0 {
         state |= ESTABLISHED;
     }

@@ -188,7 +188,7 @@ fn index_stage(scratch: &mut Scratch, flow: &mut Flow, stage: u32, request: u32)
             flow.ends[if stage == SOURCE_STAGE { SOURCE } else { INNER }].port = random_port();
         }
         write_key(&flow.ends, stage + REPLY, key);
-        let may_replace = |owner| owner == entry + stage + REPLY || is_over(owner, scratch.now);
+        let may_replace = |owner| owner == entry + stage + REPLY || is_spare(owner, scratch.now);
         if !handover::has(key) && index(key, entry + stage + REPLY, may_replace) {
             break;
         }
@@ -204,7 +204,7 @@ fn index_stage(scratch: &mut Scratch, flow: &mut Flow, stage: u32, request: u32)
 
 /// Whether the flow that an entry of the index leads to can do without it.
 #[inline(always)]
-fn is_over(entry: u32, now: u32) -> bool {
+fn is_spare(entry: u32, now: u32) -> bool {
     FLOWS.lookup(&(entry / 8)).is_some_and(|owner| state::is_over(owner, now))
 }
 

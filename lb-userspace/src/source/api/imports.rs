@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::cluster::{Change, Kind, Name, Object};
+use crate::cluster::{Change, Kind, Name, Object, Problem, Severity};
 
 #[derive(Default)]
 pub struct Imports {
@@ -10,6 +10,8 @@ pub struct Imports {
     pub are_served: Option<bool>,
     /// The first request has been answered, or has failed.
     pub is_asked: bool,
+    /// Why they are not served, as last reported.
+    fault: Option<String>,
     /// A controller makes these only where the resource exists, or is about to.
     slices: HashSet<Name>,
 }
@@ -25,6 +27,21 @@ impl Imports {
             Change::KeepOnly(Kind::Slice, kept) => self.slices.retain(|name| kept.contains(name)),
             _ => {}
         }
+    }
+
+    pub fn note_listed(&mut self) {
+        (self.are_served, self.is_asked, self.fault) = (Some(true), true, None);
+    }
+
+    /// It is no outage, and no news in a cluster that imports nothing.
+    pub fn note_fault(&mut self, reason: String) -> Option<Problem> {
+        self.is_asked = true;
+        if !self.are_expected() || self.fault.as_ref() == Some(&reason) {
+            return None;
+        }
+        let message = format!("cannot watch ServiceImports: {}", self.fault.insert(reason));
+        let (file, object, field) = (None, None, None);
+        Some(Problem { severity: Severity::Warning, file, object, field, message })
     }
 
     pub fn are_expected(&self) -> bool {

@@ -37,7 +37,7 @@ use tokio::time::{Instant, timeout_at};
 use watch::{Event, Heard};
 
 use super::{Update, Updates, decode::Decoded};
-use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Problem, Severity, Tier};
+use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Tier};
 
 /// A new tier looks empty until its Nodes are listed, so changes wait this long for that list.
 /// The first plan waits as long for ServiceImports.
@@ -84,8 +84,6 @@ pub struct ApiSource {
     scope: Scope,
     nodes: Nodes,
     imports: Imports,
-    /// Why they are not served, as last reported.
-    import_fault: Option<String>,
     watches: BTreeMap<Watched, WatchHandle>,
     events: SelectAll<BoxStream<'static, (Watched, Event)>>,
     /// The last moment reported. `None` until everything has been listed.
@@ -106,7 +104,6 @@ impl ApiSource {
             scope,
             nodes,
             imports: Imports::default(),
-            import_fault: None,
             watches: BTreeMap::new(),
             events: SelectAll::new(),
             heard: None,
@@ -174,16 +171,8 @@ impl ApiSource {
         Some(Heard { is_firsthand, ..heard.into_iter().min()? })
     }
 
-    /// It is no outage, and no news in a cluster that imports nothing.
     fn note_import_fault(&mut self, reason: String) {
-        self.imports.is_asked = true;
-        if self.imports.are_expected() && self.import_fault.as_ref() != Some(&reason) {
-            let message =
-                format!("cannot watch ServiceImports: {}", self.import_fault.insert(reason));
-            let (file, object, field) = (None, None, None);
-            let problem = Problem { severity: Severity::Warning, file, object, field, message };
-            self.reports.push(Update::Problem(problem));
-        }
+        self.reports.extend(self.imports.note_fault(reason).map(Update::Problem));
     }
 
     fn handle(&mut self, subject: &Watched, event: Event) {
@@ -200,8 +189,7 @@ impl ApiSource {
             Event::Listed(moment) => {
                 watch.heard = Some(moment);
                 if kind == Kind::Import {
-                    (self.imports.are_served, self.imports.is_asked) = (Some(true), true);
-                    self.import_fault = None;
+                    self.imports.note_listed();
                 }
                 vec![Change::KeepOnly(kind, std::mem::take(&mut watch.listed))]
             }

@@ -124,13 +124,5 @@ fn take_field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Wire<'a>)> {
 }
 
 fn take_varint(bytes: &mut &[u8]) -> Result<u64> {
-    let mut number = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = *bytes.split_off_first().ok_or(MALFORMED)?;
-        number |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Ok(number);
-        }
-    }
-    Err(MALFORMED)
+    prost::encoding::decode_varint(bytes).map_err(|_| MALFORMED)
 }
