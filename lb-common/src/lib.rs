@@ -8,6 +8,7 @@ mod events;
 mod findings;
 mod handover;
 mod packet;
+pub mod roles;
 pub mod sctp;
 mod service;
 mod shortcut;

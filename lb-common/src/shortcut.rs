@@ -74,11 +74,19 @@ impl Shortcut {
         if !self.frontend().same(frontend) || self.seal != self.hash() {
             return None;
         }
-        let suffix = self.suffixes.get(random.checked_rem(self.count)? as usize)?;
+        let suffix = self.suffix(random.checked_rem(self.count)?);
         let [a, b, c] = self.prefix_words();
         let mut backend = Address { port: self.backend_port, ..*frontend };
-        backend.set_ip_words([a, b, c, u32::from_ne_bytes(*suffix)]);
+        backend.set_ip_words([a, b, c, suffix]);
         Some(backend)
+    }
+
+    /// By shifts, because early Linux 5.10 rejects a variable index into the stack.
+    #[inline(always)]
+    fn suffix(&self, slot: u32) -> u32 {
+        let [a, b, c, d] = self.suffixes.map(|suffix| u64::from(u32::from_ne_bytes(suffix)));
+        let pair = if slot < 2 { a | b << u32::BITS } else { c | d << u32::BITS };
+        (pair >> (slot % 2 * u32::BITS)) as u32
     }
 
     #[inline(always)]
@@ -117,11 +125,15 @@ mod tests {
     #[test]
     fn it_leads_to_each_backend_of_its_own_frontend_alone() {
         for (frontend, other, backends) in [
-            ("10.96.0.1:80", "10.96.0.1:81", ["10.244.0.1:8080", "192.168.7.7:8080"]),
-            ("[fd00::1]:80", "[fd01::1]:80", ["[fd10::1]:8080", "[fd10::7:2]:8080"]),
+            (
+                "10.96.0.1:80",
+                "10.96.0.1:81",
+                &["10.244.0.1:88", "192.168.7.7:88", "10.0.0.3:88", "10.0.0.4:88"][..],
+            ),
+            ("[fd00::1]:80", "[fd01::1]:80", &["[fd10::1]:88", "[fd10::7:2]:88", "[fd10::3]:88"]),
         ] {
             let frontend = &tcp(frontend);
-            let shortcut = Shortcut::new(frontend, &entry(frontend, &backends)).unwrap();
+            let shortcut = Shortcut::new(frontend, &entry(frontend, backends)).unwrap();
             for random in 0..8 {
                 let expected = tcp(backends[random as usize % backends.len()]);
                 assert_eq!(shortcut.backend(frontend, random), Some(expected));

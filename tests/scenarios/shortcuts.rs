@@ -97,21 +97,39 @@ fn frontends_that_all_want_one_row_reach_their_own_backends() {
     }
 }
 
+/// Each place that is taken, as its key and value in words for `bpftool`.
+fn save(node: &Node) -> Vec<[Vec<String>; 2]> {
+    let mut dump = Command::new("bpftool");
+    dump.args(["-j", "map", "dump", "pinned"]).arg(node.pinned_map("shortcuts"));
+    let mut places: Vec<Value> = serde_json::from_str(&output(&mut dump)).unwrap();
+    places.retain(|place| place["formatted"]["value"]["port"] != 0);
+    let words = |bytes: &Value| serde_json::from_value(bytes.clone()).unwrap();
+    places.iter().map(|place| [words(&place["key"]), words(&place["value"])]).collect()
+}
+
+fn overwrite(node: &Node, key: &[String], value: &[String]) {
+    let mut update = Command::new("bpftool");
+    update.args(["map", "update", "pinned"]).arg(node.pinned_map("shortcuts"));
+    output(update.arg("key").args(key).arg("value").args(value));
+}
+
 #[test]
-fn one_that_a_killed_agent_took_out_is_not_missed_and_comes_back() {
+fn one_that_is_torn_is_passed_over_and_the_next_agent_mends_those_that_are_wrong() {
     let mut stage = Stage::new();
     stage.set_backends(&[&stage.a]);
+    let to_a = save(&stage.node);
+    stage.set_backends(&[&stage.b]);
     drop(stage.node.take_agent());
-    for place in shortcuts(&stage.node) {
-        let key = u32::try_from(place["key"].as_u64().unwrap()).unwrap().to_ne_bytes();
-        let mut update = Command::new("bpftool");
-        update.args(["map", "update", "pinned"]).arg(stage.node.pinned_map("shortcuts"));
-        output(
-            update.arg("key").args(key.map(|byte| byte.to_string())).arg("value").args(["0"; 64]),
-        );
+    // The last byte of the first backend's address.
+    for [key, mut value] in save(&stage.node) {
+        value[35] = "99".into();
+        overwrite(&stage.node, &key, &value);
     }
-    assert_eq!(shortcuts(&stage.node).len(), 0);
+    assert_eq!(stage.client.ask(at(V)).unwrap(), "b");
+
+    to_a.iter().for_each(|[key, value]| overwrite(&stage.node, key, value));
     assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
     stage.node.start_agent(&[]);
+    assert_eq!(stage.client.ask(at(V)).unwrap(), "b");
     assert_eq!(shortcuts(&stage.node).len(), 2);
 }

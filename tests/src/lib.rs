@@ -40,7 +40,7 @@ pub use foreign::ForeignPrograms;
 pub use host::{Host, has_ipv6};
 pub use kubernetes::Cluster;
 pub use load::{Lane, under_load};
-pub use objects::{Service, Slice, example, example_file, node};
+pub use objects::{Service, Slice, example, example_file, node, objects_in};
 pub use platform::{Platform, PlatformProxy};
 pub use pool::{Member, Pool, pod_reference};
 pub use process::{Process, output};

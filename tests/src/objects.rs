@@ -22,7 +22,11 @@ pub fn example_file(name: &str) -> PathBuf {
 
 /// The objects of a file in `examples/`.
 pub fn example(name: &str) -> Vec<Value> {
-    serde_saphyr::from_multiple(&fs::read_to_string(example_file(name)).unwrap()).unwrap()
+    objects_in(&example_file(name))
+}
+
+pub fn objects_in(file: &Path) -> Vec<Value> {
+    serde_saphyr::from_multiple(&fs::read_to_string(file).unwrap()).unwrap()
 }
 
 pub fn node(name: &str, labels: &[(&str, &str)]) -> Value {

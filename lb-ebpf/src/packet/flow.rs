@@ -1,5 +1,6 @@
 //! A flow's ends, and the roles in which its packets meet the hooks.
 
+pub use lb_common::roles::{BOTH_STAGES, DIRECT, NEW_DESTINATION, NEW_SOURCE};
 use lb_common::{Address, Flow, Tuple};
 
 use super::Scratch;
@@ -25,13 +26,6 @@ pub const ROLES: u32 = 6;
 /// Both stages at once, for a packet that skips the stack. No key has these roles.
 pub const DIRECT_REQUEST: u32 = 6;
 pub const DIRECT_REPLY: u32 = 7;
-
-/// Values of [`Flow::roles`].
-pub const NEW_DESTINATION: u32 = 0b000_111;
-pub const NEW_SOURCE: u32 = 0b111_000;
-pub const BOTH_STAGES: u32 = 0b111_111;
-/// Both stages, while no packet has needed the stack and so the keys between them.
-pub const DIRECT: u32 = 0b110_001;
 
 /// For each role, a hexadecimal digit: role 0 is the rightmost.
 const HOOKS: u32 = 0x0010_1010;

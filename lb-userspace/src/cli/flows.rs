@@ -2,6 +2,7 @@
 
 use lb_common::{
     Flow,
+    roles::NEW_SOURCE,
     state::{BACKEND_FIN, CLASHED, CLIENT_FIN, CLOSED, ESTABLISHED, REPLIED},
 };
 use serde_json::{Value, json};
@@ -22,7 +23,7 @@ pub fn print(flags: &Filtered) -> anyhow::Result<()> {
         let [client, frontend, inner, backend, source] = flow.ends;
         let service = owners.get(&frontend).map(|owner| &owner.service);
         // A flow whose source is not rewritten as it leaves keeps the one that it has in the stack.
-        let seen_as = if flow.roles >> 3 == 0 { inner } else { source };
+        let seen_as = if flow.roles & NEW_SOURCE == 0 { inner } else { source };
         if flags.shows(service, &flow.ends) {
             let ends = [client, frontend, backend, seen_as].map(|end| end.socket_addr());
             flows.push((service, frontend.protocol_name(), ends, state(flow), idle));

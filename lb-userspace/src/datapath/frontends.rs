@@ -2,7 +2,7 @@
 
 use std::io;
 
-use aya::maps::{self, Array, HashMap, MapData};
+use aya::maps::{self, Array, HashMap, IterableMap, MapData};
 use lb_common::{Address, FRONTEND_FILTER_WORDS, Frontend};
 
 use super::{
@@ -25,8 +25,10 @@ impl Frontends {
         filter: MapData,
         mut shortcuts: Shortcuts,
     ) -> anyhow::Result<Self> {
+        let entries = hash_map(entries)?;
+        shortcuts.check(&entries)?;
         let (mut words, mut outcome) = (vec![0; FRONTEND_FILTER_WORDS as usize], Ok(()));
-        sys::each(&entries, |frontend: Address, entry: Frontend| {
+        sys::each(entries.map(), |frontend: Address, entry: Frontend| {
             filter_bits(&frontend).into_iter().for_each(|(index, mask)| words[index] |= mask);
             if outcome.is_ok() {
                 outcome = shortcuts.add(&frontend, &entry);
@@ -35,7 +37,7 @@ impl Frontends {
         outcome?;
         let mut filter: Array<_, u64> = maps::Map::Array(filter).try_into()?;
         (0..).zip(&words).try_for_each(|(index, word)| filter.set(index, word, 0))?;
-        Ok(Self { entries: hash_map(entries)?, shortcuts, filter, words })
+        Ok(Self { entries, shortcuts, filter, words })
     }
 }
 

@@ -54,19 +54,16 @@ pub struct ServiceMaps {
 }
 
 impl ServiceMaps {
-    pub(super) fn new(
-        [frontends, backends, members, spill, ranges, filter, shortcuts, mask]: [MapData; 8],
-    ) -> anyhow::Result<Self> {
+    pub(super) fn new(open: impl Fn(&str) -> anyhow::Result<MapData>) -> anyhow::Result<Self> {
+        let shortcuts = Shortcuts::new(open("shortcuts")?, open("shortcut_mask")?)?;
+        let frontends = Frontends::new(open("frontends")?, open("frontend_filter")?, shortcuts)?;
+        let backends = open("backends")?;
         Ok(Self {
+            frontends: Box::new(frontends),
             backend_capacity: backends.info()?.max_entries() as usize,
-            frontends: Box::new(Frontends::new(
-                frontends,
-                filter,
-                Shortcuts::new(shortcuts, mask)?,
-            )?),
             backends: Box::new(hash_map(backends)?),
-            members: Box::new(Members::new(members, spill)?),
-            ranges: Box::new(Ranges(maps::Map::LpmTrie(ranges).try_into()?)),
+            members: Box::new(Members::new(open("members")?, open("member_spill")?)?),
+            ranges: Box::new(Ranges(maps::Map::LpmTrie(open("source_ranges")?).try_into()?)),
         })
     }
 }
@@ -99,9 +96,12 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub(super) fn new([stored, frontends, members, spill]: [MapData; 4]) -> anyhow::Result<Self> {
-        let stored = maps::Map::SkStorage(stored).try_into()?;
-        Ok(Self { stored, frontends: hash_map(frontends)?, members: Members::new(members, spill)? })
+    pub(super) fn new(open: impl Fn(&str) -> anyhow::Result<MapData>) -> anyhow::Result<Self> {
+        Ok(Self {
+            stored: maps::Map::SkStorage(open("connections")?).try_into()?,
+            frontends: hash_map(open("frontends")?)?,
+            members: Members::new(open("members")?, open("member_spill")?)?,
+        })
     }
 
     pub fn get(&self, socket: BorrowedFd) -> io::Result<Option<Connection>> {

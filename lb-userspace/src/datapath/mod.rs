@@ -148,14 +148,11 @@ impl Datapath {
     }
 
     pub fn service_maps(&self) -> anyhow::Result<ServiceMaps> {
-        let [a, b, c, d, e, f, g, h] = SERVICE_MAPS.map(|name| handle(&self.ebpf, name));
-        ServiceMaps::new([a?, b?, c?, d?, e?, f?, g?, h?])
+        ServiceMaps::new(|name| handle(&self.ebpf, name))
     }
 
     pub fn connections(&self) -> anyhow::Result<Connections> {
-        let [a, b, c, d] = ["connections", "frontends", "members", "member_spill"]
-            .map(|name| handle(&self.ebpf, name));
-        Connections::new([a?, b?, c?, d?])
+        Connections::new(|name| handle(&self.ebpf, name))
     }
 
     pub fn unsaved(&self) -> anyhow::Result<Unsaved> {

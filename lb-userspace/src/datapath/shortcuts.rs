@@ -1,13 +1,16 @@
 //! Keeps `shortcuts` a true copy of as many frontends as it can hold.
 //!
-//! Only its first rows are in use, as few as will do, so that a small site's stay in the cache.
+//! Only its first rows are in use, so that a small site's stay in the cache. They double when one is full.
 
 use std::{collections::HashMap, io, ops::Range};
 
 use aya::maps::{self, Array, MapData};
 use lb_common::{Address, Frontend, Shortcut};
 
-use super::{maps::into_io, sys};
+use super::{
+    maps::{Map, into_io},
+    sys,
+};
 
 pub struct Shortcuts {
     places: Array<MapData, Shortcut>,
@@ -24,26 +27,38 @@ impl Shortcuts {
         Ok(Self { places: places.try_into()?, mask: mask.try_into()?, owners })
     }
 
+    /// Removes those that `frontends` contradicts, in case anything else has written to either map.
+    pub fn check(&mut self, frontends: &impl Map<Address, Frontend>) -> io::Result<()> {
+        for place in 0..self.owners.len() {
+            let Some(owner) = self.owners[place] else { continue };
+            let right = frontends.get(&owner)?.and_then(|entry| Shortcut::new(&owner, &entry));
+            if right != Some(Shortcut { connections: 0, ..self.read(place)? }) {
+                self.write(place, None)?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn connections(&self, frontend: &Address) -> io::Result<u64> {
-        let place = self.find(frontend, Some(*frontend));
+        let place = self.place_of(frontend);
         place.map_or(Ok(0), |place| Ok(self.read(place)?.connections))
     }
 
     /// Call it before the frontend's entry changes.
     pub fn remove(&mut self, frontend: &Address) -> io::Result<()> {
-        self.find(frontend, Some(*frontend)).map_or(Ok(()), |place| self.write(place, None))
+        self.place_of(frontend).map_or(Ok(()), |place| self.write(place, None))
     }
 
     /// Does nothing for a frontend that has one, or can have none.
     pub fn add(&mut self, frontend: &Address, entry: &Frontend) -> io::Result<()> {
         let shortcut = Shortcut::new(frontend, entry);
-        if shortcut.is_none() || self.find(frontend, Some(*frontend)).is_some() {
+        if shortcut.is_none() || self.place_of(frontend).is_some() {
             return Ok(());
         }
-        while self.find(frontend, None).is_none() && self.rows() < Shortcut::MOST_ROWS {
+        while self.room_for(frontend).is_none() && self.rows() < Shortcut::MOST_ROWS {
             self.split_rows()?;
         }
-        self.find(frontend, None).map_or(Ok(()), |place| self.write(place, shortcut))
+        self.room_for(frontend).map_or(Ok(()), |place| self.write(place, shortcut))
     }
 
     /// After a failure or a crash, the copies that are left lie where no hook looks.
@@ -66,8 +81,12 @@ impl Shortcuts {
         self.owners.len() as u32 / Shortcut::ROW
     }
 
-    fn find(&self, frontend: &Address, owner: Option<Address>) -> Option<usize> {
-        row(frontend, self.rows() - 1).find(|&place| self.owners[place] == owner)
+    fn place_of(&self, frontend: &Address) -> Option<usize> {
+        row(frontend, self.rows() - 1).find(|&place| self.owners[place] == Some(*frontend))
+    }
+
+    fn room_for(&self, frontend: &Address) -> Option<usize> {
+        row(frontend, self.rows() - 1).find(|&place| self.owners[place].is_none())
     }
 
     fn read(&self, place: usize) -> io::Result<Shortcut> {

@@ -2,17 +2,14 @@
 
 use std::{fs, path::Path, process::Command};
 
-use nearside_lab::{Host, Node, Site, at, nearside, output};
-use serde_json::Value;
+use nearside_lab::{Host, Node, Site, at, nearside, objects_in, output};
 
 const SERVICES: [(&str, &str); 2] = [("web", "10.96.0.80:80"), ("till", "10.96.0.81:80")];
 const REFUSED: &str = "(refused)";
 
 pub fn run(example: &Path, shell: bool) {
     let site = Site::with_manifests();
-    let read = |file: &str| -> Vec<Value> {
-        serde_saphyr::from_multiple(&fs::read_to_string(example.join(file)).unwrap()).unwrap()
-    };
+    let read = |file: &str| objects_in(&example.join(file));
     let slices = read("endpoints.yaml");
     [read("nodes.yaml"), read("services.yaml"), slices.clone()]
         .concat()
