@@ -62,8 +62,26 @@ pub(super) fn unspecified_like(ip: IpAddr) -> IpAddr {
 impl Service {
     /// Without those of a headless Service, which depend on its slices.
     pub fn claims(&self) -> impl Iterator<Item = Claim<'_>> {
-        let at =
-            move |kind, ip| self.ports.iter().map(move |port| Claim::new(kind, ip, self, port));
+        self.claims_where(|_| true, |_| true)
+    }
+
+    pub(super) fn claims_on(&self, frontend: Address) -> impl Iterator<Item = Claim<'_>> {
+        let at_its_ip = move |ip| frontend.at(ip) == frontend;
+        let near = self.claims_where(at_its_ip, move |port| port == frontend.port);
+        near.filter(move |claim| claim.frontend == frontend)
+    }
+
+    /// Asks before it builds a claim, as a Service can have thousands of ports.
+    fn claims_where(
+        &self,
+        wants_ip: impl Fn(IpAddr) -> bool + Copy,
+        wants_port: impl Fn(u16) -> bool + Copy,
+    ) -> impl Iterator<Item = Claim<'_>> {
+        let ports_at = move |ip| if wants_ip(ip) { &*self.ports } else { &[] };
+        let at = move |kind, ip| {
+            let ports = ports_at(ip).iter().filter(move |port| wants_port(port.number));
+            ports.map(move |port| Claim::new(kind, ip, self, port))
+        };
         let own_kind = if self.kind() == Kind::Import {
             FrontendKind::Import
         } else {
@@ -71,14 +89,13 @@ impl Service {
         };
         self.cluster_ips.iter().flat_map(move |&cluster_ip| {
             let outside = self.external.iter().flat_map(move |external| {
-                let node_ports = at(FrontendKind::NodePort, unspecified_like(cluster_ip));
-                let node_ports =
-                    node_ports.zip(&external.node_ports).filter_map(|(claim, port)| {
-                        Some(Claim {
-                            frontend: Address { port: (*port)?, ..claim.frontend },
-                            ..claim
-                        })
-                    });
+                let anywhere = unspecified_like(cluster_ip);
+                let node_ports = ports_at(anywhere).iter().zip(&external.node_ports);
+                let node_ports = node_ports.filter_map(move |(port, number)| {
+                    let number = number.filter(|&number| wants_port(number))?;
+                    let claim = Claim::new(FrontendKind::NodePort, anywhere, self, port);
+                    Some(Claim { frontend: Address { port: number, ..claim.frontend }, ..claim })
+                });
                 let balancers =
                     external.load_balancer_ips.iter().map(|&ip| (FrontendKind::LoadBalancer, ip));
                 let others = external

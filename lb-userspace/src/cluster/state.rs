@@ -110,8 +110,7 @@ impl State {
         let node_port = (self.addresses.contains(&ip) && !ip.is_unspecified())
             .then(|| exact.at(unspecified_like(ip)));
         let claims = [exact].into_iter().chain(node_port).flat_map(move |claimed| {
-            let claims = self.claims.get(&claimed).flat_map(Service::claims);
-            claims.filter(move |claim| claim.frontend == claimed)
+            self.claims.get(&claimed).flat_map(move |service| service.claims_on(claimed))
         });
         claims.chain(self.headless_claims_at(ip).filter(move |claim| claim.frontend == exact))
     }
