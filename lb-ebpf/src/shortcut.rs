@@ -12,9 +12,8 @@ use crate::{
 
 /// Fills in `choice.backend`. False says nothing about the frontend.
 #[inline(always)]
-pub fn take(choice: &mut MemberKey, socket: &Socket, cookie: u64) -> bool {
+pub fn take(shared: &mut Shortcut, choice: &mut MemberKey, socket: &Socket, cookie: u64) -> bool {
     let frontend = &choice.set.frontend;
-    let Some(shared) = likeliest(frontend) else { return false };
     // Cheaper than the kernel's random numbers. The count moves on a socket that dials again.
     let random = frontend.mixed_into(cookie as u32).wrapping_add(shared.connections as u32);
     let Some(backend) = { *shared }.backend(frontend, random) else { return false };
@@ -26,7 +25,7 @@ pub fn take(choice: &mut MemberKey, socket: &Socket, cookie: u64) -> bool {
 
 /// Without branches, so that the processor fetches the whole row at once.
 #[inline(always)]
-fn likeliest(frontend: &Address) -> Option<&'static mut Shortcut> {
+pub fn likeliest(frontend: &Address) -> Option<&'static mut Shortcut> {
     let first = Shortcut::first_place(frontend, *SHORTCUT_MASK.lookup(&0)?);
     let mut found = 0;
     for offset in 0..Shortcut::ROW {

@@ -134,10 +134,12 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
     if !may_be_near_a_frontend(&choice.set.frontend) {
         return leave_stream_as_dialled(socket, family);
     }
+    // In this order, the kernel makes the cookie while the processor waits for the shortcut.
+    let likeliest = shortcut::likeliest(&choice.set.frontend);
     let cookie = socket.cookie();
     streams::prefetch(cookie);
-    let outcome =
-        if shortcut::take(choice, socket, cookie) { Pick::Backend } else { pick(choice, socket) };
+    let is_taken = likeliest.is_some_and(|shared| shortcut::take(shared, choice, socket, cookie));
+    let outcome = if is_taken { Pick::Backend } else { pick(choice, socket) };
     match outcome {
         Pick::Backend => {
             witness::dialling(&choice.backend);
