@@ -3,6 +3,8 @@
 use std::{
     io,
     net::{Ipv4Addr, SocketAddr, UdpSocket},
+    ops::Range,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -13,12 +15,15 @@ pub const PORT: u16 = 8080;
 /// How many exchanges a contender makes in one turn.
 const TURN: usize = 50;
 const PAYLOAD: [u8; 32] = [0; 32];
+/// Below the ephemeral range.
+const TRYING_PORTS: Range<u16> = 10_000..32_000;
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A pod that listens for TCP on all of its addresses, and for UDP on some.
 pub struct Backend {
     listener: Socket,
     datagrams: Vec<UdpSocket>,
+    tries: AtomicUsize,
     pub pod: Host,
 }
 
@@ -41,11 +46,16 @@ impl Backend {
         listener.listen(4096).unwrap();
         listener.set_nonblocking(true).unwrap();
         let datagrams = addresses.into_iter().map(|at| bound(Type::DGRAM, at).into()).collect();
-        Self { listener, datagrams, pod }
+        Self { listener, datagrams, tries: AtomicUsize::new(0), pod }
     }
 
+    /// A try before kube-proxy is ready leaves its tuple untranslated in conntrack for minutes.
+    /// So each has a port of its own, which no timed connect can draw.
     pub fn connect(&self, client: &Host, to: SocketAddr, timeout: Duration) -> io::Result<()> {
         let socket = stream(client);
+        let turn = self.tries.fetch_add(1, Relaxed) % TRYING_PORTS.len();
+        let from = SocketAddr::from((Ipv4Addr::UNSPECIFIED, TRYING_PORTS.start + turn as u16));
+        socket.bind(&from.into()).unwrap();
         let outcome = socket.connect_timeout(&to.into(), timeout);
         self.hang_up(socket);
         outcome
@@ -54,8 +64,8 @@ impl Backend {
     /// Microseconds for each blocking `connect` of a turn.
     pub fn connects(&self, client: &Host, mut to: impl FnMut() -> SocketAddr) -> Vec<f64> {
         let time = |socket: Socket| {
-            let address = to().into();
-            let elapsed = microseconds(|| socket.connect(&address).unwrap());
+            let to = to();
+            let elapsed = microseconds(|| dial(client, &socket, to));
             self.hang_up(socket);
             elapsed
         };
@@ -66,7 +76,7 @@ impl Backend {
     pub fn connections(&self, client: &Host, to: SocketAddr) -> Vec<f64> {
         let time = |socket: Socket| {
             microseconds(|| {
-                socket.connect(&to.into()).unwrap();
+                dial(client, &socket, to);
                 self.hang_up(socket);
             })
         };
@@ -132,6 +142,12 @@ fn stream(client: &Host) -> Socket {
     socket.set_linger(Some(Duration::ZERO)).unwrap();
     socket.set_write_timeout(Some(TIMEOUT)).unwrap();
     socket
+}
+
+fn dial(client: &Host, socket: &Socket, to: SocketAddr) {
+    if let Err(error) = socket.connect(&to.into()) {
+        panic!("{} on {} cannot reach {to}: {error}", client.name, client.node);
+    }
 }
 
 fn microseconds(work: impl FnOnce()) -> f64 {
