@@ -67,14 +67,28 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Content {
             documents.map(|read| read.map_err(|e| e.render_with_formatter(&UserMessageFormatter))),
         )
     };
-    if bytes.is_empty() {
-        let empty = Problem { severity: Severity::Warning, ..Problem::in_file(path, "empty") };
-        reader.content.problems.push(empty);
-    }
-    match outcome {
+    let mut content = match outcome {
         Ok(()) => reader.content,
         Err(message) => Content::unreadable(path, message),
+    };
+    let warning =
+        |why: &str| Problem { severity: Severity::Warning, ..Problem::in_file(path, why) };
+    if bytes.is_empty() {
+        content.problems.push(warning("empty"));
+    } else if !content.problems.is_empty()
+        && let Some(line) = line_with_a_no_break_space(&text)
+    {
+        content
+            .problems
+            .push(warning(&format!("line {line} has a no-break space; type a plain one")));
     }
+    content
+}
+
+/// Text pasted from a web page has them, and the problems that follow show nothing wrong.
+fn line_with_a_no_break_space(text: &str) -> Option<usize> {
+    let has_one = |line: &str| line.chars().take_while(|&c| c != '#').any(|c| c == '\u{a0}');
+    text.lines().position(has_one).map(|index| index + 1)
 }
 
 struct Reader {

@@ -129,6 +129,20 @@ fn backups_and_hidden_files_are_passed_over() {
 }
 
 #[test]
+fn a_no_break_space_is_named_where_it_may_be_the_cause() {
+    let problems = |text: &str| Files::new().save("s.yaml", &text.replace('~', "\u{a0}")).problems;
+    let clean = service("a", "10.0.0.1");
+    for (text, line) in [
+        (clean.replace("kind: ", "kind:~"), 3),
+        (format!("# a~remark\n{clean}~~status: {{}}\n"), 7),
+    ] {
+        let hint = format!("line {line} has a no-break space; type a plain one");
+        assert!(problems(&text).iter().any(|problem| problem.message == hint), "{text}");
+    }
+    assert!(problems(&clean.replace("name: a", "name: a, annotations: {note: 5~km}")).is_empty());
+}
+
+#[test]
 fn oversize_and_explosive_files_are_refused() {
     let mut files = Files::new();
     let problem = &files.save("big.yaml", &"#".repeat((16 << 20) + 1)).problems[0];
