@@ -1,7 +1,7 @@
 //! Builds the kernel programs, which `datapath` embeds.
 
 use std::{
-    env,
+    env, fs,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -22,8 +22,9 @@ fn main() {
     let architecture = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH"));
     // Without the last, every small copy and zeroing becomes a call to a loop over bytes.
     let flags = [&architecture, "-Clink-arg=--btf", "-Clink-arg=--disable-expand-memcpy-in-order"];
+    let out_dir = PathBuf::from(variable("OUT_DIR"));
     // A folder of its own, because the outer cargo holds the lock on the usual one.
-    let target_dir = PathBuf::from(variable("OUT_DIR")).join("ebpf");
+    let target_dir = env::var_os("EBPF_TARGET_DIR").map_or(out_dir.join("ebpf"), PathBuf::from);
 
     let status = Command::new(variable("CARGO"))
         .args(["build", "--locked", "--package", "lb-ebpf", "--profile", "ebpf"])
@@ -41,7 +42,9 @@ fn main() {
         );
         return;
     }
-    let object = target_dir.join(target).join("ebpf/lb-ebpf");
+    // A later build may replace what is in a shared folder.
+    let object = out_dir.join("lb-ebpf");
+    fs::copy(target_dir.join(target).join("ebpf/lb-ebpf"), &object).expect("cargo has built it");
     let object = without_dwarf(&object).unwrap_or_else(|| {
         println!("cargo::warning=the toolchain lacks rust-objcopy, so the binary will be larger");
         object

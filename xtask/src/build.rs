@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::{
     arch::Arch,
-    shell::{Run, command, step},
+    shell::{Run, cargo, command, step},
     toolchain,
 };
 
@@ -55,7 +55,7 @@ fn with_nearside(program: &Path, nearside: &Path) -> Command {
 
 /// Runs cargo, and returns where it put the target `name`.
 pub fn executable(name: &str, arguments: &[&str]) -> anyhow::Result<PathBuf> {
-    built_by(command("cargo").args(arguments), name)
+    built_by(cargo().args(arguments), name)
 }
 
 fn built_by(cargo: &mut Command, name: &str) -> anyhow::Result<PathBuf> {

@@ -1,9 +1,11 @@
 //! `cargo xtask test`.
 
+use std::{panic::resume_unwind, thread};
+
 use crate::{
     arch::Arch,
     build, deploy, next_layout, reboot,
-    shell::{Run, as_root, command, step},
+    shell::{Run, as_root, cargo, command, step},
     shipped, toolchain, tools,
     vm::{Kernel, Vm},
 };
@@ -12,7 +14,7 @@ const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
 /// Scenarios that would take too long under emulation.
 const NOT_IN_THE_VM: [&str; 6] =
     ["cluster::", "peers::", "files::", "host_names::", "networks::", "on_the_host::"];
-/// Enough to run every program, hook and way of attaching, within CI's time.
+/// Enough to run every program, hook and way of attaching.
 const CORE: [&str; 15] = [
     "visible_rewrite::",
     "semantics::tcp_and_udp",
@@ -29,6 +31,17 @@ const CORE: [&str; 15] = [
     "tools::check::a_fit",
     "tools::lists::flows",
     "tools::trace::what_comes",
+];
+/// As much of the core as CI has time for under emulation.
+const ON_THE_OLDEST_KERNEL: [&str; 8] = [
+    ONLY_IN_THE_VM,
+    WITHOUT_IPV6,
+    "semantics::tcp_and_udp",
+    "stale_choice::connected_udp",
+    "external::every_client",
+    "devices::other_tools",
+    "upgrade::open_flows_move",
+    "health::a_backend_that_refuses",
 ];
 /// Scenarios that need modules which this machine's kernel may lack.
 const ONLY_IN_THE_VM: &str = "in_vm::";
@@ -86,25 +99,31 @@ pub fn all() -> anyhow::Result<()> {
     toolchain::ensure_linters()?;
     // Found out now, not after everything else has run.
     Vm::prepare(Some(Kernel::Linux5_10))?;
-    lint()?;
-    deploy::check()?;
-    step("Unit, property and golden tests");
-    command("cargo").args(["test", "--locked"]).run()?;
+    thread::scope(|scope| {
+        // Alone, it would leave all cores but one idle while it links.
+        let release = scope.spawn(build::nearside);
+        lint()?;
+        deploy::check()?;
+        step("Unit, property and golden tests");
+        cargo().args(["test", "--locked"]).run()?;
+        release.join().unwrap_or_else(|panic| resume_unwind(panic))
+    })?;
     scenarios(&Selection::default())?;
     pods_on_the_packet_path()?;
-    scenarios(&Selection { kernel: Some(Kernel::Linux5_10), core: true, ..Selection::default() })?;
+    let filters = ON_THE_OLDEST_KERNEL.map(String::from).into();
+    scenarios(&Selection { kernel: Some(Kernel::Linux5_10), filters, ..Selection::default() })?;
     step("All checks passed");
     Ok(())
 }
 
 fn lint() -> anyhow::Result<()> {
     step("rustfmt and shellcheck");
-    command("cargo").args(["fmt", "--all", "--check"]).run()?;
+    cargo().args(["fmt", "--all", "--check"]).run()?;
     command("shellcheck").args(SHELL_SCRIPTS).run()?;
 
     step("clippy");
     let clippy = |arguments: &[&str]| {
-        let mut cargo = command("cargo");
+        let mut cargo = cargo();
         cargo.args(["clippy", "--locked"]).args(arguments).args(["--", "-Dwarnings"]);
         cargo
     };

@@ -66,6 +66,13 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// Its builds share one of the kernel programs, whatever their profile.
+pub fn cargo() -> Command {
+    let mut cargo = command("cargo");
+    cargo.env("EBPF_TARGET_DIR", workspace().join("target/kernel-programs"));
+    cargo
+}
+
 /// The command as arguments for `env`, which carries its variables through `sudo` or into the VM.
 pub fn words(command: &Command) -> Vec<OsString> {
     let assignments =
