@@ -234,7 +234,7 @@ fn scenarios(selection: &Selection) -> anyhow::Result<()> {
         scenarios.env("LAB_NEXT_NEARSIDE", next_layout::nearside()?);
     }
     // They mostly wait.
-    scenarios.arg(format!("--test-threads={}", 2 * std::thread::available_parallelism()?.get()));
+    scenarios.arg(format!("--test-threads={}", 2 * thread::available_parallelism()?.get()));
     step("Scenarios, in namespaces on this kernel");
     as_root(&scenarios)?.run()
 }
