@@ -27,7 +27,9 @@ fn connections(node: &Node, frontend: &str) -> (u64, u64) {
 #[test]
 fn they_follow_each_change_of_a_service() {
     let stage = Stage::new();
-    let count = || shortcuts(&stage.node).len();
+    // A real API server has a Service of its own.
+    let is_ours = |place: &Value| place["value"]["port"] == at(V).port();
+    let count = || shortcuts(&stage.node).into_iter().filter(is_ours).count();
     stage.set_backends(&[&stage.a, &stage.b]);
     assert_eq!(count(), 2, "one for TCP in each family");
     stage.set_backends(&[&stage.b]);
