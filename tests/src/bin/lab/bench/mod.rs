@@ -76,7 +76,7 @@ pub fn run(options: &Options) {
         },
         false => Effort {
             balancers,
-            rounds: 20,
+            rounds: 41,
             changes: 3,
             trials: 2,
             idle_spell: seconds(30),

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::figure::{Figure, quantile};
 
-const TURNS_PER_ROUND: usize = 10;
+const TURNS_PER_ROUND: usize = 11;
 
 /// Microseconds: for each round, the samples of each turn.
 pub struct Samples(Vec<Vec<Vec<f64>>>);
@@ -31,18 +31,22 @@ impl Samples {
         quantile(self.0.concat().concat(), share)
     }
 
-    /// The ratio of the medians in each round.
     pub fn ratio_to(&self, base: &Self) -> Figure {
-        Figure::median(self.medians().zip(base.medians()).map(|(own, base)| own / base))
+        self.compared_with(base, |own, base| own / base)
     }
 
-    /// The difference of the medians in each round, in seconds.
+    /// In seconds.
     pub fn excess_over(&self, base: &Self) -> Figure {
-        Figure::median(self.medians().zip(base.medians()).map(|(own, base)| (own - base) / 1e6))
+        self.compared_with(base, |own, base| (own - base) / 1e6)
     }
 
-    fn medians(&self) -> impl Iterator<Item = f64> {
-        self.0.iter().map(|round| quantile(round.concat(), 0.5))
+    /// Turn by turn, since the machine's speed can change by more than the difference within a round.
+    fn compared_with(&self, base: &Self, compare: fn(f64, f64) -> f64) -> Figure {
+        let median = |turn: &Vec<f64>| quantile(turn.clone(), 0.5);
+        Figure::median(self.0.iter().zip(&base.0).map(|(own, base)| {
+            let turns = own.iter().zip(base).map(|(own, base)| compare(median(own), median(base)));
+            Figure::median(turns).value
+        }))
     }
 
     /// Thousands a second in each round, if a sample is `each` of them. Slow samples count in full.
