@@ -26,6 +26,9 @@ pub fn take(shared: &mut Shortcut, choice: &mut MemberKey, socket: &Socket, cook
 /// Without branches, so that the processor fetches the whole row at once.
 #[inline(always)]
 pub fn likeliest(frontend: &Address) -> Option<&'static mut Shortcut> {
+    if !frontend.is_ipv4() {
+        return None;
+    }
     let first = Shortcut::first_place(frontend, *SHORTCUT_MASK.lookup(&0)?);
     let mut found = 0;
     for offset in 0..Shortcut::ROW {
@@ -34,6 +37,5 @@ pub fn likeliest(frontend: &Address) -> Option<&'static mut Shortcut> {
             (other.ip_words()[3] ^ frontend.ip_words()[3]) | u32::from(other.port ^ frontend.port);
         found |= (black_box(u64::from(difference).wrapping_sub(1)) >> 63) as u32 * offset;
     }
-    // Two IPv6 frontends can end alike.
-    SHORTCUTS.lookup_mut(&(first + found.min(Shortcut::ROW - 1)))
+    SHORTCUTS.lookup_mut(&(first + found))
 }

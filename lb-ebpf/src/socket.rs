@@ -138,8 +138,13 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
     let likeliest = shortcut::likeliest(&choice.set.frontend);
     let cookie = socket.cookie();
     streams::prefetch(cookie);
-    let is_taken = likeliest.is_some_and(|shared| shortcut::take(shared, choice, socket, cookie));
-    let outcome = if is_taken { Pick::Backend } else { pick(choice, socket) };
+    let outcome = if let Some(shared) = likeliest
+        && shortcut::take(shared, choice, socket, cookie)
+    {
+        Pick::Backend
+    } else {
+        pick(choice, socket)
+    };
     match outcome {
         Pick::Backend => {
             witness::dialling(&choice.backend);

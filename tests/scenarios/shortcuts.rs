@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, process::Command};
 
+use lb_common::{Address, Protocol, Shortcut};
 use nearside_lab::{Lane, Node, Service, at, eventually_eq, output, under_load};
 use serde_json::Value;
 
@@ -31,16 +32,16 @@ fn they_follow_each_change_of_a_service() {
     let is_ours = |place: &Value| place["value"]["port"] == at(V).port();
     let count = || shortcuts(&stage.node).into_iter().filter(is_ours).count();
     stage.set_backends(&[&stage.a, &stage.b]);
-    assert_eq!(count(), 2, "one for TCP in each family");
+    assert_eq!(count(), 1, "for TCP over IPv4 alone");
     stage.set_backends(&[&stage.b]);
     stage.set_backends(&[]);
     assert_eq!(count(), 0);
     stage.set_backends(&[&stage.a]);
-    assert_eq!(count(), 2);
+    assert_eq!(count(), 1);
     stage.site.apply(&stage.service.clone().with("sessionAffinity", "ClientIP"));
     eventually_eq(count, 0);
     stage.site.apply(&stage.service);
-    eventually_eq(count, 2);
+    eventually_eq(count, 1);
     stage.site.delete(&stage.service);
     eventually_eq(count, 0);
 }
@@ -56,13 +57,13 @@ fn their_table_grows_under_load_and_keeps_its_counts() {
         stage.site.apply(service.slice(&[backend]));
     };
     add("counted", "10.96.0.81", 1, &stage.b);
-    eventually_eq(|| shortcuts(&stage.node).len(), 3);
+    eventually_eq(|| shortcuts(&stage.node).len(), 2);
     (0..7).for_each(|_| assert_eq!(stage.client.ask(at("10.96.0.81:1")).unwrap(), "b"));
 
     let crowd = [("10.96.0.82", &stage.a), ("10.96.0.83", &stage.b)];
     under_load(&[Lane::steady(&stage.client, at(V), "a")], || {
         crowd.iter().for_each(|(ip, pod)| add(&format!("to-{}", pod.name), ip, PORTS, pod));
-        eventually_eq(|| shortcuts(&stage.node).len(), 3 + 2 * usize::from(PORTS));
+        eventually_eq(|| shortcuts(&stage.node).len(), 2 + 2 * usize::from(PORTS));
     });
     for ((ip, pod), port) in crowd.iter().flat_map(|to| (1..=PORTS).map(move |port| (to, port))) {
         let frontend = SocketAddr::new(ip.parse().unwrap(), port);
@@ -76,26 +77,32 @@ fn their_table_grows_under_load_and_keeps_its_counts() {
     stage.client.ask(at("10.96.0.81:1")).unwrap();
     assert_eq!(connections(&stage.node, "10.96.0.81:1"), (8, slow));
     stage.set_backends(&[&stage.b]);
-    assert_eq!(shortcuts(&stage.node).len(), 3 + 2 * usize::from(PORTS));
+    assert_eq!(shortcuts(&stage.node).len(), 2 + 2 * usize::from(PORTS));
 }
 
 #[test]
 fn frontends_that_all_want_one_row_reach_their_own_backends() {
     let stage = Stage::new();
-    let alike = Vec::from_iter((1..=6).zip([&stage.a, &stage.b].into_iter().cycle()));
-    let services = Vec::from_iter(alike.iter().map(|&(number, pod)| {
-        let ip = format!("fd00:96:{number}::81");
-        let service = Service::new(&format!("s{number}"), &ip).tcp(80, TARGET);
+    let is_in_the_first_row = |frontend: &SocketAddr| {
+        let frontend = Address::new(frontend.ip(), frontend.port(), Protocol::Tcp);
+        Shortcut::first_place(&frontend, Shortcut::MOST_ROWS - 1) == 0
+    };
+    let frontends = (1..=u16::MAX).map(|port| SocketAddr::from(([10, 96, 0, 81], port)));
+    let frontends = frontends.filter(is_in_the_first_row).take(Shortcut::ROW as usize + 2);
+    let alike = Vec::from_iter(frontends.zip([&stage.a, &stage.b].into_iter().cycle()));
+    let services = Vec::from_iter(alike.iter().map(|&(frontend, pod)| {
+        let name = format!("s{}", frontend.port());
+        let service = Service::new(&name, "10.96.0.81").tcp(frontend.port(), TARGET);
         stage.site.apply(&service);
-        stage.site.apply(service.slice6(&[pod]));
-        stage.client.reaches(at(&format!("[{ip}]:80")), &[&pod.name]);
+        stage.site.apply(service.slice(&[pod]));
+        stage.client.reaches(frontend, &[&pod.name]);
         service
     }));
-    assert_eq!(shortcuts(&stage.node).len(), 3);
+    assert_eq!((alike.len(), shortcuts(&stage.node).len()), (6, 4));
     stage.site.delete(&services[1]);
-    eventually_eq(|| shortcuts(&stage.node).len(), 2);
-    for (number, pod) in alike.into_iter().filter(|&(number, _)| number != 2) {
-        stage.client.reaches(at(&format!("[fd00:96:{number}::81]:80")), &[&pod.name]);
+    eventually_eq(|| shortcuts(&stage.node).len(), 3);
+    for (frontend, pod) in [&alike[..1], &alike[2..]].concat() {
+        stage.client.reaches(frontend, &[&pod.name]);
     }
 }
 
@@ -124,7 +131,7 @@ fn one_that_is_torn_is_passed_over_and_the_next_agent_mends_those_that_are_wrong
     drop(stage.node.take_agent());
     // The last byte of the first backend's address.
     for [key, mut value] in save(&stage.node) {
-        value[35] = "99".into();
+        value[11] = "99".into();
         overwrite(&stage.node, &key, &value);
     }
     assert_eq!(stage.client.ask(at(V)).unwrap(), "b");
@@ -133,5 +140,5 @@ fn one_that_is_torn_is_passed_over_and_the_next_agent_mends_those_that_are_wrong
     assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
     stage.node.start_agent(&[]);
     assert_eq!(stage.client.ask(at(V)).unwrap(), "b");
-    assert_eq!(shortcuts(&stage.node).len(), 2);
+    assert_eq!(shortcuts(&stage.node).len(), 1);
 }
