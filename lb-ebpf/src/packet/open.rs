@@ -199,6 +199,14 @@ fn choose_backend(skb: Skb, scratch: &mut Scratch, is_continued: bool) -> Step {
     if is_continued && choice.backend.same(&flow.ends[BACKEND]) {
         return Step::Follow;
     }
+    lay_out_flow(skb, scratch, device.faces_pods == 0);
+    Step::Open
+}
+
+/// Out of line, since `decide` lies on the deepest chain of calls, which has 512 bytes of stack in all.
+#[inline(never)]
+fn lay_out_flow(skb: Skb, scratch: &mut Scratch, is_from_an_uplink: bool) {
+    let Scratch { packet, flow, choice, .. } = scratch;
     flow.ends[CLIENT] = packet.key.source;
     flow.ends[FRONTEND] = packet.key.destination;
     flow.ends[INNER] = packet.key.source;
@@ -210,8 +218,7 @@ fn choose_backend(skb: Skb, scratch: &mut Scratch, is_continued: bool) -> Step {
     }
     scratch.role = REQUEST;
     // A Local policy's set is all on this node, and keeps the client's address.
-    let may_leave = device.faces_pods == 0 && choice.set.frontend.scope == Address::INSIDE;
+    let may_leave = is_from_an_uplink && choice.set.frontend.scope == Address::INSIDE;
     scratch.flow.roles =
         if route::choose_source(skb, scratch, may_leave) { DIRECT } else { NEW_DESTINATION };
-    Step::Open
 }
