@@ -24,8 +24,8 @@ map_type! {
 
 impl Shortcut {
     /// A frontend has a place in one row, or none.
-    pub const ROW: u32 = 4;
-    pub const MOST_ROWS: u32 = 4096;
+    pub const ROW: u32 = 8;
+    pub const MOST_ROWS: u32 = 2048;
 
     /// `None` if the entry says more than a shortcut can.
     pub fn new(frontend: &Address, entry: &Frontend) -> Option<Self> {
@@ -47,15 +47,22 @@ impl Shortcut {
         (is_faithful && entry.affinity_seconds == 0 && entry.ranges == 0).then_some(shortcut)
     }
 
-    /// Where a frontend's row begins. The mask is one less than the number of rows in use.
+    /// The place in its row that is a frontend's first choice, its second, and so on. The second is in
+    /// the same line of the cache. The mask is one less than the number of rows in use.
     #[inline(always)]
-    pub fn first_place(frontend: &Address, mask: u32) -> u32 {
-        (frontend.filter_bit() & mask) * Self::ROW
+    pub fn place(frontend: &Address, mask: u32, choice: u32) -> u32 {
+        frontend.filter_bit() & (mask * Self::ROW + Self::ROW - 1) ^ choice
     }
 
     #[inline(always)]
     pub fn frontend(&self) -> Address {
         tcp_address(u32::from_ne_bytes(self.ip), self.port)
+    }
+
+    /// Cheaper than the kernel's random numbers. The count moves on a socket that dials again.
+    #[inline(always)]
+    pub fn draw(&self, socket_cookie: u64) -> u32 {
+        mix(self.seal, socket_cookie as u32).wrapping_add(self.connections as u32)
     }
 
     /// `None` if this is another frontend's, or half written. Ask a copy.
@@ -129,6 +136,19 @@ mod tests {
                 for other in ["10.96.0.1:81", "10.96.0.2:80", "[fd00::10.96.0.1]:80"] {
                     assert_eq!(shortcut.backend(&tcp(other), random), None, "{other}");
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn a_frontend_may_have_any_place_of_one_row_and_keeps_it_as_rows_double() {
+        for port in 1..500 {
+            let frontend = &Address { port, ..tcp("10.96.0.1:80") };
+            let places = |mask| (0..Shortcut::ROW).map(move |n| Shortcut::place(frontend, mask, n));
+            assert_eq!(places(0).fold(0, |seen, place| seen | 1 << place), 0xff);
+            for rows in (0..Shortcut::MOST_ROWS.ilog2()).map(|doublings| 1 << doublings) {
+                let folded = places(2 * rows - 1).map(|place| place % (rows * Shortcut::ROW));
+                assert!(folded.eq(places(rows - 1)), "port {port}, {rows} rows");
             }
         }
     }

@@ -33,8 +33,13 @@ pub fn failure(event: Event, origin: &impl Origin, frontend: &Address) {
 }
 
 #[inline(always)]
+pub fn is_tracing() -> bool {
+    TRACING.lookup(&0).is_some_and(|tracing| tracing.is_on != 0)
+}
+
+#[inline(always)]
 pub fn trace(outcome: u32, origin: &impl Origin, frontend: &Address, backend: &Address) {
-    if TRACING.lookup(&0).is_some_and(|tracing| tracing.is_on != 0) {
+    if is_tracing() {
         send(outcome, origin, frontend, backend);
     }
 }

@@ -2,40 +2,40 @@
 
 use core::hint::black_box;
 
-use lb_common::{Address, Decision, MemberKey, Shortcut};
+use lb_common::{Address, Shortcut};
 
 use crate::{
-    kernel::{self, Entries, Socket},
+    kernel::{self, Entries, Family, Socket},
     maps::{SHORTCUT_MASK, SHORTCUTS},
-    report,
+    report, streams, witness,
 };
 
-/// Fills in `choice.backend`. False says nothing about the frontend.
+/// Points the socket at a backend. `None` has changed nothing, and says nothing about the frontend.
 #[inline(always)]
-pub fn take(shared: &mut Shortcut, choice: &mut MemberKey, socket: &Socket, cookie: u64) -> bool {
-    let frontend = &choice.set.frontend;
-    // Cheaper than the kernel's random numbers. The count moves on a socket that dials again.
-    let random = frontend.mixed_into(cookie as u32).wrapping_add(shared.connections as u32);
-    let Some(backend) = { *shared }.backend(frontend, random) else { return false };
-    choice.backend = backend;
-    kernel::increment(&mut shared.connections);
-    report::trace(Decision::AT_RANDOM, socket, frontend, &choice.backend);
-    true
-}
-
-/// Without branches, so that the processor fetches the whole row at once.
-#[inline(always)]
-pub fn likeliest(frontend: &Address) -> Option<&'static mut Shortcut> {
-    if !frontend.is_ipv4() {
+pub fn take(socket: &Socket, family: Family, frontend: &Address) -> Option<()> {
+    if !frontend.is_ipv4() || report::is_tracing() {
         return None;
     }
-    let first = Shortcut::first_place(frontend, *SHORTCUT_MASK.lookup(&0)?);
-    let mut found = 0;
-    for offset in 0..Shortcut::ROW {
-        let other = SHORTCUTS.lookup(&(first + offset))?.frontend();
-        let difference =
-            (other.ip_words()[3] ^ frontend.ip_words()[3]) | u32::from(other.port ^ frontend.port);
-        found |= (black_box(u64::from(difference).wrapping_sub(1)) >> 63) as u32 * offset;
+    let shared = find(frontend)?;
+    let cookie = socket.cookie();
+    let copy = *shared;
+    let backend = copy.backend(frontend, copy.draw(cookie))?;
+    streams::note(cookie, frontend, &backend).then_some(())?;
+    kernel::increment(&mut shared.connections);
+    witness::dialling(&backend);
+    socket.set_address(family, &backend);
+    Some(())
+}
+
+#[inline(always)]
+fn find(frontend: &Address) -> Option<&'static mut Shortcut> {
+    let mask = *SHORTCUT_MASK.lookup(&0)?;
+    // Hidden from the compiler, which would unroll the loop into eight times the code.
+    for choice in 0..black_box(Shortcut::ROW) {
+        let shortcut = SHORTCUTS.lookup_mut(&Shortcut::place(frontend, mask, choice))?;
+        if shortcut.frontend().same(frontend) {
+            return Some(shortcut);
+        }
     }
-    SHORTCUTS.lookup_mut(&(first + found))
+    None
 }

@@ -107,8 +107,37 @@ fn is_out_of_scope(socket: &Socket) -> bool {
     kernel::hooks_host_only() && !is_on_the_host(socket)
 }
 
+/// Settles most TCP connects in a short stretch of code, which is quick to fetch into the cache.
 #[inline(always)]
 fn connect(socket: &Socket, family: Family) -> i32 {
+    let dialled = &socket.address(family);
+    let is_settled = dialled.has_protocol(Protocol::Tcp)
+        && socket.priority() != BYPASS_PRIORITY
+        && !is_out_of_scope(socket)
+        && match may_be_near_a_frontend(dialled) {
+            true => shortcut::take(socket, family, dialled).is_some(),
+            // A new socket has nothing to forget.
+            false => !socket.has_dialled(family),
+        };
+    match family {
+        _ if is_settled => ALLOW,
+        Family::V4 => connect4_in_full(socket),
+        Family::V6 => connect6_in_full(socket),
+    }
+}
+
+#[inline(never)]
+fn connect4_in_full(socket: &Socket) -> i32 {
+    connect_in_full(socket, Family::V4)
+}
+
+#[inline(never)]
+fn connect6_in_full(socket: &Socket) -> i32 {
+    connect_in_full(socket, Family::V6)
+}
+
+#[inline(always)]
+fn connect_in_full(socket: &Socket, family: Family) -> i32 {
     let choice = &mut MemberKey::default();
     choice.set.frontend = socket.address(family);
     if socket.priority() == BYPASS_PRIORITY {
@@ -131,21 +160,9 @@ fn connect(socket: &Socket, family: Family) -> i32 {
 
 #[inline(always)]
 fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
-    if !may_be_near_a_frontend(&choice.set.frontend) {
-        return leave_stream_as_dialled(socket, family);
-    }
-    // In this order, the kernel makes the cookie while the processor waits for the shortcut.
-    let likeliest = shortcut::likeliest(&choice.set.frontend);
     let cookie = socket.cookie();
     streams::prefetch(cookie);
-    let outcome = if let Some(shared) = likeliest
-        && shortcut::take(shared, choice, socket, cookie)
-    {
-        Pick::Backend
-    } else {
-        pick(choice, socket)
-    };
-    match outcome {
+    match pick(choice, socket) {
         Pick::Backend => {
             witness::dialling(&choice.backend);
             if !streams::note(cookie, &choice.set.frontend, &choice.backend) {
@@ -157,18 +174,12 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
         lack @ (Pick::NoBackend | Pick::NoLocalBackend) => {
             refuse(socket, family, &choice.set.frontend, lack)
         }
-        Pick::NoService | Pick::OutOfRange => leave_stream_as_dialled(socket, family),
+        Pick::NoService | Pick::OutOfRange => {
+            streams::forget(cookie);
+            forget_connection(socket);
+            ALLOW
+        }
     }
-}
-
-#[inline(always)]
-fn leave_stream_as_dialled(socket: &Socket, family: Family) -> i32 {
-    // A new socket has nothing to forget.
-    if socket.has_dialled(family) {
-        streams::forget(socket.cookie());
-        forget_connection(socket);
-    }
-    ALLOW
 }
 
 #[inline(always)]

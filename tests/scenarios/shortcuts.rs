@@ -85,7 +85,7 @@ fn frontends_that_all_want_one_row_reach_their_own_backends() {
     let stage = Stage::new();
     let is_in_the_first_row = |frontend: &SocketAddr| {
         let frontend = Address::new(frontend.ip(), frontend.port(), Protocol::Tcp);
-        Shortcut::first_place(&frontend, Shortcut::MOST_ROWS - 1) == 0
+        Shortcut::place(&frontend, Shortcut::MOST_ROWS - 1, 0) < Shortcut::ROW
     };
     let frontends = (1..=u16::MAX).map(|port| SocketAddr::from(([10, 96, 0, 81], port)));
     let frontends = frontends.filter(is_in_the_first_row).take(Shortcut::ROW as usize + 2);
@@ -98,9 +98,9 @@ fn frontends_that_all_want_one_row_reach_their_own_backends() {
         stage.client.reaches(frontend, &[&pod.name]);
         service
     }));
-    assert_eq!((alike.len(), shortcuts(&stage.node).len()), (6, 4));
+    assert_eq!((alike.len(), shortcuts(&stage.node).len()), (10, 8));
     stage.site.delete(&services[1]);
-    eventually_eq(|| shortcuts(&stage.node).len(), 3);
+    eventually_eq(|| shortcuts(&stage.node).len(), 7);
     for (frontend, pod) in [&alike[..1], &alike[2..]].concat() {
         stage.client.reaches(frontend, &[&pod.name]);
     }

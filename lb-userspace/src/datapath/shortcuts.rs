@@ -2,7 +2,7 @@
 //!
 //! Only its first rows are in use, so that a small site's stay in the cache. They double when one is full.
 
-use std::{collections::HashMap, io, ops::Range};
+use std::{collections::HashMap, io};
 
 use aya::maps::{self, Array, MapData};
 use lb_common::{Address, Frontend, Shortcut};
@@ -64,7 +64,7 @@ impl Shortcuts {
     /// After a failure or a crash, the copies that are left lie where no hook looks.
     fn split_rows(&mut self) -> io::Result<()> {
         let (mask, half) = (2 * self.rows() - 1, self.owners.len());
-        let moves = |owner: &Address| row(owner, mask).start >= half;
+        let moves = |owner: &Address| Shortcut::place(owner, mask, 0) as usize >= half;
         let movers = Vec::from_iter(self.owners.iter().map(|owner| owner.filter(moves)));
         for (place, mover) in movers.iter().enumerate() {
             let copy = mover.map_or(Ok(Shortcut::default()), |_| self.read(place))?;
@@ -120,13 +120,14 @@ fn each_in_use(
     sys::each(mask, |_: u32, mask: u32| last_row = mask % Shortcut::MOST_ROWS)?;
     sys::each(places, |place: u32, shortcut: Shortcut| {
         if place / Shortcut::ROW <= last_row {
-            let is_in_its_row = row(&shortcut.frontend(), last_row).contains(&(place as usize));
+            let is_in_its_row =
+                row(&shortcut.frontend(), last_row).any(|own| own == place as usize);
             visit((shortcut.port != 0 && is_in_its_row).then_some(&shortcut));
         }
     })
 }
 
-fn row(frontend: &Address, mask: u32) -> Range<usize> {
-    let first = Shortcut::first_place(frontend, mask) as usize;
-    first..first + Shortcut::ROW as usize
+/// In the order in which a hook looks.
+fn row(frontend: &Address, mask: u32) -> impl Iterator<Item = usize> {
+    (0..Shortcut::ROW).map(move |choice| Shortcut::place(frontend, mask, choice) as usize)
 }
