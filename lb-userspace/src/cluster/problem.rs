@@ -42,6 +42,10 @@ impl Problem {
         }
     }
 
+    pub fn into_warning(self) -> Self {
+        Self { severity: Severity::Warning, ..self }
+    }
+
     pub fn of_service(service: &Service, message: String) -> Self {
         let (file, object) = (service.file.clone(), Some(service.title()));
         Self { severity: Severity::Error, file, object, field: None, message }

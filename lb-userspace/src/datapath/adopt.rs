@@ -4,10 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use aya::maps::MapInfo;
 
-use super::{Pins, SERVICE_MAPS};
+use super::{Pins, ServiceMaps};
 
 /// The maps of a group refer to each other, so the programs still serving must keep all or none.
-const GROUPS: [&[&str]; 2] = [&SERVICE_MAPS, &["flows", "flow_index"]];
+const GROUPS: [&[&str]; 2] = [&ServiceMaps::NAMES, &["flows", "flow_index"]];
 
 /// The others are made anew.
 pub fn adoptable(

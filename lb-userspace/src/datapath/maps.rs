@@ -54,16 +54,27 @@ pub struct ServiceMaps {
 }
 
 impl ServiceMaps {
+    pub(super) const NAMES: [&str; 8] = [
+        "frontends",
+        "frontend_filter",
+        "shortcuts",
+        "shortcut_mask",
+        "backends",
+        "members",
+        "member_spill",
+        "source_ranges",
+    ];
+
     pub(super) fn new(open: impl Fn(&str) -> anyhow::Result<MapData>) -> anyhow::Result<Self> {
-        let shortcuts = Shortcuts::new(open("shortcuts")?, open("shortcut_mask")?)?;
-        let frontends = Frontends::new(open("frontends")?, open("frontend_filter")?, shortcuts)?;
-        let backends = open("backends")?;
+        let [frontends, filter, shortcuts, mask, backends, members, spill, ranges] =
+            Self::NAMES.map(open);
+        let (shortcuts, backends) = (Shortcuts::new(shortcuts?, mask?)?, backends?);
         Ok(Self {
-            frontends: Box::new(frontends),
+            frontends: Box::new(Frontends::new(frontends?, filter?, shortcuts)?),
             backend_capacity: backends.info()?.max_entries() as usize,
             backends: Box::new(hash_map(backends)?),
-            members: Box::new(Members::new(open("members")?, open("member_spill")?)?),
-            ranges: Box::new(Ranges(maps::Map::LpmTrie(open("source_ranges")?).try_into()?)),
+            members: Box::new(Members::new(members?, spill?)?),
+            ranges: Box::new(Ranges(maps::Map::LpmTrie(ranges?).try_into()?)),
         })
     }
 }

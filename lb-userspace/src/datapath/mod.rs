@@ -62,16 +62,6 @@ use crate::{
     network::{Device, Network},
 };
 
-const SERVICE_MAPS: [&str; 8] = [
-    "frontends",
-    "backends",
-    "members",
-    "member_spill",
-    "source_ranges",
-    "frontend_filter",
-    "shortcuts",
-    "shortcut_mask",
-];
 /// A device that fails may still have the earlier programs, which need the handover.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -99,7 +89,7 @@ impl Datapath {
 
     /// Whether the Service maps are those that an earlier agent's programs serve from.
     pub fn has_adopted_services(&self) -> bool {
-        self.adopted.contains(SERVICE_MAPS[0])
+        self.adopted.contains(ServiceMaps::NAMES[0])
     }
 
     /// Puts these programs in charge. Until then, an earlier agent's go on serving from their maps.

@@ -71,8 +71,7 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Content {
         Ok(()) => reader.content,
         Err(message) => Content::unreadable(path, message),
     };
-    let warning =
-        |why: &str| Problem { severity: Severity::Warning, ..Problem::in_file(path, why) };
+    let warning = |why: &str| Problem::in_file(path, why).into_warning();
     if bytes.is_empty() {
         content.problems.push(warning("empty"));
     } else if !content.problems.is_empty()

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, hash::Hasher, io, path::Path};
 
 use super::file::{self, Content};
-use crate::cluster::{Object, Problem, Severity};
+use crate::cluster::{Object, Problem};
 
 #[derive(Default)]
 pub struct Revisions {
@@ -63,7 +63,7 @@ impl Revisions {
             let ((kind, name), others) = (first.id(), self.retained.len() - 1);
             let message =
                 format!("{} {name} and {others} more keep their last good content", kind.name());
-            Problem { severity: Severity::Warning, ..Problem::in_file(path, message) }
+            Problem::in_file(path, message).into_warning()
         });
         Some(self.problems.iter().cloned().chain(note).collect())
     }

@@ -7,7 +7,7 @@ use super::{
 };
 
 const COLUMNS: usize = 2;
-const PANEL_WIDTH: usize = 450;
+const PANEL_WIDTH: usize = 490;
 const PANEL_HEIGHT: usize = 100;
 const MARGIN: usize = 16;
 const BAR_START: usize = 64;
