@@ -2,17 +2,17 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     fs,
     net::{Ipv6Addr, SocketAddr},
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::PathBuf,
     process::Command,
 };
 
 use serde_json::Value;
 
-use crate::{Node, Process, eventually, eventually_eq, output, sandbox};
+use crate::{Node, Process, Site, eventually, eventually_eq, output, sandbox};
 
 pub type Agent = Process;
 
@@ -20,6 +20,17 @@ pub type Agent = Process;
 pub fn nearside() -> PathBuf {
     let built = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/release/nearside");
     std::env::var_os("LAB_NEARSIDE").unwrap_or(built.into()).into()
+}
+
+impl Site {
+    /// The arguments with which `setpriv` runs a copy of the binary as a user with no rights.
+    pub fn nearside_as_nobody(&self) -> [OsString; 4] {
+        let copy = self.file("nearside");
+        // Written here, it would be "busy" for as long as another thread's fork had it open.
+        output(Command::new("cp").arg(nearside()).arg(&copy));
+        fs::set_permissions(&copy, fs::Permissions::from_mode(0o755)).unwrap();
+        ["--reuid=65534".into(), "--regid=65534".into(), "--clear-groups".into(), copy.into()]
+    }
 }
 
 impl Node {

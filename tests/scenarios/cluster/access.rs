@@ -1,8 +1,8 @@
 //! Reaching the API server, and losing it.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::fs;
 
-use nearside_lab::{ApiServer, Service, Site, at, nearside, output};
+use nearside_lab::{ApiServer, Service, Site, at, output};
 use serde_json::{Value, json};
 
 use crate::{Stage, V};
@@ -73,12 +73,9 @@ fn plan_reads_a_live_cluster_without_privileges() {
     for name in ["n1", "n2"] {
         site.apply(nearside_lab::node(name, &[("nearside/pool", "shop")]));
     }
-    let binary = site.file("nearside");
-    fs::copy(nearside(), &binary).unwrap();
-    fs::set_permissions(&binary, fs::Permissions::from_mode(0o755)).unwrap();
     let plan = || {
         let mut plan = nodes[0].command("setpriv");
-        plan.args(["--reuid=65534", "--regid=65534", "--clear-groups"]).arg(&binary);
+        plan.args(site.nearside_as_nobody());
         plan.args(["plan", "--node-name=n1", "-o", "json", "--kubeconfig"]);
         plan.arg(site.api_server().agent_kubeconfig());
         plan

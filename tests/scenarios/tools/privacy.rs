@@ -1,17 +1,14 @@
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
-use nearside_lab::{Host, Node, Site, at, nearside};
+use nearside_lab::{Host, Node, Site, at};
 use serde_json::{Value, json};
 
 use super::{json, run};
 use crate::{Stage, V, packet::Edge};
 
-/// With a copy of the binary that lies where any user can run it.
 pub fn as_nobody(site: &Site, node: &Node, words: &[&str]) -> Command {
-    let copy = site.file("nearside");
-    fs::copy(nearside(), &copy).unwrap();
     let mut command = node.with_agent_settings("setpriv");
-    command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]).arg(copy).args(words);
+    command.args(site.nearside_as_nobody()).args(words);
     command
 }
 
@@ -36,8 +33,9 @@ fn only_root_can_ask_the_agent_or_read_what_it_saves() {
     }
     let refusal = |words: &[&str]| {
         let outcome = as_nobody(&edge.site, &edge.n1, words).output().unwrap();
-        assert_eq!((outcome.status.code(), &outcome.stdout[..]), (Some(1), &[][..]));
-        String::from_utf8(outcome.stderr).unwrap()
+        let stderr = String::from_utf8(outcome.stderr).unwrap();
+        assert_eq!((outcome.status.code(), &outcome.stdout[..]), (Some(1), &[][..]), "{stderr}");
+        stderr
     };
     for words in [&["status"][..], &["explain", "s"], &["trace"], &["services"], &["flows"]] {
         assert!(refusal(words).contains("root"), "{words:?}");
