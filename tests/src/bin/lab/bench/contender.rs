@@ -16,7 +16,8 @@ use super::{
     traffic::Backend,
 };
 
-const PATIENCE: Duration = Duration::from_secs(400);
+/// With 10,000 Services, kube-proxy's first rules take many minutes on a slow machine.
+const PATIENCE: Duration = Duration::from_mins(20);
 /// Longer than kube-proxy's batches.
 const QUIET_SPELL: Duration = Duration::from_millis(1100);
 const QUIET_GLANCES: u32 = 5;
