@@ -17,7 +17,14 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        task: [test, test --kubelet, test --arm64, test --installed, test --systemd, test --reboot]
+        task:
+          - test
+          - test --kernel 5.10 --core
+          - test --kubelet
+          - test --arm64
+          - test --installed
+          - test --systemd
+          - test --reboot
     # Debian, for the VM's kernels. The lab makes namespaces and cgroups, and loads BPF programs.
     container:
       image: rust:1.95-bookworm

@@ -32,15 +32,11 @@ const CORE: [&str; 15] = [
     "tools::lists::flows",
     "tools::trace::what_comes",
 ];
-/// As much of the core as CI has time for under emulation.
-const ON_THE_OLDEST_KERNEL: [&str; 8] = [
-    ONLY_IN_THE_VM,
-    WITHOUT_IPV6,
+/// As much of the core as CI has time for under emulation: the verifier, and each path.
+const ON_THE_OLDEST_KERNEL: [&str; 4] = [
     "semantics::tcp_and_udp",
     "stale_choice::connected_udp",
     "external::every_client",
-    "devices::other_tools",
-    "upgrade::open_flows_move",
     "health::a_backend_that_refuses",
 ];
 /// Scenarios that need modules which this machine's kernel may lack.

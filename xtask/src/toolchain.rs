@@ -19,8 +19,9 @@ pub fn ensure_bpf_target() -> anyhow::Result<()> {
          install your distribution's rust-src package",
     )?;
     if find("bpf-linker").is_none() {
-        step(&format!("Installing {BPF_LINKER} with cargo, which takes a minute or two"));
-        command("cargo").args(["install", "--locked", BPF_LINKER]).run()?;
+        step(&format!("Installing {BPF_LINKER} with cargo, which takes about a minute"));
+        // LLVM does its work, so optimising the linker itself would gain nothing.
+        command("cargo").args(["install", "--locked", "--debug", BPF_LINKER]).run()?;
     }
     Ok(())
 }
