@@ -45,6 +45,7 @@ pub struct Dealings {
     parts: Vec<Part>,
     next_call: Instant,
     next_join: Instant,
+    random: fastrand::Rng,
     /// The election and the view must be worked out again.
     has_news: bool,
     pub actions: Vec<Action>,
@@ -55,7 +56,8 @@ impl Dealings {
     pub fn new(name: Name, keys: Keys, seed: u64, now: Instant) -> Self {
         let id = NodeId::of(&name);
         let (peers, candidacy, record, parts, actions, rejections) = Default::default();
-        let membership = Membership::new(id, seed);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let membership = Membership::new(id, random.u64(..));
         let (next_call, next_join, version, has_news) = (now, now, 0, true);
         Self {
             name,
@@ -69,6 +71,7 @@ impl Dealings {
             parts,
             next_call,
             next_join,
+            random,
             has_news,
             actions,
             rejections,
@@ -198,7 +201,7 @@ impl Dealings {
             self.peers.iter().filter(|(_, peer)| peer.is_alive() && !peer.is_member);
         if self.next_join <= now
             && let count @ 1.. = strangers.clone().count()
-            && let Some((&id, _)) = strangers.nth(fastrand::usize(..count))
+            && let Some((&id, _)) = strangers.nth(self.random.usize(..count))
         {
             self.next_join = now + JOIN_GAP;
             self.membership.join(id);

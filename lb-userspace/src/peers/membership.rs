@@ -22,7 +22,8 @@ const CONFIG: Config = Config {
     probe_rtt: Duration::from_millis(100),
     suspect_to_down_after: Duration::from_millis(600),
     num_indirect_probes: FAN_OUT,
-    max_transmissions: NonZeroU8::new(8).unwrap(),
+    // A node that misses a rumour is many seconds late. Each repeat makes that e times rarer.
+    max_transmissions: NonZeroU8::new(16).unwrap(),
     remove_down_after: Some(Duration::from_secs(60)),
     max_packet_size: NonZeroUsize::new(LARGEST_PAYLOAD).unwrap(),
     notify_down_members: true,

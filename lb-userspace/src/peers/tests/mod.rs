@@ -39,6 +39,29 @@ fn a_lost_node_is_dead_and_replaced_within_three_seconds_and_returns_without_a_f
 }
 
 #[test]
+fn news_of_a_lost_node_reaches_all_of_a_large_pool() {
+    // With these seeds, eight repeats of a rumour leave one node out.
+    for seed in [36, 89] {
+        let mut network = Network::settled(50, seed);
+        let [lost] = network.holders()[..] else { panic!("one holder") };
+        network.partition(&[lost]);
+        network.run(3 * SECOND);
+        let is_unaware =
+            |&node: &usize| node != lost && network.state(node, lost) != PeerState::Dead;
+        assert_eq!(Vec::from_iter((0..50).filter(is_unaware)), [0; 0], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_seed_decides_the_whole_run() {
+    let [first, second] = [7, 7].map(|seed| {
+        let recording = Network::settled(10, seed).recording;
+        Vec::from_iter(recording.into_iter().map(|(sender, datagram)| (sender, datagram.len())))
+    });
+    assert!(!first.is_empty() && first == second);
+}
+
+#[test]
 fn every_partition_heals_to_one_holder_on_a_lossy_network() {
     for seed in 0..12 {
         let (mut network, mut random) = (Network::settled(6, seed), fastrand::Rng::with_seed(seed));
