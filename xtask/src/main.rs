@@ -52,7 +52,7 @@ struct Bench {
     /// Run only these parts
     #[arg(value_parser = ["small", "board", "extremes", "medium", "large", "autonomy", "peers"])]
     parts: Vec<String>,
-    /// Take fewer samples, stop at 1,000 Services, and leave out the peers
+    /// Take fewer samples, stop at 1,000 Services, and leave out autonomy and peers
     #[arg(long)]
     quick: bool,
     /// Leave kube-proxy out

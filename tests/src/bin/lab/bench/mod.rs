@@ -30,7 +30,7 @@ use report::Report;
 pub struct Options {
     /// Run only these parts
     parts: Vec<Part>,
-    /// Take fewer samples, stop at 1,000 Services, and leave out the peers
+    /// Take fewer samples, stop at 1,000 Services, and leave out autonomy and peers
     #[arg(long)]
     quick: bool,
     /// Leave kube-proxy out
@@ -86,7 +86,7 @@ pub fn run(options: &Options) {
     let started = Instant::now();
     let begins = |part| {
         let is_wanted = match options.parts.is_empty() {
-            true => !(options.quick && matches!(part, Part::Large | Part::Peers)),
+            true => !(options.quick && matches!(part, Part::Large | Part::Autonomy | Part::Peers)),
             false => options.parts.contains(&part),
         };
         if is_wanted {
