@@ -1,6 +1,6 @@
 use core::{
     fmt,
-    net::{IpAddr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
 use crate::map_type;
@@ -39,7 +39,7 @@ map_type! {
         pub ip: Ip,
         pub port: u16,
         pub protocol: u8,
-        /// [`Address::OUTSIDE`] in the key of a frontend's set for outside clients, else zero.
+        /// In a frontend, which clients its set is for. Zero in any other address.
         pub scope: u8,
     }
 }
@@ -47,6 +47,8 @@ map_type! {
 impl Address {
     pub const INSIDE: u8 = 0;
     pub const OUTSIDE: u8 = 1;
+    /// A NodePort on loopback, which only the node's own sockets may use.
+    pub const HOST: u8 = 2;
 
     pub fn new(ip: IpAddr, port: u16, protocol: Protocol) -> Self {
         let ip = match ip {
@@ -83,6 +85,14 @@ impl Address {
     pub fn is_ipv4(&self) -> bool {
         let [a, b, c, _] = self.ip_words();
         a | b == 0 && c == 0xffff_u32.to_be()
+    }
+
+    /// Whether it is `127.0.0.1` or `::1`.
+    #[inline(always)]
+    pub fn is_localhost(&self) -> bool {
+        let [a, b, c, d] = self.ip_words();
+        let localhost = if c == 0 { 1 } else { Ipv4Addr::LOCALHOST.to_bits() };
+        a | b == 0 && (c == 0 || self.is_ipv4()) && d == localhost.to_be()
     }
 
     /// The words of an IPv4 address in mapped form, from its one in network order.
@@ -124,6 +134,11 @@ impl Address {
     }
 
     #[inline(always)]
+    pub fn has_ip_of(&self, other: &Self) -> bool {
+        Self { ip: other.ip, ..*self }.same(self)
+    }
+
+    #[inline(always)]
     pub fn difference(&self, other: &Self) -> u32 {
         let (a, b) = (self.ip_words(), other.ip_words());
         let rest = u32::from(self.port ^ other.port) | u32::from(self.protocol ^ other.protocol);
@@ -158,6 +173,14 @@ mod tests {
         assert_eq!(plain, address("[::ffff:10.96.0.10]:53", Protocol::Udp));
         assert!(plain.is_ipv4());
         assert!(!address("[fd00::ffff:a60:a]:53", Protocol::Udp).is_ipv4());
+    }
+
+    #[test]
+    fn only_the_two_usual_loopback_addresses_are_localhost() {
+        let is_localhost = |text| address(text, Protocol::Tcp).is_localhost();
+        assert_eq!(["127.0.0.1:80", "[::1]:80"].map(is_localhost), [true; 2]);
+        let others = ["0.0.0.1:80", "127.0.0.2:80", "[::127.0.0.1]:80", "[fd00::1]:80"];
+        assert_eq!(others.map(is_localhost), [false; 4]);
     }
 
     #[test]

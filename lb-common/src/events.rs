@@ -11,7 +11,8 @@ macro_rules! events {
         }
 
         map_type! {
-            /// The one value of `counters`, for each CPU.
+            /// The one value of `counters`, for each CPU. nftables and conntrack count the rest of
+            /// these events.
             pub struct Counters, 104 bytes {
                 $(pub $field: u64,)+
             }
@@ -41,7 +42,7 @@ macro_rules! events {
 
 events! {
     FlowOpened: flows_opened,
-    /// A live flow that was not established TCP or SCTP, given up for a newer one.
+    /// Given up for a newer one, because conntrack is full.
     FlowEvicted: flows_evicted,
     NoBackend: refused_no_backend,
     RefusedNoLocalBackend: refused_no_local_backend,
@@ -51,30 +52,30 @@ events! {
     SourceRange: dropped_source_range,
     DroppedNoLocalBackend: dropped_no_local_backend,
     RewriteFailed: dropped_rewrite_failed,
-    /// Another CPU was changing the flow's place.
     Contended: dropped_contended,
     Truncated: passed_truncated,
     Malformed: passed_malformed,
 }
 
 map_type! {
-    /// A record of the ring `decisions`.
-    pub struct Decision, 84 bytes {
-        /// Zero for a socket, which has no address yet.
-        pub client: Address,
+    /// A record of the ring `decisions`: what a hook has done for a socket.
+    pub struct Decision, 64 bytes {
         pub frontend: Address,
         pub backend: Address,
-        /// A socket's process, and its name.
+        /// The calling process, and its name.
         pub process: u32,
         pub command: [u8; 16],
-        /// An [`Event`], or one of the ways in which a backend is chosen.
+        /// An [`Event`] or a [`Way`].
         pub outcome: u32,
     }
 }
 
-impl Decision {
-    pub const AT_RANDOM: u32 = 256;
-    pub const BY_AFFINITY: u32 = 257;
+/// How a backend was chosen. The numbers leave room for those of [`Event`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(u32)]
+pub enum Way {
+    AtRandom = 256,
+    ByAffinity,
 }
 
 map_type! {

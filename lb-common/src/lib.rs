@@ -6,34 +6,35 @@
 mod address;
 mod events;
 mod findings;
-mod handover;
+mod flow_cache;
 mod packet;
-pub mod roles;
-pub mod sctp;
 mod service;
 mod shortcut;
 mod socket;
-pub mod state;
+mod tag;
 mod witness;
 
 pub use address::{Address, Ip, Protocol};
-pub use events::{Counters, Decision, Event, Tracing};
+pub use events::{Counters, Decision, Event, Tracing, Way};
 pub use findings::{Listed, verdict};
-pub use handover::{Handed, NEWS_CAPACITY, News, Parcel};
+pub use flow_cache::{
+    Approval, Arrival, CACHE_FILTER_WORDS, CachedFlow, DeviceUse, Direction, FLOW_CACHE_ENTRIES,
+    Meter, NextHop, Sequence, Tuple, cache_filter_bit,
+};
 pub use packet::{
-    Device, FILTER_WORDS, FRONTEND_FILTER_WORDS, Flow, FragmentKey, Fragmented, Host, RangeKey,
-    Tuple, block_bit, filter_bit,
+    Device, FILTER_WORDS, FRONTEND_FILTER_WORDS, Host, RangeKey, RecentPick, block_bit, filter_bit,
 };
 pub use service::{Affinity, AffinityKey, Frontend, MemberKey, Sealed, SetId, SlotKey};
 pub use shortcut::Shortcut;
 pub use socket::{
     BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,
 };
-pub use witness::{Sign, Witness};
+pub use tag::{Tag, Verdict};
+pub use witness::{Sign, SignKind, Witness};
 
 /// Each map whose layout has changed since version 1, with the version that it has now. Enter a map
 /// here when a type of its changes meaning.
-const LAYOUTS: &[(&str, u32)] = &[];
+const LAYOUTS: &[(&str, u32)] = &[("devices", 2)];
 
 /// Names the folder that a map is pinned in, so that no release adopts a map that it would misread.
 pub fn layout_version(map: &str) -> u32 {

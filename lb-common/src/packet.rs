@@ -3,50 +3,6 @@
 use crate::{Address, Ip, SetId, map_type};
 
 map_type! {
-    /// Key of `flow_index`, whose value is a flow's number times eight plus a role. The source's
-    /// `scope` holds the hook: 0 for ingress, 1 for egress.
-    pub struct Tuple, 40 bytes {
-        pub source: Address,
-        pub destination: Address,
-    }
-}
-
-map_type! {
-    /// Value of `flows`.
-    pub struct Flow, 120 bytes {
-        /// Client, frontend, the client as this node's stack sees it, backend, and the client as
-        /// the backend sees it.
-        pub ends: [Address; 5],
-        /// Seconds since boot.
-        pub last_seen: u32,
-        pub state: u32,
-        /// A bit for each role that has a key in `flow_index`. Zero in an empty place.
-        pub roles: u32,
-        /// Tells it from other flows with the same place or tuple.
-        pub serial: u32,
-        /// Not zero while a program opens or evicts it.
-        pub claims: u32,
-    }
-}
-
-map_type! {
-    /// Key of `fragments`, whose value holds the ports that later fragments lack.
-    pub struct FragmentKey, 44 bytes {
-        pub without_ports: Tuple,
-        pub id: u32,
-    }
-}
-
-map_type! {
-    pub struct Fragmented, 8 bytes {
-        pub source_port: u16,
-        pub destination_port: u16,
-        /// Not zero if the first fragment went through the stack, which then needs them all.
-        pub through_stack: u32,
-    }
-}
-
-map_type! {
     /// The data of a key of `source_ranges`.
     pub struct RangeKey, 40 bytes {
         pub set: SetId,
@@ -61,12 +17,20 @@ impl RangeKey {
 map_type! {
     /// Value of `devices`, whose key is the interface index.
     #[derive(PartialEq)]
-    #[repr(align(4))]
-    pub struct Device, 40 bytes {
-        /// The IPv4 and the IPv6 address for translated packets that leave by it.
-        pub source: [Ip; 2],
+    pub struct Device, 8 bytes {
         pub faces_pods: u32,
         pub is_bridge_port: u32,
+    }
+}
+
+map_type! {
+    /// Value of `recent_picks`. A backend on the node itself answers under the frontend's address, so
+    /// only this tells whose answer it is.
+    pub struct RecentPick, 8 bytes {
+        /// The digest of the request's tuple.
+        pub flow: u32,
+        /// The `tag` of the backend's [`Witness`](crate::Witness).
+        pub witness: u32,
     }
 }
 

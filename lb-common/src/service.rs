@@ -40,7 +40,11 @@ impl Frontend {
     pub const ADMITS_HOST: u8 = 4;
     /// To outside clients it is no frontend at all.
     pub const ONLY_INSIDE: u8 = 8;
+    /// The node holds this ClusterIP itself, as NodeLocal DNSCache makes it. The hooks leave it to
+    /// the packet path, where the holder's `notrack` rules decide who gets the traffic.
+    pub const HELD_BY_NODE: u8 = 16;
 
+    /// Those of its backends and source ranges. Draining backends follow them.
     pub fn slots(&self) -> u32 {
         self.count + u32::from(self.ranges)
     }
@@ -81,7 +85,8 @@ map_type! {
 
 map_type! {
     /// Key of `backends`, whose value is the backend's [`Address`]. A source range is an address
-    /// with no protocol, whose port is the length of its prefix.
+    /// with no protocol, whose port is the length of its prefix. The slots after the ranges hold the
+    /// draining backends, which keep their flows and get no new ones.
     pub struct SlotKey, 28 bytes {
         pub set: SetId,
         pub slot: u32,

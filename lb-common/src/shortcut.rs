@@ -44,7 +44,10 @@ impl Shortcut {
         let is_faithful = shortcut.frontend() == *frontend
             && shortcut.count() == entry.count
             && slots.all(|(slot, sealed)| shortcut.backend(frontend, slot) == Some(sealed.backend));
-        (is_faithful && entry.affinity_seconds == 0 && entry.ranges == 0).then_some(shortcut)
+        let is_plain = entry.affinity_seconds == 0
+            && entry.ranges == 0
+            && entry.flags & Frontend::HELD_BY_NODE == 0;
+        (is_faithful && is_plain).then_some(shortcut)
     }
 
     /// The place in its row that is a frontend's first choice, its second, and so on. The second is in
@@ -168,6 +171,7 @@ mod tests {
             of(&["[fd10::1]:80"]),
             Frontend { affinity_seconds: 1, ..plain },
             Frontend { ranges: 1, ..plain },
+            Frontend { flags: Frontend::HELD_BY_NODE, ..plain },
         ] {
             assert_eq!(Shortcut::new(&frontend, &entry), None, "{entry:?}");
         }
@@ -175,6 +179,7 @@ mod tests {
             tcp("[fd00::1]:80"),
             Address { protocol: Protocol::Udp as u8, ..frontend },
             Address { scope: Address::OUTSIDE, ..frontend },
+            Address { scope: Address::HOST, ..frontend },
         ] {
             assert_eq!(Shortcut::new(&frontend, &plain), None, "{frontend:?}");
         }

@@ -24,13 +24,23 @@ map_type! {
     /// A record of the ring `signs`.
     pub struct Sign, 24 bytes {
         pub backend: Address,
+        /// A [`SignKind`].
         pub kind: u32,
     }
 }
 
-impl Sign {
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(u32)]
+pub enum SignKind {
     /// For the first time, or for the first time since a failure.
-    pub const ANSWERED: u32 = 0;
-    pub const REFUSED: u32 = 1;
-    pub const SILENT: u32 = 2;
+    Answered,
+    Refused,
+    Silent,
+}
+
+impl Sign {
+    pub fn kind(&self) -> Option<SignKind> {
+        let kinds = [SignKind::Answered, SignKind::Refused, SignKind::Silent];
+        kinds.into_iter().find(|&kind| kind as u32 == self.kind)
+    }
 }

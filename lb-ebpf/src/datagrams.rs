@@ -9,7 +9,7 @@ use aya_ebpf::bindings::BPF_ANY;
 use lb_common::{Address, Datagrams, Pair, Recent, SpillKey};
 
 use crate::{
-    kernel::{Entries, Socket},
+    kernel::{Entries, Shared, Socket},
     maps::{DATAGRAM_SPILL, DATAGRAMS},
 };
 
@@ -21,11 +21,11 @@ pub enum Table {
 
 impl Table {
     #[inline(never)]
-    pub fn get<'a>(self, socket: &'a Socket, from: &Address) -> Option<&'a Address> {
+    pub fn get(self, socket: &Socket, from: &Address) -> Option<Shared<Address>> {
         let recent = self.of(socket.stored(&DATAGRAMS)?);
         let has_spilled = recent.added as usize > Recent::CAPACITY;
         match find(recent, from) {
-            Some(pair) => Some(&pair.to),
+            Some(pair) => Some(Shared::of(&mut pair.to)),
             None if has_spilled => DATAGRAM_SPILL.lookup(&self.spill_key(socket, from)),
             None => None,
         }

@@ -1,7 +1,4 @@
 //! The maps. The agent sets the capacities that are given as 1 here.
-//!
-//! Two releases' programs use `flow_filter` and the `handover` maps at once during an upgrade, so
-//! those never change.
 
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
@@ -10,13 +7,11 @@ use aya_ebpf::{
     maps::RingBuf,
 };
 use lb_common::{
-    Address, Affinity, AffinityKey, Connection, Counters, Datagrams, Device, FILTER_WORDS,
-    FRONTEND_FILTER_WORDS, Flow, FragmentKey, Fragmented, Frontend, Handed, Host, Ip, Listed,
-    MemberKey, NEWS_CAPACITY, News, RangeKey, Shortcut, SlotKey, SpillKey, Stream, Tracing, Tuple,
-    Witness,
+    Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, Connection, Counters,
+    Datagrams, Device, FILTER_WORDS, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS, Frontend, Host, Ip,
+    Listed, MemberKey, Meter, RangeKey, RecentPick, Shortcut, SlotKey, SpillKey, Stream, Tracing,
+    Tuple, Witness,
 };
-
-use crate::packet::Scratch;
 
 /// Allocated entry by entry so that unused capacity costs little.
 type Sparse<K, V> = HashMap<K, V, 1, { BPF_F_NO_PREALLOC as usize }>;
@@ -74,42 +69,40 @@ pub static FRONTEND_FILTER: Array<u64, { FRONTEND_FILTER_WORDS as usize }> = Arr
 #[btf_map(name = "devices")]
 pub static DEVICES: HashMap<u32, Device, 4096, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
 
-#[btf_map(name = "flows")]
-pub static FLOWS: Array<Flow, 1> = Array::new();
+/// The id by which nftables knows each backend.
+#[btf_map(name = "backend_ids")]
+pub static BACKEND_IDS: Sparse<Address, u32> = HashMap::new();
 
-#[btf_map(name = "flow_index")]
-pub static FLOW_INDEX: Sparse<Tuple, u32> = HashMap::new();
+#[btf_map(name = "flow_cache")]
+pub static FLOW_CACHE: HashMap<
+    Tuple,
+    CachedFlow,
+    FLOW_CACHE_ENTRIES,
+    { BPF_F_NO_PREALLOC as usize },
+> = HashMap::new();
 
-pub const FLOW_FILTER_ADDRESSES: u32 = 16_384;
-pub const FLOW_FILTER_IPS: u32 = 2048;
+#[btf_map(name = "cache_filter")]
+pub static CACHE_FILTER: Array<u64, { CACHE_FILTER_WORDS as usize }> = Array::new();
 
-/// Two counts an entry, as the kernel gives each entry eight bytes.
-#[btf_map(name = "flow_filter")]
-pub static FLOW_FILTER: Array<
-    [u32; 2],
-    { (FLOW_FILTER_ADDRESSES + FLOW_FILTER_IPS) as usize / 2 },
-> = Array::new();
+/// The values are [`DeviceUse`](lb_common::DeviceUse)s.
+#[btf_map(name = "cache_devices")]
+pub static CACHE_DEVICES: HashMap<u32, u32, 4096, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
 
-#[btf_map(name = "fragments")]
-pub static FRAGMENTS: LruHashMap<FragmentKey, Fragmented, 1024> = LruHashMap::new();
+pub const METER_SLOTS: usize = 8192;
+
+#[btf_map(name = "meters")]
+pub static METERS: Array<Meter, METER_SLOTS> = Array::new();
+
+#[map(name = "busy_flows")]
+pub static BUSY_FLOWS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
 
 #[btf_map(name = "counters")]
 pub static COUNTERS: PerCpuArray<Counters, 1> = PerCpuArray::new();
 
-#[btf_map(name = "scratch")]
-pub static SCRATCH: PerCpuArray<Scratch, 2> = PerCpuArray::new();
+pub const RECENT_PICK_SLOTS: usize = 1024;
 
-#[btf_map(name = "handover")]
-pub static HANDOVER: HashMap<Tuple, Handed, NEWS_CAPACITY, { BPF_F_NO_PREALLOC as usize }> =
-    HashMap::new();
-
-/// A trie, because that takes no memory between handovers.
-#[btf_map(name = "handover_order")]
-pub static HANDOVER_ORDER: LpmTrie<u32, News, NEWS_CAPACITY> = LpmTrie::new();
-
-/// Whether a handover is on, and the turn in `handover_order`.
-#[btf_map(name = "handover_switch")]
-pub static HANDOVER_SWITCH: Array<u32, 2> = Array::new();
+#[btf_map(name = "recent_picks")]
+pub static RECENT_PICKS: Array<RecentPick, RECENT_PICK_SLOTS> = Array::new();
 
 pub const WITNESS_SLOTS: usize = 2048;
 

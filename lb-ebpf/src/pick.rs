@@ -2,13 +2,12 @@
 
 use aya_ebpf::{bindings::BPF_ANY, maps::lpm_trie::Key};
 use lb_common::{
-    Address, Affinity, AffinityKey, Decision, Frontend, Ip, MemberKey, Sealed, SetId, SlotKey,
+    Address, Affinity, AffinityKey, Frontend, Ip, MemberKey, Sealed, SetId, SlotKey, Way,
 };
 
 use crate::{
-    kernel::{self, Entries},
+    kernel::{self, Entries, Shared},
     maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBER_SPILL, MEMBERS},
-    report::{self, Origin},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,22 +20,34 @@ pub enum Pick {
     Backend,
 }
 
-pub trait Client: Origin {
+pub trait Client {
     /// What ClientIP affinity goes by.
     fn identity(&self) -> Ip;
 
-    /// The backend that this client's flow has used so far. It is kept if it is still in use.
-    fn remembered(&self, frontend: &Address) -> Option<&Address>;
-
     fn is_outside(&self) -> bool;
 
+    /// The scope of the entry that this client meets first at an address.
+    fn scope_at(&self, frontend: &Address) -> u8;
+
     /// Asked only of a frontend that has source ranges.
-    fn is_in_range(&self, set: &SetId, frontend: &Frontend) -> bool;
+    fn is_in_range(&self, set: &SetId, flags: u8) -> bool;
+
+    /// Whether a frontend with these flags is not this path's to serve.
+    fn passes_over(&self, flags: u8) -> bool;
+
+    /// The backend that this client's flow has used so far. It is kept while it still serves.
+    fn remembered(&self, frontend: &Address) -> Option<Shared<Address>>;
+
+    /// The random number that chooses among the backends.
+    fn draw(&self) -> u32;
+
+    /// Called for each new choice.
+    fn note_pick(&self, way: Way, choice: &MemberKey, frontend: Shared<Frontend>);
 }
 
 #[inline(always)]
 pub fn frontend_filter_has(bit: u32) -> bool {
-    FRONTEND_FILTER.lookup(&(bit / 64)).is_some_and(|word| word >> (bit % 64) & 1 != 0)
+    FRONTEND_FILTER.lookup(&(bit / 64)).is_some_and(|word| word.get() >> (bit % 64) & 1 != 0)
 }
 
 /// The coarser of the filter's two answers, which stays in the processor's cache.
@@ -64,83 +75,99 @@ pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
 
 #[inline(never)]
 fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
-    choice.set.frontend.scope = Address::INSIDE;
-    let Some(mut frontend) = FRONTENDS.lookup_mut(&choice.set.frontend) else {
+    choice.set.frontend.scope = client.scope_at(&choice.set.frontend);
+    let Some(mut frontend) = FRONTENDS.lookup(&choice.set.frontend) else {
         return Pick::NoService;
     };
-    choice.set.generation = frontend.generation;
-    if frontend.ranges != 0 && !client.is_in_range(&choice.set, frontend) {
+    choice.set.generation = frontend.read(|frontend| &frontend.generation);
+    let flags = frontend.read(|frontend| &frontend.flags);
+    if client.passes_over(flags) {
+        return Pick::NoService;
+    }
+    if frontend.read(|frontend| &frontend.ranges) != 0 && !client.is_in_range(&choice.set, flags) {
         return Pick::OutOfRange;
     }
-    if frontend.flags & (Frontend::HAS_OUTSIDE | Frontend::ONLY_INSIDE) != 0 && client.is_outside()
-    {
-        if frontend.flags & Frontend::ONLY_INSIDE != 0 {
-            return Pick::NoService;
-        }
+    if flags & Frontend::HAS_OUTSIDE != 0 && client.is_outside() {
         choice.set.frontend.scope = Address::OUTSIDE;
-        let Some(outside) = FRONTENDS.lookup_mut(&choice.set.frontend) else {
+        let Some(outside) = FRONTENDS.lookup(&choice.set.frontend) else {
             return Pick::NoLocalBackend;
         };
         frontend = outside;
-        choice.set.generation = frontend.generation;
+        choice.set.generation = frontend.read(|frontend| &frontend.generation);
     }
     let way = match client.remembered(&choice.set.frontend) {
-        Some(backend) if take_if_member(choice, backend) => return Pick::Backend,
-        _ if frontend.affinity_seconds != 0 => by_affinity(choice, frontend, client),
-        _ => at_random(choice, frontend).then_some(Decision::AT_RANDOM),
+        Some(backend) if take_if_member(choice, backend).is_some() => return Pick::Backend,
+        _ if frontend.read(|frontend| &frontend.affinity_seconds) != 0 => {
+            by_affinity(choice, frontend, client)
+        }
+        _ => at_random(choice, frontend, client).then_some(Way::AtRandom),
     };
     match way {
         Some(way) => {
-            kernel::increment(&mut frontend.connections);
-            report::trace(way, client, &choice.set.frontend, &choice.backend);
+            client.note_pick(way, choice, frontend);
             Pick::Backend
         }
-        None if frontend.flags & Frontend::ONLY_ELSEWHERE != 0 => Pick::NoLocalBackend,
+        None if frontend.read(|frontend| &frontend.flags) & Frontend::ONLY_ELSEWHERE != 0 => {
+            Pick::NoLocalBackend
+        }
         None => Pick::NoBackend,
     }
 }
 
-/// Checks a copy, so it does not matter if the entry that `backend` lies in is reused meanwhile.
+/// Returns its slot. It checks a copy, so it does not matter if `backend`'s entry is reused meanwhile.
 #[inline(always)]
-fn take_if_member(choice: &mut MemberKey, backend: &Address) -> bool {
-    choice.backend = *backend;
-    MEMBERS.lookup(choice).is_some() || has_spilled(choice)
+fn take_if_member(choice: &mut MemberKey, backend: Shared<Address>) -> Option<u32> {
+    choice.backend = backend.get();
+    match MEMBERS.lookup(choice) {
+        Some(slot) => Some(slot.get()),
+        None => spilled_slot(choice).checked_sub(1),
+    }
 }
 
+/// One more than the slot, or zero, since a function can return only one register.
 #[inline(never)]
-fn has_spilled(member: &MemberKey) -> bool {
-    MEMBER_SPILL.get(&Key::new(MemberKey::BITS, *member)).is_some()
+fn spilled_slot(member: &MemberKey) -> u32 {
+    MEMBER_SPILL.get(&Key::new(MemberKey::BITS, *member)).map_or(0, |slot| slot + 1)
 }
 
 #[inline(always)]
-fn at_random(choice: &mut MemberKey, frontend: &Frontend) -> bool {
-    let Some(slot) = kernel::random().checked_rem(frontend.count) else { return false };
-    if let Some(first) = frontend.first.get(slot as usize) {
-        choice.backend = first.backend;
-        return first.seal == Sealed::seal(&choice.set.frontend, &choice.backend);
+fn at_random(choice: &mut MemberKey, frontend: Shared<Frontend>, client: &impl Client) -> bool {
+    let count = frontend.read(|frontend| &frontend.count);
+    let Some(slot) = client.draw().checked_rem(count) else { return false };
+    if let Some(first) = frontend.at(|frontend| &frontend.first).element(slot as usize) {
+        choice.backend = first.read(|first| &first.backend);
+        return first.read(|first| &first.seal) == Sealed::seal(&choice.set.frontend, &choice.backend);
     }
     let backend = BACKENDS.lookup(&SlotKey { set: choice.set, slot });
-    backend.map(|backend| choice.backend = *backend).is_some()
+    backend.map(|backend| choice.backend = backend.get()).is_some()
 }
 
 #[inline(always)]
-fn by_affinity(choice: &mut MemberKey, frontend: &Frontend, client: &impl Client) -> Option<u32> {
-    let key = AffinityKey { service_port: frontend.service_port, client: client.identity() };
+fn by_affinity(
+    choice: &mut MemberKey,
+    frontend: Shared<Frontend>,
+    client: &impl Client,
+) -> Option<Way> {
+    let service_port = frontend.read(|frontend| &frontend.service_port);
+    let key = AffinityKey { service_port, client: client.identity() };
     let now = kernel::seconds_since_boot();
-    if let Some(held) = AFFINITY.lookup_mut(&key)
+    if let Some(held) = AFFINITY.lookup(&key)
         // Saturating, because another CPU may have renewed it a second later than `now`.
-        && now.saturating_sub(held.last_used) <= frontend.affinity_seconds
-        && take_if_member(choice, &held.backend)
+        && now.saturating_sub(held.read(|held| &held.last_used))
+            <= frontend.read(|frontend| &frontend.affinity_seconds)
+        && let Some(slot) = take_if_member(choice, held.at(|held| &held.backend))
+        // Later slots hold draining backends, which get no new connections.
+        && slot < frontend.read(|frontend| &frontend.count)
     {
         // In place: replacing the entry could hide it from another CPU.
-        held.last_used = now;
-        return Some(Decision::BY_AFFINITY);
+        held.write(|held| &held.last_used, now);
+        return Some(Way::ByAffinity);
     }
-    if !at_random(choice, frontend) {
+    if !at_random(choice, frontend, client) {
         return None;
     }
     // On failure this connection is still served, and the next one tries again.
     let _ =
         AFFINITY.insert(key, Affinity { backend: choice.backend, last_used: now }, BPF_ANY.into());
-    Some(Decision::AT_RANDOM)
+    Some(Way::AtRandom)
 }

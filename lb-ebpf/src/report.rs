@@ -1,61 +1,51 @@
-//! Counts what goes wrong, and reports each decision while someone traces.
+//! Counts what goes wrong, and reports the hooks' decisions while someone traces.
+//!
+//! nftables does both for the packet path, since only it knows whether a packet opens a connection.
 
-use lb_common::{Address, Decision, Event};
+use lb_common::{Address, Decision, Event, Way};
 
 use crate::{
-    kernel::{self, Entries},
+    kernel::{self, Entries, Socket},
     maps::{COUNTERS, DECISIONS, TRACING},
 };
 
-/// Who has sent the packet or made the system call.
-pub trait Origin {
-    fn introduce(&self, decision: &mut Decision);
-}
-
-impl Origin for Address {
-    #[inline(always)]
-    fn introduce(&self, decision: &mut Decision) {
-        decision.client = *self;
-    }
-}
-
 #[inline(always)]
 pub fn count(event: Event) {
-    if let Some(counters) = COUNTERS.lookup_mut(&0) {
-        *counters.of(event) += 1;
+    kernel::change_own(&COUNTERS, |counters| *counters.of(event) += 1);
+}
+
+#[inline(always)]
+pub fn failure(event: Event, socket: &Socket, frontend: &Address) {
+    count(event);
+    if is_tracing() {
+        send(event as u32, socket, frontend, None);
     }
 }
 
 #[inline(always)]
-pub fn failure(event: Event, origin: &impl Origin, frontend: &Address) {
-    count(event);
-    trace(event as u32, origin, frontend, frontend);
+pub fn choice(way: Way, socket: &Socket, frontend: &Address, backend: &Address) {
+    if is_tracing() {
+        send(way as u32, socket, frontend, Some(backend));
+    }
 }
 
 #[inline(always)]
 pub fn is_tracing() -> bool {
-    TRACING.lookup(&0).is_some_and(|tracing| tracing.is_on != 0)
-}
-
-#[inline(always)]
-pub fn trace(outcome: u32, origin: &impl Origin, frontend: &Address, backend: &Address) {
-    if is_tracing() {
-        send(outcome, origin, frontend, backend);
-    }
+    TRACING.lookup(&0).is_some_and(|tracing| tracing.read(|tracing| &tracing.is_on) != 0)
 }
 
 #[inline(never)]
-fn send(outcome: u32, origin: &impl Origin, frontend: &Address, backend: &Address) {
+fn send(outcome: u32, socket: &Socket, frontend: &Address, backend: Option<&Address>) {
     let fill = |decision: &mut Decision| {
         (decision.frontend, decision.outcome) = (*frontend, outcome);
-        if outcome >= Decision::AT_RANDOM {
+        if let Some(backend) = backend {
             decision.backend = *backend;
         }
-        origin.introduce(decision);
+        decision.process = socket.caller(&mut decision.command);
     };
     if !kernel::send_record(&DECISIONS, fill)
-        && let Some(tracing) = TRACING.lookup_mut(&0)
+        && let Some(tracing) = TRACING.lookup(&0)
     {
-        kernel::add_then_read(&mut tracing.lost, 1);
+        tracing.at(|tracing| &tracing.lost).add_then_read(1);
     }
 }

@@ -5,7 +5,7 @@ use core::hint::black_box;
 use lb_common::{Address, Shortcut};
 
 use crate::{
-    kernel::{self, Entries, Family, Socket},
+    kernel::{Entries, Family, Shared, Socket},
     maps::{SHORTCUT_MASK, SHORTCUTS},
     report, streams, witness,
 };
@@ -18,22 +18,24 @@ pub fn take(socket: &Socket, family: Family, frontend: &Address) -> Option<()> {
     }
     let shared = find(frontend)?;
     let cookie = socket.cookie();
-    let copy = *shared;
+    let copy = shared.get();
     let backend = copy.backend(frontend, copy.draw(cookie))?;
     streams::note(cookie, frontend, &backend).then_some(())?;
-    kernel::increment(&mut shared.connections);
+    shared.at(|shortcut| &shortcut.connections).increment();
     witness::dialling(&backend);
     socket.set_address(family, &backend);
     Some(())
 }
 
 #[inline(always)]
-fn find(frontend: &Address) -> Option<&'static mut Shortcut> {
-    let mask = *SHORTCUT_MASK.lookup(&0)?;
+fn find(frontend: &Address) -> Option<Shared<Shortcut>> {
+    let mask = SHORTCUT_MASK.lookup(&0)?.get();
     // Hidden from the compiler, which would unroll the loop into eight times the code.
     for choice in 0..black_box(Shortcut::ROW) {
-        let shortcut = SHORTCUTS.lookup_mut(&Shortcut::place(frontend, mask, choice))?;
-        if shortcut.frontend().same(frontend) {
+        let shortcut = SHORTCUTS.lookup(&Shortcut::place(frontend, mask, choice))?;
+        if shortcut.read(|shortcut| &shortcut.port) == frontend.port
+            && shortcut.at(|shortcut| &shortcut.ip).words::<1>().get()[0] == frontend.ip_words()[3]
+        {
             return Some(shortcut);
         }
     }

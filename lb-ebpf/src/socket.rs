@@ -9,17 +9,16 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use lb_common::{
-    Address, BYPASS_PRIORITY, Connection, Decision, Event, Frontend, Ip, MemberKey, PARKING_PORT,
-    Protocol, SetId,
+    Address, BYPASS_PRIORITY, Connection, Event, Frontend, Ip, MemberKey, PARKING_PORT, Protocol,
+    SetId, Way,
 };
 
 use crate::{
     datagrams::Table,
-    kernel::{self, Entries, Family, Socket},
+    kernel::{self, Entries, Family, Shared, Socket},
     maps::{CONNECTIONS, HOST},
     pick::{Client, Pick, may_be_near_a_frontend, pick},
-    report::{self, Origin},
-    shortcut, streams, witness,
+    report, shortcut, streams, witness,
 };
 
 const DENY: i32 = 0;
@@ -57,13 +56,6 @@ pub fn sock_release(context: SockContext) -> i32 {
     ALLOW
 }
 
-impl Origin for Socket {
-    #[inline(always)]
-    fn introduce(&self, decision: &mut Decision) {
-        decision.process = self.caller(&mut decision.command);
-    }
-}
-
 impl Client for Socket {
     /// A socket has no source address yet, so its network namespace stands for the pod.
     #[inline(always)]
@@ -78,28 +70,52 @@ impl Client for Socket {
         false
     }
 
+    #[inline(always)]
+    fn scope_at(&self, frontend: &Address) -> u8 {
+        if frontend.is_localhost() && is_on_the_host(self) { Address::HOST } else { Address::INSIDE }
+    }
+
     /// A socket has no source address yet, so a pod's is left for the packet path to judge.
     #[inline(always)]
-    fn is_in_range(&self, _: &SetId, frontend: &Frontend) -> bool {
-        frontend.flags & Frontend::ADMITS_HOST != 0 && is_on_the_host(self)
+    fn is_in_range(&self, _: &SetId, flags: u8) -> bool {
+        flags & Frontend::ADMITS_HOST != 0 && is_on_the_host(self)
     }
 
     #[inline(always)]
-    fn remembered(&self, frontend: &Address) -> Option<&Address> {
+    fn passes_over(&self, flags: u8) -> bool {
+        flags & Frontend::HELD_BY_NODE != 0
+    }
+
+    #[inline(always)]
+    fn remembered(&self, frontend: &Address) -> Option<Shared<Address>> {
         if !frontend.has_protocol(Protocol::Udp) {
             return None;
         }
         // A connected socket hears only its peer, so `sendto` must agree with `connect`.
         match self.stored(&CONNECTIONS) {
-            Some(connection) if connection.frontend.same(frontend) => Some(&connection.backend),
+            Some(connection) if connection.frontend.same(frontend) => {
+                Some(Shared::of(&mut connection.backend))
+            }
             _ => Table::Choices.get(self, frontend),
         }
+    }
+
+    #[inline(always)]
+    fn draw(&self) -> u32 {
+        kernel::random()
+    }
+
+    #[inline(always)]
+    fn note_pick(&self, way: Way, choice: &MemberKey, frontend: Shared<Frontend>) {
+        frontend.at(|frontend| &frontend.connections).increment();
+        report::choice(way, self, &choice.set.frontend, &choice.backend);
     }
 }
 
 #[inline(always)]
 fn is_on_the_host(socket: &Socket) -> bool {
-    HOST.lookup(&0).is_some_and(|host| host.namespace_cookie == socket.namespace_cookie())
+    HOST.lookup(&0)
+        .is_some_and(|host| host.read(|host| &host.namespace_cookie) == socket.namespace_cookie())
 }
 
 #[inline(always)]
@@ -142,11 +158,11 @@ fn connect_in_full(socket: &Socket, family: Family) -> i32 {
     choice.set.frontend = socket.address(family);
     if socket.priority() == BYPASS_PRIORITY {
         // Before Linux 5.14, this is the agent's only way to learn its namespace's cookie.
-        if let Some(host) = HOST.lookup_mut(&0)
-            && host.token != 0
-            && host.token == u64::from(socket.mark())
+        if let Some(host) = HOST.lookup(&0)
+            && socket.mark() != 0
+            && host.read(|host| &host.token) == u64::from(socket.mark())
         {
-            host.namespace_cookie = socket.namespace_cookie();
+            host.write(|host| &host.namespace_cookie, socket.namespace_cookie());
         }
         ALLOW
     } else if is_out_of_scope(socket) {
@@ -287,11 +303,13 @@ fn show_peer(socket: &Socket, family: Family) -> i32 {
 fn show_frontend(socket: &Socket, family: Family) -> i32 {
     let peer = &socket.address(family);
     let frontend = match socket.stored(&CONNECTIONS) {
-        Some(connection) if connection.backend.same(peer) => Some(&connection.frontend),
+        Some(connection) if connection.backend.same(peer) => {
+            Some(Shared::of(&mut connection.frontend))
+        }
         _ => Table::Replies.get(socket, peer),
     };
     if let Some(frontend) = frontend {
-        socket.set_address(family, frontend);
+        socket.set_address(family, &frontend.get());
     }
     ALLOW
 }
@@ -307,7 +325,7 @@ fn refuse(socket: &Socket, family: Family, dialled: &Address, lack: Pick) -> i32
     if socket.set_error(ECONNREFUSED) {
         return DENY;
     }
-    // Nothing can listen on TCP port 0. UDP has no such port, so it stays as dialled.
+    // Nothing can listen on TCP port 0. UDP has no such port, so the packet path refuses it.
     if dialled.has_protocol(Protocol::Tcp) {
         let mut closed = Address { ip: Ipv6Addr::LOCALHOST.octets(), ..Address::default() };
         if dialled.is_ipv4() {

@@ -6,42 +6,48 @@
 use lb_common::{Address, Stream};
 
 use crate::{
-    kernel::{self, Entries},
+    kernel::{Entries, Shared},
     maps::{STREAM_SLOTS, STREAMS},
 };
 
 /// Lets the wait for the slot's memory overlap with other work.
 #[inline(always)]
 pub fn prefetch(cookie: u64) {
-    core::hint::black_box(slot(cookie).map_or(0, |slot| slot.claims));
+    if let Some(slot) = slot(cookie) {
+        slot.read(|slot| &slot.claims);
+    }
 }
 
 /// False if the slot is another socket's.
 #[inline(always)]
 pub fn note(cookie: u64, frontend: &Address, backend: &Address) -> bool {
     let Some(slot) = slot(cookie) else { return false };
-    if slot.socket_cookie != cookie {
-        if !kernel::try_claim(&mut slot.claims) {
+    if slot.read(|slot| &slot.socket_cookie) != cookie {
+        if !slot.at(|slot| &slot.claims).try_claim() {
             return false;
         }
-        slot.socket_cookie = cookie;
+        slot.write(|slot| &slot.socket_cookie, cookie);
     }
-    (slot.ip, slot.port, slot.backend) = (frontend.ip, frontend.port, backend.filter_bit() as u16);
+    slot.at(|slot| &slot.ip).words::<4>().set(&frontend.ip_words());
+    slot.write(|slot| &slot.port, frontend.port);
+    slot.write(|slot| &slot.backend, backend.filter_bit() as u16);
     true
 }
 
 #[inline(always)]
 pub fn frontend(cookie: u64, peer: &Address) -> Option<Address> {
-    let slot =
-        owned(cookie).filter(|slot| slot.port != 0 && slot.backend == peer.filter_bit() as u16)?;
-    Some(Address { ip: slot.ip, port: slot.port, ..*peer })
+    let slot = owned(cookie)?;
+    let mut frontend = Address { port: slot.read(|slot| &slot.port), ..*peer };
+    frontend.set_ip_words(slot.at(|slot| &slot.ip).words::<4>().get());
+    let is_current = slot.read(|slot| &slot.backend) == peer.filter_bit() as u16;
+    (frontend.port != 0 && is_current).then_some(frontend)
 }
 
 /// For a socket that connects again, this time not to a Service.
 #[inline(always)]
 pub fn forget(cookie: u64) {
     if let Some(slot) = owned(cookie) {
-        slot.port = 0;
+        slot.write(|slot| &slot.port, 0);
     }
 }
 
@@ -50,17 +56,17 @@ pub fn forget(cookie: u64) {
 #[inline(always)]
 pub fn release(cookie: u64) -> Option<u16> {
     let slot = owned(cookie)?;
-    let backend = (slot.port != 0).then_some(slot.backend);
-    kernel::add_then_read(&mut slot.claims, -1);
+    let backend = (slot.read(|slot| &slot.port) != 0).then(|| slot.read(|slot| &slot.backend));
+    slot.at(|slot| &slot.claims).add_then_read(-1);
     backend
 }
 
 #[inline(always)]
-fn owned(cookie: u64) -> Option<&'static mut Stream> {
-    slot(cookie).filter(|slot| slot.socket_cookie == cookie)
+fn owned(cookie: u64) -> Option<Shared<Stream>> {
+    slot(cookie).filter(|slot| slot.read(|slot| &slot.socket_cookie) == cookie)
 }
 
 #[inline(always)]
-fn slot(cookie: u64) -> Option<&'static mut Stream> {
-    STREAMS.lookup_mut(&(cookie as u32 % STREAM_SLOTS as u32))
+fn slot(cookie: u64) -> Option<Shared<Stream>> {
+    STREAMS.lookup(&(cookie as u32 % STREAM_SLOTS as u32))
 }

@@ -2,10 +2,10 @@
 //!
 //! These are hints, so races between CPUs and the rare shared tag do no harm.
 
-use lb_common::{Address, Sign, Witness};
+use lb_common::{Address, Sign, SignKind, Witness};
 
 use crate::{
-    kernel::{self, Entries},
+    kernel::{self, Entries, Shared},
     maps::{SIGNS, WITNESS_SLOTS, WITNESSES},
 };
 
@@ -21,30 +21,26 @@ pub fn tag(filter_bit: u32, protocol: u8) -> u32 {
 }
 
 #[inline(always)]
-fn tag_of(backend: &Address) -> u32 {
+pub fn tag_of(backend: &Address) -> u32 {
     tag(backend.filter_bit(), backend.protocol)
 }
 
 #[inline(always)]
-fn slot(tag: u32) -> Option<&'static mut Witness> {
+fn slot(tag: u32) -> Option<Shared<Witness>> {
     let index = (tag + (tag >> 16)) % WITNESS_SLOTS as u32;
-    if kernel::watches_backends() { WITNESSES.lookup_mut(&index) } else { None }
+    if kernel::watches_backends() { WITNESSES.lookup(&index) } else { None }
 }
 
 #[inline(always)]
-fn watching(tag: u32) -> Option<&'static mut Witness> {
-    slot(tag).filter(|witness| witness.tag == tag)
+fn watching(tag: u32) -> Option<Shared<Witness>> {
+    slot(tag).filter(|witness| witness.read(|w| &w.tag) == tag)
 }
 
 /// Starts watching a backend, unless its slot is about to find another one silent.
 #[inline(always)]
-pub fn watch(backend: &Address) -> Option<&'static mut Witness> {
+pub fn watch(backend: &Address) -> Option<Shared<Witness>> {
     let tag = tag_of(backend);
-    let witness = slot(tag)?;
-    if witness.tag != tag {
-        take_over(witness, backend, tag);
-    }
-    (witness.tag == tag).then_some(witness)
+    slot(tag).filter(|&witness| witness.read(|w| &w.tag) == tag || take_over(witness, backend, tag))
 }
 
 #[inline(always)]
@@ -53,34 +49,48 @@ pub fn is_watched(address: &Address) -> bool {
 }
 
 #[inline(never)]
-fn take_over(witness: &mut Witness, backend: &Address, tag: u32) {
-    let now = kernel::milliseconds();
-    if witness.waiting_since == 0
-        || witness.is_silent != 0
-        || now.wrapping_sub(witness.waiting_since) > 2 * SILENCE_MS
-    {
-        let is_rested = now.wrapping_sub(witness.last_report) > NEWCOMER_GAP_MS;
-        witness.is_doubted = u32::from(is_rested || witness.tag == 0);
-        (witness.backend, witness.tag, witness.waiting_since) = (*backend, tag, 0);
-        (witness.is_dialled, witness.is_silent) = (0, 0);
+fn take_over(witness: Shared<Witness>, backend: &Address, tag: u32) -> bool {
+    let (now, since) = (kernel::milliseconds(), witness.read(|w| &w.waiting_since));
+    let is_free = since == 0
+        || witness.read(|w| &w.is_silent) != 0
+        || now.wrapping_sub(since) > 2 * SILENCE_MS;
+    if is_free {
+        let is_rested = now.wrapping_sub(witness.read(|w| &w.last_report)) > NEWCOMER_GAP_MS;
+        witness.write(|w| &w.is_doubted, u32::from(is_rested || witness.read(|w| &w.tag) == 0));
+        assign(witness, backend, tag);
+        stop_waiting(witness);
     }
+    is_free
 }
 
-/// A TCP socket is about to connect to a backend.
+#[inline(always)]
+fn assign(witness: Shared<Witness>, backend: &Address, tag: u32) {
+    witness.at(|w| &w.backend).set(backend);
+    witness.write(|w| &w.tag, tag);
+}
+
+#[inline(always)]
+fn stop_waiting(witness: Shared<Witness>) {
+    witness.write(|w| &w.waiting_since, 0);
+    witness.write(|w| &w.is_dialled, 0);
+    witness.write(|w| &w.is_silent, 0);
+}
+
+/// A TCP connection to a backend is about to be opened.
 #[inline(always)]
 pub fn dialling(backend: &Address) {
     if let Some(witness) = watch(backend) {
-        witness.is_dialled = 1;
+        witness.write(|w| &w.is_dialled, 1);
     }
 }
 
 /// A connection is reset or closed. That is a refusal only while an answer is lacking.
 #[inline(always)]
 pub fn hung_up(tag: u32, is_unconnected: bool) {
-    if let Some(witness) = watching(tag).filter(|witness| witness.is_dialled != 0) {
-        witness.is_dialled = 0;
+    if let Some(witness) = watching(tag).filter(|witness| witness.read(|w| &w.is_dialled) != 0) {
+        witness.write(|w| &w.is_dialled, 0);
         if is_unconnected {
-            failed(&witness.backend, Sign::REFUSED);
+            doubt(witness, SignKind::Refused);
         }
     }
 }
@@ -101,14 +111,16 @@ pub fn asked(tag: u32) {
 }
 
 #[inline(always)]
-fn wait(witness: &mut Witness) {
-    let (now, since) = (kernel::milliseconds() | 1, witness.waiting_since);
+fn wait(witness: Shared<Witness>) {
+    let (now, since) = (kernel::milliseconds() | 1, witness.read(|w| &w.waiting_since));
     if since == 0 {
-        witness.waiting_since = now;
+        witness.write(|w| &w.waiting_since, now);
     // Signed, because another CPU may have read the clock later.
     } else if now.wrapping_sub(since) as i32 > SILENCE_MS as i32 {
-        (witness.waiting_since, witness.is_doubted, witness.is_silent) = (now, 1, 1);
-        report(&witness.backend, Sign::SILENT);
+        witness.write(|w| &w.waiting_since, now);
+        witness.write(|w| &w.is_doubted, 1);
+        witness.write(|w| &w.is_silent, 1);
+        report(witness, SignKind::Silent);
     }
 }
 
@@ -119,46 +131,51 @@ pub fn answered_by(backend: &Address) {
 
 #[inline(always)]
 pub fn answered(tag: u32) {
-    if let Some(witness) = watching(tag)
-        && witness.waiting_since | witness.is_doubted | u32::from(witness.is_dialled) != 0
-    {
-        relieve(witness);
+    let Some(witness) = watching(tag) else { return };
+    let is_doubted = witness.read(|w| &w.is_doubted);
+    let is_dialled = u32::from(witness.read(|w| &w.is_dialled));
+    if witness.read(|w| &w.waiting_since) | is_doubted | is_dialled == 0 {
+        return;
     }
-}
-
-#[inline(always)]
-fn relieve(witness: &mut Witness) {
-    (witness.waiting_since, witness.is_dialled, witness.is_silent) = (0, 0, 0);
-    if core::mem::take(&mut witness.is_doubted) != 0 {
+    stop_waiting(witness);
+    if is_doubted != 0 {
+        witness.write(|w| &w.is_doubted, 0);
         // Backdated, so that a failure right after it is still reported.
-        witness.last_report = kernel::milliseconds().wrapping_sub(REPORT_GAP_MS);
-        report(&witness.backend, Sign::ANSWERED);
+        witness.write(|w| &w.last_report, kernel::milliseconds().wrapping_sub(REPORT_GAP_MS));
+        report(witness, SignKind::Answered);
     }
 }
 
 /// For an ICMP error, which may be about anything.
 #[inline(always)]
-pub fn unreachable(address: &Address) {
-    if is_watched(address) {
-        failed(address, Sign::REFUSED);
+pub fn unreachable(tag: u32) {
+    if let Some(witness) = watching(tag) {
+        doubt(witness, SignKind::Refused);
     }
 }
 
 #[inline(never)]
-pub fn failed(backend: &Address, kind: u32) {
+pub fn failed(backend: &Address, kind: SignKind) {
     let tag = tag_of(backend);
-    let Some(witness) = slot(tag) else { return };
+    if let Some(witness) = slot(tag) {
+        assign(witness, backend, tag);
+        doubt(witness, kind);
+    }
+}
+
+#[inline(always)]
+fn doubt(witness: Shared<Witness>, kind: SignKind) {
     let now = kernel::milliseconds();
-    (witness.backend, witness.tag, witness.is_doubted) = (*backend, tag, 1);
-    if now.wrapping_sub(witness.last_report) >= REPORT_GAP_MS {
-        witness.last_report = now;
-        report(backend, kind);
+    witness.write(|w| &w.is_doubted, 1);
+    if now.wrapping_sub(witness.read(|w| &w.last_report)) >= REPORT_GAP_MS {
+        witness.write(|w| &w.last_report, now);
+        report(witness, kind);
     }
 }
 
 #[inline(never)]
-fn report(backend: &Address, kind: u32) {
-    let backend = Address { scope: Address::INSIDE, ..*backend };
+fn report(witness: Shared<Witness>, kind: SignKind) {
+    let backend = Address { scope: Address::INSIDE, ..witness.read(|w| &w.backend) };
     // The ring is full only while no agent reads it.
-    let _ = SIGNS.output::<Sign>(&Sign { backend, kind }, 0);
+    let _ = SIGNS.output::<Sign>(&Sign { backend, kind: kind as u32 }, 0);
 }

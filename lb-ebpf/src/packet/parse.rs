@@ -1,276 +1,306 @@
-//! Finds a packet's flow key.
+//! Reads what the packet path needs of a packet's headers.
 
-use aya_ebpf::bindings::BPF_ANY;
-use lb_common::{Address, Device, Event, FragmentKey, Fragmented, Ip, Protocol, Tuple};
-use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
+use lb_common::{Address, Event, Protocol, Tuple};
 
-use super::{IPV4, filter};
-use crate::{
-    kernel::{Entries, Skb},
-    maps::FRAGMENTS,
-    report::count,
-    witness,
-};
+use crate::{kernel::Skb, report::count};
+
+pub const IPV4: u32 = 0x0800_u16.to_be() as u32;
+pub const IPV6: u32 = 0x86dd_u16.to_be() as u32;
 
 pub const TCP: u8 = Protocol::Tcp as u8;
 pub const UDP: u8 = Protocol::Udp as u8;
-pub const SCTP: u8 = Protocol::Sctp as u8;
+const SCTP: u8 = Protocol::Sctp as u8;
 const ICMP: u8 = 1;
 const ICMP6: u8 = 58;
-const ICMP_HEADER: u32 = 8;
-const MAX_EXTENSION_HEADERS: usize = 4;
+const HOP_BY_HOP: u8 = 0;
+const FRAGMENT: u8 = 44;
+const DESTINATION_OPTIONS: u8 = 60;
+/// A packet with more stays without a tag, and nftables serves it.
+const MAX_EXTENSION_HEADERS: usize = 3;
 
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
 
-pub const WHOLE: u8 = 0;
-pub const FIRST_FRAGMENT: u8 = 1;
-pub const LATER_FRAGMENT: u8 = 2;
+pub const NO_OPTIONS: u8 = 0x45;
+/// The more-fragments flag and the offset.
+pub const FRAGMENT_BITS: u16 = 0x3fff_u16.to_be();
+const FRAGMENT_OFFSET: u16 = 0x1fff_u16.to_be();
 
+/// Headers in whole words, in network order. Those of network-types are in bytes, each of which is a
+/// load of its own.
+#[derive(Default)]
 #[repr(C)]
-pub struct Headers {
+pub struct Ipv4 {
+    pub version_and_length: u8,
+    pub tos: u8,
+    pub length: u16,
+    _id: u16,
+    pub fragment: u16,
+    pub hops: u8,
+    pub protocol: u8,
+    pub checksum: u16,
+    pub ips: [u32; 2],
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Ipv6 {
+    /// The version, the traffic class and the flow label.
+    pub first_word: u32,
+    pub payload_length: u16,
+    pub protocol: u8,
+    pub hops: u8,
+    pub ips: [[u32; 4]; 2],
+}
+
+/// Up to the checksum.
+#[derive(Default)]
+#[repr(C)]
+pub struct Tcp {
+    ports: [u16; 2],
+    sequence: u32,
+    acknowledgement: u32,
+    header_length: u8,
+    pub flags: u8,
+    _window: u16,
+}
+
+/// The start of UDP, SCTP, ICMP or an IPv6 extension header.
+#[derive(Default)]
+#[repr(C, align(4))]
+struct Start {
+    /// An extension header's next protocol and length, or ICMP's type and code.
+    bytes: [u8; 2],
+    fragment: u16,
+    _rest: u32,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+#[repr(u8)]
+pub enum Shape {
+    /// Whole, and with neither options nor extension headers. Only these are cached.
+    #[default]
+    Plain,
+    Unusual,
+    /// ICMP's "destination unreachable". The other fields describe the packet that it quotes.
+    Unreachable,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Packet {
     pub tuple: Tuple,
     /// Offsets in the packet.
     pub network: u32,
     pub transport: u32,
     /// From the IP header on.
     pub length: u32,
-    pub fragment_id: u32,
-    pub fragment: u8,
-    pub hops_left: u8,
-    pub is_ipv4: bool,
-}
-
-#[repr(C)]
-pub struct Packet {
-    /// For an ICMP error, that of a reply to the packet that it quotes.
-    pub key: Tuple,
-    pub outer: Headers,
-    /// Has a `network` of zero unless this is an ICMP error.
-    pub quoted: Headers,
-    pub fragment_key: FragmentKey,
-    /// TCP's, or what an SCTP packet's first chunk amounts to.
+    /// Of all headers from the IP header on.
+    headers: u32,
+    pub sequence: u32,
+    pub acknowledgement: u32,
+    /// IPv4's, in network order.
+    pub checksum: u16,
+    pub dscp: u8,
+    pub hops: u8,
+    /// TCP's.
     pub flags: u8,
-    /// Of TCP, UDP or SCTP.
-    pub header_length: u8,
-    /// Room for the largest IP header.
-    raw: Raw,
-}
-
-#[repr(C, align(4))]
-struct Raw {
-    ipv4: Ipv4Hdr,
-    ipv6: Ipv6Hdr,
-    next: [u8; 8],
+    pub shape: Shape,
+    pub is_ipv4: bool,
 }
 
 impl Packet {
     #[inline(always)]
+    pub fn protocol(&self) -> u8 {
+        self.tuple.source.protocol
+    }
+
+    #[inline(always)]
     pub fn is_error(&self) -> bool {
-        self.quoted.network != 0
+        self.shape == Shape::Unreachable
     }
 
-    /// The device's address in this packet's family.
+    /// Only conntrack knows whether it does.
     #[inline(always)]
-    pub fn source_on<'a>(&self, device: &'a Device) -> &'a Ip {
-        // The verifier does not know that a `bool` is 0 or 1.
-        &device.source[core::hint::black_box(usize::from(!self.outer.is_ipv4)) & 1]
+    pub fn may_open_a_connection(&self) -> bool {
+        self.protocol() != TCP || self.flags & (SYN | ACK | RST | FIN) == SYN
     }
 
+    /// The sequence number that follows its data.
     #[inline(always)]
-    pub fn is_bare_syn(&self) -> bool {
-        self.flags & (SYN | ACK | RST | FIN) == SYN
+    pub fn end(&self) -> u32 {
+        self.sequence.wrapping_add(self.length.wrapping_sub(self.headers))
     }
-}
 
-/// Starts from `outer.network` and the hook in `key`. False if the packet cannot be a Service's.
-#[inline(never)]
-pub fn parse(skb: Skb, packet: &mut Packet) -> bool {
-    packet.quoted.network = 0;
-    packet.flags = 0;
-    if !read_headers(skb, &mut packet.outer, &mut packet.raw) {
-        return false;
-    }
-    let hook = packet.key.source.scope;
-    let outer = &packet.outer;
-    if outer.network + outer.length > skb.len() {
-        count(Event::Truncated);
-        return false;
-    }
-    if outer.tuple.source.protocol == if outer.is_ipv4 { ICMP } else { ICMP6 } {
-        let kind = packet.raw.next[0];
-        let is_error = if outer.is_ipv4 { matches!(kind, 3 | 11 | 12) } else { kind < 128 };
-        // Other than "too big", which says that the backend may be well.
-        let is_unreachable =
-            if outer.is_ipv4 { kind == 3 && packet.raw.next[1] != 4 } else { kind == 1 };
-        packet.quoted.network = outer.transport + ICMP_HEADER;
-        if !is_error
-            || outer.fragment != WHOLE
-            || !read_headers(skb, &mut packet.quoted, &mut packet.raw)
-            || packet.quoted.fragment == LATER_FRAGMENT
-        {
-            return false;
+    /// That of its largest segment, if it is an aggregate.
+    #[inline(always)]
+    pub fn size_on_the_wire(&self, skb: Skb) -> u32 {
+        match skb.gso_size() {
+            0 => self.length,
+            segment => self.headers + segment,
         }
-        packet.key.source = packet.quoted.tuple.destination;
-        packet.key.destination = packet.quoted.tuple.source;
-        packet.key.source.scope = hook;
-        if is_unreachable {
-            witness::unreachable(&packet.quoted.tuple.destination);
-        }
-        return true;
     }
-    packet.key = outer.tuple;
-    packet.key.source.scope = hook;
-    if outer.fragment != WHOLE && !join_fragment(packet) {
-        return false;
-    }
-    filter::may_be_ours(&packet.key)
-        && (packet.outer.fragment == LATER_FRAGMENT || read_flags(skb, packet))
 }
 
-/// Gives a later fragment the ports of its first. One that overtook its first is passed on.
+/// Why a packet is of no use to the packet path.
+#[derive(Clone, Copy)]
+enum Unusable {
+    Truncated,
+    Malformed,
+    /// Another protocol, or a fragment with no ports.
+    Other,
+}
+
+/// False if the packet cannot be a Service's.
 #[inline(always)]
-fn join_fragment(packet: &mut Packet) -> bool {
-    let Packet { key, outer, fragment_key, .. } = packet;
-    fragment_key.without_ports = *key;
-    fragment_key.without_ports.source.port = 0;
-    fragment_key.without_ports.destination.port = 0;
-    fragment_key.id = outer.fragment_id;
-    if outer.fragment == FIRST_FRAGMENT {
-        // An earlier datagram with this id may have been a Service's.
-        let _ = FRAGMENTS.remove(&*fragment_key);
-        return true;
+pub fn parse(skb: Skb, link_header: u32, packet: &mut Packet) -> bool {
+    packet.network = link_header;
+    match read_packet(skb, packet) {
+        Ok(()) => return true,
+        Err(Unusable::Truncated) => count(Event::Truncated),
+        Err(Unusable::Malformed) => count(Event::Malformed),
+        Err(Unusable::Other) => {}
     }
-    let Some(first) = FRAGMENTS.lookup(fragment_key) else { return false };
-    (key.source.port, key.destination.port) = (first.source_port, first.destination_port);
-    true
+    false
 }
 
-/// Called for a first fragment that is being translated.
-#[inline(always)]
-pub fn expect_fragments(packet: &Packet, through_stack: bool) {
-    let (source_port, destination_port) = (packet.key.source.port, packet.key.destination.port);
-    let ports = Fragmented { source_port, destination_port, through_stack: through_stack.into() };
-    // On failure the later fragments stay untranslated, and the datagram is lost.
-    let _ = FRAGMENTS.insert(&packet.fragment_key, ports, BPF_ANY.into());
-}
-
-#[inline(always)]
-fn read_flags(skb: Skb, packet: &mut Packet) -> bool {
-    let outer = &packet.outer;
-    let (needed, protocol) = match outer.tuple.source.protocol {
-        TCP => (20, TCP),
-        UDP => (8, UDP),
-        SCTP => (16, SCTP),
-        _ => return false,
-    };
-    packet.header_length = 8;
-    let mut bytes = [0_u8; 2];
-    if outer.transport + needed > outer.network + outer.length
-        || protocol != UDP && !skb.load(outer.transport + 12, &mut bytes)
-    {
-        count(Event::Truncated);
-        return false;
-    }
-    if protocol == TCP {
-        (packet.header_length, packet.flags) = (bytes[0] >> 4 << 2, bytes[1]);
-    } else if protocol == SCTP {
-        // INIT, ABORT and SHUTDOWN COMPLETE.
-        packet.flags = match bytes[0] {
-            1 => SYN,
-            6 | 14 => RST,
-            _ => ACK,
-        };
-    }
-    true
-}
-
-/// Leaves the first eight bytes after the IP headers in `raw.next`.
 #[inline(never)]
-fn read_headers(skb: Skb, headers: &mut Headers, raw: &mut Raw) -> bool {
-    headers.is_ipv4 = skb.protocol() == IPV4;
-    headers.fragment = WHOLE;
-    let read =
-        if headers.is_ipv4 { read_ipv4(skb, headers, raw) } else { read_ipv6(skb, headers, raw) };
-    let Some(is_sound) = read else {
-        count(Event::Truncated);
-        return false;
-    };
-    if !is_sound {
-        count(Event::Malformed);
-        return false;
+fn read_packet(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
+    read_ip(skb, packet)?;
+    if packet.network + packet.length > skb.len() {
+        return Err(Unusable::Truncated);
     }
-    let Tuple { source, destination } = &mut headers.tuple;
-    destination.protocol = source.protocol;
-    if headers.fragment != LATER_FRAGMENT && !skb.load(headers.transport, &mut raw.next) {
-        count(Event::Truncated);
-        return false;
+    match packet.protocol() {
+        TCP => read_tcp(skb, packet),
+        UDP | SCTP => read_ports(skb, packet),
+        ICMP | ICMP6 => read_error(skb, packet),
+        _ => Err(Unusable::Other),
     }
-    source.port = u16::from_be_bytes([raw.next[0], raw.next[1]]);
-    destination.port = u16::from_be_bytes([raw.next[2], raw.next[3]]);
-    true
-}
-
-/// `None` if the packet ends too soon, else whether the header makes sense.
-#[inline(always)]
-fn read_ipv4(skb: Skb, headers: &mut Headers, raw: &mut Raw) -> Option<bool> {
-    let ip = &mut raw.ipv4;
-    skb.load(headers.network, ip).then_some(())?;
-    let mapped = |ip| Address::mapped(u32::from_ne_bytes(ip));
-    headers.tuple.source.set_ip_words(mapped(ip.src_addr));
-    headers.tuple.destination.set_ip_words(mapped(ip.dst_addr));
-    headers.tuple.source.protocol = ip.proto;
-    let size = u32::from(ip.vihl & 0xf) * 4;
-    headers.transport = headers.network + size;
-    headers.length = length_or_all(skb, headers, ip.tot_len, 0);
-    headers.hops_left = ip.ttl;
-    headers.fragment_id = u16::from_be_bytes(ip.id).into();
-    // The more-fragments flag and the offset.
-    headers.fragment = match u16::from_be_bytes(ip.frags) & 0x3fff {
-        0 => WHOLE,
-        0x2000 => FIRST_FRAGMENT,
-        _ => LATER_FRAGMENT,
-    };
-    Some(ip.vihl >> 4 == 4 && size >= Ipv4Hdr::LEN as u32 && headers.length >= size)
 }
 
 #[inline(always)]
-fn read_ipv6(skb: Skb, headers: &mut Headers, raw: &mut Raw) -> Option<bool> {
-    let Raw { ipv6: ip, next, .. } = raw;
-    skb.load(headers.network, ip).then_some(())?;
-    let Tuple { source, destination } = &mut headers.tuple;
-    (source.ip, destination.ip, source.protocol) = (ip.src_addr, ip.dst_addr, ip.next_hdr);
+fn load<T: Default>(skb: Skb, offset: u32, into: &mut T) -> Result<(), Unusable> {
+    if skb.load(offset, into) { Ok(()) } else { Err(Unusable::Truncated) }
+}
+
+#[inline(always)]
+fn read_tcp(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
+    let tcp = &mut Tcp::default();
+    load(skb, packet.transport, tcp)?;
+    [packet.tuple.source.port, packet.tuple.destination.port] = tcp.ports.map(u16::from_be);
+    (packet.sequence, packet.flags) = (u32::from_be(tcp.sequence), tcp.flags);
+    packet.acknowledgement = u32::from_be(tcp.acknowledgement);
+    set_header_length(packet, u32::from(tcp.header_length >> 4).max(5) * 4)
+}
+
+#[inline(always)]
+fn read_ports(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
+    let ports = &mut [0_u16; 2];
+    load(skb, packet.transport, ports)?;
+    [packet.tuple.source.port, packet.tuple.destination.port] = ports.map(u16::from_be);
+    set_header_length(packet, size_of::<Start>() as u32)
+}
+
+#[inline(always)]
+fn set_header_length(packet: &mut Packet, length: u32) -> Result<(), Unusable> {
+    packet.headers = packet.transport - packet.network + length;
+    if packet.headers <= packet.length { Ok(()) } else { Err(Unusable::Truncated) }
+}
+
+#[inline(never)]
+fn read_error(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
+    let icmp = &mut Start::default();
+    load(skb, packet.transport, icmp)?;
+    // IPv4's code 4 is "too big", which says that the backend may be well.
+    let [kind, code] = icmp.bytes;
+    if !if packet.is_ipv4 { kind == 3 && code != 4 } else { kind == 1 } {
+        return Err(Unusable::Other);
+    }
+    packet.network = packet.transport + size_of::<Start>() as u32;
+    read_ip(skb, packet)?;
+    packet.shape = Shape::Unreachable;
+    read_ports(skb, packet)
+}
+
+#[inline(never)]
+fn read_ip(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
+    match skb.protocol() {
+        IPV4 => read_ipv4(skb, packet),
+        IPV6 => read_ipv6(skb, packet),
+        _ => Err(Unusable::Other),
+    }
+}
+
+#[inline(always)]
+fn read_ipv4(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
+    let ip = &mut Ipv4::default();
+    load(skb, packet.network, ip)?;
+    set_ips(packet, ip.ips.map(Address::mapped));
+    set_protocol(packet, ip.protocol);
+    let size = u32::from(ip.version_and_length & 0xf) * 4;
+    packet.transport = packet.network + size;
+    packet.length = length_or_all(skb, packet, ip.length, 0);
+    (packet.is_ipv4, packet.hops, packet.dscp) = (true, ip.hops, ip.tos >> 2);
+    packet.checksum = ip.checksum;
+    if ip.version_and_length != NO_OPTIONS || ip.fragment & FRAGMENT_BITS != 0 {
+        packet.shape = Shape::Unusual;
+    }
+    if ip.version_and_length >> 4 != 4 || size < size_of::<Ipv4>() as u32 || packet.length < size {
+        return Err(Unusable::Malformed);
+    }
+    if ip.fragment & FRAGMENT_OFFSET == 0 { Ok(()) } else { Err(Unusable::Other) }
+}
+
+#[inline(always)]
+fn read_ipv6(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
+    let ip = &mut Ipv6::default();
+    load(skb, packet.network, ip)?;
+    set_ips(packet, ip.ips);
+    let (first_word, size) = (u32::from_be(ip.first_word), size_of::<Ipv6>() as u32);
+    packet.transport = packet.network + size;
+    packet.length = length_or_all(skb, packet, ip.payload_length, size);
+    (packet.hops, packet.dscp) = (ip.hops, (first_word >> 22) as u8 & 0x3f);
     // On the wire, a mapped address could pass for an IPv4 frontend.
-    let is_sound = ip.vcf[0] >> 4 == 6 && !source.is_ipv4() && !destination.is_ipv4();
-    headers.transport = headers.network + Ipv6Hdr::LEN as u32;
-    headers.length = length_or_all(skb, headers, ip.payload_len, Ipv6Hdr::LEN as u32);
-    headers.hops_left = ip.hop_limit;
+    if first_word >> 28 != 6 || packet.tuple.source.is_ipv4() || packet.tuple.destination.is_ipv4()
+    {
+        return Err(Unusable::Malformed);
+    }
+    let mut protocol = ip.protocol;
     for _ in 0..MAX_EXTENSION_HEADERS {
-        // Hop-by-hop, destination options and fragment. A routing header changes the checksum's terms.
-        let kind = headers.tuple.source.protocol;
-        if !matches!(kind, 0 | 60 | 44) || headers.fragment == LATER_FRAGMENT {
+        if !matches!(protocol, HOP_BY_HOP | FRAGMENT | DESTINATION_OPTIONS) {
             break;
         }
-        skb.load(headers.transport, next).then_some(())?;
-        headers.tuple.source.protocol = next[0];
-        if kind == 44 {
-            let offset = u16::from_be_bytes([next[2], next[3]]) >> 3;
-            headers.fragment = if offset == 0 { FIRST_FRAGMENT } else { LATER_FRAGMENT };
-            headers.fragment_id = u32::from_ne_bytes([next[4], next[5], next[6], next[7]]);
-            next[1] = 0;
+        let header = &mut Start::default();
+        load(skb, packet.transport, header)?;
+        if protocol == FRAGMENT && u16::from_be(header.fragment) >> 3 != 0 {
+            return Err(Unusable::Other);
         }
-        headers.transport += (u32::from(next[1]) + 1) * 8;
+        let [next, more_units] = header.bytes;
+        packet.transport += if protocol == FRAGMENT { 8 } else { (u32::from(more_units) + 1) * 8 };
+        (protocol, packet.shape) = (next, Shape::Unusual);
     }
-    Some(is_sound)
+    set_protocol(packet, protocol);
+    Ok(())
+}
+
+#[inline(always)]
+fn set_ips(packet: &mut Packet, [source, destination]: [[u32; 4]; 2]) {
+    packet.tuple.source.set_ip_words(source);
+    packet.tuple.destination.set_ip_words(destination);
+}
+
+#[inline(always)]
+fn set_protocol(packet: &mut Packet, protocol: u8) {
+    (packet.tuple.source.protocol, packet.tuple.destination.protocol) = (protocol, protocol);
 }
 
 /// An aggregate of more than 64 KiB has a length field of zero.
 #[inline(always)]
-fn length_or_all(skb: Skb, headers: &Headers, field: [u8; 2], header: u32) -> u32 {
-    match u16::from_be_bytes(field) {
-        0 if skb.gso_size() != 0 => skb.len() - headers.network,
+fn length_or_all(skb: Skb, packet: &Packet, field: u16, header: u32) -> u32 {
+    match u16::from_be(field) {
+        0 if skb.gso_size() != 0 => skb.len() - packet.network,
         length => u32::from(length) + header,
     }
 }

@@ -1,13 +1,15 @@
 //! The node's devices and addresses, and what each device is for.
 
-mod netfilter;
-mod netlink;
+mod firewall;
+pub mod netlink;
+mod pods;
+mod rtnetlink;
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{collections::BTreeSet, fs, net::IpAddr};
 
+pub use firewall::{forward_policy_warning, has_kube_proxy_rules};
 use ipnet::IpNet;
-pub use netfilter::has_kube_proxy_rules;
-pub use netlink::{has_ingress_qdisc, watch};
+pub use rtnetlink::{has_ingress_qdisc, ingress_filters, watch};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {
@@ -26,6 +28,18 @@ pub struct Device {
     pub controller: Option<u32>,
     /// Those of global scope, the likeliest to last first.
     pub addresses: Vec<IpNet>,
+    /// Whether it needs nothing of a packet's route but the link header. An IPIP tunnel, for one,
+    /// takes its far end from the route.
+    pub is_self_contained: bool,
+    /// At the far end of a veth or netkit pair that faces pods.
+    pub pod: Option<Pod>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pod {
+    pub addresses: Vec<IpAddr>,
+    /// It has no other device, so all that it sends comes through this node.
+    pub is_single_homed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,24 +85,16 @@ impl Network {
 
     /// Whether outside clients may reach one of the node's addresses by it.
     pub fn is_uplink(&self, device: &Device) -> bool {
-        let holder = self.controller_of(device).unwrap_or(device);
-        !self.faces_pods(device) && !holder.addresses.is_empty()
+        !self.faces_pods(device) && !self.routed_by(device).addresses.is_empty()
+    }
+
+    /// The device that routes name in its place: its bridge or bond, or else itself.
+    pub fn routed_by<'a>(&'a self, device: &'a Device) -> &'a Device {
+        self.controller_of(device).unwrap_or(device)
     }
 
     pub fn is_bridge_port(&self, device: &Device) -> bool {
         self.controller_of(device).is_some_and(|controller| controller.kind == Kind::Bridge)
-    }
-
-    /// The device's own address, else its bridge's, else any of the node's.
-    pub fn source_for(&self, device: &Device, ipv4: bool) -> Option<IpAddr> {
-        // Loopback comes last, as its addresses are often shared between nodes.
-        let others =
-            self.devices.iter().filter(|other| other.kind != Kind::Passive).chain(&self.devices);
-        let devices = [device].into_iter().chain(self.controller_of(device)).chain(others);
-        devices
-            .flat_map(|device| &device.addresses)
-            .map(IpNet::addr)
-            .find(|ip| ip.is_ipv4() == ipv4)
     }
 
     /// The Ethernet uplink on whose subnet a host could have `ip`.
@@ -107,4 +113,20 @@ impl Network {
     fn controller_of(&self, device: &Device) -> Option<&Device> {
         self.devices.iter().find(|other| Some(other.index) == device.controller)
     }
+}
+
+/// A key below `/proc/sys/net`.
+pub fn sysctl(key: &str) -> Option<String> {
+    Some(fs::read_to_string(format!("/proc/sys/net/{key}")).ok()?.trim().into())
+}
+
+/// What to do if the node does not forward packets of this family.
+pub fn forwarding_warning(is_ipv4: bool) -> Option<String> {
+    let key = if is_ipv4 { "ipv4/ip_forward" } else { "ipv6/conf/all/forwarding" };
+    sysctl(key).filter(|value| value == "0").map(|_| {
+        format!(
+            "outside clients cannot reach pods, or backends on other machines; set the sysctl net.{}=1",
+            key.replace('/', ".")
+        )
+    })
 }

@@ -1,184 +1,223 @@
-//! Reads the devices and addresses whole, and again after each notice of a change.
+//! Requests to the kernel over netlink, and the attributes that netfilter's are made of.
+//!
+//! The crates for netfilter lack NAT, dynamic sets or the creation of conntrack entries, so its
+//! messages are put together here, and only parsed by a library.
 
-use std::{io, os::fd::OwnedFd, thread, time::Duration};
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+};
 
-use ipnet::IpNet;
 use netlink_packet_core::{
-    NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    NLA_F_NESTED, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NlasIterator,
 };
-use netlink_packet_route::{
-    RouteNetlinkMessage as Message,
-    address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
-    link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
-    tc::{TcAttribute, TcMessage},
+use rustix::{
+    buffer::spare_capacity,
+    io::Errno,
+    net::{
+        AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, bind, getsockname,
+        netlink::{NETFILTER, SocketAddrNetlink},
+        recv, send, socket_with, sockopt,
+    },
 };
-use rustix::net::{
-    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, bind, netlink::SocketAddrNetlink,
-    recv, send, socket_with,
-};
-use tokio::sync::watch;
 
-use super::{Device, Kind, Network};
+pub const HEADER: usize = 16;
+/// The family, a version and a resource id.
+const NETFILTER_HEADER: usize = 4;
+/// The kernel fills no larger buffer with a dump.
+const BUFFER: usize = 32 << 10;
 
-const GROUPS: u32 =
-    (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+pub struct Socket(OwnedFd);
 
-/// Follows the network from a new thread, until the receiver goes away.
-pub fn watch() -> io::Result<watch::Receiver<Network>> {
-    let notices = open()?;
-    bind(&notices, &SocketAddrNetlink::new(0, GROUPS))?;
-    let (sender, receiver) = watch::channel(Network::read()?);
-    thread::Builder::new().name("netlink".into()).spawn(move || {
-        while !sender.is_closed() {
-            // What a notice says does not matter, nor whether some were lost.
-            let _ = recv(&notices, &mut [0; 1], RecvFlags::empty());
-            while recv(&notices, &mut [0; 1], RecvFlags::DONTWAIT).is_ok() {}
-            let new = loop {
-                match Network::read() {
-                    Ok(network) => break network,
-                    Err(error) => tracing::warn!("cannot list the network devices: {error}"),
+impl Socket {
+    /// `groups` are those whose notices it hears.
+    fn open(protocol: Option<Protocol>, groups: u32) -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC;
+        let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
+        bind(&socket, &SocketAddrNetlink::new(0, groups))?;
+        Ok(Self(socket))
+    }
+
+    pub fn route(groups: u32) -> io::Result<Self> {
+        Self::open(None, groups)
+    }
+
+    pub fn netfilter(groups: u32) -> io::Result<Self> {
+        Self::open(Some(NETFILTER), groups)
+    }
+
+    /// By which notices name the socket that has caused them.
+    pub fn port(&self) -> io::Result<u32> {
+        Ok(SocketAddrNetlink::try_from(getsockname(&self.0)?)?.pid())
+    }
+
+    #[expect(unsafe_code, reason = "no library here has netlink's socket options")]
+    pub fn turn_on(&self, option: libc::c_int) -> io::Result<()> {
+        let (on, size) = (1_u32, size_of::<u32>() as libc::socklen_t);
+        let (socket, on) = (self.0.as_raw_fd(), (&raw const on).cast());
+        // SAFETY: the kernel reads `size` bytes.
+        match unsafe { libc::setsockopt(socket, libc::SOL_NETLINK, option, on, size) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// Sends messages, and visits each of the answers whole. False if a change interrupted a dump.
+    pub fn exchange(&self, request: &[u8], visit: impl FnMut(&[u8])) -> io::Result<bool> {
+        if request.len() > BUFFER {
+            sockopt::set_socket_send_buffer_size_force(&self.0, request.len() + BUFFER)?;
+        }
+        send(&self.0, request, SendFlags::empty())?;
+        self.drain(visit)
+    }
+
+    /// The kernel answers before `send` returns, and each read makes it queue the next part of a dump.
+    /// So an empty queue is the end. The first error is returned once all has been read.
+    pub fn drain(&self, mut visit: impl FnMut(&[u8])) -> io::Result<bool> {
+        let (mut buffer, mut outcome) = (Vec::with_capacity(BUFFER), Ok(true));
+        loop {
+            buffer.clear();
+            match recv(&self.0, spare_capacity(&mut buffer), RecvFlags::DONTWAIT) {
+                Err(Errno::AGAIN) => return outcome,
+                Err(Errno::NOBUFS) => outcome = outcome.and(Err(Errno::NOBUFS.into())),
+                result => drop(result?),
+            }
+            let mut rest = &buffer[..];
+            while rest.len() >= HEADER {
+                let header = NetlinkBuffer::new(rest);
+                // An error quotes the request, which may not have fitted.
+                let length = (header.length() as usize).clamp(HEADER, rest.len());
+                if header.flags() & NLM_F_DUMP_INTR != 0 {
+                    outcome = outcome.and(Ok(false));
                 }
-                thread::sleep(RETRY_AFTER);
-            };
-            sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
-        }
-    })?;
-    Ok(receiver)
-}
-
-impl Network {
-    pub fn read() -> io::Result<Self> {
-        let links = dump(Message::GetLink(LinkMessage::default()))?.into_iter();
-        let links =
-            links.filter_map(|m| if let Message::NewLink(link) = m { Some(link) } else { None });
-        let mut devices: Vec<_> = links.map(device).collect();
-        let messages = dump(Message::GetAddress(AddressMessage::default()))?;
-        let addresses = messages.iter().filter_map(|message| match message {
-            Message::NewAddress(message) => Some((&message.header, address(message)?)),
-            _ => None,
-        });
-        let mut addresses: Vec<_> = addresses.collect();
-        // Floating and temporary addresses go last.
-        let fleeting = AddressHeaderFlags::Secondary
-            | AddressHeaderFlags::Tentative
-            | AddressHeaderFlags::Deprecated;
-        addresses.sort_by_key(|(header, net)| {
-            (header.flags.intersects(fleeting), net.prefix_len() == net.max_prefix_len())
-        });
-        for (header, net) in addresses {
-            let owner = devices.iter_mut().find(|device| device.index == header.index);
-            owner.into_iter().for_each(|device| device.addresses.push(net));
-        }
-        Ok(Self { devices })
-    }
-}
-
-fn device(link: LinkMessage) -> Device {
-    let is_ethernet = link.header.link_layer_type == LinkLayerType::Ether;
-    let kind = if link.header.link_layer_type == LinkLayerType::Loopback {
-        Kind::Passive
-    } else {
-        Kind::Other
-    };
-    let (index, name, addresses) = (link.header.index, String::new(), Vec::new());
-    let mut device =
-        Device { index, name, kind, is_ethernet, mac: None, controller: None, addresses };
-    let has_parent_elsewhere =
-        link.attributes.iter().any(|a| matches!(a, LinkAttribute::LinkNetNsId(_)));
-    for attribute in link.attributes {
-        match attribute {
-            LinkAttribute::IfName(name) => device.name = name,
-            LinkAttribute::Address(mac) if link.header.flags.contains(LinkFlags::Running) => {
-                device.mac = mac.try_into().ok();
-            }
-            LinkAttribute::Controller(index) => device.controller = Some(index),
-            LinkAttribute::LinkInfo(infos) => {
-                for info in infos {
-                    let LinkInfo::Kind(kind) = info else { continue };
-                    device.kind = match kind {
-                        InfoKind::Bridge => Kind::Bridge,
-                        InfoKind::Dummy => Kind::Dummy,
-                        InfoKind::Veth | InfoKind::Netkit => Kind::Pair,
-                        InfoKind::MacVlan | InfoKind::IpVlan if has_parent_elsewhere => Kind::Other,
-                        InfoKind::Tun if is_ethernet => Kind::Pair,
-                        InfoKind::MacVlan
-                        | InfoKind::MacVtap
-                        | InfoKind::IpVlan
-                        | InfoKind::IpVtap
-                        | InfoKind::Ifb
-                        | InfoKind::Vrf => Kind::Passive,
-                        _ => Kind::Other,
-                    };
+                let code = rest[HEADER..length].first_chunk().map_or(0, |&c| i32::from_ne_bytes(c));
+                match header.message_type() {
+                    NLMSG_ERROR | NLMSG_DONE if code < 0 => {
+                        outcome = outcome.and(Err(io::Error::from_raw_os_error(-code)));
+                    }
+                    NLMSG_ERROR | NLMSG_DONE => {}
+                    _ => visit(&rest[..length]),
                 }
+                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
             }
-            _ => {}
         }
     }
-    device
-}
 
-fn address(message: &AddressMessage) -> Option<IpNet> {
-    let header = &message.header;
-    if header.scope != AddressScope::Universe
-        || header.flags.contains(AddressHeaderFlags::Dadfailed)
-    {
-        return None;
+    /// As [`Self::exchange`], for netfilter.
+    pub fn ask(&self, request: &Writer, mut visit: impl FnMut(Attribute)) -> io::Result<()> {
+        self.exchange(&request.0, |message| visit(Attribute::of_message(message))).map(drop)
     }
-    // On a point-to-point link, the plain address is the peer's.
-    let ips = message.attributes.iter().filter_map(|attribute| match attribute {
-        AddressAttribute::Local(ip) => Some((0, *ip)),
-        AddressAttribute::Address(ip) => Some((1, *ip)),
-        _ => None,
-    });
-    IpNet::new(ips.min()?.1, header.prefix_len).ok()
+
+    pub fn tell(&self, request: &Writer) -> io::Result<()> {
+        self.ask(request, |_| {})
+    }
 }
 
-fn open() -> io::Result<OwnedFd> {
-    Ok(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?)
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }
 
-/// Whether the device has the old `ingress` qdisc, which keeps clsact off it.
-pub fn has_ingress_qdisc(index: u32) -> io::Result<bool> {
-    let kind = TcAttribute::Kind("ingress".into());
-    Ok(dump(Message::GetQueueDiscipline(TcMessage::default()))?.iter().any(|message| {
-        matches!(message, Message::NewQueueDiscipline(qdisc) if qdisc.header.index as u32 == index && qdisc.attributes.contains(&kind))
-    }))
+impl AsRawFd for Socket {
+    fn as_raw_fd(&self) -> i32 {
+        self.0.as_raw_fd()
+    }
 }
 
-/// A dump that a change has interrupted can lack anything.
-fn dump(request: Message) -> io::Result<Vec<Message>> {
-    let whole = (0..10).find_map(|_| try_dump(request.clone()).transpose());
-    whole.unwrap_or_else(|| Err(io::Error::other("they keep changing")))
+/// Netfilter's messages or attributes, one after another. Numbers are in network order.
+#[derive(Clone, Default)]
+pub struct Writer(pub Vec<u8>);
+
+impl Writer {
+    /// `kind` has the subsystem in its upper byte.
+    pub fn message(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        family: u8,
+        fill: impl FnOnce(&mut Self),
+    ) -> &mut Self {
+        let start = self.0.len();
+        self.0.resize(start + HEADER, 0);
+        // Only the ends of a batch heed the resource id, which names the batch's subsystem.
+        let is_batch_end = kind >> 8 == 0;
+        let resource = if is_batch_end { libc::NFNL_SUBSYS_NFTABLES as u8 } else { 0 };
+        self.0.extend([family, 0, 0, resource]);
+        fill(self);
+        let length = (self.0.len() - start) as u32;
+        let mut header = NetlinkBuffer::new(&mut self.0[start..]);
+        header.set_length(length);
+        header.set_message_type(kind);
+        header.set_flags(NLM_F_REQUEST | flags);
+        self
+    }
+
+    pub fn bytes(&mut self, kind: u16, value: &[u8]) -> &mut Self {
+        self.attribute(kind, |attribute| attribute.0.extend(value))
+    }
+
+    pub fn number(&mut self, kind: u16, value: u32) -> &mut Self {
+        self.bytes(kind, &value.to_be_bytes())
+    }
+
+    pub fn text(&mut self, kind: u16, value: &str) -> &mut Self {
+        self.attribute(kind, |attribute| attribute.0.extend(value.bytes().chain([0])))
+    }
+
+    /// What `fill` writes must be under 64 KiB.
+    pub fn nest(&mut self, kind: u16, fill: impl FnOnce(&mut Self)) -> &mut Self {
+        self.attribute(kind | NLA_F_NESTED, fill)
+    }
+
+    fn attribute(&mut self, kind: u16, fill: impl FnOnce(&mut Self)) -> &mut Self {
+        let start = self.0.len();
+        self.0.extend([[0; 2], kind.to_ne_bytes()].as_flattened());
+        fill(self);
+        let length = (self.0.len() - start) as u16;
+        self.0[start..][..2].copy_from_slice(&length.to_ne_bytes());
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        self
+    }
 }
 
-fn try_dump(request: Message) -> io::Result<Option<Vec<Message>>> {
-    let mut request = NetlinkMessage::from(request);
-    request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
-    request.finalize();
-    let (socket, mut buffer) = (open()?, vec![0; 64 << 10]);
-    request.serialize(&mut buffer[..request.buffer_len()]);
-    send(&socket, &buffer[..request.buffer_len()], SendFlags::empty())?;
+/// The value of an attribute, which may hold others.
+#[derive(Clone, Copy)]
+pub struct Attribute<'a>(pub &'a [u8]);
 
-    let mut messages = Vec::new();
-    loop {
-        let (length, _) = recv(&socket, &mut buffer[..], RecvFlags::empty())?;
-        let mut rest = &buffer[..length];
-        while let Some(header) = rest.first_chunk() {
-            let message = NetlinkMessage::deserialize(rest);
-            if message.as_ref().is_ok_and(|message| message.header.flags & NLM_F_DUMP_INTR != 0) {
-                return Ok(None);
-            }
-            match message.map(|message| message.payload) {
-                Ok(NetlinkPayload::Done(_)) => return Ok(Some(messages)),
-                Ok(NetlinkPayload::Error(error)) => return Err(error.to_io()),
-                Ok(NetlinkPayload::InnerMessage(message)) => messages.push(message),
-                Ok(_) => {}
-                // One odd device must not hide the others.
-                Err(error) => tracing::warn!("cannot read a device or address: {error}"),
-            }
-            let length = (u32::from_ne_bytes(*header) as usize).next_multiple_of(4).max(4);
-            rest = rest.get(length..).unwrap_or_default();
-        }
+impl<'a> Attribute<'a> {
+    pub fn of_message(message: &'a [u8]) -> Self {
+        Self(message.get(HEADER + NETFILTER_HEADER..).unwrap_or_default())
+    }
+
+    pub fn all(self, kind: u16) -> impl Iterator<Item = Self> {
+        let parts = NlasIterator::new(self.0).map_while(Result::ok);
+        parts.filter(move |part| part.kind() == kind).map(|part| {
+            let length = part.length().into();
+            Self(&part.into_inner()[4..length])
+        })
+    }
+
+    /// Follows a path of kinds into nested attributes.
+    pub fn at(self, path: &[u16]) -> Option<Self> {
+        path.iter().try_fold(self, |outer, &kind| outer.all(kind).next())
+    }
+
+    /// Of any width.
+    pub fn number(self, path: &[u16]) -> Option<u64> {
+        Some(self.at(path)?.0.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+    }
+
+    pub fn text(self, kind: u16) -> Option<&'a str> {
+        std::ffi::CStr::from_bytes_until_nul(self.at(&[kind])?.0).ok()?.to_str().ok()
+    }
+}
+
+/// Takes `ENOENT` for an absence.
+pub fn if_there<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
     }
 }

@@ -1,10 +1,15 @@
 //! Builds the kernel programs, which `datapath` embeds.
 
+mod stack;
+
 use std::{
     env, fs,
     path::{Path, PathBuf},
     process::Command,
 };
+
+/// Of the kernel's 512 bytes. The rest is a margin for another compiler's choices.
+const MAX_STACK: u32 = 448;
 
 fn main() {
     for input in ["../lb-ebpf", "../lb-common", "../Cargo.toml", "../Cargo.lock"] {
@@ -49,7 +54,20 @@ fn main() {
         println!("cargo::warning=the toolchain lacks rust-objcopy, so the binary will be larger");
         object
     });
+    check_stack(&object);
     println!("cargo::rustc-env=NEARSIDE_EBPF_OBJECT={}", object.display());
+}
+
+fn check_stack(object: &Path) {
+    let object = fs::read(object).expect("it has just been written");
+    for (program, frames) in stack::deepest_chains(&object).expect("the agent must read it too") {
+        let bytes: u32 = frames.iter().sum();
+        let need = format!("{program} needs {bytes} bytes of stack, in frames of {frames:?}");
+        match bytes {
+            ..=MAX_STACK => println!("{need}"),
+            _ => println!("cargo::error={need}; the limit is {MAX_STACK}"),
+        }
+    }
 }
 
 fn variable(name: &str) -> String {

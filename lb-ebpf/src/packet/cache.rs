@@ -1,0 +1,98 @@
+//! Decides whether a packet of a cached flow may skip the stack.
+
+use lb_common::{Approval, Arrival, CachedFlow, Sequence, Tuple};
+
+use super::{
+    learn, meter,
+    parse::{ACK, FIN, Packet, RST, SYN, Shape, TCP},
+    prefilter::End,
+    rewrite,
+};
+use crate::{
+    kernel::{self, Entries, Shared, Skb},
+    maps::FLOW_CACHE,
+};
+
+/// Then a packet takes the stack again, which keeps conntrack's timer alive and applies new rules.
+const LIFETIME_MS: u32 = 1000;
+/// Between two packets that conntrack sees. Far below 2³¹, at which sequence numbers seem to go back.
+const MAX_BYTES: u32 = 64 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lookup {
+    Unknown,
+    TakesTheStack,
+    Dropped,
+    Redirected,
+}
+
+#[inline(never)]
+pub fn look_up(skb: Skb, packet: &mut Packet) -> Lookup {
+    let Tuple { source, destination } = &packet.tuple;
+    if !End::of(source).may_be_cached() && !End::of(destination).may_be_cached() {
+        return Lookup::Unknown;
+    }
+    let Some(entry) = FLOW_CACHE.lookup(&packet.tuple) else { return Lookup::Unknown };
+    if packet.protocol() == TCP {
+        if packet.flags & (SYN | FIN | RST | ACK) != ACK {
+            return end_connection(packet, entry);
+        }
+        let sequence = entry.at(|entry| &entry.sequence);
+        sequence.set(&sequence.get().advanced(packet.end(), packet.acknowledgement));
+    }
+    // The stack reassembles, reads options and sends the error for a packet that is out of hops.
+    if packet.shape != Shape::Plain || packet.hops <= 1 || skb.mark() != 0 {
+        return Lookup::TakesTheStack;
+    }
+    let mut arrival =
+        Arrival { device: skb.ifindex(), dscp: packet.dscp.into(), ..Arrival::default() };
+    if packet.network != 0 {
+        let Some(mac) = skb.peek::<[u16; 3]>(0) else { return Lookup::TakesTheStack };
+        arrival.mac = *mac;
+    }
+    let translated = &entry.read(|entry| &entry.translated);
+    let next_hop = &entry.read(|entry| &entry.next_hop);
+    // The seal comes last, so that it vouches for all that was copied before it.
+    if is_current(entry, &arrival)
+        && packet.size_on_the_wire(skb) <= next_hop.size.into()
+        && entry.read(|entry| &entry.seal) == learn::seal(&packet.tuple, translated, &arrival)
+    {
+        if entry.read(|entry| &entry.approval) != Approval::Granted as u16 {
+            return Lookup::TakesTheStack;
+        }
+        let bytes = entry.read(|entry| &entry.bytes) + packet.length;
+        if bytes < MAX_BYTES {
+            entry.write(|entry| &entry.bytes, bytes);
+            return rewrite::forward(skb, packet, translated, next_hop);
+        }
+        // The agent clears what conntrack has remembered of sequence numbers that are now far behind.
+        meter::report(&packet.tuple);
+    }
+    learn::begin(skb, packet, entry, &arrival);
+    Lookup::TakesTheStack
+}
+
+/// Whether the stack has lately forwarded a packet that came in like this one.
+#[inline(always)]
+fn is_current(entry: Shared<CachedFlow>, arrival: &Arrival) -> bool {
+    let ([a, b, c], [x, y, z]) = (arrival.words(), entry.read(|entry| &entry.arrival).words());
+    let age = kernel::milliseconds().wrapping_sub(entry.read(|entry| &entry.learnt_at));
+    (a ^ x) | (b ^ y) | (c ^ z) == 0 && age < LIFETIME_MS
+}
+
+/// From a SYN, a FIN or a reset on, conntrack sees every segment again.
+#[inline(never)]
+fn end_connection(packet: &Packet, entry: Shared<CachedFlow>) -> Lookup {
+    let other_key = &entry.read(|entry| &entry.translated).reversed();
+    if packet.flags & RST != 0 && entry.read(|entry| &entry.approval) == Approval::Granted as u16 {
+        let other = FLOW_CACHE.lookup(other_key);
+        let other = other.map_or(Sequence::default(), |other| other.read(|other| &other.sequence));
+        if !entry.read(|entry| &entry.sequence).admits_reset(packet.sequence, &other) {
+            // Conntrack has missed segments, and so would believe it.
+            return Lookup::Dropped;
+        }
+    }
+    FLOW_CACHE.delete(other_key);
+    FLOW_CACHE.delete(&packet.tuple);
+    Lookup::Unknown
+}

@@ -1,0 +1,122 @@
+//! Watches one packet go through the stack, and learns from it where its flow's packets go.
+//!
+//! The agent has entered the ends with which the packet must leave. One that the firewall drops, that
+//! IPsec encrypts or that conntrack translates in another way never leaves with those, so it teaches
+//! nothing.
+
+use lb_common::{Approval, Arrival, CachedFlow, DeviceUse, NextHop, Tuple};
+
+use super::{
+    meter,
+    parse::{Packet, Shape},
+};
+use crate::{
+    kernel::{self, Entries, Shared, Skb},
+    maps::{CACHE_DEVICES, FLOW_CACHE},
+};
+
+/// What ingress leaves for egress in `skb->tc_index`, which the stack does not touch.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Note(u32);
+
+impl Note {
+    const NONE: Self = Self(0);
+    /// The packet has skipped the stack.
+    pub const FORWARDED: Self = Self(0xe000);
+    const PREFIX_MASK: u32 = 0xf000;
+
+    /// Egress works it out again from the packet as it leaves, so it agrees only if the stack has
+    /// spent one hop and left the DSCP alone, and no other packet has come in another way meanwhile.
+    #[inline(always)]
+    fn probe(arrival: &Arrival, hops_after: u8) -> Self {
+        let digest = arrival.mixed_into(kernel::seed() ^ u32::from(hops_after));
+        Self(Self::FORWARDED.0 | digest & 0xfff | 1)
+    }
+
+    #[inline(always)]
+    pub fn take(skb: Skb) -> Self {
+        let index = skb.tc_index();
+        if index & Self::PREFIX_MASK != Self::FORWARDED.0 {
+            return Self::NONE;
+        }
+        skb.set_tc_index(0);
+        Self(index)
+    }
+
+    #[inline(always)]
+    pub fn leave(self, skb: Skb) {
+        skb.set_tc_index(self.0);
+    }
+
+    #[inline(always)]
+    pub fn is_probe(self) -> bool {
+        self.0 > Self::FORWARDED.0
+    }
+}
+
+/// Never zero.
+#[inline(always)]
+pub fn seal(key: &Tuple, translated: &Tuple, arrival: &Arrival) -> u32 {
+    (key.digest(1) ^ translated.digest(2) ^ arrival.mixed_into(3)) | 1
+}
+
+/// At ingress. Until egress has seen the packet, all of this direction takes the stack.
+#[inline(never)]
+pub fn begin(skb: Skb, packet: &Packet, entry: Shared<CachedFlow>, arrival: &Arrival) {
+    entry.write(|entry| &entry.seal, 0);
+    entry.write(|entry| &entry.last_pass, kernel::seconds_since_boot());
+    let device = CACHE_DEVICES.lookup(&arrival.device);
+    // A packet in the clear could later pass for one that IPsec has decrypted.
+    if device.is_some_and(|device| device.get() == DeviceUse::Both as u32)
+        && skb.tc_index() == 0
+        && !skb.has_ipsec_state()
+    {
+        entry.at(|entry| &entry.arrival).set(arrival);
+        entry.write(|entry| &entry.is_probing, 1);
+        Note::probe(arrival, packet.hops - 1).leave(skb);
+    }
+}
+
+/// At egress. The packet's tuple is reversed, which makes it the other direction's key.
+#[inline(never)]
+pub fn finish(skb: Skb, packet: &Packet, note: Note) {
+    let Some(other) = FLOW_CACHE.lookup(&packet.tuple) else { return };
+    let key = &other.read(|other| &other.translated).reversed();
+    let Some(entry) = FLOW_CACHE.lookup(key) else { return };
+    if entry.read(|entry| &entry.is_probing) == 0 {
+        // A bridge that floods sends copies by several ports, of which one is right.
+        if entry.read(|entry| &entry.next_hop.device) != skb.ifindex() {
+            entry.write(|entry| &entry.seal, 0);
+        }
+        return;
+    }
+    entry.write(|entry| &entry.is_probing, 0);
+    let arrival = &entry.read(|entry| &entry.arrival);
+    let is_unchanged = note == Note::probe(arrival, packet.hops)
+        && u16::from(packet.dscp) == arrival.dscp
+        && packet.shape == Shape::Plain
+        && skb.mark() | skb.vlan_present() == 0;
+    if is_unchanged
+        && CACHE_DEVICES.lookup(&skb.ifindex()).is_some()
+        && !skb.has_ipsec_state()
+        && note_next_hop(skb, packet, entry)
+    {
+        entry.write(|entry| &entry.seal, seal(key, &packet.tuple.reversed(), arrival));
+        if entry.read(|entry| &entry.approval) == Approval::OnTrial as u16 {
+            meter::report(key);
+        }
+    }
+}
+
+#[inline(never)]
+fn note_next_hop(skb: Skb, packet: &Packet, entry: Shared<CachedFlow>) -> bool {
+    let size = packet.size_on_the_wire(skb).min(u16::MAX.into()) as u16;
+    let mut hop = NextHop { device: skb.ifindex(), priority: skb.priority(), size, ethernet: [0; 7] };
+    if packet.network != 0 && !skb.load(0, &mut hop.ethernet) {
+        return false;
+    }
+    entry.at(|entry| &entry.next_hop).set(&hop);
+    entry.write(|entry| &entry.bytes, 0);
+    entry.write(|entry| &entry.learnt_at, kernel::milliseconds());
+    true
+}

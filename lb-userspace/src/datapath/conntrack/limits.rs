@@ -1,0 +1,86 @@
+//! Conntrack's size and timeouts.
+
+use std::{collections::HashMap, fs};
+
+use lb_common::Protocol;
+
+use super::{
+    Entry, Progress,
+    entry::{Status, tcp},
+};
+use crate::network::sysctl;
+
+/// Both as kube-proxy sets them.
+pub const ESTABLISHED_SECONDS: u32 = 24 * 3600;
+const CLOSE_WAIT_SECONDS: u32 = 3600;
+
+/// The timeouts of the packet path's TCP connections, each with its number in `nfnetlink_cttimeout.h`.
+///
+/// The last is for unacknowledged data. Conntrack misses the acknowledgements of a cached connection,
+/// and would forget it after five idle minutes. It still does that to one that keeps retransmitting.
+pub const TCP_POLICY: [(u16, u32); 3] =
+    [(3, ESTABLISHED_SECONDS), (5, CLOSE_WAIT_SECONDS), (11, ESTABLISHED_SECONDS)];
+
+fn setting(name: &str) -> Option<u32> {
+    sysctl(&format!("netfilter/nf_conntrack_{name}"))?.parse().ok()
+}
+
+/// The entries in use, and how many fit.
+pub fn usage() -> [u32; 2] {
+    ["count", "max"].map(|name| setting(name).unwrap_or(0))
+}
+
+/// The kernel sizes conntrack by memory, so a small board starts low. Nothing is ever lowered. Returns
+/// a warning for each setting that is too low and cannot be changed.
+pub fn raise_limits(max_flows: u32) -> Vec<String> {
+    let least = [
+        ("max", max_flows),
+        ("buckets", max_flows / 4),
+        ("tcp_timeout_established", ESTABLISHED_SECONDS),
+        ("tcp_timeout_close_wait", CLOSE_WAIT_SECONDS),
+    ];
+    let raise = |(name, least): (&str, u32)| {
+        // Zero entries is no limit.
+        let now = setting(name).filter(|&now| now < least && (name, now) != ("max", 0))?;
+        let error = fs::write(format!("/proc/sys/net/netfilter/nf_conntrack_{name}"), least.to_string()).err()?;
+        Some(format!(
+            "cannot raise the sysctl net.netfilter.nf_conntrack_{name} from {now} to {least}: {error}; set it on the host"
+        ))
+    };
+    least.into_iter().filter_map(raise).collect()
+}
+
+/// Tells how long an entry has been idle. Conntrack says only how long it has left.
+#[derive(Default)]
+pub struct Timeouts(HashMap<String, Option<u32>>);
+
+impl Timeouts {
+    pub fn idle_seconds(&mut self, entry: &Entry) -> u32 {
+        const TCP_STATES: [&str; 9] =
+            ["", "syn_sent", "syn_recv", "established", "fin_wait", "close_wait", "last_ack", "time_wait", "close"];
+        const SCTP_STATES: [&str; 8] = [
+            "", "closed", "cookie_wait", "cookie_echoed", "established", "shutdown_sent", "shutdown_recd",
+            "shutdown_ack_sent",
+        ];
+        let of_state = |states: &[&'static str]| states.get(usize::from(entry.state)).copied().unwrap_or("");
+        let (mut names, mut ours) = (Vec::new(), None);
+        if entry.has_protocol(Protocol::Tcp) {
+            names.push(format!("tcp_timeout_{}", of_state(&TCP_STATES)));
+            names.push("tcp_timeout_max_retrans".into());
+            ours = match entry.state {
+                tcp::CLOSE_WAIT => Some(CLOSE_WAIT_SECONDS),
+                _ => (entry.progress() == Progress::Established).then_some(ESTABLISHED_SECONDS),
+            };
+        } else if entry.has_protocol(Protocol::Sctp) {
+            names.push(format!("sctp_timeout_{}", of_state(&SCTP_STATES)));
+        } else {
+            names.push("udp_timeout_stream".into());
+            names.extend((entry.status & Status::ASSURED == 0).then(|| "udp_timeout".into()));
+        }
+        // Of the timeouts that its state can have, the shortest that fits is taken for the one it has.
+        let theirs = names.into_iter().flat_map(|name| *self.0.entry(name).or_insert_with_key(|name| setting(name)));
+        let idle = theirs.chain(ours).filter_map(|timeout| timeout.checked_sub(entry.seconds_left));
+        // The time left is rounded down.
+        idle.min().unwrap_or(0).saturating_sub(1)
+    }
+}

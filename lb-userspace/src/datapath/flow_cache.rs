@@ -1,0 +1,287 @@
+//! Decides which busy flows TC may forward itself, and keeps conntrack from losing them meanwhile.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io, thread,
+    time::{Duration, Instant},
+};
+
+use aya::maps::{self, Array, IterableMap, MapData, RingBuf};
+use lb_common::{
+    Address, Approval, CACHE_FILTER_WORDS, CachedFlow, DeviceUse, Direction, Frontend, Protocol,
+    Tuple, cache_filter_bit,
+};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    time::{ClockId, clock_gettime},
+};
+use tokio::sync::watch;
+
+use super::{
+    conntrack::{Conntrack, ESTABLISHED_SECONDS, Entry, Progress},
+    maps::{Map, WriteMap, hash_map, into_io},
+    ring, sys, tc,
+};
+use crate::network::Network;
+
+/// Between two looks at the cached flows, and at the filters on the devices.
+const TICK: Duration = Duration::from_secs(1);
+/// Lets reports gather, so that a flood of them costs few wake-ups.
+const REST: Duration = Duration::from_millis(10);
+/// A flow that is in use passes the stack every second.
+const QUIET_SECONDS: u32 = 3;
+/// An entry that TC may need for judging resets stays. Others go after this long.
+const IDLE_SECONDS: u32 = 10;
+/// Every so many ticks, each flow is checked against conntrack.
+const AUDIT_TICKS: u32 = 30;
+
+/// The map `flow_cache`.
+pub struct Entries(maps::HashMap<MapData, Tuple, CachedFlow>);
+
+impl Entries {
+    pub fn new(map: MapData) -> anyhow::Result<Self> {
+        hash_map(map).map(Self)
+    }
+
+    pub fn erase(&mut self, original: &Tuple, reply: &Tuple) -> io::Result<()> {
+        self.0.delete(original).and(self.0.delete(reply))
+    }
+
+    fn all(&self) -> io::Result<HashMap<Tuple, CachedFlow>> {
+        let mut all = HashMap::new();
+        sys::each(self.0.map(), |key, entry| drop(all.insert(key, entry)))?;
+        Ok(all)
+    }
+
+    pub fn clear(&mut self) -> io::Result<()> {
+        self.all()?.keys().try_for_each(|key| self.0.delete(key))
+    }
+}
+
+pub struct FlowCache {
+    conntrack: Conntrack,
+    entries: Entries,
+    frontends: maps::HashMap<MapData, Address, Frontend>,
+    reports: RingBuf<MapData>,
+    filter: Array<MapData, u64>,
+    filter_words: Vec<u64>,
+    devices: maps::HashMap<MapData, u32, u32>,
+    devices_checked_at: Option<Instant>,
+    network: watch::Receiver<Network>,
+    /// The connections that have gone quiet and been seen to since, by their last pass.
+    settled: HashSet<(Tuple, u32)>,
+    ticks: u32,
+}
+
+impl FlowCache {
+    pub fn new(
+        open: impl Fn(&str) -> anyhow::Result<MapData>,
+        reports: maps::Map,
+        network: watch::Receiver<Network>,
+    ) -> anyhow::Result<Self> {
+        let filter: Array<_, u64> = maps::Map::Array(open("cache_filter")?).try_into()?;
+        Ok(Self {
+            conntrack: Conntrack::open()?,
+            entries: Entries::new(open("flow_cache")?)?,
+            frontends: hash_map(open("frontends")?)?,
+            reports: reports.try_into()?,
+            filter_words: filter.iter().collect::<Result<_, _>>()?,
+            filter,
+            devices: hash_map(open("cache_devices")?)?,
+            devices_checked_at: None,
+            network,
+            settled: HashSet::new(),
+            ticks: 0,
+        })
+    }
+
+    /// On a thread of its own, which sleeps while the cache is empty.
+    pub fn start(mut self) -> io::Result<()> {
+        let run = move || {
+            let (mut next_tick, mut reported) = (Some(Instant::now()), HashSet::new());
+            loop {
+                if let Err(error) = self.step(&mut next_tick)
+                    && reported.insert(error.kind())
+                {
+                    tracing::warn!("a busy flow cannot be cached, and takes the stack: {error}");
+                }
+                thread::sleep(REST);
+            }
+        };
+        thread::Builder::new().name("flow-cache".into()).spawn(run).map(drop)
+    }
+
+    fn step(&mut self, next_tick: &mut Option<Instant>) -> io::Result<()> {
+        let patience = next_tick.map(|due| due.saturating_duration_since(Instant::now()));
+        let patience = patience.and_then(|patience| patience.try_into().ok());
+        // An interruption only ends the wait early.
+        let _ = poll(&mut [PollFd::new(&self.reports, PollFlags::IN)], patience.as_ref());
+        if next_tick.is_some_and(|due| due <= Instant::now()) {
+            *next_tick = Some(Instant::now() + TICK);
+            if self.tick()? == 0 {
+                *next_tick = None;
+            }
+        }
+        let busy = HashSet::<Tuple>::from_iter(ring::take(&mut self.reports));
+        if !busy.is_empty() {
+            next_tick.get_or_insert(Instant::now() + TICK);
+            self.check_devices()?;
+        }
+        busy.iter().try_for_each(|tuple| self.approve(tuple))
+    }
+
+    /// Conntrack's entry, if TC can do to its packets all that conntrack would.
+    fn cacheable(&self, tuple: &Tuple) -> io::Result<Option<Entry>> {
+        let is_open = |entry: &Entry| {
+            entry.has_protocol(Protocol::Udp)
+                || entry.has_protocol(Protocol::Tcp) && entry.progress() == Progress::Established
+        };
+        Ok(self.conntrack.get(tuple)?.filter(|entry| entry.is_dnat() && entry.is_plain() && is_open(entry)))
+    }
+
+    /// TCP goes on trial first, so that conntrack keeps checking a connection that TC cannot forward.
+    fn approve(&mut self, tuple: &Tuple) -> io::Result<()> {
+        let Some(entry) = self.cacheable(tuple)? else { return Ok(()) };
+        let sides = [
+            (entry.original, entry.reply.reversed(), Direction::Request),
+            (entry.reply, entry.original.reversed(), Direction::Reply),
+        ];
+        let [request, reply] = sides.map(|(key, translated, _)| {
+            Ok::<_, io::Error>(Map::get(&self.entries.0, &key)?.filter(|c| c.translated == translated))
+        });
+        let is_tcp = entry.has_protocol(Protocol::Tcp);
+        let (Some(request), Some(reply)) = (request?, reply?) else {
+            let approval = if is_tcp { Approval::OnTrial } else { Approval::Granted };
+            return self.enter(&entry, sides, approval);
+        };
+        let cached = [request, reply];
+        if !is_tcp || cached.iter().all(|side| side.seal == 0 && !is_granted(side)) {
+            return Ok(());
+        }
+        if !entry.is_relaxed() {
+            self.conntrack.relax(&entry, None)?;
+        }
+        for ((key, ..), side) in sides.iter().zip(cached).filter(|(_, side)| !is_granted(side)) {
+            // A FIN may have erased it meanwhile.
+            let granted = CachedFlow { approval: Approval::Granted as u16, ..side };
+            super::maps::found(self.entries.0.insert(key, granted, BPF_EXIST))?;
+        }
+        Ok(())
+    }
+
+    fn enter(&mut self, entry: &Entry, sides: [(Tuple, Tuple, Direction); 2], approval: Approval) -> io::Result<()> {
+        // The programs' filter lets some addresses through that other tools translate.
+        if Map::get(&self.frontends, &entry.original.destination)?.is_none() {
+            return Ok(());
+        }
+        let mut words = self.filter_words.clone();
+        add_to_filter(&mut words, &entry.original.destination, &entry.reply.source);
+        self.set_filter(words)?;
+        let outcome = sides.into_iter().try_for_each(|(key, translated, direction)| {
+            let (direction, approval) = (direction as u16, approval as u16);
+            let side = CachedFlow { translated, direction, approval, last_pass: now(), ..CachedFlow::default() };
+            self.entries.0.put(&key, &side)
+        });
+        match outcome {
+            // The cache is full, and this flow goes on through the stack.
+            Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
+                self.entries.erase(&entry.original, &entry.reply)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Returns how many entries there were.
+    fn tick(&mut self) -> io::Result<usize> {
+        let (all, now) = (self.entries.all()?, now());
+        let (is_audit, settled) = (self.ticks.is_multiple_of(AUDIT_TICKS), std::mem::take(&mut self.settled));
+        self.ticks = self.ticks.wrapping_add(1);
+        let (mut words, mut is_any_in_use) = (vec![0; CACHE_FILTER_WORDS as usize], false);
+        for (key, side) in &all {
+            let reply = side.translated.reversed();
+            let Some(other) = all.get(&reply).filter(|other| other.translated == key.reversed()) else {
+                self.entries.0.delete(key)?;
+                continue;
+            };
+            if side.direction != Direction::Request as u16 {
+                continue;
+            }
+            let last_pass = side.last_pass.max(other.last_pass);
+            let idle = now.saturating_sub(last_pass);
+            let is_guarded = key.source.has_protocol(Protocol::Tcp) && is_granted(side);
+            let is_quiet = is_guarded && idle >= QUIET_SECONDS;
+            let is_due = is_audit || is_quiet && !settled.contains(&(*key, last_pass));
+            if !is_guarded && idle >= IDLE_SECONDS || is_due && !self.review(key, &reply, is_quiet.then_some(idle))? {
+                self.entries.erase(key, &reply)?;
+                continue;
+            }
+            self.settled.extend(is_quiet.then_some((*key, last_pass)));
+            is_any_in_use |= idle < QUIET_SECONDS;
+            add_to_filter(&mut words, &key.destination, &reply.source);
+        }
+        self.set_filter(words)?;
+        if is_any_in_use {
+            self.check_devices()?;
+        }
+        Ok(all.len())
+    }
+
+    /// False if conntrack no longer has the flow. A quiet connection gets back the timeout that
+    /// conntrack has shortened, for segments that it saw and whose answers it missed.
+    fn review(&self, original: &Tuple, reply: &Tuple, idle: Option<u32>) -> io::Result<bool> {
+        let Some(entry) = self.cacheable(original)?.filter(|entry| entry.reply == *reply) else {
+            return Ok(false);
+        };
+        if let Some(idle) = idle {
+            let timeout = ESTABLISHED_SECONDS.saturating_sub(idle);
+            self.conntrack.relax(&entry, (entry.seconds_left + QUIET_SECONDS < timeout).then_some(timeout))?;
+        }
+        Ok(true)
+    }
+
+    fn set_filter(&mut self, words: Vec<u64>) -> io::Result<()> {
+        for (index, (old, new)) in (0..).zip(self.filter_words.iter_mut().zip(words)) {
+            if *old != new {
+                self.filter.set(index, new, 0).map_err(into_io)?;
+                *old = new;
+            }
+        }
+        Ok(())
+    }
+
+    /// By polling, since the kernel sends no notice when a program is attached through TCX.
+    fn check_devices(&mut self) -> io::Result<()> {
+        if self.devices_checked_at.is_some_and(|time| time.elapsed() < TICK / 2) {
+            return Ok(());
+        }
+        self.devices_checked_at = Some(Instant::now());
+        let network = self.network.borrow().clone();
+        let mut gone = Map::keys(&self.devices).collect::<io::Result<HashSet<_>>>()?;
+        for device in network.devices.iter().filter(|device| device.is_self_contained) {
+            let is_alone = tc::has_other_ingress_filters(device).is_ok_and(|has_others| !has_others);
+            let usage = if is_alone { DeviceUse::Both } else { DeviceUse::OnlyEgress } as u32;
+            if Map::get(&self.devices, &device.index)? != Some(usage) {
+                self.devices.put(&device.index, &usage)?;
+            }
+            gone.remove(&device.index);
+        }
+        gone.iter().try_for_each(|index| self.devices.delete(index))
+    }
+}
+
+const BPF_EXIST: u64 = aya_obj::generated::BPF_EXIST as u64;
+
+fn is_granted(side: &CachedFlow) -> bool {
+    side.approval == Approval::Granted as u16
+}
+
+fn add_to_filter(words: &mut [u64], frontend: &Address, backend: &Address) {
+    for bit in [frontend, backend].map(|end| cache_filter_bit(end.filter_bit())) {
+        words[bit as usize / 64] |= 1 << (bit % 64);
+    }
+}
+
+/// As the programs count it.
+pub fn now() -> u32 {
+    clock_gettime(ClockId::Boottime).tv_sec as u32
+}

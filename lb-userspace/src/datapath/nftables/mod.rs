@@ -1,0 +1,154 @@
+//! The nftables table `inet nearside`, which acts on the tags that TC gives packets.
+//!
+//! It is written over netlink, since the image has no `nft`.
+
+mod batch;
+mod read;
+mod rule;
+mod ruleset;
+mod sets;
+mod watch;
+
+use std::io;
+
+pub use batch::Batch;
+use batch::{CHAIN_NAME, NAME};
+use lb_common::Address;
+use libc::{NFT_MSG_GETCHAIN, NFT_MSG_GETOBJ, NFT_MSG_GETRULE, NFT_MSG_GETSET};
+pub use read::Decision;
+use rule::{COUNTER_OBJECT, TIMEOUT_OBJECT};
+use ruleset::{LOST_DECISIONS, TCP_TIMEOUTS, Variant};
+pub use sets::{Element, Family};
+use sets::{Encoded, Extra, Set, Words};
+pub use watch::{Notice, Watch};
+
+use super::conntrack::TCP_POLICY;
+use crate::network::{has_kube_proxy_rules, netlink::Socket};
+
+const TABLE: &str = "nearside";
+pub const KERNEL_OPTIONS: &str = "CONFIG_NF_TABLES, CONFIG_NF_TABLES_INET, CONFIG_NF_NAT, \
+    CONFIG_NFT_NAT, CONFIG_NFT_MASQ, CONFIG_NFT_CT, CONFIG_NFT_REJECT, CONFIG_NFT_FIB_INET, and \
+    before Linux 6.2 CONFIG_NFT_COUNTER and CONFIG_NFT_OBJREF";
+
+/// What the reconciler needs of the table. Each call is one transaction.
+pub trait Elements: Send {
+    fn update(&mut self, removed: &[Element], added: &[Element]) -> io::Result<()>;
+    /// Writes the rules and all elements anew, whatever the kernel has.
+    fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()>;
+    /// The connections that the packet path has opened to a frontend since the last call.
+    fn take_connections(&mut self, frontend: &Address) -> io::Result<u64>;
+}
+
+pub struct Table {
+    socket: Socket,
+    variant: Variant,
+}
+
+impl Table {
+    /// Changes nothing.
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { socket: Socket::netfilter(0)?, variant: Variant::default() })
+    }
+
+    /// Takes effect with the next rewrite.
+    pub fn set_tracing(&mut self, is_on: bool) {
+        self.variant.is_tracing = is_on;
+    }
+
+    /// Conntrack goes on translating the open connections, for as long as any NAT rule keeps it on.
+    pub fn remove() -> io::Result<()> {
+        // A kernel without nftables has no table.
+        let Some(table) = Self::open().ok().filter(Self::exists) else { return Ok(()) };
+        let mut batch = Batch::new(TABLE);
+        batch.delete_table();
+        batch.commit(&table.socket)
+    }
+
+    fn exists(&self) -> bool {
+        self.ask(libc::NFT_MSG_GETTABLE, 0, |_| {}, |_| {}).is_ok()
+    }
+
+    /// A quick check, for when notices of changes have been lost.
+    pub fn has_all_rules(&self) -> bool {
+        let wanted = ruleset::chains(self.variant).into_iter().map(|chain| chain.rules.len()).sum();
+        self.names(NFT_MSG_GETRULE, NAME).is_ok_and(|rules| rules.len() == wanted)
+    }
+
+    /// The counters, the chains' hooks and the kernel's own sets stay, so nothing is missed meanwhile.
+    fn replace(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
+        let objects = self.names(NFT_MSG_GETOBJ, NAME)?;
+        let lacks = |name: &str| objects.iter().all(|object| object != name);
+        self.variant.has_timeout_policy = !lacks(TCP_TIMEOUTS) || self.add_timeout_policy().is_ok();
+        let chains = ruleset::chains(self.variant);
+        let mut batch = Batch::new(TABLE);
+        batch.add_table();
+        batch.delete(libc::NFT_MSG_DELRULE, |_| {});
+        for name in self.names(NFT_MSG_GETCHAIN, CHAIN_NAME)? {
+            if chains.iter().all(|chain| chain.name != name) {
+                batch.delete(libc::NFT_MSG_DELCHAIN, |chain| _ = chain.text(CHAIN_NAME, &name));
+            }
+        }
+        let wanted = Set::all().filter(|&(set, _)| set != Set::Decisions || self.variant.is_tracing);
+        let mut missing = Vec::from_iter(wanted);
+        for name in self.names(NFT_MSG_GETSET, NAME)? {
+            let stays = |&(set, family): &(Set, Family)| set.is_filled_by_the_kernel() && set.name(family) == name;
+            match missing.iter().position(stays) {
+                Some(position) => drop(missing.remove(position)),
+                None => batch.delete(libc::NFT_MSG_DELSET, |set| _ = set.text(NAME, &name)),
+            }
+        }
+        missing.into_iter().for_each(|(set, family)| batch.add_set(set, family));
+        for name in ruleset::counters().chain([LOST_DECISIONS]).filter(|name| lacks(name)) {
+            batch.add_object(COUNTER_OBJECT, name, |_| {});
+        }
+        batch.add_elements(elements.map(|element| element.encode()));
+        batch.add_chains(&chains);
+        batch.commit(&self.socket)
+    }
+
+    /// Fails on a kernel without `CONFIG_NF_CONNTRACK_TIMEOUT`, where the agent alone keeps a cached
+    /// connection's entry from expiring early.
+    fn add_timeout_policy(&self) -> io::Result<()> {
+        let mut batch = Batch::new(TABLE);
+        batch.add_table();
+        batch.add_object(TIMEOUT_OBJECT, TCP_TIMEOUTS, |policy| {
+            policy.bytes(2, &[libc::IPPROTO_TCP as u8]).nest(3, |timeouts| {
+                TCP_POLICY.iter().for_each(|&(state, seconds)| _ = timeouts.number(state, seconds));
+            });
+        });
+        batch.commit(&self.socket)
+    }
+
+    fn delete_keys(&self, set: Set, family: Family, keys: impl Iterator<Item = Words>) -> io::Result<()> {
+        let mut batch = Batch::new(TABLE);
+        batch.delete_elements(keys.map(|key| Encoded { set, family, key, extra: Extra::None }));
+        batch.commit(&self.socket)
+    }
+}
+
+impl Elements for Table {
+    fn update(&mut self, removed: &[Element], added: &[Element]) -> io::Result<()> {
+        let mut batch = Batch::new(TABLE);
+        batch.delete_elements(removed.iter().map(Element::encode));
+        batch.add_elements(added.iter().map(Element::encode));
+        batch.commit(&self.socket)
+    }
+
+    fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
+        self.variant.refuses_ahead_of_others = has_kube_proxy_rules();
+        let outcome = self.replace(elements);
+        // Another release, or a hand, has left a chain or a set of another shape. The next try starts
+        // from nothing. Any other failure leaves the table serving.
+        let clashes = [libc::EEXIST, libc::EBUSY, libc::EOPNOTSUPP, libc::EINVAL];
+        if outcome.as_ref().is_err_and(|error| clashes.map(Some).contains(&error.raw_os_error())) {
+            Self::remove()?;
+        }
+        outcome
+    }
+
+    fn take_connections(&mut self, frontend: &Address) -> io::Result<u64> {
+        let Some(count) = self.connections_of(frontend)? else { return Ok(0) };
+        let key = std::iter::once(Words::of(frontend));
+        self.delete_keys(Set::counting(frontend), Family::of(frontend.ip_addr()), key).map(|()| count)
+    }
+}

@@ -1,0 +1,165 @@
+//! Reads what the table holds and has counted. A table that is not there holds nothing.
+
+use std::{collections::HashMap, io};
+
+use lb_common::{Address, Tag};
+use libc::NFT_MSG_GETSETELEM;
+use netlink_packet_core::NLM_F_DUMP;
+
+use super::{
+    TABLE, Table,
+    batch::{self, DATA_BYTES, ELEMENT_KEY, ELEMENT_VALUE, ELEMENTS, LIST_ELEMENT, NAME, OBJECT_DATA},
+    ruleset::{self, LOST_DECISIONS, VERDICTS},
+    sets::{Family, Reader, Set, Words},
+};
+use crate::network::netlink::{Attribute, Writer, if_there};
+
+const COUNTER_PACKETS: u16 = 2;
+/// The element's expression, that one's data, and the packets there.
+const ELEMENT_PACKETS: [u16; 3] = [7, 2, COUNTER_PACKETS];
+
+/// What the table has done with the first packets of a flow.
+pub struct Decision {
+    pub client: Address,
+    pub frontend: Address,
+    pub tag: Tag,
+    pub packets: u64,
+}
+
+impl Decision {
+    /// The counter's name, unless the packet has got a backend.
+    pub fn failure(&self) -> Option<&'static str> {
+        VERDICTS.iter().find(|&&(verdict, _)| verdict as u32 == self.tag.target()).map(|&(_, name)| name)
+    }
+}
+
+struct Listed<'a> {
+    key: Reader<'a>,
+    value: Reader<'a>,
+    packets: u64,
+}
+
+impl Table {
+    pub(super) fn ask(
+        &self,
+        command: i32,
+        flags: u16,
+        fill: impl FnOnce(&mut Writer),
+        visit: impl FnMut(Attribute),
+    ) -> io::Result<()> {
+        let mut request = Writer::default();
+        batch::message(&mut request, TABLE, command, flags, fill);
+        self.socket.ask(&request, visit)
+    }
+
+    /// Visits the table's chains, rules, sets or objects.
+    fn each(&self, command: i32, mut visit: impl FnMut(Attribute)) -> io::Result<()> {
+        // Some dumps ignore the table that they are asked for.
+        let visit_ours = |found: Attribute| {
+            if found.text(batch::TABLE) == Some(TABLE) {
+                visit(found);
+            }
+        };
+        if_there(self.ask(command, NLM_F_DUMP, |_| {}, visit_ours)).map(drop)
+    }
+
+    pub(super) fn names(&self, command: i32, attribute: u16) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        self.each(command, |found| names.extend(found.text(attribute).map(String::from)))?;
+        Ok(names)
+    }
+
+    /// Visits all of a set's elements, or the one with `key`.
+    fn each_element(
+        &self,
+        (set, family): (Set, Family),
+        key: Option<&Words>,
+        mut visit: impl FnMut(Listed) -> Option<()>,
+    ) -> io::Result<()> {
+        let request = |request: &mut Writer| {
+            request.text(NAME, &set.name(family));
+            if let Some(key) = key {
+                let element = |element: &mut Writer| batch::write_key(element, ELEMENT_KEY, key);
+                request.nest(ELEMENTS, |list| _ = list.nest(LIST_ELEMENT, element));
+            }
+        };
+        let flags = if key.is_some() { 0 } else { NLM_F_DUMP };
+        let outcome = self.ask(NFT_MSG_GETSETELEM, flags, request, |answer| {
+            for element in answer.all(ELEMENTS).flat_map(|list| list.all(LIST_ELEMENT)) {
+                let [key, value] = [ELEMENT_KEY, ELEMENT_VALUE].map(|kind| {
+                    Reader(element.at(&[kind, DATA_BYTES]).map_or(&[], |data| data.0), family)
+                });
+                visit(Listed { key, value, packets: element.number(&ELEMENT_PACKETS).unwrap_or(0) });
+            }
+        });
+        if_there(outcome).map(drop)
+    }
+
+    /// Each backend's id, with its address and port. The table does not say which protocol it is for.
+    pub fn backends(&self) -> io::Result<HashMap<u32, Address>> {
+        let mut backends = HashMap::new();
+        for family in Family::BOTH {
+            self.each_element((Set::Backends, family), None, |mut element| {
+                backends.insert(element.key.tag()?.target(), element.value.ip_and_port()?).map(drop)
+            })?;
+        }
+        Ok(backends)
+    }
+
+    pub(super) fn connections_of(&self, frontend: &Address) -> io::Result<Option<u64>> {
+        let (set, mut count) = ((Set::counting(frontend), Family::of(frontend.ip_addr())), None);
+        self.each_element(set, Some(&Words::of(frontend)), |found| count.replace(found.packets).map(drop))?;
+        Ok(count)
+    }
+
+    /// By frontend, since its last change.
+    pub fn connections(&self) -> io::Result<HashMap<Address, u64>> {
+        let mut counts = HashMap::new();
+        for scope in [Address::INSIDE, Address::OUTSIDE] {
+            for family in Family::BOTH {
+                let set = Set::counting(&Address { scope, ..Address::default() });
+                self.each_element((set, family), None, |mut element| {
+                    counts.insert(Address { scope, ..element.key.address()? }, element.packets).map(drop)
+                })?;
+            }
+        }
+        Ok(counts)
+    }
+
+    fn all_counters(&self) -> io::Result<HashMap<String, u64>> {
+        let mut counters = HashMap::new();
+        self.each(libc::NFT_MSG_GETOBJ, |object| {
+            let name = object.text(NAME).map(String::from);
+            counters.extend(name.zip(object.number(&[OBJECT_DATA, COUNTER_PACKETS])));
+        })?;
+        Ok(counters)
+    }
+
+    pub fn counters(&self) -> io::Result<impl Iterator<Item = (&'static str, u64)>> {
+        let counters = if self.exists() { self.all_counters()? } else { HashMap::new() };
+        Ok(ruleset::counters().map(move |name| (name, counters.get(name).copied().unwrap_or(0))))
+    }
+
+    /// All that have ever found their set full.
+    pub fn lost_decisions(&self) -> io::Result<u64> {
+        Ok(self.all_counters()?.get(LOST_DECISIONS).copied().unwrap_or(0))
+    }
+
+    pub fn take_decisions(&self) -> io::Result<Vec<Decision>> {
+        let mut decisions = Vec::new();
+        for family in Family::BOTH {
+            // A dump can list an element twice while the kernel adds others.
+            let mut found = HashMap::new();
+            self.each_element((Set::Decisions, family), None, |Listed { mut key, packets, .. }| {
+                let (bytes, frontend) = (key.0.to_vec(), key.address()?);
+                let client = Address { protocol: frontend.protocol, ..key.ip_and_port()? };
+                found.insert(bytes, Decision { client, frontend, tag: key.tag()?, packets }).map(drop)
+            })?;
+            if !found.is_empty() {
+                self.delete_keys(Set::Decisions, family, found.keys().cloned().map(Words))?;
+            }
+            decisions.extend(found.into_values());
+        }
+        Ok(decisions)
+    }
+}

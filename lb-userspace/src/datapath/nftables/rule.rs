@@ -1,0 +1,300 @@
+//! Builds a rule out of the kernel's expressions, in the shapes that `nft` can list and load again.
+
+use libc::{NFT_CMP_EQ, NFT_CMP_NEQ, NFT_REG_VERDICT, NFT_REG32_00};
+
+use super::sets::{Family, Set};
+use crate::network::netlink::Writer;
+
+const LIST_ELEMENT: u16 = 1;
+const FIRST_REGISTER: u32 = NFT_REG32_00 as u32;
+pub const COUNTER_OBJECT: u32 = 1;
+pub const TIMEOUT_OBJECT: u32 = 7;
+
+/// Something that a rule can read of a packet.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Field {
+    Priority,
+    Mark,
+    Family,
+    Protocol,
+    InputDevice,
+    OutputDevice,
+    /// Such as `veth`.
+    InputDeviceKind,
+    Source,
+    Destination,
+    SourcePort,
+    DestinationPort,
+    TcpFlags,
+    ConnectionState,
+    ConnectionStatus,
+    /// What the client has dialled.
+    OriginalDestination,
+    OriginalPort,
+    /// What the routing table says of the destination, such as `RTN_LOCAL`.
+    DestinationType,
+}
+
+impl Field {
+    pub fn length(self, family: Family) -> u32 {
+        match self {
+            Self::Source | Self::Destination | Self::OriginalDestination => family.address_length(),
+            Self::Family | Self::Protocol | Self::TcpFlags => 1,
+            Self::SourcePort | Self::DestinationPort | Self::OriginalPort => 2,
+            Self::InputDeviceKind => libc::IFNAMSIZ as u32,
+            _ => 4,
+        }
+    }
+
+    fn meta_key(self) -> Option<i32> {
+        const INPUT_KIND: i32 = 26;
+        Some(match self {
+            Self::Priority => libc::NFT_META_PRIORITY,
+            Self::Mark => libc::NFT_META_MARK,
+            Self::Family => libc::NFT_META_NFPROTO,
+            Self::Protocol => libc::NFT_META_L4PROTO,
+            Self::InputDevice => libc::NFT_META_IIF,
+            Self::OutputDevice => libc::NFT_META_OIF,
+            Self::InputDeviceKind => INPUT_KIND,
+            _ => return None,
+        })
+    }
+}
+
+/// Each method adds a statement. A match that fails ends the rule.
+#[derive(Clone)]
+pub struct Rule {
+    pub expressions: Writer,
+    family: Family,
+}
+
+impl Rule {
+    /// For packets of either family. It must not read addresses.
+    pub fn any() -> Self {
+        Self { expressions: Writer::default(), family: Family::V4 }
+    }
+
+    pub fn of(family: Family) -> Self {
+        Self { family, ..Self::any() }.is(Field::Family, &[family.number()])
+    }
+
+    pub fn is(self, field: Field, value: &[u8]) -> Self {
+        self.load(&[field]).compare(NFT_CMP_EQ, value)
+    }
+
+    pub fn masked_is(self, field: Field, mask: &[u8], value: &[u8]) -> Self {
+        self.load(&[field]).bitwise(mask, &vec![0; mask.len()]).compare(NFT_CMP_EQ, value)
+    }
+
+    pub fn masked_is_not(self, field: Field, mask: &[u8], value: &[u8]) -> Self {
+        self.load(&[field]).bitwise(mask, &vec![0; mask.len()]).compare(NFT_CMP_NEQ, value)
+    }
+
+    pub fn has(self, field: Field, bits: u32) -> Self {
+        self.masked_is_not(field, &bits.to_ne_bytes(), &[0; 4])
+    }
+
+    pub fn lacks(self, field: Field, bits: u32) -> Self {
+        self.masked_is(field, &bits.to_ne_bytes(), &[0; 4])
+    }
+
+    pub fn is_in(self, set: Set) -> Self {
+        self.has_key_in(set.key(), set)
+    }
+
+    /// For other fields than those that the set is usually asked by.
+    pub fn has_key_in(self, key: &[Field], set: Set) -> Self {
+        self.load(key).look_up(set, |_| {})
+    }
+
+    pub fn is_not_in(self, set: Set) -> Self {
+        self.load(set.key()).look_up(set, |lookup| _ = lookup.number(5, libc::NFT_LOOKUP_F_INV as u32))
+    }
+
+    pub fn set(self, field: Field, value: u32) -> Self {
+        let immediate = self.add("immediate", |immediate| {
+            immediate.number(1, FIRST_REGISTER).nest(2, |data| _ = data.bytes(1, &value.to_ne_bytes()));
+        });
+        immediate.store(field)
+    }
+
+    /// Of the bits in `mask`, those in `bits` are set and the others cleared.
+    pub fn set_bits(self, field: Field, mask: u32, bits: u32) -> Self {
+        self.load(&[field]).bitwise(&(!mask).to_ne_bytes(), &bits.to_ne_bytes()).store(field)
+    }
+
+    /// Ends the rule if the map lacks the packet's key.
+    pub fn set_from(self, field: Field, map: Set) -> Self {
+        self.load(map.key()).map(map).store(field)
+    }
+
+    /// Counts the packet in the set's element for it, which is added if need be.
+    pub fn count_in(self, set: Set) -> Self {
+        let name = set.name(self.family);
+        self.load(set.key()).add("dynset", |dynset| {
+            dynset.text(1, &name).number(3, libc::NFT_DYNSET_OP_ADD as u32).number(4, FIRST_REGISTER);
+            dynset.nest(7, |expression| _ = expression.text(1, "counter").nest(2, |_| {}));
+        })
+    }
+
+    pub fn count(self, counter: &str) -> Self {
+        self.apply(COUNTER_OBJECT, counter)
+    }
+
+    pub fn apply(self, kind: u32, object: &str) -> Self {
+        self.add("objref", |reference| _ = reference.number(1, kind).text(2, object))
+    }
+
+    /// To the address and port that the map has for the priority's bits in `mask`.
+    pub fn dnat(self, mask: u32, map: Set) -> Self {
+        let port = FIRST_REGISTER + self.family.address_length() / 4;
+        let found = self.load(&[Field::Priority]).bitwise(&mask.to_ne_bytes(), &[0; 4]).map(map);
+        found.nat(libc::NFT_NAT_DNAT, |nat| _ = nat.number(5, port))
+    }
+
+    pub fn snat(self, address: Field) -> Self {
+        self.load(&[address]).nat(libc::NFT_NAT_SNAT, |_| {})
+    }
+
+    /// With a random port, since two CPUs that each try the client's own port can both take it.
+    pub fn masquerade(self) -> Self {
+        const FULLY_RANDOM: u32 = 1 << 4;
+        self.add("masq", |masquerade| _ = masquerade.number(1, FULLY_RANDOM))
+    }
+
+    pub fn reset(self) -> Self {
+        self.add("reject", |reject| _ = reject.number(1, libc::NFT_REJECT_TCP_RST as u32))
+    }
+
+    pub fn port_unreachable(self) -> Self {
+        self.add("reject", |reject| {
+            reject.number(1, libc::NFT_REJECT_ICMPX_UNREACH as u32);
+            reject.bytes(2, &[libc::NFT_REJECT_ICMPX_PORT_UNREACH as u8]);
+        })
+    }
+
+    /// Ends only this table's say.
+    pub fn accept(self) -> Self {
+        self.verdict(libc::NF_ACCEPT, None)
+    }
+
+    pub fn drop(self) -> Self {
+        self.verdict(libc::NF_DROP, None)
+    }
+
+    pub fn back(self) -> Self {
+        self.verdict(libc::NFT_RETURN, None)
+    }
+
+    pub fn jump(self, chain: &str) -> Self {
+        self.verdict(libc::NFT_JUMP, Some(chain))
+    }
+
+    pub fn goto(self, chain: &str) -> Self {
+        self.verdict(libc::NFT_GOTO, Some(chain))
+    }
+
+    // The numbers below are the attributes of each expression in `linux/netfilter/nf_tables.h`.
+
+    fn add(mut self, name: &str, fill: impl FnOnce(&mut Writer)) -> Self {
+        self.expressions.nest(LIST_ELEMENT, |expression| _ = expression.text(1, name).nest(2, fill));
+        self
+    }
+
+    /// Into consecutive registers, which makes a concatenation.
+    fn load(mut self, fields: &[Field]) -> Self {
+        let mut register = FIRST_REGISTER;
+        for &field in fields {
+            let length = field.length(self.family);
+            self = self.load_one(field, register, length);
+            register += length.div_ceil(4);
+        }
+        self
+    }
+
+    fn load_one(self, field: Field, register: u32, length: u32) -> Self {
+        use libc::{NFT_PAYLOAD_NETWORK_HEADER as NETWORK, NFT_PAYLOAD_TRANSPORT_HEADER as TRANSPORT};
+        const FIB_ADDRESS_TYPE: u32 = 3;
+        const FIB_BY_DESTINATION: u32 = 2;
+        let (source, original_destination) = match self.family {
+            Family::V4 => (12, libc::NFT_CT_DST_IP),
+            Family::V6 => (8, libc::NFT_CT_DST_IP6),
+        };
+        let payload = |rule: Self, base: i32, offset| {
+            rule.add("payload", |payload| {
+                payload.number(1, register).number(2, base as u32).number(3, offset).number(4, length);
+            })
+        };
+        let connection = |rule: Self, key: i32, is_original: bool| {
+            rule.add("ct", |ct| {
+                ct.number(1, register).number(2, key as u32);
+                if is_original {
+                    ct.bytes(3, &[0]);
+                }
+            })
+        };
+        match field {
+            Field::Source => payload(self, NETWORK, source),
+            Field::Destination => payload(self, NETWORK, source + length),
+            Field::SourcePort => payload(self, TRANSPORT, 0),
+            Field::DestinationPort => payload(self, TRANSPORT, 2),
+            Field::TcpFlags => payload(self, TRANSPORT, 13),
+            Field::ConnectionState => connection(self, libc::NFT_CT_STATE, false),
+            Field::ConnectionStatus => connection(self, libc::NFT_CT_STATUS, false),
+            Field::OriginalDestination => connection(self, original_destination, true),
+            Field::OriginalPort => connection(self, libc::NFT_CT_PROTO_DST, true),
+            Field::DestinationType => self.add("fib", |fib| {
+                fib.number(1, register).number(2, FIB_ADDRESS_TYPE).number(3, FIB_BY_DESTINATION);
+            }),
+            _ => self.meta(field, 1, register),
+        }
+    }
+
+    fn store(self, field: Field) -> Self {
+        self.meta(field, 3, FIRST_REGISTER)
+    }
+
+    fn meta(self, field: Field, direction: u16, register: u32) -> Self {
+        let key = field.meta_key().unwrap_or_default() as u32;
+        self.add("meta", |meta| _ = meta.number(2, key).number(direction, register))
+    }
+
+    fn compare(self, operator: i32, value: &[u8]) -> Self {
+        self.add("cmp", |cmp| {
+            cmp.number(1, FIRST_REGISTER).number(2, operator as u32);
+            cmp.nest(3, |data| _ = data.bytes(1, value));
+        })
+    }
+
+    fn bitwise(self, and: &[u8], xor: &[u8]) -> Self {
+        self.add("bitwise", |bitwise| {
+            bitwise.number(1, FIRST_REGISTER).number(2, FIRST_REGISTER).number(3, and.len() as u32);
+            bitwise.nest(4, |data| _ = data.bytes(1, and)).nest(5, |data| _ = data.bytes(1, xor));
+        })
+    }
+
+    fn look_up(self, set: Set, more: impl FnOnce(&mut Writer)) -> Self {
+        let name = set.name(self.family);
+        self.add("lookup", |lookup| more(lookup.text(1, &name).number(2, FIRST_REGISTER)))
+    }
+
+    fn map(self, map: Set) -> Self {
+        self.look_up(map, |lookup| _ = lookup.number(3, FIRST_REGISTER))
+    }
+
+    fn nat(self, kind: i32, more: impl FnOnce(&mut Writer)) -> Self {
+        let family = self.family.number().into();
+        self.add("nat", |nat| more(nat.number(1, kind as u32).number(2, family).number(3, FIRST_REGISTER)))
+    }
+
+    fn verdict(self, code: i32, chain: Option<&str>) -> Self {
+        self.add("immediate", |immediate| {
+            immediate.number(1, NFT_REG_VERDICT as u32).nest(2, |data| {
+                data.nest(2, |verdict| {
+                    verdict.number(1, code as u32);
+                    chain.into_iter().for_each(|chain| _ = verdict.text(2, chain));
+                });
+            });
+        })
+    }
+}

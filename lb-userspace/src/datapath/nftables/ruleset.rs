@@ -1,0 +1,273 @@
+//! The table's chains. They never change with the cluster; only the elements of its sets do.
+//!
+//! All but the check for invalid packets are NAT chains, which see only a connection's first packet.
+//! So a reply that happens to aim at a frontend is never taken, and other packets pay next to nothing.
+
+use lb_common::{BYPASS_PRIORITY, Event, Protocol, Tag, Verdict};
+
+use super::{
+    rule::{Field, Rule, TIMEOUT_OBJECT},
+    sets::{Family, Set},
+};
+
+/// The bit that CNIs leave to kube-proxy, which asks for a masquerade by it too.
+const MASQUERADE_MARK: u32 = 0x4000;
+/// Just ahead of kube-proxy's chains, and the CNI's masquerade.
+const EARLY_DNAT: i32 = -101;
+const EARLY_SNAT: i32 = 99;
+/// The kernel skips later NAT chains once one has translated a packet.
+const AFTER_ALL_DNAT: i32 = 100;
+/// After conntrack, and before all NAT.
+const BEFORE_DNAT: i32 = -110;
+
+const STATE_INVALID: u32 = 1;
+const STATUS_DNAT: u32 = 0x20;
+const FIN_SYN_RST_ACK: u8 = 0x17;
+const SYN: u8 = 0x02;
+/// The kinds of device that lead to pods, unless the agent has listed one as an uplink.
+const POD_DEVICE_KINDS: [&str; 3] = ["veth", "netkit", "bridge"];
+
+pub const TCP_TIMEOUTS: &str = "tcp_timeouts";
+pub const LOST_DECISIONS: &str = "lost_decisions";
+
+/// The counter of each verdict that ends a packet. Its first word says how.
+pub const VERDICTS: [(Verdict, &str); 6] = [
+    (Verdict::NoBackend, Event::NoBackend.name()),
+    (Verdict::NoLocalBackend, Event::DroppedNoLocalBackend.name()),
+    (Verdict::OutOfRange, Event::SourceRange.name()),
+    (Verdict::NoService, "refused_no_service"),
+    (Verdict::UnknownConnection, "refused_unknown_connection"),
+    (Verdict::Invalid, "dropped_invalid"),
+];
+
+pub fn counters() -> impl Iterator<Item = &'static str> {
+    VERDICTS.into_iter().map(|(_, name)| name).chain([Event::FlowOpened.name()])
+}
+
+/// What the rules depend on.
+#[derive(Clone, Copy, Default)]
+pub struct Variant {
+    /// The rules that a stopped kube-proxy has left would translate a deleted Service's address.
+    pub refuses_ahead_of_others: bool,
+    pub has_timeout_policy: bool,
+    pub is_tracing: bool,
+}
+
+pub struct Chain {
+    pub name: String,
+    pub hook: Option<Hook>,
+    pub rules: Vec<Rule>,
+}
+
+pub struct Hook {
+    pub kind: &'static str,
+    pub number: i32,
+    pub priority: i32,
+}
+
+fn chain(name: impl Into<String>, rules: impl IntoIterator<Item = Rule>) -> Chain {
+    Chain { name: name.into(), hook: None, rules: rules.into_iter().collect() }
+}
+
+impl Chain {
+    fn on(self, kind: &'static str, number: i32, priority: i32) -> Self {
+        Self { hook: Some(Hook { kind, number, priority }), ..self }
+    }
+}
+
+impl Rule {
+    fn is_protocol(self, protocol: Protocol) -> Self {
+        self.is(Field::Protocol, &[protocol as u8])
+    }
+
+    fn has_verdict(self, verdict: Verdict) -> Self {
+        self.masked_is(Field::Priority, &Tag::TARGET_MASK.to_ne_bytes(), &(verdict as u32).to_ne_bytes())
+    }
+
+    fn give(self, verdict: Verdict) -> Self {
+        self.set(Field::Priority, Tag::verdict(verdict).0)
+    }
+
+    fn set_flag(self, field: Field, flag: u32) -> Self {
+        self.set_bits(field, flag, flag)
+    }
+}
+
+pub fn chains(variant: Variant) -> Vec<Chain> {
+    use libc::{NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING};
+    // No Service may cut the agent off.
+    let bypass = || [Rule::any().is(Field::Priority, &BYPASS_PRIORITY.to_ne_bytes()).accept()];
+    let to_frontends = |next| Family::BOTH.map(|f| Rule::of(f).is_in(Set::Frontends).goto(&f.name(next)));
+    let to_unserved = || {
+        let rule = |set| Family::BOTH.map(|f| Rule::of(f).is_in(set).goto(&f.name("unserved")));
+        [Set::ClusterIps, Set::ServiceRanges].into_iter().flat_map(rule)
+    };
+    let early = |next| {
+        to_frontends(next).into_iter().chain(to_unserved().filter(|_| variant.refuses_ahead_of_others))
+    };
+    let is_invalid = Rule::any().has(Field::ConnectionState, STATE_INVALID).goto("unplaced");
+    let is_translated = Rule::any().has(Field::ConnectionStatus, STATUS_DNAT).goto("translated");
+    let mut chains = vec![
+        chain("validate", [is_invalid]).on("filter", NF_INET_PRE_ROUTING, BEFORE_DNAT),
+        chain("prerouting", early("arriving")).on("nat", NF_INET_PRE_ROUTING, EARLY_DNAT),
+        chain("output", bypass().into_iter().chain(early("own"))).on("nat", NF_INET_LOCAL_OUT, EARLY_DNAT),
+        chain("prerouting_last", to_unserved()).on("nat", NF_INET_PRE_ROUTING, AFTER_ALL_DNAT),
+        chain("output_last", bypass().into_iter().chain(to_unserved()))
+            .on("nat", NF_INET_LOCAL_OUT, AFTER_ALL_DNAT),
+        chain("postrouting", [is_translated]).on("nat", NF_INET_POST_ROUTING, EARLY_SNAT),
+        unplaced(),
+        translated(),
+        verdicts(variant),
+        chain("dropping", dropping(variant)),
+    ];
+    chains.extend(variant.is_tracing.then(trace));
+    for family in Family::BOTH {
+        chains.extend([arriving, untagged, look_up, own, unserved, leaving].map(|chain| chain(family)));
+        chains.push(translate(family, variant));
+    }
+    chains
+}
+
+fn arriving(family: Family) -> Chain {
+    let (mask, prefix) = (Tag::PREFIX_MASK.to_ne_bytes(), Tag::PREFIX.to_ne_bytes());
+    let rules = [
+        Rule::any().masked_is_not(Field::Priority, &mask, &prefix).jump(&family.name("untagged")),
+        Rule::any().goto(&family.name("translate")),
+    ];
+    chain(family.name("arriving"), rules)
+}
+
+/// Tags a packet as TC would have, but with the one backend that the agent has chosen.
+fn untagged(family: Family) -> Chain {
+    let from_pods = POD_DEVICE_KINDS.map(|kind| {
+        let mut name = [0; libc::IFNAMSIZ];
+        name[..kind.len()].copy_from_slice(kind.as_bytes());
+        Rule::any().is(Field::InputDeviceKind, &name).is_not_in(Set::Uplinks).back()
+    });
+    let for_all = [Rule::any().jump(&family.name("look_up")), Rule::any().has_verdict(Verdict::OutOfRange).back()];
+    let from_outside = [
+        Rule::of(family).set_from(Field::Priority, Set::UntaggedOutside).back(),
+        Rule::any().set_flag(Field::Priority, Tag::MASQUERADE),
+    ];
+    chain(family.name("untagged"), for_all.into_iter().chain(from_pods).chain(from_outside))
+}
+
+fn look_up(family: Family) -> Chain {
+    let is_guarded = Rule::of(family).has(Field::Priority, Tag::GUARDED);
+    let rules = [
+        // A lookup that races with a change can miss, and the packet's own priority is no tag.
+        Rule::any().give(Verdict::Invalid),
+        Rule::of(family).set_from(Field::Priority, Set::Untagged),
+        is_guarded.is_not_in(Set::SourceRanges).give(Verdict::OutOfRange),
+    ];
+    chain(family.name("look_up"), rules)
+}
+
+/// For what the hooks do not see of the host: SCTP, kernel tunnels, and processes outside `--cgroup`.
+fn own(family: Family) -> Chain {
+    let rules = [
+        Rule::any().jump(&family.name("look_up")),
+        // The source address was chosen for the route to the frontend.
+        Rule::any().set_flag(Field::Priority, Tag::MASQUERADE).goto(&family.name("translate")),
+    ];
+    chain(family.name("own"), rules)
+}
+
+fn translate(family: Family, variant: Variant) -> Chain {
+    let no_backend_id = Tag::TARGET_MASK & !(Tag::FIRST_BACKEND_ID - 1);
+    let is_tcp = || Rule::any().is_protocol(Protocol::Tcp);
+    let mut rules = vec![
+        Rule::any().lacks(Field::Priority, no_backend_id).goto("verdicts"),
+        is_tcp()
+            .masked_is_not(Field::TcpFlags, &[FIN_SYN_RST_ACK], &[SYN])
+            .give(Verdict::UnknownConnection)
+            .goto("verdicts"),
+        Rule::any().has(Field::Priority, Tag::MASQUERADE).set_flag(Field::Mark, MASQUERADE_MARK),
+        Rule::of(family).lacks(Field::Priority, Tag::OUTSIDE_SET).count_in(Set::Connections),
+        Rule::of(family).has(Field::Priority, Tag::OUTSIDE_SET).count_in(Set::ConnectionsOutside),
+        Rule::any().count(Event::FlowOpened.name()),
+    ];
+    rules.extend(variant.is_tracing.then(|| Rule::any().jump("trace")));
+    rules.extend(variant.has_timeout_policy.then(|| is_tcp().apply(TIMEOUT_OBJECT, TCP_TIMEOUTS)));
+    // `nft` takes a port mapping only after a match of the protocol.
+    rules.extend(Protocol::ALL.map(|protocol| {
+        Rule::of(family).is_protocol(protocol).dnat(Tag::PREFIX_MASK | Tag::TARGET_MASK, Set::Backends)
+    }));
+    // The backend has gone since the pick. The client's next try gets another.
+    rules.push(Rule::any().drop());
+    chain(family.name("translate"), rules)
+}
+
+fn is_refusal(&(_, counter): &(Verdict, &str)) -> bool {
+    counter.starts_with("refused_")
+}
+
+fn verdicts(variant: Variant) -> Chain {
+    let mut rules = vec![Rule::any().has_verdict(Verdict::NotForOutside).set(Field::Priority, 0).accept()];
+    let (refusals, drops): (Vec<_>, Vec<_>) = VERDICTS.into_iter().partition(is_refusal);
+    rules.extend(drops.iter().map(|&(verdict, _)| Rule::any().has_verdict(verdict).goto("dropping")));
+    rules.extend(refusals.iter().map(|&(verdict, name)| Rule::any().has_verdict(verdict).count(name)));
+    rules.extend(variant.is_tracing.then(|| Rule::any().jump("trace")));
+    rules.extend([Rule::any().is_protocol(Protocol::Tcp).reset(), Rule::any().port_unreachable()]);
+    chain("verdicts", rules)
+}
+
+fn dropping(variant: Variant) -> impl Iterator<Item = Rule> {
+    let drops = VERDICTS.into_iter().filter(|verdict| !is_refusal(verdict));
+    let counts = drops.map(|(verdict, name)| Rule::any().has_verdict(verdict).count(name));
+    counts.chain(variant.is_tracing.then(|| Rule::any().jump("trace"))).chain([Rule::any().drop()])
+}
+
+/// An invalid packet is not translated, and whoever then gets it answers with a reset that ends the
+/// real connection. Dropping all invalid packets would break asymmetric routing.
+fn unplaced() -> Chain {
+    let rules = Family::BOTH.into_iter().flat_map(|family| {
+        [Set::Frontends, Set::Endpoints].map(|set| Rule::of(family).is_in(set).give(Verdict::Invalid).goto("dropping"))
+    });
+    chain("unplaced", rules)
+}
+
+/// For an address of the Service range that is no frontend.
+fn unserved(family: Family) -> Chain {
+    let is_local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
+    let rules = [
+        Rule::of(family).is_in(Set::ForeignIps).accept(),
+        Rule::any().is(Field::DestinationType, &is_local).accept(),
+        Rule::any().give(Verdict::NoService).goto("verdicts"),
+    ];
+    chain(family.name("unserved"), rules)
+}
+
+/// Leaves other tools' translations, and their marks, to those tools.
+fn translated() -> Chain {
+    let dialled = [Field::OriginalDestination, Field::Protocol, Field::OriginalPort];
+    let rules = Protocol::ALL.into_iter().flat_map(|protocol| {
+        Family::BOTH.map(|family| {
+            let is_ours = Rule::of(family).is_protocol(protocol).has_key_in(&dialled, Set::Frontends);
+            is_ours.goto(&family.name("leaving"))
+        })
+    });
+    chain("translated", rules)
+}
+
+/// Rewrites the source wherever replies might not come back through this node's conntrack.
+fn leaving(family: Family) -> Chain {
+    let unmark = |rule: Rule| rule.set_bits(Field::Mark, MASQUERADE_MARK, 0);
+    let (mask, prefix) = (Tag::PREFIX_MASK.to_ne_bytes(), Tag::PREFIX.to_ne_bytes());
+    let rules = [
+        Rule::any().masked_is(Field::Priority, &mask, &prefix).set(Field::Priority, 0),
+        // A pod would answer itself directly.
+        unmark(Rule::of(family).is_in(Set::Hairpins)).snat(Field::OriginalDestination),
+        // So would its neighbour on a bridge. With br_netfilter, the packet has no input device here.
+        unmark(Rule::any().is_in(Set::PodDevices)).masquerade(),
+        Rule::any().lacks(Field::Mark, MASQUERADE_MARK).accept(),
+        unmark(Rule::any()),
+        Rule::of(family).is_not_in(Set::SingleHomed).masquerade(),
+    ];
+    chain(family.name("leaving"), rules)
+}
+
+fn trace() -> Chain {
+    let noted = Family::BOTH.map(|family| Rule::of(family).count_in(Set::Decisions).back());
+    chain("trace", noted.into_iter().chain([Rule::any().count(LOST_DECISIONS)]))
+}

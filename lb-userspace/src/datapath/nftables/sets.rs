@@ -1,0 +1,286 @@
+//! The table's sets and maps, and their elements.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use lb_common::{Address, Tag};
+
+use super::rule::Field::{
+    self, Destination, DestinationPort, InputDevice, OutputDevice, Priority, Protocol, Source,
+    SourcePort,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    pub fn of(ip: IpAddr) -> Self {
+        if ip.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    /// As netfilter numbers it.
+    pub fn number(self) -> u8 {
+        match self {
+            Self::V4 => libc::NFPROTO_IPV4 as u8,
+            Self::V6 => libc::NFPROTO_IPV6 as u8,
+        }
+    }
+
+    pub fn address_length(self) -> u32 {
+        match self {
+            Self::V4 => 4,
+            Self::V6 => 16,
+        }
+    }
+
+    /// The name of a chain or a set that each family has one of.
+    pub fn name(self, stem: &str) -> String {
+        format!("{stem}{}", if self == Self::V4 { 4 } else { 6 })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Set {
+    Frontends,
+    /// The tag for a packet that no program has tagged.
+    Untagged,
+    /// Replaces it for outside clients, where they are served differently.
+    UntaggedOutside,
+    SourceRanges,
+    Backends,
+    /// The same backends, by address.
+    Endpoints,
+    ClusterIps,
+    /// The ClusterIPs of Services that are left to another proxy.
+    ForeignIps,
+    ServiceRanges,
+    Uplinks,
+    /// Each device that faces pods, paired with itself.
+    PodDevices,
+    /// Each local pod's address, paired with itself.
+    Hairpins,
+    /// The pods whose replies must come through this node, each with its device.
+    SingleHomed,
+    /// The kernel fills this and the rest. This counts each frontend's connections.
+    Connections,
+    ConnectionsOutside,
+    /// There only while someone traces.
+    Decisions,
+}
+
+impl Set {
+    const ALL: [(Self, &str); 16] = [
+        (Self::Frontends, "frontends"),
+        (Self::Untagged, "untagged"),
+        (Self::UntaggedOutside, "untagged_outside"),
+        (Self::SourceRanges, "source_ranges"),
+        (Self::Backends, "backends"),
+        (Self::Endpoints, "endpoints"),
+        (Self::ClusterIps, "cluster_ips"),
+        (Self::ForeignIps, "foreign_ips"),
+        (Self::ServiceRanges, "service_ranges"),
+        (Self::Uplinks, "uplinks"),
+        (Self::PodDevices, "pod_devices"),
+        (Self::Hairpins, "hairpins"),
+        (Self::SingleHomed, "single_homed"),
+        (Self::Connections, "connections"),
+        (Self::ConnectionsOutside, "connections_outside"),
+        (Self::Decisions, "decisions"),
+    ];
+
+    /// Sets with no address in them serve both families, and are listed once.
+    pub fn all() -> impl Iterator<Item = (Self, Family)> {
+        let all = Self::ALL.into_iter().flat_map(|(set, _)| Family::BOTH.map(|family| (set, family)));
+        all.filter(|&(set, family)| set.has_addresses() || family == Family::V4)
+    }
+
+    fn has_addresses(self) -> bool {
+        !matches!(self, Self::Uplinks | Self::PodDevices)
+    }
+
+    pub fn name(self, family: Family) -> String {
+        let stem = Self::ALL[self as usize].1;
+        if self.has_addresses() { family.name(stem) } else { stem.into() }
+    }
+
+    pub fn counting(frontend: &Address) -> Self {
+        if frontend.scope == Address::OUTSIDE { Self::ConnectionsOutside } else { Self::Connections }
+    }
+
+    pub fn key(self) -> &'static [Field] {
+        match self {
+            Self::Frontends
+            | Self::Untagged
+            | Self::UntaggedOutside
+            | Self::Connections
+            | Self::ConnectionsOutside => &[Destination, Protocol, DestinationPort],
+            Self::SourceRanges => &[Destination, Protocol, DestinationPort, Source],
+            Self::Backends => &[Priority],
+            Self::Endpoints => &[Source, Protocol, SourcePort],
+            Self::ClusterIps | Self::ForeignIps | Self::ServiceRanges => &[Destination],
+            Self::Uplinks => &[InputDevice],
+            Self::PodDevices => &[InputDevice, OutputDevice],
+            Self::Hairpins => &[Source, Destination],
+            Self::SingleHomed => &[Destination, OutputDevice],
+            Self::Decisions => &[Destination, Protocol, DestinationPort, Source, SourcePort, Priority],
+        }
+    }
+
+    /// Empty unless it is a map.
+    pub fn value(self) -> &'static [Field] {
+        match self {
+            Self::Untagged | Self::UntaggedOutside => &[Priority],
+            Self::Backends => &[Destination, DestinationPort],
+            _ => &[],
+        }
+    }
+
+    pub fn has_intervals(self) -> bool {
+        matches!(self, Self::SourceRanges | Self::ServiceRanges)
+    }
+
+    pub fn is_filled_by_the_kernel(self) -> bool {
+        self >= Self::Connections
+    }
+}
+
+/// An element of one of the sets that the agent fills.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Element {
+    Frontend(Address),
+    /// The frontend's scope says which map it is in.
+    Untagged(Address, Tag),
+    SourceRange(Address, IpNet),
+    Backend(u32, Address),
+    Endpoint(Address),
+    ClusterIp(IpAddr),
+    ForeignIp(IpAddr),
+    ServiceRange(IpNet),
+    Uplink(u32),
+    PodDevice(u32),
+    Hairpin(IpAddr),
+    SingleHomed(IpAddr, u32),
+}
+
+/// A key or a value. Each of its fields is padded to whole words.
+#[derive(Clone, Default)]
+pub struct Words(pub Vec<u8>);
+
+impl Words {
+    fn field(mut self, bytes: &[u8]) -> Self {
+        self.0.extend(bytes);
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        self
+    }
+
+    fn ip(self, ip: IpAddr) -> Self {
+        match ip {
+            IpAddr::V4(ip) => self.field(&ip.octets()),
+            IpAddr::V6(ip) => self.field(&ip.octets()),
+        }
+    }
+
+    fn number(self, number: u32) -> Self {
+        self.field(&number.to_ne_bytes())
+    }
+
+    pub fn of(address: &Address) -> Self {
+        let ip = Self::default().ip(address.ip_addr());
+        ip.field(&[address.protocol]).field(&address.port.to_be_bytes())
+    }
+}
+
+/// Takes fields off the front of a key or a value.
+pub struct Reader<'a>(pub &'a [u8], pub Family);
+
+impl Reader<'_> {
+    fn field<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N.next_multiple_of(4))?.first_chunk().copied()
+    }
+
+    fn ip(&mut self) -> Option<IpAddr> {
+        match self.1 {
+            Family::V4 => self.field::<4>().map(IpAddr::from),
+            Family::V6 => self.field::<16>().map(IpAddr::from),
+        }
+    }
+
+    /// The reverse of [`Words::of`].
+    pub fn address(&mut self) -> Option<Address> {
+        let (ip, [protocol], port) = (self.ip()?, self.field()?, u16::from_be_bytes(self.field()?));
+        Some(Address { protocol, port, ..Address::default().at(ip) })
+    }
+
+    /// With no protocol.
+    pub fn ip_and_port(&mut self) -> Option<Address> {
+        let ip = self.ip()?;
+        Some(Address { port: u16::from_be_bytes(self.field()?), ..Address::default().at(ip) })
+    }
+
+    pub fn tag(&mut self) -> Option<Tag> {
+        self.field().map(u32::from_ne_bytes).map(Tag)
+    }
+}
+
+/// An element as the kernel takes it.
+pub struct Encoded {
+    pub set: Set,
+    pub family: Family,
+    pub key: Words,
+    pub extra: Extra,
+}
+
+pub enum Extra {
+    None,
+    Value(Words),
+    /// The last key of an interval of concatenations.
+    LastKey(Words),
+    /// An interval of plain keys ends before this one, which is an element of its own.
+    EndsBefore(Words),
+}
+
+impl Element {
+    pub fn encode(&self) -> Encoded {
+        let (words, none) = (Words::default, Extra::None);
+        let at = |set, ip, key, extra| Encoded { set, family: Family::of(ip), key, extra };
+        let by_device = |set, key| Encoded { set, family: Family::V4, key, extra: Extra::None };
+        match *self {
+            Self::Frontend(f) => at(Set::Frontends, f.ip_addr(), Words::of(&f), none),
+            Self::Untagged(f, tag) => {
+                let map = if f.scope == Address::OUTSIDE { Set::UntaggedOutside } else { Set::Untagged };
+                at(map, f.ip_addr(), Words::of(&f), Extra::Value(words().number(tag.0)))
+            }
+            Self::SourceRange(f, range) => {
+                let [first, last] = [range.network(), range.broadcast()].map(|ip| Words::of(&f).ip(ip));
+                at(Set::SourceRanges, f.ip_addr(), first, Extra::LastKey(last))
+            }
+            Self::Backend(id, b) => {
+                let value = words().ip(b.ip_addr()).field(&b.port.to_be_bytes());
+                at(Set::Backends, b.ip_addr(), words().number(Tag::backend(id).0), Extra::Value(value))
+            }
+            Self::Endpoint(b) => at(Set::Endpoints, b.ip_addr(), Words::of(&b), none),
+            Self::ClusterIp(ip) => at(Set::ClusterIps, ip, words().ip(ip), none),
+            Self::ForeignIp(ip) => at(Set::ForeignIps, ip, words().ip(ip), none),
+            Self::ServiceRange(range) => {
+                let end = following(range.broadcast()).map_or(none, |ip| Extra::EndsBefore(words().ip(ip)));
+                at(Set::ServiceRanges, range.addr(), words().ip(range.network()), end)
+            }
+            Self::Uplink(device) => by_device(Set::Uplinks, words().number(device)),
+            Self::PodDevice(device) => by_device(Set::PodDevices, words().number(device).number(device)),
+            Self::Hairpin(ip) => at(Set::Hairpins, ip, words().ip(ip).ip(ip), none),
+            Self::SingleHomed(ip, device) => at(Set::SingleHomed, ip, words().ip(ip).number(device), none),
+        }
+    }
+}
+
+fn following(ip: IpAddr) -> Option<IpAddr> {
+    Some(match ip {
+        IpAddr::V4(ip) => IpAddr::V4(ip.to_bits().checked_add(1)?.into()),
+        IpAddr::V6(ip) => IpAddr::V6(ip.to_bits().checked_add(1)?.into()),
+    })
+}

@@ -1,0 +1,54 @@
+//! Notices when something else changes the table, as `nft flush ruleset` does.
+
+use std::io;
+
+use socket2::{SockFilter, SockRef};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use super::{TABLE, Table, batch};
+use crate::network::netlink::{Attribute, Socket};
+
+/// Where a netlink header names the socket that has caused a notice.
+const SENDER_OFFSET: u32 = 12;
+
+pub struct Watch(AsyncFd<Socket>);
+
+#[derive(PartialEq)]
+pub enum Notice {
+    Changed,
+    /// Other tools have changed more at once than the socket holds.
+    Unknown,
+}
+
+impl Watch {
+    #[expect(unsafe_code, reason = "tokio cannot check who owns a descriptor")]
+    pub fn new(table: &Table) -> io::Result<Self> {
+        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+        let socket = Socket::netfilter(1 << (libc::NFNLGRP_NFTABLES - 1))?;
+        // The agent's own changes would overflow the socket.
+        SockRef::from(&socket).attach_filter(&[
+            SockFilter::new((BPF_LD | BPF_W | BPF_ABS) as u16, 0, 0, SENDER_OFFSET),
+            SockFilter::new((BPF_JMP | BPF_JEQ) as u16, 0, 1, table.socket.port()?.to_be()),
+            SockFilter::new(BPF_RET as u16, 0, 0, 0),
+            SockFilter::new(BPF_RET as u16, 0, 0, u32::MAX),
+        ])?;
+        // SAFETY: the socket owns its descriptor, and is never swapped for another.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?))
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&self) -> io::Result<Notice> {
+        loop {
+            let (mut ready, mut is_ours) = (self.0.readable().await?, false);
+            let outcome = ready.get_inner().drain(|notice| {
+                is_ours |= Attribute::of_message(notice).text(batch::TABLE) == Some(TABLE);
+            });
+            ready.clear_ready();
+            match outcome {
+                _ if is_ours => return Ok(Notice::Changed),
+                Err(_) => return Ok(Notice::Unknown),
+                Ok(_) => {}
+            }
+        }
+    }
+}

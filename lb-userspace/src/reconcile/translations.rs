@@ -1,0 +1,283 @@
+//! Keeps the nftables table in step with the maps, and gives each backend the id that both know it by.
+//!
+//! An id is in the table before a program can put it into a tag, and stays until none can.
+
+use std::{
+    collections::{BTreeSet, HashMap, VecDeque, hash_map::Entry},
+    io,
+    net::IpAddr,
+    time::Instant,
+};
+
+use ipnet::IpNet;
+use lb_common::{Address, Frontend, Tag, Verdict};
+
+use super::{GRACE, Wanted};
+use crate::{
+    datapath::{Element, Elements, Map},
+    plan::Owner,
+};
+
+struct Backend {
+    id: u32,
+    /// The slots and the untagged packets that lead to it.
+    users: u32,
+}
+
+pub struct Translations<T> {
+    pub table: T,
+    /// The map `backend_ids`.
+    ids: Box<dyn Map<Address, u32>>,
+    backends: HashMap<Address, Backend>,
+    by_id: HashMap<u32, Address>,
+    last_id: u32,
+    /// Spreads the nodes' choices for untagged packets over a Service's backends.
+    seed: u32,
+    untagged: HashMap<Address, Tag>,
+    ranges: HashMap<Address, Vec<IpNet>>,
+    cluster_ips: HashMap<IpAddr, Owner>,
+    /// What does not depend on any one Service.
+    surroundings: BTreeSet<Element>,
+    /// Since the last commit. `None` if the table is to be written anew.
+    changes: Option<Changes>,
+    /// Backends whose ids the programs do not have yet.
+    unpublished: Vec<Address>,
+    /// Backends that may have lost their last user, with the time at which to look.
+    unused: VecDeque<(Address, Instant)>,
+}
+
+#[derive(Default)]
+struct Changes {
+    removed: Vec<Element>,
+    added: Vec<Element>,
+}
+
+impl<T: Elements> Translations<T> {
+    /// `inherited` are the ids that the programs in charge put into tags.
+    pub fn new(
+        table: T,
+        ids: Box<dyn Map<Address, u32>>,
+        inherited: HashMap<Address, u32>,
+        seed: u32,
+    ) -> Self {
+        Self {
+            table,
+            ids,
+            backends: inherited.iter().map(|(&b, &id)| (b, Backend { id, users: 0 })).collect(),
+            by_id: inherited.iter().map(|(&backend, &id)| (id, backend)).collect(),
+            // Far from the ids that an earlier agent has just given up, but for a rare chance.
+            last_id: fastrand::u32(..=Tag::TARGET_MASK),
+            seed,
+            untagged: HashMap::new(),
+            ranges: HashMap::new(),
+            cluster_ips: HashMap::new(),
+            surroundings: BTreeSet::new(),
+            changes: None,
+            unpublished: inherited.into_keys().collect(),
+            unused: VecDeque::new(),
+        }
+    }
+
+    /// Makes the next commit write the whole table anew.
+    pub fn distrust_table(&mut self) {
+        self.changes = None;
+    }
+
+    pub fn backend_with(&self, id: u32) -> Option<Address> {
+        self.by_id.get(&id).copied()
+    }
+
+    fn change(&mut self, old: impl IntoIterator<Item = Element>, new: impl IntoIterator<Item = Element>) {
+        if let Some(Changes { removed, added }) = &mut self.changes {
+            removed.extend(old);
+            added.extend(new);
+        }
+    }
+
+    /// Ids are given out in turn, so millions of others come before one is used again.
+    fn enter(&mut self, backend: Address) -> &mut Backend {
+        if !self.backends.contains_key(&backend) {
+            let ids = (self.last_id + 1..=Tag::TARGET_MASK).chain(0..=self.last_id);
+            let mut free = ids.filter(|id| *id >= Tag::FIRST_BACKEND_ID && !self.by_id.contains_key(id));
+            // With none left, its packets are refused.
+            self.last_id = free.next().unwrap_or(Verdict::NoBackend as u32);
+            self.by_id.insert(self.last_id, backend);
+            self.change([], elements_of(self.last_id, backend));
+            self.unpublished.push(backend);
+        }
+        self.backends.entry(backend).or_insert(Backend { id: self.last_id, users: 0 })
+    }
+
+    pub fn hold(&mut self, backend: Address) -> u32 {
+        let backend = self.enter(backend);
+        backend.users += 1;
+        backend.id
+    }
+
+    pub fn release(&mut self, backend: Address) {
+        if let Some(Backend { users, .. }) = self.backends.get_mut(&backend) {
+            *users = users.saturating_sub(1);
+            self.unused.extend((*users == 0).then(|| (backend, Instant::now() + GRACE)));
+        }
+    }
+
+    /// Call it at most once for a frontend between two commits.
+    pub fn stage(&mut self, frontend: Address, wanted: Option<&Wanted>) {
+        for &backend in wanted.into_iter().flat_map(|w| w.backends.iter().chain(&w.draining)) {
+            self.enter(backend);
+        }
+        self.set_untagged(frontend, wanted.map(|wanted| (wanted, self.choice(&frontend, wanted))));
+        if frontend.scope != Address::INSIDE {
+            return;
+        }
+        self.set_ranges(frontend, wanted.map_or(Vec::new(), Wanted::source_ranges));
+        // Such a frontend has no set for outside clients, so their place in the table is free.
+        let outside = Address { scope: Address::OUTSIDE, ..frontend };
+        let barred = Tag::verdict(Verdict::NotForOutside);
+        if wanted.is_some_and(|wanted| wanted.flags & Frontend::ONLY_INSIDE != 0) {
+            self.set_tag(outside, Some(barred));
+        } else if self.untagged.get(&outside) == Some(&barred) {
+            self.set_tag(outside, None);
+        }
+    }
+
+    /// By rendezvous hashing, so that it changes as seldom as it can.
+    fn choice(&self, frontend: &Address, wanted: &Wanted) -> Option<Address> {
+        // By the Service port, whose frontends share their affinity.
+        let seed = self.seed ^ wanted.service_port as u32 ^ u32::from(frontend.protocol);
+        wanted.backends.iter().copied().max_by_key(|backend| backend.mixed_into(seed))
+    }
+
+    fn set_untagged(&mut self, frontend: Address, wanted: Option<(&Wanted, Option<Address>)>) {
+        let tag = wanted.map(|(wanted, backend)| {
+            let tag = match backend {
+                Some(backend) => Tag::backend(self.hold(backend)),
+                None if wanted.flags & Frontend::ONLY_ELSEWHERE != 0 => Tag::verdict(Verdict::NoLocalBackend),
+                None => Tag::verdict(Verdict::NoBackend),
+            };
+            tag.with(Tag::GUARDED, !wanted.ranges.is_empty())
+                .with(Tag::OUTSIDE_SET, frontend.scope == Address::OUTSIDE)
+        });
+        let is_barred = self.untagged.get(&frontend) == Some(&Tag::verdict(Verdict::NotForOutside));
+        if tag.is_some() || !is_barred {
+            self.set_tag(frontend, tag);
+        }
+    }
+
+    fn set_tag(&mut self, frontend: Address, new: Option<Tag>) {
+        let old = match new {
+            Some(new) => self.untagged.insert(frontend, new),
+            None => self.untagged.remove(&frontend),
+        };
+        if let Some(backend) = old.and_then(|old| self.backend_with(old.target())) {
+            self.release(backend);
+        }
+        if old != new {
+            let element = |tag| Element::Untagged(frontend, tag);
+            let listing = (frontend.scope == Address::INSIDE).then_some(Element::Frontend(frontend));
+            self.change(old.map(element), new.map(element));
+            self.change(listing.filter(|_| new.is_none()), listing.filter(|_| old.is_none()));
+        }
+    }
+
+    fn set_ranges(&mut self, frontend: Address, new: Vec<IpNet>) {
+        let old = self.ranges.remove(&frontend).unwrap_or_default();
+        let only_in = |one: &[IpNet], other: &[IpNet]| {
+            let ranges = one.iter().filter(|range| other.binary_search(range).is_err());
+            Vec::from_iter(ranges.map(|&range| Element::SourceRange(frontend, range)))
+        };
+        self.change(only_in(&old, &new), only_in(&new, &old));
+        if !new.is_empty() {
+            self.ranges.insert(frontend, new);
+        }
+    }
+
+    pub fn set_cluster_ip(&mut self, ip: IpAddr, new: Option<Owner>) {
+        let old = match new {
+            Some(new) => self.cluster_ips.insert(ip, new),
+            None => self.cluster_ips.remove(&ip),
+        };
+        if old != new {
+            self.change(old.map(|old| cluster_ip(ip, old)), new.map(|new| cluster_ip(ip, new)));
+        }
+    }
+
+    pub fn set_surroundings(&mut self, new: BTreeSet<Element>) {
+        let old = std::mem::take(&mut self.surroundings);
+        self.change(old.difference(&new).copied(), new.difference(&old).copied());
+        self.surroundings = new;
+    }
+
+    pub fn next_collection(&self) -> Option<Instant> {
+        self.unused.front().map(|&(_, due)| due)
+    }
+
+    /// Takes the ids away that nothing has used since before `now`.
+    pub fn collect(&mut self, now: Instant) -> io::Result<()> {
+        while let Some(&(backend, due)) = self.unused.front()
+            && due <= now
+        {
+            if let Entry::Occupied(known) = self.backends.entry(backend)
+                && known.get().users == 0
+            {
+                self.ids.delete(&backend)?;
+                let id = known.remove().id;
+                self.by_id.remove(&id);
+                self.change(elements_of(id, backend), []);
+            }
+            self.unused.pop_front();
+        }
+        Ok(())
+    }
+
+    /// True if it has written the whole table anew. After an error the call can be repeated.
+    pub fn commit(&mut self) -> io::Result<bool> {
+        let is_updated = self.changes.take().is_some_and(|Changes { removed, added }| {
+            removed.is_empty() && added.is_empty() || self.table.update(&removed, &added).is_ok()
+        });
+        if !is_updated {
+            self.rewrite().or_else(|_| self.rewrite())?;
+        }
+        self.changes = Some(Changes::default());
+        while let Some(&backend) = self.unpublished.last() {
+            if let Some(&Backend { id, users }) = self.backends.get(&backend) {
+                match self.ids.put(&backend, &id) {
+                    // Its packets go untagged, and so to the frontend's one backend for those.
+                    Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {}
+                    outcome => outcome?,
+                }
+                self.unused.extend((users == 0).then(|| (backend, Instant::now() + GRACE)));
+            }
+            self.unpublished.pop();
+        }
+        self.unpublished.shrink_to_fit();
+        Ok(!is_updated)
+    }
+
+    fn rewrite(&mut self) -> io::Result<()> {
+        let backends = self.by_id.iter().flat_map(|(&id, &backend)| elements_of(id, backend));
+        let frontends = self.untagged.keys().filter(|frontend| frontend.scope == Address::INSIDE);
+        let ranges = self.ranges.iter().flat_map(|(&frontend, ranges)| {
+            ranges.iter().map(move |&range| Element::SourceRange(frontend, range))
+        });
+        self.table.rewrite(
+            &mut backends
+                .chain(frontends.copied().map(Element::Frontend))
+                .chain(self.untagged.iter().map(|(&frontend, &tag)| Element::Untagged(frontend, tag)))
+                .chain(ranges)
+                .chain(self.cluster_ips.iter().map(|(&ip, &owner)| cluster_ip(ip, owner)))
+                .chain(self.surroundings.iter().copied()),
+        )
+    }
+}
+
+fn elements_of(id: u32, backend: Address) -> [Element; 2] {
+    [Element::Backend(id, backend), Element::Endpoint(backend)]
+}
+
+fn cluster_ip(ip: IpAddr, owner: Owner) -> Element {
+    match owner {
+        Owner::Nearside => Element::ClusterIp(ip),
+        Owner::AnotherProxy => Element::ForeignIp(ip),
+    }
+}
