@@ -7,32 +7,11 @@ use std::{
     process::{Command, Stdio},
 };
 
-use super::kernel::Image;
+use super::{kernel::Image, modules};
 use crate::{
     shell::{Run, command, words},
     tools,
 };
-
-const MODULES: &[&str] = &[
-    "virtio_pci",
-    "9pnet_virtio",
-    "9p",
-    "veth",
-    "bridge",
-    "sch_ingress",
-    "cls_bpf",
-    "vxlan",
-    "8021q",
-    "wireguard",
-    "crc32c_generic",
-    "sctp",
-    "tun",
-    "bonding",
-    "ipvlan",
-    "macvlan",
-    "nft_ct",
-    "nft_fib_ipv4",
-];
 
 pub fn write(
     image: &Image,
@@ -77,16 +56,8 @@ fn copy_busybox(busybox: &Path, root: &Path) -> anyhow::Result<()> {
 
 /// Numbered in the order in which they must be loaded.
 fn copy_modules(image: &Image, more: &[&str], folder: &Path) -> anyhow::Result<()> {
-    let mut modprobe = command("modprobe");
-    modprobe.arg("--dirname").arg(&image.root).args(["--set-version", &image.release]);
-    let steps = modprobe.args(["--all", "--show-depends"]).args(MODULES).args(more).read()?;
-    let mut modules = Vec::new();
-    for module in steps.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next()) {
-        if modules.contains(&module) {
-            continue;
-        }
-        modules.push(module);
-        let copy = folder.join(format!("{:02}.ko", modules.len()));
+    for (number, module) in modules::files(image, more)?.iter().enumerate() {
+        let copy = folder.join(format!("{number:03}.ko"));
         // busybox reads xz and gzip by itself.
         if module.ends_with(".zst") {
             tools::ensure(&[tools::ZSTD])?;

@@ -4,6 +4,7 @@ mod apt;
 mod disk;
 mod initramfs;
 mod kernel;
+mod modules;
 mod userland;
 
 use std::{
@@ -27,20 +28,6 @@ use crate::{
 
 const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off";
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
-/// For kube-proxy and a bridged pod network.
-const CLUSTER_MODULES: &[&str] = &[
-    "br_netfilter",
-    "nf_conntrack_netlink",
-    "nft_chain_nat",
-    "nft_ct",
-    "nft_fib_ipv4",
-    "nft_fib_ipv6",
-    "nft_masq",
-    "nft_nat",
-    "nft_numgen",
-    "nft_reject_ipv4",
-    "nft_reject_ipv6",
-];
 
 pub struct Vm {
     arch: Arch,
@@ -102,7 +89,7 @@ impl Vm {
 
     /// Gives it the modules, memory and time for a control plane and a kubelet.
     pub fn for_a_cluster(mut self) -> Self {
-        self.modules.extend(CLUSTER_MODULES);
+        self.modules.extend(modules::FOR_A_CLUSTER);
         Self { megabytes: 6144, time_limit: 2 * TIME_LIMIT, ..self }
     }
 

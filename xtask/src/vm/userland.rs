@@ -5,10 +5,10 @@ use std::{fs, os::unix::fs::symlink, path::PathBuf};
 use super::apt::Apt;
 use crate::{
     arch::Arch,
-    shell::{Run, cache, command, step},
+    shell::{Run, cache, command, empty_folder, step},
 };
 
-const PACKAGES: [&str; 11] = [
+const PACKAGES: [&str; 12] = [
     "bpftool",
     "busybox-static",
     "coreutils",
@@ -17,6 +17,7 @@ const PACKAGES: [&str; 11] = [
     "gzip",
     "iproute2",
     "mount",
+    "nftables",
     "socat",
     "util-linux",
     "wireguard-tools",
@@ -25,7 +26,8 @@ const PACKAGES: [&str; 11] = [
 /// A folder to mount over `/usr`.
 pub fn obtain(arch: Arch) -> anyhow::Result<PathBuf> {
     let usr = cache().join(format!("usr-{}", arch.name()));
-    if usr.exists() {
+    let (contents, wanted) = (usr.join("packages"), PACKAGES.join("\n"));
+    if fs::read_to_string(&contents).is_ok_and(|unpacked| unpacked == wanted) {
         return Ok(usr);
     }
     step(&format!("Downloading Debian's programs into {}", usr.display()));
@@ -42,6 +44,7 @@ pub fn obtain(arch: Arch) -> anyhow::Result<PathBuf> {
     for package in apt.packages()? {
         command("sh").args(["-c", unpack]).arg(package).current_dir(&root).run()?;
     }
-    fs::rename(root.join("usr"), &usr)?;
+    fs::rename(root.join("usr"), empty_folder(usr.clone())?)?;
+    fs::write(contents, wanted)?;
     Ok(usr)
 }
