@@ -32,7 +32,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          # `cargo install --git` cannot read a shallow clone.
+          # The upgrade scenarios build release 0.1.0 from history, and `cargo install --git`
+          # cannot read a shallow clone.
           fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
         with:

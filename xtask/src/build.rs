@@ -1,4 +1,5 @@
 use std::{
+    env, fs,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -16,6 +17,18 @@ pub fn nearside() -> anyhow::Result<PathBuf> {
     toolchain::ensure_bpf_target()?;
     step("Building nearside");
     executable("nearside", &["build", "--release", "--package", "lb-userspace"])
+}
+
+/// The binary that `LAB_NEARSIDE` names, or else a release build of this tree.
+pub fn nearside_under_test() -> anyhow::Result<PathBuf> {
+    given_in("LAB_NEARSIDE").unwrap_or_else(nearside)
+}
+
+/// The binary that a variable names in place of a build. The lab needs its absolute path.
+pub fn given_in(variable: &str) -> Option<anyhow::Result<PathBuf>> {
+    let path = PathBuf::from(env::var_os(variable).filter(|path| !path.is_empty())?);
+    step(&format!("Using {}, as {variable} says", path.display()));
+    Some(fs::canonicalize(&path).with_context(|| format!("{variable} is {}", path.display())))
 }
 
 /// As it is shipped.
@@ -54,11 +67,11 @@ fn with_nearside(program: &Path, nearside: &Path) -> Command {
 }
 
 /// Runs cargo, and returns where it put the target `name`.
-pub fn executable(name: &str, arguments: &[&str]) -> anyhow::Result<PathBuf> {
+fn executable(name: &str, arguments: &[&str]) -> anyhow::Result<PathBuf> {
     built_by(cargo().args(arguments), name)
 }
 
-fn built_by(cargo: &mut Command, name: &str) -> anyhow::Result<PathBuf> {
+pub fn built_by(cargo: &mut Command, name: &str) -> anyhow::Result<PathBuf> {
     let messages = cargo.arg("--message-format=json-render-diagnostics").read()?;
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let mut ours = messages.filter(|message| message["target"]["name"] == name);

@@ -4,7 +4,7 @@ use std::{panic::resume_unwind, thread};
 
 use crate::{
     arch::Arch,
-    build, deploy, next_layout, reboot,
+    build, deploy, reboot, released,
     shell::{Run, as_root, cargo, command, step},
     shipped, toolchain, tools,
     vm::{Kernel, Vm},
@@ -42,7 +42,8 @@ const ON_THE_OLDEST_KERNEL: [&str; 4] = [
 /// Scenarios that need modules which this machine's kernel may lack.
 const ONLY_IN_THE_VM: &str = "in_vm::";
 const WITHOUT_IPV6: &str = "ipv4_only::";
-const NEEDS_NEXT_LAYOUT: &str = "upgrade::on_the_host::flows_move_to_another_layout_and_back";
+/// The arm64 VM boots only once, and lacks release 0.1.0 and the CNI plugins.
+const NOT_ON_ARM64: [&str; 3] = [WITHOUT_IPV6, released::SCENARIOS, "policy_in_vm::"];
 
 /// Which scenarios to run, and where. With none of these, all checks run.
 #[derive(clap::Args, Default, PartialEq)]
@@ -97,7 +98,7 @@ pub fn all() -> anyhow::Result<()> {
     Vm::prepare(Some(Kernel::Linux5_10))?;
     thread::scope(|scope| {
         // Alone, it would leave all cores but one idle while it links.
-        let release = scope.spawn(build::nearside);
+        let release = scope.spawn(build::nearside_under_test);
         lint()?;
         deploy::check()?;
         step("Unit, property and golden tests");
@@ -130,7 +131,7 @@ fn lint() -> anyhow::Result<()> {
 }
 
 fn pods_on_the_packet_path() -> anyhow::Result<()> {
-    let mut scenarios = build::scenarios(&build::nearside()?)?;
+    let mut scenarios = build::scenarios(&build::nearside_under_test()?)?;
     step("The behaviour scenarios again, with pods on the packet path");
     scenarios.args([
         "stale_choice::",
@@ -151,12 +152,10 @@ fn behind_platforms() -> anyhow::Result<()> {
         tools::KUBE_APISERVER,
     ])?;
     for platform in ["YurtHub", "MetaServer"] {
-        let mut scenarios = build::scenarios(&build::nearside()?)?;
+        let mut scenarios = build::scenarios(&build::nearside_under_test()?)?;
+        released::provide_to(scenarios.args(CORE).args(["--skip", ONLY_IN_THE_VM]))?;
         step(&format!("The core scenarios, behind a stand-in for {platform}"));
-        as_root(
-            scenarios.args(CORE).args(["--skip", ONLY_IN_THE_VM]).env("LAB_PLATFORM", platform),
-        )?
-        .run()?;
+        as_root(scenarios.env("LAB_PLATFORM", platform))?.run()?;
     }
     Ok(())
 }
@@ -180,8 +179,7 @@ fn on_arm64(filters: &[String], kernel: Option<Kernel>) -> anyhow::Result<()> {
     scenarios.args(filters).args(filters.is_empty().then_some(CORE).into_iter().flatten());
     // Two at once starve an agent that starts under load.
     scenarios.arg("--test-threads=1");
-    // Its few programs include neither nft nor the CNI plugins.
-    let left_out = NOT_IN_THE_VM.into_iter().chain([WITHOUT_IPV6, "policy_in_vm::"]);
+    let left_out = NOT_IN_THE_VM.into_iter().chain(NOT_ON_ARM64);
     vm.run(scenarios.args(left_out.flat_map(|prefix| ["--skip", prefix])), false)
 }
 
@@ -189,7 +187,7 @@ fn on_arm64(filters: &[String], kernel: Option<Kernel>) -> anyhow::Result<()> {
 fn scenarios(selection: &Selection) -> anyhow::Result<()> {
     let Selection { ref filters, core, kernel, hide_btf, cases, long, .. } = *selection;
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER, tools::ETHTOOL, tools::SOCAT])?;
-    let nearside = build::nearside()?;
+    let nearside = build::nearside_under_test()?;
     let mut scenarios = build::scenarios(&nearside)?;
     let is_selected = |name: &str| {
         !long && (filters.is_empty() || filters.iter().any(|filter| name.contains(filter)))
@@ -209,6 +207,7 @@ fn scenarios(selection: &Selection) -> anyhow::Result<()> {
     if kernel.is_some() {
         scenarios.args(NOT_IN_THE_VM.iter().flat_map(|prefix| ["--skip", prefix]));
         tools::ensure(&[tools::WG, tools::NFT, tools::CNI_PLUGINS])?;
+        released::provide_to(&mut scenarios)?;
         Vm::prepare(kernel)?.run(&scenarios, false)?;
         if is_selected(WITHOUT_IPV6) {
             let vm = Vm::prepare(kernel)?.with_kernel_words(&["ipv6.disable=1"]);
@@ -226,9 +225,7 @@ fn scenarios(selection: &Selection) -> anyhow::Result<()> {
     tools::ensure(&[tools::NFT, tools::IPTABLES, tools::CNI_PLUGINS, tools::CURL, tools::HELM])?;
     tools::ensure_promtool()?;
     scenarios.args(["--skip", ONLY_IN_THE_VM]);
-    if is_selected(NEEDS_NEXT_LAYOUT) {
-        scenarios.env("LAB_NEXT_NEARSIDE", next_layout::nearside()?);
-    }
+    released::provide_to(&mut scenarios)?;
     // They mostly wait.
     scenarios.arg(format!("--test-threads={}", 2 * thread::available_parallelism()?.get()));
     step("Scenarios, in namespaces on this kernel");

@@ -5,8 +5,8 @@ mod build;
 mod checks;
 mod deploy;
 mod dist;
-mod next_layout;
 mod reboot;
+mod released;
 mod shell;
 mod shipped;
 mod toolchain;
@@ -89,7 +89,7 @@ fn dist(arch: Option<Arch>) -> anyhow::Result<()> {
 fn run(shell: bool, kernel: Option<Kernel>) -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::BPFTOOL])?;
     let vm = Vm::prepare(kernel)?;
-    let mut demo = build::lab(&build::nearside()?, "dev")?;
+    let mut demo = build::lab(&build::nearside_under_test()?, "dev")?;
     demo.arg("demo").arg(workspace().join("examples/two-pools"));
     if shell {
         tools::ensure(&[tools::CURL, tools::NSENTER])?;
@@ -101,7 +101,7 @@ fn run(shell: bool, kernel: Option<Kernel>) -> anyhow::Result<()> {
 fn bench(Bench { parts, quick, alone, publish }: Bench) -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::ETCD, tools::KUBE_APISERVER, tools::KUBE_PROXY])?;
     tools::ensure(&[tools::BPFTOOL, tools::NFT, tools::IPTABLES])?;
-    let mut bench = build::lab(&build::nearside()?, "lab")?;
+    let mut bench = build::lab(&build::nearside_under_test()?, "lab")?;
     step("Measuring, in namespaces on this kernel");
     bench.arg("bench").args(parts);
     bench.args(quick.then_some("--quick")).args(alone.then_some("--alone"));

@@ -1,7 +1,5 @@
 //! `cargo xtask test --reboot`: one scenario in two halves, with a power cut between them.
 
-use std::env;
-
 use crate::{build, shipped::exactly, tools, vm::Vm};
 
 /// Left out of every other run, even one of the ignored scenarios.
@@ -14,7 +12,7 @@ pub fn run() -> anyhow::Result<()> {
     let containerd = tools::containerd()?;
     // The default kernel only: runc starts no sandbox in this VM on 5.10.
     let vm = Vm::prepare(None)?.with_disk()?.with_kernel_words(&["softlockup_panic=1"]);
-    let nearside = env::var_os("LAB_NEARSIDE").map_or_else(build::nearside, |p| Ok(p.into()))?;
+    let nearside = build::nearside_under_test()?;
     for boot in BOOTS {
         let mut half = exactly(&nearside, &[boot])?;
         half.args(["--ignored", "--nocapture"]);
