@@ -144,6 +144,7 @@ impl ApiServer {
             "rules": [
                 { "apiGroups": [""], "resources": ["services", "nodes"], "verbs": verbs },
                 { "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": verbs },
+                { "apiGroups": ["networking.k8s.io"], "resources": ["servicecidrs"], "verbs": verbs },
                 { "apiGroups": ["multicluster.x-k8s.io"], "resources": ["serviceimports"], "verbs": verbs },
                 { "apiGroups": [""], "resources": ["events"], "verbs": ["create"] },
             ],

@@ -41,6 +41,10 @@ impl State {
                 self.set_slice(&new.name.clone(), Some(new), touched)
             }
             Change::Put(Object::Node(new)) => self.set_node(&new.name.clone(), Some(new), touched),
+            Change::Put(Object::ServiceCidr(new)) => {
+                self.service_cidrs.insert(new.name.clone(), new);
+            }
+            Change::Remove(Kind::ServiceCidr, name) => _ = self.service_cidrs.remove(&name),
             Change::Remove(Kind::Service | Kind::Import, name) => {
                 self.set_service(&name, None, touched)
             }
@@ -58,6 +62,7 @@ impl State {
                         let of_kind = self.services.values().filter(|s| s.kind() == kind);
                         of_kind.map(|service| &service.name).collect()
                     }
+                    Kind::ServiceCidr => self.service_cidrs.keys().collect(),
                     Kind::Slice => self.slices.keys().collect(),
                     Kind::Node => self.nodes.keys().collect(),
                 };

@@ -1,14 +1,14 @@
 //! A source's first full list, held back until it is whole. A part of it would undo the snapshot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Change, Kind, Name, Object, State};
 
 #[derive(Default)]
 pub struct Listing {
     objects: BTreeMap<(Kind, Name), Object>,
-    /// Nothing waits long for ServiceImports, so the snapshot's may have to stay.
-    has_imports: bool,
+    /// Nothing waits long for the list of an optional kind. Without it, the snapshot's objects stay.
+    listed_kinds: BTreeSet<Kind>,
 }
 
 impl Listing {
@@ -24,7 +24,7 @@ impl Listing {
             }
             Change::Remove(kind, name) => _ = self.objects.remove(&(kind, name)),
             Change::KeepOnly(kind, listed) => {
-                self.has_imports |= kind == Kind::Import;
+                self.listed_kinds.insert(kind);
                 self.objects.retain(|(other, name), _| *other != kind || listed.contains(name));
             }
             Change::Addresses(_) => {}
@@ -35,7 +35,8 @@ impl Listing {
     pub fn into_changes(self) -> impl Iterator<Item = Change> {
         let names =
             |kind| self.objects.keys().filter(|id| id.0 == kind).map(|id| id.1.clone()).collect();
-        let kinds = Kind::ALL.into_iter().filter(|&kind| kind != Kind::Import || self.has_imports);
+        let is_listed = |kind: &Kind| !kind.is_optional() || self.listed_kinds.contains(kind);
+        let kinds = Kind::ALL.into_iter().filter(is_listed);
         let removals = Vec::from_iter(kinds.map(|kind| Change::KeepOnly(kind, names(kind))));
         // Nodes first, as each of them makes the state look through the slices that it has.
         removals.into_iter().chain(self.objects.into_values().rev().map(Change::Put))

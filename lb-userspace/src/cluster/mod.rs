@@ -10,6 +10,7 @@ mod locality;
 mod objects;
 mod presence;
 mod problem;
+mod service_cidr;
 mod state;
 mod topology;
 
@@ -24,5 +25,6 @@ pub use objects::{
 };
 pub use presence::Presence;
 pub use problem::{Problem, Severity};
+pub use service_cidr::ServiceCidr;
 pub use state::{API_SERVICE, State};
 pub use topology::{DEFAULT_POOL_LABELS, Topology, ZONE_LABEL, is_label_key};

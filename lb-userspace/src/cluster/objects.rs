@@ -8,23 +8,26 @@ use ipnet::IpNet;
 use lb_common::Protocol;
 use serde::{Deserialize, Serialize};
 
-use super::{Annotation, Locality, Presence};
+use super::{Annotation, Locality, Presence, ServiceCidr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
     Service,
     Import,
+    ServiceCidr,
     Slice,
     Node,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::Service, Self::Import, Self::Slice, Self::Node];
+    pub const ALL: [Self; 5] =
+        [Self::Service, Self::Import, Self::ServiceCidr, Self::Slice, Self::Node];
 
     pub const fn name(self) -> &'static str {
         match self {
             Self::Service => "Service",
             Self::Import => "ServiceImport",
+            Self::ServiceCidr => "ServiceCIDR",
             Self::Slice => "EndpointSlice",
             Self::Node => "Node",
         }
@@ -35,8 +38,18 @@ impl Kind {
         match self {
             Self::Service | Self::Node => &["v1"],
             Self::Import => &["multicluster.x-k8s.io/v1beta1", "multicluster.x-k8s.io/v1alpha1"],
+            Self::ServiceCidr => &["networking.k8s.io/v1"],
             Self::Slice => &["discovery.k8s.io/v1"],
         }
+    }
+
+    /// A cluster may lack it, or keep it from the agent.
+    pub const fn is_optional(self) -> bool {
+        matches!(self, Self::Import | Self::ServiceCidr)
+    }
+
+    pub const fn is_namespaced(self) -> bool {
+        !matches!(self, Self::ServiceCidr | Self::Node)
     }
 
     pub fn group(self) -> &'static str {
@@ -44,7 +57,7 @@ impl Kind {
     }
 }
 
-/// `namespace/name`, or a Node's name.
+/// `namespace/name`, or the name of a Node or a ServiceCIDR.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct Name(Arc<str>);
 
@@ -93,6 +106,7 @@ pub enum Object {
     Service(Arc<Service>),
     Slice(Arc<Slice>),
     Node(Arc<Node>),
+    ServiceCidr(Arc<ServiceCidr>),
 }
 
 impl Object {
@@ -101,6 +115,7 @@ impl Object {
             Self::Service(service) => (service.kind(), &service.name),
             Self::Slice(slice) => (Kind::Slice, &slice.name),
             Self::Node(node) => (Kind::Node, &node.name),
+            Self::ServiceCidr(cidr) => (Kind::ServiceCidr, &cidr.name),
         }
     }
 }

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use lb_common::Address;
 
 use super::{
-    Claim, Endpoint, FrontendKind, Kind, Name, Node, Object, Service, Slice,
+    Claim, Endpoint, FrontendKind, Kind, Name, Node, Object, Service, ServiceCidr, Slice,
     claim::unspecified_like, findings::Findings, headless::SlicesByIp, index::Index,
 };
 
@@ -25,6 +25,7 @@ pub struct State {
     pub(super) services: HashMap<Name, Arc<Service>>,
     pub(super) slices: HashMap<Name, Arc<Slice>>,
     pub(super) nodes: HashMap<Name, Arc<Node>>,
+    pub(super) service_cidrs: HashMap<Name, Arc<ServiceCidr>>,
     pub(super) claims: Index<Address, Service>,
     pub(super) slices_by_service: Index<Name, Slice>,
     pub(super) slices_by_ip: SlicesByIp,
@@ -42,6 +43,7 @@ impl State {
             services: HashMap::new(),
             slices: HashMap::new(),
             nodes: HashMap::new(),
+            service_cidrs: HashMap::new(),
             claims: Index::new(),
             slices_by_service: Index::new(),
             slices_by_ip: SlicesByIp::default(),
@@ -61,6 +63,7 @@ impl State {
             Kind::Service | Kind::Import => self.services.get(name).cloned().map(Object::Service),
             Kind::Slice => self.slices.get(name).cloned().map(Object::Slice),
             Kind::Node => self.nodes.get(name).cloned().map(Object::Node),
+            Kind::ServiceCidr => self.service_cidrs.get(name).cloned().map(Object::ServiceCidr),
         }
     }
 
@@ -68,7 +71,9 @@ impl State {
     pub fn objects(&self) -> Vec<Object> {
         let nodes = self.nodes.values().cloned().map(Object::Node);
         let slices = self.slices.values().cloned().map(Object::Slice);
-        nodes.chain(slices).chain(self.services.values().cloned().map(Object::Service)).collect()
+        let services = self.services.values().cloned().map(Object::Service);
+        let cidrs = self.service_cidrs.values().cloned().map(Object::ServiceCidr);
+        nodes.chain(slices).chain(services).chain(cidrs).collect()
     }
 
     pub fn service(&self, name: &Name) -> Option<&Service> {

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     io::{self, BufRead, BufReader, BufWriter, Read, Write},
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
 };
 
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
-use crate::cluster::{Name, State};
+use crate::cluster::{Name, Object, ServiceCidr, State};
 
 /// Raise it when an older release would misread the file. A new field with a default needs no more.
 const VERSION: u32 = 1;
@@ -45,6 +45,16 @@ impl Header {
     }
 }
 
+/// Release 0.1.0 takes a line of an unknown kind for damage, but passes over unknown fields of the
+/// header. So the kinds that were added since are kept here, and a rollback can use the snapshot.
+#[derive(Deserialize, Serialize)]
+struct FirstLine<H> {
+    #[serde(flatten)]
+    header: H,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    service_cidrs: Vec<Arc<ServiceCidr>>,
+}
+
 pub fn boot_id() -> &'static str {
     static ID: LazyLock<String> = LazyLock::new(|| {
         std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
@@ -65,8 +75,15 @@ impl<E: Into<io::Error>> From<E> for Unreadable {
 
 pub fn write(snapshot: &Snapshot, file: impl Write) -> io::Result<()> {
     let mut text = BufWriter::new(GzEncoder::new(file, Compression::fast()));
-    serde_json::to_writer(&mut text, &snapshot.header)?;
+    let (mut service_cidrs, mut lines) = (Vec::new(), Vec::new());
     for object in &snapshot.objects {
+        match object {
+            Object::ServiceCidr(cidr) => service_cidrs.push(cidr.clone()),
+            Object::Service(_) | Object::Slice(_) | Object::Node(_) => lines.push(object),
+        }
+    }
+    serde_json::to_writer(&mut text, &FirstLine { header: &snapshot.header, service_cidrs })?;
+    for object in lines {
         text.write_all(b"\n")?;
         serde_json::to_writer(&mut text, object)?;
     }
@@ -85,6 +102,8 @@ pub fn read(file: impl Read) -> Result<Snapshot, Unreadable> {
     if version > VERSION {
         return Err(Unreadable::Newer(version));
     }
-    let objects = lines.map(|line| Ok(serde_json::from_str(&line?)?)).collect::<io::Result<_>>()?;
-    Ok(Snapshot { header: serde_json::from_str(&first)?, objects })
+    let FirstLine { header, service_cidrs } = serde_json::from_str(&first)?;
+    let objects = lines.map(|line| Ok(serde_json::from_str(&line?)?));
+    let objects = objects.chain(service_cidrs.into_iter().map(Object::ServiceCidr).map(Ok));
+    Ok(Snapshot { header, objects: objects.collect::<io::Result<_>>()? })
 }

@@ -1,11 +1,14 @@
-use std::{io::Write, time::Duration};
+use std::{
+    io::{Read, Write},
+    time::Duration,
+};
 
-use flate2::{Compression, write::GzEncoder};
+use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{saver::Schedule, *};
-use crate::cluster::PodId;
+use crate::cluster::{PodId, ServiceCidr};
 
 /// As the first release wrote it, with every field and variant. It is never edited.
 const VERSION_1: &str = include_str!("version-1.jsonl");
@@ -28,6 +31,25 @@ fn version_1_opens_whole_and_survives_a_save() {
     assert_eq!(serde_json::to_value(&objects).unwrap(), stored.collect::<Value>());
     let Object::Slice(slice) = &objects[1] else { panic!("not a slice") };
     assert_eq!(slice.endpoints[0].pod, Some(PodId::of("a")), "a pod's hash is part of the format");
+}
+
+#[test]
+fn service_cidrs_survive_a_save_and_add_no_line_that_the_first_release_would_reject() {
+    let Ok(mut snapshot) = format::read(&version_1()[..]) else { panic!("unreadable") };
+    let ranges = ["10.96.0.0/16", "fd00:96::/112"].map(|range| range.parse().unwrap()).into();
+    snapshot
+        .objects
+        .push(Object::ServiceCidr(ServiceCidr { name: "kubernetes".into(), ranges }.into()));
+    let (mut bytes, mut text) = (Vec::new(), String::new());
+    format::write(&snapshot, &mut bytes).unwrap();
+    assert_eq!(format::read(&bytes[..]).ok().map(|read| read.objects), Some(snapshot.objects));
+
+    GzDecoder::new(&bytes[..]).read_to_string(&mut text).unwrap();
+    let [mut written, released] = [&text, VERSION_1].map(|text| {
+        Vec::from_iter(text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()))
+    });
+    written[0].as_object_mut().unwrap().remove("service_cidrs").unwrap();
+    assert_eq!(written, released);
 }
 
 #[test]

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::{Stage, V};
 
-/// Services, slices, this Node, and one for each pool label.
-const WATCHES: usize = 7;
+/// Services, ServiceCIDRs, slices, this Node, and one for each pool label.
+const WATCHES: usize = 8;
 
 /// The agent watches through a proxy, and A is the backend.
 pub fn behind_a_proxy() -> (Stage, ApiProxy) {

@@ -21,6 +21,8 @@ pub enum Fault {
     EmptyList,
     /// A proxy's own list lacks this.
     PartialList(String),
+    /// It does not show that the cluster has the resource at all.
+    UnprovenList,
 }
 
 impl Fault {
@@ -70,6 +72,7 @@ impl fmt::Display for Fault {
             Self::Refused { code, message, .. } => write!(f, "{message} ({code})"),
             Self::Unreadable(reason) => write!(f, "unreadable answer: {reason}"),
             Self::PartialList(name) => write!(f, "the proxy's list lacks {name}, so it is ignored"),
+            Self::UnprovenList => f.write_str("the list is empty, or from a proxy's own store"),
             Self::EmptyList => f.write_str(
                 "the list is empty and the server lacks even default/kubernetes, so it is ignored",
             ),

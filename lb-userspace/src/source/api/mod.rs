@@ -47,6 +47,7 @@ const HOLD: Duration = Duration::from_secs(5);
 enum Watched {
     Services,
     Imports,
+    ServiceCidrs,
     Slices,
     Nodes(Selector),
 }
@@ -56,6 +57,7 @@ impl Watched {
         match self {
             Self::Services => Kind::Service,
             Self::Imports => Kind::Import,
+            Self::ServiceCidrs => Kind::ServiceCidr,
             Self::Slices => Kind::Slice,
             Self::Nodes(_) => Kind::Node,
         }
@@ -84,6 +86,8 @@ pub struct ApiSource {
     scope: Scope,
     nodes: Nodes,
     imports: Imports,
+    /// Why ServiceCIDRs are not watched, as last logged.
+    service_cidr_fault: Option<String>,
     watches: BTreeMap<Watched, WatchHandle>,
     events: SelectAll<BoxStream<'static, (Watched, Event)>>,
     /// The last moment reported. `None` until everything has been listed.
@@ -104,6 +108,7 @@ impl ApiSource {
             scope,
             nodes,
             imports: Imports::default(),
+            service_cidr_fault: None,
             watches: BTreeMap::new(),
             events: SelectAll::new(),
             heard: None,
@@ -165,14 +170,19 @@ impl ApiSource {
 
     /// `None` until every watch that is not optional has listed.
     fn heard_by_all(&self) -> Option<Heard> {
-        let needed = self.watches.iter().filter(|(subject, _)| **subject != Watched::Imports);
+        let needed = self.watches.iter().filter(|(subject, _)| !subject.kind().is_optional());
         let heard: Vec<_> = needed.map(|(_, watch)| watch.heard).collect::<Option<_>>()?;
         let is_firsthand = heard.iter().all(|heard| heard.is_firsthand);
         Some(Heard { is_firsthand, ..heard.into_iter().min()? })
     }
 
-    fn note_import_fault(&mut self, reason: String) {
-        self.reports.extend(self.imports.note_fault(reason).map(Update::Problem));
+    fn note_optional_fault(&mut self, kind: Kind, reason: String) {
+        if kind == Kind::Import {
+            self.reports.extend(self.imports.note_fault(reason).map(Update::Problem));
+        } else if self.service_cidr_fault.as_ref() != Some(&reason) {
+            tracing::info!("going on without a watch of ServiceCIDRs: {reason}");
+            self.service_cidr_fault = Some(reason);
+        }
     }
 
     fn handle(&mut self, subject: &Watched, event: Event) {
@@ -200,11 +210,15 @@ impl ApiSource {
             Event::Deleted(name) => vec![Change::Remove(kind, name)],
             Event::Current(moment) => return watch.heard = Some(moment),
             Event::Unserved { is_gone, reason } => {
-                self.imports.are_served = Some(false);
-                self.note_import_fault(reason);
+                if kind == Kind::Import {
+                    self.imports.are_served = Some(false);
+                }
+                self.note_optional_fault(kind, reason);
                 Vec::from_iter(is_gone.then(|| Change::KeepOnly(kind, HashSet::new())))
             }
-            Event::Failed(reason) if kind == Kind::Import => return self.note_import_fault(reason),
+            Event::Failed(reason) if kind.is_optional() => {
+                return self.note_optional_fault(kind, reason);
+            }
             Event::Failed(reason) => {
                 let failure = anyhow::anyhow!("cannot watch {}s: {reason}", kind.name());
                 return self.reports.push(Update::Failure(failure));
@@ -240,8 +254,10 @@ impl ApiSource {
     fn adjust_watches(&mut self) -> bool {
         let nodes = self.nodes.selectors().into_iter().map(Watched::Nodes);
         let imports = self.imports.are_wanted().then_some(Watched::Imports);
-        let wanted: BTreeSet<_> =
-            nodes.chain([Watched::Services, Watched::Slices]).chain(imports).collect();
+        let wanted: BTreeSet<_> = nodes
+            .chain([Watched::Services, Watched::ServiceCidrs, Watched::Slices])
+            .chain(imports)
+            .collect();
         for (subject, watch) in self.watches.extract_if(.., |subject, _| !wanted.contains(subject))
         {
             watch.abort.abort();
@@ -259,7 +275,7 @@ impl ApiSource {
         let own = &self.scope.topology.node;
         let (labels, fields, landmark) = match &subject {
             Watched::Services => (None, None, Some(API_SERVICE.into())),
-            Watched::Imports => (None, None, None),
+            Watched::Imports | Watched::ServiceCidrs => (None, None, None),
             Watched::Slices => (self.scope.slice_selector(), None, Some(API_SERVICE.into())),
             Watched::Nodes(Selector::Own) => {
                 (None, Some(format!("metadata.name={own}")), Some(own.clone()))

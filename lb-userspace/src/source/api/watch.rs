@@ -19,6 +19,8 @@ use crate::{
 
 /// A watch's length in seconds. With the grace and a pause, silence costs less than a minute.
 const TERM: RangeInclusive<u64> = 40..=48;
+/// ServiceCIDRs hardly ever change, and the data's age does not count them.
+const SERVICE_CIDR_TERM: RangeInclusive<u64> = 240..=290;
 /// The first watch after a fault is short, since its end is what shows that it has caught up.
 const TRIAL_TERM: Duration = Duration::from_secs(5);
 /// The server's clock may run faster than ours.
@@ -45,7 +47,7 @@ pub enum Event {
     Current(Heard),
     /// Sent once while the reason stays the same, as an outage can last for days.
     Failed(String),
-    /// An optional kind is not served to this agent. `is_gone` if it surely has no objects.
+    /// An optional kind is not served to this agent. `is_gone` if its objects should be forgotten.
     Unserved {
         is_gone: bool,
         reason: String,
@@ -73,6 +75,8 @@ struct Watch {
     /// Whether this is the first watch after a list. A server that refuses that one is at fault.
     is_just_listed: bool,
     backoff: Backoff,
+    /// Between requests for ServiceCIDRs that are not served.
+    slow_backoff: Backoff,
     pause: Duration,
     reported: Option<String>,
 }
@@ -88,6 +92,7 @@ pub fn watch(query: Query, landmark: Option<Name>) -> BoxStream<'static, Event> 
         is_steady: false,
         is_just_listed: false,
         backoff: Backoff::new(),
+        slow_backoff: Backoff::slow(),
         pause: Duration::ZERO,
         reported: None,
     };
@@ -118,7 +123,9 @@ impl Watch {
                 Ok(Some(Event::Listed(self.heard(started))))
             }
             Step::Resume => {
-                let term = Duration::from_secs(fastrand::u64(TERM));
+                let terms =
+                    if self.query.kind == Kind::ServiceCidr { SERVICE_CIDR_TERM } else { TERM };
+                let term = Duration::from_secs(fastrand::u64(terms));
                 let term = if self.is_steady { term } else { TRIAL_TERM };
                 self.step = Step::Follow(self.query.watch(&self.version, term).await?);
                 self.replays.begin_watch();
@@ -170,9 +177,16 @@ impl Watch {
     /// lists nothing, and one that has kept the last page of a list has only that.
     async fn check_whole(&mut self, page: &Page) -> Result<(), Fault> {
         let is_firsthand = self.query.is_firsthand;
+        if self.query.kind == Kind::ServiceCidr {
+            // A cluster that has the resource has one of them. For a cluster that lacks it,
+            // MetaServer answers from its store, and a watch would crash KubeEdge's cloudcore.
+            let is_from_store = !is_firsthand && (page.has_self_link || page.version.is_empty());
+            let is_proven = !is_from_store && !page.objects.is_empty();
+            return if is_proven { Ok(()) } else { Err(Fault::UnprovenList) };
+        }
         let is_lost = page.objects.is_empty()
             && match self.query.kind {
-                Kind::Service | Kind::Slice => true,
+                Kind::Service | Kind::ServiceCidr | Kind::Slice => true,
                 // A selector may well match no Node, so for the rest the Services decide.
                 Kind::Node | Kind::Import => !self.query.server_has_services().await?,
             };
@@ -218,7 +232,7 @@ impl Watch {
             (self.is_steady, self.pause) = (false, self.backoff.pause());
             return None;
         }
-        (self.is_steady, self.backoff) = (true, Backoff::new());
+        (self.is_steady, self.backoff, self.slow_backoff) = (true, Backoff::new(), Backoff::slow());
         if self.reported.take().is_some() {
             tracing::info!("watching {}s again", self.query.kind.name());
         }
@@ -233,6 +247,14 @@ impl Watch {
             (self.step, self.pause) = (Step::List, self.backoff.pause());
             let is_gone = code == 404 && self.query.is_firsthand;
             // A watch may only have lost its API version.
+            return (!was_watching).then(|| Event::Unserved { is_gone, reason: fault.to_string() });
+        }
+        let is_denied = matches!(fault, Fault::Refused { code: 403 | 404, .. });
+        let is_answered = !matches!(fault, Fault::Connection(_) | Fault::Silence);
+        if self.query.kind == Kind::ServiceCidr && (is_denied || is_answered && !was_watching) {
+            (self.step, self.pause) = (Step::List, fault.retry_after() + self.slow_backoff.pause());
+            // A range that cannot be followed may come to be someone else's, so it is not kept.
+            let is_gone = is_denied && self.query.is_firsthand;
             return (!was_watching).then(|| Event::Unserved { is_gone, reason: fault.to_string() });
         }
         // Resuming would meet an unreadable event again.

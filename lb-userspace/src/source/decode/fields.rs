@@ -21,7 +21,7 @@ pub fn object_name(kind: Kind, value: &Value, report: &mut Problems) -> Option<N
         return report.fail("metadata.name", "missing");
     };
     let name = report.check("metadata.name", identifier(name))?;
-    if kind == Kind::Node {
+    if !kind.is_namespaced() {
         return Some(name.into());
     }
     let namespace = given(names.namespace).unwrap_or("default");

@@ -6,6 +6,7 @@ mod fields;
 mod import;
 mod node;
 mod service;
+mod service_cidr;
 mod slice;
 
 use std::{fmt::Display, path::Path, sync::Arc};
@@ -40,6 +41,7 @@ pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
     let object = report.name.clone().and_then(|name| match kind {
         Kind::Service => service::decode(name, value, &mut report),
         Kind::Import => import::decode(name, value, &mut report),
+        Kind::ServiceCidr => service_cidr::decode(name, value, &mut report),
         Kind::Slice => slice::decode(name, value, &mut report),
         Kind::Node => node::decode(name, value, &mut report),
     });
@@ -49,7 +51,7 @@ pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
     let is_headless = match kind {
         Kind::Service => service::is_headless(value),
         Kind::Slice => slice::is_headless(value),
-        Kind::Import | Kind::Node => false,
+        Kind::Import | Kind::ServiceCidr | Kind::Node => false,
     };
     Decoded { name: report.name, object, problems: report.problems, is_headless, uid, triggered_at }
 }

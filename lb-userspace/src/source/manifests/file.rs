@@ -9,7 +9,7 @@ use std::{
 };
 
 use k8s_openapi::{
-    api::{core::v1::Service, discovery::v1::EndpointSlice},
+    api::{core::v1::Service, discovery::v1::EndpointSlice, networking::v1::ServiceCIDR},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::de::DeserializeOwned;
@@ -158,6 +158,7 @@ impl Reader {
         let unknown = match kind {
             Kind::Service => unknown_fields::<Service>(value, ""),
             Kind::Slice => unknown_fields::<EndpointSlice>(value, ""),
+            Kind::ServiceCidr => unknown_fields::<ServiceCIDR>(value, ""),
             Kind::Import | Kind::Node => {
                 unknown_fields::<ObjectMeta>(&value["metadata"], "metadata.")
             }
@@ -180,9 +181,10 @@ impl Reader {
     fn report(&mut self, severity: Severity, value: &Value, field: &str, message: &str) {
         let kind = value["kind"].as_str().unwrap_or("object");
         let metadata = |key| value["metadata"][key].as_str();
+        let is_namespaced = Kind::ALL.iter().all(|k| k.name() != kind || k.is_namespaced());
         let object = match metadata("name") {
             None => format!("document {}", self.documents),
-            Some(name) if kind == Kind::Node.name() => format!("{kind} {name}"),
+            Some(name) if !is_namespaced => format!("{kind} {name}"),
             Some(name) => format!("{kind} {}/{name}", metadata("namespace").unwrap_or("default")),
         };
         self.content.problems.push(Problem {

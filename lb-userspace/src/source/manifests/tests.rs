@@ -1,7 +1,7 @@
 use std::{collections::BTreeSet, fs};
 
 use super::*;
-use crate::cluster::{Change, Object};
+use crate::cluster::{Change, Object, State};
 
 fn service(name: &str, ip: &str) -> String {
     format!(
@@ -117,6 +117,52 @@ fn only_a_differing_redefinition_is_an_error() {
         problem.contains("2.yaml: Service default/a") && problem.contains("1.yaml"),
         "{problem}"
     );
+}
+
+fn service_cidr(name: &str, cidrs: &str) -> String {
+    format!(
+        "---\napiVersion: networking.k8s.io/v1\nkind: ServiceCIDR\nmetadata: {{name: {name}}}\n\
+         spec: {{cidrs: [{cidrs}]}}\n"
+    )
+}
+
+#[test]
+fn service_ranges_follow_the_service_cidrs_and_outlast_a_bad_edit() {
+    let (mut files, mut state) = (Files::new(), State::new("n1".into(), None));
+    let mut save = |text: &str| {
+        let changes = files.save("ranges.yaml", text).changes.into_iter();
+        let has_changed = changes.fold(false, |any, c| any | state.apply(c, &mut BTreeSet::new()));
+        (has_changed, format!("{:?}", state.service_ranges()))
+    };
+    let first = service_cidr("first", "10.96.0.0/16, 'fd00:96::/112'");
+    let both = service_cidr("second", "10.97.0.1/16") + &first;
+    assert_eq!(save(&both), (true, "[10.96.0.0/15, fd00:96::/112]".into()));
+    assert_eq!(
+        save(&both.replace("0.1/16", "0.1/")),
+        (false, "[10.96.0.0/15, fd00:96::/112]".into())
+    );
+    assert_eq!(save(&first), (true, "[10.96.0.0/16, fd00:96::/112]".into()));
+    assert_eq!(save("# nothing\n"), (true, "[]".into()));
+}
+
+#[test]
+fn a_bad_service_cidr_is_reported_by_name_and_field() {
+    for (cidrs, expected) in [
+        ("", "spec.cidrs: needs one or two ranges"),
+        ("10.1.0.0/16, 10.2.0.0/16, 10.3.0.0/16", "spec.cidrs: needs one or two ranges"),
+        ("10.96.0.0", r#"spec.cidrs[0]: "10.96.0.0" is not a range"#),
+        ("10.96.0.0/16, 10.97.0.0/33", r#"spec.cidrs[1]: "10.97.0.0/33" is not a range"#),
+        ("10.96.0.0/0", "spec.cidrs[0]: 0.0.0.0 is a loopback"),
+        ("127.0.0.0/8", "spec.cidrs[0]: 127.0.0.0 is a loopback"),
+    ] {
+        let content = file::parse(Path::new("f.yaml"), service_cidr("r", cidrs).as_bytes());
+        let [problem] = &content.problems[..] else { panic!("{cidrs}: {:?}", content.problems) };
+        assert!(
+            problem.to_string().starts_with(&format!("f.yaml: ServiceCIDR r: {expected}")),
+            "{problem}"
+        );
+        assert_eq!(content.objects, []);
+    }
 }
 
 #[test]

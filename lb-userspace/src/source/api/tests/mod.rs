@@ -1,6 +1,7 @@
 //! The source against a scripted server, on a paused clock.
 
 mod platforms;
+mod service_cidrs;
 
 use std::{
     convert::Infallible,
@@ -110,11 +111,11 @@ async fn respond(answer: Answer, target: String) -> Result<Response<Body>, Infal
     Ok(response.body(StreamBody::new(frames.boxed())).unwrap())
 }
 
-/// Passes for any of the three kinds.
+/// Passes for any kind but a ServiceImport.
 fn object(version: &str, pool: &str) -> Value {
     json!({
         "metadata": { "name": "here", "resourceVersion": version, "labels": { "pool": pool } },
-        "spec": { "clusterIP": "None" }, "addressType": "IPv4",
+        "spec": { "clusterIP": "None", "cidrs": ["10.96.0.0/16"] }, "addressType": "IPv4",
     })
 }
 
@@ -161,7 +162,7 @@ impl Run {
 #[tokio::test(start_paused = true)]
 async fn a_quiet_cluster_is_listed_once_and_its_data_stays_under_a_minute_old() {
     let run = run(60 * MINUTE, |_, _| Answer::Usual).await;
-    assert_eq!(run.times(|target| lists(target, "")).len(), 4 + 2, "two for ServiceImports");
+    assert_eq!(run.times(|target| lists(target, "")).len(), 5 + 2, "two for ServiceImports");
     assert!(run.failures().is_empty());
     let heard = run.heard();
     assert!((60..60 * 6).contains(&heard.len()));
@@ -196,7 +197,7 @@ async fn a_long_outage_is_reported_once_and_over_within_a_minute_of_its_end() {
         };
         let run = run(end + MINUTE, script).await;
         assert_eq!(run.failures().len(), 4, "one for each watch");
-        assert_eq!(run.times(|target| lists(target, "")).len(), 4 + 2, "two for ServiceImports");
+        assert_eq!(run.times(|target| lists(target, "")).len(), 5 + 2, "two for ServiceImports");
         assert!(run.heard().iter().all(|(_, moment)| !(2 * MINUTE..end).contains(moment)));
         assert!(run.heard().last().unwrap().1 >= end);
     }

@@ -23,6 +23,8 @@ pub struct Page {
     pub version: String,
     /// The token for the next page.
     pub next: Option<String>,
+    /// Only a list from MetaServer's own store has one, as Kubernetes 1.24 has dropped the field.
+    pub has_self_link: bool,
 }
 
 pub struct WatchEvent {
@@ -46,7 +48,8 @@ impl Format {
             Self::Protobuf => protobuf::list(kind, bytes).map_err(Fault::unreadable)?,
         };
         let version = text(&metadata["resourceVersion"]).unwrap_or_default();
-        Ok(Page { objects, version, next: text(&metadata["continue"]) })
+        let has_self_link = text(&metadata["selfLink"]).is_some();
+        Ok(Page { objects, version, has_self_link, next: text(&metadata["continue"]) })
     }
 
     /// The first event in `bytes` and its length, or `None` if it has not all arrived.

@@ -23,13 +23,15 @@ pub fn of(kind: Kind) -> Schema {
         Kind::Service => SERVICE,
         // Custom resources come as JSON.
         Kind::Import => &[],
+        Kind::ServiceCidr => SERVICE_CIDR,
         Kind::Slice => SLICE,
         Kind::Node => NODE,
     }
 }
 
 pub const TIME: Schema = &[(1, "seconds", Integer)];
-pub const LIST_META: Schema = &[(2, "resourceVersion", Text), (3, "continue", Text)];
+pub const LIST_META: Schema =
+    &[(1, "selfLink", Text), (2, "resourceVersion", Text), (3, "continue", Text)];
 pub const STATUS: Schema = &[
     (3, "message", Text),
     (5, "details", Message(&[(5, "retryAfterSeconds", Integer)])),
@@ -73,6 +75,9 @@ const SERVICE_PORT: Type = Message(&[
 ]);
 const CLIENT_IP: Type = Message(&[(1, "timeoutSeconds", Integer)]);
 const INGRESS: Type = Message(&[(1, "ip", Text), (3, "ipMode", Text)]);
+
+const SERVICE_CIDR: Schema =
+    &[(1, "metadata", METADATA), (2, "spec", Message(&[(1, "cidrs", Repeated(&Text))]))];
 
 const SLICE: Schema = &[
     (1, "metadata", METADATA),

@@ -1,0 +1,131 @@
+//! The optional ServiceCIDRs.
+
+use super::*;
+use crate::cluster::{Listing, ServiceCidr, State};
+
+const CIDRS: &str = "/apis/networking.k8s.io/v1/servicecidrs";
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const IN_THE_SNAPSHOT: &str = "[10.43.0.0/16]";
+const IN_THE_CLUSTER: &str = "[10.96.0.0/16]";
+
+async fn run_with(
+    length: Duration,
+    mut script: impl FnMut(Duration, &str) -> Answer + Send + 'static,
+) -> Run {
+    run(
+        length,
+        move |time, target| {
+            if target.contains(CIDRS) { script(time, target) } else { Answer::Usual }
+        },
+    )
+    .await
+}
+
+impl Run {
+    /// What an agent that began with a snapshot has in the end.
+    fn service_ranges(&self) -> String {
+        let (mut state, touched) = (State::new("here".into(), None), &mut BTreeSet::new());
+        let saved =
+            ServiceCidr { name: "old".into(), ranges: ["10.43.0.0/16".parse().unwrap()].into() };
+        state.apply(Change::Put(Object::ServiceCidr(saved.into())), touched);
+        let mut listing = Some(Listing::default());
+        for (_, update) in &self.updates {
+            let changes = match update {
+                Update::Changes(changes) => changes.clone(),
+                Update::Synced => listing.take().unwrap().into_changes().collect(),
+                _ => continue,
+            };
+            for change in changes {
+                match &mut listing {
+                    Some(listing) => listing.take(change, &state),
+                    None => _ = state.apply(change, touched),
+                }
+            }
+        }
+        format!("{:?}", state.service_ranges())
+    }
+}
+
+/// As MetaServer answers while the cloud is away, refuses or lacks the resource.
+fn lists_from_a_store() -> [Answer; 3] {
+    let mut stored = list(&[object("7", "shop")]);
+    stored["metadata"]["selfLink"] = CIDRS.into();
+    [json!({ "items": [] }), list(&[]), stored].map(Answer::Cached)
+}
+
+#[tokio::test(start_paused = true)]
+async fn listed_service_cidrs_replace_the_snapshots_and_are_watched_with_few_requests() {
+    let added = json!({
+        "type": "ADDED",
+        "object": { "metadata": { "name": "more", "resourceVersion": "8" }, "spec": { "cidrs": ["fd00:96::/112"] } },
+    });
+    let mut added = Some(Answer::Events(vec![added]));
+    let script =
+        move |_, target: &str| added.take_if(|_| watches(target, CIDRS)).unwrap_or(Answer::Usual);
+    let run = run_with(60 * MINUTE, script).await;
+    assert_eq!(run.service_ranges(), "[10.96.0.0/16, fd00:96::/112]");
+    assert!(run.times(|target| target.contains(CIDRS)).len() < 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn service_cidrs_that_are_not_served_delay_nothing_and_are_no_failure() {
+    let refusals = [400, 403, 404, 500].map(Answer::Refuse);
+    for answer in
+        [Answer::Never, Answer::Stall].into_iter().chain(refusals).chain(lists_from_a_store())
+    {
+        let run = run_with(5 * MINUTE, move |_, _| answer.clone()).await;
+        assert_eq!((run.synced_at(), run.failures()), (Some(Duration::ZERO), vec![]));
+        assert!(run.heard().last().unwrap().1 > 4 * MINUTE);
+        assert!(run.times(|target| watches(target, CIDRS)).is_empty());
+        assert_eq!(
+            run.times(|target| lists(target, "/services?")).len(),
+            1,
+            "YurtHub caches the last list"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn service_cidrs_that_are_not_served_are_asked_for_about_once_an_hour() {
+    let [from_a_store, ..] = lists_from_a_store();
+    for (list, watch) in [
+        (Answer::Refuse(404), Answer::Never),
+        (from_a_store, Answer::Never),
+        (Answer::Usual, Answer::Refuse(403)),
+    ] {
+        let script =
+            move |_, target: &str| if lists(target, CIDRS) { list.clone() } else { watch.clone() };
+        let times = run_with(DAY / 4, script).await.times(|target| lists(target, CIDRS));
+        assert!((6..=22).contains(&times.len()), "{times:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_the_api_servers_own_refusal_removes_the_snapshots_service_cidrs() {
+    let unsure = [Answer::Never, Answer::Refuse(500), Answer::Body(list(&[]))]
+        .into_iter()
+        .chain(lists_from_a_store());
+    let sure = [Answer::Refuse(403), Answer::Refuse(404)];
+    for (answer, left) in
+        unsure.map(|answer| (answer, IN_THE_SNAPSHOT)).chain(sure.map(|answer| (answer, "[]")))
+    {
+        let script = move |_, target: &str| {
+            if lists(target, CIDRS) { answer.clone() } else { Answer::Usual }
+        };
+        assert_eq!(run_with(MINUTE, script).await.service_ranges(), left);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn behind_a_proxy_service_cidrs_are_watched_only_once_the_cloud_has_listed_them() {
+    for offline in lists_from_a_store() {
+        let script = move |time, target: &str| match (lists(target, CIDRS), time < 2 * MINUTE) {
+            (true, true) => offline.clone(),
+            (true, false) => Answer::Cached(list(&[object("7", "shop")])),
+            (false, _) => Answer::Events(Vec::new()),
+        };
+        let run = run_with(10 * MINUTE, script).await;
+        assert!(run.times(|target| watches(target, CIDRS))[0] >= 2 * MINUTE);
+        assert_eq!(run.service_ranges(), IN_THE_CLUSTER);
+    }
+}
