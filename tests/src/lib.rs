@@ -26,6 +26,8 @@ mod runtime;
 mod sandbox;
 mod server;
 mod site;
+mod slow_link;
+mod stack_counter;
 mod uplink;
 mod wait;
 
@@ -47,5 +49,7 @@ pub use process::{Process, output};
 pub use sandbox::must_be_in_a_vm_with_a_disk;
 pub use server::Server;
 pub use site::{Node, Site};
+pub use slow_link::{LinkFaults, SlowLink};
+pub use stack_counter::StackCounter;
 pub use uplink::Uplink;
 pub use wait::{eventually, eventually_eq, patiently};
