@@ -30,6 +30,7 @@ mod slow_link;
 mod stack_counter;
 mod uplink;
 mod wait;
+mod wiretap;
 
 pub use agent::{Agent, nearside};
 pub use api_proxy::{ApiProxy, ApiRequest, Verdict};
@@ -53,3 +54,4 @@ pub use slow_link::{LinkFaults, SlowLink};
 pub use stack_counter::StackCounter;
 pub use uplink::Uplink;
 pub use wait::{eventually, eventually_eq, patiently};
+pub use wiretap::Wiretap;

@@ -14,6 +14,7 @@ mod openyurt;
 mod platforms;
 mod proxies;
 mod relists;
+mod service_ranges;
 mod thin_uplink;
 mod two_clusters;
 mod watches;

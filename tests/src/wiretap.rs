@@ -1,0 +1,33 @@
+//! Counts packets where they enter the switch, after all that their senders have done to them.
+
+use serde_json::Value;
+
+use crate::{Host, Node, Site, output};
+
+pub struct Wiretap<'a> {
+    switch: &'a Host,
+    name: &'a str,
+}
+
+impl<'a> Wiretap<'a> {
+    /// Counts what `senders` put on the wire that fits any of `matches`, in nftables' words.
+    pub fn on(site: &'a Site, senders: &[&Node], name: &'a str, matches: &[&str]) -> Self {
+        let mut script = format!("add table netdev {name}\nadd counter netdev {name} seen\n");
+        for port in senders.iter().map(|node| format!("node{}", node.ipv4.octets()[3] - 10)) {
+            let hook = format!("type filter hook ingress device {port} priority 0;");
+            script += &format!("add chain netdev {name} {port} {{ {hook} }}\n");
+            for condition in matches {
+                script += &format!("add rule netdev {name} {port} {condition} counter name seen\n");
+            }
+        }
+        output(site.switch.command("nft").arg(script));
+        Self { switch: &site.switch, name }
+    }
+
+    pub fn packets(&self) -> u64 {
+        let list = format!("list counter netdev {} seen", self.name);
+        let printed = output(self.switch.command("nft").args(["-j", &list]));
+        let printed: Value = serde_json::from_str(&printed).unwrap();
+        printed["nftables"][1]["counter"]["packets"].as_u64().unwrap()
+    }
+}
