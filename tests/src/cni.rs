@@ -17,42 +17,50 @@ impl Node {
         pod
     }
 
+    /// A pod after the first plugin of a chain, and that plugin's result for the next one.
+    pub fn half_plugged_pod(&self, name: &str, plugin: &Value) -> (Host, Value) {
+        let pod = self.unplugged_pod(name);
+        let result = self.plug_in(&pod, self.pod_gateways(), std::slice::from_ref(plugin));
+        (pod, result)
+    }
+
     pub(crate) fn plug_in(
         &self,
         pod: &Host,
         (gateway4, gateway6): (Ipv4Addr, Ipv6Addr),
         plugins: &[Value],
-    ) {
+    ) -> Value {
+        let mut plugins = plugins.to_vec();
+        plugins[0]["ipam"] = json!({
+            "type": "static",
+            "addresses": [
+                { "address": format!("{}/24", pod.ipv4), "gateway": gateway4 },
+                { "address": format!("{}/64", pod.ipv6), "gateway": gateway6 },
+            ],
+            "routes": [{ "dst": "0.0.0.0/0" }, { "dst": "::/0" }],
+        });
+        let run = |previous, plugin| self.run_cni_plugin(pod, plugin, previous);
+        plugins.into_iter().fold(Value::Null, run)
+    }
+
+    /// Returns its result. `previous` is that of the plugin before it, or null.
+    pub fn run_cni_plugin(&self, pod: &Host, mut config: Value, previous: Value) -> Value {
         let folder = "/usr/lib/cni";
-        let mut result = Value::Null;
-        for plugin in plugins {
-            let mut config = plugin.clone();
-            (config["cniVersion"], config["name"]) = ("1.0.0".into(), "lab".into());
-            if result.is_null() {
-                config["ipam"] = json!({
-                    "type": "static",
-                    "addresses": [
-                        { "address": format!("{}/24", pod.ipv4), "gateway": gateway4 },
-                        { "address": format!("{}/64", pod.ipv6), "gateway": gateway6 },
-                    ],
-                    "routes": [{ "dst": "0.0.0.0/0" }, { "dst": "::/0" }],
-                });
-            } else {
-                config["prevResult"] = result;
-            }
-            let input = sandbox::path("cni.json");
-            fs::write(&input, config.to_string()).unwrap();
-            let mut command =
-                self.command(format!("{folder}/{}", plugin["type"].as_str().unwrap()));
-            command.envs([
-                ("CNI_COMMAND", "ADD"),
-                ("CNI_IFNAME", "eth0"),
-                ("CNI_PATH", folder),
-                ("CNI_CONTAINERID", &pod.name),
-            ]);
-            command.env("CNI_NETNS", pod.network_path()).stdin(fs::File::open(input).unwrap());
-            result = serde_json::from_str(&output(&mut command)).unwrap();
+        (config["cniVersion"], config["name"]) = ("1.0.0".into(), "lab".into());
+        if !previous.is_null() {
+            config["prevResult"] = previous;
         }
+        let input = sandbox::path("cni.json");
+        fs::write(&input, config.to_string()).unwrap();
+        let mut command = self.command(format!("{folder}/{}", config["type"].as_str().unwrap()));
+        command.envs([
+            ("CNI_COMMAND", "ADD"),
+            ("CNI_IFNAME", "eth0"),
+            ("CNI_PATH", folder),
+            ("CNI_CONTAINERID", &pod.name),
+        ]);
+        command.env("CNI_NETNS", pod.network_path()).stdin(fs::File::open(input).unwrap());
+        serde_json::from_str(&output(&mut command)).unwrap()
     }
 }
 

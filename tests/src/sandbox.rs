@@ -32,9 +32,14 @@ pub fn path(name: impl AsRef<Path>) -> PathBuf {
 
 /// For what writes to `/var/lib`, changes the kernel's settings or hooks the root cgroup.
 pub fn must_be_in_a_vm_with_a_disk() {
+    must_be_in_a_vm_with("nearside.disk");
+}
+
+/// Panics unless the kernel was booted with a word that only `cargo xtask` gives it.
+pub fn must_be_in_a_vm_with(kernel_word: &str) {
     let kernel_words = fs::read_to_string("/proc/cmdline").unwrap();
     assert!(
-        kernel_words.split_whitespace().any(|word| word == "nearside.disk"),
+        kernel_words.split_whitespace().any(|word| word == kernel_word),
         "this would change the machine, so it runs only in the VM that `cargo xtask test` boots"
     );
 }

@@ -60,6 +60,12 @@ pub fn scenarios(nearside: &Path) -> anyhow::Result<Command> {
     Ok(with_nearside(&tests, nearside))
 }
 
+/// Whether the arguments of `scenarios` select one whose name contains `part`.
+pub fn selects(scenarios: &Command, part: &str) -> anyhow::Result<bool> {
+    let names = command(scenarios.get_program()).args(scenarios.get_args()).arg("--list").read()?;
+    Ok(names.contains(part))
+}
+
 fn with_nearside(program: &Path, nearside: &Path) -> Command {
     let mut command = command(program);
     command.env("LAB_NEARSIDE", nearside);

@@ -15,7 +15,7 @@ const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
 const NOT_IN_THE_VM: [&str; 6] =
     ["cluster::", "peers::", "files::", "host_names::", "networks::", "on_the_host::"];
 /// Enough to run every program, hook and way of attaching.
-const CORE: [&str; 15] = [
+const CORE: [&str; 16] = [
     "visible_rewrite::",
     "semantics::tcp_and_udp",
     "semantics::hooks_only",
@@ -25,6 +25,7 @@ const CORE: [&str; 15] = [
     "external::every_client",
     "test_run::packets_are",
     "in_vm::",
+    "kernel_tunnel::",
     "devices::other_tools",
     "upgrade::open_flows",
     "health::a_backend_that_refuses",
@@ -41,9 +42,13 @@ const ON_THE_OLDEST_KERNEL: [&str; 4] = [
 ];
 /// Scenarios that need modules which this machine's kernel may lack.
 const ONLY_IN_THE_VM: &str = "in_vm::";
-const WITHOUT_IPV6: &str = "ipv4_only::";
-/// The arm64 VM boots only once, and lacks release 0.1.0 and the CNI plugins.
-const NOT_ON_ARM64: [&str; 3] = [WITHOUT_IPV6, released::SCENARIOS, "policy_in_vm::"];
+const FIREWALLD: &str = "firewalld_in_vm::";
+/// Scenarios that concern the whole kernel, and the word that their own VM is booted with.
+const BOOTED_APART: [(&str, &str); 2] =
+    [("ipv4_only::", "ipv6.disable=1"), ("conntrack_limits_in_vm::", "nearside.conntrack")];
+/// The arm64 VM lacks release 0.1.0, firewalld and the CNI plugins.
+const NOT_ON_ARM64: [&str; 4] =
+    [released::SCENARIOS, FIREWALLD, "policy_in_vm::", "bandwidth_in_vm::"];
 
 /// Which scenarios to run, and where. With none of these, all checks run.
 #[derive(clap::Args, Default, PartialEq)]
@@ -179,7 +184,8 @@ fn on_arm64(filters: &[String], kernel: Option<Kernel>) -> anyhow::Result<()> {
     scenarios.args(filters).args(filters.is_empty().then_some(CORE).into_iter().flatten());
     // Two at once starve an agent that starts under load.
     scenarios.arg("--test-threads=1");
-    let left_out = NOT_IN_THE_VM.into_iter().chain(NOT_ON_ARM64);
+    let left_out =
+        NOT_IN_THE_VM.into_iter().chain(NOT_ON_ARM64).chain(BOOTED_APART.map(|(name, _)| name));
     vm.run(scenarios.args(left_out.flat_map(|prefix| ["--skip", prefix])), false)
 }
 
@@ -192,14 +198,11 @@ fn scenarios(selection: &Selection) -> anyhow::Result<()> {
     let is_selected = |name: &str| {
         !long && (filters.is_empty() || filters.iter().any(|filter| name.contains(filter)))
     };
-    scenarios.args([
-        "--skip",
-        WITHOUT_IPV6,
-        "--skip",
-        reboot::SCENARIOS,
-        "--skip",
-        shipped::SCENARIOS,
-    ]);
+    let left_out = BOOTED_APART
+        .map(|(name, _)| name)
+        .into_iter()
+        .chain([reboot::SCENARIOS, shipped::SCENARIOS]);
+    scenarios.args(left_out.flat_map(|name| ["--skip", name]));
     scenarios.args(long.then_some(["--ignored", "--nocapture"]).into_iter().flatten());
     scenarios.args(core.then_some(CORE).into_iter().flatten());
     scenarios.args(filters).envs(cases.map(|cases| ("LAB_CASES", cases.to_string())));
@@ -208,10 +211,13 @@ fn scenarios(selection: &Selection) -> anyhow::Result<()> {
         scenarios.args(NOT_IN_THE_VM.iter().flat_map(|prefix| ["--skip", prefix]));
         tools::ensure(&[tools::WG, tools::NFT, tools::CNI_PLUGINS])?;
         released::provide_to(&mut scenarios)?;
+        if build::selects(&scenarios, FIREWALLD)? {
+            scenarios.env("LAB_FIREWALLD", tools::firewalld()?);
+        }
         Vm::prepare(kernel)?.run(&scenarios, false)?;
-        if is_selected(WITHOUT_IPV6) {
-            let vm = Vm::prepare(kernel)?.with_kernel_words(&["ipv6.disable=1"]);
-            vm.run(build::scenarios(&nearside)?.arg(WITHOUT_IPV6), false)?;
+        for (name, word) in BOOTED_APART.into_iter().filter(|(name, _)| is_selected(name)) {
+            let vm = Vm::prepare(kernel)?.with_kernel_words(&[word]);
+            vm.run(build::scenarios(&nearside)?.args([name, "--test-threads=1"]), false)?;
         }
         return Ok(());
     }

@@ -28,9 +28,7 @@ const EDITS: [[&str; 3]; 2] = [
 
 /// Tells `scenarios` where the release's binary is, if its arguments select one that needs it.
 pub fn provide_to(scenarios: &mut Command) -> anyhow::Result<()> {
-    let selected =
-        command(scenarios.get_program()).args(scenarios.get_args()).arg("--list").read()?;
-    if selected.lines().any(|name| name.contains(SCENARIOS)) {
+    if build::selects(scenarios, SCENARIOS)? {
         scenarios.env(VARIABLE, build::given_in(VARIABLE).unwrap_or_else(nearside)?);
     }
     Ok(())

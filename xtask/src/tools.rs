@@ -104,6 +104,21 @@ pub fn containerd() -> anyhow::Result<PathBuf> {
     Ok(root.join("usr/bin"))
 }
 
+/// The root of firewalld's files, which are only unpacked for the same reason. The packages that it
+/// runs on have no services.
+pub fn firewalld() -> anyhow::Result<PathBuf> {
+    ensure(&[
+        debian("dbus-daemon", "dbus-daemon"),
+        debian("/usr/lib/python3/dist-packages/firewall/__init__.py", "python3-firewall"),
+        debian("/usr/lib/python3/dist-packages/nftables/__init__.py", "python3-nftables"),
+    ])?;
+    let root = cache().join("firewalld");
+    if !root.exists() {
+        unpack_with_apt("firewalld", &root).context("this needs Debian's package firewalld")?;
+    }
+    Ok(root)
+}
+
 /// Debian has it in the server's package, which would start a service too.
 pub fn ensure_promtool() -> anyhow::Result<()> {
     if find("promtool").is_none() {

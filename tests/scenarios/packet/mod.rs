@@ -1,8 +1,14 @@
 //! The packet path: outside clients, and pods that the hooks do not see.
 
+mod bandwidth_in_vm;
+mod busy;
+mod conntrack_limits_in_vm;
 mod devices;
 mod external;
+mod firewalld_in_vm;
+mod ipsec_in_vm;
 mod ipv4_only;
+mod kernel_tunnel;
 mod nat;
 mod networks;
 mod policy_in_vm;

@@ -26,6 +26,9 @@ enter_host() {
         # Variants for processor features that the VM lacks fail, and are not needed.
         insmod "$module" 2>/dev/null
     done
+    # The kernel's own size for this little memory would make every agent in a namespace warn.
+    echo 65536 >/proc/sys/net/netfilter/nf_conntrack_buckets
+    echo 262144 >/proc/sys/net/netfilter/nf_conntrack_max
     mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 host /host &&
         mount -t proc proc /host/proc &&
         mount -t sysfs sysfs /host/sys &&

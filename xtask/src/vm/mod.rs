@@ -26,7 +26,8 @@ use crate::{
     tools,
 };
 
-const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off";
+/// The last word tells the lab that it is in the VM.
+const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off nearside.vm";
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 pub struct Vm {

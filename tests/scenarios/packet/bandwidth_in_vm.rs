@@ -1,0 +1,61 @@
+//! The CNI `bandwidth` plugin, which puts qdiscs of its own on a pod's device.
+//!
+//! Before Linux 6.6, its ingress qdisc and the `clsact` that TC programs need exclude each other.
+
+use nearside_lab::{Node, at, output};
+use serde_json::{Value, json};
+
+use super::{Edge, busy};
+use crate::{TARGET, V, V6};
+
+/// The packets of the tbf qdisc toward the pod, of that from the pod, and of the latter's ifb.
+fn shaped_packets(node: &Node) -> [u64; 3] {
+    let list = |program, words: &str| -> Vec<Value> {
+        serde_json::from_str(&output(node.command(program).args(words.split(' ')))).unwrap()
+    };
+    let (links, qdiscs) = (list("ip", "-j -s -d link show"), list("tc", "-j -s qdisc show"));
+    let ifb = links.iter().find(|link| link["linkinfo"]["info_kind"] == "ifb").expect("an ifb");
+    let tbf = |is_on_ifb: bool| {
+        let is_it =
+            |qdisc: &&Value| qdisc["kind"] == "tbf" && (qdisc["dev"] == ifb["ifname"]) == is_on_ifb;
+        &qdiscs.iter().find(is_it).expect("a tbf qdisc")["packets"]
+    };
+    [tbf(false), tbf(true), &ifb["stats64"]["tx"]["packets"]].map(|count| count.as_u64().unwrap())
+}
+
+#[test]
+fn a_pod_with_bandwidth_limits_starts_and_is_served_and_no_packet_escapes_its_limits() {
+    let edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    let (rate, burst) = (100_000_000, 10_000_000);
+    let limits = json!({
+        "type": "bandwidth",
+        "ingressRate": rate, "ingressBurst": burst, "egressRate": rate, "egressBurst": burst,
+    });
+    let (limited, result) = edge.n1.half_plugged_pod("limited", &json!({ "type": "ptp" }));
+    let unhooked = edge.site.unhooked(&limited);
+    // The agent is given the time to get to the new device first, which is the harder order.
+    unhooked.reaches(at(V), &["remote"]);
+    crate::tools::json(&edge.n1, "status");
+    edge.n1.run_cni_plugin(&limited, limits, result);
+    let _server = limited.serve(TARGET);
+
+    for (client, frontends, backend) in
+        [(&unhooked, [V, V6].map(at), &edge.remote), (&*edge.outside, edge.node_ports(), &limited)]
+    {
+        edge.set_backend(backend);
+        for frontend in frontends {
+            for flow in busy::open(client, frontend, backend) {
+                let before = shaped_packets(&edge.n1);
+                let exchanges = busy::keep_busy(&[flow]);
+                let after = shaped_packets(&edge.n1);
+                let shaped = [0, 1, 2].map(|index| after[index] - before[index]);
+                assert!(
+                    shaped.iter().all(|&packets| packets >= exchanges),
+                    "{shaped:?} packets were shaped in {exchanges} exchanges of {} at {frontend}",
+                    client.name
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The real firewalld on a lab node, with the default configuration and a message bus of its own.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use crate::{Host, Process, output, patiently, sandbox};
+
+const BUS_CONFIGURATION: &str = r#"<busconfig>
+  <listen>unix:path=/run/lab/bus</listen>
+  <policy context="default">
+    <allow own="*"/> <allow send_destination="*"/> <allow receive_sender="*"/>
+  </policy>
+</busconfig>"#;
+
+pub struct Firewalld<'a> {
+    node: &'a Host,
+    daemon: Process,
+    _bus: Process,
+}
+
+impl<'a> Firewalld<'a> {
+    /// Returns once its rules are in force. A site can have one.
+    pub fn start(node: &'a Host) -> Self {
+        // It loads kernel modules.
+        sandbox::must_be_in_a_vm_with("nearside.vm");
+        let configuration = sandbox::path("bus.conf");
+        fs::write(&configuration, BUS_CONFIGURATION).unwrap();
+        let mut bus = node.command("dbus-daemon");
+        let _bus = node.spawn("bus", bus.arg("--nofork").arg("--config-file").arg(configuration));
+        patiently("the message bus", || fs::metadata(sandbox::path("bus")));
+
+        let settings = sandbox::path("firewalld");
+        output(Command::new("cp").arg("-r").arg(unpacked("etc/firewalld")).arg(&settings));
+        let mut daemon = program(node, "usr/sbin/firewalld");
+        daemon.args(["--nofork", "--nopid", "--log-target=console"]);
+        daemon.arg("--system-config").arg(settings);
+        daemon.arg("--default-config").arg(unpacked("usr/lib/firewalld"));
+        let mut firewalld = Self { node, daemon: node.spawn("firewalld", &mut daemon), _bus };
+        patiently("firewalld run", || {
+            assert!(!firewalld.daemon.has_exited(), "firewalld has exited");
+            let state = firewalld.firewall_cmd("--state").output().unwrap();
+            assert!(!state.stderr.starts_with(b"failed"), "firewalld could not apply its rules");
+            if state.status.success() { Ok(()) } else { Err(state) }
+        });
+        firewalld
+    }
+
+    pub fn reload(&self) {
+        output(&mut self.firewall_cmd("--reload"));
+    }
+
+    fn firewall_cmd(&self, option: &str) -> Command {
+        let mut command = program(self.node, "usr/bin/firewall-cmd");
+        command.arg(option);
+        command
+    }
+}
+
+fn program(node: &Host, path: &str) -> Command {
+    let mut command = node.command(unpacked(path));
+    command.env("DBUS_SYSTEM_BUS_ADDRESS", "unix:path=/run/lab/bus");
+    command
+}
+
+fn unpacked(path: &str) -> PathBuf {
+    let root = std::env::var_os("LAB_FIREWALLD").expect("`cargo xtask test` unpacks firewalld");
+    PathBuf::from(root).join(path)
+}
