@@ -1,0 +1,142 @@
+//! Loads and attaches the lab's own small BPF programs, by the bare system call.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::{Host, output, sandbox};
+
+const MAP_CREATE: u32 = 0;
+const MAP_LOOKUP: u32 = 1;
+const MAP_UPDATE: u32 = 2;
+const PROGRAM_LOAD: u32 = 5;
+const PIN: u32 = 6;
+const LINK_CREATE: u32 = 28;
+const ARRAY: u32 = 2;
+/// The type of a program for TC.
+pub const CLASSIFIER: u32 = 3;
+
+/// From the lowest bit: the opcode, the destination and source registers, and the offset. The
+/// second word is the immediate value.
+pub type Instruction = [u32; 2];
+
+/// The values are the attach types of TCX.
+#[derive(Clone, Copy, Debug)]
+pub enum TcHook {
+    Ingress = 46,
+    Egress = 47,
+}
+
+/// An array map with a single value, which programs address directly.
+pub struct Memory {
+    map: OwnedFd,
+    size: usize,
+}
+
+impl Memory {
+    pub fn new(size: usize) -> Self {
+        Self { map: create(MAP_CREATE, &[ARRAY, 4, size as u32, 1]).unwrap(), size }
+    }
+
+    /// The wide instruction that sets r1 to the address of the byte at `offset`.
+    pub fn address_to_r1(&self, offset: u32) -> [Instruction; 2] {
+        [[0x2118, number(&self.map)], [0, offset]]
+    }
+
+    pub fn read(&self) -> Vec<u8> {
+        self.access(MAP_LOOKUP)
+    }
+
+    pub fn clear(&self) {
+        self.access(MAP_UPDATE);
+    }
+
+    /// Runs the command on a buffer of zeros, and returns the buffer.
+    fn access(&self, command: u32) -> Vec<u8> {
+        let (key, mut value) = (0_u32, vec![0; self.size]);
+        let ([a, b], [c, d]) = (halves(&raw const key), halves(value.as_mut_ptr()));
+        bpf(command, &[number(&self.map), 0, a, b, c, d]).unwrap();
+        value
+    }
+}
+
+/// Before Linux 5.11, all of root's maps and programs count against the limit on locked memory.
+pub fn without_memlock_limit<T>(work: impl FnOnce() -> T) -> T {
+    let usual = getrlimit(Resource::Memlock);
+    let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
+    let result = work();
+    setrlimit(Resource::Memlock, usual).unwrap();
+    result
+}
+
+pub fn load(kind: u32, hook: u32, instructions: &[Instruction]) -> OwnedFd {
+    let ([a, b], [c, d]) = (halves(instructions.as_ptr()), halves(c"MIT".as_ptr()));
+    let mut attribute = [0; 18];
+    attribute[..6].copy_from_slice(&[kind, instructions.len() as u32, a, b, c, d]);
+    attribute[17] = hook;
+    create(PROGRAM_LOAD, &attribute).unwrap()
+}
+
+/// The target is a cgroup's descriptor or a device's index.
+pub fn link(program: &OwnedFd, target: u32, hook: u32) -> io::Result<OwnedFd> {
+    create(LINK_CREATE, &[number(program), target, hook])
+}
+
+/// Returns the link, or `None` on a kernel without TCX. There the program becomes a filter, by way
+/// of a pin called `name`, and stays for as long as the device.
+pub fn attach_to_tc(
+    program: &OwnedFd,
+    name: &str,
+    (host, device): (&Host, &str),
+    hook: TcHook,
+) -> Option<OwnedFd> {
+    let index = host.device_index(device);
+    if let Ok(link) = host.within(|| link(program, index, hook as u32)) {
+        return Some(link);
+    }
+    let direction = format!("{hook:?}").to_lowercase();
+    let pin = sandbox::path(format!("bpf/{name}-{direction}"));
+    let path = format!("{}\0", pin.display());
+    let [low, high] = halves(path.as_ptr());
+    bpf(PIN, &[low, high, number(program)]).unwrap();
+    let _ = host.command("tc").args(["qdisc", "add", "dev", device, "clsact"]).output();
+    let filter = format!("filter add dev {device} {direction} prio 1 bpf da object-pinned");
+    output(host.command("tc").args(filter.split(' ')).arg(pin));
+    None
+}
+
+impl Host {
+    pub fn device_index(&self, device: &str) -> u32 {
+        let shown = output(self.command("ip").args(["-o", "link", "show", device]));
+        shown.split(':').next().unwrap().parse().unwrap()
+    }
+}
+
+pub fn number(descriptor: &impl AsRawFd) -> u32 {
+    descriptor.as_raw_fd() as u32
+}
+
+fn halves<T>(pointer: *const T) -> [u32; 2] {
+    let address = pointer.expose_provenance() as u64;
+    [address as u32, (address >> 32) as u32]
+}
+
+#[expect(unsafe_code, reason = "a descriptor from a raw system call")]
+fn create(command: u32, attribute: &[u32]) -> io::Result<OwnedFd> {
+    // SAFETY: these commands return a new descriptor.
+    bpf(command, attribute).map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor) })
+}
+
+#[expect(unsafe_code, reason = "a raw system call")]
+fn bpf(command: u32, attribute: &[u32]) -> io::Result<i32> {
+    // SAFETY: the callers above keep what their attributes point at alive, and large enough.
+    match unsafe {
+        libc::syscall(libc::SYS_bpf, command, attribute.as_ptr(), size_of_val(attribute))
+    } {
+        ..0 => Err(io::Error::last_os_error()),
+        result => Ok(result as i32),
+    }
+}
