@@ -50,7 +50,7 @@ enum Task {
 #[derive(clap::Args)]
 struct Bench {
     /// Run only these parts
-    #[arg(value_parser = ["small", "board", "extremes", "medium", "large", "autonomy", "peers"])]
+    #[arg(value_parser = ["small", "board", "packets", "extremes", "medium", "large", "autonomy", "peers"])]
     parts: Vec<String>,
     /// Take fewer samples, stop at 1,000 Services, and leave out autonomy and peers
     #[arg(long)]

@@ -11,7 +11,7 @@ use super::{
     Effort,
     cluster::Cluster,
     contender::{Balancer, Contender, Place, number_after},
-    figure::Unit,
+    figure::{Unit, count},
     kernel, lifecycle,
     race::race,
     report::Report,
@@ -22,7 +22,7 @@ const MEMORY: u32 = 32 << 20;
 /// Microseconds.
 const QUOTA: u32 = 10_000;
 const PERIOD: u32 = 100_000;
-/// Makes twice as many connections as the flow table has places.
+/// Makes 44,000 connections, which go by faster than conntrack forgets them.
 const FLOOD_ROUNDS: usize = 80;
 
 pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
@@ -30,6 +30,7 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     let limits = Limits::new();
     let mut field =
         [None, Some(Balancer::Nearside)].map(|balancer| Contender::new(cluster, balancer));
+    field.iter().for_each(Contender::masquerade);
     let nearside = &mut field[1];
     forget_cached_pages(&nearside_lab::nearside());
     let mut command = nearside.node.with_agent_settings("sh");
@@ -49,17 +50,19 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
         connect_to_any(contender, Place::Local, random)
     });
     race(&field[1..], FLOOD_ROUNDS, connections_from_outside);
+    let tracked = conntrack_entries(nearside);
     let change = lifecycle::add_services(nearside, effort.changes).until_answer;
     let mebibytes = |value| Unit::Mebibytes.show(value);
     let rows = [
         ("Start until every Service answers", Unit::Seconds.show(start)),
         ("Memory charged at rest", mebibytes(at_rest)),
         (
-            "TCP connect to a ClusterIP, local backend",
+            "TCP connect with masquerade, local backend",
             samples[1].ratio_to(&samples[0]).show(Unit::Ratio),
         ),
+        ("Conntrack entries after a flood of connections", count(tracked)),
         (
-            "Kernel memory of all maps, after a flood of flows",
+            "Kernel memory of all maps, after that",
             mebibytes(kernel::map_memory(nearside.process())),
         ),
         ("A new Service answers, after that", change.show(Unit::Seconds)),
@@ -67,6 +70,12 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
         ("Kills for lack of memory", limits.kills().to_string()),
     ];
     report.board.extend(rows.map(|(measure, figure)| vec![measure.into(), figure]));
+}
+
+/// The kernel charges their memory to no cgroup.
+fn conntrack_entries(contender: &Contender) -> u32 {
+    let read = || fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").unwrap();
+    contender.node.within(read).trim().parse().unwrap()
 }
 
 /// A page is charged to whoever reads it first.

@@ -1,10 +1,6 @@
 //! Draws the rows that have a target and rivals: a panel each, with bars that start from zero.
 
-use super::{
-    contender::Balancer,
-    figure::{Unit, count},
-    report::Row,
-};
+use super::{contender::Balancer, figure::count, report::Row};
 
 const COLUMNS: usize = 2;
 const PANEL_WIDTH: usize = 490;
@@ -43,10 +39,9 @@ fn panel(index: usize, row: &Row) -> String {
             baseline = top + 12,
         )
     });
-    let better = if row.unit == Unit::Thousands { "; more is better" } else { "" };
     format!(
         r#"<g transform="translate({x} {y})">
-<text y="12"><tspan font-weight="bold">{}</tspan>, {} Services{better}</text>
+<text y="12"><tspan font-weight="bold">{}</tspan>, {} Services</text>
 {}</g>
 "#,
         row.measure,

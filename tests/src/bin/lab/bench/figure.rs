@@ -11,8 +11,12 @@ pub struct Figure {
 pub enum Unit {
     Ratio,
     Seconds,
+    /// Seconds, always written as nanoseconds so that a table's rows compare at a glance.
+    Nanoseconds,
     Mebibytes,
-    Thousands,
+    /// A share of one.
+    Percent,
+    Count,
 }
 
 impl From<f64> for Figure {
@@ -48,7 +52,9 @@ impl Unit {
             Self::Seconds if value < 1.0 => (1e3, " ms"),
             Self::Seconds => (1.0, " s"),
             Self::Mebibytes => (1.0, " MiB"),
-            Self::Thousands => (1.0, " k"),
+            Self::Nanoseconds => return (1e9, 0, " ns"),
+            Self::Percent => return (100.0, 1, "%"),
+            Self::Count => return (1.0, 0, ""),
         };
         (scale, usize::from(value * scale < 100.0), suffix)
     }

@@ -9,6 +9,7 @@ mod extremes;
 mod figure;
 mod kernel;
 mod lifecycle;
+mod packets;
 mod page;
 mod peers;
 mod race;
@@ -45,6 +46,7 @@ pub struct Options {
 enum Part {
     Small,
     Board,
+    Packets,
     Extremes,
     Medium,
     Large,
@@ -100,6 +102,7 @@ pub fn run(options: &Options) {
         for (part, measure) in [
             (Part::Small, sizes::small as fn(&Cluster, &Effort, &mut Report)),
             (Part::Board, board::measure),
+            (Part::Packets, packets::measure),
             (Part::Extremes, extremes::measure),
             (Part::Medium, sizes::medium),
             (Part::Large, sizes::large),

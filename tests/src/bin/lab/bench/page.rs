@@ -6,6 +6,7 @@ use super::{
     chart,
     contender::Balancer,
     figure::count,
+    packets,
     report::{Report, Row, yes_or_no},
     sizes::WORKLOADS,
 };
@@ -28,6 +29,7 @@ pub fn sections(report: &Report) -> Vec<(&'static str, String)> {
         ("targets", format!("Measure|Services|{names}|Target|Holds"), &targets),
         ("others", format!("Measure|Services|{names}"), &others),
         ("latencies", format!("Median and p99, in µs|Services|direct|{names}"), &report.latencies),
+        ("packets", format!("The node's own cost|{}", packets::HEAD), &report.packets),
         (
             "programs",
             format!("Program|Verified instructions|{}", WORKLOADS.join("|")),

@@ -31,28 +31,11 @@ impl Samples {
         quantile(self.0.concat().concat(), share)
     }
 
-    pub fn ratio_to(&self, base: &Self) -> Figure {
-        self.compared_with(base, |own, base| own / base)
-    }
-
-    /// In seconds.
-    pub fn excess_over(&self, base: &Self) -> Figure {
-        self.compared_with(base, |own, base| (own - base) / 1e6)
-    }
-
     /// Turn by turn, since the machine's speed can change by more than the difference within a round.
-    fn compared_with(&self, base: &Self, compare: fn(f64, f64) -> f64) -> Figure {
+    pub fn ratio_to(&self, base: &Self) -> Figure {
         let median = |turn: &Vec<f64>| quantile(turn.clone(), 0.5);
         Figure::median(self.0.iter().zip(&base.0).map(|(own, base)| {
-            let turns = own.iter().zip(base).map(|(own, base)| compare(median(own), median(base)));
-            Figure::median(turns).value
+            Figure::median(own.iter().zip(base).map(|(own, base)| median(own) / median(base))).value
         }))
-    }
-
-    /// Thousands a second in each round, if a sample is `each` of them. Slow samples count in full.
-    pub fn rate(&self, each: f64) -> Figure {
-        let rate =
-            |samples: Vec<f64>| 1e3 * each * samples.len() as f64 / samples.iter().sum::<f64>();
-        Figure::median(self.0.iter().map(|round| rate(round.concat())))
     }
 }

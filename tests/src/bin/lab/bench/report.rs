@@ -12,6 +12,7 @@ pub struct Report {
     pub rows: Vec<Row>,
     /// The cells of the other tables.
     pub latencies: Vec<Vec<String>>,
+    pub packets: Vec<Vec<String>>,
     pub programs: Vec<Vec<String>>,
     pub board: Vec<Vec<String>>,
     pub autonomy: Vec<Vec<String>>,
@@ -32,8 +33,6 @@ pub enum Target {
     AtMost(f64),
     /// The better kube-proxy's figure, divided by this.
     Fraction(u32),
-    /// At least the better kube-proxy's figure, times this.
-    Multiple(f64),
 }
 
 impl Report {
@@ -57,7 +56,7 @@ impl Report {
         self.add_latencies(case, samples);
     }
 
-    pub fn add_latencies(&mut self, (measure, services): (&str, u32), samples: &[Samples]) {
+    fn add_latencies(&mut self, (measure, services): (&str, u32), samples: &[Samples]) {
         let cell = |own: &Samples| format!("{:.1}, {:.0}", own.quantile(0.5), own.quantile(0.99));
         let cells = [measure.into(), count(services)].into_iter().chain(samples.iter().map(cell));
         self.latencies.push(cells.collect());
@@ -76,10 +75,6 @@ impl Row {
             Target::Fraction(divisor) => {
                 let limit = others.reduce(f64::min)? / f64::from(divisor);
                 (format!("≤ 1/{}: {}", count(divisor), self.unit.show(limit)), own <= limit)
-            }
-            Target::Multiple(factor) => {
-                let limit = others.reduce(f64::max)? * factor;
-                (format!("≥ {factor}×: {}", self.unit.show(limit)), own >= limit)
             }
         })
     }

@@ -14,10 +14,10 @@ use socket2::{Domain, Socket, Type};
 pub const PORT: u16 = 8080;
 /// How many exchanges a contender makes in one turn.
 const TURN: usize = 50;
-const PAYLOAD: [u8; 32] = [0; 32];
+pub const PAYLOAD: [u8; 32] = [0; 32];
 /// Below the ephemeral range.
 const TRYING_PORTS: Range<u16> = 10_000..32_000;
-const TIMEOUT: Duration = Duration::from_secs(3);
+pub const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A pod that listens for TCP on all of its addresses, and for UDP on some.
 pub struct Backend {
@@ -84,9 +84,19 @@ impl Backend {
     }
 
     fn hang_up(&self, socket: Socket) {
-        // There may be an agent's probe as well.
-        let accepted = Vec::from_iter(std::iter::from_fn(|| self.listener.accept().ok()));
+        let accepted = self.accept_all();
         drop((socket, accepted));
+    }
+
+    /// The connections that wait, among which there may be an agent's probes.
+    pub fn accept_all(&self) -> Vec<Socket> {
+        std::iter::from_fn(|| Some(self.listener.accept().ok()?.0)).collect()
+    }
+
+    /// Who sent the next datagram that is no agent's probe.
+    pub fn next_sender(&self) -> SocketAddr {
+        let receive = || self.asked_socket().recv_from(&mut PAYLOAD.clone()).unwrap();
+        std::iter::repeat_with(receive).find(|&(length, _)| length == PAYLOAD.len()).unwrap().1
     }
 
     /// Microseconds for each request and reply of a turn, on one socket that has had its first.
@@ -136,7 +146,7 @@ fn streams(client: &Host) -> Vec<Socket> {
     (0..TURN).map(|_| stream(client)).collect()
 }
 
-fn stream(client: &Host) -> Socket {
+pub fn stream(client: &Host) -> Socket {
     let socket = client.socket(Domain::IPV4, Type::STREAM);
     // Closing by reset leaves no TIME_WAIT, which would use up the ports.
     socket.set_linger(Some(Duration::ZERO)).unwrap();
@@ -144,7 +154,7 @@ fn stream(client: &Host) -> Socket {
     socket
 }
 
-fn dial(client: &Host, socket: &Socket, to: SocketAddr) {
+pub fn dial(client: &Host, socket: &Socket, to: SocketAddr) {
     if let Err(error) = socket.connect(&to.into()) {
         panic!("{} on {} cannot reach {to}: {error}", client.name, client.node);
     }
