@@ -9,10 +9,13 @@ use fastrand::Rng;
 use nearside_lab::{Host, Service, Site};
 use serde_json::{Value, json};
 
-use super::{Client, Side};
+use super::{Client, Side, firewall::Rule};
 use crate::TARGET;
 
-const CLIENTS: [Client; 4] = [Client::Pod, Client::UnhookedPod, Client::Host, Client::Outside];
+const CLIENTS: [Client; 5] =
+    [Client::Pod, Client::UnhookedPod, Client::Host, Client::Outside, Client::Distant];
+
+pub type Probe = (Client, Target);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
@@ -28,6 +31,10 @@ pub struct Case {
     pub is_udp: bool,
     pub has_affinity: bool,
     pub internal_local: bool,
+    pub rule: Option<Rule>,
+    /// The probe of which one flow is kept busy.
+    pub busy: Option<Probe>,
+    has_distant_client: bool,
     targets: Vec<Target>,
     service: Service,
     slices: [Value; 2],
@@ -42,6 +49,9 @@ impl Case {
             is_udp: random.u8(..3) == 0,
             has_affinity: random.u8(..8) == 0,
             internal_local: random.u8(..4) == 0,
+            rule: None,
+            busy: None,
+            has_distant_client: false,
             targets: vec![Target::ClusterIp],
             service: Service::new("", ""),
             slices: Default::default(),
@@ -50,13 +60,13 @@ impl Case {
         let policy = |is_local| if is_local { "Local" } else { "Cluster" };
         let mut service =
             Service::new(&format!("case-{index}"), &case.ip(Target::ClusterIp).to_string())
-                .port(protocol, 80, TARGET)
+                .port(protocol, case.port(Target::ClusterIp), TARGET)
                 .with("internalTrafficPolicy", policy(case.internal_local))
                 .with("sessionAffinity", if case.has_affinity { "ClientIP" } else { "None" });
         let kind = random.u8(..4);
         if kind > 0 {
             case.targets.push(Target::NodePort);
-            service = service.node_port(case.node_port());
+            service = service.node_port(case.port(Target::NodePort));
         }
         if kind > 1 {
             case.targets.push(Target::LoadBalancer);
@@ -64,7 +74,7 @@ impl Case {
             service =
                 service.balanced(json!([{ "ip": case.ip(Target::LoadBalancer), "ipMode": mode }]));
             if random.bool() {
-                let admitted = [Client::Pod, Client::Host, Client::Outside]
+                let admitted = [Client::Pod, Client::Host, Client::Outside, Client::Distant]
                     .into_iter()
                     .filter(|_| random.bool());
                 let ips = admitted.flat_map(|client| {
@@ -83,7 +93,7 @@ impl Case {
             service = service.with("externalTrafficPolicy", policy(is_local));
             if is_local && kind > 1 {
                 // Left to the API server, it could take another case's node port.
-                service = service.with("healthCheckNodePort", case.node_port() + 1000);
+                service = service.with("healthCheckNodePort", case.port(Target::NodePort) + 1000);
             }
         }
         site.apply(&service);
@@ -117,16 +127,34 @@ impl Case {
         self.slices.iter().for_each(|slice| site.apply(slice.clone()));
     }
 
-    pub fn probes(&self) -> impl Iterator<Item = (Client, Target)> + Send {
+    pub fn change_traffic(&mut self, random: &mut Rng) {
+        self.has_distant_client = random.u8(..3) == 0;
+        self.rule = Rule::generate(self, random);
+        let probes = Vec::from_iter(self.packet_path_probes());
+        self.busy = random.choice(probes).filter(|_| random.bool());
+    }
+
+    pub fn probes(&self) -> impl Iterator<Item = Probe> {
         let all = self.targets.iter().flat_map(|&target| CLIENTS.map(|client| (client, target)));
-        all.filter(|&probe| probe != (Client::Outside, Target::ClusterIp))
+        all.filter(|probe| match probe {
+            (Client::Outside | Client::Distant, Target::ClusterIp) => false,
+            (Client::Distant, _) => self.has_distant_client,
+            _ => true,
+        })
+    }
+
+    pub fn packet_path_probes(&self) -> impl Iterator<Item = Probe> {
+        self.probes().filter(|(client, _)| client.uses_the_packet_path())
     }
 
     pub fn address(&self, target: Target, side: &Side) -> SocketAddr {
-        match target {
-            Target::NodePort => (self.ip_of(&side.node), self.node_port()).into(),
-            _ => (self.ip(target), 80).into(),
-        }
+        let ip = if target == Target::NodePort { self.ip_of(&side.node) } else { self.ip(target) };
+        (ip, self.port(target)).into()
+    }
+
+    /// No two cases share a port, so that a firewall rule can tell them apart.
+    pub fn port(&self, target: Target) -> u16 {
+        self.index as u16 + if target == Target::NodePort { 30_100 } else { 100 }
     }
 
     pub fn ip_of(&self, host: &Host) -> IpAddr {
@@ -143,15 +171,12 @@ impl Case {
         };
         text.parse().unwrap()
     }
-
-    fn node_port(&self) -> u16 {
-        30_100 + self.index as u16
-    }
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (service, [a, b]) = (Value::from(&self.service), &self.slices);
+        write!(f, "rule {:?}, ", self.rule)?;
         write!(f, "{} {} {} {}", service["spec"], service["status"], a["endpoints"], b["endpoints"])
     }
 }
