@@ -9,10 +9,12 @@ mod flow;
 mod observe;
 mod side;
 
+use std::net::SocketAddr;
+
 use case::{Case, Probe, Target};
 use compare::Comparison;
 use firewall::ForwardPolicy;
-use nearside_lab::{Host, Service, Site, at};
+use nearside_lab::{Host, Service, Site};
 use side::{Client, Side};
 
 use crate::TARGET;
@@ -53,14 +55,7 @@ fn nearside_answers_as_kube_proxy_does() {
         let policy = [ForwardPolicy::Accept, ForwardPolicy::DropUnlessDnat][round % 2];
         sides.iter().for_each(|side| side.reset_firewall(policy, &sides));
         let link = side::change_links(&sides, &mut random);
-        // Written last, so a balancer that serves it has the whole round.
-        let marker = Service::new(&format!("round-{round}"), &format!("10.96.9.{}", round + 1))
-            .tcp(80, TARGET);
-        site.apply(&marker);
-        site.apply(marker.slice(&[&far]));
-        sides.iter().for_each(|side| {
-            side.pod.reaches(at(&format!("10.96.9.{}:80", round + 1)), &[&far.name])
-        });
+        await_round(&site, round, &sides, &far);
 
         let context = format!("round {round}, forward policy {policy:?}, {link}");
         // The cases' rules would not hold for hooked sockets, which is deliberate, so those go first.
@@ -69,4 +64,18 @@ fn nearside_answers_as_kube_proxy_does() {
         comparison.probe(&cases, &context, Client::uses_the_packet_path);
     }
     comparison.conclude();
+}
+
+/// A balancer that serves a Service which was written last has the whole round. That Service has
+/// both families, because kube-proxy writes the rules of each in its own time.
+fn await_round(site: &Site, round: usize, sides: &[Side; 2], backend: &Host) {
+    let ips = [format!("10.96.9.{}", round + 1), format!("fd00:96::9{round:03}")];
+    let marker = Service::new(&format!("round-{round}"), &ips.join(",")).tcp(80, TARGET);
+    site.apply(&marker);
+    site.apply(marker.slice(&[backend]));
+    site.apply(marker.slice6(&[backend]));
+    for ip in ips {
+        let frontend = SocketAddr::new(ip.parse().unwrap(), 80);
+        sides.iter().for_each(|side| side.pod.reaches(frontend, &[&backend.name]));
+    }
 }
