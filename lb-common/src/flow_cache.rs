@@ -31,19 +31,23 @@ impl Tuple {
         Self { source: self.destination, destination: self.source }
     }
 
-    /// A quick hash: the products do not wait for each other, as a chain of mixes would.
     #[inline(always)]
     pub fn digest(&self, seed: u32) -> u32 {
-        let weigh = |address: &Address| {
-            let [a, b, c, d] = address.ip_words();
-            let rest = u32::from(address.port) | u32::from(address.protocol) << 16;
-            a.wrapping_mul(0x85eb_ca6b)
-                .wrapping_add(b.wrapping_mul(0xc2b2_ae35))
-                .wrapping_add(c.wrapping_mul(0x27d4_eb2f))
-                .wrapping_add(u32::from_be(d).wrapping_mul(0x1656_67b1))
-                .wrapping_add(rest)
-        };
-        mix(mix(mix(seed, weigh(&self.source)), weigh(&self.destination)), 0)
+        mix(self.destination.stirred_into(self.source.stirred_into(seed)), 0)
+    }
+}
+
+impl Address {
+    /// Quicker than [`Self::mixed_into`], since its products do not wait for each other.
+    #[inline(always)]
+    pub fn stirred_into(&self, seed: u32) -> u32 {
+        let [a, b, c, d] = self.ip_words();
+        let sum = (u32::from(self.port) | u32::from(self.protocol) << 16)
+            .wrapping_add(a.wrapping_mul(0x85eb_ca6b))
+            .wrapping_add(b.wrapping_mul(0xc2b2_ae35))
+            .wrapping_add(c.wrapping_mul(0x27d4_eb2f))
+            .wrapping_add(u32::from_be(d).wrapping_mul(0x1656_67b1));
+        mix(seed, sum)
     }
 }
 

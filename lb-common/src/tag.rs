@@ -3,7 +3,7 @@
 /// A value of `skb->priority`: a prefix, four flags, and a backend's id or a [`Verdict`].
 ///
 /// That field reaches the NAT hook, survives reassembly, and leaves the mark's bits to the CNI.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tag(pub u32);
 
 /// What becomes of a packet that gets no backend.

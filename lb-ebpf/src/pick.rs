@@ -117,7 +117,7 @@ fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
 /// Returns its slot. It checks a copy, so it does not matter if `backend`'s entry is reused meanwhile.
 #[inline(always)]
 fn take_if_member(choice: &mut MemberKey, backend: Shared<Address>) -> Option<u32> {
-    choice.backend = backend.get();
+    backend.copy_to(&mut choice.backend);
     match MEMBERS.lookup(choice) {
         Some(slot) => Some(slot.get()),
         None => spilled_slot(choice).checked_sub(1),
@@ -135,11 +135,11 @@ fn at_random(choice: &mut MemberKey, frontend: Shared<Frontend>, client: &impl C
     let count = frontend.read(|frontend| &frontend.count);
     let Some(slot) = client.draw().checked_rem(count) else { return false };
     if let Some(first) = frontend.at(|frontend| &frontend.first).element(slot as usize) {
-        choice.backend = first.read(|first| &first.backend);
+        first.at(|first| &first.backend).copy_to(&mut choice.backend);
         return first.read(|first| &first.seal) == Sealed::seal(&choice.set.frontend, &choice.backend);
     }
     let backend = BACKENDS.lookup(&SlotKey { set: choice.set, slot });
-    backend.map(|backend| choice.backend = backend.get()).is_some()
+    backend.map(|backend| backend.copy_to(&mut choice.backend)).is_some()
 }
 
 #[inline(always)]

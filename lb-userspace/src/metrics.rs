@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use http::StatusCode;
 use jiff::Timestamp;
-use lb_common::{Event, Frontend};
+use lb_common::Frontend;
 use prometheus::{
     CounterVec, GaugeVec, Histogram, HistogramOpts, Opts, Registry, TEXT_FORMAT, TextEncoder,
     exponential_buckets, process_collector::ProcessCollector,
@@ -201,7 +201,7 @@ impl Metrics {
             ("flows_", "nearside_flows_total", "The packet path's flows.", "event"),
         ] {
             let own =
-                |&(event, count): &(Event, u64)| Some((event.name().strip_prefix(prefix)?, count));
+                |(event, &count): (&&'static str, &u64)| Some((event.strip_prefix(prefix)?, count));
             page.labelled(name, help, label, counters.iter().filter_map(own))?;
         }
         Ok(())

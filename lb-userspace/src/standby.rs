@@ -16,7 +16,7 @@ use tracing::warn;
 
 use crate::{
     control,
-    datapath::{Pins, remove_filters},
+    datapath::{Pins, Table, remove_filters},
     disk::{self, disable_file},
     healthz::{Healthz, KUBE_PROXY_PORT},
     history,
@@ -106,6 +106,7 @@ pub fn detach(pin_dir: &Path) -> anyhow::Result<()> {
     if pin_dir.try_exists().context("cannot look at --pin-dir; nearside needs root")? {
         let pins = Pins::open(pin_dir)?;
         Network::read()?.devices.iter().try_for_each(|device| remove_filters(&device.name))?;
+        Table::remove().context("cannot remove the nftables table")?;
         pins.remove_all()?;
     }
     Ok(())

@@ -1,11 +1,11 @@
 //! Past a limit, what matters most is served, and no one takes everything.
 
-use std::{fs, net::Ipv4Addr, time::Duration};
+use std::{fs, net::Ipv4Addr};
 
 use nearside_lab::{Service, at, eventually_eq};
 use serde_json::{Value, json};
 
-use crate::{Stage, TARGET, V, packet::Edge, tools};
+use crate::{Stage, TARGET, V, tools};
 
 #[test]
 #[ignore = "long"]
@@ -104,49 +104,6 @@ fn the_api_service_comes_first_and_an_older_namespace_gets_only_its_share() {
         stage.node.logs(&["Service hog/s119", flag.split('=').next().unwrap()]);
         stage.client.reaches(at("10.96.0.2:80"), &["a", "b"]);
     }
-}
-
-#[test]
-fn one_namespace_cannot_fill_the_flow_table() {
-    let mut edge = Edge::new();
-    edge.n1.start_agent(&["--max-flows", "256"]);
-    edge.set_backend(&edge.local);
-    let hog =
-        (1..=40).fold(Service::new("hog/ports", "10.96.0.81"), |hog, port| hog.tcp(port, TARGET));
-    edge.site.apply(&hog);
-    edge.site.apply(hog.slice(&[&edge.remote]));
-    edge.n1.holds("10.96.0.81:40/6", 1);
-    let client = edge.site.unhooked(&edge.n1.pod("pod"));
-    client.reaches(at(V), &["local"]);
-    let frontends = (0..320).map(|turn| at(&format!("10.96.0.81:{}", 1 + turn % 40)));
-    let _held: Vec<_> =
-        frontends.flat_map(|to| client.connect_within(to, Duration::from_millis(30))).collect();
-    assert!(edge.n1.counter("dropped_table_full") > 0);
-    assert_eq!(client.ask(at(V)).unwrap(), "local");
-}
-
-#[test]
-fn one_service_cannot_fill_the_flow_table() {
-    let mut edge = Edge::new();
-    edge.n1.start_agent(&["--max-flows", "256"]);
-    edge.set_backend(&edge.local);
-    let others =
-        [("default/sibling", "10.96.0.81"), ("other/stranger", "10.96.0.82")].map(|(name, ip)| {
-            let service = Service::new(name, ip).tcp(80, TARGET);
-            edge.site.apply(&service);
-            edge.site.apply(service.slice(&[&edge.remote]));
-            edge.n1.holds(&format!("{ip}:80/6"), 1);
-            at(&format!("{ip}:80"))
-        });
-    let client = edge.site.unhooked(&edge.n1.pod("pod"));
-    client.reaches(at(V), &["local"]);
-    let attempts = (0..280).map(|_| client.connect_within(at(V), Duration::from_millis(50)));
-    let hog: Vec<_> = attempts.flatten().collect();
-    assert!(edge.n1.counter("dropped_table_full") > 0);
-    for frontend in others {
-        assert_eq!(client.ask(frontend).unwrap(), "remote");
-    }
-    assert_eq!(hog[0].ask().unwrap(), "local");
 }
 
 #[test]

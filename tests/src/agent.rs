@@ -43,7 +43,7 @@ impl Node {
     }
 
     pub fn pinned_map(&self, name: &str) -> PathBuf {
-        self.pin_dir().join("v1").join(name)
+        self.pin_dir().join(format!("v{}", lb_common::layout_version(name))).join(name)
     }
 
     /// `nearside SUBCOMMAND` on this node's cgroup and folders, with no source yet.
@@ -152,7 +152,9 @@ impl Node {
         let view = frontends.iter().map(|frontend| {
             let in_use = backends.iter().filter(|backend| {
                 let set = &backend["key"]["set"];
-                set["frontend"] == frontend["key"]
+                let [count, slot] = [&frontend["value"]["count"], &backend["key"]["slot"]];
+                slot.as_u64() < count.as_u64()
+                    && set["frontend"] == frontend["key"]
                     && set["generation"] == frontend["value"]["generation"]
             });
             let mut in_use: Vec<_> = in_use.map(|backend| show(&backend["value"])).collect();
@@ -174,15 +176,12 @@ impl Node {
         eventually_eq(|| self.kernel_view().get(frontend).map(Vec::len), Some(count));
     }
 
-    /// A field of the packet path's counters, summed over the CPUs.
+    /// One of the `counters` of `nearside status`.
     pub fn counter(&self, name: &str) -> u64 {
-        let counters = self.dump("counters");
-        counters[0]["values"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|cpu| cpu["value"][name].as_u64().unwrap())
-            .sum()
+        // It fails with no healthy agent, and prints them all the same.
+        let status = self.nearside("status").args(["-o", "json"]).output().unwrap();
+        let status: Value = serde_json::from_slice(&status.stdout).unwrap();
+        status["counters"][name].as_u64().unwrap_or_else(|| panic!("no {name} in {status}"))
     }
 
     /// The hook of each program attached to this node's cgroup, sorted.
@@ -203,6 +202,6 @@ fn show(address: &Value) -> String {
     let octets: [u8; 16] = serde_json::from_value(address["ip"].clone()).unwrap();
     let port = address["port"].as_u64().unwrap() as u16;
     let socket = SocketAddr::new(Ipv6Addr::from(octets).to_canonical(), port);
-    let scope = if address["scope"] == 0 { "" } else { " outside" };
+    let scope = ["", " outside", " host"][address["scope"].as_u64().unwrap() as usize];
     format!("{socket}/{}{scope}", address["protocol"])
 }

@@ -101,6 +101,14 @@ pub fn tcp_state(context: &SockContext) -> u32 {
     unsafe { (*context.sock).state }
 }
 
+/// Keeps the compiler from moving loads across it. It would gather them all first, and a program has
+/// too few registers for that and too little stack to spill them to.
+#[inline(always)]
+pub fn keep_order() {
+    // SAFETY: it is no instruction at all.
+    unsafe { core::arch::asm!("") };
+}
+
 /// Lets `fill` write a record of zeroes in place, which spares the stack. False if the ring is full.
 #[inline(always)]
 pub fn send_record<T: Default + 'static>(ring: &RingBuf, fill: impl FnOnce(&mut T)) -> bool {

@@ -10,6 +10,8 @@ use aya_ebpf::{
     helpers::generated::{bpf_map_delete_elem, bpf_map_lookup_elem},
 };
 
+use super::keep_order;
+
 /// A map's value, or a part of one. `T` must be plain integers.
 ///
 /// The kernel reuses a replaced entry's memory at once, so copy what you need and check the copy.
@@ -60,6 +62,16 @@ impl<T: Copy> Shared<T> {
             by_words::<T>(|offset, size| transfer::<true>(self.0, copy.as_mut_ptr(), offset, size));
             copy.assume_init()
         }
+    }
+
+    /// Word by word. With [`Self::get`], a large value passes through registers and spills to the stack.
+    #[inline(always)]
+    pub fn copy_to(self, copy: &mut T) {
+        by_words::<T>(|offset, size| {
+            // SAFETY: as for reading.
+            unsafe { transfer::<true>(self.0, copy, offset, size) };
+            keep_order();
+        });
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Decides whether a packet of a cached flow may skip the stack.
 
-use lb_common::{Approval, Arrival, CachedFlow, Sequence, Tuple};
+use lb_common::{Approval, Arrival, CachedFlow, NextHop, Sequence, Tuple};
 
 use super::{
     learn, meter,
@@ -50,12 +50,13 @@ pub fn look_up(skb: Skb, packet: &mut Packet) -> Lookup {
         let Some(mac) = skb.peek::<[u16; 3]>(0) else { return Lookup::TakesTheStack };
         arrival.mac = *mac;
     }
-    let translated = &entry.read(|entry| &entry.translated);
-    let next_hop = &entry.read(|entry| &entry.next_hop);
+    let (translated, next_hop) = (&mut Tuple::default(), &mut NextHop::default());
+    entry.at(|entry| &entry.translated).copy_to(translated);
+    entry.at(|entry| &entry.next_hop).copy_to(next_hop);
     // The seal comes last, so that it vouches for all that was copied before it.
     if is_current(entry, &arrival)
         && packet.size_on_the_wire(skb) <= next_hop.size.into()
-        && entry.read(|entry| &entry.seal) == learn::seal(&packet.tuple, translated, &arrival)
+        && entry.read(|entry| &entry.seal) == learn::seal(&packet.tuple, &translated.source, &translated.destination, &arrival)
     {
         if entry.read(|entry| &entry.approval) != Approval::Granted as u16 {
             return Lookup::TakesTheStack;
@@ -83,7 +84,8 @@ fn is_current(entry: Shared<CachedFlow>, arrival: &Arrival) -> bool {
 /// From a SYN, a FIN or a reset on, conntrack sees every segment again.
 #[inline(never)]
 fn end_connection(packet: &Packet, entry: Shared<CachedFlow>) -> Lookup {
-    let other_key = &entry.read(|entry| &entry.translated).reversed();
+    let other_key = &mut Tuple::default();
+    learn::copy_other_key(entry, other_key);
     if packet.flags & RST != 0 && entry.read(|entry| &entry.approval) == Approval::Granted as u16 {
         let other = FLOW_CACHE.lookup(other_key);
         let other = other.map_or(Sequence::default(), |other| other.read(|other| &other.sequence));

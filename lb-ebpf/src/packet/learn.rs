@@ -4,7 +4,7 @@
 //! IPsec encrypts or that conntrack translates in another way never leaves with those, so it teaches
 //! nothing.
 
-use lb_common::{Approval, Arrival, CachedFlow, DeviceUse, NextHop, Tuple};
+use lb_common::{Address, Approval, Arrival, CachedFlow, DeviceUse, NextHop, Tuple};
 
 use super::{
     meter,
@@ -54,10 +54,22 @@ impl Note {
     }
 }
 
-/// Never zero.
+/// Never zero. `source` and `destination` are the translated ones.
+#[inline(never)]
+pub fn seal(key: &Tuple, source: &Address, destination: &Address, arrival: &Arrival) -> u32 {
+    let mut digest = arrival.mixed_into(1);
+    for address in [&key.source, &key.destination, source, destination] {
+        digest = address.stirred_into(digest);
+        kernel::keep_order();
+    }
+    digest | 1
+}
+
+/// The other direction's packets arrive with the ends that this one's leave with, reversed.
 #[inline(always)]
-pub fn seal(key: &Tuple, translated: &Tuple, arrival: &Arrival) -> u32 {
-    (key.digest(1) ^ translated.digest(2) ^ arrival.mixed_into(3)) | 1
+pub fn copy_other_key(entry: Shared<CachedFlow>, key: &mut Tuple) {
+    entry.at(|entry| &entry.translated.source).copy_to(&mut key.destination);
+    entry.at(|entry| &entry.translated.destination).copy_to(&mut key.source);
 }
 
 /// At ingress. Until egress has seen the packet, all of this direction takes the stack.
@@ -81,7 +93,8 @@ pub fn begin(skb: Skb, packet: &Packet, entry: Shared<CachedFlow>, arrival: &Arr
 #[inline(never)]
 pub fn finish(skb: Skb, packet: &Packet, note: Note) {
     let Some(other) = FLOW_CACHE.lookup(&packet.tuple) else { return };
-    let key = &other.read(|other| &other.translated).reversed();
+    let key = &mut Tuple::default();
+    copy_other_key(other, key);
     let Some(entry) = FLOW_CACHE.lookup(key) else { return };
     if entry.read(|entry| &entry.is_probing) == 0 {
         // A bridge that floods sends copies by several ports, of which one is right.
@@ -101,7 +114,7 @@ pub fn finish(skb: Skb, packet: &Packet, note: Note) {
         && !skb.has_ipsec_state()
         && note_next_hop(skb, packet, entry)
     {
-        entry.write(|entry| &entry.seal, seal(key, &packet.tuple.reversed(), arrival));
+        entry.write(|entry| &entry.seal, seal(key, &packet.tuple.destination, &packet.tuple.source, arrival));
         if entry.read(|entry| &entry.approval) == Approval::OnTrial as u16 {
             meter::report(key);
         }

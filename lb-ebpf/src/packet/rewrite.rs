@@ -6,7 +6,7 @@
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM};
-use lb_common::{Event, NextHop, Tuple};
+use lb_common::{Event, Ip, NextHop, Tuple};
 use network_types::eth::EthHdr;
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
     learn::Note,
     parse::{Ipv4, Ipv6, Packet, TCP},
 };
-use crate::{kernel::Skb, report};
+use crate::{kernel::{self, Skb}, report};
 
 const TCP_CHECKSUM: u32 = 16;
 const UDP_CHECKSUM: u32 = 6;
@@ -64,21 +64,22 @@ fn translate(skb: Skb, packet: &Packet, new: &Tuple) -> bool {
     let are_checksums_mended =
         skb.mend_transport_checksum(checksum, 0, change, flags | BPF_F_PSEUDO_HDR)
             && skb.mend_transport_checksum(checksum, port_word(old), ports, flags | 4);
-    let ips = [new.source.ip_words(), new.destination.ip_words()];
     if !are_checksums_mended {
         return false;
     }
     if !packet.is_ipv4 {
         let at = |field: usize| packet.network + field as u32;
+        let ips = at(offset_of!(Ipv6, ips));
         return skb.store(at(offset_of!(Ipv6, hops)), &hops, BPF_F_RECOMPUTE_CSUM)
-            && skb.store(at(offset_of!(Ipv6, ips)), &ips, BPF_F_RECOMPUTE_CSUM)
+            && skb.store(ips, &new.source.ip, BPF_F_RECOMPUTE_CSUM)
+            && skb.store(ips + size_of::<Ip>() as u32, &new.destination.ip, BPF_F_RECOMPUTE_CSUM)
             && skb.store(packet.transport, &ports, 0);
     }
     // By RFC 1624, from the old checksum, so that a header that came in damaged stays so.
     let one_hop = u16::from_ne_bytes([1, 0]);
     let sum = u64::from(!packet.checksum) + u64::from(change) + u64::from(!one_hop);
     let checksum = !(fold(fold(fold(sum, 16), 16), 16) as u16);
-    let ips = [ips[0][3], ips[1][3]];
+    let ips = [new.source.ip_words()[3], new.destination.ip_words()[3]];
     let rest = Ipv4Rest { hops, protocol: packet.protocol(), checksum, ips, ports };
     skb.store(packet.network + offset_of!(Ipv4, hops) as u32, &rest, 0)
 }
@@ -89,13 +90,14 @@ fn port_word(tuple: &Tuple) -> u32 {
 }
 
 /// What replacing the addresses adds to a checksum.
-#[inline(always)]
+#[inline(never)]
 fn checksum_change(old: &Tuple, new: &Tuple) -> u32 {
     let mut sum = 0;
     for (old, new) in [(&old.source, &new.source), (&old.destination, &new.destination)] {
         for (old, new) in old.ip_words().into_iter().zip(new.ip_words()) {
             sum += u64::from(!old) + u64::from(new);
         }
+        kernel::keep_order();
     }
     fold(fold(sum, 32), 32) as u32
 }

@@ -17,7 +17,7 @@ impl Agent {
                 memory::release_unused();
             }
             Request::Status => _ = answers.send(Ok(self.status())),
-            Request::Trace(only) => self.tracer.add(answers, only),
+            Request::Trace(only) => self.tracer.add(answers, only, &mut self.applier.reconciler),
             Request::Explain { subject, probes } => {
                 let explanation = self.explain(&subject);
                 let (client, topology) = (self.client.clone(), self.planner.topology.clone());
@@ -77,6 +77,7 @@ impl Agent {
             runtime_connected: self.runtime.pods.borrow().is_some(),
             devices: attached.map(|device| device.name.clone()).collect(),
             device_failure: self.device_failure.as_ref().map(|failure| failure.message.clone()),
+            warnings: self.warnings(),
             ejected: self.state.ejected().iter().map(ToString::to_string).collect(),
             problems: self.journal.problems.iter().map(ToString::to_string).collect(),
             peers: self.pool.as_ref().map(Pool::status),

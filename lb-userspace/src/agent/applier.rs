@@ -38,6 +38,8 @@ pub struct Applier {
     /// Those under which the earlier agent wrote them.
     inherited: Corrections,
     failed: HashMap<Address, io::ErrorKind>,
+    /// nftables lacks a change.
+    has_table_failed: bool,
     retry_at: Option<Instant>,
 }
 
@@ -62,6 +64,7 @@ impl Applier {
             inherited,
             deferred: BTreeMap::new(),
             failed: HashMap::new(),
+            has_table_failed: false,
             retry_at: None,
         })
     }
@@ -73,7 +76,7 @@ impl Applier {
 
     /// A Service that is too large does not count, as it must not take the node out of use.
     pub fn is_behind(&self) -> bool {
-        self.failed.values().any(|&kind| kind != FULL)
+        self.has_table_failed || self.failed.values().any(|&kind| kind != FULL)
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
@@ -86,7 +89,8 @@ impl Applier {
         self.needs_admission.then(due)
     }
 
-    pub fn apply(&mut self, planner: &Planner, state: &State) {
+    /// An error is nftables' first since it last worked. The maps are written all the same.
+    pub fn apply(&mut self, planner: &Planner, state: &State) -> io::Result<()> {
         let now = Instant::now();
         if self.retry_at.take_if(|due| *due <= now).is_some() {
             self.touched.extend(self.failed.keys());
@@ -104,14 +108,46 @@ impl Applier {
                 !self.cuts.contains_key(frontend) && state.claims_on(frontend).next().is_some();
             (grows, frontend.scope == Address::INSIDE)
         });
-        touched.into_iter().for_each(|frontend| self.apply_one(planner, state, frontend));
+        // Before anything is staged, which has no users yet.
+        let collection = self.reconciler.translations.as_mut().map_or(Ok(()), |ids| ids.collect(now));
+        let plans = Vec::from_iter(touched.into_iter().map(|f| (f, self.stage(planner, state, f))));
+        // First, so that nftables knows each backend before a program can pick it.
+        let table_outcome = self.update_table(now, has_changes);
+        for (frontend, wanted) in plans {
+            self.apply_one(planner, state, frontend, wanted);
+        }
         self.needs_admission |= has_changes
             && (self.reconciler.live_slots() > self.limits.backends
                 || self.failed.values().any(|&kind| kind == FULL));
-        if let Err(error) = self.reconciler.collect(now) {
+        if let Err(error) = self.reconciler.collect(now).and(collection) {
             error!("cannot delete replaced backends: {error}");
             self.retry_at.get_or_insert(now + RETRY_AFTER);
         }
+        table_outcome
+    }
+
+    fn update_table(&mut self, now: Instant, has_changes: bool) -> io::Result<()> {
+        if self.has_table_failed && self.retry_at.is_some() && !has_changes {
+            return Ok(());
+        }
+        let outcome = self.reconciler.commit_translations();
+        if outcome.is_err() {
+            self.retry_at.get_or_insert(now + RETRY_AFTER);
+        }
+        let had_failed = std::mem::replace(&mut self.has_table_failed, outcome.is_err());
+        if had_failed { Ok(()) } else { outcome }
+    }
+
+    fn stage(&mut self, planner: &Planner, state: &State, frontend: Address) -> io::Result<Option<Wanted>> {
+        let wanted = match self.frozen.contains(&frontend) {
+            true => self.found(state, frontend)?,
+            false => self.planned(planner, state, frontend),
+        };
+        if let Some(translations) = &mut self.reconciler.translations {
+            translations.stage(frontend, wanted.as_ref());
+            translations.set_cluster_ip(frontend.ip_addr(), planner.served_by(state, frontend.ip_addr()));
+        }
+        Ok(wanted)
     }
 
     fn admit(&mut self, planner: &Planner, state: &State) {
@@ -125,11 +161,7 @@ impl Applier {
         (self.cuts, self.reported) = (cuts, problems.into_iter().collect());
     }
 
-    fn apply_one(&mut self, planner: &Planner, state: &State, frontend: Address) {
-        let wanted = match self.frozen.contains(&frontend) {
-            true => self.found(state, frontend),
-            false => Ok(self.planned(planner, state, frontend)),
-        };
+    fn apply_one(&mut self, planner: &Planner, state: &State, frontend: Address, wanted: io::Result<Option<Wanted>>) {
         let Err(error) = wanted.and_then(|w| self.reconciler.apply(&frontend, w.as_ref())) else {
             self.failed.remove(&frontend);
             return;
@@ -148,6 +180,7 @@ impl Applier {
         let mut wanted = Wanted::from(&planner.entry(state, &frontend)?);
         if let Some(&room) = self.cuts.get(&frontend) {
             wanted.backends.truncate(room?);
+            wanted.draining.clear();
         }
         Some(wanted)
     }
@@ -157,7 +190,9 @@ impl Applier {
             self.deferred.insert(frontend, self.reconciler.current(&frontend)?);
         }
         let mut wanted = self.deferred.get(&frontend).cloned().flatten();
-        wanted.iter_mut().for_each(|wanted| state.sift(&mut wanted.backends, &self.inherited));
+        for set in wanted.iter_mut().flat_map(|wanted| [&mut wanted.backends, &mut wanted.draining]) {
+            state.sift(set, &self.inherited);
+        }
         Ok(wanted)
     }
 }

@@ -76,6 +76,9 @@ impl Agent {
             }
             has_changed |= self.state.apply(change, &mut touched);
         }
+        if has_changed {
+            self.update_service_ranges();
+        }
         let has_rebooted = self.is_listed_as_before_reboot();
         if has_rebooted != self.state.has_rebooted() {
             self.state.note(Finding::Rebooted(has_rebooted), &mut touched);
@@ -154,6 +157,7 @@ impl Agent {
     pub(super) fn set_network(&mut self, network: Network) {
         self.state.apply(Change::Addresses(network.addresses()), &mut self.applier.touched);
         (self.network, self.devices_due) = (network, Some(Instant::now()));
+        self.update_surroundings();
         self.runtime.refresh();
         self.has_news_for_peers = true;
     }

@@ -6,6 +6,7 @@ mod credence;
 mod explain;
 mod intake;
 mod journal;
+mod packet_path;
 mod pool;
 mod start;
 mod survey;
@@ -13,10 +14,12 @@ mod tracer;
 
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use applier::Applier;
 use jiff::Timestamp;
 use journal::Journal;
 use lb_common::{Ip, Listed};
+use packet_path::PacketPath;
 use pool::Pool;
 pub use pool::Settings as PoolSettings;
 pub use start::{Ending, Settings, run};
@@ -25,7 +28,7 @@ use tracing::{error, info, warn};
 
 use crate::{
     cluster::{Finding, Listing, State},
-    datapath::{Datapath, DeviceFailure, Inspector, Notebook},
+    datapath::{Datapath, DeviceFailure, Inspector, NFTABLES_OPTIONS, Notebook},
     follow::Follower,
     healthz::{Condition, Healthz},
     memory,
@@ -53,6 +56,8 @@ struct Agent {
     planner: Planner,
     applier: Applier,
     datapath: Datapath,
+    /// `None` if it is off.
+    packet_path: Option<PacketPath>,
     network: Network,
     devices_due: Option<Instant>,
     device_failure: Option<DeviceFailure>,
@@ -78,14 +83,22 @@ impl Agent {
         if let Some(monitor) = &mut self.monitor {
             monitor.resume(&self.planner, &self.state, is_full_list);
         }
-        self.apply_plan();
-        if !std::mem::replace(&mut self.is_serving, true) {
+        self.update_service_ranges();
+        if self.is_serving {
+            self.apply_plan().unwrap_or_else(report_table_failure);
+        } else {
+            self.apply_plan().with_context(|| {
+                format!("cannot write the nftables table; the kernel needs {NFTABLES_OPTIONS}")
+            })?;
+            self.is_serving = true;
+            self.packet_path.iter_mut().for_each(PacketPath::raise_limits);
             let failure = self.datapath.activate(&self.network)?;
             self.note_devices(failure);
             if let Err(error) = self.resume_outages() {
                 warn!("cannot tell which outages go on: {error}");
             }
         }
+        self.log_new_warnings();
         self.reconcile();
         memory::release_unused();
         self.planner
@@ -112,7 +125,7 @@ impl Agent {
     }
 
     fn next_timer(&self) -> Option<Instant> {
-        let timers = [self.applier.next_timer(), self.devices_due];
+        let timers = [self.applier.next_timer(), self.devices_due, self.mend_due()];
         timers.into_iter().flatten().min().filter(|_| self.is_serving)
     }
 
@@ -120,7 +133,8 @@ impl Agent {
         if !self.is_serving {
             return;
         }
-        self.apply_plan();
+        self.mend_if_due();
+        self.apply_plan().unwrap_or_else(report_table_failure);
         if self.devices_due.is_some_and(|due| due <= Instant::now()) {
             let failure = self.datapath.follow_devices(&self.network);
             self.note_devices(failure);
@@ -138,14 +152,15 @@ impl Agent {
             lacks_an_uplink: self.device_failure.as_ref().is_some_and(|f| f.is_of_uplink),
             node_is_leaving: own.is_some_and(|node| node.is_leaving),
         });
-        if self.applier.reconciler.take_udp_change()
-            && let Some(follower) = &self.follower
-        {
-            follower.wake();
+        let stale = self.applier.reconciler.take_stale();
+        if !stale.is_empty() {
+            self.follower.iter().for_each(Follower::wake);
+            self.packet_path.iter().for_each(|path| path.sweeper.sweep(stale.clone()));
         }
     }
 
-    fn apply_plan(&mut self) {
+    /// An error is nftables'.
+    fn apply_plan(&mut self) -> std::io::Result<()> {
         let Self { planner, state, applier, journal, .. } = self;
         let (started, mut ejections) = (Instant::now(), Vec::new());
         if !applier.touched.is_empty() {
@@ -162,7 +177,7 @@ impl Agent {
             }
         }
         let has_changes = !applier.touched.is_empty();
-        applier.apply(planner, state);
+        let outcome = applier.apply(planner, state);
         if has_changes {
             journal.metrics.note_sync(started.elapsed());
         }
@@ -172,10 +187,12 @@ impl Agent {
         for (frontend, is_out) in std::mem::take(&mut applier.reconciler.outages) {
             journal.outage(planner, state, frontend, is_out);
         }
+        outcome
     }
 
     fn note_devices(&mut self, failure: Option<DeviceFailure>) {
-        self.devices_due = failure.as_ref().map(|_| Instant::now() + RETRY_AFTER);
+        let retry = failure.as_ref().map(|_| Instant::now() + RETRY_AFTER);
+        self.devices_due = retry.or(self.datapath.next_device_due());
         if let Some(DeviceFailure { message, .. }) = &failure
             && self.device_failure.as_ref().is_none_or(|earlier| earlier.message != *message)
         {
@@ -183,4 +200,8 @@ impl Agent {
         }
         (self.device_failure, self.has_news_for_peers) = (failure, true);
     }
+}
+
+fn report_table_failure(error: std::io::Error) {
+    error!("cannot write the nftables table, so the packet path is behind: {error}");
 }

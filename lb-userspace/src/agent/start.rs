@@ -5,12 +5,12 @@ use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf, pin::pin, time:
 use anyhow::Context;
 use lb_common::BYPASS_PRIORITY;
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{Instant, sleep_until, timeout},
 };
 use tracing::info;
 
-use super::{Agent, PoolSettings, applier::Applier, journal::Journal, pool::Pool, tracer::Tracer};
+use super::{Agent, PoolSettings, applier::Applier, journal::Journal, packet_path::PacketPath, pool::Pool, tracer::Tracer};
 use crate::{
     cluster::{Finding, Listing},
     control,
@@ -79,7 +79,7 @@ pub async fn run(source: Source, mut settings: Settings) -> anyhow::Result<Endin
     control::serve(state_dir.clone(), sender);
     let (sender, mut scrapes) = mpsc::channel(1);
     let mut networks = network::watch().context("cannot list the network devices")?;
-    let mut agent = assemble(settings, datapath, pool, store, source, sender)?;
+    let mut agent = assemble(settings, datapath, pool, store, source, sender, &networks)?;
     agent.set_network(networks.borrow_and_update().clone());
     let _ = timeout(RUNTIME_PATIENCE, agent.runtime.pods.changed()).await;
     agent.take_pods();
@@ -97,7 +97,10 @@ pub async fn run(source: Source, mut settings: Settings) -> anyhow::Result<Endin
             Some(question) = questions.recv() => agent.answer(question),
             Some(scrape) = scrapes.recv() => drop(scrape.send(agent.scrape())),
             decisions = agent.tracer.wait() => {
-                agent.tracer.tell(&decisions, &agent.planner, &agent.state);
+                agent.tracer.tell(&decisions, &agent.planner, &agent.state, &mut agent.applier.reconciler);
+            }
+            Some(notice) = async { Some(agent.packet_path.as_ref()?.watch.next().await) } => {
+                agent.note_table_change(notice.context("cannot watch nftables")?);
             }
             () = sleep_until(history_due.unwrap_or_else(Instant::now)), if history_due.is_some() => {
                 drop(agent.journal.history.save());
@@ -169,6 +172,7 @@ fn assemble(
     store: Option<Store>,
     (source, client): (String, Option<Client>),
     scrapes: mpsc::Sender<Scrape>,
+    networks: &watch::Receiver<network::Network>,
 ) -> anyhow::Result<Agent> {
     let Settings { planner, cgroup, options, .. } = settings;
     datapath.forward_log()?;
@@ -185,7 +189,9 @@ fn assemble(
     let unsaved = datapath.unsaved()?;
     let limits =
         Room { frontends: options.max_frontends as usize, backends: options.max_backends as usize };
-    let applier = Reconciler::new(datapath.service_maps()?).and_then(|reconciler| {
+    let start_packet_path = || PacketPath::start(&mut datapath, options, &planner, networks);
+    let (packet_path, translations) = options.has_packet_path().then(start_packet_path).transpose()?.unzip();
+    let applier = Reconciler::new(datapath.service_maps()?, translations).and_then(|reconciler| {
         Applier::new(reconciler, limits, unsaved.marks().clone(), corrections.entries().clone())
     });
     let inspector = datapath.inspector()?;
@@ -205,6 +211,7 @@ fn assemble(
         has_stable_pod_addresses: settings.has_stable_pod_addresses,
         is_firsthand: true,
         applier: applier.context("cannot read the maps")?,
+        packet_path,
         network: network::Network::default(),
         devices_due: None,
         device_failure: None,

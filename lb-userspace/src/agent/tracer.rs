@@ -1,18 +1,20 @@
-//! Passes the programs' decisions to `nearside trace`, and keeps them quiet while nobody listens.
+//! Passes the hooks' and nftables' decisions to `nearside trace`, and keeps both quiet while nobody
+//! listens.
 
 use std::{collections::HashMap, ffi::CStr, time::Duration};
 
 use aya::maps::{Array, MapData};
 use futures::future::select_all;
 use jiff::Timestamp;
-use lb_common::{Address, Decision, Event, Tracing};
+use lb_common::{Address, Decision, Event, Tag, Tracing, Way};
 use tokio::time::{Instant, sleep_until};
 
 use crate::{
     cluster::State,
     control::{Answers, ServiceName, Subject, Traced},
-    datapath::Ring,
+    datapath::{Ring, Table, TableDecision},
     plan::{Entry, Planner},
+    reconcile::{Reconciler, Translations},
 };
 
 /// Between two reads, so that a flood costs a bounded share of the agent's time.
@@ -29,29 +31,40 @@ pub struct Tracer {
     ring: Ring<Decision>,
     switch: Array<MapData, Tracing>,
     listeners: Vec<Listener>,
-    lost_in_kernel: u32,
+    /// What the hooks and nftables had lost at the last look.
+    lost_by_hooks: u32,
+    lost_by_table: u64,
     rested_at: Instant,
 }
 
 impl Tracer {
     pub fn new((ring, switch): (Ring<Decision>, Array<MapData, Tracing>)) -> Self {
-        Self { ring, switch, listeners: Vec::new(), lost_in_kernel: 0, rested_at: Instant::now() }
+        Self { ring, switch, listeners: Vec::new(), lost_by_hooks: 0, lost_by_table: 0, rested_at: Instant::now() }
     }
 
-    pub fn add(&mut self, answers: Answers, only: Option<Subject>) {
-        if self.listeners.is_empty() {
-            self.ring.discard();
-            self.lost_in_kernel = 0;
-            if let Err(error) = self.switch.set(0, Tracing { is_on: 1, lost: 0 }, 0) {
-                answers.send(Err::<(), _>(format!("cannot turn tracing on: {error}")));
-                return;
-            }
+    pub fn add(&mut self, answers: Answers, only: Option<Subject>, reconciler: &mut Reconciler) {
+        if self.listeners.is_empty()
+            && let Err(error) = self.switch_to(true, reconciler)
+        {
+            answers.send(Err::<(), _>(format!("cannot turn tracing on: {error}")));
+            return;
         }
         answers.send(Ok(()));
         self.listeners.push(Listener { answers, only, lost: 0 });
     }
 
-    /// Returns decisions for [`Self::tell`], or none if a listener has left. Safe to cancel.
+    fn switch_to(&mut self, is_on: bool, reconciler: &mut Reconciler) -> anyhow::Result<()> {
+        self.ring.discard();
+        self.lost_by_hooks = 0;
+        self.switch.set(0, Tracing { is_on: is_on.into(), lost: 0 }, 0)?;
+        if let Some(Translations { table, .. }) = &mut reconciler.translations {
+            self.lost_by_table = table.lost_decisions()?;
+            table.set_tracing(is_on)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the hooks' decisions once it is time to call [`Self::tell`]. Safe to cancel.
     pub async fn wait(&mut self) -> Vec<Decision> {
         if self.listeners.is_empty() {
             return std::future::pending().await;
@@ -62,32 +75,42 @@ impl Tracer {
         tokio::select! {
             Ok(decisions) = self.ring.next() => decisions,
             _ = select_all(departures) => Vec::new(),
+            // nftables has to be asked.
+            () = sleep_until(self.rested_at + REST) => Vec::new(),
         }
     }
 
-    pub fn tell(&mut self, decisions: &[Decision], planner: &Planner, state: &State) {
+    pub fn tell(&mut self, decisions: &[Decision], planner: &Planner, state: &State, reconciler: &mut Reconciler) {
         self.listeners.retain(|listener| !listener.answers.is_abandoned());
         if self.listeners.is_empty() {
-            // A failure leaves the programs to fill the ring, and nothing worse.
-            let _ = self.switch.set(0, Tracing::default(), 0);
+            // A failure leaves the kernel to fill its buffers, and nothing worse.
+            let _ = self.switch_to(false, reconciler);
             return;
         }
-        let lost = self.switch.get(&0, 0).map_or(self.lost_in_kernel, |tracing| tracing.lost);
-        let newly_lost = lost.wrapping_sub(std::mem::replace(&mut self.lost_in_kernel, lost));
+        let lost = self.switch.get(&0, 0).map_or(self.lost_by_hooks, |tracing| tracing.lost);
+        let mut newly_lost = u64::from(lost.wrapping_sub(std::mem::replace(&mut self.lost_by_hooks, lost)));
+        let mut all = Vec::new();
+        if let Some(translations) = &reconciler.translations {
+            let found = translations.table.take_decisions().unwrap_or_default();
+            all.extend(found.iter().map(|decision| Seen::of_packet(decision, translations)));
+            let lost = translations.table.lost_decisions().unwrap_or(self.lost_by_table);
+            newly_lost += lost.saturating_sub(std::mem::replace(&mut self.lost_by_table, lost));
+        }
+        all.extend(decisions.iter().map(Seen::of_socket));
         let (mut entries, time) = (HashMap::new(), Timestamp::now());
-        for decision @ Decision { client, frontend, backend, .. } in decisions {
-            let entry = entries.entry(frontend).or_insert_with(|| planner.entry(state, frontend));
-            let traced = describe(decision, entry.as_ref(), time);
-            let is_meant =
-                |only: &Subject| only.covers(traced.service.as_ref(), [client, frontend, backend]);
+        for seen in &all {
+            let entry = entries.entry(seen.frontend).or_insert_with(|| planner.entry(state, &seen.frontend));
+            let traced = seen.describe(entry.as_ref(), time);
+            let ends = [seen.client, Some(seen.frontend), seen.backend];
+            let is_meant = |only: &Subject| only.covers(traced.service.as_ref(), ends.iter().flatten());
             for listener in
                 self.listeners.iter_mut().filter(|l| l.only.as_ref().is_none_or(is_meant))
             {
-                listener.lost += u64::from(!listener.answers.send(Ok(&traced)));
+                listener.lost += seen.count * u64::from(!listener.answers.send(Ok(&traced)));
             }
         }
         for Listener { answers, lost, .. } in &mut self.listeners {
-            *lost += u64::from(newly_lost);
+            *lost += newly_lost;
             let (outcome, cause) = ("lost".into(), "too_many".into());
             if *lost > 0
                 && answers.send(Ok(Traced {
@@ -105,32 +128,69 @@ impl Tracer {
     }
 }
 
-fn describe(decision: &Decision, entry: Option<&Entry>, time: Timestamp) -> Traced {
-    let Decision { frontend, backend, .. } = decision;
-    let chosen = entry.map(|entry| &entry.selection).and_then(|selection| {
-        let index = selection.backends.binary_search_by_key(backend, |b| b.address).ok()?;
-        Some((selection.tier, selection.backends[index].node))
-    });
-    let event = Event::ALL.get(decision.outcome as usize).and_then(|e| e.name().split_once('_'));
-    let (outcome, cause) = event.unwrap_or(match decision.outcome {
-        Decision::BY_AFFINITY => ("sent", "affinity"),
-        _ => ("sent", "random"),
-    });
-    let is_socket = decision.client == Address::default();
-    let command = CStr::from_bytes_until_nul(&decision.command).ok().filter(|_| is_socket);
-    Traced {
-        outcome: outcome.into(),
-        cause: cause.into(),
-        client: (!is_socket).then(|| decision.client.socket_addr()),
-        process: is_socket.then_some(decision.process),
-        command: command.map(|name| name.to_string_lossy().into()),
-        frontend: Some(frontend.socket_addr()),
-        protocol: Some(frontend.protocol_name().into()),
-        service: entry.map(|entry| ServiceName::new(entry.service, entry.port)),
-        backend: (backend.port != 0).then(|| backend.socket_addr()),
-        tier: chosen.and_then(|(tier, _)| tier).map(ToString::to_string),
-        node: chosen.and_then(|(_, node)| node).map(Into::into),
-        time,
-        count: 1,
+/// A decision of either path.
+struct Seen<'a> {
+    client: Option<Address>,
+    /// Its number and its name.
+    process: Option<(u32, &'a [u8; 16])>,
+    frontend: Address,
+    backend: Option<Address>,
+    /// What was done, an underscore, and why.
+    event: &'static str,
+    count: u64,
+}
+
+fn sent(is_by_affinity: bool) -> &'static str {
+    if is_by_affinity { "sent_affinity" } else { "sent_random" }
+}
+
+impl<'a> Seen<'a> {
+    fn of_socket(decision: &'a Decision) -> Self {
+        let failure = Event::ALL.get(decision.outcome as usize).map(|event| event.name());
+        Self {
+            client: None,
+            process: Some((decision.process, &decision.command)),
+            frontend: decision.frontend,
+            backend: failure.is_none().then_some(decision.backend),
+            event: failure.unwrap_or(sent(decision.outcome == Way::ByAffinity as u32)),
+            count: 1,
+        }
+    }
+
+    fn of_packet(decision: &TableDecision, translations: &Translations<Table>) -> Self {
+        let TableDecision { client, frontend, tag, packets } = *decision;
+        let scope = if tag.0 & Tag::OUTSIDE_SET == 0 { Address::INSIDE } else { Address::OUTSIDE };
+        Self {
+            client: Some(client),
+            process: None,
+            frontend: Address { scope, ..frontend },
+            backend: translations.backend_with(tag.target()),
+            event: decision.failure().unwrap_or(sent(tag.0 & Tag::BY_AFFINITY != 0)),
+            count: packets,
+        }
+    }
+
+    fn describe(&self, entry: Option<&Entry>, time: Timestamp) -> Traced {
+        let chosen = entry.map(|entry| &entry.selection).zip(self.backend).and_then(|(selection, backend)| {
+            let index = selection.backends.binary_search_by_key(&backend, |b| b.address).ok()?;
+            Some((selection.tier, selection.backends[index].node))
+        });
+        let (outcome, cause) = self.event.split_once('_').unwrap_or_default();
+        let command = self.process.and_then(|(_, name)| CStr::from_bytes_until_nul(name).ok());
+        Traced {
+            outcome: outcome.into(),
+            cause: cause.into(),
+            client: self.client.map(|client| client.socket_addr()),
+            process: self.process.map(|(number, _)| number),
+            command: command.map(|name| name.to_string_lossy().into()),
+            frontend: Some(self.frontend.socket_addr()),
+            protocol: Some(self.frontend.protocol_name().into()),
+            service: entry.map(|entry| ServiceName::new(entry.service, entry.port)),
+            backend: self.backend.map(|backend| backend.socket_addr()),
+            tier: chosen.and_then(|(tier, _)| tier).map(ToString::to_string),
+            node: chosen.and_then(|(_, node)| node).map(Into::into),
+            time,
+            count: self.count,
+        }
     }
 }

@@ -3,7 +3,6 @@
 use std::{fs, thread};
 
 use aya::{
-    Ebpf,
     maps::MapType,
     programs::ProgramType,
     sys::{BpfHelper, is_helper_supported, is_map_supported, is_program_supported},
@@ -11,7 +10,7 @@ use aya::{
 use rustix::thread::UnshareFlags;
 
 use super::{Grade, Outcome, either};
-use crate::datapath::{self, Options, PacketPath, SocketScope};
+use crate::datapath::{self, CONNTRACK_OPTIONS, Conntrack, Element, Elements, NFTABLES_OPTIONS, Options, PacketPath, SocketScope, Table};
 
 const OPTIONS: Options = Options {
     max_frontends: 16,
@@ -20,8 +19,11 @@ const OPTIONS: Options = Options {
     max_flows: 16,
     socket_scope: SocketScope::All,
     packet_path: PacketPath::All,
+    caches_flows: true,
     watches_backends: true,
 };
+
+const WITHOUT_PACKET_PATH: &str = "--packet-path off does without, and serves no outside client";
 
 /// Each is tried only if those before it are there.
 pub fn features(is_privileged: bool) -> Vec<Outcome> {
@@ -55,6 +57,7 @@ pub fn features(is_privileged: bool) -> Vec<Outcome> {
     });
     require("maps-and-helpers", &mut || {
         let maps = [MapType::LruHash, MapType::LpmTrie, MapType::SkStorage, MapType::RingBuf];
+        // It came with Linux 5.10, as the last of what the programs need did.
         let redirect =
             is_helper_supported(ProgramType::SchedClassifier, BpfHelper::BPF_FUNC_redirect_neigh);
         let has_all = redirect.unwrap_or(false)
@@ -69,10 +72,23 @@ pub fn features(is_privileged: bool) -> Vec<Outcome> {
         Ok("the kernel accepts them".into())
     });
     require("traffic-control", &mut || {
-        let way = loaded.as_mut().map(attach_in_a_new_namespace).transpose().map_err(|error| {
-            format!("{error:#}; the kernel needs CONFIG_NET_XGRESS, or CONFIG_NET_SCH_INGRESS and CONFIG_NET_CLS_BPF. --packet-path off does without, and serves no outside client")
+        let way = loaded.as_mut().map(|ebpf| in_a_new_namespace(|| datapath::try_on(ebpf, "lo"))).transpose().map_err(|error| {
+            format!("{error:#}; the kernel needs CONFIG_NET_XGRESS, or CONFIG_NET_SCH_INGRESS and CONFIG_NET_CLS_BPF. {WITHOUT_PACKET_PATH}")
         })?;
         Ok(format!("attaches through {}", way.unwrap_or_default()))
+    });
+    require("conntrack", &mut || {
+        in_a_new_namespace(|| Ok(Conntrack::open()?.counters()?)).map_err(|error| {
+            format!("{error:#}; the kernel needs {CONNTRACK_OPTIONS}. {WITHOUT_PACKET_PATH}")
+        })?;
+        Ok("answers over netlink".into())
+    });
+    require("nftables", &mut || {
+        let write = || Ok(Table::open()?.rewrite(&mut [Element::Uplink(1)].into_iter())?);
+        in_a_new_namespace(write).map_err(|error| {
+            format!("{error:#}; the kernel needs {NFTABLES_OPTIONS}. {WITHOUT_PACKET_PATH}")
+        })?;
+        Ok("the kernel accepts the table".into())
     });
     // The file exists only in the first network namespace.
     if let Ok(setting) = fs::read_to_string("/proc/sys/net/core/bpf_jit_enable") {
@@ -84,12 +100,12 @@ pub fn features(is_privileged: bool) -> Vec<Outcome> {
 }
 
 #[expect(unsafe_code, reason = "unsharing descriptors would be unsafe")]
-fn attach_in_a_new_namespace(ebpf: &mut Ebpf) -> anyhow::Result<&'static str> {
-    let attach = || {
+fn in_a_new_namespace<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
+    let trial = || {
         // SAFETY: only this thread's network namespace changes.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
-        datapath::try_on(ebpf, "lo")
+        work()
     };
-    thread::scope(|scope| scope.spawn(attach).join())
+    thread::scope(|scope| scope.spawn(trial).join())
         .unwrap_or_else(|_| anyhow::bail!("the trial has failed"))
 }

@@ -13,7 +13,7 @@ use super::{Grade, Outcome, Places, either};
 use crate::{
     datapath::{Pins, cgroup_root, open_cgroup},
     disk::disable_file,
-    network::Network,
+    network::{Network, forward_policy_warning, forwarding_warning, sysctl},
     runtime::Runtime,
 };
 
@@ -40,11 +40,8 @@ pub async fn setup(Places { cgroup, runtime_socket, pin_dir, state_dir }: Places
         "answers",
         "none answers, so this node's pods are unused after an offline reboot; give --runtime-socket",
     );
-    let forwarding = either(
-        sysctl("ipv4/ip_forward").is_some_and(|value| value != "0"),
-        "on",
-        "pods cannot be reached from outside; set the sysctl net.ipv4.ip_forward=1",
-    );
+    let forwarding = forwarding_warning(true).map_or(Ok("on".into()), Err);
+    let policy = forward_policy_warning().map_or(Ok("does not drop Services' packets".into()), Err);
     vec![
         Outcome::new("cgroup", Grade::Fail, cgroup.map_err(|error| format!("{error:#}"))),
         Outcome::new("pin-dir", Grade::Fail, pins.map_err(|error| format!("{error:#}"))),
@@ -52,6 +49,7 @@ pub async fn setup(Places { cgroup, runtime_socket, pin_dir, state_dir }: Places
         Outcome::new("udp-sockets", Grade::Warn, socket_borrowing()),
         Outcome::new("runtime", Grade::Warn, runtime),
         Outcome::new("forwarding", Grade::Warn, forwarding),
+        Outcome::new("forward-policy", Grade::Warn, policy),
         Outcome::new("bridge", Grade::Warn, bridge_netfilter()),
     ]
 }
@@ -96,10 +94,6 @@ fn bridge_netfilter() -> Result<String, String> {
     either(
         sysctl("bridge/bridge-nf-call-iptables").is_some_and(|value| value != "0"),
         "netfilter sees its packets",
-        "conntrack calls Service packets between its pods invalid; load br_netfilter (CONFIG_BRIDGE_NETFILTER) and set the sysctl net.bridge.bridge-nf-call-iptables=1",
+        "between its pods, the packet path must hide the client's address; load br_netfilter (CONFIG_BRIDGE_NETFILTER) and set the sysctl net.bridge.bridge-nf-call-iptables=1",
     )
-}
-
-fn sysctl(key: &str) -> Option<String> {
-    Some(fs::read_to_string(format!("/proc/sys/net/{key}")).ok()?.trim().into())
 }

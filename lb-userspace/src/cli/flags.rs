@@ -76,6 +76,9 @@ pub struct Run {
     /// Clean the node and serve nothing, as the file `disabled` in --state-dir does
     #[arg(long, env = "NEARSIDE_DISABLED", default_value_t = false, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub disabled: bool,
+    /// Let TC forward busy flows; false sends every packet through the node's rules
+    #[arg(long, env = "NEARSIDE_FLOW_CACHE", default_value_t = true, action = ArgAction::Set)]
+    pub flow_cache: bool,
     /// Move connected UDP sockets when their backend goes; needs the host's PID namespace
     #[arg(long, env = "NEARSIDE_FOLLOW_UDP", default_value_t = true, action = ArgAction::Set)]
     pub follow_udp: bool,
@@ -103,8 +106,8 @@ pub struct Run {
     /// Capacity for ClientIP affinity: one for each client and Service port
     #[arg(long, env = "NEARSIDE_MAX_AFFINITY", value_name = "N", default_value_t = 8_192, value_parser = capacity())]
     pub max_affinity: u32,
-    /// Capacity for the packet path's flows
-    #[arg(long, env = "NEARSIDE_MAX_FLOWS", value_name = "N", default_value_t = 20_000, value_parser = capacity())]
+    /// The least number of connections that conntrack must hold
+    #[arg(long, env = "NEARSIDE_MAX_FLOWS", value_name = "N", default_value_t = 131_072, value_parser = capacity())]
     pub max_flows: u32,
     /// error, warn, info or debug
     #[arg(long, env = "NEARSIDE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]

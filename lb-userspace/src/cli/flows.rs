@@ -1,10 +1,6 @@
 //! `nearside flows`.
 
-use lb_common::{
-    Flow,
-    roles::NEW_SOURCE,
-    state::{BACKEND_FIN, CLASHED, CLIENT_FIN, CLOSED, ESTABLISHED, REPLIED},
-};
+use lb_common::Tuple;
 use serde_json::{Value, json};
 
 use super::{
@@ -12,21 +8,20 @@ use super::{
     output::{self, Table, or_dash},
     services::owners,
 };
-use crate::datapath::Inspector;
+use crate::datapath::{Inspector, Progress, Timeouts};
 
 pub fn print(flags: &Filtered) -> anyhow::Result<()> {
     let folders = &flags.inspection.folders;
     let kernel = Inspector::of_pins(&folders.pin_dir)?;
     let owners = owners(&folders.state_dir)?;
-    let mut flows = Vec::new();
-    kernel.each_flow(|flow, idle| {
-        let [client, frontend, inner, backend, source] = flow.ends;
+    let (mut flows, mut timeouts) = (Vec::new(), Timeouts::default());
+    kernel.each_flow(|flow| {
+        let Tuple { source: client, destination: frontend } = flow.original;
+        let ends = [client, frontend, flow.reply.source, flow.reply.destination];
         let service = owners.get(&frontend).map(|owner| &owner.service);
-        // A flow whose source is not rewritten as it leaves keeps the one that it has in the stack.
-        let seen_as = if flow.roles & NEW_SOURCE == 0 { inner } else { source };
-        if flags.shows(service, &flow.ends) {
-            let ends = [client, frontend, backend, seen_as].map(|end| end.socket_addr());
-            flows.push((service, frontend.protocol_name(), ends, state(flow), idle));
+        if flags.shows(service, &ends) {
+            let (state, idle) = (state(flow.progress()), timeouts.idle_seconds(&flow));
+            flows.push((service, frontend.protocol_name(), ends.map(|end| end.socket_addr()), state, idle));
         }
     })?;
     flows.sort();
@@ -57,12 +52,12 @@ pub fn print(flags: &Filtered) -> anyhow::Result<()> {
     output::text(&table.to_string())
 }
 
-fn state(flow: &Flow) -> &'static str {
-    let names = [
-        (CLOSED | CLASHED, "closed"),
-        (CLIENT_FIN | BACKEND_FIN, "closing"),
-        (ESTABLISHED, "established"),
-        (REPLIED, "replied"),
-    ];
-    names.into_iter().find(|(bits, _)| flow.state & bits != 0).map_or("unreplied", |(_, name)| name)
+fn state(progress: Progress) -> &'static str {
+    match progress {
+        Progress::Unreplied => "unreplied",
+        Progress::Replied => "replied",
+        Progress::Established => "established",
+        Progress::Closing => "closing",
+        Progress::Closed => "closed",
+    }
 }

@@ -107,6 +107,7 @@ async fn run(flags: Run) -> anyhow::Result<()> {
             max_flows: flags.max_flows,
             socket_scope: flags.socket_scope,
             packet_path: flags.packet_path,
+            caches_flows: flags.flow_cache && flags.packet_path != PacketPath::Off,
             watches_backends: flags.backend_health,
         },
         health_addresses,

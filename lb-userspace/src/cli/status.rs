@@ -28,9 +28,8 @@ pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool
     };
     let kernel = Inspector::of_pins(&folders.pin_dir)
         .and_then(|kernel| Ok((kernel.usage()?, kernel.counters()?)));
-    let (usage, counters) = kernel.as_ref().map_or((&[][..], &[][..]), |(u, c)| (&u[..], &c[..]));
-    let counters: BTreeMap<_, _> =
-        counters.iter().map(|(event, count)| (event.name(), count)).collect();
+    let no_counters = BTreeMap::new();
+    let (usage, counters) = kernel.as_ref().map_or((&[][..], &no_counters), |(u, c)| (&u[..], c));
     if let Output::Json = output {
         let mut report = json!({ "agent": agent.as_ref().ok(), "maps": usage, "counters": counters, "history": history });
         report["agent"].as_object_mut().map(|agent| agent.remove("history"));
@@ -44,7 +43,7 @@ pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool
         if let Err(absence) = &kernel {
             head.add([&"Kernel:", &format!("{absence:#}")]);
         }
-        let counted = counters.iter().filter(|(_, count)| ***count > 0);
+        let counted = counters.iter().filter(|(_, count)| **count > 0);
         head.add([&"Counters:", &list(counted.map(|(name, count)| format!("{name}={count}")))]);
         let problems = agent.iter().flat_map(|agent| &agent.problems);
         let problems: String =
@@ -75,6 +74,7 @@ fn describe(agent: &AgentStatus, head: &mut Table) {
     head.add([&"Runtime:", if agent.runtime_connected { &"connected" } else { &"none" }]);
     head.add([&"Devices:", &list(&agent.devices)]);
     agent.device_failure.iter().for_each(|failure| head.add([&"", failure]));
+    agent.warnings.iter().for_each(|warning| head.add([&"Warning:", warning]));
     head.add([&"Ejected:", &list(&agent.ejected)]);
     if let Some(PoolStatus { peers, addresses, rejected }) = &agent.peers {
         let rejected = rejected.iter().filter(|(_, count)| **count > 0);

@@ -53,8 +53,12 @@ impl State {
             Change::Addresses(new) if new == self.addresses => return false,
             Change::Addresses(new) => {
                 self.touch_external(touched);
-                self.addresses = new;
+                let old = std::mem::replace(&mut self.addresses, new);
                 self.touch_external(touched);
+                // The node may have taken a ClusterIP, or given one up.
+                for &ip in old.symmetric_difference(&self.addresses) {
+                    touched.extend(self.claimed_within(ip.into()));
+                }
             }
             Change::KeepOnly(kind, listed) => {
                 let known: Vec<&Name> = match kind {

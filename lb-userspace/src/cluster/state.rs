@@ -1,6 +1,6 @@
 use std::{
     collections::{BTreeSet, HashMap},
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::Arc,
 };
 
@@ -109,11 +109,11 @@ impl State {
         claims.flat_map(|claim| self.frontends_of(claim)).collect()
     }
 
-    /// The claims on a frontend of either scope, in no particular order.
+    /// The claims on a frontend of any scope, in no particular order.
     pub fn claims_on(&self, frontend: &Address) -> impl Iterator<Item = Claim<'_>> + use<'_> {
         let (exact, ip) = (Address { scope: Address::INSIDE, ..*frontend }, frontend.ip_addr());
-        let node_port = (self.addresses.contains(&ip) && !ip.is_unspecified())
-            .then(|| exact.at(unspecified_like(ip)));
+        let is_own = frontend.scope == Address::HOST || self.addresses.contains(&ip);
+        let node_port = (is_own && !ip.is_unspecified()).then(|| exact.at(unspecified_like(ip)));
         let claims = [exact].into_iter().chain(node_port).flat_map(move |claimed| {
             self.claims.get(&claimed).flat_map(move |service| service.claims_on(claimed))
         });
@@ -158,6 +158,11 @@ impl State {
         self.nodes.values().map(Arc::as_ref)
     }
 
+    /// Without headless Services' frontends. A NodePort has the unspecified address.
+    pub fn claimed(&self) -> impl Iterator<Item = &Address> {
+        self.claims.keys_from(Address::default())
+    }
+
     /// Without NodePorts and headless Services' frontends.
     pub fn claimed_within(&self, range: IpNet) -> impl Iterator<Item = &Address> {
         let first = Address::default().at(range.network());
@@ -180,9 +185,13 @@ impl State {
             FrontendKind::NodePort => in_family.map(|&ip| frontend.at(ip)).collect(),
             FrontendKind::LoadBalancer | FrontendKind::ExternalIp => vec![frontend],
         };
+        // `nearside plan` has the unspecified address stand for all of the node's, loopback too.
+        let has_loopback = kind == FrontendKind::NodePort && !self.addresses.contains(&frontend.ip_addr());
+        let localhost: IpAddr = if frontend.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
         places
             .into_iter()
             .flat_map(|inside| [inside, Address { scope: Address::OUTSIDE, ..inside }])
+            .chain(has_loopback.then(|| Address { scope: Address::HOST, ..frontend.at(localhost) }))
             .collect()
     }
 

@@ -64,6 +64,9 @@ pub struct AgentStatus {
     pub runtime_connected: bool,
     pub devices: Vec<String>,
     pub device_failure: Option<String>,
+    /// What the node's settings keep from working, each with its fix.
+    #[serde(default)]
+    pub warnings: Vec<String>,
     pub ejected: Vec<String>,
     /// The latest that were reported, which may have been mended since.
     pub problems: Vec<String>,

@@ -6,9 +6,6 @@ use aya::maps::MapInfo;
 
 use super::{Pins, ServiceMaps};
 
-/// The maps of a group refer to each other, so the programs still serving must keep all or none.
-const GROUPS: [&[&str]; 2] = [&ServiceMaps::NAMES, &["flows", "flow_index"]];
-
 /// The others are made anew.
 pub fn adoptable(
     pins: &Pins,
@@ -21,10 +18,9 @@ pub fn adoptable(
             names.insert(name.clone());
         }
     }
-    for group in GROUPS {
-        if !group.iter().all(|&name| names.contains(name)) {
-            names.retain(|name| !group.contains(&name.as_str()));
-        }
+    // They refer to each other, so the programs still serving must keep all or none.
+    if !ServiceMaps::NAMES.iter().all(|&name| names.contains(name)) {
+        names.retain(|name| !ServiceMaps::NAMES.contains(&name.as_str()));
     }
     Ok(names)
 }

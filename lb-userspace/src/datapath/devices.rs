@@ -3,25 +3,29 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
+    time::{Duration, Instant},
 };
 
 use aya::{
     Ebpf,
     maps::{HashMap, MapData},
 };
-use lb_common::Address;
 
 use super::{
-    Pins,
+    Element, Pins,
     maps::{Map, WriteMap, hash_map},
-    tc,
+    tc::{self, Attachment},
 };
 use crate::network::{Device, Network};
+
+/// Without TCX, a program needs a qdisc, and the CNI `bandwidth` plugin fails on a device that has one.
+/// So a new pod's device is left alone until its plugins have surely run. nftables serves it meanwhile.
+const CNI_HEAD_START: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum PacketPath {
     All,
-    /// Not pods' devices: only outside clients use the packet path
+    /// Not pods' devices: packets from pods get one backend for each frontend
     Uplinks,
     Off,
 }
@@ -37,13 +41,15 @@ pub struct Devices {
     map: HashMap<MapData, u32, lb_common::Device>,
     /// The devices that this agent has dealt with, and whether it attached to them.
     settled: BTreeMap<u32, bool>,
-    /// No device can still have an earlier agent's programs.
-    pub are_all_swapped: bool,
+    /// When each device that is waiting may get a qdisc.
+    deferred: BTreeMap<u32, Instant>,
+    /// Those of the first look may be of any age, and are not kept waiting.
+    has_looked: bool,
 }
 
 impl Devices {
     pub fn new(path: PacketPath, map: MapData) -> anyhow::Result<Self> {
-        Ok(Self { path, map: hash_map(map)?, settled: BTreeMap::new(), are_all_swapped: false })
+        Ok(Self { path, map: hash_map(map)?, settled: BTreeMap::new(), deferred: BTreeMap::new(), has_looked: false })
     }
 
     /// One device's failure does not keep the others waiting. The gravest is returned.
@@ -57,16 +63,21 @@ impl Devices {
             message: format!("cannot forget a device that has gone: {error}"),
             is_of_uplink: false,
         });
-        self.are_all_swapped = true;
         let failures = network.devices.iter().filter_map(|device| {
             let error = self.settle(ebpf, pins, network, device).err()?;
-            self.are_all_swapped &= error.is::<tc::IngressQdisc>();
             Some(DeviceFailure {
                 message: format!("cannot set up the packet path on {:?}: {error:#}", device.name),
                 is_of_uplink: network.is_uplink(device),
             })
         });
-        failures.chain(forgetting).max_by_key(|failure| failure.is_of_uplink)
+        let gravest = failures.chain(forgetting).max_by_key(|failure| failure.is_of_uplink);
+        self.has_looked = true;
+        gravest
+    }
+
+    /// When to call [`Self::follow`] again, even if nothing changes.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.deferred.values().min().copied()
     }
 
     pub fn is_attached_to(&self, device: &Device) -> bool {
@@ -76,6 +87,7 @@ impl Devices {
     fn forget_absent(&mut self, pins: &Pins, network: &Network) -> io::Result<()> {
         let present: BTreeSet<_> = network.devices.iter().map(|device| device.index).collect();
         self.settled.retain(|index, _| present.contains(index));
+        self.deferred.retain(|index, _| present.contains(index));
         for index in Map::keys(&self.map).collect::<Result<Vec<_>, _>>()? {
             if !present.contains(&index) {
                 self.map.delete(&index)?;
@@ -92,9 +104,7 @@ impl Devices {
         device: &Device,
     ) -> anyhow::Result<()> {
         let faces_pods = network.faces_pods(device);
-        let source = [true, false].map(|ipv4| network.source_for(device, ipv4));
         let entry = lb_common::Device {
-            source: source.map(|ip| ip.map(|ip| Address::default().at(ip).ip).unwrap_or_default()),
             faces_pods: faces_pods.into(),
             is_bridge_port: network.is_bridge_port(device).into(),
         };
@@ -107,10 +117,37 @@ impl Devices {
                 PacketPath::Uplinks => !faces_pods,
                 PacketPath::Off => false,
             };
-        if self.settled.get(&device.index) != Some(&wanted) {
-            if wanted { tc::attach(ebpf, pins, device) } else { tc::detach(pins, device) }?;
-            self.settled.insert(device.index, wanted);
+        if self.settled.get(&device.index) == Some(&wanted) {
+            return Ok(());
         }
+        let due = self.deferred.remove(&device.index).unwrap_or(Instant::now() + CNI_HEAD_START);
+        let may_add_qdisc = !faces_pods || !self.has_looked || due <= Instant::now();
+        if !wanted {
+            tc::detach(pins, device)?;
+        } else if tc::attach(ebpf, pins, device, may_add_qdisc)? == Attachment::Deferred {
+            self.deferred.insert(device.index, due);
+            return Ok(());
+        }
+        self.settled.insert(device.index, wanted);
         Ok(())
     }
+}
+
+/// What the nftables table must know of the node's devices and pods.
+pub fn elements(network: &Network) -> impl Iterator<Item = Element> {
+    network.devices.iter().flat_map(|device| {
+        let holder = network.routed_by(device);
+        let is_behind_the_node = network.faces_pods(holder);
+        let role = match network.faces_pods(device) {
+            true => Element::PodDevice(device.index),
+            false => Element::Uplink(device.index),
+        };
+        let of_pod = device.pod.iter().flat_map(move |pod| {
+            pod.addresses.iter().flat_map(move |&ip| {
+                let returns = pod.is_single_homed && is_behind_the_node;
+                [Some(Element::Hairpin(ip)), returns.then_some(Element::SingleHomed(ip, holder.index))]
+            })
+        });
+        of_pod.flatten().chain([role])
+    })
 }

@@ -49,7 +49,7 @@ impl Entries {
 
     fn all(&self) -> io::Result<HashMap<Tuple, CachedFlow>> {
         let mut all = HashMap::new();
-        sys::each(self.0.map(), |key, entry| drop(all.insert(key, entry)))?;
+        sys::each(self.0.map(), |key, entry| _ = all.insert(key, entry))?;
         Ok(all)
     }
 

@@ -1,18 +1,17 @@
 //! Reads what the kernel really holds, with or without an agent.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     io,
     path::Path,
 };
 
 use anyhow::Context;
 use aya::maps::{Map, MapData, PerCpuArray};
-use lb_common::{Address, Affinity, AffinityKey, Counters, Event, Flow, Frontend, SetId, SlotKey};
-use rustix::time::{ClockId, clock_gettime};
+use lb_common::{Address, Affinity, AffinityKey, Counters, Event, Frontend, SetId, SlotKey};
 use serde::Serialize;
 
-use super::{options::backends_in, pins, shortcuts, sys::each};
+use super::{Table, conntrack::{self, Conntrack, Entry}, options::backends_in, pins, shortcuts, sys::each};
 
 pub struct Inspector {
     frontends: MapData,
@@ -20,7 +19,8 @@ pub struct Inspector {
     shortcut_mask: MapData,
     backends: MapData,
     affinity: MapData,
-    flows: MapData,
+    /// `None` on a kernel that lacks netfilter, where the packet path is off.
+    netfilter: Option<(Table, Conntrack)>,
     counters: PerCpuArray<MapData, Counters>,
 }
 
@@ -39,7 +39,7 @@ impl Inspector {
             shortcut_mask: open("shortcut_mask")?,
             backends: open("backends")?,
             affinity: open("affinity")?,
-            flows: open("flows")?,
+            netfilter: Table::open().ok().zip(Conntrack::open().ok()),
             counters: Map::PerCpuArray(open("counters")?).try_into()?,
         })
     }
@@ -57,10 +57,16 @@ impl Inspector {
         })
     }
 
+    fn packet_path(&self) -> Option<&(Table, Conntrack)> {
+        self.netfilter.as_ref().filter(|(table, _)| table.exists())
+    }
+
     pub fn each_frontend(&self, mut visit: impl FnMut(Address, Frontend)) -> io::Result<()> {
         let by_shortcut = shortcuts::connections(&self.shortcuts, &self.shortcut_mask)?;
+        let by_packets = self.packet_path().map(|(table, _)| table.connections()).transpose()?;
         each(&self.frontends, |frontend: Address, mut entry: Frontend| {
-            entry.connections += by_shortcut.get(&frontend).unwrap_or(&0);
+            let elsewhere = [&by_shortcut].into_iter().chain(&by_packets);
+            entry.connections += elsewhere.filter_map(|counts| counts.get(&frontend)).sum::<u64>();
             visit(frontend, entry);
         })
     }
@@ -83,24 +89,26 @@ impl Inspector {
         Ok(frontends.into_iter().map(|(set, entry)| (set.frontend, entry)).collect())
     }
 
-    /// Visits each flow that has not expired, with the seconds since its last packet.
-    pub fn each_flow(&self, mut visit: impl FnMut(&Flow, u32)) -> io::Result<()> {
-        let now = clock_gettime(ClockId::Boottime).tv_sec as u32;
-        each(&self.flows, |_: u32, flow: Flow| {
-            if flow.roles != 0 && !flow.is_expired(now) {
-                visit(&flow, now.saturating_sub(flow.last_seen));
+    /// Visits conntrack's translations of the frontends.
+    pub fn each_flow(&self, mut visit: impl FnMut(Entry)) -> io::Result<()> {
+        let Some((_, conntrack)) = self.packet_path() else { return Ok(()) };
+        let mut frontends = HashSet::new();
+        each(&self.frontends, |frontend: Address, _: Frontend| _ = frontends.insert(frontend))?;
+        conntrack.each(|entry| {
+            if entry.is_dnat() && frontends.contains(&entry.original.destination) {
+                visit(entry);
             }
         })
     }
 
     /// For each map that a flag `--max-…` sizes.
     pub fn usage(&self) -> anyhow::Result<[Usage; 4]> {
-        let [mut frontends, mut backends, mut affinity, mut flows] = [0; 4];
-        self.each_frontend(|_, entry| {
+        let [mut frontends, mut backends, mut affinity] = [0; 3];
+        each(&self.frontends, |_: Address, entry: Frontend| {
             (frontends, backends) = (frontends + 1, backends + entry.slots())
         })?;
         each(&self.affinity, |_: AffinityKey, _: Affinity| affinity += 1)?;
-        self.each_flow(|flow, _| flows += u32::from(flow.state & lb_common::state::CLOSED == 0))?;
+        let [flows, max_flows] = conntrack::usage();
         let capacity = |map: &MapData| map.info().map(|info| info.max_entries());
         Ok([
             Usage { map: "frontends", used: frontends, capacity: capacity(&self.frontends)? },
@@ -110,14 +118,21 @@ impl Inspector {
                 capacity: backends_in(capacity(&self.backends)?),
             },
             Usage { map: "affinity", used: affinity, capacity: capacity(&self.affinity)? },
-            Usage { map: "flows", used: flows, capacity: capacity(&self.flows)? },
+            Usage { map: "flows", used: flows, capacity: max_flows },
         ])
     }
 
-    /// Summed over the CPUs.
-    pub fn counters(&self) -> anyhow::Result<Vec<(Event, u64)>> {
+    /// By name, summed over the programs on all CPUs, nftables and conntrack.
+    pub fn counters(&self) -> anyhow::Result<BTreeMap<&'static str, u64>> {
         let cpus = self.counters.get(&0, 0)?;
         let sum = |event| cpus.iter().copied().map(|mut cpu| *cpu.of(event)).sum();
-        Ok(Event::ALL.iter().map(|&event| (event, sum(event))).collect())
+        let mut counters = BTreeMap::from_iter(Event::ALL.iter().map(|&event| (event.name(), sum(event))));
+        if let Some((table, conntrack)) = self.packet_path() {
+            let of_conntrack = conntrack.counters()?.map(|(event, count)| (event.name(), count));
+            for (name, count) in table.counters()?.chain(of_conntrack) {
+                *counters.entry(name).or_default() += count;
+            }
+        }
+        Ok(counters)
     }
 }

@@ -1,6 +1,6 @@
 //! Creates the maps, and has the kernel verify the programs.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, hash::{BuildHasher, RandomState}};
 
 use anyhow::Context;
 use aya::{
@@ -15,12 +15,12 @@ use rustix::{
     time::{ClockId, clock_getres},
 };
 
-use super::{Options, Pins, SocketScope, adopt, handover, links, tc};
+use super::{Options, Pins, SocketScope, adopt, links, tc};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("NEARSIDE_EBPF_OBJECT"));
 
 /// Each agent's programs start these afresh.
-const NEVER_PINNED: [&str; 3] = ["scratch", "tracing", "witnesses"];
+const NEVER_PINNED: [&str; 4] = ["meters", "recent_picks", "tracing", "witnesses"];
 
 pub struct Loaded {
     pub ebpf: Ebpf,
@@ -40,6 +40,8 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
     let has_set_retval =
         is_helper_supported(ProgramType::CgroupSockAddr, BpfHelper::BPF_FUNC_set_retval)
             .context("cannot load BPF programs; `nearside check` says what is missing")?;
+    let has_ipsec =
+        is_helper_supported(ProgramType::SchedClassifier, BpfHelper::BPF_FUNC_skb_get_xfrm_state);
     // The programs log at the debug level only: each live log statement costs the verifier
     // several times what a whole program does, and so delays the start.
     let is_logging = tracing::enabled!(tracing::Level::DEBUG);
@@ -47,13 +49,15 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
     let switches = [
         ("HOOKS_HOST_ONLY", u8::from(options.socket_scope == SocketScope::Host)),
         ("HAS_SET_RETVAL", has_set_retval.into()),
+        ("HAS_IPSEC", has_ipsec.unwrap_or(false).into()),
+        ("CACHES_FLOWS", options.caches_flows.into()),
         ("WATCHES_BACKENDS", options.watches_backends.into()),
         (aya_log::LEVEL, log_level as u8),
     ];
-    let max_flows = options.flows();
+    let seed = RandomState::new().hash_one(0) as u32;
     let tick_length = (clock_getres(ClockId::MonotonicCoarse).tv_nsec * 1024 / 1_000_000) as u32;
     let mut loader = loader_without_kernel_btf()?;
-    loader.override_global("MAX_FLOWS", &max_flows, true).override_global(
+    loader.override_global("SEED", &seed, true).override_global(
         "TICK_LENGTH",
         &tick_length,
         true,
@@ -89,7 +93,7 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
 
     let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
     let packet_path = tc::programs(options.packet_path);
-    for name in links::hooks(options).chain(packet_path).chain([handover::EXPORT]) {
+    for name in links::hooks(options).chain(packet_path) {
         load_program(&mut ebpf, name)?;
     }
     let fresh = definitions.into_keys().filter(|name| !adopted.contains(name)).collect();

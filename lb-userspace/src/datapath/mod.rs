@@ -2,15 +2,18 @@
 
 mod adopt;
 mod cgroup;
+mod conntrack;
 mod devices;
+mod flow_cache;
 mod frontends;
-mod handover;
 mod host;
 mod inspect;
 mod links;
 mod load;
 mod maps;
 mod members;
+mod migration;
+mod nftables;
 mod notebook;
 mod options;
 mod pins;
@@ -21,12 +24,12 @@ mod tc;
 mod unsaved;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     fs::File,
     os::fd::AsFd,
     path::Path,
     thread,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::Context;
@@ -36,16 +39,19 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 pub use cgroup::{cgroup_root, open as open_cgroup};
+pub use conntrack::{Conntrack, KERNEL_OPTIONS as CONNTRACK_OPTIONS, Progress, Stale, Sweeper, Timeouts, raise_limits};
 use devices::Devices;
-pub use devices::{DeviceFailure, PacketPath};
-use handover::Handover;
+pub use devices::{DeviceFailure, PacketPath, elements as device_elements};
+use flow_cache::{Entries, FlowCache};
 pub use inspect::{Inspector, Usage};
 use lb_common::{Address, Decision, Ip, Listed, Sign, Tracing, layout_version};
 use load::{Loaded, load_program};
 pub use load::{lift_memory_limit, load};
-pub use maps::{Connections, ServiceMaps};
 #[cfg(test)]
-pub use maps::{Map, WriteMap};
+pub use maps::Map;
+pub use maps::{Connections, ServiceMaps, WriteMap};
+use migration::Migration;
+pub use nftables::{Decision as TableDecision, Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Notice, Table, Watch};
 pub use notebook::Notebook;
 pub use options::{Options, SocketScope};
 pub use pins::Pins;
@@ -55,15 +61,13 @@ use rustix::{
     io::Errno,
 };
 pub use tc::{remove_filters, try_on};
+use tokio::sync::watch;
 pub use unsaved::{Marks, Unsaved};
 
 use crate::{
     disk,
     network::{Device, Network},
 };
-
-/// A device that fails may still have the earlier programs, which need the handover.
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Loaded programs and their maps. Traffic meets them only after [`Datapath::activate`].
 pub struct Datapath {
@@ -74,8 +78,7 @@ pub struct Datapath {
     adopted: BTreeSet<String>,
     fresh: BTreeSet<String>,
     devices: Devices,
-    /// With the time at which it ends, even if a device still fails.
-    handover: Option<(Handover, Instant)>,
+    migration: Option<Migration>,
 }
 
 impl Datapath {
@@ -84,7 +87,7 @@ impl Datapath {
         let cgroup = cgroup::open(cgroup)?;
         let Loaded { ebpf, adopted, fresh } = load(options, Some(&pins))?;
         let devices = Devices::new(options.packet_path, handle(&ebpf, "devices")?)?;
-        Ok(Self { ebpf, pins, cgroup, options, adopted, fresh, devices, handover: None })
+        Ok(Self { ebpf, pins, cgroup, options, adopted, fresh, devices, migration: None })
     }
 
     /// Whether the Service maps are those that an earlier agent's programs serve from.
@@ -104,16 +107,25 @@ impl Datapath {
         }
         // First, so that a crash below cannot leave old and new maps of a group pinned together.
         for (pin, name, version) in self.pins.maps() {
-            if !self.adopted.contains(&name) || version != layout_version(&name) {
+            let is_in_use = self.adopted.contains(&name) && version == layout_version(&name);
+            let migrates = self.options.has_packet_path() && version == 1 && migration::MAPS.contains(&name.as_str());
+            if !is_in_use && !migrates {
                 disk::remove(&pin)?;
             }
         }
+        self.pins.remove_exporters()?;
         self.fresh.iter().try_for_each(|name| self.pin(name))?;
         host::identify(handle(&self.ebpf, "host")?, || {
             links::attach_all(&mut self.ebpf, &self.pins, &self.cgroup, self.options)
         })?;
-        let handover = Handover::begin(&mut self.ebpf, &self.pins)?;
-        self.handover = Some((handover, Instant::now() + HANDOVER_PATIENCE));
+        if !self.options.has_packet_path() {
+            Table::remove().context("cannot remove the nftables table")?;
+        }
+        if !self.options.caches_flows {
+            // Nothing would erase them when their connections end.
+            self.cached_flows()?.clear()?;
+        }
+        self.migration = Migration::begin(&self.pins)?;
         Ok(self.follow_devices(network))
     }
 
@@ -125,16 +137,47 @@ impl Datapath {
     /// Attaches the packet path to new devices, and swaps in these programs on the others.
     pub fn follow_devices(&mut self, network: &Network) -> Option<DeviceFailure> {
         let failure = self.devices.follow(&mut self.ebpf, &self.pins, network);
-        if let Some((handover, deadline)) = &mut self.handover
-            && (self.devices.are_all_swapped || *deadline <= Instant::now())
+        if failure.is_none()
+            && let Some(migration) = &self.migration
         {
-            if let Err(error) = handover.finish(&mut self.ebpf) {
-                let message = format!("cannot take over the open flows: {error:#}");
-                return failure.or(Some(DeviceFailure { message, is_of_uplink: false }));
+            if let Err(error) = migration.finish() {
+                let message = format!("cannot finish the upgrade: {error}");
+                return Some(DeviceFailure { message, is_of_uplink: false });
             }
-            self.handover = None;
+            self.migration = None;
         }
         failure
+    }
+
+    /// When a device is to be looked at again.
+    pub fn next_device_due(&self) -> Option<Instant> {
+        self.devices.next_due()
+    }
+
+    pub fn backend_ids(&self) -> anyhow::Result<Box<dyn WriteMap<Address, u32>>> {
+        Ok(Box::new(maps::hash_map(handle(&self.ebpf, "backend_ids")?)?))
+    }
+
+    /// The ids that the programs in charge put into tags, whether or not their map is adopted.
+    pub fn inherited_ids(&self) -> anyhow::Result<HashMap<Address, u32>> {
+        let (pin, mut ids) = (self.pins.map("backend_ids"), HashMap::new());
+        if pin.exists() {
+            sys::each(&MapData::from_pin(pin)?, |backend, id| _ = ids.insert(backend, id))?;
+        }
+        Ok(ids)
+    }
+
+    fn cached_flows(&self) -> anyhow::Result<Entries> {
+        Entries::new(handle(&self.ebpf, "flow_cache")?)
+    }
+
+    pub fn start_sweeper(&self) -> anyhow::Result<Sweeper> {
+        Ok(Sweeper::start(self.connections()?, self.cached_flows()?)?)
+    }
+
+    pub fn start_flow_cache(&mut self, network: watch::Receiver<Network>) -> anyhow::Result<()> {
+        let reports = self.take_map("busy_flows")?;
+        Ok(FlowCache::new(|name| handle(&self.ebpf, name), reports, network)?.start()?)
     }
 
     pub fn service_maps(&self) -> anyhow::Result<ServiceMaps> {
@@ -158,21 +201,17 @@ impl Datapath {
     }
 
     pub fn signs(&mut self) -> anyhow::Result<Ring<Sign>> {
-        self.ring("signs")
+        Ring::new(self.take_map("signs")?)
     }
 
     /// The ring, and the switch that feeds it.
     pub fn decisions(&mut self) -> anyhow::Result<(Ring<Decision>, Array<MapData, Tracing>)> {
         let switch = aya::maps::Map::Array(handle(&self.ebpf, "tracing")?).try_into()?;
-        Ok((self.ring("decisions")?, switch))
+        Ok((Ring::new(self.take_map("decisions")?)?, switch))
     }
 
-    fn ring<T: bytemuck::Pod>(&mut self, name: &str) -> anyhow::Result<Ring<T>> {
-        Ring::new(
-            self.ebpf
-                .take_map(name)
-                .with_context(|| format!("the programs lack the map {name}"))?,
-        )
+    fn take_map(&mut self, name: &str) -> anyhow::Result<aya::maps::Map> {
+        self.ebpf.take_map(name).with_context(|| format!("the programs lack the map {name}"))
     }
 
     pub fn inspector(&self) -> anyhow::Result<Inspector> {

@@ -2,7 +2,6 @@
 
 use super::PacketPath;
 
-const KEYS_PER_FLOW: u32 = 6;
 /// Only the backends of UDP ports and of those with affinity are members, and few Services have either.
 const SLOTS_PER_MEMBER: u32 = 16;
 
@@ -14,6 +13,7 @@ pub struct Options {
     pub max_flows: u32,
     pub socket_scope: SocketScope,
     pub packet_path: PacketPath,
+    pub caches_flows: bool,
     pub watches_backends: bool,
 }
 
@@ -30,11 +30,11 @@ pub(super) fn backends_in(slots: u32) -> u32 {
 }
 
 impl Options {
-    pub(super) fn flows(self) -> u32 {
-        if self.packet_path == PacketPath::Off { 1 } else { self.max_flows }
+    pub fn has_packet_path(self) -> bool {
+        self.packet_path != PacketPath::Off
     }
 
-    pub(super) fn capacities(self) -> [(&'static str, u32); 8] {
+    pub(super) fn capacities(self) -> [(&'static str, u32); 7] {
         // A set and the one that replaces it are both there for a moment.
         let slots = self.max_backends + self.max_backends.div_ceil(4);
         [
@@ -44,8 +44,7 @@ impl Options {
             ("member_spill", slots),
             ("source_ranges", slots),
             ("affinity", self.max_affinity),
-            ("flows", self.flows()),
-            ("flow_index", self.flows() * KEYS_PER_FLOW),
+            ("backend_ids", slots),
         ]
     }
 }

@@ -1,8 +1,7 @@
-//! The pin folder: `links/HOOK`, `exporters/TABLE`, and `vN/MAP` where N is the map's layout version.
+//! The pin folder: `links/HOOK`, and `vN/MAP` where N is the map's layout version.
 
 use std::{
     fs::{self, File, TryLockError},
-    io,
     path::{Path, PathBuf},
 };
 
@@ -13,6 +12,7 @@ use crate::disk;
 
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 const LINKS: &str = "links";
+/// Release 0.1.0 has pinned programs there.
 const EXPORTERS: &str = "exporters";
 const DRAFT: &str = "draft";
 
@@ -58,6 +58,10 @@ impl Pins {
         map_in(&self.root, name)
     }
 
+    pub(super) fn map_of_version(&self, name: &str, version: u32) -> PathBuf {
+        versioned_map_in(&self.root, name, version)
+    }
+
     /// Whichever release pinned them, each with its name and layout version.
     pub(super) fn maps(&self) -> impl Iterator<Item = (PathBuf, String, u32)> + use<> {
         self.versions().flat_map(|(folder, version)| {
@@ -82,13 +86,9 @@ impl Pins {
         list(&self.root.join(LINKS))
     }
 
-    /// `table` is the kernel's id for the map `flows`.
-    pub(super) fn exporter(&self, table: u32) -> PathBuf {
-        self.root.join(EXPORTERS).join(table.to_string())
-    }
-
-    pub(super) fn exporters(&self) -> io::Result<Vec<PathBuf>> {
-        fs::read_dir(self.root.join(EXPORTERS))?.map(|entry| Ok(entry?.path())).collect()
+    pub(super) fn remove_exporters(&self) -> anyhow::Result<()> {
+        let folder = self.root.join(EXPORTERS);
+        if folder.exists() { remove_folder(&folder) } else { Ok(()) }
     }
 
     /// Pins under a draft name and renames, so that `path` is never without an object.
@@ -122,7 +122,11 @@ impl Pins {
 }
 
 pub(super) fn map_in(root: &Path, name: &str) -> PathBuf {
-    root.join(format!("v{}", layout_version(name))).join(name)
+    versioned_map_in(root, name, layout_version(name))
+}
+
+fn versioned_map_in(root: &Path, name: &str, version: u32) -> PathBuf {
+    root.join(format!("v{version}")).join(name)
 }
 
 fn list(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {

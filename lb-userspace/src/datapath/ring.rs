@@ -35,7 +35,7 @@ impl<T: Pod> Ring<T> {
     }
 }
 
-fn take<T: Pod>(ring: &mut RingBuf<MapData>) -> Vec<T> {
+pub(super) fn take<T: Pod>(ring: &mut RingBuf<MapData>) -> Vec<T> {
     let mut records = Vec::new();
     while records.len() < MOST_AT_ONCE
         && let Some(record) = ring.next()

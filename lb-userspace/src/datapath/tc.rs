@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    fmt, io,
+    io,
     os::fd::AsFd,
     path::{Path, PathBuf},
 };
@@ -10,7 +10,7 @@ use std::{
 use aya::{
     Ebpf,
     programs::{
-        LinkOrder, ProgramError, SchedClassifier, TcAttachType,
+        LinkOrder, ProgramError, ProgramInfo, SchedClassifier, TcAttachType,
         links::FdLink,
         tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcError, TcHandle},
     },
@@ -19,11 +19,11 @@ use aya::{
 use super::{PacketPath, Pins, links, load_program, sys::Link};
 use crate::{
     disk,
-    network::{Device, has_ingress_qdisc},
+    network::{Device, has_ingress_qdisc, ingress_filters},
 };
 
 /// Each hook's program for devices with an Ethernet header, and for those without. Egress comes
-/// first, so that no request is translated whose reply would not be.
+/// first: it clears what ingress leaves on a packet.
 const HOOKS: [(TcAttachType, [&str; 2]); 2] = [
     (TcAttachType::Egress, ["nearside_out", "nearside_out_ip"]),
     (TcAttachType::Ingress, ["nearside_in", "nearside_in_ip"]),
@@ -32,15 +32,11 @@ const HOOKS: [(TcAttachType, [&str; 2]); 2] = [
 const PRIORITIES: std::ops::RangeInclusive<u16> = 1..=8;
 const HANDLE: TcHandle = TcHandle::new(0, 0x6e73);
 
-#[derive(Debug)]
-pub struct IngressQdisc;
-
-impl fmt::Display for IngressQdisc {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(
-            "it has an ingress qdisc, as the CNI bandwidth plugin adds, and Linux has no TCX",
-        )
-    }
+#[derive(Clone, Copy, PartialEq)]
+pub enum Attachment {
+    Done,
+    /// It would take a `clsact` qdisc, which the caller has not allowed yet.
+    Deferred,
 }
 
 /// Those for devices without an Ethernet header are the same code, and are loaded when needed.
@@ -60,7 +56,7 @@ fn pin(pins: &Pins, device: &Device, names: [&str; 2]) -> PathBuf {
     pins.link(&format!("{}@{}", names[0], device.index))
 }
 
-pub fn attach(ebpf: &mut Ebpf, pins: &Pins, device: &Device) -> anyhow::Result<()> {
+pub fn attach(ebpf: &mut Ebpf, pins: &Pins, device: &Device, may_add_qdisc: bool) -> anyhow::Result<Attachment> {
     for (hook, names) in HOOKS {
         let program = load_program(ebpf, names[usize::from(!device.is_ethernet)])?;
         let program: &mut SchedClassifier = program.try_into()?;
@@ -84,13 +80,27 @@ pub fn attach(ebpf: &mut Ebpf, pins: &Pins, device: &Device) -> anyhow::Result<(
             Err(ProgramError::SyscallError(error))
                 if error.io_error.raw_os_error() == Some(libc::EINVAL) =>
             {
-                anyhow::ensure!(!has_ingress_qdisc(device.index)?, IngressQdisc);
-                attach_filter(program, &device.name, hook)?;
+                if !may_add_qdisc {
+                    return Ok(Attachment::Deferred);
+                }
+                // The old `ingress` qdisc keeps `clsact` off, and would run an egress filter as its own.
+                if hook == TcAttachType::Ingress || !has_ingress_qdisc(device.index)? {
+                    attach_filter(program, &device.name, hook)?;
+                }
             }
             Err(error) => return Err(error.into()),
         }
     }
-    Ok(())
+    Ok(Attachment::Done)
+}
+
+/// Such as the one by which the CNI `bandwidth` plugin limits what a pod sends.
+pub fn has_other_ingress_filters(device: &Device) -> io::Result<bool> {
+    // The query fails on a kernel without TCX.
+    let programs = SchedClassifier::query_tcx(&device.name, TcAttachType::Ingress);
+    let is_ours = |program: &ProgramInfo| HOOKS[1].1.iter().any(|name| name.as_bytes() == program.name());
+    Ok(programs.is_ok_and(|(_, programs)| !programs.iter().all(is_ours))
+        || ingress_filters(device.index)?.into_iter().any(|handle| handle != u32::from(HANDLE)))
 }
 
 /// Attaches to a device that the caller has made for that, and returns which way has worked.

@@ -134,7 +134,9 @@ impl Sweeper {
         // Through the hooks, this is the address that the application dialled.
         let Ok(peer) = socket.peer_addr() else { return Ok(()) };
         let dialled = Address::new(peer.ip(), peer.port(), Protocol::Udp);
-        let stored = self.connections.get(socket.as_fd())?.filter(|c| c.frontend == dialled);
+        let stored = self.connections.get(socket.as_fd())?.filter(|c| c.frontend.same(&dialled));
+        // A NodePort on loopback has a scope of its own.
+        let dialled = stored.map_or(dialled, |connection| connection.frontend);
         // One that connected before its Service existed is on the address that it dialled.
         let backend = stored.map_or(dialled, |connection| connection.backend);
         let mut parking = socket.local_addr()?;
@@ -145,6 +147,7 @@ impl Sweeper {
         match frontend {
             // The hooks left this one to the packet path.
             Some(Frontend { ranges: 1.., .. }) if stored.is_none() => return Ok(()),
+            Some(Frontend { flags, .. }) if flags & Frontend::HELD_BY_NODE != 0 && stored.is_none() => return Ok(()),
             Some(Frontend { count: 0, .. }) if is_parked || stored.is_none() => return Ok(()),
             Some(Frontend { count: 0, .. }) => return socket.connect(parking),
             Some(Frontend { generation, .. }) => {

@@ -48,13 +48,21 @@ pub struct Entry<'a> {
     /// Empty admits every client.
     pub source_ranges: Vec<IpNet>,
     pub admits_host: bool,
+    /// The node has this ClusterIP on one of its devices.
+    pub is_held_by_node: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ServedBy {
+    Nearside,
+    AnotherProxy,
 }
 
 /// Whom a frontend's set is for.
 pub fn clients(frontend: &Address, is_not_for_outside: bool) -> &'static str {
     match (frontend.scope, is_not_for_outside) {
         (Address::OUTSIDE, _) => "outside",
-        (_, true) => "inside",
+        (Address::HOST, _) | (_, true) => "inside",
         (_, false) => "all",
     }
 }
@@ -90,7 +98,7 @@ impl Planner {
         let external = service.external.as_deref().filter(|_| kind.is_external());
         let is_split = external.is_some_and(|external| external.local);
         let is_inside = frontend.scope == Address::INSIDE;
-        if !is_inside && !is_split {
+        if frontend.scope == Address::OUTSIDE && !is_split {
             return None;
         }
         let guarded = external.filter(|_| kind == FrontendKind::LoadBalancer && is_inside);
@@ -108,7 +116,21 @@ impl Planner {
                 .iter()
                 .any(|range| state.addresses().iter().any(|ip| range.contains(ip))),
             source_ranges,
+            is_held_by_node: kind == FrontendKind::ClusterIp
+                && state.addresses().contains(&frontend.ip_addr()),
         })
+    }
+
+    /// Whether what no frontend takes at a ClusterIP or in the Service range is refused. With
+    /// `--service-proxy-name`, most of that range is another proxy's.
+    pub fn owns_the_service_range(&self) -> bool {
+        self.proxy_name.is_none()
+    }
+
+    /// `None` unless it is a ClusterIP.
+    pub fn served_by(&self, state: &State, ip: IpAddr) -> Option<ServedBy> {
+        let service = state.cluster_ip_owners(ip).next().filter(|_| self.owns_the_service_range())?;
+        Some(if service.proxy_name.is_none() { ServedBy::Nearside } else { ServedBy::AnotherProxy })
     }
 
     /// The whole plan, by Service and then by frontend.

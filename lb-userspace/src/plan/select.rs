@@ -53,6 +53,9 @@ pub struct Selection<'a> {
     pub terminating: bool,
     /// Sorted, each address once. Empty refuses clients.
     pub backends: Vec<Backend<'a>>,
+    /// Terminating endpoints that still serve, in any listed tier, and are not among the backends.
+    /// Sorted. Their UDP flows stay.
+    pub draining: Vec<Address>,
     /// A Local policy has left no backend, though other nodes have some. Packets are then dropped,
     /// so that an outside balancer tries another node.
     pub only_elsewhere: bool,
@@ -83,14 +86,34 @@ pub fn select<'a>(
     claim: &Claim<'a>,
     frontend: &Address,
 ) -> Selection<'a> {
-    let Claim { service, port, kind, .. } = *claim;
+    let Claim { service, port, .. } = *claim;
     let vantage = Vantage::new(state, &planner.topology);
     let candidates = candidates(state, &vantage, service, port, frontend);
-    let by_tiers = |rule, tiers| by_tiers(&vantage, &candidates, rule, tiers);
+    let mut selection = by_rules(planner, state, claim, frontend, (&vantage, &candidates));
+    let Selection { tiers, backends: chosen, .. } = &selection;
+    let draining = backends(&candidates, |c| {
+        c.endpoint.draining
+            && !c.is_ejected
+            && chosen.binary_search_by_key(&c.address, |backend| backend.address).is_err()
+            && (tiers.is_empty() || tiers.iter().any(|tier| vantage.contains(tier, c.endpoint)))
+    });
+    selection.draining = draining.into_iter().map(|backend| backend.address).collect();
+    selection
+}
+
+fn by_rules<'a>(
+    planner: &'a Planner,
+    state: &'a State,
+    claim: &Claim<'a>,
+    frontend: &Address,
+    (vantage, candidates): (&Vantage, &[Candidate<'a>]),
+) -> Selection<'a> {
+    let Claim { service, kind, .. } = *claim;
+    let by_tiers = |rule, tiers| by_tiers(vantage, candidates, rule, tiers);
 
     // The client has chosen this endpoint itself, ready or not.
     if kind == FrontendKind::Headless {
-        let backends = backends(&candidates, |_| true);
+        let backends = backends(candidates, |_| true);
         let tier = (!backends.is_empty()).then_some(&Tier::Any);
         return Selection { tier, backends, ..by_tiers(Rule::Headless, &[]) };
     }
@@ -106,9 +129,9 @@ pub fn select<'a>(
     if let Some((annotation, locality)) = service.locality.as_ref().or_else(inherited) {
         return by_tiers(Rule::Annotation(annotation.key()), locality.tiers());
     }
-    let hinted = by_hints(&candidates, Rule::NodeHints, vantage.own_name(), |hints| &hints.nodes)
+    let hinted = by_hints(candidates, Rule::NodeHints, vantage.own_name(), |hints| &hints.nodes)
         .or_else(|| {
-            by_hints(&candidates, Rule::ZoneHints, vantage.own_zone()?, |hints| &hints.zones)
+            by_hints(candidates, Rule::ZoneHints, vantage.own_zone()?, |hints| &hints.zones)
         });
     if let Some(hinted) = hinted {
         return hinted;
@@ -191,6 +214,7 @@ fn by_tiers<'a>(
                     tier: Some(tier),
                     terminating,
                     backends,
+                    draining: Vec::new(),
                     only_elsewhere: false,
                 };
             }
@@ -198,7 +222,7 @@ fn by_tiers<'a>(
     }
     let only_elsewhere = matches!(rule, Rule::InternalPolicy | Rule::ExternalPolicy)
         && candidates.iter().any(|c| c.is_ready || c.endpoint.draining);
-    Selection { rule, tiers, tier: None, terminating: false, backends: Vec::new(), only_elsewhere }
+    Selection { rule, tiers, tier: None, terminating: false, backends: Vec::new(), draining: Vec::new(), only_elsewhere }
 }
 
 /// Hints apply only if every ready endpoint has them and one of them names `ours`.
@@ -225,6 +249,7 @@ fn by_hints<'a>(
         tier: None,
         terminating: false,
         backends,
+        draining: Vec::new(),
         only_elsewhere: false,
     };
     (!selection.backends.is_empty()).then_some(selection)

@@ -3,6 +3,7 @@
 mod tally;
 #[cfg(test)]
 mod tests;
+mod translations;
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -10,11 +11,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use ipnet::IpNet;
 use lb_common::{Address, Frontend, MemberKey, Protocol, Sealed, SetId, SlotKey};
 
 pub use tally::{ByTier, Tally};
+pub use translations::Translations;
 
-use crate::{cluster::FrontendKind, datapath::ServiceMaps, plan::Entry};
+use crate::{cluster::FrontendKind, datapath::{Elements, ServiceMaps, Stale, Table}, plan::Entry};
 
 /// The kind of error that only a larger capacity mends.
 pub const FULL: io::ErrorKind = io::ErrorKind::StorageFull;
@@ -30,13 +33,28 @@ pub struct Wanted {
     pub backends: Vec<Address>,
     /// Source ranges, in the form that their slots have.
     pub ranges: Vec<Address>,
+    /// Sorted. They keep their UDP flows, and get no new ones.
+    pub draining: Vec<Address>,
     pub flags: u8,
     pub tier: u8,
 }
 
 impl Wanted {
     fn slots(&self) -> usize {
-        self.backends.len() + self.ranges.len()
+        self.backends.len() + self.ranges.len() + self.draining.len()
+    }
+
+    fn keeps(&self, backend: &Address) -> bool {
+        [&self.backends, &self.draining].iter().any(|set| set.binary_search(backend).is_ok())
+    }
+
+    /// Sorted, and with none that overlap.
+    fn source_ranges(&self) -> Vec<IpNet> {
+        let ranges = self.ranges.iter().filter_map(|range| {
+            let unused_bits = if range.is_ipv4() { 128 - 32 } else { 0 };
+            IpNet::new(range.ip_addr(), range.port.checked_sub(unused_bits)? as u8).ok()
+        });
+        IpNet::aggregate(&ranges.collect())
     }
 }
 
@@ -52,13 +70,20 @@ impl From<&Entry<'_>> for Wanted {
             flags: flag(entry.has_outside, Frontend::HAS_OUTSIDE)
                 | flag(entry.selection.only_elsewhere, Frontend::ONLY_ELSEWHERE)
                 | flag(entry.kind == FrontendKind::Headless, Frontend::ONLY_INSIDE)
-                | flag(entry.admits_host, Frontend::ADMITS_HOST),
+                | flag(entry.admits_host, Frontend::ADMITS_HOST)
+                | flag(entry.is_held_by_node, Frontend::HELD_BY_NODE),
+            draining: entry.selection.draining.clone(),
             tier: entry.selection.tier_code(),
             service_port: entry.service_port_id(),
             affinity_seconds: entry.service.affinity_seconds,
             backends: entry.selection.backends.iter().map(|backend| backend.address).collect(),
         }
     }
+}
+
+/// Else the slot holds a source range.
+fn is_backend(slot: &Address) -> bool {
+    slot.protocol != 0
 }
 
 struct Retired {
@@ -72,7 +97,9 @@ pub struct Reconciler {
     last_generation: u32,
     used_slots: usize,
     retired: VecDeque<Retired>,
-    udp_sockets_may_be_stale: bool,
+    stale: Stale,
+    /// `None` with the packet path off.
+    pub translations: Option<Translations<Table>>,
     pub tally: Tally,
     /// Frontends that have lost their last backend, or that have one again or have gone.
     pub outages: Vec<(Address, bool)>,
@@ -80,11 +107,16 @@ pub struct Reconciler {
 
 impl Reconciler {
     /// Takes over whatever the maps hold, including sets that a killed agent left half done.
-    pub fn new(maps: ServiceMaps) -> io::Result<Self> {
+    pub fn new(maps: ServiceMaps, mut translations: Option<Translations<Table>>) -> io::Result<Self> {
         let mut sets = HashMap::<SetId, u32>::new();
         let mut used_slots = 0;
         for key in maps.backends.keys() {
-            let SlotKey { set, slot } = key?;
+            let key @ SlotKey { set, slot } = key?;
+            if let Some(translations) = &mut translations
+                && let Some(backend) = maps.backends.get(&key)?.filter(is_backend)
+            {
+                translations.hold(backend);
+            }
             used_slots += 1;
             let slots = sets.entry(set).or_default();
             *slots = slot.saturating_add(1).max(*slots);
@@ -96,7 +128,8 @@ impl Reconciler {
             last_generation,
             used_slots,
             retired,
-            udp_sockets_may_be_stale: true,
+            stale: Stale { is_anywhere: true, ..Stale::default() },
+            translations,
             tally: Tally::default(),
             outages: Vec::new(),
         };
@@ -128,7 +161,10 @@ impl Reconciler {
         let current = self.current(address)?;
         let room = self.free_slots() + current.as_ref().map_or(0, Wanted::slots);
         let room = room.saturating_sub(wanted.ranges.len());
-        let part = |count| Wanted { backends: wanted.backends[..count].to_vec(), ..wanted.clone() };
+        let part = |count| {
+            let backends = wanted.backends[..count].to_vec();
+            Wanted { backends, draining: Vec::new(), ..wanted.clone() }
+        };
         let fitted = part(room.min(wanted.backends.len()));
         if fitted.slots() > self.free_slots() && current.as_ref() != Some(&fitted) {
             // With no room for both sets, the frontend refuses for a moment.
@@ -136,7 +172,7 @@ impl Reconciler {
             self.collect(Instant::now() + GRACE)?;
         }
         self.switch(address, Some(&fitted))?;
-        if fitted == *wanted {
+        if fitted.backends == wanted.backends {
             return Ok(());
         }
         let count = wanted.backends.len();
@@ -155,13 +191,23 @@ impl Reconciler {
         self.maps.backend_capacity.saturating_sub(self.used_slots)
     }
 
-    /// Whether a connected UDP socket may have lost its backend, or could now have one.
-    pub fn take_udp_change(&mut self) -> bool {
-        std::mem::take(&mut self.udp_sockets_may_be_stale)
+    /// Where a UDP socket or flow may have lost its backend, or could now have one.
+    pub fn take_stale(&mut self) -> Stale {
+        std::mem::take(&mut self.stale)
     }
 
     pub fn next_collection(&self) -> Option<Instant> {
-        self.retired.front().map(|retired| retired.due)
+        let of_ids = self.translations.as_ref().and_then(Translations::next_collection);
+        self.retired.front().map(|retired| retired.due).into_iter().chain(of_ids).min()
+    }
+
+    /// Gives nftables what has been staged since the last call.
+    pub fn commit_translations(&mut self) -> io::Result<()> {
+        if let Some(translations) = &mut self.translations {
+            // Flows may have begun while the table was missing.
+            self.stale.is_anywhere |= translations.commit()?;
+        }
+        Ok(())
     }
 
     /// Deletes the replaced sets that are due by `now`.
@@ -172,14 +218,15 @@ impl Reconciler {
             for key in (0..slots).map(|slot| SlotKey { set, slot }) {
                 // A member is found through its slot, so it is written after it and goes first.
                 if let Some(backend) = self.maps.backends.get(&key)? {
-                    let index = if backend.protocol == 0 {
-                        &mut self.maps.ranges
-                    } else {
+                    let index = if is_backend(&backend) {
                         &mut self.maps.members
+                    } else {
+                        &mut self.maps.ranges
                     };
                     index.delete(&MemberKey { set, backend })?;
                     self.maps.backends.delete(&key)?;
                     self.used_slots = self.used_slots.saturating_sub(1);
+                    self.translations.iter_mut().for_each(|ids| ids.release(backend));
                 }
             }
             self.retired.pop_front();
@@ -197,7 +244,11 @@ impl Reconciler {
             Some(wanted) => self.write(address, wanted, old)?,
             None => self.maps.frontends.delete(address)?,
         }
-        if let Some(old) = old {
+        if let Some((mut old, current)) = old.zip(current.as_ref()) {
+            // A failure loses a count, and must not make the change look as if it had failed.
+            let table = self.translations.as_mut().map(|translations| &mut translations.table);
+            let table = table.filter(|_| address.scope != Address::HOST);
+            old.connections += table.and_then(|table| table.take_connections(address).ok()).unwrap_or(0);
             self.tally.close(
                 address,
                 &old,
@@ -207,13 +258,15 @@ impl Reconciler {
             if is_out != (old.count == 0) {
                 self.outages.push((*address, is_out));
             }
-            self.retire(SetId { frontend: *address, generation: old.generation }, old.slots());
+            let slots = old.slots() + current.draining.len() as u32;
+            self.retire(SetId { frontend: *address, generation: old.generation }, slots);
         }
-        if address.has_protocol(Protocol::Udp) {
-            let [before, after] =
-                [current.as_ref(), wanted].map(|w| w.map_or(&[][..], |w| &w.backends));
-            self.udp_sockets_may_be_stale |= before.is_empty() != after.is_empty()
-                || before.iter().any(|backend| after.binary_search(backend).is_err());
+        let loses_none = current.as_ref().zip(wanted).is_some_and(|(before, after)| {
+            before.backends.is_empty() == after.backends.is_empty()
+                && before.backends.iter().chain(&before.draining).all(|backend| after.keeps(backend))
+        });
+        if address.has_protocol(Protocol::Udp) && !loses_none {
+            self.stale.frontends.insert(Address { scope: Address::INSIDE, ..*address });
         }
         Ok(())
     }
@@ -225,7 +278,9 @@ impl Reconciler {
                 .filter_map(|slot| self.maps.backends.get(&SlotKey { set, slot }).transpose())
                 .collect()
         };
+        let later = (frontend.slots()..).map(|slot| self.maps.backends.get(&SlotKey { set, slot }));
         Ok(Wanted {
+            draining: later.map_while(Result::transpose).collect::<io::Result<_>>()?,
             service_port: frontend.service_port,
             affinity_seconds: frontend.affinity_seconds,
             backends: read(0..frontend.count)?,
@@ -262,12 +317,16 @@ impl Reconciler {
         };
         let remembers = wanted.affinity_seconds != 0 || address.has_protocol(Protocol::Udp);
         let mut write_set = || {
-            for (slot, &backend) in (0..).zip(wanted.backends.iter().chain(&wanted.ranges)) {
+            let slots = wanted.backends.iter().chain(&wanted.ranges).chain(&wanted.draining);
+            for (slot, &backend) in (0..).zip(slots) {
                 self.maps.backends.put(&SlotKey { set, slot }, &backend)?;
                 self.used_slots += 1;
-                if slot >= frontend.count {
+                if !is_backend(&backend) {
                     self.maps.ranges.put(&MemberKey { set, backend }, &slot)?;
-                } else if remembers {
+                    continue;
+                }
+                self.translations.iter_mut().for_each(|ids| _ = ids.hold(backend));
+                if remembers {
                     self.maps.members.put(&MemberKey { set, backend }, &slot)?;
                 }
             }
@@ -279,7 +338,7 @@ impl Reconciler {
                 _ => error,
             })
         };
-        write_set().inspect_err(|_| self.retire(set, frontend.slots()))
+        write_set().inspect_err(|_| self.retire(set, wanted.slots() as u32))
     }
 
     fn retire(&mut self, set: SetId, slots: u32) {

@@ -48,11 +48,14 @@ impl Kernel {
                 assert!(self.members.contains_key(&member_key(&MemberKey { set, backend })));
                 backend
             });
+            let later = (frontend.slots()..).map(|slot| slot_key(&SlotKey { set, slot }));
+            let draining = later.map_while(|key| self.backends.get(&key));
             Wanted {
                 service_port,
                 affinity_seconds,
                 backends: backends.collect(),
                 ranges: ranges.collect(),
+                draining: draining.map(|&(_, backend)| backend).collect(),
                 flags: frontend.flags,
                 tier: frontend.tier,
             }
@@ -89,7 +92,7 @@ impl Shared {
             members: handle(),
             ranges: handle(),
             backend_capacity,
-        })
+        }, None)
         .unwrap()
     }
 }
@@ -184,6 +187,7 @@ fn failed_writes_and_crashes_never_show_a_wrong_backend_and_leave_no_garbage() {
             let next = Wanted {
                 affinity_seconds,
                 ranges,
+                draining: wanted(&address, (6..8).filter(|_| random.bool())).backends,
                 ..wanted(&address, (1..6).filter(|_| random.bool()))
             };
             match random.u8(..5) {
@@ -247,21 +251,25 @@ fn a_full_map_serves_what_fits_and_keeps_no_stale_backend() {
 }
 
 #[test]
-fn udp_sockets_are_looked_at_only_when_one_could_be_stale() {
+fn udp_flows_are_looked_at_only_when_one_could_be_stale() {
     let mut reconciler = Shared::default().start_agent();
-    assert!(reconciler.take_udp_change(), "anything may have happened before the start");
+    assert!(reconciler.take_stale().is_anywhere, "anything may have happened before the start");
     let (tcp, udp) = (frontend(53, Protocol::Tcp), frontend(53, Protocol::Udp));
-    let steps: [(_, &[u8], _); 7] = [
-        (tcp, &[1], false),
-        (tcp, &[2], false),
-        (udp, &[], false),
-        (udp, &[1], true),
-        (udp, &[1, 2], false),
-        (udp, &[2, 3], true),
-        (udp, &[], true),
+    let steps: [(_, &[u8], &[u8], _); 9] = [
+        (tcp, &[1], &[], false),
+        (tcp, &[2], &[], false),
+        (udp, &[], &[], true),
+        (udp, &[1], &[], true),
+        (udp, &[1, 2], &[], false),
+        (udp, &[2, 3], &[], true),
+        (udp, &[3], &[2], false),
+        (udp, &[3], &[], true),
+        (udp, &[], &[], true),
     ];
-    for (address, hosts, expected) in steps {
-        reconciler.apply(&address, Some(&wanted(&address, hosts.iter().copied()))).unwrap();
-        assert_eq!(reconciler.take_udp_change(), expected, "{address} {hosts:?}");
+    for (address, hosts, draining, expected) in steps {
+        let draining = wanted(&address, draining.iter().copied()).backends;
+        let next = Wanted { draining, ..wanted(&address, hosts.iter().copied()) };
+        reconciler.apply(&address, Some(&next)).unwrap();
+        assert_eq!(!reconciler.take_stale().is_empty(), expected, "{address} {next:?}");
     }
 }

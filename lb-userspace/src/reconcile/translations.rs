@@ -4,18 +4,20 @@
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque, hash_map::Entry},
+    hash::BuildHasher,
     io,
     net::IpAddr,
     time::Instant,
 };
 
+use fnv::FnvBuildHasher;
 use ipnet::IpNet;
 use lb_common::{Address, Frontend, Tag, Verdict};
 
 use super::{GRACE, Wanted};
 use crate::{
-    datapath::{Element, Elements, Map},
-    plan::Owner,
+    datapath::{Element, Elements, WriteMap},
+    plan::ServedBy,
 };
 
 struct Backend {
@@ -27,7 +29,7 @@ struct Backend {
 pub struct Translations<T> {
     pub table: T,
     /// The map `backend_ids`.
-    ids: Box<dyn Map<Address, u32>>,
+    ids: Box<dyn WriteMap<Address, u32>>,
     backends: HashMap<Address, Backend>,
     by_id: HashMap<u32, Address>,
     last_id: u32,
@@ -35,7 +37,7 @@ pub struct Translations<T> {
     seed: u32,
     untagged: HashMap<Address, Tag>,
     ranges: HashMap<Address, Vec<IpNet>>,
-    cluster_ips: HashMap<IpAddr, Owner>,
+    cluster_ips: HashMap<IpAddr, ServedBy>,
     /// What does not depend on any one Service.
     surroundings: BTreeSet<Element>,
     /// Since the last commit. `None` if the table is to be written anew.
@@ -56,9 +58,9 @@ impl<T: Elements> Translations<T> {
     /// `inherited` are the ids that the programs in charge put into tags.
     pub fn new(
         table: T,
-        ids: Box<dyn Map<Address, u32>>,
+        ids: Box<dyn WriteMap<Address, u32>>,
         inherited: HashMap<Address, u32>,
-        seed: u32,
+        node: &str,
     ) -> Self {
         Self {
             table,
@@ -67,7 +69,7 @@ impl<T: Elements> Translations<T> {
             by_id: inherited.iter().map(|(&backend, &id)| (id, backend)).collect(),
             // Far from the ids that an earlier agent has just given up, but for a rare chance.
             last_id: fastrand::u32(..=Tag::TARGET_MASK),
-            seed,
+            seed: FnvBuildHasher::default().hash_one(node) as u32,
             untagged: HashMap::new(),
             ranges: HashMap::new(),
             cluster_ips: HashMap::new(),
@@ -123,10 +125,14 @@ impl<T: Elements> Translations<T> {
 
     /// Call it at most once for a frontend between two commits.
     pub fn stage(&mut self, frontend: Address, wanted: Option<&Wanted>) {
+        // Only the hooks serve these.
+        if frontend.scope == Address::HOST {
+            return;
+        }
         for &backend in wanted.into_iter().flat_map(|w| w.backends.iter().chain(&w.draining)) {
             self.enter(backend);
         }
-        self.set_untagged(frontend, wanted.map(|wanted| (wanted, self.choice(&frontend, wanted))));
+        self.set_untagged(frontend, wanted);
         if frontend.scope != Address::INSIDE {
             return;
         }
@@ -148,9 +154,9 @@ impl<T: Elements> Translations<T> {
         wanted.backends.iter().copied().max_by_key(|backend| backend.mixed_into(seed))
     }
 
-    fn set_untagged(&mut self, frontend: Address, wanted: Option<(&Wanted, Option<Address>)>) {
-        let tag = wanted.map(|(wanted, backend)| {
-            let tag = match backend {
+    fn set_untagged(&mut self, frontend: Address, wanted: Option<&Wanted>) {
+        let tag = wanted.map(|wanted| {
+            let tag = match self.choice(&frontend, wanted) {
                 Some(backend) => Tag::backend(self.hold(backend)),
                 None if wanted.flags & Frontend::ONLY_ELSEWHERE != 0 => Tag::verdict(Verdict::NoLocalBackend),
                 None => Tag::verdict(Verdict::NoBackend),
@@ -192,7 +198,7 @@ impl<T: Elements> Translations<T> {
         }
     }
 
-    pub fn set_cluster_ip(&mut self, ip: IpAddr, new: Option<Owner>) {
+    pub fn set_cluster_ip(&mut self, ip: IpAddr, new: Option<ServedBy>) {
         let old = match new {
             Some(new) => self.cluster_ips.insert(ip, new),
             None => self.cluster_ips.remove(&ip),
@@ -239,19 +245,23 @@ impl<T: Elements> Translations<T> {
             self.rewrite().or_else(|_| self.rewrite())?;
         }
         self.changes = Some(Changes::default());
-        while let Some(&backend) = self.unpublished.last() {
-            if let Some(&Backend { id, users }) = self.backends.get(&backend) {
-                match self.ids.put(&backend, &id) {
-                    // Its packets go untagged, and so to the frontend's one backend for those.
-                    Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {}
-                    outcome => outcome?,
+        self.publish().map(|()| !is_updated)
+    }
+
+    fn publish(&mut self) -> io::Result<()> {
+        let mut outcome = Ok(());
+        for backend in std::mem::take(&mut self.unpublished) {
+            let Some(&Backend { id, users }) = self.backends.get(&backend) else { continue };
+            self.unused.extend((users == 0).then(|| (backend, Instant::now() + GRACE)));
+            // Until there is room, its packets go untagged, and so to their frontend's one backend.
+            if let Err(error) = self.ids.put(&backend, &id) {
+                self.unpublished.push(backend);
+                if error.kind() != io::ErrorKind::ArgumentListTooLong {
+                    outcome = Err(error);
                 }
-                self.unused.extend((users == 0).then(|| (backend, Instant::now() + GRACE)));
             }
-            self.unpublished.pop();
         }
-        self.unpublished.shrink_to_fit();
-        Ok(!is_updated)
+        outcome
     }
 
     fn rewrite(&mut self) -> io::Result<()> {
@@ -275,9 +285,9 @@ fn elements_of(id: u32, backend: Address) -> [Element; 2] {
     [Element::Backend(id, backend), Element::Endpoint(backend)]
 }
 
-fn cluster_ip(ip: IpAddr, owner: Owner) -> Element {
+fn cluster_ip(ip: IpAddr, owner: ServedBy) -> Element {
     match owner {
-        Owner::Nearside => Element::ClusterIp(ip),
-        Owner::AnotherProxy => Element::ForeignIp(ip),
+        ServedBy::Nearside => Element::ClusterIp(ip),
+        ServedBy::AnotherProxy => Element::ForeignIp(ip),
     }
 }

@@ -2,9 +2,9 @@
 
 use std::{cell::RefCell, net::SocketAddr};
 
-use nearside_lab::{ForeignPrograms, at, eventually_eq, output};
+use nearside_lab::{ForeignPrograms, StackCounter, at, eventually_eq, output};
 
-use super::{Edge, NODE_PORT, ask_both, echo_megabyte};
+use super::{Edge, NODE_PORT, ask_both, busy, echo_megabyte};
 use crate::{TARGET, V};
 
 #[test]
@@ -38,6 +38,9 @@ fn serves_through(edge: &Edge, add_device: impl Fn(&nearside_lab::Node, &nearsid
         assert_eq!(ask_both(&edge.outside, frontend), seen);
         assert_eq!(edge.n1.counter("flows_opened"), opened + 2, "each is translated once");
         echo_megabyte(&edge.outside, frontend);
+        for exchange in busy::open(&edge.outside, frontend, backend) {
+            StackCounter::on(&edge.n1).warm(exchange);
+        }
     }
 }
 
@@ -102,26 +105,43 @@ fn a_tun_device_serves_node_ports() {
     });
 }
 
-/// Where Linux has TCX, the qdisc is no obstacle.
+/// Where Linux has no TCX, it keeps `clsact` off the device.
+#[test]
+fn an_uplink_with_an_ingress_qdisc_is_served_by_all_backends() {
+    let mut edge = Edge::new();
+    edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote]));
+    edge.n1.wipe_datapath();
+    let _ = edge.n1.command("tc").args("qdisc delete dev eth0 clsact".split(' ')).output();
+    output(edge.n1.command("tc").args("qdisc add dev eth0 ingress".split(' ')));
+    edge.n1.start_agent(&[]);
+    edge.outside.reaches(edge.node_ports()[0], &["local", "remote"]);
+    let status = || edge.outside.get((edge.n1.ipv4, 10_256).into(), "/healthz").ok().map(|got| got.0);
+    eventually_eq(status, Some(200));
+}
+
 #[test]
 fn an_uplink_that_cannot_be_served_fails_healthz_until_it_can() {
     let mut edge = Edge::new();
     edge.set_backend(&edge.remote);
     edge.n1.wipe_datapath();
-    let _ = edge.n1.command("tc").args("qdisc delete dev eth0 clsact".split(' ')).output();
-    output(edge.n1.command("tc").args("qdisc add dev eth0 ingress".split(' ')));
+    // Another kind of filter has every priority that ours may take, and a folder each name for a pin.
+    let _ = edge.n1.command("tc").args("qdisc add dev eth0 clsact".split(' ')).output();
+    let tc = |words: String| output(edge.n1.command("tc").args(words.split(' ')));
+    for priority in 1..=8 {
+        tc(format!("filter add dev eth0 ingress prio {priority} protocol 802.1ad u32 match u8 0 0"));
+    }
+    let index = output(edge.n1.command("ip").args(["-o", "link", "show", "eth0"]));
+    let pin = edge.n1.pin_dir().join(format!("links/nearside_in@{}", index.split(':').next().unwrap()));
+    std::fs::create_dir_all(&pin).unwrap();
     edge.n1.start_agent(&[]);
+    edge.n1.logs(&["cannot set up the packet path on \"eth0\""]);
     let status = |path| edge.outside.get((edge.n1.ipv4, 10_256).into(), path).ok().map(|got| got.0);
-    let is_served = edge.outside.ask(edge.node_ports()[0]).is_ok();
-    assert_eq!(edge.n1.agent().log().contains("ingress qdisc"), !is_served);
-    eventually_eq(
-        || ["/healthz", "/livez"].map(status),
-        [Some(if is_served { 200 } else { 503 }), Some(200)],
-    );
+    eventually_eq(|| ["/healthz", "/livez"].map(status), [Some(503), Some(200)]);
 
-    output(edge.n1.command("tc").args("qdisc delete dev eth0 ingress".split(' ')));
-    edge.outside.reaches(edge.node_ports()[0], &["remote"]);
+    std::fs::remove_dir(pin).unwrap();
+    output(edge.n1.command("tc").args("filter delete dev eth0 ingress".split(' ')));
     eventually_eq(|| status("/healthz"), Some(200));
+    edge.outside.reaches(edge.node_ports()[0], &["remote"]);
 }
 
 #[test]
@@ -178,8 +198,9 @@ fn the_packet_path_can_be_narrowed_and_is_cleaned_up_around_other_tools_filters(
     let works = |client: &nearside_lab::Host, frontend| {
         client.connect_within(frontend, std::time::Duration::from_secs(2)).is_ok()
     };
+    // A pod whose device has no program is served by nftables alone.
     for (path, expected) in [
-        ("uplinks", [true, false]),
+        ("uplinks", [true, true]),
         ("off", [false, false]),
         ("all", [true, true]),
         ("all", [true, true]),

@@ -100,6 +100,7 @@ fn udp_flows_follow_their_service_and_tcp_connections_stay() {
     let mut open = Vec::new();
     for backend in [&edge.local, &edge.remote, &edge.local] {
         edge.set_backend(backend);
+        socket.comes_to_hear(Some(&backend.name), Udp::ask);
         assert_eq!(socket.ask().unwrap(), (backend.name.clone(), frontend));
         open.push((edge.outside.connect(frontend).unwrap(), &backend.name));
     }

@@ -13,7 +13,6 @@ mod nat;
 mod networks;
 mod policy_in_vm;
 mod sctp_in_vm;
-mod test_run;
 
 use std::net::SocketAddr;
 

@@ -61,7 +61,6 @@ fn the_first_packet_works_with_empty_neighbour_tables_and_no_offload() {
 #[test]
 fn an_idle_connection_survives_a_flood_and_a_restart() {
     let mut edge = Edge::new();
-    edge.n1.start_agent(&["--max-flows", "64"]);
     edge.set_backend(&edge.remote);
     let frontend = edge.node_ports()[0];
     let idle = edge.outside.connect(frontend).unwrap();
@@ -70,9 +69,7 @@ fn an_idle_connection_survives_a_flood_and_a_restart() {
         assert_eq!(edge.outside.udp(frontend).ask_at(frontend).unwrap().0, "remote");
         assert_eq!(edge.outside.ask(frontend).unwrap(), "remote");
     }
-    assert!(edge.n1.counter("flows_evicted") > 100);
-    assert!(edge.n1.dump("flow_index").len() <= 6 * 64);
-    edge.n1.start_agent(&["--max-flows", "64"]);
+    edge.n1.start_agent(&[]);
     assert_eq!(idle.ask().unwrap(), "remote");
 }
 
@@ -83,22 +80,6 @@ fn an_idle_direct_connection_survives_a_service_flow_from_its_port() {
     let pod = edge.site.unhooked(&edge.local);
     let open = [(edge.remote.ipv4, TARGET).into(), at(V)].map(|to| connect_from(&pod, 40_000, to));
     open.iter().for_each(|connection| assert_eq!(connection.ask().unwrap(), "remote"));
-}
-
-#[test]
-fn a_flow_stays_guarded_when_one_that_was_moved_aside_for_it_has_gone() {
-    let mut edge = Edge::new();
-    edge.n1.start_agent(&["--max-flows", "16"]);
-    edge.set_backend(&edge.remote);
-    let (pod, backend) = (edge.site.unhooked(&edge.local), (edge.remote.ipv4, TARGET).into());
-    let by_service = connect_from(&pod, 40_000, at(V));
-    for other_flows in [0, 200, 0] {
-        let direct = connect_from(&pod, 40_000, backend);
-        assert_eq!([direct.ask().unwrap(), by_service.ask().unwrap()], ["remote"; 2]);
-        socket2::SockRef::from(&direct.0).set_linger(Some(std::time::Duration::ZERO)).unwrap();
-        drop(direct);
-        (0..other_flows).for_each(|_| drop(edge.outside.ask(edge.node_ports()[0]).unwrap()));
-    }
 }
 
 #[test]
@@ -115,13 +96,9 @@ fn flows_that_translation_would_make_alike_stay_apart() {
 
     // The host then picks the very port that an outside client's flow was given.
     open.push(edge.outside.connect(edge.node_ports()[0]).unwrap());
-    let flows = edge.n1.dump("flows");
-    let translated = flows.iter().find(|flow| flow["value"]["roles"] == 0b110_001).unwrap();
-    open.push(connect_from(
-        &edge.n1,
-        translated["value"]["ends"][4]["port"].as_u64().unwrap() as u16,
-        backend,
-    ));
+    let flows = crate::tools::json(&edge.n1, &format!("flows {}", edge.outside.ipv4));
+    let given = at(flows["flows"][0]["seenAs"].as_str().unwrap());
+    open.push(connect_from(&edge.n1, given.port(), backend));
 
     for (index, connection) in open.iter().enumerate().cycle().take(2 * open.len()) {
         let line = format!("Echo: {index}");

@@ -24,7 +24,7 @@ pub const OBJECT_DATA: u16 = 4;
 pub const ELEMENTS: u16 = 3;
 pub const LIST_ELEMENT: u16 = 1;
 pub const ELEMENT_KEY: u16 = 1;
-pub const ELEMENT_VALUE: u16 = 2;
+const ELEMENT_VALUE: u16 = 2;
 pub const DATA_BYTES: u16 = 1;
 const ELEMENT_FLAGS: u16 = 3;
 const ELEMENT_LAST_KEY: u16 = 10;
@@ -73,12 +73,6 @@ impl Batch {
     /// With no flags, which also wakes a table that someone has made dormant.
     pub fn add_table(&mut self) {
         self.create(NFT_MSG_NEWTABLE, |table| _ = table.number(2, 0));
-    }
-
-    /// Whether or not it is there.
-    pub fn delete_table(&mut self) {
-        self.create(NFT_MSG_NEWTABLE, |_| {});
-        self.delete(libc::NFT_MSG_DELTABLE, |_| {});
     }
 
     pub fn add_object(&mut self, kind: u32, name: &str, fill: impl FnOnce(&mut Writer)) {

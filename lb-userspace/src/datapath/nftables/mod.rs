@@ -7,12 +7,12 @@ mod read;
 mod rule;
 mod ruleset;
 mod sets;
+mod untracked;
 mod watch;
 
 use std::io;
 
-pub use batch::Batch;
-use batch::{CHAIN_NAME, NAME};
+use batch::{Batch, CHAIN_NAME, NAME};
 use lb_common::Address;
 use libc::{NFT_MSG_GETCHAIN, NFT_MSG_GETOBJ, NFT_MSG_GETRULE, NFT_MSG_GETSET};
 pub use read::Decision;
@@ -20,10 +20,11 @@ use rule::{COUNTER_OBJECT, TIMEOUT_OBJECT};
 use ruleset::{LOST_DECISIONS, TCP_TIMEOUTS, Variant};
 pub use sets::{Element, Family};
 use sets::{Encoded, Extra, Set, Words};
+pub use untracked::Untracked;
 pub use watch::{Notice, Watch};
 
 use super::conntrack::TCP_POLICY;
-use crate::network::{has_kube_proxy_rules, netlink::Socket};
+use crate::network::{has_kube_proxy_rules, netlink::{Socket, Writer}};
 
 const TABLE: &str = "nearside";
 pub const KERNEL_OPTIONS: &str = "CONFIG_NF_TABLES, CONFIG_NF_TABLES_INET, CONFIG_NF_NAT, \
@@ -42,40 +43,39 @@ pub trait Elements: Send {
 pub struct Table {
     socket: Socket,
     variant: Variant,
+    is_written: bool,
 }
 
 impl Table {
     /// Changes nothing.
     pub fn open() -> io::Result<Self> {
-        Ok(Self { socket: Socket::netfilter(0)?, variant: Variant::default() })
+        Ok(Self { socket: Socket::netfilter(0)?, variant: Variant::default(), is_written: false })
     }
 
-    /// Takes effect with the next rewrite.
-    pub fn set_tracing(&mut self, is_on: bool) {
+    /// Has the rules note each decision for [`Self::take_decisions`], or stop that.
+    pub fn set_tracing(&mut self, is_on: bool) -> io::Result<()> {
         self.variant.is_tracing = is_on;
+        if self.is_written { self.replace(None) } else { Ok(()) }
     }
 
     /// Conntrack goes on translating the open connections, for as long as any NAT rule keeps it on.
     pub fn remove() -> io::Result<()> {
-        // A kernel without nftables has no table.
-        let Some(table) = Self::open().ok().filter(Self::exists) else { return Ok(()) };
-        let mut batch = Batch::new(TABLE);
-        batch.delete_table();
-        batch.commit(&table.socket)
+        Untracked::remove().and_then(|()| remove_table(TABLE))
     }
 
-    fn exists(&self) -> bool {
-        self.ask(libc::NFT_MSG_GETTABLE, 0, |_| {}, |_| {}).is_ok()
+    pub fn exists(&self) -> bool {
+        has_table(&self.socket, TABLE)
     }
 
     /// A quick check, for when notices of changes have been lost.
     pub fn has_all_rules(&self) -> bool {
-        let wanted = ruleset::chains(self.variant).into_iter().map(|chain| chain.rules.len()).sum();
+        let wanted: usize = ruleset::chains(self.variant).into_iter().map(|chain| chain.rules.len()).sum();
         self.names(NFT_MSG_GETRULE, NAME).is_ok_and(|rules| rules.len() == wanted)
     }
 
     /// The counters, the chains' hooks and the kernel's own sets stay, so nothing is missed meanwhile.
-    fn replace(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
+    /// With no `elements`, all sets stay.
+    fn replace(&mut self, elements: Option<&mut dyn Iterator<Item = Element>>) -> io::Result<()> {
         let objects = self.names(NFT_MSG_GETOBJ, NAME)?;
         let lacks = |name: &str| objects.iter().all(|object| object != name);
         self.variant.has_timeout_policy = !lacks(TCP_TIMEOUTS) || self.add_timeout_policy().is_ok();
@@ -91,7 +91,7 @@ impl Table {
         let wanted = Set::all().filter(|&(set, _)| set != Set::Decisions || self.variant.is_tracing);
         let mut missing = Vec::from_iter(wanted);
         for name in self.names(NFT_MSG_GETSET, NAME)? {
-            let stays = |&(set, family): &(Set, Family)| set.is_filled_by_the_kernel() && set.name(family) == name;
+            let stays = |&(set, family): &(Set, Family)| (set.is_filled_by_the_kernel() || elements.is_none()) && set.name(family) == name;
             match missing.iter().position(stays) {
                 Some(position) => drop(missing.remove(position)),
                 None => batch.delete(libc::NFT_MSG_DELSET, |set| _ = set.text(NAME, &name)),
@@ -101,7 +101,7 @@ impl Table {
         for name in ruleset::counters().chain([LOST_DECISIONS]).filter(|name| lacks(name)) {
             batch.add_object(COUNTER_OBJECT, name, |_| {});
         }
-        batch.add_elements(elements.map(|element| element.encode()));
+        batch.add_elements(elements.into_iter().flatten().map(|element| element.encode()));
         batch.add_chains(&chains);
         batch.commit(&self.socket)
     }
@@ -126,6 +126,22 @@ impl Table {
     }
 }
 
+/// A kernel without nftables has no table.
+fn has_table(socket: &Socket, name: &str) -> bool {
+    let mut request = Writer::default();
+    batch::message(&mut request, name, libc::NFT_MSG_GETTABLE, 0, |_| {});
+    socket.tell(&request).is_ok()
+}
+
+fn remove_table(name: &'static str) -> io::Result<()> {
+    let Some(socket) = Socket::netfilter(0).ok().filter(|socket| has_table(socket, name)) else {
+        return Ok(());
+    };
+    let mut batch = Batch::new(name);
+    batch.delete(libc::NFT_MSG_DELTABLE, |_| {});
+    batch.commit(&socket)
+}
+
 impl Elements for Table {
     fn update(&mut self, removed: &[Element], added: &[Element]) -> io::Result<()> {
         let mut batch = Batch::new(TABLE);
@@ -136,12 +152,13 @@ impl Elements for Table {
 
     fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
         self.variant.refuses_ahead_of_others = has_kube_proxy_rules();
-        let outcome = self.replace(elements);
+        let outcome = self.replace(Some(elements));
+        self.is_written = outcome.is_ok();
         // Another release, or a hand, has left a chain or a set of another shape. The next try starts
         // from nothing. Any other failure leaves the table serving.
         let clashes = [libc::EEXIST, libc::EBUSY, libc::EOPNOTSUPP, libc::EINVAL];
         if outcome.as_ref().is_err_and(|error| clashes.map(Some).contains(&error.raw_os_error())) {
-            Self::remove()?;
+            remove_table(TABLE)?;
         }
         outcome
     }

@@ -8,7 +8,7 @@ use netlink_packet_core::NLM_F_DUMP;
 
 use super::{
     TABLE, Table,
-    batch::{self, DATA_BYTES, ELEMENT_KEY, ELEMENT_VALUE, ELEMENTS, LIST_ELEMENT, NAME, OBJECT_DATA},
+    batch::{self, DATA_BYTES, ELEMENT_KEY, ELEMENTS, LIST_ELEMENT, NAME, OBJECT_DATA},
     ruleset::{self, LOST_DECISIONS, VERDICTS},
     sets::{Family, Reader, Set, Words},
 };
@@ -35,7 +35,6 @@ impl Decision {
 
 struct Listed<'a> {
     key: Reader<'a>,
-    value: Reader<'a>,
     packets: u64,
 }
 
@@ -86,24 +85,12 @@ impl Table {
         let flags = if key.is_some() { 0 } else { NLM_F_DUMP };
         let outcome = self.ask(NFT_MSG_GETSETELEM, flags, request, |answer| {
             for element in answer.all(ELEMENTS).flat_map(|list| list.all(LIST_ELEMENT)) {
-                let [key, value] = [ELEMENT_KEY, ELEMENT_VALUE].map(|kind| {
-                    Reader(element.at(&[kind, DATA_BYTES]).map_or(&[], |data| data.0), family)
-                });
-                visit(Listed { key, value, packets: element.number(&ELEMENT_PACKETS).unwrap_or(0) });
+                let key = element.at(&[ELEMENT_KEY, DATA_BYTES]).map_or(&[][..], |data| data.0);
+                let packets = element.number(&ELEMENT_PACKETS).unwrap_or(0);
+                visit(Listed { key: Reader(key, family), packets });
             }
         });
         if_there(outcome).map(drop)
-    }
-
-    /// Each backend's id, with its address and port. The table does not say which protocol it is for.
-    pub fn backends(&self) -> io::Result<HashMap<u32, Address>> {
-        let mut backends = HashMap::new();
-        for family in Family::BOTH {
-            self.each_element((Set::Backends, family), None, |mut element| {
-                backends.insert(element.key.tag()?.target(), element.value.ip_and_port()?).map(drop)
-            })?;
-        }
-        Ok(backends)
     }
 
     pub(super) fn connections_of(&self, frontend: &Address) -> io::Result<Option<u64>> {
@@ -136,7 +123,7 @@ impl Table {
     }
 
     pub fn counters(&self) -> io::Result<impl Iterator<Item = (&'static str, u64)>> {
-        let counters = if self.exists() { self.all_counters()? } else { HashMap::new() };
+        let counters = self.all_counters()?;
         Ok(ruleset::counters().map(move |name| (name, counters.get(name).copied().unwrap_or(0))))
     }
 
@@ -150,7 +137,7 @@ impl Table {
         for family in Family::BOTH {
             // A dump can list an element twice while the kernel adds others.
             let mut found = HashMap::new();
-            self.each_element((Set::Decisions, family), None, |Listed { mut key, packets, .. }| {
+            self.each_element((Set::Decisions, family), None, |Listed { mut key, packets }| {
                 let (bytes, frontend) = (key.0.to_vec(), key.address()?);
                 let client = Address { protocol: frontend.protocol, ..key.ip_and_port()? };
                 found.insert(bytes, Decision { client, frontend, tag: key.tag()?, packets }).map(drop)

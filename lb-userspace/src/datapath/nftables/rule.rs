@@ -98,7 +98,7 @@ impl Rule {
         self.masked_is(field, &bits.to_ne_bytes(), &[0; 4])
     }
 
-    pub fn is_in(self, set: Set) -> Self {
+    pub fn found_in(self, set: Set) -> Self {
         self.has_key_in(set.key(), set)
     }
 
@@ -107,7 +107,7 @@ impl Rule {
         self.load(key).look_up(set, |_| {})
     }
 
-    pub fn is_not_in(self, set: Set) -> Self {
+    pub fn missing_from(self, set: Set) -> Self {
         self.load(set.key()).look_up(set, |lookup| _ = lookup.number(5, libc::NFT_LOOKUP_F_INV as u32))
     }
 
@@ -160,6 +160,10 @@ impl Rule {
     pub fn masquerade(self) -> Self {
         const FULLY_RANDOM: u32 = 1 << 4;
         self.add("masq", |masquerade| _ = masquerade.number(1, FULLY_RANDOM))
+    }
+
+    pub fn leave_untracked(self) -> Self {
+        self.add("notrack", |_| {})
     }
 
     pub fn reset(self) -> Self {

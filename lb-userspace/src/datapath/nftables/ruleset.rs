@@ -76,7 +76,7 @@ impl Chain {
 }
 
 impl Rule {
-    fn is_protocol(self, protocol: Protocol) -> Self {
+    fn has_protocol(self, protocol: Protocol) -> Self {
         self.is(Field::Protocol, &[protocol as u8])
     }
 
@@ -97,9 +97,9 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
     use libc::{NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING};
     // No Service may cut the agent off.
     let bypass = || [Rule::any().is(Field::Priority, &BYPASS_PRIORITY.to_ne_bytes()).accept()];
-    let to_frontends = |next| Family::BOTH.map(|f| Rule::of(f).is_in(Set::Frontends).goto(&f.name(next)));
+    let to_frontends = |next| Family::BOTH.map(|f| Rule::of(f).found_in(Set::Frontends).goto(&f.name(next)));
     let to_unserved = || {
-        let rule = |set| Family::BOTH.map(|f| Rule::of(f).is_in(set).goto(&f.name("unserved")));
+        let rule = |set| Family::BOTH.map(|f| Rule::of(f).found_in(set).goto(&f.name("unserved")));
         [Set::ClusterIps, Set::ServiceRanges].into_iter().flat_map(rule)
     };
     let early = |next| {
@@ -142,7 +142,7 @@ fn untagged(family: Family) -> Chain {
     let from_pods = POD_DEVICE_KINDS.map(|kind| {
         let mut name = [0; libc::IFNAMSIZ];
         name[..kind.len()].copy_from_slice(kind.as_bytes());
-        Rule::any().is(Field::InputDeviceKind, &name).is_not_in(Set::Uplinks).back()
+        Rule::any().is(Field::InputDeviceKind, &name).missing_from(Set::Uplinks).back()
     });
     let for_all = [Rule::any().jump(&family.name("look_up")), Rule::any().has_verdict(Verdict::OutOfRange).back()];
     let from_outside = [
@@ -158,7 +158,7 @@ fn look_up(family: Family) -> Chain {
         // A lookup that races with a change can miss, and the packet's own priority is no tag.
         Rule::any().give(Verdict::Invalid),
         Rule::of(family).set_from(Field::Priority, Set::Untagged),
-        is_guarded.is_not_in(Set::SourceRanges).give(Verdict::OutOfRange),
+        is_guarded.missing_from(Set::SourceRanges).give(Verdict::OutOfRange),
     ];
     chain(family.name("look_up"), rules)
 }
@@ -175,7 +175,7 @@ fn own(family: Family) -> Chain {
 
 fn translate(family: Family, variant: Variant) -> Chain {
     let no_backend_id = Tag::TARGET_MASK & !(Tag::FIRST_BACKEND_ID - 1);
-    let is_tcp = || Rule::any().is_protocol(Protocol::Tcp);
+    let is_tcp = || Rule::any().has_protocol(Protocol::Tcp);
     let mut rules = vec![
         Rule::any().lacks(Field::Priority, no_backend_id).goto("verdicts"),
         is_tcp()
@@ -191,7 +191,7 @@ fn translate(family: Family, variant: Variant) -> Chain {
     rules.extend(variant.has_timeout_policy.then(|| is_tcp().apply(TIMEOUT_OBJECT, TCP_TIMEOUTS)));
     // `nft` takes a port mapping only after a match of the protocol.
     rules.extend(Protocol::ALL.map(|protocol| {
-        Rule::of(family).is_protocol(protocol).dnat(Tag::PREFIX_MASK | Tag::TARGET_MASK, Set::Backends)
+        Rule::of(family).has_protocol(protocol).dnat(Tag::PREFIX_MASK | Tag::TARGET_MASK, Set::Backends)
     }));
     // The backend has gone since the pick. The client's next try gets another.
     rules.push(Rule::any().drop());
@@ -208,7 +208,7 @@ fn verdicts(variant: Variant) -> Chain {
     rules.extend(drops.iter().map(|&(verdict, _)| Rule::any().has_verdict(verdict).goto("dropping")));
     rules.extend(refusals.iter().map(|&(verdict, name)| Rule::any().has_verdict(verdict).count(name)));
     rules.extend(variant.is_tracing.then(|| Rule::any().jump("trace")));
-    rules.extend([Rule::any().is_protocol(Protocol::Tcp).reset(), Rule::any().port_unreachable()]);
+    rules.extend([Rule::any().has_protocol(Protocol::Tcp).reset(), Rule::any().port_unreachable()]);
     chain("verdicts", rules)
 }
 
@@ -222,7 +222,7 @@ fn dropping(variant: Variant) -> impl Iterator<Item = Rule> {
 /// real connection. Dropping all invalid packets would break asymmetric routing.
 fn unplaced() -> Chain {
     let rules = Family::BOTH.into_iter().flat_map(|family| {
-        [Set::Frontends, Set::Endpoints].map(|set| Rule::of(family).is_in(set).give(Verdict::Invalid).goto("dropping"))
+        [Set::Frontends, Set::Endpoints].map(|set| Rule::of(family).found_in(set).give(Verdict::Invalid).goto("dropping"))
     });
     chain("unplaced", rules)
 }
@@ -231,7 +231,7 @@ fn unplaced() -> Chain {
 fn unserved(family: Family) -> Chain {
     let is_local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
     let rules = [
-        Rule::of(family).is_in(Set::ForeignIps).accept(),
+        Rule::of(family).found_in(Set::ForeignIps).accept(),
         Rule::any().is(Field::DestinationType, &is_local).accept(),
         Rule::any().give(Verdict::NoService).goto("verdicts"),
     ];
@@ -243,7 +243,7 @@ fn translated() -> Chain {
     let dialled = [Field::OriginalDestination, Field::Protocol, Field::OriginalPort];
     let rules = Protocol::ALL.into_iter().flat_map(|protocol| {
         Family::BOTH.map(|family| {
-            let is_ours = Rule::of(family).is_protocol(protocol).has_key_in(&dialled, Set::Frontends);
+            let is_ours = Rule::of(family).has_protocol(protocol).has_key_in(&dialled, Set::Frontends);
             is_ours.goto(&family.name("leaving"))
         })
     });
@@ -257,12 +257,12 @@ fn leaving(family: Family) -> Chain {
     let rules = [
         Rule::any().masked_is(Field::Priority, &mask, &prefix).set(Field::Priority, 0),
         // A pod would answer itself directly.
-        unmark(Rule::of(family).is_in(Set::Hairpins)).snat(Field::OriginalDestination),
+        unmark(Rule::of(family).found_in(Set::Hairpins)).snat(Field::OriginalDestination),
         // So would its neighbour on a bridge. With br_netfilter, the packet has no input device here.
-        unmark(Rule::any().is_in(Set::PodDevices)).masquerade(),
+        unmark(Rule::any().found_in(Set::PodDevices)).masquerade(),
         Rule::any().lacks(Field::Mark, MASQUERADE_MARK).accept(),
         unmark(Rule::any()),
-        Rule::of(family).is_not_in(Set::SingleHomed).masquerade(),
+        Rule::of(family).missing_from(Set::SingleHomed).masquerade(),
     ];
     chain(family.name("leaving"), rules)
 }

@@ -66,6 +66,8 @@ pub enum Set {
     Hairpins,
     /// The pods whose replies must come through this node, each with its device.
     SingleHomed,
+    /// In [a table of its own](super::Untracked).
+    Untracked,
     /// The kernel fills this and the rest. This counts each frontend's connections.
     Connections,
     ConnectionsOutside,
@@ -74,7 +76,7 @@ pub enum Set {
 }
 
 impl Set {
-    const ALL: [(Self, &str); 16] = [
+    const ALL: [(Self, &str); 17] = [
         (Self::Frontends, "frontends"),
         (Self::Untagged, "untagged"),
         (Self::UntaggedOutside, "untagged_outside"),
@@ -88,15 +90,16 @@ impl Set {
         (Self::PodDevices, "pod_devices"),
         (Self::Hairpins, "hairpins"),
         (Self::SingleHomed, "single_homed"),
+        (Self::Untracked, "untracked"),
         (Self::Connections, "connections"),
         (Self::ConnectionsOutside, "connections_outside"),
         (Self::Decisions, "decisions"),
     ];
 
-    /// Sets with no address in them serve both families, and are listed once.
+    /// Those of the main table. Sets with no address in them serve both families, and are listed once.
     pub fn all() -> impl Iterator<Item = (Self, Family)> {
         let all = Self::ALL.into_iter().flat_map(|(set, _)| Family::BOTH.map(|family| (set, family)));
-        all.filter(|&(set, family)| set.has_addresses() || family == Family::V4)
+        all.filter(|&(set, family)| set != Self::Untracked && (set.has_addresses() || family == Family::V4))
     }
 
     fn has_addresses(self) -> bool {
@@ -127,6 +130,7 @@ impl Set {
             Self::PodDevices => &[InputDevice, OutputDevice],
             Self::Hairpins => &[Source, Destination],
             Self::SingleHomed => &[Destination, OutputDevice],
+            Self::Untracked => &[Destination, Protocol, DestinationPort, Source, SourcePort],
             Self::Decisions => &[Destination, Protocol, DestinationPort, Source, SourcePort, Priority],
         }
     }
@@ -187,6 +191,10 @@ impl Words {
 
     fn number(self, number: u32) -> Self {
         self.field(&number.to_ne_bytes())
+    }
+
+    pub fn ip_and_port(self, address: &Address) -> Self {
+        self.ip(address.ip_addr()).field(&address.port.to_be_bytes())
     }
 
     pub fn of(address: &Address) -> Self {
@@ -260,7 +268,7 @@ impl Element {
                 at(Set::SourceRanges, f.ip_addr(), first, Extra::LastKey(last))
             }
             Self::Backend(id, b) => {
-                let value = words().ip(b.ip_addr()).field(&b.port.to_be_bytes());
+                let value = words().ip_and_port(&b);
                 at(Set::Backends, b.ip_addr(), words().number(Tag::backend(id).0), Extra::Value(value))
             }
             Self::Endpoint(b) => at(Set::Endpoints, b.ip_addr(), Words::of(&b), none),

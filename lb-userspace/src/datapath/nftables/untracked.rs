@@ -12,7 +12,7 @@ use super::{
 };
 use crate::network::netlink::Socket;
 
-pub(super) const TABLE: &str = "nearside_upgrade";
+const TABLE: &str = "nearside_upgrade";
 const BEFORE_CONNTRACK: i32 = -300;
 
 pub struct Untracked;
@@ -29,7 +29,7 @@ impl Untracked {
             Encoded { set, family: Family::of(source.ip_addr()), key, extra: Extra::None }
         }));
         let hook = Hook { kind: "filter", number: libc::NF_INET_PRE_ROUTING, priority: BEFORE_CONNTRACK };
-        let rules = Family::BOTH.map(|family| Rule::of(family).is_in(set).leave_untracked()).into();
+        let rules = Family::BOTH.map(|family| Rule::of(family).found_in(set).leave_untracked()).into();
         batch.add_chains(&[Chain { name: "prerouting".into(), hook: Some(hook), rules }]);
         batch.commit(&Socket::netfilter(0)?)
     }

@@ -1,0 +1,142 @@
+//! From the released commit, which translated in TC, and back to it.
+
+use std::{env, fs, path::PathBuf};
+
+use nearside_lab::{Node, Site, at, eventually, eventually_eq, output};
+
+use super::with_traffic;
+use crate::{
+    TARGET, V,
+    packet::{Edge, connect_from},
+    tools::json,
+};
+
+fn released() -> PathBuf {
+    env::var_os("LAB_RELEASED_NEARSIDE").expect("`cargo xtask test` builds that release").into()
+}
+
+#[track_caller]
+fn start_released(node: &mut Node) {
+    let mut command = node.with_agent_settings(released());
+    node.launch_agent(command.arg("run").arg(node.source.0).arg(&node.source.1));
+    assert!(node.comes_to_serve());
+}
+
+/// A site whose first node has known no other release.
+fn released_on(site: Site) -> Edge {
+    let mut edge = Edge::on(site, Node::pod);
+    drop(edge.n1.take_agent());
+    output(&mut edge.n1.nearside("cleanup"));
+    start_released(&mut edge.n1);
+    edge
+}
+
+/// It turns conntrack on, which then has entries for the tuples that 0.1.0 has translated.
+fn add_a_pod_networks_masquerade(node: &Node) {
+    output(node.command("nft").arg(
+        "table inet cni { chain postrouting { type nat hook postrouting priority 100; \
+         ip saddr 10.244.0.0/16 ip daddr != 10.0.0.0/8 masquerade; }; }",
+    ));
+}
+
+fn tables(node: &Node) -> String {
+    output(node.command("nft").args(["list", "tables"]))
+}
+
+#[track_caller]
+fn upgrade(node: &mut Node) {
+    assert!(node.take_agent().terminate().success());
+    node.start_agent(&[]);
+    node.logs(&["open flows of release 0.1.0 into conntrack"]);
+    has_nothing_left_of_it(node);
+}
+
+#[track_caller]
+fn has_nothing_left_of_it(node: &Node) {
+    let pins = ["v1/flows", "v1/flow_index", "v1/devices", "v1/handover", "exporters"];
+    eventually_eq(|| pins.map(|pin| node.pin_dir().join(pin).exists()), [false; 5]);
+    assert!(!tables(node).contains("nearside_upgrade"));
+}
+
+#[test]
+fn no_connection_is_lost_on_a_node_without_conntrack() {
+    with_traffic(&mut released_on(Site::with_manifests()), upgrade);
+}
+
+#[test]
+fn no_connection_is_lost_where_conntrack_has_clashing_entries() {
+    let mut edge = released_on(Site::with_manifests());
+    add_a_pod_networks_masquerade(&edge.n1);
+    with_traffic(&mut edge, upgrade);
+}
+
+#[test]
+fn a_hairpin_and_a_flow_that_was_given_another_port_move_too() {
+    let mut edge = released_on(Site::with_manifests());
+    add_a_pod_networks_masquerade(&edge.n1);
+    edge.set_backend(&edge.local);
+    let (pod, itself) = (edge.n1.pod("pod"), edge.site.unhooked(&edge.local));
+    let pod = edge.site.unhooked(&pod);
+    pod.reaches(at(V), &["local"]);
+    let [by_service, direct] =
+        [at(V), (edge.local.ipv4, TARGET).into()].map(|to| connect_from(&pod, 20_000, to));
+    let open = [by_service, direct, itself.connect(at(V)).unwrap()];
+    let all_answer = || open.iter().for_each(|open| assert_eq!(open.ask().unwrap(), "local"));
+    all_answer();
+    upgrade(&mut edge.n1);
+    all_answer();
+}
+
+#[test]
+fn going_back_keeps_the_connections_of_a_node_with_a_masquerade() {
+    let mut edge = Edge::new();
+    add_a_pod_networks_masquerade(&edge.n1);
+    with_traffic(&mut edge, |node| {
+        assert!(node.take_agent().terminate().success());
+        start_released(node);
+        // The step that the manual gives.
+        output(node.command("nft").args("delete table inet nearside".split(' ')));
+        assert!(!tables(node).contains("nearside"));
+    });
+    with_traffic(&mut edge, upgrade);
+}
+
+mod on_the_host {
+    use super::*;
+    use crate::upgrade::on_the_host::fail_at_each_step;
+
+    #[test]
+    fn the_upgrade_can_fail_at_any_step() {
+        let mut edge = released_on(Site::with_manifests());
+        add_a_pod_networks_masquerade(&edge.n1);
+        with_traffic(&mut edge, |node| {
+            fail_at_each_step(node);
+            node.start_agent(&[]);
+        });
+        has_nothing_left_of_it(&edge.n1);
+    }
+
+    #[test]
+    fn its_snapshot_and_its_history_open_with_no_api_server() {
+        let mut edge = released_on(Site::with_api_server());
+        edge.set_backend(&edge.remote);
+        edge.site.apply(edge.service.slice(&[]));
+        edge.n1.is_refused(at(V));
+        edge.set_backend(&edge.remote);
+        assert!(edge.n1.take_agent().terminate().success());
+        let status = edge.n1.with_agent_settings(released()).args(["status", "-ojson"]).output();
+        let status: serde_json::Value = serde_json::from_slice(&status.unwrap().stdout).unwrap();
+        let past = status["history"].as_array().unwrap();
+        assert!(!past.is_empty() && fs::exists(edge.n1.state_dir().join("snapshot")).unwrap());
+
+        edge.site.api_server().stop();
+        edge.n1.wipe_datapath();
+        edge.n1.start_agent(&[]);
+        edge.n1.logs(&["from the snapshot"]);
+        edge.outside.reaches(edge.node_ports()[0], &["remote"]);
+        eventually("the whole history", || {
+            let history = json(&edge.n1, "status")["history"].as_array().unwrap().clone();
+            past.iter().all(|episode| history.contains(episode)).then_some(()).ok_or(history)
+        });
+    }
+}

@@ -1,0 +1,74 @@
+//! Restarts and upgrades, failed ones too, with connections open and opening on both paths.
+
+mod from_0_1_0;
+
+use nearside_lab::{Lane, Node, Service, at, nearside, under_load};
+
+use crate::{TARGET, V, V6, packet::Edge};
+
+/// Traffic to a local and a remote backend, by the hooks, from a pod's device and from outside.
+fn with_traffic(edge: &mut Edge, work: impl FnOnce(&mut Node)) {
+    edge.set_backend(&edge.remote);
+    let near = Service::new("near", "10.96.0.81").tcp(80, TARGET).udp(80, TARGET).node_port(30_081);
+    edge.site.apply(&near);
+    edge.site.apply(near.slice(&[&edge.local]));
+    let near_port = (edge.n1.ipv4, 30_081).into();
+    ["6", "17"].iter().for_each(|protocol| edge.n1.holds(&format!("{near_port}/{protocol}"), 1));
+    let pod = edge.n1.pod("pod");
+    let unhooked = edge.site.unhooked(&pod);
+    unhooked.reaches(at(V6), &["remote"]);
+    let lanes = [
+        Lane::steady(&pod, at(V), "remote"),
+        Lane::steady(&unhooked, at(V6), "remote"),
+        Lane::steady(&edge.outside, edge.node_ports()[0], "remote"),
+        Lane::steady(&edge.outside, near_port, "local"),
+        Lane::steady(&edge.outside, edge.node_ports()[1], "remote"),
+    ];
+    under_load(&lanes, || work(&mut edge.n1));
+}
+
+#[test]
+fn open_flows_outlive_restarts_that_change_the_maps_and_the_cache() {
+    with_traffic(&mut Edge::new(), |node| {
+        for flag in ["--max-backends=999", "--flow-cache=false", "--max-frontends=99"] {
+            node.start_agent(&[flag]);
+        }
+    });
+}
+
+#[test]
+fn clients_keep_their_affinity_through_a_change_of_its_capacity() {
+    let mut edge = Edge::new();
+    let service = edge.service.clone().with("sessionAffinity", "ClientIP");
+    edge.site.apply(&service);
+    edge.site.apply(service.slice(&[&edge.local, &edge.remote]));
+    edge.n1.holds(&format!("{V}/6"), 2);
+    let pods: Vec<_> = (0..10).map(|number| edge.n1.pod(&format!("pod-{number}"))).collect();
+    let choices = || pods.iter().map(|pod| pod.ask(at(V)).unwrap()).collect::<Vec<_>>();
+    let before = choices();
+    edge.n1.start_agent(&["--max-affinity", "4096"]);
+    assert_eq!(choices(), before);
+}
+
+/// These start an agent many times.
+mod on_the_host {
+    use super::*;
+
+    /// Each attempt runs out of descriptors one step further on.
+    pub fn fail_at_each_step(node: &mut Node) {
+        let attempt = |limit: &u32| {
+            let mut command = node.with_agent_settings("prlimit");
+            command.arg(format!("--nofile={limit}")).arg(nearside()).arg("run");
+            command.arg(node.source.0).arg(&node.source.1);
+            node.launch_agent(command.arg("--max-backends=99"));
+            node.comes_to_serve()
+        };
+        let enough = (40..200).find(attempt).expect("no agent has served");
+        assert!(enough > 45, "too few attempts have failed");
+    }
+
+    #[test]
+    fn a_restart_can_fail_at_any_step() {
+        with_traffic(&mut Edge::new(), fail_at_each_step);
+    }
+}
