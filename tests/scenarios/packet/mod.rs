@@ -7,6 +7,7 @@ mod devices;
 mod external;
 mod firewalld_in_vm;
 mod ipsec_in_vm;
+mod field;
 mod ipv4_only;
 mod kernel_tunnel;
 mod nat;
