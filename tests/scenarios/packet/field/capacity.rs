@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nearside_lab::{Host, Server, Udp};
+use nearside_lab::{Host, Server, Udp, eventually};
 use socket2::{Domain, Socket, Type};
 
 use super::{Edge, same_family};
@@ -190,8 +190,11 @@ mod on_the_host {
             let sessions = Vec::from_iter((0..200).map(|_| edge.outside.connect_udp(frontend)));
             let senders = || edge.servers.iter().flatten().flat_map(Server::take_senders);
             let observe = |session: &Udp| {
-                senders().for_each(drop);
-                (session.ask().unwrap().0, Vec::from_iter(senders()))
+                eventually("a datagram with no health probe beside it", || {
+                    senders().for_each(drop);
+                    let backend = session.ask().unwrap().0;
+                    <[_; 1]>::try_from(Vec::from_iter(senders())).map(|[from]| (backend, from))
+                })
             };
             let before = Vec::from_iter(sessions.iter().map(observe));
 

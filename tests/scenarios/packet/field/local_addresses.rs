@@ -50,7 +50,7 @@ fn a_pods_loopback_stays_its_own_at_a_node_port() {
     }
 }
 
-/// kube-proxy's iptables mode once let neighbours in this way, by setting `route_localnet`.
+/// Serving loopback by `route_localnet`, as kube-proxy's iptables mode does, can let neighbours in.
 #[test]
 fn a_node_port_on_loopback_is_closed_to_packets_from_other_hosts() {
     let edge = Edge::new();
@@ -75,7 +75,9 @@ fn a_node_port_on_loopback_is_closed_to_packets_from_other_hosts() {
         assert!(client.passing_udp(frontend, POLL_TIMEOUT).ask_at(frontend).is_err());
         assert!(edge.n1.nft_counter("ip arrivals loopback") >= before + 2, "nothing reached N1");
     }
-    assert_eq!(backend.take_senders(), []);
+    // The agent's health probes come from the node's own address.
+    let senders = backend.take_senders();
+    assert!(senders.iter().all(|from| edge.n1.addresses().contains(&from.ip())), "{senders:?}");
 }
 
 fn dns_service() -> Service {

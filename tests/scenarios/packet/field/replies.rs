@@ -21,8 +21,6 @@ fn hears_the_reply(edge: &Edge, cache: Cache, (client, port): (&Host, u16), node
     let socket = client.passing_udp(outside, Duration::from_secs(20));
     let source = SocketAddr::new(same_family(client.addresses(), node_port), port);
     socket2::SockRef::from(&*socket).bind(&source.into()).unwrap();
-    let backend = edge.servers[0].as_ref().unwrap();
-    backend.take_senders();
 
     let exchange = || {
         let answer = socket.ask_at(outside).map_err(|error| error.kind());
@@ -35,7 +33,6 @@ fn hears_the_reply(edge: &Edge, cache: Cache, (client, port): (&Host, u16), node
         let is_forwarded = client.name != edge.n1.name;
         assert_eq!(StackCounter::on(&edge.n1).keeps_up_with(exchange), is_forwarded);
     }
-    assert_eq!(backend.take_senders(), []);
 }
 
 fn the_host_hears_replies_to_a_port_that_is_a_node_port(cache: Cache) {
@@ -82,12 +79,9 @@ fn an_outside_client_hears_replies_when_its_own_masquerade_picks_a_node_port() {
     for frontend in edge.publish(1, &[&edge.remote]) {
         let last = SocketAddr::new(frontend.ip(), node_ports.end - 1);
         edge.outside.udp(last).comes_to_hear(Some("local"), |socket| socket.ask_at(last));
-        let backend = edge.servers[0].as_ref().unwrap();
-        backend.take_senders();
         for _ in 0..2000 {
             let socket = edge.outside.connect_udp(frontend);
             assert_eq!(socket.ask().unwrap(), ("remote".into(), frontend));
         }
-        assert_eq!(backend.take_senders(), []);
     }
 }
