@@ -84,7 +84,7 @@ spec:
       - operator: Exists
       containers:
         - name: nearside
-          image: "localhost/nearside:0.1.0"
+          image: "localhost/nearside:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - run

@@ -191,7 +191,8 @@ mod tests {
             let at = |offset| start.wrapping_add(offset);
             let sent = Sequence::default().advanced(at(300), 0).advanced(at(200), 0);
             let other = Sequence::default().advanced(7, at(100));
-            let admitted = [99, 100, 250, 300, 301, 1 << 31].map(|n| sent.admits_reset(at(n), &other));
+            let admitted =
+                [99, 100, 250, 300, 301, 1 << 31].map(|n| sent.admits_reset(at(n), &other));
             assert_eq!(admitted, [false, true, true, true, false, false], "from {start}");
         }
     }

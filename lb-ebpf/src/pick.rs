@@ -136,7 +136,8 @@ fn at_random(choice: &mut MemberKey, frontend: Shared<Frontend>, client: &impl C
     let Some(slot) = client.draw().checked_rem(count) else { return false };
     if let Some(first) = frontend.at(|frontend| &frontend.first).element(slot as usize) {
         first.at(|first| &first.backend).copy_to(&mut choice.backend);
-        return first.read(|first| &first.seal) == Sealed::seal(&choice.set.frontend, &choice.backend);
+        return first.read(|first| &first.seal)
+            == Sealed::seal(&choice.set.frontend, &choice.backend);
     }
     let backend = BACKENDS.lookup(&SlotKey { set: choice.set, slot });
     backend.map(|backend| backend.copy_to(&mut choice.backend)).is_some()

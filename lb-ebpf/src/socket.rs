@@ -72,7 +72,11 @@ impl Client for Socket {
 
     #[inline(always)]
     fn scope_at(&self, frontend: &Address) -> u8 {
-        if frontend.is_localhost() && is_on_the_host(self) { Address::HOST } else { Address::INSIDE }
+        if frontend.is_localhost() && is_on_the_host(self) {
+            Address::HOST
+        } else {
+            Address::INSIDE
+        }
     }
 
     /// A socket has no source address yet, so a pod's is left for the packet path to judge.

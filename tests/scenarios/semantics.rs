@@ -47,10 +47,12 @@ fn connections_spread_over_a_set_of_any_size() {
 }
 
 #[test]
-fn other_ports_of_a_frontends_address_are_untouched() {
+fn other_ports_of_an_external_ip_are_untouched() {
     let stage = Stage::new();
     let _server = stage.b.serve(81);
-    let on_b = Service::new("on-b", &stage.b.ipv4.to_string()).tcp(81, TARGET);
+    let on_b = Service::new("on-b", "10.96.0.81")
+        .tcp(81, TARGET)
+        .with("externalIPs", json!([stage.b.ipv4]));
     stage.site.apply(&on_b);
     stage.site.apply(on_b.slice(&[&stage.a]));
     let [taken, other] = [81, TARGET].map(|port| (stage.b.ipv4, port).into());

@@ -60,7 +60,13 @@ impl Udp {
 
     pub fn answer(&self) -> io::Result<(String, SocketAddr)> {
         let mut buffer = [0; 64];
-        let (length, sender) = self.recv_from(&mut buffer)?;
+        // With a timeout set, the end of another scenario's child process can interrupt the wait.
+        let (length, sender) = loop {
+            match self.recv_from(&mut buffer) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                outcome => break outcome?,
+            }
+        };
         Ok((String::from_utf8_lossy(&buffer[..length]).into(), sender))
     }
 

@@ -5,10 +5,7 @@
 
 use core::mem::MaybeUninit;
 
-use aya_ebpf::{
-    btf_maps::{Array, HashMap, LruHashMap},
-    helpers::generated::{bpf_map_delete_elem, bpf_map_lookup_elem},
-};
+use aya_ebpf::btf_maps::{Array, HashMap, LruHashMap};
 
 use super::keep_order;
 
@@ -102,7 +99,9 @@ impl Shared<u32> {
     #[inline(always)]
     pub fn add_then_read(self, amount: i64) -> u32 {
         // SAFETY: as for reading.
-        unsafe { core::arch::asm!("lock *(u32 *)({0} + 0) += {1}", in(reg) self.0, in(reg) amount) };
+        unsafe {
+            core::arch::asm!("lock *(u32 *)({0} + 0) += {1}", in(reg) self.0, in(reg) amount)
+        };
         self.get()
     }
 
@@ -166,35 +165,23 @@ unsafe fn transfer<const FROM_MAP: bool>(
 
 pub trait Entries<K, V> {
     fn lookup(&self, key: &K) -> Option<Shared<V>>;
-
-    fn delete(&self, key: &K);
 }
 
 macro_rules! impl_entries {
-    ($([$($parameter:ident),+] $key:ty => $map:ident,)+) => {$(
-        impl<$($parameter,)+ const N: usize, const F: usize> Entries<$key, V>
-            for $map<$($parameter,)+ N, F>
-        {
+    ($($map:ident),+) => {$(
+        impl<K, V, const N: usize, const F: usize> Entries<K, V> for $map<K, V, N, F> {
             #[inline(always)]
-            fn lookup(&self, key: &$key) -> Option<Shared<V>> {
-                let map = core::ptr::from_ref(self).cast_mut().cast();
-                // SAFETY: the helper reads one key, and returns null or a pointer to a value.
-                let value = unsafe { bpf_map_lookup_elem(map, core::ptr::from_ref(key).cast()) };
-                (!value.is_null()).then(|| Shared(value.cast()))
-            }
-
-            #[inline(always)]
-            fn delete(&self, key: &$key) {
-                let map = core::ptr::from_ref(self).cast_mut().cast();
-                // SAFETY: the helper reads one key.
-                unsafe { bpf_map_delete_elem(map, core::ptr::from_ref(key).cast()) };
+            fn lookup(&self, key: &K) -> Option<Shared<V>> {
+                self.get_ptr_mut(key).map(Shared)
             }
         }
     )+};
 }
+impl_entries!(HashMap, LruHashMap);
 
-impl_entries! {
-    [K, V] K => HashMap,
-    [K, V] K => LruHashMap,
-    [V] u32 => Array,
+impl<V, const N: usize, const F: usize> Entries<u32, V> for Array<V, N, F> {
+    #[inline(always)]
+    fn lookup(&self, index: &u32) -> Option<Shared<V>> {
+        self.get_ptr_mut(*index).map(Shared)
+    }
 }

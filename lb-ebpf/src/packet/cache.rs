@@ -56,7 +56,8 @@ pub fn look_up(skb: Skb, packet: &mut Packet) -> Lookup {
     // The seal comes last, so that it vouches for all that was copied before it.
     if is_current(entry, &arrival)
         && packet.size_on_the_wire(skb) <= next_hop.size.into()
-        && entry.read(|entry| &entry.seal) == learn::seal(&packet.tuple, &translated.source, &translated.destination, &arrival)
+        && entry.read(|entry| &entry.seal)
+            == learn::seal(&packet.tuple, &translated.source, &translated.destination, &arrival)
     {
         if entry.read(|entry| &entry.approval) != Approval::Granted as u16 {
             return Lookup::TakesTheStack;
@@ -94,7 +95,7 @@ fn end_connection(packet: &Packet, entry: Shared<CachedFlow>) -> Lookup {
             return Lookup::Dropped;
         }
     }
-    FLOW_CACHE.delete(other_key);
-    FLOW_CACHE.delete(&packet.tuple);
+    // Either may be gone already.
+    let _ = [FLOW_CACHE.remove(&*other_key), FLOW_CACHE.remove(&packet.tuple)];
     Lookup::Unknown
 }

@@ -114,7 +114,10 @@ pub fn finish(skb: Skb, packet: &Packet, note: Note) {
         && !skb.has_ipsec_state()
         && note_next_hop(skb, packet, entry)
     {
-        entry.write(|entry| &entry.seal, seal(key, &packet.tuple.destination, &packet.tuple.source, arrival));
+        entry.write(
+            |entry| &entry.seal,
+            seal(key, &packet.tuple.destination, &packet.tuple.source, arrival),
+        );
         if entry.read(|entry| &entry.approval) == Approval::OnTrial as u16 {
             meter::report(key);
         }
@@ -124,7 +127,8 @@ pub fn finish(skb: Skb, packet: &Packet, note: Note) {
 #[inline(never)]
 fn note_next_hop(skb: Skb, packet: &Packet, entry: Shared<CachedFlow>) -> bool {
     let size = packet.size_on_the_wire(skb).min(u16::MAX.into()) as u16;
-    let mut hop = NextHop { device: skb.ifindex(), priority: skb.priority(), size, ethernet: [0; 7] };
+    let mut hop =
+        NextHop { device: skb.ifindex(), priority: skb.priority(), size, ethernet: [0; 7] };
     if packet.network != 0 && !skb.load(0, &mut hop.ethernet) {
         return false;
     }

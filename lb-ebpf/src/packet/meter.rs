@@ -15,7 +15,8 @@ const PERIOD_MS: u32 = 1024;
 /// The packet has the request's tuple. A race between CPUs only miscounts.
 #[inline(never)]
 pub fn count(packet: &Packet) {
-    let is_cacheable = matches!(packet.protocol(), TCP | UDP) && packet.flags & (SYN | FIN | RST) == 0;
+    let is_cacheable =
+        matches!(packet.protocol(), TCP | UDP) && packet.flags & (SYN | FIN | RST) == 0;
     if !kernel::caches_flows() || !is_cacheable {
         return;
     }

@@ -56,7 +56,9 @@ impl End {
     pub fn may_be_cached(self) -> bool {
         let bit = cache_filter_bit(self.filter_bit());
         kernel::caches_flows()
-            && CACHE_FILTER.lookup(&(bit / 64)).is_some_and(|word| word.get() >> (bit % 64) & 1 != 0)
+            && CACHE_FILTER
+                .lookup(&(bit / 64))
+                .is_some_and(|word| word.get() >> (bit % 64) & 1 != 0)
     }
 }
 

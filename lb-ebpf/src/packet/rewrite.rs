@@ -14,7 +14,10 @@ use super::{
     learn::Note,
     parse::{Ipv4, Ipv6, Packet, TCP},
 };
-use crate::{kernel::{self, Skb}, report};
+use crate::{
+    kernel::{self, Skb},
+    report,
+};
 
 const TCP_CHECKSUM: u32 = 16;
 const UDP_CHECKSUM: u32 = 6;
@@ -40,7 +43,9 @@ pub fn forward(skb: Skb, packet: &mut Packet, translated: &Tuple, next_hop: &Nex
         packet.network = EthHdr::LEN as u32;
         packet.transport += EthHdr::LEN as u32;
     }
-    if !translate(skb, packet, translated) || ethernet_type != 0 && !skb.store(0, &next_hop.ethernet, 0) {
+    if !translate(skb, packet, translated)
+        || ethernet_type != 0 && !skb.store(0, &next_hop.ethernet, 0)
+    {
         report::count(Event::RewriteFailed);
         return Lookup::Dropped;
     }

@@ -109,7 +109,8 @@ impl Applier {
             (grows, frontend.scope == Address::INSIDE)
         });
         // Before anything is staged, which has no users yet.
-        let collection = self.reconciler.translations.as_mut().map_or(Ok(()), |ids| ids.collect(now));
+        let collection =
+            self.reconciler.translations.as_mut().map_or(Ok(()), |ids| ids.collect(now));
         let plans = Vec::from_iter(touched.into_iter().map(|f| (f, self.stage(planner, state, f))));
         // First, so that nftables knows each backend before a program can pick it.
         let table_outcome = self.update_table(now, has_changes);
@@ -138,14 +139,20 @@ impl Applier {
         if had_failed { Ok(()) } else { outcome }
     }
 
-    fn stage(&mut self, planner: &Planner, state: &State, frontend: Address) -> io::Result<Option<Wanted>> {
+    fn stage(
+        &mut self,
+        planner: &Planner,
+        state: &State,
+        frontend: Address,
+    ) -> io::Result<Option<Wanted>> {
         let wanted = match self.frozen.contains(&frontend) {
             true => self.found(state, frontend)?,
             false => self.planned(planner, state, frontend),
         };
         if let Some(translations) = &mut self.reconciler.translations {
             translations.stage(frontend, wanted.as_ref());
-            translations.set_cluster_ip(frontend.ip_addr(), planner.served_by(state, frontend.ip_addr()));
+            translations
+                .set_cluster_ip(frontend.ip_addr(), planner.served_by(state, frontend.ip_addr()));
         }
         Ok(wanted)
     }
@@ -161,7 +168,13 @@ impl Applier {
         (self.cuts, self.reported) = (cuts, problems.into_iter().collect());
     }
 
-    fn apply_one(&mut self, planner: &Planner, state: &State, frontend: Address, wanted: io::Result<Option<Wanted>>) {
+    fn apply_one(
+        &mut self,
+        planner: &Planner,
+        state: &State,
+        frontend: Address,
+        wanted: io::Result<Option<Wanted>>,
+    ) {
         let Err(error) = wanted.and_then(|w| self.reconciler.apply(&frontend, w.as_ref())) else {
             self.failed.remove(&frontend);
             return;
@@ -190,7 +203,8 @@ impl Applier {
             self.deferred.insert(frontend, self.reconciler.current(&frontend)?);
         }
         let mut wanted = self.deferred.get(&frontend).cloned().flatten();
-        for set in wanted.iter_mut().flat_map(|wanted| [&mut wanted.backends, &mut wanted.draining]) {
+        for set in wanted.iter_mut().flat_map(|wanted| [&mut wanted.backends, &mut wanted.draining])
+        {
             state.sift(set, &self.inherited);
         }
         Ok(wanted)

@@ -77,7 +77,7 @@ impl Agent {
             has_changed |= self.state.apply(change, &mut touched);
         }
         if has_changed {
-            self.update_service_ranges();
+            self.follow_cluster();
         }
         let has_rebooted = self.is_listed_as_before_reboot();
         if has_rebooted != self.state.has_rebooted() {

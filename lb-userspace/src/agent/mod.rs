@@ -83,7 +83,7 @@ impl Agent {
         if let Some(monitor) = &mut self.monitor {
             monitor.resume(&self.planner, &self.state, is_full_list);
         }
-        self.update_service_ranges();
+        self.follow_cluster();
         if self.is_serving {
             self.apply_plan().unwrap_or_else(report_table_failure);
         } else {

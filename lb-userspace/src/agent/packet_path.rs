@@ -23,6 +23,7 @@ pub struct PacketPath {
     /// No sooner, so that a tool that keeps removing the table does not cost a whole core.
     next_mend: Instant,
     service_ranges: Vec<IpNet>,
+    serves_ipv6: bool,
     max_flows: u32,
     limit_warnings: Vec<String>,
     logged_warnings: Vec<String>,
@@ -36,7 +37,8 @@ impl PacketPath {
         planner: &Planner,
         networks: &watch::Receiver<Network>,
     ) -> anyhow::Result<(Self, Translations<Table>)> {
-        let table = Table::open().with_context(|| format!("the kernel needs {NFTABLES_OPTIONS}"))?;
+        let table =
+            Table::open().with_context(|| format!("the kernel needs {NFTABLES_OPTIONS}"))?;
         if options.caches_flows {
             datapath.start_flow_cache(networks.clone())?;
         }
@@ -46,6 +48,7 @@ impl PacketPath {
             damage: None,
             next_mend: Instant::now(),
             service_ranges: Vec::new(),
+            serves_ipv6: false,
             max_flows: options.max_flows,
             limit_warnings: Vec::new(),
             logged_warnings: Vec::new(),
@@ -62,25 +65,37 @@ impl PacketPath {
 }
 
 impl Agent {
-    pub(super) fn update_service_ranges(&mut self) {
-        let Some(path) = self.packet_path.as_mut().filter(|_| self.planner.owns_the_service_range()) else {
-            return;
-        };
-        let ranges = self.state.service_ranges();
-        if std::mem::replace(&mut path.service_ranges, ranges) != path.service_ranges {
+    /// For what depends on the cluster as a whole.
+    pub(super) fn follow_cluster(&mut self) {
+        let Some(path) = &mut self.packet_path else { return };
+        let mut ranges = self.state.service_ranges();
+        ranges.retain(|_| self.planner.owns_the_service_range());
+        let has_new_ranges =
+            std::mem::replace(&mut path.service_ranges, ranges) != path.service_ranges;
+        let had_ipv6 = std::mem::replace(&mut path.serves_ipv6, self.state.has_ipv6_services());
+        if path.serves_ipv6 && !had_ipv6 && self.is_serving {
+            self.log_new_warnings();
+        }
+        if has_new_ranges {
             self.update_surroundings();
         }
     }
 
     pub(super) fn update_surroundings(&mut self) {
-        if let Some((path, translations)) = self.packet_path.as_ref().zip(self.applier.reconciler.translations.as_mut()) {
+        if let Some((path, translations)) =
+            self.packet_path.as_ref().zip(self.applier.reconciler.translations.as_mut())
+        {
             let ranges = path.service_ranges.iter().copied().map(Element::ServiceRange);
-            translations.set_surroundings(BTreeSet::from_iter(datapath::device_elements(&self.network).chain(ranges)));
+            translations.set_surroundings(BTreeSet::from_iter(
+                datapath::device_elements(&self.network).chain(ranges),
+            ));
         }
     }
 
     pub(super) fn note_table_change(&mut self, notice: Notice) {
-        if let Some(path) = self.packet_path.as_mut().filter(|path| path.damage != Some(Notice::Changed)) {
+        if let Some(path) =
+            self.packet_path.as_mut().filter(|path| path.damage != Some(Notice::Changed))
+        {
             path.damage = Some(notice).filter(|_| self.is_serving);
         }
     }
@@ -92,7 +107,8 @@ impl Agent {
     /// The next plan that is applied then writes the whole table.
     pub(super) fn mend_if_due(&mut self) {
         if self.mend_due().is_some_and(|due| due <= Instant::now())
-            && let Some((path, translations)) = self.packet_path.as_mut().zip(self.applier.reconciler.translations.as_mut())
+            && let Some((path, translations)) =
+                self.packet_path.as_mut().zip(self.applier.reconciler.translations.as_mut())
         {
             path.next_mend = Instant::now() + RETRY_AFTER;
             if path.damage.take() == Some(Notice::Changed) || !translations.table.has_all_rules() {
@@ -105,17 +121,18 @@ impl Agent {
     /// What the node's settings keep from working, each with its fix.
     pub(super) fn warnings(&self) -> Vec<String> {
         let Some(path) = &self.packet_path else { return Vec::new() };
-        // Most nodes without IPv6 Services do not forward IPv6, and need not.
-        let has_ipv6 = self.state.claimed().any(|frontend| !frontend.is_ipv4());
-        let forwarding = [forwarding_warning(true), forwarding_warning(false).filter(|_| has_ipv6)];
-        let others = forwarding.into_iter().chain([forward_policy_warning()]).flatten();
+        let others =
+            [forwarding_warning(path.serves_ipv6), forward_policy_warning()].into_iter().flatten();
         others.chain(path.limit_warnings.iter().cloned()).collect()
     }
 
     pub(super) fn log_new_warnings(&mut self) {
         let warnings = self.warnings();
         if let Some(path) = &mut self.packet_path {
-            warnings.iter().filter(|new| !path.logged_warnings.contains(new)).for_each(|new| warn!("{new}"));
+            warnings
+                .iter()
+                .filter(|new| !path.logged_warnings.contains(new))
+                .for_each(|new| warn!("{new}"));
             path.logged_warnings = warnings;
         }
     }

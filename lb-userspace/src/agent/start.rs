@@ -10,7 +10,10 @@ use tokio::{
 };
 use tracing::info;
 
-use super::{Agent, PoolSettings, applier::Applier, journal::Journal, packet_path::PacketPath, pool::Pool, tracer::Tracer};
+use super::{
+    Agent, PoolSettings, applier::Applier, journal::Journal, packet_path::PacketPath, pool::Pool,
+    tracer::Tracer,
+};
 use crate::{
     cluster::{Finding, Listing},
     control,
@@ -190,7 +193,8 @@ fn assemble(
     let limits =
         Room { frontends: options.max_frontends as usize, backends: options.max_backends as usize };
     let start_packet_path = || PacketPath::start(&mut datapath, options, &planner, networks);
-    let (packet_path, translations) = options.has_packet_path().then(start_packet_path).transpose()?.unzip();
+    let (packet_path, translations) =
+        options.has_packet_path().then(start_packet_path).transpose()?.unzip();
     let applier = Reconciler::new(datapath.service_maps()?, translations).and_then(|reconciler| {
         Applier::new(reconciler, limits, unsaved.marks().clone(), corrections.entries().clone())
     });

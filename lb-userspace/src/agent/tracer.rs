@@ -39,7 +39,14 @@ pub struct Tracer {
 
 impl Tracer {
     pub fn new((ring, switch): (Ring<Decision>, Array<MapData, Tracing>)) -> Self {
-        Self { ring, switch, listeners: Vec::new(), lost_by_hooks: 0, lost_by_table: 0, rested_at: Instant::now() }
+        Self {
+            ring,
+            switch,
+            listeners: Vec::new(),
+            lost_by_hooks: 0,
+            lost_by_table: 0,
+            rested_at: Instant::now(),
+        }
     }
 
     pub fn add(&mut self, answers: Answers, only: Option<Subject>, reconciler: &mut Reconciler) {
@@ -80,7 +87,13 @@ impl Tracer {
         }
     }
 
-    pub fn tell(&mut self, decisions: &[Decision], planner: &Planner, state: &State, reconciler: &mut Reconciler) {
+    pub fn tell(
+        &mut self,
+        decisions: &[Decision],
+        planner: &Planner,
+        state: &State,
+        reconciler: &mut Reconciler,
+    ) {
         self.listeners.retain(|listener| !listener.answers.is_abandoned());
         if self.listeners.is_empty() {
             // A failure leaves the kernel to fill its buffers, and nothing worse.
@@ -88,7 +101,8 @@ impl Tracer {
             return;
         }
         let lost = self.switch.get(&0, 0).map_or(self.lost_by_hooks, |tracing| tracing.lost);
-        let mut newly_lost = u64::from(lost.wrapping_sub(std::mem::replace(&mut self.lost_by_hooks, lost)));
+        let mut newly_lost =
+            u64::from(lost.wrapping_sub(std::mem::replace(&mut self.lost_by_hooks, lost)));
         let mut all = Vec::new();
         if let Some(translations) = &reconciler.translations {
             let found = translations.table.take_decisions().unwrap_or_default();
@@ -99,10 +113,13 @@ impl Tracer {
         all.extend(decisions.iter().map(Seen::of_socket));
         let (mut entries, time) = (HashMap::new(), Timestamp::now());
         for seen in &all {
-            let entry = entries.entry(seen.frontend).or_insert_with(|| planner.entry(state, &seen.frontend));
+            let entry = entries
+                .entry(seen.frontend)
+                .or_insert_with(|| planner.entry(state, &seen.frontend));
             let traced = seen.describe(entry.as_ref(), time);
             let ends = [seen.client, Some(seen.frontend), seen.backend];
-            let is_meant = |only: &Subject| only.covers(traced.service.as_ref(), ends.iter().flatten());
+            let is_meant =
+                |only: &Subject| only.covers(traced.service.as_ref(), ends.iter().flatten());
             for listener in
                 self.listeners.iter_mut().filter(|l| l.only.as_ref().is_none_or(is_meant))
             {
@@ -171,10 +188,13 @@ impl<'a> Seen<'a> {
     }
 
     fn describe(&self, entry: Option<&Entry>, time: Timestamp) -> Traced {
-        let chosen = entry.map(|entry| &entry.selection).zip(self.backend).and_then(|(selection, backend)| {
-            let index = selection.backends.binary_search_by_key(&backend, |b| b.address).ok()?;
-            Some((selection.tier, selection.backends[index].node))
-        });
+        let chosen = entry.map(|entry| &entry.selection).zip(self.backend).and_then(
+            |(selection, backend)| {
+                let index =
+                    selection.backends.binary_search_by_key(&backend, |b| b.address).ok()?;
+                Some((selection.tier, selection.backends[index].node))
+            },
+        );
         let (outcome, cause) = self.event.split_once('_').unwrap_or_default();
         let command = self.process.and_then(|(_, name)| CStr::from_bytes_until_nul(name).ok());
         Traced {

@@ -10,7 +10,10 @@ use aya::{
 use rustix::thread::UnshareFlags;
 
 use super::{Grade, Outcome, either};
-use crate::datapath::{self, CONNTRACK_OPTIONS, Conntrack, Element, Elements, NFTABLES_OPTIONS, Options, PacketPath, SocketScope, Table};
+use crate::datapath::{
+    self, CONNTRACK_OPTIONS, Conntrack, Element, Elements, NFTABLES_OPTIONS, Options, PacketPath,
+    SocketScope, Table,
+};
 
 const OPTIONS: Options = Options {
     max_frontends: 16,
@@ -100,7 +103,9 @@ pub fn features(is_privileged: bool) -> Vec<Outcome> {
 }
 
 #[expect(unsafe_code, reason = "unsharing descriptors would be unsafe")]
-fn in_a_new_namespace<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
+fn in_a_new_namespace<T: Send>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send,
+) -> anyhow::Result<T> {
     let trial = || {
         // SAFETY: only this thread's network namespace changes.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;

@@ -11,7 +11,7 @@ use rustix::{
 
 use super::{Grade, Outcome, Places, either};
 use crate::{
-    datapath::{Pins, cgroup_root, open_cgroup},
+    datapath::{Inspector, Pins, cgroup_root, open_cgroup},
     disk::disable_file,
     network::{Network, forward_policy_warning, forwarding_warning, sysctl},
     runtime::Runtime,
@@ -40,7 +40,12 @@ pub async fn setup(Places { cgroup, runtime_socket, pin_dir, state_dir }: Places
         "answers",
         "none answers, so this node's pods are unused after an offline reboot; give --runtime-socket",
     );
-    let forwarding = forwarding_warning(true).map_or(Ok("on".into()), Err);
+    let mut serves_ipv6 = false;
+    // Before the first agent has run, there is nothing to go by.
+    if let Ok(kernel) = Inspector::of_pins(&pin_dir) {
+        let _ = kernel.each_frontend(|frontend, _| serves_ipv6 |= !frontend.is_ipv4());
+    }
+    let forwarding = forwarding_warning(serves_ipv6).map_or(Ok("on".into()), Err);
     let policy = forward_policy_warning().map_or(Ok("does not drop Services' packets".into()), Err);
     vec![
         Outcome::new("cgroup", Grade::Fail, cgroup.map_err(|error| format!("{error:#}"))),

@@ -21,7 +21,13 @@ pub fn print(flags: &Filtered) -> anyhow::Result<()> {
         let service = owners.get(&frontend).map(|owner| &owner.service);
         if flags.shows(service, &ends) {
             let (state, idle) = (state(flow.progress()), timeouts.idle_seconds(&flow));
-            flows.push((service, frontend.protocol_name(), ends.map(|end| end.socket_addr()), state, idle));
+            flows.push((
+                service,
+                frontend.protocol_name(),
+                ends.map(|end| end.socket_addr()),
+                state,
+                idle,
+            ));
         }
     })?;
     flows.sort();

@@ -158,9 +158,12 @@ impl State {
         self.nodes.values().map(Arc::as_ref)
     }
 
-    /// Without headless Services' frontends. A NodePort has the unspecified address.
-    pub fn claimed(&self) -> impl Iterator<Item = &Address> {
-        self.claims.keys_from(Address::default())
+    /// IPv4 addresses sort before all that a Service can have in IPv6.
+    pub fn has_ipv6_services(&self) -> bool {
+        self.claims
+            .keys_from(Address::default().at(Ipv6Addr::from_bits(1 << 48).into()))
+            .next()
+            .is_some()
     }
 
     /// Without NodePorts and headless Services' frontends.
@@ -186,8 +189,13 @@ impl State {
             FrontendKind::LoadBalancer | FrontendKind::ExternalIp => vec![frontend],
         };
         // `nearside plan` has the unspecified address stand for all of the node's, loopback too.
-        let has_loopback = kind == FrontendKind::NodePort && !self.addresses.contains(&frontend.ip_addr());
-        let localhost: IpAddr = if frontend.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+        let has_loopback =
+            kind == FrontendKind::NodePort && !self.addresses.contains(&frontend.ip_addr());
+        let localhost: IpAddr = if frontend.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        };
         places
             .into_iter()
             .flat_map(|inside| [inside, Address { scope: Address::OUTSIDE, ..inside }])

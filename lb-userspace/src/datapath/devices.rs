@@ -49,7 +49,13 @@ pub struct Devices {
 
 impl Devices {
     pub fn new(path: PacketPath, map: MapData) -> anyhow::Result<Self> {
-        Ok(Self { path, map: hash_map(map)?, settled: BTreeMap::new(), deferred: BTreeMap::new(), has_looked: false })
+        Ok(Self {
+            path,
+            map: hash_map(map)?,
+            settled: BTreeMap::new(),
+            deferred: BTreeMap::new(),
+            has_looked: false,
+        })
     }
 
     /// One device's failure does not keep the others waiting. The gravest is returned.
@@ -145,7 +151,10 @@ pub fn elements(network: &Network) -> impl Iterator<Item = Element> {
         let of_pod = device.pod.iter().flat_map(move |pod| {
             pod.addresses.iter().flat_map(move |&ip| {
                 let returns = pod.is_single_homed && is_behind_the_node;
-                [Some(Element::Hairpin(ip)), returns.then_some(Element::SingleHomed(ip, holder.index))]
+                [
+                    Some(Element::Hairpin(ip)),
+                    returns.then_some(Element::SingleHomed(ip, holder.index)),
+                ]
             })
         });
         of_pod.flatten().chain([role])

@@ -136,7 +136,10 @@ impl FlowCache {
             entry.has_protocol(Protocol::Udp)
                 || entry.has_protocol(Protocol::Tcp) && entry.progress() == Progress::Established
         };
-        Ok(self.conntrack.get(tuple)?.filter(|entry| entry.is_dnat() && entry.is_plain() && is_open(entry)))
+        Ok(self
+            .conntrack
+            .get(tuple)?
+            .filter(|entry| entry.is_dnat() && entry.is_plain() && is_open(entry)))
     }
 
     /// TCP goes on trial first, so that conntrack keeps checking a connection that TC cannot forward.
@@ -147,7 +150,9 @@ impl FlowCache {
             (entry.reply, entry.original.reversed(), Direction::Reply),
         ];
         let [request, reply] = sides.map(|(key, translated, _)| {
-            Ok::<_, io::Error>(Map::get(&self.entries.0, &key)?.filter(|c| c.translated == translated))
+            Ok::<_, io::Error>(
+                Map::get(&self.entries.0, &key)?.filter(|c| c.translated == translated),
+            )
         });
         let is_tcp = entry.has_protocol(Protocol::Tcp);
         let (Some(request), Some(reply)) = (request?, reply?) else {
@@ -169,7 +174,12 @@ impl FlowCache {
         Ok(())
     }
 
-    fn enter(&mut self, entry: &Entry, sides: [(Tuple, Tuple, Direction); 2], approval: Approval) -> io::Result<()> {
+    fn enter(
+        &mut self,
+        entry: &Entry,
+        sides: [(Tuple, Tuple, Direction); 2],
+        approval: Approval,
+    ) -> io::Result<()> {
         // The programs' filter lets some addresses through that other tools translate.
         if Map::get(&self.frontends, &entry.original.destination)?.is_none() {
             return Ok(());
@@ -179,7 +189,13 @@ impl FlowCache {
         self.set_filter(words)?;
         let outcome = sides.into_iter().try_for_each(|(key, translated, direction)| {
             let (direction, approval) = (direction as u16, approval as u16);
-            let side = CachedFlow { translated, direction, approval, last_pass: now(), ..CachedFlow::default() };
+            let side = CachedFlow {
+                translated,
+                direction,
+                approval,
+                last_pass: now(),
+                ..CachedFlow::default()
+            };
             self.entries.0.put(&key, &side)
         });
         match outcome {
@@ -194,12 +210,14 @@ impl FlowCache {
     /// Returns how many entries there were.
     fn tick(&mut self) -> io::Result<usize> {
         let (all, now) = (self.entries.all()?, now());
-        let (is_audit, settled) = (self.ticks.is_multiple_of(AUDIT_TICKS), std::mem::take(&mut self.settled));
+        let (is_audit, settled) =
+            (self.ticks.is_multiple_of(AUDIT_TICKS), std::mem::take(&mut self.settled));
         self.ticks = self.ticks.wrapping_add(1);
         let (mut words, mut is_any_in_use) = (vec![0; CACHE_FILTER_WORDS as usize], false);
         for (key, side) in &all {
             let reply = side.translated.reversed();
-            let Some(other) = all.get(&reply).filter(|other| other.translated == key.reversed()) else {
+            let Some(other) = all.get(&reply).filter(|other| other.translated == key.reversed())
+            else {
                 self.entries.0.delete(key)?;
                 continue;
             };
@@ -211,7 +229,9 @@ impl FlowCache {
             let is_guarded = key.source.has_protocol(Protocol::Tcp) && is_granted(side);
             let is_quiet = is_guarded && idle >= QUIET_SECONDS;
             let is_due = is_audit || is_quiet && !settled.contains(&(*key, last_pass));
-            if !is_guarded && idle >= IDLE_SECONDS || is_due && !self.review(key, &reply, is_quiet.then_some(idle))? {
+            if !is_guarded && idle >= IDLE_SECONDS
+                || is_due && !self.review(key, &reply, is_quiet.then_some(idle))?
+            {
                 self.entries.erase(key, &reply)?;
                 continue;
             }
@@ -234,7 +254,8 @@ impl FlowCache {
         };
         if let Some(idle) = idle {
             let timeout = ESTABLISHED_SECONDS.saturating_sub(idle);
-            self.conntrack.relax(&entry, (entry.seconds_left + QUIET_SECONDS < timeout).then_some(timeout))?;
+            self.conntrack
+                .relax(&entry, (entry.seconds_left + QUIET_SECONDS < timeout).then_some(timeout))?;
         }
         Ok(true)
     }
@@ -258,7 +279,8 @@ impl FlowCache {
         let network = self.network.borrow().clone();
         let mut gone = Map::keys(&self.devices).collect::<io::Result<HashSet<_>>>()?;
         for device in network.devices.iter().filter(|device| device.is_self_contained) {
-            let is_alone = tc::has_other_ingress_filters(device).is_ok_and(|has_others| !has_others);
+            let is_alone =
+                tc::has_other_ingress_filters(device).is_ok_and(|has_others| !has_others);
             let usage = if is_alone { DeviceUse::Both } else { DeviceUse::OnlyEgress } as u32;
             if Map::get(&self.devices, &device.index)? != Some(usage) {
                 self.devices.put(&device.index, &usage)?;

@@ -11,7 +11,13 @@ use aya::maps::{Map, MapData, PerCpuArray};
 use lb_common::{Address, Affinity, AffinityKey, Counters, Event, Frontend, SetId, SlotKey};
 use serde::Serialize;
 
-use super::{Table, conntrack::{self, Conntrack, Entry}, options::backends_in, pins, shortcuts, sys::each};
+use super::{
+    Table,
+    conntrack::{self, Conntrack, Entry},
+    options::backends_in,
+    pins, shortcuts,
+    sys::each,
+};
 
 pub struct Inspector {
     frontends: MapData,
@@ -126,7 +132,8 @@ impl Inspector {
     pub fn counters(&self) -> anyhow::Result<BTreeMap<&'static str, u64>> {
         let cpus = self.counters.get(&0, 0)?;
         let sum = |event| cpus.iter().copied().map(|mut cpu| *cpu.of(event)).sum();
-        let mut counters = BTreeMap::from_iter(Event::ALL.iter().map(|&event| (event.name(), sum(event))));
+        let mut counters =
+            BTreeMap::from_iter(Event::ALL.iter().map(|&event| (event.name(), sum(event))));
         if let Some((table, conntrack)) = self.packet_path() {
             let of_conntrack = conntrack.counters()?.map(|(event, count)| (event.name(), count));
             for (name, count) in table.counters()?.chain(of_conntrack) {

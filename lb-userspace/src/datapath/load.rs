@@ -1,6 +1,9 @@
 //! Creates the maps, and has the kernel verify the programs.
 
-use std::{collections::BTreeSet, hash::{BuildHasher, RandomState}};
+use std::{
+    collections::BTreeSet,
+    hash::{BuildHasher, RandomState},
+};
 
 use anyhow::Context;
 use aya::{
@@ -57,11 +60,7 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
     let seed = RandomState::new().hash_one(0) as u32;
     let tick_length = (clock_getres(ClockId::MonotonicCoarse).tv_nsec * 1024 / 1_000_000) as u32;
     let mut loader = loader_without_kernel_btf()?;
-    loader.override_global("SEED", &seed, true).override_global(
-        "TICK_LENGTH",
-        &tick_length,
-        true,
-    );
+    loader.override_global("SEED", &seed, true).override_global("TICK_LENGTH", &tick_length, true);
     for (name, value) in &switches {
         loader.override_global(name, value, true);
     }

@@ -118,7 +118,9 @@ impl Migration {
 /// Returns how many flows conntrack has, and how many it lacks.
 fn copy(table: &MapData) -> io::Result<(usize, usize)> {
     let mut flows = Vec::new();
-    sys::each(table, |_: u32, flow: Flow| flows.extend(flow.seconds_left().map(|left| (flow, left))))?;
+    sys::each(table, |_: u32, flow: Flow| {
+        flows.extend(flow.seconds_left().map(|left| (flow, left)))
+    })?;
     // The host's own SCTP meets conntrack before it meets the old programs.
     let hidden = flows.iter().filter(|(flow, _)| flow.in_the_stack() != flow.original());
     Untracked::add(hidden.map(|(flow, _)| flow.in_the_stack()))?;
@@ -136,7 +138,11 @@ fn enter(conntrack: &Conntrack, flow: &Flow, seconds_left: u32) -> io::Result<()
         match conntrack.get(&tuple)? {
             Some(entry) if (entry.original, entry.reply) == (original, reply) => return Ok(()),
             // A datagram has come after the old programs gave its flow up, and has opened a new one.
-            Some(entry) if entry.original == original && entry.is_dnat() && entry.has_protocol(Protocol::Udp) => {
+            Some(entry)
+                if entry.original == original
+                    && entry.is_dnat()
+                    && entry.has_protocol(Protocol::Udp) =>
+            {
                 return Ok(());
             }
             Some(entry) => conntrack.delete(&entry)?,

@@ -39,7 +39,10 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 pub use cgroup::{cgroup_root, open as open_cgroup};
-pub use conntrack::{Conntrack, KERNEL_OPTIONS as CONNTRACK_OPTIONS, Progress, Stale, Sweeper, Timeouts, raise_limits};
+pub use conntrack::{
+    Conntrack, KERNEL_OPTIONS as CONNTRACK_OPTIONS, Progress, Stale, Sweeper, Timeouts,
+    raise_limits,
+};
 use devices::Devices;
 pub use devices::{DeviceFailure, PacketPath, elements as device_elements};
 use flow_cache::{Entries, FlowCache};
@@ -51,7 +54,10 @@ pub use load::{lift_memory_limit, load};
 pub use maps::Map;
 pub use maps::{Connections, ServiceMaps, WriteMap};
 use migration::Migration;
-pub use nftables::{Decision as TableDecision, Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Notice, Table, Watch};
+pub use nftables::{
+    Decision as TableDecision, Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Notice,
+    Table, Watch,
+};
 pub use notebook::Notebook;
 pub use options::{Options, SocketScope};
 pub use pins::Pins;
@@ -108,7 +114,9 @@ impl Datapath {
         // First, so that a crash below cannot leave old and new maps of a group pinned together.
         for (pin, name, version) in self.pins.maps() {
             let is_in_use = self.adopted.contains(&name) && version == layout_version(&name);
-            let migrates = self.options.has_packet_path() && version == 1 && migration::MAPS.contains(&name.as_str());
+            let migrates = self.options.has_packet_path()
+                && version == 1
+                && migration::MAPS.contains(&name.as_str());
             if !is_in_use && !migrates {
                 disk::remove(&pin)?;
             }

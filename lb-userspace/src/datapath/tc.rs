@@ -56,7 +56,12 @@ fn pin(pins: &Pins, device: &Device, names: [&str; 2]) -> PathBuf {
     pins.link(&format!("{}@{}", names[0], device.index))
 }
 
-pub fn attach(ebpf: &mut Ebpf, pins: &Pins, device: &Device, may_add_qdisc: bool) -> anyhow::Result<Attachment> {
+pub fn attach(
+    ebpf: &mut Ebpf,
+    pins: &Pins,
+    device: &Device,
+    may_add_qdisc: bool,
+) -> anyhow::Result<Attachment> {
     for (hook, names) in HOOKS {
         let program = load_program(ebpf, names[usize::from(!device.is_ethernet)])?;
         let program: &mut SchedClassifier = program.try_into()?;
@@ -98,7 +103,8 @@ pub fn attach(ebpf: &mut Ebpf, pins: &Pins, device: &Device, may_add_qdisc: bool
 pub fn has_other_ingress_filters(device: &Device) -> io::Result<bool> {
     // The query fails on a kernel without TCX.
     let programs = SchedClassifier::query_tcx(&device.name, TcAttachType::Ingress);
-    let is_ours = |program: &ProgramInfo| HOOKS[1].1.iter().any(|name| name.as_bytes() == program.name());
+    let is_ours =
+        |program: &ProgramInfo| HOOKS[1].1.iter().any(|name| name.as_bytes() == program.name());
     Ok(programs.is_ok_and(|(_, programs)| !programs.iter().all(is_ours))
         || ingress_filters(device.index)?.into_iter().any(|handle| handle != u32::from(HANDLE)))
 }

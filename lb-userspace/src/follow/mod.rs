@@ -147,7 +147,11 @@ impl Sweeper {
         match frontend {
             // The hooks left this one to the packet path.
             Some(Frontend { ranges: 1.., .. }) if stored.is_none() => return Ok(()),
-            Some(Frontend { flags, .. }) if flags & Frontend::HELD_BY_NODE != 0 && stored.is_none() => return Ok(()),
+            Some(Frontend { flags, .. })
+                if flags & Frontend::HELD_BY_NODE != 0 && stored.is_none() =>
+            {
+                return Ok(());
+            }
             Some(Frontend { count: 0, .. }) if is_parked || stored.is_none() => return Ok(()),
             Some(Frontend { count: 0, .. }) => return socket.connect(parking),
             Some(Frontend { generation, .. }) => {

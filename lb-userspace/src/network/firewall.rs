@@ -30,18 +30,25 @@ pub fn has_kube_proxy_rules() -> bool {
 /// What to do if a forward chain drops what no rule accepts, as Docker and ufw make it.
 pub fn forward_policy_warning() -> Option<String> {
     let iptables_fix = |program: &str| {
-        format!("{program} -I FORWARD -m conntrack --ctstate DNAT -m comment --comment {FIX_COMMENT} -j ACCEPT")
+        format!(
+            "{program} -I FORWARD -m conntrack --ctstate DNAT -m comment --comment {FIX_COMMENT} -j ACCEPT"
+        )
     };
     let is_fixed = |rules: &[u8]| contains(rules, format!("{FIX_COMMENT}\0").as_bytes());
     let mut fixes = Vec::new();
-    if LegacyTable::read("filter").is_ok_and(|table| table.drops_forwarded() && !is_fixed(&table.entries)) {
+    if LegacyTable::read("filter")
+        .is_ok_and(|table| table.drops_forwarded() && !is_fixed(&table.entries))
+    {
         fixes.push(iptables_fix("iptables-legacy"));
     }
     for (family, table, chain) in dropping_forward_chains() {
-        let (mut has_fix, name_table) = (false, |request: &mut Writer| _ = request.text(RULE_TABLE, &table));
+        let (mut has_fix, name_table) =
+            (false, |request: &mut Writer| _ = request.text(RULE_TABLE, &table));
         let _ = dump(libc::NFT_MSG_GETRULE, family, name_table, |rule| has_fix |= is_fixed(rule));
         let nft_fix = |family: &str| {
-            format!("nft insert rule {family} {table} {chain} ct status dnat accept comment {FIX_COMMENT}")
+            format!(
+                "nft insert rule {family} {table} {chain} ct status dnat accept comment {FIX_COMMENT}"
+            )
         };
         let fix = match (family.into(), chain.as_str()) {
             (libc::NFPROTO_IPV4, "FORWARD") => iptables_fix("iptables"),
@@ -64,15 +71,21 @@ pub fn forward_policy_warning() -> Option<String> {
 /// Each with its family and its table.
 fn dropping_forward_chains() -> Vec<(u8, String, String)> {
     let mut chains = Vec::new();
-    let _ = dump(libc::NFT_MSG_GETCHAIN, 0, |_| {}, |message| {
-        let chain = Attribute::of_message(message);
-        if chain.number(&CHAIN_HOOK_NUMBER) == Some(libc::NF_INET_FORWARD as u64)
-            && chain.number(&[CHAIN_POLICY]) == Some(libc::NF_DROP as u64)
-            && let [Some(table), Some(name)] = [CHAIN_TABLE, CHAIN_NAME].map(|kind| chain.text(kind))
-        {
-            chains.push((message[HEADER], table.into(), name.into()));
-        }
-    });
+    let _ = dump(
+        libc::NFT_MSG_GETCHAIN,
+        0,
+        |_| {},
+        |message| {
+            let chain = Attribute::of_message(message);
+            if chain.number(&CHAIN_HOOK_NUMBER) == Some(libc::NF_INET_FORWARD as u64)
+                && chain.number(&[CHAIN_POLICY]) == Some(libc::NF_DROP as u64)
+                && let [Some(table), Some(name)] =
+                    [CHAIN_TABLE, CHAIN_NAME].map(|kind| chain.text(kind))
+            {
+                chains.push((message[HEADER], table.into(), name.into()));
+            }
+        },
+    );
     chains
 }
 
@@ -82,7 +95,8 @@ fn dump(
     fill: impl FnOnce(&mut Writer),
     visit: impl FnMut(&[u8]),
 ) -> io::Result<bool> {
-    let (kind, mut request) = ((libc::NFNL_SUBSYS_NFTABLES << 8 | command) as u16, Writer::default());
+    let (kind, mut request) =
+        ((libc::NFNL_SUBSYS_NFTABLES << 8 | command) as u16, Writer::default());
     Socket::netfilter(0)?.exchange(&request.message(kind, NLM_F_DUMP, family, fill).0, visit)
 }
 

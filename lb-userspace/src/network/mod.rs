@@ -120,13 +120,15 @@ pub fn sysctl(key: &str) -> Option<String> {
     Some(fs::read_to_string(format!("/proc/sys/net/{key}")).ok()?.trim().into())
 }
 
-/// What to do if the node does not forward packets of this family.
-pub fn forwarding_warning(is_ipv4: bool) -> Option<String> {
-    let key = if is_ipv4 { "ipv4/ip_forward" } else { "ipv6/conf/all/forwarding" };
-    sysctl(key).filter(|value| value == "0").map(|_| {
-        format!(
-            "outside clients cannot reach pods, or backends on other machines; set the sysctl net.{}=1",
-            key.replace('/', ".")
-        )
+/// What to do if the node does not forward packets. Most nodes without IPv6 Services do not forward
+/// IPv6, and need not.
+pub fn forwarding_warning(serves_ipv6: bool) -> Option<String> {
+    let keys =
+        ["ipv4/ip_forward"].into_iter().chain(serves_ipv6.then_some("ipv6/conf/all/forwarding"));
+    let off = keys.filter(|key| sysctl(key).is_some_and(|value| value == "0"));
+    let fixes = Vec::from_iter(off.map(|key| format!("net.{}=1", key.replace('/', "."))));
+    (!fixes.is_empty()).then(|| {
+        let fixes = fixes.join(" and ");
+        format!("outside clients cannot reach pods, or backends on other machines; set the sysctl {fixes}")
     })
 }

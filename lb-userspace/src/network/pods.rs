@@ -18,9 +18,9 @@ pub fn inspect(namespace: i32) -> io::Result<Pod> {
     let (mut of_links, mut of_addresses) = (LinkMessage::default(), AddressMessage::default());
     of_links.attributes.push(LinkAttribute::IfNetnsId(namespace));
     of_addresses.attributes.push(AddressAttribute::TargetNetNsId(namespace));
-    let in_use = links(Message::GetLink(of_links))?.into_iter().filter(|link| {
-        link.header.flags & (LinkFlags::Up | LinkFlags::Loopback) == LinkFlags::Up
-    });
+    let in_use = links(Message::GetLink(of_links))?
+        .into_iter()
+        .filter(|link| link.header.flags & (LinkFlags::Up | LinkFlags::Loopback) == LinkFlags::Up);
     let addresses = addresses(Message::GetAddress(of_addresses))?;
     Ok(Pod {
         addresses: addresses.into_iter().map(|(_, net)| net.addr()).collect(),

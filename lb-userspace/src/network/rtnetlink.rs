@@ -1,6 +1,9 @@
 //! Reads the devices and addresses whole, and again after each notice of a change.
 
-use std::{io, thread, time::{Duration, Instant}};
+use std::{
+    io, thread,
+    time::{Duration, Instant},
+};
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
@@ -62,7 +65,8 @@ impl Network {
             owner.into_iter().for_each(|device| device.addresses.push(net));
         }
         for (position, link) in links.iter().enumerate() {
-            let namespace = far_namespace(link).filter(|_| network.faces_pods(&network.devices[position]));
+            let namespace =
+                far_namespace(link).filter(|_| network.faces_pods(&network.devices[position]));
             // A pod that cannot be looked into is going away.
             network.devices[position].pod = namespace.and_then(|id| pods::inspect(id).ok());
         }
@@ -84,8 +88,9 @@ pub(super) fn addresses(request: Message) -> io::Result<Vec<(u32, IpNet)>> {
     });
     let mut addresses: Vec<_> = addresses.collect();
     // Floating and temporary addresses go last.
-    let fleeting =
-        AddressHeaderFlags::Secondary | AddressHeaderFlags::Tentative | AddressHeaderFlags::Deprecated;
+    let fleeting = AddressHeaderFlags::Secondary
+        | AddressHeaderFlags::Tentative
+        | AddressHeaderFlags::Deprecated;
     addresses.sort_by_key(|(header, net)| {
         (header.flags.intersects(fleeting), net.prefix_len() == net.max_prefix_len())
     });
@@ -189,13 +194,15 @@ pub fn has_ingress_qdisc(index: u32) -> io::Result<bool> {
 /// The handle of each filter on the device's `ingress` or `clsact` qdisc.
 pub fn ingress_filters(index: u32) -> io::Result<Vec<u32>> {
     let mut request = TcMessage::with_index(index as i32);
-    request.header.parent = TcHandle { major: TcHandle::CLSACT.major, minor: TcHandle::MIN_INGRESS };
+    request.header.parent =
+        TcHandle { major: TcHandle::CLSACT.major, minor: TcHandle::MIN_INGRESS };
     let mut handles = Vec::new();
     // By the header alone, since the library cannot read every kind of filter.
     Socket::route(0)?.exchange(&dump_request(Message::GetTrafficFilter(request)), |message| {
         let handle = message.get(HEADER + 8..).and_then(|rest| rest.first_chunk());
         // Each priority is listed first with no handle.
-        handles.extend(handle.map(|&handle| u32::from_ne_bytes(handle)).filter(|&handle| handle != 0));
+        handles
+            .extend(handle.map(|&handle| u32::from_ne_bytes(handle)).filter(|&handle| handle != 0));
     })?;
     Ok(handles)
 }

@@ -129,7 +129,8 @@ impl Planner {
 
     /// `None` unless it is a ClusterIP.
     pub fn served_by(&self, state: &State, ip: IpAddr) -> Option<ServedBy> {
-        let service = state.cluster_ip_owners(ip).next().filter(|_| self.owns_the_service_range())?;
+        let service =
+            state.cluster_ip_owners(ip).next().filter(|_| self.owns_the_service_range())?;
         Some(if service.proxy_name.is_none() { ServedBy::Nearside } else { ServedBy::AnotherProxy })
     }
 

@@ -222,7 +222,15 @@ fn by_tiers<'a>(
     }
     let only_elsewhere = matches!(rule, Rule::InternalPolicy | Rule::ExternalPolicy)
         && candidates.iter().any(|c| c.is_ready || c.endpoint.draining);
-    Selection { rule, tiers, tier: None, terminating: false, backends: Vec::new(), draining: Vec::new(), only_elsewhere }
+    Selection {
+        rule,
+        tiers,
+        tier: None,
+        terminating: false,
+        backends: Vec::new(),
+        draining: Vec::new(),
+        only_elsewhere,
+    }
 }
 
 /// Hints apply only if every ready endpoint has them and one of them names `ours`.

@@ -166,7 +166,8 @@ impl Monitor {
     fn take(&mut self, sign: Sign) {
         let now = Instant::now();
         let Some(backend) = self.backends.get_mut(&sign.backend) else {
-            let due = if sign.kind() == Some(SignKind::Answered) { now + LOOK_UP_AFTER } else { now };
+            let due =
+                if sign.kind() == Some(SignKind::Answered) { now + LOOK_UP_AFTER } else { now };
             self.look_up_at = Some(self.look_up_at.map_or(due, |earlier| earlier.min(due)));
             return self.unplaced.push(sign);
         };
@@ -175,7 +176,10 @@ impl Monitor {
             backend.has_answered = true;
             self.update_target(target, Health::client_succeeded);
         // A collector of logs or metrics never answers, and should get no empty datagrams for that.
-        } else if target.must_answer() || backend.has_answered || sign.kind() == Some(SignKind::Refused) {
+        } else if target.must_answer()
+            || backend.has_answered
+            || sign.kind() == Some(SignKind::Refused)
+        {
             self.update_target(target, |record| record.client_failed(now));
         }
     }

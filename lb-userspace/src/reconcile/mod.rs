@@ -17,7 +17,11 @@ use lb_common::{Address, Frontend, MemberKey, Protocol, Sealed, SetId, SlotKey};
 pub use tally::{ByTier, Tally};
 pub use translations::Translations;
 
-use crate::{cluster::FrontendKind, datapath::{Elements, ServiceMaps, Stale, Table}, plan::Entry};
+use crate::{
+    cluster::FrontendKind,
+    datapath::{Elements, ServiceMaps, Stale, Table},
+    plan::Entry,
+};
 
 /// The kind of error that only a larger capacity mends.
 pub const FULL: io::ErrorKind = io::ErrorKind::StorageFull;
@@ -107,7 +111,10 @@ pub struct Reconciler {
 
 impl Reconciler {
     /// Takes over whatever the maps hold, including sets that a killed agent left half done.
-    pub fn new(maps: ServiceMaps, mut translations: Option<Translations<Table>>) -> io::Result<Self> {
+    pub fn new(
+        maps: ServiceMaps,
+        mut translations: Option<Translations<Table>>,
+    ) -> io::Result<Self> {
         let mut sets = HashMap::<SetId, u32>::new();
         let mut used_slots = 0;
         for key in maps.backends.keys() {
@@ -248,7 +255,8 @@ impl Reconciler {
             // A failure loses a count, and must not make the change look as if it had failed.
             let table = self.translations.as_mut().map(|translations| &mut translations.table);
             let table = table.filter(|_| address.scope != Address::HOST);
-            old.connections += table.and_then(|table| table.take_connections(address).ok()).unwrap_or(0);
+            old.connections +=
+                table.and_then(|table| table.take_connections(address).ok()).unwrap_or(0);
             self.tally.close(
                 address,
                 &old,
@@ -263,7 +271,11 @@ impl Reconciler {
         }
         let loses_none = current.as_ref().zip(wanted).is_some_and(|(before, after)| {
             before.backends.is_empty() == after.backends.is_empty()
-                && before.backends.iter().chain(&before.draining).all(|backend| after.keeps(backend))
+                && before
+                    .backends
+                    .iter()
+                    .chain(&before.draining)
+                    .all(|backend| after.keeps(backend))
         });
         if address.has_protocol(Protocol::Udp) && !loses_none {
             self.stale.frontends.insert(Address { scope: Address::INSIDE, ..*address });

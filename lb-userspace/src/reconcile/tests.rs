@@ -86,13 +86,16 @@ impl Shared {
     fn start_agent(&self) -> Reconciler {
         let backend_capacity = self.kernel().backend_capacity.unwrap_or(usize::MAX);
         let handle = || Box::new(self.clone());
-        Reconciler::new(ServiceMaps {
-            frontends: handle(),
-            backends: handle(),
-            members: handle(),
-            ranges: handle(),
-            backend_capacity,
-        }, None)
+        Reconciler::new(
+            ServiceMaps {
+                frontends: handle(),
+                backends: handle(),
+                members: handle(),
+                ranges: handle(),
+                backend_capacity,
+            },
+            None,
+        )
         .unwrap()
     }
 }

@@ -89,7 +89,11 @@ impl<T: Elements> Translations<T> {
         self.by_id.get(&id).copied()
     }
 
-    fn change(&mut self, old: impl IntoIterator<Item = Element>, new: impl IntoIterator<Item = Element>) {
+    fn change(
+        &mut self,
+        old: impl IntoIterator<Item = Element>,
+        new: impl IntoIterator<Item = Element>,
+    ) {
         if let Some(Changes { removed, added }) = &mut self.changes {
             removed.extend(old);
             added.extend(new);
@@ -100,7 +104,8 @@ impl<T: Elements> Translations<T> {
     fn enter(&mut self, backend: Address) -> &mut Backend {
         if !self.backends.contains_key(&backend) {
             let ids = (self.last_id + 1..=Tag::TARGET_MASK).chain(0..=self.last_id);
-            let mut free = ids.filter(|id| *id >= Tag::FIRST_BACKEND_ID && !self.by_id.contains_key(id));
+            let mut free =
+                ids.filter(|id| *id >= Tag::FIRST_BACKEND_ID && !self.by_id.contains_key(id));
             // With none left, its packets are refused.
             self.last_id = free.next().unwrap_or(Verdict::NoBackend as u32);
             self.by_id.insert(self.last_id, backend);
@@ -158,7 +163,9 @@ impl<T: Elements> Translations<T> {
         let tag = wanted.map(|wanted| {
             let tag = match self.choice(&frontend, wanted) {
                 Some(backend) => Tag::backend(self.hold(backend)),
-                None if wanted.flags & Frontend::ONLY_ELSEWHERE != 0 => Tag::verdict(Verdict::NoLocalBackend),
+                None if wanted.flags & Frontend::ONLY_ELSEWHERE != 0 => {
+                    Tag::verdict(Verdict::NoLocalBackend)
+                }
                 None => Tag::verdict(Verdict::NoBackend),
             };
             tag.with(Tag::GUARDED, !wanted.ranges.is_empty())
@@ -180,7 +187,8 @@ impl<T: Elements> Translations<T> {
         }
         if old != new {
             let element = |tag| Element::Untagged(frontend, tag);
-            let listing = (frontend.scope == Address::INSIDE).then_some(Element::Frontend(frontend));
+            let listing =
+                (frontend.scope == Address::INSIDE).then_some(Element::Frontend(frontend));
             self.change(old.map(element), new.map(element));
             self.change(listing.filter(|_| new.is_none()), listing.filter(|_| old.is_none()));
         }
@@ -273,7 +281,9 @@ impl<T: Elements> Translations<T> {
         self.table.rewrite(
             &mut backends
                 .chain(frontends.copied().map(Element::Frontend))
-                .chain(self.untagged.iter().map(|(&frontend, &tag)| Element::Untagged(frontend, tag)))
+                .chain(
+                    self.untagged.iter().map(|(&frontend, &tag)| Element::Untagged(frontend, tag)),
+                )
                 .chain(ranges)
                 .chain(self.cluster_ips.iter().map(|(&ip, &owner)| cluster_ip(ip, owner)))
                 .chain(self.surroundings.iter().copied()),

@@ -115,7 +115,8 @@ fn an_uplink_with_an_ingress_qdisc_is_served_by_all_backends() {
     output(edge.n1.command("tc").args("qdisc add dev eth0 ingress".split(' ')));
     edge.n1.start_agent(&[]);
     edge.outside.reaches(edge.node_ports()[0], &["local", "remote"]);
-    let status = || edge.outside.get((edge.n1.ipv4, 10_256).into(), "/healthz").ok().map(|got| got.0);
+    let status =
+        || edge.outside.get((edge.n1.ipv4, 10_256).into(), "/healthz").ok().map(|got| got.0);
     eventually_eq(status, Some(200));
 }
 
@@ -128,10 +129,13 @@ fn an_uplink_that_cannot_be_served_fails_healthz_until_it_can() {
     let _ = edge.n1.command("tc").args("qdisc add dev eth0 clsact".split(' ')).output();
     let tc = |words: String| output(edge.n1.command("tc").args(words.split(' ')));
     for priority in 1..=8 {
-        tc(format!("filter add dev eth0 ingress prio {priority} protocol 802.1ad u32 match u8 0 0"));
+        tc(format!(
+            "filter add dev eth0 ingress prio {priority} protocol 802.1ad u32 match u8 0 0"
+        ));
     }
     let index = output(edge.n1.command("ip").args(["-o", "link", "show", "eth0"]));
-    let pin = edge.n1.pin_dir().join(format!("links/nearside_in@{}", index.split(':').next().unwrap()));
+    let pin =
+        edge.n1.pin_dir().join(format!("links/nearside_in@{}", index.split(':').next().unwrap()));
     std::fs::create_dir_all(&pin).unwrap();
     edge.n1.start_agent(&[]);
     edge.n1.logs(&["cannot set up the packet path on \"eth0\""]);

@@ -4,7 +4,7 @@ use nearside_lab::{Host, Node, Site, at, output, overlay};
 use serde_json::{Value, json};
 
 use super::{Edge, ask_both, echo_datagram, echo_megabyte};
-use crate::{TARGET, V, V6};
+use crate::{TARGET, V, V6, tools};
 
 /// Strict `rp_filter`, a FORWARD chain that drops by default, and flannel's accepts and masquerade.
 fn harden(node: &Node) {
@@ -21,6 +21,14 @@ fn harden(node: &Node) {
             output(node.command(tool).args(rule.split(' ')));
         }
     }
+}
+
+fn accept_as_status_advises(node: &Node) {
+    let warnings = || tools::json(node, "status")["agent"]["warnings"].clone();
+    let warning = warnings()[0].as_str().unwrap().to_string();
+    assert!(warning.contains("FORWARD policy is DROP"), "{warning}");
+    output(node.command("sh").args(["-ec", warning.split('`').nth(1).unwrap()]));
+    assert_eq!(warnings(), json!([]));
 }
 
 fn serves_everything(plugin: &Value, is_overlaid: bool, bridge_netfilter: bool) {
@@ -60,6 +68,10 @@ fn serves_everything(plugin: &Value, is_overlaid: bool, bridge_netfilter: bool) 
     ];
     for backend in [&edge.local, &edge.remote, &edge.n2] {
         edge.set_backend(backend);
+        if backend.name == "n2" {
+            // The pod network's rules accept nothing between an outside client and another node.
+            accept_as_status_advises(&edge.n1);
+        }
         for (client, frontends) in clients {
             for frontend in frontends {
                 println!("{} to {} at {frontend}", client.name, backend.name);
@@ -74,7 +86,7 @@ fn serves_everything(plugin: &Value, is_overlaid: bool, bridge_netfilter: bool) 
 }
 
 fn bridge() -> Value {
-    json!({ "type": "bridge", "bridge": "cni0", "isGateway": true, "ipMasq": true })
+    json!({ "type": "bridge", "bridge": "cni0", "isGateway": true, "hairpinMode": true, "ipMasq": true })
 }
 
 fn ptp() -> Value {

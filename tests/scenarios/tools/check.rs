@@ -24,6 +24,8 @@ fn a_fit_machine_passes_and_what_is_missing_is_named_with_its_fix() {
     let rows = table(&node, "check");
     has_row(&rows, "programs ok");
     has_row(&rows, "traffic-control ok attaches through");
+    has_row(&rows, "conntrack ok");
+    has_row(&rows, "nftables ok");
     assert!(!node.pin_dir().exists() && node.hooks_in_use().is_empty());
 
     assert_eq!(run(&node, "check --pin-dir /run").0, 1);
@@ -56,6 +58,26 @@ mod on_the_host {
             node.sysctl("bridge/bridge-nf-call-iptables", setting);
             finds(&node, "", "bridge", result, "");
         }
+    }
+
+    #[test]
+    fn a_forward_policy_of_drop_is_a_warning_until_its_fix_is_applied() {
+        let site = Site::with_manifests();
+        let node = site.bare_node("n1");
+        let shell = |script: &str| output(node.command("sh").args(["-ec", script]));
+        for policy in [
+            "iptables-nft -P FORWARD DROP",
+            "ip6tables-nft -P FORWARD DROP",
+            "iptables-legacy -P FORWARD DROP",
+            "nft 'table inet filter { chain forward { type filter hook forward priority 0; policy drop; }; }'",
+        ] {
+            finds(&node, "", "forward-policy", "ok", "");
+            shell(policy);
+            let warning = finding(&json(&node, "check"), "forward-policy");
+            assert!(warning.starts_with("warn"), "{policy}: {warning}");
+            shell(warning.split('`').nth(1).unwrap());
+        }
+        finds(&node, "", "forward-policy", "ok", "");
     }
 
     #[test]

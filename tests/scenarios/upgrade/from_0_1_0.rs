@@ -88,7 +88,7 @@ fn a_hairpin_and_a_flow_that_was_given_another_port_move_too() {
 }
 
 #[test]
-fn going_back_keeps_the_connections_of_a_node_with_a_masquerade() {
+fn going_back_and_forth_again_keeps_the_connections_of_a_node_with_a_masquerade() {
     let mut edge = Edge::new();
     add_a_pod_networks_masquerade(&edge.n1);
     with_traffic(&mut edge, |node| {
@@ -97,8 +97,8 @@ fn going_back_keeps_the_connections_of_a_node_with_a_masquerade() {
         // The step that the manual gives.
         output(node.command("nft").args("delete table inet nearside".split(' ')));
         assert!(!tables(node).contains("nearside"));
+        upgrade(node);
     });
-    with_traffic(&mut edge, upgrade);
 }
 
 mod on_the_host {

@@ -129,7 +129,8 @@ impl Entry {
     }
 
     pub fn progress(&self) -> Progress {
-        let (is_tcp, is_sctp) = (self.has_protocol(Protocol::Tcp), self.has_protocol(Protocol::Sctp));
+        let (is_tcp, is_sctp) =
+            (self.has_protocol(Protocol::Tcp), self.has_protocol(Protocol::Sctp));
         match self.state {
             _ if self.status & Status::SEEN_REPLY == 0 => Progress::Unreplied,
             tcp::ESTABLISHED if is_tcp => Progress::Established,

@@ -42,7 +42,9 @@ pub fn raise_limits(max_flows: u32) -> Vec<String> {
     let raise = |(name, least): (&str, u32)| {
         // Zero entries is no limit.
         let now = setting(name).filter(|&now| now < least && (name, now) != ("max", 0))?;
-        let error = fs::write(format!("/proc/sys/net/netfilter/nf_conntrack_{name}"), least.to_string()).err()?;
+        let error =
+            fs::write(format!("/proc/sys/net/netfilter/nf_conntrack_{name}"), least.to_string())
+                .err()?;
         Some(format!(
             "cannot raise the sysctl net.netfilter.nf_conntrack_{name} from {now} to {least}: {error}; set it on the host"
         ))
@@ -56,13 +58,29 @@ pub struct Timeouts(HashMap<String, Option<u32>>);
 
 impl Timeouts {
     pub fn idle_seconds(&mut self, entry: &Entry) -> u32 {
-        const TCP_STATES: [&str; 9] =
-            ["", "syn_sent", "syn_recv", "established", "fin_wait", "close_wait", "last_ack", "time_wait", "close"];
+        const TCP_STATES: [&str; 9] = [
+            "",
+            "syn_sent",
+            "syn_recv",
+            "established",
+            "fin_wait",
+            "close_wait",
+            "last_ack",
+            "time_wait",
+            "close",
+        ];
         const SCTP_STATES: [&str; 8] = [
-            "", "closed", "cookie_wait", "cookie_echoed", "established", "shutdown_sent", "shutdown_recd",
+            "",
+            "closed",
+            "cookie_wait",
+            "cookie_echoed",
+            "established",
+            "shutdown_sent",
+            "shutdown_recd",
             "shutdown_ack_sent",
         ];
-        let of_state = |states: &[&'static str]| states.get(usize::from(entry.state)).copied().unwrap_or("");
+        let of_state =
+            |states: &[&'static str]| states.get(usize::from(entry.state)).copied().unwrap_or("");
         let (mut names, mut ours) = (Vec::new(), None);
         if entry.has_protocol(Protocol::Tcp) {
             names.push(format!("tcp_timeout_{}", of_state(&TCP_STATES)));
@@ -78,7 +96,9 @@ impl Timeouts {
             names.extend((entry.status & Status::ASSURED == 0).then(|| "udp_timeout".into()));
         }
         // Of the timeouts that its state can have, the shortest that fits is taken for the one it has.
-        let theirs = names.into_iter().flat_map(|name| *self.0.entry(name).or_insert_with_key(|name| setting(name)));
+        let theirs = names
+            .into_iter()
+            .flat_map(|name| *self.0.entry(name).or_insert_with_key(|name| setting(name)));
         let idle = theirs.chain(ours).filter_map(|timeout| timeout.checked_sub(entry.seconds_left));
         // The time left is rounded down.
         idle.min().unwrap_or(0).saturating_sub(1)

@@ -28,7 +28,12 @@ enum Command {
 
 pub struct Conntrack(Socket);
 
-fn request(command: Command, flags: u16, family: Option<Family>, fill: impl FnOnce(&mut Writer)) -> Writer {
+fn request(
+    command: Command,
+    flags: u16,
+    family: Option<Family>,
+    fill: impl FnOnce(&mut Writer),
+) -> Writer {
     let kind = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | command as u16;
     let mut request = Writer::default();
     request.message(kind, flags, family.map_or(0, Family::number), fill);
@@ -36,7 +41,12 @@ fn request(command: Command, flags: u16, family: Option<Family>, fill: impl FnOn
 }
 
 /// The kernel finds an entry by the tuple of either direction.
-fn request_about(tuple: &Tuple, command: Command, flags: u16, fill: impl FnOnce(&mut Writer)) -> Writer {
+fn request_about(
+    tuple: &Tuple,
+    command: Command,
+    flags: u16,
+    fill: impl FnOnce(&mut Writer),
+) -> Writer {
     request(command, flags, Some(Family::of(tuple.source.ip_addr())), |request| {
         write_tuple(request, cta::ORIGINAL, tuple);
         fill(request);
@@ -57,7 +67,9 @@ impl Conntrack {
     fn each_of(&self, family: Family, protocol: u8, visit: impl FnMut(Entry)) -> io::Result<()> {
         const BY_PROTOCOL: u32 = 1 << 3;
         let filtered = request(Command::Get, NLM_F_DUMP, Some(family), |request| {
-            request.nest(cta::ORIGINAL, |tuple| _ = tuple.nest(cta::PORTS, |p| _ = p.bytes(1, &[protocol])));
+            request.nest(cta::ORIGINAL, |tuple| {
+                _ = tuple.nest(cta::PORTS, |p| _ = p.bytes(1, &[protocol]))
+            });
             request.nest(cta::FILTER, |filter| _ = filter.bytes(1, &BY_PROTOCOL.to_ne_bytes()));
         });
         self.read(&filtered, visit)
@@ -66,7 +78,9 @@ impl Conntrack {
     /// In the default zone.
     pub fn get(&self, tuple: &Tuple) -> io::Result<Option<Entry>> {
         let mut found = None;
-        if_there(self.read(&request_about(tuple, Command::Get, 0, |_| {}), |entry| found = Some(entry)))?;
+        if_there(
+            self.read(&request_about(tuple, Command::Get, 0, |_| {}), |entry| found = Some(entry)),
+        )?;
         Ok(found)
     }
 
@@ -113,7 +127,9 @@ impl Conntrack {
                 // Conntrack learns the verification tags from the next heartbeat.
                 request.nest(cta::PROTOCOL_INFO, |info| {
                     info.nest(cta::SCTP, |sctp| {
-                        sctp.bytes(cta::STATE, &[entry::sctp::ESTABLISHED]).number(2, 0).number(3, 0);
+                        sctp.bytes(cta::STATE, &[entry::sctp::ESTABLISHED])
+                            .number(2, 0)
+                            .number(3, 0);
                     });
                 });
             }
@@ -133,7 +149,11 @@ impl Conntrack {
         })?;
         // A packet whose tuple is taken counts as both a failed insert and a drop.
         let [clashes, drops, evictions] = sums;
-        Ok([(Event::NoPort, clashes), (Event::TableFull, drops.saturating_sub(clashes)), (Event::FlowEvicted, evictions)])
+        Ok([
+            (Event::NoPort, clashes),
+            (Event::TableFull, drops.saturating_sub(clashes)),
+            (Event::FlowEvicted, evictions),
+        ])
     }
 }
 
@@ -142,7 +162,9 @@ fn write_tcp(request: &mut Writer, state: Option<u8>) {
     request.nest(cta::PROTOCOL_INFO, |info| {
         info.nest(cta::TCP, |tcp| {
             state.into_iter().for_each(|state| _ = tcp.bytes(cta::STATE, &[state]));
-            cta::TCP_FLAGS.into_iter().for_each(|direction| _ = tcp.bytes(direction, &flags_and_mask));
+            cta::TCP_FLAGS
+                .into_iter()
+                .for_each(|direction| _ = tcp.bytes(direction, &flags_and_mask));
         });
     });
 }

@@ -92,7 +92,9 @@ impl Worker {
         if stale.is_anywhere {
             self.conntrack.each(judge)?;
         } else {
-            for family in BTreeSet::from_iter(stale.frontends.iter().map(|f| Family::of(f.ip_addr()))) {
+            for family in
+                BTreeSet::from_iter(stale.frontends.iter().map(|f| Family::of(f.ip_addr())))
+            {
                 self.conntrack.each_of(family, Protocol::Udp as u8, &mut judge)?;
             }
         }

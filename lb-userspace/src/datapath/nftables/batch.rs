@@ -35,7 +35,13 @@ const MAX_ELEMENT_BYTES: usize = 48 << 10;
 const MAX_DECISIONS: u32 = 1024;
 
 /// Adds one message about a table of the `inet` family.
-pub fn message(to: &mut Writer, table: &str, command: i32, flags: u16, fill: impl FnOnce(&mut Writer)) {
+pub fn message(
+    to: &mut Writer,
+    table: &str,
+    command: i32,
+    flags: u16,
+    fill: impl FnOnce(&mut Writer),
+) {
     let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | command) as u16;
     to.message(kind, flags, libc::NFPROTO_INET as u8, |message| fill(message.text(TABLE, table)));
 }
@@ -66,7 +72,8 @@ impl Batch {
 
     /// What is there already is no error.
     fn create(&mut self, command: i32, fill: impl FnOnce(&mut Writer)) {
-        let flags = if command == NFT_MSG_NEWRULE { NLM_F_CREATE | NLM_F_APPEND } else { NLM_F_CREATE };
+        let flags =
+            if command == NFT_MSG_NEWRULE { NLM_F_CREATE | NLM_F_APPEND } else { NLM_F_CREATE };
         message(&mut self.messages, self.table, command, flags, fill);
     }
 
@@ -89,7 +96,9 @@ impl Batch {
             self.create(NFT_MSG_NEWCHAIN, |chain| {
                 chain.text(CHAIN_NAME, name);
                 if let Some(Hook { kind, number, priority }) = *hook {
-                    chain.nest(4, |hook| _ = hook.number(1, number as u32).number(2, priority as u32));
+                    chain.nest(4, |hook| {
+                        _ = hook.number(1, number as u32).number(2, priority as u32)
+                    });
                     chain.number(5, libc::NF_ACCEPT as u32).text(7, kind);
                 }
             });
@@ -115,8 +124,11 @@ impl Batch {
         let id = self.messages.0.len() as u32;
         self.create(NFT_MSG_NEWSET, |message| {
             message.text(NAME, &set.name(family)).number(3, flags).number(10, id);
-            for (fields, attribute) in [(key, 4), (value, 6)].into_iter().filter(|(f, _)| !f.is_empty()) {
-                let kind = fields.iter().fold(0, |kind, &field| kind << 6 | nft_type(field, family));
+            for (fields, attribute) in
+                [(key, 4), (value, 6)].into_iter().filter(|(f, _)| !f.is_empty())
+            {
+                let kind =
+                    fields.iter().fold(0, |kind, &field| kind << 6 | nft_type(field, family));
                 let length = fields.iter().map(|field| field.length(family).next_multiple_of(4));
                 message.number(attribute, kind).number(attribute + 1, length.sum());
             }
@@ -125,7 +137,9 @@ impl Batch {
                 message.nest(9, |description| _ = description.number(1, MAX_DECISIONS));
             } else if has_fields {
                 let lengths = |list: &mut Writer| {
-                    key.iter().for_each(|f| _ = list.nest(LIST_ELEMENT, |l| _ = l.number(1, f.length(family))));
+                    key.iter().for_each(|f| {
+                        _ = list.nest(LIST_ELEMENT, |l| _ = l.number(1, f.length(family)))
+                    });
                 };
                 message.nest(9, |description| _ = description.nest(2, lengths));
             }
@@ -156,7 +170,9 @@ impl Batch {
             list.nest(LIST_ELEMENT, |element| {
                 write_key(element, ELEMENT_KEY, &key);
                 match &extra {
-                    Extra::Value(value) if command == NFT_MSG_NEWSETELEM => write_key(element, ELEMENT_VALUE, value),
+                    Extra::Value(value) if command == NFT_MSG_NEWSETELEM => {
+                        write_key(element, ELEMENT_VALUE, value)
+                    }
                     Extra::LastKey(last) => write_key(element, ELEMENT_LAST_KEY, last),
                     _ => {}
                 }
@@ -187,6 +203,10 @@ fn nft_type(field: Field, family: Family) -> u32 {
 /// The notes by which `nft` knows that a plain key or value is in the host's byte order.
 fn byte_orders(key: &[Field], value: &[Field]) -> Vec<u8> {
     const HOST_ORDER: u32 = 1;
-    let in_host_order = (0..).zip([key, value]).filter(|(_, f)| matches!(f, [Field::Priority | Field::InputDevice]));
-    in_host_order.flat_map(|(kind, _)| [kind, 4].into_iter().chain(HOST_ORDER.to_ne_bytes())).collect()
+    let in_host_order = (0..)
+        .zip([key, value])
+        .filter(|(_, f)| matches!(f, [Field::Priority | Field::InputDevice]));
+    in_host_order
+        .flat_map(|(kind, _)| [kind, 4].into_iter().chain(HOST_ORDER.to_ne_bytes()))
+        .collect()
 }

@@ -24,7 +24,10 @@ pub use untracked::Untracked;
 pub use watch::{Notice, Watch};
 
 use super::conntrack::TCP_POLICY;
-use crate::network::{has_kube_proxy_rules, netlink::{Socket, Writer}};
+use crate::network::{
+    has_kube_proxy_rules,
+    netlink::{Socket, Writer},
+};
 
 const TABLE: &str = "nearside";
 pub const KERNEL_OPTIONS: &str = "CONFIG_NF_TABLES, CONFIG_NF_TABLES_INET, CONFIG_NF_NAT, \
@@ -69,7 +72,8 @@ impl Table {
 
     /// A quick check, for when notices of changes have been lost.
     pub fn has_all_rules(&self) -> bool {
-        let wanted: usize = ruleset::chains(self.variant).into_iter().map(|chain| chain.rules.len()).sum();
+        let wanted: usize =
+            ruleset::chains(self.variant).into_iter().map(|chain| chain.rules.len()).sum();
         self.names(NFT_MSG_GETRULE, NAME).is_ok_and(|rules| rules.len() == wanted)
     }
 
@@ -88,10 +92,13 @@ impl Table {
                 batch.delete(libc::NFT_MSG_DELCHAIN, |chain| _ = chain.text(CHAIN_NAME, &name));
             }
         }
-        let wanted = Set::all().filter(|&(set, _)| set != Set::Decisions || self.variant.is_tracing);
+        let wanted =
+            Set::all().filter(|&(set, _)| set != Set::Decisions || self.variant.is_tracing);
         let mut missing = Vec::from_iter(wanted);
         for name in self.names(NFT_MSG_GETSET, NAME)? {
-            let stays = |&(set, family): &(Set, Family)| (set.is_filled_by_the_kernel() || elements.is_none()) && set.name(family) == name;
+            let stays = |&(set, family): &(Set, Family)| {
+                (set.is_filled_by_the_kernel() || elements.is_none()) && set.name(family) == name
+            };
             match missing.iter().position(stays) {
                 Some(position) => drop(missing.remove(position)),
                 None => batch.delete(libc::NFT_MSG_DELSET, |set| _ = set.text(NAME, &name)),
@@ -119,7 +126,12 @@ impl Table {
         batch.commit(&self.socket)
     }
 
-    fn delete_keys(&self, set: Set, family: Family, keys: impl Iterator<Item = Words>) -> io::Result<()> {
+    fn delete_keys(
+        &self,
+        set: Set,
+        family: Family,
+        keys: impl Iterator<Item = Words>,
+    ) -> io::Result<()> {
         let mut batch = Batch::new(TABLE);
         batch.delete_elements(keys.map(|key| Encoded { set, family, key, extra: Extra::None }));
         batch.commit(&self.socket)
@@ -166,6 +178,7 @@ impl Elements for Table {
     fn take_connections(&mut self, frontend: &Address) -> io::Result<u64> {
         let Some(count) = self.connections_of(frontend)? else { return Ok(0) };
         let key = std::iter::once(Words::of(frontend));
-        self.delete_keys(Set::counting(frontend), Family::of(frontend.ip_addr()), key).map(|()| count)
+        self.delete_keys(Set::counting(frontend), Family::of(frontend.ip_addr()), key)
+            .map(|()| count)
     }
 }

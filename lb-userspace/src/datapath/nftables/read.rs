@@ -29,7 +29,10 @@ pub struct Decision {
 impl Decision {
     /// The counter's name, unless the packet has got a backend.
     pub fn failure(&self) -> Option<&'static str> {
-        VERDICTS.iter().find(|&&(verdict, _)| verdict as u32 == self.tag.target()).map(|&(_, name)| name)
+        VERDICTS
+            .iter()
+            .find(|&&(verdict, _)| verdict as u32 == self.tag.target())
+            .map(|&(_, name)| name)
     }
 }
 
@@ -95,7 +98,9 @@ impl Table {
 
     pub(super) fn connections_of(&self, frontend: &Address) -> io::Result<Option<u64>> {
         let (set, mut count) = ((Set::counting(frontend), Family::of(frontend.ip_addr())), None);
-        self.each_element(set, Some(&Words::of(frontend)), |found| count.replace(found.packets).map(drop))?;
+        self.each_element(set, Some(&Words::of(frontend)), |found| {
+            count.replace(found.packets).map(drop)
+        })?;
         Ok(count)
     }
 
@@ -106,7 +111,9 @@ impl Table {
             for family in Family::BOTH {
                 let set = Set::counting(&Address { scope, ..Address::default() });
                 self.each_element((set, family), None, |mut element| {
-                    counts.insert(Address { scope, ..element.key.address()? }, element.packets).map(drop)
+                    counts
+                        .insert(Address { scope, ..element.key.address()? }, element.packets)
+                        .map(drop)
                 })?;
             }
         }
@@ -140,7 +147,9 @@ impl Table {
             self.each_element((Set::Decisions, family), None, |Listed { mut key, packets }| {
                 let (bytes, frontend) = (key.0.to_vec(), key.address()?);
                 let client = Address { protocol: frontend.protocol, ..key.ip_and_port()? };
-                found.insert(bytes, Decision { client, frontend, tag: key.tag()?, packets }).map(drop)
+                found
+                    .insert(bytes, Decision { client, frontend, tag: key.tag()?, packets })
+                    .map(drop)
             })?;
             if !found.is_empty() {
                 self.delete_keys(Set::Decisions, family, found.keys().cloned().map(Words))?;

@@ -108,12 +108,15 @@ impl Rule {
     }
 
     pub fn missing_from(self, set: Set) -> Self {
-        self.load(set.key()).look_up(set, |lookup| _ = lookup.number(5, libc::NFT_LOOKUP_F_INV as u32))
+        self.load(set.key())
+            .look_up(set, |lookup| _ = lookup.number(5, libc::NFT_LOOKUP_F_INV as u32))
     }
 
     pub fn set(self, field: Field, value: u32) -> Self {
         let immediate = self.add("immediate", |immediate| {
-            immediate.number(1, FIRST_REGISTER).nest(2, |data| _ = data.bytes(1, &value.to_ne_bytes()));
+            immediate
+                .number(1, FIRST_REGISTER)
+                .nest(2, |data| _ = data.bytes(1, &value.to_ne_bytes()));
         });
         immediate.store(field)
     }
@@ -132,7 +135,10 @@ impl Rule {
     pub fn count_in(self, set: Set) -> Self {
         let name = set.name(self.family);
         self.load(set.key()).add("dynset", |dynset| {
-            dynset.text(1, &name).number(3, libc::NFT_DYNSET_OP_ADD as u32).number(4, FIRST_REGISTER);
+            dynset
+                .text(1, &name)
+                .number(3, libc::NFT_DYNSET_OP_ADD as u32)
+                .number(4, FIRST_REGISTER);
             dynset.nest(7, |expression| _ = expression.text(1, "counter").nest(2, |_| {}));
         })
     }
@@ -201,7 +207,8 @@ impl Rule {
     // The numbers below are the attributes of each expression in `linux/netfilter/nf_tables.h`.
 
     fn add(mut self, name: &str, fill: impl FnOnce(&mut Writer)) -> Self {
-        self.expressions.nest(LIST_ELEMENT, |expression| _ = expression.text(1, name).nest(2, fill));
+        self.expressions
+            .nest(LIST_ELEMENT, |expression| _ = expression.text(1, name).nest(2, fill));
         self
     }
 
@@ -217,7 +224,9 @@ impl Rule {
     }
 
     fn load_one(self, field: Field, register: u32, length: u32) -> Self {
-        use libc::{NFT_PAYLOAD_NETWORK_HEADER as NETWORK, NFT_PAYLOAD_TRANSPORT_HEADER as TRANSPORT};
+        use libc::{
+            NFT_PAYLOAD_NETWORK_HEADER as NETWORK, NFT_PAYLOAD_TRANSPORT_HEADER as TRANSPORT,
+        };
         const FIB_ADDRESS_TYPE: u32 = 3;
         const FIB_BY_DESTINATION: u32 = 2;
         let (source, original_destination) = match self.family {
@@ -226,7 +235,11 @@ impl Rule {
         };
         let payload = |rule: Self, base: i32, offset| {
             rule.add("payload", |payload| {
-                payload.number(1, register).number(2, base as u32).number(3, offset).number(4, length);
+                payload
+                    .number(1, register)
+                    .number(2, base as u32)
+                    .number(3, offset)
+                    .number(4, length);
             })
         };
         let connection = |rule: Self, key: i32, is_original: bool| {
@@ -288,7 +301,9 @@ impl Rule {
 
     fn nat(self, kind: i32, more: impl FnOnce(&mut Writer)) -> Self {
         let family = self.family.number().into();
-        self.add("nat", |nat| more(nat.number(1, kind as u32).number(2, family).number(3, FIRST_REGISTER)))
+        self.add("nat", |nat| {
+            more(nat.number(1, kind as u32).number(2, family).number(3, FIRST_REGISTER))
+        })
     }
 
     fn verdict(self, code: i32, chain: Option<&str>) -> Self {

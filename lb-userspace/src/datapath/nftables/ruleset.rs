@@ -81,7 +81,11 @@ impl Rule {
     }
 
     fn has_verdict(self, verdict: Verdict) -> Self {
-        self.masked_is(Field::Priority, &Tag::TARGET_MASK.to_ne_bytes(), &(verdict as u32).to_ne_bytes())
+        self.masked_is(
+            Field::Priority,
+            &Tag::TARGET_MASK.to_ne_bytes(),
+            &(verdict as u32).to_ne_bytes(),
+        )
     }
 
     fn give(self, verdict: Verdict) -> Self {
@@ -97,23 +101,33 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
     use libc::{NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING};
     // No Service may cut the agent off.
     let bypass = || [Rule::any().is(Field::Priority, &BYPASS_PRIORITY.to_ne_bytes()).accept()];
-    let to_frontends = |next| Family::BOTH.map(|f| Rule::of(f).found_in(Set::Frontends).goto(&f.name(next)));
+    let to_frontends =
+        |next| Family::BOTH.map(|f| Rule::of(f).found_in(Set::Frontends).goto(&f.name(next)));
     let to_unserved = || {
         let rule = |set| Family::BOTH.map(|f| Rule::of(f).found_in(set).goto(&f.name("unserved")));
         [Set::ClusterIps, Set::ServiceRanges].into_iter().flat_map(rule)
     };
     let early = |next| {
-        to_frontends(next).into_iter().chain(to_unserved().filter(|_| variant.refuses_ahead_of_others))
+        to_frontends(next)
+            .into_iter()
+            .chain(to_unserved().filter(|_| variant.refuses_ahead_of_others))
     };
     let is_invalid = Rule::any().has(Field::ConnectionState, STATE_INVALID).goto("unplaced");
     let is_translated = Rule::any().has(Field::ConnectionStatus, STATUS_DNAT).goto("translated");
     let mut chains = vec![
         chain("validate", [is_invalid]).on("filter", NF_INET_PRE_ROUTING, BEFORE_DNAT),
         chain("prerouting", early("arriving")).on("nat", NF_INET_PRE_ROUTING, EARLY_DNAT),
-        chain("output", bypass().into_iter().chain(early("own"))).on("nat", NF_INET_LOCAL_OUT, EARLY_DNAT),
+        chain("output", bypass().into_iter().chain(early("own"))).on(
+            "nat",
+            NF_INET_LOCAL_OUT,
+            EARLY_DNAT,
+        ),
         chain("prerouting_last", to_unserved()).on("nat", NF_INET_PRE_ROUTING, AFTER_ALL_DNAT),
-        chain("output_last", bypass().into_iter().chain(to_unserved()))
-            .on("nat", NF_INET_LOCAL_OUT, AFTER_ALL_DNAT),
+        chain("output_last", bypass().into_iter().chain(to_unserved())).on(
+            "nat",
+            NF_INET_LOCAL_OUT,
+            AFTER_ALL_DNAT,
+        ),
         chain("postrouting", [is_translated]).on("nat", NF_INET_POST_ROUTING, EARLY_SNAT),
         unplaced(),
         translated(),
@@ -122,7 +136,9 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
     ];
     chains.extend(variant.is_tracing.then(trace));
     for family in Family::BOTH {
-        chains.extend([arriving, untagged, look_up, own, unserved, leaving].map(|chain| chain(family)));
+        chains.extend(
+            [arriving, untagged, look_up, own, unserved, leaving].map(|chain| chain(family)),
+        );
         chains.push(translate(family, variant));
     }
     chains
@@ -144,7 +160,10 @@ fn untagged(family: Family) -> Chain {
         name[..kind.len()].copy_from_slice(kind.as_bytes());
         Rule::any().is(Field::InputDeviceKind, &name).missing_from(Set::Uplinks).back()
     });
-    let for_all = [Rule::any().jump(&family.name("look_up")), Rule::any().has_verdict(Verdict::OutOfRange).back()];
+    let for_all = [
+        Rule::any().jump(&family.name("look_up")),
+        Rule::any().has_verdict(Verdict::OutOfRange).back(),
+    ];
     let from_outside = [
         Rule::of(family).set_from(Field::Priority, Set::UntaggedOutside).back(),
         Rule::any().set_flag(Field::Priority, Tag::MASQUERADE),
@@ -191,7 +210,9 @@ fn translate(family: Family, variant: Variant) -> Chain {
     rules.extend(variant.has_timeout_policy.then(|| is_tcp().apply(TIMEOUT_OBJECT, TCP_TIMEOUTS)));
     // `nft` takes a port mapping only after a match of the protocol.
     rules.extend(Protocol::ALL.map(|protocol| {
-        Rule::of(family).has_protocol(protocol).dnat(Tag::PREFIX_MASK | Tag::TARGET_MASK, Set::Backends)
+        Rule::of(family)
+            .has_protocol(protocol)
+            .dnat(Tag::PREFIX_MASK | Tag::TARGET_MASK, Set::Backends)
     }));
     // The backend has gone since the pick. The client's next try gets another.
     rules.push(Rule::any().drop());
@@ -203,10 +224,15 @@ fn is_refusal(&(_, counter): &(Verdict, &str)) -> bool {
 }
 
 fn verdicts(variant: Variant) -> Chain {
-    let mut rules = vec![Rule::any().has_verdict(Verdict::NotForOutside).set(Field::Priority, 0).accept()];
+    let mut rules =
+        vec![Rule::any().has_verdict(Verdict::NotForOutside).set(Field::Priority, 0).accept()];
     let (refusals, drops): (Vec<_>, Vec<_>) = VERDICTS.into_iter().partition(is_refusal);
-    rules.extend(drops.iter().map(|&(verdict, _)| Rule::any().has_verdict(verdict).goto("dropping")));
-    rules.extend(refusals.iter().map(|&(verdict, name)| Rule::any().has_verdict(verdict).count(name)));
+    rules.extend(
+        drops.iter().map(|&(verdict, _)| Rule::any().has_verdict(verdict).goto("dropping")),
+    );
+    rules.extend(
+        refusals.iter().map(|&(verdict, name)| Rule::any().has_verdict(verdict).count(name)),
+    );
     rules.extend(variant.is_tracing.then(|| Rule::any().jump("trace")));
     rules.extend([Rule::any().has_protocol(Protocol::Tcp).reset(), Rule::any().port_unreachable()]);
     chain("verdicts", rules)
@@ -222,7 +248,8 @@ fn dropping(variant: Variant) -> impl Iterator<Item = Rule> {
 /// real connection. Dropping all invalid packets would break asymmetric routing.
 fn unplaced() -> Chain {
     let rules = Family::BOTH.into_iter().flat_map(|family| {
-        [Set::Frontends, Set::Endpoints].map(|set| Rule::of(family).found_in(set).give(Verdict::Invalid).goto("dropping"))
+        [Set::Frontends, Set::Endpoints]
+            .map(|set| Rule::of(family).found_in(set).give(Verdict::Invalid).goto("dropping"))
     });
     chain("unplaced", rules)
 }
@@ -243,7 +270,8 @@ fn translated() -> Chain {
     let dialled = [Field::OriginalDestination, Field::Protocol, Field::OriginalPort];
     let rules = Protocol::ALL.into_iter().flat_map(|protocol| {
         Family::BOTH.map(|family| {
-            let is_ours = Rule::of(family).has_protocol(protocol).has_key_in(&dialled, Set::Frontends);
+            let is_ours =
+                Rule::of(family).has_protocol(protocol).has_key_in(&dialled, Set::Frontends);
             is_ours.goto(&family.name("leaving"))
         })
     });

@@ -98,8 +98,11 @@ impl Set {
 
     /// Those of the main table. Sets with no address in them serve both families, and are listed once.
     pub fn all() -> impl Iterator<Item = (Self, Family)> {
-        let all = Self::ALL.into_iter().flat_map(|(set, _)| Family::BOTH.map(|family| (set, family)));
-        all.filter(|&(set, family)| set != Self::Untracked && (set.has_addresses() || family == Family::V4))
+        let all =
+            Self::ALL.into_iter().flat_map(|(set, _)| Family::BOTH.map(|family| (set, family)));
+        all.filter(|&(set, family)| {
+            set != Self::Untracked && (set.has_addresses() || family == Family::V4)
+        })
     }
 
     fn has_addresses(self) -> bool {
@@ -112,7 +115,11 @@ impl Set {
     }
 
     pub fn counting(frontend: &Address) -> Self {
-        if frontend.scope == Address::OUTSIDE { Self::ConnectionsOutside } else { Self::Connections }
+        if frontend.scope == Address::OUTSIDE {
+            Self::ConnectionsOutside
+        } else {
+            Self::Connections
+        }
     }
 
     pub fn key(self) -> &'static [Field] {
@@ -131,7 +138,9 @@ impl Set {
             Self::Hairpins => &[Source, Destination],
             Self::SingleHomed => &[Destination, OutputDevice],
             Self::Untracked => &[Destination, Protocol, DestinationPort, Source, SourcePort],
-            Self::Decisions => &[Destination, Protocol, DestinationPort, Source, SourcePort, Priority],
+            Self::Decisions => {
+                &[Destination, Protocol, DestinationPort, Source, SourcePort, Priority]
+            }
         }
     }
 
@@ -260,28 +269,40 @@ impl Element {
         match *self {
             Self::Frontend(f) => at(Set::Frontends, f.ip_addr(), Words::of(&f), none),
             Self::Untagged(f, tag) => {
-                let map = if f.scope == Address::OUTSIDE { Set::UntaggedOutside } else { Set::Untagged };
+                let map =
+                    if f.scope == Address::OUTSIDE { Set::UntaggedOutside } else { Set::Untagged };
                 at(map, f.ip_addr(), Words::of(&f), Extra::Value(words().number(tag.0)))
             }
             Self::SourceRange(f, range) => {
-                let [first, last] = [range.network(), range.broadcast()].map(|ip| Words::of(&f).ip(ip));
+                let [first, last] =
+                    [range.network(), range.broadcast()].map(|ip| Words::of(&f).ip(ip));
                 at(Set::SourceRanges, f.ip_addr(), first, Extra::LastKey(last))
             }
             Self::Backend(id, b) => {
                 let value = words().ip_and_port(&b);
-                at(Set::Backends, b.ip_addr(), words().number(Tag::backend(id).0), Extra::Value(value))
+                at(
+                    Set::Backends,
+                    b.ip_addr(),
+                    words().number(Tag::backend(id).0),
+                    Extra::Value(value),
+                )
             }
             Self::Endpoint(b) => at(Set::Endpoints, b.ip_addr(), Words::of(&b), none),
             Self::ClusterIp(ip) => at(Set::ClusterIps, ip, words().ip(ip), none),
             Self::ForeignIp(ip) => at(Set::ForeignIps, ip, words().ip(ip), none),
             Self::ServiceRange(range) => {
-                let end = following(range.broadcast()).map_or(none, |ip| Extra::EndsBefore(words().ip(ip)));
+                let end = following(range.broadcast())
+                    .map_or(none, |ip| Extra::EndsBefore(words().ip(ip)));
                 at(Set::ServiceRanges, range.addr(), words().ip(range.network()), end)
             }
             Self::Uplink(device) => by_device(Set::Uplinks, words().number(device)),
-            Self::PodDevice(device) => by_device(Set::PodDevices, words().number(device).number(device)),
+            Self::PodDevice(device) => {
+                by_device(Set::PodDevices, words().number(device).number(device))
+            }
             Self::Hairpin(ip) => at(Set::Hairpins, ip, words().ip(ip).ip(ip), none),
-            Self::SingleHomed(ip, device) => at(Set::SingleHomed, ip, words().ip(ip).number(device), none),
+            Self::SingleHomed(ip, device) => {
+                at(Set::SingleHomed, ip, words().ip(ip).number(device), none)
+            }
         }
     }
 }

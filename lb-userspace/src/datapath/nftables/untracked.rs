@@ -28,8 +28,10 @@ impl Untracked {
             let key = Words::of(&destination).ip_and_port(&source);
             Encoded { set, family: Family::of(source.ip_addr()), key, extra: Extra::None }
         }));
-        let hook = Hook { kind: "filter", number: libc::NF_INET_PRE_ROUTING, priority: BEFORE_CONNTRACK };
-        let rules = Family::BOTH.map(|family| Rule::of(family).found_in(set).leave_untracked()).into();
+        let hook =
+            Hook { kind: "filter", number: libc::NF_INET_PRE_ROUTING, priority: BEFORE_CONNTRACK };
+        let rules =
+            Family::BOTH.map(|family| Rule::of(family).found_in(set).leave_untracked()).into();
         batch.add_chains(&[Chain { name: "prerouting".into(), hook: Some(hook), rules }]);
         batch.commit(&Socket::netfilter(0)?)
     }
