@@ -13,7 +13,7 @@ runtimeSocket: ""
 
 # Flags of `nearside run`, without their dashes:
 #   default-locality: [node, pool, any]
-#   max-flows: 50000
+#   max-flows: 500000
 flags: {}
 
 # Whether the agents of a pool talk to each other, on UDP and TCP port 10357.

@@ -22,8 +22,8 @@ groups:
           summary: "{{ $labels.map }} on {{ $labels.instance }} is {{ $value | humanizePercentage }} full"
           description: "Raise --max-{{ $labels.map }}."
       - alert: NearsideDroppingPackets
-        # The other causes are what a Service's policy asks for.
-        expr: rate(nearside_drops_total{cause!~"source_range|no_local_backend"}[5m]) > 0
+        # The other causes are what a Service's policy asks for, or stray packets.
+        expr: rate(nearside_drops_total{cause!~"source_range|no_local_backend|invalid"}[5m]) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -15,7 +15,7 @@ const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
 const NOT_IN_THE_VM: [&str; 6] =
     ["cluster::", "peers::", "files::", "host_names::", "networks::", "on_the_host::"];
 /// Enough to run every program, hook and way of attaching.
-const CORE: [&str; 16] = [
+const CORE: [&str; 18] = [
     "visible_rewrite::",
     "semantics::tcp_and_udp",
     "semantics::hooks_only",
@@ -23,7 +23,9 @@ const CORE: [&str; 16] = [
     "stale_choice::connected_udp",
     "stale_choice::affinity_leaves",
     "external::every_client",
-    "test_run::packets_are",
+    "cache::guards::",
+    "table::nft_",
+    "from_0_1_0::no_connection",
     "in_vm::",
     "kernel_tunnel::",
     "devices::other_tools",

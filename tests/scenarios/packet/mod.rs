@@ -2,6 +2,7 @@
 
 mod bandwidth_in_vm;
 mod busy;
+mod cache;
 mod conntrack_limits_in_vm;
 mod devices;
 mod external;
@@ -14,6 +15,7 @@ mod nat;
 mod networks;
 mod policy_in_vm;
 mod sctp_in_vm;
+mod table;
 
 use std::net::SocketAddr;
 

@@ -27,6 +27,7 @@ const DEVICES_AND_PROTOCOLS: &[&str] = &[
     "veth",
     "bridge",
     "vxlan",
+    "ipip",
     "8021q",
     "wireguard",
     "sctp",
