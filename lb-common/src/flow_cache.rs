@@ -127,6 +127,13 @@ map_type! {
     }
 }
 
+impl NextHop {
+    #[inline(always)]
+    pub fn has_ethernet(&self) -> bool {
+        self.ethernet[6] != 0
+    }
+}
+
 map_type! {
     /// How far one side of a TCP connection has come. Conntrack no longer knows, once it misses
     /// segments, so resets are checked against this.

@@ -106,10 +106,10 @@ pub fn detach(pin_dir: &Path) -> anyhow::Result<()> {
     if pin_dir.try_exists().context("cannot look at --pin-dir; nearside needs root")? {
         let pins = Pins::open(pin_dir)?;
         Network::read()?.devices.iter().try_for_each(|device| remove_filters(&device.name))?;
-        Table::remove().context("cannot remove the nftables table")?;
         pins.remove_all()?;
     }
-    Ok(())
+    // Also with no pins, which go with a BPF file system that someone has unmounted.
+    Table::remove().context("cannot remove the nftables table")
 }
 
 /// Removes all that an agent has saved. The disable file is the operator's, and stays.

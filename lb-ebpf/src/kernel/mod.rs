@@ -109,6 +109,16 @@ pub fn keep_order() {
     unsafe { core::arch::asm!("") };
 }
 
+/// Keeps a value whole on the stack. The compiler would split it into numbers, and spill each into a
+/// slot of 8 bytes.
+#[inline(always)]
+pub fn keep_whole<T>(value: &mut T) -> &mut T {
+    // SAFETY: it changes nothing. With no instruction, its line would share another's, which the
+    // kernel refuses.
+    unsafe { core::arch::asm!("{0} = {0}", in(reg) core::ptr::from_mut(value)) };
+    value
+}
+
 /// Lets `fill` write a record of zeroes in place, which spares the stack. False if the ring is full.
 #[inline(always)]
 pub fn send_record<T: Default + 'static>(ring: &RingBuf, fill: impl FnOnce(&mut T)) -> bool {

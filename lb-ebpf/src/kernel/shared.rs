@@ -126,6 +126,12 @@ impl Shared<u64> {
     }
 }
 
+/// With no more than one word in a register at a time.
+#[inline(always)]
+pub(super) fn copy_by_words<T: Copy>(from: &T, to: &mut T) {
+    Shared(core::ptr::from_ref(from).cast_mut()).copy_to(to);
+}
+
 /// A volatile access to a whole struct would go byte by byte through its arrays.
 #[inline(always)]
 fn by_words<T>(mut visit: impl FnMut(usize, usize)) {

@@ -9,7 +9,7 @@ use aya_ebpf::{
     programs::TcContext,
 };
 
-use super::HAS_IPSEC;
+use super::{HAS_IPSEC, keep_whole, shared};
 
 /// A packet at a TC hook. Methods that can fail return whether they worked.
 #[derive(Clone, Copy)]
@@ -25,8 +25,28 @@ macro_rules! fields {
     )+};
 }
 
+/// The verifier needs a bound on an offset, and the compiler would leave out a mask that it finds idle.
+#[inline(always)]
+fn bounded(offset: u8) -> usize {
+    let mut offset = usize::from(offset);
+    // SAFETY: it changes only that register.
+    unsafe { core::arch::asm!("{0} &= 255", inout(reg) offset, options(pure, nomem, nostack)) };
+    offset
+}
+
 impl Skb {
-    fields!(len, protocol, vlan_present, ifindex, pkt_type, gso_size, priority, mark, tc_index);
+    fields!(
+        len,
+        protocol,
+        vlan_present,
+        ifindex,
+        ingress_ifindex,
+        pkt_type,
+        gso_size,
+        priority,
+        mark,
+        tc_index
+    );
 
     #[inline(always)]
     pub fn set_priority(self, priority: u32) {
@@ -65,9 +85,15 @@ impl Skb {
         (start + size_of::<T>() <= context.data_end()).then(|| unsafe { &*(start as *const T) })
     }
 
-    /// `T` must be plain integers.
+    /// `T` must be plain integers. It calls a helper only for what is not in the linear part.
     #[inline(always)]
-    pub fn load<T>(self, offset: u32, into: &mut T) -> bool {
+    pub fn load<T: Copy>(self, offset: u32, into: &mut T) -> bool {
+        if let Ok(offset) = u8::try_from(offset)
+            && let Some(value) = self.peek(bounded(offset))
+        {
+            shared::copy_by_words(value, keep_whole(into));
+            return true;
+        }
         let into = core::ptr::from_mut(into).cast();
         // SAFETY: the helper writes exactly one `T`.
         unsafe { bpf_skb_load_bytes(self.0.cast(), offset, into, size_of::<T>() as u32) == 0 }
@@ -75,9 +101,16 @@ impl Skb {
 
     #[inline(always)]
     pub fn store<T>(self, offset: u32, value: &T, flags: u32) -> bool {
-        let (value, size) = (core::ptr::from_ref(value).cast(), size_of::<T>() as u32);
-        // SAFETY: the helper reads exactly one `T`.
-        unsafe { bpf_skb_store_bytes(self.0, offset, value, size, flags.into()) == 0 }
+        self.store_from::<0, T>(offset, value, flags)
+    }
+
+    /// Leaves out the value's first `SKIPPED` bytes.
+    #[inline(always)]
+    pub fn store_from<const SKIPPED: usize, T>(self, offset: u32, value: &T, flags: u32) -> bool {
+        let rest = core::ptr::from_ref(value).wrapping_byte_add(SKIPPED).cast();
+        let size = const { size_of::<T>() - SKIPPED } as u32;
+        // SAFETY: the helper reads up to the end of one `T`.
+        unsafe { bpf_skb_store_bytes(self.0, offset, rest, size, flags.into()) == 0 }
     }
 
     #[inline(always)]

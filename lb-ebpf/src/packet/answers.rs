@@ -4,7 +4,7 @@ use lb_common::{Address, Protocol, RecentPick, Tuple};
 
 use super::parse::{ACK, Packet, RST, SYN, TCP};
 use crate::{
-    kernel::{self, Entries, Shared},
+    kernel::{self, Entries, Shared, Skb},
     maps::{RECENT_PICK_SLOTS, RECENT_PICKS},
     witness,
 };
@@ -37,13 +37,24 @@ fn picked_for(request: &Tuple) -> Option<u32> {
 }
 
 /// For a reply that leaves under the frontend's address. The packet has the request's tuple.
+#[inline(always)]
+pub fn note_reply(skb: Skb, packet: &Packet) {
+    let may_tell = match packet.protocol() {
+        TCP => packet.flags & (SYN | RST) != 0,
+        // A forwarded datagram has been seen at ingress, under its backend's own address.
+        _ => skb.ingress_ifindex() == 0,
+    };
+    if may_tell {
+        note_answer(packet);
+    }
+}
+
 #[inline(never)]
-pub fn note_reply(packet: &Packet) {
-    let flags = packet.flags & (SYN | RST | ACK);
-    if flags != ACK
-        && let Some(tag) = picked_for(&packet.tuple)
-    {
-        if packet.protocol() == TCP { note_segment(tag, flags) } else { witness::answered(tag) }
+fn note_answer(packet: &Packet) {
+    let Some(tag) = picked_for(&packet.tuple) else { return };
+    match packet.protocol() {
+        TCP => note_segment(tag, packet.flags & (SYN | RST | ACK)),
+        _ => witness::answered(tag),
     }
 }
 

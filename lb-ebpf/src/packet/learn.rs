@@ -55,7 +55,7 @@ impl Note {
 }
 
 /// Never zero. `source` and `destination` are the translated ones.
-#[inline(never)]
+#[inline(always)]
 pub fn seal(key: &Tuple, source: &Address, destination: &Address, arrival: &Arrival) -> u32 {
     let mut digest = arrival.mixed_into(1);
     for address in [&key.source, &key.destination, source, destination] {

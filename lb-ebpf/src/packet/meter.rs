@@ -13,13 +13,17 @@ const BUSY_PACKETS: u16 = 32;
 const PERIOD_MS: u32 = 1024;
 
 /// The packet has the request's tuple. A race between CPUs only miscounts.
-#[inline(never)]
+#[inline(always)]
 pub fn count(packet: &Packet) {
     let is_cacheable =
         matches!(packet.protocol(), TCP | UDP) && packet.flags & (SYN | FIN | RST) == 0;
-    if !kernel::caches_flows() || !is_cacheable {
-        return;
+    if kernel::caches_flows() && is_cacheable {
+        count_cacheable(packet);
     }
+}
+
+#[inline(never)]
+fn count_cacheable(packet: &Packet) {
     let period = kernel::milliseconds() / PERIOD_MS;
     // Flows that share a slot in one period have different ones in the next.
     let flow = packet.tuple.digest(kernel::seed() ^ period);

@@ -54,16 +54,17 @@ programs! {
 #[inline(always)]
 fn run(skb: Skb, hook: Hook, link_header: usize) -> i32 {
     // At ingress, a tag or a note is not ours and must not be believed. At egress it has served.
+    let note = Note::take(skb);
+    if hook == Hook::Egress && note == Note::FORWARDED {
+        return PASS;
+    }
     if Tag::is_in(skb.priority()) {
         skb.set_priority(0);
     }
-    let note = Note::take(skb);
     let may_be_ours = prefilter::may_be_ours(skb, hook, link_header);
     match hook {
         Hook::Ingress if may_be_ours => arrive(skb, link_header as u32),
-        Hook::Egress if note.is_probe() || may_be_ours && note != Note::FORWARDED => {
-            leave(skb, link_header as u32, note)
-        }
+        Hook::Egress if may_be_ours || note.is_probe() => leave(skb, link_header as u32, note),
         _ => PASS,
     }
 }
@@ -110,7 +111,7 @@ fn leave(skb: Skb, link_header: u32, note: Note) -> i32 {
     }
     if End::of(&packet.tuple.destination).may_be_frontend() {
         meter::count(packet);
-        answers::note_reply(packet);
+        answers::note_reply(skb, packet);
     }
     PASS
 }

@@ -30,7 +30,7 @@ const FRAGMENT_OFFSET: u16 = 0x1fff_u16.to_be();
 
 /// Headers in whole words, in network order. Those of network-types are in bytes, each of which is a
 /// load of its own.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Ipv4 {
     pub version_and_length: u8,
@@ -44,7 +44,7 @@ pub struct Ipv4 {
     pub ips: [u32; 2],
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Ipv6 {
     /// The version, the traffic class and the flow label.
@@ -56,7 +56,7 @@ pub struct Ipv6 {
 }
 
 /// Up to the checksum.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Tcp {
     ports: [u16; 2],
@@ -68,7 +68,7 @@ pub struct Tcp {
 }
 
 /// The start of UDP, SCTP, ICMP or an IPv6 extension header.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 #[repr(C, align(4))]
 struct Start {
     /// An extension header's next protocol and length, or ICMP's type and code.
@@ -101,8 +101,6 @@ pub struct Packet {
     headers: u32,
     pub sequence: u32,
     pub acknowledgement: u32,
-    /// IPv4's, in network order.
-    pub checksum: u16,
     pub dscp: u8,
     pub hops: u8,
     /// TCP's.
@@ -181,7 +179,7 @@ fn read_packet(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
 }
 
 #[inline(always)]
-fn load<T: Default>(skb: Skb, offset: u32, into: &mut T) -> Result<(), Unusable> {
+fn load<T: Copy>(skb: Skb, offset: u32, into: &mut T) -> Result<(), Unusable> {
     if skb.load(offset, into) { Ok(()) } else { Err(Unusable::Truncated) }
 }
 
@@ -224,7 +222,7 @@ fn read_error(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
     read_ports(skb, packet)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn read_ip(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
     match skb.protocol() {
         IPV4 => read_ipv4(skb, packet),
@@ -243,7 +241,6 @@ fn read_ipv4(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
     packet.transport = packet.network + size;
     packet.length = length_or_all(skb, packet, ip.length, 0);
     (packet.is_ipv4, packet.hops, packet.dscp) = (true, ip.hops, ip.tos >> 2);
-    packet.checksum = ip.checksum;
     if ip.version_and_length != NO_OPTIONS || ip.fragment & FRAGMENT_BITS != 0 {
         packet.shape = Shape::Unusual;
     }

@@ -126,8 +126,9 @@ fn watch_handshake(skb: Skb, source: End, destination: End, flags: u8) {
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn watch_datagram(skb: Skb, source: End, destination: End) {
+    core::hint::cold_path();
     witness::answered(witness::tag(source.filter_bit(), UDP));
     watch_request(skb, destination, UDP);
 }

@@ -6,7 +6,7 @@
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM};
-use lb_common::{Event, Ip, NextHop, Tuple};
+use lb_common::{Event, NextHop, Tuple};
 use network_types::eth::EthHdr;
 
 use super::{
@@ -22,30 +22,27 @@ use crate::{
 const TCP_CHECKSUM: u32 = 16;
 const UDP_CHECKSUM: u32 = 6;
 
-/// An IPv4 header from its hop count on, with the ports that follow it.
+/// All that changes in an IPv4 frame but the transport checksum, so that one call writes it.
+#[derive(Default)]
 #[repr(C)]
-struct Ipv4Rest {
-    hops: u8,
-    protocol: u8,
-    checksum: u16,
-    ips: [u32; 2],
+struct Ipv4Headers {
+    _alignment: u16,
+    ethernet: [u16; 7],
+    ip: Ipv4,
     ports: u32,
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn forward(skb: Skb, packet: &mut Packet, translated: &Tuple, next_hop: &NextHop) -> Lookup {
-    let [.., ethernet_type] = next_hop.ethernet;
     // The redirect itself removes a header that the outgoing device has no use for.
-    if ethernet_type != 0 && packet.network == 0 {
+    if next_hop.has_ethernet() && packet.network == 0 {
         if !skb.push_header(EthHdr::LEN as u32) {
             return Lookup::TakesTheStack;
         }
         packet.network = EthHdr::LEN as u32;
         packet.transport += EthHdr::LEN as u32;
     }
-    if !translate(skb, packet, translated)
-        || ethernet_type != 0 && !skb.store(0, &next_hop.ethernet, 0)
-    {
+    if !translate(skb, packet, translated, next_hop) {
         report::count(Event::RewriteFailed);
         return Lookup::Dropped;
     }
@@ -58,35 +55,53 @@ pub fn forward(skb: Skb, packet: &mut Packet, translated: &Tuple, next_hop: &Nex
 /// Keeps a device's sum over the whole packet right too: each store either cancels out against a
 /// checksum field or is added to that sum.
 #[inline(always)]
-fn translate(skb: Skb, packet: &Packet, new: &Tuple) -> bool {
+fn translate(skb: Skb, packet: &Packet, new: &Tuple, next_hop: &NextHop) -> bool {
     let old = &packet.tuple;
     let (checksum, flags) = match packet.protocol() {
         TCP => (packet.transport + TCP_CHECKSUM, 0),
         _ => (packet.transport + UDP_CHECKSUM, BPF_F_MARK_MANGLED_0),
     };
     let change = checksum_change(old, new);
-    let (ports, hops) = (port_word(new), packet.hops - 1);
-    let are_checksums_mended =
-        skb.mend_transport_checksum(checksum, 0, change, flags | BPF_F_PSEUDO_HDR)
-            && skb.mend_transport_checksum(checksum, port_word(old), ports, flags | 4);
-    if !are_checksums_mended {
+    skb.mend_transport_checksum(checksum, 0, change, flags | BPF_F_PSEUDO_HDR)
+        && skb.mend_transport_checksum(checksum, port_word(old), port_word(new), flags | 4)
+        && match packet.is_ipv4 {
+            true => write_ipv4(skb, packet, new, next_hop, change),
+            false => write_ipv6(skb, packet, new, next_hop),
+        }
+}
+
+#[inline(always)]
+fn write_ipv4(skb: Skb, packet: &Packet, new: &Tuple, next_hop: &NextHop, change: u32) -> bool {
+    let headers = &mut Ipv4Headers::default();
+    let ip = &mut kernel::keep_whole(headers).ip;
+    if !skb.load(packet.network, ip) {
         return false;
     }
-    if !packet.is_ipv4 {
-        let at = |field: usize| packet.network + field as u32;
-        let ips = at(offset_of!(Ipv6, ips));
-        return skb.store(at(offset_of!(Ipv6, hops)), &hops, BPF_F_RECOMPUTE_CSUM)
-            && skb.store(ips, &new.source.ip, BPF_F_RECOMPUTE_CSUM)
-            && skb.store(ips + size_of::<Ip>() as u32, &new.destination.ip, BPF_F_RECOMPUTE_CSUM)
-            && skb.store(packet.transport, &ports, 0);
-    }
+    kernel::keep_order();
     // By RFC 1624, from the old checksum, so that a header that came in damaged stays so.
     let one_hop = u16::from_ne_bytes([1, 0]);
-    let sum = u64::from(!packet.checksum) + u64::from(change) + u64::from(!one_hop);
-    let checksum = !(fold(fold(fold(sum, 16), 16), 16) as u16);
-    let ips = [new.source.ip_words()[3], new.destination.ip_words()[3]];
-    let rest = Ipv4Rest { hops, protocol: packet.protocol(), checksum, ips, ports };
-    skb.store(packet.network + offset_of!(Ipv4, hops) as u32, &rest, 0)
+    let sum = u64::from(!ip.checksum) + u64::from(change) + u64::from(!one_hop);
+    ip.checksum = !(fold(fold(fold(sum, 16), 16), 16) as u16);
+    ip.hops = packet.hops - 1;
+    ip.ips = [new.source.ip_words()[3], new.destination.ip_words()[3]];
+    (headers.ethernet, headers.ports) = (next_hop.ethernet, port_word(new));
+    if next_hop.has_ethernet() {
+        skb.store_from::<{ offset_of!(Ipv4Headers, ethernet) }, _>(0, headers, 0)
+    } else {
+        skb.store_from::<{ offset_of!(Ipv4Headers, ip) }, _>(packet.network, headers, 0)
+    }
+}
+
+#[inline(never)]
+fn write_ipv6(skb: Skb, packet: &Packet, new: &Tuple, next_hop: &NextHop) -> bool {
+    let ip = &mut Ipv6::default();
+    if !skb.load(packet.network, ip) {
+        return false;
+    }
+    (ip.hops, ip.ips) = (packet.hops - 1, [new.source.ip_words(), new.destination.ip_words()]);
+    skb.store(packet.network, ip, BPF_F_RECOMPUTE_CSUM)
+        && skb.store(packet.transport, &port_word(new), 0)
+        && (!next_hop.has_ethernet() || skb.store(0, &next_hop.ethernet, 0))
 }
 
 #[inline(always)]
@@ -95,7 +110,7 @@ fn port_word(tuple: &Tuple) -> u32 {
 }
 
 /// What replacing the addresses adds to a checksum.
-#[inline(never)]
+#[inline(always)]
 fn checksum_change(old: &Tuple, new: &Tuple) -> u32 {
     let mut sum = 0;
     for (old, new) in [(&old.source, &new.source), (&old.destination, &new.destination)] {

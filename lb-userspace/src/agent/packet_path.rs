@@ -24,7 +24,7 @@ pub struct PacketPath {
     next_mend: Instant,
     service_ranges: Vec<IpNet>,
     serves_ipv6: bool,
-    max_flows: u32,
+    options: Options,
     limit_warnings: Vec<String>,
     logged_warnings: Vec<String>,
 }
@@ -49,7 +49,7 @@ impl PacketPath {
             next_mend: Instant::now(),
             service_ranges: Vec::new(),
             serves_ipv6: false,
-            max_flows: options.max_flows,
+            options,
             limit_warnings: Vec::new(),
             logged_warnings: Vec::new(),
         };
@@ -60,7 +60,8 @@ impl PacketPath {
 
     /// Its settings exist only once the table has turned conntrack on.
     pub fn raise_limits(&mut self) {
-        self.limit_warnings = datapath::raise_limits(self.max_flows);
+        self.limit_warnings =
+            datapath::raise_limits(self.options.max_flows, self.options.caches_flows);
     }
 }
 

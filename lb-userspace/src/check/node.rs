@@ -22,8 +22,12 @@ const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 pub fn privileges() -> Outcome {
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-    let lacking =
-        (CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN | CapabilitySet::SYS_PTRACE) - held;
+    let needed = CapabilitySet::SYS_ADMIN
+        | CapabilitySet::SYS_PTRACE
+        | CapabilitySet::NET_ADMIN
+        | CapabilitySet::NET_BROADCAST
+        | CapabilitySet::NET_RAW;
+    let lacking = needed - held;
     let lacking: Vec<_> = lacking.iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
     let fix = format!("lacks {}; run as root, or in a privileged container", lacking.join(", "));
     Outcome::new("privileges", Grade::Fail, either(lacking.is_empty(), "sufficient", &fix))

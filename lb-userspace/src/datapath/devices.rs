@@ -123,10 +123,10 @@ impl Devices {
                 PacketPath::Uplinks => !faces_pods,
                 PacketPath::Off => false,
             };
+        let due = self.deferred.remove(&device.index).unwrap_or(Instant::now() + CNI_HEAD_START);
         if self.settled.get(&device.index) == Some(&wanted) {
             return Ok(());
         }
-        let due = self.deferred.remove(&device.index).unwrap_or(Instant::now() + CNI_HEAD_START);
         let may_add_qdisc = !faces_pods || !self.has_looked || due <= Instant::now();
         if !wanted {
             tc::detach(pins, device)?;

@@ -8,8 +8,8 @@ use std::{
 
 use aya::maps::{self, Array, IterableMap, MapData, RingBuf};
 use lb_common::{
-    Address, Approval, CACHE_FILTER_WORDS, CachedFlow, DeviceUse, Direction, Frontend, Protocol,
-    Tuple, cache_filter_bit,
+    Address, Approval, CACHE_FILTER_WORDS, CachedFlow, DeviceUse, Direction, FLOW_CACHE_ENTRIES,
+    Frontend, Protocol, Tuple, cache_filter_bit,
 };
 use rustix::{
     event::{PollFd, PollFlags, poll},
@@ -22,7 +22,7 @@ use super::{
     maps::{Map, WriteMap, hash_map, into_io},
     ring, sys, tc,
 };
-use crate::network::Network;
+use crate::network::{Device, Kind, Network, devices_with_qdiscs};
 
 /// Between two looks at the cached flows, and at the filters on the devices.
 const TICK: Duration = Duration::from_secs(1);
@@ -32,8 +32,13 @@ const REST: Duration = Duration::from_millis(10);
 const QUIET_SECONDS: u32 = 3;
 /// An entry that TC may need for judging resets stays. Others go after this long.
 const IDLE_SECONDS: u32 = 10;
-/// Every so many ticks, each flow is checked against conntrack.
-const AUDIT_TICKS: u32 = 30;
+/// Every so many looks, each flow is checked against conntrack.
+const AUDIT_LOOKS: u32 = 30;
+/// A cache with more entries is looked at only every [`SLOW_TICKS`], which keeps the looks cheap.
+const FEW_ENTRIES: usize = 256;
+const SLOW_TICKS: u32 = 10;
+/// A TCP connection stays until it ends, so idle ones could otherwise leave no room for UDP.
+const MAX_ENTRIES_FOR_TCP: usize = FLOW_CACHE_ENTRIES / 4 * 3;
 
 /// The map `flow_cache`.
 pub struct Entries(maps::HashMap<MapData, Tuple, CachedFlow>);
@@ -70,7 +75,10 @@ pub struct FlowCache {
     network: watch::Receiver<Network>,
     /// The connections that have gone quiet and been seen to since, by their last pass.
     settled: HashSet<(Tuple, u32)>,
+    /// The entries at the last look, and those entered since.
+    count: usize,
     ticks: u32,
+    looks: u32,
 }
 
 impl FlowCache {
@@ -91,7 +99,9 @@ impl FlowCache {
             devices_checked_at: None,
             network,
             settled: HashSet::new(),
+            count: 0,
             ticks: 0,
+            looks: 0,
         })
     }
 
@@ -118,7 +128,8 @@ impl FlowCache {
         let _ = poll(&mut [PollFd::new(&self.reports, PollFlags::IN)], patience.as_ref());
         if next_tick.is_some_and(|due| due <= Instant::now()) {
             *next_tick = Some(Instant::now() + TICK);
-            if self.tick()? == 0 {
+            self.tick()?;
+            if self.count == 0 {
                 *next_tick = None;
             }
         }
@@ -156,6 +167,9 @@ impl FlowCache {
         });
         let is_tcp = entry.has_protocol(Protocol::Tcp);
         let (Some(request), Some(reply)) = (request?, reply?) else {
+            if is_tcp && self.count >= MAX_ENTRIES_FOR_TCP {
+                return Ok(());
+            }
             let approval = if is_tcp { Approval::OnTrial } else { Approval::Granted };
             return self.enter(&entry, sides, approval);
         };
@@ -187,6 +201,7 @@ impl FlowCache {
         let mut words = self.filter_words.clone();
         add_to_filter(&mut words, &entry.original.destination, &entry.reply.source);
         self.set_filter(words)?;
+        self.count += sides.len();
         let outcome = sides.into_iter().try_for_each(|(key, translated, direction)| {
             let (direction, approval) = (direction as u16, approval as u16);
             let side = CachedFlow {
@@ -207,12 +222,18 @@ impl FlowCache {
         }
     }
 
-    /// Returns how many entries there were.
-    fn tick(&mut self) -> io::Result<usize> {
+    fn tick(&mut self) -> io::Result<()> {
+        self.ticks = self.ticks.wrapping_add(1);
+        let is_time_to_look = self.count <= FEW_ENTRIES || self.ticks.is_multiple_of(SLOW_TICKS);
+        if !is_time_to_look || self.look_at_flows()? { self.check_devices() } else { Ok(()) }
+    }
+
+    /// True if any is in use.
+    fn look_at_flows(&mut self) -> io::Result<bool> {
         let (all, now) = (self.entries.all()?, now());
         let (is_audit, settled) =
-            (self.ticks.is_multiple_of(AUDIT_TICKS), std::mem::take(&mut self.settled));
-        self.ticks = self.ticks.wrapping_add(1);
+            (self.looks.is_multiple_of(AUDIT_LOOKS), std::mem::take(&mut self.settled));
+        (self.count, self.looks) = (all.len(), self.looks.wrapping_add(1));
         let (mut words, mut is_any_in_use) = (vec![0; CACHE_FILTER_WORDS as usize], false);
         for (key, side) in &all {
             let reply = side.translated.reversed();
@@ -239,11 +260,7 @@ impl FlowCache {
             is_any_in_use |= idle < QUIET_SECONDS;
             add_to_filter(&mut words, &key.destination, &reply.source);
         }
-        self.set_filter(words)?;
-        if is_any_in_use {
-            self.check_devices()?;
-        }
-        Ok(all.len())
+        self.set_filter(words).map(|()| is_any_in_use)
     }
 
     /// False if conntrack no longer has the flow. A quiet connection gets back the timeout that
@@ -278,10 +295,22 @@ impl FlowCache {
         self.devices_checked_at = Some(Instant::now());
         let network = self.network.borrow().clone();
         let mut gone = Map::keys(&self.devices).collect::<io::Result<HashSet<_>>>()?;
-        for device in network.devices.iter().filter(|device| device.is_self_contained) {
-            let is_alone =
-                tc::has_other_ingress_filters(device).is_ok_and(|has_others| !has_others);
-            let usage = if is_alone { DeviceUse::Both } else { DeviceUse::OnlyEgress } as u32;
+        let is_alone =
+            |device: &Device| tc::has_other_ingress_filters(device).is_ok_and(|has| !has);
+        // A cached packet goes from port to port, and so past what their bridge itself has.
+        let bridges = network.devices.iter().filter(|device| device.kind == Kind::Bridge);
+        let mut bridges = Vec::from_iter(bridges);
+        if !bridges.is_empty() {
+            let shaped = devices_with_qdiscs()?;
+            bridges.retain(|bridge| shaped.contains(&bridge.index) || !is_alone(bridge));
+        }
+        let is_cacheable = |device: &&Device| {
+            device.is_self_contained
+                && bridges.iter().all(|bridge| device.controller != Some(bridge.index))
+        };
+        for device in network.devices.iter().filter(is_cacheable) {
+            let usage =
+                if is_alone(device) { DeviceUse::Both } else { DeviceUse::OnlyEgress } as u32;
             if Map::get(&self.devices, &device.index)? != Some(usage) {
                 self.devices.put(&device.index, &usage)?;
             }

@@ -101,7 +101,11 @@ impl Inspector {
         let mut frontends = HashSet::new();
         each(&self.frontends, |frontend: Address, _: Frontend| _ = frontends.insert(frontend))?;
         conntrack.each(|entry| {
-            if entry.is_dnat() && frontends.contains(&entry.original.destination) {
+            // A refused datagram of the host is sent to port 0.
+            if entry.is_dnat()
+                && entry.reply.source.port != 0
+                && frontends.contains(&entry.original.destination)
+            {
                 visit(entry);
             }
         })

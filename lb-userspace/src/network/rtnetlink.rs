@@ -191,6 +191,19 @@ pub fn has_ingress_qdisc(index: u32) -> io::Result<bool> {
     }))
 }
 
+/// The devices that have a real qdisc of any kind.
+pub fn devices_with_qdiscs() -> io::Result<Vec<u32>> {
+    let none = TcAttribute::Kind("noqueue".into());
+    let qdiscs = dump(Message::GetQueueDiscipline(TcMessage::default()))?;
+    let devices = qdiscs.into_iter().filter_map(|message| match message {
+        Message::NewQueueDiscipline(qdisc) if !qdisc.attributes.contains(&none) => {
+            Some(qdisc.header.index as u32)
+        }
+        _ => None,
+    });
+    Ok(devices.collect())
+}
+
 /// The handle of each filter on the device's `ingress` or `clsact` qdisc.
 pub fn ingress_filters(index: u32) -> io::Result<Vec<u32>> {
     let mut request = TcMessage::with_index(index as i32);

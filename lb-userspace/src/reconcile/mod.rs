@@ -52,9 +52,10 @@ impl Wanted {
         [&self.backends, &self.draining].iter().any(|set| set.binary_search(backend).is_ok())
     }
 
-    /// Sorted, and with none that overlap.
-    fn source_ranges(&self) -> Vec<IpNet> {
-        let ranges = self.ranges.iter().filter_map(|range| {
+    /// Those of the frontend's family, sorted, and with none that overlap.
+    fn source_ranges(&self, frontend: &Address) -> Vec<IpNet> {
+        let ranges = self.ranges.iter().filter(|range| range.is_ipv4() == frontend.is_ipv4());
+        let ranges = ranges.filter_map(|range| {
             let unused_bits = if range.is_ipv4() { 128 - 32 } else { 0 };
             IpNet::new(range.ip_addr(), range.port.checked_sub(unused_bits)? as u8).ok()
         });
@@ -198,7 +199,7 @@ impl Reconciler {
         self.maps.backend_capacity.saturating_sub(self.used_slots)
     }
 
-    /// Where a UDP socket or flow may have lost its backend, or could now have one.
+    /// Where a socket or a flow may have lost its backend, or could now have one.
     pub fn take_stale(&mut self) -> Stale {
         std::mem::take(&mut self.stale)
     }
@@ -277,7 +278,8 @@ impl Reconciler {
                     .chain(&before.draining)
                     .all(|backend| after.keeps(backend))
         });
-        if address.has_protocol(Protocol::Udp) && !loses_none {
+        let is_new = current.is_none() && address.scope == Address::INSIDE;
+        if is_new || address.has_protocol(Protocol::Udp) && !loses_none {
             self.stale.frontends.insert(Address { scope: Address::INSIDE, ..*address });
         }
         Ok(())

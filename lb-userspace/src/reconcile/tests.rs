@@ -254,12 +254,12 @@ fn a_full_map_serves_what_fits_and_keeps_no_stale_backend() {
 }
 
 #[test]
-fn udp_flows_are_looked_at_only_when_one_could_be_stale() {
+fn flows_are_looked_at_only_when_one_could_be_stale() {
     let mut reconciler = Shared::default().start_agent();
     assert!(reconciler.take_stale().is_anywhere, "anything may have happened before the start");
     let (tcp, udp) = (frontend(53, Protocol::Tcp), frontend(53, Protocol::Udp));
     let steps: [(_, &[u8], &[u8], _); 9] = [
-        (tcp, &[1], &[], false),
+        (tcp, &[1], &[], true),
         (tcp, &[2], &[], false),
         (udp, &[], &[], true),
         (udp, &[1], &[], true),

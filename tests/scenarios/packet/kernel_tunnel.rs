@@ -1,6 +1,6 @@
 //! A tunnel of the host's own kernel, whose packets pass no socket hook and no ingress.
 
-use nearside_lab::{Host, Service, at};
+use nearside_lab::{Host, Service, at, output};
 
 use super::{Edge, busy};
 use crate::TARGET;
@@ -28,6 +28,8 @@ fn a_vxlan_tunnel_on_the_host_can_have_a_cluster_ip_as_its_far_end() {
                 ));
             };
             add_end(&edge.n1, &cluster_ips[family], 1);
+            // The NAT of older kernels spoils the outer checksum while the inner one is left to the device.
+            output(edge.n1.command("ethtool").args(["-K", &format!("tunnel{id}"), "tx", "off"]));
             add_end(backend, &edge.n1.addresses()[family].to_string(), 2);
             at(&format!("172.16.{id}.2:{TARGET}"))
         });

@@ -18,7 +18,8 @@ fn listing(edge: &Edge) -> String {
 #[test]
 fn nft_can_list_the_table_and_load_that_listing() {
     let mut edge = Edge::new();
-    let ranges = json!(["10.0.0.0/8", "10.0.0.0/24", "172.16.0.9/32", "fd00::/64"]);
+    let ranges =
+        json!(["10.0.0.0/8", "10.0.0.0/24", "172.16.0.9/32", "fd00::/64", "::ffff:10.1.0.0/112"]);
     edge.service = (edge.service.clone())
         .balanced(json!([{ "ip": "192.0.2.1" }, { "ip": "2001:db8::1" }]))
         .with("loadBalancerSourceRanges", ranges);
@@ -215,6 +216,44 @@ fn a_syn_with_ip_options_gets_a_backend_like_any_other() {
         answers.insert(output(edge.outside.command("sh").args(["-c", &script])));
         if answers.iter().eq(["local\n", "remote\n"]) { Ok(()) } else { Err(answers.clone()) }
     });
+}
+
+#[test]
+fn a_backend_that_a_hook_has_chosen_is_not_taken_for_a_frontend() {
+    let edge = Edge::new();
+    edge.set_backend(&edge.local);
+    let other = Service::new("other", "10.96.0.81").tcp(TARGET, TARGET);
+    let other = other.with("externalIPs", json!([edge.local.ipv4]));
+    edge.site.apply(&other);
+    edge.site.apply(other.slice(&[&edge.remote]));
+    edge.n1.reaches((edge.local.ipv4, TARGET).into(), &["remote"]);
+    edge.n1.reaches(at(V), &["local"]);
+}
+
+#[test]
+fn a_connection_that_is_dialled_before_its_frontend_exists_is_served_by_its_next_syn() {
+    let edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    edge.site.switch.ip("route add blackhole 192.0.2.1");
+    let (pod, frontend) = (edge.site.unhooked(&edge.local), at("192.0.2.1:80"));
+    let socket = pod.socket(socket2::Domain::IPV4, socket2::Type::STREAM);
+    socket.set_nonblocking(true).unwrap();
+    assert_eq!(
+        socket.connect(&frontend.into()).unwrap_err().raw_os_error(),
+        Some(libc::EINPROGRESS)
+    );
+    let client = socket.local_addr().unwrap().as_socket().unwrap();
+    eventually_eq(|| edge.n1.tracked_connection(client, frontend).is_some(), true);
+    edge.site.apply(&edge.service.clone().balanced(json!([{ "ip": "192.0.2.1" }])));
+    eventually("the handshake", || socket.peer_addr());
+}
+
+#[test]
+fn cleanup_removes_the_table_even_if_the_pins_are_gone() {
+    let mut edge = Edge::new();
+    drop(edge.n1.take_agent());
+    output(edge.n1.nearside("cleanup").arg("--pin-dir").arg(edge.site.file("gone")));
+    assert!(!edge.n1.nft("list tables").contains("nearside"));
 }
 
 #[test]

@@ -4,22 +4,12 @@ use std::{collections::HashMap, fs};
 
 use lb_common::Protocol;
 
-use super::{
-    Entry, Progress,
-    entry::{Status, tcp},
-};
+use super::{Entry, Progress, entry::Status};
 use crate::network::sysctl;
 
 /// Both as kube-proxy sets them.
 pub const ESTABLISHED_SECONDS: u32 = 24 * 3600;
 const CLOSE_WAIT_SECONDS: u32 = 3600;
-
-/// The timeouts of the packet path's TCP connections, each with its number in `nfnetlink_cttimeout.h`.
-///
-/// The last is for unacknowledged data. Conntrack misses the acknowledgements of a cached connection,
-/// and would forget it after five idle minutes. It still does that to one that keeps retransmitting.
-pub const TCP_POLICY: [(u16, u32); 3] =
-    [(3, ESTABLISHED_SECONDS), (5, CLOSE_WAIT_SECONDS), (11, ESTABLISHED_SECONDS)];
 
 fn setting(name: &str) -> Option<u32> {
     sysctl(&format!("netfilter/nf_conntrack_{name}"))?.parse().ok()
@@ -32,12 +22,15 @@ pub fn usage() -> [u32; 2] {
 
 /// The kernel sizes conntrack by memory, so a small board starts low. Nothing is ever lowered. Returns
 /// a warning for each setting that is too low and cannot be changed.
-pub fn raise_limits(max_flows: u32) -> Vec<String> {
+pub fn raise_limits(max_flows: u32, caches_flows: bool) -> Vec<String> {
     let least = [
         ("max", max_flows),
         ("buckets", max_flows / 4),
         ("tcp_timeout_established", ESTABLISHED_SECONDS),
         ("tcp_timeout_close_wait", CLOSE_WAIT_SECONDS),
+        // Conntrack can see a cached connection's data and miss the acknowledgement. It would then
+        // forget that connection after five idle minutes.
+        ("tcp_timeout_unacknowledged", if caches_flows { ESTABLISHED_SECONDS } else { 0 }),
     ];
     let raise = |(name, least): (&str, u32)| {
         // Zero entries is no limit.
@@ -85,10 +78,11 @@ impl Timeouts {
         if entry.has_protocol(Protocol::Tcp) {
             names.push(format!("tcp_timeout_{}", of_state(&TCP_STATES)));
             names.push("tcp_timeout_max_retrans".into());
-            ours = match entry.state {
-                tcp::CLOSE_WAIT => Some(CLOSE_WAIT_SECONDS),
-                _ => (entry.progress() == Progress::Established).then_some(ESTABLISHED_SECONDS),
-            };
+            if entry.progress() == Progress::Established {
+                names.push("tcp_timeout_unacknowledged".into());
+                // As the agent gives it back to a cached connection.
+                ours = Some(ESTABLISHED_SECONDS);
+            }
         } else if entry.has_protocol(Protocol::Sctp) {
             names.push(format!("sctp_timeout_{}", of_state(&SCTP_STATES)));
         } else {

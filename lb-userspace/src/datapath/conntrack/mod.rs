@@ -9,7 +9,7 @@ use std::io;
 pub use entry::{Entry, Progress};
 use entry::{Status, attribute as cta, tcp, write_tuple};
 use lb_common::{Address, Event, Protocol, Tuple};
-pub use limits::{ESTABLISHED_SECONDS, TCP_POLICY, Timeouts, raise_limits, usage};
+pub use limits::{ESTABLISHED_SECONDS, Timeouts, raise_limits, usage};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 pub use sweeper::{Stale, Sweeper};
 
@@ -64,13 +64,18 @@ impl Conntrack {
     }
 
     /// The kernel leaves the others out, which spares sending them.
+    /// Of TCP and SCTP, it leaves out those with a reply too, from Linux 5.15 on.
     fn each_of(&self, family: Family, protocol: u8, visit: impl FnMut(Entry)) -> io::Result<()> {
         const BY_PROTOCOL: u32 = 1 << 3;
+        const STATUS_MASK: u16 = 26;
         let filtered = request(Command::Get, NLM_F_DUMP, Some(family), |request| {
             request.nest(cta::ORIGINAL, |tuple| {
                 _ = tuple.nest(cta::PORTS, |p| _ = p.bytes(1, &[protocol]))
             });
             request.nest(cta::FILTER, |filter| _ = filter.bytes(1, &BY_PROTOCOL.to_ne_bytes()));
+            if protocol != Protocol::Udp as u8 {
+                request.number(cta::STATUS, 0).number(STATUS_MASK, Status::SEEN_REPLY);
+            }
         });
         self.read(&filtered, visit)
     }

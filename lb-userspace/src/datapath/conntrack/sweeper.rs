@@ -1,7 +1,7 @@
 //! Deletes the conntrack entries that keep a flow from its Service.
 //!
 //! A UDP flow never ends while its client sends, so its entry would keep it on a backend that has
-//! gone, or untranslated if it began before its frontend.
+//! gone, or untranslated if it began before its frontend. Repeated SYNs keep such an entry alive too.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -24,7 +24,7 @@ const REST: Duration = Duration::from_millis(50);
 /// Where stale entries may be.
 #[derive(Clone, Default)]
 pub struct Stale {
-    /// The UDP frontends that are new, have gone, or have lost a backend.
+    /// The frontends that are new, and those of UDP that have gone or have lost a backend.
     pub frontends: HashSet<Address>,
     /// At any frontend and of any protocol, as after a time with no agent or no table.
     pub is_anywhere: bool,
@@ -33,6 +33,10 @@ pub struct Stale {
 impl Stale {
     pub fn is_empty(&self) -> bool {
         self.frontends.is_empty() && !self.is_anywhere
+    }
+
+    pub fn has_udp(&self) -> bool {
+        self.is_anywhere || self.frontends.iter().any(|f| f.has_protocol(Protocol::Udp))
     }
 
     fn add(&mut self, more: Self) {
@@ -92,10 +96,9 @@ impl Worker {
         if stale.is_anywhere {
             self.conntrack.each(judge)?;
         } else {
-            for family in
-                BTreeSet::from_iter(stale.frontends.iter().map(|f| Family::of(f.ip_addr())))
-            {
-                self.conntrack.each_of(family, Protocol::Udp as u8, &mut judge)?;
+            let kinds = stale.frontends.iter().map(|f| (Family::of(f.ip_addr()), f.protocol));
+            for (family, protocol) in BTreeSet::from_iter(kinds) {
+                self.conntrack.each_of(family, protocol, &mut judge)?;
             }
         }
         doomed.into_iter().try_for_each(|entry| {

@@ -9,7 +9,7 @@ use libc::{
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
 use super::{
-    rule::Field,
+    rule::{COUNTER_OBJECT, Field},
     ruleset::{Chain, Hook},
     sets::{Encoded, Extra, Family, Set, Words},
 };
@@ -66,6 +66,11 @@ impl Batch {
         socket.tell(self.messages.message(libc::NFNL_MSG_BATCH_END as u16, 0, 0, |_| {}))
     }
 
+    /// The kernel checks a transaction that lacks its end, and then takes it back.
+    pub fn try_out(self, socket: &Socket) -> io::Result<()> {
+        socket.tell(&self.messages)
+    }
+
     pub fn delete(&mut self, command: i32, fill: impl FnOnce(&mut Writer)) {
         message(&mut self.messages, self.table, command, 0, fill);
     }
@@ -82,9 +87,9 @@ impl Batch {
         self.create(NFT_MSG_NEWTABLE, |table| _ = table.number(2, 0));
     }
 
-    pub fn add_object(&mut self, kind: u32, name: &str, fill: impl FnOnce(&mut Writer)) {
+    pub fn add_counter(&mut self, name: &str) {
         self.create(NFT_MSG_NEWOBJ, |object| {
-            object.text(NAME, name).number(OBJECT_TYPE, kind).nest(OBJECT_DATA, fill);
+            object.text(NAME, name).number(OBJECT_TYPE, COUNTER_OBJECT).nest(OBJECT_DATA, |_| {});
         });
     }
 
@@ -133,7 +138,7 @@ impl Batch {
                 message.number(attribute, kind).number(attribute + 1, length.sum());
             }
             message.bytes(13, &byte_orders(key, value));
-            if set == Set::Decisions {
+            if set.holds_decisions() {
                 message.nest(9, |description| _ = description.number(1, MAX_DECISIONS));
             } else if has_fields {
                 let lengths = |list: &mut Writer| {

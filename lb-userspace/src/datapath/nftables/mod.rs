@@ -10,20 +10,18 @@ mod sets;
 mod untracked;
 mod watch;
 
-use std::io;
+use std::{io, iter::empty};
 
 use batch::{Batch, CHAIN_NAME, NAME};
 use lb_common::Address;
 use libc::{NFT_MSG_GETCHAIN, NFT_MSG_GETOBJ, NFT_MSG_GETRULE, NFT_MSG_GETSET};
 pub use read::Decision;
-use rule::{COUNTER_OBJECT, TIMEOUT_OBJECT};
-use ruleset::{LOST_DECISIONS, TCP_TIMEOUTS, Variant};
+use ruleset::{LOST_DECISIONS, Variant};
 pub use sets::{Element, Family};
 use sets::{Encoded, Extra, Set, Words};
 pub use untracked::Untracked;
 pub use watch::{Notice, Watch};
 
-use super::conntrack::TCP_POLICY;
 use crate::network::{
     has_kube_proxy_rules,
     netlink::{Socket, Writer},
@@ -58,7 +56,7 @@ impl Table {
     /// Has the rules note each decision for [`Self::take_decisions`], or stop that.
     pub fn set_tracing(&mut self, is_on: bool) -> io::Result<()> {
         self.variant.is_tracing = is_on;
-        if self.is_written { self.replace(None) } else { Ok(()) }
+        if self.is_written { self.replacement(None)?.commit(&self.socket) } else { Ok(()) }
     }
 
     /// Conntrack goes on translating the open connections, for as long as any NAT rule keeps it on.
@@ -79,10 +77,12 @@ impl Table {
 
     /// The counters, the chains' hooks and the kernel's own sets stay, so nothing is missed meanwhile.
     /// With no `elements`, all sets stay.
-    fn replace(&mut self, elements: Option<&mut dyn Iterator<Item = Element>>) -> io::Result<()> {
+    fn replacement(
+        &self,
+        elements: Option<&mut dyn Iterator<Item = Element>>,
+    ) -> io::Result<Batch> {
         let objects = self.names(NFT_MSG_GETOBJ, NAME)?;
         let lacks = |name: &str| objects.iter().all(|object| object != name);
-        self.variant.has_timeout_policy = !lacks(TCP_TIMEOUTS) || self.add_timeout_policy().is_ok();
         let chains = ruleset::chains(self.variant);
         let mut batch = Batch::new(TABLE);
         batch.add_table();
@@ -93,7 +93,7 @@ impl Table {
             }
         }
         let wanted =
-            Set::all().filter(|&(set, _)| set != Set::Decisions || self.variant.is_tracing);
+            Set::all().filter(|&(set, _)| !set.holds_decisions() || self.variant.is_tracing);
         let mut missing = Vec::from_iter(wanted);
         for name in self.names(NFT_MSG_GETSET, NAME)? {
             let stays = |&(set, family): &(Set, Family)| {
@@ -106,24 +106,11 @@ impl Table {
         }
         missing.into_iter().for_each(|(set, family)| batch.add_set(set, family));
         for name in ruleset::counters().chain([LOST_DECISIONS]).filter(|name| lacks(name)) {
-            batch.add_object(COUNTER_OBJECT, name, |_| {});
+            batch.add_counter(name);
         }
         batch.add_elements(elements.into_iter().flatten().map(|element| element.encode()));
         batch.add_chains(&chains);
-        batch.commit(&self.socket)
-    }
-
-    /// Fails on a kernel without `CONFIG_NF_CONNTRACK_TIMEOUT`, where the agent alone keeps a cached
-    /// connection's entry from expiring early.
-    fn add_timeout_policy(&self) -> io::Result<()> {
-        let mut batch = Batch::new(TABLE);
-        batch.add_table();
-        batch.add_object(TIMEOUT_OBJECT, TCP_TIMEOUTS, |policy| {
-            policy.bytes(2, &[libc::IPPROTO_TCP as u8]).nest(3, |timeouts| {
-                TCP_POLICY.iter().for_each(|&(state, seconds)| _ = timeouts.number(state, seconds));
-            });
-        });
-        batch.commit(&self.socket)
+        Ok(batch)
     }
 
     fn delete_keys(
@@ -164,12 +151,15 @@ impl Elements for Table {
 
     fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
         self.variant.refuses_ahead_of_others = has_kube_proxy_rules();
-        let outcome = self.replace(Some(elements));
+        let outcome = self.replacement(Some(elements))?.commit(&self.socket);
         self.is_written = outcome.is_ok();
-        // Another release, or a hand, has left a chain or a set of another shape. The next try starts
-        // from nothing. Any other failure leaves the table serving.
+        // Another release, or a hand, may have left a chain or a set of another shape. The next try
+        // then starts from nothing. Any other failure leaves the table serving.
         let clashes = [libc::EEXIST, libc::EBUSY, libc::EOPNOTSUPP, libc::EINVAL];
-        if outcome.as_ref().is_err_and(|error| clashes.map(Some).contains(&error.raw_os_error())) {
+        let is_clash = |error: io::Error| clashes.map(Some).contains(&error.raw_os_error());
+        if outcome.is_err()
+            && self.replacement(Some(&mut empty()))?.try_out(&self.socket).is_err_and(is_clash)
+        {
             remove_table(TABLE)?;
         }
         outcome

@@ -141,18 +141,20 @@ impl Table {
 
     pub fn take_decisions(&self) -> io::Result<Vec<Decision>> {
         let mut decisions = Vec::new();
-        for family in Family::BOTH {
+        let sets = Set::DECISIONS.into_iter().flat_map(|set| Family::BOTH.map(|f| (set, f)));
+        for ((set, protocol), family) in sets {
             // A dump can list an element twice while the kernel adds others.
             let mut found = HashMap::new();
-            self.each_element((Set::Decisions, family), None, |Listed { mut key, packets }| {
-                let (bytes, frontend) = (key.0.to_vec(), key.address()?);
-                let client = Address { protocol: frontend.protocol, ..key.ip_and_port()? };
+            self.each_element((set, family), None, |Listed { mut key, packets }| {
+                let bytes = key.0.to_vec();
+                let mut end = || Some(Address { protocol: protocol as u8, ..key.ip_and_port()? });
+                let (frontend, client) = (end()?, end()?);
                 found
                     .insert(bytes, Decision { client, frontend, tag: key.tag()?, packets })
                     .map(drop)
             })?;
             if !found.is_empty() {
-                self.delete_keys(Set::Decisions, family, found.keys().cloned().map(Words))?;
+                self.delete_keys(set, family, found.keys().cloned().map(Words))?;
             }
             decisions.extend(found.into_values());
         }

@@ -1,5 +1,7 @@
 //! Builds a rule out of the kernel's expressions, in the shapes that `nft` can list and load again.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
+
 use libc::{NFT_CMP_EQ, NFT_CMP_NEQ, NFT_REG_VERDICT, NFT_REG32_00};
 
 use super::sets::{Family, Set};
@@ -8,7 +10,6 @@ use crate::network::netlink::Writer;
 const LIST_ELEMENT: u16 = 1;
 const FIRST_REGISTER: u32 = NFT_REG32_00 as u32;
 pub const COUNTER_OBJECT: u32 = 1;
-pub const TIMEOUT_OBJECT: u32 = 7;
 
 /// Something that a rule can read of a packet.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -113,12 +114,7 @@ impl Rule {
     }
 
     pub fn set(self, field: Field, value: u32) -> Self {
-        let immediate = self.add("immediate", |immediate| {
-            immediate
-                .number(1, FIRST_REGISTER)
-                .nest(2, |data| _ = data.bytes(1, &value.to_ne_bytes()));
-        });
-        immediate.store(field)
+        self.immediate(FIRST_REGISTER, &value.to_ne_bytes()).store(field)
     }
 
     /// Of the bits in `mask`, those in `bits` are set and the others cleared.
@@ -144,18 +140,32 @@ impl Rule {
     }
 
     pub fn count(self, counter: &str) -> Self {
-        self.apply(COUNTER_OBJECT, counter)
-    }
-
-    pub fn apply(self, kind: u32, object: &str) -> Self {
-        self.add("objref", |reference| _ = reference.number(1, kind).text(2, object))
+        self.add("objref", |reference| _ = reference.number(1, COUNTER_OBJECT).text(2, counter))
     }
 
     /// To the address and port that the map has for the priority's bits in `mask`.
     pub fn dnat(self, mask: u32, map: Set) -> Self {
-        let port = FIRST_REGISTER + self.family.address_length() / 4;
         let found = self.load(&[Field::Priority]).bitwise(&mask.to_ne_bytes(), &[0; 4]).map(map);
-        found.nat(libc::NFT_NAT_DNAT, |nat| _ = nat.number(5, port))
+        found.dnat_to_registers()
+    }
+
+    /// To port 0 of loopback, where nothing can listen.
+    pub fn dnat_to_a_closed_port(self) -> Self {
+        let loopback: &[u8] = match self.family {
+            Family::V4 => &Ipv4Addr::LOCALHOST.octets(),
+            Family::V6 => &Ipv6Addr::LOCALHOST.octets(),
+        };
+        let port = self.register_after_an_address();
+        self.immediate(FIRST_REGISTER, loopback).immediate(port, &[0; 2]).dnat_to_registers()
+    }
+
+    fn register_after_an_address(&self) -> u32 {
+        FIRST_REGISTER + self.family.address_length() / 4
+    }
+
+    fn dnat_to_registers(self) -> Self {
+        let port = self.register_after_an_address();
+        self.nat(libc::NFT_NAT_DNAT, |nat| _ = nat.number(5, port))
     }
 
     pub fn snat(self, address: Field) -> Self {
@@ -265,6 +275,12 @@ impl Rule {
             }),
             _ => self.meta(field, 1, register),
         }
+    }
+
+    fn immediate(self, register: u32, value: &[u8]) -> Self {
+        self.add("immediate", |immediate| {
+            immediate.number(1, register).nest(2, |data| _ = data.bytes(1, value));
+        })
     }
 
     fn store(self, field: Field) -> Self {

@@ -6,7 +6,7 @@
 use lb_common::{BYPASS_PRIORITY, Event, Protocol, Tag, Verdict};
 
 use super::{
-    rule::{Field, Rule, TIMEOUT_OBJECT},
+    rule::{Field, Rule},
     sets::{Family, Set},
 };
 
@@ -27,7 +27,6 @@ const SYN: u8 = 0x02;
 /// The kinds of device that lead to pods, unless the agent has listed one as an uplink.
 const POD_DEVICE_KINDS: [&str; 3] = ["veth", "netkit", "bridge"];
 
-pub const TCP_TIMEOUTS: &str = "tcp_timeouts";
 pub const LOST_DECISIONS: &str = "lost_decisions";
 
 /// The counter of each verdict that ends a packet. Its first word says how.
@@ -49,7 +48,6 @@ pub fn counters() -> impl Iterator<Item = &'static str> {
 pub struct Variant {
     /// The rules that a stopped kube-proxy has left would translate a deleted Service's address.
     pub refuses_ahead_of_others: bool,
-    pub has_timeout_policy: bool,
     pub is_tracing: bool,
 }
 
@@ -136,10 +134,8 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
     ];
     chains.extend(variant.is_tracing.then(trace));
     for family in Family::BOTH {
-        chains.extend(
-            [arriving, untagged, look_up, own, unserved, leaving].map(|chain| chain(family)),
-        );
-        chains.push(translate(family, variant));
+        chains.extend([arriving, untagged, look_up, unserved, leaving].map(|chain| chain(family)));
+        chains.extend([own(family, variant), translate(family, variant)]);
     }
     chains
 }
@@ -183,21 +179,36 @@ fn look_up(family: Family) -> Chain {
 }
 
 /// For what the hooks do not see of the host: SCTP, kernel tunnels, and processes outside `--cgroup`.
-fn own(family: Family) -> Chain {
-    let rules = [
+fn own(family: Family, variant: Variant) -> Chain {
+    let is_backend = Rule::of(family).has_key_in(Set::Frontends.key(), Set::Endpoints);
+    let mut rules = vec![
+        // A hook has chosen this backend, whose address happens to be a frontend too.
+        is_backend.missing_from(Set::ClusterIps).accept(),
         Rule::any().jump(&family.name("look_up")),
-        // The source address was chosen for the route to the frontend.
-        Rule::any().set_flag(Field::Priority, Tag::MASQUERADE).goto(&family.name("translate")),
     ];
+    // These datagrams come from hooks too, on kernels where a hook cannot refuse them. Ending one here
+    // would fail its `send` with `EPERM`, on which the kernel's NFS client spins.
+    let lacks_a_backend = |(verdict, _): &(Verdict, _)| {
+        matches!(verdict, Verdict::NoBackend | Verdict::NoLocalBackend)
+    };
+    for (verdict, counter) in VERDICTS.into_iter().filter(lacks_a_backend) {
+        let is_refused = || Rule::of(family).has_protocol(Protocol::Udp).has_verdict(verdict);
+        rules.extend(variant.is_tracing.then(|| is_refused().jump("trace")));
+        rules.push(is_refused().count(counter).dnat_to_a_closed_port());
+    }
+    // The source address was chosen for the route to the frontend.
+    rules.push(
+        Rule::any().set_flag(Field::Priority, Tag::MASQUERADE).goto(&family.name("translate")),
+    );
     chain(family.name("own"), rules)
 }
 
 fn translate(family: Family, variant: Variant) -> Chain {
     let no_backend_id = Tag::TARGET_MASK & !(Tag::FIRST_BACKEND_ID - 1);
-    let is_tcp = || Rule::any().has_protocol(Protocol::Tcp);
     let mut rules = vec![
         Rule::any().lacks(Field::Priority, no_backend_id).goto("verdicts"),
-        is_tcp()
+        Rule::any()
+            .has_protocol(Protocol::Tcp)
             .masked_is_not(Field::TcpFlags, &[FIN_SYN_RST_ACK], &[SYN])
             .give(Verdict::UnknownConnection)
             .goto("verdicts"),
@@ -207,7 +218,6 @@ fn translate(family: Family, variant: Variant) -> Chain {
         Rule::any().count(Event::FlowOpened.name()),
     ];
     rules.extend(variant.is_tracing.then(|| Rule::any().jump("trace")));
-    rules.extend(variant.has_timeout_policy.then(|| is_tcp().apply(TIMEOUT_OBJECT, TCP_TIMEOUTS)));
     // `nft` takes a port mapping only after a match of the protocol.
     rules.extend(Protocol::ALL.map(|protocol| {
         Rule::of(family)
@@ -296,6 +306,8 @@ fn leaving(family: Family) -> Chain {
 }
 
 fn trace() -> Chain {
-    let noted = Family::BOTH.map(|family| Rule::of(family).count_in(Set::Decisions).back());
-    chain("trace", noted.into_iter().chain([Rule::any().count(LOST_DECISIONS)]))
+    let noted = Set::DECISIONS.into_iter().flat_map(|(set, protocol)| {
+        Family::BOTH.map(|family| Rule::of(family).has_protocol(protocol).count_in(set).back())
+    });
+    chain("trace", noted.chain([Rule::any().count(LOST_DECISIONS)]))
 }

@@ -71,12 +71,14 @@ pub enum Set {
     /// The kernel fills this and the rest. This counts each frontend's connections.
     Connections,
     ConnectionsOutside,
-    /// There only while someone traces.
-    Decisions,
+    /// There only while someone traces. `nft` could not read a key with the protocol as a sixth field.
+    TcpDecisions,
+    UdpDecisions,
+    SctpDecisions,
 }
 
 impl Set {
-    const ALL: [(Self, &str); 17] = [
+    const ALL: [(Self, &str); 19] = [
         (Self::Frontends, "frontends"),
         (Self::Untagged, "untagged"),
         (Self::UntaggedOutside, "untagged_outside"),
@@ -93,7 +95,15 @@ impl Set {
         (Self::Untracked, "untracked"),
         (Self::Connections, "connections"),
         (Self::ConnectionsOutside, "connections_outside"),
-        (Self::Decisions, "decisions"),
+        (Self::TcpDecisions, "tcp_decisions"),
+        (Self::UdpDecisions, "udp_decisions"),
+        (Self::SctpDecisions, "sctp_decisions"),
+    ];
+
+    pub const DECISIONS: [(Self, lb_common::Protocol); 3] = [
+        (Self::TcpDecisions, lb_common::Protocol::Tcp),
+        (Self::UdpDecisions, lb_common::Protocol::Udp),
+        (Self::SctpDecisions, lb_common::Protocol::Sctp),
     ];
 
     /// Those of the main table. Sets with no address in them serve both families, and are listed once.
@@ -138,8 +148,8 @@ impl Set {
             Self::Hairpins => &[Source, Destination],
             Self::SingleHomed => &[Destination, OutputDevice],
             Self::Untracked => &[Destination, Protocol, DestinationPort, Source, SourcePort],
-            Self::Decisions => {
-                &[Destination, Protocol, DestinationPort, Source, SourcePort, Priority]
+            Self::TcpDecisions | Self::UdpDecisions | Self::SctpDecisions => {
+                &[Destination, DestinationPort, Source, SourcePort, Priority]
             }
         }
     }
@@ -155,6 +165,10 @@ impl Set {
 
     pub fn has_intervals(self) -> bool {
         matches!(self, Self::SourceRanges | Self::ServiceRanges)
+    }
+
+    pub fn holds_decisions(self) -> bool {
+        self >= Self::TcpDecisions
     }
 
     pub fn is_filled_by_the_kernel(self) -> bool {

@@ -68,6 +68,16 @@ mod on_the_host {
 
     #[test]
     fn a_bridge_that_floods_a_flows_packets_teaches_no_port() {
+        // It forgets at once where each pod is.
+        a_flow_leaves_the_cache_when_its_bridge_gets("ip link set cni0 type bridge ageing_time 0");
+    }
+
+    #[test]
+    fn a_bridge_with_a_qdisc_of_its_own_sees_every_packet() {
+        a_flow_leaves_the_cache_when_its_bridge_gets("tc qdisc add dev cni0 root pfifo");
+    }
+
+    fn a_flow_leaves_the_cache_when_its_bridge_gets(command: &str) {
         let bridge = serde_json::json!({ "type": "bridge", "bridge": "cni0", "isGateway": true });
         let edge = Edge::on(nearside_lab::Site::with_manifests(), |node, name| {
             node.cni_pod(name, std::slice::from_ref(&bridge))
@@ -77,8 +87,7 @@ mod on_the_host {
         edge.set_backend(&edge.local);
         edge.outside.reaches(edge.node_ports()[0], &["local"]);
         let socket = warm_udp(&edge, edge.node_ports()[0]);
-        // It forgets at once where each pod is.
-        edge.n1.ip("link set cni0 type bridge ageing_time 0");
+        output(edge.n1.command("sh").args(["-c", command]));
         let stack = StackCounter::on(&edge.n1);
         eventually_eq(
             || stack.keeps_up_with(|| assert_eq!(socket.ask().unwrap().0, "local")),
@@ -213,7 +222,7 @@ fn a_cached_flow_spends_a_hop_and_its_last_one_is_the_stacks() {
     let edge = served_by(|edge| &edge.local);
     edge.local.nft(
         "table inet own { counter spent { }; chain hops { type filter hook prerouting priority 0;
-            ip ttl 1 counter name spent; ip6 hoplimit 1 counter name spent; }; }",
+            meta l4proto != udp accept; ip ttl 1 counter name spent; ip6 hoplimit 1 counter name spent; }; }",
     );
     for frontend in edge.node_ports() {
         let socket = edge.outside.connect_udp(frontend);

@@ -20,6 +20,10 @@ use crate::{
     plan::ServedBy,
 };
 
+/// For one namespace. The kernel's time to add a range grows with those that it has, and would hold up
+/// every other change. The clients of further ranges are admitted only by TC.
+const MAX_RANGES: usize = 2048;
+
 struct Backend {
     id: u32,
     /// The slots and the untagged packets that lead to it.
@@ -36,7 +40,8 @@ pub struct Translations<T> {
     /// Spreads the nodes' choices for untagged packets over a Service's backends.
     seed: u32,
     untagged: HashMap<Address, Tag>,
-    ranges: HashMap<Address, Vec<IpNet>>,
+    /// Each with the digest of its Service's namespace.
+    ranges: HashMap<Address, (u32, Vec<IpNet>)>,
     cluster_ips: HashMap<IpAddr, ServedBy>,
     /// What does not depend on any one Service.
     surroundings: BTreeSet<Element>,
@@ -141,7 +146,7 @@ impl<T: Elements> Translations<T> {
         if frontend.scope != Address::INSIDE {
             return;
         }
-        self.set_ranges(frontend, wanted.map_or(Vec::new(), Wanted::source_ranges));
+        self.set_ranges(frontend, wanted);
         // Such a frontend has no set for outside clients, so their place in the table is free.
         let outside = Address { scope: Address::OUTSIDE, ..frontend };
         let barred = Tag::verdict(Verdict::NotForOutside);
@@ -194,15 +199,22 @@ impl<T: Elements> Translations<T> {
         }
     }
 
-    fn set_ranges(&mut self, frontend: Address, new: Vec<IpNet>) {
-        let old = self.ranges.remove(&frontend).unwrap_or_default();
+    fn set_ranges(&mut self, frontend: Address, wanted: Option<&Wanted>) {
+        let (old_namespace, old) = self.ranges.remove(&frontend).unwrap_or_default();
+        let namespace = wanted.map_or(old_namespace, |wanted| (wanted.service_port >> 32) as u32);
+        let mut new = wanted.map_or(Vec::new(), |wanted| wanted.source_ranges(&frontend));
+        if !new.is_empty() {
+            let siblings = self.ranges.values().filter(|(theirs, _)| *theirs == namespace);
+            let taken: usize = siblings.map(|(_, ranges)| ranges.len()).sum();
+            new.truncate(MAX_RANGES.saturating_sub(taken));
+        }
         let only_in = |one: &[IpNet], other: &[IpNet]| {
             let ranges = one.iter().filter(|range| other.binary_search(range).is_err());
             Vec::from_iter(ranges.map(|&range| Element::SourceRange(frontend, range)))
         };
         self.change(only_in(&old, &new), only_in(&new, &old));
         if !new.is_empty() {
-            self.ranges.insert(frontend, new);
+            self.ranges.insert(frontend, (namespace, new));
         }
     }
 
@@ -275,7 +287,7 @@ impl<T: Elements> Translations<T> {
     fn rewrite(&mut self) -> io::Result<()> {
         let backends = self.by_id.iter().flat_map(|(&id, &backend)| elements_of(id, backend));
         let frontends = self.untagged.keys().filter(|frontend| frontend.scope == Address::INSIDE);
-        let ranges = self.ranges.iter().flat_map(|(&frontend, ranges)| {
+        let ranges = self.ranges.iter().flat_map(|(&frontend, (_, ranges))| {
             ranges.iter().map(move |&range| Element::SourceRange(frontend, range))
         });
         self.table.rewrite(
@@ -301,3 +313,6 @@ fn cluster_ip(ip: IpAddr, owner: ServedBy) -> Element {
         ServedBy::AnotherProxy => Element::ForeignIp(ip),
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,139 @@
+use std::sync::{Arc, Mutex};
+
+use lb_common::Protocol;
+
+use super::*;
+
+/// The table and the map of ids. Like nftables, it refuses a transaction that removes what is absent.
+#[derive(Clone, Default)]
+struct Kernel(Arc<Mutex<(BTreeSet<Element>, Ids)>>);
+
+type Ids = HashMap<Address, u32>;
+
+impl Kernel {
+    fn elements(&self) -> BTreeSet<Element> {
+        self.0.lock().unwrap().0.clone()
+    }
+
+    fn set_elements(&self, elements: BTreeSet<Element>) {
+        let (table, ids) = &mut *self.0.lock().unwrap();
+        let in_tags = elements.iter().filter_map(|element| match element {
+            Element::Untagged(_, tag) => {
+                Some(tag.target()).filter(|&id| id >= Tag::FIRST_BACKEND_ID)
+            }
+            _ => None,
+        });
+        for id in in_tags.chain(ids.values().copied()) {
+            let has_id =
+                |element: &Element| matches!(element, Element::Backend(own, _) if *own == id);
+            assert!(elements.iter().any(has_id), "a tag can name {id}, which the table lacks");
+        }
+        *table = elements;
+    }
+}
+
+impl Elements for Kernel {
+    fn update(&mut self, removed: &[Element], added: &[Element]) -> io::Result<()> {
+        let mut elements = self.elements();
+        if !removed.iter().all(|element| elements.remove(element)) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        elements.extend(added);
+        self.set_elements(elements);
+        Ok(())
+    }
+
+    fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
+        self.set_elements(elements.collect());
+        Ok(())
+    }
+
+    fn take_connections(&mut self, _: &Address) -> io::Result<u64> {
+        Ok(0)
+    }
+}
+
+impl WriteMap<Address, u32> for Kernel {
+    fn put(&mut self, backend: &Address, id: &u32) -> io::Result<()> {
+        assert!(self.elements().contains(&Element::Backend(*id, *backend)), "{id} comes too soon");
+        self.0.lock().unwrap().1.insert(*backend, *id);
+        Ok(())
+    }
+
+    fn delete(&mut self, backend: &Address) -> io::Result<()> {
+        self.0.lock().unwrap().1.remove(backend);
+        Ok(())
+    }
+}
+
+fn start() -> (Kernel, Translations<Kernel>) {
+    let kernel = Kernel::default();
+    let mut translations =
+        Translations::new(kernel.clone(), Box::new(kernel.clone()), HashMap::new(), "n1");
+    translations.commit().unwrap();
+    (kernel, translations)
+}
+
+fn address(network: u8, host: u8) -> Address {
+    Address::new([10, network, 0, host].into(), 80, Protocol::Tcp)
+}
+
+/// Each is one address, and none touches the next.
+fn ranges(numbers: std::ops::Range<u32>) -> Vec<Address> {
+    let range = |number: u32| Address {
+        port: 128,
+        ..Address::default().at(IpAddr::V4((number * 2).into()))
+    };
+    numbers.map(range).collect()
+}
+
+#[test]
+fn changes_leave_the_table_that_a_rewrite_would_and_no_tag_ever_lacks_its_backend() {
+    for seed in 0..50 {
+        let (mut random, (kernel, mut translations)) = (fastrand::Rng::with_seed(seed), start());
+        for _ in 0..30 {
+            let wanted = Wanted {
+                backends: (1..5).filter(|_| random.bool()).map(|host| address(244, host)).collect(),
+                ranges: ranges(random.u32(..3)..3),
+                ..Wanted::default()
+            };
+            translations
+                .stage(address(96, random.u8(..3)), Some(&wanted).filter(|_| random.u8(..4) > 0));
+            assert!(!translations.commit().unwrap(), "seed {seed}: the kernel refused a change");
+            if random.bool() {
+                translations.collect(Instant::now() + GRACE).unwrap();
+                assert!(
+                    !translations.commit().unwrap(),
+                    "seed {seed}: the kernel refused a removal"
+                );
+            }
+        }
+        let changed = kernel.elements();
+        translations.distrust_table();
+        assert!(translations.commit().unwrap());
+        assert_eq!(changed, kernel.elements(), "seed {seed}");
+
+        (0..3).for_each(|host| translations.stage(address(96, host), None));
+        translations.commit().unwrap();
+        translations.collect(Instant::now() + GRACE).unwrap();
+        translations.commit().unwrap();
+        assert_eq!(kernel.elements(), BTreeSet::new(), "seed {seed}");
+    }
+}
+
+#[test]
+fn one_namespace_gets_only_its_share_of_source_ranges() {
+    let (kernel, mut translations) = start();
+    for (host, namespace) in [(0, 1), (1, 1), (2, 2)] {
+        let wanted =
+            Wanted { service_port: namespace << 32, ranges: ranges(0..1500), ..Wanted::default() };
+        translations.stage(address(96, host), Some(&wanted));
+    }
+    translations.commit().unwrap();
+    let count = |host| {
+        let is_its =
+            |e: &&Element| matches!(e, Element::SourceRange(f, _) if *f == address(96, host));
+        kernel.elements().iter().filter(is_its).count()
+    };
+    assert_eq!([0, 1, 2].map(count), [1500, MAX_RANGES - 1500, 1500]);
+}
