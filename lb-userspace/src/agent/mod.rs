@@ -155,7 +155,9 @@ impl Agent {
         let stale = self.applier.reconciler.take_stale();
         if !stale.is_empty() {
             self.follower.iter().filter(|_| stale.has_udp()).for_each(Follower::wake);
-            self.packet_path.iter().for_each(|path| path.sweeper.sweep(stale.clone()));
+            if let Some(path) = &self.packet_path {
+                path.sweeper.sweep(stale);
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use aya::{
     maps::{self, HashMap, IterableMap, LpmTrie, MapData, MapError, SkStorage, lpm_trie::Key},
 };
 use lb_common::{
-    Address, Affinity, AffinityKey, Connection, Frontend, MemberKey, RangeKey, SlotKey,
+    Address, Affinity, AffinityKey, Connection, Frontend, MemberKey, RangeKey, SetId, SlotKey,
 };
 
 use super::{frontends::Frontends, members::Members, shortcuts::Shortcuts};
@@ -103,6 +103,7 @@ impl WriteMap<MemberKey, u32> for Ranges {
 pub struct Connections {
     stored: SkStorage<MapData, Connection>,
     frontends: HashMap<MapData, Address, Frontend>,
+    backends: HashMap<MapData, SlotKey, Address>,
     members: Members,
 }
 
@@ -111,6 +112,7 @@ impl Connections {
         Ok(Self {
             stored: maps::Map::SkStorage(open("connections")?).try_into()?,
             frontends: hash_map(open("frontends")?)?,
+            backends: hash_map(open("backends")?)?,
             members: Members::new(open("members")?, open("member_spill")?)?,
         })
     }
@@ -125,6 +127,11 @@ impl Connections {
 
     pub fn frontend(&self, address: &Address) -> io::Result<Option<Frontend>> {
         Map::get(&self.frontends, address)
+    }
+
+    /// Its backends, the draining ones too, and its source ranges.
+    pub fn slots(&self, set: SetId) -> impl Iterator<Item = io::Result<Address>> {
+        (0..).map_while(move |slot| Map::get(&self.backends, &SlotKey { set, slot }).transpose())
     }
 
     pub fn is_member(&self, key: &MemberKey) -> io::Result<bool> {

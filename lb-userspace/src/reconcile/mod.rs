@@ -278,8 +278,7 @@ impl Reconciler {
                     .chain(&before.draining)
                     .all(|backend| after.keeps(backend))
         });
-        let is_new = current.is_none() && address.scope == Address::INSIDE;
-        if is_new || address.has_protocol(Protocol::Udp) && !loses_none {
+        if !loses_none {
             self.stale.frontends.insert(Address { scope: Address::INSIDE, ..*address });
         }
         Ok(())

@@ -258,9 +258,10 @@ fn flows_are_looked_at_only_when_one_could_be_stale() {
     let mut reconciler = Shared::default().start_agent();
     assert!(reconciler.take_stale().is_anywhere, "anything may have happened before the start");
     let (tcp, udp) = (frontend(53, Protocol::Tcp), frontend(53, Protocol::Udp));
-    let steps: [(_, &[u8], &[u8], _); 9] = [
+    let steps: [(_, &[u8], &[u8], _); 10] = [
         (tcp, &[1], &[], true),
-        (tcp, &[2], &[], false),
+        (tcp, &[1, 2], &[], false),
+        (tcp, &[2], &[], true),
         (udp, &[], &[], true),
         (udp, &[1], &[], true),
         (udp, &[1, 2], &[], false),

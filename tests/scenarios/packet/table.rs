@@ -1,9 +1,9 @@
 //! The nftables table: what it serves alone, what it counts, and its life beside other tools.
 
-use std::{fs, io::ErrorKind, time::Duration};
+use std::{fs, io::ErrorKind, net::SocketAddr, time::Duration};
 
 use lb_common::Tag;
-use nearside_lab::{Service, Udp, at, eventually, eventually_eq, output};
+use nearside_lab::{Host, Service, Udp, at, eventually, eventually_eq, output};
 use serde_json::{Value, json};
 use socket2::SockRef;
 
@@ -230,21 +230,37 @@ fn a_backend_that_a_hook_has_chosen_is_not_taken_for_a_frontend() {
     edge.n1.reaches(at(V), &["local"]);
 }
 
+/// Returns once conntrack has the SYN.
+fn start_connecting(edge: &Edge, client: &Host, frontend: SocketAddr) -> socket2::Socket {
+    let socket = client.socket(socket2::Domain::IPV4, socket2::Type::STREAM);
+    socket.set_nonblocking(true).unwrap();
+    let error = socket.connect(&frontend.into()).unwrap_err();
+    assert_eq!(error.raw_os_error(), Some(libc::EINPROGRESS));
+    let client = socket.local_addr().unwrap().as_socket().unwrap();
+    eventually_eq(|| edge.n1.tracked_connection(client, frontend).is_some(), true);
+    socket
+}
+
 #[test]
 fn a_connection_that_is_dialled_before_its_frontend_exists_is_served_by_its_next_syn() {
     let edge = Edge::new();
     edge.set_backend(&edge.remote);
     edge.site.switch.ip("route add blackhole 192.0.2.1");
     let (pod, frontend) = (edge.site.unhooked(&edge.local), at("192.0.2.1:80"));
-    let socket = pod.socket(socket2::Domain::IPV4, socket2::Type::STREAM);
-    socket.set_nonblocking(true).unwrap();
-    assert_eq!(
-        socket.connect(&frontend.into()).unwrap_err().raw_os_error(),
-        Some(libc::EINPROGRESS)
-    );
-    let client = socket.local_addr().unwrap().as_socket().unwrap();
-    eventually_eq(|| edge.n1.tracked_connection(client, frontend).is_some(), true);
+    let socket = start_connecting(&edge, &pod, frontend);
     edge.site.apply(&edge.service.clone().balanced(json!([{ "ip": "192.0.2.1" }])));
+    eventually("the handshake", || socket.peer_addr());
+}
+
+#[test]
+fn an_unanswered_syn_is_not_repeated_to_a_backend_that_has_gone() {
+    let edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    edge.remote
+        .nft("table inet own { chain in { type filter hook input priority 0; policy drop; }; }");
+    let frontend = edge.node_ports()[0];
+    let socket = start_connecting(&edge, &edge.outside, frontend);
+    edge.set_backend(&edge.local);
     eventually("the handshake", || socket.peer_addr());
 }
 

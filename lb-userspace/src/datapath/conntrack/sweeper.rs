@@ -1,17 +1,18 @@
 //! Deletes the conntrack entries that keep a flow from its Service.
 //!
 //! A UDP flow never ends while its client sends, so its entry would keep it on a backend that has
-//! gone, or untranslated if it began before its frontend. Repeated SYNs keep such an entry alive too.
+//! gone, or untranslated if it began before its frontend. The entry of an unanswered SYN does the
+//! same to that SYN's repeats, and to the next connection from its port.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet, hash_map},
     io,
     sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     thread,
     time::Duration,
 };
 
-use lb_common::{Address, Frontend, MemberKey, Protocol, SetId};
+use lb_common::{Address, Frontend, Protocol, SetId};
 
 use super::{Conntrack, Entry, Family, Progress};
 use crate::datapath::{Connections, flow_cache::Entries};
@@ -21,10 +22,13 @@ const SECOND_SWEEP_AFTER: Duration = Duration::from_secs(1);
 /// Keeps a Service that flaps from costing a whole core.
 const REST: Duration = Duration::from_millis(50);
 
+/// Far longer than a sweep of a full table takes.
+const PATIENCE: Duration = Duration::from_secs(5);
+
 /// Where stale entries may be.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Stale {
-    /// The frontends that are new, and those of UDP that have gone or have lost a backend.
+    /// The frontends that are new, have gone, or have lost a backend.
     pub frontends: HashSet<Address>,
     /// At any frontend and of any protocol, as after a time with no agent or no table.
     pub is_anywhere: bool,
@@ -46,7 +50,10 @@ impl Stale {
 }
 
 /// A handle on the thread that does the work. Dropping it ends the thread.
-pub struct Sweeper(Sender<Stale>);
+pub struct Sweeper(Sender<Order>);
+
+/// The sender is dropped once the first sweep for it is over.
+type Order = (Stale, Sender<()>);
 
 struct Worker {
     conntrack: Conntrack,
@@ -62,34 +69,49 @@ impl Sweeper {
         Ok(Self(sender))
     }
 
+    /// A sweep of everything is waited for. Otherwise, an agent that keeps being killed soon after its
+    /// start might never finish one.
     pub fn sweep(&self, stale: Stale) {
-        // The thread ends only after this handle.
-        let _ = self.0.send(stale);
+        let patience = if stale.is_anywhere { PATIENCE } else { Duration::ZERO };
+        let (pending, over) = mpsc::channel();
+        // The thread ends only after this handle, and nothing is ever sent back.
+        let _ = self.0.send((stale, pending));
+        let _ = over.recv_timeout(patience);
     }
 }
 
 impl Worker {
-    fn run(&mut self, news: &Receiver<Stale>) {
+    fn run(&mut self, news: &Receiver<Order>) {
         let mut again = Stale::default();
         loop {
             let patience = if again.is_empty() { Duration::MAX } else { SECOND_SWEEP_AFTER };
-            let mut fresh = match news.recv_timeout(patience) {
+            let first = match news.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return,
-                outcome => outcome.unwrap_or_default(),
+                outcome => outcome.ok(),
             };
-            news.try_iter().for_each(|more| fresh.add(more));
-            again.add(fresh.clone());
+            let (mut fresh, mut pending) = (Stale::default(), Vec::new());
+            for (stale, waiter) in first.into_iter().chain(news.try_iter()) {
+                fresh.add(stale);
+                pending.push(waiter);
+            }
+            // The others wait for the second sweep, so that a handshake under way can finish.
+            let udp = fresh.frontends.iter().filter(|f| f.has_protocol(Protocol::Udp));
+            again.add(Stale { frontends: udp.copied().collect(), ..fresh });
             match self.sweep(&again) {
                 Ok(()) => again = fresh,
-                Err(error) => tracing::warn!("cannot delete stale conntrack entries: {error}"),
+                Err(error) => {
+                    tracing::warn!("cannot delete stale conntrack entries: {error}");
+                    again.add(fresh);
+                }
             }
+            drop(pending);
             thread::sleep(REST);
         }
     }
 
     fn sweep(&mut self, stale: &Stale) -> io::Result<()> {
-        let mut doomed = Vec::new();
-        let mut judge = |entry: Entry| match self.is_stale(&entry, stale) {
+        let (mut doomed, mut served) = (Vec::new(), Served::new());
+        let mut judge = |entry: Entry| match self.is_stale(&entry, stale, &mut served) {
             Ok(false) => {}
             outcome => doomed.push(outcome.map(|_| entry)),
         };
@@ -108,23 +130,37 @@ impl Worker {
         })
     }
 
-    fn is_stale(&self, entry: &Entry, stale: &Stale) -> io::Result<bool> {
-        let (dialled, is_udp) = (entry.original.destination, entry.has_protocol(Protocol::Udp));
+    fn is_stale(&self, entry: &Entry, stale: &Stale, served: &mut Served) -> io::Result<bool> {
+        let (dialled, backend) = (entry.original.destination, entry.reply.source);
         let has_changed = stale.frontends.contains(&dialled);
         // A connection that is open is never cut, wherever it leads.
-        let is_movable = is_udp || !entry.is_dnat() && entry.progress() == Progress::Unreplied;
+        let is_movable =
+            entry.has_protocol(Protocol::Udp) || entry.progress() == Progress::Unreplied;
         if !is_movable || !has_changed && !stale.is_anywhere {
             return Ok(false);
         }
-        let Some(frontend) = self.services.frontend(&dialled)? else {
+        if self.services.frontend(&dialled)?.is_none() {
             return Ok(has_changed && entry.is_dnat());
-        };
-        let backend = entry.reply.source;
-        let is_in = |frontend, Frontend { generation, .. }| {
-            self.services.is_member(&MemberKey { set: SetId { frontend, generation }, backend })
-        };
-        let outside = Address { scope: Address::OUTSIDE, ..dialled };
-        let is_for_outside = self.services.frontend(&outside)?.map(|entry| is_in(outside, entry));
-        Ok(!is_in(dialled, frontend)? && !is_for_outside.transpose()?.unwrap_or(false))
+        }
+        for frontend in [dialled, Address { scope: Address::OUTSIDE, ..dialled }] {
+            let Some(Frontend { generation, .. }) = self.services.frontend(&frontend)? else {
+                continue;
+            };
+            let backends = match served.entry((frontend, generation)) {
+                hash_map::Entry::Occupied(known) => known.into_mut(),
+                hash_map::Entry::Vacant(unknown) => unknown.insert(
+                    self.services
+                        .slots(SetId { frontend, generation })
+                        .collect::<io::Result<_>>()?,
+                ),
+            };
+            if backends.contains(&backend) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
+
+/// The backends of each frontend and generation that a sweep has had to read.
+type Served = HashMap<(Address, u32), HashSet<Address>>;

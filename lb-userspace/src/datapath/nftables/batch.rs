@@ -198,7 +198,7 @@ fn nft_type(field: Field, family: Family) -> u32 {
     match field {
         Field::Source | Field::Destination if family == Family::V4 => 7,
         Field::Source | Field::Destination => 8,
-        Field::Protocol => 12,
+        Field::Protocol | Field::ConnectionProtocol => 12,
         Field::SourcePort | Field::DestinationPort => 13,
         Field::InputDevice | Field::OutputDevice => 20,
         _ => 23,

@@ -29,6 +29,8 @@ pub enum Field {
     TcpFlags,
     ConnectionState,
     ConnectionStatus,
+    /// Some versions of `nft` cannot load a set of intervals that is asked by [`Self::Protocol`].
+    ConnectionProtocol,
     /// What the client has dialled.
     OriginalDestination,
     OriginalPort,
@@ -40,7 +42,7 @@ impl Field {
     pub fn length(self, family: Family) -> u32 {
         match self {
             Self::Source | Self::Destination | Self::OriginalDestination => family.address_length(),
-            Self::Family | Self::Protocol | Self::TcpFlags => 1,
+            Self::Family | Self::Protocol | Self::ConnectionProtocol | Self::TcpFlags => 1,
             Self::SourcePort | Self::DestinationPort | Self::OriginalPort => 2,
             Self::InputDeviceKind => libc::IFNAMSIZ as u32,
             _ => 4,
@@ -268,6 +270,7 @@ impl Rule {
             Field::TcpFlags => payload(self, TRANSPORT, 13),
             Field::ConnectionState => connection(self, libc::NFT_CT_STATE, false),
             Field::ConnectionStatus => connection(self, libc::NFT_CT_STATUS, false),
+            Field::ConnectionProtocol => connection(self, libc::NFT_CT_PROTOCOL, false),
             Field::OriginalDestination => connection(self, original_destination, true),
             Field::OriginalPort => connection(self, libc::NFT_CT_PROTO_DST, true),
             Field::DestinationType => self.add("fib", |fib| {

@@ -224,7 +224,7 @@ fn translate(family: Family, variant: Variant) -> Chain {
             .has_protocol(protocol)
             .dnat(Tag::PREFIX_MASK | Tag::TARGET_MASK, Set::Backends)
     }));
-    // The backend has gone since the pick. The client's next try gets another.
+    // The backend has gone since the pick, and so is not among those for the client's next try.
     rules.push(Rule::any().drop());
     chain(family.name("translate"), rules)
 }

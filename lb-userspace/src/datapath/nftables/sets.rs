@@ -139,7 +139,9 @@ impl Set {
             | Self::UntaggedOutside
             | Self::Connections
             | Self::ConnectionsOutside => &[Destination, Protocol, DestinationPort],
-            Self::SourceRanges => &[Destination, Protocol, DestinationPort, Source],
+            Self::SourceRanges => {
+                &[Destination, Field::ConnectionProtocol, DestinationPort, Source]
+            }
             Self::Backends => &[Priority],
             Self::Endpoints => &[Source, Protocol, SourcePort],
             Self::ClusterIps | Self::ForeignIps | Self::ServiceRanges => &[Destination],

@@ -106,8 +106,16 @@ fn agree(theirs: &Outcome, ours: &Outcome, case: &Case, (client, target): Probe)
         && !client.uses_the_packet_path()
         && theirs.failures == [Failure::Silent].into()
         && ours.failures == [Failure::Refused].into();
+    // kube-proxy draws again for each repeat of a dropped packet, until a backend passes the rule.
+    let repeats_keep_their_backend = case.rule.is_some()
+        && client.uses_the_packet_path()
+        && !ours.answers.is_empty()
+        && theirs.failures.is_empty()
+        && ours.failures == [Failure::Silent].into();
     answers_agree
-        && (theirs.failures == ours.failures || a_hook_refuses_instead)
+        && (theirs.failures == ours.failures
+            || a_hook_refuses_instead
+            || repeats_keep_their_backend)
         && theirs.busy == ours.busy
 }
 

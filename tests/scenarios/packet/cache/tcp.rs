@@ -144,8 +144,11 @@ fn the_agent_gives_a_quiet_connection_back_the_timeout_that_conntrack_has_shorte
     let (client, frontend) = transfer.ends();
     let timeout = || edge.n1.tracked_connection(client, frontend).unwrap().timeout.as_secs();
     StackCounter::on(&edge.n1).warm(|| transfer.send(1));
+    let mut size = 1;
     eventually("conntrack see data and miss its acknowledgement", || {
-        transfer.send(80 << 20);
+        // A segment that is larger than the last takes the stack, and its acknowledgement does not.
+        size += 1;
+        transfer.send(size);
         Some(timeout()).filter(|&seconds| seconds > 300).map_or(Ok(()), Err)
     });
     eventually("the long timeout", || {
