@@ -40,7 +40,14 @@ pub struct Edge {
 
 impl Edge {
     pub fn new() -> Self {
-        Self::on(Site::with_manifests(), Node::pod)
+        let edge = Self::on(Site::with_manifests(), Node::pod);
+        // Until the agent has looked into a pod, that pod sees outside clients as the node.
+        let families = if nearside_lab::has_ipv6() { &[4, 6][..] } else { &[4] };
+        for (family, ip) in families.iter().zip(edge.local.addresses()) {
+            let listing = || edge.n1.nft(&format!("list set inet nearside single_homed{family}"));
+            nearside_lab::eventually_eq(|| listing().contains(&format!("\"{ip}\"")), true);
+        }
+        edge
     }
 
     pub fn on(site: Site, pod: impl Fn(&Node, &str) -> Host) -> Self {

@@ -130,8 +130,7 @@ fn delivered_beside(edge: &Edge, socket: &Udp, send: impl FnOnce()) -> usize {
     server.take_senders();
     send();
     assert_eq!(socket.ask().unwrap().0, "local");
-    let client = socket.local_addr().unwrap();
-    server.take_senders().into_iter().filter(|sender| sender.port() == client.port()).count() - 1
+    server.take_senders().len() - 1
 }
 
 #[test]

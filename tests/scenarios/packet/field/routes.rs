@@ -65,7 +65,7 @@ fn replies_leave_by_the_uplink_that_a_connection_mark_names(cache: Cache) {
     let targets = add_second_uplink(&edge, &edge.publish_each(&[&edge.local, &edge.remote]));
     // N1's main table leads this client's addresses to the switch, which drops them.
     edge.outside.ip("address add 198.51.100.7/32 dev lo
-        address add 2001:db8:7::7/128 dev lo
+        address add 2001:db8:7::7/128 dev lo nodad
         route add 172.16.0.1/32 dev eth1 src 198.51.100.7
         route add fd00:16::1/128 dev eth1 src 2001:db8:7::7");
     edge.n1.sysctl("ipv4/conf/eth1/rp_filter", "2");
