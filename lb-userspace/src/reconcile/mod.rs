@@ -270,15 +270,20 @@ impl Reconciler {
             let slots = old.slots() + current.draining.len() as u32;
             self.retire(SetId { frontend: *address, generation: old.generation }, slots);
         }
-        let loses_none = current.as_ref().zip(wanted).is_some_and(|(before, after)| {
-            before.backends.is_empty() == after.backends.is_empty()
-                && before
-                    .backends
-                    .iter()
-                    .chain(&before.draining)
-                    .all(|backend| after.keeps(backend))
-        });
-        if !loses_none {
+        let keeps_all = |before: &Wanted| {
+            let mut backends = before.backends.iter().chain(&before.draining);
+            backends.all(|backend| wanted.is_some_and(|after| after.keeps(backend)))
+        };
+        let is_served = |set: &Wanted| !set.backends.is_empty();
+        let is_udp = address.has_protocol(Protocol::Udp);
+        // A sweep walks all of conntrack, and a refused SYN has left no entry there.
+        let may_be_stale = match &current {
+            Some(before) => {
+                !keeps_all(before) || is_udp && Some(is_served(before)) != wanted.map(is_served)
+            }
+            None => is_udp || !self.translations.as_ref().is_some_and(|t| t.refuses(address)),
+        };
+        if may_be_stale {
             self.stale.frontends.insert(Address { scope: Address::INSIDE, ..*address });
         }
         Ok(())

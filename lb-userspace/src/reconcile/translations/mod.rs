@@ -90,6 +90,14 @@ impl<T: Elements> Translations<T> {
         self.changes = None;
     }
 
+    /// Whether the table refuses the address for as long as it is no frontend.
+    pub fn refuses(&self, address: &Address) -> bool {
+        let first = Element::ServiceRange(IpNet::default());
+        self.surroundings.range(first..Element::Uplink(0)).any(|element| {
+            matches!(element, Element::ServiceRange(range) if range.contains(&address.ip_addr()))
+        })
+    }
+
     pub fn backend_with(&self, id: u32) -> Option<Address> {
         self.by_id.get(&id).copied()
     }
