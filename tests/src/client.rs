@@ -5,11 +5,12 @@ use std::{
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
     net::{SocketAddr, TcpStream, UdpSocket},
     ops::Deref,
+    os::fd::AsFd,
     time::Duration,
 };
 
 use serde_json::Value;
-use socket2::{Domain, Type};
+use socket2::{Domain, SockRef, Type};
 
 use crate::{Host, eventually, eventually_eq};
 
@@ -20,6 +21,13 @@ const POLL_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub fn at(address: &str) -> SocketAddr {
     address.parse().unwrap()
+}
+
+/// Waits for the address to be free. A socket that has just been closed can live on for a moment, in
+/// a child that another scenario has forked.
+#[track_caller]
+pub fn bind(socket: &impl AsFd, address: SocketAddr) {
+    eventually(&format!("{address} free"), || SockRef::from(socket).bind(&address.into()));
 }
 
 pub struct Http(pub TcpStream);

@@ -35,6 +35,34 @@ pub fn has_ipv6() -> bool {
     Path::new("/proc/sys/net/ipv6").exists()
 }
 
+/// A failed scenario shows where the kernel has dropped packets.
+impl Drop for Host {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            return;
+        }
+        let counters = self.within(|| {
+            let read = |name| fs::read_to_string(format!("/proc/thread-self/net/{name}"));
+            let [snmp, snmp6, xfrm] =
+                ["snmp", "snmp6", "xfrm_stat"].map(|name| read(name).unwrap_or_default());
+            // The first file has a line of names above each line of values.
+            let lines = Vec::from_iter(snmp.lines().map(str::split_whitespace));
+            let columns =
+                lines.chunks_exact(2).flat_map(|pair| pair[0].clone().zip(pair[1].clone()));
+            let rows = snmp6.lines().chain(xfrm.lines()).filter_map(|line| line.split_once('\t'));
+            let is_loss = |&(name, value): &(&str, &str)| {
+                value != "0"
+                    && ["Err", "Discard", "NoRoute", "Xfrm"].iter().any(|word| name.contains(word))
+            };
+            let losses = columns.chain(rows).filter(is_loss);
+            Vec::from_iter(losses.map(|(name, value)| format!("{} {value}", name.trim())))
+        });
+        if !counters.is_empty() {
+            eprintln!("--- drops on {}: {}", self.name, counters.join(", "));
+        }
+    }
+}
+
 impl Host {
     pub(crate) fn new(
         (name, node): (&str, &str),

@@ -40,7 +40,7 @@ mod wiretap;
 pub use agent::{Agent, nearside};
 pub use api_proxy::{ApiProxy, ApiRequest, Verdict};
 pub use api_server::ApiServer;
-pub use client::{Http, Udp, at};
+pub use client::{Http, Udp, at, bind};
 pub use cni::overlay;
 pub use containerd::{BUSYBOX_IMAGE, Containerd, Pod};
 pub use controllers::Controllers;

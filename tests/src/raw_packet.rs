@@ -27,9 +27,18 @@ struct Fragment {
 
 impl RawPacket {
     pub fn tcp_reset(from: SocketAddr, to: SocketAddr, sequence: u32) -> Self {
-        const FIVE_WORDS: u8 = 0x50;
         const RST: u8 = 0x04;
-        let rest = [&sequence.to_be_bytes()[..], &[0; 4], &[FIVE_WORDS, RST], &[0; 6]].concat();
+        Self::tcp(from, to, sequence, RST)
+    }
+
+    pub fn tcp_ack(from: SocketAddr, to: SocketAddr, sequence: u32) -> Self {
+        const ACK: u8 = 0x10;
+        Self::tcp(from, to, sequence, ACK)
+    }
+
+    fn tcp(from: SocketAddr, to: SocketAddr, sequence: u32, flags: u8) -> Self {
+        const FIVE_WORDS: u8 = 0x50;
+        let rest = [&sequence.to_be_bytes()[..], &[0; 4], &[FIVE_WORDS, flags], &[0; 6]].concat();
         Self::new(from.ip(), to.ip(), TCP, None, &segment(from, to, TCP, &rest))
     }
 

@@ -1,11 +1,12 @@
 //! What keeps a lab apart from the machine, and from other labs.
 
 use std::{
+    cell::Cell,
     fs::{self, File},
     os::fd::OwnedFd,
     path::{Path, PathBuf},
     sync::{
-        LazyLock,
+        LazyLock, Once,
         atomic::{AtomicU32, Ordering},
     },
 };
@@ -52,6 +53,8 @@ impl Sandbox {
     /// Moves this thread, and what it starts from now on, into new mount and network namespaces.
     pub fn enter() -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
+        static HOOK: Once = Once::new();
+        HOOK.call_once(remember_panics);
         // In the VM's chroot, a new mount namespace changes what /proc says our path is.
         LazyLock::force(&LAB_BINARY);
         unshare(UnshareFlags::NEWNS | UnshareFlags::NEWNET);
@@ -78,7 +81,23 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         remove_cgroup(&self.cgroup);
+        if let Some(message) = LAST_PANIC.take() {
+            eprintln!("--- the failure again, after the logs\n{message}");
+        }
     }
+}
+
+thread_local! {
+    static LAST_PANIC: Cell<Option<String>> = const { Cell::new(None) };
+}
+
+/// The logs of a failed scenario can push its message out of the part of the output that CI keeps.
+fn remember_panics() {
+    let usual = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        LAST_PANIC.set(Some(panic.to_string()));
+        usual(panic);
+    }));
 }
 
 pub fn new_network() -> OwnedFd {

@@ -155,6 +155,7 @@ fn behind_platforms() -> anyhow::Result<()> {
         tools::IP,
         tools::BPFTOOL,
         tools::ETHTOOL,
+        tools::NFT,
         tools::ETCD,
         tools::KUBE_APISERVER,
     ])?;

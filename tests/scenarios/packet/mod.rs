@@ -122,7 +122,7 @@ fn echo_megabyte(client: &Host, frontend: SocketAddr) {
 pub fn connect_from(client: &Host, port: u16, to: SocketAddr) -> Http {
     let socket = client.socket(Domain::IPV4, Type::STREAM);
     socket.set_reuse_address(true).unwrap();
-    socket.bind(&SocketAddr::from((client.ipv4, port)).into()).unwrap();
+    nearside_lab::bind(&socket, (client.ipv4, port).into());
     socket.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
     socket.connect_timeout(&to.into(), std::time::Duration::from_secs(20)).unwrap();
     Http(socket.into())

@@ -57,6 +57,8 @@ fn a_table_that_something_else_damages_is_written_again() {
         "flush ruleset",
         "flush chain inet nearside prerouting",
         "flush map inet nearside backends4",
+        "flush map inet nearside untagged4; \
+         add element inet nearside untagged4 { 10.0.0.11 . udp . 30080 : 1:1 }",
         "add table inet nearside { flags dormant; }",
         "insert rule inet nearside prerouting drop",
         "delete table inet nearside; add table inet nearside; add chain inet nearside prerouting",
@@ -73,6 +75,30 @@ fn a_table_that_something_else_damages_is_written_again() {
         edge.outside.reaches(edge.node_ports()[0], &["remote"]);
     }
     edge.n1.logs(&["something else has changed the nftables table"]);
+}
+
+/// The kernel empties a deleted map while packets still follow the old rules, which would drop them.
+#[test]
+fn a_restart_keeps_the_tables_maps_and_corrects_their_elements() {
+    let mut edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    let maps = |edge: &Edge| {
+        ["backends4", "untagged4"].map(|name| {
+            let listing = edge.n1.nft(&format!("list map inet nearside {name}"));
+            let map = &serde_json::from_str::<Value>(&listing).unwrap()["nftables"][1]["map"];
+            let elements = map["elem"].as_array().unwrap().iter().map(Value::to_string);
+            (map["handle"].as_u64().unwrap(), std::collections::BTreeSet::from_iter(elements))
+        })
+    };
+    let before = maps(&edge);
+    drop(edge.n1.take_agent());
+    edge.n1.nft(
+        "add element inet nearside backends4 { 1:1 : 10.0.0.9 . 9 }
+        delete element inet nearside untagged4 { 10.0.0.11 . udp . 30080 }
+        add element inet nearside untagged4 { 10.0.0.11 . udp . 30080 : 1:1 }",
+    );
+    edge.n1.start_agent(&[]);
+    assert_eq!(maps(&edge), before);
 }
 
 #[test]

@@ -24,7 +24,7 @@ pub const OBJECT_DATA: u16 = 4;
 pub const ELEMENTS: u16 = 3;
 pub const LIST_ELEMENT: u16 = 1;
 pub const ELEMENT_KEY: u16 = 1;
-const ELEMENT_VALUE: u16 = 2;
+pub const ELEMENT_VALUE: u16 = 2;
 pub const DATA_BYTES: u16 = 1;
 const ELEMENT_FLAGS: u16 = 3;
 const ELEMENT_LAST_KEY: u16 = 10;
@@ -124,7 +124,7 @@ impl Batch {
         let flag = |is_set, flag: i32| if is_set { flag as u32 } else { 0 };
         let flags = flag(set.has_intervals(), libc::NFT_SET_INTERVAL)
             | flag(has_fields, CONCATENATED_INTERVALS)
-            | flag(!value.is_empty(), libc::NFT_SET_MAP)
+            | flag(set.is_map(), libc::NFT_SET_MAP)
             | flag(set.is_filled_by_the_kernel(), libc::NFT_SET_EVAL);
         let id = self.messages.0.len() as u32;
         self.create(NFT_MSG_NEWSET, |message| {

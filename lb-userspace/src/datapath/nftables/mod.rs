@@ -16,6 +16,7 @@ use batch::{Batch, CHAIN_NAME, NAME};
 use lb_common::Address;
 use libc::{NFT_MSG_GETCHAIN, NFT_MSG_GETOBJ, NFT_MSG_GETRULE, NFT_MSG_GETSET};
 pub use read::Decision;
+use read::MapElement;
 use ruleset::{LOST_DECISIONS, Variant};
 pub use sets::{Element, Family};
 use sets::{Encoded, Extra, Set, Words};
@@ -76,6 +77,7 @@ impl Table {
     }
 
     /// The counters, the chains' hooks and the kernel's own sets stay, so nothing is missed meanwhile.
+    /// So do the maps: the kernel empties a deleted map while packets still follow the old rules.
     /// With no `elements`, all sets stay.
     fn replacement(
         &self,
@@ -97,7 +99,8 @@ impl Table {
         let mut missing = Vec::from_iter(wanted);
         for name in self.names(NFT_MSG_GETSET, NAME)? {
             let stays = |&(set, family): &(Set, Family)| {
-                (set.is_filled_by_the_kernel() || elements.is_none()) && set.name(family) == name
+                let is_kept = set.is_filled_by_the_kernel() || set.is_map() || elements.is_none();
+                is_kept && set.name(family) == name
             };
             match missing.iter().position(stays) {
                 Some(position) => drop(missing.remove(position)),
@@ -108,9 +111,32 @@ impl Table {
         for name in ruleset::counters().chain([LOST_DECISIONS]).filter(|name| lacks(name)) {
             batch.add_counter(name);
         }
-        batch.add_elements(elements.into_iter().flatten().map(|element| element.encode()));
+        if let Some(elements) = elements {
+            self.replace_elements(&mut batch, elements)?;
+        }
         batch.add_chains(&chains);
         Ok(batch)
+    }
+
+    /// The sets are new and empty, and the maps get only what differs.
+    fn replace_elements(
+        &self,
+        batch: &mut Batch,
+        elements: &mut dyn Iterator<Item = Element>,
+    ) -> io::Result<()> {
+        let mut surplus = self.map_elements()?;
+        let is_missing = |element: &Element| {
+            let Encoded { set, family, key, extra: Extra::Value(value) } = element.encode() else {
+                return true;
+            };
+            !surplus.remove(&MapElement { set, family, key, value })
+        };
+        let missing = Vec::from_iter(elements.filter(is_missing));
+        batch.delete_elements(surplus.into_iter().map(
+            |MapElement { set, family, key, .. }| Encoded { set, family, key, extra: Extra::None },
+        ));
+        batch.add_elements(missing.iter().map(Element::encode));
+        Ok(())
     }
 
     fn delete_keys(

@@ -1,6 +1,9 @@
 //! Reads what the table holds and has counted. A table that is not there holds nothing.
 
-use std::{collections::HashMap, io};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+};
 
 use lb_common::{Address, Tag};
 use libc::NFT_MSG_GETSETELEM;
@@ -8,7 +11,9 @@ use netlink_packet_core::NLM_F_DUMP;
 
 use super::{
     TABLE, Table,
-    batch::{self, DATA_BYTES, ELEMENT_KEY, ELEMENTS, LIST_ELEMENT, NAME, OBJECT_DATA},
+    batch::{
+        self, DATA_BYTES, ELEMENT_KEY, ELEMENT_VALUE, ELEMENTS, LIST_ELEMENT, NAME, OBJECT_DATA,
+    },
     ruleset::{self, LOST_DECISIONS, VERDICTS},
     sets::{Family, Reader, Set, Words},
 };
@@ -36,8 +41,17 @@ impl Decision {
     }
 }
 
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct MapElement {
+    pub set: Set,
+    pub family: Family,
+    pub key: Words,
+    pub value: Words,
+}
+
 struct Listed<'a> {
     key: Reader<'a>,
+    value: &'a [u8],
     packets: u64,
 }
 
@@ -88,12 +102,25 @@ impl Table {
         let flags = if key.is_some() { 0 } else { NLM_F_DUMP };
         let outcome = self.ask(NFT_MSG_GETSETELEM, flags, request, |answer| {
             for element in answer.all(ELEMENTS).flat_map(|list| list.all(LIST_ELEMENT)) {
-                let key = element.at(&[ELEMENT_KEY, DATA_BYTES]).map_or(&[][..], |data| data.0);
+                let [key, value] = [ELEMENT_KEY, ELEMENT_VALUE]
+                    .map(|part| element.at(&[part, DATA_BYTES]).map_or(&[][..], |data| data.0));
                 let packets = element.number(&ELEMENT_PACKETS).unwrap_or(0);
-                visit(Listed { key: Reader(key, family), packets });
+                visit(Listed { key: Reader(key, family), value, packets });
             }
         });
         if_there(outcome).map(drop)
+    }
+
+    pub(super) fn map_elements(&self) -> io::Result<BTreeSet<MapElement>> {
+        let mut all = BTreeSet::new();
+        for (set, family) in Set::all().filter(|(set, _)| set.is_map()) {
+            self.each_element((set, family), None, |Listed { key, value, .. }| {
+                let (key, value) = (Words(key.0.into()), Words(value.into()));
+                all.insert(MapElement { set, family, key, value });
+                Some(())
+            })?;
+        }
+        Ok(all)
     }
 
     pub(super) fn connections_of(&self, frontend: &Address) -> io::Result<Option<u64>> {
@@ -145,7 +172,7 @@ impl Table {
         for ((set, protocol), family) in sets {
             // A dump can list an element twice while the kernel adds others.
             let mut found = HashMap::new();
-            self.each_element((set, family), None, |Listed { mut key, packets }| {
+            self.each_element((set, family), None, |Listed { mut key, packets, .. }| {
                 let bytes = key.0.to_vec();
                 let mut end = || Some(Address { protocol: protocol as u8, ..key.ip_and_port()? });
                 let (frontend, client) = (end()?, end()?);

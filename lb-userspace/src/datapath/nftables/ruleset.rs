@@ -24,6 +24,7 @@ const STATE_INVALID: u32 = 1;
 const STATUS_DNAT: u32 = 0x20;
 const FIN_SYN_RST_ACK: u8 = 0x17;
 const SYN: u8 = 0x02;
+const ACK: u8 = 0x10;
 /// The kinds of device that lead to pods, unless the agent has listed one as an uplink.
 const POD_DEVICE_KINDS: [&str; 3] = ["veth", "netkit", "bridge"];
 
@@ -256,10 +257,18 @@ fn dropping(variant: Variant) -> impl Iterator<Item = Rule> {
 
 /// An invalid packet is not translated, and whoever then gets it answers with a reset that ends the
 /// real connection. Dropping all invalid packets would break asymmetric routing.
+///
+/// From a backend, only a segment with no SYN, FIN or RST is dropped. Conntrack calls those three
+/// invalid whenever it has no entry, as for a direct connection that is older than conntrack.
 fn unplaced() -> Chain {
     let rules = Family::BOTH.into_iter().flat_map(|family| {
-        [Set::Frontends, Set::Endpoints]
-            .map(|set| Rule::of(family).found_in(set).give(Verdict::Invalid).goto("dropping"))
+        let is_plain_segment = Rule::of(family).has_protocol(Protocol::Tcp).masked_is(
+            Field::TcpFlags,
+            &[FIN_SYN_RST_ACK],
+            &[ACK],
+        );
+        [Rule::of(family).found_in(Set::Frontends), is_plain_segment.found_in(Set::Endpoints)]
+            .map(|rule| rule.give(Verdict::Invalid).goto("dropping"))
     });
     chain("unplaced", rules)
 }

@@ -165,6 +165,10 @@ impl Set {
         }
     }
 
+    pub fn is_map(self) -> bool {
+        !self.value().is_empty()
+    }
+
     pub fn has_intervals(self) -> bool {
         matches!(self, Self::SourceRanges | Self::ServiceRanges)
     }
@@ -197,7 +201,7 @@ pub enum Element {
 }
 
 /// A key or a value. Each of its fields is padded to whole words.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Words(pub Vec<u8>);
 
 impl Words {

@@ -146,7 +146,7 @@ fn a_packet_with_a_cached_tuple_from_another_device_meets_the_firewall() {
         let client = socket.local_addr().unwrap();
         pod.ip(&format!("address add {} dev lo", client.ip()));
         let forged = pod.udp(frontend);
-        eventually("the address", || SockRef::from(&*forged).bind(&client.into()));
+        nearside_lab::bind(&*forged, client);
         let send = || (0..5).for_each(|_| _ = forged.send_to(b"?", frontend).unwrap());
         assert_eq!(delivered_beside(&edge, &socket, send), 0, "{frontend}");
     }

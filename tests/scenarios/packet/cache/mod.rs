@@ -85,7 +85,7 @@ fn a_flow_that_is_busy_only_with_replies_is_cached() {
             edge.remote.addresses()[usize::from(frontend.is_ipv6())],
             crate::TARGET,
         );
-        socket2::SockRef::from(&*server).bind(&own.into()).unwrap();
+        nearside_lab::bind(&*server, own);
         let viewer = edge.outside.connect_udp(frontend);
         viewer.send(b"play").unwrap();
         let requests = std::iter::repeat_with(|| server.answer().unwrap());

@@ -20,7 +20,7 @@ fn hears_the_reply(edge: &Edge, cache: Cache, (client, port): (&Host, u16), node
     let outside = SocketAddr::new(same_family(edge.outside.addresses(), node_port), TARGET);
     let socket = client.passing_udp(outside, Duration::from_secs(20));
     let source = SocketAddr::new(same_family(client.addresses(), node_port), port);
-    socket2::SockRef::from(&*socket).bind(&source.into()).unwrap();
+    nearside_lab::bind(&*socket, source);
 
     let exchange = || {
         let answer = socket.ask_at(outside).map_err(|error| error.kind());

@@ -1,11 +1,18 @@
 //! A connection is reset when no node knows it any more, and never by a stray packet.
 
-use std::{io::ErrorKind, net::SocketAddr, thread, time::Duration};
+use std::{
+    io::{ErrorKind, Read},
+    net::{SocketAddr, TcpListener},
+    thread,
+    time::Duration,
+};
 
-use nearside_lab::{Host, RawPacket, TrackedConnection, at, eventually};
+use nearside_lab::{Host, RawPacket, TrackedConnection, at, bind, eventually};
 use serde_json::json;
+use socket2::{Domain, SockRef, Type};
 
 use super::{Cache, Edge, Flow, Target, is_served};
+use crate::TARGET;
 
 cold_and_warm!(
     an_idle_connection_outlives_resets_with_wrong_sequence_numbers,
@@ -65,7 +72,64 @@ fn an_idle_connection_outlives_resets_with_wrong_sequence_numbers(cache: Cache) 
     }
 }
 
-/// The same by the clock, which takes nothing about conntrack for granted.
+#[test]
+fn a_backends_segment_outside_the_window_brings_no_reset_from_the_node() {
+    let mut edge = Edge::new();
+    // The backend's own node would drop the segments first.
+    edge.n2.wipe_datapath();
+    let targets = edge.publish_each(&[&edge.remote]);
+    let flows = Vec::from_iter(targets.into_iter().map(|target| Flow::tcp(&edge.outside, target)));
+    let resets = edge.n1.statistic("Tcp", "OutRsts");
+    for flow in &flows {
+        let ((from, to), dropped) =
+            (is_kept(&edge.n1, flow).reply, edge.n1.counter("dropped_invalid"));
+        let strays = [0, 1, 2, 3].map(|quarter| RawPacket::tcp_ack(from, to, quarter << 30));
+        edge.remote.send_raw(&strays);
+        let is_dropped = || (edge.n1.counter("dropped_invalid") > dropped).then_some(()).ok_or(());
+        eventually("a drop", is_dropped);
+    }
+    assert_eq!(edge.n1.statistic("Tcp", "OutRsts"), resets);
+    Flow::check_all(&flows);
+}
+
+/// The agent's own watches of the API server are such connections, after each boot.
+#[test]
+fn a_direct_connection_that_is_older_than_conntrack_hears_its_backend_hang_up() {
+    let mut edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    edge.servers[1] = None;
+    let listener = edge.remote.socket(Domain::IPV6, Type::STREAM);
+    listener.set_reuse_address(true).unwrap();
+    bind(&listener, at(&format!("[::]:{TARGET}")));
+    listener.listen(128).unwrap();
+    let listener = TcpListener::from(listener);
+
+    let mut node = edge.site.bare_node("n3");
+    let pod = node.pod("client");
+    let mut connections = Vec::new();
+    for (client, is_reset) in [(&*node, false), (&node, true), (&pod, false), (&pod, true)] {
+        for ip in edge.remote.addresses() {
+            let ours = client.connect((ip, TARGET).into()).unwrap().0;
+            let own = ours.local_addr().unwrap();
+            let mut accepted = std::iter::repeat_with(|| listener.accept().unwrap());
+            let is_ours = |peer: &SocketAddr| {
+                (peer.ip().to_canonical(), peer.port()) == (own.ip(), own.port())
+            };
+            let (theirs, _) = accepted.find(|(_, peer)| is_ours(peer)).unwrap();
+            SockRef::from(&theirs).set_linger(is_reset.then_some(Duration::ZERO)).unwrap();
+            connections.push((ours, theirs, is_reset));
+        }
+    }
+    edge.site.apply(nearside_lab::node("n3", &[]));
+    node.start_agent(&[]);
+    for (mut ours, theirs, is_reset) in connections {
+        drop(theirs);
+        let ending = if is_reset { Err(ErrorKind::ConnectionReset) } else { Ok(0) };
+        assert_eq!(ours.read(&mut [0]).map_err(|error| error.kind()), ending, "{ours:?}");
+    }
+}
+
+/// Waits by the clock, which takes nothing about conntrack for granted.
 #[test]
 #[ignore = "long"]
 fn an_idle_connection_still_works_70_s_after_a_stray_reset() {

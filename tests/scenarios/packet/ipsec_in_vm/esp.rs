@@ -141,7 +141,7 @@ fn unwrapping_socket(host: &Host, address: SocketAddr) -> Udp {
     const UDP_ENCAP: libc::c_int = 100;
     const UDP_ENCAP_ESPINUDP: libc::c_int = 2;
     let socket = host.udp(address);
-    socket2::SockRef::from(&*socket).bind(&address.into()).unwrap();
+    nearside_lab::bind(&*socket, address);
     let (value, length) = (UDP_ENCAP_ESPINUDP, size_of::<libc::c_int>() as libc::socklen_t);
     // SAFETY: the pointer and the length are those of `value`, which outlives the call.
     let status = unsafe {
