@@ -31,6 +31,18 @@ impl Protocol {
     }
 }
 
+/// Which clients a frontend's entry is for. One address and port can have an entry in each scope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Scope {
+    /// Pods and the node itself, and outside clients too unless they have an entry of their own.
+    Inside,
+    /// Outside clients of a Service with `externalTrafficPolicy: Local`.
+    Outside,
+    /// The node's own sockets, at a NodePort on loopback.
+    Host,
+}
+
 map_type! {
     /// A frontend or a backend. The port is in host order, so that `bpftool` prints it readably.
     #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -39,28 +51,33 @@ map_type! {
         pub ip: Ip,
         pub port: u16,
         pub protocol: u8,
-        /// In a frontend, which clients its set is for. Zero in any other address.
+        /// A [`Scope`]. Only the keys of frontends have one other than [`Scope::Inside`].
         pub scope: u8,
     }
 }
 
 impl Address {
-    pub const INSIDE: u8 = 0;
-    pub const OUTSIDE: u8 = 1;
-    /// A NodePort on loopback, which only the node's own sockets may use.
-    pub const HOST: u8 = 2;
-
     pub fn new(ip: IpAddr, port: u16, protocol: Protocol) -> Self {
         let ip = match ip {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
-        Self { ip: ip.octets(), port, protocol: protocol as u8, scope: Self::INSIDE }
+        Self { ip: ip.octets(), port, protocol: protocol as u8, scope: Scope::Inside as u8 }
     }
 
     /// The same port, protocol and scope at another IP address.
     pub fn at(&self, ip: IpAddr) -> Self {
         Self { ip: Self::new(ip, 0, Protocol::Tcp).ip, ..*self }
+    }
+
+    #[inline(always)]
+    pub const fn with_scope(&self, scope: Scope) -> Self {
+        Self { scope: scope as u8, ..*self }
+    }
+
+    #[inline(always)]
+    pub const fn has_scope(&self, scope: Scope) -> bool {
+        self.scope == scope as u8
     }
 
     pub fn ip_addr(&self) -> IpAddr {

@@ -6,7 +6,7 @@ macro_rules! events {
     ($($(#[$meta:meta])* $event:ident: $field:ident,)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         #[repr(u8)]
-        pub enum Event {
+        pub enum Counter {
             $($(#[$meta])* $event,)+
         }
 
@@ -18,7 +18,7 @@ macro_rules! events {
             }
         }
 
-        impl Event {
+        impl Counter {
             pub const ALL: &[Self] = &[$(Self::$event,)+];
 
             /// What was done, an underscore, and why.
@@ -31,9 +31,9 @@ macro_rules! events {
 
         impl Counters {
             #[inline(always)]
-            pub fn of(&mut self, event: Event) -> &mut u64 {
+            pub fn of(&mut self, event: Counter) -> &mut u64 {
                 match event {
-                    $(Event::$event => &mut self.$field,)+
+                    $(Counter::$event => &mut self.$field,)+
                 }
             }
         }
@@ -59,21 +59,21 @@ events! {
 
 map_type! {
     /// A record of the ring `decisions`: what a hook has done for a socket.
-    pub struct Decision, 64 bytes {
+    pub struct TraceEvent, 64 bytes {
         pub frontend: Address,
         pub backend: Address,
         /// The calling process, and its name.
         pub process: u32,
         pub command: [u8; 16],
-        /// An [`Event`] or a [`Way`].
+        /// An [`Counter`] or a [`PickMethod`].
         pub outcome: u32,
     }
 }
 
-/// How a backend was chosen. The numbers leave room for those of [`Event`].
+/// How a backend was chosen. The numbers leave room for those of [`Counter`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u32)]
-pub enum Way {
+pub enum PickMethod {
     AtRandom = 256,
     ByAffinity,
 }

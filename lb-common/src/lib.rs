@@ -5,32 +5,32 @@
 
 mod address;
 mod events;
-mod findings;
 mod flow_cache;
+mod observations;
 mod packet;
+mod passive_health;
 mod service;
 mod shortcut;
 mod socket;
 mod tag;
-mod witness;
 
-pub use address::{Address, Ip, Protocol};
-pub use events::{Counters, Decision, Event, Tracing, Way};
-pub use findings::{Listed, verdict};
+pub use address::{Address, Ip, Protocol, Scope};
+pub use events::{Counter, Counters, PickMethod, TraceEvent, Tracing};
 pub use flow_cache::{
     Approval, Arrival, CACHE_FILTER_WORDS, CachedFlow, DeviceUse, Direction, FLOW_CACHE_ENTRIES,
     Meter, NextHop, Sequence, Tuple, cache_filter_bit,
 };
+pub use observations::{ListedPod, verdict};
 pub use packet::{
     Device, FILTER_WORDS, FRONTEND_FILTER_WORDS, Host, RangeKey, RecentPick, block_bit, filter_bit,
 };
-pub use service::{Affinity, AffinityKey, Frontend, MemberKey, Sealed, SetId, SlotKey};
+pub use passive_health::{HealthEvent, HealthEventKind, WatchSlot};
+pub use service::{Affinity, AffinityKey, CheckedBackend, Frontend, MemberKey, SetId, SlotKey};
 pub use shortcut::Shortcut;
 pub use socket::{
     BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,
 };
 pub use tag::{Tag, Verdict};
-pub use witness::{Sign, SignKind, Witness};
 
 /// Each map whose layout has changed since version 1, with the version that it has now. Enter a map
 /// here when a type of its changes meaning.

@@ -29,7 +29,7 @@ map_type! {
     pub struct RecentPick, 8 bytes {
         /// The digest of the request's tuple.
         pub flow: u32,
-        /// The `tag` of the backend's [`Witness`](crate::Witness).
+        /// The `tag` of the backend's [`WatchSlot`](crate::WatchSlot).
         pub witness: u32,
     }
 }

@@ -23,7 +23,7 @@ map_type! {
         /// Where the backends are, as an index into [`Frontend::TIERS`].
         pub tier: u8,
         /// Copies of the set's first slots, which spare most picks a second lookup.
-        pub first: [Sealed; Frontend::FIRST],
+        pub first: [CheckedBackend; Frontend::FIRST],
     }
 }
 
@@ -32,7 +32,7 @@ impl Frontend {
     pub const TIERS: [&str; 8] =
         ["none", "node", "pool", "zone", "cluster", "any", "label", "hints"];
 
-    /// Outside clients have a frontend of their own, with the scope [`Address::OUTSIDE`].
+    /// Outside clients have a frontend of their own, with the scope [`Scope::Outside`].
     pub const HAS_OUTSIDE: u8 = 1;
     /// A Local policy has left the set empty, and other nodes have endpoints.
     pub const ONLY_ELSEWHERE: u8 = 2;
@@ -54,13 +54,13 @@ map_type! {
     /// A backend with proof of whose it is. The kernel reuses a replaced entry's memory at once, so
     /// a program can find another frontend's bytes in the entry that it has just looked up.
     #[derive(PartialEq, Eq)]
-    pub struct Sealed, 24 bytes {
+    pub struct CheckedBackend, 24 bytes {
         pub backend: Address,
         pub seal: u32,
     }
 }
 
-impl Sealed {
+impl CheckedBackend {
     pub fn new(frontend: &Address, backend: &Address) -> Self {
         Self { backend: *backend, seal: Self::seal(frontend, backend) }
     }
@@ -134,11 +134,14 @@ mod tests {
     fn a_seal_fits_one_frontend_and_one_backend() {
         let address = |host: u8, port| Address::new([10, 0, 0, host].into(), port, Protocol::Tcp);
         let (frontend, backend) = (address(1, 80), address(2, 8080));
-        let seal = Sealed::new(&frontend, &backend).seal;
+        let seal = CheckedBackend::new(&frontend, &backend).seal;
         for other in (3..=255).flat_map(|host| [address(host, 80), address(host, 8080)]) {
-            assert_ne!(Sealed::seal(&other, &backend), seal);
-            assert_ne!(Sealed::seal(&frontend, &other), seal);
-            assert_ne!(Sealed::seal(&other, &Address::default()), Sealed::default().seal);
+            assert_ne!(CheckedBackend::seal(&other, &backend), seal);
+            assert_ne!(CheckedBackend::seal(&frontend, &other), seal);
+            assert_ne!(
+                CheckedBackend::seal(&other, &Address::default()),
+                CheckedBackend::default().seal
+            );
         }
     }
 }

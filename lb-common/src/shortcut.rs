@@ -25,7 +25,7 @@ map_type! {
 impl Shortcut {
     /// A frontend has a place in one row, or none.
     pub const ROW: u32 = 8;
-    pub const MOST_ROWS: u32 = 2048;
+    pub const MAX_ROWS: u32 = 2048;
 
     /// `None` if the entry says more than a shortcut can.
     pub fn new(frontend: &Address, entry: &Frontend) -> Option<Self> {
@@ -103,8 +103,7 @@ impl Shortcut {
 
 #[inline(always)]
 fn tcp_address(ipv4: u32, port: u16) -> Address {
-    let (protocol, scope) = (Protocol::Tcp as u8, Address::INSIDE);
-    let mut address = Address { port, protocol, scope, ..Address::default() };
+    let mut address = Address { port, protocol: Protocol::Tcp as u8, ..Address::default() };
     address.set_ip_words(Address::mapped(ipv4));
     address
 }
@@ -112,7 +111,8 @@ fn tcp_address(ipv4: u32, port: u16) -> Address {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Sealed;
+    use crate::CheckedBackend;
+    use crate::Scope;
 
     fn tcp(text: &str) -> Address {
         let socket: core::net::SocketAddr = text.parse().unwrap();
@@ -122,7 +122,7 @@ mod tests {
     fn entry(frontend: &Address, backends: &[&str]) -> Frontend {
         let mut entry = Frontend { count: backends.len() as u32, ..Frontend::default() };
         for (sealed, backend) in entry.first.iter_mut().zip(backends) {
-            *sealed = Sealed::new(frontend, &tcp(backend));
+            *sealed = CheckedBackend::new(frontend, &tcp(backend));
         }
         entry
     }
@@ -149,7 +149,7 @@ mod tests {
             let frontend = &Address { port, ..tcp("10.96.0.1:80") };
             let places = |mask| (0..Shortcut::ROW).map(move |n| Shortcut::place(frontend, mask, n));
             assert_eq!(places(0).fold(0, |seen, place| seen | 1 << place), 0xff);
-            for rows in (0..Shortcut::MOST_ROWS.ilog2()).map(|doublings| 1 << doublings) {
+            for rows in (0..Shortcut::MAX_ROWS.ilog2()).map(|doublings| 1 << doublings) {
                 let folded = places(2 * rows - 1).map(|place| place % (rows * Shortcut::ROW));
                 assert!(folded.eq(places(rows - 1)), "port {port}, {rows} rows");
             }
@@ -178,8 +178,8 @@ mod tests {
         for frontend in [
             tcp("[fd00::1]:80"),
             Address { protocol: Protocol::Udp as u8, ..frontend },
-            Address { scope: Address::OUTSIDE, ..frontend },
-            Address { scope: Address::HOST, ..frontend },
+            frontend.with_scope(Scope::Outside),
+            frontend.with_scope(Scope::Host),
         ] {
             assert_eq!(Shortcut::new(&frontend, &plain), None, "{frontend:?}");
         }

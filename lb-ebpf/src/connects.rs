@@ -11,7 +11,7 @@ use aya_ebpf::{
     macros::sock_ops,
     programs::SockOpsContext,
 };
-use lb_common::{BYPASS_PRIORITY, SignKind};
+use lb_common::{BYPASS_PRIORITY, HealthEventKind};
 
 use crate::{kernel::TcpEvent, witness};
 
@@ -31,11 +31,11 @@ pub fn connects(context: SockOpsContext) -> u32 {
             if event.new_state() == BPF_TCP_ESTABLISHED {
                 witness::answered_by(backend);
             } else {
-                witness::failed(backend, SignKind::Refused);
+                witness::failed(backend, HealthEventKind::Refused);
             }
         }
         BPF_SOCK_OPS_RTO_CB if event.state() == BPF_TCP_SYN_SENT => {
-            witness::failed(&event.peer(), SignKind::Silent);
+            witness::failed(&event.peer(), HealthEventKind::Silent);
         }
         _ => {}
     }

@@ -9,8 +9,8 @@ use aya_ebpf::{
 use lb_common::{
     Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, Connection, Counters,
     Datagrams, Device, FILTER_WORDS, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS, Frontend, Host, Ip,
-    Listed, MemberKey, Meter, RangeKey, RecentPick, Shortcut, SlotKey, SpillKey, Stream, Tracing,
-    Tuple, Witness,
+    ListedPod, MemberKey, Meter, RangeKey, RecentPick, Shortcut, SlotKey, SpillKey, Stream,
+    Tracing, Tuple, WatchSlot,
 };
 
 /// Allocated entry by entry so that unused capacity costs little.
@@ -23,7 +23,7 @@ pub static FRONTENDS: Sparse<Address, Frontend> = HashMap::new();
 #[btf_map(name = "shortcuts")]
 pub static SHORTCUTS: Array<
     Shortcut,
-    { (Shortcut::MOST_ROWS * Shortcut::ROW) as usize },
+    { (Shortcut::MAX_ROWS * Shortcut::ROW) as usize },
     { BPF_F_MMAPABLE as usize },
 > = Array::new();
 
@@ -107,7 +107,7 @@ pub static RECENT_PICKS: Array<RecentPick, RECENT_PICK_SLOTS> = Array::new();
 pub const WITNESS_SLOTS: usize = 2048;
 
 #[btf_map(name = "witnesses")]
-pub static WITNESSES: Array<Witness, WITNESS_SLOTS> = Array::new();
+pub static WITNESSES: Array<WatchSlot, WITNESS_SLOTS> = Array::new();
 
 #[map(name = "signs")]
 pub static SIGNS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
@@ -121,7 +121,8 @@ pub static DECISIONS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
 // Only agents use the rest.
 
 #[btf_map(name = "corrections")]
-pub static CORRECTIONS: HashMap<Listed, Ip, 2048, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+pub static CORRECTIONS: HashMap<ListedPod, Ip, 2048, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
 
 #[btf_map(name = "verdicts")]
 pub static VERDICTS: HashMap<Address, u32, 2048, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();

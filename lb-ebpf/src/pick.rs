@@ -2,7 +2,8 @@
 
 use aya_ebpf::{bindings::BPF_ANY, maps::lpm_trie::Key};
 use lb_common::{
-    Address, Affinity, AffinityKey, Frontend, Ip, MemberKey, Sealed, SetId, SlotKey, Way,
+    Address, Affinity, AffinityKey, CheckedBackend, Frontend, Ip, MemberKey, PickMethod, Scope,
+    SetId, SlotKey,
 };
 
 use crate::{
@@ -27,7 +28,7 @@ pub trait Client {
     fn is_outside(&self) -> bool;
 
     /// The scope of the entry that this client meets first at an address.
-    fn scope_at(&self, frontend: &Address) -> u8;
+    fn scope_at(&self, frontend: &Address) -> Scope;
 
     /// Asked only of a frontend that has source ranges.
     fn is_in_range(&self, set: &SetId, flags: u8) -> bool;
@@ -42,7 +43,7 @@ pub trait Client {
     fn draw(&self) -> u32;
 
     /// Called for each new choice.
-    fn note_pick(&self, way: Way, choice: &MemberKey, frontend: Shared<Frontend>);
+    fn note_pick(&self, way: PickMethod, choice: &MemberKey, frontend: Shared<Frontend>);
 }
 
 #[inline(always)]
@@ -75,7 +76,7 @@ pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
 
 #[inline(never)]
 fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
-    choice.set.frontend.scope = client.scope_at(&choice.set.frontend);
+    choice.set.frontend.scope = client.scope_at(&choice.set.frontend) as u8;
     let Some(mut frontend) = FRONTENDS.lookup(&choice.set.frontend) else {
         return Pick::NoService;
     };
@@ -88,7 +89,7 @@ fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
         return Pick::OutOfRange;
     }
     if flags & Frontend::HAS_OUTSIDE != 0 && client.is_outside() {
-        choice.set.frontend.scope = Address::OUTSIDE;
+        choice.set.frontend.scope = Scope::Outside as u8;
         let Some(outside) = FRONTENDS.lookup(&choice.set.frontend) else {
             return Pick::NoLocalBackend;
         };
@@ -100,7 +101,7 @@ fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
         _ if frontend.read(|frontend| &frontend.affinity_seconds) != 0 => {
             by_affinity(choice, frontend, client)
         }
-        _ => at_random(choice, frontend, client).then_some(Way::AtRandom),
+        _ => at_random(choice, frontend, client).then_some(PickMethod::AtRandom),
     };
     match way {
         Some(way) => {
@@ -137,7 +138,7 @@ fn at_random(choice: &mut MemberKey, frontend: Shared<Frontend>, client: &impl C
     if let Some(first) = frontend.at(|frontend| &frontend.first).element(slot as usize) {
         first.at(|first| &first.backend).copy_to(&mut choice.backend);
         return first.read(|first| &first.seal)
-            == Sealed::seal(&choice.set.frontend, &choice.backend);
+            == CheckedBackend::seal(&choice.set.frontend, &choice.backend);
     }
     let backend = BACKENDS.lookup(&SlotKey { set: choice.set, slot });
     backend.map(|backend| backend.copy_to(&mut choice.backend)).is_some()
@@ -148,7 +149,7 @@ fn by_affinity(
     choice: &mut MemberKey,
     frontend: Shared<Frontend>,
     client: &impl Client,
-) -> Option<Way> {
+) -> Option<PickMethod> {
     let service_port = frontend.read(|frontend| &frontend.service_port);
     let key = AffinityKey { service_port, client: client.identity() };
     let now = kernel::seconds_since_boot();
@@ -162,7 +163,7 @@ fn by_affinity(
     {
         // In place: replacing the entry could hide it from another CPU.
         held.write(|held| &held.last_used, now);
-        return Some(Way::ByAffinity);
+        return Some(PickMethod::ByAffinity);
     }
     if !at_random(choice, frontend, client) {
         return None;
@@ -170,5 +171,5 @@ fn by_affinity(
     // On failure this connection is still served, and the next one tries again.
     let _ =
         AFFINITY.insert(key, Affinity { backend: choice.backend, last_used: now }, BPF_ANY.into());
-    Some(Way::AtRandom)
+    Some(PickMethod::AtRandom)
 }

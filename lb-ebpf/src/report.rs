@@ -2,7 +2,7 @@
 //!
 //! nftables does both for the packet path, since only it knows whether a packet opens a connection.
 
-use lb_common::{Address, Decision, Event, Way};
+use lb_common::{Address, Counter, PickMethod, TraceEvent};
 
 use crate::{
     kernel::{self, Entries, Socket},
@@ -10,12 +10,12 @@ use crate::{
 };
 
 #[inline(always)]
-pub fn count(event: Event) {
+pub fn count(event: Counter) {
     kernel::change_own(&COUNTERS, |counters| *counters.of(event) += 1);
 }
 
 #[inline(always)]
-pub fn failure(event: Event, socket: &Socket, frontend: &Address) {
+pub fn failure(event: Counter, socket: &Socket, frontend: &Address) {
     count(event);
     if is_tracing() {
         send(event as u32, socket, frontend, None);
@@ -23,7 +23,7 @@ pub fn failure(event: Event, socket: &Socket, frontend: &Address) {
 }
 
 #[inline(always)]
-pub fn choice(way: Way, socket: &Socket, frontend: &Address, backend: &Address) {
+pub fn choice(way: PickMethod, socket: &Socket, frontend: &Address, backend: &Address) {
     if is_tracing() {
         send(way as u32, socket, frontend, Some(backend));
     }
@@ -36,7 +36,7 @@ pub fn is_tracing() -> bool {
 
 #[inline(never)]
 fn send(outcome: u32, socket: &Socket, frontend: &Address, backend: Option<&Address>) {
-    let fill = |decision: &mut Decision| {
+    let fill = |decision: &mut TraceEvent| {
         (decision.frontend, decision.outcome) = (*frontend, outcome);
         if let Some(backend) = backend {
             decision.backend = *backend;

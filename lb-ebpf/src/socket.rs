@@ -9,8 +9,8 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use lb_common::{
-    Address, BYPASS_PRIORITY, Connection, Event, Frontend, Ip, MemberKey, PARKING_PORT, Protocol,
-    SetId, Way,
+    Address, BYPASS_PRIORITY, Connection, Counter, Frontend, Ip, MemberKey, PARKING_PORT,
+    PickMethod, Protocol, Scope, SetId,
 };
 
 use crate::{
@@ -71,12 +71,8 @@ impl Client for Socket {
     }
 
     #[inline(always)]
-    fn scope_at(&self, frontend: &Address) -> u8 {
-        if frontend.is_localhost() && is_on_the_host(self) {
-            Address::HOST
-        } else {
-            Address::INSIDE
-        }
+    fn scope_at(&self, frontend: &Address) -> Scope {
+        if frontend.is_localhost() && is_on_the_host(self) { Scope::Host } else { Scope::Inside }
     }
 
     /// A socket has no source address yet, so a pod's is left for the packet path to judge.
@@ -110,7 +106,7 @@ impl Client for Socket {
     }
 
     #[inline(always)]
-    fn note_pick(&self, way: Way, choice: &MemberKey, frontend: Shared<Frontend>) {
+    fn note_pick(&self, way: PickMethod, choice: &MemberKey, frontend: Shared<Frontend>) {
         frontend.at(|frontend| &frontend.connections).increment();
         report::choice(way, self, &choice.set.frontend, &choice.backend);
     }
@@ -323,8 +319,8 @@ fn show_frontend(socket: &Socket, family: Family) -> i32 {
 fn refuse(socket: &Socket, family: Family, dialled: &Address, lack: Pick) -> i32 {
     log_refusal(socket, dialled);
     match lack {
-        Pick::NoLocalBackend => report::failure(Event::RefusedNoLocalBackend, socket, dialled),
-        _ => report::failure(Event::NoBackend, socket, dialled),
+        Pick::NoLocalBackend => report::failure(Counter::RefusedNoLocalBackend, socket, dialled),
+        _ => report::failure(Counter::NoBackend, socket, dialled),
     }
     if socket.set_error(ECONNREFUSED) {
         return DENY;
@@ -354,6 +350,6 @@ fn log_refusal(socket: &Socket, dialled: &Address) {
 /// Without its storage the socket would show the backend's address, so it stays untranslated.
 #[inline(always)]
 fn out_of_memory(socket: &Socket, dialled: &Address) -> i32 {
-    report::failure(Event::NoMemory, socket, dialled);
+    report::failure(Counter::NoMemory, socket, dialled);
     if socket.set_error(ENOMEM) { DENY } else { ALLOW }
 }

@@ -2,7 +2,7 @@
 //!
 //! These are hints, so races between CPUs and the rare shared tag do no harm.
 
-use lb_common::{Address, Sign, SignKind, Witness};
+use lb_common::{Address, HealthEvent, HealthEventKind, Scope, WatchSlot};
 
 use crate::{
     kernel::{self, Entries, Shared},
@@ -11,9 +11,9 @@ use crate::{
 
 /// Under the second after which TCP repeats a SYN, so that the repeat counts.
 const SILENCE_MS: u32 = 700;
-const REPORT_GAP_MS: u32 = 20;
+const REPORT_INTERVAL_MS: u32 = 20;
 /// Backends that share a slot would otherwise each look new with every connection.
-const NEWCOMER_GAP_MS: u32 = 10_000;
+const NEWCOMER_INTERVAL_MS: u32 = 10_000;
 
 #[inline(always)]
 pub fn tag(filter_bit: u32, protocol: u8) -> u32 {
@@ -26,19 +26,19 @@ pub fn tag_of(backend: &Address) -> u32 {
 }
 
 #[inline(always)]
-fn slot(tag: u32) -> Option<Shared<Witness>> {
+fn slot(tag: u32) -> Option<Shared<WatchSlot>> {
     let index = (tag + (tag >> 16)) % WITNESS_SLOTS as u32;
     if kernel::watches_backends() { WITNESSES.lookup(&index) } else { None }
 }
 
 #[inline(always)]
-fn watching(tag: u32) -> Option<Shared<Witness>> {
+fn watching(tag: u32) -> Option<Shared<WatchSlot>> {
     slot(tag).filter(|witness| witness.read(|w| &w.tag) == tag)
 }
 
 /// Starts watching a backend, unless its slot is about to find another one silent.
 #[inline(always)]
-pub fn watch(backend: &Address) -> Option<Shared<Witness>> {
+pub fn watch(backend: &Address) -> Option<Shared<WatchSlot>> {
     let tag = tag_of(backend);
     slot(tag).filter(|&witness| witness.read(|w| &w.tag) == tag || take_over(witness, backend, tag))
 }
@@ -49,13 +49,13 @@ pub fn is_watched(address: &Address) -> bool {
 }
 
 #[inline(never)]
-fn take_over(witness: Shared<Witness>, backend: &Address, tag: u32) -> bool {
+fn take_over(witness: Shared<WatchSlot>, backend: &Address, tag: u32) -> bool {
     let (now, since) = (kernel::milliseconds(), witness.read(|w| &w.waiting_since));
     let is_free = since == 0
         || witness.read(|w| &w.is_silent) != 0
         || now.wrapping_sub(since) > 2 * SILENCE_MS;
     if is_free {
-        let is_rested = now.wrapping_sub(witness.read(|w| &w.last_report)) > NEWCOMER_GAP_MS;
+        let is_rested = now.wrapping_sub(witness.read(|w| &w.last_report)) > NEWCOMER_INTERVAL_MS;
         witness.write(|w| &w.is_doubted, u32::from(is_rested || witness.read(|w| &w.tag) == 0));
         assign(witness, backend, tag);
         stop_waiting(witness);
@@ -64,13 +64,13 @@ fn take_over(witness: Shared<Witness>, backend: &Address, tag: u32) -> bool {
 }
 
 #[inline(always)]
-fn assign(witness: Shared<Witness>, backend: &Address, tag: u32) {
+fn assign(witness: Shared<WatchSlot>, backend: &Address, tag: u32) {
     witness.at(|w| &w.backend).set(backend);
     witness.write(|w| &w.tag, tag);
 }
 
 #[inline(always)]
-fn stop_waiting(witness: Shared<Witness>) {
+fn stop_waiting(witness: Shared<WatchSlot>) {
     witness.write(|w| &w.waiting_since, 0);
     witness.write(|w| &w.is_dialled, 0);
     witness.write(|w| &w.is_silent, 0);
@@ -90,7 +90,7 @@ pub fn hung_up(tag: u32, is_unconnected: bool) {
     if let Some(witness) = watching(tag).filter(|witness| witness.read(|w| &w.is_dialled) != 0) {
         witness.write(|w| &w.is_dialled, 0);
         if is_unconnected {
-            doubt(witness, SignKind::Refused);
+            doubt(witness, HealthEventKind::Refused);
         }
     }
 }
@@ -111,7 +111,7 @@ pub fn asked(tag: u32) {
 }
 
 #[inline(always)]
-fn wait(witness: Shared<Witness>) {
+fn wait(witness: Shared<WatchSlot>) {
     let (now, since) = (kernel::milliseconds() | 1, witness.read(|w| &w.waiting_since));
     if since == 0 {
         witness.write(|w| &w.waiting_since, now);
@@ -120,7 +120,7 @@ fn wait(witness: Shared<Witness>) {
         witness.write(|w| &w.waiting_since, now);
         witness.write(|w| &w.is_doubted, 1);
         witness.write(|w| &w.is_silent, 1);
-        report(witness, SignKind::Silent);
+        report(witness, HealthEventKind::Silent);
     }
 }
 
@@ -141,8 +141,8 @@ pub fn answered(tag: u32) {
     if is_doubted != 0 {
         witness.write(|w| &w.is_doubted, 0);
         // Backdated, so that a failure right after it is still reported.
-        witness.write(|w| &w.last_report, kernel::milliseconds().wrapping_sub(REPORT_GAP_MS));
-        report(witness, SignKind::Answered);
+        witness.write(|w| &w.last_report, kernel::milliseconds().wrapping_sub(REPORT_INTERVAL_MS));
+        report(witness, HealthEventKind::Answered);
     }
 }
 
@@ -150,12 +150,12 @@ pub fn answered(tag: u32) {
 #[inline(always)]
 pub fn unreachable(tag: u32) {
     if let Some(witness) = watching(tag) {
-        doubt(witness, SignKind::Refused);
+        doubt(witness, HealthEventKind::Refused);
     }
 }
 
 #[inline(never)]
-pub fn failed(backend: &Address, kind: SignKind) {
+pub fn failed(backend: &Address, kind: HealthEventKind) {
     let tag = tag_of(backend);
     if let Some(witness) = slot(tag) {
         assign(witness, backend, tag);
@@ -164,18 +164,18 @@ pub fn failed(backend: &Address, kind: SignKind) {
 }
 
 #[inline(always)]
-fn doubt(witness: Shared<Witness>, kind: SignKind) {
+fn doubt(witness: Shared<WatchSlot>, kind: HealthEventKind) {
     let now = kernel::milliseconds();
     witness.write(|w| &w.is_doubted, 1);
-    if now.wrapping_sub(witness.read(|w| &w.last_report)) >= REPORT_GAP_MS {
+    if now.wrapping_sub(witness.read(|w| &w.last_report)) >= REPORT_INTERVAL_MS {
         witness.write(|w| &w.last_report, now);
         report(witness, kind);
     }
 }
 
 #[inline(never)]
-fn report(witness: Shared<Witness>, kind: SignKind) {
-    let backend = Address { scope: Address::INSIDE, ..witness.read(|w| &w.backend) };
+fn report(witness: Shared<WatchSlot>, kind: HealthEventKind) {
+    let backend = witness.read(|w| &w.backend).with_scope(Scope::Inside);
     // The ring is full only while no agent reads it.
-    let _ = SIGNS.output::<Sign>(&Sign { backend, kind: kind as u32 }, 0);
+    let _ = SIGNS.output::<HealthEvent>(&HealthEvent { backend, kind: kind as u32 }, 0);
 }

@@ -1,33 +1,30 @@
-//! The nearside agent. Data flows one way, and no stage imports `agent`, which wires them:
+//! The nearside agent and its command line.
 //!
-//! `source` → `cluster` → `plan` → `reconcile` → `datapath`
+//! A change in the cluster passes through five stages, in this order:
+//!
+//! 1. `source` reads it from the API server, from manifests or from the container runtime.
+//! 2. `cluster` stores it, and marks the frontends that it can affect as dirty.
+//! 3. `plan` selects the backends of each dirty frontend. A new balancing rule goes here.
+//! 4. `reconcile` compares that selection with the kernel's, writes the difference and retries.
+//! 5. `datapath` is the kernel's side: programs, maps, nftables, conntrack and devices.
+//!
+//! `health` and `peers` add observations to `cluster`, `snapshot` keeps it on disk, and `admin`
+//! answers operators. `agent` is the event loop that drives them all, and only `cli` imports it.
 //!
 //! The supported interface is the command line. These modules are private so that they can change.
 
+mod admin;
 mod agent;
-mod announce;
-mod check;
 mod cli;
 mod cluster;
-mod control;
 mod datapath;
-mod disk;
-mod follow;
-mod healthz;
-mod history;
-mod http_server;
-mod memory;
-mod metrics;
+mod health;
 mod network;
 mod peers;
 mod plan;
-mod probe;
 mod reconcile;
-mod resolver;
-mod runtime;
 mod snapshot;
 mod source;
-mod standby;
-mod text;
+mod util;
 
 pub use cli::main;

@@ -85,7 +85,7 @@ fn frontends_that_all_want_one_row_reach_their_own_backends() {
     let stage = Stage::new();
     let is_in_the_first_row = |frontend: &SocketAddr| {
         let frontend = Address::new(frontend.ip(), frontend.port(), Protocol::Tcp);
-        Shortcut::place(&frontend, Shortcut::MOST_ROWS - 1, 0) < Shortcut::ROW
+        Shortcut::place(&frontend, Shortcut::MAX_ROWS - 1, 0) < Shortcut::ROW
     };
     let frontends = (1..=u16::MAX).map(|port| SocketAddr::from(([10, 96, 0, 81], port)));
     let frontends = frontends.filter(is_in_the_first_row).take(Shortcut::ROW as usize + 2);

@@ -61,7 +61,7 @@ impl<T: Copy> Shared<T> {
         }
     }
 
-    /// Word by word. With [`Self::get`], a large value passes through registers and spills to the stack.
+    /// PeerReport by word. With [`Self::get`], a large value passes through registers and spills to the stack.
     #[inline(always)]
     pub fn copy_to(self, copy: &mut T) {
         by_words::<T>(|offset, size| {

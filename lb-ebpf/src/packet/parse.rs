@@ -1,6 +1,6 @@
 //! Reads what the packet path needs of a packet's headers.
 
-use lb_common::{Address, Event, Protocol, Tuple};
+use lb_common::{Address, Counter, Protocol, Tuple};
 
 use crate::{kernel::Skb, report::count};
 
@@ -157,8 +157,8 @@ pub fn parse(skb: Skb, link_header: u32, packet: &mut Packet) -> bool {
     packet.network = link_header;
     match read_packet(skb, packet) {
         Ok(()) => return true,
-        Err(Unusable::Truncated) => count(Event::Truncated),
-        Err(Unusable::Malformed) => count(Event::Malformed),
+        Err(Unusable::Truncated) => count(Counter::Truncated),
+        Err(Unusable::Malformed) => count(Counter::Malformed),
         Err(Unusable::Other) => {}
     }
     false

@@ -6,7 +6,7 @@
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM};
-use lb_common::{Event, NextHop, Tuple};
+use lb_common::{Counter, NextHop, Tuple};
 use network_types::eth::EthHdr;
 
 use super::{
@@ -43,7 +43,7 @@ pub fn forward(skb: Skb, packet: &mut Packet, translated: &Tuple, next_hop: &Nex
         packet.transport += EthHdr::LEN as u32;
     }
     if !translate(skb, packet, translated, next_hop) {
-        report::count(Event::RewriteFailed);
+        report::count(Counter::RewriteFailed);
         return Lookup::Dropped;
     }
     skb.set_priority(next_hop.priority);

@@ -5,7 +5,9 @@
 use core::cell::Cell;
 
 use aya_ebpf::maps::lpm_trie::Key;
-use lb_common::{Address, Frontend, Ip, MemberKey, RangeKey, SetId, Tag, Verdict, Way};
+use lb_common::{
+    Address, Frontend, Ip, MemberKey, PickMethod, RangeKey, Scope, SetId, Tag, Verdict,
+};
 
 use super::{answers, parse::Packet};
 use crate::{
@@ -36,8 +38,8 @@ impl Client for Sender<'_> {
     }
 
     #[inline(always)]
-    fn scope_at(&self, _: &Address) -> u8 {
-        Address::INSIDE
+    fn scope_at(&self, _: &Address) -> Scope {
+        Scope::Inside
     }
 
     #[inline(always)]
@@ -64,8 +66,8 @@ impl Client for Sender<'_> {
     }
 
     #[inline(always)]
-    fn note_pick(&self, way: Way, _: &MemberKey, _: Shared<Frontend>) {
-        self.is_by_affinity.set(way == Way::ByAffinity);
+    fn note_pick(&self, way: PickMethod, _: &MemberKey, _: Shared<Frontend>) {
+        self.is_by_affinity.set(way == PickMethod::ByAffinity);
     }
 }
 
@@ -96,7 +98,7 @@ pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
                 answers::expect(sender.flow, &choice.backend);
             }
             // A Local policy's set is all on this node, and keeps the client's address.
-            let is_local_policy = choice.set.frontend.scope == Address::OUTSIDE;
+            let is_local_policy = choice.set.frontend.has_scope(Scope::Outside);
             let is_hairpin = choice.backend.has_ip_of(sender.address);
             Tag::backend(id)
                 .with(Tag::MASQUERADE, sender.is_outside && !is_local_policy || is_hairpin)

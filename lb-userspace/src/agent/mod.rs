@@ -1,206 +1,264 @@
-//! Wires the stages together: source, cluster state, plan, reconciler, kernel.
+//! The event loop, and the wiring from its events to the plan and the kernel.
+//!
+//! `event_loop` hands each event to a part of the [`Agent`], and then calls [`Agent::reconcile`],
+//! which writes every dirty frontend to the kernel.
 
-mod answers;
-mod applier;
-mod credence;
+mod devices;
+mod event_loop;
 mod explain;
-mod intake;
-mod journal;
+mod handlers;
+mod inputs;
 mod packet_path;
 mod pool;
+mod recorder;
 mod start;
-mod survey;
 mod tracer;
 
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use applier::Applier;
-use jiff::Timestamp;
-use journal::Journal;
-use lb_common::{Ip, Listed};
+use devices::Devices;
+pub use event_loop::Ending;
+use inputs::Inputs;
 use packet_path::PacketPath;
-use pool::Pool;
 pub use pool::Settings as PoolSettings;
-pub use start::{Ending, Settings, run};
+use recorder::Recorder;
+pub use start::{Settings, run};
 use tracer::Tracer;
 use tracing::{error, info, warn};
 
 use crate::{
-    cluster::{Finding, Listing, State},
-    datapath::{Datapath, DeviceFailure, Inspector, NFTABLES_OPTIONS, Notebook},
-    follow::Follower,
-    healthz::{Condition, Healthz},
-    memory,
+    admin::healthz::{Condition, Healthz},
+    cluster::Observation,
+    datapath::{Datapath, Inspector, NFTABLES_OPTIONS, udp_reconnect::UdpReconnector},
+    health::HealthMonitor,
     network::Network,
     plan::Planner,
-    probe::Monitor,
-    runtime::Runtime,
-    snapshot::Saver,
-    source::api::Client,
+    reconcile::Applier,
+    source::{Update, api::Client},
+    util::memory,
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 struct Agent {
-    state: State,
-    /// What the source has sent, until it has listed everything once.
-    listing: Option<Listing>,
-    /// False if the programs in charge know more than the snapshot, in maps that cannot be adopted.
-    can_serve_a_snapshot: bool,
-    /// Until a snapshot or a full list is there, the maps are left alone.
-    is_serving: bool,
-    has_stable_pod_addresses: bool,
-    /// False while a proxy on this node answers from its own store.
-    is_firsthand: bool,
+    inputs: Inputs,
     planner: Planner,
     applier: Applier,
+    serving_from: ServingFrom,
+    kernel: Kernel,
+    /// `None` with `--backend-health false`.
+    health: Option<HealthMonitor>,
+    admin: Admin,
+}
+
+/// Where the cluster state in the kernel's maps has come from.
+#[derive(Clone, Copy, PartialEq)]
+enum ServingFrom {
+    /// The agent has neither a snapshot nor a full list, so it leaves the maps as they are.
+    Nothing,
+    /// The source has not finished its first list.
+    Snapshot,
+    List,
+}
+
+/// The parts of the datapath that the agent looks after, beside the Service maps.
+struct Kernel {
     datapath: Datapath,
-    /// `None` if it is off.
+    devices: Devices,
+    /// `None` with `--packet-path off`.
     packet_path: Option<PacketPath>,
-    network: Network,
-    devices_due: Option<Instant>,
-    device_failure: Option<DeviceFailure>,
-    runtime: Runtime,
-    corrections: Notebook<Listed, Ip>,
-    monitor: Option<Monitor>,
-    pool: Option<Pool>,
-    has_news_for_peers: bool,
-    saver: Option<Saver>,
-    follower: Option<Follower>,
+    /// `None` with `--follow-udp false`.
+    udp_reconnector: Option<UdpReconnector>,
+}
+
+/// What answers operators and their tools.
+struct Admin {
     healthz: Healthz,
-    journal: Journal,
+    recorder: Recorder,
     tracer: Tracer,
     inspector: Inspector,
-    client: Option<Client>,
-    /// When the changes that the maps are about to get were set off.
-    triggers: Vec<Timestamp>,
+    /// Lets `explain` look up Nodes that the agent does not watch. `None` with manifests.
+    api_client: Option<Client>,
 }
 
 impl Agent {
-    fn serve(&mut self) -> anyhow::Result<()> {
-        let is_full_list = self.listing.is_none();
-        if let Some(monitor) = &mut self.monitor {
-            monitor.resume(&self.planner, &self.state, is_full_list);
+    fn is_serving(&self) -> bool {
+        self.serving_from != ServingFrom::Nothing
+    }
+
+    fn take_update(&mut self, update: Update) -> anyhow::Result<()> {
+        let Self { inputs, planner, admin: Admin { healthz, recorder, .. }, .. } = self;
+        let has_changed = match update {
+            Update::Changes(changes) => inputs.take_changes(planner, changes),
+            Update::FirstListEnded => {
+                if inputs.end_first_list(planner) {
+                    self.follow_cluster();
+                    self.applier.thaw();
+                    self.serve(ServingFrom::List)?;
+                }
+                false
+            }
+            Update::Current { moment, from_api_server } => {
+                inputs.note_current(planner, from_api_server);
+                healthz.set_heard(moment);
+                recorder.source_is_current(moment);
+                false
+            }
+            Update::Triggered(time) => {
+                recorder.trigger_times.extend(inputs.has_full_list().then_some(time));
+                false
+            }
+            Update::Problem(problem) => {
+                recorder.problem(problem);
+                false
+            }
+            Update::Failure(failure) => {
+                recorder.source_failed(&failure);
+                false
+            }
+        };
+        if has_changed {
+            self.follow_cluster();
+        }
+        Ok(())
+    }
+
+    fn set_network(&mut self, network: Network) {
+        self.inputs.set_addresses(network.addresses());
+        self.kernel.devices.set_network(network);
+        self.update_node_elements();
+    }
+
+    /// Follows what depends on the cluster as a whole rather than on one Service.
+    fn follow_cluster(&mut self) {
+        let is_serving = self.is_serving();
+        if let Some(path) = &mut self.kernel.packet_path
+            && path.follow_cluster(&self.planner, &self.inputs.state, is_serving)
+        {
+            self.update_node_elements();
+        }
+    }
+
+    fn update_node_elements(&mut self) {
+        let Kernel { packet_path, devices, .. } = &self.kernel;
+        if let (Some(path), Some(translations)) =
+            (packet_path, &mut self.applier.reconciler.translations)
+        {
+            translations.set_surroundings(path.node_elements(&devices.network));
+        }
+    }
+
+    /// Writes the whole plan. The first call also puts this agent's programs in charge.
+    fn serve(&mut self, from: ServingFrom) -> anyhow::Result<()> {
+        if let Some(health) = &mut self.health {
+            health.resume(&self.planner, &self.inputs.state, from == ServingFrom::List);
         }
         self.follow_cluster();
-        if self.is_serving {
-            self.apply_plan().unwrap_or_else(report_table_failure);
+        if std::mem::replace(&mut self.serving_from, from) == ServingFrom::Nothing {
+            self.activate()?;
         } else {
-            self.apply_plan().with_context(|| {
-                format!("cannot write the nftables table; the kernel needs {NFTABLES_OPTIONS}")
-            })?;
-            self.is_serving = true;
-            self.packet_path.iter_mut().for_each(PacketPath::raise_limits);
-            let failure = self.datapath.activate(&self.network)?;
-            self.note_devices(failure);
-            if let Err(error) = self.resume_outages() {
-                warn!("cannot tell which outages go on: {error}");
-            }
+            self.apply_plan().unwrap_or_else(report_table_failure);
         }
-        self.log_new_warnings();
+        self.kernel.packet_path.iter_mut().for_each(PacketPath::log_new_warnings);
         self.reconcile();
         memory::release_unused();
-        self.planner
-            .unknown_node(&self.state)
-            .into_iter()
-            .for_each(|problem| self.journal.problem(problem));
-        let (count, node) = (self.state.service_count(), &self.planner.topology.node);
-        let how = if is_full_list { "from a full list" } else { "from the snapshot" };
+        if let Some(problem) = self.planner.unknown_node(&self.inputs.state) {
+            self.admin.recorder.problem(problem);
+        }
+        let (count, node) = (self.inputs.state.service_count(), &self.planner.topology.node);
+        let how = if from == ServingFrom::List { "from a full list" } else { "from the snapshot" };
         info!("serving {count} Services as node {node}, {how}");
         Ok(())
     }
 
-    /// The reconciler reports only changes, and an outage may have outlasted the last agent.
-    fn resume_outages(&mut self) -> std::io::Result<()> {
-        let interrupted = std::mem::take(&mut self.journal.history.interrupted);
-        if interrupted.is_empty() {
-            return Ok(());
+    /// Fills the maps before the programs are attached, so that traffic never meets empty ones.
+    fn activate(&mut self) -> anyhow::Result<()> {
+        self.apply_plan().with_context(|| {
+            format!("cannot write the nftables table; the kernel needs {NFTABLES_OPTIONS}")
+        })?;
+        let Kernel { datapath, devices, packet_path, .. } = &mut self.kernel;
+        packet_path.iter_mut().for_each(PacketPath::raise_limits);
+        devices.activate(datapath)?;
+        self.inputs.note_news_for_peers();
+        let Admin { recorder, inspector, .. } = &mut self.admin;
+        if let Err(error) = recorder.resume_outages(inspector, &self.planner, &self.inputs.state) {
+            warn!("cannot tell which outages go on: {error}");
         }
-        self.inspector.each_frontend(|frontend, entry| {
-            if entry.count == 0 && interrupted.contains(&frontend.to_string()) {
-                self.journal.outage(&self.planner, &self.state, frontend, true);
-            }
-        })
+        Ok(())
     }
 
+    /// When [`Self::reconcile`] has work to do even if no event comes.
     fn next_timer(&self) -> Option<Instant> {
-        let timers = [self.applier.next_timer(), self.devices_due, self.mend_due()];
-        timers.into_iter().flatten().min().filter(|_| self.is_serving)
+        let repair = self.kernel.packet_path.as_ref().and_then(PacketPath::next_repair);
+        let timers = [self.applier.next_timer(), self.kernel.devices.next_attach(), repair];
+        timers.into_iter().flatten().min().filter(|_| self.is_serving())
     }
 
+    /// Brings the kernel, the peers and the health endpoint up to date. It runs after every event.
     fn reconcile(&mut self) {
-        if !self.is_serving {
+        if !self.is_serving() {
             return;
         }
-        self.mend_if_due();
-        self.apply_plan().unwrap_or_else(report_table_failure);
-        if self.devices_due.is_some_and(|due| due <= Instant::now()) {
-            let failure = self.datapath.follow_devices(&self.network);
-            self.note_devices(failure);
-        }
-        if let Some(pool) =
-            self.pool.as_mut().filter(|_| std::mem::take(&mut self.has_news_for_peers))
+        if let (Some(path), Some(translations)) =
+            (&mut self.kernel.packet_path, &mut self.applier.reconciler.translations)
         {
-            let takes_outside_clients =
-                self.device_failure.as_ref().is_none_or(|f| !f.is_of_uplink);
-            pool.publish(&self.planner, &self.state, &self.network, takes_outside_clients);
+            path.repair_if_due(translations);
         }
-        let own = self.state.node(self.planner.topology.node.as_str());
-        self.healthz.set_condition(Condition {
+        self.apply_plan().unwrap_or_else(report_table_failure);
+
+        let Kernel { datapath, devices, packet_path, udp_reconnector } = &mut self.kernel;
+        if devices.attach_if_due(datapath) {
+            self.inputs.note_news_for_peers();
+        }
+        let Inputs { state, pool, .. } = &mut self.inputs;
+        if let Some(pool) = pool {
+            pool.publish_news(&self.planner, state, &devices.network, !devices.lacks_an_uplink());
+        }
+        self.admin.healthz.set_condition(Condition {
             is_behind: self.applier.is_behind(),
-            lacks_an_uplink: self.device_failure.as_ref().is_some_and(|f| f.is_of_uplink),
-            node_is_leaving: own.is_some_and(|node| node.is_leaving),
+            lacks_an_uplink: devices.lacks_an_uplink(),
+            node_is_leaving: state.node(state.own_node().as_str()).is_some_and(|n| n.is_leaving),
         });
         let stale = self.applier.reconciler.take_stale();
         if !stale.is_empty() {
-            self.follower.iter().filter(|_| stale.has_udp()).for_each(Follower::wake);
-            if let Some(path) = &self.packet_path {
+            udp_reconnector.iter().filter(|_| stale.has_udp()).for_each(UdpReconnector::wake);
+            if let Some(path) = packet_path {
                 path.sweeper.sweep(stale);
             }
         }
     }
 
-    /// An error is nftables'.
+    /// Plans the dirty frontends and writes them. An error means that nftables refused its part.
     fn apply_plan(&mut self) -> std::io::Result<()> {
-        let Self { planner, state, applier, journal, .. } = self;
+        let Self { inputs, planner, applier, admin: Admin { healthz, recorder, .. }, .. } = self;
         let (started, mut ejections) = (Instant::now(), Vec::new());
-        if !applier.touched.is_empty() {
-            self.healthz.set_checks(planner.health_checks(state));
-            self.monitor.iter_mut().for_each(|monitor| monitor.follow(planner, state));
+        applier.dirty.append(&mut inputs.dirty);
+        if !applier.dirty.is_empty() {
+            healthz.set_checks(planner.health_checks(&inputs.state));
+            self.health.iter_mut().for_each(|health| health.follow(planner, &inputs.state));
         }
-        if let Some(monitor) = &mut self.monitor {
-            for finding in monitor.findings(planner, state) {
-                if let Finding::Ejected(backend, is_out) = finding {
-                    ejections.push((backend, is_out));
-                    self.has_news_for_peers = true;
+        if let Some(health) = &mut self.health {
+            for observation in health.observations(planner, &inputs.state) {
+                if let Observation::Ejected(backend, is_ejected) = observation {
+                    ejections.push((backend, is_ejected));
+                    inputs.note_news_for_peers();
                 }
-                state.note(finding, &mut applier.touched);
+                inputs.state.note(observation, &mut applier.dirty);
             }
         }
-        let has_changes = !applier.touched.is_empty();
-        let outcome = applier.apply(planner, state);
+        let has_changes = !applier.dirty.is_empty();
+        let outcome = applier.apply(planner, &inputs.state);
         if has_changes {
-            journal.metrics.note_sync(started.elapsed());
+            recorder.metrics.note_sync(started.elapsed());
         }
-        journal.ejections(state, &ejections);
-        self.triggers.drain(..).for_each(|time| journal.metrics.note_programmed(time));
-        applier.problems.drain(..).for_each(|problem| journal.problem(problem));
-        for (frontend, is_out) in std::mem::take(&mut applier.reconciler.outages) {
-            journal.outage(planner, state, frontend, is_out);
+        recorder.ejections(&inputs.state, &ejections);
+        recorder.changes_programmed();
+        applier.problems.drain(..).for_each(|problem| recorder.problem(problem));
+        for (frontend, has_no_backend) in std::mem::take(&mut applier.reconciler.outages) {
+            recorder.outage(planner, &inputs.state, frontend, has_no_backend);
         }
         outcome
-    }
-
-    fn note_devices(&mut self, failure: Option<DeviceFailure>) {
-        let retry = failure.as_ref().map(|_| Instant::now() + RETRY_AFTER);
-        self.devices_due = retry.or(self.datapath.next_device_due());
-        if let Some(DeviceFailure { message, .. }) = &failure
-            && self.device_failure.as_ref().is_none_or(|earlier| earlier.message != *message)
-        {
-            error!("{message}");
-        }
-        (self.device_failure, self.has_news_for_peers) = (failure, true);
     }
 }
 

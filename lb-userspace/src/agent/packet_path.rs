@@ -1,4 +1,4 @@
-//! Keeps what the packet path needs of the node: its nftables table whole, and conntrack fit.
+//! Looks after what the packet path needs from the node: its nftables table, and conntrack's limits.
 
 use std::{collections::BTreeSet, time::Instant};
 
@@ -7,8 +7,9 @@ use ipnet::IpNet;
 use tokio::sync::watch;
 use tracing::warn;
 
-use super::{Agent, RETRY_AFTER};
+use super::RETRY_AFTER;
 use crate::{
+    cluster::State,
     datapath::{self, Datapath, Element, NFTABLES_OPTIONS, Notice, Options, Sweeper, Table, Watch},
     network::{Network, forward_policy_warning, forwarding_warning},
     plan::Planner,
@@ -18,10 +19,10 @@ use crate::{
 pub struct PacketPath {
     pub sweeper: Sweeper,
     pub watch: Watch,
-    /// What someone else may have done to the table, since it was last written.
+    /// What another program may have done to the table since the agent last wrote it.
     damage: Option<Notice>,
-    /// No sooner, so that a tool that keeps removing the table does not cost a whole core.
-    next_mend: Instant,
+    /// Repairs are spaced out, so that a tool that keeps removing the table does not cost a core.
+    earliest_repair: Instant,
     service_ranges: Vec<IpNet>,
     serves_ipv6: bool,
     options: Options,
@@ -30,7 +31,7 @@ pub struct PacketPath {
 }
 
 impl PacketPath {
-    /// Changes nothing that traffic meets.
+    /// Starts the helper threads. Traffic is not affected yet.
     pub fn start(
         datapath: &mut Datapath,
         options: Options,
@@ -46,7 +47,7 @@ impl PacketPath {
             sweeper: datapath.start_sweeper()?,
             watch: Watch::new(&table).context("cannot watch nftables")?,
             damage: None,
-            next_mend: Instant::now(),
+            earliest_repair: Instant::now(),
             service_ranges: Vec::new(),
             serves_ipv6: false,
             options,
@@ -58,83 +59,62 @@ impl PacketPath {
         Ok((path, Translations::new(table, ids, inherited, planner.topology.node.as_str())))
     }
 
-    /// Its settings exist only once the table has turned conntrack on.
+    /// Call it once the table is written, since conntrack's sysctls exist only while it is in use.
     pub fn raise_limits(&mut self) {
         self.limit_warnings =
             datapath::raise_limits(self.options.max_flows, self.options.caches_flows);
     }
-}
 
-impl Agent {
-    /// For what depends on the cluster as a whole.
-    pub(super) fn follow_cluster(&mut self) {
-        let Some(path) = &mut self.packet_path else { return };
-        let mut ranges = self.state.service_ranges();
-        ranges.retain(|_| self.planner.owns_the_service_range());
-        let has_new_ranges =
-            std::mem::replace(&mut path.service_ranges, ranges) != path.service_ranges;
-        let had_ipv6 = std::mem::replace(&mut path.serves_ipv6, self.state.has_ipv6_services());
-        if path.serves_ipv6 && !had_ipv6 && self.is_serving {
+    /// Returns whether the Service ranges have changed.
+    pub fn follow_cluster(&mut self, planner: &Planner, state: &State, is_serving: bool) -> bool {
+        let had_ipv6 = std::mem::replace(&mut self.serves_ipv6, state.has_ipv6_services());
+        if self.serves_ipv6 && !had_ipv6 && is_serving {
             self.log_new_warnings();
         }
-        if has_new_ranges {
-            self.update_surroundings();
+        let mut ranges = state.service_ranges();
+        ranges.retain(|_| planner.owns_the_service_range());
+        std::mem::replace(&mut self.service_ranges, ranges) != self.service_ranges
+    }
+
+    /// The table's elements that belong to no one Service: devices, pods and Service ranges.
+    pub fn node_elements(&self, network: &Network) -> BTreeSet<Element> {
+        let ranges = self.service_ranges.iter().copied().map(Element::ServiceRange);
+        datapath::device_elements(network).chain(ranges).collect()
+    }
+
+    /// A certain change is never downgraded to a possible one.
+    pub fn note_table_change(&mut self, notice: Notice) {
+        if self.damage != Some(Notice::Changed) {
+            self.damage = Some(notice);
         }
     }
 
-    pub(super) fn update_surroundings(&mut self) {
-        if let Some((path, translations)) =
-            self.packet_path.as_ref().zip(self.applier.reconciler.translations.as_mut())
-        {
-            let ranges = path.service_ranges.iter().copied().map(Element::ServiceRange);
-            translations.set_surroundings(BTreeSet::from_iter(
-                datapath::device_elements(&self.network).chain(ranges),
-            ));
-        }
+    pub fn next_repair(&self) -> Option<Instant> {
+        self.damage.as_ref().map(|_| self.earliest_repair)
     }
 
-    pub(super) fn note_table_change(&mut self, notice: Notice) {
-        if let Some(path) =
-            self.packet_path.as_mut().filter(|path| path.damage != Some(Notice::Changed))
-        {
-            path.damage = Some(notice).filter(|_| self.is_serving);
-        }
-    }
-
-    pub(super) fn mend_due(&self) -> Option<Instant> {
-        self.packet_path.as_ref().filter(|path| path.damage.is_some()).map(|path| path.next_mend)
-    }
-
-    /// The next plan that is applied then writes the whole table.
-    pub(super) fn mend_if_due(&mut self) {
-        if self.mend_due().is_some_and(|due| due <= Instant::now())
-            && let Some((path, translations)) =
-                self.packet_path.as_mut().zip(self.applier.reconciler.translations.as_mut())
-        {
-            path.next_mend = Instant::now() + RETRY_AFTER;
-            if path.damage.take() == Some(Notice::Changed) || !translations.table.has_all_rules() {
+    /// If the table is damaged, makes the next pass over the maps write all of it again.
+    pub fn repair_if_due(&mut self, translations: &mut Translations<Table>) {
+        if self.next_repair().is_some_and(|due| due <= Instant::now()) {
+            self.earliest_repair = Instant::now() + RETRY_AFTER;
+            if self.damage.take() == Some(Notice::Changed) || !translations.table.has_all_rules() {
                 warn!("something else has changed the nftables table; writing it again");
                 translations.distrust_table();
             }
         }
     }
 
-    /// What the node's settings keep from working, each with its fix.
-    pub(super) fn warnings(&self) -> Vec<String> {
-        let Some(path) = &self.packet_path else { return Vec::new() };
-        let others =
-            [forwarding_warning(path.serves_ipv6), forward_policy_warning()].into_iter().flatten();
-        others.chain(path.limit_warnings.iter().cloned()).collect()
+    /// The node's settings that keep some traffic from being served, each with its fix.
+    pub fn warnings(&self) -> Vec<String> {
+        let others = [forwarding_warning(self.serves_ipv6), forward_policy_warning()];
+        others.into_iter().flatten().chain(self.limit_warnings.iter().cloned()).collect()
     }
 
-    pub(super) fn log_new_warnings(&mut self) {
+    pub fn log_new_warnings(&mut self) {
         let warnings = self.warnings();
-        if let Some(path) = &mut self.packet_path {
-            warnings
-                .iter()
-                .filter(|new| !path.logged_warnings.contains(new))
-                .for_each(|new| warn!("{new}"));
-            path.logged_warnings = warnings;
+        for warning in warnings.iter().filter(|new| !self.logged_warnings.contains(new)) {
+            warn!("{warning}");
         }
+        self.logged_warnings = warnings;
     }
 }

@@ -1,4 +1,4 @@
-//! Joins the cluster state to the pool's other agents.
+//! Connects the cluster state to the peers: their reports come in, and this node's goes out.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,17 +10,15 @@ use ipnet::IpNet;
 use lb_common::Address;
 use tracing::{error, info, warn};
 
-use super::credence::{Contact, Credence};
 use crate::{
-    announce::Place,
-    cluster::{Finding, Name, Node, Problem, State, Word},
-    control::{Holder, PeerStatus, PoolStatus},
+    admin::control::{Holder, PeerStatus, PoolStatus},
+    cluster::{Name, Node, Observation, PeerReport, Problem, State},
     network::Network,
-    peers::{Link, Own, PeerState, View},
+    peers::{Contact, Link, Own, PeerState, Place, ReportExpiry, View},
     plan::Planner,
 };
 
-const MOST_PEERS: usize = 250;
+const MAX_PEERS: usize = 250;
 
 pub struct Settings {
     pub key_file: PathBuf,
@@ -32,11 +30,13 @@ pub struct Pool {
     pub link: Link,
     announce_ranges: Vec<IpNet>,
     view: View,
-    /// Each with what the state has been told of it.
-    credences: BTreeMap<Name, (Credence, Option<Word>)>,
-    /// Services with more addresses than are announced.
+    /// For each peer, when its report expires, and the report that the cluster state has now.
+    expiries: BTreeMap<Name, (ReportExpiry, Option<PeerReport>)>,
+    /// A problem for each Service that has more addresses than can be announced.
     pub left_out: Vec<Problem>,
     is_too_large: bool,
+    /// Whether what this node tells its peers may have changed.
+    has_news: bool,
 }
 
 impl Pool {
@@ -47,9 +47,10 @@ impl Pool {
             link,
             announce_ranges,
             view: View::default(),
-            credences: BTreeMap::new(),
+            expiries: BTreeMap::new(),
             left_out: Vec::new(),
             is_too_large: false,
+            has_news: true,
         })
     }
 
@@ -66,71 +67,75 @@ impl Pool {
                 PeerState::Dead => warn!("peer {name} is dead; its pods are taken out"),
                 PeerState::Unheard => {}
             }
-            self.credences
-                .entry(name.clone())
-                .and_modify(|(credence, _)| credence.note_new_state());
+            self.expiries.entry(name.clone()).and_modify(|(expiry, _)| expiry.note_new_state());
         }
         self.view = view;
     }
 
-    pub fn cluster_heard(&mut self, contact: Contact) {
-        for (name, (credence, _)) in &mut self.credences {
+    pub fn note_contact(&mut self, contact: Contact) {
+        for (name, (expiry, _)) in &mut self.expiries {
             let state = self.view.peers.get(name).map(|peer| peer.state);
-            credence.note_contact(state.unwrap_or(PeerState::Unheard), contact);
+            expiry.note_contact(state.unwrap_or(PeerState::Unheard), contact);
         }
     }
 
-    pub fn acquaintances(&self) -> BTreeSet<Name> {
-        let known = self
-            .credences
-            .iter()
-            .filter(|(_, (credence, _))| credence.is_acquainted && !credence.has_lapsed);
+    pub fn known_peers(&self) -> BTreeSet<Name> {
+        let known =
+            self.expiries.iter().filter(|(_, (expiry, _))| expiry.is_known && !expiry.has_lapsed);
         known.map(|(name, _)| name.clone()).collect()
     }
 
-    /// Gives the state what stands for each peer. True if that has changed.
-    pub fn inform(
+    /// Gives the state each peer's current report. Returns whether any has changed.
+    pub fn apply_reports(
         &mut self,
         planner: &Planner,
         state: &mut State,
-        touched: &mut BTreeSet<Address>,
+        dirty: &mut BTreeSet<Address>,
     ) -> bool {
         let names: BTreeSet<_> =
             self.nodes(planner, state).iter().map(|n| n.name.clone()).collect();
-        let gone = self.credences.extract_if(.., |name, _| !names.contains(name));
+        let gone = self.expiries.extract_if(.., |name, _| !names.contains(name));
         let mut changes: Vec<_> = gone.map(|(name, _)| (name, None)).collect();
         for name in names {
-            let (credence, word) = self.credences.entry(name.clone()).or_default();
-            credence.is_acquainted |= state.acquaintances().contains(&name);
-            if state.has_rebooted() {
-                credence.note_reboot();
+            let (expiry, report) = self.expiries.entry(name.clone()).or_default();
+            expiry.is_known |= state.known_peers().contains(&name);
+            if state.objects_predate_reboot() {
+                expiry.note_reboot();
             }
-            if std::mem::replace(word, credence.word(self.view.peers.get(&name))) != *word {
-                changes.push((name, word.clone()));
+            if std::mem::replace(report, expiry.word(self.view.peers.get(&name))) != *report {
+                changes.push((name, report.clone()));
             }
         }
         let has_changed = !changes.is_empty();
         if has_changed {
-            state.note(Finding::Peers(changes), touched);
+            state.note(Observation::Peers(changes), dirty);
         }
         has_changed
     }
 
-    /// Tells the pool what this node has. Call it once the maps serve that.
-    pub fn publish(
+    pub fn note_news(&mut self) {
+        self.has_news = true;
+    }
+
+    /// Tells the peers of this node's pods and of the addresses that it could hold. Call it only
+    /// once the maps serve those addresses.
+    pub fn publish_news(
         &mut self,
         planner: &Planner,
         state: &State,
         network: &Network,
         takes_outside_clients: bool,
     ) {
+        if !std::mem::take(&mut self.has_news) {
+            return;
+        }
         let peers = self.nodes(planner, state).into_iter().map(|node| {
             let mut addresses = node.addresses.to_vec();
             addresses.sort_by_key(|&ip| network.device_on_the_subnet_of(ip).is_none());
             (node.name.clone(), addresses)
         });
         let peers = peers.collect();
-        // With no view of its pool, a node cannot know that no other one answers.
+        // A node that does not know its peers cannot tell whether one of them holds an address.
         let knows_its_pool = !self.is_too_large && state.node(state.own_node().as_str()).is_some();
         let place = |ip| {
             let device = network.device_on_the_subnet_of(ip);
@@ -147,16 +152,16 @@ impl Pool {
         self.link.set_own(Own { peers, report: state.report().into(), shortfalls, places });
     }
 
-    /// Nodes without a pool count as one.
+    /// The other nodes of this pool. All nodes that have no pool count as one pool.
     fn nodes<'a>(&mut self, planner: &Planner, state: &'a State) -> Vec<&'a Node> {
         let Some(own) = state.node(state.own_node().as_str()) else { return Vec::new() };
         let pool_of = |node| planner.topology.pool_of(node);
         let peers =
             state.nodes().filter(|node| node.name != own.name && pool_of(node) == pool_of(own));
-        let peers: Vec<_> = peers.take(MOST_PEERS + 1).collect();
-        if !std::mem::replace(&mut self.is_too_large, peers.len() > MOST_PEERS) && self.is_too_large
+        let peers: Vec<_> = peers.take(MAX_PEERS + 1).collect();
+        if !std::mem::replace(&mut self.is_too_large, peers.len() > MAX_PEERS) && self.is_too_large
         {
-            error!("this node has over {MOST_PEERS} peers, so it talks to none; split its pool");
+            error!("this node has over {MAX_PEERS} peers, so it talks to none; split its pool");
         }
         if self.is_too_large { Vec::new() } else { peers }
     }
@@ -178,7 +183,7 @@ impl Pool {
             node: name.to_string(),
             address: peer.address,
             state: peer.state,
-            is_heeded: self.credences.get(name).is_some_and(|(credence, _)| !credence.has_lapsed),
+            is_heeded: self.expiries.get(name).is_some_and(|(expiry, _)| !expiry.has_lapsed),
             pods: peer.report.pods.values().filter(|ips| !ips.is_empty()).count(),
         });
         PoolStatus {

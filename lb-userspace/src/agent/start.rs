@@ -1,47 +1,41 @@
-//! Starts the stages, and feeds the agent their news until it is told to stop.
+//! Builds the agent from its settings, and serves from the snapshot until the source has listed.
 
-use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use lb_common::BYPASS_PRIORITY;
-use tokio::{
-    sync::{mpsc, watch},
-    time::{Instant, sleep_until, timeout},
-};
-use tracing::info;
+use tokio::{sync::mpsc, time::timeout};
+use tracing::{info, warn};
 
 use super::{
-    Agent, PoolSettings, applier::Applier, journal::Journal, packet_path::PacketPath, pool::Pool,
+    Admin, Agent, Kernel, ServingFrom,
+    devices::Devices,
+    event_loop::{Ending, Events, MAX_UPDATES},
+    inputs::Inputs,
+    packet_path::PacketPath,
+    pool::{self, Pool},
+    recorder::Recorder,
     tracer::Tracer,
 };
 use crate::{
-    cluster::{Finding, Listing},
-    control,
-    datapath::{Datapath, Marks, Options, Pins},
-    follow::Follower,
-    healthz::Healthz,
-    history::History,
-    memory,
-    metrics::{Metrics, Scrape},
+    admin::{control, healthz::Healthz, history::History, metrics::Metrics},
+    datapath::{Datapath, Marks, Options, Pins, udp_reconnect::UdpReconnector},
+    health::HealthMonitor,
     network,
-    plan::{Planner, Room},
-    probe::Monitor,
-    reconcile::Reconciler,
-    runtime::Runtime,
-    snapshot::{Saver, Store},
+    plan::Planner,
+    reconcile::{Applier, Capacity, Reconciler},
+    snapshot::{Saver, Snapshot, Store},
     source::{
         Source, Updates,
         api::{self, ApiSource, Client},
+        cri::Runtime,
         manifests::{self, LastGood},
     },
-    standby,
+    util::{memory, stop},
 };
 
-/// How many updates may wait, and so the most that one pass over the maps takes in.
-const BATCH: usize = 256;
-/// The first plan waits this long for the container runtime.
-const RUNTIME_PATIENCE: Duration = Duration::from_millis(500);
-const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(10);
+/// How long the first plan waits for the container runtime.
+const RUNTIME_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Settings {
     pub planner: Planner,
@@ -54,100 +48,99 @@ pub struct Settings {
     pub follow_udp: bool,
     pub runtime_socket: Option<PathBuf>,
     pub has_stable_pod_addresses: bool,
-    pub pool: Option<PoolSettings>,
+    pub pool: Option<pool::Settings>,
 }
 
-pub enum Ending {
-    Signal,
-    DisableFile,
+/// Runs the agent. The datapath goes on serving after it returns.
+pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
+    let (signal, state_dir) = (stop::stop_signal()?, settings.state_dir.clone());
+    let ending = async {
+        tokio::select! {
+            () = signal => Ending::Signal,
+            () = stop::until_disabled_is(&state_dir, true) => Ending::DisableFile,
+        }
+    };
+    let (mut agent, events) = start(source, settings).await?;
+    let ending = agent.run_until(ending, events).await?;
+    agent.stop(ending).await;
+    Ok(ending)
 }
 
-/// Leaves the datapath serving when it ends.
-pub async fn run(source: Source, mut settings: Settings) -> anyhow::Result<Ending> {
-    let state_dir = settings.state_dir.clone();
-    let mut stop = pin!(standby::stop_signal()?);
-    let mut disabled = pin!(standby::until_disabled_is(&state_dir, true));
-    let datapath =
-        Datapath::load(Pins::open(&settings.pin_dir)?, &settings.cgroup, settings.options)?;
+async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent, Events)> {
+    let options = settings.options;
+    let mut datapath = Datapath::load(Pins::open(&settings.pin_dir)?, &settings.cgroup, options)?;
     memory::release_unused();
     let start_pool = |pool| Pool::start(&settings.planner.topology.node, pool);
     let pool = settings.pool.take().map(start_pool).transpose()?;
 
-    // Manifests are on this disk already.
+    // Manifests need no snapshot, since they are on this disk already.
     let store = matches!(source, Source::Api(..)).then(|| Store::new(&settings.state_dir));
     let snapshot = store.as_ref().and_then(|store| store.load(&settings.planner.topology.node));
-    let (sender, mut updates) = mpsc::channel(BATCH);
-    let source = start_source(source, &settings, sender)?;
-    let (sender, mut questions) = mpsc::channel(1);
-    control::serve(state_dir.clone(), sender);
-    let (sender, mut scrapes) = mpsc::channel(1);
+    let (update_sender, updates) = mpsc::channel(MAX_UPDATES);
+    let (source_name, api_client) = start_source(source, &settings, update_sender)?;
+    let (question_sender, questions) = mpsc::channel(1);
+    control::serve(settings.state_dir.clone(), question_sender);
     let mut networks = network::watch().context("cannot list the network devices")?;
-    let mut agent = assemble(settings, datapath, pool, store, source, sender, &networks)?;
-    agent.set_network(networks.borrow_and_update().clone());
-    let _ = timeout(RUNTIME_PATIENCE, agent.runtime.pods.changed()).await;
-    agent.take_pods();
-    if let Some(snapshot) = snapshot {
-        agent.start_from(snapshot)?;
-    }
 
-    let mut batch = Vec::new();
-    let ending = loop {
-        let timer = agent.next_timer().map(Instant::from);
-        let history_due = agent.journal.history.next_save();
-        tokio::select! {
-            () = &mut stop => break Ending::Signal,
-            () = &mut disabled => break Ending::DisableFile,
-            Some(question) = questions.recv() => agent.answer(question),
-            Some(scrape) = scrapes.recv() => drop(scrape.send(agent.scrape())),
-            decisions = agent.tracer.wait() => {
-                agent.tracer.tell(&decisions, &agent.planner, &agent.state, &mut agent.applier.reconciler);
-            }
-            Some(notice) = async { Some(agent.packet_path.as_ref()?.watch.next().await) } => {
-                agent.note_table_change(notice.context("cannot watch nftables")?);
-            }
-            () = sleep_until(history_due.unwrap_or_else(Instant::now)), if history_due.is_some() => {
-                drop(agent.journal.history.save());
-            }
-            changed = networks.changed() => {
-                changed.context("the watch of the network devices has stopped")?;
-                agent.set_network(networks.borrow_and_update().clone());
-            }
-            Ok(()) = agent.runtime.pods.changed() => agent.take_pods(),
-            Some(changed) = async { Some(agent.pool.as_mut()?.link.view.changed().await) } => {
-                changed.context("the link to the peers has stopped")?;
-                agent.take_peers();
-            }
-            received = updates.recv_many(&mut batch, BATCH) => {
-                anyhow::ensure!(received > 0, "the source of the cluster state has stopped");
-                batch.drain(..).try_for_each(|update| agent.take(update))?;
-            }
-            Some(waited) = async { Some(agent.monitor.as_mut()?.wait().await) } => {
-                waited.context("cannot read the kernel's signs")?;
-            }
-            Some(saver) = async {
-                let saver = agent.saver.as_mut()?;
-                saver.wait().await;
-                Some(saver)
-            } => saver.save(&agent.state),
-            () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
-        }
-        agent.reconcile();
+    let Settings { planner, cgroup, state_dir, .. } = settings;
+    datapath.forward_log()?;
+    let udp_reconnector = match settings.follow_udp {
+        true => Some(UdpReconnector::start(cgroup, options.socket_scope, datapath.connections()?)?),
+        false => None,
     };
-    agent.pool.take().into_iter().for_each(|pool| pool.link.leave());
-    if let Ending::DisableFile = ending {
-        return Ok(ending);
+    let health = match options.watches_backends {
+        true => Some(HealthMonitor::new(datapath.health_events()?, datapath.probe_verdicts()?)),
+        false => None,
+    };
+    let start_packet_path = || PacketPath::start(&mut datapath, options, &planner, &networks);
+    let (packet_path, translations) =
+        options.has_packet_path().then(start_packet_path).transpose()?.unzip();
+
+    let (overrides, unsaved) = (datapath.pod_ip_overrides()?, datapath.unsaved()?);
+    // The previous agent may have made changes that its snapshot lacks. Serving the snapshot would
+    // undo them, unless this agent has adopted the maps that hold them.
+    let can_serve_snapshot =
+        datapath.has_adopted_services() || *unsaved.marks() == Marks::default();
+    let (frontends, backends) = (options.max_frontends as usize, options.max_backends as usize);
+    let applier = Reconciler::new(datapath.service_maps()?, translations).and_then(|reconciler| {
+        let capacity = Capacity { frontends, backends };
+        Applier::new(reconciler, capacity, unsaved.marks().clone(), overrides.entries().clone())
+    });
+
+    let (inspector, (scrape_sender, scrapes)) = (datapath.inspector()?, mpsc::channel(1));
+    let metrics = Metrics::start(settings.metrics_address, scrape_sender, &inspector)?;
+    let mut agent = Agent {
+        applier: applier.context("cannot read the maps")?,
+        admin: Admin {
+            recorder: Recorder::new(source_name, History::load(&state_dir), metrics),
+            tracer: Tracer::new(datapath.trace_events()?),
+            healthz: Healthz::start(&settings.health_addresses, planner.node_port_ranges.clone()),
+            inspector,
+            api_client,
+        },
+        inputs: Inputs::new(
+            planner.empty_state(),
+            settings.has_stable_pod_addresses,
+            Runtime::start(settings.runtime_socket),
+            overrides,
+            pool,
+            store.map(|store| Saver::new(store, unsaved)),
+        ),
+        kernel: Kernel { datapath, devices: Devices::default(), packet_path, udp_reconnector },
+        serving_from: ServingFrom::Nothing,
+        health,
+        planner,
+    };
+    agent.set_network(networks.borrow_and_update().clone());
+    let _ = timeout(RUNTIME_TIMEOUT, agent.inputs.runtime.pods.changed()).await;
+    agent.inputs.take_pods(false);
+    if let Some(snapshot) = snapshot {
+        agent.start_from(snapshot, can_serve_snapshot)?;
     }
-    if let Some(saver) = &mut agent.saver {
-        let _ = timeout(LAST_SAVE_PATIENCE, saver.flush(&agent.state)).await;
-    }
-    if agent.journal.history.next_save().is_some() {
-        let _ = timeout(LAST_SAVE_PATIENCE, agent.journal.history.save()).await;
-    }
-    info!("stopping; Services stay as they are until `nearside cleanup`");
-    Ok(ending)
+    Ok((agent, Events { updates, networks, questions, scrapes }))
 }
 
-/// Returns its name, and the client if it is an API server.
+/// Returns the source's name for messages, and the client if the source is an API server.
 fn start_source(
     source: Source,
     settings: &Settings,
@@ -168,65 +161,18 @@ fn start_source(
     }
 }
 
-fn assemble(
-    settings: Settings,
-    mut datapath: Datapath,
-    pool: Option<Pool>,
-    store: Option<Store>,
-    (source, client): (String, Option<Client>),
-    scrapes: mpsc::Sender<Scrape>,
-    networks: &watch::Receiver<network::Network>,
-) -> anyhow::Result<Agent> {
-    let Settings { planner, cgroup, options, .. } = settings;
-    datapath.forward_log()?;
-    let follower = match settings.follow_udp {
-        true => Some(Follower::start(cgroup, options.socket_scope, datapath.connections()?)?),
-        false => None,
-    };
-    let (corrections, mut state) = (datapath.corrections()?, planner.empty_state());
-    state.note(Finding::Corrections(corrections.entries().clone()), &mut BTreeSet::new());
-    let monitor = match options.watches_backends {
-        true => Some(Monitor::new(datapath.signs()?, datapath.verdicts()?)),
-        false => None,
-    };
-    let unsaved = datapath.unsaved()?;
-    let limits =
-        Room { frontends: options.max_frontends as usize, backends: options.max_backends as usize };
-    let start_packet_path = || PacketPath::start(&mut datapath, options, &planner, networks);
-    let (packet_path, translations) =
-        options.has_packet_path().then(start_packet_path).transpose()?.unzip();
-    let applier = Reconciler::new(datapath.service_maps()?, translations).and_then(|reconciler| {
-        Applier::new(reconciler, limits, unsaved.marks().clone(), corrections.entries().clone())
-    });
-    let inspector = datapath.inspector()?;
-    let metrics = Metrics::start(settings.metrics_address, scrapes, &inspector)?;
-    Ok(Agent {
-        journal: Journal::new(source, History::load(&settings.state_dir), metrics),
-        tracer: Tracer::new(datapath.decisions()?),
-        inspector,
-        client,
-        triggers: Vec::new(),
-        state,
-        corrections,
-        listing: Some(Listing::default()),
-        can_serve_a_snapshot: datapath.has_adopted_services()
-            || *unsaved.marks() == Marks::default(),
-        is_serving: false,
-        has_stable_pod_addresses: settings.has_stable_pod_addresses,
-        is_firsthand: true,
-        applier: applier.context("cannot read the maps")?,
-        packet_path,
-        network: network::Network::default(),
-        devices_due: None,
-        device_failure: None,
-        runtime: Runtime::start(settings.runtime_socket),
-        monitor,
-        pool,
-        has_news_for_peers: true,
-        saver: store.map(|store| Saver::new(store, unsaved)),
-        healthz: Healthz::start(&settings.health_addresses, planner.node_port_ranges.clone()),
-        follower,
-        planner,
-        datapath,
-    })
+impl Agent {
+    fn start_from(&mut self, snapshot: Snapshot, can_serve_it: bool) -> anyhow::Result<()> {
+        self.admin.healthz.set_data_time(snapshot.header.saved_at);
+        self.inputs.take_snapshot(snapshot);
+        if !can_serve_it {
+            warn!("the earlier programs know more than the snapshot, and stay until all is listed");
+            return Ok(());
+        }
+        if self.inputs.state.objects_predate_reboot() {
+            info!("the snapshot is from an earlier boot, so pods' addresses must be confirmed");
+        }
+        self.inputs.locate_pods(&self.planner);
+        self.serve(ServingFrom::Snapshot)
+    }
 }

@@ -1,51 +1,51 @@
-//! Passes the hooks' and nftables' decisions to `nearside trace`, and keeps both quiet while nobody
-//! listens.
+//! Sends the decisions of the socket hooks and of nftables to `nearside trace`. Tracing is switched
+//! off in the kernel while no one listens.
 
 use std::{collections::HashMap, ffi::CStr, time::Duration};
 
 use aya::maps::{Array, MapData};
 use futures::future::select_all;
 use jiff::Timestamp;
-use lb_common::{Address, Decision, Event, Tag, Tracing, Way};
+use lb_common::{Address, Counter, PickMethod, Scope, Tag, TraceEvent, Tracing};
 use tokio::time::{Instant, sleep_until};
 
 use crate::{
+    admin::control::{Answers, ServiceName, Subject, Traced},
     cluster::State,
-    control::{Answers, ServiceName, Subject, Traced},
-    datapath::{Ring, Table, TableDecision},
+    datapath::{Ring, Table, TableTraceEvent},
     plan::{Entry, Planner},
     reconcile::{Reconciler, Translations},
 };
 
-/// Between two reads, so that a flood costs a bounded share of the agent's time.
-const REST: Duration = Duration::from_millis(50);
+/// Reads are spaced out, so that a flood of events takes a bounded share of the agent's time.
+const READ_INTERVAL: Duration = Duration::from_millis(50);
 
 struct Listener {
     answers: Answers,
     only: Option<Subject>,
-    /// Decisions that it has not been told of.
+    /// How many decisions it has missed and has not yet been told about.
     lost: u64,
 }
 
 pub struct Tracer {
-    ring: Ring<Decision>,
+    ring: Ring<TraceEvent>,
     switch: Array<MapData, Tracing>,
     listeners: Vec<Listener>,
-    /// What the hooks and nftables had lost at the last look.
+    /// How many events the hooks and nftables had lost in all, at the last read.
     lost_by_hooks: u32,
     lost_by_table: u64,
-    rested_at: Instant,
+    next_read: Instant,
 }
 
 impl Tracer {
-    pub fn new((ring, switch): (Ring<Decision>, Array<MapData, Tracing>)) -> Self {
+    pub fn new((ring, switch): (Ring<TraceEvent>, Array<MapData, Tracing>)) -> Self {
         Self {
             ring,
             switch,
             listeners: Vec::new(),
             lost_by_hooks: 0,
             lost_by_table: 0,
-            rested_at: Instant::now(),
+            next_read: Instant::now(),
         }
     }
 
@@ -71,32 +71,32 @@ impl Tracer {
         Ok(())
     }
 
-    /// Returns the hooks' decisions once it is time to call [`Self::tell`]. Safe to cancel.
-    pub async fn wait(&mut self) -> Vec<Decision> {
+    /// Returns the hooks' decisions once it is time to call [`Self::send`]. Safe to cancel.
+    pub async fn wait(&mut self) -> Vec<TraceEvent> {
         if self.listeners.is_empty() {
             return std::future::pending().await;
         }
-        sleep_until(self.rested_at).await;
+        sleep_until(self.next_read).await;
         let departures =
             self.listeners.iter().map(|listener| Box::pin(listener.answers.abandoned()));
         tokio::select! {
             Ok(decisions) = self.ring.next() => decisions,
             _ = select_all(departures) => Vec::new(),
-            // nftables has to be asked.
-            () = sleep_until(self.rested_at + REST) => Vec::new(),
+            // nftables sends no events, so its decisions are polled.
+            () = sleep_until(self.next_read + READ_INTERVAL) => Vec::new(),
         }
     }
 
-    pub fn tell(
+    pub fn send(
         &mut self,
-        decisions: &[Decision],
+        decisions: &[TraceEvent],
         planner: &Planner,
         state: &State,
         reconciler: &mut Reconciler,
     ) {
         self.listeners.retain(|listener| !listener.answers.is_abandoned());
         if self.listeners.is_empty() {
-            // A failure leaves the kernel to fill its buffers, and nothing worse.
+            // If this fails, the kernel only goes on filling buffers of a fixed size.
             let _ = self.switch_to(false, reconciler);
             return;
         }
@@ -106,11 +106,11 @@ impl Tracer {
         let mut all = Vec::new();
         if let Some(translations) = &reconciler.translations {
             let found = translations.table.take_decisions().unwrap_or_default();
-            all.extend(found.iter().map(|decision| Seen::of_packet(decision, translations)));
+            all.extend(found.iter().map(|decision| Decision::of_packet(decision, translations)));
             let lost = translations.table.lost_decisions().unwrap_or(self.lost_by_table);
             newly_lost += lost.saturating_sub(std::mem::replace(&mut self.lost_by_table, lost));
         }
-        all.extend(decisions.iter().map(Seen::of_socket));
+        all.extend(decisions.iter().map(Decision::of_socket));
         let (mut entries, time) = (HashMap::new(), Timestamp::now());
         for seen in &all {
             let entry = entries
@@ -141,18 +141,18 @@ impl Tracer {
                 *lost = 0;
             }
         }
-        self.rested_at = Instant::now() + REST;
+        self.next_read = Instant::now() + READ_INTERVAL;
     }
 }
 
-/// A decision of either path.
-struct Seen<'a> {
+/// What the socket path or the packet path has done with a new connection.
+struct Decision<'a> {
     client: Option<Address>,
-    /// Its number and its name.
+    /// The id and the name of the process that has called a hook.
     process: Option<(u32, &'a [u8; 16])>,
     frontend: Address,
     backend: Option<Address>,
-    /// What was done, an underscore, and why.
+    /// The outcome and its cause, joined by an underscore, as in `refused_no_backend`.
     event: &'static str,
     count: u64,
 }
@@ -161,26 +161,26 @@ fn sent(is_by_affinity: bool) -> &'static str {
     if is_by_affinity { "sent_affinity" } else { "sent_random" }
 }
 
-impl<'a> Seen<'a> {
-    fn of_socket(decision: &'a Decision) -> Self {
-        let failure = Event::ALL.get(decision.outcome as usize).map(|event| event.name());
+impl<'a> Decision<'a> {
+    fn of_socket(decision: &'a TraceEvent) -> Self {
+        let failure = Counter::ALL.get(decision.outcome as usize).map(|event| event.name());
         Self {
             client: None,
             process: Some((decision.process, &decision.command)),
             frontend: decision.frontend,
             backend: failure.is_none().then_some(decision.backend),
-            event: failure.unwrap_or(sent(decision.outcome == Way::ByAffinity as u32)),
+            event: failure.unwrap_or(sent(decision.outcome == PickMethod::ByAffinity as u32)),
             count: 1,
         }
     }
 
-    fn of_packet(decision: &TableDecision, translations: &Translations<Table>) -> Self {
-        let TableDecision { client, frontend, tag, packets } = *decision;
-        let scope = if tag.0 & Tag::OUTSIDE_SET == 0 { Address::INSIDE } else { Address::OUTSIDE };
+    fn of_packet(decision: &TableTraceEvent, translations: &Translations<Table>) -> Self {
+        let TableTraceEvent { client, frontend, tag, packets } = *decision;
+        let scope = if tag.0 & Tag::OUTSIDE_SET == 0 { Scope::Inside } else { Scope::Outside };
         Self {
             client: Some(client),
             process: None,
-            frontend: Address { scope, ..frontend },
+            frontend: frontend.with_scope(scope),
             backend: translations.backend_with(tag.target()),
             event: decision.failure().unwrap_or(sent(tag.0 & Tag::BY_AFFINITY != 0)),
             count: packets,

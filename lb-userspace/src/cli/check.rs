@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
+use super::preflight::{self, Grade, Places};
 use super::{
     block_on,
     flags::{Check, Output},
     output::{self, Table},
 };
-use crate::check::{self, Grade, Places};
 
 pub fn print(Check { machine, inspection }: Check) -> anyhow::Result<bool> {
     let places = Places {
@@ -16,7 +16,7 @@ pub fn print(Check { machine, inspection }: Check) -> anyhow::Result<bool> {
         pin_dir: inspection.folders.pin_dir,
         state_dir: inspection.folders.state_dir,
     };
-    let outcomes = block_on(async { Ok(check::all(places).await) })?;
+    let outcomes = block_on(async { Ok(preflight::all(places).await) })?;
     let is_fit = outcomes.iter().all(|outcome| outcome.result != Grade::Fail);
     match inspection.output {
         Output::Json => output::json(&json!({ "ok": is_fit, "checks": outcomes }))?,

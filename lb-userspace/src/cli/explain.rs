@@ -7,11 +7,13 @@ use super::{
     output::{self, Table, or_dash},
 };
 use crate::{
+    admin::control::{
+        self, EndpointView, Explanation, FrontendView, Request, Route, ServiceView, Why,
+    },
     cluster::Origin,
-    control::{self, EndpointView, Explanation, FrontendView, Request, Route, ServiceView, Why},
+    health::Reply,
     plan::Reason,
-    probe::Reply,
-    text::Printable,
+    util::text::Printable,
 };
 
 pub fn print(Explain { subject, probe, inspection }: Explain) -> anyhow::Result<()> {

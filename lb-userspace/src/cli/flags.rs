@@ -9,8 +9,8 @@ use super::{
     values::{capacity, object_name, range, socket_path},
 };
 use crate::{
+    admin::control::Subject,
     cluster::Name,
-    control::Subject,
     datapath::{PacketPath, SocketScope},
 };
 

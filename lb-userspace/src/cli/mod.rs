@@ -1,12 +1,14 @@
 //! The command line.
 
 mod check;
+mod cleanup;
 mod explain;
 mod flags;
 mod flows;
 mod input;
 mod output;
 mod plan;
+mod preflight;
 mod retire;
 mod services;
 mod status;
@@ -24,13 +26,12 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 use crate::{
     agent::{self, Ending, PoolSettings, Settings},
     datapath::{Options, PacketPath, SocketScope, cgroup_root},
-    disk, standby,
-    text::Printable,
+    util::{disk, text::Printable},
 };
 
 /// Runs the `nearside` command with the process's arguments.
 pub fn main() -> ExitCode {
-    crate::resolver::use_built_in_sources();
+    crate::util::resolver::use_built_in_sources();
     match execute(Command::parse()) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
@@ -63,8 +64,8 @@ fn execute(command: Command) -> anyhow::Result<bool> {
             output::write(&script)?;
         }
         Command::Cleanup(Folders { pin_dir, state_dir }) => {
-            standby::detach(&pin_dir)?;
-            standby::forget(&state_dir)?;
+            cleanup::detach(&pin_dir)?;
+            cleanup::forget(&state_dir)?;
         }
     }
     Ok(true)
@@ -84,7 +85,7 @@ async fn run(flags: Run) -> anyhow::Result<()> {
     let mut health_addresses = flags.healthz_bind_address;
     health_addresses.retain(|address| address.port() != 0);
     if flags.disabled || disk::disable_file(&state_dir).exists() {
-        return standby::run((&pin_dir, &state_dir), flags.disabled, health_addresses).await;
+        return cleanup::run((&pin_dir, &state_dir), flags.disabled, health_addresses).await;
     }
     anyhow::ensure!(
         flags.socket_scope == SocketScope::All || flags.packet_path == PacketPath::All,
@@ -123,7 +124,7 @@ async fn run(flags: Run) -> anyhow::Result<()> {
     };
     match agent::run(source, settings).await? {
         Ending::Signal => Ok(()),
-        Ending::DisableFile => standby::start_over(),
+        Ending::DisableFile => cleanup::start_over(),
     }
 }
 

@@ -9,8 +9,8 @@ use serde::Serialize;
 use tabwriter::TabWriter;
 
 use crate::{
-    control::Holder,
-    text::{Printable, printable_json},
+    admin::control::Holder,
+    util::text::{Printable, printable_json},
 };
 
 #[derive(Debug)]

@@ -11,8 +11,8 @@ use super::{
     output::{self, ReaderLeft, Table},
 };
 use crate::{
+    admin::control::ServiceName,
     cluster::{Change, Problem, State, Tier},
-    control::ServiceName,
     plan::{Entry, Planner},
     source::{
         Source, Update,
@@ -32,10 +32,10 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
             .with_context(|| format!("the API server at {}", config.cluster_url))?,
     };
     let mut state = planner.empty_state();
-    let mut touched = BTreeSet::new();
+    let mut dirty = BTreeSet::new();
     // The node's own addresses are not known here, so these stand for them.
     let any = Change::Addresses([IpAddr::from([0; 4]), IpAddr::from([0; 16])].into());
-    changes.into_iter().chain([any]).for_each(|change| _ = state.apply(change, &mut touched));
+    changes.into_iter().chain([any]).for_each(|change| _ = state.apply(change, &mut dirty));
 
     let entries = planner.entries(&state);
     problems
@@ -64,9 +64,9 @@ async fn list(config: &kube::Config, scope: api::Scope) -> anyhow::Result<Scan> 
         match timeout(PATIENCE, updates.recv()).await {
             Ok(Some(Update::Changes(changes))) => scan.changes.extend(changes),
             Ok(Some(Update::Problem(problem))) => scan.problems.push(problem),
-            Ok(Some(Update::Synced)) => return Ok(scan),
+            Ok(Some(Update::FirstListEnded)) => return Ok(scan),
             Ok(Some(Update::Failure(failure))) => return Err(failure),
-            Ok(Some(Update::Heard { .. } | Update::Triggered(_))) => {}
+            Ok(Some(Update::Current { .. } | Update::Triggered(_))) => {}
             Ok(None) | Err(_) => bail!("no answer for {} s", PATIENCE.as_secs()),
         }
     }

@@ -10,7 +10,7 @@ use super::{
     output::{self, Table, list, or_dash},
 };
 use crate::{
-    control::{self, NoAgent, Owner, Request, ServiceName},
+    admin::control::{self, NoAgent, Owner, Request, ServiceName},
     datapath::Inspector,
     plan::clients,
     reconcile::Tally,

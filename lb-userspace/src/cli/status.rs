@@ -10,10 +10,12 @@ use super::{
     output::{self, Table, list, or_dash},
 };
 use crate::{
-    control::{self, AgentStatus, NoAgent, PeerStatus, PoolStatus, Request},
+    admin::{
+        control::{self, AgentStatus, NoAgent, PeerStatus, PoolStatus, Request},
+        history::{History, Incident, IncidentKind},
+    },
     datapath::{Inspector, Usage},
-    history::{Episode, History, Trouble},
-    text::Printable,
+    util::text::Printable,
 };
 
 /// False unless a healthy agent runs.
@@ -99,13 +101,13 @@ fn maps(usage: &[Usage]) -> Option<String> {
     (!usage.is_empty()).then(|| table.to_string())
 }
 
-fn past(history: &[Episode]) -> Option<String> {
+fn past(history: &[Incident]) -> Option<String> {
     let mut table = Table::new(["SINCE", "UNTIL", "TIMES", "WHAT"]);
-    for Episode { kind, subject, detail, since, until, times } in history {
+    for Incident { kind, subject, detail, since, until, times } in history {
         let what = match kind {
-            Trouble::Ejection => format!("backend {subject} of {detail} was out"),
-            Trouble::NoBackend => format!("{detail} had no backend at {subject}"),
-            Trouble::SourceLost => format!("{subject} was lost: {detail}"),
+            IncidentKind::Ejection => format!("backend {subject} of {detail} was out"),
+            IncidentKind::NoBackend => format!("{detail} had no backend at {subject}"),
+            IncidentKind::SourceLost => format!("{subject} was lost: {detail}"),
         };
         table.add([&time(*since), &until.map_or("now".into(), time), times, &what]);
     }

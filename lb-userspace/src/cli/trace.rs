@@ -5,8 +5,8 @@ use super::{
     output::{self, or_dash},
 };
 use crate::{
-    control::{Connection, Request, Traced},
-    text::{Printable, printable_json},
+    admin::control::{Connection, Request, Traced},
+    util::text::{Printable, printable_json},
 };
 
 pub fn print(Trace { listing, count }: &Trace) -> anyhow::Result<()> {

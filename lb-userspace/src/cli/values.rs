@@ -6,9 +6,10 @@ use clap::value_parser;
 use http::Uri;
 use ipnet::IpNet;
 
+use crate::util::names::is_label_key;
 use crate::{
+    admin::control::Subject,
     cluster::Name,
-    control::Subject,
     source::{api_server_ip, identifier},
 };
 
@@ -43,7 +44,7 @@ pub fn range(text: &str) -> Result<IpNet, &'static str> {
 
 pub fn label_key(text: &str) -> Result<String, &'static str> {
     let key = text.trim();
-    crate::cluster::is_label_key(key).then(|| key.into()).ok_or("not a label key")
+    is_label_key(key).then(|| key.into()).ok_or("not a label key")
 }
 
 pub fn namespace(text: &str) -> Result<String, String> {

@@ -1,30 +1,23 @@
-//! The cluster state: what nearside keeps of Services, EndpointSlices and Nodes.
+//! The cluster state: the objects from the source, and what this node has observed for itself.
+//!
+//! Every change to the [`State`] marks the frontends that it can affect as dirty. Only those are
+//! planned again.
 
-mod change;
 mod claim;
-mod findings;
-mod headless;
-mod index;
 mod listing;
-mod locality;
 mod objects;
-mod presence;
 mod problem;
-mod service_cidr;
 mod state;
 mod topology;
 
-pub use change::Change;
 pub use claim::{Claim, FrontendKind};
-pub use findings::{Corrections, Finding, Origin, Pods, Report, Word};
 pub use listing::Listing;
-pub use locality::{Annotation, Locality, MAX_TIERS, Tier};
 pub use objects::{
-    BackendHealth, Endpoint, External, Hints, Imported, Kind, Name, Node, Object, PodId, Port,
-    Service, Slice,
+    Annotation, BackendHealth, Endpoint, External, Hints, Imported, Kind, Locality, MAX_TIERS,
+    Name, Node, Object, PodId, Port, Presence, Service, ServiceCidr, ServiceKind, Slice, Tier,
 };
-pub use presence::Presence;
 pub use problem::{Problem, Severity};
-pub use service_cidr::ServiceCidr;
-pub use state::{API_SERVICE, State};
-pub use topology::{DEFAULT_POOL_LABELS, Topology, ZONE_LABEL, is_label_key};
+pub use state::{
+    API_SERVICE, Change, Observation, Origin, PeerReport, PodIpOverrides, PodReport, Pods, State,
+};
+pub use topology::{DEFAULT_POOL_LABELS, Topology, ZONE_LABEL};

@@ -1,7 +1,7 @@
 use std::{fmt, path::Path, sync::Arc};
 
 use super::Service;
-use crate::text::Printable;
+use crate::util::text::Printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Severity {

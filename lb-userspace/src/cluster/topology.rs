@@ -9,13 +9,6 @@ pub const DEFAULT_POOL_LABELS: [&str; 4] = [
     "apps.kubeedge.io/belonging-to",
 ];
 
-pub fn is_label_key(text: &str) -> bool {
-    let is_word = |part: &str| {
-        !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    text.splitn(2, '/').all(is_word)
-}
-
 /// Which node this is, and how labels put nodes in tiers.
 #[derive(Clone, Debug)]
 pub struct Topology {
@@ -50,13 +43,5 @@ impl Topology {
                 Vec::new()
             }
         }
-    }
-}
-
-impl Node {
-    /// The label that a tier names, as this node spells it, and its value.
-    pub fn label_in_any_case(&self, key: &str) -> Option<(&str, &str)> {
-        let loosely = || self.labels.iter().find(|(other, _)| other.eq_ignore_ascii_case(key));
-        self.labels.get_key_value(key).or_else(loosely).map(|(key, value)| (&**key, &**value))
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Context;
 use aya::maps::{Map, MapData, PerCpuArray};
-use lb_common::{Address, Affinity, AffinityKey, Counters, Event, Frontend, SetId, SlotKey};
+use lb_common::{Address, Affinity, AffinityKey, Counter, Counters, Frontend, SetId, SlotKey};
 use serde::Serialize;
 
 use super::{
@@ -137,7 +137,7 @@ impl Inspector {
         let cpus = self.counters.get(&0, 0)?;
         let sum = |event| cpus.iter().copied().map(|mut cpu| *cpu.of(event)).sum();
         let mut counters =
-            BTreeMap::from_iter(Event::ALL.iter().map(|&event| (event.name(), sum(event))));
+            BTreeMap::from_iter(Counter::ALL.iter().map(|&event| (event.name(), sum(event))));
         if let Some((table, conntrack)) = self.packet_path() {
             let of_conntrack = conntrack.counters()?.map(|(event, count)| (event.name(), count));
             for (name, count) in table.counters()?.chain(of_conntrack) {

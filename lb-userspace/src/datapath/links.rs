@@ -13,7 +13,7 @@ use aya::{
 };
 
 use super::{Options, PacketPath, Pins, load_program, sys::Link, tc};
-use crate::disk;
+use crate::util::disk;
 
 /// The hooks that undo a translation come first, so that none is ever made without them.
 const HOOKS: [&str; 9] = [

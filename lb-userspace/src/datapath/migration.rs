@@ -24,7 +24,7 @@ use super::{
     nftables::Untracked,
     sys,
 };
-use crate::disk;
+use crate::util::disk;
 
 /// The maps that this needs, in the folder of layout 1. They stay pinned until it is finished.
 pub const MAPS: [&str; 2] = ["flows", "devices"];

@@ -14,13 +14,14 @@ mod maps;
 mod members;
 mod migration;
 mod nftables;
-mod notebook;
 mod options;
+mod pinned_store;
 mod pins;
 mod ring;
 mod shortcuts;
 mod sys;
 mod tc;
+pub mod udp_reconnect;
 mod unsaved;
 
 use std::{
@@ -47,7 +48,7 @@ use devices::Devices;
 pub use devices::{DeviceFailure, PacketPath, elements as device_elements};
 use flow_cache::{Entries, FlowCache};
 pub use inspect::{Inspector, Usage};
-use lb_common::{Address, Decision, Ip, Listed, Sign, Tracing, layout_version};
+use lb_common::{Address, HealthEvent, Ip, ListedPod, TraceEvent, Tracing, layout_version};
 use load::{Loaded, load_program};
 pub use load::{lift_memory_limit, load};
 #[cfg(test)]
@@ -55,11 +56,11 @@ pub use maps::Map;
 pub use maps::{Connections, ServiceMaps, WriteMap};
 use migration::Migration;
 pub use nftables::{
-    Decision as TableDecision, Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Notice,
-    Table, Watch,
+    Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Notice, Table,
+    TraceEvent as TableTraceEvent, Watch,
 };
-pub use notebook::Notebook;
 pub use options::{Options, SocketScope};
+pub use pinned_store::PinnedStore;
 pub use pins::Pins;
 pub use ring::Ring;
 use rustix::{
@@ -71,8 +72,8 @@ use tokio::sync::watch;
 pub use unsaved::{Marks, Unsaved};
 
 use crate::{
-    disk,
     network::{Device, Network},
+    util::disk,
 };
 
 /// Loaded programs and their maps. Traffic meets them only after [`Datapath::activate`].
@@ -200,20 +201,20 @@ impl Datapath {
         Unsaved::new(handle(&self.ebpf, "unsaved")?)
     }
 
-    pub fn corrections(&self) -> anyhow::Result<Notebook<Listed, Ip>> {
-        Notebook::new(handle(&self.ebpf, "corrections")?)
+    pub fn pod_ip_overrides(&self) -> anyhow::Result<PinnedStore<ListedPod, Ip>> {
+        PinnedStore::new(handle(&self.ebpf, "corrections")?)
     }
 
-    pub fn verdicts(&self) -> anyhow::Result<Notebook<Address, u32>> {
-        Notebook::new(handle(&self.ebpf, "verdicts")?)
+    pub fn probe_verdicts(&self) -> anyhow::Result<PinnedStore<Address, u32>> {
+        PinnedStore::new(handle(&self.ebpf, "verdicts")?)
     }
 
-    pub fn signs(&mut self) -> anyhow::Result<Ring<Sign>> {
+    pub fn health_events(&mut self) -> anyhow::Result<Ring<HealthEvent>> {
         Ring::new(self.take_map("signs")?)
     }
 
     /// The ring, and the switch that feeds it.
-    pub fn decisions(&mut self) -> anyhow::Result<(Ring<Decision>, Array<MapData, Tracing>)> {
+    pub fn trace_events(&mut self) -> anyhow::Result<(Ring<TraceEvent>, Array<MapData, Tracing>)> {
         let switch = aya::maps::Map::Array(handle(&self.ebpf, "tracing")?).try_into()?;
         Ok((Ring::new(self.take_map("decisions")?)?, switch))
     }

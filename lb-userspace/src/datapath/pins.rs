@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use lb_common::layout_version;
 
-use crate::disk;
+use crate::util::disk;
 
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 const LINKS: &str = "links";

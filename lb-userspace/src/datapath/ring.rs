@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use tokio::io::{Interest, unix::AsyncFd};
 
 /// A writer that keeps up with the reader must not hold it for ever.
-const MOST_AT_ONCE: usize = 4096;
+const MAX_AT_ONCE: usize = 4096;
 
 pub struct Ring<T>(AsyncFd<RingBuf<MapData>>, PhantomData<T>);
 
@@ -24,7 +24,7 @@ impl<T: Pod> Ring<T> {
     pub async fn next(&mut self) -> io::Result<Vec<T>> {
         let mut ready = self.0.readable_mut().await?;
         let records = take(ready.get_inner_mut());
-        if records.len() < MOST_AT_ONCE {
+        if records.len() < MAX_AT_ONCE {
             ready.clear_ready();
         }
         Ok(records)
@@ -37,7 +37,7 @@ impl<T: Pod> Ring<T> {
 
 pub(super) fn take<T: Pod>(ring: &mut RingBuf<MapData>) -> Vec<T> {
     let mut records = Vec::new();
-    while records.len() < MOST_AT_ONCE
+    while records.len() < MAX_AT_ONCE
         && let Some(record) = ring.next()
     {
         records.extend(bytemuck::try_pod_read_unaligned::<T>(&record));

@@ -55,7 +55,7 @@ impl Shortcuts {
         if shortcut.is_none() || self.place_of(frontend).is_some() {
             return Ok(());
         }
-        while self.room_for(frontend).is_none() && self.rows() < Shortcut::MOST_ROWS {
+        while self.room_for(frontend).is_none() && self.rows() < Shortcut::MAX_ROWS {
             self.split_rows()?;
         }
         self.room_for(frontend).map_or(Ok(()), |place| self.write(place, shortcut))
@@ -117,7 +117,7 @@ fn each_in_use(
     mut visit: impl FnMut(Option<&Shortcut>),
 ) -> io::Result<()> {
     let mut last_row = 0;
-    sys::each(mask, |_: u32, mask: u32| last_row = mask % Shortcut::MOST_ROWS)?;
+    sys::each(mask, |_: u32, mask: u32| last_row = mask % Shortcut::MAX_ROWS)?;
     sys::each(places, |place: u32, shortcut: Shortcut| {
         if place / Shortcut::ROW <= last_row {
             let is_in_its_row =

@@ -18,8 +18,8 @@ use aya::{
 
 use super::{PacketPath, Pins, links, load_program, sys::Link};
 use crate::{
-    disk,
     network::{Device, has_ingress_qdisc, ingress_filters},
+    util::disk,
 };
 
 /// Each hook's program for devices with an Ethernet header, and for those without. Egress comes

@@ -23,7 +23,7 @@ pub fn winners<'a>(
     for (node, record) in records {
         for &bid in &record.bids {
             let standing = bid.is_held.then_some(record.standing);
-            let rank = (Reverse(bid.shortfall), standing, lot(node, bid.ip), node);
+            let rank = (Reverse(bid.shortfall), standing, rendezvous_hash(node, bid.ip), node);
             let entry = best.entry(bid.ip).or_insert((rank, bid));
             if rank > entry.0 {
                 *entry = (rank, bid);
@@ -34,7 +34,7 @@ pub fn winners<'a>(
 }
 
 /// Spreads the addresses over the nodes.
-fn lot(node: NodeId, ip: IpAddr) -> [u8; 8] {
+fn rendezvous_hash(node: NodeId, ip: IpAddr) -> [u8; 8] {
     let digest = ring::digest::digest(&ring::digest::SHA256, &wire::encode(&(node, ip)));
     digest.as_ref().first_chunk().copied().unwrap_or_default()
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use ring::hmac;
 use subtle::ConstantTimeEq;
 
-pub const MOST_KEYS: usize = 4;
+pub const MAX_KEYS: usize = 4;
 const SHORTEST_KEY: usize = 16;
 const LARGEST_FILE: u64 = 4096;
 
@@ -34,8 +34,8 @@ impl Keys {
             keys.push(hmac::Key::new(hmac::HMAC_SHA256, line.as_bytes()));
         }
         ensure!(
-            (1..=MOST_KEYS).contains(&keys.len()),
-            "it must hold 1 to {MOST_KEYS} keys, one a line"
+            (1..=MAX_KEYS).contains(&keys.len()),
+            "it must hold 1 to {MAX_KEYS} keys, one a line"
         );
         Ok(Self(keys))
     }

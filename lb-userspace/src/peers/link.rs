@@ -18,19 +18,19 @@ use tokio::{net::UdpSocket, sync::watch, time::sleep_until};
 
 use super::{
     Own, PeerState, View,
-    dealings::{Action, Dealings},
     keys::KeyFile,
+    protocol::{Action, PeerProtocol},
     wire::{LARGEST_DATAGRAM, NodeId, Rejection},
 };
 use crate::{
-    announce::Announcer,
     cluster::Name,
+    health::{Reply, dial},
+    peers::l2_announce::Announcer,
     plan::Target,
-    probe::{Reply, dial},
 };
 
-const KEY_GAP: Duration = Duration::from_secs(2);
-/// Room for every peer's record at once, as after a partition.
+const KEY_INTERVAL: Duration = Duration::from_secs(2);
+/// Capacity for every peer's record at once, as after a partition.
 const RECEIVE_BUFFER: usize = 1 << 20;
 
 type Rejections = Arc<Mutex<BTreeMap<Rejection, u64>>>;
@@ -61,11 +61,11 @@ impl Link {
         let rejections = Rejections::default();
         let counts = rejections.clone();
         let thread = thread::Builder::new().name("peers".into()).spawn(move || {
-            let dealings = Dealings::new(node.clone(), keys, fastrand::u64(..), Instant::now());
+            let protocol = PeerProtocol::new(node.clone(), keys, fastrand::u64(..), Instant::now());
             let announcer = Announcer::default();
             let worker = Worker {
                 node,
-                dealings,
+                protocol,
                 socket,
                 port,
                 announcer,
@@ -106,7 +106,7 @@ fn bind(ip: IpAddr, port: u16) -> io::Result<Socket> {
 
 struct Worker {
     node: Name,
-    dealings: Dealings,
+    protocol: PeerProtocol,
     socket: UdpSocket,
     port: u16,
     announcer: Announcer,
@@ -117,41 +117,42 @@ struct Worker {
 impl Worker {
     async fn run(mut self, mut news: watch::Receiver<Own>, mut key_file: KeyFile) {
         let (mut buffer, mut knocks) = ([0; LARGEST_DATAGRAM + 1], FuturesUnordered::new());
-        let (mut own, mut keys_due, port) = (Own::default(), Instant::now() + KEY_GAP, self.port);
+        let (mut own, mut keys_due, port) =
+            (Own::default(), Instant::now() + KEY_INTERVAL, self.port);
         loop {
             let timer =
-                self.dealings.next_timer(Instant::now()).map_or(keys_due, |due| due.min(keys_due));
+                self.protocol.next_timer(Instant::now()).map_or(keys_due, |due| due.min(keys_due));
             tokio::select! {
                 changed = news.changed() => {
                     if changed.is_err() {
                         break;
                     }
                     own = news.borrow_and_update().clone();
-                    self.dealings.set_own(&own, Instant::now());
+                    self.protocol.set_own(&own, Instant::now());
                 }
                 Ok((length, from)) = self.socket.recv_from(&mut buffer) => {
-                    self.dealings.receive(from.ip().to_canonical(), &buffer[..length]);
+                    self.protocol.receive(from.ip().to_canonical(), &buffer[..length]);
                 }
                 Some(answered) = knocks.next() => {
-                    Option::into_iter(answered).for_each(|node| self.dealings.kernel_answered(node));
+                    Option::into_iter(answered).for_each(|node| self.protocol.kernel_answered(node));
                 }
                 () = self.announcer.serve() => {}
                 () = sleep_until(timer.into()) => {}
             }
             if keys_due <= Instant::now() {
-                keys_due = Instant::now() + KEY_GAP;
-                key_file.reread().into_iter().for_each(|keys| self.dealings.keys = keys);
+                keys_due = Instant::now() + KEY_INTERVAL;
+                key_file.reread().into_iter().for_each(|keys| self.protocol.keys = keys);
             }
-            knocks.extend(self.step(&own).into_iter().map(|(node, ip)| knock(node, ip, port)));
+            knocks.extend(self.step(&own).into_iter().map(|(node, ip)| tcp_probe(node, ip, port)));
         }
         own.shortfalls.clear();
-        self.dealings.set_own(&own, Instant::now());
+        self.protocol.set_own(&own, Instant::now());
         self.step(&own);
     }
 
-    /// Returns whom to knock at.
+    /// Returns whom to tcp_probe at.
     fn step(&mut self, own: &Own) -> Vec<(NodeId, IpAddr)> {
-        if let Some(view) = self.dealings.advance(Instant::now()) {
+        if let Some(view) = self.protocol.advance(Instant::now()) {
             let held = own.places.iter().filter(|(ip, _)| {
                 view.holders.get(ip).is_some_and(|holder| holder.as_ref() == Some(&self.node))
             });
@@ -164,16 +165,16 @@ impl Worker {
         self.rejections
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .clone_from(&self.dealings.rejections);
+            .clone_from(&self.protocol.rejections);
         let mut knocks = Vec::new();
-        for action in self.dealings.actions.drain(..) {
+        for action in self.protocol.actions.drain(..) {
             match action {
                 // What is lost is sent again, and a peer that stays out of reach is reported.
                 Action::Send(ip, datagram) => {
                     let socket = socket2::SockRef::from(&self.socket);
                     _ = socket.send_to(&datagram, &SocketAddr::new(ip, self.port).into());
                 }
-                Action::Knock(node, ip) => knocks.push((node, ip)),
+                Action::TcpProbe(node, ip) => knocks.push((node, ip)),
             }
         }
         knocks
@@ -188,7 +189,7 @@ fn may_have_misled_clients(before: &View, now: &View) -> bool {
     })
 }
 
-async fn knock(node: NodeId, ip: IpAddr, port: u16) -> Option<NodeId> {
+async fn tcp_probe(node: NodeId, ip: IpAddr, port: u16) -> Option<NodeId> {
     let target = Target { address: Address::new(ip, port, Protocol::Tcp), ..Target::default() };
     matches!(dial(target).await, Reply::Refuses | Reply::Answers).then_some(node)
 }

@@ -1,12 +1,14 @@
 //! The agents of a pool tell each other who is alive, where their pods are, and who holds each
 //! outside address.
 
-mod dealings;
 mod election;
 mod keys;
+mod l2_announce;
 mod link;
 mod membership;
 mod peer;
+mod protocol;
+mod report_expiry;
 mod session;
 #[cfg(test)]
 mod tests;
@@ -19,20 +21,19 @@ use std::{
     sync::Arc,
 };
 
+pub use l2_announce::Place;
 pub use link::Link;
 pub use peer::PeerState;
+pub use report_expiry::{Contact, ReportExpiry};
 
-use crate::{
-    announce::Place,
-    cluster::{Name, Report},
-};
+use crate::cluster::{Name, PodReport};
 
 /// What this agent brings to the pool.
 #[derive(Clone, Default, PartialEq)]
 pub struct Own {
     /// The pool's other nodes, each with the addresses at which to look for it.
     pub peers: BTreeMap<Name, Vec<IpAddr>>,
-    pub report: Arc<Report>,
+    pub report: Arc<PodReport>,
     /// The outside addresses that it could hold, each with how much there it cannot serve.
     pub shortfalls: BTreeMap<IpAddr, u16>,
     /// Where it would answer for them.
@@ -52,7 +53,7 @@ pub struct PeerView {
     pub address: Option<IpAddr>,
     pub state: PeerState,
     /// The last that it has sent.
-    pub report: Arc<Report>,
+    pub report: Arc<PodReport>,
     /// The outside addresses that it said it held.
     pub held: BTreeSet<IpAddr>,
 }

@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize};
 use super::{session::Session, transfer::Assembly, wire::Record};
 use crate::cluster::Name;
 
-const PING_GAP: Duration = Duration::from_millis(175);
-const KNOCK_GAP: Duration = Duration::from_millis(500);
+const PING_INTERVAL: Duration = Duration::from_millis(175);
+const KNOCK_INTERVAL: Duration = Duration::from_millis(500);
 /// Agentless peers take turns, but none waits as long as a reboot takes.
-const LONGEST_KNOCK_GAP: Duration = Duration::from_secs(5);
+const LONGEST_KNOCK_INTERVAL: Duration = Duration::from_secs(5);
 /// Counted, not timed, so that a stall of this agent is no one's death.
 const PINGS_UNTIL_LOST: u8 = 4;
 const KNOCKS_UNTIL_DEAD: u8 = 4;
@@ -52,7 +52,7 @@ impl PeerState {
 pub struct Checks {
     pub ping: bool,
     /// A TCP connect, which the kernel refuses even when no agent runs.
-    pub knock: bool,
+    pub tcp_probe: bool,
 }
 
 pub struct Peer {
@@ -143,9 +143,9 @@ impl Peer {
     /// For one that is in doubt, or is among so many that are agentless.
     pub fn check(&mut self, agentless: u32, now: Instant) -> Checks {
         let gap = match (self.is_alive(), self.missed) {
-            (true, _) => PING_GAP,
-            (false, 0) => LONGEST_KNOCK_GAP.min(KNOCK_GAP * agentless),
-            (false, _) => KNOCK_GAP,
+            (true, _) => PING_INTERVAL,
+            (false, 0) => LONGEST_KNOCK_INTERVAL.min(KNOCK_INTERVAL * agentless),
+            (false, _) => KNOCK_INTERVAL,
         };
         if self.checked_at.is_some_and(|at| now < at + gap) {
             return Checks::default();
@@ -161,7 +161,7 @@ impl Peer {
         }
         Checks {
             ping: self.is_alive(),
-            knock: self.state == PeerState::Agentless || self.missed > 1,
+            tcp_probe: self.state == PeerState::Agentless || self.missed > 1,
         }
     }
 }

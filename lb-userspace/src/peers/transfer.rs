@@ -1,12 +1,12 @@
 //! A record in datagrams.
 
-use super::wire::{self, LARGEST_PAYLOAD, MOST_PARTS, Part, Record, Rejection};
+use super::wire::{self, LARGEST_PAYLOAD, MAX_PARTS, Part, Record, Rejection};
 
 /// `None` if it is too large.
 pub fn split(record: &Record, version: u64) -> Option<Vec<Part>> {
     let bytes = wire::encode(record);
     let pieces = bytes.chunks(LARGEST_PAYLOAD);
-    let count = Some(pieces.len()).filter(|&count| count <= MOST_PARTS)? as u8;
+    let count = Some(pieces.len()).filter(|&count| count <= MAX_PARTS)? as u8;
     Some(
         (0..)
             .zip(pieces)
@@ -33,7 +33,7 @@ impl Assembly {
         &mut self,
         Part { version, index, count, bytes }: Part,
     ) -> Result<Option<Record>, Rejection> {
-        if index >= count || usize::from(count) > MOST_PARTS {
+        if index >= count || usize::from(count) > MAX_PARTS {
             return Err(Rejection::Malformed);
         }
         if version > self.version {
@@ -48,7 +48,7 @@ impl Assembly {
         }
         let bytes: Vec<u8> =
             std::mem::take(&mut self.pieces).into_iter().flatten().flatten().collect();
-        let record = postcard::from_bytes::<Record>(&bytes).ok().filter(|r| r.report.is_sound());
+        let record = postcard::from_bytes::<Record>(&bytes).ok().filter(|r| r.report.is_valid());
         self.is_whole = record.is_some();
         record.ok_or(Rejection::Malformed).map(Some)
     }

@@ -5,14 +5,14 @@ use std::{hash::Hasher, net::IpAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::keys::{Keys, MOST_KEYS, Tag};
-use crate::cluster::{Name, Report};
+use super::keys::{Keys, MAX_KEYS, Tag};
+use crate::cluster::{Name, PodReport};
 
 const VERSION: u8 = 1;
 /// Fits IPv6's smallest link, so nothing is fragmented.
 pub const LARGEST_DATAGRAM: usize = 1232;
 pub const LARGEST_PAYLOAD: usize = 1100;
-pub const MOST_PARTS: usize = 64;
+pub const MAX_PARTS: usize = 64;
 
 /// A hash of a Node's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
@@ -67,7 +67,7 @@ pub struct Part {
 /// All that an agent says about its own node. No other agent passes it on.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Record {
-    pub report: Arc<Report>,
+    pub report: Arc<PodReport>,
     pub bids: Vec<Bid>,
     /// How many peers it has had lately, if it holds an address.
     pub standing: u16,
@@ -130,7 +130,7 @@ pub fn open(datagram: &[u8], receiver: NodeId, keys: &Keys) -> Result<Packet, Re
     }
     let ((seal, length), body) =
         postcard::take_from_bytes::<(Seal, u16)>(datagram).map_err(|_| Rejection::Malformed)?;
-    if seal.version != VERSION || seal.tags.len() > MOST_KEYS || body.len() != usize::from(length) {
+    if seal.version != VERSION || seal.tags.len() > MAX_KEYS || body.len() != usize::from(length) {
         return Err(Rejection::Malformed);
     }
     if !keys.vouch_for([receiver.bytes(), body], &seal.tags) {

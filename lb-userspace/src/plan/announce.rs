@@ -3,14 +3,13 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
-use lb_common::Address;
 
-use super::{Planner, select, tiers::Vantage};
+use super::{Planner, endpoints, tiers::TierMatcher};
 use crate::cluster::{Claim, FrontendKind, Problem, State};
 
 /// Each takes room in the record that peers get, and over IPv6 a socket.
-const MOST_ADDRESSES: usize = 256;
-const MOST_OF_A_SERVICE: usize = 16;
+const MAX_ADDRESSES: usize = 256;
+const MAX_OF_A_SERVICE: usize = 16;
 
 impl Planner {
     /// Each external IP and LoadBalancer address in `ranges` at which this node can serve outside
@@ -34,11 +33,11 @@ impl Planner {
         claims.retain(|claim| {
             matches!(claim.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp)
         });
-        claims.sort_by_key(|claim| claim.service.seniority());
+        claims.sort_by_key(|claim| claim.service.age_order());
 
         let (mut addresses, mut problems) = (BTreeMap::<IpAddr, (u16, bool)>::new(), Vec::new());
         for claims in claims.chunk_by(|a, b| a.service.name == b.service.name) {
-            let room = MOST_ADDRESSES.min(addresses.len() + MOST_OF_A_SERVICE);
+            let room = MAX_ADDRESSES.min(addresses.len() + MAX_OF_A_SERVICE);
             let mut left_out = None;
             for claim in claims {
                 let ip = claim.frontend.ip_addr();
@@ -52,7 +51,7 @@ impl Planner {
             }
             problems.extend(left_out.map(|ip| {
                 let limits =
-                    format!("a Service gets {MOST_OF_A_SERVICE}, and a pool {MOST_ADDRESSES}");
+                    format!("a Service gets {MAX_OF_A_SERVICE}, and a pool {MAX_ADDRESSES}");
                 Problem::of_service(claims[0].service, format!("{ip} is not announced: {limits}"))
             }));
         }
@@ -71,15 +70,9 @@ impl Planner {
         if service.external.as_ref().is_none_or(|external| !external.local) {
             return (0, true);
         }
-        let outside = Address { scope: Address::OUTSIDE, ..frontend };
-        let candidates = select::candidates(
-            state,
-            &Vantage::new(state, &self.topology),
-            service,
-            port,
-            &outside,
-        );
-        let ready = candidates.iter().filter(|c| c.is_ready && state.is_here(c.endpoint));
-        ready.map(|c| (u16::from(c.is_ejected), true)).min().unwrap_or((2, false))
+        let matcher = TierMatcher::new(state, &self.topology);
+        let candidates = endpoints::candidates(state, &matcher, service, port, &frontend);
+        let ready = candidates.iter().filter(|c| c.is_ready() && state.is_here(c.endpoint));
+        ready.map(|c| (u16::from(c.is_ejected()), true)).min().unwrap_or((2, false))
     }
 }

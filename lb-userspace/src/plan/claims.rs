@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use lb_common::Address;
+use lb_common::{Address, Scope};
 
-use super::{Planner, select};
+use super::{Planner, endpoints};
 use crate::cluster::{
     API_SERVICE, Claim, FrontendKind, Kind, Problem, Service, Severity, Slice, State, Tier,
 };
@@ -13,11 +13,11 @@ use crate::cluster::{
 pub fn winner<'a>(planner: &Planner, state: &'a State, frontend: &Address) -> Option<Claim<'a>> {
     let granted =
         ours(planner, state, frontend).filter(|claim| bar(planner, state, claim).is_none());
-    granted.min_by_key(|claim| (claim.kind, claim.service.seniority()))
+    granted.min_by_key(|claim| (claim.kind, claim.service.age_order()))
 }
 
 pub fn problems(planner: &Planner, state: &State, frontend: &Address) -> Vec<Problem> {
-    if frontend.scope != Address::INSIDE {
+    if !frontend.has_scope(Scope::Inside) {
         return Vec::new();
     }
     let owner = winner(planner, state, frontend).map(|claim| claim.service);
@@ -90,7 +90,7 @@ fn ours<'a>(
     let has_node_ports = ip.is_unspecified() || allows(&planner.node_port_ranges, ip);
     // Another pod may have the address of one that has moved.
     let is_still_there = move |claim: &Claim| {
-        let mut endpoints = select::members(state, claim.service, &claim.frontend)
+        let mut endpoints = endpoints::of_frontend(state, claim.service, &claim.frontend)
             .flat_map(|(_, endpoints)| endpoints);
         endpoints.all(|endpoint| state.address_of(endpoint) == Some(ip))
     };

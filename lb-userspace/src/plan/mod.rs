@@ -1,9 +1,8 @@
-//! The plan: which backends each frontend gets. A pure function of the cluster state and findings.
+//! The plan: which backends each frontend gets. A pure function of the cluster state and observations.
 
-mod admission;
 mod announce;
 mod claims;
-mod explain;
+mod endpoints;
 mod probes;
 mod select;
 #[cfg(test)]
@@ -12,12 +11,13 @@ mod tiers;
 
 use std::{collections::BTreeSet, hash::Hasher, net::IpAddr};
 
-pub use admission::{Cuts, Room};
-pub use explain::{Fate, Reason};
+pub use endpoints::{Candidate, Reason};
 use ipnet::IpNet;
-use lb_common::Address;
+use lb_common::{Address, Scope};
 pub use probes::Target;
 use select::Selection;
+#[cfg(test)]
+pub use tests::clusters;
 
 use crate::cluster::{
     Claim, FrontendKind, Locality, Port, Problem, Service, Severity, State, Topology,
@@ -60,10 +60,12 @@ pub enum ServedBy {
 
 /// Whom a frontend's set is for.
 pub fn clients(frontend: &Address, is_not_for_outside: bool) -> &'static str {
-    match (frontend.scope, is_not_for_outside) {
-        (Address::OUTSIDE, _) => "outside",
-        (Address::HOST, _) | (_, true) => "inside",
-        (_, false) => "all",
+    if frontend.has_scope(Scope::Outside) {
+        "outside"
+    } else if frontend.has_scope(Scope::Host) || is_not_for_outside {
+        "inside"
+    } else {
+        "all"
     }
 }
 
@@ -97,8 +99,8 @@ impl Planner {
         let Claim { kind, service, port, .. } = claim;
         let external = service.external.as_deref().filter(|_| kind.is_external());
         let is_split = external.is_some_and(|external| external.local);
-        let is_inside = frontend.scope == Address::INSIDE;
-        if frontend.scope == Address::OUTSIDE && !is_split {
+        let is_inside = frontend.has_scope(Scope::Inside);
+        if frontend.has_scope(Scope::Outside) && !is_split {
             return None;
         }
         let guarded = external.filter(|_| kind == FrontendKind::LoadBalancer && is_inside);
@@ -153,7 +155,7 @@ impl Planner {
         state: &'a State,
     ) -> impl Iterator<Item = (u16, &'a Service, usize)> {
         state
-            .health_checked()
+            .with_health_check_port()
             .filter(|service| self.left_out_by(state, service).is_none())
             .filter_map(|service| {
                 let endpoints = state.slices_of(&service.name).flat_map(|slice| &slice.endpoints);

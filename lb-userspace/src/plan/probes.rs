@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lb_common::{Address, Protocol};
 
-use super::{Planner, tiers::Vantage};
+use super::{Candidate, Planner, tiers::TierMatcher};
 use crate::cluster::{BackendHealth, Endpoint, Port, Slice, State, Tier};
 
 const DNS_PORT: u16 = 53;
@@ -37,9 +37,9 @@ pub(super) fn probed_port<'a>(slice: &'a Slice, port: &'a Port) -> &'a Port {
 }
 
 /// Whether the endpoint is in this pool, on a node that the control plane has lost.
-pub(super) fn is_out_of_sight(state: &State, vantage: &Vantage, endpoint: &Endpoint) -> bool {
+pub(super) fn is_on_a_lost_node(state: &State, matcher: &TierMatcher, endpoint: &Endpoint) -> bool {
     let node = endpoint.node_name().and_then(|name| state.node(name));
-    node.is_some_and(|node| node.is_unreachable) && vantage.contains(&Tier::Pool, endpoint)
+    node.is_some_and(|node| node.is_unreachable) && matcher.contains(&Tier::Pool, endpoint)
 }
 
 pub(super) fn target(
@@ -56,6 +56,12 @@ pub(super) fn target(
 }
 
 impl Planner {
+    /// What `explain --probe` dials for a candidate. SCTP cannot be probed.
+    pub fn target_of(&self, state: &State, candidate: &Candidate) -> Option<Target> {
+        let port = candidate.port.filter(|port| port.protocol != Protocol::Sctp)?;
+        target(state, candidate.slice, candidate.endpoint, port)
+    }
+
     /// Leaves out what is no endpoint's, is SCTP, or has its health ignored. It reads every slice.
     pub fn targets(
         &self,
@@ -87,11 +93,13 @@ impl Planner {
 
     /// What stays in use only while it passes probes. Ready endpoints are among them, so that they
     /// have passed one by the time that the cluster gives them up.
-    pub fn to_vouch_for(&self, state: &State) -> BTreeSet<Target> {
-        let vantage = Vantage::new(state, &self.topology);
+    pub fn targets_on_lost_nodes(&self, state: &State) -> BTreeSet<Target> {
+        let matcher = TierMatcher::new(state, &self.topology);
         let mut targets = BTreeSet::new();
-        for slice in state.trusting().flat_map(|service| state.slices_of(&service.name)) {
-            for endpoint in slice.endpoints.iter().filter(|e| is_out_of_sight(state, &vantage, e)) {
+        for slice in state.with_trusted_health().flat_map(|service| state.slices_of(&service.name))
+        {
+            for endpoint in slice.endpoints.iter().filter(|e| is_on_a_lost_node(state, &matcher, e))
+            {
                 let ports = slice.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
                 targets.extend(ports.filter_map(|port| target(state, slice, endpoint, port)));
             }

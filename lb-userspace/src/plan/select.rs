@@ -1,27 +1,33 @@
-use lb_common::{Address, Frontend};
+//! Selects a frontend's backends, and records for each endpoint why it was chosen or passed over.
+//!
+//! A new balancing rule is a variant of [`Rule`] and a case in [`rule_for`].
 
-use super::{Planner, claims, probes, tiers::Vantage};
-use crate::cluster::{
-    API_SERVICE, BackendHealth, Claim, Endpoint, FrontendKind, Hints, Port, Service, Slice, State,
-    Tier,
+use lb_common::{Address, Frontend, Scope};
+
+use super::{
+    Planner, claims,
+    endpoints::{self, Candidate, Condition, Reason},
+    tiers::TierMatcher,
 };
+use crate::cluster::{API_SERVICE, Claim, FrontendKind, Hints, State, Tier};
 
-/// What decided a frontend's backends, in order of precedence.
+/// What decides a frontend's backends, in order of precedence.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
     Headless,
-    InternalPolicy,
     ExternalPolicy,
+    InternalPolicy,
+    /// Holds the annotation's key.
     Annotation(&'static str),
     NodeHints,
     ZoneHints,
-    /// `default/kubernetes` and Services whose endpoints name no node ignore the default.
+    /// `default/kubernetes`, and a Service whose endpoints name no node, use every endpoint.
     Unplaced,
     Default,
 }
 
 impl Rule {
-    /// The field, annotation or flag to look at.
+    /// The field, annotation or flag that an operator should look at.
     pub fn name(self) -> &'static str {
         match self {
             Self::Headless => "headless-ports",
@@ -45,20 +51,22 @@ pub struct Backend<'a> {
 #[derive(Debug, PartialEq)]
 pub struct Selection<'a> {
     pub rule: Rule,
-    /// The tiers that the rule lists. Hints have none.
+    /// The tiers that the rule lists. The rules for hints and headless Services list none.
     pub tiers: &'a [Tier],
     /// The tier that the backends came from.
     pub tier: Option<&'a Tier>,
-    /// No listed tier had a ready endpoint, so these are serving and terminating.
+    /// Whether the backends are terminating endpoints, because no listed tier had a ready one.
     pub terminating: bool,
-    /// Sorted, each address once. Empty refuses clients.
+    /// Sorted, with each address once. If there are none, clients are refused.
     pub backends: Vec<Backend<'a>>,
-    /// Terminating endpoints that still serve, in any listed tier, and are not among the backends.
-    /// Sorted. Their UDP flows stay.
+    /// The terminating endpoints in any listed tier that still serve and are not backends, sorted.
+    /// They keep their UDP flows.
     pub draining: Vec<Address>,
-    /// A Local policy has left no backend, though other nodes have some. Packets are then dropped,
-    /// so that an outside balancer tries another node.
+    /// Whether a Local policy has left no backend, though other nodes have some. Packets are then
+    /// dropped, so that an outside balancer tries another node.
     pub only_elsewhere: bool,
+    /// Every endpoint that was considered, with the reason for its outcome, sorted by address.
+    pub candidates: Vec<Candidate<'a>>,
 }
 
 impl Selection<'_> {
@@ -73,11 +81,26 @@ impl Selection<'_> {
     }
 }
 
-pub(super) struct Candidate<'a> {
-    pub address: Address,
-    pub endpoint: &'a Endpoint,
-    pub is_ready: bool,
-    pub is_ejected: bool,
+/// Which candidates one attempt at finding backends accepts.
+#[derive(Clone, Copy, Default)]
+struct Attempt {
+    takes_terminating: bool,
+    takes_ejected: bool,
+}
+
+impl Attempt {
+    /// If every candidate is ejected, the fault may be this node's, so health is given up last.
+    const IN_ORDER: [Self; 4] = [
+        Self { takes_terminating: false, takes_ejected: false },
+        Self { takes_terminating: true, takes_ejected: false },
+        Self { takes_terminating: false, takes_ejected: true },
+        Self { takes_terminating: true, takes_ejected: true },
+    ];
+
+    fn accepts(self, candidate: &Candidate) -> bool {
+        (self.takes_ejected || !candidate.is_ejected())
+            && if self.takes_terminating { candidate.is_draining() } else { candidate.is_ready() }
+    }
 }
 
 pub fn select<'a>(
@@ -86,193 +109,143 @@ pub fn select<'a>(
     claim: &Claim<'a>,
     frontend: &Address,
 ) -> Selection<'a> {
-    let Claim { service, port, .. } = *claim;
-    let vantage = Vantage::new(state, &planner.topology);
-    let candidates = candidates(state, &vantage, service, port, frontend);
-    let mut selection = by_rules(planner, state, claim, frontend, (&vantage, &candidates));
-    let Selection { tiers, backends: chosen, .. } = &selection;
-    let draining = backends(&candidates, |c| {
-        c.endpoint.draining
-            && !c.is_ejected
-            && chosen.binary_search_by_key(&c.address, |backend| backend.address).is_err()
-            && (tiers.is_empty() || tiers.iter().any(|tier| vantage.contains(tier, c.endpoint)))
-    });
-    selection.draining = draining.into_iter().map(|backend| backend.address).collect();
-    selection
+    let matcher = TierMatcher::new(state, &planner.topology);
+    let mut candidates =
+        endpoints::candidates(state, &matcher, claim.service, claim.port, frontend);
+    let (rule, tiers) = rule_for(planner, state, claim, frontend, &matcher, &candidates);
+    for candidate in &mut candidates {
+        candidate.tier = tiers.iter().find(|tier| matcher.contains(tier, candidate.endpoint));
+    }
+    let (attempt, nearest_tier) = nearest_tier(tiers, &candidates).unzip();
+    let attempt = attempt.unwrap_or_default();
+    for candidate in &mut candidates {
+        let is_chosen = match rule {
+            // The client has dialled this very endpoint, so its readiness does not matter.
+            Rule::Headless => candidate.is_usable(),
+            Rule::NodeHints | Rule::ZoneHints => is_chosen_by_hints(rule, &matcher, candidate),
+            _ => {
+                nearest_tier.is_some()
+                    && candidate.tier == nearest_tier
+                    && attempt.accepts(candidate)
+            }
+        };
+        candidate.reason =
+            if is_chosen { Reason::Chosen } else { why_not(candidate, tiers, attempt) };
+    }
+    let backends = merge_duplicates(&mut candidates);
+    let mut draining = Vec::from_iter(candidates.iter().filter_map(|c| {
+        let is_in_a_tier = tiers.is_empty() || c.tier.is_some();
+        (c.is_draining() && !c.is_ejected() && c.reason != Reason::Chosen && is_in_a_tier)
+            .then_some(c.address)
+    }));
+    draining.dedup();
+    Selection {
+        rule,
+        tiers,
+        tier: match rule {
+            Rule::Headless if !backends.is_empty() => Some(&Tier::Any),
+            _ => nearest_tier,
+        },
+        terminating: attempt.takes_terminating,
+        only_elsewhere: backends.is_empty()
+            && matches!(rule, Rule::InternalPolicy | Rule::ExternalPolicy)
+            && candidates.iter().any(|c| c.is_ready() || c.is_draining()),
+        backends,
+        draining,
+        candidates,
+    }
 }
 
-fn by_rules<'a>(
+/// The first rule that applies to the frontend, and its tiers.
+fn rule_for<'a>(
     planner: &'a Planner,
     state: &'a State,
     claim: &Claim<'a>,
     frontend: &Address,
-    (vantage, candidates): (&Vantage, &[Candidate<'a>]),
-) -> Selection<'a> {
+    matcher: &TierMatcher,
+    candidates: &[Candidate],
+) -> (Rule, &'a [Tier]) {
     let Claim { service, kind, .. } = *claim;
-    let by_tiers = |rule, tiers| by_tiers(vantage, candidates, rule, tiers);
-
-    // The client has chosen this endpoint itself, ready or not.
     if kind == FrontendKind::Headless {
-        let backends = backends(candidates, |_| true);
-        let tier = (!backends.is_empty()).then_some(&Tier::Any);
-        return Selection { tier, backends, ..by_tiers(Rule::Headless, &[]) };
+        return (Rule::Headless, &[]);
     }
-    if frontend.scope == Address::OUTSIDE {
-        return by_tiers(Rule::ExternalPolicy, &[Tier::Node]);
+    if frontend.has_scope(Scope::Outside) {
+        return (Rule::ExternalPolicy, &[Tier::Node]);
     }
     if service.internal_local && kind == FrontendKind::ClusterIp {
-        return by_tiers(Rule::InternalPolicy, &[Tier::Node]);
+        return (Rule::InternalPolicy, &[Tier::Node]);
     }
     let has_imported = || state.slices_of(&service.name).any(|slice| slice.imported.is_some());
-    let inherited =
+    let of_its_import =
         || has_imported().then(|| claims::import_behind(state, claim))??.locality.as_ref();
-    if let Some((annotation, locality)) = service.locality.as_ref().or_else(inherited) {
-        return by_tiers(Rule::Annotation(annotation.key()), locality.tiers());
+    if let Some((annotation, locality)) = service.locality.as_ref().or_else(of_its_import) {
+        return (Rule::Annotation(annotation.key()), locality.tiers());
     }
-    let hinted = by_hints(candidates, Rule::NodeHints, vantage.own_name(), |hints| &hints.nodes)
-        .or_else(|| {
-            by_hints(candidates, Rule::ZoneHints, vantage.own_zone()?, |hints| &hints.zones)
-        });
-    if let Some(hinted) = hinted {
-        return hinted;
-    }
-    let names_no_node =
-        !candidates.is_empty() && candidates.iter().all(|c| c.endpoint.node.is_none());
-    if names_no_node || service.name.as_str() == API_SERVICE {
-        return by_tiers(Rule::Unplaced, &[Tier::Any]);
-    }
-    by_tiers(Rule::Default, planner.default_locality.tiers())
-}
-
-/// The slices, and in each the endpoints, that a frontend of the Service may lead to.
-pub(super) fn members<'a>(
-    state: &'a State,
-    service: &Service,
-    frontend: &Address,
-) -> impl Iterator<Item = (&'a Slice, impl Iterator<Item = &'a Endpoint>)> {
-    let (ip, is_headless) = (frontend.ip_addr(), service.is_headless());
-    let slices: Vec<_> = match is_headless {
-        true => state.slices_at(ip).filter(|slice| slice.service == service.name).collect(),
-        false => state.slices_of(&service.name).collect(),
-    };
-    let fits =
-        move |e: &&Endpoint| if is_headless { e.ip == ip } else { e.ip.is_ipv4() == ip.is_ipv4() };
-    slices.into_iter().map(move |slice| (slice, slice.endpoints.iter().filter(fits)))
-}
-
-/// Those endpoints, each with its port for this Service port.
-pub(super) fn candidates<'a>(
-    state: &'a State,
-    vantage: &Vantage,
-    service: &Service,
-    port: &Port,
-    frontend: &Address,
-) -> Vec<Candidate<'a>> {
-    let mut candidates = Vec::new();
-    for (slice, endpoints) in members(state, service, frontend) {
-        let Some(target) = slice.ports.iter().find(|target| target.joins(port)) else { continue };
-        let probed_port = probes::probed_port(slice, target);
-        candidates.extend(endpoints.filter_map(|endpoint| {
-            let ip = state.address_of(endpoint)?;
-            let probed = Address::new(ip, probed_port.number, probed_port.protocol);
-            let is_vouched = service.health == BackendHealth::Trusted
-                && state.is_vouched(&probed)
-                && probes::is_out_of_sight(state, vantage, endpoint);
-            Some(Candidate {
-                address: Address::new(ip, target.number, port.protocol),
-                endpoint,
-                is_ready: endpoint.ready || is_vouched,
-                is_ejected: service.health != BackendHealth::Ignored
-                    && (state.is_ejected(&probed)
-                        || state.is_given_up_by_its_node(endpoint, &probed)),
-            })
-        }));
-    }
-    candidates
-}
-
-fn by_tiers<'a>(
-    vantage: &Vantage,
-    candidates: &[Candidate<'a>],
-    rule: Rule,
-    tiers: &'a [Tier],
-) -> Selection<'a> {
-    // If every candidate is out, the fault may be this node's, so health is ignored.
-    for (heeds_health, terminating) in [(true, false), (true, true), (false, false), (false, true)]
-    {
-        let usable = |c: &Candidate| {
-            !(heeds_health && c.is_ejected)
-                && if terminating { c.endpoint.draining } else { c.is_ready }
-        };
-        for tier in tiers {
-            let backends =
-                backends(candidates, |c| usable(c) && vantage.contains(tier, c.endpoint));
-            if !backends.is_empty() {
-                return Selection {
-                    rule,
-                    tiers,
-                    tier: Some(tier),
-                    terminating,
-                    backends,
-                    draining: Vec::new(),
-                    only_elsewhere: false,
-                };
-            }
+    // Hints apply only if every ready endpoint has them and they give this node a backend.
+    for rule in [Rule::NodeHints, Rule::ZoneHints] {
+        if candidates.iter().all(|c| !c.is_ready() || !hints(rule, c).is_empty())
+            && candidates.iter().any(|c| is_chosen_by_hints(rule, matcher, c))
+        {
+            return (rule, &[]);
         }
     }
-    let only_elsewhere = matches!(rule, Rule::InternalPolicy | Rule::ExternalPolicy)
-        && candidates.iter().any(|c| c.is_ready || c.endpoint.draining);
-    Selection {
-        rule,
-        tiers,
-        tier: None,
-        terminating: false,
-        backends: Vec::new(),
-        draining: Vec::new(),
-        only_elsewhere,
+    let mut usable = candidates.iter().filter(|c| c.is_usable()).peekable();
+    let names_no_node = usable.peek().is_some() && usable.all(|c| c.endpoint.node.is_none());
+    if names_no_node || service.name.as_str() == API_SERVICE {
+        return (Rule::Unplaced, &[Tier::Any]);
+    }
+    (Rule::Default, planner.default_locality.tiers())
+}
+
+/// The first attempt that finds a backend, and the nearest tier in which it finds one.
+fn nearest_tier<'a>(tiers: &'a [Tier], candidates: &[Candidate]) -> Option<(Attempt, &'a Tier)> {
+    Attempt::IN_ORDER.into_iter().find_map(|attempt| {
+        let has_a_backend =
+            |tier: &&Tier| candidates.iter().any(|c| c.tier == Some(tier) && attempt.accepts(c));
+        Some((attempt, tiers.iter().find(has_a_backend)?))
+    })
+}
+
+/// The nodes or the zones that the endpoint is hinted for.
+fn hints<'a>(rule: Rule, candidate: &Candidate<'a>) -> &'a [Box<str>] {
+    match candidate.endpoint.hints.as_deref() {
+        Some(Hints { nodes, .. }) if rule == Rule::NodeHints => nodes,
+        Some(Hints { zones, .. }) => zones,
+        None => &[],
     }
 }
 
-/// Hints apply only if every ready endpoint has them and one of them names `ours`.
-fn by_hints<'a>(
-    candidates: &[Candidate<'a>],
-    rule: Rule,
-    ours: &str,
-    field: fn(&Hints) -> &[Box<str>],
-) -> Option<Selection<'a>> {
-    let names = |e: &'a Endpoint| e.hints.as_deref().map(field).unwrap_or_default();
-    if candidates.iter().any(|c| c.is_ready && names(c.endpoint).is_empty()) {
-        return None;
-    }
-    let backends = backends(candidates, |c| {
-        let is_namesake = rule == Rule::NodeHints && c.endpoint.is_foreign;
-        c.is_ready
-            && !c.is_ejected
-            && !is_namesake
-            && names(c.endpoint).iter().any(|n| &**n == ours)
-    });
-    let selection = Selection {
-        rule,
-        tiers: &[],
-        tier: None,
-        terminating: false,
-        backends,
-        draining: Vec::new(),
-        only_elsewhere: false,
+fn is_chosen_by_hints(rule: Rule, matcher: &TierMatcher, candidate: &Candidate) -> bool {
+    let ours = match rule {
+        // Another cluster's node may have the same name as this one.
+        Rule::NodeHints => Some(matcher.own_name()).filter(|_| !candidate.endpoint.is_foreign),
+        _ => matcher.own_zone(),
     };
-    (!selection.backends.is_empty()).then_some(selection)
+    Attempt::default().accepts(candidate)
+        && hints(rule, candidate).iter().any(|name| Some(&**name) == ours)
 }
 
-fn backends<'a>(
-    candidates: &[Candidate<'a>],
-    wanted: impl Fn(&Candidate<'a>) -> bool,
-) -> Vec<Backend<'a>> {
-    let mut backends: Vec<_> = candidates
-        .iter()
-        .filter(|candidate| wanted(candidate))
-        .map(|c| Backend { address: c.address, node: c.endpoint.node_name() })
-        .collect();
-    backends.sort_unstable_by_key(|backend| (backend.address, backend.node));
-    backends.dedup_by_key(|backend| backend.address);
-    backends
+/// Of all that keeps a candidate from being chosen, the reason that an operator should hear first.
+fn why_not(candidate: &Candidate, tiers: &[Tier], attempt: Attempt) -> Reason {
+    match candidate.condition {
+        Condition::Unusable(reason) => reason,
+        _ if !candidate.is_ready() && !candidate.is_draining() => Reason::NotReady,
+        _ if candidate.tier.is_none() && !tiers.is_empty() => Reason::OutsideTiers,
+        Condition::Usable { ejection: Some(reason), .. } => reason,
+        _ if !candidate.is_ready() && !attempt.takes_terminating => Reason::Terminating,
+        _ if tiers.is_empty() => Reason::NotHinted,
+        _ => Reason::FartherTier,
+    }
+}
+
+/// Returns one backend for each chosen address. Several slices can list the same address, and all
+/// of its usable candidates count as chosen if one is.
+fn merge_duplicates<'a>(candidates: &mut [Candidate<'a>]) -> Vec<Backend<'a>> {
+    let backends = candidates.chunk_by_mut(|a, b| a.address == b.address).filter_map(|same| {
+        let chosen = same.iter().filter(|c| c.reason == Reason::Chosen);
+        let node = chosen.map(|c| c.endpoint.node_name()).min()?;
+        same.iter_mut().filter(|c| c.is_usable()).for_each(|c| c.reason = Reason::Chosen);
+        Some(Backend { address: same[0].address, node })
+    });
+    backends.collect()
 }

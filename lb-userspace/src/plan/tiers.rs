@@ -1,13 +1,13 @@
 use crate::cluster::{Endpoint, Node, State, Tier, Topology, ZONE_LABEL};
 
 /// The cluster as seen from this node. Missing knowledge keeps an endpoint out of a tier.
-pub struct Vantage<'a> {
+pub struct TierMatcher<'a> {
     state: &'a State,
     topology: &'a Topology,
     own: Option<&'a Node>,
 }
 
-impl<'a> Vantage<'a> {
+impl<'a> TierMatcher<'a> {
     pub fn new(state: &'a State, topology: &'a Topology) -> Self {
         Self { state, topology, own: state.node(topology.node.as_str()) }
     }

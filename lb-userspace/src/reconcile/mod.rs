@@ -1,5 +1,7 @@
 //! Brings the maps in line with the plan. The kernel holds the truth: read, compare, add, remove.
 
+mod admission;
+mod applier;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -12,8 +14,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use lb_common::{Address, Frontend, MemberKey, Protocol, Sealed, SetId, SlotKey};
+use lb_common::{Address, CheckedBackend, Frontend, MemberKey, Protocol, Scope, SetId, SlotKey};
 
+pub use admission::Capacity;
+pub use applier::Applier;
 pub use tally::{ByTier, Tally};
 pub use translations::Translations;
 
@@ -30,7 +34,7 @@ const GRACE: Duration = Duration::from_millis(500);
 
 /// What the kernel should hold for one frontend.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wanted {
+pub struct Desired {
     pub service_port: u64,
     pub affinity_seconds: u32,
     /// Sorted.
@@ -43,7 +47,7 @@ pub struct Wanted {
     pub tier: u8,
 }
 
-impl Wanted {
+impl Desired {
     fn slots(&self) -> usize {
         self.backends.len() + self.ranges.len() + self.draining.len()
     }
@@ -63,7 +67,7 @@ impl Wanted {
     }
 }
 
-impl From<&Entry<'_>> for Wanted {
+impl From<&Entry<'_>> for Desired {
     fn from(entry: &Entry) -> Self {
         let ranges = entry.source_ranges.iter().map(|range| {
             let port = u16::from(128 - range.max_prefix_len() + range.prefix_len());
@@ -155,35 +159,35 @@ impl Reconciler {
         self.maps.frontends.keys().collect()
     }
 
-    pub fn current(&self, address: &Address) -> io::Result<Option<Wanted>> {
+    pub fn current(&self, address: &Address) -> io::Result<Option<Desired>> {
         self.maps.frontends.get(address)?.map(|old| self.read(address, &old)).transpose()
     }
 
     /// After an error the call can be repeated. A set that does not fit is served in part, because
     /// the addresses of the backends that it replaces may go to other pods.
-    pub fn apply(&mut self, address: &Address, wanted: Option<&Wanted>) -> io::Result<()> {
-        let Some(wanted) = wanted.filter(|wanted| wanted.slots() > self.free_slots()) else {
-            return self.switch(address, wanted);
+    pub fn apply(&mut self, address: &Address, desired: Option<&Desired>) -> io::Result<()> {
+        let Some(desired) = desired.filter(|desired| desired.slots() > self.free_slots()) else {
+            return self.switch(address, desired);
         };
         self.collect(Instant::now() + GRACE)?;
         let current = self.current(address)?;
-        let room = self.free_slots() + current.as_ref().map_or(0, Wanted::slots);
-        let room = room.saturating_sub(wanted.ranges.len());
+        let room = self.free_slots() + current.as_ref().map_or(0, Desired::slots);
+        let room = room.saturating_sub(desired.ranges.len());
         let part = |count| {
-            let backends = wanted.backends[..count].to_vec();
-            Wanted { backends, draining: Vec::new(), ..wanted.clone() }
+            let backends = desired.backends[..count].to_vec();
+            Desired { backends, draining: Vec::new(), ..desired.clone() }
         };
-        let fitted = part(room.min(wanted.backends.len()));
+        let fitted = part(room.min(desired.backends.len()));
         if fitted.slots() > self.free_slots() && current.as_ref() != Some(&fitted) {
             // With no room for both sets, the frontend refuses for a moment.
             self.switch(address, Some(&part(0)))?;
             self.collect(Instant::now() + GRACE)?;
         }
         self.switch(address, Some(&fitted))?;
-        if fitted.backends == wanted.backends {
+        if fitted.backends == desired.backends {
             return Ok(());
         }
-        let count = wanted.backends.len();
+        let count = desired.backends.len();
         Err(io::Error::new(
             FULL,
             format!("only {room} of {count} backends fit; raise --max-backends"),
@@ -242,54 +246,54 @@ impl Reconciler {
         Ok(())
     }
 
-    fn switch(&mut self, address: &Address, wanted: Option<&Wanted>) -> io::Result<()> {
+    fn switch(&mut self, address: &Address, desired: Option<&Desired>) -> io::Result<()> {
         let old = self.maps.frontends.get(address)?;
         let current = old.map(|old| self.read(address, &old)).transpose()?;
-        if current.as_ref() == wanted {
+        if current.as_ref() == desired {
             return Ok(());
         }
-        match wanted {
-            Some(wanted) => self.write(address, wanted, old)?,
+        match desired {
+            Some(desired) => self.write(address, desired, old)?,
             None => self.maps.frontends.delete(address)?,
         }
         if let Some((mut old, current)) = old.zip(current.as_ref()) {
             // A failure loses a count, and must not make the change look as if it had failed.
             let table = self.translations.as_mut().map(|translations| &mut translations.table);
-            let table = table.filter(|_| address.scope != Address::HOST);
+            let table = table.filter(|_| !address.has_scope(Scope::Host));
             old.connections +=
                 table.and_then(|table| table.take_connections(address).ok()).unwrap_or(0);
             self.tally.close(
                 address,
                 &old,
-                wanted.is_some_and(|new| new.service_port == old.service_port),
+                desired.is_some_and(|new| new.service_port == old.service_port),
             );
-            let is_out = wanted.is_some_and(|new| new.backends.is_empty());
+            let is_out = desired.is_some_and(|new| new.backends.is_empty());
             if is_out != (old.count == 0) {
                 self.outages.push((*address, is_out));
             }
             let slots = old.slots() + current.draining.len() as u32;
             self.retire(SetId { frontend: *address, generation: old.generation }, slots);
         }
-        let keeps_all = |before: &Wanted| {
+        let keeps_all = |before: &Desired| {
             let mut backends = before.backends.iter().chain(&before.draining);
-            backends.all(|backend| wanted.is_some_and(|after| after.keeps(backend)))
+            backends.all(|backend| desired.is_some_and(|after| after.keeps(backend)))
         };
-        let is_served = |set: &Wanted| !set.backends.is_empty();
+        let is_served = |set: &Desired| !set.backends.is_empty();
         let is_udp = address.has_protocol(Protocol::Udp);
         // A sweep walks all of conntrack, and a refused SYN has left no entry there.
         let may_be_stale = match &current {
             Some(before) => {
-                !keeps_all(before) || is_udp && Some(is_served(before)) != wanted.map(is_served)
+                !keeps_all(before) || is_udp && Some(is_served(before)) != desired.map(is_served)
             }
             None => is_udp || !self.translations.as_ref().is_some_and(|t| t.refuses(address)),
         };
         if may_be_stale {
-            self.stale.frontends.insert(Address { scope: Address::INSIDE, ..*address });
+            self.stale.frontends.insert(address.with_scope(Scope::Inside));
         }
         Ok(())
     }
 
-    fn read(&self, address: &Address, frontend: &Frontend) -> io::Result<Wanted> {
+    fn read(&self, address: &Address, frontend: &Frontend) -> io::Result<Desired> {
         let set = SetId { frontend: *address, generation: frontend.generation };
         let read = |slots: std::ops::Range<u32>| -> io::Result<Vec<_>> {
             slots
@@ -297,7 +301,7 @@ impl Reconciler {
                 .collect()
         };
         let later = (frontend.slots()..).map(|slot| self.maps.backends.get(&SlotKey { set, slot }));
-        Ok(Wanted {
+        Ok(Desired {
             draining: later.map_while(Result::transpose).collect::<io::Result<_>>()?,
             service_port: frontend.service_port,
             affinity_seconds: frontend.affinity_seconds,
@@ -311,7 +315,7 @@ impl Reconciler {
     fn write(
         &mut self,
         address: &Address,
-        wanted: &Wanted,
+        desired: &Desired,
         old: Option<Frontend>,
     ) -> io::Result<()> {
         self.last_generation = self.last_generation.wrapping_add(1);
@@ -320,22 +324,22 @@ impl Reconciler {
         }
         let set = SetId { frontend: *address, generation: self.last_generation };
         let frontend = Frontend {
-            service_port: wanted.service_port,
+            service_port: desired.service_port,
             generation: set.generation,
-            count: wanted.backends.len() as u32,
-            affinity_seconds: wanted.affinity_seconds,
-            ranges: wanted.ranges.len() as u16,
-            flags: wanted.flags,
-            tier: wanted.tier,
+            count: desired.backends.len() as u32,
+            affinity_seconds: desired.affinity_seconds,
+            ranges: desired.ranges.len() as u16,
+            flags: desired.flags,
+            tier: desired.tier,
             connections: 0,
             first: std::array::from_fn(|slot| {
-                let backend = wanted.backends.get(slot);
-                backend.map(|backend| Sealed::new(address, backend)).unwrap_or_default()
+                let backend = desired.backends.get(slot);
+                backend.map(|backend| CheckedBackend::new(address, backend)).unwrap_or_default()
             }),
         };
-        let remembers = wanted.affinity_seconds != 0 || address.has_protocol(Protocol::Udp);
+        let remembers = desired.affinity_seconds != 0 || address.has_protocol(Protocol::Udp);
         let mut write_set = || {
-            let slots = wanted.backends.iter().chain(&wanted.ranges).chain(&wanted.draining);
+            let slots = desired.backends.iter().chain(&desired.ranges).chain(&desired.draining);
             for (slot, &backend) in (0..).zip(slots) {
                 self.maps.backends.put(&SlotKey { set, slot }, &backend)?;
                 self.used_slots += 1;
@@ -356,7 +360,7 @@ impl Reconciler {
                 _ => error,
             })
         };
-        write_set().inspect_err(|_| self.retire(set, wanted.slots() as u32))
+        write_set().inspect_err(|_| self.retire(set, desired.slots() as u32))
     }
 
     fn retire(&mut self, set: SetId, slots: u32) {

@@ -32,8 +32,8 @@ impl Kernel {
     }
 
     /// Panics if a frontend's set is incomplete or holds another frontend's backend.
-    fn view(&self) -> BTreeMap<Address, Wanted> {
-        let wanted = |address: &Address, frontend: &Frontend| {
+    fn view(&self) -> BTreeMap<Address, Desired> {
+        let desired = |address: &Address, frontend: &Frontend| {
             let set = SetId { frontend: *address, generation: frontend.generation };
             let backends = (0..frontend.count).map(|slot| {
                 let (_, backend) = self.backends[&slot_key(&SlotKey { set, slot })];
@@ -50,7 +50,7 @@ impl Kernel {
             });
             let later = (frontend.slots()..).map(|slot| slot_key(&SlotKey { set, slot }));
             let draining = later.map_while(|key| self.backends.get(&key));
-            Wanted {
+            Desired {
                 service_port,
                 affinity_seconds,
                 backends: backends.collect(),
@@ -62,7 +62,7 @@ impl Kernel {
         };
         self.frontends
             .iter()
-            .map(|(address, frontend)| (*address, wanted(address, frontend)))
+            .map(|(address, frontend)| (*address, desired(address, frontend)))
             .collect()
     }
 }
@@ -155,16 +155,16 @@ fn frontend(port: u16, protocol: Protocol) -> Address {
 }
 
 /// A backend's port gives away which frontend it belongs to.
-fn wanted(frontend: &Address, hosts: impl IntoIterator<Item = u8>) -> Wanted {
+fn desired(frontend: &Address, hosts: impl IntoIterator<Item = u8>) -> Desired {
     let backend = |host| Address {
         protocol: frontend.protocol,
         ..Address::new(IpAddr::from([10, 244, 0, host]), frontend.port + 1000, Protocol::Tcp)
     };
-    Wanted {
+    Desired {
         service_port: 1,
         affinity_seconds: 0,
         backends: hosts.into_iter().map(backend).collect(),
-        ..Wanted::default()
+        ..Desired::default()
     }
 }
 
@@ -187,11 +187,11 @@ fn failed_writes_and_crashes_never_show_a_wrong_backend_and_leave_no_garbage() {
             let affinity_seconds = random.u32(..2);
             let ranges =
                 (0..random.u16(..3)).map(|port| Address { port, ..Address::default() }).collect();
-            let next = Wanted {
+            let next = Desired {
                 affinity_seconds,
                 ranges,
-                draining: wanted(&address, (6..8).filter(|_| random.bool())).backends,
-                ..wanted(&address, (1..6).filter(|_| random.bool()))
+                draining: desired(&address, (6..8).filter(|_| random.bool())).backends,
+                ..desired(&address, (1..6).filter(|_| random.bool()))
             };
             match random.u8(..5) {
                 0 => plan.remove(&address),
@@ -211,7 +211,7 @@ fn failed_writes_and_crashes_never_show_a_wrong_backend_and_leave_no_garbage() {
             collect_all(&mut reconciler).unwrap();
             let fresh = Shared::default();
             let mut builder = fresh.start_agent();
-            plan.iter().for_each(|(f, wanted)| builder.apply(f, Some(wanted)).unwrap());
+            plan.iter().for_each(|(f, desired)| builder.apply(f, Some(desired)).unwrap());
             let sizes = |kernel: &Kernel| (kernel.backends.len(), kernel.members.len());
             assert_eq!(maps.kernel().view(), plan, "seed {seed}");
             assert_eq!(sizes(&maps.kernel()), sizes(&fresh.kernel()), "seed {seed}");
@@ -222,14 +222,14 @@ fn failed_writes_and_crashes_never_show_a_wrong_backend_and_leave_no_garbage() {
 #[test]
 fn an_unchanged_frontend_is_not_written_and_a_replaced_set_lingers() {
     let (maps, web) = (Shared::default(), frontend(80, Protocol::Tcp));
-    maps.start_agent().apply(&web, Some(&wanted(&web, [1, 2]))).unwrap();
+    maps.start_agent().apply(&web, Some(&desired(&web, [1, 2]))).unwrap();
     let writes = maps.kernel().writes;
     let mut reconciler = maps.start_agent();
-    reconciler.apply(&web, Some(&wanted(&web, [1, 2]))).unwrap();
+    reconciler.apply(&web, Some(&desired(&web, [1, 2]))).unwrap();
     assert_eq!(maps.kernel().writes, writes);
 
     let before = Instant::now();
-    reconciler.apply(&web, Some(&wanted(&web, [3]))).unwrap();
+    reconciler.apply(&web, Some(&desired(&web, [3]))).unwrap();
     reconciler.collect(before).unwrap();
     assert_eq!(maps.kernel().backends.len(), 3);
     reconciler.collect(reconciler.next_collection().unwrap()).unwrap();
@@ -242,14 +242,14 @@ fn a_full_map_serves_what_fits_and_keeps_no_stale_backend() {
     maps.kernel().backend_capacity = Some(4);
     let mut reconciler = maps.start_agent();
     for hosts in [[1, 2, 3], [4, 5, 6]] {
-        reconciler.apply(&web, Some(&wanted(&web, hosts))).unwrap();
-        assert_eq!(maps.kernel().view()[&web], wanted(&web, hosts));
+        reconciler.apply(&web, Some(&desired(&web, hosts))).unwrap();
+        assert_eq!(maps.kernel().view()[&web], desired(&web, hosts));
     }
-    let error = reconciler.apply(&web, Some(&wanted(&web, 7..12))).unwrap_err();
+    let error = reconciler.apply(&web, Some(&desired(&web, 7..12))).unwrap_err();
     assert!(error.to_string().contains("--max-backends"));
-    assert_eq!(maps.kernel().view()[&web].backends, wanted(&web, 7..11).backends);
+    assert_eq!(maps.kernel().view()[&web].backends, desired(&web, 7..11).backends);
     let writes = maps.kernel().writes;
-    assert!(reconciler.apply(&web, Some(&wanted(&web, 7..12))).is_err());
+    assert!(reconciler.apply(&web, Some(&desired(&web, 7..12))).is_err());
     assert_eq!(maps.kernel().writes, writes, "a retry that gains nothing writes nothing");
 }
 
@@ -271,8 +271,8 @@ fn flows_are_looked_at_only_when_one_could_be_stale() {
         (udp, &[], &[], true),
     ];
     for (address, hosts, draining, expected) in steps {
-        let draining = wanted(&address, draining.iter().copied()).backends;
-        let next = Wanted { draining, ..wanted(&address, hosts.iter().copied()) };
+        let draining = desired(&address, draining.iter().copied()).backends;
+        let next = Desired { draining, ..desired(&address, hosts.iter().copied()) };
         reconciler.apply(&address, Some(&next)).unwrap();
         assert_eq!(!reconciler.take_stale().is_empty(), expected, "{address} {next:?}");
     }

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
-use crate::cluster::{Name, Object, ServiceCidr, State};
+use crate::cluster::{Name, Object, ServiceCidr, ServiceKind, State};
 
 /// Raise it when an older release would misread the file. A new field with a default needs no more.
 const VERSION: u32 = 1;
@@ -34,9 +34,9 @@ impl Header {
         Self {
             version: VERSION,
             node: state.own_node().clone(),
-            boot_id: if state.has_rebooted() { "" } else { boot_id() }.into(),
+            boot_id: if state.objects_predate_reboot() { "" } else { boot_id() }.into(),
             saved_at: Timestamp::now(),
-            peers: state.acquaintances().clone(),
+            peers: state.known_peers().clone(),
         }
     }
 
@@ -91,6 +91,16 @@ pub fn write(snapshot: &Snapshot, file: impl Write) -> io::Result<()> {
     text.into_inner()?.finish().map(drop)
 }
 
+/// The format has one kind of line for Services and ServiceImports, and only their names differ.
+fn with_kind(mut object: Object) -> Object {
+    if let Object::Service(service) = &mut object
+        && service.name.as_str().ends_with(Name::IMPORT_SUFFIX)
+    {
+        Arc::make_mut(service).kind = ServiceKind::Import;
+    }
+    object
+}
+
 pub fn read(file: impl Read) -> Result<Snapshot, Unreadable> {
     #[derive(Deserialize)]
     struct Versioned {
@@ -103,7 +113,7 @@ pub fn read(file: impl Read) -> Result<Snapshot, Unreadable> {
         return Err(Unreadable::Newer(version));
     }
     let FirstLine { header, service_cidrs } = serde_json::from_str(&first)?;
-    let objects = lines.map(|line| Ok(serde_json::from_str(&line?)?));
+    let objects = lines.map(|line| Ok(with_kind(serde_json::from_str(&line?)?)));
     let objects = objects.chain(service_cidrs.into_iter().map(Object::ServiceCidr).map(Ok));
     Ok(Snapshot { header, objects: objects.collect::<io::Result<_>>()? })
 }

@@ -18,7 +18,7 @@ use tracing::error;
 
 use crate::{
     cluster::{Name, Object},
-    disk,
+    util::disk,
 };
 
 const NAME: &str = "snapshot";

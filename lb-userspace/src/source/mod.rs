@@ -1,6 +1,7 @@
 //! Where the cluster state comes from: an API server, or a folder of manifests.
 
 pub mod api;
+pub mod cri;
 mod decode;
 pub mod manifests;
 
@@ -20,12 +21,12 @@ pub enum Update {
     Changes(Vec<Change>),
     Problem(Problem),
     /// Everything has been listed in full once. Until then, absence proves nothing.
-    Synced,
+    FirstListEnded,
     /// What has been sent so far was the whole truth at this moment.
-    Heard {
+    Current {
         moment: std::time::Instant,
         /// If not, it is the truth of a proxy on this node, which may be cut off itself.
-        is_firsthand: bool,
+        from_api_server: bool,
     },
     /// The changes before this one were set off at this time.
     Triggered(jiff::Timestamp),

@@ -8,7 +8,7 @@ use std::io;
 
 pub use entry::{Entry, Progress};
 use entry::{Status, attribute as cta, tcp, write_tuple};
-use lb_common::{Address, Event, Protocol, Tuple};
+use lb_common::{Address, Counter, Protocol, Tuple};
 pub use limits::{ESTABLISHED_SECONDS, Timeouts, raise_limits, usage};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 pub use sweeper::{Stale, Sweeper};
@@ -142,7 +142,7 @@ impl Conntrack {
     }
 
     /// Of all of this node's connections, not only those to Services.
-    pub fn counters(&self) -> io::Result<[(Event, u64); 3]> {
+    pub fn counters(&self) -> io::Result<[(Counter, u64); 3]> {
         const INSERT_FAILED: u16 = 9;
         const DROP: u16 = 10;
         const EARLY_DROP: u16 = 11;
@@ -155,9 +155,9 @@ impl Conntrack {
         // A packet whose tuple is taken counts as both a failed insert and a drop.
         let [clashes, drops, evictions] = sums;
         Ok([
-            (Event::NoPort, clashes),
-            (Event::TableFull, drops.saturating_sub(clashes)),
-            (Event::FlowEvicted, evictions),
+            (Counter::NoPort, clashes),
+            (Counter::TableFull, drops.saturating_sub(clashes)),
+            (Counter::FlowEvicted, evictions),
         ])
     }
 }

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use lb_common::{Address, Frontend, Protocol, SetId};
+use lb_common::{Address, Frontend, Protocol, Scope, SetId};
 
 use super::{Conntrack, Entry, Family, Progress};
 use crate::datapath::{Connections, flow_cache::Entries};
@@ -142,7 +142,7 @@ impl Worker {
         if self.services.frontend(&dialled)?.is_none() {
             return Ok(has_changed && entry.is_dnat());
         }
-        for frontend in [dialled, Address { scope: Address::OUTSIDE, ..dialled }] {
+        for frontend in [dialled, dialled.with_scope(Scope::Outside)] {
             let Some(Frontend { generation, .. }) = self.services.frontend(&frontend)? else {
                 continue;
             };

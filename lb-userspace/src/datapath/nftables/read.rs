@@ -5,7 +5,7 @@ use std::{
     io,
 };
 
-use lb_common::{Address, Tag};
+use lb_common::{Address, Scope, Tag};
 use libc::NFT_MSG_GETSETELEM;
 use netlink_packet_core::NLM_F_DUMP;
 
@@ -24,14 +24,14 @@ const COUNTER_PACKETS: u16 = 2;
 const ELEMENT_PACKETS: [u16; 3] = [7, 2, COUNTER_PACKETS];
 
 /// What the table has done with the first packets of a flow.
-pub struct Decision {
+pub struct TraceEvent {
     pub client: Address,
     pub frontend: Address,
     pub tag: Tag,
     pub packets: u64,
 }
 
-impl Decision {
+impl TraceEvent {
     /// The counter's name, unless the packet has got a backend.
     pub fn failure(&self) -> Option<&'static str> {
         VERDICTS
@@ -134,12 +134,12 @@ impl Table {
     /// By frontend, since its last change.
     pub fn connections(&self) -> io::Result<HashMap<Address, u64>> {
         let mut counts = HashMap::new();
-        for scope in [Address::INSIDE, Address::OUTSIDE] {
+        for scope in [Scope::Inside, Scope::Outside] {
             for family in Family::BOTH {
-                let set = Set::counting(&Address { scope, ..Address::default() });
+                let set = Set::counting(&Address::default().with_scope(scope));
                 self.each_element((set, family), None, |mut element| {
                     counts
-                        .insert(Address { scope, ..element.key.address()? }, element.packets)
+                        .insert(element.key.address()?.with_scope(scope), element.packets)
                         .map(drop)
                 })?;
             }
@@ -166,7 +166,7 @@ impl Table {
         Ok(self.all_counters()?.get(LOST_DECISIONS).copied().unwrap_or(0))
     }
 
-    pub fn take_decisions(&self) -> io::Result<Vec<Decision>> {
+    pub fn take_decisions(&self) -> io::Result<Vec<TraceEvent>> {
         let mut decisions = Vec::new();
         let sets = Set::DECISIONS.into_iter().flat_map(|set| Family::BOTH.map(|f| (set, f)));
         for ((set, protocol), family) in sets {
@@ -177,7 +177,7 @@ impl Table {
                 let mut end = || Some(Address { protocol: protocol as u8, ..key.ip_and_port()? });
                 let (frontend, client) = (end()?, end()?);
                 found
-                    .insert(bytes, Decision { client, frontend, tag: key.tag()?, packets })
+                    .insert(bytes, TraceEvent { client, frontend, tag: key.tag()?, packets })
                     .map(drop)
             })?;
             if !found.is_empty() {

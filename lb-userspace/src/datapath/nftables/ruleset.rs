@@ -3,7 +3,7 @@
 //! All but the check for invalid packets are NAT chains, which see only a connection's first packet.
 //! So a reply that happens to aim at a frontend is never taken, and other packets pay next to nothing.
 
-use lb_common::{BYPASS_PRIORITY, Event, Protocol, Tag, Verdict};
+use lb_common::{BYPASS_PRIORITY, Counter, Protocol, Tag, Verdict};
 
 use super::{
     rule::{Field, Rule},
@@ -32,16 +32,16 @@ pub const LOST_DECISIONS: &str = "lost_decisions";
 
 /// The counter of each verdict that ends a packet. Its first word says how.
 pub const VERDICTS: [(Verdict, &str); 6] = [
-    (Verdict::NoBackend, Event::NoBackend.name()),
-    (Verdict::NoLocalBackend, Event::DroppedNoLocalBackend.name()),
-    (Verdict::OutOfRange, Event::SourceRange.name()),
+    (Verdict::NoBackend, Counter::NoBackend.name()),
+    (Verdict::NoLocalBackend, Counter::DroppedNoLocalBackend.name()),
+    (Verdict::OutOfRange, Counter::SourceRange.name()),
     (Verdict::NoService, "refused_no_service"),
     (Verdict::UnknownConnection, "refused_unknown_connection"),
     (Verdict::Invalid, "dropped_invalid"),
 ];
 
 pub fn counters() -> impl Iterator<Item = &'static str> {
-    VERDICTS.into_iter().map(|(_, name)| name).chain([Event::FlowOpened.name()])
+    VERDICTS.into_iter().map(|(_, name)| name).chain([Counter::FlowOpened.name()])
 }
 
 /// What the rules depend on.
@@ -216,7 +216,7 @@ fn translate(family: Family, variant: Variant) -> Chain {
         Rule::any().has(Field::Priority, Tag::MASQUERADE).set_flag(Field::Mark, MASQUERADE_MARK),
         Rule::of(family).lacks(Field::Priority, Tag::OUTSIDE_SET).count_in(Set::Connections),
         Rule::of(family).has(Field::Priority, Tag::OUTSIDE_SET).count_in(Set::ConnectionsOutside),
-        Rule::any().count(Event::FlowOpened.name()),
+        Rule::any().count(Counter::FlowOpened.name()),
     ];
     rules.extend(variant.is_tracing.then(|| Rule::any().jump("trace")));
     // `nft` takes a port mapping only after a match of the protocol.

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use lb_common::{Address, Tag};
+use lb_common::{Address, Scope, Tag};
 
 use super::rule::Field::{
     self, Destination, DestinationPort, InputDevice, OutputDevice, Priority, Protocol, Source,
@@ -125,7 +125,7 @@ impl Set {
     }
 
     pub fn counting(frontend: &Address) -> Self {
-        if frontend.scope == Address::OUTSIDE {
+        if frontend.has_scope(Scope::Outside) {
             Self::ConnectionsOutside
         } else {
             Self::Connections
@@ -290,7 +290,7 @@ impl Element {
             Self::Frontend(f) => at(Set::Frontends, f.ip_addr(), Words::of(&f), none),
             Self::Untagged(f, tag) => {
                 let map =
-                    if f.scope == Address::OUTSIDE { Set::UntaggedOutside } else { Set::Untagged };
+                    if f.has_scope(Scope::Outside) { Set::UntaggedOutside } else { Set::Untagged };
                 at(map, f.ip_addr(), Words::of(&f), Extra::Value(words().number(tag.0)))
             }
             Self::SourceRange(f, range) => {

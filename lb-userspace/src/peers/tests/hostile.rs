@@ -79,7 +79,7 @@ fn whatever_a_key_holder_sends_is_a_sound_record_or_an_error() {
     let pods =
         (0..9).map(|n| (PodId::of(&n.to_string()), [[126, 0, 0, n].into()].into())).collect();
     let record =
-        Record { report: Report { pods, ..Report::default() }.into(), ..Record::default() };
+        Record { report: PodReport { pods, ..PodReport::default() }.into(), ..Record::default() };
     let mut membership = membership::Membership::new(NodeId::of(&name(0)), 0);
     for _ in 0..3000 {
         let mut part = split(&record, 1).unwrap().remove(0);
@@ -103,7 +103,10 @@ fn whatever_a_key_holder_sends_is_a_sound_record_or_an_error() {
 fn a_recording_changes_nothing_whoever_has_restarted_or_died_since() {
     let mut network = Network::settled(3, 5);
     let report = |host| {
-        Arc::new(Report { pods: [(PodId::of("a"), [ip(host)].into())].into(), ..Report::default() })
+        Arc::new(PodReport {
+            pods: [(PodId::of("a"), [ip(host)].into())].into(),
+            ..PodReport::default()
+        })
     };
     network.change(1, |own| own.report = report(7));
     network.run(SECOND);
@@ -119,12 +122,12 @@ fn a_recording_changes_nothing_whoever_has_restarted_or_died_since() {
         network.change(1, |own| own.report = report(8));
         network.run(4 * SECOND);
         let before = network.view(0).clone();
-        network.dealings(0).rejections.clear();
+        network.protocol(0).rejections.clear();
         recording
             .iter()
-            .for_each(|(from, datagram)| network.dealings(0).receive(ip(*from), datagram));
+            .for_each(|(from, datagram)| network.protocol(0).receive(ip(*from), datagram));
         // A Hello asks for nothing but a token, and its answer is what the asker rejects.
-        let counted = network.dealings(0).rejections[&Rejection::Replayed] as usize;
+        let counted = network.protocol(0).rejections[&Rejection::Replayed] as usize;
         assert!((recording.len() - 2..=recording.len()).contains(&counted));
         network.run_checking(SECOND, |network| assert_eq!(*network.view(0), before));
     }

@@ -114,7 +114,8 @@ fn idle_traffic_does_not_grow_with_the_pool_and_a_large_record_reaches_all() {
                 [[10, 244, 0, n].into(), [0xfd; 16].into()].into(),
             )
         };
-        let report = Arc::new(Report { pods: (1..=250).map(pod).collect(), ..Report::default() });
+        let report =
+            Arc::new(PodReport { pods: (1..=250).map(pod).collect(), ..PodReport::default() });
         network.loss_percent = 10;
         network.change(0, |own| own.report = report.clone());
         network.run(5 * SECOND);
@@ -153,12 +154,12 @@ fn an_address_goes_to_the_node_that_serves_most_of_it() {
 #[test]
 fn keys_rotate_node_by_node_with_no_message_lost() {
     let mut network = Network::settled(3, 4);
-    (0..3).for_each(|node| network.dealings(node).rejections.clear());
+    (0..3).for_each(|node| network.protocol(node).rejections.clear());
     for step in ["the-first-shared-key\nthe-second-shared-key", "the-second-shared-key"] {
         for node in 0..3 {
-            network.dealings(node).keys = keys(step);
+            network.protocol(node).keys = keys(step);
             network.run_checking(3 * SECOND, |network| assert!(network.is_whole()));
         }
     }
-    assert!((0..3).all(|node| network.dealings(node).rejections.is_empty()));
+    assert!((0..3).all(|node| network.protocol(node).rejections.is_empty()));
 }

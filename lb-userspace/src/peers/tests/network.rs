@@ -4,8 +4,8 @@ use std::{
 };
 
 use crate::peers::{
-    dealings::{Action, Dealings},
     keys::Keys,
+    protocol::{Action, PeerProtocol},
     *,
 };
 
@@ -29,7 +29,7 @@ pub fn ip(node: usize) -> IpAddr {
 }
 
 struct Agent {
-    dealings: Dealings,
+    protocol: PeerProtocol,
     own: Own,
     view: View,
     /// `None` sleeps until a datagram comes.
@@ -68,11 +68,11 @@ impl Network {
     }
 
     pub fn restart(&mut self, node: usize) {
-        let dealings = Dealings::new(name(node), keys(KEY), self.random.u64(..), self.now);
+        let protocol = PeerProtocol::new(name(node), keys(KEY), self.random.u64(..), self.now);
         let peers = (0..self.agents.len()).filter(|&other| other != node);
         let peers = peers.map(|other| (name(other), vec![ip(other)])).collect();
         let own = Own { peers, shortfalls: [(ADDRESS, 0)].into(), ..Own::default() };
-        self.agents[node] = Some(Agent { dealings, own, view: View::default(), due: None });
+        self.agents[node] = Some(Agent { protocol, own, view: View::default(), due: None });
         self.change(node, |_| {});
     }
 
@@ -87,12 +87,12 @@ impl Network {
     pub fn change(&mut self, node: usize, change: impl FnOnce(&mut Own)) {
         let agent = self.agents[node].as_mut().unwrap();
         change(&mut agent.own);
-        agent.dealings.set_own(&agent.own, self.now);
+        agent.protocol.set_own(&agent.own, self.now);
         agent.due = Some(self.now);
     }
 
-    pub fn dealings(&mut self, node: usize) -> &mut Dealings {
-        &mut self.agents[node].as_mut().unwrap().dealings
+    pub fn protocol(&mut self, node: usize) -> &mut PeerProtocol {
+        &mut self.agents[node].as_mut().unwrap().protocol
     }
 
     pub fn view(&self, node: usize) -> &View {
@@ -141,22 +141,22 @@ impl Network {
     /// Returns who has got a datagram from it.
     fn wake(&mut self, node: usize) -> BTreeSet<usize> {
         let agent = self.agents[node].as_mut().unwrap();
-        agent.dealings.advance(self.now).into_iter().for_each(|view| agent.view = view);
-        agent.due = agent.dealings.next_timer(self.now);
+        agent.protocol.advance(self.now).into_iter().for_each(|view| agent.view = view);
+        agent.due = agent.protocol.next_timer(self.now);
         let mut receivers = BTreeSet::new();
-        for action in std::mem::take(&mut agent.dealings.actions) {
-            let (Action::Send(to, _) | Action::Knock(_, to)) = action;
+        for action in std::mem::take(&mut agent.protocol.actions) {
+            let (Action::Send(to, _) | Action::TcpProbe(_, to)) = action;
             let to = (0..self.agents.len()).find(|&other| ip(other) == to).unwrap();
             let arrives = self.cut_off.contains(&node) == self.cut_off.contains(&to)
                 && self.random.u8(..100) >= self.loss_percent;
-            self.bytes_sent += if matches!(action, Action::Knock(..)) { SYN } else { 0 };
+            self.bytes_sent += if matches!(action, Action::TcpProbe(..)) { SYN } else { 0 };
             match action {
-                Action::Knock(peer, _) if arrives => self.dealings(node).kernel_answered(peer),
-                Action::Knock(..) => {}
+                Action::TcpProbe(peer, _) if arrives => self.protocol(node).kernel_answered(peer),
+                Action::TcpProbe(..) => {}
                 Action::Send(_, datagram) => {
                     self.bytes_sent += HEADERS + datagram.len();
                     if let Some(receiver) = self.agents[to].as_mut().filter(|_| arrives) {
-                        receiver.dealings.receive(ip(node), &datagram);
+                        receiver.protocol.receive(ip(node), &datagram);
                         self.recording.extend((to == 0).then_some((node, datagram)));
                         receivers.insert(to);
                     }

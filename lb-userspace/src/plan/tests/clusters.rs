@@ -53,6 +53,7 @@ pub fn object(random: &mut Rng) -> Object {
                 &["", "", STRICT_POOL, "node,pool,any", "zone", "x/rack,node", "cluster,any"],
             );
             Object::Service(Arc::new(Service {
+                kind: if is_import { ServiceKind::Import } else { ServiceKind::Service },
                 name: if is_import { import } else { service },
                 file: None,
                 created: random.bool().then(|| random.i64(0..2)),
@@ -144,7 +145,7 @@ fn endpoint(random: &mut Rng, service: u8) -> Endpoint {
     }
 }
 
-fn finding(random: &mut Rng) -> Finding {
+fn observation(random: &mut Rng) -> Observation {
     let ip = |random: &mut Rng, service| IpAddr::from([10, 244, service, random.u8(..6)]);
     let service = random.u8(..4);
     let probed = Address::new(ip(random, service), 8080, Protocol::Tcp);
@@ -154,23 +155,24 @@ fn finding(random: &mut Rng) -> Finding {
         (0..4).map(|service| (PodId::of(&format!("{service}0")), ips(random, service))).collect()
     };
     match random.u8(..11) {
-        0 => Finding::Rebooted(random.u8(..4) == 0),
-        1 => Finding::Pods(Some(pods(random))),
+        0 => Observation::ObjectsPredateReboot(random.u8(..4) == 0),
+        1 => Observation::Pods(Some(pods(random))),
         8.. => {
             let ejected = [(probed.socket_addr(), Protocol::Tcp)].into();
-            let report = Report { pods: pods(random), has_rebooted: random.bool(), ejected };
+            let report =
+                PodReport { pods: pods(random), excludes_unlisted_pods: random.bool(), ejected };
             let words = [
-                Word::Dead,
-                Word::Awaited { is_doubted: random.bool() },
-                Word::Reports(report.into()),
+                PeerReport::Dead,
+                PeerReport::Awaited { is_doubted: random.bool() },
+                PeerReport::Received(report.into()),
             ];
-            Finding::Peers(vec![(
+            Observation::Peers(vec![(
                 pick(random, &NODES[1..]).into(),
                 words.get(random.usize(..4)).cloned(),
             )])
         }
-        2..5 => Finding::Ejected(probed, random.u8(..4) > 0),
-        _ => Finding::Vouched(probed, random.u8(..4) > 0),
+        2..5 => Observation::Ejected(probed, random.u8(..4) > 0),
+        _ => Observation::PassedProbe(probed, random.u8(..4) > 0),
     }
 }
 
@@ -178,7 +180,7 @@ fn finding(random: &mut Rng) -> Finding {
 #[derive(Default)]
 pub struct Given {
     pub objects: Vec<Object>,
-    pub findings: Vec<Finding>,
+    pub observations: Vec<Observation>,
 }
 
 pub fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Given, &mut Rng)) {
@@ -186,9 +188,9 @@ pub fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Given,
         let mut random = Rng::with_seed(seed);
         let mut state = State::new("here".into(), Some("home".into()));
         let mut objects = BTreeMap::<(Kind, Name), Object>::new();
-        let mut touched = BTreeSet::new();
-        let mut findings = Vec::new();
-        check(&state, &touched, Given::default(), &mut random);
+        let mut dirty = BTreeSet::new();
+        let mut observations = Vec::new();
+        check(&state, &dirty, Given::default(), &mut random);
         for _ in 0..60 {
             let object = object(&mut random);
             let (kind, name) = (object.id().0, object.id().1.clone());
@@ -210,14 +212,16 @@ pub fn for_each_history(mut check: impl FnMut(&State, &BTreeSet<Address>, Given,
                     Change::Put(object)
                 }
             };
-            touched.clear();
-            state.apply(change, &mut touched);
-            let finding = finding(&mut random);
-            findings.push(finding.clone());
-            state.note(finding, &mut touched);
-            let given =
-                Given { objects: objects.values().cloned().collect(), findings: findings.clone() };
-            check(&state, &touched, given, &mut random);
+            dirty.clear();
+            state.apply(change, &mut dirty);
+            let observation = observation(&mut random);
+            observations.push(observation.clone());
+            state.note(observation, &mut dirty);
+            let given = Given {
+                objects: objects.values().cloned().collect(),
+                observations: observations.clone(),
+            };
+            check(&state, &dirty, given, &mut random);
         }
     }
 }

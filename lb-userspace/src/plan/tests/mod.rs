@@ -1,6 +1,6 @@
 //! Properties of the plan over generated clusters. The golden tests hold its examples.
 
-mod clusters;
+pub mod clusters;
 
 use std::collections::BTreeMap;
 
@@ -13,10 +13,12 @@ use crate::cluster::{Annotation, Change, External, Kind, Object};
 #[test]
 fn the_plan_does_not_depend_on_history_or_order() {
     let planner = planner();
-    for_each_history(|state, _, Given { mut objects, findings }, random| {
+    for_each_history(|state, _, Given { mut objects, observations }, random| {
         random.shuffle(&mut objects);
         let mut fresh = State::new("here".into(), Some("home".into()));
-        findings.into_iter().for_each(|finding| fresh.note(finding, &mut BTreeSet::new()));
+        observations
+            .into_iter()
+            .for_each(|observation| fresh.note(observation, &mut BTreeSet::new()));
         fresh.apply(Change::Addresses(state.addresses().clone()), &mut BTreeSet::new());
         objects
             .into_iter()
@@ -29,11 +31,11 @@ fn the_plan_does_not_depend_on_history_or_order() {
 fn a_change_alters_only_the_frontends_that_it_touches() {
     let planner = planner();
     let mut kept = BTreeMap::new();
-    for_each_history(|state, touched, given, _| {
-        if given.findings.is_empty() {
+    for_each_history(|state, dirty, given, _| {
+        if given.observations.is_empty() {
             kept.clear();
         }
-        for frontend in touched {
+        for frontend in dirty {
             match planner.entry(state, frontend) {
                 Some(entry) => kept.insert(*frontend, format!("{entry:?}")),
                 None => kept.remove(frontend),
@@ -67,46 +69,24 @@ fn backends_are_the_services_own_and_never_leave_a_strict_pool() {
 }
 
 #[test]
-fn admission_stays_within_the_limits_and_wastes_no_room() {
-    let (planner, mut pressed) = (planner(), 0);
-    for_each_history(|state, _, _, random| {
-        let limits = Room { frontends: random.usize(1..16), backends: random.usize(1..8) };
-        let (cuts, problems) = planner.admit(state, limits);
-        assert_eq!(cuts.is_empty(), problems.is_empty());
-        let mut left = limits;
-        for entry in planner.entries(state) {
-            let whole = Some(entry.selection.backends.len());
-            if let Some(backends) = cuts.get(&entry.frontend).copied().unwrap_or(whole) {
-                left.frontends = left.frontends.checked_sub(1).unwrap();
-                left.backends =
-                    left.backends.checked_sub(backends + entry.source_ranges.len()).unwrap();
-            }
-        }
-        assert!(cuts.is_empty() || left.frontends == 0 || left.backends == 0);
-        pressed += usize::from(!cuts.is_empty());
-    });
-    assert!(pressed > 100);
-}
-
-#[test]
 fn a_slice_touches_its_own_service_only() {
     let (mut random, mut state) =
         (Rng::with_seed(1), State::new("here".into(), Some("home".into())));
     for _ in 0..500 {
-        let (object, mut touched) = (object(&mut random), BTreeSet::new());
-        state.apply(Change::Put(object.clone()), &mut touched);
-        touched.clear();
-        state.apply(Change::Put(object.clone()), &mut touched);
-        assert_eq!(touched, BTreeSet::new(), "an unchanged object touches nothing");
+        let (object, mut dirty) = (object(&mut random), BTreeSet::new());
+        state.apply(Change::Put(object.clone()), &mut dirty);
+        dirty.clear();
+        state.apply(Change::Put(object.clone()), &mut dirty);
+        assert_eq!(dirty, BTreeSet::new(), "an unchanged object touches nothing");
         if let Object::Slice(slice) = object {
-            state.apply(Change::Remove(Kind::Slice, slice.name.clone()), &mut touched);
+            state.apply(Change::Remove(Kind::Slice, slice.name.clone()), &mut dirty);
             let is_its_own = |frontend: &Address| {
                 state
                     .claims_on(frontend)
                     .any(|c| slice.services().any(|name| c.service.name == *name))
                     || slice.endpoints.iter().any(|endpoint| endpoint.ip == frontend.ip_addr())
             };
-            assert!(touched.iter().all(is_its_own));
+            assert!(dirty.iter().all(is_its_own));
         }
     }
 }

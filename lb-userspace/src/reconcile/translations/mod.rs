@@ -12,9 +12,9 @@ use std::{
 
 use fnv::FnvBuildHasher;
 use ipnet::IpNet;
-use lb_common::{Address, Frontend, Tag, Verdict};
+use lb_common::{Address, Frontend, Scope, Tag, Verdict};
 
-use super::{GRACE, Wanted};
+use super::{Desired, GRACE};
 use crate::{
     datapath::{Element, Elements, WriteMap},
     plan::ServedBy,
@@ -142,23 +142,23 @@ impl<T: Elements> Translations<T> {
     }
 
     /// Call it at most once for a frontend between two commits.
-    pub fn stage(&mut self, frontend: Address, wanted: Option<&Wanted>) {
+    pub fn stage(&mut self, frontend: Address, desired: Option<&Desired>) {
         // Only the hooks serve these.
-        if frontend.scope == Address::HOST {
+        if frontend.has_scope(Scope::Host) {
             return;
         }
-        for &backend in wanted.into_iter().flat_map(|w| w.backends.iter().chain(&w.draining)) {
+        for &backend in desired.into_iter().flat_map(|w| w.backends.iter().chain(&w.draining)) {
             self.enter(backend);
         }
-        self.set_untagged(frontend, wanted);
-        if frontend.scope != Address::INSIDE {
+        self.set_untagged(frontend, desired);
+        if !frontend.has_scope(Scope::Inside) {
             return;
         }
-        self.set_ranges(frontend, wanted);
+        self.set_ranges(frontend, desired);
         // Such a frontend has no set for outside clients, so their place in the table is free.
-        let outside = Address { scope: Address::OUTSIDE, ..frontend };
+        let outside = frontend.with_scope(Scope::Outside);
         let barred = Tag::verdict(Verdict::NotForOutside);
-        if wanted.is_some_and(|wanted| wanted.flags & Frontend::ONLY_INSIDE != 0) {
+        if desired.is_some_and(|desired| desired.flags & Frontend::ONLY_INSIDE != 0) {
             self.set_tag(outside, Some(barred));
         } else if self.untagged.get(&outside) == Some(&barred) {
             self.set_tag(outside, None);
@@ -166,23 +166,23 @@ impl<T: Elements> Translations<T> {
     }
 
     /// By rendezvous hashing, so that it changes as seldom as it can.
-    fn choice(&self, frontend: &Address, wanted: &Wanted) -> Option<Address> {
+    fn choice(&self, frontend: &Address, desired: &Desired) -> Option<Address> {
         // By the Service port, whose frontends share their affinity.
-        let seed = self.seed ^ wanted.service_port as u32 ^ u32::from(frontend.protocol);
-        wanted.backends.iter().copied().max_by_key(|backend| backend.mixed_into(seed))
+        let seed = self.seed ^ desired.service_port as u32 ^ u32::from(frontend.protocol);
+        desired.backends.iter().copied().max_by_key(|backend| backend.mixed_into(seed))
     }
 
-    fn set_untagged(&mut self, frontend: Address, wanted: Option<&Wanted>) {
-        let tag = wanted.map(|wanted| {
-            let tag = match self.choice(&frontend, wanted) {
+    fn set_untagged(&mut self, frontend: Address, desired: Option<&Desired>) {
+        let tag = desired.map(|desired| {
+            let tag = match self.choice(&frontend, desired) {
                 Some(backend) => Tag::backend(self.hold(backend)),
-                None if wanted.flags & Frontend::ONLY_ELSEWHERE != 0 => {
+                None if desired.flags & Frontend::ONLY_ELSEWHERE != 0 => {
                     Tag::verdict(Verdict::NoLocalBackend)
                 }
                 None => Tag::verdict(Verdict::NoBackend),
             };
-            tag.with(Tag::GUARDED, !wanted.ranges.is_empty())
-                .with(Tag::OUTSIDE_SET, frontend.scope == Address::OUTSIDE)
+            tag.with(Tag::GUARDED, !desired.ranges.is_empty())
+                .with(Tag::OUTSIDE_SET, frontend.has_scope(Scope::Outside))
         });
         let is_barred = self.untagged.get(&frontend) == Some(&Tag::verdict(Verdict::NotForOutside));
         if tag.is_some() || !is_barred {
@@ -201,16 +201,17 @@ impl<T: Elements> Translations<T> {
         if old != new {
             let element = |tag| Element::Untagged(frontend, tag);
             let listing =
-                (frontend.scope == Address::INSIDE).then_some(Element::Frontend(frontend));
+                (frontend.has_scope(Scope::Inside)).then_some(Element::Frontend(frontend));
             self.change(old.map(element), new.map(element));
             self.change(listing.filter(|_| new.is_none()), listing.filter(|_| old.is_none()));
         }
     }
 
-    fn set_ranges(&mut self, frontend: Address, wanted: Option<&Wanted>) {
+    fn set_ranges(&mut self, frontend: Address, desired: Option<&Desired>) {
         let (old_namespace, old) = self.ranges.remove(&frontend).unwrap_or_default();
-        let namespace = wanted.map_or(old_namespace, |wanted| (wanted.service_port >> 32) as u32);
-        let mut new = wanted.map_or(Vec::new(), |wanted| wanted.source_ranges(&frontend));
+        let namespace =
+            desired.map_or(old_namespace, |desired| (desired.service_port >> 32) as u32);
+        let mut new = desired.map_or(Vec::new(), |desired| desired.source_ranges(&frontend));
         if !new.is_empty() {
             let siblings = self.ranges.values().filter(|(theirs, _)| *theirs == namespace);
             let taken: usize = siblings.map(|(_, ranges)| ranges.len()).sum();
@@ -294,7 +295,7 @@ impl<T: Elements> Translations<T> {
 
     fn rewrite(&mut self) -> io::Result<()> {
         let backends = self.by_id.iter().flat_map(|(&id, &backend)| elements_of(id, backend));
-        let frontends = self.untagged.keys().filter(|frontend| frontend.scope == Address::INSIDE);
+        let frontends = self.untagged.keys().filter(|frontend| frontend.has_scope(Scope::Inside));
         let ranges = self.ranges.iter().flat_map(|(&frontend, (_, ranges))| {
             ranges.iter().map(move |&range| Element::SourceRange(frontend, range))
         });

@@ -92,13 +92,13 @@ fn changes_leave_the_table_that_a_rewrite_would_and_no_tag_ever_lacks_its_backen
     for seed in 0..50 {
         let (mut random, (kernel, mut translations)) = (fastrand::Rng::with_seed(seed), start());
         for _ in 0..30 {
-            let wanted = Wanted {
+            let desired = Desired {
                 backends: (1..5).filter(|_| random.bool()).map(|host| address(244, host)).collect(),
                 ranges: ranges(random.u32(..3)..3),
-                ..Wanted::default()
+                ..Desired::default()
             };
             translations
-                .stage(address(96, random.u8(..3)), Some(&wanted).filter(|_| random.u8(..4) > 0));
+                .stage(address(96, random.u8(..3)), Some(&desired).filter(|_| random.u8(..4) > 0));
             assert!(!translations.commit().unwrap(), "seed {seed}: the kernel refused a change");
             if random.bool() {
                 translations.collect(Instant::now() + GRACE).unwrap();
@@ -125,9 +125,12 @@ fn changes_leave_the_table_that_a_rewrite_would_and_no_tag_ever_lacks_its_backen
 fn one_namespace_gets_only_its_share_of_source_ranges() {
     let (kernel, mut translations) = start();
     for (host, namespace) in [(0, 1), (1, 1), (2, 2)] {
-        let wanted =
-            Wanted { service_port: namespace << 32, ranges: ranges(0..1500), ..Wanted::default() };
-        translations.stage(address(96, host), Some(&wanted));
+        let desired = Desired {
+            service_port: namespace << 32,
+            ranges: ranges(0..1500),
+            ..Desired::default()
+        };
+        translations.stage(address(96, host), Some(&desired));
     }
     translations.commit().unwrap();
     let count = |host| {

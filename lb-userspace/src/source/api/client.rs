@@ -28,7 +28,7 @@ use tower::{BoxError, ServiceBuilder};
 use super::Fault;
 
 /// How long an answer may take to start, and a list to go on. A busy server queues for 15 s.
-pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Enough to carry one watch's connection to the next. One kept longer may have died unseen.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -58,7 +58,7 @@ impl Client {
             }
         }
         let client = current().clone();
-        let response = tokio::time::timeout(PATIENCE, client.send(request)).await;
+        let response = tokio::time::timeout(RESPONSE_TIMEOUT, client.send(request)).await;
         let response = response.map_err(|_| Fault::Silence)?.map_err(Fault::connection)?;
         self.was_refused.fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
         Ok(response)

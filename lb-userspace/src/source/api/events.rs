@@ -15,7 +15,7 @@ use super::{Client, call, fault::Fault};
 use crate::{
     cluster::{Name, Problem},
     source::decode::Decoded,
-    text::Printable,
+    util::text::Printable,
 };
 
 const BURST: usize = 5;

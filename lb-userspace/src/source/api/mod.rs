@@ -34,7 +34,7 @@ pub use object::call;
 use request::Query;
 pub use scope::Scope;
 use tokio::time::{Instant, timeout_at};
-use watch::{Event, Heard};
+use watch::{Event, SyncedAt};
 
 use super::{Update, Updates, decode::Decoded};
 use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Tier};
@@ -69,7 +69,7 @@ struct WatchHandle {
     /// The names that the list in progress has had so far.
     listed: HashSet<Name>,
     /// When it was last known to be current. `None` until its first list ends.
-    heard: Option<Heard>,
+    heard: Option<SyncedAt>,
 }
 
 /// One Node, whether or not it is watched. `None` too if the server cannot be asked.
@@ -151,13 +151,13 @@ impl ApiSource {
                 self.reports.push(Update::Changes(std::mem::take(&mut self.changes)));
                 self.reports.append(&mut self.triggers);
             }
-            if let Some(Heard { moment, is_firsthand }) = heard
+            if let Some(SyncedAt { moment, from_api_server }) = heard
                 && Some(moment) > self.heard
                 && self.imports.is_asked
             {
-                self.reports.push(Update::Heard { moment: moment.into_std(), is_firsthand });
+                self.reports.push(Update::Current { moment: moment.into_std(), from_api_server });
                 if self.heard.replace(moment).is_none() {
-                    self.reports.push(Update::Synced);
+                    self.reports.push(Update::FirstListEnded);
                 }
             }
             for update in self.reports.drain(..) {
@@ -169,11 +169,11 @@ impl ApiSource {
     }
 
     /// `None` until every watch that is not optional has listed.
-    fn heard_by_all(&self) -> Option<Heard> {
+    fn heard_by_all(&self) -> Option<SyncedAt> {
         let needed = self.watches.iter().filter(|(subject, _)| !subject.kind().is_optional());
         let heard: Vec<_> = needed.map(|(_, watch)| watch.heard).collect::<Option<_>>()?;
-        let is_firsthand = heard.iter().all(|heard| heard.is_firsthand);
-        Some(Heard { is_firsthand, ..heard.into_iter().min()? })
+        let from_api_server = heard.iter().all(|heard| heard.from_api_server);
+        Some(SyncedAt { from_api_server, ..heard.into_iter().min()? })
     }
 
     fn note_optional_fault(&mut self, kind: Kind, reason: String) {
@@ -273,7 +273,7 @@ impl ApiSource {
 
     fn start(&mut self, subject: Watched) {
         let own = &self.scope.topology.node;
-        let (labels, fields, landmark) = match &subject {
+        let (labels, fields, sentinel) = match &subject {
             Watched::Services => (None, None, Some(API_SERVICE.into())),
             Watched::Imports | Watched::ServiceCidrs => (None, None, None),
             Watched::Slices => (self.scope.slice_selector(), None, Some(API_SERVICE.into())),
@@ -285,7 +285,7 @@ impl ApiSource {
             }
         };
         let query = Query::new(self.client.clone(), subject.kind(), labels, fields);
-        let (events, abort) = abortable(watch::watch(query, landmark));
+        let (events, abort) = abortable(watch::watch(query, sentinel));
         let watch = WatchHandle { abort, listed: HashSet::new(), heard: None };
         self.watches.insert(subject.clone(), watch);
         self.events.push(events.map(move |event| (subject.clone(), event)).boxed());

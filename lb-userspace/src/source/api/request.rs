@@ -15,7 +15,7 @@ use kube::{
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    client::{Client, PATIENCE},
+    client::{Client, RESPONSE_TIMEOUT},
     fault::Fault,
     wire::{Format, Page, WatchEvent},
 };
@@ -39,13 +39,13 @@ pub struct Query {
     /// Which of the kind's API versions is asked for.
     version: usize,
     /// An API server has written the last answer, and not a proxy from its own store.
-    pub is_firsthand: bool,
+    pub from_api_server: bool,
 }
 
 impl Query {
     pub fn new(client: Client, kind: Kind, labels: Option<String>, fields: Option<String>) -> Self {
         let accept = "application/vnd.kubernetes.protobuf,application/json";
-        Self { client, kind, labels, fields, accept, version: 0, is_firsthand: true }
+        Self { client, kind, labels, fields, accept, version: 0, from_api_server: true }
     }
 
     pub async fn page(&mut self, continue_token: Option<String>) -> Result<Page, Fault> {
@@ -99,7 +99,7 @@ impl Query {
     async fn send(&mut self, mut request: Request<Vec<u8>>) -> Result<Response<Body>, Fault> {
         request.headers_mut().insert(ACCEPT, HeaderValue::from_static(self.accept));
         let response = self.client.send(request.map(Body::from)).await?;
-        self.is_firsthand = response.headers().contains_key("audit-id");
+        self.from_api_server = response.headers().contains_key("audit-id");
         let code = response.status();
         if code.is_success() {
             return Ok(response);
@@ -158,7 +158,8 @@ fn format(response: &Response<Body>) -> Format {
 pub async fn read_whole(response: Response<Body>) -> Result<Vec<u8>, Fault> {
     let is_gzip = response.headers().get(CONTENT_ENCODING).is_some_and(|name| name == "gzip");
     let (mut body, mut bytes) = (response.into_body(), Vec::new());
-    while read_more(&mut body, &mut bytes, Instant::now() + PATIENCE, LARGEST_PAGE).await? {}
+    while read_more(&mut body, &mut bytes, Instant::now() + RESPONSE_TIMEOUT, LARGEST_PAGE).await? {
+    }
     if !is_gzip {
         return Ok(bytes);
     }

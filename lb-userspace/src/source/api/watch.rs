@@ -29,9 +29,9 @@ const DRIFT: Duration = Duration::from_secs(1);
 const REPLAY_LULL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Heard {
+pub struct SyncedAt {
     pub moment: Instant,
-    pub is_firsthand: bool,
+    pub from_api_server: bool,
 }
 
 pub enum Event {
@@ -40,11 +40,11 @@ pub enum Event {
         is_first: bool,
     },
     /// The pages since the first one were everything at this moment.
-    Listed(Heard),
+    Listed(SyncedAt),
     Put(Decoded),
     Deleted(Name),
     /// Nothing from before this moment is still to come.
-    Current(Heard),
+    Current(SyncedAt),
     /// Sent once while the reason stays the same, as an outage can last for days.
     Failed(String),
     /// An optional kind is not served to this agent. `is_gone` if its objects should be forgotten.
@@ -65,7 +65,7 @@ enum Step {
 struct Watch {
     query: Query,
     /// What every true list has.
-    landmark: Option<Name>,
+    sentinel: Option<Name>,
     replays: Replays,
     step: Step,
     /// Where a watch resumes.
@@ -82,10 +82,10 @@ struct Watch {
 }
 
 /// Never ends.
-pub fn watch(query: Query, landmark: Option<Name>) -> BoxStream<'static, Event> {
+pub fn watch(query: Query, sentinel: Option<Name>) -> BoxStream<'static, Event> {
     let watch = Watch {
         query,
-        landmark,
+        sentinel,
         replays: Replays::default(),
         step: Step::List,
         version: String::new(),
@@ -150,8 +150,8 @@ impl Watch {
         }
     }
 
-    fn heard(&self, moment: Instant) -> Heard {
-        Heard { moment, is_firsthand: self.query.is_firsthand }
+    fn heard(&self, moment: Instant) -> SyncedAt {
+        SyncedAt { moment, from_api_server: self.query.from_api_server }
     }
 
     async fn list(&mut self, token: Option<String>, started: Instant) -> Result<Event, Fault> {
@@ -176,11 +176,11 @@ impl Watch {
     /// Every cluster has `default/kubernetes` and its slice, but a proxy that has lost its store
     /// lists nothing, and one that has kept the last page of a list has only that.
     async fn check_whole(&mut self, page: &Page) -> Result<(), Fault> {
-        let is_firsthand = self.query.is_firsthand;
+        let from_api_server = self.query.from_api_server;
         if self.query.kind == Kind::ServiceCidr {
             // A cluster that has the resource has one of them. For a cluster that lacks it,
             // MetaServer answers from its store, and a watch would crash KubeEdge's cloudcore.
-            let is_from_store = !is_firsthand && (page.has_self_link || page.version.is_empty());
+            let is_from_store = !from_api_server && (page.has_self_link || page.version.is_empty());
             let is_proven = !is_from_store && !page.objects.is_empty();
             return if is_proven { Ok(()) } else { Err(Fault::UnprovenList) };
         }
@@ -193,8 +193,10 @@ impl Watch {
         if is_lost {
             return Err(Fault::EmptyList);
         }
-        match &self.landmark {
-            Some(name) if !is_firsthand && page.objects.iter().all(|o| o.name != self.landmark) => {
+        match &self.sentinel {
+            Some(name)
+                if !from_api_server && page.objects.iter().all(|o| o.name != self.sentinel) =>
+            {
                 Err(Fault::PartialList(name.to_string()))
             }
             // What MetaServer makes of a resource that does not exist.
@@ -245,7 +247,7 @@ impl Watch {
             (self.query.kind, fault)
         {
             (self.step, self.pause) = (Step::List, self.backoff.pause());
-            let is_gone = code == 404 && self.query.is_firsthand;
+            let is_gone = code == 404 && self.query.from_api_server;
             // A watch may only have lost its API version.
             return (!was_watching).then(|| Event::Unserved { is_gone, reason: fault.to_string() });
         }
@@ -254,7 +256,7 @@ impl Watch {
         if self.query.kind == Kind::ServiceCidr && (is_denied || is_answered && !was_watching) {
             (self.step, self.pause) = (Step::List, fault.retry_after() + self.slow_backoff.pause());
             // A range that cannot be followed may come to be someone else's, so it is not kept.
-            let is_gone = is_denied && self.query.is_firsthand;
+            let is_gone = is_denied && self.query.from_api_server;
             return (!was_watching).then(|| Event::Unserved { is_gone, reason: fault.to_string() });
         }
         // Resuming would meet an unreadable event again.

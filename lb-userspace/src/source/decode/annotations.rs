@@ -10,8 +10,8 @@ use super::{
 };
 use crate::cluster::{
     Annotation, BackendHealth, External, Locality, MAX_TIERS, Name, Presence, Severity, Tier,
-    is_label_key,
 };
+use crate::util::names::is_label_key;
 
 const LOCALITY: &str = Annotation::Nearside.key();
 const OPENYURT_TOPOLOGY: &str = Annotation::OpenYurt.key();
@@ -27,7 +27,7 @@ const PLATFORMS: [&str; 5] =
 pub struct Annotations<'a>(&'a Value);
 
 impl<'a> Annotations<'a> {
-    /// Reports those that are misplaced or misspelt.
+    /// Received those that are misplaced or misspelt.
     pub fn of(metadata: &'a Value, report: &mut Problems) -> Self {
         let known = OURS.iter().chain(&PLATFORMS);
         for key in known.filter(|&key| metadata["labels"].get(key).is_some()) {
@@ -124,13 +124,13 @@ impl<'a> Annotations<'a> {
         let pools = has_pools.then(|| {
             let text = self.text(Presence::LISTEN).unwrap_or_default();
             let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-            let mut is_sound = |entry: &str| match entry.strip_prefix('-').unwrap_or(entry) {
+            let mut is_valid = |entry: &str| match entry.strip_prefix('-').unwrap_or(entry) {
                 "*" => true,
                 name => report.check(field(Presence::LISTEN), label_value(name)).is_some(),
             };
             // Any bad entry may have been meant to bar this pool.
             entries
-                .map(|entry| is_sound(entry).then(|| entry.into()))
+                .map(|entry| is_valid(entry).then(|| entry.into()))
                 .collect::<Option<_>>()
                 .unwrap_or_default()
         });

@@ -11,7 +11,7 @@ use super::{
     fields::{given, one_of, unicast_ip},
     service::Common,
 };
-use crate::cluster::{Name, Object, Service, Severity};
+use crate::cluster::{Name, Object, Service, ServiceKind, Severity};
 
 #[derive(Deserialize)]
 struct Spec<'a> {
@@ -44,5 +44,5 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     }
     let annotations = Annotations::of(&value["metadata"], report);
     let service = common.into_service(name, &annotations, report)?;
-    Some(Object::Service(Arc::new(Service { cluster_ips, ..service })))
+    Some(Object::Service(Arc::new(Service { kind: ServiceKind::Import, cluster_ips, ..service })))
 }

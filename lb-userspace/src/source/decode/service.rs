@@ -9,7 +9,7 @@ use super::{
     external,
     fields::{PortFields, given, one_of, unicast_ip},
 };
-use crate::cluster::{Name, Object, Port, Service};
+use crate::cluster::{Name, Object, Port, Service, ServiceKind};
 
 const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 const DEFAULT_AFFINITY_SECONDS: i64 = 10_800;
@@ -111,6 +111,7 @@ impl<'a> Common<'a> {
         report: &mut Problems,
     ) -> Option<Service> {
         Some(Service {
+            kind: ServiceKind::Service,
             name,
             file: report.file.cloned(),
             created: self.metadata.creation_timestamp.map(|created| created.as_second()),

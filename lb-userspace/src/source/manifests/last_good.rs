@@ -9,7 +9,7 @@ use std::{
 use walkdir::WalkDir;
 
 use super::file;
-use crate::disk;
+use crate::util::disk;
 
 /// Each copy lies at its manifest's absolute path, below one folder.
 pub struct LastGood {

@@ -44,7 +44,7 @@ pub fn watch(path: &Path, last_good: LastGood, updates: Updates) -> anyhow::Resu
     }
     let mut folder = Folder::new(&root, Some(last_good));
     let follow = move || {
-        let mut synced = Some(Update::Synced);
+        let mut synced = Some(Update::FirstListEnded);
         loop {
             let Scan { changes, problems } = folder.scan(&mut notifier);
             let changes = (!changes.is_empty()).then_some(Update::Changes(changes));

@@ -82,7 +82,7 @@ async fn respond(answer: Answer, target: String) -> Result<Response<Body>, Infal
     let term = target.split_once("timeoutSeconds=").and_then(|(_, rest)| rest.split('&').next());
     let term = term.map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
     let now = |value: Value| async move { value.to_string() }.boxed();
-    let is_firsthand = !matches!(answer, Answer::Cached(_));
+    let from_api_server = !matches!(answer, Answer::Cached(_));
     let (status, body) = match (answer, term) {
         (Answer::Usual, _) if target.contains(IMPORTS) => (404, now(Value::Null)),
         (Answer::Events(events), Some(term)) => {
@@ -101,7 +101,7 @@ async fn respond(answer: Answer, target: String) -> Result<Response<Body>, Infal
         (Answer::Never, _) => pending().await,
     };
     let mut response = Response::builder().status(status);
-    if is_firsthand {
+    if from_api_server {
         response = response.header("audit-id", "1");
     }
     if status == 429 {
@@ -137,10 +137,10 @@ impl Run {
         requests.iter().filter(|(_, target)| wanted(target)).map(|&(time, _)| time).collect()
     }
 
-    /// When each `Heard` came, and the moment that it named.
+    /// When each `SyncedAt` came, and the moment that it named.
     fn heard(&self) -> Vec<(Duration, Duration)> {
         let heard = self.updates.iter().filter_map(|(time, update)| match update {
-            Update::Heard { moment, .. } => Some((*time, *moment - self.started.into_std())),
+            Update::Current { moment, .. } => Some((*time, *moment - self.started.into_std())),
             _ => None,
         });
         heard.collect()
@@ -155,7 +155,10 @@ impl Run {
     }
 
     fn synced_at(&self) -> Option<Duration> {
-        self.updates.iter().find(|(_, update)| matches!(update, Update::Synced)).map(|u| u.0)
+        self.updates
+            .iter()
+            .find(|(_, update)| matches!(update, Update::FirstListEnded))
+            .map(|u| u.0)
     }
 }
 

@@ -24,21 +24,21 @@ async fn run_with(
 impl Run {
     /// What an agent that began with a snapshot has in the end.
     fn service_ranges(&self) -> String {
-        let (mut state, touched) = (State::new("here".into(), None), &mut BTreeSet::new());
+        let (mut state, dirty) = (State::new("here".into(), None), &mut BTreeSet::new());
         let saved =
             ServiceCidr { name: "old".into(), ranges: ["10.43.0.0/16".parse().unwrap()].into() };
-        state.apply(Change::Put(Object::ServiceCidr(saved.into())), touched);
+        state.apply(Change::Put(Object::ServiceCidr(saved.into())), dirty);
         let mut listing = Some(Listing::default());
         for (_, update) in &self.updates {
             let changes = match update {
                 Update::Changes(changes) => changes.clone(),
-                Update::Synced => listing.take().unwrap().into_changes().collect(),
+                Update::FirstListEnded => listing.take().unwrap().into_changes().collect(),
                 _ => continue,
             };
             for change in changes {
                 match &mut listing {
                     Some(listing) => listing.take(change, &state),
-                    None => _ = state.apply(change, touched),
+                    None => _ = state.apply(change, dirty),
                 }
             }
         }

@@ -1,0 +1,173 @@
+//! The question and the answer of `nearside explain`. Field names are those of its JSON.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+};
+
+use lb_common::{Address, Protocol};
+use serde::{Deserialize, Serialize};
+
+use super::{Holder, ServiceName};
+use crate::{
+    cluster::{Name, Origin},
+    health::Reply,
+    peers::PeerState,
+    plan::{Reason, Target},
+};
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub enum Subject {
+    Service(Name),
+    /// With no port or no protocol, any.
+    Address(IpAddr, Option<u16>, Option<Protocol>),
+}
+
+impl Subject {
+    /// Whether something that has this Service and these addresses is meant.
+    pub fn covers<'a>(
+        &self,
+        service: Option<&ServiceName>,
+        addresses: impl IntoIterator<Item = &'a Address>,
+    ) -> bool {
+        match self {
+            Self::Service(name) => {
+                service.is_some_and(|own| (&*own.namespace, &*own.name) == name.parts())
+            }
+            Self::Address(..) => addresses.into_iter().any(|address| self.is_at(address)),
+        }
+    }
+
+    pub fn is_at(&self, address: &Address) -> bool {
+        matches!(*self, Self::Address(ip, port, protocol) if address.ip_addr() == ip
+            && port.is_none_or(|port| port == address.port)
+            && protocol.is_none_or(|protocol| address.has_protocol(protocol)))
+    }
+}
+
+impl FromStr for Subject {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const USAGE: &str = "write NAMESPACE/NAME, IP:PORT or IP:PORT/PROTOCOL";
+        let text = text.trim().to_ascii_lowercase();
+        let (first, second) = text.split_once('/').map_or((&*text, None), |(a, b)| (a, Some(b)));
+        let socket = first.parse().map(|socket: SocketAddr| (socket.ip(), Some(socket.port())));
+        if let Ok((ip, port)) = socket.or_else(|_| first.parse().map(|ip: IpAddr| (ip, None))) {
+            let named =
+                |name| Protocol::ALL.into_iter().find(|p| p.name().eq_ignore_ascii_case(name));
+            let protocol = second.map(|name| named(name).ok_or("the protocol is TCP, UDP or SCTP"));
+            return Ok(Self::Address(ip.to_canonical(), port, protocol.transpose()?));
+        }
+        let (namespace, name) = second.map_or(("default", first), |name| (first, name));
+        let is_name = |part: &str| {
+            (1..=253).contains(&part.len())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
+        };
+        (is_name(namespace) && is_name(name))
+            .then(|| Self::Service(Name::namespaced(namespace, name)))
+            .ok_or(USAGE)
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    pub node: String,
+    pub pool: Option<String>,
+    pub services: Vec<ServiceView>,
+    /// With `--probe`: those of which no endpoint has answered or refused.
+    pub unreachable_nodes: Option<Vec<String>>,
+    /// With `--probe`: those whose silence proves nothing, or that were not dialled.
+    pub untested_nodes: Option<Vec<String>>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceView {
+    pub namespace: String,
+    pub name: String,
+    pub affinity_seconds: u32,
+    pub routes: Vec<Route>,
+    pub from_outside: Vec<String>,
+    /// Its outside addresses that the pool announces.
+    pub addresses: Vec<Holder>,
+    pub problems: Vec<String>,
+}
+
+/// Frontends that have the same backends for the same reason.
+#[derive(PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Route {
+    pub frontends: Vec<FrontendView>,
+    pub rule: String,
+    pub tiers: Vec<String>,
+    pub tier: Option<String>,
+    pub endpoints: Vec<EndpointView>,
+}
+
+#[derive(PartialEq, Deserialize, Serialize)]
+pub struct FrontendView {
+    pub address: IpAddr,
+    pub port: u16,
+    pub protocol: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub clients: String,
+}
+
+#[derive(PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EndpointView {
+    pub address: IpAddr,
+    pub port: u16,
+    /// What the cluster lists, if the container runtime or a peer has corrected it.
+    pub listed_address: Option<IpAddr>,
+    pub address_from: Option<Origin>,
+    /// The state of its node, if that is a peer.
+    pub peer: Option<PeerState>,
+    pub node: Option<String>,
+    pub pool: Option<String>,
+    /// That of an imported endpoint.
+    pub cluster: Option<String>,
+    pub tier: Option<String>,
+    /// Whether the kernel has it.
+    pub used: bool,
+    pub reason: Why,
+    pub probe: Option<Reply>,
+    #[serde(skip)]
+    pub target: Option<Target>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Why {
+    /// Chosen, but the kernel lacks it.
+    NotInKernel,
+    /// The kernel has it, but the agent does not choose it or know it.
+    OnlyInKernel,
+    #[serde(untagged)]
+    Planned(Reason),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn subjects_are_read_as_they_are_typed_or_pasted() {
+        let (v4, v6) = ("10.96.0.1".parse().unwrap(), "fd00::1".parse().unwrap());
+        for (text, subject) in [
+            (" Shop/Web ", Subject::Service("shop/web".into())),
+            ("web", Subject::Service("default/web".into())),
+            ("10.96.0.1", Subject::Address(v4, None, None)),
+            ("[::ffff:10.96.0.1]:80", Subject::Address(v4, Some(80), None)),
+            ("[fd00::1]:53/udp", Subject::Address(v6, Some(53), Some(Protocol::Udp))),
+        ] {
+            assert_eq!(text.parse(), Ok(subject));
+        }
+        for text in ["", "a/", "a/b/c", "10.96.0.1:99999", "10.96.0.1:80/icmp", "web:80", "\x1b"] {
+            assert!(text.parse::<Subject>().is_err(), "{text:?}");
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! What the agent knows and the kernel does not. Field names are those of the commands' JSON.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    admin::history::Incident,
+    cluster::{Port, Service},
+    peers::PeerState,
+    reconcile::ByTier,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceName {
+    pub namespace: String,
+    pub name: String,
+    pub port_name: String,
+}
+
+impl ServiceName {
+    pub fn new(service: &Service, port: &Port) -> Self {
+        let (namespace, name) = service.name.parts();
+        Self { namespace: namespace.into(), name: name.into(), port_name: port.name.to_string() }
+    }
+}
+
+impl fmt::Display for ServiceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// Whose a frontend is.
+#[derive(Deserialize, Serialize)]
+pub struct Owner {
+    /// The bytes of its key.
+    pub frontend: [u32; 5],
+    pub service: ServiceName,
+    pub kind: String,
+    /// Those of its earlier sets.
+    pub connections: Option<ByTier>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AgentStatus {
+    pub version: String,
+    pub node: String,
+    pub pool: Option<String>,
+    pub started: Timestamp,
+    pub healthy: bool,
+    pub source: String,
+    /// `nothing`, `snapshot` or `list`.
+    pub serving_from: String,
+    pub data_age_seconds: Option<u64>,
+    pub services: usize,
+    pub runtime_connected: bool,
+    pub devices: Vec<String>,
+    pub device_failure: Option<String>,
+    /// What the node's settings keep from working, each with its fix.
+    #[serde(default)]
+    pub warnings: Vec<String>,
+    pub ejected: Vec<String>,
+    /// The latest that were reported, which may have been mended since.
+    pub problems: Vec<String>,
+    pub history: Vec<Incident>,
+    /// `None` without `--peer-key-file`.
+    pub peers: Option<PoolStatus>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct PoolStatus {
+    #[serde(rename = "nodes")]
+    pub peers: Vec<PeerStatus>,
+    pub addresses: Vec<Holder>,
+    /// Messages, by cause.
+    pub rejected: BTreeMap<String, u64>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct PeerStatus {
+    pub node: String,
+    pub address: Option<IpAddr>,
+    pub state: PeerState,
+    /// False once the cluster's word has taken the place of a silent peer's.
+    #[serde(rename = "heeded")]
+    pub is_heeded: bool,
+    pub pods: usize,
+}
+
+/// An outside address, and the node that answers for it.
+#[derive(Deserialize, Serialize)]
+pub struct Holder {
+    pub address: IpAddr,
+    pub node: Option<String>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Traced {
+    pub time: Timestamp,
+    /// `sent`, `refused`, `dropped`, or `lost` for decisions that could not be shown.
+    pub outcome: String,
+    pub cause: String,
+    pub client: Option<SocketAddr>,
+    pub process: Option<u32>,
+    pub command: Option<String>,
+    pub frontend: Option<SocketAddr>,
+    pub protocol: Option<String>,
+    pub service: Option<ServiceName>,
+    pub backend: Option<SocketAddr>,
+    pub node: Option<String>,
+    pub tier: Option<String>,
+    pub count: u64,
+}

@@ -1,0 +1,270 @@
+//! Prometheus metrics. No label holds a name from the cluster, so their number is fixed.
+
+use std::{net::SocketAddr, time::Duration};
+
+use http::StatusCode;
+use jiff::Timestamp;
+use lb_common::Frontend;
+use prometheus::{
+    CounterVec, GaugeVec, Histogram, HistogramOpts, Opts, Registry, TEXT_FORMAT, TextEncoder,
+    exponential_buckets, process_collector::ProcessCollector,
+};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{
+    admin::{
+        control::PoolStatus,
+        http_server::{Server, not_found, respond},
+    },
+    cluster::Severity,
+    datapath::Inspector,
+    peers::PeerState,
+    reconcile::{ByTier, Tally},
+};
+
+pub type Scrape = oneshot::Sender<anyhow::Result<String>>;
+
+/// kube-proxy's, so that its dashboards' quantiles mean the same.
+const PROGRAMMING_BUCKETS: [f64; 16] =
+    [0.25, 0.5, 1., 2., 3., 5., 10., 20., 30., 45., 60., 90., 120., 180., 240., 300.];
+
+/// What the agent has at hand when it is scraped.
+pub struct Sample<'a> {
+    pub tally: &'a Tally,
+    pub is_healthy: bool,
+    pub data_age: Option<Duration>,
+    pub services: usize,
+    pub ejected: usize,
+    pub probes: u64,
+    /// With this node's name.
+    pub pool: Option<(PoolStatus, &'a str)>,
+}
+
+pub struct Metrics {
+    _server: Option<Server>,
+    pub started: Timestamp,
+    /// What the maps had counted before this agent, whose counters start from zero.
+    inherited: ByTier,
+    syncs: Histogram,
+    programming: Histogram,
+    last_sync: Timestamp,
+    pub ejections: u64,
+    pub source_failures: u64,
+    problems: [u64; 2],
+}
+
+impl Metrics {
+    pub fn start(
+        address: Option<SocketAddr>,
+        scrapes: mpsc::Sender<Scrape>,
+        kernel: &Inspector,
+    ) -> anyhow::Result<Self> {
+        let answer = move |path: &str| {
+            let scrapes = (path == "/metrics").then(|| scrapes.clone());
+            async move {
+                let Some(scrapes) = scrapes else { return not_found() };
+                let (scrape, text) = oneshot::channel();
+                let _ = scrapes.send(scrape).await;
+                match text.await.unwrap_or_else(|error| Err(error.into())) {
+                    Ok(text) => respond(StatusCode::OK, TEXT_FORMAT, text),
+                    Err(error) => respond(
+                        StatusCode::INTERNAL_SERVER_ERROR,
+                        "text/plain",
+                        format!("{error:#}\n"),
+                    ),
+                }
+            }
+        };
+        let histogram = |name, help, buckets| {
+            Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets))
+        };
+        Ok(Self {
+            _server: address.map(|address| Server::start(address, Vec::new(), answer)),
+            started: Timestamp::now(),
+            inherited: connections(kernel, ByTier::default())?,
+            syncs: histogram(
+                "kubeproxy_sync_proxy_rules_duration_seconds",
+                "Time taken to bring changes into the maps.",
+                exponential_buckets(0.001, 2.0, 15)?,
+            )?,
+            programming: histogram(
+                "kubeproxy_network_programming_duration_seconds",
+                "Time from the change of a pod or Service until the maps had it.",
+                PROGRAMMING_BUCKETS.into(),
+            )?,
+            last_sync: Timestamp::UNIX_EPOCH,
+            ejections: 0,
+            source_failures: 0,
+            problems: [0; 2],
+        })
+    }
+
+    pub fn note_sync(&mut self, duration: Duration) {
+        self.syncs.observe(duration.as_secs_f64());
+        self.last_sync = Timestamp::now();
+    }
+
+    /// What happened before the start says nothing about this agent's speed.
+    pub fn note_programmed(&self, triggered_at: Timestamp) {
+        let latency = Timestamp::now().duration_since(triggered_at);
+        if triggered_at.as_second() >= self.started.as_second() && !latency.is_negative() {
+            self.programming.observe(latency.as_secs_f64());
+        }
+    }
+
+    pub fn note_problem(&mut self, severity: Severity) {
+        self.problems[usize::from(severity == Severity::Error)] += 1;
+    }
+
+    pub fn render(&self, kernel: &Inspector, sample: &Sample) -> anyhow::Result<String> {
+        let page = Page(Registry::new());
+        page.0.register(Box::new(ProcessCollector::for_self()))?;
+        page.0.register(Box::new(self.syncs.clone()))?;
+        page.0.register(Box::new(self.programming.clone()))?;
+        page.plain(
+            "kubeproxy_sync_proxy_rules_last_timestamp_seconds",
+            "When the maps last took a change.",
+            self.last_sync.as_second() as u64,
+        )?;
+        page.labelled(
+            "nearside_build_info",
+            "The agent's release.",
+            "version",
+            [(env!("CARGO_PKG_VERSION"), 1)],
+        )?;
+        page.plain("nearside_healthy", "Whether /readyz succeeds.", sample.is_healthy.into())?;
+        page.plain("nearside_services", "Services in the cluster state.", sample.services as u64)?;
+        if let Some(age) = sample.data_age {
+            page.plain(
+                "nearside_data_age_seconds",
+                "Time since the cluster state was known to be current.",
+                age.as_secs(),
+            )?;
+        }
+        page.plain(
+            "nearside_source_failures_total",
+            "Times that the source could not be read.",
+            self.source_failures,
+        )?;
+        page.labelled(
+            "nearside_problems_total",
+            "Faults reported in objects.",
+            "severity",
+            ["warning", "error"].into_iter().zip(self.problems),
+        )?;
+        page.plain("nearside_ejections_total", "Backends taken out.", self.ejections)?;
+        page.plain("nearside_ejected_backends", "Backends that are out.", sample.ejected as u64)?;
+        page.plain("nearside_probes_total", "Probes sent to backends.", sample.probes)?;
+        sample.pool.iter().try_for_each(|(pool, node)| describe_pool(&page, pool, node))?;
+        self.describe_kernel(&page, kernel, sample.tally)?;
+        Ok(TextEncoder::new().encode_to_string(&page.0.gather())?)
+    }
+
+    fn describe_kernel(
+        &self,
+        page: &Page,
+        kernel: &Inspector,
+        tally: &Tally,
+    ) -> anyhow::Result<()> {
+        let counts = connections(kernel, tally.total)?.into_iter().zip(self.inherited);
+        let by_tier =
+            Frontend::TIERS.into_iter().zip(counts.map(|(all, before)| all.saturating_sub(before)));
+        page.labelled(
+            "nearside_connections_total",
+            "Connections and UDP flows given a backend.",
+            "tier",
+            by_tier.skip(1),
+        )?;
+
+        let usage = kernel.usage()?;
+        page.labelled(
+            "nearside_map_entries",
+            "Entries in use.",
+            "map",
+            usage.iter().map(|u| (u.map, u.used.into())),
+        )?;
+        page.labelled(
+            "nearside_map_capacity",
+            "Entries that fit.",
+            "map",
+            usage.iter().map(|u| (u.map, u.capacity.into())),
+        )?;
+
+        let counters = kernel.counters()?;
+        for (prefix, name, help, label) in [
+            ("refused_", "nearside_refusals_total", "Connections and datagrams refused.", "cause"),
+            ("dropped_", "nearside_drops_total", "Packets dropped.", "cause"),
+            (
+                "passed_",
+                "nearside_unreadable_packets_total",
+                "Packets passed on because they could not be read.",
+                "cause",
+            ),
+            ("flows_", "nearside_flows_total", "The packet path's flows.", "event"),
+        ] {
+            let own =
+                |(event, &count): (&&'static str, &u64)| Some((event.strip_prefix(prefix)?, count));
+            page.labelled(name, help, label, counters.iter().filter_map(own))?;
+        }
+        Ok(())
+    }
+}
+
+fn describe_pool(page: &Page, pool: &PoolStatus, node: &str) -> prometheus::Result<()> {
+    let count = |state| pool.peers.iter().filter(|peer| peer.state == state).count() as u64;
+    let states = PeerState::ALL.map(|state| (state.name(), count(state)));
+    page.labelled("nearside_peers", "The pool's other nodes.", "state", states)?;
+    let rejected = pool.rejected.iter().map(|(cause, &count)| (cause.as_str(), count));
+    page.labelled(
+        "nearside_peer_rejections_total",
+        "Peers' messages not taken.",
+        "cause",
+        rejected,
+    )?;
+    let held = pool.addresses.iter().filter(|holder| holder.node.as_deref() == Some(node));
+    page.plain("nearside_announced_addresses", "Outside addresses held here.", held.count() as u64)
+}
+
+fn connections(kernel: &Inspector, mut counts: ByTier) -> std::io::Result<ByTier> {
+    kernel.each_frontend(|_, entry| Tally::add(&mut counts, &entry)).map(|()| counts)
+}
+
+/// A name that ends in `_total` is a counter's, and any other a gauge's.
+struct Page(Registry);
+
+impl Page {
+    fn plain(&self, name: &str, help: &str, value: u64) -> prometheus::Result<()> {
+        self.add(name, help, [], [([], value)])
+    }
+
+    fn labelled<'a>(
+        &self,
+        name: &str,
+        help: &str,
+        label: &str,
+        values: impl IntoIterator<Item = (&'a str, u64)>,
+    ) -> prometheus::Result<()> {
+        self.add(name, help, [label], values.into_iter().map(|(label, value)| ([label], value)))
+    }
+
+    fn add<'a, const N: usize>(
+        &self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        values: impl IntoIterator<Item = ([&'a str; N], u64)>,
+    ) -> prometheus::Result<()> {
+        let (options, values) = (Opts::new(name, help), values.into_iter());
+        if name.ends_with("_total") {
+            let counters = CounterVec::new(options, &labels)?;
+            values.for_each(|(labels, value)| {
+                counters.with_label_values(&labels).inc_by(value as f64)
+            });
+            self.0.register(Box::new(counters))
+        } else {
+            let gauges = GaugeVec::new(options, &labels)?;
+            values.for_each(|(labels, value)| gauges.with_label_values(&labels).set(value as f64));
+            self.0.register(Box::new(gauges))
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! Answers `nearside explain`: the reasons that the plan has recorded, beside what the kernel holds.
+
+mod probe;
+
+use std::collections::BTreeSet;
+
+use lb_common::{Address, Scope};
+
+use super::Agent;
+use crate::{
+    admin::control::{
+        Answers, EndpointView, Explanation, FrontendView, Route, ServiceView, Subject, Why,
+    },
+    cluster::{FrontendKind, Name, Service},
+    plan::{Candidate, Entry, Reason},
+};
+
+impl Agent {
+    /// Answers from a task of its own, since lookups and probes would hold up the event loop.
+    pub(super) fn explain(&self, subject: &Subject, with_probes: bool, answers: Answers) {
+        let mut explanation = self.explanation(subject);
+        let (client, topology) = (self.admin.api_client.clone(), self.planner.topology.clone());
+        let unknown =
+            explanation.iter().flat_map(|e| probe::unknown_nodes(e, &self.inputs.state)).collect();
+        tokio::spawn(async move {
+            if let Ok(explanation) = &mut explanation {
+                probe::find_pools(explanation, unknown, client, &topology).await;
+                if with_probes {
+                    probe::probe(explanation).await;
+                }
+            }
+            answers.send(explanation);
+        });
+    }
+
+    fn explanation(&self, subject: &Subject) -> Result<Explanation, String> {
+        if !self.is_serving() {
+            return Err("the agent has neither a snapshot nor a full list yet".into());
+        }
+        let (names, is_frontend) = self.services_meant_by(subject);
+        let services = names.iter().filter_map(|name| self.inputs.state.service(name));
+        let is_shown = |frontend: &Address| !is_frontend || subject.is_at(frontend);
+        let services: Vec<_> = services.map(|service| self.view(service, is_shown)).collect();
+        if services.is_empty() {
+            return Err(self.why_unknown(subject));
+        }
+        let node = self.planner.topology.node.as_str();
+        Ok(Explanation {
+            node: node.into(),
+            pool: self.pool_of(node),
+            services,
+            unreachable_nodes: None,
+            untested_nodes: None,
+        })
+    }
+
+    /// An address stands for the Services that have it as a frontend, or else for those that have it
+    /// as an endpoint. The flag says whether it was a frontend.
+    fn services_meant_by(&self, subject: &Subject) -> (BTreeSet<Name>, bool) {
+        if let Subject::Service(name) = subject {
+            return ([name.clone()].into(), false);
+        }
+        let frontends = self.inputs.state.frontends().into_iter().filter(|f| subject.is_at(f));
+        let owners =
+            frontends.filter_map(|frontend| self.planner.owner(&self.inputs.state, &frontend));
+        let owners: BTreeSet<_> = owners.map(|claim| claim.service.name.clone()).collect();
+        if !owners.is_empty() {
+            return (owners, true);
+        }
+        let users = self.inputs.state.backends().filter(|(_, backend)| subject.is_at(backend));
+        (users.flat_map(|(slice, _)| slice.services()).cloned().collect(), false)
+    }
+
+    fn why_unknown(&self, subject: &Subject) -> String {
+        let Subject::Service(name) = subject else {
+            return "no Service has that frontend or endpoint, so its traffic is left as it is"
+                .into();
+        };
+        let is_about = |object: &str| {
+            object
+                .split_once(' ')
+                .is_some_and(|(kind, own)| kind.starts_with("Service") && own == name.as_str())
+        };
+        let mut errors = self.admin.recorder.problems.iter().filter(|problem| problem.is_error());
+        match errors.find(|problem| problem.object.as_deref().is_some_and(is_about)) {
+            Some(problem) => {
+                format!("Service {name} is not served; the last report was: {problem}")
+            }
+            None => format!(
+                "Service {name} does not exist, or is an ExternalName, or is headless and not under --headless-ports"
+            ),
+        }
+    }
+
+    fn view(&self, service: &Service, is_shown: impl Fn(&Address) -> bool) -> ServiceView {
+        let (planner, state) = (&self.planner, &self.inputs.state);
+        let frontends: BTreeSet<_> = state.frontends_claimed_by(&service.name).collect();
+        let entries = frontends.iter().filter_map(|frontend| planner.entry(state, frontend));
+        let mut entries: Vec<_> =
+            entries.filter(|entry| entry.service.name == service.name).collect();
+        entries.sort_by_key(|entry| (entry.kind, entry.frontend));
+        let mut routes = Vec::<Route>::new();
+        for entry in entries.iter().filter(|entry| is_shown(&entry.frontend)) {
+            let mut route = self.route(entry);
+            let is_alike = |other: &&mut Route| {
+                (&other.rule, &other.endpoints, &other.frontends[0].protocol)
+                    == (&route.rule, &route.endpoints, &route.frontends[0].protocol)
+            };
+            match routes.iter_mut().find(is_alike) {
+                Some(other) => other.frontends.append(&mut route.frontends),
+                None => routes.push(route),
+            }
+        }
+        let object = Some(service.title());
+        let lost = frontends.iter().flat_map(|frontend| planner.problems(state, frontend));
+        let problems = lost
+            .chain(
+                self.applier
+                    .reported
+                    .iter()
+                    .chain(self.inputs.pool.iter().flat_map(|pool| &pool.left_out))
+                    .cloned(),
+            )
+            .filter(|p| p.object == object);
+        let mut problems: Vec<_> = problems.map(|problem| problem.to_string()).collect();
+        problems.extend(service.locality.as_ref().and_then(|(_, locality)| locality.complaint()));
+        problems.extend(
+            planner
+                .left_out_by(state, service)
+                .map(|key| format!("this node does not serve it, by {key}")),
+        );
+        let outside = entries
+            .iter()
+            .filter(|e| matches!(e.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp));
+        let outside: BTreeSet<_> = outside.map(|entry| entry.frontend.ip_addr()).collect();
+        let (namespace, name) = service.name.parts();
+        ServiceView {
+            namespace: namespace.into(),
+            name: name.into(),
+            affinity_seconds: service.affinity_seconds,
+            routes,
+            from_outside: entries.iter().filter_map(|entry| way_in(entry, &entries)).collect(),
+            addresses: outside
+                .into_iter()
+                .filter_map(|ip| self.inputs.pool.as_ref()?.holder_of(ip))
+                .collect(),
+            problems,
+        }
+    }
+
+    fn route(&self, entry: &Entry) -> Route {
+        let Entry { frontend, selection, .. } = entry;
+        let held = self.applier.reconciler.current(frontend).ok().flatten().unwrap_or_default();
+        let held: BTreeSet<_> = held.backends.into_iter().collect();
+        let known: BTreeSet<_> = selection.candidates.iter().map(|c| c.address).collect();
+        let bare = |address: &Address| EndpointView {
+            address: address.ip_addr(),
+            port: address.port,
+            listed_address: None,
+            address_from: None,
+            peer: None,
+            node: None,
+            pool: None,
+            cluster: None,
+            tier: None,
+            used: held.contains(address),
+            reason: Why::OnlyInKernel,
+            probe: None,
+            target: None,
+        };
+        let listed = selection.candidates.iter().map(|candidate| {
+            let &Candidate { slice, endpoint, address, tier, reason, .. } = candidate;
+            EndpointView {
+                listed_address: Some(endpoint.ip).filter(|&ip| ip != address.ip_addr()),
+                address_from: Some(self.inputs.state.origin_of(endpoint)),
+                peer: endpoint
+                    .node_name()
+                    .and_then(|node| self.inputs.pool.as_ref()?.state_of(node)),
+                node: endpoint.node_name().map(Into::into),
+                pool: endpoint.node_name().and_then(|node| self.pool_of(node)),
+                cluster: slice.imported.as_ref().and_then(|i| i.cluster.as_deref()).map(Into::into),
+                tier: tier.map(ToString::to_string),
+                reason: match (reason == Reason::Chosen, held.contains(&address)) {
+                    (true, false) => Why::NotInKernel,
+                    (false, true) => Why::OnlyInKernel,
+                    _ => Why::Planned(reason),
+                },
+                target: self.planner.target_of(&self.inputs.state, candidate),
+                ..bare(&address)
+            }
+        });
+        Route {
+            frontends: vec![FrontendView {
+                address: frontend.ip_addr(),
+                port: frontend.port,
+                protocol: frontend.protocol_name().into(),
+                kind: entry.kind.name().into(),
+                clients: entry.clients().into(),
+            }],
+            rule: selection.rule.name().into(),
+            tiers: selection.tiers.iter().map(ToString::to_string).collect(),
+            tier: selection.tier.map(ToString::to_string),
+            endpoints: listed.chain(held.difference(&known).map(bare)).collect(),
+        }
+    }
+}
+
+/// Describes how an outside client can use this frontend. `None` if no outside client can.
+fn way_in(entry: &Entry, all: &[Entry]) -> Option<String> {
+    let Entry { frontend, kind, source_ranges, .. } = entry;
+    if !kind.is_external() || !frontend.has_scope(Scope::Inside) {
+        return None;
+    }
+    let mut way = match kind {
+        FrontendKind::NodePort => format!("{frontend}, a NodePort"),
+        _ => format!("{frontend}, if the network leads that address to a node"),
+    };
+    if !source_ranges.is_empty() {
+        let ranges: Vec<_> = source_ranges.iter().map(ToString::to_string).collect();
+        way += &format!("; only from {}", ranges.join(", "));
+    }
+    let outside = frontend.with_scope(Scope::Outside);
+    way += match all.iter().find(|other| other.frontend == outside) {
+        Some(local) if local.selection.backends.is_empty() => {
+            "; not at this node, which has no endpoint for its Local policy"
+        }
+        Some(_) => "; the backend sees the client's address",
+        None => "",
+    };
+    Some(way)
+}

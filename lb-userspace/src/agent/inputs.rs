@@ -1,0 +1,208 @@
+//! Feeds the cluster state from the snapshot, the source, the container runtime and the peers.
+
+use std::{collections::BTreeSet, net::IpAddr, time::Instant};
+
+use lb_common::{Address, Ip, ListedPod};
+
+use super::pool::Pool;
+use crate::{
+    cluster::{Change, Listing, Object, Observation, State},
+    datapath::PinnedStore,
+    peers::Contact,
+    plan::Planner,
+    snapshot::{self, Saver, Snapshot},
+    source::cri::Runtime,
+};
+
+pub struct Inputs {
+    pub state: State,
+    /// The frontends whose plan may have changed since the last pass over the maps.
+    pub dirty: BTreeSet<Address>,
+    /// Collects what the source sends until its first list has ended.
+    first_list: Option<Listing>,
+    /// False while an API proxy on this node answers from its own store.
+    from_api_server: bool,
+    /// The flag `--stable-pod-addresses`.
+    has_stable_pod_addresses: bool,
+    pub runtime: Runtime,
+    /// Keeps the pod IP overrides for the next agent of this boot.
+    stored_overrides: PinnedStore<ListedPod, Ip>,
+    /// `None` with peers off.
+    pub pool: Option<Pool>,
+    /// `None` with manifests, which need no snapshot.
+    pub saver: Option<Saver>,
+}
+
+impl Inputs {
+    pub fn new(
+        mut state: State,
+        has_stable_pod_addresses: bool,
+        runtime: Runtime,
+        stored_overrides: PinnedStore<ListedPod, Ip>,
+        pool: Option<Pool>,
+        saver: Option<Saver>,
+    ) -> Self {
+        let mut dirty = BTreeSet::new();
+        state.note(Observation::PodIpOverrides(stored_overrides.entries().clone()), &mut dirty);
+        Self {
+            state,
+            dirty,
+            first_list: Some(Listing::default()),
+            from_api_server: true,
+            has_stable_pod_addresses,
+            runtime,
+            stored_overrides,
+            pool,
+            saver,
+        }
+    }
+
+    pub fn has_full_list(&self) -> bool {
+        self.first_list.is_none()
+    }
+
+    pub fn take_snapshot(&mut self, Snapshot { header, objects }: Snapshot) {
+        let predates_reboot = !header.is_of_this_boot() && !self.has_stable_pod_addresses;
+        self.state.note(Observation::ObjectsPredateReboot(predates_reboot), &mut self.dirty);
+        for object in objects {
+            self.state.apply(Change::Put(object), &mut self.dirty);
+        }
+        self.state.set_known_peers(header.peers);
+    }
+
+    /// Works out where the snapshot's pods are now. Call it before the snapshot is served.
+    pub fn locate_pods(&mut self, planner: &Planner) {
+        self.apply_peer_reports(planner);
+        self.update_overrides();
+    }
+
+    /// Returns whether the state has changed.
+    pub fn take_changes(&mut self, planner: &Planner, changes: Vec<Change>) -> bool {
+        if let Some(listing) = &mut self.first_list {
+            changes.into_iter().for_each(|change| listing.take(change, &self.state));
+            return false;
+        }
+        let has_changed = self.apply_changes(planner, changes, false);
+        self.note_contact(planner, true);
+        has_changed
+    }
+
+    /// Replaces the snapshot's objects by those listed. Returns false if that was done already.
+    pub fn end_first_list(&mut self, planner: &Planner) -> bool {
+        let Some(listing) = self.first_list.take() else { return false };
+        self.apply_changes(planner, listing.into_changes(), true);
+        self.note_contact(planner, self.from_api_server);
+        true
+    }
+
+    /// Notes that the source has confirmed that nothing is missing from what it has sent.
+    pub fn note_current(&mut self, planner: &Planner, from_api_server: bool) {
+        self.from_api_server = from_api_server;
+        if self.has_full_list() {
+            // With no changes, this only decides again whether the objects predate a reboot.
+            self.apply_changes(planner, [], false);
+            self.note_contact(planner, from_api_server);
+        }
+    }
+
+    /// Returns whether the state has changed.
+    fn apply_changes(
+        &mut self,
+        planner: &Planner,
+        changes: impl IntoIterator<Item = Change>,
+        is_first_list: bool,
+    ) -> bool {
+        let (mut dirty, mut has_changed) = (BTreeSet::new(), is_first_list);
+        let (mut has_unconfirmed, mut has_disputed) = (is_first_list, is_first_list);
+        for change in changes {
+            if let Change::Put(Object::Slice(slice)) = &change {
+                has_unconfirmed |= slice.endpoints.iter().any(|e| self.state.is_unconfirmed(e));
+                has_disputed |= slice.endpoints.iter().any(|e| self.state.is_disputed(e));
+            }
+            has_changed |= self.state.apply(change, &mut dirty);
+        }
+        let predates_reboot = self.list_predates_reboot();
+        if predates_reboot != self.state.objects_predate_reboot() {
+            self.state.note(Observation::ObjectsPredateReboot(predates_reboot), &mut dirty);
+            (has_changed, has_disputed) = (true, true);
+        }
+        if has_unconfirmed {
+            self.runtime.refresh();
+        }
+        if self.apply_peer_reports(planner) || has_disputed {
+            self.update_overrides();
+        }
+        if has_changed {
+            self.saver.iter_mut().for_each(|saver| saver.note_change(&dirty));
+            self.note_news_for_peers();
+        }
+        self.dirty.append(&mut dirty);
+        has_changed
+    }
+
+    /// An API proxy's store outlasts a reboot. It is current once this Node in it has this boot's id.
+    fn list_predates_reboot(&self) -> bool {
+        let own = self.state.node(self.state.own_node().as_str());
+        let listed_boot = own.and_then(|own| own.boot_id.as_deref());
+        !self.from_api_server
+            && !self.has_stable_pod_addresses
+            && listed_boot.is_some_and(|id| id != snapshot::boot_id())
+    }
+
+    /// Contact with the API server is what makes the reports of silent peers expire.
+    fn note_contact(&mut self, planner: &Planner, is_proven: bool) {
+        if let Some(pool) = self.pool.as_mut().filter(|_| !self.state.objects_predate_reboot()) {
+            let from_api_server = self.from_api_server;
+            pool.note_contact(Contact { is_proven, from_api_server, at: Instant::now() });
+            self.take_peers(planner);
+        }
+    }
+
+    pub fn take_peers(&mut self, planner: &Planner) {
+        self.pool.iter_mut().for_each(Pool::take_view);
+        if self.apply_peer_reports(planner) {
+            self.update_overrides();
+        }
+    }
+
+    /// Returns whether any peer's report has changed.
+    fn apply_peer_reports(&mut self, planner: &Planner) -> bool {
+        let Some(pool) = &mut self.pool else { return false };
+        let has_changed = pool.apply_reports(planner, &mut self.state, &mut self.dirty);
+        if *self.state.known_peers() != pool.known_peers() {
+            self.state.set_known_peers(pool.known_peers());
+            // The previous agent's snapshot stays until this agent has a full list to replace it.
+            if let Some(saver) = self.saver.as_mut().filter(|_| self.first_list.is_none()) {
+                saver.note_change(&BTreeSet::new());
+            }
+        }
+        has_changed
+    }
+
+    pub fn take_pods(&mut self, is_serving: bool) {
+        let pods = self.runtime.pods.borrow_and_update().clone();
+        self.state.note(Observation::Pods(pods), &mut self.dirty);
+        self.note_news_for_peers();
+        // A state with no objects yet would erase the previous agent's overrides.
+        if is_serving {
+            self.update_overrides();
+        }
+    }
+
+    fn update_overrides(&mut self) {
+        let (all, to_store) = self.state.pod_ip_overrides();
+        self.stored_overrides.set_all(&to_store);
+        self.state.note(Observation::PodIpOverrides(all), &mut self.dirty);
+    }
+
+    /// Call it for any change of the node's network, since a new device may belong to a new pod.
+    pub fn set_addresses(&mut self, addresses: BTreeSet<IpAddr>) {
+        self.state.apply(Change::Addresses(addresses), &mut self.dirty);
+        self.runtime.refresh();
+        self.note_news_for_peers();
+    }
+
+    pub fn note_news_for_peers(&mut self) {
+        self.pool.iter_mut().for_each(Pool::note_news);
+    }
+}

@@ -1,0 +1,41 @@
+//! The parts of Kubernetes objects that nearside keeps.
+//!
+//! The snapshot stores these types under their field names, so renaming a field changes its format.
+
+mod locality;
+mod name;
+mod node;
+mod presence;
+mod service;
+mod service_cidr;
+mod slice;
+
+use std::sync::Arc;
+
+pub use locality::{Annotation, Locality, MAX_TIERS, Tier};
+pub use name::{Kind, Name};
+pub use node::Node;
+pub use presence::Presence;
+use serde::{Deserialize, Serialize};
+pub use service::{BackendHealth, External, Port, Service, ServiceKind};
+pub use service_cidr::ServiceCidr;
+pub use slice::{Endpoint, Hints, Imported, PodId, Slice};
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub enum Object {
+    Service(Arc<Service>),
+    Slice(Arc<Slice>),
+    Node(Arc<Node>),
+    ServiceCidr(Arc<ServiceCidr>),
+}
+
+impl Object {
+    pub fn id(&self) -> (Kind, &Name) {
+        match self {
+            Self::Service(service) => (service.kind(), &service.name),
+            Self::Slice(slice) => (Kind::Slice, &slice.name),
+            Self::Node(node) => (Kind::Node, &node.name),
+            Self::ServiceCidr(cidr) => (Kind::ServiceCidr, &cidr.name),
+        }
+    }
+}

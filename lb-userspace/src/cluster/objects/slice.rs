@@ -1,0 +1,89 @@
+//! EndpointSlices and their endpoints.
+
+use std::{hash::Hasher, net::IpAddr, num::NonZeroU64};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Name, Port};
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Slice {
+    pub name: Name,
+    pub service: Name,
+    pub ports: Box<[Port]>,
+    pub endpoints: Box<[Endpoint]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub imported: Option<Box<Imported>>,
+    /// Labelled so, which keeps it from a Service that is not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_headless: bool,
+}
+
+/// What a slice of a ServiceImport says of itself.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Imported {
+    pub import: Name,
+    pub cluster: Option<Box<str>>,
+}
+
+impl Slice {
+    pub const SERVICE_FIELD: &str = "metadata.labels.kubernetes.io/service-name";
+
+    /// Its Service, and its ServiceImport if that Service is derived from one.
+    pub fn services(&self) -> impl Iterator<Item = &Name> {
+        let import = self.imported.as_ref().map(|imported| &imported.import);
+        [&self.service].into_iter().chain(import.filter(|&import| *import != self.service))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Endpoint {
+    pub ip: IpAddr,
+    pub ready: bool,
+    /// Serving and terminating: used only when nothing is ready.
+    pub draining: bool,
+    pub pod: Option<PodId>,
+    pub node: Option<Box<str>>,
+    pub zone: Option<Box<str>>,
+    pub hints: Option<Box<Hints>>,
+    /// It is another cluster's. The state works that out.
+    #[serde(skip)]
+    pub is_foreign: bool,
+}
+
+impl Endpoint {
+    pub fn ready_at(ip: IpAddr) -> Self {
+        let (pod, node, zone, hints) = Default::default();
+        Self { ip, ready: true, draining: false, pod, node, zone, hints, is_foreign: false }
+    }
+
+    /// Its Node in this cluster. Another cluster's node may have the same name as one here.
+    pub fn node_name(&self) -> Option<&str> {
+        self.node.as_deref().filter(|_| !self.is_foreign)
+    }
+}
+
+/// A hash of a pod's UID, which outlasts its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
+pub struct PodId(NonZeroU64);
+
+impl PodId {
+    /// For a pod that the container runtime knows under another UID, or at another address.
+    pub const UNKNOWN: Self = Self(NonZeroU64::MIN);
+
+    pub fn number(self) -> u64 {
+        self.0.get()
+    }
+
+    pub fn of(uid: &str) -> Self {
+        let mut hasher = fnv::FnvHasher::default();
+        hasher.write(uid.as_bytes());
+        Self(NonZeroU64::MIN | hasher.finish())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Hints {
+    pub nodes: Box<[Box<str>]>,
+    pub zones: Box<[Box<str>]>,
+}

@@ -1,0 +1,123 @@
+//! What a node's agent tells its peers about its pods.
+
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use lb_common::{Address, Protocol};
+use serde::{Deserialize, Serialize};
+
+use super::{Pods, address_in};
+use crate::cluster::{Endpoint, PodId, State};
+
+/// Part of the peers' protocol.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct PodReport {
+    pub pods: Pods,
+    /// What the cluster lists for its pods is from before its reboot.
+    pub excludes_unlisted_pods: bool,
+    /// Probed addresses that are out of use.
+    pub ejected: BTreeSet<(SocketAddr, Protocol)>,
+}
+
+impl PodReport {
+    pub fn is_valid(&self) -> bool {
+        self.pods.values().flatten().all(|&ip| usable(ip) == Some(ip))
+    }
+
+    /// `None` if it says nothing of the endpoint.
+    pub(super) fn observed_ip(&self, pod: PodId, endpoint: &Endpoint) -> Option<Option<IpAddr>> {
+        let is_anothers =
+            || pod != PodId::UNKNOWN && self.pods.values().flatten().any(|&ip| ip == endpoint.ip);
+        match self.pods.get(&pod) {
+            Some(ips) => Some(address_in(ips, endpoint)),
+            None => (self.excludes_unlisted_pods || is_anothers()).then_some(None),
+        }
+    }
+}
+
+/// What stands for another node of the pool.
+#[derive(Clone, Debug, PartialEq)]
+pub enum PeerReport {
+    /// No agent speaks for it, so what one last said holds while the cluster lists the same
+    /// addresses. `is_doubted` if the cluster's word may be from before a reboot.
+    Awaited {
+        is_doubted: bool,
+    },
+    Received(Arc<PodReport>),
+    /// It may come back with its pods at other addresses.
+    Dead,
+}
+
+impl State {
+    pub fn report(&self) -> PodReport {
+        let observations = &self.observations;
+        let listed: BTreeSet<_> =
+            observations.pod_ip_overrides.keys().map(|listed| listed.pod).collect();
+        let mut pods: Pods = match &observations.pods {
+            // Pods that have gone are of no interest once no slice lists them.
+            Some(pods) => {
+                let pods = pods
+                    .iter()
+                    .filter(|(pod, ips)| !ips.is_empty() || listed.contains(&pod.number()));
+                pods.map(|(&pod, ips)| (pod, ips.clone())).collect()
+            }
+            None => self.overridden_pods(),
+        };
+        pods.values_mut().for_each(|ips| *ips = ips.iter().copied().filter_map(usable).collect());
+        // Its receivers heed only those of endpoints that are on this node.
+        let own = self.node(self.own_node().as_str());
+        let is_local = |ip| {
+            observations.held.contains(&ip) || own.is_some_and(|own| own.addresses.contains(&ip))
+        };
+        let ejected = self
+            .ejected()
+            .iter()
+            .filter(|probed| observations.pods.is_none() || is_local(probed.ip_addr()));
+        let ejected = ejected.filter_map(key).collect();
+        PodReport { pods, excludes_unlisted_pods: observations.objects_predate_reboot, ejected }
+    }
+
+    /// The runtime's last word, while it cannot be asked.
+    fn overridden_pods(&self) -> Pods {
+        let mut pods = Pods::new();
+        if self.observations.pod_ip_overrides.is_empty() {
+            return pods;
+        }
+        for (_, endpoint) in self.endpoints().filter(|(_, endpoint)| self.is_here(endpoint)) {
+            if let Some((pod, word)) = endpoint.pod.zip(self.observed_ip(endpoint)) {
+                let ips = pods.entry(pod).or_default();
+                *ips = BTreeSet::from_iter(ips.iter().copied().chain(word)).into_iter().collect();
+            }
+        }
+        pods
+    }
+
+    pub fn peer_report(&self, endpoint: &Endpoint) -> Option<&PeerReport> {
+        self.observations.peers.get(endpoint.node_name()?)
+    }
+
+    /// Whether the endpoint's own node has died, or says that it fails at `probed`.
+    pub fn is_ejected_by_its_node(&self, endpoint: &Endpoint, probed: &Address) -> bool {
+        match self.peer_report(endpoint) {
+            Some(PeerReport::Dead) => true,
+            Some(PeerReport::Received(report)) => {
+                key(probed).is_some_and(|key| report.ejected.contains(&key))
+            }
+            Some(PeerReport::Awaited { .. }) | None => false,
+        }
+    }
+}
+
+/// A loopback address would lead a peer's clients to that peer itself.
+fn usable(ip: IpAddr) -> Option<IpAddr> {
+    Some(ip.to_canonical())
+        .filter(|ip| !ip.is_loopback() && !ip.is_unspecified() && !ip.is_multicast())
+}
+
+fn key(probed: &Address) -> Option<(SocketAddr, Protocol)> {
+    let protocol = Protocol::ALL.into_iter().find(|&protocol| probed.has_protocol(protocol))?;
+    Some((probed.socket_addr(), protocol))
+}

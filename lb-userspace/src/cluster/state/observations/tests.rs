@@ -1,0 +1,135 @@
+use super::*;
+use crate::cluster::{Change, Object, Slice};
+
+fn ip(host: u8) -> IpAddr {
+    IpAddr::from([10, 244, 0, host])
+}
+
+fn endpoint(ip: IpAddr, pod: Option<PodId>, node: &str) -> Endpoint {
+    Endpoint {
+        is_foreign: false,
+        ip,
+        pod,
+        node: Some(node.into()),
+        ready: true,
+        draining: false,
+        zone: None,
+        hints: None,
+    }
+}
+
+#[test]
+fn a_pod_is_where_the_runtime_says_and_never_at_another_pods_address() {
+    let mut state = State::new("here".into(), Some("home".into()));
+    let pods =
+        [("moved", &[ip(2)][..]), ("stopped", &[])].map(|(uid, ips)| (PodId::of(uid), ips.into()));
+    state.note(Observation::Pods(Some(pods.into())), &mut BTreeSet::new());
+    for (pod, node, listed, found) in [
+        (Some(PodId::of("moved")), "here", 1, [Some(2), Some(2)]),
+        (Some(PodId::of("stopped")), "here", 1, [None, None]),
+        (Some(PodId::of("new")), "here", 1, [Some(1), None]),
+        (Some(PodId::of("ousted")), "here", 2, [None, None]),
+        (Some(PodId::UNKNOWN), "here", 2, [Some(2), None]),
+        (Some(PodId::of("moved")), "n1", 1, [Some(1), None]),
+        (None, "here", 2, [Some(2), Some(2)]),
+    ] {
+        let endpoint = endpoint(ip(listed), pod, node);
+        let before_and_after_a_reboot = [false, true].map(|has_rebooted| {
+            state.note(Observation::ObjectsPredateReboot(has_rebooted), &mut BTreeSet::new());
+            state.address_of(&endpoint)
+        });
+        assert_eq!(before_and_after_a_reboot, found.map(|host| host.map(ip)), "{endpoint:?}");
+    }
+}
+
+#[test]
+fn corrections_stand_in_for_the_runtime_until_the_cluster_lists_another_address() {
+    let (mut state, dirty) = (State::new("here".into(), Some("home".into())), &mut BTreeSet::new());
+    let at = |host| endpoint(ip(host), Some(PodId::of("a")), "here");
+    let slice = Slice {
+        imported: None,
+        is_headless: false,
+        name: "ns/a".into(),
+        service: "ns/a".into(),
+        ports: [].into(),
+        endpoints: [at(1)].into(),
+    };
+    state.apply(Change::Put(Object::Slice(slice.into())), dirty);
+    state.note(Observation::Pods(Some([(PodId::of("a"), [ip(2)].into())].into())), dirty);
+    state.note(Observation::PodIpOverrides(state.pod_ip_overrides().0), dirty);
+    state.note(Observation::Pods(None), dirty);
+    assert_eq!([1, 3].map(|host| state.address_of(&at(host))), [Some(ip(2)), Some(ip(3))]);
+
+    let backend = |host| Address::new(ip(host), 80, Protocol::Tcp);
+    for (ejected, left) in [(4, &[5][..]), (5, &[4, 5])] {
+        state.note(Observation::Ejected(backend(ejected), true), dirty);
+        let mut set = [1, 4, 5].map(backend).into();
+        state.retain_valid(&mut set, &PodIpOverrides::new());
+        assert_eq!(set, Vec::from_iter(left.iter().copied().map(backend)));
+    }
+}
+
+#[test]
+fn a_peer_speaks_for_the_endpoints_on_its_own_node_and_no_others() {
+    let mut state = State::new("here".into(), None);
+    let pods =
+        [("moved", &[ip(2)][..]), ("stopped", &[])].map(|(uid, ips)| (PodId::of(uid), ips.into()));
+    let ejected = [((ip(2), 80).into(), Protocol::Tcp)].into();
+    let report = PodReport { pods: pods.into(), excludes_unlisted_pods: false, ejected };
+    let words = [
+        ("n1", PeerReport::Received(report.clone().into())),
+        (
+            "rebooted",
+            PeerReport::Received(PodReport { excludes_unlisted_pods: true, ..report }.into()),
+        ),
+        ("dead", PeerReport::Dead),
+        ("awaited", PeerReport::Awaited { is_doubted: true }),
+    ];
+    state.note(
+        Observation::Peers(words.map(|(node, word)| (node.into(), Some(word))).into()),
+        &mut BTreeSet::new(),
+    );
+    for (uid, node, listed, found) in [
+        ("moved", "n1", 1, Some(2)),
+        ("stopped", "n1", 1, None),
+        ("new", "n1", 1, Some(1)),
+        ("ousted", "n1", 2, None),
+        ("new", "rebooted", 1, None),
+        ("moved", "dead", 1, None),
+        ("moved", "awaited", 1, None),
+        ("moved", "n2", 1, Some(1)),
+        ("ousted", "n2", 2, Some(2)),
+        ("moved", "here", 1, Some(1)),
+    ] {
+        let endpoint = endpoint(ip(listed), Some(PodId::of(uid)), node);
+        assert_eq!(state.address_of(&endpoint), found.map(ip), "{uid} on {node}");
+    }
+    let probed = Address::new(ip(2), 80, Protocol::Tcp);
+    let is_out = |node| state.is_ejected_by_its_node(&endpoint(ip(2), None, node), &probed);
+    assert_eq!(["n1", "dead", "n2", "here"].map(is_out), [true, true, false, false]);
+}
+
+#[test]
+fn a_set_that_cannot_be_planned_keeps_a_corrected_address_while_its_pod_is_there() {
+    let swapped = |a, b| -> PodIpOverrides {
+        let of = |uid, host| listed(PodId::of(uid), &endpoint(ip(host), None, "here"));
+        [(of("a", 1), octets(ip(a))), (of("b", 2), octets(ip(b)))].into()
+    };
+    let backend = |host| Address::new(ip(host), 80, Protocol::Tcp);
+    for (now, left) in [(swapped(2, 7), &[2, 7][..]), (swapped(2, 8), &[2]), (swapped(7, 2), &[])] {
+        let (mut state, mut set) = (State::new("here".into(), None), [2, 7].map(backend).into());
+        state.note(Observation::PodIpOverrides(now), &mut BTreeSet::new());
+        state.retain_valid(&mut set, &swapped(2, 7));
+        assert_eq!(set, Vec::from_iter(left.iter().copied().map(backend)));
+    }
+}
+
+#[test]
+fn a_report_leaves_out_addresses_that_its_receivers_would_refuse() {
+    let mut state = State::new("here".into(), None);
+    let ips = ["127.0.0.1", "::ffff:10.244.0.1"].map(|ip| ip.parse().unwrap());
+    state
+        .note(Observation::Pods(Some([(PodId::of("a"), ips.into())].into())), &mut BTreeSet::new());
+    assert!(state.report().is_valid());
+    assert_eq!(*state.report().pods[&PodId::of("a")], [ip(1)]);
+}

@@ -1,0 +1,149 @@
+//! The endpoints that a frontend could lead to, and what is known of each before any rule applies.
+
+use lb_common::Address;
+use serde::{Deserialize, Serialize};
+
+use super::{probes, tiers::TierMatcher};
+use crate::cluster::{BackendHealth, Endpoint, PeerReport, Port, Service, Slice, State, Tier};
+
+/// Why an endpoint is among a frontend's backends, or is not. `nearside explain` prints it.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Reason {
+    Chosen,
+    /// Its slice lacks the Service's port.
+    NoPort,
+    /// Another pod may have its address by now.
+    Unconfirmed,
+    NotReady,
+    Terminating,
+    Ejected,
+    /// The pool has lost contact with its node.
+    NodeDead,
+    NotHinted,
+    OutsideTiers,
+    FartherTier,
+}
+
+/// Whether an endpoint could take traffic, apart from where it is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Condition {
+    /// It has no address or port that could be used, under any rule.
+    Unusable(Reason),
+    Usable {
+        is_ready: bool,
+        /// Why health has taken it out of use, if it has.
+        ejection: Option<Reason>,
+    },
+}
+
+/// One endpoint, as considered for one frontend.
+#[derive(Debug, PartialEq)]
+pub struct Candidate<'a> {
+    pub slice: &'a Slice,
+    pub endpoint: &'a Endpoint,
+    /// The slice's port for the frontend's Service port.
+    pub port: Option<&'a Port>,
+    /// Where traffic would go. The port is 0 if the slice has none.
+    pub address: Address,
+    pub(super) condition: Condition,
+    /// The first of the rule's tiers that holds the endpoint. The selection fills it in.
+    pub tier: Option<&'a Tier>,
+    /// The selection fills it in.
+    pub reason: Reason,
+}
+
+impl Candidate<'_> {
+    pub(super) fn is_usable(&self) -> bool {
+        matches!(self.condition, Condition::Usable { .. })
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        matches!(self.condition, Condition::Usable { is_ready: true, .. })
+    }
+
+    /// Whether it is terminating and still serves.
+    pub(super) fn is_draining(&self) -> bool {
+        self.is_usable() && self.endpoint.draining
+    }
+
+    pub(super) fn is_ejected(&self) -> bool {
+        matches!(self.condition, Condition::Usable { ejection: Some(_), .. })
+    }
+}
+
+/// The Service's slices, each with its endpoints that are in the frontend's address family. A
+/// headless Service's frontend has only the endpoints at its own address.
+pub(super) fn of_frontend<'a>(
+    state: &'a State,
+    service: &Service,
+    frontend: &Address,
+) -> impl Iterator<Item = (&'a Slice, impl Iterator<Item = &'a Endpoint>)> {
+    let (ip, is_headless) = (frontend.ip_addr(), service.is_headless());
+    let slices: Vec<_> = match is_headless {
+        true => state.slices_at(ip).filter(|slice| slice.service == service.name).collect(),
+        false => state.slices_of(&service.name).collect(),
+    };
+    let fits =
+        move |e: &&Endpoint| if is_headless { e.ip == ip } else { e.ip.is_ipv4() == ip.is_ipv4() };
+    slices.into_iter().map(move |slice| (slice, slice.endpoints.iter().filter(fits)))
+}
+
+/// A candidate for each endpoint of the frontend, sorted by address.
+pub(super) fn candidates<'a>(
+    state: &'a State,
+    matcher: &TierMatcher,
+    service: &Service,
+    service_port: &Port,
+    frontend: &Address,
+) -> Vec<Candidate<'a>> {
+    let mut candidates = Vec::new();
+    for (slice, endpoints) in of_frontend(state, service, frontend) {
+        let port = slice.ports.iter().find(|port| port.joins(service_port));
+        let probed_port = port.map(|port| probes::probed_port(slice, port));
+        candidates.extend(endpoints.map(|endpoint| {
+            let ip = port.and(state.address_of(endpoint));
+            let condition = match (probed_port, ip) {
+                (None, _) => Condition::Unusable(Reason::NoPort),
+                (_, None) => {
+                    Condition::Unusable(unless_node_is_dead(state, endpoint, Reason::Unconfirmed))
+                }
+                (Some(probed), Some(ip)) => {
+                    let probed = Address::new(ip, probed.number, probed.protocol);
+                    health(state, matcher, service, endpoint, &probed)
+                }
+            };
+            let number = port.map_or(0, |port| port.number);
+            let address = Address::new(ip.unwrap_or(endpoint.ip), number, service_port.protocol);
+            let (tier, reason) = (None, Reason::NotReady);
+            Candidate { slice, endpoint, port, address, condition, tier, reason }
+        }));
+    }
+    // The slice's name comes last, so that the order in which slices arrived does not matter.
+    candidates.sort_by_key(|c| (c.address, &c.endpoint.node, &c.slice.name));
+    candidates
+}
+
+/// The condition of an endpoint whose health is judged at the address `probed`.
+fn health(
+    state: &State,
+    matcher: &TierMatcher,
+    service: &Service,
+    endpoint: &Endpoint,
+    probed: &Address,
+) -> Condition {
+    let is_kept_by_probes = service.health == BackendHealth::Trusted
+        && state.has_passed_probe(probed)
+        && probes::is_on_a_lost_node(state, matcher, endpoint);
+    let is_ejected = service.health != BackendHealth::Ignored
+        && (state.is_ejected(probed) || state.is_ejected_by_its_node(endpoint, probed));
+    Condition::Usable {
+        is_ready: endpoint.ready || is_kept_by_probes,
+        ejection: is_ejected.then(|| unless_node_is_dead(state, endpoint, Reason::Ejected)),
+    }
+}
+
+/// A dead node is the better explanation for whatever is wrong with its endpoints.
+fn unless_node_is_dead(state: &State, endpoint: &Endpoint, reason: Reason) -> Reason {
+    if state.peer_report(endpoint) == Some(&PeerReport::Dead) { Reason::NodeDead } else { reason }
+}

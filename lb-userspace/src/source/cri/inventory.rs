@@ -1,0 +1,78 @@
+//! From sandboxes to pods and their addresses. No I/O.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    net::IpAddr,
+};
+
+use super::{
+    Pods,
+    messages::{PodSandbox, PodSandboxStatus},
+};
+use crate::cluster::PodId;
+
+/// How many pods are remembered after their last sandbox was removed.
+pub const MAX_GONE: usize = 1024;
+
+enum Network {
+    Host,
+    Own(Box<[IpAddr]>),
+}
+
+#[derive(Default)]
+pub struct Inventory {
+    /// By sandbox id. A sandbox keeps its addresses for as long as it is ready.
+    networks: BTreeMap<String, Network>,
+    present: BTreeSet<PodId>,
+    /// Oldest first.
+    gone: VecDeque<PodId>,
+}
+
+impl Inventory {
+    pub fn needs_status(&self, sandbox: &PodSandbox) -> bool {
+        match self.networks.get(&sandbox.id) {
+            None => true,
+            Some(Network::Host) => false,
+            // cri-dockerd calls a sandbox ready before its network is.
+            Some(Network::Own(addresses)) => sandbox.is_ready() && addresses.is_empty(),
+        }
+    }
+
+    pub fn learn(&mut self, id: &str, status: &PodSandboxStatus) {
+        let network = match status.is_on_host_network() {
+            true => Network::Host,
+            false => Network::Own(status.addresses()),
+        };
+        self.networks.insert(id.into(), network);
+    }
+
+    /// Takes in a full list of the sandboxes.
+    pub fn pods(&mut self, mut sandboxes: Vec<PodSandbox>) -> Pods {
+        // The best one last. The attempt counts before the time, as a clock can step back.
+        sandboxes.sort_by_key(|s| (s.is_ready(), s.metadata.attempt, s.created_at));
+        let mut known = std::mem::take(&mut self.networks);
+        let mut pods = Pods::new();
+        for sandbox in sandboxes.into_iter().filter(|sandbox| !sandbox.metadata.uid.is_empty()) {
+            let pod = PodId::of(&sandbox.metadata.uid);
+            let Some(mut network) = known.remove(&sandbox.id) else {
+                // With no status it may be on the host's network, so it adds no pod.
+                pods.entry(pod).and_modify(|addresses| *addresses = Box::default());
+                continue;
+            };
+            if let Network::Own(addresses) = &mut network {
+                if !sandbox.is_ready() {
+                    *addresses = Box::default();
+                }
+                pods.insert(pod, addresses.clone());
+            }
+            self.networks.insert(sandbox.id, network);
+        }
+
+        self.gone.extend(&self.present);
+        self.gone.retain(|pod| !pods.contains_key(pod));
+        self.gone.drain(..self.gone.len().saturating_sub(MAX_GONE));
+        self.present = pods.keys().copied().collect();
+        pods.extend(self.gone.iter().map(|&pod| (pod, Box::default())));
+        pods
+    }
+}
