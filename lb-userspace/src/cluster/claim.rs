@@ -29,7 +29,7 @@ impl FrontendKind {
         }
     }
 
-    /// Whether it is meant for clients outside the cluster.
+    /// Whether such a frontend is meant for clients outside the cluster.
     pub fn is_external(self) -> bool {
         matches!(self, Self::NodePort | Self::LoadBalancer | Self::ExternalIp)
     }
@@ -37,7 +37,7 @@ impl FrontendKind {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Claim<'a> {
-    /// A NodePort's has the unspecified address of its family.
+    /// For a NodePort, the IP is the unspecified address of its family.
     pub frontend: Address,
     pub kind: FrontendKind,
     pub service: &'a Service,
@@ -60,7 +60,8 @@ pub(super) fn unspecified_like(ip: IpAddr) -> IpAddr {
 }
 
 impl Service {
-    /// Without those of a headless Service, which depend on its slices.
+    /// The frontends that the Service asks for. A headless Service has none here, since its
+    /// frontends depend on its slices.
     pub fn claims(&self) -> impl Iterator<Item = Claim<'_>> {
         self.claims_where(|_| true, |_| true)
     }
@@ -71,7 +72,7 @@ impl Service {
         near.filter(move |claim| claim.frontend == frontend)
     }
 
-    /// Asks before it builds a claim, as a Service can have thousands of ports.
+    /// Applies the filters before it builds each claim, as a Service can have thousands of ports.
     fn claims_where(
         &self,
         wants_ip: impl Fn(IpAddr) -> bool + Copy,

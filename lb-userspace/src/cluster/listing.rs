@@ -1,4 +1,5 @@
-//! A source's first full list, held back until it is whole. A part of it would undo the snapshot.
+//! Holds a source's first list back until it is complete. Applying a part of it would remove objects
+//! that the snapshot has and that are still to be listed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +8,7 @@ use super::{Change, Kind, Name, Object, State};
 #[derive(Default)]
 pub struct Listing {
     objects: BTreeMap<(Kind, Name), Object>,
-    /// Nothing waits long for the list of an optional kind. Without it, the snapshot's objects stay.
+    /// The kinds that have been listed. If an optional kind has not, the snapshot's objects of it stay.
     listed_kinds: BTreeSet<Kind>,
 }
 
@@ -15,7 +16,7 @@ impl Listing {
     pub fn take(&mut self, change: Change, state: &State) {
         match change {
             Change::Put(object) => {
-                // Most are as the snapshot has them, and need no memory of their own.
+                // Most objects equal the snapshot's, so sharing those saves memory.
                 let (kind, name) = object.id();
                 let object =
                     state.object(kind, name).filter(|same| *same == object).unwrap_or(object);
@@ -38,7 +39,7 @@ impl Listing {
         let is_listed = |kind: &Kind| !kind.is_optional() || self.listed_kinds.contains(kind);
         let kinds = Kind::ALL.into_iter().filter(is_listed);
         let removals = Vec::from_iter(kinds.map(|kind| Change::KeepOnly(kind, names(kind))));
-        // Nodes first, as each of them makes the state look through the slices that it has.
+        // The reverse order puts Nodes first, because applying a Node scans all slices so far.
         removals.into_iter().chain(self.objects.into_values().rev().map(Change::Put))
     }
 }

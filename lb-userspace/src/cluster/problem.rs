@@ -1,3 +1,5 @@
+//! Faults in the input, for the log and for `nearside status`.
+
 use std::{fmt, path::Path, sync::Arc};
 
 use super::Service;
@@ -24,9 +26,9 @@ impl Severity {
 pub struct Problem {
     pub severity: Severity,
     pub file: Option<Arc<Path>>,
-    /// Such as `Service default/web`.
+    /// The object at fault, such as `Service default/web`.
     pub object: Option<String>,
-    /// Such as `spec.ports[0].port`.
+    /// The field at fault, such as `spec.ports[0].port`.
     pub field: Option<String>,
     pub message: String,
 }
@@ -56,7 +58,7 @@ impl Problem {
     }
 }
 
-/// One line, with control characters escaped so that input cannot drive a terminal or forge a log.
+/// Prints one line. Control characters are escaped, so input cannot drive a terminal or forge a log.
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = self.file.as_ref().map(|file| file.to_string_lossy());

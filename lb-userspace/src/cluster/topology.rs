@@ -1,3 +1,5 @@
+//! How labels place nodes in pools and tiers.
+
 use super::{Name, Node, Tier};
 
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
@@ -13,9 +15,9 @@ pub const DEFAULT_POOL_LABELS: [&str; 4] = [
 #[derive(Clone, Debug)]
 pub struct Topology {
     pub node: Name,
-    /// What imported slices call this cluster.
+    /// The name by which imported slices refer to this cluster.
     pub cluster: Option<Box<str>>,
-    /// A node's pool is the value of the first of these that it has.
+    /// A node's pool is the value of the first of these labels that the node has.
     pub pool_labels: Vec<String>,
 }
 
@@ -24,7 +26,7 @@ impl Topology {
         self.pool_labels.iter().find_map(|key| node.label(key))
     }
 
-    /// Label selectors, of which every other node in `own`'s `tier` matches at least one.
+    /// The label selectors to watch for a tier. Every other node in that tier matches at least one.
     pub fn selectors(&self, tier: &Tier, own: &Node) -> Vec<String> {
         let equal = |(key, value): (&str, &str)| format!("{key}={value}");
         let shared = |key: &str| Some(equal((key, own.label(key)?)));

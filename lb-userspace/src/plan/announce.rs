@@ -1,4 +1,4 @@
-//! The outside addresses that this node could answer for.
+//! Finds the outside addresses for which this node could answer ARP and neighbour solicitations.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -7,13 +7,14 @@ use ipnet::IpNet;
 use super::{Planner, endpoints, tiers::TierMatcher};
 use crate::cluster::{Claim, FrontendKind, Problem, State};
 
-/// Each takes room in the record that peers get, and over IPv6 a socket.
+/// Each address takes room in the record that peers get, and an IPv6 one also needs a socket.
 const MAX_ADDRESSES: usize = 256;
-const MAX_OF_A_SERVICE: usize = 16;
+const MAX_PER_SERVICE: usize = 16;
 
 impl Planner {
     /// Each external IP and LoadBalancer address in `ranges` at which this node can serve outside
-    /// clients, with a measure of how much there it cannot. The oldest Services come first.
+    /// clients. Each comes with its shortfall, which grows with the ports that the node serves badly
+    /// or not at all. If there are too many addresses, the oldest Services get theirs.
     pub fn announceable(
         &self,
         state: &State,
@@ -37,7 +38,7 @@ impl Planner {
 
         let (mut addresses, mut problems) = (BTreeMap::<IpAddr, (u16, bool)>::new(), Vec::new());
         for claims in claims.chunk_by(|a, b| a.service.name == b.service.name) {
-            let room = MAX_ADDRESSES.min(addresses.len() + MAX_OF_A_SERVICE);
+            let room = MAX_ADDRESSES.min(addresses.len() + MAX_PER_SERVICE);
             let mut left_out = None;
             for claim in claims {
                 let ip = claim.frontend.ip_addr();
@@ -45,13 +46,14 @@ impl Planner {
                     left_out.get_or_insert(ip);
                     continue;
                 }
-                let (lack, is_served) = self.shortfall(state, claim);
+                let (shortfall, is_served) = self.shortfall(state, claim);
                 let (sum, is_any_served) = addresses.entry(ip).or_default();
-                (*sum, *is_any_served) = (sum.saturating_add(lack), *is_any_served || is_served);
+                (*sum, *is_any_served) =
+                    (sum.saturating_add(shortfall), *is_any_served || is_served);
             }
             problems.extend(left_out.map(|ip| {
                 let limits =
-                    format!("a Service gets {MAX_OF_A_SERVICE}, and a pool {MAX_ADDRESSES}");
+                    format!("a Service gets {MAX_PER_SERVICE}, and a pool {MAX_ADDRESSES}");
                 Problem::of_service(claims[0].service, format!("{ip} is not announced: {limits}"))
             }));
         }
@@ -61,7 +63,8 @@ impl Planner {
         (served.collect(), problems)
     }
 
-    /// Under a Local policy, endpoints that are all out still count for more than none.
+    /// The shortfall of one port, and whether the port is served. Under a Local policy it is 1 if
+    /// all ready endpoints on this node are ejected, and 2 if there are none.
     fn shortfall(
         &self,
         state: &State,

@@ -12,7 +12,7 @@ use crate::cluster::{
 
 pub fn winner<'a>(planner: &Planner, state: &'a State, frontend: &Address) -> Option<Claim<'a>> {
     let granted =
-        ours(planner, state, frontend).filter(|claim| bar(planner, state, claim).is_none());
+        eligible(planner, state, frontend).filter(|claim| refusal(planner, state, claim).is_none());
     granted.min_by_key(|claim| (claim.kind, claim.service.age_order()))
 }
 
@@ -21,7 +21,7 @@ pub fn problems(planner: &Planner, state: &State, frontend: &Address) -> Vec<Pro
         return Vec::new();
     }
     let owner = winner(planner, state, frontend).map(|claim| claim.service);
-    let problems = ours(planner, state, frontend).filter_map(|claim| {
+    let problems = eligible(planner, state, frontend).filter_map(|claim| {
         let (severity, field, message) = match owner {
             Some(owner) if owner.name == claim.service.name || is_import_of(&claim, owner) => {
                 let (_, locality) = claim.service.locality.as_ref()?;
@@ -35,7 +35,7 @@ pub fn problems(planner: &Planner, state: &State, frontend: &Address) -> Vec<Pro
                 (Severity::Error, field(&claim), format!("{frontend} belongs to {}", owner.title()))
             }
             None => {
-                let why = bar(planner, state, &claim)?;
+                let why = refusal(planner, state, &claim)?;
                 (Severity::Error, field(&claim), format!("{frontend} {why}"))
             }
         };
@@ -71,24 +71,24 @@ fn is_import_of(claim: &Claim, service: &Service) -> bool {
         && claim.service.name.parts().0 == service.name.parts().0
 }
 
-/// The ServiceImport whose frontend `derived` has won.
+/// The ServiceImport that a Service is derived from, when both claim the same frontend.
 pub fn import_behind<'a>(state: &'a State, derived: &Claim) -> Option<&'a Service> {
     let imports = state.claims_on(&derived.frontend).filter(|c| is_import_of(c, derived.service));
-    // With the exported Service's own address, an import must not change that Service.
+    // An import may also have the exported Service's own address, and must not change that Service.
     let shares_a_slice = |import: &&Service| {
         state.slices_of(&import.name).any(|slice| slice.service == derived.service.name)
     };
     imports.map(|claim| claim.service).filter(shares_a_slice).min_by_key(|import| &import.name)
 }
 
-fn ours<'a>(
+fn eligible<'a>(
     planner: &Planner,
     state: &'a State,
     frontend: &Address,
 ) -> impl Iterator<Item = Claim<'a>> {
     let ip = frontend.ip_addr();
     let has_node_ports = ip.is_unspecified() || allows(&planner.node_port_ranges, ip);
-    // Another pod may have the address of one that has moved.
+    // A headless frontend ends when its pod moves, since another pod may get the old address.
     let is_still_there = move |claim: &Claim| {
         let mut endpoints = endpoints::of_frontend(state, claim.service, &claim.frontend)
             .flat_map(|(_, endpoints)| endpoints);
@@ -101,8 +101,9 @@ fn ours<'a>(
     })
 }
 
-/// Anyone who may write a Service can list any address, so some are kept out of reach.
-fn bar(planner: &Planner, state: &State, claim: &Claim) -> Option<&'static str> {
+/// Says why a claim is never granted, if so. Anyone who may write a Service can list any address
+/// in it, and so could otherwise take over traffic to a ClusterIP or to the API server.
+fn refusal(planner: &Planner, state: &State, claim: &Claim) -> Option<&'static str> {
     let (frontend, ip) = (claim.frontend, claim.frontend.ip_addr());
     let has_port = |slice: &Slice| {
         slice.ports.iter().any(|port| Address::new(ip, port.number, port.protocol) == frontend)
@@ -120,7 +121,7 @@ fn bar(planner: &Planner, state: &State, claim: &Claim) -> Option<&'static str> 
         _ if state.cluster_ip_owners(ip).any(|owner| !is_import_of(claim, owner)) => {
             Some("is at a ClusterIP")
         }
-        // Another Service's traffic would be translated a second time.
+        // Traffic that another Service sends to this backend would be translated a second time.
         FrontendKind::Headless if state.slices_at(ip).any(has_port) => {
             Some("is a Service's backend")
         }

@@ -1,4 +1,7 @@
-//! The plan: which backends each frontend gets. A pure function of the cluster state and observations.
+//! The plan says which backends each frontend gets. It is a pure function of the cluster state.
+//!
+//! [`Planner::entry`] plans one frontend: `claims` decides which Service owns it, `endpoints`
+//! gathers that Service's candidates, and `select` chooses among them by the rules and `tiers`.
 
 mod announce;
 mod claims;
@@ -28,10 +31,10 @@ pub struct Planner {
     pub default_locality: Locality,
     /// Only Services with this `service-proxy-name` are served.
     pub proxy_name: Option<Box<str>>,
-    /// Where NodePorts and external IPs may be. Empty allows all.
+    /// The ranges in which NodePorts and external IPs are served. An empty list allows all addresses.
     pub node_port_ranges: Vec<IpNet>,
     pub external_ip_ranges: Vec<IpNet>,
-    /// Where headless Services get frontends.
+    /// The namespaces in which headless Services get frontends.
     pub headless_namespaces: Vec<String>,
 }
 
@@ -43,12 +46,12 @@ pub struct Entry<'a> {
     pub service: &'a Service,
     pub port: &'a Port,
     pub selection: Selection<'a>,
-    /// Outside clients have an entry of their own.
+    /// Whether outside clients have a separate entry, in [`Scope::Outside`].
     pub has_outside: bool,
-    /// Empty admits every client.
+    /// The ranges that clients must be in. An empty list admits every client.
     pub source_ranges: Vec<IpNet>,
     pub admits_host: bool,
-    /// The node has this ClusterIP on one of its devices.
+    /// Whether the node has this ClusterIP on one of its devices, as with NodeLocal DNSCache.
     pub is_held_by_node: bool,
 }
 
@@ -58,7 +61,7 @@ pub enum ServedBy {
     AnotherProxy,
 }
 
-/// Whom a frontend's set is for.
+/// Names the clients that a frontend's backends are for, as the commands print it.
 pub fn clients(frontend: &Address, is_not_for_outside: bool) -> &'static str {
     if frontend.has_scope(Scope::Outside) {
         "outside"
@@ -74,7 +77,7 @@ impl Planner {
         State::new(self.topology.node.clone(), self.topology.cluster.clone())
     }
 
-    /// The label, annotation or flag by which a Service is not this node's to serve.
+    /// The label, annotation or flag that keeps this node from serving the Service, if there is one.
     pub fn left_out_by(&self, state: &State, service: &Service) -> Option<&'static str> {
         if service.proxy_name != self.proxy_name {
             return Some("service.kubernetes.io/service-proxy-name");
@@ -85,7 +88,7 @@ impl Planner {
         }
         let (presence, own) =
             (service.presence.as_ref()?, state.node(self.topology.node.as_str())?);
-        presence.barred_by(own, self.topology.pool_of(own))
+        presence.hidden_by(own, self.topology.pool_of(own))
     }
 
     /// The claim that gets the frontend.
@@ -123,20 +126,20 @@ impl Planner {
         })
     }
 
-    /// Whether what no frontend takes at a ClusterIP or in the Service range is refused. With
-    /// `--service-proxy-name`, most of that range is another proxy's.
+    /// Whether traffic to the Service range that matches no frontend is refused. It is not with
+    /// `--service-proxy-name`, when most of that range belongs to another Service proxy.
     pub fn owns_the_service_range(&self) -> bool {
         self.proxy_name.is_none()
     }
 
-    /// `None` unless it is a ClusterIP.
+    /// Who serves a ClusterIP. `None` if `ip` is no ClusterIP, or if nothing is refused at it.
     pub fn served_by(&self, state: &State, ip: IpAddr) -> Option<ServedBy> {
         let service =
             state.cluster_ip_owners(ip).next().filter(|_| self.owns_the_service_range())?;
         Some(if service.proxy_name.is_none() { ServedBy::Nearside } else { ServedBy::AnotherProxy })
     }
 
-    /// The whole plan, by Service and then by frontend.
+    /// The whole plan, sorted by Service and then by frontend.
     pub fn entries<'a>(&'a self, state: &'a State) -> Vec<Entry<'a>> {
         let mut entries: Vec<_> =
             state.frontends().iter().filter_map(|frontend| self.entry(state, frontend)).collect();
@@ -144,12 +147,12 @@ impl Planner {
         entries
     }
 
-    /// Why Services that claim the frontend do not get it.
+    /// A problem for each Service that claims the frontend and does not get it.
     pub fn problems(&self, state: &State, frontend: &Address) -> Vec<Problem> {
         claims::problems(self, state, frontend)
     }
 
-    /// Each `healthCheckNodePort` with its Service and how many ready endpoints that has here.
+    /// Each `healthCheckNodePort`, with its Service and the number of ready endpoints on this node.
     pub fn health_checks<'a>(
         &self,
         state: &'a State,
@@ -171,7 +174,7 @@ impl Planner {
             })
     }
 
-    /// A mistyped node name leaves every near tier empty, which is otherwise hard to see.
+    /// Warns if this node has no Node object. A mistyped name silently leaves the near tiers empty.
     pub fn unknown_node(&self, state: &State) -> Option<Problem> {
         let name = &self.topology.node;
         let unknown = state.node(name.as_str()).is_none();
@@ -190,7 +193,7 @@ impl Entry<'_> {
         clients(&self.frontend, self.has_outside || self.kind == FrontendKind::Headless)
     }
 
-    /// Stands for the Service port in one address family, and stays the same across restarts.
+    /// Identifies the Service port in one address family, and stays the same across restarts.
     /// A collision is harmless, because a remembered backend is checked before it is used.
     pub fn service_port_id(&self) -> u64 {
         let (namespace, name) = self.service.name.parts();

@@ -1,4 +1,4 @@
-//! Which address to probe to learn about a backend.
+//! Decides which address to probe in order to learn a backend's health.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,9 +12,9 @@ const DNS_PORT: u16 = 53;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target {
     pub address: Address,
-    /// Network policy never keeps a node from its own pods.
+    /// Whether the pod is on this node, in which case no network policy can block the probe.
     pub is_local: bool,
-    /// It serves port 53, so it can be asked something even over UDP.
+    /// Whether the Service port is UDP 53, so that a DNS query can serve as the probe.
     pub is_dns: bool,
 }
 
@@ -25,7 +25,8 @@ impl Target {
     }
 }
 
-/// The port whose fate `port` shares. Silence proves nothing about UDP, so TCP stands in for it.
+/// The port to probe for `port`. A silent UDP port may be healthy, so a TCP port of the same pod
+/// is probed in its place if there is one.
 pub(super) fn probed_port<'a>(slice: &'a Slice, port: &'a Port) -> &'a Port {
     let tcp = slice.ports.iter().filter(|other| other.protocol == Protocol::Tcp);
     match port.protocol {
@@ -62,7 +63,8 @@ impl Planner {
         target(state, candidate.slice, candidate.endpoint, port)
     }
 
-    /// Leaves out what is no endpoint's, is SCTP, or has its health ignored. It reads every slice.
+    /// The probe target for each of `backends`, found by reading every slice. There is none for an
+    /// address that is no endpoint, for SCTP, or for a Service whose health is ignored.
     pub fn targets(
         &self,
         state: &State,
@@ -82,7 +84,7 @@ impl Planner {
                 if let Some(target) = target(state, slice, endpoint, port)
                     && backends.contains(&backend)
                 {
-                    // The least, so that the order of the slices does not matter.
+                    // The smallest target is kept, so that the order of the slices does not matter.
                     let chosen = targets.entry(backend).or_insert(target);
                     *chosen = target.min(*chosen);
                 }
@@ -91,8 +93,8 @@ impl Planner {
         targets
     }
 
-    /// What stays in use only while it passes probes. Ready endpoints are among them, so that they
-    /// have passed one by the time that the cluster gives them up.
+    /// The endpoints on lost nodes that stay in use for as long as they pass probes. Ready ones are
+    /// included, so that they have passed a probe by the time the cluster marks them as not ready.
     pub fn targets_on_lost_nodes(&self, state: &State) -> BTreeSet<Target> {
         let matcher = TierMatcher::new(state, &self.topology);
         let mut targets = BTreeSet::new();

@@ -75,7 +75,7 @@ impl Selection<'_> {
         let name = match self.tier {
             None if self.backends.is_empty() => "none",
             None => "hints",
-            Some(tier) => tier.word().unwrap_or("label"),
+            Some(tier) => tier.name().unwrap_or("label"),
         };
         Frontend::TIERS.iter().position(|&known| known == name).unwrap_or_default() as u8
     }

@@ -1,6 +1,8 @@
+//! Sorts endpoints into tiers, as seen from this node.
+
 use crate::cluster::{Endpoint, Node, State, Tier, Topology, ZONE_LABEL};
 
-/// The cluster as seen from this node. Missing knowledge keeps an endpoint out of a tier.
+/// Tells whether an endpoint is in a tier. If a Node or a label is unknown, the answer is no.
 pub struct TierMatcher<'a> {
     state: &'a State,
     topology: &'a Topology,

@@ -1,10 +1,12 @@
+//! Localities, which list the tiers that a Service takes its backends from.
+
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
 use crate::util::names::is_label_key;
 
-/// Whose annotation has asked for a locality.
+/// The annotation that has asked for a locality. Each edge platform has one of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Annotation {
     Nearside,
@@ -32,13 +34,13 @@ pub enum Tier {
     Zone,
     Cluster,
     Any,
-    /// Nodes that have this node's value for the label.
+    /// The nodes that have the same value for this label as this node.
     Label(Box<str>),
-    /// The pool, except that all nodes without one form one.
+    /// KubeEdge's form of the pool, in which all nodes that have no pool count as one pool.
     NodeGroup,
-    /// Nodes that have this node's value for any of the labels.
+    /// The nodes that have the same value as this node for any of these labels.
     AnyLabel(Box<[Box<str>]>),
-    /// Always empty, so that a typo never widens a scope.
+    /// A name that is no tier. It holds no endpoint, so a typo never sends traffic farther away.
     Unknown(Box<str>),
 }
 
@@ -53,8 +55,8 @@ const NAMED: [(&str, Tier); 5] = [
 ];
 
 impl Tier {
-    /// `None` for those that are the user's own text.
-    pub fn word(&self) -> Option<&'static str> {
+    /// The name of a built-in tier. `None` for a tier that is given by labels or is unknown.
+    pub fn name(&self) -> Option<&'static str> {
         let named = if *self == Self::NodeGroup { &Self::Pool } else { self };
         NAMED.into_iter().find(|(_, tier)| tier == named).map(|(name, _)| name)
     }
@@ -73,7 +75,7 @@ impl fmt::Display for Tier {
         match self {
             Self::Label(text) | Self::Unknown(text) => write!(f, "{}", text.escape_debug()),
             Self::AnyLabel(keys) => f.write_str(&keys.join("|")),
-            named => f.write_str(named.word().unwrap_or_default()),
+            named => f.write_str(named.name().unwrap_or_default()),
         }
     }
 }
@@ -115,7 +117,7 @@ impl Locality {
     }
 }
 
-/// Strict, for flags: there a mistake can be refused before it affects any traffic.
+/// Flags are parsed strictly, since their mistakes can be refused before they affect any traffic.
 impl FromStr for Locality {
     type Err = String;
 
@@ -130,7 +132,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn case_and_spaces_do_not_matter() {
+    fn case_and_spaces_in_a_locality_do_not_matter() {
         let typed = Locality::read(" Node ,POOL,, example.com/Rack ,\tany\n").unwrap();
         let rack = Tier::Label("example.com/Rack".into());
         assert_eq!(typed.tiers(), [Tier::Node, Tier::Pool, rack, Tier::Any]);
@@ -138,20 +140,20 @@ mod tests {
     }
 
     #[test]
-    fn a_blank_list_is_no_list() {
+    fn a_blank_locality_counts_as_none() {
         assert_eq!(Locality::read(" , "), None);
         assert!("".parse::<Locality>().is_err());
     }
 
     #[test]
-    fn an_endless_list_is_cut_and_reported() {
+    fn a_locality_with_too_many_tiers_is_cut_and_reported() {
         let locality = Locality::read(&("pool,".repeat(40_000) + "any")).unwrap();
         assert!(locality.tiers().len() <= MAX_TIERS + 1 && !locality.tiers().contains(&Tier::Any));
         assert_eq!(locality.complaint().unwrap(), "only the first 16 tiers are used");
     }
 
     #[test]
-    fn anything_else_is_an_unknown_tier() {
+    fn text_that_is_no_tier_name_or_label_key_is_an_unknown_tier() {
         for text in ["pol", "node pool", "node;any", "a/", "/b", "a/b/c", "[\"a/b\"]"] {
             assert_eq!(Locality::read(text).unwrap().tiers(), [Tier::Unknown(text.into())]);
             assert!(text.parse::<Locality>().unwrap_err().contains("unknown tier"));

@@ -27,7 +27,7 @@ impl Kind {
         }
     }
 
-    /// The newest first.
+    /// The API versions that the kind may be served under, newest first.
     pub const fn api_versions(self) -> &'static [&'static str] {
         match self {
             Self::Service | Self::Node => &["v1"],
@@ -37,7 +37,7 @@ impl Kind {
         }
     }
 
-    /// A cluster may lack it, or keep it from the agent.
+    /// Whether the agent must work in a cluster that lacks this kind or does not let it be read.
     pub const fn is_optional(self) -> bool {
         matches!(self, Self::Import | Self::ServiceCidr)
     }
@@ -56,7 +56,7 @@ impl Kind {
 pub struct Name(Arc<str>);
 
 impl Name {
-    /// Sets a ServiceImport apart from the Service of its name, as DNS does.
+    /// Ends a ServiceImport's name in output and in the snapshot, since a Service may have the same one.
     pub const IMPORT_SUFFIX: &str = ".clusterset";
 
     pub fn namespaced(namespace: &str, name: &str) -> Self {
@@ -71,7 +71,7 @@ impl Name {
         &self.0
     }
 
-    /// The namespace, empty for a Node, and the name within it.
+    /// The namespace, which is empty for a Node, and the name within the namespace.
     pub fn parts(&self) -> (&str, &str) {
         self.0.split_once('/').unwrap_or(("", &self.0))
     }

@@ -9,14 +9,14 @@ use super::Name;
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Node {
     pub name: Name,
-    /// Only those with a value: an empty one places a node nowhere.
+    /// Labels with an empty value are left out, so that they put the node in no pool or tier.
     pub labels: BTreeMap<Box<str>, Box<str>>,
-    /// It is being deleted, so outside balancers should stop using it.
+    /// Whether the Node is being deleted, so that outside balancers should stop using it.
     pub is_leaving: bool,
-    /// Its readiness is `Unknown`: the control plane has lost touch with it.
+    /// Whether its `Ready` condition is `Unknown`, which means that the control plane has lost it.
     pub is_unreachable: bool,
     pub addresses: Box<[IpAddr]>,
-    /// The boot in which its kubelet last reported.
+    /// The boot id that the node's kubelet last reported.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub boot_id: Option<Box<str>>,
 }
@@ -26,7 +26,7 @@ impl Node {
         self.labels.get(key).map(|value| &**value)
     }
 
-    /// The label that a tier names, as this node spells it, and its value.
+    /// Finds a label whatever its case. Returns the key as this Node spells it, and the value.
     pub fn label_in_any_case(&self, key: &str) -> Option<(&str, &str)> {
         let loosely = || self.labels.iter().find(|(other, _)| other.eq_ignore_ascii_case(key));
         self.labels.get_key_value(key).or_else(loosely).map(|(key, value)| (&**key, &**value))

@@ -1,4 +1,4 @@
-//! On which nodes a Service exists at all, by OpenYurt's annotations.
+//! OpenYurt's annotations that hide a Service from some nodes altogether.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +8,7 @@ const EDGE_LABEL: &str = "openyurt.io/is-edge-worker";
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Presence {
-    /// Each a pool's name, that with a minus before it, or `*`.
+    /// Each entry is a pool's name or `*`. A leading minus excludes rather than includes.
     pub pools: Option<Box<[Box<str>]>>,
     pub is_cloud_only: bool,
 }
@@ -16,16 +16,16 @@ pub struct Presence {
 impl Presence {
     pub const LISTEN: &str = "nodeport.openyurt.io/listen";
     pub const DISCARD: &str = "svc.openyurt.io/discard";
-    /// OpenYurt discards it with no annotation.
+    /// OpenYurt hides this Service from edge nodes even though it has no annotation.
     pub const TUNNEL_SERVICE: &str = "kube-system/x-tunnel-server-internal-svc";
 
     /// The annotation that keeps the Service off a node in this pool, if one does.
-    pub fn barred_by(&self, node: &Node, pool: Option<&str>) -> Option<&'static str> {
+    pub fn hidden_by(&self, node: &Node, pool: Option<&str>) -> Option<&'static str> {
         if self.is_cloud_only && node.label(EDGE_LABEL) == Some("true") {
             return Some(Self::DISCARD);
         }
         let (entries, pool) = (self.pools.as_ref()?, pool?);
-        // The first mention counts, and any mention comes before the wildcard.
+        // The first entry that names the pool decides. A wildcard counts only if there is none.
         let mention = entries.iter().find(|entry| entry.strip_prefix('-').unwrap_or(entry) == pool);
         let mention =
             mention.or_else(|| entries.iter().find(|entry| ["*", "-*"].contains(&&***entry)));

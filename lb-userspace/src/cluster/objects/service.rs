@@ -18,21 +18,21 @@ pub enum ServiceKind {
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Service {
-    /// The snapshot does not store it, and works it out when it is read.
+    /// The snapshot does not store this field. Its reader fills it in.
     #[serde(skip)]
     pub kind: ServiceKind,
     pub name: Name,
-    /// The manifest that it came from, for messages.
+    /// The manifest file that the Service came from, which error messages name.
     #[serde(skip)]
     pub file: Option<Arc<Path>>,
-    /// Seconds since 1970.
+    /// The creation time, in seconds since 1970.
     pub created: Option<i64>,
-    /// Empty if it is headless.
+    /// Empty if the Service is headless.
     pub cluster_ips: Box<[IpAddr]>,
     pub ports: Box<[Port]>,
-    /// Zero without ClientIP affinity.
+    /// The timeout of ClientIP affinity, or zero if the Service has no affinity.
     pub affinity_seconds: u32,
-    /// `internalTrafficPolicy: Local`.
+    /// Whether the Service has `internalTrafficPolicy: Local`.
     pub internal_local: bool,
     /// The annotation that decides locality, and what it asks for.
     pub locality: Option<(Annotation, Locality)>,
@@ -40,7 +40,7 @@ pub struct Service {
     /// The value of `service.kubernetes.io/service-proxy-name`.
     pub proxy_name: Option<Box<str>>,
     pub external: Option<Box<External>>,
-    /// `None` if it exists on every node.
+    /// `None` if the Service is served on every node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub presence: Option<Box<Presence>>,
 }
@@ -57,39 +57,39 @@ impl Service {
         self.cluster_ips.is_empty()
     }
 
-    /// The older, and then the first by name, comes first.
+    /// A sort key that puts older Services first, and those of the same age in order of name.
     pub fn age_order(&self) -> (i64, &Name) {
         (self.created.unwrap_or(i64::MAX), &self.name)
     }
 
-    /// As problems name it.
+    /// The kind and the name, as in `Service default/web`.
     pub fn title(&self) -> String {
         format!("{} {}", self.kind().name(), self.name)
     }
 }
 
-/// What this node's own view of a Service's backends counts for.
+/// How far this node's own health checks may overrule the readiness that the cluster reports.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub enum BackendHealth {
     Ignored,
-    /// It can take a backend out.
+    /// A backend that fails is ejected, even if the cluster calls it ready.
     Watched,
-    /// It can also keep one in whose node the control plane has lost.
+    /// In addition, a backend that passes probes stays in use when the control plane loses its node.
     Trusted,
 }
 
 /// How a Service is reached from outside the cluster.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct External {
-    /// One for each of the Service's ports.
+    /// There is one entry for each of the Service's ports, in the same order.
     pub node_ports: Box<[Option<u16>]>,
     pub load_balancer_ips: Box<[IpAddr]>,
     pub external_ips: Box<[IpAddr]>,
-    /// More of those, from [`External::ADDRESSES`].
+    /// Further external IPs, from the annotation [`External::ADDRESSES`].
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
     pub annotated_ips: Box<[IpAddr]>,
     pub source_ranges: Box<[IpNet]>,
-    /// `externalTrafficPolicy: Local`.
+    /// Whether the Service has `externalTrafficPolicy: Local`.
     pub local: bool,
     pub health_check_port: Option<u16>,
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Name;
 
-/// With its field names, it is a part of the snapshot's format.
+/// One ServiceCIDR object, with a range for each address family.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct ServiceCidr {
     pub name: Name,

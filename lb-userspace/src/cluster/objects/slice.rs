@@ -14,12 +14,12 @@ pub struct Slice {
     pub endpoints: Box<[Endpoint]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub imported: Option<Box<Imported>>,
-    /// Labelled so, which keeps it from a Service that is not.
+    /// Whether the slice has the headless label. Such a slice is used only by a headless Service.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_headless: bool,
 }
 
-/// What a slice of a ServiceImport says of itself.
+/// The labels that tie a slice to a ServiceImport and to the cluster that it comes from.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Imported {
     pub import: Name,
@@ -29,7 +29,7 @@ pub struct Imported {
 impl Slice {
     pub const SERVICE_FIELD: &str = "metadata.labels.kubernetes.io/service-name";
 
-    /// Its Service, and its ServiceImport if that Service is derived from one.
+    /// The slice's Service, and also the ServiceImport if that Service is derived from one.
     pub fn services(&self) -> impl Iterator<Item = &Name> {
         let import = self.imported.as_ref().map(|imported| &imported.import);
         [&self.service].into_iter().chain(import.filter(|&import| *import != self.service))
@@ -40,13 +40,13 @@ impl Slice {
 pub struct Endpoint {
     pub ip: IpAddr,
     pub ready: bool,
-    /// Serving and terminating: used only when nothing is ready.
+    /// Whether it is terminating and still serves. It is then used only if no endpoint is ready.
     pub draining: bool,
     pub pod: Option<PodId>,
     pub node: Option<Box<str>>,
     pub zone: Option<Box<str>>,
     pub hints: Option<Box<Hints>>,
-    /// It is another cluster's. The state works that out.
+    /// Whether the endpoint is in another cluster. The state sets this when it takes the slice.
     #[serde(skip)]
     pub is_foreign: bool,
 }
@@ -57,13 +57,13 @@ impl Endpoint {
         Self { ip, ready: true, draining: false, pod, node, zone, hints, is_foreign: false }
     }
 
-    /// Its Node in this cluster. Another cluster's node may have the same name as one here.
+    /// The endpoint's Node, unless it is in another cluster, whose node names may clash with ours.
     pub fn node_name(&self) -> Option<&str> {
         self.node.as_deref().filter(|_| !self.is_foreign)
     }
 }
 
-/// A hash of a pod's UID, which outlasts its address.
+/// A hash of a pod's UID. It identifies the pod even after the pod's address has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct PodId(NonZeroU64);
 

@@ -1,4 +1,4 @@
-//! Changes of the cluster state, and the frontends that each one touches.
+//! Applies changes to the cluster state, and marks the frontends that each one affects as dirty.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -17,13 +17,13 @@ pub enum Change {
     Remove(Kind, Name),
     /// Ends a full list: every other object of this kind is gone.
     KeepOnly(Kind, HashSet<Name>),
-    /// This node's own addresses, at which its NodePorts are.
+    /// This node's own addresses, on which it serves NodePorts.
     Addresses(BTreeSet<IpAddr>),
 }
 
 impl State {
-    /// Applies `change`, and adds to `dirty` every frontend whose plan it can alter. False if the
-    /// state had it already.
+    /// Applies `change`, and adds to `dirty` every frontend whose plan it can alter. Returns false
+    /// if the change made no difference.
     pub fn apply(&mut self, mut change: Change, dirty: &mut BTreeSet<Address>) -> bool {
         if let Change::Put(Object::Slice(slice)) = &mut change {
             self.mark_foreign(slice);
@@ -140,7 +140,8 @@ impl State {
         self.mark_endpoints(|endpoint| endpoint.node_name() == Some(name.as_str()), dirty);
     }
 
-    /// For what happens rarely, so that a scan is cheaper than an index would be.
+    /// Marks the frontends of every endpoint that `is_hit` selects. It scans all slices, which is
+    /// cheaper than keeping an index for events as rare as these.
     pub(super) fn mark_endpoints(
         &self,
         is_hit: impl Fn(&Endpoint) -> bool,
@@ -160,7 +161,8 @@ impl State {
         self.mark_headless(slice, dirty);
     }
 
-    /// Its own frontends, and others' claims on its ClusterIPs, which it bars.
+    /// Marks the Service's frontends, and those that other Services claim at its ClusterIPs, since
+    /// such claims are refused only while this Service exists.
     fn mark_addresses_of(&self, service: &Service, dirty: &mut BTreeSet<Address>) {
         let neighbours = service.cluster_ips.iter().flat_map(|&ip| self.services_at(ip));
         let mut services: Vec<_> = neighbours.chain([service]).collect();
@@ -173,7 +175,7 @@ impl State {
 
     fn mark_slice(&self, slice: &Slice, dirty: &mut BTreeSet<Address>) {
         self.mark_users_of(slice, dirty);
-        // No outside address may be the API server's.
+        // A claim on the API server's own address is refused, so any outside address may be affected.
         if slice.service.as_str() == API_SERVICE {
             self.mark_external(dirty);
         }

@@ -7,7 +7,7 @@ use lb_common::Address;
 use super::{State, index::Index};
 use crate::cluster::{Claim, FrontendKind, Service, Slice};
 
-/// Empty and free until the first headless Service is seen.
+/// Finds slices by an endpoint's address. It is built only once a headless Service needs it.
 #[derive(Default)]
 pub(super) struct SlicesByIp(Option<Index<IpAddr, Slice>>);
 
@@ -34,7 +34,7 @@ impl SlicesByIp {
 }
 
 impl State {
-    /// The slices that list an endpoint at `ip`, once there is a headless Service.
+    /// The slices that list an endpoint at `ip`. It finds none until a headless Service has been seen.
     pub fn slices_at(&self, ip: IpAddr) -> impl Iterator<Item = &Slice> {
         self.slices_by_ip.0.iter().flat_map(move |index| index.get(&ip))
     }
@@ -56,14 +56,15 @@ impl State {
         })
     }
 
-    /// Others' frontends too, as none may lie on a backend.
+    /// Marks every headless frontend at the slice's addresses, those of other Services too, since
+    /// such a frontend is refused while it is also some Service's backend.
     pub(super) fn mark_headless(&self, slice: &Slice, dirty: &mut BTreeSet<Address>) {
         let claims = slice.endpoints.iter().flat_map(|e| self.headless_claims_at(e.ip));
         dirty.extend(claims.map(|claim| claim.frontend));
     }
 }
 
-/// A port that equals its target needs no frontend.
+/// The claims at one endpoint. A port that equals its target port needs no frontend.
 fn claims<'a>(
     service: &'a Service,
     slice: &'a Slice,

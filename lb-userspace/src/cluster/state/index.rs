@@ -1,4 +1,4 @@
-//! Finds shared objects by a key that several may have.
+//! An index from a key to all the objects that have it.
 
 use std::{collections::BTreeMap, sync::Arc};
 

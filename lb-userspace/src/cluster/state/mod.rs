@@ -26,7 +26,7 @@ use super::{
 
 pub const API_SERVICE: &str = "default/kubernetes";
 
-/// The objects, indexed so that a change names the frontends that it touches.
+/// The objects are indexed so that a change can find the frontends that it affects.
 pub struct State {
     own_node: Name,
     own_cluster: Option<Box<str>>,
@@ -79,7 +79,7 @@ impl State {
         }
     }
 
-    /// Nodes first, which is the cheapest order to apply them in.
+    /// All objects. Nodes come first, because applying a Node scans the slices that are there already.
     pub fn objects(&self) -> Vec<Object> {
         let nodes = self.nodes.values().cloned().map(Object::Node);
         let slices = self.slices.values().cloned().map(Object::Slice);
@@ -104,7 +104,7 @@ impl State {
         self.slices.values().flat_map(|slice| slice.endpoints.iter().map(move |e| (&**slice, e)))
     }
 
-    /// Each endpoint at each port of its slice.
+    /// The address of each endpoint at each port of its slice.
     pub fn backends(&self) -> impl Iterator<Item = (&Slice, Address)> {
         self.endpoints().flat_map(|(slice, endpoint)| {
             let ip = self.address_of(endpoint).unwrap_or(endpoint.ip);
@@ -136,7 +136,7 @@ impl State {
         service.claims().chain(self.headless_claims_of(service))
     }
 
-    /// The Services whose ClusterIP it is.
+    /// The Services that have `ip` as a ClusterIP.
     pub fn cluster_ip_owners(&self, ip: IpAddr) -> impl Iterator<Item = &Service> {
         self.services_at(ip)
             .filter(move |s| s.kind() == Kind::Service && s.cluster_ips.contains(&ip))
@@ -151,7 +151,7 @@ impl State {
         self.with_health_check_port.iter().filter_map(|name| self.service(name))
     }
 
-    /// The Services whose health is trusted.
+    /// The Services with [`BackendHealth::Trusted`](super::BackendHealth::Trusted).
     pub fn with_trusted_health(&self) -> impl Iterator<Item = &Service> {
         self.with_trusted_health.iter().filter_map(|name| self.service(name))
     }
@@ -176,7 +176,7 @@ impl State {
         IpNet::aggregate(&ranges.collect())
     }
 
-    /// IPv4 addresses sort before all that a Service can have in IPv6.
+    /// One lookup answers this, because mapped IPv4 addresses sort before all usable IPv6 ones.
     pub fn has_ipv6_services(&self) -> bool {
         self.claims
             .keys_from(Address::default().at(Ipv6Addr::from_bits(1 << 48).into()))
@@ -184,7 +184,7 @@ impl State {
             .is_some()
     }
 
-    /// Without NodePorts and headless Services' frontends.
+    /// The frontends that are claimed in a range, apart from NodePorts and those of headless Services.
     pub fn claimed_within(&self, range: IpNet) -> impl Iterator<Item = &Address> {
         let first = Address::default().at(range.network());
         self.claims.keys_from(first).take_while(move |claimed| range.contains(&claimed.ip_addr()))
@@ -195,7 +195,7 @@ impl State {
         claims.flat_map(|claim| self.frontends_of(claim))
     }
 
-    /// A claim at each of this node's addresses if it is a NodePort, and in each scope.
+    /// Expands a claim into its frontends: one for each scope, and for a NodePort each node address.
     fn frontends_of(&self, claim: Claim) -> Vec<Address> {
         let Claim { frontend, kind, .. } = claim;
         let in_family = self.addresses.iter().filter(|ip| ip.is_ipv4() == frontend.is_ipv4());
@@ -206,7 +206,7 @@ impl State {
             FrontendKind::NodePort => in_family.map(|&ip| frontend.at(ip)).collect(),
             FrontendKind::LoadBalancer | FrontendKind::ExternalIp => vec![frontend],
         };
-        // `nearside plan` has the unspecified address stand for all of the node's, loopback too.
+        // In `nearside plan`, the unspecified address stands for all node addresses, loopback too.
         let has_loopback =
             kind == FrontendKind::NodePort && !self.addresses.contains(&frontend.ip_addr());
         let localhost: IpAddr = if frontend.is_ipv4() {
@@ -221,7 +221,7 @@ impl State {
             .collect()
     }
 
-    /// Each once for every frontend that it claims at `ip`.
+    /// The Services that claim a frontend at `ip`. A Service is repeated for each such frontend.
     fn services_at(&self, ip: IpAddr) -> impl Iterator<Item = &Service> {
         let first = Address::default().at(ip);
         self.claims.run(first, move |claimed| claimed.ip == first.ip)

@@ -130,7 +130,7 @@ fn external(random: &mut Rng) -> External {
     }
 }
 
-/// The address gives away the Service.
+/// The address encodes the Service's number, so a test can tell whose backend it is.
 fn endpoint(random: &mut Rng, service: u8) -> Endpoint {
     let hints = Hints { nodes: [].into(), zones: [pick(random, &["a", "b"]).into()].into() };
     Endpoint {

@@ -1,4 +1,4 @@
-//! Properties of the plan over generated clusters. The golden tests hold its examples.
+//! Property tests of the plan over generated clusters. The golden tests hold the worked examples.
 
 pub mod clusters;
 
@@ -28,7 +28,7 @@ fn the_plan_does_not_depend_on_history_or_order() {
 }
 
 #[test]
-fn a_change_alters_only_the_frontends_that_it_touches() {
+fn a_change_alters_only_the_frontends_that_it_marks_as_dirty() {
     let planner = planner();
     let mut kept = BTreeMap::new();
     for_each_history(|state, dirty, given, _| {
@@ -69,7 +69,7 @@ fn backends_are_the_services_own_and_never_leave_a_strict_pool() {
 }
 
 #[test]
-fn a_slice_touches_its_own_service_only() {
+fn a_slice_marks_only_its_own_services_frontends_as_dirty() {
     let (mut random, mut state) =
         (Rng::with_seed(1), State::new("here".into(), Some("home".into())));
     for _ in 0..500 {

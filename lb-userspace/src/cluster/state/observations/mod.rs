@@ -1,4 +1,6 @@
-//! What this node and its peers have found out, and trust more than the cluster's word.
+//! What this node and its peers have observed: where pods really are, and which backends fail.
+//!
+//! Observations take precedence over the API server's objects, which go stale while it is away.
 
 mod report;
 #[cfg(test)]
@@ -17,30 +19,30 @@ use serde::{Deserialize, Serialize};
 use super::State;
 use crate::cluster::{Endpoint, Name, PodId};
 
-/// Half of what the next agent can be left, so that this node's own always fit.
+/// Half of the capacity of the pinned map `corrections`, so that this node's own pods always fit.
 const MAX_REMOTE_OVERRIDES: usize = 1024;
 
-/// This node's pods. One that has stopped or gone has no addresses. Those on the host's network
-/// are left out.
+/// The addresses of a node's pods. A pod that has stopped or gone has none. Pods on the host's
+/// network are left out.
 pub type Pods = BTreeMap<PodId, Box<[IpAddr]>>;
 
-/// What the runtime and the peers made of endpoints: an address, or zero for none. Each holds only
-/// while the cluster lists the same address, so it can outlive their answer.
+/// The address that the runtime or a peer last gave for each pod, or zero if the pod had none. The
+/// key includes the address that the cluster listed then, so an override ends when that changes.
 pub type PodIpOverrides = BTreeMap<ListedPod, Ip>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Observation {
-    /// `None` while the runtime cannot be asked.
+    /// This node's pods, or `None` while the container runtime cannot be asked.
     Pods(Option<Pods>),
-    /// They stand in for the runtime meanwhile, and for peers that are awaited.
+    /// These are used while the runtime cannot be asked, and for peers that have not reported.
     PodIpOverrides(PodIpOverrides),
-    /// With `None`, only the cluster speaks for that node.
+    /// The peers whose report has changed. With `None`, the API server's endpoints are used as listed.
     Peers(Vec<(Name, Option<PeerReport>)>),
-    /// Whether the objects are from before a reboot, in which pods get new addresses.
+    /// Whether the objects are from before this node's last reboot, after which pods get new addresses.
     ObjectsPredateReboot(bool),
-    /// Whether a probed address is out of use.
+    /// Whether the backends that are probed at this address are ejected.
     Ejected(Address, bool),
-    /// Whether it has passed a probe, while the cluster cannot see its node.
+    /// Whether this address has passed a probe while the control plane has lost its node.
     PassedProbe(Address, bool),
 }
 
@@ -52,15 +54,32 @@ pub enum Origin {
     Peer,
 }
 
+/// What the runtime or a peer says about one endpoint's pod.
+#[derive(Clone, Copy, PartialEq)]
+enum Observed {
+    At(IpAddr),
+    /// The pod has no address now, or another pod may have the one that the cluster lists.
+    Gone,
+}
+
+impl Observed {
+    fn ip(self) -> Option<IpAddr> {
+        match self {
+            Self::At(ip) => Some(ip),
+            Self::Gone => None,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Observations {
     pods: Option<Pods>,
     pod_ip_overrides: PodIpOverrides,
     peers: BTreeMap<Name, PeerReport>,
-    /// The peers that have ever spoken. The others may have no agent at all.
+    /// The peers that have ever sent a message. The other nodes may have no agent at all.
     known_peers: BTreeSet<Name>,
-    /// The addresses of `pods`.
-    held: BTreeSet<IpAddr>,
+    /// All addresses in `pods`, for quick lookups.
+    pod_ips: BTreeSet<IpAddr>,
     objects_predate_reboot: bool,
     ejected: BTreeSet<Address>,
     vouched: BTreeSet<Address>,
@@ -72,7 +91,8 @@ impl State {
         let observations = &mut self.observations;
         let (probed, set, is_member) = match observation {
             Observation::Pods(pods) => {
-                observations.held = pods.iter().flat_map(Pods::values).flatten().copied().collect();
+                observations.pod_ips =
+                    pods.iter().flat_map(Pods::values).flatten().copied().collect();
                 observations.pods = pods;
                 return self.mark_local_pods(dirty);
             }
@@ -85,11 +105,11 @@ impl State {
                 observations.pod_ip_overrides = pod_ip_overrides;
                 return self.mark_endpoints(|e| e.pod.is_some() && self.is_overridden(e), dirty);
             }
-            Observation::Peers(words) => {
-                let names: BTreeSet<_> = words.iter().map(|(name, _)| name.clone()).collect();
-                for (name, word) in words {
-                    match word {
-                        Some(word) => observations.peers.insert(name, word),
+            Observation::Peers(reports) => {
+                let names: BTreeSet<_> = reports.iter().map(|(name, _)| name.clone()).collect();
+                for (name, report) in reports {
+                    match report {
+                        Some(report) => observations.peers.insert(name, report),
                         None => observations.peers.remove(&name),
                     };
                 }
@@ -123,13 +143,14 @@ impl State {
         self.mark_endpoints(|e| e.pod.is_some() && self.is_here(e), dirty);
     }
 
-    /// Where the endpoint is now. `None` if another pod may have the address that it lists.
+    /// The endpoint's current address. `None` if that is unknown and another pod may have the listed one.
     pub fn address_of(&self, endpoint: &Endpoint) -> Option<IpAddr> {
         let is_doubted = self.observations.objects_predate_reboot && endpoint.pod.is_some();
         match self.observed_ip(endpoint) {
             None if !is_doubted => Some(endpoint.ip),
+            // A pod on the host's network has its node's address, whatever has happened to it.
             _ if self.is_at_its_node(endpoint) => Some(endpoint.ip),
-            word => word.flatten(),
+            observed => observed?.ip(),
         }
     }
 
@@ -138,30 +159,33 @@ impl State {
         node.is_some_and(|node| node.addresses.contains(&endpoint.ip))
     }
 
-    /// That of the runtime, or of the peer whose node it is on. `None` if it has nothing to say.
-    fn observed_ip(&self, endpoint: &Endpoint) -> Option<Option<IpAddr>> {
-        let Observations { pods, held, pod_ip_overrides, .. } = &self.observations;
+    /// Where the runtime, or the peer on the endpoint's node, says that the pod is. `None` if
+    /// nothing is known of the pod.
+    fn observed_ip(&self, endpoint: &Endpoint) -> Option<Observed> {
+        let Observations { pods, pod_ips, pod_ip_overrides, .. } = &self.observations;
         let pod = endpoint.pod?;
         let overridden = || {
             let ip = Ipv6Addr::from(*pod_ip_overrides.get(&listed(pod, endpoint))?);
-            Some((!ip.is_unspecified()).then(|| ip.to_canonical()))
+            Some(if ip.is_unspecified() { Observed::Gone } else { Observed::At(ip.to_canonical()) })
         };
         if !self.is_here(endpoint) {
             return match self.peer_report(endpoint)? {
-                &PeerReport::Awaited { is_doubted } => overridden().or(is_doubted.then_some(None)),
+                &PeerReport::Awaited { is_doubted } => {
+                    overridden().or(is_doubted.then_some(Observed::Gone))
+                }
                 PeerReport::Received(report) => report.observed_ip(pod, endpoint),
-                PeerReport::Dead => Some(None),
+                PeerReport::Dead => Some(Observed::Gone),
             };
         }
         match pods.as_ref().map(|pods| pods.get(&pod)) {
             _ if pod == PodId::UNKNOWN => None,
             None => overridden(),
             Some(Some(ips)) => Some(address_in(ips, endpoint)),
-            Some(None) => held.contains(&endpoint.ip).then_some(None),
+            Some(None) => pod_ips.contains(&endpoint.ip).then_some(Observed::Gone),
         }
     }
 
-    /// Whether pod_ip_overrides are what speaks for it.
+    /// Whether the endpoint's address comes from the overrides, for lack of a live answer.
     fn is_overridden(&self, endpoint: &Endpoint) -> bool {
         match self.is_here(endpoint) {
             true => self.observations.pods.is_none(),
@@ -169,31 +193,34 @@ impl State {
         }
     }
 
-    /// All of them, and those that the next agent is to be left. It reads every slice.
+    /// Works the overrides out from the current observations, by reading every slice. Returns all
+    /// of them, and then as many as can be stored for the next agent.
     pub fn pod_ip_overrides(&self) -> (PodIpOverrides, PodIpOverrides) {
         let (mut local, mut remote) = (PodIpOverrides::new(), Vec::new());
         for (_, endpoint) in self.endpoints() {
-            let Some((pod, word)) = endpoint.pod.zip(self.observed_ip(endpoint)) else { continue };
-            let entry = [(listed(pod, endpoint), word.map(octets).unwrap_or_default())];
+            let Some((pod, observed)) = endpoint.pod.zip(self.observed_ip(endpoint)) else {
+                continue;
+            };
+            let entry = [(listed(pod, endpoint), observed.ip().map(octets).unwrap_or_default())];
             if self.is_here(endpoint) {
                 local.extend(entry);
             } else if !self.is_at_its_node(endpoint) {
                 remote.extend(entry);
             }
         }
-        // Those that merely confirm the cluster's word are the least missed.
+        // Overrides that only confirm the listed address matter least, so they are dropped first.
         remote.sort_by_key(|&(listed, ip)| (listed.ip == ip, listed));
         let with =
             |count| local.clone().into_iter().chain(remote.iter().copied().take(count)).collect();
         (with(usize::MAX), with(MAX_REMOTE_OVERRIDES))
     }
 
-    /// Whether the runtime or a peer says that it is not where the cluster lists it.
+    /// Whether the runtime or a peer says that the endpoint is not at its listed address.
     pub fn is_disputed(&self, endpoint: &Endpoint) -> bool {
-        self.observed_ip(endpoint).is_some_and(|word| word != Some(endpoint.ip))
+        self.observed_ip(endpoint).is_some_and(|observed| observed != Observed::At(endpoint.ip))
     }
 
-    /// Who has placed the endpoint.
+    /// Where the endpoint's current address comes from.
     pub fn origin_of(&self, endpoint: &Endpoint) -> Origin {
         match self.observed_ip(endpoint).filter(|_| !self.is_at_its_node(endpoint)) {
             None => Origin::Cluster,
@@ -202,16 +229,17 @@ impl State {
         }
     }
 
-    /// Whether it is a pod here that the container runtime has not confirmed at that address.
+    /// Whether the endpoint is a pod on this node whose address the runtime has not confirmed.
     pub fn is_unconfirmed(&self, endpoint: &Endpoint) -> bool {
         self.is_here(endpoint)
             && endpoint.pod.is_some()
-            && self.observed_ip(endpoint) != Some(Some(endpoint.ip))
+            && self.observed_ip(endpoint) != Some(Observed::At(endpoint.ip))
     }
 
-    /// For a set that is newer than this state, and so cannot be planned: takes out the addresses
-    /// that their pods have left, and those that are out unless all are. It was written under the
-    /// pod_ip_overrides `then`.
+    /// Filters a backend set that the previous agent wrote after its last snapshot, and that
+    /// therefore cannot be planned again yet. It removes the addresses that their pods have left,
+    /// and the ejected backends unless all are ejected. `then` holds the overrides that were in
+    /// force when the set was written.
     pub fn retain_valid(&self, backends: &mut Vec<Address>, then: &PodIpOverrides) {
         let now = &self.observations.pod_ip_overrides;
         backends.retain(|backend| match then.iter().find(|(_, ip)| **ip == backend.ip) {
@@ -231,7 +259,7 @@ impl State {
         &self.observations.known_peers
     }
 
-    /// No plan depends on them.
+    /// This marks no frontend as dirty, because no plan depends on the known peers.
     pub fn set_known_peers(&mut self, names: BTreeSet<Name>) {
         self.observations.known_peers = names;
     }
@@ -253,8 +281,9 @@ impl State {
     }
 }
 
-fn address_in(ips: &[IpAddr], endpoint: &Endpoint) -> Option<IpAddr> {
-    ips.iter().copied().find(|ip| ip.is_ipv4() == endpoint.ip.is_ipv4())
+fn address_in(ips: &[IpAddr], endpoint: &Endpoint) -> Observed {
+    let in_family = ips.iter().find(|ip| ip.is_ipv4() == endpoint.ip.is_ipv4());
+    in_family.map_or(Observed::Gone, |&ip| Observed::At(ip))
 }
 
 fn listed(pod: PodId, endpoint: &Endpoint) -> ListedPod {

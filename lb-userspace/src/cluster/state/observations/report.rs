@@ -9,16 +9,17 @@ use std::{
 use lb_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
-use super::{Pods, address_in};
+use super::{Observed, Pods, address_in};
 use crate::cluster::{Endpoint, PodId, State};
 
-/// Part of the peers' protocol.
+/// A node's report. Its fields are sent in this order, so they are part of the peers' protocol.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct PodReport {
     pub pods: Pods,
-    /// What the cluster lists for its pods is from before its reboot.
+    /// Whether the node's pods that are missing from `pods` must not be used. A node sets this when
+    /// the cluster's addresses for it predate its reboot, or when its pods do not fit in a report.
     pub excludes_unlisted_pods: bool,
-    /// Probed addresses that are out of use.
+    /// The probed addresses whose backends the node has ejected.
     pub ejected: BTreeSet<(SocketAddr, Protocol)>,
 }
 
@@ -27,27 +28,29 @@ impl PodReport {
         self.pods.values().flatten().all(|&ip| usable(ip) == Some(ip))
     }
 
-    /// `None` if it says nothing of the endpoint.
-    pub(super) fn observed_ip(&self, pod: PodId, endpoint: &Endpoint) -> Option<Option<IpAddr>> {
-        let is_anothers =
+    /// `None` if the report says nothing about the endpoint.
+    pub(super) fn observed_ip(&self, pod: PodId, endpoint: &Endpoint) -> Option<Observed> {
+        let is_held_by_another_pod =
             || pod != PodId::UNKNOWN && self.pods.values().flatten().any(|&ip| ip == endpoint.ip);
         match self.pods.get(&pod) {
             Some(ips) => Some(address_in(ips, endpoint)),
-            None => (self.excludes_unlisted_pods || is_anothers()).then_some(None),
+            None => {
+                (self.excludes_unlisted_pods || is_held_by_another_pod()).then_some(Observed::Gone)
+            }
         }
     }
 }
 
-/// What stands for another node of the pool.
+/// What this node currently knows from one of its peers.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PeerReport {
-    /// No agent speaks for it, so what one last said holds while the cluster lists the same
-    /// addresses. `is_doubted` if the cluster's word may be from before a reboot.
+    /// No agent on that node is reporting, so the pod IP overrides from its last report are used.
+    /// With `is_doubted`, the listed addresses may predate a reboot, and are not used either.
     Awaited {
         is_doubted: bool,
     },
     Received(Arc<PodReport>),
-    /// It may come back with its pods at other addresses.
+    /// The node does not answer. Its pods are not used, since they may return at other addresses.
     Dead,
 }
 
@@ -67,10 +70,10 @@ impl State {
             None => self.overridden_pods(),
         };
         pods.values_mut().for_each(|ips| *ips = ips.iter().copied().filter_map(usable).collect());
-        // Its receivers heed only those of endpoints that are on this node.
+        // Peers ignore the ejections of endpoints that are not on this node, so those are left out.
         let own = self.node(self.own_node().as_str());
         let is_local = |ip| {
-            observations.held.contains(&ip) || own.is_some_and(|own| own.addresses.contains(&ip))
+            observations.pod_ips.contains(&ip) || own.is_some_and(|own| own.addresses.contains(&ip))
         };
         let ejected = self
             .ejected()
@@ -80,16 +83,18 @@ impl State {
         PodReport { pods, excludes_unlisted_pods: observations.objects_predate_reboot, ejected }
     }
 
-    /// The runtime's last word, while it cannot be asked.
+    /// This node's pods as the overrides have them, for use while the runtime cannot be asked.
     fn overridden_pods(&self) -> Pods {
         let mut pods = Pods::new();
         if self.observations.pod_ip_overrides.is_empty() {
             return pods;
         }
         for (_, endpoint) in self.endpoints().filter(|(_, endpoint)| self.is_here(endpoint)) {
-            if let Some((pod, word)) = endpoint.pod.zip(self.observed_ip(endpoint)) {
+            if let Some((pod, observed)) = endpoint.pod.zip(self.observed_ip(endpoint)) {
                 let ips = pods.entry(pod).or_default();
-                *ips = BTreeSet::from_iter(ips.iter().copied().chain(word)).into_iter().collect();
+                *ips = BTreeSet::from_iter(ips.iter().copied().chain(observed.ip()))
+                    .into_iter()
+                    .collect();
             }
         }
         pods
@@ -99,7 +104,7 @@ impl State {
         self.observations.peers.get(endpoint.node_name()?)
     }
 
-    /// Whether the endpoint's own node has died, or says that it fails at `probed`.
+    /// Whether the endpoint's own node is dead, or reports that it has ejected the address `probed`.
     pub fn is_ejected_by_its_node(&self, endpoint: &Endpoint, probed: &Address) -> bool {
         match self.peer_report(endpoint) {
             Some(PeerReport::Dead) => true,
@@ -111,7 +116,7 @@ impl State {
     }
 }
 
-/// A loopback address would lead a peer's clients to that peer itself.
+/// Filters out addresses that no pod has. A loopback one would lead a peer's clients to that peer.
 fn usable(ip: IpAddr) -> Option<IpAddr> {
     Some(ip.to_canonical())
         .filter(|ip| !ip.is_loopback() && !ip.is_unspecified() && !ip.is_multicast())

@@ -1,3 +1,5 @@
+//! Tests of how observations overrule the addresses that the cluster lists.
+
 use super::*;
 use crate::cluster::{Change, Object, Slice};
 
@@ -34,8 +36,8 @@ fn a_pod_is_where_the_runtime_says_and_never_at_another_pods_address() {
         (None, "here", 2, [Some(2), Some(2)]),
     ] {
         let endpoint = endpoint(ip(listed), pod, node);
-        let before_and_after_a_reboot = [false, true].map(|has_rebooted| {
-            state.note(Observation::ObjectsPredateReboot(has_rebooted), &mut BTreeSet::new());
+        let before_and_after_a_reboot = [false, true].map(|predates_reboot| {
+            state.note(Observation::ObjectsPredateReboot(predates_reboot), &mut BTreeSet::new());
             state.address_of(&endpoint)
         });
         assert_eq!(before_and_after_a_reboot, found.map(|host| host.map(ip)), "{endpoint:?}");
@@ -43,7 +45,7 @@ fn a_pod_is_where_the_runtime_says_and_never_at_another_pods_address() {
 }
 
 #[test]
-fn corrections_stand_in_for_the_runtime_until_the_cluster_lists_another_address() {
+fn overrides_replace_the_runtime_until_the_cluster_lists_another_address() {
     let (mut state, dirty) = (State::new("here".into(), Some("home".into())), &mut BTreeSet::new());
     let at = |host| endpoint(ip(host), Some(PodId::of("a")), "here");
     let slice = Slice {
@@ -70,13 +72,13 @@ fn corrections_stand_in_for_the_runtime_until_the_cluster_lists_another_address(
 }
 
 #[test]
-fn a_peer_speaks_for_the_endpoints_on_its_own_node_and_no_others() {
+fn a_peers_report_applies_only_to_the_endpoints_on_its_own_node() {
     let mut state = State::new("here".into(), None);
     let pods =
         [("moved", &[ip(2)][..]), ("stopped", &[])].map(|(uid, ips)| (PodId::of(uid), ips.into()));
     let ejected = [((ip(2), 80).into(), Protocol::Tcp)].into();
     let report = PodReport { pods: pods.into(), excludes_unlisted_pods: false, ejected };
-    let words = [
+    let reports = [
         ("n1", PeerReport::Received(report.clone().into())),
         (
             "rebooted",
@@ -86,7 +88,7 @@ fn a_peer_speaks_for_the_endpoints_on_its_own_node_and_no_others() {
         ("awaited", PeerReport::Awaited { is_doubted: true }),
     ];
     state.note(
-        Observation::Peers(words.map(|(node, word)| (node.into(), Some(word))).into()),
+        Observation::Peers(reports.map(|(node, report)| (node.into(), Some(report))).into()),
         &mut BTreeSet::new(),
     );
     for (uid, node, listed, found) in [
@@ -110,7 +112,7 @@ fn a_peer_speaks_for_the_endpoints_on_its_own_node_and_no_others() {
 }
 
 #[test]
-fn a_set_that_cannot_be_planned_keeps_a_corrected_address_while_its_pod_is_there() {
+fn an_inherited_set_keeps_an_overridden_address_while_its_pod_is_there() {
     let swapped = |a, b| -> PodIpOverrides {
         let of = |uid, host| listed(PodId::of(uid), &endpoint(ip(host), None, "here"));
         [(of("a", 1), octets(ip(a))), (of("b", 2), octets(ip(b)))].into()
