@@ -1,6 +1,6 @@
 //! The endpoints that a frontend could lead to, and what is known of each before any rule applies.
 
-use lb_common::Address;
+use lb_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
 use super::{probes, tiers::TierMatcher};
@@ -54,6 +54,12 @@ pub struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
+    /// What `explain --probe` dials for this endpoint. SCTP cannot be probed.
+    pub fn probe_target(&self, state: &State) -> Option<probes::Target> {
+        let port = self.port.filter(|port| port.protocol != Protocol::Sctp)?;
+        probes::target(state, self.slice, self.endpoint, port)
+    }
+
     pub(super) fn is_usable(&self) -> bool {
         matches!(self.condition, Condition::Usable { .. })
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lb_common::{Address, Protocol};
 
-use super::{Candidate, Planner, tiers::TierMatcher};
+use super::{Planner, tiers::TierMatcher};
 use crate::cluster::{BackendHealth, Endpoint, Port, Slice, State, Tier};
 
 const DNS_PORT: u16 = 53;
@@ -57,12 +57,6 @@ pub(super) fn target(
 }
 
 impl Planner {
-    /// What `explain --probe` dials for a candidate. SCTP cannot be probed.
-    pub fn target_of(&self, state: &State, candidate: &Candidate) -> Option<Target> {
-        let port = candidate.port.filter(|port| port.protocol != Protocol::Sctp)?;
-        target(state, candidate.slice, candidate.endpoint, port)
-    }
-
     /// The probe target for each of `backends`, found by reading every slice. There is none for an
     /// address that is no endpoint, for SCTP, or for a Service whose health is ignored.
     pub fn targets(

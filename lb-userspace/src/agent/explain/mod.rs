@@ -185,7 +185,7 @@ impl Agent {
                     (false, true) => Why::OnlyInKernel,
                     _ => Why::Planned(reason),
                 },
-                target: self.planner.target_of(&self.inputs.state, candidate),
+                target: candidate.probe_target(&self.inputs.state),
                 ..bare(&address)
             }
         });
