@@ -33,7 +33,10 @@ impl PodReport {
         let is_held_by_another_pod =
             || pod != PodId::UNKNOWN && self.pods.values().flatten().any(|&ip| ip == endpoint.ip);
         match self.pods.get(&pod) {
-            Some(ips) => Some(address_in(ips, endpoint)),
+            Some(ips) => Some(match address_in(ips, endpoint) {
+                Observed::At(ip) if is_link_local(ip) => Observed::Gone,
+                observed => observed,
+            }),
             None => {
                 (self.excludes_unlisted_pods || is_held_by_another_pod()).then_some(Observed::Gone)
             }
@@ -120,6 +123,15 @@ impl State {
 fn usable(ip: IpAddr) -> Option<IpAddr> {
     Some(ip.to_canonical())
         .filter(|ip| !ip.is_loopback() && !ip.is_unspecified() && !ip.is_multicast())
+}
+
+/// Kubernetes allows no such address in an EndpointSlice, since a cloud's metadata service has one.
+/// A peer must not be able to send this node's clients there either.
+fn is_link_local(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    }
 }
 
 fn key(probed: &Address) -> Option<(SocketAddr, Protocol)> {

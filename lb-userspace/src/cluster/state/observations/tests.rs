@@ -135,3 +135,15 @@ fn a_report_leaves_out_addresses_that_its_receivers_would_refuse() {
     assert!(state.report().is_valid());
     assert_eq!(*state.report().pods[&PodId::of("a")], [ip(1)]);
 }
+
+#[test]
+fn a_peer_cannot_move_its_pod_to_a_link_local_address() {
+    for addresses in [["10.244.0.1", "169.254.1.1"], ["fd00::1", "fe80::1"]] {
+        let [listed, claimed] = addresses.map(|ip| ip.parse().unwrap());
+        let mut state = State::new("here".into(), None);
+        let pods = [(PodId::of("a"), [claimed].into())].into();
+        let report = PeerReport::Received(PodReport { pods, ..PodReport::default() }.into());
+        state.note(Observation::Peers(vec![("n1".into(), Some(report))]), &mut BTreeSet::new());
+        assert_eq!(state.address_of(&endpoint(listed, Some(PodId::of("a")), "n1")), None);
+    }
+}
