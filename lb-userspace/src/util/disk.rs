@@ -1,4 +1,4 @@
-//! Files that only root can read, and that a power cut leaves whole.
+//! Writes files that only root can read, and that a power cut cannot leave half written.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// While it exists, the node is left to itself.
+/// Returns the path of the file that disables nearside on this node for as long as it exists.
 pub fn disable_file(state_dir: &Path) -> PathBuf {
     state_dir.join("disabled")
 }
@@ -16,7 +16,8 @@ pub fn create_private(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
-/// Whenever the power fails, `path` has its old content or the new.
+/// Replaces `path` atomically, by writing `draft` and renaming it. After a power cut at any moment,
+/// `path` has either its old content or the new.
 pub fn replace(
     path: &Path,
     draft: &Path,
@@ -32,11 +33,11 @@ pub fn replace(
         fs::rename(draft, path)?;
         File::open(folder)?.sync_all()
     };
-    // A full disk gets its space back.
+    // A failed draft is removed, so that a full disk gets that space back.
     steps().inspect_err(|_| drop(fs::remove_file(draft)))
 }
 
-/// An absent file is no error.
+/// Removes a file, and succeeds if the file does not exist.
 pub fn remove(path: &Path) -> io::Result<()> {
     if path.try_exists()? { fs::remove_file(path) } else { Ok(()) }
 }

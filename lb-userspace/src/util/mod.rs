@@ -1,4 +1,5 @@
-//! Small helpers that know nothing about Services.
+//! Small helpers that the other modules share. They are independent of the agent's stages and know
+//! nothing about Services.
 
 pub mod disk;
 pub mod memory;
@@ -6,3 +7,4 @@ pub mod names;
 pub mod resolver;
 pub mod stop;
 pub mod text;
+pub mod watcher;

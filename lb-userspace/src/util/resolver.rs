@@ -1,7 +1,8 @@
-//! Host names in a statically linked agent.
+//! Makes host name lookups safe in a statically linked agent.
 
-/// Keeps name lookups to `/etc/hosts` and DNS, which glibc has built in. For any other source in
-/// `nsswitch.conf` it would load the machine's library, which is made for another glibc.
+/// Restricts name lookups to `/etc/hosts` and DNS, which glibc has built in. For any other source
+/// in `nsswitch.conf`, glibc would load an NSS library from the machine, and that library was built
+/// for a different glibc.
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 #[expect(unsafe_code, reason = "a call into the C library")]
 pub fn use_built_in_sources() {
@@ -9,7 +10,7 @@ pub fn use_built_in_sources() {
     unsafe extern "C" {
         fn __nss_configure_lookup(database: *const c_char, sources: *const c_char) -> c_int;
     }
-    // SAFETY: both strings end in NUL and are never freed, and no lookup has begun.
+    // SAFETY: Both strings end in NUL and are never freed, and no lookup has started yet.
     unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }
 

@@ -1,52 +1,42 @@
-//! Waits for what stops the agent: a signal, or the disable file.
+//! Waits for the two things that stop the agent: a signal, or the disable file.
 
-use std::{io, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
-use inotify::{Inotify, WatchMask};
 use tokio::{
-    io::{Interest, unix::AsyncFd},
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
 };
 
-use super::disk::disable_file;
+use super::{
+    disk::disable_file,
+    watcher::{AsyncWatcher, WatchMask},
+};
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// A watch misses a folder that is mounted over, or removed while a file in it is open.
-const LOOK_IF_WATCHING: Duration = Duration::from_secs(30);
+/// How often the disable file is checked if inotify cannot watch the state folder.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// How often the file is checked even with a watch. inotify does not report that a folder has been
+/// mounted over, or that it was removed while a file in it is open.
+const POLL_INTERVAL_WITH_WATCH: Duration = Duration::from_secs(30);
 
-/// Returns once the disable file exists, or once it does not.
-pub async fn until_disabled_is(state_dir: &Path, wanted: bool) {
-    let mut watcher = new_watcher().ok();
+/// Waits until the disable file exists if `is_disabled` is true, and until it is gone otherwise.
+pub async fn until_disabled_is(state_dir: &Path, is_disabled: bool) {
+    let mask = WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::MOVE_SELF;
+    let mut watcher = AsyncWatcher::new(mask).ok();
     loop {
-        // Each time, since the folder may be new.
-        let changes =
-            WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::MOVE_SELF;
-        let watching =
-            watcher.as_mut().filter(|w| w.get_ref().watches().add(state_dir, changes).is_ok());
-        if disable_file(state_dir).exists() == wanted {
+        // The watch is added again each time, because the folder may have been created or replaced.
+        let watching = watcher.as_mut().and_then(|w| w.add(state_dir).is_ok().then_some(w));
+        if disable_file(state_dir).exists() == is_disabled {
             return;
         }
         match watching {
-            Some(watcher) => drop(timeout(LOOK_IF_WATCHING, next_events(watcher)).await),
-            None => sleep(LOOK_EVERY).await,
+            Some(watcher) => drop(timeout(POLL_INTERVAL_WITH_WATCH, watcher.changed()).await),
+            None => sleep(POLL_INTERVAL).await,
         }
     }
 }
 
-#[expect(unsafe_code, reason = "tokio cannot check who owns a descriptor")]
-fn new_watcher() -> io::Result<AsyncFd<Inotify>> {
-    let inotify = Inotify::init()?;
-    // SAFETY: it owns its descriptor, and is never swapped for another.
-    Ok(unsafe { AsyncFd::register_with_interest(inotify, Interest::READABLE) }?)
-}
-
-async fn next_events(watcher: &mut AsyncFd<Inotify>) -> io::Result<()> {
-    let read = |inotify: &mut Inotify| inotify.read_events(&mut [0; 1024]).map(drop);
-    watcher.async_io_mut(Interest::READABLE, read).await
-}
-
-/// Listens from the call on, so that a signal during the start is not lost.
+/// Returns a future that completes on SIGTERM or SIGINT. The handlers are installed by this call,
+/// so a signal is not lost if it arrives before the future is first polled.
 pub fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
