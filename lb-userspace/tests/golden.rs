@@ -1,4 +1,5 @@
-//! `nearside plan` from manifests to text. To rewrite the expected files, set `UPDATE_GOLDEN=1`.
+//! Golden tests of `nearside plan`, from manifests to printed text. To rewrite the expected files,
+//! set `UPDATE_GOLDEN=1`.
 
 use std::{fs, path::Path, process::Command};
 
@@ -6,7 +7,7 @@ use serde_json::{Value, json};
 
 const GOLDEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden");
 
-/// Standard output, standard error and the exit code.
+/// Runs `nearside plan`, and returns its standard output, standard error and exit code as one text.
 fn plan(folder: &Path, arguments: &str) -> String {
     let mut command = Command::new(env!("CARGO_BIN_EXE_nearside"));
     let output =
@@ -15,7 +16,8 @@ fn plan(folder: &Path, arguments: &str) -> String {
     format!("{}exit {}\n", String::from_utf8(text).unwrap(), output.status.code().unwrap())
 }
 
-/// Each `$ nearside plan` line of a `.txt` file is run, and what follows it is compared.
+/// Runs each `$ nearside plan` line of each `.txt` file, and compares the output with the lines
+/// that follow the command.
 #[test]
 fn transcripts_match() {
     let mut commands = 0;
@@ -54,7 +56,7 @@ fn a_file_gives_the_same_plan_however_it_was_saved() {
     });
     let utf16 =
         |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let strangers = "---\napiVersion: apps/v1\nkind: Deployment\nmetadata: {name: d}\n\
+    let other_kinds = "---\napiVersion: apps/v1\nkind: Deployment\nmetadata: {name: d}\n\
         ---\napiVersion: apps.openyurt.io/v1beta1\nkind: NodePool\nmetadata: {name: p}\n\
         ---\napiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: dual}\n\
         ---\napiVersion: v1\nkind: ConfigMap\nmetadata: {name: c}\ndata: {80: x, n: .inf}\n";
@@ -69,7 +71,7 @@ fn a_file_gives_the_same_plan_however_it_was_saved() {
         ("crlf.yml", clean.replace('\n', "\r\n").into()),
         ("latin-1.yaml", [b"# caf\xe9\n", clean.as_bytes()].concat()),
         ("powershell.yaml", utf16(&clean.replace('\n', "\r\n"))),
-        ("strangers.yaml", format!("{clean}{strangers}").into()),
+        ("strangers.yaml", format!("{clean}{other_kinds}").into()),
         ("list.yaml", list.to_string().into()),
         ("list.json", format!("\u{feff}{list:#}").into()),
         ("tabs.json", format!("{list:#}").replace("  ", "\t").into()),

@@ -1,4 +1,5 @@
-//! `nearside explain`.
+//! `nearside explain`, which prints the endpoints that a Service's traffic goes to, and why. The
+//! agent works out the explanation, and this file only formats it.
 
 use std::{fmt::Write, net::SocketAddr};
 
@@ -21,11 +22,11 @@ pub fn print(Explain { subject, probe, inspection }: Explain) -> anyhow::Result<
     let explanation: Explanation = control::ask(&inspection.folders.state_dir, &request)?;
     match inspection.output {
         Output::Json => output::json(&explanation),
-        Output::Table => output::text(&tell(&explanation)?),
+        Output::Table => output::text(&render(&explanation)?),
     }
 }
 
-fn tell(explanation: &Explanation) -> Result<String, std::fmt::Error> {
+fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
     let Explanation { node, pool, services, unreachable_nodes, untested_nodes } = explanation;
     let pool = pool.as_ref().map_or("no pool".into(), |pool| format!("pool {}", Printable(pool)));
     let mut text = String::new();
@@ -39,8 +40,12 @@ fn tell(explanation: &Explanation) -> Result<String, std::fmt::Error> {
         problems,
     } in services
     {
-        let gap = if text.is_empty() { "" } else { "\n" };
-        writeln!(text, "{gap}Service {namespace}/{name}, from node {} in {pool}", Printable(node))?;
+        let separator = if text.is_empty() { "" } else { "\n" };
+        writeln!(
+            text,
+            "{separator}Service {namespace}/{name}, from node {} in {pool}",
+            Printable(node)
+        )?;
         if *affinity_seconds > 0 {
             writeln!(
                 text,

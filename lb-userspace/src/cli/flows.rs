@@ -1,4 +1,4 @@
-//! `nearside flows`.
+//! `nearside flows`, which lists the connections that the packet path has translated.
 
 use lb_common::Tuple;
 use serde_json::{Value, json};

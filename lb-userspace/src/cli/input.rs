@@ -1,4 +1,5 @@
-//! The flags that make a source and a planner.
+//! The flags that `run` and `plan` share, from which the source and the planner are built. clap
+//! prints the fields' doc comments as the `--help` text.
 
 use std::{net::SocketAddr, path::PathBuf};
 
@@ -15,10 +16,11 @@ use crate::{
 
 #[derive(Args)]
 pub struct Credentials {
-    /// Reach the API server with this file, in place of in-cluster credentials
+    /// Connect to the API server with this kubeconfig, instead of the pod's credentials
     #[arg(long, env = "NEARSIDE_KUBECONFIG", value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// The API server's own address, since its ClusterIP does not work before nearside does
+    /// The API server's own URL, needed because its ClusterIP does not work until nearside is
+    /// running
     #[arg(long, env = "NEARSIDE_API_SERVER", value_name = "URL", value_parser = server_url)]
     api_server: Option<Uri>,
 }
@@ -29,7 +31,6 @@ impl Credentials {
     }
 }
 
-/// What a plan is made from.
 #[derive(Args)]
 pub struct Input {
     /// This node's name in the cluster
@@ -37,31 +38,32 @@ pub struct Input {
     node_name: String,
     #[command(flatten)]
     credentials: Credentials,
-    /// Read YAML or JSON from this folder or file, in place of an API server
+    /// Read YAML or JSON from this folder or file, instead of an API server
     #[arg(long, env = "NEARSIDE_MANIFESTS", value_name = "PATH", conflicts_with_all = ["kubeconfig", "api_server"])]
     manifests: Option<PathBuf>,
-    /// Tiers for Services that ask for none, such as node,pool,any
+    /// The tiers for Services that set no locality of their own, such as node,pool,any
     #[arg(long, env = "NEARSIDE_DEFAULT_LOCALITY", value_name = "TIERS", default_value = "any")]
     default_locality: Locality,
-    /// Node labels that name a pool; the first that a node has counts
+    /// The Node labels that name a node's pool; the first one that a Node has is used
     #[arg(long, env = "NEARSIDE_POOL_LABEL", value_name = "KEYS", value_delimiter = ',', default_values = DEFAULT_POOL_LABELS, value_parser = label_key)]
     pool_label: Vec<String>,
-    /// Serve only the Services whose service-proxy-name label is this
+    /// Serve only the Services whose service-proxy-name label has this value
     #[arg(long, env = "NEARSIDE_SERVICE_PROXY_NAME", value_name = "NAME")]
     service_proxy_name: Option<String>,
-    /// Serve NodePorts only at the node's addresses in these ranges [default: at all]
+    /// Serve NodePorts only at the node's addresses in these ranges [default: all addresses]
     #[arg(long, env = "NEARSIDE_NODEPORT_ADDRESSES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
     nodeport_addresses: Vec<IpNet>,
     /// Serve externalIPs only in these ranges [default: any]
     #[arg(long, env = "NEARSIDE_EXTERNAL_IP_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
     external_ip_ranges: Vec<IpNet>,
-    /// In these namespaces, map a headless Service's port to its target at each endpoint's address
+    /// In these namespaces, translate a headless Service's port to its targetPort at each
+    /// endpoint's address
     #[arg(long, env = "NEARSIDE_HEADLESS_PORTS", value_name = "NAMESPACES", value_delimiter = ',', value_parser = namespace)]
     headless_ports: Vec<String>,
-    /// What the slices of ServiceImports call this cluster
+    /// This cluster's name in the source-cluster label of imported EndpointSlices
     #[arg(long, env = "NEARSIDE_CLUSTER_NAME", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     cluster_name: Option<String>,
-    /// Where default/kubernetes leads, in place of its endpoints
+    /// Send the traffic of default/kubernetes to this address, instead of its endpoints
     #[arg(long, env = "NEARSIDE_KUBERNETES_BACKEND", value_name = "IP:PORT", value_parser = api_backend, conflicts_with = "manifests")]
     kubernetes_backend: Option<SocketAddr>,
 }

@@ -1,4 +1,4 @@
-//! Tables and JSON on standard output.
+//! Prints tables and JSON to standard output, with control characters escaped.
 
 use std::{
     fmt::{self, Display},
@@ -13,10 +13,11 @@ use crate::{
     util::text::{Printable, printable_json},
 };
 
+/// The error for a standard output that its reader has closed.
 #[derive(Debug)]
-pub struct ReaderLeft;
+pub struct StdoutClosed;
 
-impl Display for ReaderLeft {
+impl Display for StdoutClosed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("standard output has been closed")
     }
@@ -26,7 +27,7 @@ pub fn write(bytes: &[u8]) -> anyhow::Result<()> {
     let mut out = io::stdout().lock();
     match out.write_all(bytes).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-            Err(anyhow::Error::msg(ReaderLeft))
+            Err(anyhow::Error::msg(StdoutClosed))
         }
         outcome => Ok(outcome?),
     }
@@ -40,7 +41,7 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     text(&(printable_json(&serde_json::to_string_pretty(value)?) + "\n"))
 }
 
-/// Its cells are made printable.
+/// A table with aligned columns. Control characters in its cells are escaped.
 #[derive(Default)]
 pub struct Table(String);
 
@@ -70,7 +71,7 @@ pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-/// With commas between them, or a dash for none.
+/// Joins the values with commas, or returns a dash if there are none.
 pub fn list(values: impl IntoIterator<Item = impl Display>) -> String {
     let values: Vec<_> = values.into_iter().map(|value| value.to_string()).collect();
     or_dash(Some(values.join(",")).filter(|joined| !joined.is_empty()))

@@ -1,4 +1,5 @@
-//! `nearside plan`.
+//! `nearside plan`, which reads the cluster once and prints the frontends and backends that an
+//! agent would program. It does not touch the kernel.
 
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
@@ -8,7 +9,7 @@ use tokio::{sync::mpsc, time::timeout};
 
 use super::{
     flags::{self, Output},
-    output::{self, ReaderLeft, Table},
+    output::{self, StdoutClosed, Table},
 };
 use crate::{
     admin::control::ServiceName,
@@ -21,8 +22,9 @@ use crate::{
     },
 };
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Prints the plan, and returns false if any object has an error.
 pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
     let (source, planner) = flags.input.resolve(false).await?;
     let Scan { changes, mut problems } = match source {
@@ -33,7 +35,8 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
     };
     let mut state = planner.empty_state();
     let mut dirty = BTreeSet::new();
-    // The node's own addresses are not known here, so these stand for them.
+    // The command may run on another machine, so the unspecified addresses stand in for the node's
+    // own.
     let any = Change::Addresses([IpAddr::from([0; 4]), IpAddr::from([0; 16])].into());
     changes.into_iter().chain([any]).for_each(|change| _ = state.apply(change, &mut dirty));
 
@@ -47,27 +50,27 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
         Output::Table => output::text(&table(&entries)),
         Output::Json => output::json(&to_json(&planner, &state, &entries, &problems)),
     };
-    written.or_else(|error| if error.is::<ReaderLeft>() { Ok(()) } else { Err(error) })?;
+    written.or_else(|error| if error.is::<StdoutClosed>() { Ok(()) } else { Err(error) })?;
     for problem in &problems {
         eprintln!("{}: {problem}", problem.severity.name());
     }
     Ok(!problems.iter().any(Problem::is_error))
 }
 
-/// Reads the cluster as the agent does, but gives up where the agent would retry.
+/// Lists the cluster as the agent does, but fails on the first error instead of retrying.
 async fn list(config: &kube::Config, scope: api::Scope) -> anyhow::Result<Scan> {
     let client = api::client(config, None)?;
     let (sender, mut updates) = mpsc::channel(64);
     tokio::spawn(ApiSource::new(client, scope).run(sender));
     let mut scan = Scan::default();
     loop {
-        match timeout(PATIENCE, updates.recv()).await {
+        match timeout(LIST_TIMEOUT, updates.recv()).await {
             Ok(Some(Update::Changes(changes))) => scan.changes.extend(changes),
             Ok(Some(Update::Problem(problem))) => scan.problems.push(problem),
             Ok(Some(Update::FirstListEnded)) => return Ok(scan),
             Ok(Some(Update::Failure(failure))) => return Err(failure),
             Ok(Some(Update::Current { .. } | Update::Triggered(_))) => {}
-            Ok(None) | Err(_) => bail!("no answer for {} s", PATIENCE.as_secs()),
+            Ok(None) | Err(_) => bail!("no answer for {} s", LIST_TIMEOUT.as_secs()),
         }
     }
 }

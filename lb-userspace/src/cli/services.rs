@@ -1,4 +1,4 @@
-//! `nearside services`.
+//! `nearside services`, which lists the frontends and backends in the kernel's maps.
 
 use std::{collections::HashMap, path::Path};
 
@@ -16,10 +16,11 @@ use crate::{
     reconcile::Tally,
 };
 
-/// A table shows no more of a frontend's backends.
-const SHOWN: usize = 4;
+/// A table row shows at most this many of a frontend's backends. The JSON output has all of them.
+const MAX_BACKENDS_SHOWN: usize = 4;
 
-/// Only an agent knows names. The kernel goes on without one, and so do its lists.
+/// Asks the agent which Service each frontend belongs to. If no agent runs, the result is empty, so
+/// that the kernel's maps can still be listed without names.
 pub fn owners(state_dir: &Path) -> anyhow::Result<HashMap<Address, Owner>> {
     let owners = match control::ask::<Vec<Owner>>(state_dir, &Request::Owners) {
         Err(error) if error.is::<NoAgent>() => {
@@ -111,9 +112,10 @@ pub fn print(flags: &Filtered) -> anyhow::Result<()> {
     }
     let mut table = Table::new(["SERVICE", "TYPE", "FRONTEND", "TIER", "CONNECTIONS", "BACKENDS"]);
     for row in &rows {
-        let mut backends = list(row.backends.iter().take(SHOWN).map(Address::socket_addr));
-        if row.backends.len() > SHOWN {
-            backends += &format!(" + {} more", row.backends.len() - SHOWN);
+        let mut backends =
+            list(row.backends.iter().take(MAX_BACKENDS_SHOWN).map(Address::socket_addr));
+        if row.backends.len() > MAX_BACKENDS_SHOWN {
+            backends += &format!(" + {} more", row.backends.len() - MAX_BACKENDS_SHOWN);
         }
         table.add([
             &or_dash(row.service()),

@@ -1,4 +1,5 @@
-//! `nearside status`.
+//! `nearside status`, which prints the agent's state, the use of the maps and the history of
+//! incidents.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +19,7 @@ use crate::{
     util::text::Printable,
 };
 
-/// False unless a healthy agent runs.
+/// Prints the status, and returns whether a healthy agent is running.
 pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool> {
     let mut agent = match control::ask::<AgentStatus>(&folders.state_dir, &Request::Status) {
         Err(error) if !error.is::<NoAgent>() => return Err(error),
@@ -40,10 +41,10 @@ pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool
         let mut head = Table::default();
         match &agent {
             Ok(agent) => describe(agent, &mut head),
-            Err(absence) => head.add([&"Agent:", absence]),
+            Err(error) => head.add([&"Agent:", error]),
         }
-        if let Err(absence) = &kernel {
-            head.add([&"Kernel:", &format!("{absence:#}")]);
+        if let Err(error) = &kernel {
+            head.add([&"Kernel:", &format!("{error:#}")]);
         }
         let counted = counters.iter().filter(|(_, count)| **count > 0);
         head.add([&"Counters:", &list(counted.map(|(name, count)| format!("{name}={count}")))]);
@@ -51,9 +52,9 @@ pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool
         let problems: String =
             problems.map(|problem| format!("\n  {}", Printable(problem))).collect();
         let problems = (!problems.is_empty())
-            .then(|| format!("Latest problems, which may be mended by now:{problems}\n"));
+            .then(|| format!("Latest problems, which may have been fixed since:{problems}\n"));
         let pool = agent.as_ref().ok().and_then(|agent| peers(agent.peers.as_ref()?));
-        let parts = [Some(head.to_string()), pool, maps(usage), past(&history), problems];
+        let parts = [Some(head.to_string()), pool, maps(usage), incidents(&history), problems];
         output::text(&parts.into_iter().flatten().collect::<Vec<_>>().join("\n"))?;
     }
     Ok(agent.is_ok_and(|agent| agent.healthy))
@@ -101,7 +102,7 @@ fn maps(usage: &[Usage]) -> Option<String> {
     (!usage.is_empty()).then(|| table.to_string())
 }
 
-fn past(history: &[Incident]) -> Option<String> {
+fn incidents(history: &[Incident]) -> Option<String> {
     let mut table = Table::new(["SINCE", "UNTIL", "TIMES", "WHAT"]);
     for Incident { kind, subject, detail, since, until, times } in history {
         let what = match kind {

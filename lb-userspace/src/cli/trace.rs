@@ -1,4 +1,4 @@
-//! `nearside trace`.
+//! `nearside trace`, which prints each choice of a backend, refusal and drop as it happens.
 
 use super::{
     flags::{Output, Trace},
@@ -14,6 +14,7 @@ pub fn print(Trace { listing, count }: &Trace) -> anyhow::Result<()> {
         &listing.inspection.folders.state_dir,
         &Request::Trace(listing.only.clone()),
     )?;
+    // The agent's first response only confirms that tracing is on.
     agent.next::<()>()?;
     eprintln!("tracing; a line follows for each new connection, refusal and drop");
     let mut shown = 0;

@@ -1,4 +1,4 @@
-//! Reads the values of flags.
+//! Parses and validates the values of flags.
 
 use std::{net::SocketAddr, path::PathBuf};
 
@@ -6,12 +6,7 @@ use clap::value_parser;
 use http::Uri;
 use ipnet::IpNet;
 
-use crate::util::names::is_label_key;
-use crate::{
-    admin::control::Subject,
-    cluster::Name,
-    source::{api_server_ip, identifier},
-};
+use crate::{admin::control::Subject, cluster::Name, source::api_server_ip, util::names};
 
 pub fn capacity() -> clap::builder::RangedI64ValueParser<u32> {
     value_parser!(u32).range(1..=1 << 24)
@@ -23,7 +18,8 @@ pub fn server_url(text: &str) -> Result<Uri, &'static str> {
     url.ok_or("write a URL such as https://192.0.2.1:6443")
 }
 
-/// The kubelet and crictl write it as a URL.
+/// Parses the path of a socket. A `unix://` URL is accepted too, since the kubelet and crictl use
+/// that form.
 pub fn socket_path(text: &str) -> Result<PathBuf, &'static str> {
     let path = text.strip_prefix("unix://").unwrap_or(text);
     (!path.is_empty() && !path.contains("://"))
@@ -31,7 +27,7 @@ pub fn socket_path(text: &str) -> Result<PathBuf, &'static str> {
         .ok_or("write the path of a unix socket")
 }
 
-pub fn object_name(text: &str) -> Result<Name, &'static str> {
+pub fn namespaced_name(text: &str) -> Result<Name, &'static str> {
     match text.parse() {
         Ok(Subject::Service(name)) if text.contains('/') => Ok(name),
         _ => Err("write NAMESPACE/NAME"),
@@ -44,14 +40,11 @@ pub fn range(text: &str) -> Result<IpNet, &'static str> {
 
 pub fn label_key(text: &str) -> Result<String, &'static str> {
     let key = text.trim();
-    is_label_key(key).then(|| key.into()).ok_or("not a label key")
+    names::is_label_key(key).then(|| key.into()).ok_or("not a label key")
 }
 
 pub fn namespace(text: &str) -> Result<String, String> {
-    match identifier(text.trim())? {
-        "" => Err("name a namespace".into()),
-        name => Ok(name.into()),
-    }
+    names::namespace(text.trim()).map(String::from)
 }
 
 pub fn api_backend(text: &str) -> Result<SocketAddr, &'static str> {

@@ -1,11 +1,15 @@
-//! Where the cluster state comes from: an API server, or a folder of manifests.
+//! The first stage: it reads what the cluster and this node say about Services and pods.
+//!
+//! The objects come from either an API server (`api`) or a folder of files (`manifests`). Both use
+//! `decode`, and both send [`Update`]s to the agent. `cri` separately asks the container runtime
+//! for the addresses of this node's pods.
 
 pub mod api;
 pub mod cri;
 mod decode;
 pub mod manifests;
 
-pub use decode::{api_server_ip, identifier};
+pub use decode::api_server_ip;
 
 use crate::cluster::{Change, Problem};
 
@@ -14,23 +18,26 @@ pub enum Source {
     Manifests(std::path::PathBuf),
 }
 
-/// What a source tells its reader.
+/// A message from a source to the agent.
 #[derive(Debug)]
 pub enum Update {
-    /// To be applied together.
+    /// These changes must be applied together, before the next plan.
     Changes(Vec<Change>),
     Problem(Problem),
-    /// Everything has been listed in full once. Until then, absence proves nothing.
+    /// Every kind has been listed completely for the first time. Before this, an object that has
+    /// not been sent may still exist.
     FirstListEnded,
-    /// What has been sent so far was the whole truth at this moment.
+    /// The changes sent so far made up the complete cluster state at `moment`.
     Current {
         moment: std::time::Instant,
-        /// If not, it is the truth of a proxy on this node, which may be cut off itself.
+        /// False if only an API proxy on this node has confirmed the state. That proxy may itself
+        /// be cut off from the API server.
         from_api_server: bool,
     },
-    /// The changes before this one were set off at this time.
+    /// The pod or Service change that caused the preceding changes happened at this time. It is
+    /// used to measure the programming latency.
     Triggered(jiff::Timestamp),
-    /// The source cannot be read at the moment, and keeps trying.
+    /// The source cannot be read at the moment. It keeps retrying by itself.
     Failure(anyhow::Error),
 }
 

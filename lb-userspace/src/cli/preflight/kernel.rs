@@ -1,4 +1,5 @@
-//! Asks the kernel itself, since versions and config files can mislead.
+//! Checks the kernel's features by trying each one, since a version number or a config file can
+//! mislead.
 
 use std::{fs, thread};
 
@@ -9,12 +10,13 @@ use aya::{
 };
 use rustix::thread::UnshareFlags;
 
-use super::{Grade, Outcome, either};
+use super::check::{Check, Verdict, ok_if};
 use crate::datapath::{
     self, CONNTRACK_OPTIONS, Conntrack, Element, Elements, NFTABLES_OPTIONS, Options, PacketPath,
     SocketScope, Table,
 };
 
+/// The options for a test load of the programs: every feature is on, and the maps are tiny.
 const OPTIONS: Options = Options {
     max_frontends: 16,
     max_backends: 16,
@@ -26,21 +28,25 @@ const OPTIONS: Options = Options {
     watches_backends: true,
 };
 
-const WITHOUT_PACKET_PATH: &str = "--packet-path off does without, and serves no outside client";
+const WITHOUT_PACKET_PATH: &str =
+    "--packet-path off does not need this, but serves no outside client";
 
-/// Each is tried only if those before it are there.
-pub fn features(is_privileged: bool) -> Vec<Outcome> {
+/// Runs the kernel's checks in order. Each depends on those before it, so the checks after a
+/// failure are skipped.
+pub fn features(is_privileged: bool) -> Vec<Check> {
     datapath::lift_memory_limit();
-    let (mut outcomes, mut can_go_on) = (Vec::new(), is_privileged);
+    let (mut checks, mut can_continue) = (Vec::new(), is_privileged);
     let mut require = |name, probe: &mut dyn FnMut() -> Result<String, String>| {
-        let outcome = match can_go_on {
-            true => Outcome::new(name, Grade::Fail, probe()),
-            false => {
-                Outcome::new(name, Grade::Skipped, Err("it needs what has failed above".into()))
-            }
+        let outcome = match can_continue {
+            true => Check::new(name, Verdict::Fail, probe()),
+            false => Check::new(
+                name,
+                Verdict::Skipped,
+                Err("it depends on a check that failed above".into()),
+            ),
         };
-        can_go_on = outcome.result == Grade::Ok;
-        outcomes.push(outcome);
+        can_continue = outcome.result == Verdict::Ok;
+        checks.push(outcome);
     };
     let has_program = |kind| is_program_supported(kind).unwrap_or(false);
     require("bpf", &mut || match is_map_supported(MapType::Hash) {
@@ -52,20 +58,17 @@ pub fn features(is_privileged: bool) -> Vec<Outcome> {
     });
     require("cgroup-hooks", &mut || {
         let kinds = [ProgramType::CgroupSockAddr, ProgramType::CgroupSock, ProgramType::SockOps];
-        either(
-            kinds.into_iter().all(has_program),
-            "supported",
-            "the kernel needs CONFIG_CGROUP_BPF",
-        )
+        ok_if(kinds.into_iter().all(has_program), "supported", "the kernel needs CONFIG_CGROUP_BPF")
     });
     require("maps-and-helpers", &mut || {
         let maps = [MapType::LruHash, MapType::LpmTrie, MapType::SkStorage, MapType::RingBuf];
-        // It came with Linux 5.10, as the last of what the programs need did.
+        // `bpf_redirect_neigh` was added in Linux 5.10, and is the newest feature that the programs
+        // need.
         let redirect =
             is_helper_supported(ProgramType::SchedClassifier, BpfHelper::BPF_FUNC_redirect_neigh);
         let has_all = redirect.unwrap_or(false)
             && maps.into_iter().all(|map| is_map_supported(map).unwrap_or(false));
-        either(has_all, "supported", "nearside needs Linux 5.10 or later")
+        ok_if(has_all, "supported", "nearside needs Linux 5.10 or later")
     });
     let mut loaded = None;
     require("programs", &mut || {
@@ -93,24 +96,26 @@ pub fn features(is_privileged: bool) -> Vec<Outcome> {
         })?;
         Ok("the kernel accepts the table".into())
     });
-    // The file exists only in the first network namespace.
+    // This sysctl exists only in the host's network namespace, so the check is left out elsewhere.
     if let Ok(setting) = fs::read_to_string("/proc/sys/net/core/bpf_jit_enable") {
         let fix =
             "programs are interpreted, which is slow; set the sysctl net.core.bpf_jit_enable=1";
-        outcomes.push(Outcome::new("jit", Grade::Warn, either(setting.trim() != "0", "on", fix)));
+        checks.push(Check::new("jit", Verdict::Warn, ok_if(setting.trim() != "0", "on", fix)));
     }
-    outcomes
+    checks
 }
 
+/// Runs `work` on a thread in a new, empty network namespace, where it cannot affect the node's
+/// traffic.
 #[expect(unsafe_code, reason = "unsharing descriptors would be unsafe")]
 fn in_a_new_namespace<T: Send>(
     work: impl FnOnce() -> anyhow::Result<T> + Send,
 ) -> anyhow::Result<T> {
     let trial = || {
-        // SAFETY: only this thread's network namespace changes.
+        // SAFETY: Only this thread's network namespace is unshared, and not its file descriptors.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
         work()
     };
     thread::scope(|scope| scope.spawn(trial).join())
-        .unwrap_or_else(|_| anyhow::bail!("the trial has failed"))
+        .unwrap_or_else(|_| anyhow::bail!("the test in a new network namespace panicked"))
 }

@@ -1,4 +1,4 @@
-//! kube-proxy, running or gone.
+//! Checks whether kube-proxy is running on this node, or has left its rules behind.
 
 use std::{
     fs,
@@ -7,14 +7,14 @@ use std::{
     time::Duration,
 };
 
-use super::{Grade, Outcome, either};
+use super::check::{Check, Verdict, ok_if};
 use crate::network::{Network, has_kube_proxy_rules};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
-pub fn traces() -> [Outcome; 2] {
-    let is_running = has_process() || tells_its_mode().unwrap_or(false);
-    let running = either(
+pub fn checks() -> [Check; 2] {
+    let is_running = has_process() || answers_proxy_mode().unwrap_or(false);
+    let running = ok_if(
         !is_running,
         "not running",
         "it is running. nearside acts first and can serve beside it, but gets the ports 10249 and 10256 only when it stops; on k3s, start the servers with --disable-kube-proxy",
@@ -27,12 +27,12 @@ pub fn traces() -> [Outcome; 2] {
         false => Ok("none".into()),
     };
     [
-        Outcome::new("kube-proxy", Grade::Warn, running),
-        Outcome::new("kube-proxy-rules", Grade::Warn, rules),
+        Check::new("kube-proxy", Verdict::Warn, running),
+        Check::new("kube-proxy-rules", Verdict::Warn, rules),
     ]
 }
 
-/// In this network namespace.
+/// Whether a process named kube-proxy runs in this network namespace.
 fn has_process() -> bool {
     let own = fs::read_link("/proc/self/ns/net").ok();
     fs::read_dir("/proc").into_iter().flatten().flatten().any(|process| {
@@ -41,10 +41,11 @@ fn has_process() -> bool {
     })
 }
 
-/// Finds it too where it is part of another program, as in k3s.
-fn tells_its_mode() -> io::Result<bool> {
-    let mut stream = TcpStream::connect_timeout(&([127, 0, 0, 1], 10_249).into(), PATIENCE)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+/// Asks kube-proxy's metrics port for `/proxyMode`. This also finds a kube-proxy that is built into
+/// another program, as in k3s.
+fn answers_proxy_mode() -> io::Result<bool> {
+    let mut stream = TcpStream::connect_timeout(&([127, 0, 0, 1], 10_249).into(), TIMEOUT)?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.write_all(b"GET /proxyMode HTTP/1.0\r\n\r\n")?;
     let mut start = [0; 12];
     stream.read_exact(&mut start).map(|()| start.ends_with(b" 200"))

@@ -1,55 +1,42 @@
-//! Tries what the agent needs of a machine, and changes nothing that traffic meets.
+//! `nearside check`, which tests whether this machine can run the agent. It changes nothing that
+//! could affect the node's traffic.
+//!
+//! `node` checks privileges, mounts and settings, `kernel` tries the kernel's features, and
+//! `kube_proxy` looks for kube-proxy. Each of them returns the result type that `check` defines.
 
+mod check;
 mod kernel;
 mod kube_proxy;
 mod node;
 
-use std::path::PathBuf;
+use check::Verdict;
+use serde_json::json;
 
-use serde::Serialize;
+use super::{
+    flags::{self, Output},
+    output::{self, Table},
+};
 
-pub struct Places {
-    pub cgroup: Option<PathBuf>,
-    pub runtime_socket: Option<PathBuf>,
-    pub pin_dir: PathBuf,
-    pub state_dir: PathBuf,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Grade {
-    Ok,
-    /// The agent runs, with less than it could do.
-    Warn,
-    Fail,
-    /// It needs what has failed above.
-    Skipped,
-}
-
-#[derive(Serialize)]
-pub struct Outcome {
-    pub name: &'static str,
-    pub result: Grade,
-    pub detail: String,
-}
-
-impl Outcome {
-    /// `outcome` says what was found, or what is wrong and how to mend it.
-    fn new(name: &'static str, if_lacking: Grade, outcome: Result<String, String>) -> Self {
-        let result = if outcome.is_ok() { Grade::Ok } else { if_lacking };
-        Self { name, result, detail: outcome.unwrap_or_else(|fix| fix) }
-    }
-}
-
-fn either(is_well: bool, found: &str, fix: &str) -> Result<String, String> {
-    if is_well { Ok(found.into()) } else { Err(fix.into()) }
-}
-
-pub async fn all(places: Places) -> Vec<Outcome> {
+/// Runs and prints every check. Returns false if one of them has failed.
+pub async fn print(flags::Check { machine, inspection }: flags::Check) -> anyhow::Result<bool> {
     let privileges = node::privileges();
-    let kernel = kernel::features(privileges.result == Grade::Ok);
-    let mut outcomes: Vec<_> = [privileges].into_iter().chain(kernel).collect();
-    outcomes.extend(node::setup(places).await);
-    outcomes.extend(kube_proxy::traces());
-    outcomes
+    let is_privileged = privileges.result == Verdict::Ok;
+    let mut checks = vec![privileges];
+    checks.extend(kernel::features(is_privileged));
+    checks.extend(node::setup(machine, inspection.folders).await);
+    checks.extend(kube_proxy::checks());
+
+    let is_ok = checks.iter().all(|check| check.result != Verdict::Fail);
+    match inspection.output {
+        Output::Json => output::json(&json!({ "ok": is_ok, "checks": checks }))?,
+        Output::Table => {
+            let mut table = Table::new(["CHECK", "RESULT", "DETAIL"]);
+            for check in &checks {
+                let result = format!("{:?}", check.result).to_lowercase();
+                table.add([&check.name, &result, &check.detail]);
+            }
+            output::text(&table.to_string())?;
+        }
+    }
+    Ok(is_ok)
 }

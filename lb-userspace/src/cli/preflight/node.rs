@@ -1,4 +1,4 @@
-//! Privileges, mounts and settings.
+//! Checks the process's privileges, and the node's mounts, container runtime and network settings.
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
@@ -9,57 +9,62 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use super::{Grade, Outcome, Places, either};
+use super::check::{Check, Verdict, ok_if};
 use crate::{
+    cli::flags::{Folders, Machine},
     datapath::{Inspector, Pins, cgroup_root, open_cgroup},
     network::{Network, forward_policy_warning, forwarding_warning, sysctl},
     source::cri::Runtime,
     util::disk::disable_file,
 };
 
-/// The kernel gives its first PID namespace this number.
+/// The fixed inode number of the host's PID namespace (`PROC_PID_INIT_INO` in the kernel).
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 
-pub fn privileges() -> Outcome {
+pub fn privileges() -> Check {
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     let needed = CapabilitySet::SYS_ADMIN
         | CapabilitySet::SYS_PTRACE
         | CapabilitySet::NET_ADMIN
         | CapabilitySet::NET_BROADCAST
         | CapabilitySet::NET_RAW;
-    let lacking = needed - held;
-    let lacking: Vec<_> = lacking.iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
-    let fix = format!("lacks {}; run as root, or in a privileged container", lacking.join(", "));
-    Outcome::new("privileges", Grade::Fail, either(lacking.is_empty(), "sufficient", &fix))
+    let missing = needed - held;
+    let missing: Vec<_> = missing.iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
+    let fix = format!("lacks {}; run as root, or in a privileged container", missing.join(", "));
+    Check::new("privileges", Verdict::Fail, ok_if(missing.is_empty(), "sufficient", &fix))
 }
 
-pub async fn setup(Places { cgroup, runtime_socket, pin_dir, state_dir }: Places) -> Vec<Outcome> {
+pub async fn setup(
+    Machine { cgroup, runtime_socket }: Machine,
+    Folders { pin_dir, state_dir }: Folders,
+) -> Vec<Check> {
     let shown = |path: &Path| path.display().to_string();
     let cgroup = cgroup
         .map_or_else(cgroup_root, Ok)
         .and_then(|path| open_cgroup(&path).map(|_| shown(&path)));
     let pins = Pins::check_mount(&pin_dir).map(|()| shown(&pin_dir));
-    let runtime = either(
-        Runtime::is_there(runtime_socket).await,
+    let runtime = ok_if(
+        Runtime::is_reachable(runtime_socket).await,
         "answers",
-        "none answers, so this node's pods are unused after an offline reboot; give --runtime-socket",
+        "no container runtime answers, so this node's pods are unused after an offline reboot; give --runtime-socket",
     );
     let mut serves_ipv6 = false;
-    // Before the first agent has run, there is nothing to go by.
+    // Only the pinned maps show whether IPv6 is served, so IPv4 alone is assumed until an agent has
+    // run.
     if let Ok(kernel) = Inspector::of_pins(&pin_dir) {
         let _ = kernel.each_frontend(|frontend, _| serves_ipv6 |= !frontend.is_ipv4());
     }
     let forwarding = forwarding_warning(serves_ipv6).map_or(Ok("on".into()), Err);
     let policy = forward_policy_warning().map_or(Ok("does not drop Services' packets".into()), Err);
     vec![
-        Outcome::new("cgroup", Grade::Fail, cgroup.map_err(|error| format!("{error:#}"))),
-        Outcome::new("pin-dir", Grade::Fail, pins.map_err(|error| format!("{error:#}"))),
-        Outcome::new("state-dir", Grade::Warn, state_folder(&state_dir)),
-        Outcome::new("udp-sockets", Grade::Warn, socket_borrowing()),
-        Outcome::new("runtime", Grade::Warn, runtime),
-        Outcome::new("forwarding", Grade::Warn, forwarding),
-        Outcome::new("forward-policy", Grade::Warn, policy),
-        Outcome::new("bridge", Grade::Warn, bridge_netfilter()),
+        Check::new("cgroup", Verdict::Fail, cgroup.map_err(|error| format!("{error:#}"))),
+        Check::new("pin-dir", Verdict::Fail, pins.map_err(|error| format!("{error:#}"))),
+        Check::new("state-dir", Verdict::Warn, state_folder(&state_dir)),
+        Check::new("udp-sockets", Verdict::Warn, udp_reconnect()),
+        Check::new("runtime", Verdict::Warn, runtime),
+        Check::new("forwarding", Verdict::Warn, forwarding),
+        Check::new("forward-policy", Verdict::Warn, policy),
+        Check::new("bridge", Verdict::Warn, bridge_netfilter()),
     ]
 }
 
@@ -77,20 +82,22 @@ fn state_folder(folder: &Path) -> Result<String, String> {
     }
 }
 
-fn socket_borrowing() -> Result<String, String> {
+/// Checks what the agent needs to reconnect other processes' UDP sockets: `pidfd_getfd` and the
+/// host's PID namespace.
+fn udp_reconnect() -> Result<String, String> {
     let borrow = |own| pidfd_getfd(own, 2, PidfdGetfdFlags::empty());
     if let Err(error @ (Errno::NOSYS | Errno::PERM)) =
         pidfd_open(getpid(), PidfdFlags::empty()).and_then(borrow)
     {
         return Err(format!(
-            "connected ones cannot follow their Service; allow pidfd_getfd: {error}"
+            "connected UDP sockets cannot be moved to a new backend; allow pidfd_getfd: {error}"
         ));
     }
     let namespace = fs::metadata("/proc/self/ns/pid").map_or(HOST_PID_NAMESPACE, |link| link.ino());
-    either(
+    ok_if(
         namespace == HOST_PID_NAMESPACE,
-        "connected ones follow their Service",
-        "connected ones outside this PID namespace cannot follow their Service; set hostPID",
+        "connected UDP sockets can be moved to a new backend",
+        "connected UDP sockets outside this PID namespace cannot be moved to a new backend; set hostPID",
     )
 }
 
@@ -98,9 +105,9 @@ fn bridge_netfilter() -> Result<String, String> {
     let network = Network::read().map_err(|error| format!("cannot list the devices: {error}"))?;
     let is_pod = |device| network.is_bridge_port(device) && network.faces_pods(device);
     if !network.devices.iter().any(is_pod) {
-        return Ok("no pod is on one".into());
+        return Ok("no pod is on a bridge".into());
     }
-    either(
+    ok_if(
         sysctl("bridge/bridge-nf-call-iptables").is_some_and(|value| value != "0"),
         "netfilter sees its packets",
         "between its pods, the packet path must hide the client's address; load br_netfilter (CONFIG_BRIDGE_NETFILTER) and set the sysctl net.bridge.bridge-nf-call-iptables=1",

@@ -1,4 +1,4 @@
-//! Credentials and connections.
+//! The HTTP client for the API server: its credentials, its connections and its timeouts.
 
 use std::{
     io,
@@ -25,18 +25,21 @@ use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use tower::{BoxError, ServiceBuilder};
 
-use super::Fault;
+use super::ApiError;
 
-/// How long an answer may take to start, and a list to go on. A busy server queues for 15 s.
+/// How long to wait for a response's headers, and then for each further piece of a list. It is
+/// longer than the 15 s for which a busy API server may queue a request.
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Enough to carry one watch's connection to the next. One kept longer may have died unseen.
+/// How long an unused connection is kept. That is enough for the next watch to reuse the connection
+/// of the last, and a connection that is kept longer may have been dropped by the network
+/// unnoticed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Client {
     current: Arc<Mutex<kube::Client>>,
-    was_refused: Arc<AtomicBool>,
+    was_unauthorized: Arc<AtomicBool>,
     build: Arc<dyn Fn() -> anyhow::Result<kube::Client> + Send + Sync>,
 }
 
@@ -45,13 +48,14 @@ impl Client {
         build: impl Fn() -> anyhow::Result<kube::Client> + Send + Sync + 'static,
     ) -> anyhow::Result<Self> {
         let current = Arc::new(Mutex::new(build()?));
-        Ok(Self { current, was_refused: Arc::default(), build: Arc::new(build) })
+        Ok(Self { current, was_unauthorized: Arc::default(), build: Arc::new(build) })
     }
 
-    /// After a 401 the credentials are read anew, as kube would keep a stale token for a minute.
-    pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<Body>, Fault> {
+    /// Sends a request. After a 401 response, the next request reads the credentials again, because
+    /// kube would otherwise keep a stale token for up to a minute.
+    pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<Body>, ApiError> {
         let current = || self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.was_refused.swap(false, Ordering::Relaxed) {
+        if self.was_unauthorized.swap(false, Ordering::Relaxed) {
             match (self.build)() {
                 Ok(renewed) => *current() = renewed,
                 Err(error) => tracing::warn!("cannot read the credentials again: {error}"),
@@ -59,13 +63,15 @@ impl Client {
         }
         let client = current().clone();
         let response = tokio::time::timeout(RESPONSE_TIMEOUT, client.send(request)).await;
-        let response = response.map_err(|_| Fault::Silence)?.map_err(Fault::connection)?;
-        self.was_refused.fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
+        let response = response.map_err(|_| ApiError::Timeout)?.map_err(ApiError::connection)?;
+        self.was_unauthorized
+            .fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
         Ok(response)
     }
 }
 
-/// Reads the kubeconfig, or else the pod's credentials. `api_server` replaces their address.
+/// Reads the kubeconfig if one is given, and otherwise the pod's service account. If `api_server`
+/// is given, it replaces the server address in those credentials.
 pub async fn configure(
     kubeconfig: Option<&Path>,
     api_server: Option<Uri>,
@@ -92,7 +98,7 @@ pub async fn configure(
     Ok(config)
 }
 
-/// kube's usual client, but on sockets of the given `SO_PRIORITY`.
+/// Builds a client like kube's own, except that its sockets get `priority` as their `SO_PRIORITY`.
 pub fn client(config: &Config, priority: Option<u32>) -> anyhow::Result<Client> {
     let config = config.clone();
     Client::new(move || build(&config, priority))

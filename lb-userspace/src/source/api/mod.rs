@@ -1,9 +1,15 @@
-//! The cluster state from an API server.
+//! Reads the cluster state from an API server, or from an edge platform's API proxy on this node.
+//!
+//! [`ApiSource`] runs one list-then-watch loop (`watch`) for each kind of object, and merges their
+//! events into one stream of updates. `scope`, `nodes` and `imports` decide what is watched. Below
+//! each loop, `request` makes single requests through `client`, `wire` decodes the responses, and
+//! `replay` copes with proxies that resend old objects. `object` and `events` make the few requests
+//! that are not lists or watches.
 
 mod backoff;
 mod client;
+mod error;
 mod events;
-mod fault;
 mod imports;
 mod nodes;
 mod object;
@@ -22,15 +28,15 @@ use std::{
 };
 
 pub use client::{Client, client, configure};
-use events::Events;
-pub use fault::Fault;
+pub use error::ApiError;
+use events::EventRecorder;
 use futures::{
     StreamExt,
     stream::{AbortHandle, BoxStream, SelectAll, abortable},
 };
 use imports::Imports;
 use nodes::{Nodes, Selector};
-pub use object::call;
+pub use object::{get, patch};
 use request::Query;
 pub use scope::Scope;
 use tokio::time::{Instant, timeout_at};
@@ -39,9 +45,9 @@ use watch::{Event, SyncedAt};
 use super::{Update, Updates, decode::Decoded};
 use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Tier};
 
-/// A new tier looks empty until its Nodes are listed, so changes wait this long for that list.
-/// The first plan waits as long for ServiceImports.
-const HOLD: Duration = Duration::from_secs(5);
+/// How long changes are held back while the Nodes of a new tier are listed, since that tier would
+/// look empty until then. The first plan waits for ServiceImports for the same time.
+const LIST_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Watched {
@@ -66,13 +72,15 @@ impl Watched {
 
 struct WatchHandle {
     abort: AbortHandle,
-    /// The names that the list in progress has had so far.
+    /// The names in the pages of the current list so far. All other objects are removed when the
+    /// list ends.
     listed: HashSet<Name>,
-    /// When it was last known to be current. `None` until its first list ends.
-    heard: Option<SyncedAt>,
+    /// When this watch was last known to be up to date. It is `None` until the first list ends.
+    synced_at: Option<SyncedAt>,
 }
 
-/// One Node, whether or not it is watched. `None` too if the server cannot be asked.
+/// Fetches one Node, whether or not it is watched. Returns `None` if there is no such Node or the
+/// request fails.
 pub async fn find_node(client: Client, name: &str) -> Option<Arc<Node>> {
     let mut query = Query::new(client, Kind::Node, None, Some(format!("metadata.name={name}")));
     query.page(None).await.ok()?.objects.into_iter().find_map(|decoded| match decoded.object {
@@ -86,81 +94,91 @@ pub struct ApiSource {
     scope: Scope,
     nodes: Nodes,
     imports: Imports,
-    /// Why ServiceCIDRs are not watched, as last logged.
-    service_cidr_fault: Option<String>,
+    /// The last logged reason why ServiceCIDRs cannot be watched.
+    service_cidr_error: Option<String>,
     watches: BTreeMap<Watched, WatchHandle>,
     events: SelectAll<BoxStream<'static, (Watched, Event)>>,
-    /// The last moment reported. `None` until everything has been listed.
-    heard: Option<Instant>,
+    /// The time in the last [`Update::Current`] that was sent. It is `None` until every required
+    /// kind has been listed.
+    synced_at: Option<Instant>,
+    /// The changes that have not been sent yet. They accumulate while a new tier's Nodes are
+    /// listed.
     changes: Vec<Change>,
+    /// The [`Update::Triggered`] for those changes, which must be sent after them.
     triggers: Vec<Update>,
-    reports: Vec<Update>,
-    complaints: Option<Events>,
+    /// The updates to send at the end of this turn of the loop.
+    outbox: Vec<Update>,
+    event_recorder: Option<EventRecorder>,
 }
 
 impl ApiSource {
     pub fn new(client: Client, scope: Scope) -> Self {
         let mut nodes = Nodes::new(scope.topology.clone());
-        nodes.want(scope.default_locality.tiers());
-        nodes.want(scope.has_peers.then_some(Tier::NodeGroup).as_slice());
+        nodes.add_tiers(scope.default_locality.tiers());
+        nodes.add_tiers(scope.has_peers.then_some(Tier::NodeGroup).as_slice());
         Self {
             client,
             scope,
             nodes,
             imports: Imports::default(),
-            service_cidr_fault: None,
+            service_cidr_error: None,
             watches: BTreeMap::new(),
             events: SelectAll::new(),
-            heard: None,
+            synced_at: None,
             changes: Vec::new(),
             triggers: Vec::new(),
-            reports: Vec::new(),
-            complaints: None,
+            outbox: Vec::new(),
+            event_recorder: None,
         }
     }
 
-    /// Also tells the cluster of Services' bad annotations.
+    /// Makes the source also post a Kubernetes Event for each bad annotation of a Service.
     pub fn with_events(self) -> Self {
         Self {
-            complaints: Some(Events::start(self.client.clone(), self.scope.topology.node.clone())),
+            event_recorder: Some(EventRecorder::start(
+                self.client.clone(),
+                self.scope.topology.node.clone(),
+            )),
             ..self
         }
     }
 
-    /// Runs until the receiver goes away.
+    /// Sends updates until the receiver of `updates` is dropped.
     pub async fn run(mut self, updates: Updates) {
         self.adjust_watches();
         let (mut hold_until, mut imports_due) = (None, None);
         loop {
-            let next = match hold_until.or(imports_due.filter(|_| !self.imports.is_asked)) {
+            let next = match hold_until.or(imports_due.filter(|_| self.imports.is_pending())) {
                 Some(deadline) => timeout_at(deadline, self.events.next()).await.ok().flatten(),
                 None => self.events.next().await,
             };
-            if let Some((subject, event)) = next {
-                self.handle(&subject, event);
+            if let Some((watched, event)) = next {
+                self.handle(&watched, event);
             }
-            if self.adjust_watches() && self.heard.is_some() {
-                hold_until = Some(Instant::now() + HOLD);
+            if self.adjust_watches() && self.synced_at.is_some() {
+                hold_until = Some(Instant::now() + LIST_WAIT);
             }
-            let heard = self.heard_by_all();
-            imports_due = imports_due.or(heard.map(|_| Instant::now() + HOLD));
-            self.imports.is_asked |= imports_due.is_some_and(|due| due <= Instant::now());
-            hold_until.take_if(|deadline| heard.is_some() || *deadline <= Instant::now());
+            let synced_at = self.oldest_sync();
+            imports_due = imports_due.or(synced_at.map(|_| Instant::now() + LIST_WAIT));
+            if imports_due.is_some_and(|due| due <= Instant::now()) {
+                self.imports.stop_waiting();
+            }
+            hold_until.take_if(|deadline| synced_at.is_some() || *deadline <= Instant::now());
 
             if hold_until.is_none() && !self.changes.is_empty() {
-                self.reports.push(Update::Changes(std::mem::take(&mut self.changes)));
-                self.reports.append(&mut self.triggers);
+                self.outbox.push(Update::Changes(std::mem::take(&mut self.changes)));
+                self.outbox.append(&mut self.triggers);
             }
-            if let Some(SyncedAt { moment, from_api_server }) = heard
-                && Some(moment) > self.heard
-                && self.imports.is_asked
+            if let Some(SyncedAt { moment, from_api_server }) = synced_at
+                && Some(moment) > self.synced_at
+                && !self.imports.is_pending()
             {
-                self.reports.push(Update::Current { moment: moment.into_std(), from_api_server });
-                if self.heard.replace(moment).is_none() {
-                    self.reports.push(Update::FirstListEnded);
+                self.outbox.push(Update::Current { moment: moment.into_std(), from_api_server });
+                if self.synced_at.replace(moment).is_none() {
+                    self.outbox.push(Update::FirstListEnded);
                 }
             }
-            for update in self.reports.drain(..) {
+            for update in self.outbox.drain(..) {
                 if updates.send(update).await.is_err() {
                     return;
                 }
@@ -168,26 +186,27 @@ impl ApiSource {
         }
     }
 
-    /// `None` until every watch that is not optional has listed.
-    fn heard_by_all(&self) -> Option<SyncedAt> {
-        let needed = self.watches.iter().filter(|(subject, _)| !subject.kind().is_optional());
-        let heard: Vec<_> = needed.map(|(_, watch)| watch.heard).collect::<Option<_>>()?;
-        let from_api_server = heard.iter().all(|heard| heard.from_api_server);
-        Some(SyncedAt { from_api_server, ..heard.into_iter().min()? })
+    /// Returns the latest time at which all required watches were up to date, or `None` if one of
+    /// them has not finished its first list.
+    fn oldest_sync(&self) -> Option<SyncedAt> {
+        let needed = self.watches.iter().filter(|(watched, _)| !watched.kind().is_optional());
+        let syncs: Vec<_> = needed.map(|(_, watch)| watch.synced_at).collect::<Option<_>>()?;
+        let from_api_server = syncs.iter().all(|sync| sync.from_api_server);
+        Some(SyncedAt { from_api_server, ..syncs.into_iter().min()? })
     }
 
-    fn note_optional_fault(&mut self, kind: Kind, reason: String) {
+    fn note_optional_error(&mut self, kind: Kind, reason: String) {
         if kind == Kind::Import {
-            self.reports.extend(self.imports.note_fault(reason).map(Update::Problem));
-        } else if self.service_cidr_fault.as_ref() != Some(&reason) {
-            tracing::info!("going on without a watch of ServiceCIDRs: {reason}");
-            self.service_cidr_fault = Some(reason);
+            self.outbox.extend(self.imports.note_error(reason).map(Update::Problem));
+        } else if self.service_cidr_error.as_ref() != Some(&reason) {
+            tracing::info!("continuing without watching ServiceCIDRs: {reason}");
+            self.service_cidr_error = Some(reason);
         }
     }
 
-    fn handle(&mut self, subject: &Watched, event: Event) {
-        let Some(watch) = self.watches.get_mut(subject) else { return };
-        let kind = subject.kind();
+    fn handle(&mut self, watched: &Watched, event: Event) {
+        let Some(watch) = self.watches.get_mut(watched) else { return };
+        let kind = watched.kind();
         let changes = match event {
             Event::Page { objects, is_first } => {
                 if is_first {
@@ -197,7 +216,7 @@ impl ApiSource {
                 objects.into_iter().filter_map(|decoded| self.accept(kind, decoded)).collect()
             }
             Event::Listed(moment) => {
-                watch.heard = Some(moment);
+                watch.synced_at = Some(moment);
                 if kind == Kind::Import {
                     self.imports.note_listed();
                 }
@@ -208,41 +227,43 @@ impl ApiSource {
                 Vec::from_iter(self.accept(kind, decoded))
             }
             Event::Deleted(name) => vec![Change::Remove(kind, name)],
-            Event::Current(moment) => return watch.heard = Some(moment),
+            Event::Current(moment) => return watch.synced_at = Some(moment),
             Event::Unserved { is_gone, reason } => {
                 if kind == Kind::Import {
-                    self.imports.are_served = Some(false);
+                    self.imports.note_not_served();
                 }
-                self.note_optional_fault(kind, reason);
+                self.note_optional_error(kind, reason);
                 Vec::from_iter(is_gone.then(|| Change::KeepOnly(kind, HashSet::new())))
             }
             Event::Failed(reason) if kind.is_optional() => {
-                return self.note_optional_fault(kind, reason);
+                return self.note_optional_error(kind, reason);
             }
             Event::Failed(reason) => {
                 let failure = anyhow::anyhow!("cannot watch {}s: {reason}", kind.name());
-                return self.reports.push(Update::Failure(failure));
+                return self.outbox.push(Update::Failure(failure));
             }
         };
         for change in changes {
             self.imports.note(&change);
-            match subject {
+            match watched {
                 Watched::Nodes(selector) => self.changes.extend(self.nodes.merge(selector, change)),
                 _ => self.changes.push(change),
             }
         }
     }
 
+    /// Reports an object's problems and turns the object into a change. An object that is broken or
+    /// out of scope becomes a removal.
     fn accept(&mut self, kind: Kind, mut decoded: Decoded) -> Option<Change> {
-        self.scope.narrow(&mut decoded);
-        if let Some(events) = self.complaints.as_mut().filter(|_| kind == Kind::Service) {
+        self.scope.apply(&mut decoded);
+        if let Some(events) = self.event_recorder.as_mut().filter(|_| kind == Kind::Service) {
             events.note(&decoded);
         }
-        self.reports.extend(decoded.problems.into_iter().map(Update::Problem));
+        self.outbox.extend(decoded.problems.into_iter().map(Update::Problem));
         if let Some(Object::Service(service)) = &decoded.object
             && let Some((_, locality)) = &service.locality
         {
-            self.nodes.want(locality.tiers());
+            self.nodes.add_tiers(locality.tiers());
         }
         match decoded.object {
             Some(object) => Some(Change::Put(object)),
@@ -250,30 +271,31 @@ impl ApiSource {
         }
     }
 
-    /// Says whether it started one of Nodes.
+    /// Starts and stops watches to match what is needed now. Returns whether a watch of Nodes was
+    /// started.
     fn adjust_watches(&mut self) -> bool {
         let nodes = self.nodes.selectors().into_iter().map(Watched::Nodes);
-        let imports = self.imports.are_wanted().then_some(Watched::Imports);
-        let wanted: BTreeSet<_> = nodes
+        let imports = self.imports.should_watch().then_some(Watched::Imports);
+        let desired: BTreeSet<_> = nodes
             .chain([Watched::Services, Watched::ServiceCidrs, Watched::Slices])
             .chain(imports)
             .collect();
-        for (subject, watch) in self.watches.extract_if(.., |subject, _| !wanted.contains(subject))
+        for (watched, watch) in self.watches.extract_if(.., |watched, _| !desired.contains(watched))
         {
             watch.abort.abort();
-            if let Watched::Nodes(selector) = subject {
+            if let Watched::Nodes(selector) = watched {
                 self.changes.extend(self.nodes.forget(&selector));
             }
         }
-        let new: Vec<_> = wanted.into_iter().filter(|s| !self.watches.contains_key(s)).collect();
-        let any_new = new.iter().any(|subject| subject.kind() == Kind::Node);
-        new.into_iter().for_each(|subject| self.start(subject));
+        let new: Vec<_> = desired.into_iter().filter(|s| !self.watches.contains_key(s)).collect();
+        let any_new = new.iter().any(|watched| watched.kind() == Kind::Node);
+        new.into_iter().for_each(|watched| self.start(watched));
         any_new
     }
 
-    fn start(&mut self, subject: Watched) {
+    fn start(&mut self, watched: Watched) {
         let own = &self.scope.topology.node;
-        let (labels, fields, sentinel) = match &subject {
+        let (labels, fields, sentinel) = match &watched {
             Watched::Services => (None, None, Some(API_SERVICE.into())),
             Watched::Imports | Watched::ServiceCidrs => (None, None, None),
             Watched::Slices => (self.scope.slice_selector(), None, Some(API_SERVICE.into())),
@@ -284,10 +306,10 @@ impl ApiSource {
                 (Some(label.clone()), Some(format!("metadata.name!={own}")), None)
             }
         };
-        let query = Query::new(self.client.clone(), subject.kind(), labels, fields);
+        let query = Query::new(self.client.clone(), watched.kind(), labels, fields);
         let (events, abort) = abortable(watch::watch(query, sentinel));
-        let watch = WatchHandle { abort, listed: HashSet::new(), heard: None };
-        self.watches.insert(subject.clone(), watch);
-        self.events.push(events.map(move |event| (subject.clone(), event)).boxed());
+        let watch = WatchHandle { abort, listed: HashSet::new(), synced_at: None };
+        self.watches.insert(watched.clone(), watch);
+        self.events.push(events.map(move |event| (watched.clone(), event)).boxed());
     }
 }

@@ -1,5 +1,7 @@
-//! Which Nodes to watch. A fleet's worth of Node updates would fill a metered uplink, so only this
-//! Node and those that share one of its tiers are.
+//! Decides which Nodes to watch, and merges the results of those watches.
+//!
+//! Updates for every Node of a large fleet would fill a metered uplink, so the agent watches only
+//! its own Node and the Nodes that share one of its tiers.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -10,16 +12,19 @@ use crate::cluster::{Change, Kind, Name, Node, Object, Tier, Topology};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Selector {
+    /// Selects this agent's own Node, by name.
     Own,
-    /// Such as `key=value`.
+    /// Selects other Nodes with a label selector such as `key=value`.
     Label(String),
 }
 
 pub struct Nodes {
     topology: Topology,
-    /// Every tier that has been asked for. One that falls out of use stays until a restart.
+    /// Every tier that a Service or a flag has used. A tier that falls out of use stays until the
+    /// agent restarts.
     tiers: BTreeSet<Tier>,
-    /// Each watch's own view, since a Node can match several and they report in any order.
+    /// The Nodes that each watch has reported. They are kept apart because a Node can match several
+    /// selectors, and the watches report in any order.
     views: BTreeMap<Selector, HashMap<Name, Arc<Node>>>,
 }
 
@@ -28,7 +33,7 @@ impl Nodes {
         Self { topology, tiers: BTreeSet::from([Tier::Pool]), views: BTreeMap::new() }
     }
 
-    pub fn want(&mut self, tiers: &[Tier]) {
+    pub fn add_tiers(&mut self, tiers: &[Tier]) {
         let known = tiers.iter().filter(|tier| !matches!(tier, Tier::Unknown(_)));
         self.tiers.extend(known.cloned());
     }
@@ -41,10 +46,11 @@ impl Nodes {
         labels.map(Selector::Label).chain([Selector::Own]).collect()
     }
 
-    /// Turns a change in one watch's view into the changes in the view of all of them.
+    /// Applies one watch's change, and returns the resulting changes to the union of all watches. A
+    /// Node is removed only when no watch has it any more.
     pub fn merge(&mut self, selector: &Selector, change: Change) -> Vec<Change> {
         let view = self.views.entry(selector.clone()).or_default();
-        let mut left = Vec::new();
+        let mut removed = Vec::new();
         match change {
             Change::Put(object) => {
                 if let Object::Node(node) = &object {
@@ -53,15 +59,17 @@ impl Nodes {
                 return vec![Change::Put(object)];
             }
             Change::Addresses(_) => return vec![change],
-            Change::Remove(_, name) => left.extend(view.remove_entry(&name)),
-            Change::KeepOnly(_, listed) => left.extend(view.extract_if(|n, _| !listed.contains(n))),
+            Change::Remove(_, name) => removed.extend(view.remove_entry(&name)),
+            Change::KeepOnly(_, listed) => {
+                removed.extend(view.extract_if(|n, _| !listed.contains(n)))
+            }
         }
         self.views.retain(|_, view| !view.is_empty());
         let fall_back = |(name, _)| match self.views.values().find_map(|view| view.get(&name)) {
             Some(node) => Change::Put(Object::Node(node.clone())),
             None => Change::Remove(Kind::Node, name),
         };
-        left.into_iter().map(fall_back).collect()
+        removed.into_iter().map(fall_back).collect()
     }
 
     pub fn forget(&mut self, selector: &Selector) -> Vec<Change> {
@@ -107,7 +115,7 @@ mod tests {
         let pool = [Selector::Own, label("a/p=shop"), label("b/p=shop")];
         assert_eq!(nodes.selectors(), pool.clone().into());
 
-        nodes.want(&[Tier::Label("x/rack".into()), Tier::Label("x/absent".into()), Tier::Any]);
+        nodes.add_tiers(&[Tier::Label("x/rack".into()), Tier::Label("x/absent".into()), Tier::Any]);
         assert_eq!(nodes.selectors(), pool.into_iter().chain([label("x/Rack=7")]).collect());
     }
 

@@ -1,30 +1,46 @@
-//! Single requests in JSON, for what is not watched.
+//! Single JSON requests, for objects that are read or written rather than watched.
 
 use http::{Method, Request, header::CONTENT_TYPE};
 use kube::client::Body;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Client, fault::Fault, request::read_whole};
+use super::{Client, error::ApiError, request::read_whole};
 
-/// A `PATCH` is a strategic merge.
-pub async fn call(
+pub async fn get<T: DeserializeOwned>(client: &Client, route: &str) -> Result<T, ApiError> {
+    let object = send(client, Method::GET, route, None).await?;
+    serde_json::from_value(object).map_err(ApiError::unreadable)
+}
+
+pub async fn post(client: &Client, route: &str, object: &impl Serialize) -> Result<(), ApiError> {
+    let body = serde_json::to_value(object).map_err(ApiError::connection)?;
+    send(client, Method::POST, route, Some(body)).await.map(drop)
+}
+
+/// Sends a strategic merge patch, which merges lists such as `containers` and `env` by name.
+pub async fn patch(client: &Client, route: &str, patch: &impl Serialize) -> Result<(), ApiError> {
+    let body = serde_json::to_value(patch).map_err(ApiError::connection)?;
+    send(client, Method::PATCH, route, Some(body)).await.map(drop)
+}
+
+async fn send(
     client: &Client,
     method: Method,
     route: &str,
     body: Option<Value>,
-) -> Result<Value, Fault> {
+) -> Result<Value, ApiError> {
     let content_type = match method {
         Method::PATCH => "application/strategic-merge-patch+json",
         _ => "application/json",
     };
     let body = body.map_or_else(Body::empty, |body| body.to_string().into_bytes().into());
     let request = Request::builder().method(method).uri(route).header(CONTENT_TYPE, content_type);
-    let request = request.body(body).map_err(Fault::connection)?;
+    let request = request.body(body).map_err(ApiError::connection)?;
     let response = client.send(request).await?;
     let code = response.status();
-    let answer = serde_json::from_slice(&read_whole(response).await?);
+    let body = serde_json::from_slice(&read_whole(response).await?);
     match code.is_success() {
-        true => answer.map_err(Fault::unreadable),
-        false => Err(Fault::refused(&answer.unwrap_or_default(), Some(code.as_u16()), None)),
+        true => body.map_err(ApiError::unreadable),
+        false => Err(ApiError::refused(&body.unwrap_or_default(), Some(code.as_u16()), None)),
     }
 }

@@ -1,4 +1,4 @@
-//! Single list and watch requests, each with a deadline.
+//! Single list and watch requests, each with a deadline and a size limit.
 
 use std::{io::Read, time::Duration};
 
@@ -16,19 +16,20 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     client::{Client, RESPONSE_TIMEOUT},
-    fault::Fault,
+    error::ApiError,
     wire::{Format, Page, WatchEvent},
 };
 use crate::cluster::Kind;
 
-/// How long a watch may be silent past its term.
-pub const GRACE: Duration = Duration::from_secs(5);
-/// Bounds a list's working memory. The server compresses only pages of more than 128 KiB.
+/// How long to wait for a silent watch after the time at which the server should have ended it.
+pub const WATCH_GRACE: Duration = Duration::from_secs(5);
+/// The number of objects in a page, which bounds the memory that a list needs. Much smaller pages
+/// would cost traffic, because the API server compresses only responses of more than 128 KiB.
 const PAGE_SIZE: u32 = 500;
-/// Some proxies do not page.
-const LARGEST_PAGE: usize = 128 << 20;
-/// etcd holds no object above 1.5 MiB.
-const LARGEST_EVENT: usize = 16 << 20;
+/// The limit is generous because some API proxies ignore paging and send the whole list at once.
+const MAX_PAGE_BYTES: usize = 128 << 20;
+/// The limit is far above any real object, since etcd by default stores none larger than 1.5 MiB.
+const MAX_EVENT_BYTES: usize = 16 << 20;
 
 pub struct Query {
     client: Client,
@@ -36,19 +37,21 @@ pub struct Query {
     labels: Option<String>,
     fields: Option<String>,
     accept: &'static str,
-    /// Which of the kind's API versions is asked for.
-    version: usize,
-    /// An API server has written the last answer, and not a proxy from its own store.
+    /// The index, in [`Kind::api_versions`], of the API version to request.
+    api_version: usize,
+    /// Whether the last response came from an API server rather than from an API proxy's cache. An
+    /// API server puts an `Audit-Id` header in every response.
     pub from_api_server: bool,
 }
 
 impl Query {
     pub fn new(client: Client, kind: Kind, labels: Option<String>, fields: Option<String>) -> Self {
         let accept = "application/vnd.kubernetes.protobuf,application/json";
-        Self { client, kind, labels, fields, accept, version: 0, from_api_server: true }
+        Self { client, kind, labels, fields, accept, api_version: 0, from_api_server: true }
     }
 
-    pub async fn page(&mut self, continue_token: Option<String>) -> Result<Page, Fault> {
+    /// Fetches one page of the list. After a 404, it tries the kind's other API versions.
+    pub async fn page(&mut self, continue_token: Option<String>) -> Result<Page, ApiError> {
         let params = ListParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
@@ -58,8 +61,8 @@ impl Query {
         let versions = self.kind.api_versions().len();
         for _ in 1..versions {
             match self.list(self.kind, &params).await {
-                Err(Fault::Refused { code: 404, .. }) => {
-                    self.version = (self.version + 1) % versions
+                Err(ApiError::Refused { code: 404, .. }) => {
+                    self.api_version = (self.api_version + 1) % versions
                 }
                 outcome => return outcome,
             }
@@ -67,36 +70,39 @@ impl Query {
         self.list(self.kind, &params).await
     }
 
-    pub async fn server_has_services(&mut self) -> Result<bool, Fault> {
+    pub async fn server_has_services(&mut self) -> Result<bool, ApiError> {
         let page = self.list(Kind::Service, &ListParams::default().limit(1)).await?;
         Ok(!page.objects.is_empty())
     }
 
-    /// Asks the server to end the watch after `term`, which is how a silent one is told from a
-    /// quiet one: keepalives stop at a middlebox, and a quiet resource gets no bookmarks.
-    pub async fn watch(&mut self, version: &str, term: Duration) -> Result<Stream, Fault> {
+    /// Starts a watch, and asks the server to end it after `duration`.
+    ///
+    /// That ending is the only way to tell a dead connection from a resource that has no changes: a
+    /// middlebox may answer TCP keepalives itself, and such a resource gets no bookmarks.
+    pub async fn watch(&mut self, version: &str, duration: Duration) -> Result<Stream, ApiError> {
         let params = WatchParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
-            ..WatchParams::default().timeout(term.as_secs() as u32)
+            ..WatchParams::default().timeout(duration.as_secs() as u32)
         };
-        let due = Instant::now() + term;
-        let request =
-            route(self.kind, self.version).watch(&params, version).map_err(Fault::connection)?;
+        let due = Instant::now() + duration;
+        let request = route(self.kind, self.api_version)
+            .watch(&params, version)
+            .map_err(ApiError::connection)?;
         let response = self.send(request).await?;
         let (format, body) = (format(&response), response.into_body());
         Ok(Stream { kind: self.kind, format, body, buffer: Vec::new(), due })
     }
 
-    async fn list(&mut self, kind: Kind, params: &ListParams) -> Result<Page, Fault> {
-        let version = if kind == self.kind { self.version } else { 0 };
-        let mut request = route(kind, version).list(params).map_err(Fault::connection)?;
+    async fn list(&mut self, kind: Kind, params: &ListParams) -> Result<Page, ApiError> {
+        let version = if kind == self.kind { self.api_version } else { 0 };
+        let mut request = route(kind, version).list(params).map_err(ApiError::connection)?;
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         let response = self.send(request).await?;
         format(&response).page(kind, &read_whole(response).await?)
     }
 
-    async fn send(&mut self, mut request: Request<Vec<u8>>) -> Result<Response<Body>, Fault> {
+    async fn send(&mut self, mut request: Request<Vec<u8>>) -> Result<Response<Body>, ApiError> {
         request.headers_mut().insert(ACCEPT, HeaderValue::from_static(self.accept));
         let response = self.client.send(request.map(Body::from)).await?;
         self.from_api_server = response.headers().contains_key("audit-id");
@@ -110,7 +116,7 @@ impl Query {
         let retry_after = response.headers().get(RETRY_AFTER);
         let retry_after = retry_after.and_then(|value| value.to_str().ok()?.parse().ok());
         let status = format(&response).status(&read_whole(response).await.unwrap_or_default());
-        Err(Fault::refused(&status, Some(code.as_u16()), retry_after))
+        Err(ApiError::refused(&status, Some(code.as_u16()), retry_after))
     }
 }
 
@@ -119,23 +125,25 @@ pub struct Stream {
     format: Format,
     body: Body,
     buffer: Vec<u8>,
-    /// When the server should end it.
+    /// When the server should end this watch.
     pub due: Instant,
 }
 
 impl Stream {
-    /// `None` when the server has ended the watch.
-    pub async fn next(&mut self) -> Result<Option<WatchEvent>, Fault> {
+    /// Returns the next event, or `None` when the server has ended the watch.
+    pub async fn next(&mut self) -> Result<Option<WatchEvent>, ApiError> {
         loop {
             if let Some((event, length)) = self.format.event(self.kind, &self.buffer)? {
                 self.buffer.drain(..length);
                 return Ok(Some(event));
             }
-            let deadline = self.due.max(Instant::now()) + GRACE;
-            if !read_more(&mut self.body, &mut self.buffer, deadline, LARGEST_EVENT).await? {
+            let deadline = self.due.max(Instant::now()) + WATCH_GRACE;
+            if !read_more(&mut self.body, &mut self.buffer, deadline, MAX_EVENT_BYTES).await? {
                 return match self.buffer.trim_ascii() {
                     [] => Ok(None),
-                    _ => Err(Fault::Connection("the watch ended within an event".into())),
+                    _ => Err(ApiError::Connection(
+                        "the watch ended in the middle of an event".into(),
+                    )),
                 };
             }
         }
@@ -155,36 +163,37 @@ fn format(response: &Response<Body>) -> Format {
     }
 }
 
-pub async fn read_whole(response: Response<Body>) -> Result<Vec<u8>, Fault> {
+pub async fn read_whole(response: Response<Body>) -> Result<Vec<u8>, ApiError> {
     let is_gzip = response.headers().get(CONTENT_ENCODING).is_some_and(|name| name == "gzip");
     let (mut body, mut bytes) = (response.into_body(), Vec::new());
-    while read_more(&mut body, &mut bytes, Instant::now() + RESPONSE_TIMEOUT, LARGEST_PAGE).await? {
-    }
+    while read_more(&mut body, &mut bytes, Instant::now() + RESPONSE_TIMEOUT, MAX_PAGE_BYTES)
+        .await?
+    {}
     if !is_gzip {
         return Ok(bytes);
     }
     let mut plain = Vec::new();
-    let mut decoder = GzDecoder::new(&bytes[..]).take(LARGEST_PAGE as u64 + 1);
-    decoder.read_to_end(&mut plain).map_err(Fault::unreadable)?;
-    check_size(&plain, LARGEST_PAGE).map(|()| plain)
+    let mut decoder = GzDecoder::new(&bytes[..]).take(MAX_PAGE_BYTES as u64 + 1);
+    decoder.read_to_end(&mut plain).map_err(ApiError::unreadable)?;
+    check_size(&plain, MAX_PAGE_BYTES).map(|()| plain)
 }
 
-/// False at the end of the body.
+/// Appends the next piece of `body` to `buffer`. Returns false at the end of the body.
 async fn read_more(
     body: &mut Body,
     buffer: &mut Vec<u8>,
     deadline: Instant,
     limit: usize,
-) -> Result<bool, Fault> {
-    let frame = timeout_at(deadline, body.frame()).await.map_err(|_| Fault::Silence)?;
-    let Some(frame) = frame.transpose().map_err(Fault::connection)? else { return Ok(false) };
+) -> Result<bool, ApiError> {
+    let frame = timeout_at(deadline, body.frame()).await.map_err(|_| ApiError::Timeout)?;
+    let Some(frame) = frame.transpose().map_err(ApiError::connection)? else { return Ok(false) };
     buffer.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
     check_size(buffer, limit).map(|()| true)
 }
 
-fn check_size(bytes: &[u8], limit: usize) -> Result<(), Fault> {
+fn check_size(bytes: &[u8], limit: usize) -> Result<(), ApiError> {
     match bytes.len() > limit {
-        true => Err(Fault::Unreadable(format!("more than {} MiB", limit >> 20))),
+        true => Err(ApiError::Unreadable(format!("more than {} MiB", limit >> 20))),
         false => Ok(()),
     }
 }

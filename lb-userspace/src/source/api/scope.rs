@@ -1,4 +1,5 @@
-//! What the agent wants of the cluster, and what it makes of `default/kubernetes`.
+//! The settings that decide which objects the agent reads, and the override of
+//! `default/kubernetes`.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -10,21 +11,25 @@ use crate::{
 pub struct Scope {
     pub topology: Topology,
     pub default_locality: Locality,
-    /// Peers are the pool's Nodes, or all those without a pool.
+    /// Whether peers are on. The agent then watches its pool's Nodes, or all Nodes without a pool
+    /// if its own has none.
     pub has_peers: bool,
-    /// Where headless Services are kept.
+    /// The namespaces whose headless Services are kept. All other headless Services are dropped.
     pub headless_namespaces: Vec<String>,
-    /// Takes the place of `default/kubernetes`'s endpoints.
+    /// The address that replaces the endpoints of `default/kubernetes`.
     pub kubernetes_backend: Option<SocketAddr>,
 }
 
 impl Scope {
-    /// A caching proxy keeps one list of a kind, so there is one watch however many namespaces.
+    /// Returns the label selector that leaves out the slices of headless Services, unless some
+    /// namespace needs them. One watch covers all namespaces, because an API proxy caches only one
+    /// list of each kind.
     pub(super) fn slice_selector(&self) -> Option<String> {
         self.headless_namespaces.is_empty().then(|| "!service.kubernetes.io/headless".into())
     }
 
-    pub(super) fn narrow(&self, decoded: &mut Decoded) {
+    /// Drops a headless object outside the chosen namespaces, and applies `kubernetes_backend`.
+    pub(super) fn apply(&self, decoded: &mut Decoded) {
         let namespace = decoded.name.as_ref().map_or("", |name| name.parts().0);
         if decoded.is_headless && !self.headless_namespaces.iter().any(|kept| kept == namespace) {
             (decoded.object, decoded.problems) = (None, Vec::new());

@@ -1,4 +1,4 @@
-//! Lists, then watches, and recovers from whatever stops either.
+//! The list-then-watch loop for one kind of object, with its recovery from errors.
 
 use std::{ops::RangeInclusive, time::Duration};
 
@@ -7,9 +7,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     backoff::Backoff,
-    fault::Fault,
+    error::ApiError,
     replay::Replays,
-    request::{GRACE, Query, Stream},
+    request::{Query, Stream, WATCH_GRACE},
     wire::{Action, Page, WatchEvent},
 };
 use crate::{
@@ -17,17 +17,23 @@ use crate::{
     source::decode::{Decoded, decode},
 };
 
-/// A watch's length in seconds. With the grace and a pause, silence costs less than a minute.
-const TERM: RangeInclusive<u64> = 40..=48;
-/// ServiceCIDRs hardly ever change, and the data's age does not count them.
-const SERVICE_CIDR_TERM: RangeInclusive<u64> = 240..=290;
-/// The first watch after a fault is short, since its end is what shows that it has caught up.
-const TRIAL_TERM: Duration = Duration::from_secs(5);
-/// The server's clock may run faster than ours.
-const DRIFT: Duration = Duration::from_secs(1);
-/// A replay has no mark at its end.
-const REPLAY_LULL: Duration = Duration::from_secs(2);
+/// The range from which each watch's duration is drawn. Even with [`WATCH_GRACE`] and a retry's
+/// delay added, a dead connection is replaced within a minute.
+const WATCH_SECONDS: RangeInclusive<u64> = 40..=48;
+/// Watches of ServiceCIDRs are longer, because those objects hardly ever change and do not count
+/// toward the age of the data.
+const SERVICE_CIDR_WATCH_SECONDS: RangeInclusive<u64> = 240..=290;
+/// The duration of the first watch after an error. It is short, because only a watch that ends on
+/// time shows that the agent has caught up.
+const CATCH_UP_DURATION: Duration = Duration::from_secs(5);
+/// How early a watch may end and still count as on time, since the server's clock may run faster
+/// than this node's.
+const MAX_CLOCK_DRIFT: Duration = Duration::from_secs(1);
+/// Nothing marks the end of a replay, so it counts as over after this long without an event.
+const REPLAY_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A time at which a watch was up to date, and whether an API server or an API proxy's cache said
+/// so.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SyncedAt {
     pub moment: Instant,
@@ -35,53 +41,75 @@ pub struct SyncedAt {
 }
 
 pub enum Event {
+    /// One page of a list. The first page abandons any list that was not finished.
     Page {
         objects: Vec<Decoded>,
         is_first: bool,
     },
-    /// The pages since the first one were everything at this moment.
+    /// The list is complete: its pages held every object that existed at this time.
     Listed(SyncedAt),
     Put(Decoded),
     Deleted(Name),
-    /// Nothing from before this moment is still to come.
+    /// Every change from before this time has been delivered.
     Current(SyncedAt),
-    /// Sent once while the reason stays the same, as an outage can last for days.
+    /// A request has failed. It is sent only when the reason changes, because an outage can last
+    /// for days.
     Failed(String),
-    /// An optional kind is not served to this agent. `is_gone` if its objects should be forgotten.
+    /// The server does not serve this optional kind to this agent. If `is_gone` is set, the kind's
+    /// known objects should be removed.
     Unserved {
         is_gone: bool,
         reason: String,
     },
 }
 
+/// What the loop does next.
 enum Step {
+    /// Requests the first page of a list.
     List,
+    /// Requests a further page of the list that began at `started`.
     NextPage { token: String, started: Instant },
+    /// Reports that the list that began at `started` is complete.
     EndList { started: Instant },
+    /// Starts a watch from the last `resourceVersion`.
     Resume,
+    /// Reads the events of an open watch.
     Follow(Stream),
+}
+
+/// What last showed whether the agent has all changes so far.
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    /// A list has just ended. If the server cannot resume even from that list's version, the
+    /// server is faulty, and the loop backs off before it lists again.
+    JustListed,
+    /// The last watch ended on time, so nothing is missing.
+    UpToDate,
+    /// A request failed, a watch ended early, or nothing has been listed yet. Changes may be
+    /// missing, so the next watch is a short one.
+    CatchingUp,
 }
 
 struct Watch {
     query: Query,
-    /// What every true list has.
+    /// An object that every complete list has. A list from an API proxy's cache is ignored if it
+    /// lacks this object.
     sentinel: Option<Name>,
     replays: Replays,
     step: Step,
-    /// Where a watch resumes.
+    /// The `resourceVersion` from which the next watch resumes.
     version: String,
-    /// Whether a list or a trial has shown it current since the last fault.
-    is_steady: bool,
-    /// Whether this is the first watch after a list. A server that refuses that one is at fault.
-    is_just_listed: bool,
+    progress: Progress,
     backoff: Backoff,
-    /// Between requests for ServiceCIDRs that are not served.
+    /// The backoff between requests for ServiceCIDRs while the server does not serve them.
     slow_backoff: Backoff,
-    pause: Duration,
-    reported: Option<String>,
+    /// How long to sleep before the next step.
+    delay: Duration,
+    /// The error that was last reported. A watch that ends on time clears it.
+    last_error: Option<String>,
 }
 
-/// Never ends.
+/// Lists and watches what `query` selects. The stream never ends, because every error is retried.
 pub fn watch(query: Query, sentinel: Option<Name>) -> BoxStream<'static, Event> {
     let watch = Watch {
         query,
@@ -89,12 +117,11 @@ pub fn watch(query: Query, sentinel: Option<Name>) -> BoxStream<'static, Event> 
         replays: Replays::default(),
         step: Step::List,
         version: String::new(),
-        is_steady: false,
-        is_just_listed: false,
+        progress: Progress::CatchingUp,
         backoff: Backoff::new(),
         slow_backoff: Backoff::slow(),
-        pause: Duration::ZERO,
-        reported: None,
+        delay: Duration::ZERO,
+        last_error: None,
     };
     futures::stream::unfold(watch, |mut watch| async { Some((watch.next().await, watch)) }).boxed()
 }
@@ -102,16 +129,16 @@ pub fn watch(query: Query, sentinel: Option<Name>) -> BoxStream<'static, Event> 
 impl Watch {
     async fn next(&mut self) -> Event {
         loop {
-            if !self.pause.is_zero() {
-                sleep(std::mem::take(&mut self.pause)).await;
+            if !self.delay.is_zero() {
+                sleep(std::mem::take(&mut self.delay)).await;
             }
-            if let Some(event) = self.advance().await.unwrap_or_else(|fault| self.recover(&fault)) {
+            if let Some(event) = self.advance().await.unwrap_or_else(|error| self.recover(&error)) {
                 return event;
             }
         }
     }
 
-    async fn advance(&mut self) -> Result<Option<Event>, Fault> {
+    async fn advance(&mut self) -> Result<Option<Event>, ApiError> {
         match &mut self.step {
             Step::List => self.list(None, Instant::now()).await.map(Some),
             Step::NextPage { token, started } => {
@@ -119,46 +146,59 @@ impl Watch {
                 self.list(Some(token), started).await.map(Some)
             }
             &mut Step::EndList { started } => {
-                (self.step, self.is_steady, self.is_just_listed) = (Step::Resume, true, true);
-                Ok(Some(Event::Listed(self.heard(started))))
+                (self.step, self.progress) = (Step::Resume, Progress::JustListed);
+                Ok(Some(Event::Listed(self.synced_at(started))))
             }
             Step::Resume => {
-                let terms =
-                    if self.query.kind == Kind::ServiceCidr { SERVICE_CIDR_TERM } else { TERM };
-                let term = Duration::from_secs(fastrand::u64(terms));
-                let term = if self.is_steady { term } else { TRIAL_TERM };
-                self.step = Step::Follow(self.query.watch(&self.version, term).await?);
+                let durations = if self.query.kind == Kind::ServiceCidr {
+                    SERVICE_CIDR_WATCH_SECONDS
+                } else {
+                    WATCH_SECONDS
+                };
+                let duration = match self.progress {
+                    Progress::JustListed | Progress::UpToDate => {
+                        Duration::from_secs(fastrand::u64(durations))
+                    }
+                    Progress::CatchingUp => CATCH_UP_DURATION,
+                };
+                self.step = Step::Follow(self.query.watch(&self.version, duration).await?);
                 self.replays.begin_watch();
                 Ok(None)
             }
             Step::Follow(stream) => {
-                let lull =
-                    if self.replays.await_comparison() { REPLAY_LULL } else { Duration::MAX };
-                let event = match (stream.due, timeout(lull, stream.next()).await) {
-                    (_, Ok(Ok(Some(event)))) => return Ok(self.take(event)),
-                    (_, Ok(Err(fault))) => return Err(fault),
-                    (due, Ok(Ok(None))) => self.end_watch(due),
-                    (_, Err(_lull)) => None,
+                let idle_timeout = if self.replays.is_replay_in_progress() {
+                    REPLAY_IDLE_TIMEOUT
+                } else {
+                    Duration::MAX
                 };
-                if !self.replays.need_a_list() {
+                let event = match (stream.due, timeout(idle_timeout, stream.next()).await) {
+                    (_, Ok(Ok(Some(event)))) => return Ok(self.handle_event(event)),
+                    (_, Ok(Err(error))) => return Err(error),
+                    (due, Ok(Ok(None))) => self.end_watch(due),
+                    (_, Err(_elapsed)) => None,
+                };
+                if !self.replays.end_replay() {
                     return Ok(event);
                 }
-                tracing::info!("listing {}s again: a replay differs", self.query.kind.name());
-                (self.step, self.pause) = (Step::List, self.backoff.pause());
+                tracing::info!(
+                    "listing {}s again: the objects that the server replayed differ from the known ones",
+                    self.query.kind.name()
+                );
+                (self.step, self.delay) = (Step::List, self.backoff.next_delay());
                 Ok(None)
             }
         }
     }
 
-    fn heard(&self, moment: Instant) -> SyncedAt {
+    fn synced_at(&self, moment: Instant) -> SyncedAt {
         SyncedAt { moment, from_api_server: self.query.from_api_server }
     }
 
-    async fn list(&mut self, token: Option<String>, started: Instant) -> Result<Event, Fault> {
+    async fn list(&mut self, token: Option<String>, started: Instant) -> Result<Event, ApiError> {
         let is_first = token.is_none();
         let page = self.query.page(token).await?;
         if is_first && page.next.is_none() {
-            self.check_whole(&page).await?;
+            self.check_complete(&page).await?;
         }
         if is_first {
             self.replays.begin_list(&page.version);
@@ -173,41 +213,50 @@ impl Watch {
         Ok(Event::Page { objects: page.objects, is_first })
     }
 
-    /// Every cluster has `default/kubernetes` and its slice, but a proxy that has lost its store
-    /// lists nothing, and one that has kept the last page of a list has only that.
-    async fn check_whole(&mut self, page: &Page) -> Result<(), Fault> {
+    /// Rejects a one-page list that cannot be complete.
+    ///
+    /// Every cluster has the Service `default/kubernetes` and its slice. But an API proxy that has
+    /// lost its cache lists nothing, and one that has cached only the last page of a list returns
+    /// only that page.
+    async fn check_complete(&mut self, page: &Page) -> Result<(), ApiError> {
         let from_api_server = self.query.from_api_server;
         if self.query.kind == Kind::ServiceCidr {
-            // A cluster that has the resource has one of them. For a cluster that lacks it,
-            // MetaServer answers from its store, and a watch would crash KubeEdge's cloudcore.
-            let is_from_store = !from_api_server && (page.has_self_link || page.version.is_empty());
-            let is_proven = !is_from_store && !page.objects.is_empty();
-            return if is_proven { Ok(()) } else { Err(Fault::UnprovenList) };
+            // A cluster that has this resource has at least one ServiceCIDR. If the cluster lacks
+            // the resource, KubeEdge's MetaServer still answers from its cache, and a watch would
+            // then crash KubeEdge's cloudcore.
+            let is_from_cache = !from_api_server && (page.has_self_link || page.version.is_empty());
+            let is_proven = !is_from_cache && !page.objects.is_empty();
+            return if is_proven { Ok(()) } else { Err(ApiError::UnprovenList) };
         }
-        let is_lost = page.objects.is_empty()
+        let is_cache_lost = page.objects.is_empty()
             && match self.query.kind {
                 Kind::Service | Kind::ServiceCidr | Kind::Slice => true,
-                // A selector may well match no Node, so for the rest the Services decide.
+                // A list of these kinds can really be empty, so it is rejected only if the server
+                // has no Services either.
                 Kind::Node | Kind::Import => !self.query.server_has_services().await?,
             };
-        if is_lost {
-            return Err(Fault::EmptyList);
+        if is_cache_lost {
+            return Err(ApiError::EmptyList);
         }
         match &self.sentinel {
             Some(name)
                 if !from_api_server && page.objects.iter().all(|o| o.name != self.sentinel) =>
             {
-                Err(Fault::PartialList(name.to_string()))
+                Err(ApiError::PartialList(name.to_string()))
             }
-            // What MetaServer makes of a resource that does not exist.
+            // MetaServer answers with a list that has no version, instead of a 404, for a resource
+            // that does not exist.
             None if self.query.kind == Kind::Import && page.version.is_empty() => {
-                Err(Fault::refused(&Default::default(), Some(404), None))
+                Err(ApiError::refused(&Default::default(), Some(404), None))
             }
             _ => Ok(()),
         }
     }
 
-    fn take(&mut self, WatchEvent { version, action, object }: WatchEvent) -> Option<Event> {
+    fn handle_event(
+        &mut self,
+        WatchEvent { version, action, object }: WatchEvent,
+    ) -> Option<Event> {
         if let Some(version) = &version {
             self.version.clone_from(version);
         }
@@ -215,67 +264,78 @@ impl Watch {
         match action {
             Action::Add | Action::Change => {
                 let (decoded, is_added) = (decoded(), matches!(action, Action::Add));
-                let is_news = |name| self.replays.is_news(name, version.as_deref(), is_added);
-                decoded.name.as_ref().is_none_or(is_news).then_some(Event::Put(decoded))
+                let is_new = |name| self.replays.is_new(name, version.as_deref(), is_added);
+                decoded.name.as_ref().is_none_or(is_new).then_some(Event::Put(decoded))
             }
             Action::Delete => {
                 decoded().name.inspect(|n| self.replays.deleted(n)).map(Event::Deleted)
             }
-            Action::None => None,
+            Action::Bookmark => None,
         }
     }
 
-    /// Only an end on time shows that nothing is missing. An event may be part of a backlog, a
-    /// server that stops ends its watches early, and one that ends late could not send fast enough.
+    /// Handles the end of a watch, and reports that the data is current if the watch ended on time.
+    ///
+    /// Nothing else proves that no change is missing. An event may be part of a backlog, a server
+    /// that is shutting down ends its watches early, and a watch that ends late could not send its
+    /// events fast enough.
     fn end_watch(&mut self, due: Instant) -> Option<Event> {
         let now = Instant::now();
-        (self.step, self.is_just_listed) = (Step::Resume, false);
-        if now + DRIFT < due {
-            (self.is_steady, self.pause) = (false, self.backoff.pause());
+        self.step = Step::Resume;
+        if now + MAX_CLOCK_DRIFT < due {
+            (self.progress, self.delay) = (Progress::CatchingUp, self.backoff.next_delay());
             return None;
         }
-        (self.is_steady, self.backoff, self.slow_backoff) = (true, Backoff::new(), Backoff::slow());
-        if self.reported.take().is_some() {
+        self.progress = Progress::UpToDate;
+        (self.backoff, self.slow_backoff) = (Backoff::new(), Backoff::slow());
+        if self.last_error.take().is_some() {
             tracing::info!("watching {}s again", self.query.kind.name());
         }
-        (now <= due + GRACE).then(|| Event::Current(self.heard(due.min(now))))
+        (now <= due + WATCH_GRACE).then(|| Event::Current(self.synced_at(due.min(now))))
     }
 
-    fn recover(&mut self, fault: &Fault) -> Option<Event> {
+    /// Chooses the next step and the delay after an error. Returns the event to report, if any.
+    fn recover(&mut self, error: &ApiError) -> Option<Event> {
         let was_watching = matches!(self.step, Step::Resume | Step::Follow(_));
-        if let (Kind::Import, &Fault::Refused { code: code @ (403 | 404), .. }) =
-            (self.query.kind, fault)
+        if let (Kind::Import, &ApiError::Refused { code: code @ (403 | 404), .. }) =
+            (self.query.kind, error)
         {
-            (self.step, self.pause) = (Step::List, self.backoff.pause());
+            (self.step, self.delay) = (Step::List, self.backoff.next_delay());
             let is_gone = code == 404 && self.query.from_api_server;
-            // A watch may only have lost its API version.
-            return (!was_watching).then(|| Event::Unserved { is_gone, reason: fault.to_string() });
+            // A watch can get a 404 just because its API version was removed, so only a refused
+            // list shows that the resource is not served.
+            return (!was_watching).then(|| Event::Unserved { is_gone, reason: error.to_string() });
         }
-        let is_denied = matches!(fault, Fault::Refused { code: 403 | 404, .. });
-        let is_answered = !matches!(fault, Fault::Connection(_) | Fault::Silence);
+        let is_denied = matches!(error, ApiError::Refused { code: 403 | 404, .. });
+        let is_answered = !matches!(error, ApiError::Connection(_) | ApiError::Timeout);
         if self.query.kind == Kind::ServiceCidr && (is_denied || is_answered && !was_watching) {
-            (self.step, self.pause) = (Step::List, fault.retry_after() + self.slow_backoff.pause());
-            // A range that cannot be followed may come to be someone else's, so it is not kept.
+            (self.step, self.delay) =
+                (Step::List, error.retry_after() + self.slow_backoff.next_delay());
+            // A range that the agent cannot watch may later be used for something other than
+            // Services, so the agent forgets it.
             let is_gone = is_denied && self.query.from_api_server;
-            return (!was_watching).then(|| Event::Unserved { is_gone, reason: fault.to_string() });
+            return (!was_watching).then(|| Event::Unserved { is_gone, reason: error.to_string() });
         }
-        // Resuming would meet an unreadable event again.
-        if fault.is_lost_version() || matches!(fault, Fault::Unreadable(_)) {
+        // After an unreadable event the loop lists again, because a resumed watch would get the
+        // same event.
+        if error.is_version_expired() || matches!(error, ApiError::Unreadable(_)) {
             self.step = Step::List;
         } else if was_watching {
             self.step = Step::Resume;
         }
-        // The usual end of an outage, which must not wait out that outage's backoff.
-        let is_just_listed = std::mem::take(&mut self.is_just_listed);
-        let is_routine = fault.is_lost_version() && was_watching && !is_just_listed;
-        let pause = if is_routine { Backoff::new().pause() } else { self.backoff.pause() };
-        (self.is_steady, self.pause) = (false, fault.retry_after() + pause);
-        let reason = fault.to_string();
+        // An expired version is the usual way for an outage to end, so the new list does not wait
+        // for the long backoff that the outage has built up.
+        let is_routine =
+            error.is_version_expired() && was_watching && self.progress != Progress::JustListed;
+        let delay =
+            if is_routine { Backoff::new().next_delay() } else { self.backoff.next_delay() };
+        (self.progress, self.delay) = (Progress::CatchingUp, error.retry_after() + delay);
+        let reason = error.to_string();
         if is_routine {
             tracing::info!("listing {}s again: {reason}", self.query.kind.name());
             return None;
         }
-        let is_news = self.reported.replace(reason.clone()).is_none_or(|last| last != reason);
-        is_news.then_some(Event::Failed(reason))
+        let is_new = self.last_error.replace(reason.clone()).is_none_or(|last| last != reason);
+        is_new.then_some(Event::Failed(reason))
     }
 }

@@ -1,4 +1,5 @@
-//! Unary gRPC calls over a Unix socket.
+//! A minimal gRPC client: unary calls over HTTP/2 on a Unix socket, as in gRPC's
+//! `PROTOCOL-HTTP2.md`.
 
 use std::{fmt, io, path::Path, time::Duration};
 
@@ -8,12 +9,14 @@ use http::{HeaderMap, Request};
 use prost::Message;
 use tokio::{net::UnixStream, task::AbortHandle, time::timeout};
 
-pub const DEADLINE: Duration = Duration::from_secs(5);
-/// The kubelet's own limit, so a node that works stays below it.
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// The kubelet accepts no larger message from the runtime either, so every working node stays below
+/// this limit.
 pub const MAX_MESSAGE: usize = 16 << 20;
-const MAX_HEADERS: u32 = 16 << 10;
-/// Before each message: whether it is compressed, and its length.
-const PREFIX: usize = 5;
+const MAX_HEADER_BYTES: u32 = 16 << 10;
+/// Each gRPC message is preceded by one byte that says whether it is compressed, and four that give
+/// its length.
+const PREFIX_BYTES: usize = 5;
 const UNIMPLEMENTED: u32 = 12;
 
 #[derive(Debug)]
@@ -27,8 +30,9 @@ pub enum Error {
 }
 
 impl Error {
-    /// Nothing listens, or what does has no such service, like the containerd that Docker runs.
-    pub fn is_absence(&self) -> bool {
+    /// Whether the error means that no CRI runtime is at the socket. Either nothing listens there,
+    /// or the server has no CRI service, like the containerd that Docker runs.
+    pub fn is_not_a_runtime(&self) -> bool {
         use io::ErrorKind::{ConnectionRefused, NotFound};
         match self {
             Self::Connect(error) => matches!(error.kind(), NotFound | ConnectionRefused),
@@ -46,7 +50,7 @@ impl fmt::Display for Error {
             Self::Status { code, message } => write!(f, "gRPC status {code}: {message}"),
             Self::Malformed => write!(f, "the answer is malformed"),
             Self::TooLong => write!(f, "the answer is longer than {} MiB", MAX_MESSAGE >> 20),
-            Self::Late => write!(f, "no answer in {} s", DEADLINE.as_secs()),
+            Self::Late => write!(f, "no answer in {} s", CALL_TIMEOUT.as_secs()),
         }
     }
 }
@@ -67,11 +71,11 @@ impl Channel {
         let open = async {
             let stream = UnixStream::connect(socket).await.map_err(Error::Connect)?;
             let mut http = h2::client::Builder::new();
-            http.enable_push(false).max_header_list_size(MAX_HEADERS);
+            http.enable_push(false).max_header_list_size(MAX_HEADER_BYTES);
             let (requests, connection) = http.handshake(stream).await?;
             Ok(Self { requests, connection: tokio::spawn(connection).abort_handle() })
         };
-        timeout(DEADLINE, open).await.unwrap_or(Err(Error::Late))
+        timeout(CALL_TIMEOUT, open).await.unwrap_or(Err(Error::Late))
     }
 
     pub async fn call<T: Message + Default>(
@@ -80,7 +84,7 @@ impl Channel {
         request: &impl Message,
     ) -> Result<T, Error> {
         let exchange = self.exchange(method, frame(request));
-        let body = timeout(DEADLINE, exchange).await.unwrap_or(Err(Error::Late))?;
+        let body = timeout(CALL_TIMEOUT, exchange).await.unwrap_or(Err(Error::Late))?;
         T::decode(unframe(&body).ok_or(Error::Malformed)?).map_err(|_| Error::Malformed)
     }
 
@@ -88,7 +92,7 @@ impl Channel {
         let head = Request::post(format!("http://localhost{method}"))
             .header("content-type", "application/grpc")
             .header("te", "trailers")
-            .header("grpc-timeout", format!("{}S", DEADLINE.as_secs()))
+            .header("grpc-timeout", format!("{}S", CALL_TIMEOUT.as_secs()))
             .body(())
             .map_err(|_| Error::Malformed)?;
         let (response, mut sending) =
@@ -96,20 +100,21 @@ impl Channel {
         sending.send_data(request, true)?;
 
         let (head, mut receiving) = response.await?.into_parts();
-        // A call that fails at once has its status here, and nothing follows.
-        if let Some(Err(error)) = outcome(&head.headers) {
+        // A call that fails at once has its status in the headers, and no body follows (gRPC's
+        // "Trailers-Only" response).
+        if let Some(Err(error)) = grpc_status(&head.headers) {
             return Err(error);
         }
         let mut body = Vec::new();
         while let Some(chunk) = receiving.data().await.transpose()? {
-            if body.len() + chunk.len() > PREFIX + MAX_MESSAGE {
+            if body.len() + chunk.len() > PREFIX_BYTES + MAX_MESSAGE {
                 return Err(Error::TooLong);
             }
             body.extend_from_slice(&chunk);
             receiving.flow_control().release_capacity(chunk.len())?;
         }
         let trailers = receiving.trailers().await?;
-        trailers.as_ref().and_then(outcome).ok_or(Error::Malformed)??;
+        trailers.as_ref().and_then(grpc_status).ok_or(Error::Malformed)??;
         Ok(body)
     }
 }
@@ -120,7 +125,7 @@ impl Drop for Channel {
     }
 }
 
-fn outcome(headers: &HeaderMap) -> Option<Result<(), Error>> {
+fn grpc_status(headers: &HeaderMap) -> Option<Result<(), Error>> {
     let text = |name| headers.get(name)?.to_str().ok();
     Some(match text("grpc-status")?.parse().ok()? {
         0 => Ok(()),
@@ -137,6 +142,6 @@ pub fn frame(message: &impl Message) -> Bytes {
 }
 
 pub fn unframe(body: &[u8]) -> Option<&[u8]> {
-    let (&[compressed, length @ ..], message) = body.split_first_chunk::<PREFIX>()?;
+    let (&[compressed, length @ ..], message) = body.split_first_chunk::<PREFIX_BYTES>()?;
     (compressed == 0 && u32::from_be_bytes(length) as usize == message.len()).then_some(message)
 }

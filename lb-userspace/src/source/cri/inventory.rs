@@ -1,4 +1,4 @@
-//! From sandboxes to pods and their addresses. No I/O.
+//! Turns the runtime's list of sandboxes into pods and their addresses. This file does no I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -11,7 +11,8 @@ use super::{
 };
 use crate::cluster::PodId;
 
-/// How many pods are remembered after their last sandbox was removed.
+/// How many pods are remembered after their last sandbox was removed. Such pods are reported with
+/// no address, so that the agent stops using an endpoint that the cluster still lists.
 pub const MAX_GONE: usize = 1024;
 
 enum Network {
@@ -21,10 +22,11 @@ enum Network {
 
 #[derive(Default)]
 pub struct Inventory {
-    /// By sandbox id. A sandbox keeps its addresses for as long as it is ready.
+    /// The network of each sandbox, by sandbox id. It can be cached because a sandbox keeps its
+    /// addresses for as long as it is ready.
     networks: BTreeMap<String, Network>,
     present: BTreeSet<PodId>,
-    /// Oldest first.
+    /// The pods whose sandboxes have all been removed, oldest first.
     gone: VecDeque<PodId>,
 }
 
@@ -33,7 +35,7 @@ impl Inventory {
         match self.networks.get(&sandbox.id) {
             None => true,
             Some(Network::Host) => false,
-            // cri-dockerd calls a sandbox ready before its network is.
+            // cri-dockerd reports a sandbox as ready before the sandbox has its addresses.
             Some(Network::Own(addresses)) => sandbox.is_ready() && addresses.is_empty(),
         }
     }
@@ -46,16 +48,18 @@ impl Inventory {
         self.networks.insert(id.into(), network);
     }
 
-    /// Takes in a full list of the sandboxes.
+    /// Takes a complete list of the sandboxes, and returns each pod's current addresses.
     pub fn pods(&mut self, mut sandboxes: Vec<PodSandbox>) -> Pods {
-        // The best one last. The attempt counts before the time, as a clock can step back.
+        // A pod's best sandbox is sorted last, so that it overwrites the others. The attempt number
+        // counts before the creation time, because the clock can step back.
         sandboxes.sort_by_key(|s| (s.is_ready(), s.metadata.attempt, s.created_at));
         let mut known = std::mem::take(&mut self.networks);
         let mut pods = Pods::new();
         for sandbox in sandboxes.into_iter().filter(|sandbox| !sandbox.metadata.uid.is_empty()) {
             let pod = PodId::of(&sandbox.metadata.uid);
             let Some(mut network) = known.remove(&sandbox.id) else {
-                // With no status it may be on the host's network, so it adds no pod.
+                // A sandbox whose status is unknown may be on the host's network, so it adds no
+                // pod. It only clears the addresses of its pod's older sandboxes.
                 pods.entry(pod).and_modify(|addresses| *addresses = Box::default());
                 continue;
             };

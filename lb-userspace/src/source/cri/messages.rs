@@ -1,6 +1,6 @@
 //! The messages of CRI v1 that nearside uses, with only the fields that it reads.
 //!
-//! Names and numbers are those of `k8s.io/cri-api/pkg/apis/runtime/v1/api.proto`.
+//! The names and field numbers are those of `k8s.io/cri-api/pkg/apis/runtime/v1/api.proto`.
 
 use std::net::IpAddr;
 
@@ -83,7 +83,8 @@ impl PodSandboxStatus {
         self.linux.namespaces.options.network == NAMESPACE_MODE_NODE
     }
 
-    /// None once it has stopped, though a runtime may go on showing those that it had.
+    /// Returns the sandbox's addresses. A stopped sandbox has none, even if the runtime still shows
+    /// the old ones.
     pub fn addresses(&self) -> Box<[IpAddr]> {
         if self.state != SANDBOX_READY {
             return Box::default();

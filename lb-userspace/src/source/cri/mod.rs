@@ -1,4 +1,8 @@
-//! The addresses that this node's pods have now, from the container runtime over CRI.
+//! Reads the current addresses of this node's pods from the container runtime, over the Container
+//! Runtime Interface (CRI).
+//!
+//! `poll` runs the loop that asks the runtime, and `sockets` finds the runtime's socket. `messages`
+//! and `grpc` make the calls, and `inventory` turns the responses into pods.
 
 mod grpc;
 mod inventory;
@@ -15,20 +19,23 @@ use tokio::sync::{Notify, watch};
 use crate::cluster::Pods;
 
 pub struct Runtime {
-    /// `None` while the runtime cannot be asked. It is marked as changed soon after the start,
-    /// whatever the outcome, and from then on only by a change.
+    /// Each pod's addresses, or `None` while the runtime is unreachable. The channel is marked as
+    /// changed once soon after the start, even if there is no runtime, and after that only when the
+    /// value changes.
     pub pods: watch::Receiver<Option<Pods>>,
     wake: Arc<Notify>,
 }
 
 impl Runtime {
-    /// With no socket given, it tries the usual ones.
+    /// Starts polling the runtime at `socket`, or at the default paths if none is given.
     pub fn start(socket: Option<PathBuf>) -> Self {
-        Self::among(socket.map_or_else(|| sockets::USUAL.map(PathBuf::from).into(), |s| vec![s]))
+        Self::among(
+            socket.map_or_else(|| sockets::DEFAULT_PATHS.map(PathBuf::from).into(), |s| vec![s]),
+        )
     }
 
-    /// Whether one answers now.
-    pub async fn is_there(socket: Option<PathBuf>) -> bool {
+    /// Returns whether a runtime answers at `socket`, or at a default path if none is given.
+    pub async fn is_reachable(socket: Option<PathBuf>) -> bool {
         let mut pods = Self::start(socket).pods;
         pods.changed().await.is_ok() && pods.borrow().is_some()
     }
@@ -40,7 +47,8 @@ impl Runtime {
         Self { pods, wake }
     }
 
-    /// Looks now, and a few more times soon: a pod's device appears before its sandbox is ready.
+    /// Polls the runtime now, and a few more times soon after, because a pod's network device
+    /// appears before its sandbox is ready.
     pub fn refresh(&self) {
         self.wake.notify_one();
     }

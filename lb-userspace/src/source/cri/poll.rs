@@ -1,4 +1,4 @@
-//! When to ask the runtime, and what to publish when it does not answer.
+//! Decides when to poll the runtime, and what to publish when the runtime does not answer.
 
 use std::{path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
@@ -11,30 +11,34 @@ use tracing::{info, warn};
 
 use super::{
     Pods,
-    grpc::{DEADLINE, Error},
+    grpc::{CALL_TIMEOUT, Error},
     inventory::Inventory,
     messages,
     sockets::{SandboxList, Sockets},
 };
 
-/// The agent's start waits for the first word, so a slow runtime counts as none until it answers.
-const FIRST_WORD: Duration = Duration::from_millis(400);
-const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
-/// How long the last answer stands. Pods outlive a runtime that restarts, and it hands out no
-/// address while it is down; but it may also be up and out of our reach.
+/// The agent's start waits for the first poll. After this long, a slow runtime is reported as
+/// absent until it answers.
+const FIRST_POLL_TIMEOUT: Duration = Duration::from_millis(400);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(3);
+/// How long the last result stays in use while the runtime is unreachable.
+///
+/// Pods keep running while their runtime restarts, and no address is assigned while it is down, so
+/// the result stays true for a while. The time is limited because the runtime may be running where
+/// the agent cannot reach it.
 pub const GRACE: Duration = Duration::from_secs(60);
-const CALLS_AT_ONCE: usize = 8;
+const MAX_CONCURRENT_CALLS: usize = 8;
 const NOT_FOUND: u32 = 5;
 
-/// Runs until no one listens.
+/// Polls the runtime until every receiver of `sender` has been dropped.
 pub async fn run(sockets: Sockets, sender: watch::Sender<Option<Pods>>, wake: Arc<Notify>) {
     let mut poller = Poller {
         sockets,
         inventory: Inventory::default(),
         answered_at: None,
         logged: Logged::None,
-        statuses_fail: false,
+        statuses_are_failing: false,
     };
     let publish = |pods: Option<Pods>| {
         if *sender.borrow() != pods {
@@ -42,8 +46,8 @@ pub async fn run(sockets: Sockets, sender: watch::Sender<Option<Pods>>, wake: Ar
         }
     };
     {
-        let mut first = pin!(poller.look());
-        match timeout(FIRST_WORD, &mut first).await {
+        let mut first = pin!(poller.poll());
+        match timeout(FIRST_POLL_TIMEOUT, &mut first).await {
             Ok(pods) => drop(sender.send_replace(pods)),
             Err(_) => {
                 sender.send_replace(None);
@@ -51,23 +55,24 @@ pub async fn run(sockets: Sockets, sender: watch::Sender<Option<Pods>>, wake: Ar
             }
         }
     }
-    let mut pause = LONGEST_PAUSE;
+    let mut interval = MAX_POLL_INTERVAL;
     loop {
-        let rested = Instant::now() + SHORTEST_PAUSE;
-        pause = tokio::select! {
+        let earliest = Instant::now() + MIN_POLL_INTERVAL;
+        interval = tokio::select! {
             () = sender.closed() => return,
-            () = wake.notified() => SHORTEST_PAUSE,
-            () = sleep(pause) => LONGEST_PAUSE.min(pause * 2),
+            () = wake.notified() => MIN_POLL_INTERVAL,
+            () = sleep(interval) => MAX_POLL_INTERVAL.min(interval * 2),
         };
-        sleep_until(rested).await;
-        let pods = poller.look().await;
+        sleep_until(earliest).await;
+        let pods = poller.poll().await;
         if pods.is_some() || poller.answered_at.is_none_or(|at| at.elapsed() >= GRACE) {
             publish(pods);
         }
     }
 }
 
-/// The worst that has been logged since the last answer.
+/// The most serious condition that has been logged since the runtime last answered, so that each is
+/// logged only once.
 #[derive(PartialEq, PartialOrd)]
 enum Logged {
     None,
@@ -80,47 +85,48 @@ struct Poller {
     inventory: Inventory,
     answered_at: Option<Instant>,
     logged: Logged,
-    statuses_fail: bool,
+    statuses_are_failing: bool,
 }
 
 impl Poller {
-    async fn look(&mut self) -> Option<Pods> {
+    async fn poll(&mut self) -> Option<Pods> {
         let listing = self.sockets.list().await.map_err(|failures| self.report(&failures)).ok()?;
         if std::mem::replace(&mut self.logged, Logged::None) != Logged::None {
             info!("the container runtime answers");
         }
         self.answered_at = Some(Instant::now());
-        self.learn_statuses(&listing).await;
+        self.fetch_statuses(&listing).await;
         Some(self.inventory.pods(listing.sandboxes))
     }
 
-    /// A sandbox whose status fails holds up no other, and is asked about again next time.
-    async fn learn_statuses(&mut self, SandboxList { channel, sandboxes }: &SandboxList) {
+    /// Fetches the status of each sandbox whose addresses are not known yet. A call that fails does
+    /// not delay the others, and is repeated at the next poll.
+    async fn fetch_statuses(&mut self, SandboxList { channel, sandboxes }: &SandboxList) {
         let new = sandboxes.iter().filter(|sandbox| self.inventory.needs_status(sandbox));
         let new: Vec<_> = new.map(|sandbox| sandbox.id.clone()).collect();
         let answers = stream::iter(new)
             .map(|id| async move { (messages::status(channel, &id).await, id) })
-            .buffer_unordered(CALLS_AT_ONCE)
-            .take_until(sleep(DEADLINE * 2));
+            .buffer_unordered(MAX_CONCURRENT_CALLS)
+            .take_until(sleep(CALL_TIMEOUT * 2));
         let mut answers = pin!(answers);
         let mut failure = None;
         while let Some((answer, id)) = answers.next().await {
             match answer {
                 Ok(status) => self.inventory.learn(&id, &status),
-                // It was removed after the list was made.
+                // The sandbox was removed after the runtime had listed it.
                 Err(Error::Status { code: NOT_FOUND, .. }) => {}
                 Err(error) => failure = Some((id, error)),
             }
         }
-        if let Some((id, error)) = failure.as_ref().filter(|_| !self.statuses_fail) {
+        if let Some((id, error)) = failure.as_ref().filter(|_| !self.statuses_are_failing) {
             warn!("the container runtime gives no status for sandbox {id:?}: {error}");
         }
-        self.statuses_fail = failure.is_some();
+        self.statuses_are_failing = failure.is_some();
     }
 
     fn report(&mut self, failures: &[(PathBuf, Error)]) {
-        let was_there = self.answered_at.is_some();
-        match failures.iter().find(|(_, error)| was_there || !error.is_absence()) {
+        let has_answered = self.answered_at.is_some();
+        match failures.iter().find(|(_, error)| has_answered || !error.is_not_a_runtime()) {
             Some((socket, error)) if self.logged < Logged::Failing => {
                 warn!("cannot ask the container runtime at {}: {error}", socket.display());
                 self.logged = Logged::Failing;

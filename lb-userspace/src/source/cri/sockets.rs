@@ -1,4 +1,4 @@
-//! Finds the socket of the runtime that holds this node's pods.
+//! Finds the socket of the container runtime that runs this node's pods.
 
 use std::path::PathBuf;
 
@@ -9,8 +9,9 @@ use super::{
     messages::{self, PodSandbox},
 };
 
-/// A distribution's own containerd comes before the machine's.
-pub const USUAL: [&str; 5] = [
+/// The sockets that are tried when none is given, in order. The containerd that k3s or k0s brings
+/// comes before the machine's own.
+pub const DEFAULT_PATHS: [&str; 5] = [
     "/run/k3s/containerd/containerd.sock",
     "/run/k0s/containerd.sock",
     "/run/containerd/containerd.sock",
@@ -25,18 +26,20 @@ pub struct SandboxList {
 
 pub struct Sockets {
     candidates: Vec<PathBuf>,
-    is_settled: bool,
+    /// Whether a runtime with a ready pod has been found. Its socket is then the only candidate.
+    is_chosen: bool,
 }
 
 impl Sockets {
     pub fn new(candidates: Vec<PathBuf>) -> Self {
-        Self { candidates, is_settled: false }
+        Self { candidates, is_chosen: false }
     }
 
-    /// Asks the first runtime that runs a pod, else the first that knows one, else any.
+    /// Lists the sandboxes of the first runtime that has a ready one. Failing that, it uses the
+    /// first runtime that has any sandbox, and then any runtime that answers.
     ///
-    /// The first kind is kept for good. Otherwise, while it restarts, an unrelated runtime would
-    /// say that all pods have gone.
+    /// A runtime with a ready sandbox is chosen permanently. Otherwise an unrelated runtime would
+    /// answer while the real one restarts, and all pods would seem to have gone.
     pub async fn list(&mut self) -> Result<SandboxList, Vec<(PathBuf, Error)>> {
         let mut idle: Option<SandboxList> = None;
         let mut failures = Vec::new();
@@ -47,9 +50,9 @@ impl Sockets {
             };
             match ask.await {
                 Ok(listing) if listing.sandboxes.iter().any(PodSandbox::is_ready) => {
-                    if !self.is_settled {
+                    if !self.is_chosen {
                         info!("pod addresses come from the runtime at {}", socket.display());
-                        (self.candidates, self.is_settled) = (vec![socket], true);
+                        (self.candidates, self.is_chosen) = (vec![socket], true);
                     }
                     return Ok(listing);
                 }

@@ -1,4 +1,4 @@
-//! A Service's annotations. A bad one is reported, but does not unmake the Service.
+//! Decodes a Service's annotations. A bad annotation is reported, but the Service is still served.
 
 use std::net::IpAddr;
 
@@ -6,30 +6,34 @@ use serde_json::Value;
 
 use super::{
     Problems,
-    fields::{given, label_value, one_of, unicast_ip},
+    fields::{non_empty, one_of, unicast_ip},
 };
-use crate::cluster::{
-    Annotation, BackendHealth, External, Locality, MAX_TIERS, Name, Presence, Severity, Tier,
+use crate::{
+    cluster::{
+        Annotation, BackendHealth, External, Locality, MAX_TIERS, Name, Presence, Severity, Tier,
+    },
+    util::names::{is_label_key, label_value},
 };
-use crate::util::names::is_label_key;
 
 const LOCALITY: &str = Annotation::Nearside.key();
 const OPENYURT_TOPOLOGY: &str = Annotation::OpenYurt.key();
 const KUBEEDGE_TOPOLOGY: &str = Annotation::KubeEdge.key();
 const SUPEREDGE_TOPOLOGY: &str = Annotation::SuperEdge.key();
 const BACKEND_HEALTH: &str = "nearside/backend-health";
-const TRUST: &str = "nearside/trust-local-health";
-const OURS: [&str; 4] = [LOCALITY, BACKEND_HEALTH, TRUST, External::ADDRESSES];
+const TRUST_LOCAL_HEALTH: &str = "nearside/trust-local-health";
+const NEARSIDE_KEYS: [&str; 4] =
+    [LOCALITY, BACKEND_HEALTH, TRUST_LOCAL_HEALTH, External::ADDRESSES];
 const MAX_ADDRESSES: usize = 1000;
-const PLATFORMS: [&str; 5] =
+const PLATFORM_KEYS: [&str; 5] =
     [OPENYURT_TOPOLOGY, KUBEEDGE_TOPOLOGY, SUPEREDGE_TOPOLOGY, Presence::LISTEN, Presence::DISCARD];
 
 pub struct Annotations<'a>(&'a Value);
 
 impl<'a> Annotations<'a> {
-    /// Received those that are misplaced or misspelt.
+    /// Wraps the annotations in `metadata`, and reports those that are misspelt or were written as
+    /// labels.
     pub fn of(metadata: &'a Value, report: &mut Problems) -> Self {
-        let known = OURS.iter().chain(&PLATFORMS);
+        let known = NEARSIDE_KEYS.iter().chain(&PLATFORM_KEYS);
         for key in known.filter(|&key| metadata["labels"].get(key).is_some()) {
             let field = format!("metadata.labels.{key}");
             report.add(Severity::Warning, field, "works only as an annotation");
@@ -40,11 +44,11 @@ impl<'a> Annotations<'a> {
         }
         let is_ours = |key: &str| key.get(..8).is_some_and(|s| s.eq_ignore_ascii_case("nearside"));
         let keys = annotations.0.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
-        for key in keys.filter(|key| is_ours(key) && !OURS.contains(key)) {
+        for key in keys.filter(|key| is_ours(key) && !NEARSIDE_KEYS.contains(key)) {
             report.add(
                 Severity::Warning,
                 field(key),
-                format!("unknown; there are {}", OURS.join(", ")),
+                format!("unknown; there are {}", NEARSIDE_KEYS.join(", ")),
             );
         }
         annotations
@@ -57,12 +61,15 @@ impl<'a> Annotations<'a> {
     fn text(&self, key: &str) -> Option<String> {
         match self.0.get(key)? {
             Value::Null => None,
-            Value::String(text) => given(Some(text.trim())).map(String::from),
+            Value::String(text) => non_empty(Some(text.trim())).map(String::from),
             other => Some(other.to_string()),
         }
     }
 
-    /// A bad one of ours selects nothing. A platform's is passed over, as that platform does.
+    /// Returns the Service's locality and the annotation that set it.
+    ///
+    /// A bad value of nearside's own annotation selects no endpoints. A bad value of an edge
+    /// platform's annotation is ignored, as that platform itself would ignore it.
     pub fn locality(&self, report: &mut Problems) -> Option<(Annotation, Locality)> {
         if self.is_unreadable() {
             return Some((
@@ -99,7 +106,8 @@ impl<'a> Annotations<'a> {
         )
     }
 
-    /// As in OpenYurt, each is for some types of Service only, and an empty list of pools names none.
+    /// Decodes OpenYurt's annotations that limit where a Service is served. As in OpenYurt, each
+    /// applies only to some types of Service, and an empty list of pools matches no pool.
     pub fn presence(
         &self,
         name: &Name,
@@ -107,19 +115,19 @@ impl<'a> Annotations<'a> {
         report: &mut Problems,
     ) -> Option<Box<Presence>> {
         let mut applies = |key, types: &[&str]| {
-            let (is_set, is_for_it) = (self.0.get(key).is_some(), types.contains(&r#type));
-            if is_set && !is_for_it {
+            let (is_set, is_for_type) = (self.0.get(key).is_some(), types.contains(&r#type));
+            if is_set && !is_for_type {
                 report.add(
                     Severity::Warning,
                     field(key),
                     format!("works only for the type {}", types.join(" or ")),
                 );
             }
-            is_set && is_for_it
+            is_set && is_for_type
         };
         let has_pools = applies(Presence::LISTEN, &["NodePort", "LoadBalancer"]);
         let is_cloud_only = applies(Presence::DISCARD, &["LoadBalancer"])
-            && self.switch(Presence::DISCARD, report) == Some(true)
+            && self.boolean(Presence::DISCARD, report) == Some(true)
             || name.as_str() == Presence::TUNNEL_SERVICE;
         let pools = has_pools.then(|| {
             let text = self.text(Presence::LISTEN).unwrap_or_default();
@@ -128,7 +136,8 @@ impl<'a> Annotations<'a> {
                 "*" => true,
                 name => report.check(field(Presence::LISTEN), label_value(name)).is_some(),
             };
-            // Any bad entry may have been meant to bar this pool.
+            // One bad entry empties the whole list, because that entry may have been meant to
+            // exclude this node's pool.
             entries
                 .map(|entry| is_valid(entry).then(|| entry.into()))
                 .collect::<Option<_>>()
@@ -137,14 +146,15 @@ impl<'a> Annotations<'a> {
         (has_pools || is_cloud_only).then(|| Presence { pools, is_cloud_only }.into())
     }
 
-    /// A bad one is left out. Each must be in the family of one of `cluster_ips`.
+    /// Decodes `nearside/addresses`. An address is reported and left out if it is invalid, or if
+    /// none of `cluster_ips` is of its IP family.
     pub fn addresses(&self, cluster_ips: &[IpAddr], report: &mut Problems) -> Box<[IpAddr]> {
         let (text, field) =
             (self.text(External::ADDRESSES).unwrap_or_default(), field(External::ADDRESSES));
-        let mut words =
-            text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
-        let ips = words.by_ref().take(MAX_ADDRESSES).filter_map(|word| {
-            let ip = unicast_ip(word).and_then(|ip| {
+        let mut items =
+            text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty());
+        let ips = items.by_ref().take(MAX_ADDRESSES).filter_map(|item| {
+            let ip = unicast_ip(item).and_then(|ip| {
                 let has_family = cluster_ips.iter().any(|own| own.is_ipv4() == ip.is_ipv4());
                 has_family
                     .then_some(ip)
@@ -153,25 +163,26 @@ impl<'a> Annotations<'a> {
             report.check(&field, ip)
         });
         let ips = ips.collect();
-        if words.next().is_some() {
+        if items.next().is_some() {
             report.add(Severity::Error, field, format!("only the first {MAX_ADDRESSES} are used"));
         }
         ips
     }
 
-    fn switch(&self, key: &str, report: &mut Problems) -> Option<bool> {
+    fn boolean(&self, key: &str, report: &mut Problems) -> Option<bool> {
         let text = self.text(key)?.to_lowercase();
         report.check(field(key), one_of(Some(&text), &[("true", true), ("false", false)]))
     }
 
-    /// A bad one counts as absent.
+    /// Decodes the two annotations about backend health. A bad value counts as absent.
     pub fn health(&self, report: &mut Problems) -> BackendHealth {
-        let [is_watched, is_trusted] = [BACKEND_HEALTH, TRUST].map(|key| self.switch(key, report));
+        let [is_watched, is_trusted] =
+            [BACKEND_HEALTH, TRUST_LOCAL_HEALTH].map(|key| self.boolean(key, report));
         match (is_watched, is_trusted) {
             (Some(false), Some(true)) => {
                 report.add(
                     Severity::Warning,
-                    field(TRUST),
+                    field(TRUST_LOCAL_HEALTH),
                     format!("has no effect while {BACKEND_HEALTH} is false"),
                 );
                 BackendHealth::Ignored
@@ -183,7 +194,7 @@ impl<'a> Annotations<'a> {
     }
 }
 
-/// `None` for an empty list, which asks for nothing.
+/// Parses SuperEdge's JSON list of label keys. An empty list sets no locality, and gives `None`.
 fn any_label(text: &str) -> Result<Option<Tier>, String> {
     let keys = serde_json::from_str::<Box<[Box<str>]>>(text).ok();
     let keys =

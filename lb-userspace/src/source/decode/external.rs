@@ -1,4 +1,5 @@
-//! The fields of a Service that open it to the outside.
+//! Decodes the fields that expose a Service outside the cluster: NodePorts, external IPs and
+//! LoadBalancer addresses.
 
 use std::net::IpAddr;
 
@@ -8,7 +9,7 @@ use serde_json::Value;
 
 use super::{
     Problems,
-    fields::{given, one_of, port_number, unicast_ip},
+    fields::{non_empty, one_of, port_number, unicast_ip},
 };
 use crate::cluster::External;
 
@@ -58,7 +59,8 @@ struct Ingress<'a> {
     ip_mode: Option<&'a str>,
 }
 
-/// The outer `None` is an error. A bad address or port is reported and left out.
+/// Returns `None` if the Service is invalid, and `Some(None)` if it is not exposed outside the
+/// cluster. A bad address or port is only reported and left out.
 pub fn decode(
     r#type: &str,
     value: &Value,
@@ -68,7 +70,7 @@ pub fn decode(
     let Fields { spec, status } = report.read(value)?;
     let policy = one_of(spec.external_traffic_policy, &[("Cluster", false), ("Local", true)]);
     let local = report.check("spec.externalTrafficPolicy", policy)?;
-    let is_balanced = r#type == "LoadBalancer";
+    let is_load_balancer = r#type == "LoadBalancer";
 
     let mut port = |field: String, number: Option<i64>| {
         report.check(field, port_number(number.filter(|&n| n != 0)?))
@@ -87,17 +89,18 @@ pub fn decode(
             report.check(format_args!("spec.externalIPs[{index}]"), unicast_ip(text))
         });
     let external_ips: Box<[IpAddr]> = external_ips.collect();
-    let ingress = status.and_then(|status| status.load_balancer?.ingress).filter(|_| is_balanced);
+    let ingress =
+        status.and_then(|status| status.load_balancer?.ingress).filter(|_| is_load_balancer);
     let load_balancer_ips = ingress.iter().flatten().enumerate().filter_map(|(index, ingress)| {
         let field = format!("status.loadBalancer.ingress[{index}]");
         let is_ours = one_of(ingress.ip_mode, &[("VIP", true), ("Proxy", false)]);
         report.check(format_args!("{field}.ipMode"), is_ours).filter(|&is_ours| is_ours)?;
-        report.check(format_args!("{field}.ip"), unicast_ip(given(ingress.ip)?))
+        report.check(format_args!("{field}.ip"), unicast_ip(non_empty(ingress.ip)?))
     });
     let external = External {
         load_balancer_ips: load_balancer_ips.collect(),
         source_ranges: source_ranges(spec.load_balancer_source_ranges.unwrap_or_default(), report),
-        health_check_port: health_check_port.filter(|_| is_balanced && local),
+        health_check_port: health_check_port.filter(|_| is_load_balancer && local),
         node_ports,
         external_ips,
         annotated_ips,
@@ -120,7 +123,8 @@ fn source_ranges(texts: Vec<&str>, report: &mut Problems) -> Box<[IpNet]> {
             .map_err(|_| format!("{text:?} is not a range such as 10.0.0.0/8"));
         match report.check(format_args!("{field}[{index}]"), range) {
             Some(range) => ranges.push(range.trunc()),
-            // Ranges that no client is in, so that a typo does not open the Service to all.
+            // A bad range is replaced by ranges that match no client. An empty list would allow
+            // every client, so a typo would otherwise open the Service to all.
             None => ranges.extend([IpAddr::from([0; 4]), IpAddr::from([0; 16])].map(IpNet::from)),
         }
     }

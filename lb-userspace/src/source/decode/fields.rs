@@ -1,4 +1,4 @@
-//! Fields that several kinds have.
+//! Decodes the fields that several kinds of object have: names, addresses and ports.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -7,9 +7,14 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Problems;
-use crate::cluster::{Kind, Name, Port};
+use crate::{
+    cluster::{Kind, Name, Port},
+    util::names::object_name,
+};
 
-pub fn object_name(kind: Kind, value: &Value, report: &mut Problems) -> Option<Name> {
+/// Returns the name under which the cluster state keeps the object, which includes the namespace if
+/// the kind has one.
+pub fn qualified_name(kind: Kind, value: &Value, report: &mut Problems) -> Option<Name> {
     #[derive(Default, Deserialize)]
     struct Names<'a> {
         name: Option<&'a str>,
@@ -17,15 +22,15 @@ pub fn object_name(kind: Kind, value: &Value, report: &mut Problems) -> Option<N
     }
     let names =
         report.read_at::<Option<Names>>("metadata", &value["metadata"])?.unwrap_or_default();
-    let Some(name) = given(names.name) else {
+    let Some(name) = non_empty(names.name) else {
         return report.fail("metadata.name", "missing");
     };
-    let name = report.check("metadata.name", identifier(name))?;
+    let name = report.check("metadata.name", object_name(name))?;
     if !kind.is_namespaced() {
         return Some(name.into());
     }
-    let namespace = given(names.namespace).unwrap_or("default");
-    let namespace = report.check("metadata.namespace", identifier(namespace))?;
+    let namespace = non_empty(names.namespace).unwrap_or("default");
+    let namespace = report.check("metadata.namespace", object_name(namespace))?;
     match kind {
         Kind::Import => Some(Name::of_import(namespace, name)),
         Kind::Service if name.ends_with(Name::IMPORT_SUFFIX) => {
@@ -35,40 +40,21 @@ pub fn object_name(kind: Kind, value: &Value, report: &mut Problems) -> Option<N
     }
 }
 
-/// Kubernetes reads an empty string as an absent one.
-pub fn given(text: Option<&str>) -> Option<&str> {
+/// Treats an empty string as absent, as Kubernetes does.
+pub fn non_empty(text: Option<&str>) -> Option<&str> {
     text.filter(|text| !text.is_empty())
 }
 
-/// The name of an object or a port. One that Kubernetes would refuse is unlikely to join anything.
-pub fn identifier(text: &str) -> Result<&str, String> {
-    let is_valid = text.len() <= 253 && is_word(text, "-.") && text == text.to_ascii_lowercase();
-    is_valid.then_some(text).ok_or_else(|| {
-        format!("{text:?} is not a name: use a-z and 0-9, with dashes or dots between them")
-    })
-}
-
-pub fn label_value(text: &str) -> Result<&str, String> {
-    is_word(text, "-_.").then_some(text).ok_or_else(|| {
-        format!("{text:?} is not a label value: use A-Z, a-z and 0-9, with -, _ or . between them")
-    })
-}
-
-fn is_word(text: &str, joiners: &str) -> bool {
-    text.chars().all(|c| c.is_ascii_alphanumeric() || joiners.contains(c))
-        && text.trim_matches(|c| joiners.contains(c)) == text
-}
-
-/// The value of an enumerated field. The first choice is the default.
+/// Looks up the value of an enumerated field. An absent field gives the first choice.
 pub fn one_of<T: Copy>(text: Option<&str>, choices: &[(&str, T)]) -> Result<T, String> {
-    let chosen = choices.iter().find(|(name, _)| given(text).is_none_or(|text| text == *name));
+    let chosen = choices.iter().find(|(name, _)| non_empty(text).is_none_or(|text| text == *name));
     chosen.map(|&(_, value)| value).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
         format!("{:?} is not one of {}", text.unwrap_or_default(), names.join(", "))
     })
 }
 
-/// An address that traffic can be sent to from any network namespace.
+/// Parses an address that traffic can be sent to from any network namespace.
 pub fn unicast_ip(text: &str) -> Result<IpAddr, String> {
     let ip = any_ip(text)?;
     let is_link_only = match ip {
@@ -81,7 +67,8 @@ pub fn unicast_ip(text: &str) -> Result<IpAddr, String> {
     Ok(ip)
 }
 
-/// An endpoint of `default/kubernetes`, which the edge platforms point at their proxy on the node.
+/// Parses an endpoint of `default/kubernetes`. It may be an IPv4 link-local address, because the
+/// edge platforms point that Service at their API proxy on the node.
 pub fn api_server_ip(text: &str) -> Result<IpAddr, String> {
     match any_ip(text)? {
         IpAddr::V4(ip) if ip.is_link_local() => Ok(ip.into()),
@@ -99,7 +86,8 @@ fn any_ip(text: &str) -> Result<IpAddr, String> {
         .ok_or_else(|| format!("{text:?} is not an IP address"))
 }
 
-/// Old objects may have leading zeros, which Kubernetes reads as decimal.
+/// Parses an IPv4 address that may have leading zeros. Old objects can have those, and Kubernetes
+/// reads them as decimal rather than octal.
 fn ipv4_in_decimal(text: &str) -> Option<Ipv4Addr> {
     let octet = |part: &str| part.parse().ok().filter(|_| !part.starts_with('+'));
     let octets: Vec<u8> = text.split('.').map(octet).collect::<Option<_>>()?;
@@ -120,7 +108,7 @@ pub struct PortFields<'a> {
 
 impl PortFields<'_> {
     pub fn decode(&self, field: &str, report: &mut Problems) -> Option<Port> {
-        let name = identifier(self.name.unwrap_or_default());
+        let name = object_name(self.name.unwrap_or_default());
         let protocol = one_of(self.protocol, &Protocol::ALL.map(|known| (known.name(), known)));
         Some(Port {
             name: report.check(format_args!("{field}.name"), name)?.into(),

@@ -1,4 +1,5 @@
-//! A ServiceImport of the Multi-Cluster Services API, which becomes a Service under another name.
+//! Decodes a ServiceImport of the Multi-Cluster Services API (KEP-1645). It becomes a Service whose
+//! kind is [`ServiceKind::Import`].
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -8,8 +9,8 @@ use serde_json::Value;
 use super::{
     Problems,
     annotations::Annotations,
-    fields::{given, one_of, unicast_ip},
-    service::Common,
+    fields::{non_empty, one_of, unicast_ip},
+    service::CommonFields,
 };
 use crate::cluster::{Name, Object, Service, ServiceKind, Severity};
 
@@ -20,9 +21,9 @@ struct Spec<'a> {
 }
 
 pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
-    let common = Common::read(value, report)?;
+    let common = CommonFields::read(value, report)?;
     let spec: Spec = report.read_at("spec", &value["spec"])?;
-    if given(spec.r#type).is_none() {
+    if non_empty(spec.r#type).is_none() {
         return report.fail("spec.type", "missing; write ClusterSetIP or Headless");
     }
     let types = [("ClusterSetIP", true), ("Headless", false)];
@@ -33,7 +34,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     let ips = ips.map(|(at, text)| report.check(format_args!("spec.ips[{at}]"), unicast_ip(text)));
     let cluster_ips: Box<[IpAddr]> = ips.collect::<Option<_>>()?;
     match cluster_ips.len() {
-        // In a cluster, a controller has yet to give it one.
+        // Only a manifest gets this warning. In a cluster, a controller assigns the address later.
         0 if report.file.is_some() => {
             report.add(Severity::Warning, "spec.ips", "missing, so it has no frontend");
             return None;

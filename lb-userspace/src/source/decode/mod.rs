@@ -1,4 +1,9 @@
-//! Shrinks Kubernetes objects to the cluster state's types, the same way for both sources.
+//! Decodes Kubernetes objects into the cluster state's compact types. Objects from the API server
+//! and from manifests take the same path.
+//!
+//! [`decode`] calls one file for each kind of object. `annotations` and `external` decode parts of
+//! a Service, and `fields` has what several kinds share. Each of them records what is wrong in
+//! [`Problems`], with the path of the field.
 
 mod annotations;
 mod external;
@@ -11,7 +16,7 @@ mod slice;
 
 use std::{fmt::Display, path::Path, sync::Arc};
 
-pub use fields::{api_server_ip, identifier};
+pub use fields::api_server_ip;
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
@@ -20,24 +25,28 @@ use crate::cluster::{Kind, Name, Object, Problem, Severity};
 
 #[derive(Clone, Debug)]
 pub struct Decoded {
-    /// `None` if even the name is unreadable.
+    /// The object's name, or `None` if even the name is unreadable.
     pub name: Option<Name>,
-    /// `None` if the object is broken, or is none of nearside's business.
+    /// The decoded object, or `None` if it is invalid or is one that nearside does not serve, such
+    /// as an ExternalName Service.
     pub object: Option<Object>,
     pub problems: Vec<Problem>,
-    /// A headless Service, or a slice of one.
+    /// Whether the object is a headless Service or a slice of one.
     pub is_headless: bool,
-    /// Only of an object with problems, for Events about it.
+    /// The object's UID, which an Event about it needs. It is kept only if there are problems.
     pub uid: Option<Box<str>>,
-    /// When the change of a pod or Service happened that a slice's controller has now written down.
+    /// The time of the pod or Service change that caused this version of a slice, from the
+    /// annotation that the EndpointSlice controller sets.
     pub triggered_at: Option<Timestamp>,
 }
 
 const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
+/// Decodes one object. `file` is the manifest that it came from, or `None` if it came from the API
+/// server.
 pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
     let mut report = Problems { kind, name: None, file, problems: Vec::new() };
-    report.name = fields::object_name(kind, value, &mut report);
+    report.name = fields::qualified_name(kind, value, &mut report);
     let object = report.name.clone().and_then(|name| match kind {
         Kind::Service => service::decode(name, value, &mut report),
         Kind::Import => import::decode(name, value, &mut report),
@@ -56,7 +65,7 @@ pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
     Decoded { name: report.name, object, problems: report.problems, is_headless, uid, triggered_at }
 }
 
-/// Collects one object's problems.
+/// Collects the problems that are found while one object is decoded.
 struct Problems<'a> {
     kind: Kind,
     name: Option<Name>,
@@ -92,7 +101,8 @@ impl Problems<'_> {
         self.read_at("", value)
     }
 
-    /// Reads a part of the object, whose own path is `field`.
+    /// Deserializes the part of the object that is at the path `field`, and reports an error with
+    /// the full path of the bad value.
     fn read_at<'v, T: Deserialize<'v>>(
         &mut self,
         field: impl Display,
@@ -102,7 +112,7 @@ impl Problems<'_> {
             Ok(fields) => return Some(fields),
             Err(error) => error,
         };
-        // The reader is an operator, who has not heard of Rust's types.
+        // serde's messages name Rust types, which mean nothing to an operator.
         let message = error.inner().to_string();
         let message = match message.split_once(", expected ") {
             Some((found, "a borrowed string")) => format!("{found}, expected text in quotes"),

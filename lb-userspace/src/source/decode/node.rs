@@ -1,14 +1,17 @@
+//! Decodes a Node: its labels, addresses and boot ID, and whether it is unreachable or being
+//! removed.
+
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{
-    Problems,
-    fields::{given, label_value},
+use super::{Problems, fields::non_empty};
+use crate::{
+    cluster::{Name, Node, Object},
+    util::names::label_value,
 };
-use crate::cluster::{Name, Node, Object};
 
-/// A bad label is reported and left out.
+/// Decodes a Node. A bad label is reported and left out.
 pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
     let labels = &value["metadata"]["labels"];
     if !labels.is_object() && !labels.is_null() {
@@ -16,7 +19,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     }
     let labels = labels.as_object().into_iter().flatten().filter_map(|(key, value)| {
         let field = format_args!("metadata.labels.{key}");
-        let value = given(report.read_at(field, value)?)?;
+        let value = non_empty(report.read_at(field, value)?)?;
         Some((key.as_str().into(), report.check(field, label_value(value))?.into()))
     });
     let mut taints = value["spec"]["taints"].as_array().into_iter().flatten();
@@ -25,10 +28,10 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     let status = |key| value["status"][key].as_array().into_iter().flatten();
     let is_unreachable =
         status("conditions").any(|entry| entry["type"] == "Ready" && entry["status"] == "Unknown");
-    // Host names are listed among them.
+    // The list also holds host names, which do not parse and so are skipped.
     let addresses = status("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok());
     let (labels, addresses) = (labels.collect(), addresses.collect());
-    let boot_id = given(value["status"]["nodeInfo"]["bootID"].as_str()).map(Box::from);
+    let boot_id = non_empty(value["status"]["nodeInfo"]["bootID"].as_str()).map(Box::from);
     Some(Object::Node(Arc::new(Node {
         name,
         labels,

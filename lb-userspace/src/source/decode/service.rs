@@ -1,3 +1,5 @@
+//! Decodes a Service, including the fields that a ServiceImport shares with it.
+
 use std::{net::IpAddr, sync::Arc};
 
 use serde::Deserialize;
@@ -7,7 +9,7 @@ use super::{
     Problems,
     annotations::Annotations,
     external,
-    fields::{PortFields, given, one_of, unicast_ip},
+    fields::{PortFields, non_empty, one_of, unicast_ip},
 };
 use crate::cluster::{Name, Object, Port, Service, ServiceKind};
 
@@ -31,8 +33,8 @@ struct Spec<'a> {
     internal_traffic_policy: Option<&'a str>,
 }
 
-/// What a ServiceImport has too.
-pub struct Common<'a> {
+/// The fields that both a Service and a ServiceImport have.
+pub struct CommonFields<'a> {
     metadata: Metadata,
     spec: CommonSpec<'a>,
     proxy_name: Option<&'a Value>,
@@ -61,11 +63,11 @@ struct ClientIpConfig {
 
 pub fn is_headless(value: &Value) -> bool {
     let spec = &value["spec"];
-    given(spec["clusterIP"].as_str()).or(spec["clusterIPs"][0].as_str()) == Some("None")
+    non_empty(spec["clusterIP"].as_str()).or(spec["clusterIPs"][0].as_str()) == Some("None")
 }
 
 pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
-    let common = Common::read(value, report)?;
+    let common = CommonFields::read(value, report)?;
     let spec: Spec = report.read_at("spec", &value["spec"])?;
     let types = ["ClusterIP", "NodePort", "LoadBalancer", "ExternalName"].map(|name| (name, name));
     let r#type = report.check("spec.type", one_of(spec.r#type, &types))?;
@@ -94,7 +96,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     })))
 }
 
-impl<'a> Common<'a> {
+impl<'a> CommonFields<'a> {
     pub fn read(value: &'a Value, report: &mut Problems) -> Option<Self> {
         let metadata = report.read_at("metadata", &value["metadata"])?;
         let Some(spec) = report.read_at("spec", &value["spec"])? else {
@@ -103,7 +105,7 @@ impl<'a> Common<'a> {
         Some(Self { metadata, spec, proxy_name: value["metadata"]["labels"].get(PROXY_NAME) })
     }
 
-    /// One with no addresses.
+    /// Builds a Service that has no addresses yet. The caller adds those.
     pub fn into_service(
         self,
         name: Name,
@@ -138,7 +140,7 @@ impl Spec<'_> {
         for (index, text) in self.listed_ips().iter().enumerate() {
             ips.push(report.check(format_args!("spec.clusterIPs[{index}]"), unicast_ip(text))?);
         }
-        if let Some(text) = given(self.cluster_ip) {
+        if let Some(text) = non_empty(self.cluster_ip) {
             let ip = report.check("spec.clusterIP", unicast_ip(text))?;
             match ips.first() {
                 None => ips.push(ip),

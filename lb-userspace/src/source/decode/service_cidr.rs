@@ -1,3 +1,5 @@
+//! Decodes a ServiceCIDR, which gives the ranges that ClusterIPs are assigned from.
+
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -13,7 +15,8 @@ struct Spec<'a> {
     cidrs: Option<Vec<&'a str>>,
 }
 
-/// One that is being deleted still counts, since it stays for as long as a Service is in it.
+/// Decodes a ServiceCIDR. One that is being deleted still counts, because Kubernetes keeps it for
+/// as long as a Service has an address in it.
 pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
     let spec: Option<Spec> = report.read_at("spec", &value["spec"])?;
     let texts = spec.and_then(|spec| spec.cidrs).unwrap_or_default();
@@ -29,7 +32,8 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     })))
 }
 
-/// Its free addresses are refused, so a slip such as `/0` would cut the node off.
+/// Parses a range, which must start at a unicast address. Traffic to a range's unused addresses is
+/// refused, so a typo such as `/0` would cut the node off.
 fn range(text: &str) -> Result<IpNet, String> {
     let range = text
         .parse::<IpNet>()

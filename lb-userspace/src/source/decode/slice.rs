@@ -1,3 +1,5 @@
+//! Decodes an EndpointSlice.
+
 use std::{net::IpAddr, sync::Arc};
 
 use serde::{Deserialize, de::IgnoredAny};
@@ -5,10 +7,11 @@ use serde_json::Value;
 
 use super::{
     Problems,
-    fields::{PortFields, api_server_ip, given, identifier, label_value, one_of, unicast_ip},
+    fields::{PortFields, api_server_ip, non_empty, one_of, unicast_ip},
 };
-use crate::cluster::{
-    API_SERVICE, Endpoint, Hints, Imported, Name, Object, PodId, Severity, Slice,
+use crate::{
+    cluster::{API_SERVICE, Endpoint, Hints, Imported, Name, Object, PodId, Severity, Slice},
+    util::names::{label_value, object_name},
 };
 
 #[derive(Deserialize)]
@@ -17,7 +20,8 @@ struct Fields<'a> {
     #[serde(borrow)]
     metadata: Metadata<'a>,
     address_type: Option<&'a str>,
-    // Only their shape is checked here, so that a bad item does not fail the rest.
+    // These two are only checked to be lists. Their items are decoded one by one later, so that a
+    // bad item does not fail the others.
     #[serde(rename = "ports")]
     _ports: Option<Vec<IgnoredAny>>,
     #[serde(rename = "endpoints")]
@@ -62,11 +66,14 @@ struct Target<'a> {
 }
 
 impl Target<'_> {
+    /// Returns `None` if the endpoint is not a pod, and [`PodId::UNKNOWN`] for a pod whose address
+    /// the container runtime cannot confirm.
     fn pod(&self, node: Option<&str>, is_primary: bool) -> Option<PodId> {
-        // A static pod is named after its node, and its UID here is that of a stand-in.
+        // A static pod's name ends with its node's name. The slice has the UID of its mirror pod,
+        // which differs from the UID that the runtime knows.
         let stem = self.name.zip(node).and_then(|(name, node)| name.strip_suffix(node));
         let is_static = stem.is_some_and(|stem| stem.ends_with('-'));
-        let uid = given(self.uid).filter(|_| is_primary && !is_static);
+        let uid = non_empty(self.uid).filter(|_| is_primary && !is_static);
         (self.kind == Some("Pod")).then(|| uid.map_or(PodId::UNKNOWN, PodId::of))
     }
 }
@@ -104,10 +111,11 @@ pub fn is_headless(value: &Value) -> bool {
 
 type ReadIp = fn(&str) -> Result<IpAddr, String>;
 
-/// A bad port or endpoint is reported and left out. The rest of the slice is served.
+/// Decodes an EndpointSlice. A bad port or endpoint is reported and left out, and the rest of the
+/// slice is served.
 pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
     let fields: Fields = report.read(value)?;
-    if given(fields.address_type).is_none() {
+    if non_empty(fields.address_type).is_none() {
         return report.fail("addressType", "missing; write IPv4 or IPv6");
     }
     let types =
@@ -118,8 +126,8 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     }
     let (labels, namespace) = (fields.metadata.labels.unwrap_or_default(), name.parts().0);
     let cluster =
-        report.check(CLUSTER_FIELD, given(labels.cluster).map(label_value).transpose())?;
-    let mut label = |field, text| report.check(field, given(text).map(identifier).transpose());
+        report.check(CLUSTER_FIELD, non_empty(labels.cluster).map(label_value).transpose())?;
+    let mut label = |field, text| report.check(field, non_empty(text).map(object_name).transpose());
     let imported = label(IMPORT_FIELD, labels.import)?.map(|import| Imported {
         import: Name::of_import(namespace, import),
         cluster: cluster.map(Box::from),
@@ -127,7 +135,8 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     let service = label(Slice::SERVICE_FIELD, labels.service)?;
     let service = service.map(|service| Name::namespaced(namespace, service));
     let Some(service) = service.or_else(|| Some(imported.as_ref()?.import.clone())) else {
-        // In a cluster, other controllers have slices of their own.
+        // Only a manifest gets this warning. In a cluster, other controllers keep slices that
+        // belong to no Service.
         if report.file.is_some() {
             report.add(Severity::Warning, Slice::SERVICE_FIELD, "missing, so no Service uses it");
         }
@@ -139,11 +148,13 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     let ports = items("ports").filter_map(|(index, port)| {
         let field = format!("ports[{index}]");
         let port: PortFields = report.read_at(&field, port)?;
-        // The API allows a port with no number. In a file it is a slip.
+        // The API allows a port without a number, so it is skipped. In a manifest it is reported as
+        // a mistake.
         (port.port.is_some() || report.file.is_some()).then(|| port.decode(&field, report))?
     });
     let ports = ports.collect();
-    // Other controllers list pods by their addresses on further networks, which CRI does not tell.
+    // Other controllers may list pods by their addresses on secondary networks, and CRI does not
+    // report those addresses.
     let manager = value["metadata"]["labels"].get("endpointslice.kubernetes.io/managed-by");
     let is_primary = manager.is_none_or(|manager| manager == "endpointslice-controller.k8s.io");
     let endpoints = items("endpoints").filter_map(|(index, endpoint)| {
@@ -179,7 +190,7 @@ impl EndpointFields<'_> {
             }),
         };
         let ip = report.check(format_args!("endpoints[{index}].addresses[0]"), ip)?;
-        let node = given(self.node_name).map(identifier).transpose();
+        let node = non_empty(self.node_name).map(object_name).transpose();
         let node = report.check(format_args!("endpoints[{index}].nodeName"), node)?;
 
         let Conditions { ready, serving, terminating } = self.conditions.unwrap_or_default();
@@ -191,7 +202,7 @@ impl EndpointFields<'_> {
             ready: ready.unwrap_or(true),
             draining: serving.unwrap_or(true) && terminating.unwrap_or(false),
             node: node.map(Box::from),
-            zone: given(self.zone).map(Box::from),
+            zone: non_empty(self.zone).map(Box::from),
             hints: self.hints.as_ref().map(|hints| {
                 Box::new(Hints { nodes: names(&hints.for_nodes), zones: names(&hints.for_zones) })
             }),

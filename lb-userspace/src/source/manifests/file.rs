@@ -1,4 +1,4 @@
-//! One manifest file's objects.
+//! Reads and parses one manifest file.
 
 use std::{
     collections::HashSet,
@@ -27,8 +27,9 @@ const MAX_FILE_MIB: u64 = 16;
 pub struct Content {
     pub objects: Vec<Object>,
     pub problems: Vec<Problem>,
-    /// The objects that an error kept from being read.
+    /// The objects that the file names but that could not be decoded.
     pub broken: HashSet<(Kind, Name)>,
+    /// Whether the file as a whole could not be read or parsed.
     pub is_unreadable: bool,
 }
 
@@ -48,15 +49,20 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A file that does not parse to its end yields no objects at all.
+/// Parses a file's YAML or JSON. A file with a syntax error anywhere yields no objects at all.
 pub fn parse(path: &Path, bytes: &[u8]) -> Content {
-    // `cat` leaves the marks of all but the first file in the middle.
+    // Byte order marks are removed everywhere, because joining files with `cat` leaves them in the
+    // middle.
     let text = encoding_rs::UTF_8.decode(bytes).0.replace('\u{feff}', "");
     let mut reader = Reader { path: path.into(), content: Content::default(), documents: 0 };
-    let outcome = if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) {
+    let outcome = if path
+        .extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
+    {
         reader.read_all(serde_json::Deserializer::from_str(&text).into_iter())
     } else {
-        // The file's size already bounds these. The limits on aliases and nesting stay.
+        // The limit on the file's size already bounds these three counts. The parser's limits on
+        // aliases and nesting stay in force.
         let budget = serde_saphyr::budget! {
             max_documents: usize::MAX, max_events: usize::MAX, max_nodes: usize::MAX,
         };
@@ -84,7 +90,8 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Content {
     content
 }
 
-/// Text pasted from a web page has them, and the problems that follow show nothing wrong.
+/// Finds the first no-break space outside a comment. Text pasted from a web page often has them,
+/// and they cause errors on lines that look correct.
 fn line_with_a_no_break_space(text: &str) -> Option<usize> {
     let has_one = |line: &str| line.chars().take_while(|&c| c != '#').any(|c| c == '\u{a0}');
     text.lines().position(has_one).map(|index| index + 1)
@@ -109,7 +116,8 @@ impl Reader {
         Ok(())
     }
 
-    /// `implied` is the `apiVersion` and `kind` that the items of a list such as `NodeList` omit.
+    /// Reads one document or list item. `implied` is the `apiVersion` and `kind` that the items of
+    /// a typed list, such as a `NodeList`, may omit.
     fn read(&mut self, value: &Value, implied: Option<(&str, &str)>) {
         match value {
             Value::Null => return,
@@ -129,7 +137,8 @@ impl Reader {
 
         let group = version.split_once('/').map_or("", |(group, _)| group);
         let meant = Kind::ALL.into_iter().find(|kind| {
-            // Groups of custom resources have a dot; `apps/v1` on a Service is a slip.
+            // The group of a custom resource always has a dot. So a `Service` in such a group is a
+            // different kind, while one with `apps/v1` is a mistake to report.
             kind.name().eq_ignore_ascii_case(kind_name.trim())
                 && (group == kind.group() || !group.contains('.'))
         });
@@ -196,7 +205,8 @@ impl Reader {
     }
 }
 
-/// No API server has checked a manifest, and a misspelt field would otherwise pass in silence.
+/// Returns the paths of the fields that `Schema` does not have. No API server has validated a
+/// manifest, so a misspelt field would otherwise be ignored silently.
 fn unknown_fields<Schema: DeserializeOwned>(value: &Value, prefix: &str) -> Vec<String> {
     fn render(path: &serde_ignored::Path) -> String {
         use serde_ignored::Path::{Map, NewtypeStruct, NewtypeVariant, Root, Seq, Some};
@@ -210,7 +220,8 @@ fn unknown_fields<Schema: DeserializeOwned>(value: &Value, prefix: &str) -> Vec<
         }
     }
     let mut unknown = Vec::new();
-    // Wrong values are the decoder's to report, and only where nearside reads them.
+    // Errors are ignored here. The decoder reports bad values, and only in the fields that nearside
+    // uses.
     let _: Result<Schema, _> = serde_ignored::deserialize(value, |path| {
         unknown.push(format!("{prefix}{}", render(&path).trim_start_matches('.')));
     });

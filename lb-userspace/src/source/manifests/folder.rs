@@ -1,4 +1,5 @@
-//! The objects of all files in a folder, kept through bad edits.
+//! Scans a folder of manifests, and tracks each file so that a bad edit does not remove its
+//! objects.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -13,20 +14,27 @@ use walkdir::WalkDir;
 use super::{file, last_good::LastGood, merge::merge, revisions::Revisions};
 use crate::cluster::{Change, Problem};
 
-/// Editors and git replace a file by removing it first.
+/// How long a missing file's objects are kept, because editors and git replace a file by removing
+/// it first.
 pub const MISSING_GRACE: Duration = Duration::from_millis(250);
 
+/// What another process has done to a file since the last scan.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Activity {
+    /// No write has been seen.
     None,
-    /// Written and closed, perhaps too soon after the last read for its timestamps to show it.
+    /// The file was written and closed. It must be read again, because a write soon after the last
+    /// read may leave its timestamps unchanged.
     Written,
+    /// A writer has changed the file and not closed it yet, so the content may be incomplete.
     BeingWritten,
 }
 
-/// Tells a folder what other processes are doing to it.
+/// Tells a scan what other processes are doing to the folder's files.
 pub trait Observer {
-    fn entering(&mut self, _directory: &Path) {}
+    /// The scan calls this before it reads a directory, so that the observer can start watching
+    /// there.
+    fn watch_directory(&mut self, _directory: &Path) {}
 
     fn activity(&mut self, file: &Path) -> Activity;
 }
@@ -37,17 +45,17 @@ impl Observer for Activity {
     }
 }
 
-/// Inode, size and time of the last change.
-type Stamp = Option<(u64, u64, i64, i64)>;
+/// A file's inode number, size and ctime, which together show whether the file has changed.
+type Fingerprint = Option<(u64, u64, i64, i64)>;
 
-fn stamp(path: &Path) -> Stamp {
+fn fingerprint(path: &Path) -> Fingerprint {
     let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
     Some((file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
 }
 
 #[derive(Default)]
 struct File {
-    stamp: Stamp,
+    fingerprint: Fingerprint,
     revisions: Revisions,
     missing_since: Option<Instant>,
 }
@@ -63,14 +71,15 @@ pub struct Folder {
 
 #[derive(Default)]
 pub struct Scan {
-    /// Empty if no file changed; otherwise the whole content.
+    /// The complete content of the folder as changes, or nothing if no file has changed.
     pub changes: Vec<Change>,
-    /// Only what earlier scans have not reported.
+    /// The problems that earlier scans have not reported.
     pub problems: Vec<Problem>,
 }
 
 impl Folder {
-    /// `root` may also be a single file. With `last_good`, it starts from the copies there.
+    /// Starts from the copies in `last_good`, if that is given. `root` may be a folder or a single
+    /// file.
     pub fn new(root: &Path, last_good: Option<LastGood>) -> Self {
         let copies = last_good.iter().flat_map(|last_good| last_good.load(root));
         let files = copies.map(|(path, bytes)| {
@@ -119,14 +128,14 @@ impl Folder {
             path != self.root && path.file_name().is_some_and(|n| n.as_encoded_bytes()[0] == b'.')
         };
         let is_manifest = |path: &Path| {
-            let ending = path.extension().unwrap_or_default();
-            ["yaml", "yml", "json"].iter().any(|known| ending.eq_ignore_ascii_case(known))
+            let extension = path.extension().unwrap_or_default();
+            ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known))
         };
         let (mut files, mut problems) = (Vec::new(), Vec::new());
         let walk = WalkDir::new(&self.root).follow_links(true).sort_by_file_name().into_iter();
         for entry in walk.filter_entry(|entry| !is_hidden(entry.path())) {
             match entry {
-                Ok(entry) if entry.file_type().is_dir() => observer.entering(entry.path()),
+                Ok(entry) if entry.file_type().is_dir() => observer.watch_directory(entry.path()),
                 Ok(entry) if entry.depth() == 0 => files.push(entry.into_path()),
                 Ok(entry) if entry.file_type().is_file() && is_manifest(entry.path()) => {
                     files.push(entry.into_path());
@@ -143,6 +152,8 @@ impl Folder {
         (files, problems)
     }
 
+    /// Forgets the files that have been missing for [`MISSING_GRACE`], and returns whether there
+    /// were any. A file below an unreadable path does not count as missing.
     fn drop_missing(&mut self, present: &[PathBuf]) -> bool {
         let present: HashSet<_> = present.iter().collect();
         let unreadable: Vec<_> = self.walk_problems.iter().flat_map(|p| &p.file).collect();
@@ -158,24 +169,25 @@ impl Folder {
         self.files.len() != before
     }
 
-    /// Reads the file if it has changed and its writer is done. Says whether its content is new.
+    /// Reads the file if it has changed and its writer has finished. Returns whether its content is
+    /// new.
     fn refresh(
         &mut self,
         path: &Path,
         observer: &mut impl Observer,
         problems: &mut Vec<Problem>,
     ) -> bool {
-        let before = stamp(path);
-        let is_known = self.files.get(path).is_some_and(|file| file.stamp == before);
+        let before = fingerprint(path);
+        let is_known = self.files.get(path).is_some_and(|file| file.fingerprint == before);
         if observer.activity(path) == Activity::None && before.is_some() && is_known {
             return false;
         }
         let bytes = file::read(path);
-        if observer.activity(path) == Activity::BeingWritten || stamp(path) != before {
+        if observer.activity(path) == Activity::BeingWritten || fingerprint(path) != before {
             return false;
         }
         let file = self.files.entry(path.into()).or_default();
-        file.stamp = before;
+        file.fingerprint = before;
         let Some(found) = file.revisions.update(path, &bytes) else { return false };
         problems.extend(found);
         if let (Some(last_good), Ok(bytes)) = (&self.last_good, &bytes)

@@ -1,4 +1,5 @@
-//! Copies of the manifests as they last read whole, so that a bad edit survives a restart too.
+//! Keeps a copy of the last good version of each manifest, so that its objects are still served if
+//! the agent restarts after a bad edit.
 
 use std::{
     fs,
@@ -11,9 +12,11 @@ use walkdir::WalkDir;
 use super::file;
 use crate::util::disk;
 
-/// Each copy lies at its manifest's absolute path, below one folder.
+/// The folder of copies. Each copy is stored under its manifest's absolute path, inside this
+/// folder.
 pub struct LastGood {
-    /// Hidden, so that it is not read as manifests if the state folder lies among them.
+    /// The folder's name starts with a dot, so that the copies are not read as manifests if the
+    /// state folder is inside the manifests' folder.
     directory: PathBuf,
 }
 
@@ -22,13 +25,13 @@ impl LastGood {
         Self { directory: state_dir.join(".last-good") }
     }
 
-    /// The manifests below `root` that have a copy, with its content.
+    /// Returns the path and the saved content of each manifest below `root` that has a copy.
     pub fn load(&self, root: &Path) -> impl Iterator<Item = (PathBuf, Vec<u8>)> {
         let below_root = self.copies().filter(move |(manifest, _)| manifest.starts_with(root));
         below_root.filter_map(|(manifest, copy)| Some((manifest, file::read(&copy).ok()?)))
     }
 
-    /// A full or read-only disk costs the copy and nothing else.
+    /// Saves a copy. A failure, as on a full or read-only disk, is only logged.
     pub fn save(&self, manifest: &Path, bytes: &[u8]) {
         let copy = self.directory.join(manifest.strip_prefix("/").unwrap_or(manifest));
         if fs::read(&copy).is_ok_and(|saved| saved == bytes) {
@@ -40,8 +43,8 @@ impl LastGood {
         }
     }
 
-    pub fn keep_only(&self, is_wanted: impl Fn(&Path) -> bool) {
-        for (_, copy) in self.copies().filter(|(manifest, _)| !is_wanted(manifest)) {
+    pub fn keep_only(&self, should_keep: impl Fn(&Path) -> bool) {
+        for (_, copy) in self.copies().filter(|(manifest, _)| !should_keep(manifest)) {
             if let Err(error) = fs::remove_file(&copy) {
                 tracing::warn!("cannot remove {copy:?}: {error}");
             }
@@ -55,7 +58,7 @@ impl LastGood {
         }
     }
 
-    /// Each manifest's path, and its copy's.
+    /// Returns the path of each manifest that has a copy, together with the path of that copy.
     fn copies(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> {
         let files = WalkDir::new(&self.directory).into_iter().flatten();
         files.filter(|entry| entry.file_type().is_file()).filter_map(|copy| {

@@ -1,4 +1,5 @@
-//! Makes one cluster state of all files' objects, and checks what no single file can show.
+//! Merges the objects of all files into one cluster state, and finds the problems that involve
+//! several files.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -9,14 +10,16 @@ use lb_common::Address;
 
 use crate::cluster::{Change, Kind, Name, Object, Problem, Service, Severity, Slice};
 
-/// Among `current` the first definition counts. `retained` only fills gaps.
+/// Merges the files' objects. If `current` defines an object twice, the first definition is used.
+/// An object in `retained`, which dates from before a bad edit, is used only if no current object
+/// has its name or one of its frontends.
 pub fn merge(current: &[(&Path, &Object)], retained: &[&Object]) -> (Vec<Change>, Vec<Problem>) {
     let mut problems = Vec::new();
     let mut merged: HashMap<(Kind, &Name), (Option<&Path>, &Object)> = HashMap::new();
     for &(path, object) in current {
         if let (Some(first_path), first) =
             *merged.entry(object.id()).or_insert((Some(path), object))
-            && !say_the_same(first, object)
+            && !are_equivalent(first, object)
         {
             let message = format!("defined differently in {}, which is used", first_path.display());
             problems.push(problem(Severity::Error, path, object, "metadata.name", message));
@@ -31,9 +34,10 @@ pub fn merge(current: &[(&Path, &Object)], retained: &[&Object]) -> (Vec<Change>
             let ids =
                 slice.services().flat_map(|name| [(Kind::Service, name), (Kind::Import, name)]);
             let service = ids.filter_map(|id| Some(merged.get(&id)?.1)).next();
-            let loose_end = loose_end(slice, service);
+            let dangling_reference = dangling_reference(slice, service);
             problems.extend(
-                loose_end.map(|(field, why)| problem(Severity::Warning, path, object, field, why)),
+                dangling_reference
+                    .map(|(field, why)| problem(Severity::Warning, path, object, field, why)),
             );
         }
     }
@@ -51,7 +55,7 @@ fn frontends(object: &Object) -> impl Iterator<Item = Address> {
     service.into_iter().flat_map(|service| service.claims().map(|claim| claim.frontend))
 }
 
-fn say_the_same(a: &Object, b: &Object) -> bool {
+fn are_equivalent(a: &Object, b: &Object) -> bool {
     match (a, b) {
         (Object::Service(a), Object::Service(b)) if a.file != b.file => {
             **a == Service { file: a.file.clone(), ..Service::clone(b) }
@@ -60,8 +64,9 @@ fn say_the_same(a: &Object, b: &Object) -> bool {
     }
 }
 
-/// Slices are typed by hand here, and a name that joins nothing looks like a Service that is down.
-fn loose_end(slice: &Slice, service: Option<&Object>) -> Option<(&'static str, String)> {
+/// Finds a slice's Service name or port name that matches no Service. Such a typo in a hand-written
+/// slice would otherwise look like a Service that is down.
+fn dangling_reference(slice: &Slice, service: Option<&Object>) -> Option<(&'static str, String)> {
     let name = &slice.service;
     let Some(Object::Service(service)) = service else {
         return Some((Slice::SERVICE_FIELD, format!("no Service {name} is served")));

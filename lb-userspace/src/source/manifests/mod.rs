@@ -1,4 +1,8 @@
-//! The cluster state from Kubernetes YAML or JSON files, for sites with no cluster.
+//! Reads the cluster state from Kubernetes YAML or JSON files, for sites that have no cluster.
+//!
+//! `folder` scans the files whenever `notify` reports a change. `file` parses one file, `revisions`
+//! keeps that file's earlier objects through a bad edit, and `last_good` keeps them through a
+//! restart. `merge` then combines all files into one set of changes.
 
 mod file;
 mod folder;
@@ -23,21 +27,23 @@ use notify::Notifier;
 
 use super::{Update, Updates};
 
-/// Catches what inotify cannot see: a network share, or the folder itself replaced.
+/// The folder is also scanned at this interval, to catch what inotify does not report: changes on a
+/// network file system, or the folder itself being replaced.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Reads a folder or a single file once.
+/// Reads a folder or a single file once, without watching it.
 pub fn read(path: &Path) -> Scan {
     Folder::new(path, None).scan(&mut Activity::None)
 }
 
-/// Follows a folder from a new thread, until the receiver goes away.
+/// Watches a folder on a new thread, and sends updates until the receiver of `updates` is dropped.
 pub fn watch(path: &Path, last_good: LastGood, updates: Updates) -> anyhow::Result<()> {
-    // A mistyped path must not pass for a site without Services.
+    // A mistyped path must be an error, or it would look like a site without Services.
     std::fs::metadata(path)
         .with_context(|| format!("cannot read --manifests {}", path.display()))?;
     let mut notifier = Notifier::new().context("cannot start inotify")?;
-    // Without `..`, which would lead a copy out of the state folder.
+    // The root must not contain `..`, which would place the last good copies outside the state
+    // folder.
     let mut root = std::path::absolute(path)?;
     if root.components().any(|part| part == Component::ParentDir) {
         root = root.canonicalize()?;

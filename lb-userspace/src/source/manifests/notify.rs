@@ -1,4 +1,4 @@
-//! Learns from inotify when to scan, and which files a writer has not finished.
+//! Uses inotify to learn when to scan the manifests, and which files are still being written.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -7,40 +7,45 @@ use std::{
     time::{Duration, Instant},
 };
 
-use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
 use super::folder::{Activity, Observer};
+use crate::util::watcher::{Event, WatchMask, Watcher};
 
-/// Setting a file's time looks like a write that is never closed, so no wait is for ever.
-const ABANDONED_WRITE: Duration = Duration::from_secs(300);
-/// Lets a command that changes several files finish, so that they take effect together.
-const SETTLE: Duration = Duration::from_millis(10);
+/// How long a file counts as being written if no close follows. A limit is needed because inotify
+/// reports a change of a file's modification time like a write, and no close follows that.
+const OPEN_WRITE_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long to wait after an event, so that a command that changes several files can finish and
+/// its changes take effect together.
+const DEBOUNCE: Duration = Duration::from_millis(10);
 
 pub struct Notifier {
-    inotify: Inotify,
-    directories: HashMap<WatchDescriptor, PathBuf>,
+    watcher: Watcher,
+    /// When each file that has not been closed yet was last written to.
     open_writes: HashMap<PathBuf, Instant>,
-    /// Finished changes that the next scan has to see, and those that the current one does.
+    /// The paths with a finished change, which the next scan must read.
     changed: HashSet<PathBuf>,
+    /// The paths with a finished change, which the current scan must read.
     scanning: HashSet<PathBuf>,
 }
 
 impl Notifier {
     pub fn new() -> io::Result<Self> {
-        let (directories, open_writes, changed, scanning) = Default::default();
-        Ok(Self { inotify: Inotify::init()?, directories, open_writes, changed, scanning })
+        let mask = WatchMask::MODIFY
+            | WatchMask::CLOSE_WRITE
+            | WatchMask::CREATE
+            | WatchMask::DELETE
+            | WatchMask::MOVE;
+        let (open_writes, changed, scanning) = Default::default();
+        Ok(Self { watcher: Watcher::new(mask)?, open_writes, changed, scanning })
     }
 
-    /// Waits at most `timeout` for a finished change.
+    /// Blocks until a change has finished, or for `timeout` at most.
     pub fn wait(&mut self, timeout: Duration) {
         let deadline = Instant::now() + timeout;
         while self.changed.is_empty()
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
-            let left = Timespec::try_from(left).unwrap_or_default();
-            if poll(&mut [PollFd::new(&self.inotify, PollFlags::IN)], Some(&left)) != Ok(0) {
-                std::thread::sleep(SETTLE);
+            if self.watcher.wait(left) {
+                std::thread::sleep(DEBOUNCE);
             }
             self.read_events();
         }
@@ -48,51 +53,37 @@ impl Notifier {
     }
 
     fn read_events(&mut self) {
-        let mut buffer = [0; 4096];
-        while let Ok(events) = self.inotify.read_events(&mut buffer) {
-            for event in events {
-                if event.mask.contains(EventMask::Q_OVERFLOW) {
-                    self.open_writes.clear();
-                }
-                if event.mask.contains(EventMask::IGNORED) {
-                    self.directories.remove(&event.wd);
-                }
-                let Some(directory) = self.directories.get(&event.wd) else { continue };
-                let path = directory.join(event.name.unwrap_or_default());
-                if event.mask.contains(EventMask::MODIFY) {
-                    self.open_writes.insert(path, Instant::now());
-                } else {
+        for event in self.watcher.take_events() {
+            match event {
+                Event::Modified(path) => _ = self.open_writes.insert(path, Instant::now()),
+                Event::Changed(path) => {
                     self.open_writes.remove(&path);
                     self.changed.insert(path);
                 }
+                // The lost events may include the close of any of these files.
+                Event::Overflow => self.open_writes.clear(),
             }
         }
     }
 }
 
 impl Observer for Notifier {
-    fn entering(&mut self, directory: &Path) {
-        let mask = WatchMask::MODIFY
-            | WatchMask::CLOSE_WRITE
-            | WatchMask::CREATE
-            | WatchMask::DELETE
-            | WatchMask::MOVE;
+    fn watch_directory(&mut self, directory: &Path) {
         let Ok(directory) = directory.canonicalize() else { return };
-        match self.inotify.watches().add(&directory, mask) {
-            Ok(watch) => drop(self.directories.insert(watch, directory)),
-            Err(error) => tracing::debug!("{directory:?} is only polled: {error}"),
+        if let Err(error) = self.watcher.add(&directory) {
+            tracing::debug!("cannot watch {directory:?}, so it is polled instead: {error}");
         }
     }
 
-    /// Goes by the real file, as a link's target may be written in a folder that no walk enters.
+    /// Resolves symbolic links first, and watches the real file's directory. That directory may
+    /// be one that the scan never enters.
     fn activity(&mut self, file: &Path) -> Activity {
         let Ok(file) = file.canonicalize() else { return Activity::None };
-        if let Some(folder) = file.parent().filter(|&f| !self.directories.values().any(|d| d == f))
-        {
-            self.entering(folder);
+        if let Some(folder) = file.parent().filter(|folder| !self.watcher.is_watching(folder)) {
+            self.watch_directory(folder);
         }
         self.read_events();
-        if self.open_writes.get(&file).is_some_and(|since| since.elapsed() < ABANDONED_WRITE) {
+        if self.open_writes.get(&file).is_some_and(|since| since.elapsed() < OPEN_WRITE_TIMEOUT) {
             Activity::BeingWritten
         } else if self.scanning.contains(&file) {
             Activity::Written

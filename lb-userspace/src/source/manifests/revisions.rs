@@ -1,4 +1,5 @@
-//! One file over time: what it says now, and what stays in force from before a bad edit.
+//! Tracks one file across edits: the objects that it defines now, and the earlier objects that stay
+//! in use because an edit has broken it.
 
 use std::{collections::HashSet, hash::Hasher, io, path::Path};
 
@@ -8,20 +9,25 @@ use crate::cluster::{Object, Problem};
 #[derive(Default)]
 pub struct Revisions {
     pub objects: Vec<Object>,
+    /// The objects from earlier versions of the file that stay in use because of an error in this
+    /// version.
     pub retained: Vec<Object>,
     problems: Vec<Problem>,
+    /// A hash of the content, or of the read error, at the last update.
     digest: Option<u64>,
     is_reported: bool,
 }
 
 impl Revisions {
-    /// Starts from a saved copy, whose problems are reported if the file still reads the same.
+    /// Starts from a saved copy. The copy's problems are reported later, if the real file turns out
+    /// to have the same content.
     pub fn restore(&mut self, path: &Path, bytes: &[u8]) {
         self.update(path, &Ok(bytes.to_vec()));
         self.is_reported = false;
     }
 
-    /// Returns the problems to report, or `None` if the content has not changed.
+    /// Takes the file's new content. Returns the problems to report, or `None` if the content has
+    /// not changed.
     pub fn update(&mut self, path: &Path, bytes: &io::Result<Vec<u8>>) -> Option<Vec<Problem>> {
         let mut hasher = fnv::FnvHasher::default();
         match bytes {
@@ -42,10 +48,11 @@ impl Revisions {
             Ok(bytes) => file::parse(path, bytes),
             Err(error) => Content::unreadable(path, error),
         };
-        // A new error may be where the file was cut short, so nothing counts as removed yet. A
-        // lasting one must not freeze the rest of the file, and keeps only its own object.
+        // A new error may mean that the file was truncated, so every missing object is retained. An
+        // error that was there before retains only its own object, or else nothing could be removed
+        // from the file until that error was fixed.
         let known: HashSet<_> = self.problems.iter().collect();
-        let may_be_cut = content.is_unreadable
+        let may_be_truncated = content.is_unreadable
             || content
                 .problems
                 .iter()
@@ -54,7 +61,7 @@ impl Revisions {
         let stays = |old: &Object| {
             let (kind, name) = old.id();
             !defined.contains(&(kind, name))
-                && (may_be_cut || content.broken.contains(&(kind, name.clone())))
+                && (may_be_truncated || content.broken.contains(&(kind, name.clone())))
         };
         self.retained = before.into_iter().filter(stays).collect();
         (self.objects, self.problems) = (content.objects, content.problems);

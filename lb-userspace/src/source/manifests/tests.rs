@@ -1,3 +1,5 @@
+//! Tests of how a folder of manifests behaves through edits, errors and restarts.
+
 use std::{collections::BTreeSet, fs};
 
 use super::*;
@@ -10,7 +12,7 @@ fn service(name: &str, ip: &str) -> String {
     )
 }
 
-/// Each Service as `NAME IP`.
+/// Returns each Service in the scan as the text `NAME IP`.
 fn services(scan: &Scan) -> BTreeSet<String> {
     let services = scan.changes.iter().filter_map(|change| match change {
         Change::Put(Object::Service(s)) => {
@@ -44,7 +46,7 @@ impl Files {
 }
 
 #[test]
-fn an_edit_that_brings_an_error_drops_nothing() {
+fn an_edit_that_introduces_an_error_removes_no_object() {
     let mut files = Files::new();
     let [a, b, c] =
         [("a", "10.0.0.1"), ("b", "10.0.0.2"), ("c", "10.0.0.3")].map(|(n, ip)| service(n, ip));
@@ -70,13 +72,13 @@ fn a_lasting_error_does_not_freeze_the_rest_of_its_file() {
     let scan = files.save("s.yaml", &(service("b", "10.0.0.2") + &placeholder));
     assert_eq!(services(&scan), set(["b 10.0.0.2", "dns 10.0.0.53"]));
 
-    // Even with a new error, an old Service does not hold on to an address that was given away.
+    // Even after a new error, an old Service is dropped if a current Service has taken its address.
     let scan = files.save("s.yaml", &(service("c", "10.0.0.2") + &service("new", "?")));
     assert_eq!(services(&scan), set(["c 10.0.0.2", "dns 10.0.0.53"]));
 }
 
 #[test]
-fn a_file_that_is_out_of_reach_at_the_start_is_served_from_its_copy() {
+fn a_file_that_is_unreadable_at_the_start_is_served_from_its_copy() {
     let [manifests, disk, state] = [(); 3].map(|()| tempfile::tempdir().unwrap());
     let (link, target) = (manifests.path().join("s.yaml"), disk.path().join("s.yaml"));
     fs::write(&target, service("a", "10.0.0.1")).unwrap();
@@ -166,7 +168,7 @@ fn a_bad_service_cidr_is_reported_by_name_and_field() {
 }
 
 #[test]
-fn backups_and_hidden_files_are_passed_over() {
+fn backups_and_hidden_files_are_ignored() {
     let mut files = Files::new();
     for name in ["s.yaml~", ".s.yaml.swp", ".#s.yaml", "._s.yaml", "s.yaml.bak", "README.md"] {
         assert_eq!(files.save(name, "{").problems, []);
@@ -189,7 +191,7 @@ fn a_no_break_space_is_named_where_it_may_be_the_cause() {
 }
 
 #[test]
-fn oversize_and_explosive_files_are_refused() {
+fn oversized_files_and_yaml_bombs_are_refused() {
     let mut files = Files::new();
     let problem = &files.save("big.yaml", &"#".repeat((16 << 20) + 1)).problems[0];
     assert!(problem.message.contains("larger than 16 MiB"));
@@ -202,7 +204,7 @@ fn oversize_and_explosive_files_are_refused() {
 }
 
 #[test]
-fn no_cut_or_corruption_of_a_manifest_panics_or_drives_the_terminal() {
+fn a_corrupted_manifest_never_panics_or_prints_control_characters() {
     let clean = include_bytes!("../../../tests/golden/standard.yaml");
     let mut random = fastrand::Rng::with_seed(3);
     for _ in 0..300 {

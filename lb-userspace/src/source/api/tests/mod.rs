@@ -1,4 +1,4 @@
-//! The source against a scripted server, on a paused clock.
+//! Tests [`ApiSource`] against a scripted API server, on a paused clock.
 
 mod platforms;
 mod service_cidrs;
@@ -22,19 +22,20 @@ const MINUTE: Duration = Duration::from_secs(60);
 const IMPORTS: &str = "serviceimports";
 
 #[derive(Clone)]
-enum Answer {
-    /// A list of one object, or a quiet watch that ends on time. There are no ServiceImports.
+enum Reply {
+    /// Answers like a healthy cluster without ServiceImports: a list has one object, and a watch
+    /// has no events and ends on time.
     Usual,
-    /// This body, and the end at once.
+    /// Sends this body and ends the response at once.
     Body(Value),
-    /// The same from a proxy's own store.
+    /// Sends this body without an `Audit-Id` header, as an API proxy does from its cache.
     Cached(Value),
-    /// A watch that starts with these, and ends on time.
+    /// Sends these watch events, and ends the watch on time.
     Events(Vec<Value>),
     Refuse(u16),
-    /// The headers, and nothing more.
+    /// Sends the headers and then nothing.
     Stall,
-    /// Not even the headers.
+    /// Sends nothing, not even the headers.
     Never,
 }
 
@@ -44,10 +45,11 @@ struct Run {
     updates: Vec<(Duration, Update)>,
 }
 
-/// `script` gets the time since the start, and the request's path, query and `Accept`.
+/// Runs the source for `length`. For each request, `script` gets the time since the start and a
+/// string with the request's path, query and `Accept` header.
 async fn run(
     length: Duration,
-    script: impl FnMut(Duration, &str) -> Answer + Send + 'static,
+    script: impl FnMut(Duration, &str) -> Reply + Send + 'static,
 ) -> Run {
     let mut run = Run { started: Instant::now(), requests: Arc::default(), updates: Vec::new() };
     let (started, requests, script) = (run.started, run.requests.clone(), Mutex::new(script));
@@ -78,27 +80,28 @@ async fn run(
 
 type Body = StreamBody<BoxStream<'static, Result<Frame<Bytes>, Infallible>>>;
 
-async fn respond(answer: Answer, target: String) -> Result<Response<Body>, Infallible> {
-    let term = target.split_once("timeoutSeconds=").and_then(|(_, rest)| rest.split('&').next());
-    let term = term.map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
+async fn respond(reply: Reply, target: String) -> Result<Response<Body>, Infallible> {
+    let duration =
+        target.split_once("timeoutSeconds=").and_then(|(_, rest)| rest.split('&').next());
+    let duration = duration.map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
     let now = |value: Value| async move { value.to_string() }.boxed();
-    let from_api_server = !matches!(answer, Answer::Cached(_));
-    let (status, body) = match (answer, term) {
-        (Answer::Usual, _) if target.contains(IMPORTS) => (404, now(Value::Null)),
-        (Answer::Events(events), Some(term)) => {
+    let from_api_server = !matches!(reply, Reply::Cached(_));
+    let (status, body) = match (reply, duration) {
+        (Reply::Usual, _) if target.contains(IMPORTS) => (404, now(Value::Null)),
+        (Reply::Events(events), Some(duration)) => {
             let frames =
                 stream::iter(events).map(|event| Ok(Frame::data(event.to_string().into())));
             return Ok(Response::new(StreamBody::new(
-                frames.chain(stream::pending()).take_until(sleep(term)).boxed(),
+                frames.chain(stream::pending()).take_until(sleep(duration)).boxed(),
             )));
         }
-        (Answer::Events(_), None) => unreachable!("only a watch has events"),
-        (Answer::Usual, Some(term)) => (200, sleep(term).map(|()| String::new()).boxed()),
-        (Answer::Usual, None) => (200, now(list(&[object("7", "shop")]))),
-        (Answer::Body(value) | Answer::Cached(value), _) => (200, now(value)),
-        (Answer::Refuse(status), _) => (status, now(Value::Null)),
-        (Answer::Stall, _) => (200, pending().boxed()),
-        (Answer::Never, _) => pending().await,
+        (Reply::Events(_), None) => unreachable!("only a watch has events"),
+        (Reply::Usual, Some(duration)) => (200, sleep(duration).map(|()| String::new()).boxed()),
+        (Reply::Usual, None) => (200, now(list(&[object("7", "shop")]))),
+        (Reply::Body(value) | Reply::Cached(value), _) => (200, now(value)),
+        (Reply::Refuse(status), _) => (status, now(Value::Null)),
+        (Reply::Stall, _) => (200, pending().boxed()),
+        (Reply::Never, _) => pending().await,
     };
     let mut response = Response::builder().status(status);
     if from_api_server {
@@ -111,7 +114,7 @@ async fn respond(answer: Answer, target: String) -> Result<Response<Body>, Infal
     Ok(response.body(StreamBody::new(frames.boxed())).unwrap())
 }
 
-/// Passes for any kind but a ServiceImport.
+/// Builds an object that decodes as any kind except a ServiceImport.
 fn object(version: &str, pool: &str) -> Value {
     json!({
         "metadata": { "name": "here", "resourceVersion": version, "labels": { "pool": pool } },
@@ -132,18 +135,18 @@ fn lists(target: &str, part: &str) -> bool {
 }
 
 impl Run {
-    fn times(&self, wanted: impl Fn(&str) -> bool) -> Vec<Duration> {
+    fn times(&self, is_match: impl Fn(&str) -> bool) -> Vec<Duration> {
         let requests = self.requests.lock().unwrap();
-        requests.iter().filter(|(_, target)| wanted(target)).map(|&(time, _)| time).collect()
+        requests.iter().filter(|(_, target)| is_match(target)).map(|&(time, _)| time).collect()
     }
 
-    /// When each `SyncedAt` came, and the moment that it named.
-    fn heard(&self) -> Vec<(Duration, Duration)> {
-        let heard = self.updates.iter().filter_map(|(time, update)| match update {
+    /// Returns, for each [`Update::Current`], when it arrived and the time that it carried.
+    fn syncs(&self) -> Vec<(Duration, Duration)> {
+        let syncs = self.updates.iter().filter_map(|(time, update)| match update {
             Update::Current { moment, .. } => Some((*time, *moment - self.started.into_std())),
             _ => None,
         });
-        heard.collect()
+        syncs.collect()
     }
 
     fn failures(&self) -> Vec<String> {
@@ -164,28 +167,28 @@ impl Run {
 
 #[tokio::test(start_paused = true)]
 async fn a_quiet_cluster_is_listed_once_and_its_data_stays_under_a_minute_old() {
-    let run = run(60 * MINUTE, |_, _| Answer::Usual).await;
+    let run = run(60 * MINUTE, |_, _| Reply::Usual).await;
     assert_eq!(run.times(|target| lists(target, "")).len(), 5 + 2, "two for ServiceImports");
     assert!(run.failures().is_empty());
-    let heard = run.heard();
-    assert!((60..60 * 6).contains(&heard.len()));
-    assert!(heard.windows(2).all(|pair| pair[1].0 - pair[0].1 < MINUTE && pair[1].1 <= pair[1].0));
+    let syncs = run.syncs();
+    assert!((60..60 * 6).contains(&syncs.len()));
+    assert!(syncs.windows(2).all(|pair| pair[1].0 - pair[0].1 < MINUTE && pair[1].1 <= pair[1].0));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_silent_watch_or_list_is_replaced_within_a_minute_and_is_not_heard() {
-    for silence in [Answer::Stall, Answer::Never] {
-        for is_wanted in [watches, lists] {
+async fn a_silent_watch_or_list_is_retried_within_a_minute_and_does_not_count_as_a_sync() {
+    for silence in [Reply::Stall, Reply::Never] {
+        for is_match in [watches, lists] {
             let mut silence = Some(silence.clone());
             let script = move |_, target: &str| {
-                silence.take_if(|_| is_wanted(target, "services")).unwrap_or(Answer::Usual)
+                silence.take_if(|_| is_match(target, "services")).unwrap_or(Reply::Usual)
             };
             let run = run(2 * MINUTE, script).await;
-            let again = run.times(|target| is_wanted(target, "services"))[1];
+            let again = run.times(|target| is_match(target, "services"))[1];
             assert!(again < Duration::from_secs(55));
             assert_eq!(run.failures(), ["cannot watch Services: the server has gone silent"]);
-            assert!(run.heard().iter().all(|&(time, moment)| time >= again || moment.is_zero()));
-            assert!(run.heard().last().unwrap().1 > again);
+            assert!(run.syncs().iter().all(|&(time, moment)| time >= again || moment.is_zero()));
+            assert!(run.syncs().last().unwrap().1 > again);
         }
     }
 }
@@ -195,14 +198,14 @@ async fn a_long_outage_is_reported_once_and_over_within_a_minute_of_its_end() {
     for second in 0..50 {
         let end = 20 * MINUTE + Duration::from_secs(second);
         let script = move |time, _: &str| match (MINUTE..end).contains(&time) {
-            true => Answer::Never,
-            false => Answer::Usual,
+            true => Reply::Never,
+            false => Reply::Usual,
         };
         let run = run(end + MINUTE, script).await;
         assert_eq!(run.failures().len(), 4, "one for each watch");
         assert_eq!(run.times(|target| lists(target, "")).len(), 5 + 2, "two for ServiceImports");
-        assert!(run.heard().iter().all(|(_, moment)| !(2 * MINUTE..end).contains(moment)));
-        assert!(run.heard().last().unwrap().1 >= end);
+        assert!(run.syncs().iter().all(|(_, moment)| !(2 * MINUTE..end).contains(moment)));
+        assert!(run.syncs().last().unwrap().1 >= end);
     }
 }
 
@@ -210,11 +213,11 @@ async fn a_long_outage_is_reported_once_and_over_within_a_minute_of_its_end() {
 async fn a_server_that_keeps_failing_is_asked_less_and_less_often() {
     let gone = json!({ "type": "ERROR", "object": { "code": 410 } });
     let replay = json!({ "type": "ADDED", "object": object("7", "shop") });
-    let bodies = [gone, replay, json!("garbage")].map(Answer::Body);
-    for answer in bodies.into_iter().chain([401, 410, 500].map(Answer::Refuse)) {
+    let bodies = [gone, replay, json!("garbage")].map(Reply::Body);
+    for reply in bodies.into_iter().chain([401, 410, 500].map(Reply::Refuse)) {
         let script = move |_, target: &str| match watches(target, "services") {
-            true => answer.clone(),
-            false => Answer::Usual,
+            true => reply.clone(),
+            false => Reply::Usual,
         };
         let run = run(10 * MINUTE, script).await;
         let times = run.times(|target| watches(target, "services"));
@@ -222,13 +225,13 @@ async fn a_server_that_keeps_failing_is_asked_less_and_less_often() {
         assert!(pauses.len() > 10, "they are jittered");
         assert!(pauses.iter().all(|pause| (15..=30).contains(&pause.as_secs())), "{pauses:?}");
         let lists = run.times(|target| lists(target, "services"));
-        assert!(run.heard().iter().all(|(_, moment)| lists.last() >= Some(moment)), "only lists");
+        assert!(run.syncs().iter().all(|(_, moment)| lists.last() >= Some(moment)), "only lists");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn retry_after_is_honoured() {
-    let run = run(2 * MINUTE, |_, _| Answer::Refuse(429)).await;
+    let run = run(2 * MINUTE, |_, _| Reply::Refuse(429)).await;
     let times = run.times(|target| lists(target, "services"));
     assert_eq!(Vec::from_iter(times.iter().map(|time| time.as_secs() / 10)), [0, 4, 8]);
 }
@@ -243,7 +246,7 @@ async fn a_watch_resumes_from_its_last_event_until_the_server_has_lost_that_vers
             json!({ "type": "MODIFIED", "object": object("8", "shop") }),
         ];
         let script = move |_, target: &str| {
-            events.pop_if(|_| watches(target, "services")).map_or(Answer::Usual, Answer::Body)
+            events.pop_if(|_| watches(target, "services")).map_or(Reply::Usual, Reply::Body)
         };
         let run = run(MINUTE, script).await;
         let [from_8, from_9] = ["Version=8", "Version=9"].map(|v| run.times(|t| watches(t, v)));
@@ -254,14 +257,14 @@ async fn a_watch_resumes_from_its_last_event_until_the_server_has_lost_that_vers
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_empty_list_is_no_reason_to_sync_or_to_remove_anything() {
+async fn an_empty_list_neither_syncs_nor_removes_objects() {
     for resource in ["services", "endpointslices", ""] {
         let script = move |time, target: &str| match time < MINUTE && lists(target, resource) {
-            true => Answer::Body(list(&[])),
-            false => Answer::Usual,
+            true => Reply::Body(list(&[])),
+            false => Reply::Usual,
         };
         let run = run(2 * MINUTE, script).await;
-        assert!(run.synced_at().unwrap() >= MINUTE && run.heard()[0].0 >= MINUTE);
+        assert!(run.synced_at().unwrap() >= MINUTE && run.syncs()[0].0 >= MINUTE);
         assert!(run.failures()[0].contains("the list is empty"));
         let is_change = |update: &Update| matches!(update, Update::Changes(_));
         let changed = run.updates.iter().any(|(time, update)| *time < MINUTE && is_change(update));
@@ -270,10 +273,10 @@ async fn an_empty_list_is_no_reason_to_sync_or_to_remove_anything() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn no_nodes_is_an_answer_from_a_server_that_has_services() {
+async fn an_empty_node_list_is_accepted_from_a_server_that_has_services() {
     let script = |_, target: &str| match lists(target, "nodes") {
-        true => Answer::Body(list(&[])),
-        false => Answer::Usual,
+        true => Reply::Body(list(&[])),
+        false => Reply::Usual,
     };
     assert_eq!(run(MINUTE, script).await.synced_at(), Some(Duration::ZERO));
 }
@@ -281,27 +284,27 @@ async fn no_nodes_is_an_answer_from_a_server_that_has_services() {
 #[tokio::test(start_paused = true)]
 async fn a_server_that_refuses_protobuf_outright_is_asked_for_json() {
     let script = |_, target: &str| match target.contains("protobuf") {
-        true => Answer::Refuse(406),
-        false => Answer::Usual,
+        true => Reply::Refuse(406),
+        false => Reply::Usual,
     };
     assert!(run(MINUTE, script).await.synced_at().is_some());
 }
 
 #[tokio::test(start_paused = true)]
-async fn nothing_is_heard_while_a_new_pool_is_unlisted() {
+async fn no_sync_is_reported_until_a_new_pool_is_listed() {
     let mut moved = Some(json!({ "type": "MODIFIED", "object": object("8", "plant") }));
     let script = move |time, target: &str| {
         if lists(target, "plant") && time < 3 * MINUTE {
-            return Answer::Never;
+            return Reply::Never;
         }
         let is_due = time > MINUTE && watches(target, "name%3Dhere");
-        moved.take_if(|_| is_due).map_or(Answer::Usual, Answer::Body)
+        moved.take_if(|_| is_due).map_or(Reply::Usual, Reply::Body)
     };
     let run = run(5 * MINUTE, script).await;
     let moved_at = run.times(|target| lists(target, "plant"))[0];
     let mut later = run.updates.iter().filter(|(time, _)| *time >= moved_at);
     let changed = later.find(|(_, update)| matches!(update, Update::Changes(_)));
-    assert_eq!(changed.unwrap().0, moved_at + HOLD);
-    assert!(run.heard().iter().all(|&(time, _)| time <= moved_at || time >= 3 * MINUTE));
-    assert!(run.heard().last().unwrap().1 > 3 * MINUTE);
+    assert_eq!(changed.unwrap().0, moved_at + LIST_WAIT);
+    assert!(run.syncs().iter().all(|&(time, _)| time <= moved_at || time >= 3 * MINUTE));
+    assert!(run.syncs().last().unwrap().1 > 3 * MINUTE);
 }

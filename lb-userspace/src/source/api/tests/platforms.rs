@@ -1,4 +1,4 @@
-//! Caching proxies, and the optional ServiceImports.
+//! Tests with the edge platforms' caching API proxies, and tests of the optional ServiceImports.
 
 use super::*;
 
@@ -14,45 +14,46 @@ fn added(object: Value) -> Value {
 }
 
 impl Run {
-    /// When each put of the named object came.
+    /// Returns the times at which the named object was added or changed.
     fn puts(&self, name: &str) -> Vec<Duration> {
         let changes = self.updates.iter().flat_map(|(time, update)| match update {
             Update::Changes(changes) => changes.iter().map(|change| (*time, change)).collect(),
             _ => Vec::new(),
         });
-        let is_it = |change: &Change| matches!(change, Change::Put(o) if o.id().1.as_str() == name);
-        changes.filter(|(_, change)| is_it(change)).map(|(time, _)| time).collect()
+        let is_match =
+            |change: &Change| matches!(change, Change::Put(o) if o.id().1.as_str() == name);
+        changes.filter(|(_, change)| is_match(change)).map(|(time, _)| time).collect()
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replay_brings_only_what_is_newer_than_the_list() {
+async fn a_replay_applies_only_objects_newer_than_the_list() {
     let script = |_, target: &str| match (lists(target, "services"), watches(target, "services")) {
-        (true, _) => Answer::Body(list(&[service("listed", "7")])),
-        (_, true) => Answer::Events(
+        (true, _) => Reply::Body(list(&[service("listed", "7")])),
+        (_, true) => Reply::Events(
             [("listed", "5"), ("long-deleted", "3"), ("new", "8")]
                 .map(|(name, version)| added(service(name, version)))
                 .into(),
         ),
-        _ => Answer::Usual,
+        _ => Reply::Usual,
     };
     let run = run(30 * MINUTE, script).await;
     let lists = run.times(|target| lists(target, "services")).len();
-    assert_eq!(lists, 2, "one to settle the difference, which is then borne");
+    assert_eq!(lists, 2, "the same difference causes only one more list");
     let puts =
         ["listed", "long-deleted", "new"].map(|name| run.puts(&format!("default/{name}")).len());
     assert_eq!(puts, [lists, 0, lists]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_a_replay_lacks_is_listed_again_within_seconds() {
+async fn an_object_missing_from_a_replay_causes_a_new_list_within_seconds() {
     let script = |time, target: &str| {
         let mut objects = vec![service("kept", "6"), service("deleted", "7")];
         objects.truncate(if time < MINUTE { 2 } else { 1 });
         match (lists(target, "services"), watches(target, "services")) {
-            (true, _) => Answer::Body(list(&objects)),
-            (_, true) => Answer::Events(objects.into_iter().map(added).collect()),
-            _ => Answer::Usual,
+            (true, _) => Reply::Body(list(&objects)),
+            (_, true) => Reply::Events(objects.into_iter().map(added).collect()),
+            _ => Reply::Usual,
         }
     };
     let run = run(10 * MINUTE, script).await;
@@ -63,11 +64,11 @@ async fn what_a_replay_lacks_is_listed_again_within_seconds() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_cached_list_that_lacks_what_every_list_has_is_ignored() {
+async fn a_cached_list_without_its_sentinel_is_ignored() {
     for (resource, lacking) in [("services", "default/kubernetes"), ("name%3Dhere", "here")] {
         let script = move |time, target: &str| match time < MINUTE && lists(target, resource) {
-            true => Answer::Cached(list(&[service("last-page", "7")])),
-            false => Answer::Usual,
+            true => Reply::Cached(list(&[service("last-page", "7")])),
+            false => Reply::Usual,
         };
         let run = run(2 * MINUTE, script).await;
         assert!(run.synced_at().unwrap() >= MINUTE);
@@ -77,13 +78,13 @@ async fn a_cached_list_that_lacks_what_every_list_has_is_ignored() {
 
 #[tokio::test(start_paused = true)]
 async fn service_imports_neither_hold_up_the_sync_nor_count_as_an_outage() {
-    for answer in [Answer::Never, Answer::Refuse(403), Answer::Refuse(500)] {
+    for reply in [Reply::Never, Reply::Refuse(403), Reply::Refuse(500)] {
         let script = move |_, target: &str| {
-            if target.contains(IMPORTS) { answer.clone() } else { Answer::Usual }
+            if target.contains(IMPORTS) { reply.clone() } else { Reply::Usual }
         };
         let run = run(5 * MINUTE, script).await;
-        assert!(run.synced_at().unwrap() <= HOLD && run.failures().is_empty());
-        assert!(run.heard().last().unwrap().1 > 4 * MINUTE);
+        assert!(run.synced_at().unwrap() <= LIST_WAIT && run.failures().is_empty());
+        assert!(run.syncs().last().unwrap().1 > 4 * MINUTE);
     }
 }
 
@@ -94,13 +95,13 @@ async fn service_imports_are_asked_for_again_once_a_slice_of_one_appears() {
     let mut import = service("s", "7");
     (import["spec"]["type"], import["spec"]["ips"]) =
         ("ClusterSetIP".into(), json!(["10.112.0.1"]));
-    let mut slice = Some(Answer::Events(vec![added(slice)]));
+    let mut slice = Some(Reply::Events(vec![added(slice)]));
     let script = move |time, target: &str| match target.contains("v1alpha1") && time > 20 * MINUTE {
-        true if lists(target, IMPORTS) => Answer::Body(list(std::slice::from_ref(&import))),
-        true => Answer::Events(Vec::new()),
+        true if lists(target, IMPORTS) => Reply::Body(list(std::slice::from_ref(&import))),
+        true => Reply::Events(Vec::new()),
         false => slice
             .take_if(|_| time > 10 * MINUTE && watches(target, "slices"))
-            .unwrap_or(Answer::Usual),
+            .unwrap_or(Reply::Usual),
     };
     let run = run(30 * MINUTE, script).await;
     assert!(run.times(|target| target.contains(IMPORTS))[2] > 10 * MINUTE);
@@ -109,13 +110,13 @@ async fn service_imports_are_asked_for_again_once_a_slice_of_one_appears() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn no_service_imports_is_an_answer_in_either_version() {
+async fn an_empty_service_import_list_is_accepted_in_either_api_version() {
     for version in ["v1alpha1", "v1beta1"] {
         let script = move |_, target: &str| match (lists(target, version), watches(target, version))
         {
-            (true, _) => Answer::Body(list(&[])),
-            (_, true) => Answer::Events(Vec::new()),
-            _ => Answer::Usual,
+            (true, _) => Reply::Body(list(&[])),
+            (_, true) => Reply::Events(Vec::new()),
+            _ => Reply::Usual,
         };
         let run = run(5 * MINUTE, script).await;
         assert_eq!(run.synced_at(), Some(Duration::ZERO));

@@ -1,4 +1,4 @@
-//! The optional ServiceCIDRs.
+//! Tests of ServiceCIDRs, which a cluster may lack or may not let the agent read.
 
 use super::*;
 use crate::cluster::{Listing, ServiceCidr, State};
@@ -10,19 +10,20 @@ const IN_THE_CLUSTER: &str = "[10.96.0.0/16]";
 
 async fn run_with(
     length: Duration,
-    mut script: impl FnMut(Duration, &str) -> Answer + Send + 'static,
+    mut script: impl FnMut(Duration, &str) -> Reply + Send + 'static,
 ) -> Run {
     run(
         length,
         move |time, target| {
-            if target.contains(CIDRS) { script(time, target) } else { Answer::Usual }
+            if target.contains(CIDRS) { script(time, target) } else { Reply::Usual }
         },
     )
     .await
 }
 
 impl Run {
-    /// What an agent that began with a snapshot has in the end.
+    /// Returns the Service ranges that an agent would end up with if it started from a snapshot and
+    /// then got this run's updates.
     fn service_ranges(&self) -> String {
         let (mut state, dirty) = (State::new("here".into(), None), &mut BTreeSet::new());
         let saved =
@@ -46,11 +47,12 @@ impl Run {
     }
 }
 
-/// As MetaServer answers while the cloud is away, refuses or lacks the resource.
-fn lists_from_a_store() -> [Answer; 3] {
+/// The lists that KubeEdge's MetaServer gives when the cloud is unreachable, refuses the request or
+/// lacks the resource.
+fn lists_from_a_cache() -> [Reply; 3] {
     let mut stored = list(&[object("7", "shop")]);
     stored["metadata"]["selfLink"] = CIDRS.into();
-    [json!({ "items": [] }), list(&[]), stored].map(Answer::Cached)
+    [json!({ "items": [] }), list(&[]), stored].map(Reply::Cached)
 }
 
 #[tokio::test(start_paused = true)]
@@ -59,9 +61,9 @@ async fn listed_service_cidrs_replace_the_snapshots_and_are_watched_with_few_req
         "type": "ADDED",
         "object": { "metadata": { "name": "more", "resourceVersion": "8" }, "spec": { "cidrs": ["fd00:96::/112"] } },
     });
-    let mut added = Some(Answer::Events(vec![added]));
+    let mut added = Some(Reply::Events(vec![added]));
     let script =
-        move |_, target: &str| added.take_if(|_| watches(target, CIDRS)).unwrap_or(Answer::Usual);
+        move |_, target: &str| added.take_if(|_| watches(target, CIDRS)).unwrap_or(Reply::Usual);
     let run = run_with(60 * MINUTE, script).await;
     assert_eq!(run.service_ranges(), "[10.96.0.0/16, fd00:96::/112]");
     assert!(run.times(|target| target.contains(CIDRS)).len() < 20);
@@ -69,13 +71,13 @@ async fn listed_service_cidrs_replace_the_snapshots_and_are_watched_with_few_req
 
 #[tokio::test(start_paused = true)]
 async fn service_cidrs_that_are_not_served_delay_nothing_and_are_no_failure() {
-    let refusals = [400, 403, 404, 500].map(Answer::Refuse);
-    for answer in
-        [Answer::Never, Answer::Stall].into_iter().chain(refusals).chain(lists_from_a_store())
+    let refusals = [400, 403, 404, 500].map(Reply::Refuse);
+    for reply in
+        [Reply::Never, Reply::Stall].into_iter().chain(refusals).chain(lists_from_a_cache())
     {
-        let run = run_with(5 * MINUTE, move |_, _| answer.clone()).await;
+        let run = run_with(5 * MINUTE, move |_, _| reply.clone()).await;
         assert_eq!((run.synced_at(), run.failures()), (Some(Duration::ZERO), vec![]));
-        assert!(run.heard().last().unwrap().1 > 4 * MINUTE);
+        assert!(run.syncs().last().unwrap().1 > 4 * MINUTE);
         assert!(run.times(|target| watches(target, CIDRS)).is_empty());
         assert_eq!(
             run.times(|target| lists(target, "/services?")).len(),
@@ -87,11 +89,11 @@ async fn service_cidrs_that_are_not_served_delay_nothing_and_are_no_failure() {
 
 #[tokio::test(start_paused = true)]
 async fn service_cidrs_that_are_not_served_are_asked_for_about_once_an_hour() {
-    let [from_a_store, ..] = lists_from_a_store();
+    let [from_a_cache, ..] = lists_from_a_cache();
     for (list, watch) in [
-        (Answer::Refuse(404), Answer::Never),
-        (from_a_store, Answer::Never),
-        (Answer::Usual, Answer::Refuse(403)),
+        (Reply::Refuse(404), Reply::Never),
+        (from_a_cache, Reply::Never),
+        (Reply::Usual, Reply::Refuse(403)),
     ] {
         let script =
             move |_, target: &str| if lists(target, CIDRS) { list.clone() } else { watch.clone() };
@@ -102,15 +104,15 @@ async fn service_cidrs_that_are_not_served_are_asked_for_about_once_an_hour() {
 
 #[tokio::test(start_paused = true)]
 async fn only_the_api_servers_own_refusal_removes_the_snapshots_service_cidrs() {
-    let unsure = [Answer::Never, Answer::Refuse(500), Answer::Body(list(&[]))]
+    let unsure = [Reply::Never, Reply::Refuse(500), Reply::Body(list(&[]))]
         .into_iter()
-        .chain(lists_from_a_store());
-    let sure = [Answer::Refuse(403), Answer::Refuse(404)];
-    for (answer, left) in
-        unsure.map(|answer| (answer, IN_THE_SNAPSHOT)).chain(sure.map(|answer| (answer, "[]")))
+        .chain(lists_from_a_cache());
+    let sure = [Reply::Refuse(403), Reply::Refuse(404)];
+    for (reply, left) in
+        unsure.map(|reply| (reply, IN_THE_SNAPSHOT)).chain(sure.map(|reply| (reply, "[]")))
     {
         let script = move |_, target: &str| {
-            if lists(target, CIDRS) { answer.clone() } else { Answer::Usual }
+            if lists(target, CIDRS) { reply.clone() } else { Reply::Usual }
         };
         assert_eq!(run_with(MINUTE, script).await.service_ranges(), left);
     }
@@ -118,11 +120,11 @@ async fn only_the_api_servers_own_refusal_removes_the_snapshots_service_cidrs() 
 
 #[tokio::test(start_paused = true)]
 async fn behind_a_proxy_service_cidrs_are_watched_only_once_the_cloud_has_listed_them() {
-    for offline in lists_from_a_store() {
+    for offline in lists_from_a_cache() {
         let script = move |time, target: &str| match (lists(target, CIDRS), time < 2 * MINUTE) {
             (true, true) => offline.clone(),
-            (true, false) => Answer::Cached(list(&[object("7", "shop")])),
-            (false, _) => Answer::Events(Vec::new()),
+            (true, false) => Reply::Cached(list(&[object("7", "shop")])),
+            (false, _) => Reply::Events(Vec::new()),
         };
         let run = run_with(10 * MINUTE, script).await;
         assert!(run.times(|target| watches(target, CIDRS))[0] >= 2 * MINUTE);

@@ -1,3 +1,5 @@
+//! Splits the API server's JSON lists and watch streams into single objects.
+
 use serde::Deserialize;
 use serde_json::{Deserializer, Result, Value, value::RawValue};
 
@@ -6,7 +8,7 @@ use crate::{
     source::decode::{Decoded, decode},
 };
 
-/// Without its `kind`, which some proxies misspell.
+/// A list response. Its `kind` is not read, because some API proxies misspell it.
 #[derive(Deserialize)]
 struct List<'a> {
     #[serde(default)]
@@ -22,14 +24,15 @@ struct Event<'a> {
     object: &'a RawValue,
 }
 
-/// A list's metadata and objects.
+/// Returns a list's metadata and its decoded objects.
 pub fn list(kind: Kind, bytes: &[u8]) -> Result<(Value, Vec<Decoded>)> {
     let List { metadata, items } = serde_json::from_slice(bytes)?;
     let objects = items.into_iter().flatten().map(|item| decode(kind, &parse(item), None));
     Ok((metadata, objects.collect()))
 }
 
-/// The first event's type, object and length.
+/// Returns the type, the object and the length in bytes of the first event, or `None` if that event
+/// is incomplete.
 pub fn event(bytes: &[u8]) -> Result<Option<(String, Value, usize)>> {
     let mut events = Deserializer::from_slice(bytes).into_iter::<Event>();
     match events.next().transpose() {

@@ -1,5 +1,5 @@
-//! Reads Kubernetes' protobuf into the JSON that the server would have sent, so that one decoder
-//! serves both encodings and the manifests.
+//! Converts Kubernetes' protobuf encoding into the JSON that the server would have sent, so that
+//! one decoder serves both encodings and the manifests.
 
 use serde_json::{Map, Value};
 
@@ -13,7 +13,7 @@ type Result<T> = std::result::Result<T, &'static str>;
 
 const MALFORMED: &str = "malformed protobuf";
 
-/// A list's metadata and objects.
+/// Returns a list's metadata and its decoded objects.
 pub fn list(kind: Kind, bytes: &[u8]) -> Result<(Value, Vec<Decoded>)> {
     let mut list = unwrap_envelope(bytes)?;
     let (metadata, mut objects) = (message(schema::LIST_META, bytes_of(1, list)?)?, Vec::new());
@@ -25,7 +25,8 @@ pub fn list(kind: Kind, bytes: &[u8]) -> Result<(Value, Vec<Decoded>)> {
     Ok((metadata, objects))
 }
 
-/// The first event's type, object and length.
+/// Returns the type, the object and the length in bytes of the first event, or `None` if that event
+/// is incomplete. Each event is preceded by its length, as four big-endian bytes.
 pub fn event(kind: Kind, bytes: &[u8]) -> Result<Option<(String, Value, usize)>> {
     let Some((length, rest)) = bytes.split_first_chunk() else { return Ok(None) };
     let Some(frame) = rest.get(..u32::from_be_bytes(*length) as usize) else { return Ok(None) };
@@ -39,13 +40,15 @@ pub fn object(schema: Schema, bytes: &[u8]) -> Result<Value> {
     message(schema, unwrap_envelope(bytes)?)
 }
 
-/// A magic number, then a `runtime.Unknown`.
+/// Returns the object inside Kubernetes' envelope, which is the magic number `k8s\0` followed by a
+/// `runtime.Unknown` message.
 fn unwrap_envelope(bytes: &[u8]) -> Result<&[u8]> {
     let content = bytes_of(2, bytes.strip_prefix(b"k8s\0").ok_or(MALFORMED)?)?;
     if content.is_empty() { Err(MALFORMED) } else { Ok(content) }
 }
 
-/// Recurses only as deep as the schema goes.
+/// Converts one message. The recursion is only as deep as the schema, so no input can overflow the
+/// stack.
 fn message(schema: Schema, mut bytes: &[u8]) -> Result<Value> {
     let mut object = Map::new();
     while !bytes.is_empty() {
@@ -64,7 +67,8 @@ fn message(schema: Schema, mut bytes: &[u8]) -> Result<Value> {
                 let map = object.entry(name).or_insert(Value::Null);
                 map[text(bytes_of(1, entry)?)] = text(bytes_of(2, entry)?).into();
             }
-            // Protobuf spells out the unset fields that JSON leaves out.
+            // Kubernetes' protobuf includes unset fields as empty or zero, where its JSON omits
+            // them.
             (Type::Text | Type::Time, Wire::Bytes([])) | (Type::Integer, Wire::Number(0)) => {}
             (_, wire) => drop(object.insert(name.into(), value(r#type, wire)?)),
         }
@@ -96,11 +100,12 @@ enum Wire<'a> {
     Fixed,
 }
 
-/// Empty if the message lacks that field.
-fn bytes_of(wanted: u64, mut message: &[u8]) -> Result<&[u8]> {
+/// Returns the bytes of the field with this number, or an empty slice if the message lacks that
+/// field.
+fn bytes_of(field_number: u64, mut message: &[u8]) -> Result<&[u8]> {
     while !message.is_empty() {
         if let (number, Wire::Bytes(bytes)) = take_field(&mut message)?
-            && number == wanted
+            && number == field_number
         {
             return Ok(bytes);
         }

@@ -1,5 +1,8 @@
-//! The protobuf numbers and JSON names of the fields that `source::decode` reads. A field that is
-//! not here is skipped, so one that the decoder comes to need must be added.
+//! The protobuf field numbers and JSON names of the fields that `source::decode` reads. The numbers
+//! are those of the `generated.proto` files in `k8s.io/api` and `k8s.io/apimachinery`.
+//!
+//! Any field that is not listed here is skipped, so a field that the decoder starts to read must be
+//! added here too.
 
 use Type::{Flag, Integer, Message, Repeated, Text, TextMap, Time};
 
@@ -21,7 +24,7 @@ pub enum Type {
 pub fn of(kind: Kind) -> Schema {
     match kind {
         Kind::Service => SERVICE,
-        // Custom resources come as JSON.
+        // The API server sends custom resources only as JSON.
         Kind::Import => &[],
         Kind::ServiceCidr => SERVICE_CIDR,
         Kind::Slice => SLICE,

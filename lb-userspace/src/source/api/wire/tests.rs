@@ -1,5 +1,7 @@
-//! The samples are kube-apiserver 1.34's answers to the same requests in both encodings. Their
-//! objects have every field set that the decoder reads.
+//! Tests both decoders on recorded responses.
+//!
+//! The samples are the responses of kube-apiserver 1.34 to the same requests in both encodings.
+//! Their objects set every field that the decoder reads.
 
 use super::*;
 use crate::cluster::Object;

@@ -1,0 +1,78 @@
+//! `nearside run`, which turns the flags into the agent's settings and runs the agent.
+
+use std::io;
+
+use ipnet::IpNet;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+use super::{
+    disabled::{self, DisabledBy},
+    flags::{Folders, LogFormat, Run},
+};
+use crate::{
+    agent::{self, Ending, PoolSettings, Settings},
+    datapath::{Options, PacketPath, SocketScope, cgroup_root},
+    util::disk,
+};
+
+pub async fn run(flags: Run) -> anyhow::Result<()> {
+    start_logging(flags.log_level, flags.log_format);
+    let mut health_addresses = flags.healthz_bind_address;
+    health_addresses.retain(|address| address.port() != 0);
+    if flags.disabled || disk::disable_file(&flags.folders.state_dir).exists() {
+        let disabled_by = if flags.disabled { DisabledBy::Flag } else { DisabledBy::File };
+        return disabled::run(&flags.folders, disabled_by, health_addresses).await;
+    }
+    let Folders { pin_dir, state_dir } = flags.folders;
+    anyhow::ensure!(
+        flags.socket_scope == SocketScope::All || flags.packet_path == PacketPath::All,
+        "--socket-scope host leaves pods to the packet path, so it needs --packet-path all"
+    );
+    anyhow::ensure!(
+        flags.announce_ranges.is_empty() || flags.packet_path != PacketPath::Off,
+        "--announce-ranges draws outside clients, which --packet-path off does not serve"
+    );
+    let (source, planner) = flags.input.resolve(flags.peer_key_file.is_some()).await?;
+    let settings = Settings {
+        planner,
+        cgroup: flags.machine.cgroup.map_or_else(cgroup_root, Ok)?,
+        pin_dir,
+        state_dir,
+        options: Options {
+            max_frontends: flags.max_frontends,
+            max_backends: flags.max_backends,
+            max_affinity: flags.max_affinity,
+            max_flows: flags.max_flows,
+            socket_scope: flags.socket_scope,
+            packet_path: flags.packet_path,
+            caches_flows: flags.flow_cache && flags.packet_path != PacketPath::Off,
+            watches_backends: flags.backend_health,
+        },
+        health_addresses,
+        metrics_address: Some(flags.metrics_bind_address).filter(|address| address.port() != 0),
+        follow_udp: flags.follow_udp,
+        runtime_socket: flags.machine.runtime_socket,
+        has_stable_pod_addresses: flags.stable_pod_addresses,
+        pool: flags.peer_key_file.map(|key_file| PoolSettings {
+            key_file,
+            port: flags.peer_port,
+            announce_ranges: IpNet::aggregate(&flags.announce_ranges),
+        }),
+    };
+    match agent::run(source, settings).await? {
+        Ending::Signal => Ok(()),
+        Ending::DisableFile => disabled::restart(),
+    }
+}
+
+/// Logs only nearside's own messages. The agent reports its libraries' errors itself, with context.
+fn start_logging(level: LevelFilter, format: LogFormat) {
+    let ours = Targets::new().with_target("lb_userspace", level).with_target("lb_ebpf", level);
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+    let lines = match format {
+        LogFormat::Text => lines.boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(ours).with(lines).init();
+}
