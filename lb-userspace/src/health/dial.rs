@@ -1,4 +1,4 @@
-//! One probe of one address.
+//! Sends one probe to one address, and classifies the result.
 
 use std::{io, net::SocketAddr, time::Duration};
 
@@ -13,20 +13,25 @@ use tokio::{
 
 use crate::plan::Target;
 
-/// `version.bind CH TXT`, which a server answers or refuses without its upstream.
-const DNS_QUESTION: &[u8] = b"ns\0\0\0\x01\0\0\0\0\0\0\x07version\x04bind\0\0\x10\0\x03";
-const REPEAT_AFTER: Duration = Duration::from_secs(1);
-/// Leaves time for TCP to repeat a lost SYN once.
-const PATIENCE: Duration = Duration::from_millis(1500);
+/// A DNS query for `version.bind CH TXT`. A server answers or refuses it without asking its
+/// upstream, so the probe also works while the site is offline.
+const DNS_QUERY: &[u8] = b"ns\0\0\0\x01\0\0\0\0\0\0\x07version\x04bind\0\0\x10\0\x03";
+const UDP_RESEND_INTERVAL: Duration = Duration::from_secs(1);
+/// The timeout leaves time for TCP to resend a lost SYN once, which it does after one second (RFC
+/// 6298).
+const PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
 
+/// What a probe says about a backend's health.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
     Passed,
     Failed,
-    /// The fault lay with this node.
+    /// This node could not send the probe, so nothing was learned about the backend.
     Unknown,
 }
 
+/// What came back from a probed address. The variants' names appear in the JSON of
+/// `explain --probe`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Reply {
@@ -37,8 +42,8 @@ pub enum Reply {
     Unknown,
 }
 
-/// TCP passes if it connects, and DNS if it answers. Other UDP gets an empty datagram, and passes
-/// unless that is refused.
+/// Probes a backend. A TCP probe passes if it connects, and a DNS probe if it gets an answer. Any
+/// other UDP backend gets an empty datagram, and passes unless an ICMP error comes back.
 pub async fn probe(target: Target) -> Outcome {
     match dial(target).await {
         Reply::Answers => Outcome::Passed,
@@ -58,17 +63,18 @@ pub async fn dial(target: Target) -> Reply {
         }
         let socket = UdpSocket::from_std(socket.into())?;
         socket.connect(address).await?;
-        // A question that is lost gets a second chance, as a SYN does.
+        // The datagram is sent again in case it was lost, just as TCP resends a SYN.
         loop {
-            socket.send(if target.is_dns { DNS_QUESTION } else { &[] }).await?;
+            socket.send(if target.is_dns { DNS_QUERY } else { &[] }).await?;
             let ready = socket.ready(Interest::READABLE | Interest::ERROR);
-            if timeout(REPEAT_AFTER, ready).await.is_ok() {
+            if timeout(UDP_RESEND_INTERVAL, ready).await.is_ok() {
                 return socket.take_error()?.map_or(Ok(()), Err);
             }
         }
     };
     use io::ErrorKind::{AddrNotAvailable, ConnectionRefused, OutOfMemory};
-    match timeout(PATIENCE, attempt).await.map(|outcome| outcome.map_err(|error| error.kind())) {
+    match timeout(PROBE_TIMEOUT, attempt).await.map(|outcome| outcome.map_err(|error| error.kind()))
+    {
         Ok(Ok(())) => Reply::Answers,
         Ok(Err(ConnectionRefused)) => Reply::Refuses,
         Ok(Err(AddrNotAvailable | OutOfMemory)) => Reply::Unknown,

@@ -1,4 +1,9 @@
-//! Backend health: the kernel's signs raise a suspicion, and a probe settles it.
+//! Backend health: takes failing backends out of use (ejects them), and returns them when they
+//! recover.
+//!
+//! The kernel programs report when a client's connection to a backend fails or succeeds. A failure
+//! only makes the backend a suspect, and a probe then decides. [`HealthMonitor`] does the I/O and
+//! keeps the timers, `record` holds the state machine of one address, and `dial` sends one probe.
 
 mod dial;
 mod record;
@@ -27,63 +32,74 @@ use crate::{
     plan::{Planner, Target},
 };
 
-/// Of each kind: those that are local or settle a suspicion never wait behind the others.
-const PROBES_AT_ONCE: usize = 256;
-/// Looking a backend up reads every slice, so what is not urgent waits for company.
-const LOOK_UP_AFTER: Duration = Duration::from_millis(200);
-const REVIEW_AFTER: Duration = Duration::from_secs(5);
+/// The limit applies separately to urgent probes and to routine ones, so that urgent probes never
+/// wait behind the others. A probe is urgent if its backend is local or is a suspect.
+const MAX_CONCURRENT_PROBES: usize = 256;
+/// Finding a backend's probe target reads every slice, so events that are not failures are
+/// collected for this long and looked up together.
+const LOOKUP_DELAY: Duration = Duration::from_millis(200);
+/// How long after a change of the cluster state the backends that have gone are forgotten.
+const PRUNE_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct Backend {
+    /// The address to probe for this backend, or `None` if the backend is not probed.
     target: Option<Target>,
+    /// Whether any client has ever got an answer from this backend.
     has_answered: bool,
 }
 
 pub struct HealthMonitor {
-    signs: Ring<HealthEvent>,
+    events: Ring<HealthEvent>,
+    /// The verdict of each address, kept in a pinned map so that it survives a restart of the
+    /// agent.
     verdicts: PinnedStore<Address, u32>,
-    /// An earlier agent's verdicts, until there is a state to place them in.
+    /// The previous agent's verdicts that have not been matched with an endpoint yet.
     inherited: BTreeMap<Address, u32>,
-    /// Signs of backends that have not been looked up yet.
-    unplaced: Vec<HealthEvent>,
-    look_up_at: Option<Instant>,
-    review_at: Option<Instant>,
+    /// The events of backends whose probe target has not been looked up yet.
+    unresolved: Vec<HealthEvent>,
+    lookup_at: Option<Instant>,
+    prune_at: Option<Instant>,
     backends: BTreeMap<Address, Backend>,
     targets_on_lost_nodes: BTreeSet<Target>,
+    /// The health of each probed address. Several backends can share one, since a UDP port is
+    /// probed through a TCP port of the same endpoint if there is one.
     records: BTreeMap<Address, Health>,
     timers: BTreeSet<(Instant, Address)>,
     probes: JoinSet<(Address, Outcome)>,
-    permits: [Arc<Semaphore>; 2],
+    urgent_permits: Arc<Semaphore>,
+    routine_permits: Arc<Semaphore>,
     observations: Vec<Observation>,
     pub probes_sent: u64,
 }
 
 impl HealthMonitor {
-    pub fn new(signs: Ring<HealthEvent>, verdicts: PinnedStore<Address, u32>) -> Self {
+    pub fn new(events: Ring<HealthEvent>, verdicts: PinnedStore<Address, u32>) -> Self {
         Self {
-            signs,
+            events,
             inherited: verdicts.entries().clone(),
             verdicts,
-            unplaced: Vec::new(),
-            look_up_at: None,
-            review_at: None,
+            unresolved: Vec::new(),
+            lookup_at: None,
+            prune_at: None,
             backends: BTreeMap::new(),
             targets_on_lost_nodes: BTreeSet::new(),
             records: BTreeMap::new(),
             timers: BTreeSet::new(),
             probes: JoinSet::new(),
-            permits: [(); 2].map(|()| Arc::new(Semaphore::new(PROBES_AT_ONCE))),
+            urgent_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_PROBES)),
+            routine_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_PROBES)),
             observations: Vec::new(),
             probes_sent: 0,
         }
     }
 
-    /// Returns when [`Self::observations`] may have some. Safe to cancel.
+    /// Waits until [`Self::observations`] may have something new. It is safe to cancel.
     pub async fn wait(&mut self) -> io::Result<()> {
         let timer = self.timers.first().map(|&(due, _)| due);
-        let due = [timer, self.look_up_at, self.review_at].into_iter().flatten().min();
+        let due = [timer, self.lookup_at, self.prune_at].into_iter().flatten().min();
         tokio::select! {
-            signs = self.signs.next() => signs?.into_iter().for_each(|sign| self.take(sign)),
+            events = self.events.next() => events?.into_iter().for_each(|event| self.handle_event(event)),
             Some(Ok((address, outcome))) = self.probes.join_next() => {
                 debug!("probed {address}: {outcome:?}");
                 self.update(address, |record| record.probe_ended(outcome, Instant::now()));
@@ -93,24 +109,25 @@ impl HealthMonitor {
         Ok(())
     }
 
-    /// Call it when the cluster state has changed.
+    /// Updates which backends need probing. Call it whenever the cluster state has changed.
     pub fn follow(&mut self, planner: &Planner, state: &State) {
         if !self.backends.is_empty() || !self.records.is_empty() {
-            self.review_at.get_or_insert_with(|| Instant::now() + REVIEW_AFTER);
+            self.prune_at.get_or_insert_with(|| Instant::now() + PRUNE_DELAY);
         }
         let new = planner.targets_on_lost_nodes(state);
         let old = std::mem::replace(&mut self.targets_on_lost_nodes, new.clone());
         for target in old.difference(&new) {
             self.update(target.address, |r| {
-                (r.needs_vouching, r.has_passed_probe) = (false, false)
+                (r.requires_probe, r.has_passed_probe) = (false, false)
             });
         }
         for &target in new.difference(&old) {
-            self.update_target(target, |record| record.needs_vouching = true);
+            self.update_target(target, |record| record.requires_probe = true);
         }
     }
 
-    /// Takes over an earlier agent's verdicts. What a snapshot lacks waits for the full list.
+    /// Restores the previous agent's verdicts. A verdict for an address that the snapshot lacks is
+    /// kept until the full list has arrived.
     pub fn resume(&mut self, planner: &Planner, state: &State, is_full_list: bool) {
         let targets = planner.targets(state, &self.inherited.keys().copied().collect());
         for (address, verdict) in std::mem::take(&mut self.inherited) {
@@ -127,16 +144,17 @@ impl HealthMonitor {
 
     pub fn observations(&mut self, planner: &Planner, state: &State) -> Vec<Observation> {
         let now = Instant::now();
-        if self.review_at.take_if(|due| *due <= now).is_some() {
-            self.review(planner, state);
+        if self.prune_at.take_if(|due| *due <= now).is_some() {
+            self.prune(planner, state);
         }
-        if self.look_up_at.take_if(|due| *due <= now).is_some() {
-            let signs = std::mem::take(&mut self.unplaced);
-            let targets = planner.targets(state, &signs.iter().map(|sign| sign.backend).collect());
-            for sign in signs {
-                self.backends.entry(sign.backend).or_default().target =
-                    targets.get(&sign.backend).copied();
-                self.take(sign);
+        if self.lookup_at.take_if(|due| *due <= now).is_some() {
+            let events = std::mem::take(&mut self.unresolved);
+            let targets =
+                planner.targets(state, &events.iter().map(|event| event.backend).collect());
+            for event in events {
+                self.backends.entry(event.backend).or_default().target =
+                    targets.get(&event.backend).copied();
+                self.handle_event(event);
             }
         }
         while let Some(&(due, address)) = self.timers.first()
@@ -148,8 +166,8 @@ impl HealthMonitor {
         std::mem::take(&mut self.observations)
     }
 
-    /// Forgets the backends that have gone.
-    fn review(&mut self, planner: &Planner, state: &State) {
+    /// Forgets the backends that no endpoint has any more, and withdraws their ejections.
+    fn prune(&mut self, planner: &Planner, state: &State) {
         let targets = planner.targets(state, &self.backends.keys().copied().collect());
         self.backends.retain(|address, backend| {
             backend.target = targets.get(address).copied();
@@ -167,25 +185,27 @@ impl HealthMonitor {
         }
     }
 
-    fn take(&mut self, sign: HealthEvent) {
+    fn handle_event(&mut self, event: HealthEvent) {
         let now = Instant::now();
-        let Some(backend) = self.backends.get_mut(&sign.backend) else {
-            let due = if sign.kind() == Some(HealthEventKind::Answered) {
-                now + LOOK_UP_AFTER
+        let Some(backend) = self.backends.get_mut(&event.backend) else {
+            let due = if event.kind() == Some(HealthEventKind::Answered) {
+                now + LOOKUP_DELAY
             } else {
                 now
             };
-            self.look_up_at = Some(self.look_up_at.map_or(due, |earlier| earlier.min(due)));
-            return self.unplaced.push(sign);
+            self.lookup_at = Some(self.lookup_at.map_or(due, |earlier| earlier.min(due)));
+            return self.unresolved.push(event);
         };
         let Some(target) = backend.target else { return };
-        if sign.kind() == Some(HealthEventKind::Answered) {
+        if event.kind() == Some(HealthEventKind::Answered) {
             backend.has_answered = true;
-            self.update_target(target, Health::client_succeeded);
-        // A collector of logs or metrics never answers, and should get no empty datagrams for that.
-        } else if target.must_answer()
+            return self.update_target(target, Health::client_succeeded);
+        }
+        // Some UDP servers, such as collectors of logs or metrics, never answer. Their silence is
+        // no failure, and must not cause a stream of empty probe datagrams.
+        if target.must_answer()
             || backend.has_answered
-            || sign.kind() == Some(HealthEventKind::Refused)
+            || event.kind() == Some(HealthEventKind::Refused)
         {
             self.update_target(target, |record| record.client_failed(now));
         }
@@ -196,16 +216,19 @@ impl HealthMonitor {
         self.update(target.address, change);
     }
 
-    /// Changes a record, and does what follows.
+    /// Applies `change` to an address's record, and then acts on the result: starts a probe if one
+    /// is due, stores the verdict, sets the next timer and reports any ejection.
     fn update(&mut self, address: Address, change: impl FnOnce(&mut Health)) {
         let Some(record) = self.records.get_mut(&address) else { return };
-        let (was_ejected, was_vouched) = (record.ejected_at.is_some(), record.has_passed_probe);
+        let (was_ejected, had_passed_probe) = (record.is_ejected(), record.has_passed_probe);
         change(record);
         let now = Instant::now();
         if record.advance(now) {
-            let (target, is_urgent) =
-                (record.target, record.target.is_local || record.is_suspected());
-            let permits = self.permits[usize::from(is_urgent)].clone();
+            let target = record.target;
+            let permits = match target.is_local || record.is_suspected() {
+                true => self.urgent_permits.clone(),
+                false => self.routine_permits.clone(),
+            };
             self.probes_sent += 1;
             self.probes.spawn(async move {
                 let _permit = permits.acquire().await;
@@ -214,14 +237,14 @@ impl HealthMonitor {
         }
         self.verdicts.set(address, Some(record.verdict()).filter(|&verdict| verdict != 0));
         self.timers.extend(record.next_step(now).map(|due| (due, address)));
-        if record.ejected_at.is_some() != was_ejected {
+        if record.is_ejected() != was_ejected {
             self.observations.push(Observation::Ejected(address, !was_ejected));
             match was_ejected {
                 false => warn!("backend {address} is out: clients and a probe have failed"),
                 true => info!("backend {address} is back"),
             }
         }
-        if record.has_passed_probe != was_vouched {
+        if record.has_passed_probe != had_passed_probe {
             self.observations.push(Observation::PassedProbe(address, record.has_passed_probe));
         }
     }

@@ -1,7 +1,8 @@
-//! What is known of one probed address, and what follows from it. No I/O and no clock.
+//! The health state machine of one probed address. It does no I/O and reads no clock.
 //!
-//! A failed probe of a local pod is proof. A remote one's may only mean that network policy keeps
-//! this node out, so any client's success overrules it, and its ejection lapses.
+//! A failed probe of a pod on this node proves that the pod is down. A failed probe of a remote pod
+//! may only mean that a network policy blocks this node. So any client's success vetoes a remote
+//! ejection, and such an ejection expires after a while.
 
 use std::time::Duration;
 
@@ -12,54 +13,112 @@ use super::dial::Outcome;
 use crate::plan::Target;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-const VOUCHED_PROBE_INTERVAL: Duration = Duration::from_secs(10);
-/// How long clients have to show that a remote backend is well.
+/// How often a backend on an unreachable node is probed while it keeps passing.
+const PASSING_PROBE_INTERVAL: Duration = Duration::from_secs(10);
+/// How long after a client's failure other clients have to reach a remote backend before it is
+/// ejected.
 const VETO_WINDOW: Duration = Duration::from_millis(100);
-const VETO_WINDOW_AFTER_LAPSE: Duration = Duration::from_secs(1);
+/// The window is longer if an earlier ejection has expired and no probe has passed since.
+const VETO_WINDOW_AFTER_EXPIRY: Duration = Duration::from_secs(1);
+/// The window is longest if a network policy seems to block this node's probes.
 const VETO_WINDOW_IF_DENIED: Duration = Duration::from_secs(10);
-const LAPSE: Duration = Duration::from_secs(3);
-const LAPSE_IF_PROVEN: Duration = Duration::from_secs(60);
+/// How long a remote backend stays ejected if a network policy could explain its failed probes.
+const EJECTION_TIME: Duration = Duration::from_secs(3);
+/// How long a remote backend stays ejected if probes are known to be able to reach it.
+const EJECTION_TIME_IF_PROBE_ALLOWED: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Phase {
+    /// The backend is in use, and no client's failure is being investigated.
+    #[default]
+    Healthy,
+    /// A client failed at `since`. The backend stays in use until a probe has failed too and the
+    /// veto window has passed.
+    Suspected { since: Instant },
+    /// The backend is out of use until a probe passes. For a remote backend, a client's success
+    /// or the passing of time also ends the ejection.
+    Ejected {
+        since: Instant,
+        /// This is set only if the backend was already a suspect when the previous agent's
+        /// ejection was restored.
+        suspected_since: Option<Instant>,
+    },
+}
+
+impl Phase {
+    fn in_use(suspected_since: Option<Instant>) -> Self {
+        suspected_since.map_or(Self::Healthy, |since| Self::Suspected { since })
+    }
+
+    fn suspected_since(self) -> Option<Instant> {
+        match self {
+            Self::Healthy => None,
+            Self::Suspected { since } => Some(since),
+            Self::Ejected { suspected_since, .. } => suspected_since,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Probing {
+    /// No probe is running.
+    #[default]
+    Idle,
+    /// A client has just reached the backend, so a probe now will show whether a network policy
+    /// blocks this node.
+    PolicyCheckDue,
+    /// A probe has been started, and its result has not arrived.
+    Running,
+}
 
 #[derive(Debug, Default)]
 pub struct Health {
     pub target: Target,
-    /// Its endpoint stays in use only while it passes probes.
-    pub needs_vouching: bool,
+    /// Whether the endpoint is on a node that the control plane has lost, so that it stays in use
+    /// only while it passes probes.
+    pub requires_probe: bool,
+    /// Whether the endpoint meets that requirement now.
     pub has_passed_probe: bool,
-    pub ejected_at: Option<Instant>,
-    /// When a client's failure, which is not settled yet, was first seen.
-    suspected_at: Option<Instant>,
-    /// No suspicion is looked into before this.
-    calm_until: Option<Instant>,
-    is_probing: bool,
-    probed_at: Option<Instant>,
-    /// The latest probe failed, and no client has got through since.
-    has_failed: bool,
-    /// A client has got through since the latest probe was asked for.
+    phase: Phase,
+    probing: Probing,
+    last_probe_ended_at: Option<Instant>,
+    /// A client's failure starts no probe before this time, which limits the rate of probes.
+    cooldown_until: Option<Instant>,
+    /// Whether the latest probe failed and no client has reached the backend since.
+    has_probe_failed: bool,
+    /// Whether a client has reached the backend since the latest probe became due.
     was_reached: bool,
-    /// A probe has passed, so policy lets this node in.
-    is_proven: bool,
-    seeks_proof: bool,
-    has_lapsed: bool,
-    /// How often clients have got through where a probe did not.
+    /// Whether a probe has got an answer, which shows that no network policy blocks this node.
+    is_probe_allowed: bool,
+    /// Whether an ejection has expired since the last probe that passed.
+    has_ejection_expired: bool,
+    /// How many times clients have reached the backend although a probe could not.
     vetoes: u8,
 }
 
 impl Health {
-    /// What the next agent should start from. Zero for a backend like any other.
+    /// Returns the bits that the next agent needs to restore this record, or zero if there is
+    /// nothing to restore.
     pub fn verdict(&self) -> u32 {
-        let out = self.ejected_at.map_or(0, |_| EJECTED | if self.is_proven { PROVEN } else { 0 });
-        out | if self.has_passed_probe { VOUCHED } else { 0 }
+        let bit = |is_set, bit| if is_set { bit } else { 0 };
+        bit(self.is_ejected(), EJECTED | bit(self.is_probe_allowed, PROVEN))
+            | bit(self.has_passed_probe, VOUCHED)
     }
 
+    /// Restores the previous agent's [`Self::verdict`].
     pub fn resume(&mut self, verdict: u32, now: Instant) {
-        self.ejected_at = (verdict & EJECTED != 0).then_some(now);
-        (self.is_proven, self.has_passed_probe) = (verdict & PROVEN != 0, verdict & VOUCHED != 0);
+        let suspected_since = self.phase.suspected_since();
+        self.phase = match verdict & EJECTED != 0 {
+            true => Phase::Ejected { since: now, suspected_since },
+            false => Phase::in_use(suspected_since),
+        };
+        self.is_probe_allowed = verdict & PROVEN != 0;
+        self.has_passed_probe = verdict & VOUCHED != 0;
     }
 
     pub fn client_failed(&mut self, now: Instant) {
-        if self.ejected_at.or(self.suspected_at).is_none() {
-            (self.suspected_at, self.has_failed) = (Some(now), false);
+        if self.phase == Phase::Healthy {
+            (self.phase, self.has_probe_failed) = (Phase::Suspected { since: now }, false);
         }
     }
 
@@ -67,87 +126,110 @@ impl Health {
         if self.target.is_local {
             return;
         }
-        if std::mem::take(&mut self.has_failed) {
+        if std::mem::take(&mut self.has_probe_failed) {
             self.veto();
         }
-        (self.suspected_at, self.ejected_at, self.was_reached) = (None, None, true);
-        // Now, while it is known to be well, is the time to learn what a failure would mean.
-        self.seeks_proof =
-            self.target.must_answer() && !self.is_proven && self.vetoes == 0 && !self.is_probing;
+        (self.phase, self.was_reached) = (Phase::Healthy, true);
+        if self.probing != Probing::Running {
+            let is_policy_unknown =
+                self.target.must_answer() && !self.is_probe_allowed && self.vetoes == 0;
+            self.probing = if is_policy_unknown { Probing::PolicyCheckDue } else { Probing::Idle };
+        }
     }
 
     pub fn probe_ended(&mut self, outcome: Outcome, now: Instant) {
-        (self.is_probing, self.probed_at) = (false, Some(now));
-        if self.suspected_at.is_some() || outcome != Outcome::Passed {
-            self.calm_until = Some(now + PROBE_INTERVAL);
+        if self.probing == Probing::Running {
+            self.probing = Probing::Idle;
+        }
+        self.last_probe_ended_at = Some(now);
+        if self.is_suspected() || outcome != Outcome::Passed {
+            self.cooldown_until = Some(now + PROBE_INTERVAL);
         }
         match outcome {
             Outcome::Passed => {
-                (self.suspected_at, self.ejected_at, self.has_failed) = (None, None, false);
-                (self.is_proven, self.vetoes, self.has_passed_probe) =
-                    (self.target.must_answer(), 0, self.needs_vouching);
-                self.has_lapsed = false;
+                self.phase = Phase::Healthy;
+                self.has_probe_failed = false;
+                self.has_passed_probe = self.requires_probe;
+                self.is_probe_allowed = self.target.must_answer();
+                self.has_ejection_expired = false;
+                self.vetoes = 0;
             }
             Outcome::Failed if self.was_reached => self.veto(),
-            Outcome::Failed => (self.has_failed, self.has_passed_probe) = (true, false),
+            Outcome::Failed => (self.has_probe_failed, self.has_passed_probe) = (true, false),
             Outcome::Unknown => {}
         }
     }
 
     fn veto(&mut self) {
-        (self.is_proven, self.vetoes) = (false, self.vetoes.saturating_add(1));
+        (self.is_probe_allowed, self.vetoes) = (false, self.vetoes.saturating_add(1));
     }
 
     pub fn is_suspected(&self) -> bool {
-        self.suspected_at.is_some()
+        self.phase.suspected_since().is_some()
     }
 
-    /// Lets time pass. True if a probe is to start.
+    pub fn is_ejected(&self) -> bool {
+        matches!(self.phase, Phase::Ejected { .. })
+    }
+
+    /// Makes the transitions that are due at `now`. Returns true if the caller must start a probe.
     pub fn advance(&mut self, now: Instant) -> bool {
         let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
-        if is_due(self.ejection()) {
-            (self.suspected_at, self.ejected_at) = (None, Some(now));
+        if is_due(self.ejection_starts_at()) {
+            self.phase = Phase::Ejected { since: now, suspected_since: None };
         }
-        if is_due(self.lapse()) {
-            (self.ejected_at, self.has_lapsed) = (None, true);
+        if is_due(self.ejection_expires_at()) {
+            self.phase = Phase::in_use(self.phase.suspected_since());
+            self.has_ejection_expired = true;
         }
-        let starts = is_due(self.next_probe(now));
-        if starts {
-            (self.is_probing, self.was_reached) = (true, std::mem::take(&mut self.seeks_proof));
+        let starts_probe = is_due(self.next_probe(now));
+        if starts_probe {
+            self.was_reached = self.probing == Probing::PolicyCheckDue;
+            self.probing = Probing::Running;
         }
-        starts
+        starts_probe
     }
 
+    /// Returns when [`Self::advance`] next has something to do.
     pub fn next_step(&self, now: Instant) -> Option<Instant> {
-        [self.ejection(), self.lapse(), self.next_probe(now)].into_iter().flatten().min()
+        let times = [self.ejection_starts_at(), self.ejection_expires_at(), self.next_probe(now)];
+        times.into_iter().flatten().min()
     }
 
-    fn ejection(&self) -> Option<Instant> {
+    fn ejection_starts_at(&self) -> Option<Instant> {
         let window = match self.vetoes {
             _ if self.target.is_local => Duration::ZERO,
-            // One may have been an answer that was on its way as the backend died.
+            // A single veto may come from an answer that was in flight when the backend died.
             2.. => VETO_WINDOW_IF_DENIED,
-            _ if self.has_lapsed => VETO_WINDOW_AFTER_LAPSE,
+            _ if self.has_ejection_expired => VETO_WINDOW_AFTER_EXPIRY,
             _ => VETO_WINDOW,
         };
-        self.suspected_at.filter(|_| self.has_failed).map(|since| since + window)
+        self.phase.suspected_since().filter(|_| self.has_probe_failed).map(|since| since + window)
     }
 
-    fn lapse(&self) -> Option<Instant> {
-        let since = self.ejected_at.filter(|_| !self.target.is_local)?;
-        Some(since + if self.is_proven { LAPSE_IF_PROVEN } else { LAPSE })
+    fn ejection_expires_at(&self) -> Option<Instant> {
+        match self.phase {
+            Phase::Ejected { .. } if self.target.is_local => None,
+            Phase::Ejected { since, .. } if self.is_probe_allowed => {
+                Some(since + EJECTION_TIME_IF_PROBE_ALLOWED)
+            }
+            Phase::Ejected { since, .. } => Some(since + EJECTION_TIME),
+            Phase::Healthy | Phase::Suspected { .. } => None,
+        }
     }
 
     fn next_probe(&self, now: Instant) -> Option<Instant> {
-        let after = |gap| Some(self.probed_at.map_or(now, |ended| ended + gap));
-        if self.is_probing {
+        let after = |interval| Some(self.last_probe_ended_at.map_or(now, |ended| ended + interval));
+        if self.probing == Probing::Running {
             None
-        } else if self.seeks_proof || self.is_suspected() && !self.has_failed {
-            Some(self.calm_until.unwrap_or(now))
-        } else if self.ejected_at.is_some() || self.needs_vouching && !self.has_passed_probe {
+        } else if self.probing == Probing::PolicyCheckDue
+            || self.is_suspected() && !self.has_probe_failed
+        {
+            Some(self.cooldown_until.unwrap_or(now))
+        } else if self.is_ejected() || self.requires_probe && !self.has_passed_probe {
             after(PROBE_INTERVAL)
-        } else if self.needs_vouching {
-            after(VOUCHED_PROBE_INTERVAL)
+        } else if self.requires_probe {
+            after(PASSING_PROBE_INTERVAL)
         } else {
             None
         }
@@ -158,14 +240,14 @@ impl Health {
 mod tests {
     use super::*;
 
-    /// Plays a record against a world, a millisecond at a time.
-    struct Play {
+    /// Drives a record with simulated clients and probes, one millisecond at a time.
+    struct Simulation {
         record: Health,
         now: Instant,
         probes: u32,
     }
 
-    impl Play {
+    impl Simulation {
         fn new(is_local: bool) -> Self {
             Self {
                 record: Health {
@@ -177,14 +259,20 @@ mod tests {
             }
         }
 
-        /// Clients fail and succeed every so many milliseconds, or never for zero, while the
-        /// backend is in use. Returns for how many milliseconds it was out.
-        fn run(&mut self, span: u32, outcome: Outcome, [failing, succeeding]: [u32; 2]) -> u32 {
-            let mut out = 0;
-            for tick in 1..=span {
+        /// Runs with every probe ending in `outcome`. While the backend is in use, a client fails
+        /// every `failing` milliseconds and one succeeds every `succeeding`, where zero means
+        /// never. Returns for how many milliseconds the backend was ejected.
+        fn run(
+            &mut self,
+            duration_ms: u32,
+            outcome: Outcome,
+            [failing, succeeding]: [u32; 2],
+        ) -> u32 {
+            let mut ejected_ms = 0;
+            for tick in 1..=duration_ms {
                 self.now += Duration::from_millis(1);
-                if self.record.ejected_at.is_some() {
-                    out += 1;
+                if self.record.is_ejected() {
+                    ejected_ms += 1;
                 } else if tick.is_multiple_of(succeeding) {
                     self.record.client_succeeded();
                 } else if tick.is_multiple_of(failing) {
@@ -195,49 +283,57 @@ mod tests {
                     self.record.probe_ended(outcome, self.now);
                 }
             }
-            out
+            ejected_ms
         }
     }
 
     #[test]
-    fn a_dead_backend_stays_out_and_returns_with_the_first_probe_that_passes() {
+    fn a_dead_backend_stays_ejected_until_the_first_probe_that_passes() {
         for is_local in [true, false] {
-            let mut play = Play::new(is_local);
-            play.run(60_000, Outcome::Passed, [0, 10]);
-            assert_eq!(play.probes, u32::from(!is_local), "only a remote one needs proof");
-            assert!(play.run(50_000, Outcome::Failed, [10, 0]) > 50_000 - 150);
-            assert!(play.run(10_000, Outcome::Passed, [0, 10]) <= 1000);
-            assert_eq!(play.record.next_step(play.now), None);
+            let mut simulation = Simulation::new(is_local);
+            simulation.run(60_000, Outcome::Passed, [0, 10]);
+            assert_eq!(
+                simulation.probes,
+                u32::from(!is_local),
+                "only a remote backend needs a policy check"
+            );
+            assert!(simulation.run(50_000, Outcome::Failed, [10, 0]) > 50_000 - 150);
+            assert!(simulation.run(10_000, Outcome::Passed, [0, 10]) <= 1000);
+            assert_eq!(simulation.record.next_step(simulation.now), None);
         }
     }
 
     #[test]
-    fn a_failing_client_costs_a_well_backend_one_probe_a_second() {
-        let mut play = Play::new(true);
-        assert_eq!(play.run(10_000, Outcome::Passed, [1, 0]), 0);
-        assert!(play.probes <= 10);
+    fn a_failing_client_costs_a_healthy_backend_one_probe_a_second() {
+        let mut simulation = Simulation::new(true);
+        assert_eq!(simulation.run(10_000, Outcome::Passed, [1, 0]), 0);
+        assert!(simulation.probes <= 10);
     }
 
     #[test]
-    fn a_denied_client_cannot_keep_a_remote_backend_from_a_slow_allowed_one() {
-        for is_proven in [false, true] {
-            let mut play = Play::new(false);
-            play.record.is_proven = is_proven;
-            play.run(600_000, Outcome::Failed, [10, 701]);
-            assert_eq!(play.run(600_000, Outcome::Failed, [10, 701]), 0, "{is_proven}");
+    fn a_client_blocked_by_policy_cannot_eject_a_remote_backend_that_a_slow_client_reaches() {
+        for is_probe_allowed in [false, true] {
+            let mut simulation = Simulation::new(false);
+            simulation.record.is_probe_allowed = is_probe_allowed;
+            simulation.run(600_000, Outcome::Failed, [10, 701]);
+            assert_eq!(
+                simulation.run(600_000, Outcome::Failed, [10, 701]),
+                0,
+                "{is_probe_allowed}"
+            );
         }
     }
 
     #[test]
-    fn without_proof_an_ejection_soon_lapses() {
-        let mut play = Play::new(false);
-        assert!(play.run(200, Outcome::Failed, [10, 0]) > 0);
-        assert!(play.run(10_000, Outcome::Failed, [0, 0]) <= 3000);
-        assert_eq!(play.record.next_step(play.now), None);
+    fn an_ejection_soon_expires_if_no_probe_has_ever_passed() {
+        let mut simulation = Simulation::new(false);
+        assert!(simulation.run(200, Outcome::Failed, [10, 0]) > 0);
+        assert!(simulation.run(10_000, Outcome::Failed, [0, 0]) <= 3000);
+        assert_eq!(simulation.record.next_step(simulation.now), None);
     }
 
     #[test]
     fn a_fault_of_this_node_ejects_nothing() {
-        assert_eq!(Play::new(true).run(10_000, Outcome::Unknown, [10, 0]), 0);
+        assert_eq!(Simulation::new(true).run(10_000, Outcome::Unknown, [10, 0]), 0);
     }
 }
