@@ -1,4 +1,5 @@
-//! `/healthz`, `/livez` and each `healthCheckNodePort`, to kube-proxy's contract, and `/readyz`.
+//! The HTTP health endpoints. `/healthz`, `/livez` and each Service's `healthCheckNodePort` answer
+//! as kube-proxy's do, and `/readyz` is for the agent's own readiness probe.
 
 use std::{
     collections::BTreeMap,
@@ -18,30 +19,47 @@ use crate::{
     cluster::{Name, Service},
 };
 
-/// kube-proxy needs it back when nearside is disabled.
+/// kube-proxy's health port. A disabled agent leaves it free, so that kube-proxy can take over.
 pub const KUBE_PROXY_PORT: u16 = 10_256;
 
-/// How long a change may wait unapplied before the agent counts as stuck.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a change may stay unapplied before the agent counts as stuck.
+const STUCK_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Default)]
 pub struct Condition {
-    /// A change is waiting because the maps did not take it.
+    /// Whether a change is still waiting because it could not be written to the maps.
     pub is_behind: bool,
     pub lacks_an_uplink: bool,
     pub node_is_leaving: bool,
 }
 
+/// How far the agent has got with writing the cluster state to the maps.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
+    /// There has been no pass over the maps yet. The agent is live, but not ready.
+    #[default]
+    Starting,
+    /// The last pass wrote every change.
+    InSync,
+    /// Every pass since this time has left a change unwritten. The agent stops being live once
+    /// that has lasted for [`STUCK_TIMEOUT`].
+    Behind { since: Instant },
+    /// nearside is disabled on this node. The agent reports ready, so that a rollout that
+    /// disables it can finish.
+    Disabled,
+}
+
 #[derive(Default)]
 struct Status {
-    /// `None` until the first sync.
-    last_updated: Option<Timestamp>,
-    is_disabled: bool,
-    condition: Condition,
-    behind_since: Option<Instant>,
-    /// How old the cluster state was at some moment, which spares trusting the wall clock again.
+    phase: Phase,
+    /// When the last pass over the maps ended. It is the Unix epoch until the first pass.
+    last_updated: Timestamp,
+    lacks_an_uplink: bool,
+    node_is_leaving: bool,
+    /// A moment on the monotonic clock, and the age that the cluster state had at that moment.
+    /// The current age follows from these, so a later step of the wall clock does not affect it.
     data_age: Option<(Instant, Duration)>,
-    /// By port, the Service and its ready endpoints on this node.
+    /// For each `healthCheckNodePort`, the Service and the number of its ready endpoints here.
     checks: BTreeMap<u16, (Name, usize)>,
 }
 
@@ -61,17 +79,22 @@ impl Healthz {
         Self { status, _servers, check_servers: BTreeMap::new(), node_port_ranges }
     }
 
-    /// Called after each pass over the maps.
+    /// Records the result of a pass over the maps.
     pub fn set_condition(&self, condition: Condition) {
         self.status.send_modify(|status| {
-            let since = status.behind_since.unwrap_or_else(Instant::now);
-            status.behind_since = condition.is_behind.then_some(since);
-            (status.condition, status.last_updated) = (condition, Some(Timestamp::now()));
+            status.phase = match (condition.is_behind, status.phase) {
+                (false, _) => Phase::InSync,
+                (true, Phase::Behind { since }) => Phase::Behind { since },
+                (true, _) => Phase::Behind { since: Instant::now() },
+            };
+            status.last_updated = Timestamp::now();
+            status.lacks_an_uplink = condition.lacks_an_uplink;
+            status.node_is_leaving = condition.node_is_leaving;
         });
     }
 
     pub fn set_disabled(&self) {
-        self.status.send_modify(|status| status.is_disabled = true);
+        self.status.send_modify(|status| status.phase = Phase::Disabled);
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -82,11 +105,13 @@ impl Healthz {
         self.status.borrow().data_age()
     }
 
+    /// Records that the cluster state was current at `moment`.
     pub fn set_heard(&self, moment: std::time::Instant) {
         self.status.send_modify(|status| status.data_age = Some((moment.into(), Duration::ZERO)));
     }
 
-    /// The age stays unknown if the clock has gone back since.
+    /// Sets the data's age from a wall-clock time, such as the snapshot's. If that time is in the
+    /// future, the age is unknown.
     pub fn set_data_time(&self, time: Timestamp) {
         let age = Duration::try_from(Timestamp::now().duration_since(time)).ok();
         self.status.send_modify(|status| status.data_age = age.map(|age| (Instant::now(), age)));
@@ -109,11 +134,12 @@ impl Healthz {
 
 impl Status {
     fn is_live(&self) -> bool {
-        self.behind_since.is_none_or(|since| since.elapsed() < PATIENCE)
+        !matches!(self.phase, Phase::Behind { since } if since.elapsed() >= STUCK_TIMEOUT)
     }
 
     fn is_healthy(&self) -> bool {
-        self.is_live() && self.last_updated.is_some() && !self.condition.lacks_an_uplink
+        let has_synced = matches!(self.phase, Phase::InSync | Phase::Behind { .. });
+        has_synced && self.is_live() && !self.lacks_an_uplink
     }
 
     fn data_age(&self) -> Option<Duration> {
@@ -122,19 +148,19 @@ impl Status {
 
     fn probe(&self, path: &str) -> Response<String> {
         let mut body = json!({
-            "lastUpdated": self.last_updated.unwrap_or(Timestamp::UNIX_EPOCH),
+            "lastUpdated": self.last_updated,
             "currentTime": Timestamp::now(),
             "healthy": self.is_live(),
             "dataAgeSeconds": self.data_age().map(|age| age.as_secs()),
         });
         match path {
             "/livez" => respond(self.is_live(), &body),
-            "/readyz" => respond(self.is_healthy() || self.is_disabled, &body),
+            "/readyz" => respond(self.is_healthy() || self.phase == Phase::Disabled, &body),
             "/healthz" => {
                 let is_healthy = self.is_healthy();
                 (body["healthy"], body["nodeEligible"]) =
-                    (is_healthy.into(), (!self.condition.node_is_leaving).into());
-                respond(is_healthy && !self.condition.node_is_leaving, &body)
+                    (is_healthy.into(), (!self.node_is_leaving).into());
+                respond(is_healthy && !self.node_is_leaving, &body)
             }
             _ => not_found(),
         }
@@ -154,8 +180,8 @@ impl Status {
     }
 }
 
-fn respond(is_well: bool, body: &Value) -> Response<String> {
-    let status = if is_well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+fn respond(is_ok: bool, body: &Value) -> Response<String> {
+    let status = if is_ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     http_server::respond(status, "application/json", format!("{body}\n"))
 }
 

@@ -1,4 +1,5 @@
-//! What has gone wrong on this node and for how long, kept for the morning after.
+//! The history of incidents on this node, such as ejections and outages. It is saved on disk, so
+//! that `nearside status` can show later what went wrong and for how long.
 
 use std::{
     collections::HashSet,
@@ -14,48 +15,55 @@ use tokio::{task::JoinHandle, time::Instant};
 
 use crate::util::disk;
 
-/// Of each kind, so that a flood of one cannot hide the others.
-const KEPT: usize = 100;
-/// IncidentKind that returns within this time continues its episode.
-const RELAPSE: SignedDuration = SignedDuration::from_mins(10);
-/// Spares an SD card.
+/// The limit is for each kind, so that a flood of one kind cannot evict the others.
+const MAX_INCIDENTS_PER_KIND: usize = 100;
+/// An incident that recurs within this time of its end is reopened rather than listed again.
+const MERGE_WINDOW: SignedDuration = SignedDuration::from_mins(10);
+/// The history is saved no more often than this, so as not to wear out an SD card.
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
-/// After a power cut, an episode that was going on looks shorter by at most this.
+/// How often the history is saved while an incident is open. After a power cut, that incident
+/// appears shorter by at most this time.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(900);
-const LARGEST_FILE: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum IncidentKind {
+    /// A backend was ejected.
     Ejection,
-    /// A ClusterIP has lost its last backend.
+    /// A ClusterIP lost its last backend.
     NoBackend,
+    /// The source of the cluster state could not be read.
     SourceLost,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Incident {
     pub kind: IncidentKind,
-    /// The backend, the frontend or the source.
+    /// The backend, frontend or source that was affected.
     pub subject: String,
-    /// Its Service, or why the source was lost.
+    /// The Service that was affected, or the reason why the source was lost.
     pub detail: String,
     pub since: Timestamp,
+    /// When the incident ended, or `None` while it is open.
     pub until: Option<Timestamp>,
+    /// How many times the incident has occurred, counting recurrences within [`MERGE_WINDOW`].
     pub times: u32,
 }
 
-/// The file's format.
+/// The content of the history file. Other releases read it too, so the stored names must not
+/// change.
 #[derive(Deserialize, Serialize)]
 struct Saved {
     at: Timestamp,
-    episodes: Vec<Incident>,
+    #[serde(rename = "episodes")]
+    incidents: Vec<Incident>,
 }
 
 pub struct History {
     state_dir: PathBuf,
-    episodes: Vec<Incident>,
-    /// The subjects of those that the last agent left open.
+    incidents: Vec<Incident>,
+    /// The subjects of the incidents that were still open when the previous agent last saved.
     pub interrupted: HashSet<String>,
     saved_at: Option<Instant>,
     has_changed: bool,
@@ -70,41 +78,44 @@ pub fn remove(state_dir: &Path) -> io::Result<()> {
 }
 
 impl History {
-    /// What was going on when the last agent saved counts as having ended then.
+    /// Loads the saved history. An incident that was open at the last save counts as having ended
+    /// at that time.
     pub fn load(state_dir: &Path) -> Self {
         let file = File::open(&files(state_dir)[0]).map(io::BufReader::new).ok();
-        let saved = file.and_then(|file| serde_json::from_reader(file.take(LARGEST_FILE)).ok());
+        let saved = file.and_then(|file| serde_json::from_reader(file.take(MAX_FILE_BYTES)).ok());
         let open =
-            saved.iter().flat_map(|saved: &Saved| &saved.episodes).filter(|e| e.until.is_none());
-        let interrupted = open.map(|episode| episode.subject.clone()).collect();
-        let episodes = saved.into_iter().flat_map(|Saved { at, episodes }| {
-            episodes.into_iter().map(move |e| Incident { until: e.until.or(Some(at)), ..e })
+            saved.iter().flat_map(|saved: &Saved| &saved.incidents).filter(|e| e.until.is_none());
+        let interrupted = open.map(|incident| incident.subject.clone()).collect();
+        let incidents = saved.into_iter().flat_map(|Saved { at, incidents }| {
+            incidents.into_iter().map(move |e| Incident { until: e.until.or(Some(at)), ..e })
         });
-        let episodes = episodes.collect();
+        let incidents = incidents.collect();
         Self {
             state_dir: state_dir.into(),
-            episodes,
+            incidents,
             interrupted,
             saved_at: None,
             has_changed: false,
         }
     }
 
-    /// Oldest first.
+    /// Returns the incidents, oldest first.
     pub fn episodes(&self) -> &[Incident] {
-        &self.episodes
+        &self.incidents
     }
 
     pub fn begin(&mut self, kind: IncidentKind, subject: String, detail: String, now: Timestamp) {
         match self.latest(kind, &subject) {
             Some(Incident { until: None, .. }) => return,
-            Some(last) if last.until.is_some_and(|end| now.duration_since(end).abs() < RELAPSE) => {
+            Some(last)
+                if last.until.is_some_and(|end| now.duration_since(end).abs() < MERGE_WINDOW) =>
+            {
                 (last.until, last.times, last.detail) =
                     (None, last.times.saturating_add(1), detail);
             }
             _ => {
                 self.make_room(kind);
-                self.episodes.push(Incident {
+                self.incidents.push(Incident {
                     kind,
                     subject,
                     detail,
@@ -118,40 +129,42 @@ impl History {
     }
 
     pub fn end(&mut self, kind: IncidentKind, subject: &str, now: Timestamp) {
-        if let Some(episode) = self.latest(kind, subject).filter(|e| e.until.is_none()) {
-            episode.until = Some(now);
+        if let Some(incident) = self.latest(kind, subject).filter(|e| e.until.is_none()) {
+            incident.until = Some(now);
             self.has_changed = true;
         }
     }
 
     fn latest(&mut self, kind: IncidentKind, subject: &str) -> Option<&mut Incident> {
-        self.episodes.iter_mut().rfind(|e| e.kind == kind && e.subject == subject)
+        self.incidents.iter_mut().rfind(|e| e.kind == kind && e.subject == subject)
     }
 
-    /// The oldest that has ended goes first.
+    /// Removes one incident if the kind is at its limit: the oldest that has ended, or else the
+    /// oldest of all.
     fn make_room(&mut self, kind: IncidentKind) {
-        let of_kind = || self.episodes.iter().enumerate().filter(|(_, e)| e.kind == kind);
-        if of_kind().count() >= KEPT
+        let of_kind = || self.incidents.iter().enumerate().filter(|(_, e)| e.kind == kind);
+        if of_kind().count() >= MAX_INCIDENTS_PER_KIND
             && let Some((index, _)) = of_kind().min_by_key(|(_, e)| e.until.is_none())
         {
-            self.episodes.remove(index);
+            self.incidents.remove(index);
         }
     }
 
     pub fn next_save(&self) -> Option<Instant> {
-        let is_going_on = || self.episodes.iter().any(|episode| episode.until.is_none());
-        let gap = if self.has_changed {
+        let has_open_incident = || self.incidents.iter().any(|incident| incident.until.is_none());
+        let interval = if self.has_changed {
             SAVE_INTERVAL
         } else {
-            is_going_on().then_some(REFRESH_INTERVAL)?
+            has_open_incident().then_some(REFRESH_INTERVAL)?
         };
-        Some(self.saved_at.map_or_else(Instant::now, |last| last + gap))
+        Some(self.saved_at.map_or_else(Instant::now, |last| last + interval))
     }
 
-    /// Writes from another thread. A failure costs only the next agent's view of the past.
+    /// Saves on another thread. A failure is only logged, since it merely leaves the next agent
+    /// with an older history.
     pub fn save(&mut self) -> JoinHandle<()> {
         (self.saved_at, self.has_changed) = (Some(Instant::now()), false);
-        let saved = Saved { at: Timestamp::now(), episodes: self.episodes.clone() };
+        let saved = Saved { at: Timestamp::now(), incidents: self.incidents.clone() };
         let [path, draft] = files(&self.state_dir);
         tokio::task::spawn_blocking(move || {
             let write = |mut file: &File| file.write_all(&serde_json::to_vec(&saved)?);
@@ -171,7 +184,7 @@ mod tests {
     }
 
     #[test]
-    fn neither_flapping_nor_a_flood_hides_other_trouble() {
+    fn neither_flapping_nor_a_flood_evicts_other_incidents() {
         let mut history = History::load(Path::new("/nowhere"));
         history.begin(IncidentKind::SourceLost, "API".into(), String::new(), minute(0));
         history.begin(IncidentKind::Ejection, "lasting".into(), String::new(), minute(0));
@@ -198,12 +211,12 @@ mod tests {
             );
             history.end(IncidentKind::Ejection, "flapping", minute(20 * number + 1));
         }
-        assert_eq!(history.episodes().len(), KEPT + 1);
+        assert_eq!(history.episodes().len(), MAX_INCIDENTS_PER_KIND + 1);
         assert_eq!([0, 1].map(|index| &history.episodes()[index].subject), ["API", "lasting"]);
     }
 
     #[tokio::test]
-    async fn an_episode_is_saved_again_for_as_long_as_it_goes_on() {
+    async fn the_history_is_saved_periodically_while_an_incident_is_open() {
         let folder = tempfile::tempdir().unwrap();
         let mut history = History::load(folder.path());
         history.begin(IncidentKind::SourceLost, "API".into(), String::new(), minute(0));
@@ -216,13 +229,13 @@ mod tests {
     }
 
     #[test]
-    fn the_first_format_opens_and_a_damaged_file_is_no_history() {
+    fn the_first_format_loads_and_a_damaged_file_gives_an_empty_history() {
         let folder = tempfile::tempdir().unwrap();
         let text = r#"{"at":"1970-01-01T00:09:00Z","episodes":[{"kind":"noBackend","subject":"s",
             "detail":"d","since":"1970-01-01T00:01:00Z","until":null,"times":2}]}"#;
         std::fs::write(folder.path().join("history"), text).unwrap();
         let (subject, detail, until) = ("s".into(), "d".into(), Some(minute(9)));
-        let episode = Incident {
+        let incident = Incident {
             kind: IncidentKind::NoBackend,
             subject,
             detail,
@@ -230,7 +243,7 @@ mod tests {
             until,
             times: 2,
         };
-        assert_eq!(History::load(folder.path()).episodes(), [episode]);
+        assert_eq!(History::load(folder.path()).episodes(), [incident]);
         std::fs::write(folder.path().join("history"), &text[..70]).unwrap();
         assert_eq!(History::load(folder.path()).episodes(), []);
     }

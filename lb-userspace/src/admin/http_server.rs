@@ -1,4 +1,5 @@
-//! A small HTTP server on a port that anyone on the network can reach.
+//! A small HTTP server for the health and metrics ports. Anyone on the network may be able to reach
+//! it, so it limits the number, duration and size of requests.
 
 use std::{
     convert::Infallible,
@@ -19,19 +20,20 @@ use tokio::{
 };
 
 const MAX_CONNECTIONS: usize = 32;
-const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Stops when dropped.
+/// A running server, which stops when this handle is dropped.
 pub struct Server(JoinHandle<()>);
 
 impl Server {
-    /// `answer` gets each request's path. A port that is taken, as by kube-proxy, is waited for.
-    /// If there are `ranges`, only the node's addresses in them answer.
-    pub fn start<Answer: Future<Output = Response<String>> + Send + 'static>(
+    /// Starts a server that calls `handler` with each request's path. If the port is in use, for
+    /// example by kube-proxy, the server waits until it is free. If `ranges` is not empty, the
+    /// server answers only at the node's addresses in those ranges.
+    pub fn start<Responding: Future<Output = Response<String>> + Send + 'static>(
         address: SocketAddr,
         ranges: Vec<IpNet>,
-        answer: impl Fn(&str) -> Answer + Clone + Send + Sync + 'static,
+        handler: impl Fn(&str) -> Responding + Clone + Send + Sync + 'static,
     ) -> Self {
         Self(tokio::spawn(async move {
             let listener = listen_when_free(address).await;
@@ -39,7 +41,7 @@ impl Server {
             let mut open = std::collections::VecDeque::new();
             loop {
                 let Ok((stream, _)) = listener.accept().await else {
-                    sleep(RETRY_AFTER).await;
+                    sleep(RETRY_INTERVAL).await;
                     continue;
                 };
                 let is_in = |own: SocketAddr| {
@@ -49,16 +51,17 @@ impl Server {
                     continue;
                 }
                 while connections.try_join_next().is_some() {}
-                let answer = answer.clone();
+                let handler = handler.clone();
                 let service = service_fn(move |request| {
-                    answer(request.uri().path()).map(Ok::<_, Infallible>)
+                    handler(request.uri().path()).map(Ok::<_, Infallible>)
                 });
                 let connection = http1::Builder::new()
                     .keep_alive(false)
                     .max_buf_size(16 << 10)
                     .serve_connection(TokioIo::new(stream), service);
-                open.push_back(connections.spawn(timeout(CONNECTION_LIMIT, connection)));
-                // The oldest gives way, so that idle clients cannot keep a probe out.
+                open.push_back(connections.spawn(timeout(CONNECTION_TIMEOUT, connection)));
+                // The oldest connection is closed, so that idle clients cannot lock out a health
+                // probe.
                 if open.len() > MAX_CONNECTIONS {
                     open.pop_front().inspect(|oldest| oldest.abort());
                 }
@@ -94,13 +97,14 @@ async fn listen_when_free(address: SocketAddr) -> TcpListener {
             }
             Err(_) => {}
         }
-        sleep(RETRY_AFTER).await;
+        sleep(RETRY_INTERVAL).await;
     }
 }
 
 async fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     match TcpListener::bind(address).await {
-        // IPv6 is turned off in this kernel.
+        // This error means that IPv6 is turned off in the kernel, so the server listens on IPv4
+        // alone.
         Err(error)
             if error.raw_os_error() == Some(libc::EAFNOSUPPORT)
                 && address.ip().is_unspecified() =>

@@ -1,4 +1,5 @@
-//! Prometheus metrics. No label holds a name from the cluster, so their number is fixed.
+//! The Prometheus metrics. No label holds a name from the cluster, so the number of series does not
+//! grow with the cluster.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -22,13 +23,15 @@ use crate::{
     reconcile::{ByTier, Tally},
 };
 
+/// A pending scrape, to which the agent's event loop sends the rendered metrics.
 pub type Scrape = oneshot::Sender<anyhow::Result<String>>;
 
-/// kube-proxy's, so that its dashboards' quantiles mean the same.
+/// These bucket bounds are taken from kube-proxy, so that quantiles on existing dashboards keep
+/// their meaning.
 const PROGRAMMING_BUCKETS: [f64; 16] =
     [0.25, 0.5, 1., 2., 3., 5., 10., 20., 30., 45., 60., 90., 120., 180., 240., 300.];
 
-/// What the agent has at hand when it is scraped.
+/// The values that the agent supplies for each scrape.
 pub struct Sample<'a> {
     pub tally: &'a Tally,
     pub is_healthy: bool,
@@ -36,20 +39,22 @@ pub struct Sample<'a> {
     pub services: usize,
     pub ejected: usize,
     pub probes: u64,
-    /// With this node's name.
+    /// The pool's status and this node's name, or `None` with peers off.
     pub pool: Option<(PoolStatus, &'a str)>,
 }
 
 pub struct Metrics {
     _server: Option<Server>,
     pub started: Timestamp,
-    /// What the maps had counted before this agent, whose counters start from zero.
+    /// The connections that the maps had counted before this agent started. They are subtracted, so
+    /// that the counters start at zero.
     inherited: ByTier,
     syncs: Histogram,
     programming: Histogram,
     last_sync: Timestamp,
     pub ejections: u64,
     pub source_failures: u64,
+    /// The numbers of warnings and of errors, in that order.
     problems: [u64; 2],
 }
 
@@ -104,7 +109,8 @@ impl Metrics {
         self.last_sync = Timestamp::now();
     }
 
-    /// What happened before the start says nothing about this agent's speed.
+    /// Records the latency of a change. A change from before the agent started is skipped, since
+    /// its delay says nothing about this agent's speed.
     pub fn note_programmed(&self, triggered_at: Timestamp) {
         let latency = Timestamp::now().duration_since(triggered_at);
         if triggered_at.as_second() >= self.started.as_second() && !latency.is_negative() {
@@ -229,7 +235,8 @@ fn connections(kernel: &Inspector, mut counts: ByTier) -> std::io::Result<ByTier
     kernel.each_frontend(|_, entry| Tally::add(&mut counts, &entry)).map(|()| counts)
 }
 
-/// A name that ends in `_total` is a counter's, and any other a gauge's.
+/// The metrics of one scrape. A name that ends in `_total` is registered as a counter, and any
+/// other as a gauge.
 struct Page(Registry);
 
 impl Page {

@@ -1,4 +1,7 @@
-//! What operators and their tools ask the agent: the control socket, metrics, health and history.
+//! The interfaces through which operators and their tools inspect the agent.
+//!
+//! `control` is the Unix socket that the commands use. `healthz` and `metrics` answer over HTTP,
+//! both through `http_server`. `history` records the incidents that `nearside status` shows.
 
 pub mod control;
 pub mod healthz;

@@ -1,4 +1,5 @@
-//! The snapshot's bytes: gzip, whose checksum shows damage, of a header and one JSON object a line.
+//! The snapshot's file format: a header line and then one JSON object on each line, all compressed
+//! with gzip. The CRC-32 of gzip (RFC 1952) is what detects a damaged file.
 
 use std::{
     collections::BTreeSet,
@@ -13,7 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::Snapshot;
 use crate::cluster::{Name, Object, ServiceCidr, ServiceKind, State};
 
-/// Raise it when an older release would misread the file. A new field with a default needs no more.
+/// The format's version. Raise it only if an older release would misread the file, which a new
+/// field with a default does not cause.
 const VERSION: u32 = 1;
 
 #[derive(Deserialize, Serialize)]
@@ -21,15 +23,18 @@ pub struct Header {
     version: u32,
     pub node: Name,
     boot_id: String,
-    /// By a clock that may have been wrong, so it decides nothing.
+    /// When the snapshot was saved. The clock may have been wrong, so this time never decides
+    /// whether the snapshot is used.
     pub saved_at: Timestamp,
-    /// Those that have ever spoken to this node.
+    /// The peers that this node has ever received a record from.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub peers: BTreeSet<Name>,
 }
 
 impl Header {
-    /// Objects that are still those of an earlier boot get no boot's id.
+    /// Builds the header for the current state. If the state's objects still date from before a
+    /// reboot, the boot ID is left empty, so that the next agent does not take their pod addresses
+    /// as current.
     pub(super) fn of(state: &State) -> Self {
         Self {
             version: VERSION,
@@ -45,8 +50,9 @@ impl Header {
     }
 }
 
-/// Release 0.1.0 takes a line of an unknown kind for damage, but passes over unknown fields of the
-/// header. So the kinds that were added since are kept here, and a rollback can use the snapshot.
+/// The header line, which also holds the kinds of object that were added after release 0.1.0. That
+/// release treats a line of an unknown kind as damage but ignores unknown fields of the header, so
+/// it can still use the snapshot after a rollback.
 #[derive(Deserialize, Serialize)]
 struct FirstLine<H> {
     #[serde(flatten)]
@@ -55,6 +61,7 @@ struct FirstLine<H> {
     service_cidrs: Vec<Arc<ServiceCidr>>,
 }
 
+/// Returns the random ID that the kernel generates at each boot.
 pub fn boot_id() -> &'static str {
     static ID: LazyLock<String> = LazyLock::new(|| {
         std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
@@ -91,7 +98,8 @@ pub fn write(snapshot: &Snapshot, file: impl Write) -> io::Result<()> {
     text.into_inner()?.finish().map(drop)
 }
 
-/// The format has one kind of line for Services and ServiceImports, and only their names differ.
+/// Restores a Service's kind. The format stores Services and ServiceImports alike, and only a
+/// suffix of the name tells them apart.
 fn with_kind(mut object: Object) -> Object {
     if let Object::Service(service) = &mut object
         && service.name.as_str().ends_with(Name::IMPORT_SUFFIX)

@@ -1,4 +1,8 @@
-//! The cluster state on disk, from which the agent starts while the API server cannot be reached.
+//! The snapshot: a copy of the cluster state on disk, from which the agent can start while the API
+//! server is unreachable.
+//!
+//! [`Store`] loads and replaces the file, `format` defines its bytes, and [`Saver`] decides when to
+//! write it.
 
 mod format;
 mod saver;
@@ -21,7 +25,7 @@ use crate::{
     util::disk,
 };
 
-const NAME: &str = "snapshot";
+const FILE_NAME: &str = "snapshot";
 
 pub struct Snapshot {
     pub header: Header,
@@ -38,9 +42,10 @@ impl Store {
         Self { folder: state_dir.into() }
     }
 
-    /// One that cannot be used is reported, and kept under another name.
+    /// Loads this node's snapshot. A snapshot that is damaged, too new or another node's is logged
+    /// and renamed, so that the next save does not overwrite it.
     pub fn load(&self, node: &Name) -> Option<Snapshot> {
-        let path = self.folder.join(NAME);
+        let path = self.folder.join(FILE_NAME);
         let file = match File::open(&path) {
             Ok(file) => file,
             Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
@@ -68,13 +73,13 @@ impl Store {
     }
 
     fn save(&self, snapshot: &Snapshot) -> io::Result<()> {
-        let path = self.folder.join(NAME);
+        let path = self.folder.join(FILE_NAME);
         disk::replace(&path, &path.with_extension("draft"), |file| format::write(snapshot, file))
     }
 
     pub fn remove_all(&self) -> io::Result<()> {
         let files = ["", "draft", "damaged", "newer", "foreign"]
-            .map(|s| self.folder.join(NAME).with_extension(s));
+            .map(|s| self.folder.join(FILE_NAME).with_extension(s));
         files.iter().try_for_each(|file| disk::remove(file))
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of the snapshot's format, its compatibility with release 0.1.0, and the schedule of saves.
+
 use std::{
     io::{Read, Write},
     time::Duration,
@@ -10,7 +12,8 @@ use tokio::time::Instant;
 use super::{saver::Schedule, *};
 use crate::cluster::{PodId, ServiceCidr};
 
-/// As the first release wrote it, with every field and variant. It is never edited.
+/// A snapshot as release 0.1.0 wrote it, with every field and variant. Never edit that file, since
+/// it pins the format.
 const VERSION_1: &str = include_str!("version-1.jsonl");
 
 fn version_1() -> Vec<u8> {
@@ -20,10 +23,10 @@ fn version_1() -> Vec<u8> {
 }
 
 #[test]
-fn version_1_opens_whole_and_survives_a_save() {
+fn version_1_loads_completely_and_survives_a_save() {
     let folder = tempfile::tempdir().unwrap();
     let store = Store::new(folder.path());
-    fs::write(folder.path().join(NAME), version_1()).unwrap();
+    fs::write(folder.path().join(FILE_NAME), version_1()).unwrap();
     store.save(&store.load(&"n1".into()).unwrap()).unwrap();
     let objects = store.load(&"n1".into()).unwrap().objects;
 
@@ -53,7 +56,7 @@ fn service_cidrs_survive_a_save_and_add_no_line_that_the_first_release_would_rej
 }
 
 #[test]
-fn no_cut_and_no_flipped_bit_passes_for_another_snapshot() {
+fn a_truncated_or_corrupted_snapshot_is_never_read_as_a_different_one() {
     let whole = version_1();
     let objects = |bytes: &[u8]| format::read(bytes).ok().map(|snapshot| snapshot.objects);
     let right = objects(&whole).unwrap();
@@ -66,7 +69,7 @@ fn no_cut_and_no_flipped_bit_passes_for_another_snapshot() {
 }
 
 #[test]
-fn saves_come_soon_after_a_quiet_spell_and_once_a_minute_at_most() {
+fn saves_come_soon_after_an_idle_period_and_once_a_minute_at_most() {
     let (start, mut schedule) = (Instant::now(), Schedule::default());
     let mut saves = Vec::new();
     for second in 0..600 {

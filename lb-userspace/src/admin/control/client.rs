@@ -1,3 +1,5 @@
+//! The commands' end of the control socket.
+
 use std::{
     fmt,
     io::{BufRead, BufReader, ErrorKind, Write},
@@ -12,8 +14,9 @@ use serde::de::DeserializeOwned;
 use super::{Request, at_socket, socket_path};
 use crate::util::disk::disable_file;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The error for a node on which no agent runs. Some commands still work without an agent.
 #[derive(Debug)]
 pub struct NoAgent(String);
 
@@ -61,8 +64,9 @@ impl Connection {
     }
 }
 
+/// Sends a request that has a single response, and returns that response.
 pub fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> anyhow::Result<T> {
     let mut connection = Connection::open(state_dir, request)?;
-    connection.0.get_ref().set_read_timeout(Some(PATIENCE))?;
+    connection.0.get_ref().set_read_timeout(Some(RESPONSE_TIMEOUT))?;
     connection.next()
 }

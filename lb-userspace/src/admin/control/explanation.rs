@@ -1,4 +1,5 @@
-//! The question and the answer of `nearside explain`. Field names are those of its JSON.
+//! The request and the response of `nearside explain`. The field names appear in its JSON output,
+//! so they must not change.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -14,17 +15,20 @@ use crate::{
     health::Reply,
     peers::PeerState,
     plan::{Reason, Target},
+    util::names::looks_like_a_name,
 };
 
+/// The Service or address that a command asks about.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Subject {
     Service(Name),
-    /// With no port or no protocol, any.
+    /// An IP address, with an optional port and protocol. One that is absent matches any.
     Address(IpAddr, Option<u16>, Option<Protocol>),
 }
 
 impl Subject {
-    /// Whether something that has this Service and these addresses is meant.
+    /// Whether the subject matches an item, such as a frontend or a flow, that belongs to `service`
+    /// and involves `addresses`.
     pub fn covers<'a>(
         &self,
         service: Option<&ServiceName>,
@@ -60,11 +64,7 @@ impl FromStr for Subject {
             return Ok(Self::Address(ip.to_canonical(), port, protocol.transpose()?));
         }
         let (namespace, name) = second.map_or(("default", first), |name| (first, name));
-        let is_name = |part: &str| {
-            (1..=253).contains(&part.len())
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
-        };
-        (is_name(namespace) && is_name(name))
+        (looks_like_a_name(namespace) && looks_like_a_name(name))
             .then(|| Self::Service(Name::namespaced(namespace, name)))
             .ok_or(USAGE)
     }
@@ -76,9 +76,9 @@ pub struct Explanation {
     pub node: String,
     pub pool: Option<String>,
     pub services: Vec<ServiceView>,
-    /// With `--probe`: those of which no endpoint has answered or refused.
+    /// With `--probe`, the nodes on which no endpoint answered or refused a probe.
     pub unreachable_nodes: Option<Vec<String>>,
-    /// With `--probe`: those whose silence proves nothing, or that were not dialled.
+    /// With `--probe`, the nodes whose endpoints were not probed, or need not answer a probe.
     pub untested_nodes: Option<Vec<String>>,
 }
 
@@ -90,12 +90,12 @@ pub struct ServiceView {
     pub affinity_seconds: u32,
     pub routes: Vec<Route>,
     pub from_outside: Vec<String>,
-    /// Its outside addresses that the pool announces.
+    /// The Service's outside addresses that the pool announces.
     pub addresses: Vec<Holder>,
     pub problems: Vec<String>,
 }
 
-/// Frontends that have the same backends for the same reason.
+/// A group of frontends that have the same backends for the same reason.
 #[derive(PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Route {
@@ -121,17 +121,18 @@ pub struct FrontendView {
 pub struct EndpointView {
     pub address: IpAddr,
     pub port: u16,
-    /// What the cluster lists, if the container runtime or a peer has corrected it.
+    /// The address that the cluster lists, if the container runtime or a peer has reported a
+    /// different one.
     pub listed_address: Option<IpAddr>,
     pub address_from: Option<Origin>,
-    /// The state of its node, if that is a peer.
+    /// The state of the endpoint's node, if that node is a peer.
     pub peer: Option<PeerState>,
     pub node: Option<String>,
     pub pool: Option<String>,
-    /// That of an imported endpoint.
+    /// The cluster that the endpoint was imported from, if any.
     pub cluster: Option<String>,
     pub tier: Option<String>,
-    /// Whether the kernel has it.
+    /// Whether the kernel's maps have the endpoint as a backend.
     pub used: bool,
     pub reason: Why,
     pub probe: Option<Reply>,
@@ -139,12 +140,13 @@ pub struct EndpointView {
     pub target: Option<Target>,
 }
 
+/// Why an endpoint is used or not.
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Why {
-    /// Chosen, but the kernel lacks it.
+    /// The plan selects the endpoint, but the kernel's maps lack it.
     NotInKernel,
-    /// The kernel has it, but the agent does not choose it or know it.
+    /// The kernel's maps have the endpoint, but the plan does not select it or does not know it.
     OnlyInKernel,
     #[serde(untagged)]
     Planned(Reason),

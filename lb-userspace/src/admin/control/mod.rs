@@ -1,6 +1,11 @@
-//! The agent's socket for root's questions. A request is a line of JSON, and so is each answer.
+//! The control socket, over which commands such as `status` and `explain` query the running agent.
+//! Only root can use it. A request is one line of JSON, and so is each response.
 //!
-//! Both ends are one release: what is supported is the commands' output, not this protocol.
+//! `client` is the commands' end and `server` is the agent's. `reports` and `explanation` define
+//! the responses.
+//!
+//! Both ends are assumed to be the same release. The commands' output is a supported interface, but
+//! this protocol is not.
 
 mod client;
 mod explanation;
@@ -24,14 +29,14 @@ const SOCKET: &str = "control.sock";
 
 #[derive(Deserialize, Serialize)]
 pub enum Request {
-    /// Answered with a list of [`Owner`].
+    /// Asks which Service each frontend belongs to. The response is a list of [`Owner`].
     Owners,
     Status,
     Explain {
         subject: Subject,
         probes: bool,
     },
-    /// Answered with a [`Traced`] for each decision, until the asker leaves.
+    /// Starts a trace. The agent sends a [`Traced`] for each decision until the client disconnects.
     Trace(Option<Subject>),
 }
 
@@ -39,7 +44,8 @@ pub fn socket_path(state_dir: &Path) -> PathBuf {
     state_dir.join(SOCKET)
 }
 
-/// Runs `work` on a path that fits a socket address, however long the folder's own is.
+/// Runs `work` with a short path to the socket, through `/proc/self/fd`. A Unix socket's address
+/// holds only 108 bytes (see unix(7)), and the state folder's path may be longer.
 fn at_socket<T>(state_dir: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let folder = File::open(state_dir)?;
     work(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).as_ref())

@@ -1,4 +1,5 @@
-//! What the agent knows and the kernel does not. Field names are those of the commands' JSON.
+//! The agent's responses to `status`, `services`, `flows` and `trace`. The field names appear in
+//! those commands' JSON output, so they must not change.
 
 use std::{
     collections::BTreeMap,
@@ -37,14 +38,14 @@ impl fmt::Display for ServiceName {
     }
 }
 
-/// Whose a frontend is.
+/// Names the Service that a frontend belongs to, which the kernel's maps do not record.
 #[derive(Deserialize, Serialize)]
 pub struct Owner {
-    /// The bytes of its key.
+    /// The frontend's key in the maps, as raw words.
     pub frontend: [u32; 5],
     pub service: ServiceName,
     pub kind: String,
-    /// Those of its earlier sets.
+    /// The connections that were counted for the frontend's earlier backend sets.
     pub connections: Option<ByTier>,
 }
 
@@ -57,21 +58,21 @@ pub struct AgentStatus {
     pub started: Timestamp,
     pub healthy: bool,
     pub source: String,
-    /// `nothing`, `snapshot` or `list`.
+    /// Where the served state comes from: `nothing`, `snapshot` or `list`.
     pub serving_from: String,
     pub data_age_seconds: Option<u64>,
     pub services: usize,
     pub runtime_connected: bool,
     pub devices: Vec<String>,
     pub device_failure: Option<String>,
-    /// What the node's settings keep from working, each with its fix.
+    /// The node's settings that keep something from working, each with its fix.
     #[serde(default)]
     pub warnings: Vec<String>,
     pub ejected: Vec<String>,
-    /// The latest that were reported, which may have been mended since.
+    /// The most recently reported problems, which may have been fixed since.
     pub problems: Vec<String>,
     pub history: Vec<Incident>,
-    /// `None` without `--peer-key-file`.
+    /// The state of the pool, or `None` without `--peer-key-file`.
     pub peers: Option<PoolStatus>,
 }
 
@@ -80,7 +81,7 @@ pub struct PoolStatus {
     #[serde(rename = "nodes")]
     pub peers: Vec<PeerStatus>,
     pub addresses: Vec<Holder>,
-    /// Messages, by cause.
+    /// The number of rejected datagrams, by cause.
     pub rejected: BTreeMap<String, u64>,
 }
 
@@ -89,24 +90,27 @@ pub struct PeerStatus {
     pub node: String,
     pub address: Option<IpAddr>,
     pub state: PeerState,
-    /// False once the cluster's word has taken the place of a silent peer's.
+    /// False once the peer's report has expired, so that the API server's endpoints for that node
+    /// are used again.
     #[serde(rename = "heeded")]
     pub is_heeded: bool,
     pub pods: usize,
 }
 
-/// An outside address, and the node that answers for it.
+/// An outside address and the node that answers for it, if any.
 #[derive(Deserialize, Serialize)]
 pub struct Holder {
     pub address: IpAddr,
     pub node: Option<String>,
 }
 
+/// One line of `nearside trace`.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Traced {
     pub time: Timestamp,
-    /// `sent`, `refused`, `dropped`, or `lost` for decisions that could not be shown.
+    /// One of `sent`, `refused` and `dropped`, or `lost` for decisions that came too fast to be
+    /// shown.
     pub outcome: String,
     pub cause: String,
     pub client: Option<SocketAddr>,

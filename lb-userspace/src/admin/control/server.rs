@@ -1,3 +1,5 @@
+//! The agent's end of the control socket.
+
 use std::{
     fs::{self, Permissions},
     io,
@@ -17,25 +19,28 @@ use tokio::{
 use super::{Request, at_socket};
 use crate::util::disk;
 
-const LONGEST_REQUEST: u64 = 4096;
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Lines that wait for a slow reader.
-const WAITING: usize = 4096;
+const MAX_REQUEST_BYTES: u64 = 4096;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const LISTEN_RETRY_INTERVAL: Duration = Duration::from_secs(10);
+/// How many response lines are queued for a slow client before further ones are dropped.
+const MAX_QUEUED_LINES: usize = 4096;
 
 pub struct Question {
     pub request: Request,
     pub answers: Answers,
 }
 
-/// The connection ends when this is dropped.
+/// Sends responses to one client. Dropping it closes the connection.
 pub struct Answers(mpsc::Sender<Vec<u8>>);
 
 impl Answers {
-    /// False if the asker is too far behind, or has left.
+    /// Queues a response. Returns false if the client's queue is full or the client has
+    /// disconnected.
     pub fn send(&self, answer: Result<impl Serialize, String>) -> bool {
         serde_json::to_vec(&answer).is_ok_and(|line| self.0.try_send(line).is_ok())
     }
 
+    /// Waits until the client has disconnected.
     pub async fn abandoned(&self) {
         self.0.closed().await;
     }
@@ -45,24 +50,26 @@ impl Answers {
     }
 }
 
-/// Passes root's questions on, from a new task. A disk that takes no socket is waited for.
+/// Serves the socket on a new task, and passes each request to `questions`. If the socket cannot be
+/// created, as on a read-only disk, the task keeps retrying.
 pub fn serve(state_dir: PathBuf, questions: mpsc::Sender<Question>) {
     let mut outcome = listen(&state_dir).inspect_err(|error| {
-        tracing::warn!("cannot make the control socket in {} yet: {error}", state_dir.display());
+        tracing::warn!("cannot create the control socket in {} yet: {error}", state_dir.display());
     });
     tokio::spawn(async move {
         let listener = loop {
             match outcome {
                 Ok(listener) => break listener,
-                Err(_) => sleep(PATIENCE).await,
+                Err(_) => sleep(LISTEN_RETRY_INTERVAL).await,
             }
             outcome = listen(&state_dir);
         };
         loop {
             match listener.accept().await {
-                // Another user could have connected before the mode was set.
+                // The client's user is checked because anyone could have connected before the
+                // socket's mode was set.
                 Ok((stream, _)) if stream.peer_cred().is_ok_and(|peer| peer.uid() == 0) => {
-                    tokio::spawn(converse(stream, questions.clone()));
+                    tokio::spawn(handle_connection(stream, questions.clone()));
                 }
                 Ok(_) => {}
                 Err(_) => sleep(Duration::from_secs(1)).await,
@@ -80,11 +87,14 @@ fn listen(state_dir: &Path) -> io::Result<UnixListener> {
     })
 }
 
-async fn converse(mut stream: UnixStream, questions: mpsc::Sender<Question>) -> anyhow::Result<()> {
+async fn handle_connection(
+    mut stream: UnixStream,
+    questions: mpsc::Sender<Question>,
+) -> anyhow::Result<()> {
     let (reader, mut writer) = stream.split();
-    let (mut reader, mut line) = (BufReader::new(reader.take(LONGEST_REQUEST)), String::new());
-    timeout(PATIENCE, reader.read_line(&mut line)).await??;
-    let (sender, mut lines) = mpsc::channel(WAITING);
+    let (mut reader, mut line) = (BufReader::new(reader.take(MAX_REQUEST_BYTES)), String::new());
+    timeout(REQUEST_TIMEOUT, reader.read_line(&mut line)).await??;
+    let (sender, mut lines) = mpsc::channel(MAX_QUEUED_LINES);
     let answers = Answers(sender);
     match serde_json::from_str(&line) {
         Ok(request) => drop(questions.send(Question { request, answers }).await),
