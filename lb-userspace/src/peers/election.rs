@@ -1,4 +1,5 @@
-//! Which node answers for each outside address. Every agent works it out from the same records.
+//! Elects the node that answers for each outside address. There is no vote: every agent computes
+//! the same result from the same records.
 
 use std::{
     cmp::Reverse,
@@ -9,21 +10,26 @@ use std::{
 
 use super::wire::{self, Bid, NodeId, Record};
 
-/// A node that has just got its link may not have heard yet from the one that holds an address.
+/// How long a node waits before it bids for a new address while some peer is not alive. A node
+/// whose link has just come up may not have the current holder's record yet.
 const HOLD_OFF: Duration = Duration::from_secs(2);
-/// Long enough, after a partition, for the holders on both sides to have met.
-const STANDING_LAG: Duration = Duration::from_secs(3);
+/// How long a holder waits before it reports a larger partition. When a partition heals, the
+/// holders of both sides must compare the sizes that their sides had while they were apart.
+const PARTITION_SIZE_DELAY: Duration = Duration::from_secs(3);
 
-/// The node that serves most of what is at the address wins. Among equals a holder keeps it, and of
-/// two holders the one from the larger side of a partition.
+/// Returns the winning node and its bid for each address.
+///
+/// The lowest shortfall wins. Among equal bids the current holder wins, and among two holders the
+/// one from the larger side of a partition. A hash breaks any remaining tie.
 pub fn winners<'a>(
     records: impl Iterator<Item = (NodeId, &'a Record)>,
 ) -> BTreeMap<IpAddr, (NodeId, Bid)> {
     let mut best = BTreeMap::new();
     for (node, record) in records {
         for &bid in &record.bids {
-            let standing = bid.is_held.then_some(record.standing);
-            let rank = (Reverse(bid.shortfall), standing, rendezvous_hash(node, bid.ip), node);
+            let partition_size = bid.is_held.then_some(record.partition_size);
+            let rank =
+                (Reverse(bid.shortfall), partition_size, rendezvous_hash(node, bid.ip), node);
             let entry = best.entry(bid.ip).or_insert((rank, bid));
             if rank > entry.0 {
                 *entry = (rank, bid);
@@ -33,64 +39,76 @@ pub fn winners<'a>(
     best.into_iter().map(|(ip, ((.., node), bid))| (ip, (node, bid))).collect()
 }
 
-/// Spreads the addresses over the nodes.
+/// Ranks the nodes differently for each address, so that the addresses are spread over the pool.
 fn rendezvous_hash(node: NodeId, ip: IpAddr) -> [u8; 8] {
     let digest = ring::digest::digest(&ring::digest::SHA256, &wire::encode(&(node, ip)));
     digest.as_ref().first_chunk().copied().unwrap_or_default()
 }
 
-/// This node's part in the election.
+/// This node's own state in the election.
 #[derive(Default)]
 pub struct Candidacy {
-    /// Each address with its shortfall, and since when it has been wanted.
-    wanted: BTreeMap<IpAddr, (u16, Instant)>,
-    standing: u16,
+    /// The addresses that this node could hold, each with its shortfall and the time since which
+    /// the node could hold it.
+    addresses: BTreeMap<IpAddr, (u16, Instant)>,
+    /// The number of alive peers that this node reports. For a holder, an increase is delayed by
+    /// [`PARTITION_SIZE_DELAY`].
+    partition_size: u16,
+    /// When the number of alive peers rose above `partition_size`.
     grown_at: Option<Instant>,
-    /// When time alone will change the outcome.
+    /// When a delay ends, so that the election must be run again even if nothing else has changed.
     pub due: Option<Instant>,
 }
 
 impl Candidacy {
-    pub fn want(&mut self, shortfalls: &BTreeMap<IpAddr, u16>, now: Instant) {
-        let since = |ip| self.wanted.get(ip).map_or(now, |&(_, since)| since);
-        self.wanted = shortfalls.iter().map(|(ip, &lack)| (*ip, (lack, since(ip)))).collect();
+    pub fn set_addresses(&mut self, shortfalls: &BTreeMap<IpAddr, u16>, now: Instant) {
+        let since = |ip| self.addresses.get(ip).map_or(now, |&(_, since)| since);
+        self.addresses =
+            shortfalls.iter().map(|(ip, &shortfall)| (*ip, (shortfall, since(ip)))).collect();
     }
 
-    /// This node's next record, given its last one and those of the peers that are alive.
-    pub fn stand(
+    /// Runs the election and returns this node's next record, given its last record and those of
+    /// the peers that are alive.
+    pub fn next_record(
         &mut self,
         (node, last): (NodeId, &Record),
         alive: &[(NodeId, &Record)],
-        is_pool_whole: bool,
+        are_all_peers_alive: bool,
         now: Instant,
     ) -> Record {
         let holds = |ip| last.bids.iter().any(|bid| bid.ip == ip && bid.is_held);
         let has_bid = |ip| last.bids.iter().any(|bid| bid.ip == ip);
-        self.follow_company(alive.len() as u16, last.bids.iter().any(|bid| bid.is_held), now);
-        self.due = self.grown_at.map(|at| at + STANDING_LAG);
+        self.update_partition_size(
+            alive.len() as u16,
+            last.bids.iter().any(|bid| bid.is_held),
+            now,
+        );
+        self.due = self.grown_at.map(|at| at + PARTITION_SIZE_DELAY);
         let mut bids = Vec::new();
-        for (&ip, &(shortfall, since)) in &self.wanted {
-            match is_pool_whole || has_bid(ip) || since + HOLD_OFF <= now {
+        for (&ip, &(shortfall, since)) in &self.addresses {
+            match are_all_peers_alive || has_bid(ip) || since + HOLD_OFF <= now {
                 true => bids.push(Bid { ip, shortfall, is_held: holds(ip) }),
                 false => self.due = self.due.into_iter().chain([since + HOLD_OFF]).min(),
             }
         }
-        let mut next = Record { report: last.report.clone(), bids, standing: self.standing };
+        let mut next =
+            Record { report: last.report.clone(), bids, partition_size: self.partition_size };
         let winners = winners(alive.iter().copied().chain([(node, &next)]));
         for bid in &mut next.bids {
             bid.is_held = winners.get(&bid.ip).is_some_and(|&(winner, _)| winner == node);
         }
-        // Or every change in the pool would have every node send its record.
+        // A node that holds nothing reports zero. Otherwise every node would have to resend its
+        // record whenever a peer came or went.
         if next.bids.iter().all(|bid| !bid.is_held) {
-            next.standing = 0;
+            next.partition_size = 0;
         }
         next
     }
 
-    fn follow_company(&mut self, company: u16, is_holder: bool, now: Instant) {
-        let lags = is_holder && company > self.standing;
-        if !lags || *self.grown_at.get_or_insert(now) + STANDING_LAG <= now {
-            (self.standing, self.grown_at) = (company, None);
+    fn update_partition_size(&mut self, alive_peers: u16, is_holder: bool, now: Instant) {
+        let is_delayed = is_holder && alive_peers > self.partition_size;
+        if !is_delayed || *self.grown_at.get_or_insert(now) + PARTITION_SIZE_DELAY <= now {
+            (self.partition_size, self.grown_at) = (alive_peers, None);
         }
     }
 }

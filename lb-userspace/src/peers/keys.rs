@@ -1,4 +1,7 @@
-//! The pool's shared keys. A message is signed with each, so any one in common is enough.
+//! The pool's shared keys, and the file that holds them.
+//!
+//! Each datagram is signed with every key of its sender, so two agents need only one key in common.
+//! That is what lets keys be rotated one node at a time.
 
 use std::{
     fs::File,
@@ -11,25 +14,27 @@ use ring::hmac;
 use subtle::ConstantTimeEq;
 
 pub const MAX_KEYS: usize = 4;
-const SHORTEST_KEY: usize = 16;
-const LARGEST_FILE: u64 = 4096;
+const MIN_KEY_LENGTH: usize = 16;
+const MAX_FILE_BYTES: u64 = 4096;
 
+/// An HMAC-SHA-256 (RFC 2104), truncated to its first 16 bytes.
 pub type Tag = [u8; 16];
 
 pub struct Keys(Vec<hmac::Key>);
 
 impl Keys {
-    /// One key a line. Blank lines and those that start with `#` are passed over.
+    /// Parses a key file, which has one key on each line. Blank lines and lines that start with `#`
+    /// are ignored.
     pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
-        ensure!(bytes.len() as u64 <= LARGEST_FILE, "it is larger than {LARGEST_FILE} bytes");
+        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {MAX_FILE_BYTES} bytes");
         let (text, _, is_binary) = encoding_rs::UTF_8.decode(bytes);
         ensure!(!is_binary, "it is not text; write the key in base64");
         let lines = (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()));
         let mut keys = Vec::new();
         for (number, line) in lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')) {
             ensure!(
-                line.len() >= SHORTEST_KEY,
-                "line {number} has under {SHORTEST_KEY} characters"
+                line.len() >= MIN_KEY_LENGTH,
+                "line {number} has under {MIN_KEY_LENGTH} characters"
             );
             keys.push(hmac::Key::new(hmac::HMAC_SHA256, line.as_bytes()));
         }
@@ -40,6 +45,7 @@ impl Keys {
         Ok(Self(keys))
     }
 
+    /// Returns one tag for each key, computed over the concatenation of `parts`.
     pub fn sign(&self, parts: [&[u8]; 2]) -> Vec<Tag> {
         let sign = |key| {
             let mut context = hmac::Context::with_key(key);
@@ -49,14 +55,16 @@ impl Keys {
         self.0.iter().map(sign).collect()
     }
 
-    pub fn vouch_for(&self, parts: [&[u8]; 2], tags: &[Tag]) -> bool {
+    /// Returns whether any of `tags` was made with any of these keys. Tags are compared in constant
+    /// time.
+    pub fn verify(&self, parts: [&[u8]; 2], tags: &[Tag]) -> bool {
         self.sign(parts).iter().any(|ours| tags.iter().any(|tag| ours.ct_eq(tag).into()))
     }
 }
 
 pub struct KeyFile {
     path: PathBuf,
-    /// `None` while it cannot be read.
+    /// The content at the last read, or `None` if that read failed.
     content: Option<Vec<u8>>,
 }
 
@@ -68,8 +76,8 @@ impl KeyFile {
         Ok((Self { path: path.into(), content: Some(content) }, keys))
     }
 
-    /// The new keys if it has changed. A bad file is reported once.
-    pub fn reread(&mut self) -> Option<Keys> {
+    /// Returns the new keys if the file has changed and is valid. An invalid file is logged once.
+    pub fn reload(&mut self) -> Option<Keys> {
         let content = read(&self.path);
         if content.as_ref().ok() == self.content.as_ref() {
             return None;
@@ -77,7 +85,7 @@ impl KeyFile {
         self.content = content.as_ref().ok().cloned();
         let (path, keys) = (self.path.display(), content.and_then(|bytes| Keys::parse(&bytes)));
         match &keys {
-            Ok(Keys(keys)) => tracing::info!("{path} now has {} of the peers' keys", keys.len()),
+            Ok(Keys(keys)) => tracing::info!("loaded {} peer keys from {path}", keys.len()),
             Err(error) => tracing::error!("cannot use {path}, so its earlier keys stay: {error}"),
         }
         keys.ok()
@@ -86,6 +94,6 @@ impl KeyFile {
 
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
 }

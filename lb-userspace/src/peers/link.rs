@@ -1,4 +1,5 @@
-//! The pool's socket and thread. A long pass over the maps must not make this node look dead.
+//! Runs the peers' protocol on a UDP socket. It has a thread of its own, so that a long update of
+//! the maps cannot make this node look dead to its peers.
 
 use std::{
     collections::BTreeMap,
@@ -20,7 +21,7 @@ use super::{
     Own, PeerState, View,
     keys::KeyFile,
     protocol::{Action, PeerProtocol},
-    wire::{LARGEST_DATAGRAM, NodeId, Rejection},
+    wire::{MAX_DATAGRAM_BYTES, NodeId, Rejection},
 };
 use crate::{
     cluster::Name,
@@ -29,12 +30,14 @@ use crate::{
     plan::Target,
 };
 
-const KEY_INTERVAL: Duration = Duration::from_secs(2);
-/// Capacity for every peer's record at once, as after a partition.
+const KEY_RELOAD_INTERVAL: Duration = Duration::from_secs(2);
+/// The buffer is large enough for every peer's record to arrive at once, as happens when a
+/// partition heals.
 const RECEIVE_BUFFER: usize = 1 << 20;
 
 type Rejections = Arc<Mutex<BTreeMap<Rejection, u64>>>;
 
+/// The agent's handle to the peers' thread.
 pub struct Link {
     own: watch::Sender<Own>,
     pub view: watch::Receiver<View>,
@@ -56,7 +59,7 @@ impl Link {
             let _context = runtime.enter();
             UdpSocket::from_std(socket.into())?
         };
-        let ((own, news), (sender, view)) =
+        let ((own, own_updates), (sender, view)) =
             (watch::channel(Own::default()), watch::channel(View::default()));
         let rejections = Rejections::default();
         let counts = rejections.clone();
@@ -72,7 +75,7 @@ impl Link {
                 view: sender,
                 rejections: counts,
             };
-            runtime.block_on(worker.run(news, key_file));
+            runtime.block_on(worker.run(own_updates, key_file));
         })?;
         Ok(Self { own, view, rejections, thread })
     }
@@ -86,7 +89,8 @@ impl Link {
         Rejection::ALL.map(|cause| (cause.name(), counts.get(&cause).copied().unwrap_or(0)))
     }
 
-    /// Hands its addresses over, so that no one has to wait for it to be missed.
+    /// Withdraws this node's bids and stops the thread, so that the peers take over its addresses
+    /// at once instead of after a timeout.
     pub fn leave(self) {
         drop(self.own);
         let _ = self.thread.join();
@@ -115,49 +119,50 @@ struct Worker {
 }
 
 impl Worker {
-    async fn run(mut self, mut news: watch::Receiver<Own>, mut key_file: KeyFile) {
-        let (mut buffer, mut knocks) = ([0; LARGEST_DATAGRAM + 1], FuturesUnordered::new());
+    async fn run(mut self, mut own_updates: watch::Receiver<Own>, mut key_file: KeyFile) {
+        let (mut buffer, mut tcp_probes) = ([0; MAX_DATAGRAM_BYTES + 1], FuturesUnordered::new());
         let (mut own, mut keys_due, port) =
-            (Own::default(), Instant::now() + KEY_INTERVAL, self.port);
+            (Own::default(), Instant::now() + KEY_RELOAD_INTERVAL, self.port);
         loop {
             let timer =
                 self.protocol.next_timer(Instant::now()).map_or(keys_due, |due| due.min(keys_due));
             tokio::select! {
-                changed = news.changed() => {
+                changed = own_updates.changed() => {
                     if changed.is_err() {
                         break;
                     }
-                    own = news.borrow_and_update().clone();
+                    own = own_updates.borrow_and_update().clone();
                     self.protocol.set_own(&own, Instant::now());
                 }
                 Ok((length, from)) = self.socket.recv_from(&mut buffer) => {
                     self.protocol.receive(from.ip().to_canonical(), &buffer[..length]);
                 }
-                Some(answered) = knocks.next() => {
+                Some(answered) = tcp_probes.next() => {
                     Option::into_iter(answered).for_each(|node| self.protocol.kernel_answered(node));
                 }
                 () = self.announcer.serve() => {}
                 () = sleep_until(timer.into()) => {}
             }
             if keys_due <= Instant::now() {
-                keys_due = Instant::now() + KEY_INTERVAL;
-                key_file.reread().into_iter().for_each(|keys| self.protocol.keys = keys);
+                keys_due = Instant::now() + KEY_RELOAD_INTERVAL;
+                key_file.reload().into_iter().for_each(|keys| self.protocol.keys = keys);
             }
-            knocks.extend(self.step(&own).into_iter().map(|(node, ip)| tcp_probe(node, ip, port)));
+            tcp_probes
+                .extend(self.step(&own).into_iter().map(|(node, ip)| tcp_probe(node, ip, port)));
         }
         own.shortfalls.clear();
         self.protocol.set_own(&own, Instant::now());
         self.step(&own);
     }
 
-    /// Returns whom to tcp_probe at.
+    /// Advances the protocol and sends its datagrams. Returns the peers that need a TCP probe.
     fn step(&mut self, own: &Own) -> Vec<(NodeId, IpAddr)> {
         if let Some(view) = self.protocol.advance(Instant::now()) {
             let held = own.places.iter().filter(|(ip, _)| {
                 view.holders.get(ip).is_some_and(|holder| holder.as_ref() == Some(&self.node))
             });
             self.announcer.hold(held.map(|(&ip, &place)| (ip, place)).collect());
-            if may_have_misled_clients(&self.view.borrow(), &view) {
+            if may_have_had_a_second_holder(&self.view.borrow(), &view) {
                 self.announcer.repeat();
             }
             self.view.send_if_modified(|old| std::mem::replace(old, view) != *old);
@@ -166,29 +171,32 @@ impl Worker {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .clone_from(&self.protocol.rejections);
-        let mut knocks = Vec::new();
+        let mut tcp_probes = Vec::new();
         for action in self.protocol.actions.drain(..) {
             match action {
-                // What is lost is sent again, and a peer that stays out of reach is reported.
+                // An error is ignored. The protocol resends what is lost, and reports a peer that
+                // stays unreachable.
                 Action::Send(ip, datagram) => {
                     let socket = socket2::SockRef::from(&self.socket);
                     _ = socket.send_to(&datagram, &SocketAddr::new(ip, self.port).into());
                 }
-                Action::TcpProbe(node, ip) => knocks.push((node, ip)),
+                Action::TcpProbe(node, ip) => tcp_probes.push((node, ip)),
             }
         }
-        knocks
+        tcp_probes
     }
 }
 
-/// A peer that is back, or has let go of an address, may have been answering for one of ours.
-fn may_have_misled_clients(before: &View, now: &View) -> bool {
+/// Whether a peer has just become alive or has given up an address. Such a peer may have been
+/// answering for an address that this node holds.
+fn may_have_had_a_second_holder(before: &View, now: &View) -> bool {
     now.peers.iter().filter(|(_, peer)| peer.state == PeerState::Alive).any(|(name, peer)| {
         let earlier = before.peers.get(name).filter(|earlier| earlier.state == PeerState::Alive);
         earlier.is_none_or(|earlier| !earlier.held.is_subset(&peer.held))
     })
 }
 
+/// Returns `node` if its kernel answers a TCP connection attempt, even with a refusal.
 async fn tcp_probe(node: NodeId, ip: IpAddr, port: u16) -> Option<NodeId> {
     let target = Target { address: Address::new(ip, port, Protocol::Tcp), ..Target::default() };
     matches!(dial(target).await, Reply::Refuses | Reply::Answers).then_some(node)

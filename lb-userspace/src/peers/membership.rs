@@ -1,4 +1,5 @@
-//! SWIM, by foca: it notices a lost peer at a cost that does not grow with the pool.
+//! Membership by the SWIM protocol, as the `foca` crate implements it. SWIM notices a lost peer at
+//! a cost for each node that does not grow with the size of the pool.
 
 use std::{
     collections::BTreeSet,
@@ -12,20 +13,22 @@ use foca::{
 use rand::{SeedableRng, rngs::SmallRng};
 use serde::{Deserialize, Serialize};
 
-use super::wire::{LARGEST_PAYLOAD, NodeId};
+use super::wire::{MAX_PAYLOAD_BYTES, NodeId};
 
 const FAN_OUT: NonZeroUsize = NonZeroUsize::new(3).unwrap();
 
-/// In a pool of three, a silent node is down within three probes and the suspicion.
+/// With these timers, a silent node in a pool of three is declared down within three probe periods
+/// plus the suspicion timeout.
 const CONFIG: Config = Config {
     probe_period: Duration::from_millis(250),
     probe_rtt: Duration::from_millis(100),
     suspect_to_down_after: Duration::from_millis(600),
     num_indirect_probes: FAN_OUT,
-    // A node that misses a rumour is many seconds late. Each repeat makes that e times rarer.
+    // A node that misses every copy of an update notices the change many seconds late. Each further
+    // transmission makes that about e (2.7) times less likely.
     max_transmissions: NonZeroU8::new(16).unwrap(),
     remove_down_after: Some(Duration::from_secs(60)),
-    max_packet_size: NonZeroUsize::new(LARGEST_PAYLOAD).unwrap(),
+    max_packet_size: NonZeroUsize::new(MAX_PAYLOAD_BYTES).unwrap(),
     notify_down_members: true,
     periodic_announce: None,
     periodic_announce_to_down_members: None,
@@ -35,7 +38,8 @@ const CONFIG: Config = Config {
     }),
 };
 
-/// A new agent starts at generation 0, and counts up for as long as it is told that it is down.
+/// A member's identity in SWIM. An agent starts at generation 0, and moves to the next generation
+/// each time the others tell it that they consider it down.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 struct Identity {
     node: NodeId,
@@ -79,7 +83,7 @@ impl Membership {
         let _ = self.foca.announce(Identity { node, generation: 0 }, &mut self.output);
     }
 
-    /// False if it cannot be read.
+    /// Handles a SWIM message. Returns false if foca rejects the message.
     pub fn receive(&mut self, message: &[u8]) -> bool {
         self.foca.handle_data(message, &mut self.output).is_ok()
     }
@@ -88,11 +92,12 @@ impl Membership {
         self.timers.iter().map(|&(due, _)| due).min()
     }
 
-    /// Returns the messages to send, and whether the members have changed.
+    /// Runs the timers that are due. Returns the messages to send, and whether the set of members
+    /// may have changed.
     pub fn advance(&mut self, now: Instant) -> (Vec<(NodeId, Vec<u8>)>, bool) {
         let mut due: Vec<_> = self.timers.extract_if(.., |(due, _)| *due <= now).collect();
         due.sort();
-        // It fails only for a timer that came late, and recovers by itself.
+        // foca fails only on a timer that fires late, and it recovers from that by itself.
         due.into_iter().for_each(|(_, timer)| _ = self.foca.handle_timer(timer, &mut self.output));
         while let Some((delay, timer)) = self.output.to_schedule() {
             self.timers.push((now + delay, timer));

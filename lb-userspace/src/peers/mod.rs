@@ -1,5 +1,15 @@
-//! The agents of a pool tell each other who is alive, where their pods are, and who holds each
-//! outside address.
+//! The protocol with which the agents of a pool tell each other who is alive, where their pods are,
+//! and who holds each outside address. `docs/peer-protocol.md` is its specification.
+//!
+//! The agent gives [`Link`] this node's state ([`Own`]) and gets back a [`View`] of the pool.
+//! `Link` does the I/O for `protocol`, a state machine that is built from these parts:
+//!
+//! - `wire` and `keys` encode and authenticate datagrams, and `session` rejects replays.
+//! - `transfer` splits a node's record into datagrams and reassembles it.
+//! - `membership` (SWIM) suspects lost peers, and `peer` confirms each loss.
+//! - `election` picks the holder of each address, for which `l2_announce` then answers.
+//!
+//! The agent uses `report_expiry` to decide how long to trust what it knows of a silent peer.
 
 mod election;
 mod keys;
@@ -28,23 +38,25 @@ pub use report_expiry::{Contact, ReportExpiry};
 
 use crate::cluster::{Name, PodReport};
 
-/// What this agent brings to the pool.
+/// This node's input to the protocol.
 #[derive(Clone, Default, PartialEq)]
 pub struct Own {
-    /// The pool's other nodes, each with the addresses at which to look for it.
+    /// The pool's other nodes, each with the addresses in its Node object.
     pub peers: BTreeMap<Name, Vec<IpAddr>>,
     pub report: Arc<PodReport>,
-    /// The outside addresses that it could hold, each with how much there it cannot serve.
+    /// The outside addresses that this node could hold, each with its shortfall: a measure of the
+    /// traffic to that address that the node cannot serve.
     pub shortfalls: BTreeMap<IpAddr, u16>,
-    /// Where it would answer for them.
+    /// The device on which this node would answer for each of those addresses.
     pub places: BTreeMap<IpAddr, Place>,
 }
 
-/// The pool as this agent sees it.
+/// The state of the pool as this agent sees it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct View {
     pub peers: BTreeMap<Name, PeerView>,
-    /// `None` while an address changes hands.
+    /// The holder of each outside address, or `None` while the winner has not taken the address
+    /// yet.
     pub holders: BTreeMap<IpAddr, Option<Name>>,
 }
 
@@ -52,8 +64,8 @@ pub struct View {
 pub struct PeerView {
     pub address: Option<IpAddr>,
     pub state: PeerState,
-    /// The last that it has sent.
+    /// The last report that the peer sent.
     pub report: Arc<PodReport>,
-    /// The outside addresses that it said it held.
+    /// The outside addresses that the peer held, according to its last record.
     pub held: BTreeSet<IpAddr>,
 }

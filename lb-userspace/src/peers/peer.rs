@@ -1,7 +1,7 @@
-//! One other node of the pool, and what is known of its life.
+//! The state of one other node of the pool, and the checks that decide whether it is alive.
 //!
-//! Membership only raises the doubt. A peer is lost when it then fails to answer this node itself,
-//! so a rumour from a node that was cut off harms no one.
+//! SWIM only makes a peer a suspect. The peer counts as lost once it also fails to answer this
+//! node's own pings, so outdated gossip from a node that was cut off does no harm.
 
 use std::{
     net::IpAddr,
@@ -15,23 +15,29 @@ use super::{session::Session, transfer::Assembly, wire::Record};
 use crate::cluster::Name;
 
 const PING_INTERVAL: Duration = Duration::from_millis(175);
-const KNOCK_INTERVAL: Duration = Duration::from_millis(500);
-/// Agentless peers take turns, but none waits as long as a reboot takes.
-const LONGEST_KNOCK_INTERVAL: Duration = Duration::from_secs(5);
-/// Counted, not timed, so that a stall of this agent is no one's death.
-const PINGS_UNTIL_LOST: u8 = 4;
-const KNOCKS_UNTIL_DEAD: u8 = 4;
-/// A new peer is called this many times in quick succession, and then in its turn.
-const EAGER_CALLS: usize = 3;
+const TCP_PROBE_INTERVAL: Duration = Duration::from_millis(500);
+/// The interval between TCP probes grows with the number of agentless peers, up to this limit. The
+/// limit is shorter than a reboot, so that no peer can reboot unnoticed.
+const MAX_TCP_PROBE_INTERVAL: Duration = Duration::from_secs(5);
+/// Missed pings are counted rather than timed, so that a stall of this agent does not make a peer
+/// look dead.
+const MAX_MISSED_PINGS: u8 = 4;
+const MAX_MISSED_TCP_PROBES: u8 = 4;
+/// Each address of a new peer is tried this many times in quick succession. After that, the peer
+/// takes turns with the other absent peers.
+const INITIAL_CONTACT_ATTEMPTS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum PeerState {
-    /// Not since this agent started.
+    /// No record has arrived from the peer since this agent started.
     Unheard,
+    /// The peer has sent its record, and has not failed this node's pings since.
     Alive,
-    /// Its agent is gone and its kernel has answered ever since, so its pods are where they were.
+    /// The peer's agent is gone, but its kernel has kept answering TCP probes. The node has not
+    /// rebooted, so its pods still have the same addresses.
     Agentless,
+    /// The peer has stopped answering. It may come back with its pods at other addresses.
     Dead,
 }
 
@@ -48,33 +54,40 @@ impl PeerState {
     }
 }
 
+/// The checks that are due for a peer.
 #[derive(Default)]
 pub struct Checks {
     pub ping: bool,
-    /// A TCP connect, which the kernel refuses even when no agent runs.
+    /// Whether to try a TCP connection, which the peer's kernel refuses even when no agent runs.
     pub tcp_probe: bool,
 }
 
 pub struct Peer {
     pub name: Name,
-    /// Its Node's.
-    pub listed: Vec<IpAddr>,
-    /// Where it last spoke from, which DHCP may have changed while the cloud was away.
-    heard_from: Option<IpAddr>,
+    /// The addresses in the peer's Node object.
+    pub node_addresses: Vec<IpAddr>,
+    /// The source address of the peer's last packet. It can differ from the Node's addresses if
+    /// DHCP changed it while the API server was unreachable.
+    last_seen_address: Option<IpAddr>,
     pub session: Session,
     pub state: PeerState,
+    /// Whether SWIM counts the peer as a member.
     pub is_member: bool,
     pub record: Arc<Record>,
     pub assembly: Assembly,
-    /// The version of our record that it has.
-    pub receipt: Option<u64>,
+    /// The latest version of this node's record that the peer has acknowledged.
+    pub acked_version: Option<u64>,
     pub record_sent_at: Option<Instant>,
-    /// It has spoken since that.
-    pub is_listening: bool,
-    pub called_at: Option<Instant>,
-    calls: usize,
+    /// Whether a packet has arrived from the peer since this node last sent it the record.
+    pub seen_since_record_sent: bool,
+    pub last_contact_attempt: Option<Instant>,
+    contact_attempts: usize,
     checked_at: Option<Instant>,
-    missed: u8,
+    /// The pings sent to this suspected peer since its last packet.
+    missed_pings: u8,
+    /// The TCP probes sent to this agentless peer since its kernel or its agent last answered.
+    missed_tcp_probes: u8,
+    /// Whether a TCP probe has been answered since the peer's last packet.
     has_kernel_answered: bool,
 }
 
@@ -82,20 +95,21 @@ impl Peer {
     pub fn new(name: Name) -> Self {
         Self {
             name,
-            listed: Vec::new(),
-            heard_from: None,
+            node_addresses: Vec::new(),
+            last_seen_address: None,
             session: Session::new(),
             state: PeerState::Unheard,
             is_member: false,
             record: Arc::default(),
             assembly: Assembly::default(),
-            receipt: None,
+            acked_version: None,
             record_sent_at: None,
-            is_listening: false,
-            called_at: None,
-            calls: 0,
+            seen_since_record_sent: false,
+            last_contact_attempt: None,
+            contact_attempts: 0,
             checked_at: None,
-            missed: 0,
+            missed_pings: 0,
+            missed_tcp_probes: 0,
             has_kernel_answered: false,
         }
     }
@@ -105,63 +119,72 @@ impl Peer {
     }
 
     pub fn address(&self) -> Option<IpAddr> {
-        self.heard_from.or(self.listed.first().copied())
+        self.last_seen_address.or(self.node_addresses.first().copied())
     }
 
-    /// Where to look for it next, while it is not alive.
-    pub fn call(&mut self, now: Instant) -> Option<IpAddr> {
-        let others = self.listed.iter().filter(|&&ip| Some(ip) != self.heard_from);
-        let addresses: Vec<_> = self.heard_from.iter().chain(others).copied().collect();
-        (self.called_at, self.calls) = (Some(now), self.calls + 1);
-        addresses.get((self.calls - 1).checked_rem(addresses.len())?).copied()
+    /// Records an attempt to contact this absent peer, and returns the address to try. The attempts
+    /// cycle through all of the peer's addresses.
+    pub fn next_contact_address(&mut self, now: Instant) -> Option<IpAddr> {
+        let others = self.node_addresses.iter().filter(|&&ip| Some(ip) != self.last_seen_address);
+        let addresses: Vec<_> = self.last_seen_address.iter().chain(others).copied().collect();
+        (self.last_contact_attempt, self.contact_attempts) = (Some(now), self.contact_attempts + 1);
+        addresses.get((self.contact_attempts - 1).checked_rem(addresses.len())?).copied()
     }
 
     pub fn is_new(&self) -> bool {
-        self.state == PeerState::Unheard && self.calls < EAGER_CALLS * self.listed.len()
+        self.state == PeerState::Unheard
+            && self.contact_attempts < INITIAL_CONTACT_ATTEMPTS * self.node_addresses.len()
     }
 
-    pub fn has_waited(&self, gap: Duration, now: Instant) -> bool {
-        self.called_at.is_none_or(|at| at + gap <= now)
+    pub fn has_waited(&self, interval: Duration, now: Instant) -> bool {
+        self.last_contact_attempt.is_none_or(|at| at + interval <= now)
     }
 
-    pub fn is_in_doubt(&self) -> bool {
+    pub fn is_suspected(&self) -> bool {
         self.is_alive() && !self.is_member
     }
 
-    pub fn hear(&mut self, from: IpAddr) {
-        (self.heard_from, self.missed, self.has_kernel_answered) = (Some(from), 0, false);
-        self.is_listening = true;
+    pub fn note_packet_from(&mut self, from: IpAddr) {
+        self.last_seen_address = Some(from);
+        (self.missed_pings, self.missed_tcp_probes, self.has_kernel_answered) = (0, 0, false);
+        self.seen_since_record_sent = true;
     }
 
     pub fn kernel_answered(&mut self) {
         self.has_kernel_answered = true;
-        if self.state == PeerState::Agentless {
-            self.missed = 0;
-        }
+        self.missed_tcp_probes = 0;
     }
 
-    /// For one that is in doubt, or is among so many that are agentless.
-    pub fn check(&mut self, agentless: u32, now: Instant) -> Checks {
-        let gap = match (self.is_alive(), self.missed) {
+    /// Returns the checks that are due for a suspected or an agentless peer, and changes its state
+    /// if it has missed too many. `agentless_peers` is the number of such peers in the pool.
+    pub fn check(&mut self, agentless_peers: u32, now: Instant) -> Checks {
+        let interval = match (self.is_alive(), self.missed_tcp_probes) {
             (true, _) => PING_INTERVAL,
-            (false, 0) => LONGEST_KNOCK_INTERVAL.min(KNOCK_INTERVAL * agentless),
-            (false, _) => KNOCK_INTERVAL,
+            (false, 0) => MAX_TCP_PROBE_INTERVAL.min(TCP_PROBE_INTERVAL * agentless_peers),
+            (false, _) => TCP_PROBE_INTERVAL,
         };
-        if self.checked_at.is_some_and(|at| now < at + gap) {
+        if self.checked_at.is_some_and(|at| now < at + interval) {
             return Checks::default();
         }
-        (self.checked_at, self.missed) = (Some(now), self.missed + 1);
-        if self.is_alive() && self.missed > PINGS_UNTIL_LOST {
-            self.session.void_tokens();
-            self.state =
-                if self.has_kernel_answered { PeerState::Agentless } else { PeerState::Dead };
-            self.missed = 0;
-        } else if self.missed > KNOCKS_UNTIL_DEAD {
+        self.checked_at = Some(now);
+        if self.is_alive() { self.check_suspected() } else { self.check_agentless() }
+    }
+
+    fn check_suspected(&mut self) -> Checks {
+        if self.missed_pings < MAX_MISSED_PINGS {
+            self.missed_pings += 1;
+            return Checks { ping: true, tcp_probe: self.missed_pings > 1 };
+        }
+        self.session.revoke_tokens();
+        self.state = if self.has_kernel_answered { PeerState::Agentless } else { PeerState::Dead };
+        Checks { ping: false, tcp_probe: self.state == PeerState::Agentless }
+    }
+
+    fn check_agentless(&mut self) -> Checks {
+        self.missed_tcp_probes += 1;
+        if self.missed_tcp_probes > MAX_MISSED_TCP_PROBES {
             self.state = PeerState::Dead;
         }
-        Checks {
-            ping: self.is_alive(),
-            tcp_probe: self.state == PeerState::Agentless || self.missed > 1,
-        }
+        Checks { ping: false, tcp_probe: true }
     }
 }

@@ -1,4 +1,5 @@
-//! This agent's protocol with its pool. No I/O: datagrams and the time come in, and actions go out.
+//! The state machine of the peers' protocol. It does no I/O: the caller passes in datagrams and the
+//! time, and carries out the resulting [`Action`]s.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,17 +16,19 @@ use super::{
     keys::Keys,
     membership::Membership,
     peer::{Peer, PeerState},
-    session::Freshness,
+    session::Verdict,
     transfer::{self, Assembly},
     wire::{self, Content, NodeId, Part, Record, Rejection},
 };
 use crate::cluster::{Name, PodReport};
 
+/// How often the timers are checked while a peer is new, is suspected or lacks this node's record.
 const TICK: Duration = Duration::from_millis(60);
 const RESEND_INTERVAL: Duration = Duration::from_millis(300);
-/// Peers that are not alive are called one at a time, so that their number costs nothing.
-const CALL_INTERVAL: Duration = Duration::from_millis(250);
-const RECALL_INTERVAL: Duration = Duration::from_millis(750);
+/// Only one absent peer is contacted in each interval, so the traffic does not grow with their
+/// number.
+const CONTACT_INTERVAL: Duration = Duration::from_millis(250);
+const CONTACT_INTERVAL_PER_PEER: Duration = Duration::from_millis(750);
 const JOIN_INTERVAL: Duration = Duration::from_millis(500);
 
 pub enum Action {
@@ -40,14 +43,15 @@ pub struct PeerProtocol {
     peers: BTreeMap<NodeId, Peer>,
     membership: Membership,
     candidacy: Candidacy,
+    /// This node's current record. `version` counts its changes, and `parts` is its encoded form.
     record: Record,
     version: u64,
     parts: Vec<Part>,
-    next_call: Instant,
+    next_contact: Instant,
     next_join: Instant,
     random: fastrand::Rng,
-    /// The election and the view must be worked out again.
-    has_news: bool,
+    /// Whether something has changed, so that the election and the view must be computed again.
+    is_dirty: bool,
     pub actions: Vec<Action>,
     pub rejections: BTreeMap<Rejection, u64>,
 }
@@ -58,7 +62,7 @@ impl PeerProtocol {
         let (peers, candidacy, record, parts, actions, rejections) = Default::default();
         let mut random = fastrand::Rng::with_seed(seed);
         let membership = Membership::new(id, random.u64(..));
-        let (next_call, next_join, version, has_news) = (now, now, 0, true);
+        let (next_contact, next_join, version, is_dirty) = (now, now, 0, true);
         Self {
             name,
             id,
@@ -69,10 +73,10 @@ impl PeerProtocol {
             record,
             version,
             parts,
-            next_call,
+            next_contact,
             next_join,
             random,
-            has_news,
+            is_dirty,
             actions,
             rejections,
         }
@@ -83,12 +87,12 @@ impl PeerProtocol {
         for (name, addresses) in &own.peers {
             let peer =
                 self.peers.entry(NodeId::of(name)).or_insert_with(|| Peer::new(name.clone()));
-            peer.listed.clone_from(addresses);
+            peer.node_addresses.clone_from(addresses);
         }
         self.note_members();
-        self.candidacy.want(&own.shortfalls, now);
+        self.candidacy.set_addresses(&own.shortfalls, now);
         self.publish(Record { report: own.report.clone(), ..self.record.clone() });
-        self.has_news = true;
+        self.is_dirty = true;
     }
 
     pub fn receive(&mut self, from: IpAddr, datagram: &[u8]) {
@@ -101,31 +105,32 @@ impl PeerProtocol {
         let packet = wire::open(datagram, self.id, &self.keys)?;
         let sender = packet.sender;
         let peer = self.peers.get_mut(&sender).ok_or(Rejection::UnknownSender)?;
-        match peer.session.judge(&packet) {
-            Freshness::Duplicate => return Err(Rejection::Replayed),
-            refusal @ (Freshness::Hello | Freshness::Stale) => {
+        match peer.session.classify(&packet) {
+            Verdict::Duplicate => return Err(Rejection::Replayed),
+            refusal @ (Verdict::Hello | Verdict::Stale) => {
                 let offer =
                     wire::seal(&peer.session.offer(self.id, packet.token), sender, &self.keys);
                 self.actions.push(Action::Send(from, offer));
-                return if refusal == Freshness::Stale { Err(Rejection::Replayed) } else { Ok(()) };
+                return if refusal == Verdict::Stale { Err(Rejection::Replayed) } else { Ok(()) };
             }
-            // It has restarted or had given us up, so it lacks our record.
-            Freshness::Admitted => {
-                peer.hear(from);
-                (peer.receipt, peer.record_sent_at) = (None, None);
+            // A peer grants a new token after it has restarted or has declared this node lost, so
+            // it needs this node's record again.
+            Verdict::TokenGranted => {
+                peer.note_packet_from(from);
+                (peer.acked_version, peer.record_sent_at) = (None, None);
                 return Ok(());
             }
-            Freshness::Opening => peer.assembly = Assembly::default(),
-            Freshness::Fresh => {}
+            Verdict::FirstInSession => peer.assembly = Assembly::default(),
+            Verdict::Fresh => {}
         }
-        peer.hear(from);
+        peer.note_packet_from(from);
         match packet.content {
             Content::Ping => self.send(sender, None, Content::Pong),
             Content::Membership(message) if !self.membership.receive(&message) => {
                 return Err(Rejection::Malformed);
             }
             Content::Part(part) => self.take_part(sender, part)?,
-            Content::Receipt(version) => peer.receipt = peer.receipt.max(Some(version)),
+            Content::Ack(version) => peer.acked_version = peer.acked_version.max(Some(version)),
             Content::Membership(_) | Content::Pong | Content::Hello | Content::Offer(_) => {}
         }
         Ok(())
@@ -134,10 +139,10 @@ impl PeerProtocol {
     fn take_part(&mut self, sender: NodeId, part: Part) -> Result<(), Rejection> {
         let Some(peer) = self.peers.get_mut(&sender) else { return Ok(()) };
         if let Some(record) = peer.assembly.add(part)? {
-            (peer.record, peer.state, self.has_news) = (record.into(), PeerState::Alive, true);
+            (peer.record, peer.state, self.is_dirty) = (record.into(), PeerState::Alive, true);
         }
-        if let Some(version) = peer.assembly.whole_version() {
-            self.send(sender, None, Content::Receipt(version));
+        if let Some(version) = peer.assembly.complete_version() {
+            self.send(sender, None, Content::Ack(version));
         }
         Ok(())
     }
@@ -146,9 +151,10 @@ impl PeerProtocol {
         self.peers.get_mut(&node).into_iter().for_each(Peer::kernel_answered);
     }
 
-    /// Does what is due. Returns the view if it may have changed.
+    /// Runs the timers that are due, and queues the resulting actions. Returns the view if it may
+    /// have changed.
     pub fn advance(&mut self, now: Instant) -> Option<View> {
-        self.call_the_absent(now);
+        self.contact_absent_peers(now);
         let (messages, has_changed) = self.membership.advance(now);
         messages
             .into_iter()
@@ -156,25 +162,34 @@ impl PeerProtocol {
         if has_changed {
             self.note_members();
         }
-        self.check_the_doubted(now);
-        let has_news =
-            std::mem::take(&mut self.has_news) || self.candidacy.due.is_some_and(|due| due <= now);
-        if has_news {
+        self.check_suspected_peers(now);
+        let is_dirty =
+            std::mem::take(&mut self.is_dirty) || self.candidacy.due.is_some_and(|due| due <= now);
+        if is_dirty {
             let alive = Vec::from_iter(alive(&self.peers));
-            let is_whole = alive.len() == self.peers.len();
-            let record = self.candidacy.stand((self.id, &self.record), &alive, is_whole, now);
+            let are_all_peers_alive = alive.len() == self.peers.len();
+            let record = self.candidacy.next_record(
+                (self.id, &self.record),
+                &alive,
+                are_all_peers_alive,
+                now,
+            );
             self.publish(record);
         }
         self.send_record(now);
-        has_news.then(|| self.view())
+        is_dirty.then(|| self.view())
     }
 
     pub fn next_timer(&self, now: Instant) -> Option<Instant> {
-        let is_busy = |peer: &Peer| peer.is_new() || peer.is_in_doubt() || self.owes_record(peer);
+        let is_busy =
+            |peer: &Peer| peer.is_new() || peer.is_suspected() || self.needs_our_record(peer);
         let tick = self.peers.values().any(is_busy).then_some(now + TICK);
         let has_absent = self.peers.values().any(|peer| !peer.is_alive());
-        let call = has_absent.then_some(self.next_call.max(now + TICK));
-        [tick, call, self.membership.next_timer(), self.candidacy.due].into_iter().flatten().min()
+        let contact = has_absent.then_some(self.next_contact.max(now + TICK));
+        [tick, contact, self.membership.next_timer(), self.candidacy.due]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn note_members(&mut self) {
@@ -182,39 +197,42 @@ impl PeerProtocol {
         self.peers.iter_mut().for_each(|(id, peer)| peer.is_member = members.contains(id));
     }
 
-    fn call_the_absent(&mut self, now: Instant) {
-        let is_new = |peer: &Peer| peer.is_new() && peer.has_waited(CALL_INTERVAL, now);
-        let mut called = self.those(is_new);
-        if self.next_call <= now {
-            self.next_call = now + CALL_INTERVAL;
-            let absent = self
-                .peers
-                .iter()
-                .filter(|(_, peer)| !peer.is_alive() && peer.has_waited(RECALL_INTERVAL, now));
-            called.extend(absent.min_by_key(|(_, peer)| peer.called_at).map(|(&id, _)| id));
+    /// Pings the peers that are not alive, and asks an alive peer that SWIM does not know to
+    /// exchange members.
+    fn contact_absent_peers(&mut self, now: Instant) {
+        let is_new = |peer: &Peer| peer.is_new() && peer.has_waited(CONTACT_INTERVAL, now);
+        let mut to_contact = self.peers_where(is_new);
+        if self.next_contact <= now {
+            self.next_contact = now + CONTACT_INTERVAL;
+            let absent = self.peers.iter().filter(|(_, peer)| {
+                !peer.is_alive() && peer.has_waited(CONTACT_INTERVAL_PER_PEER, now)
+            });
+            to_contact.extend(
+                absent.min_by_key(|(_, peer)| peer.last_contact_attempt).map(|(&id, _)| id),
+            );
         }
-        for id in called {
-            let address = self.peers.get_mut(&id).and_then(|peer| peer.call(now));
+        for id in to_contact {
+            let address = self.peers.get_mut(&id).and_then(|peer| peer.next_contact_address(now));
             self.send(id, address, Content::Ping);
         }
-        let mut strangers =
+        let mut non_members =
             self.peers.iter().filter(|(_, peer)| peer.is_alive() && !peer.is_member);
         if self.next_join <= now
-            && let count @ 1.. = strangers.clone().count()
-            && let Some((&id, _)) = strangers.nth(self.random.usize(..count))
+            && let count @ 1.. = non_members.clone().count()
+            && let Some((&id, _)) = non_members.nth(self.random.usize(..count))
         {
             self.next_join = now + JOIN_INTERVAL;
             self.membership.join(id);
         }
     }
 
-    fn check_the_doubted(&mut self, now: Instant) {
+    fn check_suspected_peers(&mut self, now: Instant) {
         let is_agentless = |peer: &Peer| peer.state == PeerState::Agentless;
-        let agentless = self.those(is_agentless).len() as u32;
-        for id in self.those(|peer| peer.is_in_doubt() || is_agentless(peer)) {
+        let agentless = self.peers_where(is_agentless).len() as u32;
+        for id in self.peers_where(|peer| peer.is_suspected() || is_agentless(peer)) {
             let Some(peer) = self.peers.get_mut(&id) else { continue };
             let (before, checks) = (peer.state, peer.check(agentless, now));
-            self.has_news |= peer.state != before;
+            self.is_dirty |= peer.state != before;
             self.actions.extend(
                 peer.address().filter(|_| checks.tcp_probe).map(|ip| Action::TcpProbe(id, ip)),
             );
@@ -224,13 +242,14 @@ impl PeerProtocol {
         }
     }
 
+    /// Makes `record` this node's current record, to be sent to every peer, unless it is unchanged.
     fn publish(&mut self, record: Record) {
         if record == self.record && !self.parts.is_empty() {
             return;
         }
         (self.record, self.version) = (record, self.version + 1);
         self.parts = transfer::split(&self.record, self.version).unwrap_or_else(|| {
-            error!("this node has too many pods to tell its peers of them, so they use none");
+            error!("this node has too many pods to report to its peers, so the peers will use none of them");
             let report = PodReport { excludes_unlisted_pods: true, ..PodReport::default() }.into();
             transfer::split(&Record { report, ..self.record.clone() }, self.version)
                 .unwrap_or_default()
@@ -238,17 +257,18 @@ impl PeerProtocol {
         self.peers.values_mut().for_each(|peer| peer.record_sent_at = None);
     }
 
-    /// A peer that is not alive gets it only in answer.
-    fn owes_record(&self, peer: &Peer) -> bool {
-        peer.receipt != Some(self.version) && (peer.is_alive() || peer.is_listening)
+    /// Whether to send this node's record to `peer`. A peer that is not alive gets it only in
+    /// response to a packet.
+    fn needs_our_record(&self, peer: &Peer) -> bool {
+        peer.acked_version != Some(self.version) && (peer.is_alive() || peer.seen_since_record_sent)
     }
 
     fn send_record(&mut self, now: Instant) {
         let is_due = |peer: &Peer| peer.record_sent_at.is_none_or(|at| at + RESEND_INTERVAL <= now);
-        for id in self.those(|peer| self.owes_record(peer) && is_due(peer)) {
-            self.peers
-                .entry(id)
-                .and_modify(|peer| (peer.record_sent_at, peer.is_listening) = (Some(now), false));
+        for id in self.peers_where(|peer| self.needs_our_record(peer) && is_due(peer)) {
+            self.peers.entry(id).and_modify(|peer| {
+                (peer.record_sent_at, peer.seen_since_record_sent) = (Some(now), false)
+            });
             self.parts
                 .clone()
                 .into_iter()
@@ -256,8 +276,8 @@ impl PeerProtocol {
         }
     }
 
-    fn those(&self, is_wanted: impl Fn(&Peer) -> bool) -> BTreeSet<NodeId> {
-        self.peers.iter().filter(|(_, peer)| is_wanted(peer)).map(|(&id, _)| id).collect()
+    fn peers_where(&self, predicate: impl Fn(&Peer) -> bool) -> BTreeSet<NodeId> {
+        self.peers.iter().filter(|(_, peer)| predicate(peer)).map(|(&id, _)| id).collect()
     }
 
     fn send(&mut self, to: NodeId, address: Option<IpAddr>, content: Content) {
@@ -274,10 +294,10 @@ impl PeerProtocol {
             (ip, bid.is_held.then(|| name.clone()))
         });
         let peers = self.peers.values().map(|peer| {
-            let rivals = peer.record.bids.iter().filter(|bid| bid.is_held).map(|bid| bid.ip);
+            let held_ips = peer.record.bids.iter().filter(|bid| bid.is_held).map(|bid| bid.ip);
             let (address, state, report) =
                 (peer.address(), peer.state, Arc::clone(&peer.record.report));
-            (peer.name.clone(), PeerView { address, state, report, held: rivals.collect() })
+            (peer.name.clone(), PeerView { address, state, report, held: held_ips.collect() })
         });
         View { peers: peers.collect(), holders: held.collect() }
     }

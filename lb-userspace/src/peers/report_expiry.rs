@@ -1,4 +1,8 @@
-//! How long a silent peer's last word, or its silence, counts for more than the cluster's word.
+//! Decides how long what was last known of an unreachable peer is trusted over the API server.
+//!
+//! The time counts only while the cluster is reachable, because only then can the API server's
+//! endpoints for that peer become current. After that the report expires, and those endpoints are
+//! used again.
 
 use std::time::{Duration, Instant};
 
@@ -7,40 +11,56 @@ use crate::{
     peers::{PeerState, PeerView},
 };
 
-/// How long the cluster needs, once it is in touch, to learn a rebooted node's addresses.
+/// How long the cluster must be reachable before an unheard peer's report expires. That is enough
+/// for the API server to learn a rebooted node's pod addresses.
 const UNHEARD_GRACE: Duration = Duration::from_secs(30);
-/// And to give up a node, or to learn that it has merely lost its agent.
+/// How long the cluster must be reachable before a dead or agentless peer's report expires. That is
+/// enough for the control plane to notice a dead node.
 const LOST_GRACE: Duration = Duration::from_secs(120);
-/// Longer without a contact, and the cluster has been away. Behind a proxy, only a change is a contact, and
-/// the rarest is a kubelet's report.
-const LONGEST_GAP: Duration = Duration::from_secs(60);
-const LONGEST_GAP_BEHIND_A_PROXY: Duration = Duration::from_secs(360);
+/// A longer interval between two contacts means that the cluster was unreachable, and the count
+/// starts again.
+const MAX_CONTACT_INTERVAL: Duration = Duration::from_secs(60);
+/// Behind an API proxy only a changed object counts as a contact. In a quiet cluster, the only
+/// change is a kubelet's status report, every five minutes by default.
+const MAX_CONTACT_INTERVAL_BEHIND_A_PROXY: Duration = Duration::from_secs(360);
 
-/// That the cluster is in touch.
+/// A moment at which the source delivered or confirmed the cluster state.
 #[derive(Clone, Copy)]
 pub struct Contact {
     pub at: Instant,
     pub from_api_server: bool,
-    /// A proxy that is cut off itself could not have given it.
+    /// Whether the contact proves that the cluster is reachable, because an API proxy that is cut
+    /// off could not have produced it.
     pub is_proven: bool,
 }
 
+/// A period in which the cluster has been reachable without a break.
+#[derive(Clone, Copy)]
+struct Connected {
+    since: Instant,
+    last_contact: Instant,
+}
+
+/// The expiry of one peer's report.
 #[derive(Default)]
 pub struct ReportExpiry {
-    /// It has spoken at some time, in this boot or another.
+    /// Whether the peer has ever sent a record, before or after this node's last reboot.
     pub is_known: bool,
-    /// It may have rebooted along with this node.
-    is_doubted: bool,
-    /// The first and the last contact of the cluster's present connected_since, while this one is not alive.
-    connected_since: Option<(Instant, Instant)>,
+    /// Whether the peer may have rebooted together with this node, as after a power cut.
+    may_have_rebooted: bool,
+    /// How long the cluster has been reachable while the peer has not been alive.
+    connected: Option<Connected>,
+    /// Whether the report has expired. It stays expired until the peer's state changes.
     pub has_lapsed: bool,
 }
 
 impl ReportExpiry {
+    /// Notes that this node's objects date from before its reboot.
     pub fn note_reboot(&mut self) {
-        self.is_doubted |= self.is_known;
+        self.may_have_rebooted |= self.is_known;
     }
 
+    /// Starts the count again, because the peer's state has changed.
     pub fn note_new_state(&mut self) {
         *self = Self { is_known: true, ..Self::default() };
     }
@@ -52,25 +72,30 @@ impl ReportExpiry {
     ) {
         let grace = match state {
             PeerState::Alive => return,
-            // That this node's own doubt has ended is proof enough.
-            PeerState::Unheard if is_proven || self.is_doubted => UNHEARD_GRACE,
+            // After a reboot, contacts are noted only once the objects are from this boot, which
+            // already proves that the cluster was reached.
+            PeerState::Unheard if is_proven || self.may_have_rebooted => UNHEARD_GRACE,
             PeerState::Agentless | PeerState::Dead if is_proven => LOST_GRACE,
             _ => return,
         };
-        let gap = if from_api_server { LONGEST_GAP } else { LONGEST_GAP_BEHIND_A_PROXY };
-        let first = self
-            .connected_since
-            .filter(|&(_, last)| at <= last + gap)
-            .map_or(at, |(first, _)| first);
-        self.connected_since = Some((first, at));
-        self.has_lapsed |= first + grace <= at;
+        let interval = if from_api_server {
+            MAX_CONTACT_INTERVAL
+        } else {
+            MAX_CONTACT_INTERVAL_BEHIND_A_PROXY
+        };
+        let unbroken = self.connected.filter(|connected| at <= connected.last_contact + interval);
+        let since = unbroken.map_or(at, |connected| connected.since);
+        self.connected = Some(Connected { since, last_contact: at });
+        self.has_lapsed |= since + grace <= at;
     }
 
+    /// Returns the report that the cluster state should use for the peer, or `None` if that report
+    /// has expired.
     pub fn word(&self, peer: Option<&PeerView>) -> Option<PeerReport> {
         Some(match peer.map(|peer| (peer.state, &peer.report)) {
             _ if self.has_lapsed => return None,
             None | Some((PeerState::Unheard, _)) => {
-                PeerReport::Awaited { is_doubted: self.is_doubted }
+                PeerReport::Awaited { is_doubted: self.may_have_rebooted }
             }
             Some((PeerState::Alive, report)) => PeerReport::Received(report.clone()),
             Some((PeerState::Agentless, report)) => {
@@ -85,8 +110,9 @@ impl ReportExpiry {
 mod tests {
     use super::*;
 
-    /// The second of the first contact at which it lapses.
-    fn lapse(
+    /// Notes a contact at each of `seconds`, and returns the first of them at which the report has
+    /// expired.
+    fn expires_at(
         mut expiry: ReportExpiry,
         state: PeerState,
         [from_api_server, is_proven]: [bool; 2],
@@ -103,7 +129,7 @@ mod tests {
     }
 
     #[test]
-    fn only_an_unbroken_spell_with_the_cluster_ends_a_peers_word() {
+    fn a_report_expires_only_after_unbroken_contact_with_the_cluster() {
         let contacts = [0, 900, 945, 990, 1035, 1335];
         let (direct, changes, cut_off_proxy) = ([true; 2], [false, true], [false; 2]);
         for (state, source, second) in [
@@ -115,16 +141,19 @@ mod tests {
             (PeerState::Unheard, cut_off_proxy, None),
         ] {
             assert_eq!(
-                lapse(ReportExpiry::default(), state, source, &contacts),
+                expires_at(ReportExpiry::default(), state, source, &contacts),
                 second,
                 "{state:?}"
             );
         }
-        assert_eq!(lapse(ReportExpiry::default(), PeerState::Dead, changes, &[0, 300]), Some(300));
+        assert_eq!(
+            expires_at(ReportExpiry::default(), PeerState::Dead, changes, &[0, 300]),
+            Some(300)
+        );
     }
 
     #[test]
-    fn a_reboot_casts_doubt_only_on_a_node_that_has_had_an_agent() {
+    fn after_a_reboot_only_known_peers_are_assumed_to_have_rebooted() {
         for is_known in [false, true] {
             let mut expiry = ReportExpiry { is_known, ..ReportExpiry::default() };
             expiry.note_reboot();

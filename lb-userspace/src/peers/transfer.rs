@@ -1,11 +1,12 @@
-//! A record in datagrams.
+//! Splits a record into parts that each fit in a datagram, and reassembles a peer's record from its
+//! parts.
 
-use super::wire::{self, LARGEST_PAYLOAD, MAX_PARTS, Part, Record, Rejection};
+use super::wire::{self, MAX_PARTS, MAX_PAYLOAD_BYTES, Part, Record, Rejection};
 
-/// `None` if it is too large.
+/// Returns the parts of a record, or `None` if it needs more than [`MAX_PARTS`].
 pub fn split(record: &Record, version: u64) -> Option<Vec<Part>> {
     let bytes = wire::encode(record);
-    let pieces = bytes.chunks(LARGEST_PAYLOAD);
+    let pieces = bytes.chunks(MAX_PAYLOAD_BYTES);
     let count = Some(pieces.len()).filter(|&count| count <= MAX_PARTS)? as u8;
     Some(
         (0..)
@@ -15,20 +16,22 @@ pub fn split(record: &Record, version: u64) -> Option<Vec<Part>> {
     )
 }
 
+/// Collects the parts of the newest version of one peer's record.
 #[derive(Default)]
 pub struct Assembly {
     version: u64,
     pieces: Vec<Option<Vec<u8>>>,
-    is_whole: bool,
+    is_complete: bool,
 }
 
 impl Assembly {
-    /// The version of the record that has come whole, if it is the newest begun.
-    pub fn whole_version(&self) -> Option<u64> {
-        self.is_whole.then_some(self.version)
+    /// Returns the newest version that any part has had, if all of that version's parts have
+    /// arrived.
+    pub fn complete_version(&self) -> Option<u64> {
+        self.is_complete.then_some(self.version)
     }
 
-    /// Gives the record once, when its last part has come.
+    /// Adds a part. Returns the record only once, when its last missing part arrives.
     pub fn add(
         &mut self,
         Part { version, index, count, bytes }: Part,
@@ -37,9 +40,9 @@ impl Assembly {
             return Err(Rejection::Malformed);
         }
         if version > self.version {
-            *self = Self { version, pieces: vec![None; count.into()], is_whole: false };
+            *self = Self { version, pieces: vec![None; count.into()], is_complete: false };
         }
-        if version < self.version || self.is_whole {
+        if version < self.version || self.is_complete {
             return Ok(None);
         }
         *self.pieces.get_mut(usize::from(index)).ok_or(Rejection::Malformed)? = Some(bytes);
@@ -49,7 +52,7 @@ impl Assembly {
         let bytes: Vec<u8> =
             std::mem::take(&mut self.pieces).into_iter().flatten().flatten().collect();
         let record = postcard::from_bytes::<Record>(&bytes).ok().filter(|r| r.report.is_valid());
-        self.is_whole = record.is_some();
+        self.is_complete = record.is_some();
         record.ok_or(Rejection::Malformed).map(Some)
     }
 }

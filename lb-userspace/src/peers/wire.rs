@@ -1,5 +1,8 @@
-//! The datagrams between agents. Releases must understand each other, so only add: a
-//! variant at the end of [`Content`], or bytes after a [`Record`].
+//! The datagrams that agents exchange, as `docs/peer-protocol.md` specifies them.
+//!
+//! The encoding is postcard, so the order of fields and variants is the wire format. A pool runs
+//! two releases during an upgrade, and they must understand each other. The only compatible changes
+//! are a new variant at the end of [`Content`], and new bytes after a [`Record`].
 
 use std::{hash::Hasher, net::IpAddr, sync::Arc};
 
@@ -9,12 +12,14 @@ use super::keys::{Keys, MAX_KEYS, Tag};
 use crate::cluster::{Name, PodReport};
 
 const VERSION: u8 = 1;
-/// Fits IPv6's smallest link, so nothing is fragmented.
-pub const LARGEST_DATAGRAM: usize = 1232;
-pub const LARGEST_PAYLOAD: usize = 1100;
+/// The largest UDP payload that fits IPv6's minimum MTU of 1280 bytes (RFC 8200), so that no
+/// datagram is fragmented.
+pub const MAX_DATAGRAM_BYTES: usize = 1232;
+/// The largest SWIM message or part of a record, which leaves room for the headers and four tags.
+pub const MAX_PAYLOAD_BYTES: usize = 1100;
 pub const MAX_PARTS: usize = 64;
 
-/// A hash of a Node's name.
+/// Identifies a node by the 64-bit FNV-1a hash of its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct NodeId([u8; 8]);
 
@@ -30,7 +35,8 @@ impl NodeId {
     }
 }
 
-/// Chosen at random by a receiver, so that nothing from before can carry it.
+/// Identifies a session. The receiver chooses it at random, so no packet that was recorded earlier
+/// can carry it.
 pub type Token = [u8; 8];
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -43,19 +49,20 @@ pub struct Packet {
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub enum Content {
-    /// Asks for a token. Its own is one that the sender has made up.
+    /// Asks for a token. The packet's own token is a random one that the sender chose.
     Hello,
-    /// A token to use in place of the one that this packet repeats.
+    /// Grants a new token. The packet's own token repeats the one that is to be replaced.
     Offer(Token),
     Ping,
     Pong,
+    /// Carries a SWIM message, as foca encodes it.
     Membership(Vec<u8>),
     Part(Part),
-    /// The record of this version has arrived whole.
-    Receipt(u64),
+    /// Acknowledges that this version of the receiver's record has arrived completely.
+    Ack(u64),
 }
 
-/// A piece of an encoded [`Record`].
+/// One piece of an encoded [`Record`].
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Part {
     pub version: u64,
@@ -64,30 +71,35 @@ pub struct Part {
     pub bytes: Vec<u8>,
 }
 
-/// All that an agent says about its own node. No other agent passes it on.
+/// Everything that an agent tells its peers about its own node. It is sent directly to each peer,
+/// and is never forwarded.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Record {
     pub report: Arc<PodReport>,
     pub bids: Vec<Bid>,
-    /// How many peers it has had lately, if it holds an address.
-    pub standing: u16,
+    /// How many alive peers the node has had recently, or zero if it holds no address. When a
+    /// partition heals, the holder with the larger number keeps the address.
+    pub partition_size: u16,
 }
 
-/// An outside address that the node could answer for.
+/// A node's offer to answer for an outside address.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Bid {
     pub ip: IpAddr,
-    /// How much of what is at the address the node cannot serve.
+    /// A measure of the traffic to the address that the node cannot serve. The lowest shortfall
+    /// wins.
     pub shortfall: u16,
+    /// Whether the node is answering for the address now.
     pub is_held: bool,
 }
 
 #[derive(Deserialize, Serialize)]
-struct Seal {
+struct Header {
     version: u8,
     tags: Vec<Tag>,
 }
 
+/// Why a datagram was dropped. Each cause is counted in `status` and in the metrics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rejection {
     Oversized,
@@ -116,24 +128,28 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_extend(value, Vec::new()).unwrap_or_default()
 }
 
-/// The tags cover the receiver too, so the datagram is of no use anywhere else.
+/// Encodes and signs a packet. The tags also cover the receiver's ID, so no other node accepts the
+/// datagram.
 pub fn seal(packet: &Packet, receiver: NodeId, keys: &Keys) -> Vec<u8> {
     let body = encode(packet);
-    let seal = Seal { version: VERSION, tags: keys.sign([receiver.bytes(), &body]) };
-    [encode(&seal), encode(&(body.len() as u16)), body].concat()
+    let header = Header { version: VERSION, tags: keys.sign([receiver.bytes(), &body]) };
+    [encode(&header), encode(&(body.len() as u16)), body].concat()
 }
 
-/// Nothing of the packet is read before its tag is found right.
+/// Authenticates and decodes a datagram. The packet is not parsed until a tag has been verified.
 pub fn open(datagram: &[u8], receiver: NodeId, keys: &Keys) -> Result<Packet, Rejection> {
-    if datagram.len() > LARGEST_DATAGRAM {
+    if datagram.len() > MAX_DATAGRAM_BYTES {
         return Err(Rejection::Oversized);
     }
-    let ((seal, length), body) =
-        postcard::take_from_bytes::<(Seal, u16)>(datagram).map_err(|_| Rejection::Malformed)?;
-    if seal.version != VERSION || seal.tags.len() > MAX_KEYS || body.len() != usize::from(length) {
+    let ((header, length), body) =
+        postcard::take_from_bytes::<(Header, u16)>(datagram).map_err(|_| Rejection::Malformed)?;
+    if header.version != VERSION
+        || header.tags.len() > MAX_KEYS
+        || body.len() != usize::from(length)
+    {
         return Err(Rejection::Malformed);
     }
-    if !keys.vouch_for([receiver.bytes(), body], &seal.tags) {
+    if !keys.verify([receiver.bytes(), body], &header.tags) {
         return Err(Rejection::WrongKey);
     }
     postcard::from_bytes(body).map_err(|_| Rejection::Malformed)

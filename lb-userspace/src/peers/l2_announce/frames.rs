@@ -1,4 +1,4 @@
-//! ARP and neighbour discovery, as Ethernet frames.
+//! Parses and builds the Ethernet frames of ARP (RFC 826) and IPv6 neighbour discovery (RFC 4861).
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -8,12 +8,14 @@ pub const ARP: u16 = 0x0806;
 pub const IPV6: u16 = 0x86dd;
 pub const ICMPV6: u8 = 58;
 pub const SOLICITATION: u8 = 135;
-/// Offsets in a frame.
+/// The offset in an Ethernet frame of the IPv6 header's Next Header field.
 pub const NEXT_HEADER: usize = 20;
+/// The offset of the ICMPv6 type, in a frame without IPv6 extension headers.
 pub const ICMP_TYPE: usize = 54;
 
 const BROADCAST: Mac = [0xff; 6];
-/// Ethernet and IPv4, with the lengths of their addresses.
+/// The start of an ARP packet for IPv4 over Ethernet: the hardware type, the protocol type and the
+/// lengths of their addresses.
 const ARP_FORMAT: [u8; 6] = [0, 1, 8, 0, 6, 4];
 const ARP_REQUEST: [u8; 2] = [0, 1];
 const ARP_REPLY: [u8; 2] = [0, 2];
@@ -22,52 +24,59 @@ const ALL_NODES: (Mac, Ipv6Addr) =
 const ADVERTISEMENT: u8 = 136;
 const SOLICITED: u8 = 0x40;
 const OVERRIDE: u8 = 0x20;
-/// Shows that no router has passed it on.
+/// Neighbour discovery requires this hop limit, which proves that no router has forwarded the
+/// packet (RFC 4861, section 7.1).
 const HOP_LIMIT: u8 = 255;
 const TARGET_ADDRESS_OPTION: [u8; 2] = [2, 1];
 
+/// An ARP request or a neighbour solicitation, which asks for the MAC address of `target`.
 #[derive(Debug, PartialEq)]
-pub struct Question {
+pub struct Request {
     pub target: IpAddr,
-    asker: (Mac, IpAddr),
+    sender: (Mac, IpAddr),
 }
 
-impl Question {
+impl Request {
     pub fn read(frame: &[u8]) -> Option<Self> {
         match u16::from_be_bytes(at(frame, 12)?) {
             ARP => {
-                let (asker, target): ([u8; 4], [u8; 4]) = (at(frame, 28)?, at(frame, 38)?);
-                // One about the asker itself is an announcement.
-                let is_question = (at(frame, 14)?, at(frame, 20)?) == (ARP_FORMAT, ARP_REQUEST)
-                    && asker != target;
-                is_question.then_some(Self {
+                let (sender, target): ([u8; 4], [u8; 4]) = (at(frame, 28)?, at(frame, 38)?);
+                // A request for the sender's own address is an announcement, and gets no reply.
+                let is_request = (at(frame, 14)?, at(frame, 20)?) == (ARP_FORMAT, ARP_REQUEST)
+                    && sender != target;
+                is_request.then_some(Self {
                     target: target.into(),
-                    asker: (at(frame, 22)?, asker.into()),
+                    sender: (at(frame, 22)?, sender.into()),
                 })
             }
             IPV6 => {
-                let (asker, target): ([u8; 16], [u8; 16]) = (at(frame, 22)?, at(frame, 62)?);
-                let is_question = at(frame, NEXT_HEADER)? == [ICMPV6, HOP_LIMIT]
+                let (sender, target): ([u8; 16], [u8; 16]) = (at(frame, 22)?, at(frame, 62)?);
+                let is_request = at(frame, NEXT_HEADER)? == [ICMPV6, HOP_LIMIT]
                     && at(frame, ICMP_TYPE)? == [SOLICITATION, 0];
-                is_question
-                    .then_some(Self { target: target.into(), asker: (at(frame, 6)?, asker.into()) })
+                is_request.then_some(Self {
+                    target: target.into(),
+                    sender: (at(frame, 6)?, sender.into()),
+                })
             }
             _ => None,
         }
     }
 
     pub fn answer(&self, own: Mac) -> Vec<u8> {
-        match (self.target, self.asker) {
-            (IpAddr::V4(ip), (mac, IpAddr::V4(asker))) => arp(ARP_REPLY, (own, ip), (mac, asker)),
-            (IpAddr::V6(ip), (mac, IpAddr::V6(asker))) if !asker.is_unspecified() => {
-                advertisement(SOLICITED | OVERRIDE, (own, ip), (mac, asker))
+        match (self.target, self.sender) {
+            (IpAddr::V4(ip), (mac, IpAddr::V4(sender))) => arp(ARP_REPLY, (own, ip), (mac, sender)),
+            (IpAddr::V6(ip), (mac, IpAddr::V6(sender))) if !sender.is_unspecified() => {
+                advertisement(SOLICITED | OVERRIDE, (own, ip), (mac, sender))
             }
-            // The asker has no address yet, and wants to know whether this one is free.
+            // A solicitation from the unspecified address is duplicate address detection, and its
+            // reply goes to all nodes (RFC 4861, section 7.2.4).
             (ip, _) => announcement(ip, own),
         }
     }
 }
 
+/// Builds a gratuitous ARP request (RFC 5227, section 3) or an unsolicited neighbour advertisement
+/// (RFC 4861, section 7.2.6).
 pub fn announcement(ip: IpAddr, own: Mac) -> Vec<u8> {
     match ip {
         IpAddr::V4(ip) => arp(ARP_REQUEST, (own, ip), (BROADCAST, ip)),
@@ -75,7 +84,8 @@ pub fn announcement(ip: IpAddr, own: Mac) -> Vec<u8> {
     }
 }
 
-/// The multicast group in which an address is asked for.
+/// Returns the solicited-node multicast group, to which solicitations for `ip` are sent (RFC 4291,
+/// section 2.7.1).
 pub fn solicited_group(ip: Ipv6Addr) -> Ipv6Addr {
     Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0) | ip & Ipv6Addr::from_bits(0xff_ffff)
 }
@@ -93,6 +103,7 @@ fn advertisement(flags: u8, (own, ip): (Mac, Ipv6Addr), (mac, to): (Mac, Ipv6Add
     let head = [ADVERTISEMENT, 0, 0, 0, flags, 0, 0, 0];
     let mut message = [&head[..], &ip.octets(), &TARGET_ADDRESS_OPTION, &own].concat();
     let (length, ends) = (message.len() as u8, [ip.octets(), to.octets()].concat());
+    // The ICMPv6 checksum also covers a pseudo-header with both addresses (RFC 4443, section 2.3).
     let covered = [&ends[..], &[0, length, 0, ICMPV6], &message].concat();
     let words = covered.as_chunks().0.iter().map(|&word| u16::from_be_bytes(word));
     let sum = words.fold(0_u16, |sum, word| {
@@ -109,16 +120,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_whole_question_about_another_address_is_one() {
-        let (asker, target) = (Ipv4Addr::new(10, 0, 0, 1), Ipv4Addr::new(10, 0, 0, 2));
-        let request = arp(ARP_REQUEST, ([2; 6], asker), (BROADCAST, target));
-        let question = Question::read(&request).unwrap();
-        assert_eq!(question, Question { target: target.into(), asker: ([2; 6], asker.into()) });
-        assert!((0..request.len()).all(|length| Question::read(&request[..length]).is_none()));
+    fn truncated_frames_announcements_and_replies_are_not_read_as_requests() {
+        let (sender, target) = (Ipv4Addr::new(10, 0, 0, 1), Ipv4Addr::new(10, 0, 0, 2));
+        let frame = arp(ARP_REQUEST, ([2; 6], sender), (BROADCAST, target));
+        let request = Request::read(&frame).unwrap();
+        assert_eq!(request, Request { target: target.into(), sender: ([2; 6], sender.into()) });
+        assert!((0..frame.len()).all(|length| Request::read(&frame[..length]).is_none()));
         let announcements =
             [target.into(), Ipv6Addr::LOCALHOST.into()].map(|ip| announcement(ip, [4; 6]));
-        for frame in announcements.into_iter().chain([question.answer([4; 6])]) {
-            assert_eq!(Question::read(&frame), None);
+        for frame in announcements.into_iter().chain([request.answer([4; 6])]) {
+            assert_eq!(Request::read(&frame), None);
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Answers ARP and neighbour discovery for the outside addresses that this node holds.
 //!
-//! The addresses are put on no device, so nothing goes on answering for an agent that has died.
+//! The addresses are not assigned to any device, so the kernel does not keep answering for them
+//! after the agent has died. Instead, [`Announcer`] reads requests from the packet sockets of
+//! `socket`, and replies with the frames that `frames` builds.
 
 mod frames;
 mod socket;
@@ -14,7 +16,7 @@ use std::{
     time::Duration,
 };
 
-use frames::{Mac, Question};
+use frames::{Mac, Request};
 use socket2::{SockRef, Socket};
 use tokio::{
     io::ReadBuf,
@@ -23,10 +25,12 @@ use tokio::{
 };
 use tracing::{error, info};
 
-/// Before each announcement. A switch's port may take seconds to start forwarding.
-const PAUSES_MS: [u64; 6] = [0, 200, 400, 800, 1600, 3200];
-const RETRY_AFTER: Duration = Duration::from_secs(5);
+/// The delay before each announcement of a new address. Announcements are repeated because a switch
+/// port can take seconds to start forwarding.
+const ANNOUNCEMENT_DELAYS_MS: [u64; 6] = [0, 200, 400, 800, 1600, 3200];
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
+/// The device on which an address is announced, and the MAC address to announce.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Place {
     pub device: u32,
@@ -36,18 +40,21 @@ pub struct Place {
 #[derive(Default)]
 pub struct Announcer {
     held: BTreeMap<IpAddr, Held>,
-    /// By device, and whether it is for IPv4. tokio's type serves for any socket of datagrams.
+    /// One packet socket for each device and IP family, where `true` means IPv4. tokio's
+    /// `UdpSocket` is used only because it can poll any datagram socket.
     sockets: BTreeMap<(u32, bool), UdpSocket>,
 }
 
 struct Held {
     place: Place,
-    subscription: Option<Socket>,
+    multicast_socket: Option<Socket>,
+    /// How many announcements have been sent so far.
     announced: usize,
     due: Option<Instant>,
 }
 
 impl Announcer {
+    /// Sets the addresses to answer for, and schedules announcements of the new ones.
     pub fn hold(&mut self, places: BTreeMap<IpAddr, Place>) {
         for (ip, _) in self.held.extract_if(.., |ip, held| places.get(ip) != Some(&held.place)) {
             info!("no longer answering for {ip}");
@@ -55,21 +62,23 @@ impl Announcer {
         for (&ip, &place) in &places {
             self.held.entry(ip).or_insert_with(|| {
                 info!("answering for {ip}");
-                Held { place, subscription: None, announced: 0, due: Some(Instant::now()) }
+                Held { place, multicast_socket: None, announced: 0, due: Some(Instant::now()) }
             });
         }
         self.sockets
             .retain(|&key, _| places.iter().any(|(ip, place)| key == (place.device, ip.is_ipv4())));
     }
 
-    /// For when clients may have learnt another node's answer.
+    /// Announces every address again. Call it when clients may have cached another node's MAC
+    /// address.
     pub fn repeat(&mut self) {
         self.held
             .values_mut()
             .for_each(|held| (held.announced, held.due) = (0, Some(Instant::now())));
     }
 
-    /// Sends one answer or round of announcements, once there is cause. Safe to cancel.
+    /// Waits until a request arrives or announcements are due, and handles that. It is safe to
+    /// cancel.
     pub async fn serve(&mut self) {
         let due = self.held.values().filter_map(|held| held.due).min();
         tokio::select! {
@@ -88,12 +97,12 @@ impl Announcer {
             ready.map_or(Poll::Pending, Poll::Ready)
         })
         .await;
-        if let Some(question) = Question::read(frame.filled())
-            && let Some(held) = self.held.get(&question.target)
+        if let Some(request) = Request::read(frame.filled())
+            && let Some(held) = self.held.get(&request.target)
             && held.place.device == *device
         {
-            // The asker tries again.
-            let _ = SockRef::from(socket).send(&question.answer(held.place.mac));
+            // An error is ignored, because a client that gets no reply asks again.
+            let _ = SockRef::from(socket).send(&request.answer(held.place.mac));
         }
     }
 
@@ -109,22 +118,22 @@ impl Announcer {
                     Entry::Vacant(entry) => entry
                         .insert(UdpSocket::from_std(socket::open(device, ip.is_ipv4())?.into())?),
                 };
-                if held.subscription.is_none() {
-                    held.subscription = socket::subscribe(device, ip)?;
+                if held.multicast_socket.is_none() {
+                    held.multicast_socket = socket::join_solicited_group(device, ip)?;
                 }
                 SockRef::from(&*socket).send(&frames::announcement(ip, mac))
             };
-            let pause = match send() {
+            let delay = match send() {
                 Ok(_) => {
                     held.announced += 1;
-                    PAUSES_MS.get(held.announced).copied().map(Duration::from_millis)
+                    ANNOUNCEMENT_DELAYS_MS.get(held.announced).copied().map(Duration::from_millis)
                 }
                 Err(error) => {
                     error!("cannot announce {ip}: {error}");
-                    Some(RETRY_AFTER)
+                    Some(RETRY_INTERVAL)
                 }
             };
-            held.due = pause.map(|pause| now + pause);
+            held.due = delay.map(|delay| now + delay);
         }
     }
 }

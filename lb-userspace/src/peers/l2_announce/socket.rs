@@ -1,4 +1,4 @@
-//! A packet socket that hears the questions of one address family on one device.
+//! Opens the packet sockets that receive ARP requests and neighbour solicitations.
 
 use std::{io, net::IpAddr};
 
@@ -7,7 +7,8 @@ use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, Socket, Type};
 use super::frames::{ARP, ICMP_TYPE, ICMPV6, IPV6, NEXT_HEADER, SOLICITATION, solicited_group};
 
 pub fn open(device: u32, is_ipv4: bool) -> io::Result<Socket> {
-    // With no protocol, it hears nothing before it is bound.
+    // A packet socket with protocol 0 receives nothing until it is bound (see packet(7)), so no
+    // frame gets in before the filter is attached.
     let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
     if !is_ipv4 {
         socket.attach_filter(&only_solicitations())?;
@@ -15,13 +16,15 @@ pub fn open(device: u32, is_ipv4: bool) -> io::Result<Socket> {
     socket.bind(&link_address(device, if is_ipv4 { ARP } else { IPV6 })).map(|()| socket)
 }
 
-/// While it is open, the device and any snooping switch let questions about `ip` through.
-pub fn subscribe(device: u32, ip: IpAddr) -> io::Result<Option<Socket>> {
+/// Joins the solicited-node multicast group of an IPv6 address. While the returned socket is open,
+/// the device and any switch that snoops MLD deliver the solicitations for `ip`.
+pub fn join_solicited_group(device: u32, ip: IpAddr) -> io::Result<Option<Socket>> {
     let IpAddr::V6(ip) = ip else { return Ok(None) };
     let socket = Socket::new(Domain::IPV6, Type::DGRAM, None)?;
     socket.join_multicast_v6(&solicited_group(ip), device).map(|()| Some(socket))
 }
 
+/// Builds a classic BPF filter that accepts only neighbour solicitations.
 fn only_solicitations() -> [SockFilter; 6] {
     let step = |code: u32, skipped_unless, operand| {
         SockFilter::new(code as u16, 0, skipped_unless, operand)
@@ -42,10 +45,10 @@ fn only_solicitations() -> [SockFilter; 6] {
 #[expect(unsafe_code, reason = "socket2 has no type for link addresses")]
 fn link_address(device: u32, protocol: u16) -> SockAddr {
     let mut storage = SockAddrStorage::zeroed();
-    // SAFETY: `sockaddr_ll` is a socket address, for which all zeros are valid.
+    // SAFETY: `sockaddr_ll` is a socket address type, and all zeros are a valid value of it.
     let address = unsafe { storage.view_as::<libc::sockaddr_ll>() };
     address.sll_family = libc::AF_PACKET as u16;
     (address.sll_protocol, address.sll_ifindex) = (protocol.to_be(), device as i32);
-    // SAFETY: the storage holds an address of the family that it names, and of this length.
+    // SAFETY: The storage holds an `AF_PACKET` address of exactly this length.
     unsafe { SockAddr::new(storage, size_of::<libc::sockaddr_ll>() as u32) }
 }

@@ -1,4 +1,4 @@
-//! Datagrams and key files that are not what they should be.
+//! Tests with corrupted, forged and replayed datagrams, and with invalid key files.
 
 use fastrand::Rng;
 
@@ -16,8 +16,8 @@ use crate::{
     },
 };
 
-fn bytes(random: &mut Rng, most: usize) -> Vec<u8> {
-    (0..random.usize(..=most)).map(|_| random.u8(..)).collect()
+fn bytes(random: &mut Rng, max_length: usize) -> Vec<u8> {
+    (0..random.usize(..=max_length)).map(|_| random.u8(..)).collect()
 }
 
 fn mutated(random: &mut Rng, original: &[u8]) -> Vec<u8> {
@@ -35,13 +35,13 @@ fn packet(random: &mut Rng) -> Packet {
     let content = match random.u8(..5) {
         0 => Content::Hello,
         1 => Content::Offer(random.u64(..).to_be_bytes()),
-        2 => Content::Receipt(random.u64(..)),
-        3 => Content::Membership(bytes(random, LARGEST_PAYLOAD)),
+        2 => Content::Ack(random.u64(..)),
+        3 => Content::Membership(bytes(random, MAX_PAYLOAD_BYTES)),
         _ => Content::Part(Part {
             version: random.u64(..),
             index: random.u8(..),
             count: random.u8(..),
-            bytes: vec![7; LARGEST_PAYLOAD],
+            bytes: vec![7; MAX_PAYLOAD_BYTES],
         }),
     };
     Packet {
@@ -53,7 +53,7 @@ fn packet(random: &mut Rng) -> Packet {
 }
 
 #[test]
-fn a_datagram_opens_only_whole_with_a_right_key_and_at_its_receiver() {
+fn a_datagram_is_accepted_only_intact_with_a_shared_key_and_by_its_receiver() {
     let (mut random, receiver) = (Rng::with_seed(1), NodeId::of(&name(0)));
     let (ours, theirs) = (keys(KEY), keys("another-pools-key"));
     let all = keys(&format!("{KEY}-1\n{KEY}-2\n{KEY}-3\n{KEY}"));
@@ -67,14 +67,14 @@ fn a_datagram_opens_only_whole_with_a_right_key_and_at_its_receiver() {
             open(&datagram[..random.usize(..datagram.len())], receiver, &ours),
             Err(Rejection::Malformed)
         );
-        for bad in [mutated(&mut random, &datagram), bytes(&mut random, 2 * LARGEST_DATAGRAM)] {
+        for bad in [mutated(&mut random, &datagram), bytes(&mut random, 2 * MAX_DATAGRAM_BYTES)] {
             assert!(open(&bad, receiver, &ours).is_err());
         }
     }
 }
 
 #[test]
-fn whatever_a_key_holder_sends_is_a_sound_record_or_an_error() {
+fn a_corrupted_record_decodes_to_a_valid_record_or_an_error() {
     let (mut random, mut outcomes) = (Rng::with_seed(2), [0; 2]);
     let pods =
         (0..9).map(|n| (PodId::of(&n.to_string()), [[126, 0, 0, n].into()].into())).collect();
@@ -100,7 +100,7 @@ fn whatever_a_key_holder_sends_is_a_sound_record_or_an_error() {
 }
 
 #[test]
-fn a_recording_changes_nothing_whoever_has_restarted_or_died_since() {
+fn replayed_datagrams_change_nothing_even_after_a_restart_or_a_partition() {
     let mut network = Network::settled(3, 5);
     let report = |host| {
         Arc::new(PodReport {
@@ -126,7 +126,8 @@ fn a_recording_changes_nothing_whoever_has_restarted_or_died_since() {
         recording
             .iter()
             .for_each(|(from, datagram)| network.protocol(0).receive(ip(*from), datagram));
-        // A Hello asks for nothing but a token, and its answer is what the asker rejects.
+        // A replayed `Hello` may not be counted here, because it only asks for a token. Its
+        // original sender rejects the resulting `Offer`.
         let counted = network.protocol(0).rejections[&Rejection::Replayed] as usize;
         assert!((recording.len() - 2..=recording.len()).contains(&counted));
         network.run_checking(SECOND, |network| assert_eq!(*network.view(0), before));

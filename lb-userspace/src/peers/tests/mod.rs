@@ -1,4 +1,4 @@
-//! Whole pools on a simulated network and clock.
+//! Tests whole pools on a simulated network and clock.
 
 mod hostile;
 mod network;
@@ -34,13 +34,13 @@ fn a_lost_node_is_dead_and_replaced_within_three_seconds_and_returns_without_a_f
             );
             assert!(size == 2 || network.holders().contains(&second));
         });
-        assert!(network.is_whole() && network.holders().len() == 1, "seed {seed}");
+        assert!(network.is_fully_connected() && network.holders().len() == 1, "seed {seed}");
     }
 }
 
 #[test]
-fn news_of_a_lost_node_reaches_all_of_a_large_pool() {
-    // With these seeds, eight repeats of a rumour leave one node out.
+fn every_node_of_a_large_pool_notices_a_lost_node() {
+    // With these seeds, one node misses the loss if SWIM transmits each update only eight times.
     for seed in [36, 89] {
         let mut network = Network::settled(50, seed);
         let [lost] = network.holders()[..] else { panic!("one holder") };
@@ -53,7 +53,7 @@ fn news_of_a_lost_node_reaches_all_of_a_large_pool() {
 }
 
 #[test]
-fn a_seed_decides_the_whole_run() {
+fn the_simulation_is_deterministic_for_a_seed() {
     let [first, second] = [7, 7].map(|seed| {
         let recording = Network::settled(10, seed).recording;
         Vec::from_iter(recording.into_iter().map(|(sender, datagram)| (sender, datagram.len())))
@@ -75,7 +75,7 @@ fn every_partition_heals_to_one_holder_on_a_lossy_network() {
         network.run(5 * SECOND);
         network.loss_percent = 0;
         network.run(5 * SECOND);
-        assert!(network.is_whole() && network.holders().len() == 1, "seed {seed}");
+        assert!(network.is_fully_connected() && network.holders().len() == 1, "seed {seed}");
         network.bytes_sent = 0;
         network.run(10 * SECOND);
         assert!(network.bytes_sent / 60 < 1200, "seed {seed} has not come to rest");
@@ -96,7 +96,7 @@ fn a_node_that_only_loses_its_agent_is_not_dead_until_its_kernel_falls_silent() 
     assert_eq!(network.state(0, 2), PeerState::Dead, "it may have rebooted");
     network.restart(2);
     network.run(SECOND);
-    assert!(network.is_whole());
+    assert!(network.is_fully_connected());
 }
 
 #[test]
@@ -158,7 +158,7 @@ fn keys_rotate_node_by_node_with_no_message_lost() {
     for step in ["the-first-shared-key\nthe-second-shared-key", "the-second-shared-key"] {
         for node in 0..3 {
             network.protocol(node).keys = keys(step);
-            network.run_checking(3 * SECOND, |network| assert!(network.is_whole()));
+            network.run_checking(3 * SECOND, |network| assert!(network.is_fully_connected()));
         }
     }
     assert!((0..3).all(|node| network.protocol(node).rejections.is_empty()));

@@ -1,3 +1,5 @@
+//! A simulated network of agents, with packet loss, partitions and a clock that the test advances.
+
 use std::{
     collections::VecDeque,
     time::{Duration, Instant},
@@ -12,9 +14,9 @@ use crate::peers::{
 pub const ADDRESS: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 1));
 pub const KEY: &str = "the-first-shared-key";
 const STEP: Duration = Duration::from_millis(10);
-/// Ethernet, IPv4 and UDP.
-const HEADERS: usize = 42;
-const SYN: usize = 74;
+/// The size of the Ethernet, IPv4 and UDP headers, which count toward the traffic.
+const HEADER_BYTES: usize = 42;
+const SYN_BYTES: usize = 74;
 
 pub fn keys(text: &str) -> Keys {
     Keys::parse(text.as_bytes()).unwrap()
@@ -32,7 +34,7 @@ struct Agent {
     protocol: PeerProtocol,
     own: Own,
     view: View,
-    /// `None` sleeps until a datagram comes.
+    /// When the agent's next timer fires, or `None` if only a datagram can wake the agent.
     due: Option<Instant>,
 }
 
@@ -43,12 +45,12 @@ pub struct Network {
     pub now: Instant,
     pub loss_percent: u8,
     pub bytes_sent: usize,
-    /// All that node 0 has got, with its senders.
+    /// Every datagram that node 0 has received, with its sender.
     pub recording: Vec<(usize, Vec<u8>)>,
 }
 
 impl Network {
-    /// Every node could hold [`ADDRESS`].
+    /// Starts a pool and runs it until all peers are alive. Every node bids for [`ADDRESS`].
     pub fn settled(size: usize, seed: u64) -> Self {
         let (agents, random) = ((0..size).map(|_| None).collect(), fastrand::Rng::with_seed(seed));
         let (cut_off, loss_percent, bytes_sent, recording) = Default::default();
@@ -63,7 +65,7 @@ impl Network {
         };
         (0..size).for_each(|node| network.restart(node));
         network.run(Duration::from_secs(6));
-        assert!(network.is_whole());
+        assert!(network.is_fully_connected());
         network
     }
 
@@ -103,12 +105,12 @@ impl Network {
         self.view(node).peers[&name(peer)].state
     }
 
-    pub fn is_whole(&self) -> bool {
+    pub fn is_fully_connected(&self) -> bool {
         (0..self.agents.len())
             .all(|node| self.view(node).peers.values().all(|peer| peer.state == PeerState::Alive))
     }
 
-    /// Those that would answer for [`ADDRESS`].
+    /// Returns the nodes that consider themselves the holder of [`ADDRESS`].
     pub fn holders(&self) -> Vec<usize> {
         let running = (0..self.agents.len()).filter(|&node| self.agents[node].is_some());
         running
@@ -138,7 +140,7 @@ impl Network {
         }
     }
 
-    /// Returns who has got a datagram from it.
+    /// Advances one agent and delivers its datagrams. Returns the nodes that received any.
     fn wake(&mut self, node: usize) -> BTreeSet<usize> {
         let agent = self.agents[node].as_mut().unwrap();
         agent.protocol.advance(self.now).into_iter().for_each(|view| agent.view = view);
@@ -149,12 +151,12 @@ impl Network {
             let to = (0..self.agents.len()).find(|&other| ip(other) == to).unwrap();
             let arrives = self.cut_off.contains(&node) == self.cut_off.contains(&to)
                 && self.random.u8(..100) >= self.loss_percent;
-            self.bytes_sent += if matches!(action, Action::TcpProbe(..)) { SYN } else { 0 };
+            self.bytes_sent += if matches!(action, Action::TcpProbe(..)) { SYN_BYTES } else { 0 };
             match action {
                 Action::TcpProbe(peer, _) if arrives => self.protocol(node).kernel_answered(peer),
                 Action::TcpProbe(..) => {}
                 Action::Send(_, datagram) => {
-                    self.bytes_sent += HEADERS + datagram.len();
+                    self.bytes_sent += HEADER_BYTES + datagram.len();
                     if let Some(receiver) = self.agents[to].as_mut().filter(|_| arrives) {
                         receiver.protocol.receive(ip(node), &datagram);
                         self.recording.extend((to == 0).then_some((node, datagram)));
