@@ -1,5 +1,6 @@
 //! Tests whole pools on a simulated network and clock.
 
+mod golden;
 mod hostile;
 mod network;
 
