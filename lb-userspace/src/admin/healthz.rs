@@ -106,7 +106,7 @@ impl Healthz {
     }
 
     /// Records that the cluster state was current at `moment`.
-    pub fn set_heard(&self, moment: std::time::Instant) {
+    pub fn set_synced_at(&self, moment: std::time::Instant) {
         self.status.send_modify(|status| status.data_age = Some((moment.into(), Duration::ZERO)));
     }
 

@@ -100,7 +100,7 @@ impl History {
     }
 
     /// Returns the incidents, oldest first.
-    pub fn episodes(&self) -> &[Incident] {
+    pub fn incidents(&self) -> &[Incident] {
         &self.incidents
     }
 
@@ -197,7 +197,7 @@ mod tests {
             );
             history.end(IncidentKind::Ejection, "flapping", minute(2 * number + 1));
         }
-        let flapping = &history.episodes()[2];
+        let flapping = &history.incidents()[2];
         assert_eq!(
             (flapping.since, flapping.until, flapping.times),
             (minute(0), Some(minute(1999)), 1000)
@@ -211,8 +211,8 @@ mod tests {
             );
             history.end(IncidentKind::Ejection, "flapping", minute(20 * number + 1));
         }
-        assert_eq!(history.episodes().len(), MAX_INCIDENTS_PER_KIND + 1);
-        assert_eq!([0, 1].map(|index| &history.episodes()[index].subject), ["API", "lasting"]);
+        assert_eq!(history.incidents().len(), MAX_INCIDENTS_PER_KIND + 1);
+        assert_eq!([0, 1].map(|index| &history.incidents()[index].subject), ["API", "lasting"]);
     }
 
     #[tokio::test]
@@ -243,8 +243,8 @@ mod tests {
             until,
             times: 2,
         };
-        assert_eq!(History::load(folder.path()).episodes(), [incident]);
+        assert_eq!(History::load(folder.path()).incidents(), [incident]);
         std::fs::write(folder.path().join("history"), &text[..70]).unwrap();
-        assert_eq!(History::load(folder.path()).episodes(), []);
+        assert_eq!(History::load(folder.path()).incidents(), []);
     }
 }

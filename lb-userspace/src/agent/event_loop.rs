@@ -11,7 +11,7 @@ use tracing::info;
 
 use super::Agent;
 use crate::{
-    admin::{control::Question, metrics::Scrape},
+    admin::{control::PendingRequest, metrics::Scrape},
     network::Network,
     source::Update,
 };
@@ -30,7 +30,7 @@ pub enum Ending {
 pub struct Events {
     pub updates: mpsc::Receiver<Update>,
     pub networks: watch::Receiver<Network>,
-    pub questions: mpsc::Receiver<Question>,
+    pub questions: mpsc::Receiver<PendingRequest>,
     pub scrapes: mpsc::Receiver<Scrape>,
 }
 

@@ -5,14 +5,14 @@ use std::time::Duration;
 use super::{Agent, ServingFrom, packet_path::PacketPath, pool::Pool};
 use crate::{
     admin::{
-        control::{AgentStatus, Owner, Question, Request, ServiceName},
+        control::{AgentStatus, Owner, PendingRequest, Request, ServiceName},
         metrics::Sample,
     },
     util::memory,
 };
 
 impl Agent {
-    pub(super) fn answer(&mut self, Question { request, answers }: Question) {
+    pub(super) fn answer(&mut self, PendingRequest { request, answers }: PendingRequest) {
         match request {
             Request::Owners => {
                 answers.send(Ok(self.owners()));
@@ -79,7 +79,7 @@ impl Agent {
             ejected: self.inputs.state.ejected().iter().map(ToString::to_string).collect(),
             problems: self.admin.recorder.problems.iter().map(ToString::to_string).collect(),
             peers: self.inputs.pool.as_ref().map(Pool::status),
-            history: self.admin.recorder.history.episodes().into(),
+            history: self.admin.recorder.history.incidents().into(),
         }
     }
 

@@ -101,7 +101,7 @@ impl Agent {
             }
             Update::Current { moment, from_api_server } => {
                 inputs.note_current(planner, from_api_server);
-                healthz.set_heard(moment);
+                healthz.set_synced_at(moment);
                 recorder.source_is_current(moment);
                 false
             }

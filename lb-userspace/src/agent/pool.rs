@@ -14,7 +14,7 @@ use crate::{
     admin::control::{Holder, PeerStatus, PoolStatus},
     cluster::{Name, Node, Observation, PeerReport, Problem, State},
     network::Network,
-    peers::{Contact, Link, Own, PeerState, Place, ReportExpiry, View},
+    peers::{Contact, Interface, Link, LocalState, PeerState, ReportExpiry, View},
     plan::Planner,
 };
 
@@ -81,7 +81,7 @@ impl Pool {
 
     pub fn known_peers(&self) -> BTreeSet<Name> {
         let known =
-            self.expiries.iter().filter(|(_, (expiry, _))| expiry.is_known && !expiry.has_lapsed);
+            self.expiries.iter().filter(|(_, (expiry, _))| expiry.is_known && !expiry.has_expired);
         known.map(|(name, _)| name.clone()).collect()
     }
 
@@ -102,7 +102,9 @@ impl Pool {
             if state.objects_predate_reboot() {
                 expiry.note_reboot();
             }
-            if std::mem::replace(report, expiry.word(self.view.peers.get(&name))) != *report {
+            if std::mem::replace(report, expiry.current_report(self.view.peers.get(&name)))
+                != *report
+            {
                 changes.push((name, report.clone()));
             }
         }
@@ -140,7 +142,7 @@ impl Pool {
         let place = |ip| {
             let device = network.device_on_the_subnet_of(ip);
             let device = device.filter(|_| knows_its_pool && takes_outside_clients)?;
-            Some(Place { device: device.index, mac: device.mac? })
+            Some(Interface { device: device.index, mac: device.mac? })
         };
         let (shortfalls, left_out) =
             planner.announceable(state, &self.announce_ranges, |ip| place(ip).is_some());
@@ -149,7 +151,7 @@ impl Pool {
         }
         self.left_out = left_out;
         let places = shortfalls.keys().filter_map(|&ip| Some((ip, place(ip)?))).collect();
-        self.link.set_own(Own { peers, report: state.report().into(), shortfalls, places });
+        self.link.set_own(LocalState { peers, report: state.report().into(), shortfalls, places });
     }
 
     /// The other nodes of this pool. All nodes that have no pool count as one pool.
@@ -183,7 +185,7 @@ impl Pool {
             node: name.to_string(),
             address: peer.address,
             state: peer.state,
-            is_heeded: self.expiries.get(name).is_some_and(|(expiry, _)| !expiry.has_lapsed),
+            is_trusted: self.expiries.get(name).is_some_and(|(expiry, _)| !expiry.has_expired),
             pods: peer.report.pods.values().filter(|ips| !ips.is_empty()).count(),
         });
         PoolStatus {

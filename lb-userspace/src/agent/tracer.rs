@@ -10,7 +10,7 @@ use lb_common::{Address, Counter, PickMethod, Scope, Tag, TraceEvent, Tracing};
 use tokio::time::{Instant, sleep_until};
 
 use crate::{
-    admin::control::{Answers, ServiceName, Subject, Traced},
+    admin::control::{Responder, ServiceName, Subject, TraceLine},
     cluster::State,
     datapath::{Ring, Table, TableTraceEvent},
     plan::{Entry, Planner},
@@ -21,7 +21,7 @@ use crate::{
 const READ_INTERVAL: Duration = Duration::from_millis(50);
 
 struct Listener {
-    answers: Answers,
+    answers: Responder,
     only: Option<Subject>,
     /// How many decisions it has missed and has not yet been told about.
     lost: u64,
@@ -49,7 +49,7 @@ impl Tracer {
         }
     }
 
-    pub fn add(&mut self, answers: Answers, only: Option<Subject>, reconciler: &mut Reconciler) {
+    pub fn add(&mut self, answers: Responder, only: Option<Subject>, reconciler: &mut Reconciler) {
         if self.listeners.is_empty()
             && let Err(error) = self.switch_to(true, reconciler)
         {
@@ -130,12 +130,12 @@ impl Tracer {
             *lost += newly_lost;
             let (outcome, cause) = ("lost".into(), "too_many".into());
             if *lost > 0
-                && answers.send(Ok(Traced {
+                && answers.send(Ok(TraceLine {
                     time,
                     outcome,
                     cause,
                     count: *lost,
-                    ..Traced::default()
+                    ..TraceLine::default()
                 }))
             {
                 *lost = 0;
@@ -187,7 +187,7 @@ impl<'a> Decision<'a> {
         }
     }
 
-    fn describe(&self, entry: Option<&Entry>, time: Timestamp) -> Traced {
+    fn describe(&self, entry: Option<&Entry>, time: Timestamp) -> TraceLine {
         let chosen = entry.map(|entry| &entry.selection).zip(self.backend).and_then(
             |(selection, backend)| {
                 let index =
@@ -197,7 +197,7 @@ impl<'a> Decision<'a> {
         );
         let (outcome, cause) = self.event.split_once('_').unwrap_or_default();
         let command = self.process.and_then(|(_, name)| CStr::from_bytes_until_nul(name).ok());
-        Traced {
+        TraceLine {
             outcome: outcome.into(),
             cause: cause.into(),
             client: self.client.map(|client| client.socket_addr()),

@@ -27,7 +27,7 @@ pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool
     };
     let history = match &mut agent {
         Ok(agent) => std::mem::take(&mut agent.history),
-        Err(_) => History::load(&folders.state_dir).episodes().into(),
+        Err(_) => History::load(&folders.state_dir).incidents().into(),
     };
     let kernel = Inspector::of_pins(&folders.pin_dir)
         .and_then(|kernel| Ok((kernel.usage()?, kernel.counters()?)));
@@ -89,8 +89,8 @@ fn describe(agent: &AgentStatus, head: &mut Table) {
 
 fn peers(pool: &PoolStatus) -> Option<String> {
     let mut table = Table::new(["PEER", "ADDRESS", "PODS", "STATE"]);
-    for PeerStatus { node, address, state, is_heeded, pods } in &pool.peers {
-        let note = if *is_heeded { "" } else { ", so the cluster speaks for it" };
+    for PeerStatus { node, address, state, is_trusted, pods } in &pool.peers {
+        let note = if *is_trusted { "" } else { ", so the cluster speaks for it" };
         table.add([node, &or_dash(address.as_ref()), pods, &format!("{}{note}", state.name())]);
     }
     (!pool.peers.is_empty()).then(|| table.to_string())

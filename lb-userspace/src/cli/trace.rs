@@ -5,7 +5,7 @@ use super::{
     output::{self, or_dash},
 };
 use crate::{
-    admin::control::{Connection, Request, Traced},
+    admin::control::{Connection, Request, TraceLine},
     util::text::{Printable, printable_json},
 };
 
@@ -19,7 +19,7 @@ pub fn print(Trace { listing, count }: &Trace) -> anyhow::Result<()> {
     eprintln!("tracing; a line follows for each new connection, refusal and drop");
     let mut shown = 0;
     while count.is_none_or(|count| shown < count) {
-        let traced: Traced = agent.next()?;
+        let traced: TraceLine = agent.next()?;
         let line = match listing.inspection.output {
             Output::Json => printable_json(&serde_json::to_string(&traced)?),
             Output::Table => Printable(line(&traced)).to_string(),
@@ -30,8 +30,8 @@ pub fn print(Trace { listing, count }: &Trace) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn line(traced: &Traced) -> String {
-    let Traced { outcome, cause, count, .. } = traced;
+fn line(traced: &TraceLine) -> String {
+    let TraceLine { outcome, cause, count, .. } = traced;
     let time = traced.time.strftime("%T%.3f");
     let Some(frontend) = traced.frontend else {
         return format!("{time}  {count} decisions came too fast to be shown");

@@ -18,7 +18,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::{net::UdpSocket, sync::watch, time::sleep_until};
 
 use super::{
-    Own, PeerState, View,
+    LocalState, PeerState, View,
     keys::KeyFile,
     protocol::{Action, PeerProtocol},
     wire::{MAX_DATAGRAM_BYTES, NodeId, Rejection},
@@ -39,7 +39,7 @@ type Rejections = Arc<Mutex<BTreeMap<Rejection, u64>>>;
 
 /// The agent's handle to the peers' thread.
 pub struct Link {
-    own: watch::Sender<Own>,
+    own: watch::Sender<LocalState>,
     pub view: watch::Receiver<View>,
     rejections: Rejections,
     thread: thread::JoinHandle<()>,
@@ -60,7 +60,7 @@ impl Link {
             UdpSocket::from_std(socket.into())?
         };
         let ((own, own_updates), (sender, view)) =
-            (watch::channel(Own::default()), watch::channel(View::default()));
+            (watch::channel(LocalState::default()), watch::channel(View::default()));
         let rejections = Rejections::default();
         let counts = rejections.clone();
         let thread = thread::Builder::new().name("peers".into()).spawn(move || {
@@ -80,7 +80,7 @@ impl Link {
         Ok(Self { own, view, rejections, thread })
     }
 
-    pub fn set_own(&self, own: Own) {
+    pub fn set_own(&self, own: LocalState) {
         self.own.send_if_modified(|old| std::mem::replace(old, own) != *old);
     }
 
@@ -119,10 +119,10 @@ struct Worker {
 }
 
 impl Worker {
-    async fn run(mut self, mut own_updates: watch::Receiver<Own>, mut key_file: KeyFile) {
+    async fn run(mut self, mut own_updates: watch::Receiver<LocalState>, mut key_file: KeyFile) {
         let (mut buffer, mut tcp_probes) = ([0; MAX_DATAGRAM_BYTES + 1], FuturesUnordered::new());
         let (mut own, mut keys_due, port) =
-            (Own::default(), Instant::now() + KEY_RELOAD_INTERVAL, self.port);
+            (LocalState::default(), Instant::now() + KEY_RELOAD_INTERVAL, self.port);
         loop {
             let timer =
                 self.protocol.next_timer(Instant::now()).map_or(keys_due, |due| due.min(keys_due));
@@ -156,7 +156,7 @@ impl Worker {
     }
 
     /// Advances the protocol and sends its datagrams. Returns the peers that need a TCP probe.
-    fn step(&mut self, own: &Own) -> Vec<(NodeId, IpAddr)> {
+    fn step(&mut self, own: &LocalState) -> Vec<(NodeId, IpAddr)> {
         if let Some(view) = self.protocol.advance(Instant::now()) {
             let held = own.places.iter().filter(|(ip, _)| {
                 view.holders.get(ip).is_some_and(|holder| holder.as_ref() == Some(&self.node))

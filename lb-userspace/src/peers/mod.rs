@@ -1,7 +1,7 @@
 //! The protocol with which the agents of a pool tell each other who is alive, where their pods are,
 //! and who holds each outside address. `docs/peer-protocol.md` is its specification.
 //!
-//! The agent gives [`Link`] this node's state ([`Own`]) and gets back a [`View`] of the pool.
+//! The agent gives [`Link`] this node's state ([`LocalState`]) and gets back a [`View`] of the pool.
 //! `Link` does the I/O for `protocol`, a state machine that is built from these parts:
 //!
 //! - `wire` and `keys` encode and authenticate datagrams, and `session` rejects replays.
@@ -31,7 +31,7 @@ use std::{
     sync::Arc,
 };
 
-pub use l2_announce::Place;
+pub use l2_announce::Interface;
 pub use link::Link;
 pub use peer::PeerState;
 pub use report_expiry::{Contact, ReportExpiry};
@@ -40,7 +40,7 @@ use crate::cluster::{Name, PodReport};
 
 /// This node's input to the protocol.
 #[derive(Clone, Default, PartialEq)]
-pub struct Own {
+pub struct LocalState {
     /// The pool's other nodes, each with the addresses in its Node object.
     pub peers: BTreeMap<Name, Vec<IpAddr>>,
     pub report: Arc<PodReport>,
@@ -48,7 +48,7 @@ pub struct Own {
     /// traffic to that address that the node cannot serve.
     pub shortfalls: BTreeMap<IpAddr, u16>,
     /// The device on which this node would answer for each of those addresses.
-    pub places: BTreeMap<IpAddr, Place>,
+    pub places: BTreeMap<IpAddr, Interface>,
 }
 
 /// The state of the pool as this agent sees it.

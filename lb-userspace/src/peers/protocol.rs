@@ -11,7 +11,7 @@ use std::{
 use tracing::error;
 
 use super::{
-    Own, PeerView, View,
+    LocalState, PeerView, View,
     election::{self, Candidacy},
     keys::Keys,
     membership::Membership,
@@ -82,7 +82,7 @@ impl PeerProtocol {
         }
     }
 
-    pub fn set_own(&mut self, own: &Own, now: Instant) {
+    pub fn set_own(&mut self, own: &LocalState, now: Instant) {
         self.peers.retain(|_, peer| own.peers.contains_key(&peer.name));
         for (name, addresses) in &own.peers {
             let peer =

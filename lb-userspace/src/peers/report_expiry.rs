@@ -51,7 +51,7 @@ pub struct ReportExpiry {
     /// How long the cluster has been reachable while the peer has not been alive.
     connected: Option<Connected>,
     /// Whether the report has expired. It stays expired until the peer's state changes.
-    pub has_lapsed: bool,
+    pub has_expired: bool,
 }
 
 impl ReportExpiry {
@@ -86,20 +86,20 @@ impl ReportExpiry {
         let unbroken = self.connected.filter(|connected| at <= connected.last_contact + interval);
         let since = unbroken.map_or(at, |connected| connected.since);
         self.connected = Some(Connected { since, last_contact: at });
-        self.has_lapsed |= since + grace <= at;
+        self.has_expired |= since + grace <= at;
     }
 
     /// Returns the report that the cluster state should use for the peer, or `None` if that report
     /// has expired.
-    pub fn word(&self, peer: Option<&PeerView>) -> Option<PeerReport> {
+    pub fn current_report(&self, peer: Option<&PeerView>) -> Option<PeerReport> {
         Some(match peer.map(|peer| (peer.state, &peer.report)) {
-            _ if self.has_lapsed => return None,
+            _ if self.has_expired => return None,
             None | Some((PeerState::Unheard, _)) => {
-                PeerReport::Awaited { is_doubted: self.may_have_rebooted }
+                PeerReport::Awaited { may_have_rebooted: self.may_have_rebooted }
             }
             Some((PeerState::Alive, report)) => PeerReport::Received(report.clone()),
             Some((PeerState::Agentless, report)) => {
-                PeerReport::Awaited { is_doubted: report.excludes_unlisted_pods }
+                PeerReport::Awaited { may_have_rebooted: report.excludes_unlisted_pods }
             }
             Some((PeerState::Dead, _)) => PeerReport::Dead,
         })
@@ -124,7 +124,7 @@ mod tests {
                 state,
                 Contact { at: start + Duration::from_secs(second), from_api_server, is_proven },
             );
-            expiry.has_lapsed
+            expiry.has_expired
         })
     }
 
@@ -157,7 +157,10 @@ mod tests {
         for is_known in [false, true] {
             let mut expiry = ReportExpiry { is_known, ..ReportExpiry::default() };
             expiry.note_reboot();
-            assert_eq!(expiry.word(None), Some(PeerReport::Awaited { is_doubted: is_known }));
+            assert_eq!(
+                expiry.current_report(None),
+                Some(PeerReport::Awaited { may_have_rebooted: is_known })
+            );
         }
     }
 }

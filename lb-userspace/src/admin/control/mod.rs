@@ -21,9 +21,9 @@ use std::{
 
 pub use client::{Connection, NoAgent, ask};
 pub use explanation::{EndpointView, Explanation, FrontendView, Route, ServiceView, Subject, Why};
-pub use reports::{AgentStatus, Holder, Owner, PeerStatus, PoolStatus, ServiceName, Traced};
+pub use reports::{AgentStatus, Holder, Owner, PeerStatus, PoolStatus, ServiceName, TraceLine};
 use serde::{Deserialize, Serialize};
-pub use server::{Answers, Question, serve};
+pub use server::{PendingRequest, Responder, serve};
 
 const SOCKET: &str = "control.sock";
 
@@ -36,7 +36,7 @@ pub enum Request {
         subject: Subject,
         probes: bool,
     },
-    /// Starts a trace. The agent sends a [`Traced`] for each decision until the client disconnects.
+    /// Starts a trace. The agent sends a [`TraceLine`] for each decision until the client disconnects.
     Trace(Option<Subject>),
 }
 

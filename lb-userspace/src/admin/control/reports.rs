@@ -93,7 +93,7 @@ pub struct PeerStatus {
     /// False once the peer's report has expired, so that the API server's endpoints for that node
     /// are used again.
     #[serde(rename = "heeded")]
-    pub is_heeded: bool,
+    pub is_trusted: bool,
     pub pods: usize,
 }
 
@@ -107,7 +107,7 @@ pub struct Holder {
 /// One line of `nearside trace`.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Traced {
+pub struct TraceLine {
     pub time: Timestamp,
     /// One of `sent`, `refused` and `dropped`, or `lost` for decisions that came too fast to be
     /// shown.

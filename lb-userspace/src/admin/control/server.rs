@@ -25,15 +25,15 @@ const LISTEN_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// How many response lines are queued for a slow client before further ones are dropped.
 const MAX_QUEUED_LINES: usize = 4096;
 
-pub struct Question {
+pub struct PendingRequest {
     pub request: Request,
-    pub answers: Answers,
+    pub answers: Responder,
 }
 
 /// Sends responses to one client. Dropping it closes the connection.
-pub struct Answers(mpsc::Sender<Vec<u8>>);
+pub struct Responder(mpsc::Sender<Vec<u8>>);
 
-impl Answers {
+impl Responder {
     /// Queues a response. Returns false if the client's queue is full or the client has
     /// disconnected.
     pub fn send(&self, answer: Result<impl Serialize, String>) -> bool {
@@ -52,7 +52,7 @@ impl Answers {
 
 /// Serves the socket on a new task, and passes each request to `questions`. If the socket cannot be
 /// created, as on a read-only disk, the task keeps retrying.
-pub fn serve(state_dir: PathBuf, questions: mpsc::Sender<Question>) {
+pub fn serve(state_dir: PathBuf, questions: mpsc::Sender<PendingRequest>) {
     let mut outcome = listen(&state_dir).inspect_err(|error| {
         tracing::warn!("cannot create the control socket in {} yet: {error}", state_dir.display());
     });
@@ -89,15 +89,15 @@ fn listen(state_dir: &Path) -> io::Result<UnixListener> {
 
 async fn handle_connection(
     mut stream: UnixStream,
-    questions: mpsc::Sender<Question>,
+    questions: mpsc::Sender<PendingRequest>,
 ) -> anyhow::Result<()> {
     let (reader, mut writer) = stream.split();
     let (mut reader, mut line) = (BufReader::new(reader.take(MAX_REQUEST_BYTES)), String::new());
     timeout(REQUEST_TIMEOUT, reader.read_line(&mut line)).await??;
     let (sender, mut lines) = mpsc::channel(MAX_QUEUED_LINES);
-    let answers = Answers(sender);
+    let answers = Responder(sender);
     match serde_json::from_str(&line) {
-        Ok(request) => drop(questions.send(Question { request, answers }).await),
+        Ok(request) => drop(questions.send(PendingRequest { request, answers }).await),
         Err(_) => {
             answers.send(Err::<(), _>(
                 "the agent is of another release, and cannot read this request".into(),

@@ -9,7 +9,7 @@ use lb_common::{Address, Scope};
 use super::Agent;
 use crate::{
     admin::control::{
-        Answers, EndpointView, Explanation, FrontendView, Route, ServiceView, Subject, Why,
+        EndpointView, Explanation, FrontendView, Responder, Route, ServiceView, Subject, Why,
     },
     cluster::{FrontendKind, Name, Service},
     plan::{Candidate, Entry, Reason},
@@ -17,7 +17,7 @@ use crate::{
 
 impl Agent {
     /// Answers from a task of its own, since lookups and probes would hold up the event loop.
-    pub(super) fn explain(&self, subject: &Subject, with_probes: bool, answers: Answers) {
+    pub(super) fn explain(&self, subject: &Subject, with_probes: bool, answers: Responder) {
         let mut explanation = self.explanation(subject);
         let (client, topology) = (self.admin.api_client.clone(), self.planner.topology.clone());
         let unknown =

@@ -32,7 +32,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The device on which an address is announced, and the MAC address to announce.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Place {
+pub struct Interface {
     pub device: u32,
     pub mac: Mac,
 }
@@ -46,7 +46,7 @@ pub struct Announcer {
 }
 
 struct Held {
-    place: Place,
+    place: Interface,
     multicast_socket: Option<Socket>,
     /// How many announcements have been sent so far.
     announced: usize,
@@ -55,7 +55,7 @@ struct Held {
 
 impl Announcer {
     /// Sets the addresses to answer for, and schedules announcements of the new ones.
-    pub fn hold(&mut self, places: BTreeMap<IpAddr, Place>) {
+    pub fn hold(&mut self, places: BTreeMap<IpAddr, Interface>) {
         for (ip, _) in self.held.extract_if(.., |ip, held| places.get(ip) != Some(&held.place)) {
             info!("no longer answering for {ip}");
         }
@@ -111,7 +111,7 @@ impl Announcer {
         for (&ip, held) in
             self.held.iter_mut().filter(|(_, held)| held.due.is_some_and(|due| due <= now))
         {
-            let Place { device, mac } = held.place;
+            let Interface { device, mac } = held.place;
             let mut send = || -> io::Result<_> {
                 let socket = match self.sockets.entry((device, ip.is_ipv4())) {
                     Entry::Occupied(entry) => entry.into_mut(),

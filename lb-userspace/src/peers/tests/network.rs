@@ -32,7 +32,7 @@ pub fn ip(node: usize) -> IpAddr {
 
 struct Agent {
     protocol: PeerProtocol,
-    own: Own,
+    own: LocalState,
     view: View,
     /// When the agent's next timer fires, or `None` if only a datagram can wake the agent.
     due: Option<Instant>,
@@ -73,7 +73,7 @@ impl Network {
         let protocol = PeerProtocol::new(name(node), keys(KEY), self.random.u64(..), self.now);
         let peers = (0..self.agents.len()).filter(|&other| other != node);
         let peers = peers.map(|other| (name(other), vec![ip(other)])).collect();
-        let own = Own { peers, shortfalls: [(ADDRESS, 0)].into(), ..Own::default() };
+        let own = LocalState { peers, shortfalls: [(ADDRESS, 0)].into(), ..LocalState::default() };
         self.agents[node] = Some(Agent { protocol, own, view: View::default(), due: None });
         self.change(node, |_| {});
     }
@@ -86,7 +86,7 @@ impl Network {
         self.cut_off = nodes.into();
     }
 
-    pub fn change(&mut self, node: usize, change: impl FnOnce(&mut Own)) {
+    pub fn change(&mut self, node: usize, change: impl FnOnce(&mut LocalState)) {
         let agent = self.agents[node].as_mut().unwrap();
         change(&mut agent.own);
         agent.protocol.set_own(&agent.own, self.now);

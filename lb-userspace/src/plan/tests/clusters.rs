@@ -163,7 +163,7 @@ fn observation(random: &mut Rng) -> Observation {
                 PodReport { pods: pods(random), excludes_unlisted_pods: random.bool(), ejected };
             let words = [
                 PeerReport::Dead,
-                PeerReport::Awaited { is_doubted: random.bool() },
+                PeerReport::Awaited { may_have_rebooted: random.bool() },
                 PeerReport::Received(report.into()),
             ];
             Observation::Peers(vec![(

@@ -145,9 +145,9 @@ impl State {
 
     /// The endpoint's current address. `None` if that is unknown and another pod may have the listed one.
     pub fn address_of(&self, endpoint: &Endpoint) -> Option<IpAddr> {
-        let is_doubted = self.observations.objects_predate_reboot && endpoint.pod.is_some();
+        let may_have_rebooted = self.observations.objects_predate_reboot && endpoint.pod.is_some();
         match self.observed_ip(endpoint) {
-            None if !is_doubted => Some(endpoint.ip),
+            None if !may_have_rebooted => Some(endpoint.ip),
             // A pod on the host's network has its node's address, whatever has happened to it.
             _ if self.is_at_its_node(endpoint) => Some(endpoint.ip),
             observed => observed?.ip(),
@@ -170,8 +170,8 @@ impl State {
         };
         if !self.is_here(endpoint) {
             return match self.peer_report(endpoint)? {
-                &PeerReport::Awaited { is_doubted } => {
-                    overridden().or(is_doubted.then_some(Observed::Gone))
+                &PeerReport::Awaited { may_have_rebooted } => {
+                    overridden().or(may_have_rebooted.then_some(Observed::Gone))
                 }
                 PeerReport::Received(report) => report.observed_ip(pod, endpoint),
                 PeerReport::Dead => Some(Observed::Gone),

@@ -48,9 +48,9 @@ impl PodReport {
 #[derive(Clone, Debug, PartialEq)]
 pub enum PeerReport {
     /// No agent on that node is reporting, so the pod IP overrides from its last report are used.
-    /// With `is_doubted`, the listed addresses may predate a reboot, and are not used either.
+    /// With `may_have_rebooted`, the listed addresses may predate a reboot, and are not used either.
     Awaited {
-        is_doubted: bool,
+        may_have_rebooted: bool,
     },
     Received(Arc<PodReport>),
     /// The node does not answer. Its pods are not used, since they may return at other addresses.

@@ -85,7 +85,7 @@ fn a_peers_report_applies_only_to_the_endpoints_on_its_own_node() {
             PeerReport::Received(PodReport { excludes_unlisted_pods: true, ..report }.into()),
         ),
         ("dead", PeerReport::Dead),
-        ("awaited", PeerReport::Awaited { is_doubted: true }),
+        ("awaited", PeerReport::Awaited { may_have_rebooted: true }),
     ];
     state.note(
         Observation::Peers(reports.map(|(node, report)| (node.into(), Some(report))).into()),
