@@ -1,4 +1,4 @@
-//! `--manifests`: files as people save them, and as they are caught while being saved.
+//! How `--manifests` copes with untidy, half-written and broken files.
 
 use std::{
     fs::{self, File},
@@ -14,7 +14,7 @@ use crate::{Stage, TARGET};
 
 const WEB: &str = "10.96.0.81:80";
 
-/// Service `web` and its slice, as two YAML documents.
+/// Returns Service `web` and its slice as two YAML documents.
 fn web(backends: &[&Host]) -> String {
     let service = Service::new("web", "10.96.0.81").tcp(80, TARGET);
     format!("{}\n---\n{}\n", Value::from(&service), Value::from(service.slice(backends)))
@@ -81,7 +81,7 @@ fn a_file_that_no_longer_parses_keeps_its_last_good_content_through_a_restart() 
         stage.set_backends(&[&stage.b]);
         assert_eq!(stage.client.ask(at(WEB)).unwrap(), "a");
 
-        // As after a reboot, with nothing left in the kernel.
+        // Restart with nothing left in the kernel, as after a reboot.
         drop(stage.node.take_agent());
         fs::remove_dir_all(stage.node.pin_dir()).unwrap();
         eventually_eq(|| stage.node.hooks_in_use().len(), 0);

@@ -1,4 +1,4 @@
-//! Backends that die while the cluster says that they are ready.
+//! Passive health checking: backends that die while the cluster still lists them as ready.
 
 use std::{
     net::SocketAddr,
@@ -13,7 +13,7 @@ use crate::{TARGET, V, V6, packet::Edge};
 
 const BRIEFLY: Duration = Duration::from_millis(100);
 
-/// `local` is preferred, and `remote` is the next tier.
+/// Returns a site whose Service prefers the pod `local`, and has `remote` in the next tier.
 fn tiered(change: impl FnOnce(Service) -> Service) -> Edge {
     let mut edge = Edge::new();
     edge.service = change(edge.service.clone().annotated("nearside/locality", "node,pool"));
@@ -31,7 +31,7 @@ fn tiered(change: impl FnOnce(Service) -> Service) -> Edge {
     edge
 }
 
-/// The TCP connections that the node's own side has tried to open.
+/// Counts the agent's probes, which are the only TCP connections that the node itself opens.
 fn probes(edge: &Edge) -> u64 {
     edge.n1.statistic("Tcp", "ActiveOpens")
 }
@@ -59,7 +59,8 @@ fn a_backend_that_goes_silent_is_left_and_taken_back_whichever_path_notices() {
     let pod = edge.n1.pod("pod");
     for (client, frontend) in [(&pod, at(V)), (&*edge.outside, edge.node_ports()[0])] {
         edge.local.set_silent(true);
-        // One patient connection, so that only its repeated SYN can tell.
+        // Only one connection is made, so its retransmitted SYN is the only evidence of the
+        // failure.
         let _ = client.connect_within(frontend, Duration::from_millis(1500));
         eventually_eq(|| edge.n1.kernel_view()[&format!("{V}/6")].clone(), ["10.244.2.2:8080/6"]);
         client.reaches(frontend, &["remote"]);
@@ -184,7 +185,7 @@ fn only_suspicion_and_a_remote_backends_first_use_cause_probes() {
     busy(&edge);
     assert_eq!(probes(&edge), 1);
 
-    // The annotation and the flag each turn it all off.
+    // The annotation and the flag each turn health checking off.
     edge.servers[1] = None;
     for (annotation, flag) in [("False", "true"), ("true", "false")] {
         edge.site.apply(&edge.service.clone().annotated("nearside/backend-health", annotation));
@@ -209,11 +210,12 @@ fn a_client_that_policy_denies_cannot_keep_a_remote_backend_from_the_others() {
             ));
         }
         while_dialling(&denied, at(V), |failures| {
-            // However the first probes fell, it is in use after each of the later ones.
+            // Whatever the first probes found, the remote backend must be in use after each later
+            // probe.
             for count in 2..5 {
                 eventually("another probe", || {
                     allowed.ask(at(V)).unwrap();
-                    // Silence among others' answers raises no suspicion at all.
+                    // One client's timeouts cause no probe while other clients get answers.
                     let is_unnoticed =
                         verdict == "blackhole" && failures.load(Relaxed) > 12 * count;
                     (is_unnoticed || probes(&edge) > count).then_some(()).ok_or(())

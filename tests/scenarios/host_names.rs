@@ -1,4 +1,4 @@
-//! `--api-server` with a name. The shipped binary is static, and has to resolve it unaided.
+//! `--api-server` with a host name, which the static binary must resolve without NSS libraries.
 
 use std::fs;
 
@@ -16,7 +16,7 @@ fn the_api_server_is_found_by_name() {
     fs::write(&corefile, zone).unwrap();
     let _dns =
         site.switch.spawn("coredns", site.switch.command("coredns").arg("-conf").arg(corefile));
-    // Only in this lab's mount namespace.
+    // These bind mounts exist only in this lab's mount namespace.
     for (name, content) in [
         ("hosts", format!("10.0.0.1 {in_hosts}\n")),
         ("resolv.conf", "nameserver 10.0.0.1\n".into()),

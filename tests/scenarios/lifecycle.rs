@@ -1,4 +1,4 @@
-//! The datapath outlives the agent, and leaves nothing behind when told to go.
+//! The datapath keeps working when the agent stops, and `nearside cleanup` removes all of it.
 
 use std::{fs, os::unix::fs::MetadataExt, process::Command};
 
@@ -66,7 +66,7 @@ fn what_changed_while_the_agent_was_down_is_caught_up() {
 #[test]
 fn a_new_capacity_takes_effect_with_no_gap() {
     let mut stage = Stage::new();
-    // More than fit in a frontend's own entry, and all answering as A.
+    // Eight backends are more than fit inline in a frontend's entry. All of them answer as "a".
     let pods: Vec<_> = (0..8).map(|index| stage.node.pod(&format!("pod-{index}"))).collect();
     let _servers: Vec<_> = pods.iter().map(|pod| pod.serve_as(TARGET, "a")).collect();
     stage.site.apply(stage.service.slice(&pods.iter().collect::<Vec<_>>()));

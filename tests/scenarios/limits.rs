@@ -1,4 +1,4 @@
-//! Past a limit, what matters most is served, and no one takes everything.
+//! When the maps are full, Services are admitted by priority and no namespace takes all the room.
 
 use std::{fs, net::Ipv4Addr};
 
@@ -109,7 +109,7 @@ fn the_api_service_comes_first_and_an_older_namespace_gets_only_its_share() {
 #[test]
 fn udp_choices_last_and_move_when_members_have_spilled() {
     let mut stage = Stage::new();
-    // The table holds two members, so a set for each family cannot fit.
+    // With this limit `members` holds two entries, so it cannot hold the sets of both families.
     stage.node.start_agent(&["--max-backends", "16"]);
     stage.set_backends(&[&stage.a, &stage.b]);
     let sizes = || ["members", "member_spill"].map(|map| stage.node.dump(map).len());

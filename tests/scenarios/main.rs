@@ -22,7 +22,8 @@ use nearside_lab::{Host, Node, Server, Service, Site};
 /// The port that backends listen on.
 const TARGET: u16 = 8080;
 
-/// The usual start: Service `s` on TCP and UDP, with no slice yet, and pods A and B ready to serve.
+/// The one-node fixture. It has Service `s` on TCP and UDP with no slice yet, a running agent,
+/// backend pods A and B, and a client pod.
 struct Stage {
     service: Service,
     servers: [Server; 2],
@@ -50,7 +51,7 @@ impl Stage {
         Self { service, servers: [a.serve(TARGET), b.serve(TARGET)], a, b, client, node, site }
     }
 
-    /// Gives the Service these backends in both families, and waits until it has them.
+    /// Gives the Service these backends in both families, and waits until the kernel has them.
     #[track_caller]
     fn set_backends(&self, backends: &[&Host]) {
         self.site.apply(self.service.slice(backends));
@@ -62,7 +63,7 @@ impl Stage {
                 _ => self.client.reaches(address, &names),
             }
         }
-        // A Service's frontends are switched one after another.
+        // A Service's frontends are updated one after another, so UDP may still lag behind TCP.
         nearside_lab::eventually("UDP agree with TCP", || {
             let view = self.node.kernel_view();
             let agree = |frontend| {

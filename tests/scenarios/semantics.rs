@@ -1,4 +1,4 @@
-//! A frontend is an exact address, port and protocol, and Kubernetes' rules hold for it.
+//! Kubernetes' Service semantics: a frontend is an exact address, port and protocol.
 
 use nearside_lab::{Service, at, eventually};
 use serde_json::{Value, json};

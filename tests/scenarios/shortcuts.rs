@@ -1,4 +1,4 @@
-//! The hooks' compact copies of plain TCP frontends make no difference but in speed.
+//! Shortcuts, the socket hooks' compact copies of TCP frontends, must change only speed.
 
 use std::{net::SocketAddr, process::Command};
 
@@ -8,14 +8,15 @@ use serde_json::Value;
 
 use crate::{Stage, TARGET, V, tools};
 
-/// Each with its place.
+/// Returns the occupied entries of the `shortcuts` map.
 fn shortcuts(node: &Node) -> Vec<Value> {
     let mut places = node.dump("shortcuts");
     places.retain(|place| place["value"]["port"] != 0);
     places
 }
 
-/// As users see them, and how many of those went by `frontends`.
+/// Returns the frontend's connection count as users see it, and how many TCP connections used the
+/// `frontends` map instead of a shortcut.
 fn connections(node: &Node, frontend: &str) -> (u64, u64) {
     let shown = tools::json(node, &format!("services {frontend}/tcp"));
     let entries = node.dump("frontends");
@@ -28,7 +29,7 @@ fn connections(node: &Node, frontend: &str) -> (u64, u64) {
 #[test]
 fn they_follow_each_change_of_a_service() {
     let stage = Stage::new();
-    // A real API server has a Service of its own.
+    // A real API server adds its own `kubernetes` Service, which must not be counted.
     let is_ours = |place: &Value| place["value"]["port"] == at(V).port();
     let count = || shortcuts(&stage.node).into_iter().filter(is_ours).count();
     stage.set_backends(&[&stage.a, &stage.b]);
@@ -71,7 +72,7 @@ fn their_table_grows_under_load_and_keeps_its_counts() {
     }
     assert_eq!(connections(&stage.node, "10.96.0.81:1").0, 7);
 
-    // The next agent must know each one's place, or it would leave the old backend there.
+    // A restarted agent must find each shortcut's slot, or it would leave the old backend there.
     stage.node.start_agent(&[]);
     let (_, slow) = connections(&stage.node, "10.96.0.81:1");
     stage.client.ask(at("10.96.0.81:1")).unwrap();
@@ -106,7 +107,7 @@ fn frontends_that_all_want_one_row_reach_their_own_backends() {
     }
 }
 
-/// Each place that is taken, as its key and value in words for `bpftool`.
+/// Returns the key and value of each occupied entry, as the hex bytes that `bpftool` takes.
 fn save(node: &Node) -> Vec<[Vec<String>; 2]> {
     let mut dump = Command::new("bpftool");
     dump.args(["-j", "map", "dump", "pinned"]).arg(node.pinned_map("shortcuts"));
@@ -129,7 +130,7 @@ fn one_that_is_torn_is_passed_over_and_the_next_agent_mends_those_that_are_wrong
     let to_a = save(&stage.node);
     stage.set_backends(&[&stage.b]);
     drop(stage.node.take_agent());
-    // The last byte of the first backend's address.
+    // Byte 11 is the last byte of the first backend's address. Changing it imitates a torn write.
     for [key, mut value] in save(&stage.node) {
         value[11] = "99".into();
         overwrite(&stage.node, &key, &value);

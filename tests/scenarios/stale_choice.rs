@@ -1,4 +1,4 @@
-//! A choice that was made once must not outlive its backend.
+//! UDP sockets and session affinity remember a backend, and must let go when the backend leaves.
 
 use std::{collections::BTreeSet, fs, io::ErrorKind, net::SocketAddr};
 
@@ -48,7 +48,7 @@ fn a_sender_that_never_reads_follows_too() {
     stage.set_backends(&[&stage.b]);
     reaches(&stage.servers[1]);
 
-    // What A sent before the move still reads as the Service's.
+    // The reply that A sent before the move still appears to come from the Service.
     assert_eq!(socket.answer().unwrap(), ("a".into(), at(V)));
 }
 
@@ -147,7 +147,7 @@ fn hooks_only_a_neighbour_that_floods_the_tables_does_not_break_dns() {
     connected.send(b"?").unwrap();
     unconnected.send_to(b"?", at(V)).unwrap();
 
-    // Each of these sockets pushes 192 entries into the only table that sockets share.
+    // Each of these sockets adds 192 entries to `datagram_spill`, the only map that sockets share.
     let neighbour = stage.node.pod("neighbour");
     for _ in 0..(10 * SPILL_CAPACITY).div_ceil(192) {
         let socket = neighbour.udp(at(V));
@@ -227,7 +227,7 @@ fn affinity_leaves_a_terminating_backend_and_open_connections_stay() {
     stage.client.reaches(v, &["b"]);
     assert_eq!(open.ask().unwrap(), "a");
 
-    // The choice is the pod's own: another that chose A keeps A.
+    // Affinity is per client: the node, which now picks A, keeps A while the pod keeps B.
     stage.site.apply(stage.service.slice(&[&stage.a]));
     stage.node.reaches(v, &["a"]);
     stage.site.apply(stage.service.slice(&[&stage.a, &stage.b]));
@@ -251,7 +251,7 @@ fn affinity_is_renewed_by_use_and_lapses_without_it() {
     });
 
     sticky(&stage, 1);
-    // Each lapse is a fresh draw between two backends.
+    // Each time the affinity expires, the client gets a new random pick of the two backends.
     let uptime = || -> u64 {
         fs::read_to_string("/proc/uptime").unwrap().split('.').next().unwrap().parse().unwrap()
     };

@@ -1,4 +1,4 @@
-//! An application sees only the address that it dialled.
+//! An application sees the Service address that it connected to, never the backend's.
 
 use std::{
     collections::BTreeSet,
@@ -46,7 +46,8 @@ fn a_socket_that_dials_a_backend_sees_the_backend() {
         }
     }
 
-    // IPv4 only: a disconnected IPv6 socket goes on hearing nothing but its old peer.
+    // Only IPv4 is tested, because a disconnected IPv6 socket still receives only from its old
+    // peer.
     let (disconnected, a) = (stage.client.connect_udp(at(V)), (stage.a.ipv4, TARGET).into());
     rustix::net::connect_unspec(&*disconnected).unwrap();
     assert_eq!(disconnected.ask_at(a).unwrap().1, a);
@@ -122,7 +123,8 @@ fn hooks_only_a_service_without_endpoints_refuses() {
 
             let sent = host.udp(v).send_to(b"?", v).map(drop);
             for outcome in [sent, host.udp(v).connect(v)].map(|o| o.map_err(|e| e.kind())) {
-                // Before Linux 6.1 a hook may be unable to choose its error, and must not give EPERM.
+                // Before Linux 6.1 a socket hook may be unable to choose its error. It must then
+                // let the call succeed instead of returning EPERM.
                 assert!(
                     outcome == refused || outcome.is_ok() && release.starts_with("5."),
                     "{outcome:?}"

@@ -1,4 +1,4 @@
-//! The nearside agent on a lab node, and what it leaves in the kernel.
+//! Starts the nearside agent on a lab node, and reads what the agent has put in the kernel.
 
 use std::{
     collections::BTreeMap,
@@ -16,17 +16,19 @@ use crate::{Node, Process, Site, eventually, eventually_eq, output, sandbox};
 
 pub type Agent = Process;
 
-/// The binary under test.
+/// Returns the path of the binary under test.
 pub fn nearside() -> PathBuf {
     let built = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/release/nearside");
     std::env::var_os("LAB_NEARSIDE").unwrap_or(built.into()).into()
 }
 
 impl Site {
-    /// The arguments with which `setpriv` runs a copy of the binary as a user with no rights.
+    /// Returns the arguments with which `setpriv` runs a copy of the binary as an unprivileged
+    /// user.
     pub fn nearside_as_nobody(&self) -> [OsString; 4] {
         let copy = self.file("nearside");
-        // Written here, it would be "busy" for as long as another thread's fork had it open.
+        // If this process wrote the copy, another thread's fork could hold it open, and running it
+        // would fail with ETXTBSY.
         output(Command::new("cp").arg(nearside()).arg(&copy));
         fs::set_permissions(&copy, fs::Permissions::from_mode(0o755)).unwrap();
         ["--reuid=65534".into(), "--regid=65534".into(), "--clear-groups".into(), copy.into()]
@@ -46,14 +48,16 @@ impl Node {
         self.pin_dir().join(format!("v{}", lb_common::layout_version(name))).join(name)
     }
 
-    /// `nearside SUBCOMMAND` on this node's cgroup and folders, with no source yet.
+    /// Returns `nearside SUBCOMMAND` for this node's cgroup and folders, with no source of objects
+    /// yet.
     pub fn nearside(&self, subcommand: &str) -> Command {
         let mut command = self.with_agent_settings(nearside());
         command.arg(subcommand);
         command
     }
 
-    /// Another build of nearside, or a program that starts one.
+    /// Returns a command with this node's `NEARSIDE_*` variables, for another build of nearside or
+    /// a program that starts one.
     pub fn with_agent_settings(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.command(program);
         command
@@ -64,7 +68,7 @@ impl Node {
         command
     }
 
-    /// `nearside run` on the site's objects.
+    /// Returns `nearside run`, set to read the site's objects.
     pub fn agent_command(&self) -> Command {
         let mut command = self.nearside("run");
         command.arg(self.source.0).arg(&self.source.1);
@@ -77,14 +81,14 @@ impl Node {
         self.agent = Some(self.spawn("agent", command));
     }
 
-    /// As [`Self::launch_agent`], and waits until it serves.
+    /// Starts an agent with `flags` in place of the running one, and waits until the agent serves.
     #[track_caller]
     pub fn start_agent(&mut self, flags: &[&str]) {
         self.launch_agent(self.agent_command().args(flags));
         assert!(self.comes_to_serve(), "the agent has exited");
     }
 
-    /// Waits until the agent serves or exits.
+    /// Waits until the agent serves or exits, and returns whether it serves.
     #[track_caller]
     pub fn comes_to_serve(&mut self) -> bool {
         let agent = self.agent.as_mut().unwrap();
@@ -112,7 +116,7 @@ impl Node {
         fs::rename(plain.with_extension("gz"), snapshot).unwrap();
     }
 
-    /// Dropping the result is `kill -9`.
+    /// Takes the agent's process from the node. Dropping the result kills the agent with SIGKILL.
     pub fn take_agent(&mut self) -> Agent {
         self.agent.take().expect("no agent runs")
     }
@@ -131,22 +135,22 @@ impl Node {
         });
     }
 
-    /// A line of the agent's `/proc/PID/status`, such as `VmRSS`, in MiB.
+    /// Returns a field of the agent's `/proc/PID/status`, such as `VmRSS`, in MiB.
     pub fn agent_memory(&self, field: &str) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.agent().pid())).unwrap();
         let line = status.lines().find(|line| line.starts_with(field)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
     }
 
-    /// A pinned map's entries as `bpftool` prints them, with field names.
+    /// Returns a pinned map's entries as `bpftool` prints them, with field names.
     pub fn dump(&self, map: &str) -> Vec<Value> {
         let mut dump = Command::new("bpftool");
         dump.args(["map", "dump", "pinned"]).arg(self.pinned_map(map));
-        // An entry that is deleted during the dump garbles it.
+        // Deleting an entry during the dump garbles the output, so the dump is retried.
         eventually("a dump with types", || serde_json::from_str(&output(&mut dump)))
     }
 
-    /// Each frontend in the kernel with the backends of its current set, as `IP:PORT/PROTOCOL`.
+    /// Maps each frontend in the kernel to its current backends, all written as `IP:PORT/PROTOCOL`.
     pub fn kernel_view(&self) -> BTreeMap<String, Vec<String>> {
         let (frontends, backends) = (self.dump("frontends"), self.dump("backends"));
         let view = frontends.iter().map(|frontend| {
@@ -164,7 +168,7 @@ impl Node {
         view.collect()
     }
 
-    /// Changes with each write of a frontend.
+    /// Returns each frontend's generation, which changes whenever the agent writes the frontend.
     pub fn generations(&self) -> BTreeMap<String, Value> {
         let frontends = self.dump("frontends").into_iter();
         frontends.map(|entry| (show(&entry["key"]), entry["value"]["generation"].clone())).collect()
@@ -176,17 +180,17 @@ impl Node {
         eventually_eq(|| self.kernel_view().get(frontend).map(Vec::len), Some(count));
     }
 
-    /// One of the `counters` of `nearside status`.
+    /// Returns one of the `counters` of `nearside status`.
     pub fn counter(&self, name: &str) -> u64 {
-        // It fails with no healthy agent, and prints them all the same.
+        // Without a healthy agent the command fails, but it still prints the counters.
         let status = self.nearside("status").args(["-o", "json"]).output().unwrap();
         let status: Value = serde_json::from_slice(&status.stdout).unwrap();
         status["counters"][name].as_u64().unwrap_or_else(|| panic!("no {name} in {status}"))
     }
 
-    /// The hook of each program attached to this node's cgroup, sorted.
+    /// Returns the sorted attach types of the programs on this node's cgroup.
     pub fn hooks_in_use(&self) -> Vec<String> {
-        // By their links, as `bpftool cgroup show` fails on Linux 5.10.
+        // This lists links because `bpftool cgroup show` fails on Linux 5.10.
         let cgroup = fs::metadata(&self.cgroup).unwrap().ino();
         let links = output(Command::new("bpftool").args(["-j", "link", "show"]));
         let links: Vec<Value> = serde_json::from_str(&links).unwrap();

@@ -1,4 +1,4 @@
-//! A proxy before the real API server, which fails as a scenario tells it to.
+//! An API proxy in front of the real API server, which fails in the ways that a scenario asks for.
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
@@ -27,7 +27,7 @@ pub struct ApiRequest {
 }
 
 impl ApiRequest {
-    /// `resource` is such as `services`.
+    /// Whether this is a list request for `resource`, such as `services`.
     pub fn lists(&self, resource: &str) -> bool {
         self.target.contains(&format!("/{resource}?")) && !self.is_watch()
     }
@@ -44,7 +44,7 @@ impl ApiRequest {
         self.target.split('?').next().and_then(|path| path.rsplit('/').next()).unwrap()
     }
 
-    /// Empty if it is not given.
+    /// Returns a query parameter, or an empty string if the request lacks it.
     pub fn parameter(&self, name: &str) -> String {
         let query = self.target.split_once('?').map_or("", |(_, query)| query);
         let found = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name);
@@ -57,7 +57,7 @@ impl ApiRequest {
         self.target = format!("{}&{prefix}{value}", Vec::from_iter(others).join("&"));
     }
 
-    /// Names are in lower case.
+    /// Returns a header's value. `name` must be in lower case.
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
     }
@@ -69,13 +69,13 @@ impl ApiRequest {
 }
 
 pub enum Verdict {
-    /// On to the API server, as the rule has left it.
+    /// Forward the request, with any changes that the rule has made, to the API server.
     Pass,
-    /// Ask the rule again shortly.
+    /// Hold the request, and call the rule again shortly.
     Hold,
     /// Answer with this status line and these headers, and no body.
     Refuse(&'static str),
-    /// Pass on the start of the answer, then nothing more, and never close.
+    /// Forward the response's headers, then send nothing more and never close.
     Stall,
 }
 
@@ -85,12 +85,13 @@ struct Shared {
     upstream: Upstream,
     rule: Mutex<Rule>,
     requests: Mutex<Vec<ApiRequest>>,
-    /// Kept open even when their threads have ended.
+    /// The connections are stored so that they stay open after their threads end.
     connections: Mutex<Vec<Arc<TcpStream>>>,
     is_closed: AtomicBool,
 }
 
-/// Plain HTTP, as the edge platforms' proxies are, with one request to a connection.
+/// The proxy speaks plain HTTP, as the edge platforms' API proxies do, with one request per
+/// connection.
 pub struct ApiProxy {
     listener: TcpListener,
     shared: Arc<Shared>,
@@ -119,7 +120,7 @@ impl ApiProxy {
         Self { listener, shared }
     }
 
-    /// Decides on requests from now on, held ones included.
+    /// Sets the rule that decides what happens to each request from now on, including held ones.
     pub fn set_rule(&self, rule: impl FnMut(&mut ApiRequest) -> Verdict + Send + 'static) {
         *self.shared.rule.lock().unwrap() = Box::new(rule);
     }
@@ -135,7 +136,8 @@ impl ApiProxy {
         }
     }
 
-    /// How many such requests have come, as the agent sent them.
+    /// Counts the matching requests so far, as the agent sent them and before the rule changed
+    /// them.
     pub fn count(&self, wanted: impl Fn(&ApiRequest) -> bool) -> usize {
         self.shared.requests.lock().unwrap().iter().filter(|request| wanted(request)).count()
     }
@@ -144,7 +146,7 @@ impl ApiProxy {
         self.shared.requests.lock().unwrap().clear();
     }
 
-    /// Waits until at least `count` such requests have come.
+    /// Waits until at least `count` matching requests have arrived.
     #[track_caller]
     pub fn sees(&self, count: usize, wanted: impl Fn(&ApiRequest) -> bool) {
         eventually(&format!("{count} such requests"), || {
@@ -167,7 +169,8 @@ impl Shared {
         let original = read_request(client)?;
         let mut request = original.clone();
         let mut verdict = self.rule.lock().unwrap()(&mut request);
-        // Only now, so that a scenario which has seen a request knows what became of it.
+        // The request is recorded after the rule has run, so a scenario that sees it knows which
+        // rule applied.
         self.requests.lock().unwrap().push(original);
         while matches!(verdict, Verdict::Hold) && !self.is_closed.load(Ordering::Relaxed) {
             thread::sleep(Duration::from_millis(20));
@@ -194,7 +197,7 @@ impl Shared {
     }
 }
 
-/// The way to the real API server.
+/// A TLS client for forwarding requests to the real API server.
 pub(crate) struct Upstream(Arc<ClientConfig>);
 
 impl Upstream {

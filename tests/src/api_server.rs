@@ -1,4 +1,4 @@
-//! Real etcd and kube-apiserver, on the site's switch.
+//! A real etcd and kube-apiserver, which run on the site's switch.
 
 use std::{
     fs,
@@ -24,9 +24,9 @@ pub struct ApiServer {
 
 impl ApiServer {
     pub const URL: &str = "https://10.0.0.1:6443";
-    /// Its certificate is valid for these too.
+    /// The server's certificate is also valid for these host names.
     pub const NAMES: [&str; 2] = ["api.lab.test", "other.lab.test"];
-    /// Has the rights that the chart gives an agent, and no others.
+    /// This token has the rights that the chart gives an agent, and no others.
     pub const AGENT_TOKEN: &str = "lab-agent";
 
     pub(crate) fn start(switch: &Host) -> Self {
@@ -83,7 +83,7 @@ impl ApiServer {
         path("agent.kubeconfig")
     }
 
-    /// The agent's, for a proxy of plain HTTP at `address`.
+    /// Returns a copy of the agent's kubeconfig that points at a plain HTTP proxy at `address`.
     pub(crate) fn kubeconfig_through(&self, address: &str) -> PathBuf {
         let (direct, file) =
             (fs::read_to_string(self.agent_kubeconfig()), path("proxy.kubeconfig"));
@@ -112,7 +112,7 @@ impl ApiServer {
         self.request("DELETE", &route(object), String::new()).unwrap();
     }
 
-    /// Replaces an object's status alone, in the name of `manager`.
+    /// Applies only an object's status, with `manager` as the field manager.
     #[track_caller]
     pub fn report(&self, manager: &str, object: &Value) {
         let route = format!("{}/status?fieldManager={manager}&force=true", route(object));

@@ -1,4 +1,4 @@
-//! Loads and attaches the lab's own small BPF programs, by the bare system call.
+//! Loads and attaches the lab's own small BPF programs with the raw `bpf` system call.
 
 use std::{
     io,
@@ -19,8 +19,8 @@ const ARRAY: u32 = 2;
 /// The type of a program for TC.
 pub const CLASSIFIER: u32 = 3;
 
-/// From the lowest bit: the opcode, the destination and source registers, and the offset. The
-/// second word is the immediate value.
+/// One BPF instruction. From its lowest bit, the first word has the opcode, the destination and
+/// source registers, and the offset. The second word is the immediate value.
 pub type Instruction = [u32; 2];
 
 /// The values are the attach types of TCX.
@@ -41,7 +41,7 @@ impl Memory {
         Self { map: create(MAP_CREATE, &[ARRAY, 4, size as u32, 1]).unwrap(), size }
     }
 
-    /// The wide instruction that sets r1 to the address of the byte at `offset`.
+    /// Returns the double-width instruction that sets r1 to the address of the byte at `offset`.
     pub fn address_to_r1(&self, offset: u32) -> [Instruction; 2] {
         [[0x2118, number(&self.map)], [0, offset]]
     }
@@ -63,7 +63,8 @@ impl Memory {
     }
 }
 
-/// Before Linux 5.11, all of root's maps and programs count against the limit on locked memory.
+/// Runs `work` with no limit on locked memory. Before Linux 5.11, all of root's maps and programs
+/// count against that limit.
 pub fn without_memlock_limit<T>(work: impl FnOnce() -> T) -> T {
     let usual = getrlimit(Resource::Memlock);
     let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
@@ -80,13 +81,13 @@ pub fn load(kind: u32, hook: u32, instructions: &[Instruction]) -> OwnedFd {
     create(PROGRAM_LOAD, &attribute).unwrap()
 }
 
-/// The target is a cgroup's descriptor or a device's index.
+/// Attaches a program with a BPF link. `target` is a cgroup's descriptor or a device's index.
 pub fn link(program: &OwnedFd, target: u32, hook: u32) -> io::Result<OwnedFd> {
     create(LINK_CREATE, &[number(program), target, hook])
 }
 
-/// Returns the link, or `None` on a kernel without TCX. There the program becomes a filter, by way
-/// of a pin called `name`, and stays for as long as the device.
+/// Attaches a program to a device, and returns the TCX link. On a kernel without TCX it pins the
+/// program as `name`, adds it as a TC filter that lasts as long as the device, and returns `None`.
 pub fn attach_to_tc(
     program: &OwnedFd,
     name: &str,

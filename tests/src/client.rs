@@ -1,4 +1,4 @@
-//! Clients that report who answered.
+//! TCP and UDP clients that report which backend answered.
 
 use std::{
     collections::BTreeSet,
@@ -14,17 +14,18 @@ use socket2::{Domain, SockRef, Type};
 
 use crate::{Host, eventually, eventually_eq};
 
-/// For an answer that must come.
+/// How long to wait for an answer that must come.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(20);
-/// For one that is polled for, since a frontend that is not there yet stays silent.
+/// How long each attempt waits when polling. It is short, because a frontend that does not exist
+/// yet stays silent.
 const POLL_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub fn at(address: &str) -> SocketAddr {
     address.parse().unwrap()
 }
 
-/// Waits for the address to be free. A socket that has just been closed can live on for a moment, in
-/// a child that another scenario has forked.
+/// Binds the socket, retrying until the address is free. A socket that has just been closed can
+/// stay open for a moment in a child process that another scenario has forked.
 #[track_caller]
 pub fn bind(socket: &impl AsFd, address: SocketAddr) {
     eventually(&format!("{address} free"), || SockRef::from(socket).bind(&address.into()));
@@ -37,12 +38,12 @@ impl Http {
         self.request("GET / HTTP/1.1\r\nHost: lab")
     }
 
-    /// Who answers, and the client's address as it sees it.
+    /// Returns the backend's name and the client address that the backend sees.
     pub fn ask_for_client(&self) -> io::Result<String> {
         self.request("GET /client HTTP/1.1")
     }
 
-    /// The first line of the response's body.
+    /// Sends a request with this head, and returns the first line of the response's body.
     pub fn request(&self, head: &str) -> io::Result<String> {
         (&self.0).write_all(format!("{head}\r\n\r\n").as_bytes())?;
         let lines = BufReader::new(&self.0).lines();
@@ -55,7 +56,7 @@ impl Http {
 pub struct Udp(UdpSocket);
 
 impl Udp {
-    /// Sends on the connected socket. Returns the answer and where it seemed to come from.
+    /// Sends a request on the connected socket, and returns the answer and its apparent sender.
     pub fn ask(&self) -> io::Result<(String, SocketAddr)> {
         self.send(b"?")?;
         self.answer()
@@ -68,7 +69,8 @@ impl Udp {
 
     pub fn answer(&self) -> io::Result<(String, SocketAddr)> {
         let mut buffer = [0; 64];
-        // With a timeout set, the end of another scenario's child process can interrupt the wait.
+        // With a timeout set, the signal from another scenario's exiting child can interrupt the
+        // wait.
         let (length, sender) = loop {
             match self.recv_from(&mut buffer) {
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -78,7 +80,8 @@ impl Udp {
         Ok((String::from_utf8_lossy(&buffer[..length]).into(), sender))
     }
 
-    /// Repeats `ask` until it gives `answer`, or for `None` until nothing answers.
+    /// Repeats `ask` until it returns `answer`. If `answer` is `None`, it waits until nothing
+    /// answers.
     #[track_caller]
     pub fn comes_to_hear(
         &self,
@@ -113,12 +116,12 @@ impl Host {
         Ok(Http(socket.into()))
     }
 
-    /// Who answers one request on a new connection.
+    /// Sends one request on a new connection, and returns the name of the backend that answered.
     pub fn ask(&self, address: SocketAddr) -> io::Result<String> {
         self.connect(address)?.ask()
     }
 
-    /// The status, head and JSON body of the answer to one HTTP request.
+    /// Sends one HTTP request, and returns the response's status, head and JSON body.
     pub fn get(&self, address: SocketAddr, path: &str) -> io::Result<(u16, String, Value)> {
         let (mut stream, mut response) = (self.connect(address)?.0, String::new());
         stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: lab\r\n\r\n").as_bytes())?;
@@ -131,14 +134,16 @@ impl Host {
         ))
     }
 
-    /// A UDP socket that only the caller has, and that closes when it is dropped.
+    /// Returns a UDP socket that closes when it is dropped. The pod's process keeps no copy, so the
+    /// agent cannot find the socket.
     pub fn passing_udp(&self, address: SocketAddr, timeout: Duration) -> Udp {
         let socket = self.socket(Domain::for_address(address), Type::DGRAM);
         socket.set_read_timeout(Some(timeout)).unwrap();
         Udp(socket.into())
     }
 
-    /// An unconnected socket of `address`'s family.
+    /// Returns an unconnected UDP socket of `address`'s family, which the pod's process also holds
+    /// open.
     pub fn udp(&self, address: SocketAddr) -> Udp {
         let socket = self.held_socket(Domain::for_address(address), Type::DGRAM);
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
@@ -152,7 +157,8 @@ impl Host {
         socket
     }
 
-    /// Waits until a run of new connections is answered by all of `names` and by no one else.
+    /// Waits until a series of new connections is answered by all of `names` and by no other
+    /// backend.
     #[track_caller]
     pub fn reaches(&self, address: SocketAddr, names: &[&str]) {
         let wanted: BTreeSet<_> = names.iter().map(|&name| name.to_string()).collect();

@@ -1,4 +1,4 @@
-//! Pod networks as clusters really have them.
+//! Pod networks that are built with the real CNI plugins, and a VXLAN overlay like flannel's.
 
 use std::{
     fs,
@@ -10,14 +10,16 @@ use serde_json::{Value, json};
 use crate::{Host, Node, output, sandbox};
 
 impl Node {
-    /// A pod plugged in by real CNI plugins, in order. The first is given the pod's addresses.
+    /// Creates a pod by running these CNI plugins in order. The first plugin assigns the pod's
+    /// addresses.
     pub fn cni_pod(&self, name: &str, plugins: &[Value]) -> Host {
         let pod = self.unplugged_pod(name);
         self.plug_in(&pod, self.pod_gateways(), plugins);
         pod
     }
 
-    /// A pod after the first plugin of a chain, and that plugin's result for the next one.
+    /// Creates a pod by running only the first plugin of a chain, and returns that plugin's result
+    /// too.
     pub fn half_plugged_pod(&self, name: &str, plugin: &Value) -> (Host, Value) {
         let pod = self.unplugged_pod(name);
         let result = self.plug_in(&pod, self.pod_gateways(), std::slice::from_ref(plugin));
@@ -43,7 +45,8 @@ impl Node {
         plugins.into_iter().fold(Value::Null, run)
     }
 
-    /// Returns its result. `previous` is that of the plugin before it, or null.
+    /// Runs one CNI plugin, and returns its result. `previous` is the preceding plugin's result, or
+    /// null.
     pub fn run_cni_plugin(&self, pod: &Host, mut config: Value, previous: Value) -> Value {
         let folder = "/usr/lib/cni";
         (config["cniVersion"], config["name"]) = ("1.0.0".into(), "lab".into());

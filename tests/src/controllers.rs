@@ -1,4 +1,4 @@
-//! A real kube-controller-manager, with the lab in the place of the scheduler and the kubelets.
+//! A real kube-controller-manager, with the lab standing in for the scheduler and the kubelets.
 
 use std::net::IpAddr;
 
@@ -24,7 +24,7 @@ impl<'a> Controllers<'a> {
         Self { api_server, _manager }
     }
 
-    /// Those that are on a node or meant for it.
+    /// Returns the Pods that are bound to `node` or have an affinity for it.
     pub fn pods_of(&self, node: &str) -> Vec<Value> {
         let pods = self.api_server.get("/api/v1/pods").unwrap();
         let is_there = |pod: &&Value| {
@@ -56,7 +56,7 @@ impl<'a> Controllers<'a> {
         pod
     }
 
-    /// As a kubelet does once the pod has stopped.
+    /// Deletes a Pod at once, as a kubelet does when the pod has stopped.
     pub fn remove(&self, pod: &Value) {
         let route = format!("{}?gracePeriodSeconds=0", crate::api_server::route(pod));
         self.api_server.request("DELETE", &route, String::new()).unwrap();

@@ -18,9 +18,9 @@ pub struct Firewalld<'a> {
 }
 
 impl<'a> Firewalld<'a> {
-    /// Returns once its rules are in force. A site can have one.
+    /// Starts firewalld, and returns once its rules are in force. A site can have only one.
     pub fn start(node: &'a Host) -> Self {
-        // It loads kernel modules.
+        // firewalld loads kernel modules, so it must not run on the real machine.
         sandbox::must_be_in_a_vm_with("nearside.vm");
         let configuration = sandbox::path("bus.conf");
         fs::write(&configuration, BUS_CONFIGURATION).unwrap();

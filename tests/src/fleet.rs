@@ -1,5 +1,6 @@
-//! Objects as large as a real fleet's, for measuring bytes. Their names and digests are random, so
-//! that they compress no better than real ones.
+//! Kubernetes objects as large as a real fleet's, for measuring API traffic.
+//!
+//! Their names and digests are random, so that they compress no better than real ones.
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -10,7 +11,7 @@ pub fn node_name(number: usize) -> String {
     format!("edge-{number:03}")
 }
 
-/// A Node as its kubelet reports it at `second` of the day, with 25 images.
+/// Returns a Node with 25 images, as its kubelet reports it at `second` of the day.
 pub fn node(number: usize, second: usize) -> Value {
     let mut random = Rng::with_seed(number as u64);
     let name = node_name(number);
@@ -75,7 +76,7 @@ pub fn service(number: usize) -> crate::Service {
     crate::Service::new(&name, &ip).tcp(80, 8080).with("selector", json!({ "app": name }))
 }
 
-/// The slice of [`service`] `number`. Each `revision` has other pods.
+/// Returns the slice of the [`service`] with this `number`. Each `revision` has different pods.
 pub fn slice(number: usize, pods: usize, revision: u64) -> Value {
     let mut random = Rng::with_seed(revision << 32 | number as u64);
     let mut slice = Value::from(service(number).slice(&[]));

@@ -1,4 +1,4 @@
-//! Another tool's BPF programs, which count their runs and let everything go on.
+//! BPF programs that imitate another tool's. They count their runs and let everything pass.
 
 use std::{fs::File, os::fd::OwnedFd};
 
@@ -7,7 +7,7 @@ use crate::{
     bpf::{self, Memory, TcHook},
 };
 
-/// On `connect4`, on `sock_ops`, and on both directions of the node's uplink.
+/// One program each on `connect4`, on `sock_ops`, and on both directions of the node's uplink.
 pub struct ForeignPrograms {
     counters: Memory,
     _links: Vec<OwnedFd>,
@@ -38,7 +38,7 @@ impl ForeignPrograms {
 }
 
 fn load(counters: &Memory, counter: u32, kind: u32, hook: u32, verdict: i32) -> OwnedFd {
-    // r2 = 1; lock *r1 += r2; r0 = verdict; exit
+    // The instructions are `r2 = 1; lock *r1 += r2; r0 = verdict; exit`.
     let count = [[0x02b7, 1], [0x21db, 0], [0x00b7, verdict as u32], [0x0095, 0]];
     bpf::load(kind, hook, &[&counters.address_to_r1(8 * counter)[..], &count].concat())
 }

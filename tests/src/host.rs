@@ -1,3 +1,5 @@
+//! A host is a pod or a node, in which the lab can run commands and open sockets.
+
 use std::{
     ffi::OsStr,
     fs,
@@ -17,10 +19,10 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{Process, keeper, output, process, sandbox};
 
-/// A network namespace and a cgroup: a pod, or a node's own side.
+/// A network namespace and a cgroup, which together stand for a pod or for a node's host network.
 pub struct Host {
     pub name: String,
-    /// The node that it is on.
+    /// The name of the node that this host is on.
     pub node: String,
     pub ipv4: Ipv4Addr,
     pub ipv6: Ipv6Addr,
@@ -30,12 +32,12 @@ pub struct Host {
     _keeper: Process,
 }
 
-/// False in a kernel that was booted with `ipv6.disable=1`.
+/// Returns false on a kernel that was booted with `ipv6.disable=1`.
 pub fn has_ipv6() -> bool {
     Path::new("/proc/sys/net/ipv6").exists()
 }
 
-/// A failed scenario shows where the kernel has dropped packets.
+/// When a scenario fails, each host prints its kernel counters of dropped packets.
 impl Drop for Host {
     fn drop(&mut self) {
         if !thread::panicking() {
@@ -45,7 +47,8 @@ impl Drop for Host {
             let read = |name| fs::read_to_string(format!("/proc/thread-self/net/{name}"));
             let [snmp, snmp6, xfrm] =
                 ["snmp", "snmp6", "xfrm_stat"].map(|name| read(name).unwrap_or_default());
-            // The first file has a line of names above each line of values.
+            // `snmp` has a line of names above each line of values. The other files have one
+            // counter per line.
             let lines = Vec::from_iter(snmp.lines().map(str::split_whitespace));
             let columns =
                 lines.chunks_exact(2).flat_map(|pair| pair[0].clone().zip(pair[1].clone()));
@@ -80,7 +83,7 @@ impl Host {
         Self { name, node, ipv4, ipv6, network, cgroup, channel: Mutex::new(ours), _keeper }
     }
 
-    /// The same network namespace, seen from another cgroup.
+    /// Returns a host in the same network namespace, but in a new cgroup below `cgroup`.
     pub(crate) fn twin(&self, name: &str, cgroup: &Path) -> Self {
         let network = self.network.try_clone().unwrap();
         Self::new((name, &self.node), (self.ipv4, self.ipv6), network, cgroup.join(name))
@@ -96,7 +99,7 @@ impl Host {
         command
     }
 
-    /// Starts a program here, with its output in the lab's file `NAME.log`.
+    /// Starts `command`, with its output in the lab's file `HOST-NAME.log`.
     pub fn spawn(&self, name: &str, command: &mut Command) -> Process {
         Process::spawn(command, &sandbox::path(format!("{}-{name}.log", self.name)))
     }
@@ -115,12 +118,13 @@ impl Host {
         )
     }
 
-    /// A socket that a process of this host has open as well, for as long as the host lives.
+    /// Returns a socket that this host's process also keeps open, for as long as the host exists.
     pub fn held_socket(&self, domain: Domain, kind: Type) -> Socket {
         keeper::request(&self.channel.lock().unwrap(), domain, kind, 0, true)
     }
 
-    /// Runs `ip` commands, one a line.
+    /// Runs `ip` commands, one per line. Lines with IPv6 addresses are skipped if the kernel lacks
+    /// IPv6.
     #[track_caller]
     pub fn ip(&self, commands: &str) {
         let script = sandbox::path(format!("{}.ip", self.name));
@@ -129,12 +133,12 @@ impl Host {
         output(self.command("ip").arg("-batch").arg(script));
     }
 
-    /// A silent host hears all, and its answers go nowhere.
+    /// Makes the host drop everything that it sends, while it still receives packets.
     pub fn set_silent(&self, is_silent: bool) {
         self.ip(&format!("rule {} priority 1 blackhole", if is_silent { "add" } else { "delete" }));
     }
 
-    /// A counter of `/proc/net/snmp`, such as `Tcp` `ActiveOpens`.
+    /// Returns a counter of `/proc/net/snmp`, such as `Tcp` `ActiveOpens`.
     pub fn statistic(&self, protocol: &str, name: &str) -> u64 {
         let table = self.within(|| fs::read_to_string("/proc/thread-self/net/snmp").unwrap());
         let mut rows =
@@ -162,7 +166,7 @@ impl Host {
         thread::scope(|scope| scope.spawn(enter).join()).unwrap()
     }
 
-    /// Names the network namespace to other programs.
+    /// Returns a path by which other programs can enter this network namespace.
     pub fn network_path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.network.as_raw_fd())
     }

@@ -1,7 +1,8 @@
-//! The process that stands for a pod, and makes sockets on request.
+//! The process that stands in for a pod, and makes sockets on request.
 //!
-//! A socket belongs to the network namespace and cgroup that it was made in, and the hooks go by
-//! that. So a test can use a pod's sockets as its own, with the ordinary socket calls.
+//! A socket belongs to the network namespace and cgroup in which it was made, and those decide
+//! which socket hooks apply. A test can therefore use a pod's sockets as its own, with ordinary
+//! calls.
 
 use std::{
     io::{IoSlice, IoSliceMut, Read, Write},
@@ -33,12 +34,14 @@ pub fn serve() {
         } else {
             drop(socket);
         }
-        // The second byte tells the test that it now has the only copy, unless it asked otherwise.
+        // The second byte tells the test that this process has closed its copy, unless asked to
+        // hold it.
         channel.write_all(&[0]).unwrap();
     }
 }
 
-/// With `hold`, the pod keeps the socket open too, which is how the agent comes to find it.
+/// Asks a pod's process for a socket. With `hold` the process keeps it open too, so that the agent
+/// can find the socket among the process's descriptors.
 pub(crate) fn request(
     mut channel: &UnixStream,
     domain: Domain,

@@ -1,16 +1,19 @@
+//! Runs the real kube-proxy on a lab node.
+
 use std::process::Command;
 
 use crate::{Node, Process, Site};
 
 impl Node {
-    /// The real kube-proxy, in nftables mode.
+    /// Starts the real kube-proxy in nftables mode.
     pub fn start_kube_proxy(&self, site: &Site) -> Process {
         self.spawn("kube-proxy", &mut self.kube_proxy_command(site, "nftables"))
     }
 
-    /// Registers the node. The command leaves the machine's conntrack settings alone.
+    /// Registers the Node, and returns a kube-proxy command that leaves the machine's conntrack
+    /// settings alone.
     pub fn kube_proxy_command(&self, site: &Site, mode: &str) -> Command {
-        // It would wait half a minute for an address.
+        // Without an address on its Node, kube-proxy would wait half a minute before starting.
         let mut node = crate::node(&self.name, &[]);
         node["status"]["addresses"] =
             serde_json::json!([{ "type": "InternalIP", "address": self.ipv4 }]);

@@ -1,5 +1,7 @@
-//! A whole cluster of one node: the controller manager, the scheduler and a kubelet join the site's
-//! API server. It has no kube-proxy and no DNS, and runs only in the VM.
+//! A whole one-node Kubernetes cluster, which runs only in the VM.
+//!
+//! The controller manager, the scheduler and a kubelet join the site's API server. The cluster has
+//! no kube-proxy and no DNS.
 
 use std::{env, ffi::OsStr, fs, process::Command};
 
@@ -8,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{Containerd, Node, Process, Site, containerd, output, patiently, sandbox::path};
 
-/// Only those that the scenario needs, as each one costs an emulated processor dearly.
+/// Only the controllers that the scenario needs are run, because each is expensive under emulation.
 const CONTROLLERS: &str = "--controllers=daemonset,deployment,replicaset,job,endpointslice,\
     garbagecollector,nodelifecycle,root-ca-cert-publisher,serviceaccount";
 
@@ -55,7 +57,7 @@ impl Cluster {
         self.site.api_server().get(route)
     }
 
-    /// A program on the node, as its administrator would start it.
+    /// Returns a command that runs on the node with the administrator's kubeconfig.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.node.command(program);
         command.env("KUBECONFIG", self.site.api_server().admin_kubeconfig());
@@ -88,7 +90,8 @@ fn start_kubelet(node: &Node, kubeconfig: &str) -> Process {
     let config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": format!("unix://{}", Containerd::socket().display()),
-        // The VM has no network, and the API server has no certificate to show.
+        // The API server has no client certificate, and open access is safe because the VM has no
+        // network.
         "authentication": { "anonymous": { "enabled": true }, "webhook": { "enabled": false } },
         "authorization": { "mode": "AlwaysAllow" },
         "resolvConf": "",

@@ -1,4 +1,4 @@
-//! A host's own nftables rules, and its conntrack table.
+//! Manages a host's own nftables rules, and reads its conntrack table.
 
 use std::{fs, net::SocketAddr, time::Duration};
 
@@ -9,7 +9,7 @@ use crate::{Host, output};
 /// A TCP connection as conntrack has it.
 #[derive(Debug)]
 pub struct TrackedConnection {
-    /// Such as `ESTABLISHED`.
+    /// The TCP state, such as `ESTABLISHED`.
     pub state: String,
     /// How long the entry lasts if no packet comes.
     pub timeout: Duration,
@@ -20,13 +20,13 @@ pub struct TrackedConnection {
 }
 
 impl Host {
-    /// Runs `nft` commands, one a line, as one transaction. Returns what they print, as JSON.
+    /// Runs `nft` commands, one per line, as one transaction, and returns their JSON output.
     #[track_caller]
     pub fn nft(&self, commands: &str) -> String {
         output(self.command("nft").args(["-j", commands]))
     }
 
-    /// The packets of a named counter, given as `FAMILY TABLE NAME`.
+    /// Returns the packet count of a named counter, given as `FAMILY TABLE NAME`.
     #[track_caller]
     pub fn nft_counter(&self, counter: &str) -> u64 {
         let printed = self.nft(&format!("list counter {counter}"));

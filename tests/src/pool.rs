@@ -1,4 +1,4 @@
-//! A pool whose agents are peers, on a real API server. Each pod is the one endpoint of a Service.
+//! A pool of nodes whose agents are peers. Each pod is the only endpoint of its own Service.
 
 use std::{fs, net::SocketAddr, path::PathBuf};
 
@@ -14,7 +14,8 @@ pub struct Pool {
 }
 
 pub struct Member {
-    /// Each place with the UID of the pod that is there now, which its server answers with.
+    /// Each network namespace, with its server and the UID of the pod that is there now. The server
+    /// answers with that UID.
     pub places: Vec<(Host, Server, String)>,
     pub node: Node,
     runtime: Runtime,
@@ -25,7 +26,8 @@ impl Pool {
     pub const KEY: &str = "a-key-that-the-lab-shares";
     pub const PORT: u16 = 10_357;
 
-    /// A node for each entry, with that many pods and these labels. Returns once all have met.
+    /// Starts one node with `labels` for each entry of `pods`, with that many pods. Returns once
+    /// every agent sees all of its peers alive.
     pub fn start(pods: &[usize], labels: &[(&str, &str)]) -> Self {
         let site = Site::with_api_server();
         let members =
@@ -50,7 +52,7 @@ impl Pool {
         }
     }
 
-    /// Each pod's Service, and the answer that it must give.
+    /// Returns the frontend of each pod's Service, and the answer that the frontend must give.
     pub fn services(&self) -> Vec<(SocketAddr, String)> {
         let of = |member: &Member| {
             Vec::from_iter(member.uids().map(|uid| (member.frontend_of(&uid), uid)))
@@ -65,7 +67,7 @@ impl Pool {
         }
     }
 
-    /// Drops all that the node sends and is sent, and leaves its link up.
+    /// Drops all packets to and from a member, while its link stays up.
     pub fn set_cut_off(&self, member: usize, is_cut_off: bool) {
         let place = if is_cut_off { "nomaster" } else { "master site" };
         self.site.switch.ip(&format!("link set node{} {place}", member + 1));
@@ -116,14 +118,15 @@ impl Member {
         assert!(self.node.comes_to_serve(), "the agent has exited");
     }
 
-    /// Leaves the node as it is when it boots: no pins, and a snapshot from another boot.
+    /// Leaves the node as it would be after a reboot, with no BPF pins and a snapshot from an
+    /// earlier boot.
     pub fn power_off(&mut self) {
         assert!(self.node.take_agent().terminate().success());
         self.node.wipe_datapath();
         self.node.change_snapshot("boot_id", "an earlier one");
     }
 
-    /// Each pod gets the address of its neighbour.
+    /// Gives each pod the address of its neighbour, and tells the container runtime.
     pub fn shuffle_pods(&mut self) {
         let mut uids = Vec::from_iter(self.uids());
         uids.rotate_left(1);
@@ -147,7 +150,7 @@ impl Member {
         ([10, 96, self.number as u8, uid.rsplit('-').next().unwrap().parse().unwrap()], 80).into()
     }
 
-    /// What `nearside status` says of the peers.
+    /// Returns the `peers` section of `nearside status`.
     #[track_caller]
     pub fn status(&self) -> Value {
         eventually("the agent's status", || {

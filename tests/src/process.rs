@@ -15,7 +15,8 @@ use rustix::{
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 
-/// Killed when dropped. Its output goes to a file, which a failing test prints.
+/// A child process that is killed when dropped. Its output goes to a file, which a failing test
+/// prints.
 pub struct Process {
     child: Child,
     log: PathBuf,

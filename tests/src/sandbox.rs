@@ -1,4 +1,4 @@
-//! What keeps a lab apart from the machine, and from other labs.
+//! The namespaces and cgroup that isolate a lab from the machine and from other labs.
 
 use std::{
     cell::Cell,
@@ -19,24 +19,27 @@ use rustix::{
 
 const CGROUP_PREFIX: &str = "nearside-lab-";
 
-/// A test binary lies in `deps`, one folder below the lab's own.
+/// The path of the `lab` binary. It is beside the running program, or one folder up if that is a
+/// test in `deps`.
 pub static LAB_BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
     let this = std::env::current_exe().unwrap();
     let candidates = this.ancestors().skip(1).take(2).map(|folder| folder.join("lab"));
     candidates.into_iter().find(|path| path.exists()).expect("the lab binary is not built")
 });
 
-/// The lab's files. Each lab has its own `/run`, which vanishes with its last process.
+/// Returns the path of one of the lab's files. Each lab has its own `/run`, which vanishes with its
+/// last process.
 pub fn path(name: impl AsRef<Path>) -> PathBuf {
     Path::new("/run/lab").join(name)
 }
 
-/// For what writes to `/var/lib`, changes the kernel's settings or hooks the root cgroup.
+/// Guards code that writes to `/var/lib`, changes the kernel's settings or attaches to the root
+/// cgroup.
 pub fn must_be_in_a_vm_with_a_disk() {
     must_be_in_a_vm_with("nearside.disk");
 }
 
-/// Panics unless the kernel was booted with a word that only `cargo xtask` gives it.
+/// Panics unless the kernel's command line has this parameter, which only `cargo xtask` passes.
 pub fn must_be_in_a_vm_with(kernel_word: &str) {
     let kernel_words = fs::read_to_string("/proc/cmdline").unwrap();
     assert!(
@@ -55,7 +58,8 @@ impl Sandbox {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         static HOOK: Once = Once::new();
         HOOK.call_once(remember_panics);
-        // In the VM's chroot, a new mount namespace changes what /proc says our path is.
+        // Resolve the path now, because in the VM's chroot a new mount namespace changes what /proc
+        // reports.
         LazyLock::force(&LAB_BINARY);
         unshare(UnshareFlags::NEWNS | UnshareFlags::NEWNET);
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
@@ -91,7 +95,8 @@ thread_local! {
     static LAST_PANIC: Cell<Option<String>> = const { Cell::new(None) };
 }
 
-/// The logs of a failed scenario can push its message out of the part of the output that CI keeps.
+/// Records each panic's message to print it again last, because a failed scenario's logs can push
+/// it out of the output that CI keeps.
 fn remember_panics() {
     let usual = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -124,7 +129,7 @@ fn cgroup_root() -> PathBuf {
     mounts.find(|fields| fields[2] == "cgroup2").expect("the lab needs cgroup v2")[1].into()
 }
 
-/// A lab that was killed leaves empty cgroups, and nothing else.
+/// Removes the empty cgroups of labs that were killed, which are all that such a lab leaves behind.
 fn remove_abandoned_cgroups(root: &Path) {
     for entry in fs::read_dir(root).unwrap().flatten() {
         let name = entry.file_name();

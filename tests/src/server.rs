@@ -1,4 +1,4 @@
-//! Backends that answer with a name.
+//! Backend servers that answer each request with their name.
 
 use std::{
     io::{self, BufRead, BufReader, Write},
@@ -11,7 +11,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::{Host, at, has_ipv6};
 
-/// HTTP and UDP on one port, over IPv4 and IPv6, until it is dropped.
+/// Serves HTTP and UDP on one port, over IPv4 and IPv6, until it is dropped.
 pub struct Server {
     sockets: [Socket; 2],
     threads: Vec<JoinHandle<()>>,
@@ -20,7 +20,7 @@ pub struct Server {
 }
 
 impl Host {
-    /// Answers with this host's name.
+    /// Starts a server that answers with this host's name.
     pub fn serve(&self, port: u16) -> Server {
         self.serve_as(port, &self.name)
     }
@@ -56,12 +56,12 @@ impl Host {
 }
 
 impl Server {
-    /// Open connections keep the answer that they began with.
+    /// Changes the answer. Connections that are already open keep the old answer.
     pub fn answer_as(&self, answer: &str) {
         *self.answer.lock().unwrap() = answer.into();
     }
 
-    /// The sender of each datagram since the last call.
+    /// Returns the sender of each datagram since the last call.
     pub fn take_senders(&self) -> Vec<SocketAddr> {
         std::mem::take(&mut self.heard.lock().unwrap())
     }
@@ -69,16 +69,17 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // This wakes the threads, even where it reports that the socket is not connected.
+        // Shutting down wakes the threads, even where the call fails with ENOTCONN.
         self.sockets.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }
 
-/// Asked about the `client`, a server adds the address that it sees. Long datagrams are echoed.
+/// Answers `?` with the server's name, and `client` with the name and the sender's address. Any
+/// other datagram is echoed.
 fn answer_datagrams(socket: &UdpSocket, answer: &Mutex<String>, heard: &Mutex<Vec<SocketAddr>>) {
     let mut buffer = vec![0; 1 << 16];
-    // A socket that has been shut down gives no sender.
+    // A socket that has been shut down reports no sender, which ends the loop.
     while SockRef::from(socket).peek_sender().is_ok_and(|sender| sender.as_socket().is_some())
         && let Ok((length, sender)) = socket.recv_from(&mut buffer)
     {

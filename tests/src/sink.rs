@@ -1,4 +1,4 @@
-//! The end of a wire: a TC program that counts packets, notes their addresses and drops them.
+//! A packet sink: a TC program that counts packets, records their addresses and drops them.
 
 use std::{
     net::{Ipv4Addr, SocketAddrV4},
@@ -10,7 +10,7 @@ use crate::{
     bpf::{self, Instruction, Memory, TcHook},
 };
 
-/// The memory begins with the count.
+/// The offset of the first slot, which follows the packet count.
 const FIRST_SLOT: usize = size_of::<u64>();
 /// A slot holds two addresses and two ports, as they lie in a packet with no IP options.
 const SLOT_SIZE: usize = 12;
@@ -25,7 +25,7 @@ pub struct Sink {
 
 impl Sink {
     pub const TTL: u8 = 200;
-    /// A packet's IP identification, modulo this, is the slot in which it is noted.
+    /// A packet is recorded in the slot given by its IP identification modulo this number.
     pub const SLOTS: usize = 4096;
 
     pub fn attach(host: &Host, device: &str) -> Self {
@@ -38,7 +38,8 @@ impl Sink {
         })
     }
 
-    /// How many packets have come since the last call, and the source and destination in each slot.
+    /// Returns how many packets have arrived since the last call, and the source and destination in
+    /// each slot.
     pub fn take(&self) -> (usize, Vec<[SocketAddrV4; 2]>) {
         let bytes = self.memory.read();
         self.memory.clear();
@@ -67,7 +68,7 @@ fn instructions(memory: &Memory) -> Vec<Instruction> {
         [0x410f, 0],                      // r1 += r4
     ]);
     for word in [0, 4, 8] {
-        // r4 = a word of the addresses and ports; the slot's word = r4
+        // Copy one word of the addresses and ports into the slot, by way of r4.
         note.push([with_offset(0x2461, 26 + word), 0]);
         note.push([with_offset(0x4163, FIRST_SLOT + word), 0]);
     }

@@ -1,7 +1,7 @@
-//! A site: nodes on one switch, each routing to its pods.
+//! A site is a set of nodes on one switch, each of which routes to its own pods.
 //!
-//! Node N is `10.0.0.(10+N)` and its pods are `10.244.N.2` onward. The switch, `10.0.0.1`, is
-//! everyone's gateway and the home of the API server, and drops whatever is not the site's.
+//! Node N is `10.0.0.(10+N)`, and its pods are `10.244.N.2` onward. The switch, `10.0.0.1`, is
+//! every node's gateway, runs the API server, and drops packets for addresses outside the site.
 
 use std::{
     fs,
@@ -29,12 +29,14 @@ pub struct Site {
 }
 
 impl Site {
-    /// A site whose agents all read one folder, unless `LAB_PLATFORM` names a platform to be behind.
+    /// Creates a site whose agents all read one folder of manifests. If `LAB_PLATFORM` is set, the
+    /// site is behind that platform instead.
     pub fn with_manifests() -> Self {
         Platform::of_this_run().map_or_else(Self::bare, Self::behind)
     }
 
-    /// A site whose agents each reach the API server through a platform's proxy on their node.
+    /// Creates a site whose agents each reach the API server through a platform's API proxy on
+    /// their node.
     pub fn behind(platform: Platform) -> Self {
         let mut site = Self::with_api_server();
         site.platform = Some(platform);
@@ -62,7 +64,7 @@ impl Site {
         site
     }
 
-    /// A site with real etcd and kube-apiserver.
+    /// Creates a site with a real etcd and kube-apiserver.
     pub fn with_api_server() -> Self {
         let mut site = Self::bare();
         site.api_server = Some(ApiServer::start(&site.switch));
@@ -77,7 +79,7 @@ impl Site {
         sandbox::path("manifests")
     }
 
-    /// A place for a test's own files.
+    /// Returns a path for a scenario's own file.
     pub fn file(&self, name: &str) -> PathBuf {
         sandbox::path(name)
     }
@@ -103,7 +105,7 @@ impl Site {
         }
     }
 
-    /// A registered node in `pool`, with its agent serving.
+    /// Adds a node with a Node object in `pool`, and waits until its agent serves.
     pub fn node(&self, name: &str, pool: &str) -> Node {
         self.apply(objects::node(name, &[("nearside/pool", pool)]));
         let mut node = self.bare_node(name);
@@ -111,7 +113,7 @@ impl Site {
         node
     }
 
-    /// A machine on the switch, with no Node object and no agent.
+    /// Adds a machine to the switch, with no Node object and no agent.
     pub fn bare_node(&self, name: &str) -> Node {
         let number = self.nodes.fetch_add(1, Ordering::Relaxed) + 1;
         let cgroup = self.sandbox.cgroup.join(name);
@@ -154,7 +156,8 @@ impl Site {
         }
     }
 
-    /// A process in `host`'s network namespace that no agent's hooks see.
+    /// Returns a process in `host`'s network namespace but outside the node's cgroup. The socket
+    /// hooks do not see it, so its traffic takes the packet path.
     pub fn unhooked(&self, host: &Host) -> Host {
         host.twin(&format!("{}-unhooked", host.name), &self.sandbox.cgroup)
     }
@@ -169,7 +172,7 @@ pub struct Node {
     pub(crate) agent: Option<Agent>,
     platform: Option<PlatformProxy>,
     host: Host,
-    /// Holds the host's processes and all pods.
+    /// The cgroup that holds the node's own processes and all of its pods.
     pub cgroup: PathBuf,
     /// The flag that tells an agent where the site's objects are.
     pub source: (&'static str, PathBuf),
@@ -182,8 +185,9 @@ impl Node {
         self.platform.as_ref().expect("this site is behind no platform")
     }
 
-    /// A pod on a routed veth pair. The node talks to it from its own address, so that a UDP server
-    /// on the node's wildcard address answers from the one that it was asked at.
+    /// Adds a pod on a routed veth pair. The node's route to the pod uses the node's main address
+    /// as its source, so that a wildcard UDP server on the node replies from the address that the
+    /// pod sent to.
     pub fn pod(&self, name: &str) -> Host {
         let pod = self.unplugged_pod(name);
         let (ipv4, ipv6, number) = (pod.ipv4, pod.ipv6, pod.ipv4.octets()[3]);
@@ -216,7 +220,8 @@ impl Node {
         )
     }
 
-    /// A pod that a CNI plugin such as ipvlan puts on the nodes' own network. A node can have one.
+    /// Adds a pod that a CNI plugin such as ipvlan puts on the nodes' own network. A node can have
+    /// only one.
     pub fn pod_on_the_switch(&self, name: &str, plugin: Value) -> Host {
         let pod = self.pod_at(name, addresses(0, 0, 200 + self.number));
         self.plug_in(&pod, addresses(0, 0, 1), &[plugin]);
@@ -254,7 +259,7 @@ fn prepare(host: &Host, forwards: bool) {
     let forwards = if forwards { "1" } else { "0" };
     host.sysctl("ipv4/ip_forward", forwards);
     host.sysctl("ipv6/conf/all/forwarding", forwards);
-    // Refusals and size errors are ICMP, which tests cause faster than the default allows.
+    // Tests cause ICMP errors, for refusals and MTUs, faster than the default rate limit allows.
     host.sysctl("ipv4/icmp_ratemask", "0");
     host.sysctl("ipv6/icmp/ratemask", "\n");
     host.ip("link set lo up");

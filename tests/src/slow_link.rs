@@ -17,7 +17,8 @@ use crate::Host;
 
 /// How soon the thread of an idle link notices that the link has been dropped.
 const IDLE_INTERVAL: Duration = Duration::from_millis(50);
-/// Packets read from one device before those that are due are delivered.
+/// At most this many packets are read from one device before the packets that are due are
+/// delivered.
 const MAX_BATCH: usize = 64;
 
 /// Two tun devices, and a thread that carries packets between them until this is dropped.
@@ -27,12 +28,12 @@ pub struct SlowLink {
     pub device: String,
     /// The first host's addresses on the link, IPv4 and then IPv6.
     pub near: [IpAddr; 2],
-    /// The second host's.
+    /// The second host's addresses, in the same order.
     pub far: [IpAddr; 2],
     state: Arc<Mutex<State>>,
 }
 
-/// What a link does to packets besides delaying them. The default is nothing.
+/// What a link does to packets besides delaying them. The default has no faults.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LinkFaults {
     pub seed: u64,
@@ -90,7 +91,8 @@ struct State {
     delay: Duration,
     faults: LinkFaults,
     random: fastrand::Rng,
-    /// By the time of arrival, and then by a serial number that keeps equal times in order.
+    /// The packets on their way, keyed by arrival time and then by a serial number that breaks
+    /// ties.
     in_flight: BTreeMap<(Instant, u64), Packet>,
     serial: u64,
     repeated_syns: usize,
@@ -98,7 +100,7 @@ struct State {
 
 struct Packet {
     bytes: Vec<u8>,
-    /// The index of the device that it comes out of.
+    /// The index of the device that delivers the packet.
     to: usize,
     is_copy: bool,
 }
@@ -165,7 +167,7 @@ fn is_bare_syn(packet: &[u8]) -> bool {
         && packet.get(header_length + 13).is_some_and(|flags| flags & (SYN | ACK) == SYN)
 }
 
-/// The device appears in this thread's network namespace, and goes when the file is closed.
+/// Creates a tun device in this thread's network namespace, which lasts until the file is closed.
 #[expect(unsafe_code, reason = "a raw ioctl")]
 fn create_tun(name: &str) -> io::Result<File> {
     let tun = File::options()
@@ -173,7 +175,7 @@ fn create_tun(name: &str) -> io::Result<File> {
         .write(true)
         .custom_flags(libc::O_NONBLOCK)
         .open("/dev/net/tun")?;
-    // A `struct ifreq`: the name, and then the flags.
+    // The request is a `struct ifreq`, which has the name and then the flags.
     let mut request = [0_u8; size_of::<libc::ifreq>()];
     request[..name.len()].copy_from_slice(name.as_bytes());
     let flags = (libc::IFF_TUN | libc::IFF_NO_PI) as u16;

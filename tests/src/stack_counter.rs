@@ -1,4 +1,4 @@
-//! Tells from outside whether the flow cache carries a flow: the node's stack no longer sees it.
+//! Detects whether a flow is cached, by counting the packets that the node's stack forwards.
 
 use std::time::{Duration, Instant};
 
@@ -6,9 +6,9 @@ use serde_json::Value;
 
 use crate::{Host, eventually, output};
 
-/// Exchanges between two readings. One round is enough packets for a flow to count as busy.
+/// The number of exchanges between two readings. One round is enough for a flow to count as busy.
 const ROUND: u64 = 64;
-/// Several times as long as the agent takes to approve a busy flow.
+/// This is several times as long as the agent takes to cache a busy flow.
 const BUSY_TIME: Duration = Duration::from_millis(1500);
 
 /// Counts every packet that reaches a node's forward hook, whatever its other rules then do.
@@ -37,7 +37,7 @@ impl<'a> StackCounter<'a> {
         entries.find_map(|entry| entry["counter"]["packets"].as_u64()).unwrap()
     }
 
-    /// How many packets the stack forwards while `work` runs.
+    /// Returns how many packets the stack forwards while `work` runs.
     pub fn packets_during(&self, work: impl FnOnce()) -> u64 {
         let before = self.packets();
         work();
@@ -58,7 +58,7 @@ impl<'a> StackCounter<'a> {
         });
     }
 
-    /// Repeats `exchange` for so long that the cache would take the flow if it were allowed to.
+    /// Repeats `exchange` for long enough that the cache would take the flow if it were allowed to.
     /// Returns whether the stack still saw a packet for each exchange of the last round.
     pub fn keeps_up_with(&self, mut exchange: impl FnMut()) -> bool {
         let start = Instant::now();

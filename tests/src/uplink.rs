@@ -1,4 +1,4 @@
-//! The link between the site's nodes and the API server: metered, and cut at will.
+//! Meters and cuts the link between the site's nodes and the API server.
 
 use serde_json::Value;
 
@@ -9,7 +9,7 @@ pub struct Uplink<'a> {
 }
 
 impl<'a> Uplink<'a> {
-    /// Counts the IP bytes that cross it for each of `nodes`.
+    /// Starts counting the IP bytes between the API server and each of `nodes`.
     pub fn meter(site: &'a Site, nodes: &[&Host]) -> Self {
         let uplink = Self { switch: &site.switch };
         uplink.nft(
@@ -31,7 +31,7 @@ impl<'a> Uplink<'a> {
         uplink
     }
 
-    /// Drops every packet, with no reset and no ICMP.
+    /// Drops every packet between `node` and the API server, with no reset and no ICMP error.
     pub fn cut(&self, node: &Host) {
         self.nft(&format!("add element ip uplink cut {{ {} }}", node.ipv4));
     }
@@ -40,7 +40,7 @@ impl<'a> Uplink<'a> {
         self.nft("flush set ip uplink cut");
     }
 
-    /// The bytes from the API server, and to it, since the last call.
+    /// Returns the bytes from the API server and to it since the last call.
     pub fn take_bytes(&self, node: &Host) -> [u64; 2] {
         ["down", "up"].map(|way| {
             let printed = self.nft(&format!("reset counter ip uplink {}-{way}", node.name));

@@ -1,11 +1,13 @@
+//! Waits for conditions by polling, so that scenarios need no fixed sleeps.
+
 use std::{
     fmt::Debug,
     thread,
     time::{Duration, Instant},
 };
 
-/// Only ever spent by a failing run, so it allows for an emulated machine under load. The arm64
-/// one is several times slower still.
+/// Only a failing run waits this long, so the limit is generous enough for an emulated machine
+/// under load. The arm64 VM is several times slower still.
 pub const PATIENCE: Duration =
     Duration::from_secs(if cfg!(target_arch = "aarch64") { 360 } else { 90 });
 const PAUSE: Duration = Duration::from_millis(10);
@@ -16,7 +18,8 @@ pub fn eventually<T, E: Debug>(what: &str, probe: impl FnMut() -> Result<T, E>) 
     poll(what, PATIENCE, |_| PAUSE, probe)
 }
 
-/// For Kubernetes' own programs, which take minutes under emulation. It asks ever less often.
+/// Like [`eventually`], but with backoff and a longer timeout, for Kubernetes' own programs, which
+/// take minutes under emulation.
 #[track_caller]
 pub fn patiently<T, E: Debug>(what: &str, probe: impl FnMut() -> Result<T, E>) -> T {
     poll(what, 5 * PATIENCE, |waited| (waited / 20).clamp(PAUSE, Duration::from_secs(3)), probe)

@@ -1,4 +1,4 @@
-//! Counts packets where they enter the switch, after all that their senders have done to them.
+//! Counts packets as they enter the switch, after all of the sending node's NAT and encryption.
 
 use serde_json::Value;
 
@@ -10,7 +10,8 @@ pub struct Wiretap<'a> {
 }
 
 impl<'a> Wiretap<'a> {
-    /// Counts what `senders` put on the wire that fits any of `matches`, in nftables' words.
+    /// Counts the packets from `senders` that satisfy any of `matches`, which are nftables
+    /// expressions.
     pub fn on(site: &'a Site, senders: &[&Node], name: &'a str, matches: &[&str]) -> Self {
         let mut script = format!("add table netdev {name}\nadd counter netdev {name} seen\n");
         for port in senders.iter().map(|node| format!("node{}", node.ipv4.octets()[3] - 10)) {

@@ -1,4 +1,4 @@
-//! The processors that nearside is shipped for, and static builds for each.
+//! The CPU architectures that nearside is shipped for, and static builds for each.
 
 use std::{path::PathBuf, process::Command};
 
@@ -14,7 +14,7 @@ pub enum Arch {
 }
 
 impl Arch {
-    /// As Debian and OCI images call it.
+    /// Returns the name that Debian and OCI images use.
     pub fn name(self) -> &'static str {
         match self {
             Self::Amd64 => "amd64",
@@ -22,7 +22,7 @@ impl Arch {
         }
     }
 
-    /// As Rust, GCC and QEMU call it.
+    /// Returns the name that Rust, GCC and QEMU use.
     pub fn processor(self) -> &'static str {
         match self {
             Self::Amd64 => "x86_64",
@@ -38,13 +38,13 @@ impl Arch {
         self.processor() == std::env::consts::ARCH
     }
 
-    /// A cargo command whose programs need no library at run time.
+    /// Returns a cargo command that builds statically linked programs for this architecture.
     pub fn static_cargo(self, arguments: &[&str]) -> anyhow::Result<Command> {
         toolchain::ensure_bpf_target()?;
         let mut cargo = command("cargo");
         cargo.args(arguments).args(["--locked", "--target", &self.target()]);
         let mut flags = vec!["-Ctarget-feature=+crt-static".to_string()];
-        // Panic messages would name the builder's folders.
+        // Without this, panic messages would contain paths of the build machine.
         let sysroot = PathBuf::from(command("rustc").args(["--print", "sysroot"]).read()?.trim());
         for (folder, name) in [(cargo_home(), "cargo"), (sysroot, "rust")] {
             flags.push(format!("--remap-path-prefix={}={name}", folder.display()));
@@ -55,8 +55,9 @@ impl Arch {
                 Self::Arm64 => &tools::CROSS_ARM64,
             })?;
             flags.push(format!("-Clinker={}-linux-gnu-gcc", self.processor()));
-            // From rust-src, which the BPF target needs anyway. The variable makes cargo rebuild
-            // the procedural macros, so this has a folder of its own.
+            // The standard library is built from rust-src, which the BPF target needs anyway.
+            // `RUSTC_BOOTSTRAP` makes cargo rebuild the procedural macros, so this build has its
+            // own target folder.
             cargo.arg("-Zbuild-std=std,panic_abort").env("RUSTC_BOOTSTRAP", "1");
             cargo.arg("--target-dir").arg(workspace().join("target/cross"));
         }

@@ -1,4 +1,4 @@
-//! Checks of `deploy/` and the workflow that need no cluster.
+//! Checks the chart, the manifest and the CI workflow, without a cluster.
 
 use std::{env, fs, process::Command};
 
@@ -22,7 +22,7 @@ const HEADER: &str = "\
 ";
 const EXAMPLE_VALUES: [&str; 4] =
     ["openyurt/values", "kubeedge/values", "kubeedge/values-authorized", "site-address/values"];
-/// Values, and what the chart must then render.
+/// Pairs of chart values and a text that the chart must render for them.
 const RENDERED: &[(&str, &str)] = &[
     (r#"peers.enabled=true"#, "kind: Secret"),
     (r#"peers.enabled=true"#, "value: /run/peers/keys"),
@@ -44,7 +44,7 @@ const RENDERED: &[(&str, &str)] = &[
     (r#"flags={"healthz-bind-address":"0.0.0.0:9"}"#, "0.0.0.0:9,127.0.0.1:10356"),
     (r#"podLabels={"team":"edge"}"#, "team: edge"),
 ];
-/// Values, and what the chart's refusal must say.
+/// Pairs of invalid chart values and a text that the chart's error must contain.
 const REFUSED: &[(&str, &str)] = &[
     (r#"flags={"announce-ranges":"192.0.2.0/28"}"#, "peers.enabled"),
     (r#"preset="kubeedge",edgeOnly=false,apiServer="""#, "only edge nodes"),
@@ -104,7 +104,7 @@ fn check_values() -> anyhow::Result<()> {
 
 fn check_manifest() -> anyhow::Result<()> {
     let rendered = template().args(["--no-hooks", PLACEHOLDER]).read()?;
-    // Helm's versions differ in their blank lines.
+    // Blank lines are dropped, because Helm's versions differ in where they put them.
     let lines = rendered.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source:"));
     let wanted = lines.fold(HEADER.to_string(), |text, line| text + line + "\n");
     let file = workspace().join(MANIFEST);

@@ -1,4 +1,4 @@
-//! Release 0.1.0, built from the repository's history for the scenarios that upgrade from it.
+//! Builds release 0.1.0 from the repository's history, for the scenarios that upgrade from it.
 
 use std::{
     fs,
@@ -19,8 +19,9 @@ pub const SCENARIOS: &str = "from_0_1_0::";
 const COMMIT: &str = "cf1825f0b381de567471e9ac89b3b7365d331a54";
 const VARIABLE: &str = "LAB_RELEASED_NEARSIDE";
 const BINARY: &str = "nearside-released";
-/// File, text and replacement. Cargo tells artifacts apart by version and binaries by name, so with
-/// these edits the release can be built in this tree's target folder and overwrite nothing there.
+/// Each edit is a file, a text and its replacement. Cargo tells artifacts apart by version and
+/// binaries by name, so the edited release can be built in this tree's target folder without
+/// overwriting anything.
 const EDITS: [[&str; 3]; 2] = [
     ["Cargo.toml", "\nversion = \"0.1.0\"", "\nversion = \"0.1.0+released\""],
     ["lb-userspace/Cargo.toml", "name = \"nearside\"", "name = \"nearside-released\""],
@@ -43,8 +44,8 @@ fn nearside() -> anyhow::Result<PathBuf> {
     if !sources.exists() {
         check_out(&sources)?;
     }
-    // There are no examples. Asking for them turns on the features that `cargo test` gives the
-    // dependencies, so every dependency that the unit tests have built is used as it is.
+    // The release has no examples. `--examples` gives the dependencies the features that they have
+    // under `cargo test`, so cargo reuses those that the unit tests have built.
     let mut cargo = cargo();
     cargo.args(["build", "--bin", BINARY, "--examples", "--target-dir"]).arg(target);
     build::built_by(cargo.current_dir(sources), BINARY)

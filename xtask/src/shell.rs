@@ -1,4 +1,4 @@
-//! Running other programs, and saying so.
+//! Helpers for running other programs and reporting their failures.
 
 use std::{
     env,
@@ -23,7 +23,7 @@ fn home() -> PathBuf {
     env::home_dir().unwrap_or_else(|| workspace().join("target"))
 }
 
-/// Downloads are kept here, outside the checkout, so that every clone shares them.
+/// Returns the folder for downloads, which is outside the checkout so that every clone shares it.
 pub fn cache() -> PathBuf {
     env::var_os("XDG_CACHE_HOME")
         .map_or_else(|| home().join(".cache"), PathBuf::from)
@@ -38,7 +38,7 @@ pub fn cargo_home() -> PathBuf {
     env::var_os("CARGO_HOME").map_or_else(|| home().join(".cargo"), PathBuf::from)
 }
 
-/// Makes the folder, and removes what it held.
+/// Creates the folder, removing anything that it held.
 pub fn empty_folder(folder: PathBuf) -> anyhow::Result<PathBuf> {
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
@@ -47,7 +47,7 @@ pub fn empty_folder(folder: PathBuf) -> anyhow::Result<PathBuf> {
     Ok(folder)
 }
 
-/// `PATH`, then the places that tools get installed to.
+/// Returns the folders of `PATH`, followed by those that tools are installed into.
 fn search_path() -> Vec<PathBuf> {
     let installed = [cargo_home(), conda_prefix(), cache()].map(|prefix| prefix.join("bin"));
     let more = ["/usr/sbin".into(), "/sbin".into()].into_iter().chain(installed);
@@ -66,14 +66,16 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// Its builds share one of the kernel programs, whatever their profile.
+/// Returns a cargo command whose builds all share one build of the kernel programs, whatever their
+/// profile.
 pub fn cargo() -> Command {
     let mut cargo = command("cargo");
     cargo.env("EBPF_TARGET_DIR", workspace().join("target/kernel-programs"));
     cargo
 }
 
-/// The command as arguments for `env`, which carries its variables through `sudo` or into the VM.
+/// Returns the command as arguments for `env`, which carries its variables through `sudo` or into
+/// the VM.
 pub fn words(command: &Command) -> Vec<OsString> {
     let assignments =
         command.get_envs().filter_map(|(key, value)| Some([key, value?].join("=".as_ref())));
@@ -95,9 +97,9 @@ pub fn as_root(inner: &Command) -> anyhow::Result<Command> {
 }
 
 pub trait Run {
-    /// Shows the command's output, and fails if it does.
+    /// Runs the command with its output shown, and fails if the command fails.
     fn run(&mut self) -> anyhow::Result<()>;
-    /// As `run`, but returns the standard output.
+    /// Like `run`, but captures and returns the standard output.
     fn read(&mut self) -> anyhow::Result<String>;
 }
 

@@ -1,4 +1,4 @@
-//! Runs scenarios on what users get, and not on a build in the checkout.
+//! Runs scenarios on the files that users get, instead of on a build in the checkout.
 
 use std::{path::Path, process::Command};
 
@@ -21,7 +21,7 @@ const ANY_BUILD: [&str; 2] = [
     "semantics::tcp_and_udp_on_one_port_are_two_frontends",
 ];
 
-/// `cargo xtask test --kubelet`.
+/// Runs `cargo xtask test --kubelet`.
 pub fn under_a_kubelet(shell: bool) -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NFT, tools::CNI_PLUGINS, tools::CURL])?;
     tools::ensure(&[tools::ETCD, tools::KUBE_APISERVER, tools::KUBE_PROXY, tools::KUBELET])?;
@@ -30,19 +30,19 @@ pub fn under_a_kubelet(shell: bool) -> anyhow::Result<()> {
     let vm = Vm::prepare(None)?.with_disk()?.for_a_cluster();
     let mut scenario = on_the_release(UNDER_A_KUBELET)?;
     scenario.env("LAB_CONTAINERD", containerd).envs(shell.then_some(("LAB_SHELL", "1")));
-    // The VM has memory to spare, and no time to collect garbage.
+    // Go collects garbage less often with this, because the VM has spare memory but little CPU.
     vm.run(scenario.env("GOGC", "400"), shell)
 }
 
-/// `cargo xtask test --systemd`.
+/// Runs `cargo xtask test --systemd`.
 pub fn under_systemd() -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER])?;
-    // Not installed here, as that would start services.
+    // systemd is never installed automatically, because that would start services on this machine.
     ensure!(Path::new("/lib/systemd/systemd").exists(), "this needs a machine that has systemd");
     Vm::prepare(None)?.with_disk()?.run(&on_the_release(UNDER_SYSTEMD)?, false)
 }
 
-/// `cargo xtask test --installed`.
+/// Runs `cargo xtask test --installed`.
 pub fn installed() -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::ETCD, tools::KUBE_APISERVER])?;
     tools::ensure(&[tools::COREDNS])?;

@@ -20,7 +20,7 @@ pub fn ensure_bpf_target() -> anyhow::Result<()> {
     )?;
     if find("bpf-linker").is_none() {
         step(&format!("Installing {BPF_LINKER} with cargo, which takes about a minute"));
-        // LLVM does its work, so optimising the linker itself would gain nothing.
+        // A debug build is enough, because the linker spends its time in LLVM.
         command("cargo").args(["install", "--locked", "--debug", BPF_LINKER]).run()?;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Programs come from `PATH`, else from apt or micromamba.
+//! Finds the programs that the tasks need on `PATH`, or installs them with apt or micromamba.
 
 use std::{
     fs,
@@ -65,7 +65,8 @@ pub const ZSTD: Tool = debian("zstd", "zstd");
 
 pub fn ensure(tools: &[Tool]) -> anyhow::Result<()> {
     let missing = || tools.iter().filter(|tool| find(tool.program).is_none());
-    // One at a time, as one package that this distribution lacks would fail them all.
+    // Packages are installed one at a time, because one that this distribution lacks would fail
+    // them all.
     for package in missing().filter_map(|tool| tool.debian).filter(|_| find("apt-get").is_some()) {
         install_with_apt(package).unwrap_or_else(|error| eprintln!("warning: {error:#}"));
     }
@@ -90,8 +91,8 @@ impl Tool {
     }
 }
 
-/// The folder with containerd, its shim and `ctr`. Installing the package would start a service on
-/// this machine, so it is only unpacked.
+/// Returns the folder with containerd, its shim and `ctr`. Installing the package would start a
+/// service on this machine, so the package is only unpacked.
 pub fn containerd() -> anyhow::Result<PathBuf> {
     if let Some(folder) = find("containerd").as_deref().and_then(Path::parent) {
         return Ok(folder.into());
@@ -104,8 +105,8 @@ pub fn containerd() -> anyhow::Result<PathBuf> {
     Ok(root.join("usr/bin"))
 }
 
-/// The root of firewalld's files, which are only unpacked for the same reason. The packages that it
-/// runs on have no services.
+/// Returns the root of firewalld's files, which are only unpacked so that no service starts. Its
+/// dependencies have no services, so they are installed.
 pub fn firewalld() -> anyhow::Result<PathBuf> {
     ensure(&[
         debian("dbus-daemon", "dbus-daemon"),
@@ -119,7 +120,8 @@ pub fn firewalld() -> anyhow::Result<PathBuf> {
     Ok(root)
 }
 
-/// Debian has it in the server's package, which would start a service too.
+/// Unpacks `promtool` from Debian's Prometheus package, which would start a service if it were
+/// installed.
 pub fn ensure_promtool() -> anyhow::Result<()> {
     if find("promtool").is_none() {
         let (root, bin) = (cache().join("prometheus"), cache().join("bin"));
@@ -145,7 +147,8 @@ fn unpack_with_apt(package: &str, root: &Path) -> anyhow::Result<()> {
     Ok(fs::rename(unpacked, root)?)
 }
 
-/// A source that cannot be reached is no reason to give up on the others.
+/// Updates apt's lists once per run. A failure is only a warning, because the other sources may be
+/// enough.
 pub fn update_apt() {
     static UPDATE: Once = Once::new();
     UPDATE.call_once(|| {

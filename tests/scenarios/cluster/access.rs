@@ -1,4 +1,4 @@
-//! Reaching the API server, and losing it.
+//! How the agent authenticates to the API server, and what it does when the server is unreachable.
 
 use std::fs;
 
@@ -10,7 +10,7 @@ use crate::{Stage, V};
 #[test]
 fn in_cluster_credentials_work_with_the_api_servers_own_address() {
     let mut stage = Stage::on(Site::with_api_server());
-    // The lab has a /run of its own.
+    // The lab has a private /run, so this writes nothing to the real machine.
     let secrets = std::path::Path::new("/run/secrets/kubernetes.io/serviceaccount");
     fs::create_dir_all(secrets).unwrap();
     fs::copy(stage.site.api_server().certificate(), secrets.join("ca.crt")).unwrap();
@@ -52,7 +52,8 @@ fn services_keep_working_without_the_api_server_and_catch_up_after() {
     stage.site.api_server().resume(&stage.site.switch);
     stage.node.logs(&["serving"]);
 
-    // A frozen agent misses a deletion, and a restarted API server cannot replay it.
+    // The stopped agent misses a deletion. The restarted API server cannot replay the event, so the
+    // agent must list again.
     stage.node.agent().signal(rustix::process::Signal::STOP);
     stage.site.api_server().stop();
     stage.site.api_server().resume(&stage.site.switch);

@@ -1,5 +1,6 @@
-//! Agents behind stand-ins for YurtHub and MetaServer. `cargo xtask test --platforms` also puts the
-//! core scenarios behind them.
+//! Agents that reach the API server through stand-ins for YurtHub and MetaServer.
+//!
+//! `cargo xtask test --platforms` also runs the core scenarios behind these stand-ins.
 
 use nearside_lab::{Node, Platform, Service, Site, at, eventually, eventually_eq, node};
 use serde_json::json;
@@ -94,7 +95,8 @@ fn a_proxys_store_does_not_vouch_for_pod_addresses_after_a_reboot() {
     edge.n1.change_snapshot("boot_id", "an-earlier-one");
     edge.n1.platform().go_offline();
 
-    // The second agent starts from the first one's snapshot, and the third from none.
+    // The second agent starts from the first agent's snapshot, and the third starts with no
+    // snapshot.
     for has_snapshot in [true, true, false] {
         edge.n1.wipe_datapath();
         if !has_snapshot {

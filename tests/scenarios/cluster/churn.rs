@@ -1,3 +1,5 @@
+//! No request may fail or reach the wrong Service while backends change constantly.
+
 use std::{
     collections::BTreeSet,
     thread,
@@ -20,8 +22,8 @@ fn no_request_fails_or_reaches_another_service_while_backends_churn() {
             .udp(12345 + index as u16, 80)
     });
     let frontends = [at("10.96.0.81:12345"), at("10.96.0.82:12346")];
-    // The backend that stays is the node itself, as a hostNetwork pod is.
-    // The others are enough to overflow a frontend's own entry, so both ways to pick are raced.
+    // The one permanent backend is the node itself, like a hostNetwork pod. The other backends are
+    // too many to fit inline in a frontend's entry, so changes race with both ways of picking one.
     let extras =
         names.map(|name| Vec::from_iter((0..7).map(|i| nodes[i % 2].pod(&format!("{name}-{i}")))));
     let mut servers = Vec::new();

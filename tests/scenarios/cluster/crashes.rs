@@ -1,4 +1,4 @@
-//! `kill -9` at random moments during churn, and churn for a long time.
+//! Agents that are killed at random moments while backends change, and a long soak test.
 
 use std::{
     collections::BTreeSet,
@@ -12,7 +12,8 @@ use crate::{TARGET, V, packet::Edge};
 
 const PODS: usize = 12;
 
-/// Pods on both nodes take turns as backends. Some time after its turn, a pod answers as a stranger.
+/// Rotates a Service's backends through pods on both nodes. A few turns after a pod has left the
+/// Service it answers "stranger", so a request to a stale backend fails the scenario.
 struct Churn<'a> {
     site: &'a Site,
     service: &'a Service,
@@ -22,7 +23,8 @@ struct Churn<'a> {
 }
 
 impl Churn<'_> {
-    /// Moves the window of backends on by one, and gives it a new size.
+    /// Slides the window of backends on by one pod, resizes it at random, and returns its
+    /// addresses.
     fn change(&mut self) -> BTreeSet<String> {
         self.turn += 1;
         let pod = |offset| &self.pods[(self.turn + offset) % PODS];
@@ -48,7 +50,8 @@ fn comes_to_hold(node: &Node, backends: BTreeSet<String>) {
     eventually_eq(sets, BTreeSet::from([backends]));
 }
 
-/// Runs `work` under load on both paths, and then compares the maps with a fresh build.
+/// Runs `work` under load on both paths, and then checks that the BPF maps equal those that a fresh
+/// agent writes.
 fn with_churn(work: impl FnOnce(&mut Churn, &mut Node)) {
     let mut edge = Edge::on(Site::with_api_server(), Node::pod);
     let pods = (0..PODS).map(|number| {
@@ -78,7 +81,7 @@ fn with_churn(work: impl FnOnce(&mut Churn, &mut Node)) {
     edge.n1.start_agent(&[]);
     assert_eq!(content(&edge.n1), survived);
     edge.site.delete(&edge.service);
-    // What remains is the `kubernetes` Service.
+    // Only the `kubernetes` Service remains.
     eventually_eq(
         || ["frontends", "backends", "members"].map(|map| edge.n1.dump(map).len()),
         [1, 1, 0],
@@ -92,7 +95,7 @@ fn kill_at_random(rounds: usize) {
         for _ in 0..rounds {
             let backends = churn.change();
             thread::sleep(Duration::from_micros(random.u64(..4000)));
-            // Some agents bring maps of another size, so that a kill can fall into a migration.
+            // Agents start with different map sizes, so that a kill can interrupt a map migration.
             let flags = [["--max-flows=9000"], ["--max-backends=999"], ["--max-flows=20000"]];
             node.launch_agent(node.agent_command().args(flags[random.usize(..3)]));
             thread::sleep(start_up.mul_f64(0.5 + random.f64() * 0.6));
@@ -115,7 +118,7 @@ fn nor_do_a_hundred() {
     kill_at_random(100);
 }
 
-/// Services, pods' devices and dead backends come and go as well.
+/// Besides the backends, whole Services, pod devices and dead backends come and go.
 #[test]
 #[ignore = "long"]
 fn soak() {

@@ -1,3 +1,5 @@
+//! Cluster DNS with a real CoreDNS in each pool.
+
 use std::fs;
 
 use nearside_lab::{Host, Process, Service, Site, at, eventually, output};
@@ -5,7 +7,8 @@ use nearside_lab::{Host, Process, Service, Site, at, eventually, output};
 pub const DNS: &str = "10.96.0.10";
 const QUERIES_PER_CLIENT: usize = 125;
 
-/// A real CoreDNS, which resolves Services from the API server and signs its answers with `pool`.
+/// Starts a real CoreDNS, which resolves Services from the API server and puts `pool` in the NSID
+/// option of its answers.
 pub fn start_coredns(site: &Site, pod: &Host, pool: &str) -> Process {
     let kubeconfig = site.api_server().admin_kubeconfig();
     let corefile = site.file(&format!("Corefile-{pool}"));

@@ -43,7 +43,7 @@ fn ten_thousand_requests_by_name_each_get_their_own_services_page() {
     let urls = PAGES.map(|(name, port)| format!("http://{name}:{port}/"));
     let pages = PAGES.map(|(name, _)| format!("{name}\n")).concat();
     for edge in &edges {
-        // A process of its own for each round, so that every name is looked up anew.
+        // Each round starts a new process, so that every name is looked up again.
         let fetch = || {
             let mut curl = edge.command("curl");
             curl.args(["--disable", "--silent", "--noproxy", "*", "--max-time", "20"]).args(&urls);
@@ -58,7 +58,7 @@ fn ten_thousand_requests_by_name_each_get_their_own_services_page() {
     let (till, pod) = ((edges[0].ipv4, 12345).into(), edges[0].pod("pod"));
     site.unhooked(&pod).reaches(till, &["till"]);
     site.unhooked(&pod).reaches((reports.ipv4, 12347).into(), &["reports"]);
-    // The cloud node has no agent, so it is an outside client. Nor is any other port mapped.
+    // The cloud node has no agent, so it gets no port mapping. No other port is mapped either.
     cloud.is_refused(till);
     pod.is_refused((edges[0].ipv4, 12346).into());
     controllers.remove(&controllers.pods_of("edge-1")[0]);

@@ -7,7 +7,8 @@ use nearside_lab::{ApiProxy, Host, Verdict, at, node};
 use super::watches::behind_a_proxy;
 use crate::{TARGET, V};
 
-/// Runs `story` while `client` keeps dialling V, where only `allowed` may answer.
+/// Runs `story` while `client` keeps connecting to `V`, where only the `allowed` backends may
+/// answer.
 fn under_load(client: &Host, allowed: &[&str], story: impl FnOnce()) {
     thread::scope(|scope| {
         // Dropped when the story ends, even by a panic.
@@ -33,7 +34,8 @@ fn no_request_fails_while_a_restarted_agent_waits_for_a_second_slice() {
     stage.site.apply(stage.service.slice(&[]));
     stage.client.reaches(at(V), &["b"]);
 
-    // `kubernetes` and the Service's first slices make one page, and `second` the next.
+    // With this limit the first page holds `kubernetes` and the Service's first slices, and the
+    // second page, which is held back, has `second`.
     proxy.set_rule(|request| {
         request.set_parameter("limit", "3");
         match request.lists("endpointslices") && request.target.contains("continue=") {
@@ -83,7 +85,7 @@ fn no_request_leaves_a_strict_pool_while_node_labels_arrive_after_the_slices() {
         proxy.sees(1, |request| request.watches("services"));
         stage.client.reaches(at(V), &["near"]);
 
-        // This Node's labels come first, and those of the rest of its pool later.
+        // This Node's labels arrive first, and those of the rest of its pool later.
         hold("labelSelector");
         proxy.sees(1, |request| request.watches("nodes"));
         stage.client.reaches(at(V), &["near"]);

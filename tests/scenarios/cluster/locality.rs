@@ -1,3 +1,5 @@
+//! Traffic follows the locality tiers as endpoints, labels and annotations change.
+
 use nearside_lab::{Service, Site, at, eventually_eq, node};
 use serde_json::json;
 
@@ -47,7 +49,7 @@ fn labels_annotations_policies_and_hints_take_effect_as_they_change() {
     with_tiers("pool");
     site.apply(plain.slice(&[&b, &c]));
 
-    // The slices are there before any Node is, and nothing leaves the pool meanwhile.
+    // The slices exist before any Node does. Until the pool is known, no request may leave it.
     n1.start_agent(&[]);
     n1.is_refused(v);
     site.apply(node("n1", &[("nearside/pool", "shop"), (ZONE, "north"), ("x.io/rack", "7")]));

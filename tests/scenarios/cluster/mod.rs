@@ -1,4 +1,4 @@
-//! Scenarios on real etcd and kube-apiserver.
+//! Scenarios that run against a real etcd and kube-apiserver.
 
 mod access;
 mod behind_platforms;

@@ -1,4 +1,4 @@
-//! The snapshot, and what works with the API server gone.
+//! What the agent serves from its snapshot while the API server is unreachable.
 
 use std::{fs, net::SocketAddr, os::unix::fs::PermissionsExt, path::PathBuf, process::Command};
 
@@ -17,7 +17,7 @@ fn snapshot(edge: &Edge) -> PathBuf {
     edge.n1.state_dir().join("snapshot")
 }
 
-/// An agent that is told to stop saves first.
+/// Stops N1's agent with SIGTERM, which makes it save its snapshot first.
 pub fn save_and_stop(edge: &mut Edge) {
     assert!(edge.n1.take_agent().terminate().success());
 }
@@ -47,7 +47,8 @@ fn a_node_starts_and_keeps_up_with_no_api_server_and_no_default_route() {
     assert_eq!(edge.outside.ask(edge.node_ports()[0]).unwrap(), "local");
     assert!(matches!(healthz(&edge), (200, Value::Number(_))));
 
-    // To a board whose clock is in 1970, the snapshot is from the future.
+    // A board whose clock starts in 1970 sees a snapshot from the future, so it cannot know the
+    // data's age.
     edge.n1.change_snapshot("saved_at", "2199-01-01T00:00:00Z");
     edge.n1.wipe_datapath();
     edge.n1.start_agent(&[]);
@@ -155,7 +156,7 @@ fn a_bad_snapshot_or_disk_is_reported_and_does_not_stop_the_agent() {
 #[test]
 fn a_kill_during_a_save_leaves_a_readable_snapshot() {
     let mut edge = online();
-    // Endpoints that only make the save take a while.
+    // These endpoints only make the save slow enough to be interrupted.
     for number in 0..10 {
         let mut slice = Value::from(
             Service::new("ballast", "10.96.0.99")
@@ -251,7 +252,8 @@ fn a_pool_that_the_cloud_has_lost_keeps_the_endpoints_that_answer() {
     let _revived = dead.serve(TARGET);
     edge.servers[1] = None;
     edge.n1.reaches(at(V), &["dead"]);
-    // A kubelet that is heard from knows best.
+    // Once the node is Ready again, its kubelet's verdict on readiness overrides local health
+    // checks.
     set_readiness(&edge, "True");
     edge.n1.holds(&format!("{V}/6"), 0);
 }

@@ -9,7 +9,7 @@ use super::dns::{DNS, start_coredns};
 
 const POOL: &str = "apps.openyurt.io/nodepool";
 
-/// Waits until a run of questions is answered by that pool's CoreDNS alone.
+/// Waits until a series of DNS queries is answered by the CoreDNS of `pool` alone.
 #[track_caller]
 fn asks(client: &Host, pool: &str) {
     let question = format!("@{DNS} kubernetes.default.svc.cluster.local +nsid +tries=1 +time=1");

@@ -1,4 +1,4 @@
-//! The edge platforms' annotations, as labels and annotations change on a real API server.
+//! How the agent follows changes to the edge platforms' labels and annotations.
 
 use nearside_lab::{Node, Site, at, eventually_eq, node};
 

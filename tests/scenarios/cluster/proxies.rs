@@ -1,4 +1,4 @@
-//! What the edge platforms' API proxies do differently.
+//! How the agent copes with API proxies that return empty lists or speak only JSON.
 
 use nearside_lab::{ApiProxy, Service, Site, Verdict, at, fleet, output};
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use crate::{TARGET, V};
 #[test]
 fn lists_that_come_back_empty_leave_the_maps_alone_and_are_tried_again() {
     let (mut stage, proxy) = behind_a_proxy();
-    // With its Node forgotten, this Service would have no backend.
+    // If the agent forgot Node n2, this Service would have no backend.
     let peer = stage.site.bare_node("n2");
     let _server = peer.serve(TARGET);
     stage.site.apply(nearside_lab::node("n2", &[("nearside/pool", "shop")]));
@@ -32,7 +32,7 @@ fn lists_that_come_back_empty_leave_the_maps_alone_and_are_tried_again() {
     stage.client.reaches(at(V), &["n2"]);
     assert_eq!(stage.node.kernel_view(), before);
 
-    // Nor does a new agent take them for the truth.
+    // A restarted agent does not trust the empty lists either.
     stage.node.launch_agent(stage.node.agent_command().args(ApiProxy::FLAGS));
     stage.node.logs(&["WARN", "Services", "the list is empty"]);
     proxy.forget_requests();
@@ -46,7 +46,7 @@ fn lists_that_come_back_empty_leave_the_maps_alone_and_are_tried_again() {
 #[test]
 fn a_proxy_that_speaks_only_json_gives_the_same_plan_and_the_same_changes() {
     let (mut stage, proxy) = behind_a_proxy();
-    // Enough for the server to compress the list.
+    // These objects make the list large enough for the API server to compress it.
     let api_server = stage.site.api_server();
     (0..20).for_each(|number| api_server.apply(&fleet::slice(number, 100, 0)));
     (0..20).for_each(|number| stage.site.apply(&fleet::service(number)));

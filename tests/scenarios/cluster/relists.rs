@@ -1,3 +1,5 @@
+//! The agent's memory while it lists a large cluster again and again.
+
 use std::thread;
 
 use nearside_lab::{ApiProxy, Verdict, at, fleet};
@@ -40,7 +42,7 @@ fn memory_stays_flat_while_5000_services_are_relisted_ten_times() {
             proxy.sees(SERVICES / 500, |request| request.lists(resource));
             proxy.sees(2, |request| request.watches(resource));
         }
-        // A change that follows the lists shows that the agent has taken them in.
+        // Once a later change takes effect, the agent has finished processing the lists.
         let backend = [&stage.b, &stage.a][round % 2];
         stage.site.apply(stage.service.slice(&[backend]));
         stage.client.reaches(at(V), &[&backend.name]);

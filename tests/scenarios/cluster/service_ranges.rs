@@ -1,4 +1,4 @@
-//! Addresses of the Service ranges that no Service answers at.
+//! Traffic to addresses in the Service CIDRs that belong to no Service.
 
 use std::{io::ErrorKind, net::SocketAddr, time::Duration};
 
@@ -42,7 +42,8 @@ fn is_answered_by_b(client: &Host, address: SocketAddr) {
     eventually_eq(by_udp, Some(("b".into(), address)));
 }
 
-/// Once the node has learnt to refuse `addresses`, no attempt at them may leave it.
+/// Waits until the node refuses `addresses`, and then checks that no packet for them leaves the
+/// node.
 fn are_refused_on_the_node(stage: &Stage, addresses: &[&str]) {
     from_every_client(stage, addresses, is_refused);
     let leaks = Wiretap::on(&stage.site, &[&stage.node], "leaks", &TO_THE_RANGES);
@@ -65,7 +66,7 @@ fn reaches_the_gateway(client: &Host, address: SocketAddr) {
     eventually_eq(|| by_udp().map(|(name, _)| name), Some("gateway".into()));
 }
 
-/// A Service at the addresses of `FREE`.
+/// Returns a Service whose ClusterIPs are the addresses in `FREE`.
 fn other_service() -> Service {
     Service::new("other", "10.96.7.7,fd00:96::777").tcp(80, TARGET).udp(80, TARGET)
 }
@@ -81,7 +82,7 @@ fn labelled_for(proxy: &str, service: &Service) -> Value {
     service
 }
 
-/// A stage whose agent knows the API server's ranges.
+/// Returns a stage whose agent has learnt the Service CIDRs from the API server.
 fn refusing_stage() -> Stage {
     let stage = Stage::on(Site::with_api_server());
     stage.set_backends(&[&stage.a]);
@@ -145,7 +146,7 @@ fn a_deleted_service_is_refused_despite_kube_proxys_old_iptables_rules() {
     a_deleted_service_is_refused_despite_the_old_rules_of("iptables");
 }
 
-/// As an operator or another proxy would, at the usual priority.
+/// Adds DNAT rules at the usual priority, as an operator or another service proxy would.
 fn translate_free_addresses_to_b(stage: &Stage) {
     let mut script = String::from("add table inet theirs\n");
     for hook in ["prerouting", "output"] {
@@ -194,7 +195,8 @@ fn under_a_service_proxy_name_nothing_is_refused_and_kube_proxys_services_work()
 
     stage.site.apply(&other_service());
     give_b_to_the_other_service(&stage);
-    // In nftables mode, it would itself drop every address of the ranges that it does not serve.
+    // This uses iptables mode, because in nftables mode kube-proxy itself drops every address in
+    // the Service CIDRs that it does not serve.
     let _kube_proxy =
         stage.node.spawn("kube-proxy", &mut stage.node.kube_proxy_command(&stage.site, "iptables"));
     from_every_client(&stage, &FREE, is_answered_by_b);

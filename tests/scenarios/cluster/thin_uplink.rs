@@ -1,6 +1,6 @@
-//! The bytes that the agent takes from the API server, against kube-proxy's.
+//! Compares the bytes that the agent and kube-proxy download from the API server.
 //!
-//! `LAB_CHURN_PERIOD` and `LAB_OUTAGES` vary the run, for the other rows in docs/watches.md.
+//! `LAB_CHURN_PERIOD` and `LAB_OUTAGES` vary the run, to measure the other rows in docs/watches.md.
 
 use std::{
     thread,
@@ -11,13 +11,13 @@ use nearside_lab::{Site, Uplink, eventually, fleet, output};
 
 const NODES: usize = 500;
 const SERVICES: usize = 200;
-/// A kubelet with nothing new to say reports once in this many seconds.
+/// A kubelet whose status has not changed reports once in this many seconds.
 const REPORT_PERIOD: usize = 300;
 /// The seconds between two changes of slices, anywhere in the fleet.
 const CHURN_PERIOD: usize = 5;
 const OUTAGES: [std::ops::Range<usize>; 2] = [60..70, 150..210];
 
-/// Most Services are small, some are middling, and a few fill a slice.
+/// Returns how many pods a Service has. Most have few, some have 20, and a few fill a slice.
 fn pods(service: usize) -> usize {
     match service % 20 {
         0 => 100,
@@ -48,7 +48,8 @@ fn the_agent_takes_about_kube_proxys_bytes_and_none_for_nodes_outside_its_pool()
     ours.start_agent(&[]);
     let [small_start, _] = uplink.take_bytes(&ours);
 
-    // The rest of the fleet arrives and reports, which is megabytes to one who watches every Node.
+    // The rest of the fleet registers and reports, which would be megabytes for a watch on every
+    // Node.
     (fleet::POOL_SIZE..NODES).for_each(register);
     drop(ours.take_agent());
     let [meanwhile, _] = uplink.take_bytes(&ours);
@@ -61,7 +62,7 @@ fn the_agent_takes_about_kube_proxys_bytes_and_none_for_nodes_outside_its_pool()
     println!("to start among 5 Nodes: {small_start}; while 495 more arrive: {meanwhile}");
     assert!(start[0][0] < small_start + small_start / 10 && meanwhile < 40_000);
 
-    // A Service's slice changes as often as it has pods.
+    // A Service's slice changes at a rate proportional to its number of pods.
     let mut random = fastrand::Rng::with_seed(7);
     let by_pods = Vec::from_iter((0..SERVICES).flat_map(|number| vec![number; pods(number)]));
     let churn_period =
@@ -81,7 +82,7 @@ fn the_agent_takes_about_kube_proxys_bytes_and_none_for_nodes_outside_its_pool()
             site.apply(fleet::slice(number, pods(number), second as u64));
         }
     }
-    // Both have caught up, so neither has saved bytes by being behind.
+    // Wait until both have caught up, so that neither saves bytes by lagging behind.
     site.apply(&fleet::service(SERVICES));
     site.apply(fleet::slice(SERVICES, 1, 0));
     ours.holds("10.96.1.201:80/6", 1);

@@ -1,4 +1,4 @@
-//! `examples/two-clusters`: a ServiceImport, whose resource the cluster gets while the agent runs.
+//! `examples/two-clusters`: a ServiceImport whose CRD is installed while the agent runs.
 
 use nearside_lab::{
     ApiProxy, ApiRequest, Service, Site, at, eventually, eventually_eq, example, node,

@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 
 use crate::{Stage, V};
 
-/// Services, ServiceCIDRs, slices, this Node, and one for each pool label.
+/// The agent has one watch each for Services, ServiceCIDRs, slices and its Node, and one per pool
+/// label.
 const WATCHES: usize = 8;
 
-/// The agent watches through a proxy, and A is the backend.
+/// Returns a stage whose agent watches through an API proxy, with pod A as the backend.
 pub fn behind_a_proxy() -> (Stage, ApiProxy) {
     let mut stage = Stage::on(Site::with_api_server());
     let proxy = ApiProxy::start(&stage.site);
@@ -40,7 +41,7 @@ fn a_slice_deleted_while_the_watch_is_cut_is_gone_after_a_resume_and_after_a_410
     assert_eq!(proxy.count(|request| !request.is_watch()), 0, "nothing is listed again");
 
     delete_unseen();
-    // A server remembers no change from before its start.
+    // A restarted API server has no earlier events, so it answers the resumed watch with 410.
     stage.site.api_server().stop();
     stage.site.api_server().resume(&stage.site.switch);
     proxy.pass_all();
@@ -64,7 +65,7 @@ fn a_throttled_agent_and_one_whose_token_has_expired_carry_on() {
     config["users"][0]["user"] = json!({ "tokenFile": token });
     fs::write(kubeconfig, config.to_string()).unwrap();
     fs::write(&token, "old").unwrap();
-    // The old token is good for as long as the proxy vouches for it.
+    // The old token works for as long as the API proxy swaps it for the valid one.
     let has_old = |request: &ApiRequest| request.header("authorization") == Some("Bearer old");
     proxy.set_rule(move |request| {
         if has_old(request) {
@@ -88,7 +89,8 @@ fn a_throttled_agent_and_one_whose_token_has_expired_carry_on() {
 #[test]
 fn a_watch_or_a_list_that_goes_silent_without_closing_is_given_up() {
     let (stage, proxy) = behind_a_proxy();
-    // The slices' next watch stalls. The Services are sent to list again, and that list stalls.
+    // The next watch of slices stalls. The watch of Services gets a 410, and the list that follows
+    // stalls.
     let (mut slice_watches, mut service_requests) = (0, 0);
     proxy.set_rule(move |request| {
         if request.watches("endpointslices") {
@@ -147,7 +149,7 @@ fn the_agent_reconnects_unaided_when_the_kubernetes_slice_is_empty_and_the_serve
         "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
         "metadata": { "namespace": "default", "name": "kubernetes" }, "endpoints": [],
     });
-    // The server fills its slice again every ten seconds.
+    // The API server refills its own slice every ten seconds, so this may take several tries.
     nearside_lab::eventually("the slice empty", || {
         api_server.apply(&slice);
         let backends = stage.node.kernel_view()["10.96.0.1:443/6"].len();

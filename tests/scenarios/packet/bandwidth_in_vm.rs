@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::{Edge, busy};
 use crate::{TARGET, V, V6};
 
-/// The packets of the tbf qdisc toward the pod, of that from the pod, and of the latter's ifb.
+/// Returns the packet counts of the tbf qdisc toward the pod, the tbf qdisc from the pod, and the
+/// ifb device that holds the second.
 fn shaped_packets(node: &Node) -> [u64; 3] {
     let list = |program, words: &str| -> Vec<Value> {
         serde_json::from_str(&output(node.command(program).args(words.split(' ')))).unwrap()
@@ -34,7 +35,7 @@ fn a_pod_with_bandwidth_limits_starts_and_is_served_and_no_packet_escapes_its_li
     });
     let (limited, result) = edge.n1.half_plugged_pod("limited", &json!({ "type": "ptp" }));
     let unhooked = edge.site.unhooked(&limited);
-    // The agent is given the time to get to the new device first, which is the harder order.
+    // Let the agent attach to the new device before the plugin runs, which is the harder order.
     unhooked.reaches(at(V), &["remote"]);
     crate::tools::json(&edge.n1, "status");
     edge.n1.run_cni_plugin(&limited, limits, result);

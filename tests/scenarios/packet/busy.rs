@@ -1,4 +1,4 @@
-//! Flows that are busy for long enough that the flow cache takes them, wherever it may.
+//! Helpers that keep flows busy for long enough that the flow cache takes those that it may.
 
 use std::{
     net::SocketAddr,
@@ -8,12 +8,12 @@ use std::{
 
 use nearside_lab::Host;
 
-/// A second to be found busy, and as long again in the cache.
+/// A flow needs a second to count as busy, and then spends another second in the cache.
 const BUSY_TIME: Duration = Duration::from_secs(2);
-/// An emulated machine may not make as many in that time.
+/// An emulated machine may make fewer exchanges than this in `BUSY_TIME`, so both limits apply.
 const MIN_EXCHANGES: u64 = 128;
 
-/// Asks one question on a flow, and checks the answer.
+/// Sends one request on a flow, and checks the answer.
 pub type Exchange<'a> = Box<dyn Fn() + 'a>;
 
 /// Opens a TCP and a UDP flow, which `backend` must answer from their first packets on.
@@ -32,7 +32,7 @@ pub fn open<'a>(client: &Host, frontend: SocketAddr, backend: &'a Host) -> [Exch
     ]
 }
 
-/// Returns how many exchanges it has made, on all flows together.
+/// Keeps the flows busy, and returns the total number of exchanges made.
 pub fn keep_busy(flows: &[Exchange]) -> u64 {
     let (start, mut rounds) = (Instant::now(), 0);
     while rounds < MIN_EXCHANGES || start.elapsed() < BUSY_TIME {

@@ -1,4 +1,4 @@
-//! The size of conntrack's table, which is the whole machine's. These have a boot to themselves.
+//! How the agent raises conntrack's limits, which are machine-wide and so need a VM of their own.
 
 use nearside_lab::{Node, Site, at, must_be_in_a_vm_with, nearside, output};
 
@@ -7,10 +7,10 @@ use crate::{Stage, V, tools};
 const MAX: &str = "nf_conntrack_max";
 const BUCKETS: &str = "nf_conntrack_buckets";
 const ESTABLISHED: &str = "nf_conntrack_tcp_timeout_established";
-/// Only there can the first two be written.
+/// `MAX` and `BUCKETS` can be written only in the initial network namespace.
 const FIRST_NAMESPACE: &str = "--net=/proc/1/ns/net";
 const DAY: u32 = 24 * 3600;
-/// As the kernel sizes the table on a small board, with a timeout that an operator has cut.
+/// These are the kernel's limits on a small board, with a timeout that an operator has shortened.
 const LOW: [u32; 3] = [4096, 1024, 3600];
 
 fn in_the_first_namespace(script: &str) -> String {
@@ -30,7 +30,8 @@ fn limits() -> Vec<u32> {
     printed.lines().map(|line| line.parse().unwrap()).collect()
 }
 
-/// The limits once an agent serves in the first namespace, as on a real node.
+/// Starts an agent in the initial network namespace, as on a real node, and returns the limits
+/// then.
 fn limits_under_an_agent(before: [u32; 3], flags: &[&str]) -> Vec<u32> {
     set_limits(before);
     let site = Site::with_manifests();
@@ -78,7 +79,7 @@ fn an_agent_that_cannot_raise_a_low_conntrack_limit_warns_and_serves() {
     assert!(!warnings_of_the_size(&stage.node).is_empty(), "the log names {MAX}");
     let warnings = tools::json(&stage.node, "status")["agent"]["warnings"].to_string();
     assert!(warnings.contains(MAX), "{warnings}");
-    // Each namespace has a timeout of its own, so that one can still be raised.
+    // The timeout is per network namespace, so the agent can still raise it.
     let timeout =
         output(stage.node.command("cat").arg(format!("/proc/sys/net/netfilter/{ESTABLISHED}")));
     assert_eq!(timeout.trim(), DAY.to_string());

@@ -1,4 +1,4 @@
-//! Devices and addresses that come and go, and other tools' programs on them.
+//! Network devices and addresses that come and go, and other tools' programs on those devices.
 
 use std::{cell::RefCell, net::SocketAddr};
 
@@ -24,7 +24,8 @@ fn node_ports_follow_the_nodes_address() {
     assert!(!edge.n1.kernel_view().contains_key(&format!("{old}/6")));
 }
 
-/// Joins the outside machine to N1 by a second device, and uses the NodePort on it.
+/// Connects the outside machine to N1 through a second device, and checks the NodePort on that
+/// device.
 fn serves_through(edge: &Edge, add_device: impl Fn(&nearside_lab::Node, &nearside_lab::Node)) {
     for (host, peer, number) in [(&edge.n1, &edge.outside, 1), (&edge.outside, &edge.n1, 2)] {
         add_device(host, peer);
@@ -44,7 +45,7 @@ fn serves_through(edge: &Edge, add_device: impl Fn(&nearside_lab::Node, &nearsid
     }
 }
 
-/// These need kernel modules, which the test VM is sure to have.
+/// These scenarios need kernel modules that only the test VM is sure to have.
 mod in_vm {
     use std::fs;
 
@@ -105,7 +106,8 @@ fn a_tun_device_serves_node_ports() {
     });
 }
 
-/// Where Linux has no TCX, it keeps `clsact` off the device.
+/// On kernels without TCX, an ingress qdisc prevents adding the `clsact` qdisc that TC programs
+/// need.
 #[test]
 fn an_uplink_with_an_ingress_qdisc_is_served_by_all_backends() {
     let mut edge = Edge::new();
@@ -125,7 +127,8 @@ fn an_uplink_that_cannot_be_served_fails_healthz_until_it_can() {
     let mut edge = Edge::new();
     edge.set_backend(&edge.remote);
     edge.n1.wipe_datapath();
-    // Another kind of filter has every priority that ours may take, and a folder each name for a pin.
+    // Block both ways to attach: other filters take every priority that ours may use, and a folder
+    // takes the path of the TCX link's pin.
     let _ = edge.n1.command("tc").args("qdisc add dev eth0 clsact".split(' ')).output();
     let tc = |words: String| output(edge.n1.command("tc").args(words.split(' ')));
     for priority in 1..=8 {
@@ -166,7 +169,7 @@ fn other_tools_programs_run_through_our_start_restart_and_cleanup() {
     };
     let earlier = ForeignPrograms::attach(&edge.n1, "earlier");
     edge.n1.start_agent(&[]);
-    // A snapshot may be older than the slices.
+    // The agent may have started from a snapshot that is older than the slices.
     edge.set_backend(&edge.local);
     let later = ForeignPrograms::attach(&edge.n1, "later");
     for _ in 0..2 {
@@ -194,7 +197,7 @@ fn the_packet_path_can_be_narrowed_and_is_cleaned_up_around_other_tools_filters(
     let mut edge = Edge::new();
     edge.set_backend(&edge.remote);
     let unhooked = edge.site.unhooked(&edge.local);
-    // A classic BPF filter that lets every packet go on.
+    // This classic BPF filter lets every packet through.
     let theirs = "filter add dev eth0 ingress prio 1 bpf bytecode";
     let _ = edge.n1.command("tc").args("qdisc add dev eth0 clsact".split(' ')).output();
     output(edge.n1.command("tc").args(theirs.split(' ')).arg("1,6 0 0 0"));

@@ -8,7 +8,8 @@ use serde_json::json;
 use super::{Edge, NODE_PORT, ask_both};
 use crate::{TARGET, V, V6};
 
-/// Silence is shown by the counter that the dropped SYN moves.
+/// Waits until a connection times out and `counter` rises, which shows that nearside dropped the
+/// SYN.
 #[track_caller]
 fn is_dropped(edge: &Edge, client: &Host, frontend: SocketAddr, counter: &str) {
     eventually(counter, || {
@@ -62,7 +63,7 @@ fn an_announced_address_works_whether_or_not_the_node_holds_it() {
     edge.service =
         edge.service.clone().balanced(json!([{ "ip": "10.0.0.200" }, { "ip": "10.0.0.201" }]));
     edge.site.apply(&edge.service);
-    // MetalLB only answers ARP for its address. kube-vip adds its own to the device.
+    // MetalLB only answers ARP for its address, while kube-vip adds its address to the device.
     edge.n1.ip("link set eth0 address 02:00:00:00:00:11\naddress add 10.0.0.201/32 dev eth0");
     edge.outside.ip("neighbour add 10.0.0.200 lladdr 02:00:00:00:00:11 dev eth0");
     for (backend, seen) in [(&edge.local, "local 10.0.0.13"), (&edge.remote, "remote 10.0.0.11")] {

@@ -1,4 +1,4 @@
-//! The real firewalld, whose default zone accepts what conntrack has translated and little else.
+//! Services behind the real firewalld, which by default accepts little but DNATed connections.
 
 use std::io::ErrorKind;
 

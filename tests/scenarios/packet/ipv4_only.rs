@@ -1,4 +1,4 @@
-//! Runs in a VM that is booted with `ipv6.disable=1`.
+//! Services on a kernel without IPv6, in a VM that is booted with `ipv6.disable=1`.
 
 use nearside_lab::{at, eventually_eq, has_ipv6};
 

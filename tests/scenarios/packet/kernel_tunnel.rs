@@ -1,4 +1,4 @@
-//! A tunnel of the host's own kernel, whose packets pass no socket hook and no ingress.
+//! A kernel tunnel on the host, whose outer packets pass neither a socket hook nor TC ingress.
 
 use nearside_lab::{Host, Service, at, output};
 
@@ -28,7 +28,7 @@ fn a_vxlan_tunnel_on_the_host_can_have_a_cluster_ip_as_its_far_end() {
                 ));
             };
             add_end(&edge.n1, &cluster_ips[family], 1);
-            // The NAT of older kernels spoils the outer checksum while the inner one is left to the device.
+            // Older kernels' NAT corrupts the outer checksum while the inner checksum is offloaded.
             output(edge.n1.command("ethtool").args(["-K", &format!("tunnel{id}"), "tx", "off"]));
             add_end(backend, &edge.n1.addresses()[family].to_string(), 2);
             at(&format!("172.16.{id}.2:{TARGET}"))

@@ -1,4 +1,4 @@
-//! The packet path: outside clients, and pods that the hooks do not see.
+//! The packet path, which serves outside clients and pods that bypass the socket hooks.
 
 mod bandwidth_in_vm;
 mod busy;
@@ -26,7 +26,8 @@ use crate::TARGET;
 
 const NODE_PORT: u16 = 30_080;
 
-/// Two nodes with a backend each, and a machine outside the cluster.
+/// The two-node fixture. N1 has the backend `local`, N2 has `remote`, and `outside` is a machine
+/// that is not in the cluster.
 pub struct Edge {
     pub service: Service,
     pub servers: [Option<Server>; 2],
@@ -41,7 +42,8 @@ pub struct Edge {
 impl Edge {
     pub fn new() -> Self {
         let edge = Self::on(Site::with_manifests(), Node::pod);
-        // Until the agent has looked into a pod, that pod sees outside clients as the node.
+        // Until the agent has found a pod to be single-homed, outside clients are masqueraded
+        // toward that pod.
         let families = if nearside_lab::has_ipv6() { &[4, 6][..] } else { &[4] };
         for (family, ip) in families.iter().zip(edge.local.addresses()) {
             let listing = || edge.n1.nft(&format!("list set inet nearside single_homed{family}"));
@@ -67,7 +69,7 @@ impl Edge {
         Self { service, servers, local, remote, outside, n1, n2, site }
     }
 
-    /// On N1, in both families.
+    /// Returns the Service's NodePort on N1's IPv4 and IPv6 addresses.
     pub fn node_ports(&self) -> [SocketAddr; 2] {
         self.n1.addresses().map(|ip| (ip, NODE_PORT).into())
     }
@@ -90,7 +92,8 @@ impl Edge {
     }
 }
 
-/// Over TCP and over UDP, who answers and which client it sees. The two must agree.
+/// Returns the backend's name and the client address that it sees, which must agree over TCP and
+/// UDP.
 #[track_caller]
 fn ask_both(client: &Host, frontend: SocketAddr) -> String {
     let by_tcp = client.connect(frontend).unwrap().ask_for_client().unwrap();
@@ -104,7 +107,8 @@ fn ask_both(client: &Host, frontend: SocketAddr) -> String {
 fn echo_datagram(client: &Host, frontend: SocketAddr, size: usize) {
     let sent: Vec<u8> = (0..size).map(|index| (index % 251) as u8).collect();
     let (socket, mut received) = (client.udp(frontend), vec![0; size + 1]);
-    // A narrower hop costs each side one datagram, from whose error it learns the path's size.
+    // A hop with a smaller MTU drops one datagram each way, until both ends have learnt the path
+    // MTU.
     socket.set_read_timeout(Some(std::time::Duration::from_millis(500))).unwrap();
     let answer = nearside_lab::eventually(&format!("{size} bytes from {frontend}"), || {
         socket.send_to(&sent, frontend)?;

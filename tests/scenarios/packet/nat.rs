@@ -1,4 +1,4 @@
-//! Sizes, clashes and pressure.
+//! NAT with large packets, small MTUs, clashing ports and many flows.
 
 use nearside_lab::{Service, at, output};
 
@@ -22,7 +22,8 @@ fn large_datagrams_arrive_whole_both_ways() {
 fn a_narrow_hop_on_either_side_is_discovered() {
     for toward_the_client in [true, false] {
         let edge = Edge::new();
-        // The node's own route is narrow in one family, and a router's beyond it in the other.
+        // For IPv4 the node's own route has the small MTU, and for IPv6 a router beyond the node
+        // has it.
         let (far4, far6) = if toward_the_client {
             (edge.outside.ipv4, edge.outside.ipv6)
         } else {
@@ -94,7 +95,7 @@ fn flows_that_translation_would_make_alike_stay_apart() {
     let mut open =
         Vec::from([at(V), at("10.96.0.81:80"), backend].map(|to| connect_from(&pod, 40_000, to)));
 
-    // The host then picks the very port that an outside client's flow was given.
+    // The host then binds the very port to which an outside client's flow was masqueraded.
     open.push(edge.outside.connect(edge.node_ports()[0]).unwrap());
     let flows = crate::tools::json(&edge.n1, &format!("flows {}", edge.outside.ipv4));
     let given = at(flows["flows"][0]["seenAs"].as_str().unwrap());

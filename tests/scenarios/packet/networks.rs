@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use super::{Edge, ask_both, echo_datagram, echo_megabyte};
 use crate::{TARGET, V, V6, tools};
 
-/// Strict `rp_filter`, a FORWARD chain that drops by default, and flannel's accepts and masquerade.
+/// Turns on strict `rp_filter`, sets the FORWARD policy to DROP, and adds flannel's accept and
+/// masquerade rules.
 fn harden(node: &Node) {
     node.sysctl("ipv4/conf/all/rp_filter", "1");
     for (tool, pods) in [("iptables", "10.244.0.0/16"), ("ip6tables", "fd00:f4::/32")] {
@@ -51,7 +52,8 @@ fn serves_everything(plugin: &Value, is_overlaid: bool, bridge_netfilter: bool) 
             node.sysctl(key, if bridge_netfilter { "1" } else { "0" });
         }
         if !bridge_netfilter {
-            // Conntrack then misses the replies between two pods on one bridge.
+            // Without br_netfilter, conntrack misses the replies between two pods on one bridge and
+            // would call their flows invalid.
             for tool in ["iptables", "ip6tables"] {
                 output(node.command(tool).args(["-D", "FORWARD", "1"]));
             }

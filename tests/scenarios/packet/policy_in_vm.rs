@@ -10,7 +10,7 @@ use crate::{TARGET, V, V6};
 #[test]
 fn ipvlan_and_macvlan_pods_reach_cluster_ips() {
     let edge = Edge::new();
-    // A device cannot have both kinds, and neither reaches its own node.
+    // One parent device cannot carry both kinds, and neither kind of pod can reach its own node.
     for (kind, node, backend) in
         [("ipvlan", &edge.n1, &edge.remote), ("macvlan", &edge.n2, &edge.local)]
     {
@@ -57,7 +57,7 @@ fn network_policy_judges_the_real_client_on_either_path() {
             assert_eq!(ask_both(allowed, at(V)), format!("{} {}", stock.name, till.ipv4));
             assert!(server.take_senders().iter().all(|sender| sender.ip() == till.ipv4));
         }
-        // The kubelet's probe, and the agent's.
+        // The policy must let the node reach the pod, for the kubelet's probes and the agent's.
         assert_eq!(node.ask((stock.ipv4, TARGET).into()).unwrap(), stock.name);
         let probed = crate::tools::json(node, "explain stock --probe");
         assert_eq!(probed["services"][0]["routes"][0]["endpoints"][0]["probe"], "answers");

@@ -1,4 +1,4 @@
-//! SCTP, whose module the test VM is sure to have.
+//! SCTP Services, which need a kernel module that only the test VM is sure to have.
 
 use std::{
     io::{Read, Write},

@@ -1,4 +1,4 @@
-//! The nftables table: what it serves alone, what it counts, and its life beside other tools.
+//! The nftables table: what it serves with no agent, what it counts, and how it is repaired.
 
 use std::{fs, io::ErrorKind, net::SocketAddr, time::Duration};
 
@@ -14,7 +14,8 @@ fn listing(edge: &Edge) -> String {
     output(edge.n1.command("nft").args(["--stateless", "list", "table", "inet", "nearside"]))
 }
 
-/// A saved ruleset with a line that `nft` cannot read would fail whole, with the node's firewall in it.
+/// A saved ruleset with one line that `nft` cannot parse fails to load as a whole, including the
+/// node's firewall.
 #[test]
 fn nft_can_list_the_table_and_load_that_listing() {
     let mut edge = Edge::new();
@@ -64,7 +65,8 @@ fn a_table_that_something_else_damages_is_written_again() {
         "delete table inet nearside; add table inet nearside; add chain inet nearside prerouting",
     ] {
         println!("{damage}");
-        // Its own tracking keeps conntrack on, so the stream gets an entry that leads nowhere.
+        // The table `own` keeps conntrack on during the damage, so the stream gets an untranslated
+        // entry.
         edge.n1.nft(&format!(
             "{damage}; table inet own {{ chain state {{ type filter hook input priority 0; ct state new; }}; }}"
         ));
@@ -77,7 +79,8 @@ fn a_table_that_something_else_damages_is_written_again() {
     edge.n1.logs(&["something else has changed the nftables table"]);
 }
 
-/// The kernel empties a deleted map while packets still follow the old rules, which would drop them.
+/// Replacing a map would drop packets, because the kernel empties the old map while the old rules
+/// still use it.
 #[test]
 fn a_restart_keeps_the_tables_maps_and_corrects_their_elements() {
     let mut edge = Edge::new();
@@ -143,7 +146,7 @@ fn an_uplink_that_appears_while_no_agent_runs_gets_the_rules_for_outside_clients
             peer.ipv4
         ));
     }
-    // The tunnel's own packets go by the main table.
+    // Only NodePort traffic is routed into the tunnel. Its outer packets use the main table.
     edge.outside
         .ip("route add 10.0.0.11 via 172.16.0.1 table 9\nrule add dport 30080-30081 table 9");
     assert_eq!(ask_both(&edge.outside, edge.node_ports()[0]), "remote 10.0.0.11");
@@ -185,7 +188,7 @@ fn counters_and_traces_leave_out_the_picks_that_conntrack_ignores() {
 
     let socket = edge.outside.connect_udp(frontend);
     (0..20).for_each(|_| drop(socket.ask().unwrap()));
-    // The replies to these aim at the NodePort.
+    // The replies to this socket have the NodePort as their destination.
     let (_server, own) = (edge.outside.serve(53), edge.n1.udp(frontend));
     SockRef::from(&*own).bind(&frontend.into()).unwrap();
     (0..20).for_each(|_| drop(own.ask_at((edge.outside.ipv4, 53).into()).unwrap()));
@@ -256,7 +259,7 @@ fn a_backend_that_a_hook_has_chosen_is_not_taken_for_a_frontend() {
     edge.n1.reaches(at(V), &["local"]);
 }
 
-/// Returns once conntrack has the SYN.
+/// Starts a non-blocking connect, and returns once conntrack has seen the SYN.
 fn start_connecting(edge: &Edge, client: &Host, frontend: SocketAddr) -> socket2::Socket {
     let socket = client.socket(socket2::Domain::IPV4, socket2::Type::STREAM);
     socket.set_nonblocking(true).unwrap();

@@ -1,4 +1,4 @@
-//! One outside address for the pool, as in `examples/site-address`.
+//! An external address that one node of the pool announces, as in `examples/site-address`.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -10,7 +10,8 @@ use crate::{TARGET, V, tools};
 
 const SITE: [&str; 2] = ["10.0.0.240:80", "[fd00::f0]:80"];
 
-/// A client that asks for an address once, and then trusts announcements alone.
+/// Returns a client that resolves an address once, and then updates its neighbour table only on
+/// announcements.
 fn trusting_client(pool: &Pool) -> Node {
     let client = pool.site.bare_node("outside");
     for family in ["ipv4", "ipv6"] {
@@ -24,7 +25,7 @@ fn ip_json(node: &Node, words: &[&str]) -> Value {
     serde_json::from_str(&output(node.command("ip").arg("-j").args(words))).unwrap()
 }
 
-/// The member that the client's neighbour table leads to.
+/// Returns the member whose MAC address the client's neighbour table has for `frontend`.
 fn leads_to(pool: &Pool, client: &Node, frontend: SocketAddr) -> Option<usize> {
     let mac =
         ip_json(client, &["neighbour", "show", &frontend.ip().to_string()])[0]["lladdr"].take();
@@ -33,7 +34,7 @@ fn leads_to(pool: &Pool, client: &Node, frontend: SocketAddr) -> Option<usize> {
         .position(|m| ip_json(&m.node, &["link", "show", "eth0"])[0]["address"] == mac)
 }
 
-/// Who `member` says holds the address.
+/// Returns the member that holds the address, according to `member`.
 fn holder(member: &Member, frontend: SocketAddr) -> Option<usize> {
     let addresses = member.status()["addresses"].take();
     let held =
@@ -41,7 +42,7 @@ fn holder(member: &Member, frontend: SocketAddr) -> Option<usize> {
     Some(held["node"].as_str()?[1..].parse::<usize>().unwrap() - 1)
 }
 
-/// Waits until those members agree on one of them, and the client is led there and answered.
+/// Waits until `members` agree on a holder, and the client resolves to that holder and is answered.
 #[track_caller]
 fn settles(pool: &Pool, members: &[usize], client: &Node, frontend: SocketAddr) -> usize {
     eventually("one holder", || {
@@ -146,7 +147,7 @@ fn an_ingress_keeps_its_site_address_on_a_node_that_has_a_ready_pod() {
     pool.members[1].start_agent();
     pool.meets();
     is_served_by(&pool, &[0, 1, 2], 2);
-    // Its pod dies, and no one but its own node can know.
+    // The holder's pod dies. With the API server down, only the pod's own node can notice.
     let (_host, server, _) = pool.members[2].places.remove(0);
     drop(server);
     is_served_by(&pool, &[0, 1, 2], 1);

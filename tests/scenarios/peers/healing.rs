@@ -1,4 +1,4 @@
-//! Pods' addresses and health, from their own node's agent.
+//! Peers tell each other their pods' addresses and health while the API server is unreachable.
 
 use std::{
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -14,8 +14,8 @@ use crate::{TARGET, V, tools};
 
 const MOST_ROUNDS: usize = 100_000;
 
-/// Runs `work` while each node asks every Service, on both paths. A request may fail, but no other
-/// pod may answer it.
+/// Runs `work` while each node sends requests to every Service on both paths. A request may fail,
+/// but a wrong pod must never answer it.
 fn never_misled(pool: &mut Pool, work: impl FnOnce(&mut Pool)) {
     let pods =
         Vec::from_iter(pool.members.iter().map(|m| m.node.pod(&format!("on-{}", m.node.name))));
@@ -68,7 +68,8 @@ fn a_pool_that_reboots_offline_finds_its_pods_and_the_returning_cloud_misleads_n
             json!(["runtime", "10.244.2.2", "chosen"])
         );
 
-        // With its peers' agents gone too, an agent has only what the one before it has left.
+        // With the peers' agents down too, a new agent has only the state that the previous agent
+        // left.
         pool.members.iter_mut().for_each(|member| drop(member.node.take_agent()));
         pool.members[0].start_agent();
         serves_all(pool);

@@ -1,4 +1,4 @@
-//! A pool that runs by itself. `cargo xtask bench peers` has the times.
+//! Scenarios for a pool whose agents are peers. `cargo xtask bench peers` measures their timings.
 
 mod addresses;
 mod healing;

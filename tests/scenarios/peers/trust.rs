@@ -1,4 +1,4 @@
-//! Keys, and datagrams that are not a peer's own.
+//! Peer authentication: key rotation, and datagrams that are replayed or forged.
 
 use std::{fs, net::SocketAddr, time::Duration};
 

@@ -12,13 +12,13 @@ use socket2::{Domain, Type};
 
 use super::services::{SERVICES, frontends};
 
-/// The load waits for no answer: it is the pods that count what goes astray.
+/// The load does not wait for answers, because the pods' traps count the misdirected requests.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(20);
-/// Leaves an emulated machine some time for its other work.
+/// This pause leaves an emulated machine some time for its other work.
 const PACE: Duration = Duration::from_millis(20);
 
 pub struct Clients {
-    /// A pod on each path, and the node itself.
+    /// The clients are a pod on each path and the node itself.
     hosts: [Host; 3],
     rounds: AtomicU32,
 }
@@ -77,7 +77,7 @@ impl Clients {
         println!("{} rounds of load", self.rounds.load(Relaxed));
     }
 
-    /// Waits until the load has tried everything in the present state.
+    /// Waits until the load has tried every Service at least once since this call.
     pub fn finish_a_round(&self) {
         let wanted = self.rounds.load(Relaxed) + 2;
         eventually("a round of load", || {
@@ -86,7 +86,7 @@ impl Clients {
     }
 }
 
-/// One connection and one datagram, whatever becomes of them.
+/// Opens one connection and sends one datagram, ignoring the results.
 fn send(client: &Host, address: SocketAddr) {
     let _ = client.connect_within(address, CONNECT_TIMEOUT);
     let _ = client.socket(Domain::for_address(address), Type::DGRAM).send_to(b"?", &address.into());

@@ -1,7 +1,7 @@
-//! A site loses its uplink, then its power, and its pods come back with each other's addresses.
+//! A site loses its uplink and then its power, and its pods come back with each other's addresses.
 //!
-//! Node n1 runs the agent and containerd; n2 is its pool's other node. The two tests are the two
-//! boots of one VM, and share its `/var/lib`.
+//! Node n1 runs the agent and containerd, and n2 is the other node of its pool. The two tests are
+//! two boots of one VM, and share its `/var/lib`.
 
 mod clients;
 mod services;
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use services::Traps;
 
 const STATE_DIR: &str = "/var/lib/nearside";
-/// What the first boot leaves for the second.
+/// The folder in which the first boot leaves files for the second.
 const KEPT: &str = "/var/lib/lab";
 const CREDENTIALS: [&str; 2] = ["agent.kubeconfig", "server.crt"];
 const NOTHING: [&str; 0] = [];
@@ -36,7 +36,7 @@ fn first_boot() {
     [&n1, &n2].into_iter().for_each(|node| site.apply(registration(node)));
     services::publish(&site, &pods);
     keep(&site, &pods);
-    // The last flush before the power cut. The agent has to see to its own.
+    // This is the lab's last sync before the power cut, so the agent must sync its own files.
     rustix::fs::sync();
 
     let clients = Clients::on(&site, &n1);
@@ -56,7 +56,7 @@ fn first_boot() {
         assert_eq!(stranger.addresses(), old);
         let _servers = [&a, &stranger].map(|pod| traps.serve(pod));
         clients.reach("a", &["a"]);
-        // With no reboot, another node's addresses still hold.
+        // Without a reboot, the pod addresses on the other node are still valid.
         clients.reach("spread", &["a", "far-a"]);
 
         println!("containerd restarts");
@@ -137,7 +137,8 @@ fn second_boot() {
         all_is_well();
         assert_eq!(traps.take(), NOTHING);
 
-        // The traps were within reach: this is what serving the old addresses would have done.
+        // Show that the traps work, by sending to the old addresses as a wrong agent would have
+        // done.
         for (service, holder) in [("a", "b"), ("far-a", "far-b")] {
             let old: [IpAddr; 2] = serde_json::from_value(before[service].clone()).unwrap();
             for address in old.map(|ip| (ip, services::target(service)).into()) {
@@ -173,7 +174,7 @@ fn registration(host: &Host) -> Value {
     node
 }
 
-/// No gateway and no default route. The nodes still reach each other's pods.
+/// Removes the gateway and the default routes, but lets the nodes still reach each other's pods.
 fn cut_off(site: &Site, [n1, n2]: [&Node; 2]) {
     site.switch.ip("address flush dev site");
     for (node, peer, number) in [(n1, n2, 2), (n2, n1, 1)] {
@@ -202,7 +203,7 @@ fn keep(site: &Site, pods: &[&Host]) {
     fs::write(kept.join("notes"), notes.to_string()).unwrap();
 }
 
-/// The first boot's id, and its pods' addresses by name.
+/// Restores the first boot's credentials, and returns its boot ID and its pods' addresses by name.
 fn recall(site: &Site) -> Value {
     let kept = Path::new(KEPT);
     for name in CREDENTIALS {

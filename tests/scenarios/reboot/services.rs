@@ -1,5 +1,6 @@
-//! The Services of both boots. Each has a target port of its own, so that a pod can tell a request
-//! that was meant for another.
+//! The Services that both boots use.
+//!
+//! Each Service has its own target port, so that a pod can recognise a request meant for another.
 
 use std::{
     net::{Ipv6Addr, SocketAddr},
@@ -55,8 +56,8 @@ pub fn publish(site: &Site, pods: &[&Host]) {
     }
 }
 
-/// Sockets on the ports that are not a pod's own. What arrives stays queued until it is counted, so
-/// a request counts even if its client gave up.
+/// Sockets on the ports that a pod does not serve, which catch misdirected requests. A request
+/// stays queued until it is counted, so it counts even if its client gave up.
 #[derive(Default)]
 pub struct Traps(Mutex<Vec<(String, [Socket; 2])>>);
 
@@ -82,7 +83,7 @@ impl Traps {
         servers
     }
 
-    /// Empties the traps, and names those that had caught something.
+    /// Empties the traps, and describes each one that had caught something.
     pub fn take(&self) -> Vec<String> {
         let mut caught = Vec::new();
         for (name, [listener, datagrams]) in self.0.lock().unwrap().iter() {

@@ -1,4 +1,4 @@
-//! nearside's life in a cluster with a real kubelet. It is one story, as a boot takes minutes.
+//! Installs, updates and removes nearside under a real kubelet, all in one boot of the VM.
 
 use std::{fs, path::Path, thread, time::Duration};
 
@@ -35,7 +35,7 @@ fn install_where_no_service_works(cluster: &Cluster) {
     assert!(!is_served(cluster));
     thread::scope(|scope| {
         scope.spawn(|| follow(cluster, INSTALL, "With Helm"));
-        // The VM has no systemd to mount one.
+        // The VM has no systemd, which would normally mount the BPF file system.
         patiently("the agent ask for a BPF file system", || {
             let status = agent(cluster)["status"].to_string();
             status.contains("is not on a BPF file system").then_some(()).ok_or(status)
@@ -117,7 +117,7 @@ fn use_the_plain_manifest(cluster: &Cluster) {
     assert!(is_served(cluster));
 }
 
-/// The cgroup is charged for the maps too, and the scheduler goes by the request.
+/// Checks the pod's memory against its request. The pod's cgroup is charged for the BPF maps too.
 fn fits_its_request(cluster: &Cluster) {
     let pod = agent(cluster);
     let uid = pod["metadata"]["uid"].as_str().unwrap();
@@ -158,7 +158,7 @@ fn is_served(cluster: &Cluster) -> bool {
     connection.and_then(|connection| connection.ask()).is_ok_and(|name| name.starts_with("web-"))
 }
 
-/// Null if there is none.
+/// Returns the agent's Pod, or null if there is none.
 fn agent(cluster: &Cluster) -> Value {
     pods(cluster, "kube-system", "app.kubernetes.io/name%3Dnearside").pop().unwrap_or_default()
 }

@@ -1,11 +1,11 @@
-//! The shell blocks of the pages in `docs/`.
+//! Runs the `sh` code blocks of the pages in `docs/`.
 
 use std::{env, fs, process::Command};
 
 pub const INSTALL: &str = "install.md";
 pub const MOVING: &str = "kube-proxy.md";
 
-/// Has `sh` run the commands under a heading, among the release's files.
+/// Runs the commands under a heading of the manual with `sh`, in the folder of the release's files.
 #[track_caller]
 pub fn follow(sh: &mut Command, page: &str, heading: &str) {
     println!("== {page}: {heading}");

@@ -1,4 +1,4 @@
-//! The manual's commands, run as they are written on the files of `cargo xtask dist`.
+//! Runs the manual's commands as they are written, on the files that `cargo xtask dist` makes.
 
 mod cluster;
 mod kube_proxy;
@@ -11,13 +11,13 @@ use std::{path::Path, process::Command};
 use nearside_lab::{output, patiently};
 use serde_json::Value;
 
-/// Waits until the whole machine has no pin and no program of an agent's.
+/// Waits until no BPF pin, program or snapshot of nearside is left on the machine.
 #[track_caller]
 fn comes_to_be_clean() {
     patiently("a clean node", || {
         let programs = output(Command::new("bpftool").args(["-j", "prog", "show"]));
         let mut programs: Vec<Value> = serde_json::from_str(&programs).unwrap();
-        // runc's and systemd's.
+        // Programs of these types belong to runc and systemd.
         programs.retain(|program| {
             !["cgroup_device", "cgroup_skb"].map(Value::from).contains(&program["type"])
         });

@@ -10,7 +10,8 @@ use super::{
 };
 use crate::{TARGET, V};
 
-/// The VM's root is read-only and has no BPF file system. systemd gets none of this machine's units.
+/// Prepares the VM, whose root is read-only and has no BPF file system, and hides this machine's
+/// units from systemd.
 const PREPARE: &str = "
     mkdir /run/etc /run/etc-work
     mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work overlay /etc
@@ -42,7 +43,7 @@ fn the_manual_works_as_written() {
     eventually("systemd start", || fs::metadata("/run/systemd/private"));
 
     manual::follow(&mut inside("sh"), INSTALL, "Without a cluster");
-    // It needs to write to /tmp, where the checkout may be.
+    // `systemd-analyze` writes to /tmp. The mount is private, because the checkout may be in /tmp.
     let verify = "mount -t tmpfs tmpfs /tmp && systemd-analyze verify nearside.service";
     let verdict = inside("unshare --mount sh -c").arg(verify).output().unwrap();
     assert!(verdict.status.success() && verdict.stderr.is_empty(), "{verdict:?}");

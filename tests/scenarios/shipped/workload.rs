@@ -1,4 +1,4 @@
-//! Real pods that serve and ask, and a client outside the cluster.
+//! Real server and client pods, and a client outside the cluster, that make load.
 
 use std::{
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -11,14 +11,14 @@ use serde_json::{Value, json};
 
 pub const CLUSTER_IP: &str = "10.96.0.80:80";
 const NODE_PORT: &str = "10.0.0.11:30080";
-/// The agent hooks the whole VM. So a client is outside only if it dials an address that no hook
-/// knows, which the switch turns into the NodePort as a load balancer would.
+/// The agent's socket hooks cover the whole VM. To act as an outside client, the switch connects to
+/// this address, which is no frontend, and DNATs it to the NodePort as a load balancer would.
 const BALANCER: &str = "10.0.0.1:80";
 const PACE: Duration = Duration::from_millis(300);
 /// How each kind of answer begins in a client's log.
 const LANES: [&str; 3] = ["ClusterIP web-", "NodePort web-", "open connection"];
 
-/// Service `web` has a Deployment of two, and Service `echo` has one pod that stays.
+/// Creates Service `web` with a Deployment of two pods, and Service `echo` with one permanent pod.
 pub fn deploy(cluster: &Cluster) {
     let site = &cluster.site;
     let ports = json!([{ "port": 80, "targetPort": 8080, "nodePort": 30080 }]);
@@ -51,8 +51,9 @@ pub fn deploy(cluster: &Cluster) {
     output(site.switch.command("nft").arg(forward));
 }
 
-/// Runs `work` while a new pod asks by ClusterIP and by NodePort and keeps a connection open, and
-/// an outside client asks too. The pod must lose nothing. Returns what the outside client lost.
+/// Runs `work` while a new pod sends requests by ClusterIP and by NodePort and keeps a connection
+/// open, and an outside client sends requests too. No request of the pod may fail. Returns the
+/// outside client's failures.
 pub fn under_load(cluster: &Cluster, client: &str, work: impl FnOnce()) -> Vec<String> {
     for (what, address) in [("web", CLUSTER_IP), ("echo", "10.96.0.7:7")] {
         patiently(what, || cluster.node.connect_within(at(address), Duration::from_secs(2)));

@@ -1,3 +1,5 @@
+//! `nearside check`, which reports what a machine lacks and how to fix it.
+
 use nearside_lab::{Node, Site, eventually, output};
 use serde_json::Value;
 

@@ -1,3 +1,5 @@
+//! Disabling nearside on one node, and on a whole DaemonSet with `nearside retire`.
+
 use std::{fs, process::Command};
 
 use nearside_lab::{Lane, Node, Site, at, eventually, eventually_eq, nearside, under_load};

@@ -1,10 +1,12 @@
+//! `nearside explain`, which gives the reason why each endpoint is used or not.
+
 use nearside_lab::{Node, Service, Site, at, eventually_eq, node};
 use serde_json::{Value, json};
 
 use super::{has_row, json, run, table};
 use crate::{TARGET, V, packet::Edge};
 
-/// The given fields of each endpoint of the first route, as one line each.
+/// Returns the given fields of each endpoint of the first route, as one line per endpoint.
 fn endpoints(explanation: &Value, fields: &[&str]) -> Vec<String> {
     let endpoints = explanation["services"][0]["routes"][0]["endpoints"].as_array().unwrap().iter();
     let line = |e: &Value| {

@@ -1,3 +1,5 @@
+//! `nearside services`, `flows` and `status`, JSON logs and shell completion.
+
 use std::process::Command;
 
 use nearside_lab::{Node, Site, at, eventually, eventually_eq, nearside, output};

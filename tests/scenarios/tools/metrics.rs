@@ -1,3 +1,5 @@
+//! Prometheus metrics, the dashboard and alerts that use them, and Kubernetes Events.
+
 use std::{
     collections::BTreeMap,
     fs::{self, File},
@@ -65,7 +67,8 @@ fn metrics_follow_what_happens_and_their_number_stays_the_same() {
     );
     assert!(first.keys().eq(third.keys()));
 
-    // A counter that went on from the maps' part of its value would look like a burst.
+    // Counters restart from zero. Resuming from the part that the maps hold would look like a
+    // burst.
     edge.n1.start_agent(&[]);
     edge.n1.ask(at(V)).unwrap();
     assert_eq!(scrape(&edge.n1)[CONNECTIONS], 1.0);

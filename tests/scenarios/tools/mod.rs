@@ -16,7 +16,7 @@ pub fn json(node: &Node, words: &str) -> Value {
     serde_json::from_str(&run(node, &format!("{words} -o json")).1).unwrap()
 }
 
-/// Its rows, with one space between the cells.
+/// Runs a nearside command, and returns its output's rows with one space between the cells.
 #[track_caller]
 pub fn table(node: &Node, words: &str) -> Vec<String> {
     let (command, rest) = words.split_once(' ').unwrap_or((words, ""));
@@ -24,7 +24,7 @@ pub fn table(node: &Node, words: &str) -> Vec<String> {
     text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
 }
 
-/// The exit code, standard output and standard error.
+/// Runs a nearside command, and returns its exit code, standard output and standard error.
 fn run(node: &Node, words: &str) -> (i32, String, String) {
     let (command, rest) = words.split_once(' ').unwrap_or((words, ""));
     let output = node.nearside(command).args(rest.split_whitespace()).output().unwrap();

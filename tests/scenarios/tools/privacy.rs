@@ -1,3 +1,5 @@
+//! Only root can read the agent's state, and text from objects cannot control a terminal.
+
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use nearside_lab::{Host, Node, Site, at};
@@ -20,7 +22,7 @@ fn only_root_can_ask_the_agent_or_read_what_it_saves() {
     edge.n1.is_refused(at(V));
     edge.n1.take_agent().terminate();
     edge.n1.start_agent(&[]);
-    // The kubelet makes a hostPath folder like this.
+    // The kubelet creates a hostPath folder with this mode.
     let open = |path: &std::path::Path, mode| {
         fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap()
     };

@@ -1,3 +1,5 @@
+//! `nearside trace`, which shows the datapath's decisions as they are made.
+
 use std::{process::Command, time::Duration};
 
 use nearside_lab::{Node, Process, at, eventually, eventually_eq, output};

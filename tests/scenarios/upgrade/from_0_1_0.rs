@@ -1,4 +1,4 @@
-//! From the released commit, which translated in TC, and back to it.
+//! Upgrading from release 0.1.0, which did NAT in its TC programs, and rolling back to it.
 
 use std::{env, fs, path::PathBuf};
 
@@ -22,7 +22,7 @@ fn start_released(node: &mut Node) {
     assert!(node.comes_to_serve());
 }
 
-/// A site whose first node has known no other release.
+/// Returns a site whose first node runs release 0.1.0 from a clean state.
 fn released_on(site: Site) -> Edge {
     let mut edge = Edge::on(site, Node::pod);
     drop(edge.n1.take_agent());
@@ -31,7 +31,8 @@ fn released_on(site: Site) -> Edge {
     edge
 }
 
-/// It turns conntrack on, which then has entries for the tuples that 0.1.0 has translated.
+/// The rule turns conntrack on, which then has its own entries for the flows that 0.1.0 has
+/// translated.
 fn add_a_pod_networks_masquerade(node: &Node) {
     output(node.command("nft").arg(
         "table inet cni { chain postrouting { type nat hook postrouting priority 100; \
@@ -94,7 +95,7 @@ fn going_back_and_forth_again_keeps_the_connections_of_a_node_with_a_masquerade(
     with_traffic(&mut edge, |node| {
         assert!(node.take_agent().terminate().success());
         start_released(node);
-        // The step that the manual gives.
+        // The manual gives this step for a rollback.
         output(node.command("nft").args("delete table inet nearside".split(' ')));
         assert!(!tables(node).contains("nearside"));
         upgrade(node);

@@ -1,4 +1,4 @@
-//! Restarts and upgrades, failed ones too, with connections open and opening on both paths.
+//! Restarts and upgrades, including failed ones, under load on both paths.
 
 mod from_0_1_0;
 
@@ -6,7 +6,8 @@ use nearside_lab::{Lane, Node, Service, at, nearside, under_load};
 
 use crate::{TARGET, V, V6, packet::Edge};
 
-/// Traffic to a local and a remote backend, by the hooks, from a pod's device and from outside.
+/// Runs `work` under load to a local and a remote backend, from a pod on each path and from
+/// outside.
 fn with_traffic(edge: &mut Edge, work: impl FnOnce(&mut Node)) {
     edge.set_backend(&edge.remote);
     let near = Service::new("near", "10.96.0.81").tcp(80, TARGET).udp(80, TARGET).node_port(30_081);
@@ -50,11 +51,12 @@ fn clients_keep_their_affinity_through_a_change_of_its_capacity() {
     assert_eq!(choices(), before);
 }
 
-/// These start an agent many times.
+/// These scenarios start an agent many times, which is too slow under emulation.
 mod on_the_host {
     use super::*;
 
-    /// Each attempt runs out of descriptors one step further on.
+    /// Starts agents with a rising limit on file descriptors, so that each fails one step later,
+    /// until one serves.
     pub fn fail_at_each_step(node: &mut Node) {
         let attempt = |limit: &u32| {
             let mut command = node.with_agent_settings("prlimit");

@@ -31,7 +31,8 @@ pub fn write(plugin: &Value, socket: &Path) -> PathBuf {
     file
 }
 
-/// Three addresses in each family, handed out in turn. A reboot forgets who had which.
+/// Returns a CNI config with only three addresses per family, handed out in turn. A reboot forgets
+/// the assignments.
 pub fn three_addresses(node: &Node) -> Value {
     let (gateway4, gateway6) = node.pod_gateways();
     let ipv4 = |host: u8| Ipv4Addr::from_bits(gateway4.to_bits() - 1 + u32::from(host));
@@ -48,7 +49,7 @@ pub fn three_addresses(node: &Node) -> Value {
     json!({ "type": "ptp", "ipam": ipam })
 }
 
-/// IPv4 on a bridge, as flannel has it on each node.
+/// Returns a CNI config for IPv4 on a bridge, as flannel has on each node.
 pub fn bridge(node: &Node) -> Value {
     let subnet = format!("{}/24", Ipv4Addr::from_bits(node.pod_gateways().0.to_bits() - 1));
     let ipam = json!({ "type": "host-local", "dataDir": path("ipam"), "subnet": subnet });

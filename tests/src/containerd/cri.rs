@@ -1,4 +1,4 @@
-//! The kubelet's side of CRI. It goes through curl, and so shares no code with the agent's client.
+//! Makes the kubelet's CRI calls with curl, and so shares no code with the agent's client.
 
 use std::{collections::BTreeMap, fs, path::Path, process::Command};
 
@@ -33,7 +33,7 @@ pub fn call<T: Message + Default>(
         .arg(socket)
         .arg(format!("http://localhost/runtime.v1.RuntimeService/{method}"));
     let output = curl.current_dir(path("")).output().unwrap();
-    // A call that fails has no message.
+    // A failed call returns no message.
     match fs::read(path("cri.response")).unwrap().get(5..) {
         Some(message) => Ok(T::decode(message).unwrap()),
         None => Err(format!(

@@ -1,4 +1,4 @@
-//! Images made from this machine's programs, as the VM has no registry.
+//! Builds container images from this machine's programs, because the VM has no registry.
 
 use std::{fs, path::PathBuf, process::Command};
 
@@ -6,17 +6,19 @@ use serde_json::json;
 
 use crate::{output, sandbox::path};
 
-/// For sandboxes, and for pods that need a shell.
+/// The image for sandboxes, and for pods that need a shell.
 pub const BUSYBOX: &str = "lab.test/busybox:1";
 
-/// An archive as `docker save` writes it. Its entrypoint is for an image with busybox.
+/// Builds an archive in the format of `docker save`. Its entrypoint works only if busybox is among
+/// `programs`.
 pub fn build(name: &str, programs: &[&str]) -> PathBuf {
     let folder = path("image");
     fs::create_dir_all(&folder).unwrap();
     let run = |program, arguments: &[&str]| {
         output(Command::new(program).args(arguments).current_dir(&folder))
     };
-    // With their libraries, if they are not static.
+    // This script lists each program's file, and its libraries if the program is dynamically
+    // linked.
     let list =
         r#"for name; do file=$(command -v "$name") || exit; echo "$file"; ldd "$file"; done; :"#;
     let files = run("sh", &[&["-c", list, "sh"], programs].concat());

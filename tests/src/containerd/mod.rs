@@ -18,7 +18,7 @@ use serde_json::Value;
 
 use crate::{Host, Node, Process, eventually, must_be_in_a_vm_with_a_disk, output};
 
-/// Dropping it is `kill -9`, which leaves its pods running.
+/// A running containerd. Dropping it kills the daemon with SIGKILL, which leaves its pods running.
 pub struct Containerd {
     _daemon: Process,
 }
@@ -30,12 +30,12 @@ pub struct Pod {
 }
 
 impl Containerd {
-    /// In the lab's own `/run`.
+    /// Returns the path of containerd's socket, which is in the lab's private `/run`.
     pub fn socket() -> PathBuf {
         "/run/containerd/containerd.sock".into()
     }
 
-    /// The UID of the pod with this name.
+    /// Returns the UID of the pod with this name.
     pub fn uid(name: &str) -> String {
         format!("uid-of-{name}")
     }
@@ -44,7 +44,7 @@ impl Containerd {
         Self::start_with(node, &config::three_addresses(node))
     }
 
-    /// Its pods are masqueraded as they leave the pod network.
+    /// Starts containerd with a bridged pod network, whose outgoing traffic is masqueraded.
     pub(crate) fn start_with_a_bridge(node: &Node) -> Self {
         let masquerade = "table ip pods { chain out { type nat hook postrouting priority 100; \
             ip saddr 10.244.0.0/16 ip daddr != 10.244.0.0/16 masquerade; }; }";
@@ -67,12 +67,12 @@ impl Containerd {
         Self { _daemon: daemon }
     }
 
-    /// Needed once for a disk.
+    /// Imports the busybox image, which then stays on the VM's disk across boots.
     pub fn import_image(&self) {
         self.import(BUSYBOX_IMAGE, &["busybox"]);
     }
 
-    /// An image of these programs from `PATH`.
+    /// Builds and imports an image that holds these programs from `PATH`.
     pub fn import(&self, name: &str, programs: &[&str]) {
         let mut ctr = Command::new("ctr");
         ctr.env("PATH", search_path()).arg("--address").arg(Self::socket());
@@ -82,12 +82,13 @@ impl Containerd {
         );
     }
 
-    /// Ready or not.
+    /// Counts all sandboxes, whether they are ready or not.
     pub fn count_sandboxes(&self) -> usize {
         self.call::<cri::ListPodSandboxResponse>("ListPodSandbox", &()).items.len()
     }
 
-    /// `attempt` counts the pod's earlier sandboxes.
+    /// Starts a sandbox for the pod `name`. `attempt` is the number of sandboxes that the pod has
+    /// had before.
     pub fn run(&self, node: &Node, name: &str, attempt: u32) -> Pod {
         self.run_in(node, name, attempt, 0)
     }
@@ -96,7 +97,8 @@ impl Containerd {
         self.run_in(node, name, attempt, cri::NAMESPACE_MODE_NODE)
     }
 
-    /// Frees its addresses. The sandbox stays in the list, as under a kubelet.
+    /// Stops a sandbox, which frees its addresses. The sandbox stays listed, as it does under a
+    /// kubelet.
     pub fn stop(&self, pod: Pod) {
         self.call::<()>("StopPodSandbox", &cri::SandboxId { id: pod.id })
     }
@@ -131,7 +133,8 @@ impl Containerd {
             namespace.into(),
             cgroup.join("lab"),
         );
-        // From the kernel, not from the call that the agent relies on.
+        // The addresses are read from the kernel, so that they do not depend on the CRI call that
+        // the agent uses.
         let show = ["-json", "address", "show", "dev", "eth0", "scope", "global"];
         let devices: Value = serde_json::from_str(&output(host.command("ip").args(show))).unwrap();
         let address = |index| devices[0]["addr_info"][index]["local"].as_str().unwrap();

@@ -1,4 +1,6 @@
-//! KubeEdge's MetaServer: JSON only, no pages, and every watch begins with the whole store.
+//! A stand-in for KubeEdge's MetaServer.
+//!
+//! It speaks only JSON, never paginates, and starts each watch by replaying its whole store.
 
 use std::io;
 
@@ -18,7 +20,7 @@ pub fn serve(mut exchange: Exchange) -> io::Result<()> {
     }
     let mut events = None;
     if let Some(list) = listed {
-        // What was deleted since the last watch leaves the store, and no one is told.
+        // Objects that were deleted since the last watch leave the store without a DELETED event.
         exchange.with_store(|store| {
             store.retain(|_, object| !is_selected(&exchange, object));
             let items = list["items"].as_array().unwrap();
@@ -61,7 +63,7 @@ fn list_in_the_store(exchange: &Exchange) -> Value {
     })
 }
 
-/// Of fields, only the name and the namespace are known.
+/// Applies the request's selectors. Field selectors can match only the name and the namespace.
 fn is_selected(exchange: &Exchange, object: &Value) -> bool {
     let metadata = &object["metadata"];
     let fields =

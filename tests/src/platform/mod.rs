@@ -1,4 +1,4 @@
-//! Stand-ins for the edge platforms' API proxies, on a node's loopback and before the real server.
+//! Stand-ins for the edge platforms' API proxies, which listen on each node's loopback.
 
 mod meta_server;
 mod yurt_hub;
@@ -32,7 +32,7 @@ pub enum Platform {
 }
 
 impl Platform {
-    /// The one that `LAB_PLATFORM` puts every site behind.
+    /// Returns the platform that `LAB_PLATFORM` names, which every site of this run is then behind.
     pub(crate) fn of_this_run() -> Option<Self> {
         let name = std::env::var("LAB_PLATFORM").ok()?;
         let known = [Self::YurtHub, Self::MetaServer].into_iter();
@@ -55,12 +55,12 @@ pub struct PlatformProxy {
 struct Shared {
     upstream: Upstream,
     is_online: AtomicBool,
-    /// Watches end when this changes.
+    /// Incrementing this ends all open watches.
     era: AtomicUsize,
     watches_begun: AtomicUsize,
-    /// By resource, and then by namespace and name.
+    /// The cached objects, keyed by resource and then by namespace and name.
     store: Mutex<BTreeMap<String, BTreeMap<String, Value>>>,
-    /// By resource, the selectors of the one list that YurtHub caches.
+    /// For each resource, the selectors of the one list that YurtHub caches.
     cached_selectors: Mutex<BTreeMap<String, [String; 2]>>,
 }
 
@@ -87,7 +87,7 @@ impl PlatformProxy {
         Self { listener, shared }
     }
 
-    /// Open watches stay, and hear nothing more.
+    /// Cuts the link to the API server. Open watches stay open, but get no more events.
     pub fn go_offline(&self) {
         self.shared.is_online.store(false, Relaxed);
     }
@@ -159,7 +159,8 @@ impl<'a> Exchange<'a> {
         });
     }
 
-    /// The head of the API server's answer, and the rest of it.
+    /// Forwards a request to the API server, and returns the response's head and a reader for its
+    /// body.
     fn ask(&self, request: &ApiRequest) -> io::Result<(String, impl BufRead + use<>)> {
         let mut answer = BufReader::new(self.shared.upstream.send(request.clone(), "1.0")?);
         let mut head = String::new();
@@ -177,7 +178,7 @@ impl<'a> Exchange<'a> {
         self.client.write_all(format!("{value}\n").as_bytes())
     }
 
-    /// Passes events on while the link is up, and is then silent for the rest of the watch.
+    /// Forwards watch events while the link is up, and then stays silent until the watch times out.
     fn relay(
         &mut self,
         events: Option<impl BufRead>,

@@ -1,5 +1,7 @@
-//! OpenYurt's YurtHub, with `nearside` listed for `forwardkubesvctraffic`, and for caching, which
-//! is the harder case.
+//! A stand-in for OpenYurt's YurtHub.
+//!
+//! It acts as if `nearside` were listed for the `forwardkubesvctraffic` filter and for caching,
+//! which is the harder case for the agent.
 
 use std::io;
 
@@ -31,7 +33,7 @@ pub fn serve(mut exchange: Exchange) -> io::Result<()> {
         items.iter_mut().for_each(|item| redirect_api_service(item, ON_THE_NODE));
         let keeps_others = is_by_name(&exchange);
         if is_cached(&exchange) {
-            // Each page takes the place of all that was there.
+            // Each page of a list replaces the whole cache for its resource.
             exchange.with_store(|store| {
                 store.retain(|_, _| keeps_others);
                 store.extend(items.iter().map(|item| (key(item), item.clone())));
@@ -70,7 +72,7 @@ fn is_by_name(exchange: &Exchange) -> bool {
     exchange.selectors()[1].starts_with("metadata.name=")
 }
 
-/// Of a resource's lists, only those with the first selectors that it has seen.
+/// For each resource, YurtHub caches only the lists that have the first selectors it saw.
 fn is_cached(exchange: &Exchange) -> bool {
     let mut first = exchange.shared.cached_selectors.lock().unwrap();
     is_by_name(exchange)

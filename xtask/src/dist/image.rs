@@ -1,4 +1,4 @@
-//! An archive in the OCI image layout, with one layer for each architecture.
+//! Writes the container image as an OCI archive, with one layer per architecture.
 
 use std::{
     fs,
@@ -14,8 +14,8 @@ use crate::{
 };
 
 pub const PATH: &str = "/usr/local/bin";
-/// The chart's default. containerd would not find a name without a host, and this one is never
-/// pulled from a stranger.
+/// The chart's default repository. containerd needs a host in the name, and `localhost` cannot be
+/// pulled from a stranger's registry.
 const REPOSITORY: &str = "localhost/nearside";
 
 pub fn write(roots: &[(Arch, PathBuf)], archive: &Path) -> anyhow::Result<()> {
@@ -72,7 +72,7 @@ fn media_type(kind: &str) -> String {
     format!("application/vnd.oci.image.{kind}")
 }
 
-/// Files named by their digest. Adding one returns its descriptor.
+/// A folder of files that are named by their digests. Adding a file returns its OCI descriptor.
 struct Blobs(PathBuf);
 
 impl Blobs {

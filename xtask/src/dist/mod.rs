@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: the files of a release.
+//! `cargo xtask dist`, which builds the files of a release.
 
 mod image;
 mod notices;
@@ -19,7 +19,7 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 const NOTICES: &str = "LICENSE-THIRD-PARTY";
 
-/// Returns the folder that holds them.
+/// Builds the release's files for these architectures, and returns the folder that holds them.
 pub fn build(architectures: &[Arch]) -> anyhow::Result<PathBuf> {
     let binaries = architectures.iter().map(|&arch| build::static_nearside(arch));
     let binaries = binaries.collect::<anyhow::Result<Vec<_>>>()?;
@@ -44,7 +44,7 @@ pub fn build(architectures: &[Arch]) -> anyhow::Result<PathBuf> {
     }
     image::write(&roots, &dist.join("nearside-image.tar"))?;
 
-    // `helm package` makes the same, but with today's date.
+    // `helm package` makes the same archive, but stamps it with today's date.
     let stage = tempfile::tempdir()?;
     command("cp").args(["-R", deploy::CHART]).arg(stage.path().join("nearside")).run()?;
     tar::pack_compressed(stage.path(), &dist.join("nearside-chart.tgz"))?;

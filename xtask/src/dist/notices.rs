@@ -1,4 +1,4 @@
-//! The licences of what is linked into the binary, most of which ask to be passed on with it.
+//! Collects the licences of the code linked into the binary, most of which must be shipped with it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,7 +23,8 @@ nearside is statically linked with the GNU C Library (LGPL-2.1-or-later), Rust's
 const NAMES: [&str; 4] = ["LICENSE", "LICENCE", "COPYING", "NOTICE"];
 
 pub fn collect(arch: Arch) -> anyhow::Result<String> {
-    // `cargo metadata` alone would add what only the tests use.
+    // `cargo tree` selects the crates, because `cargo metadata` also lists those that only tests
+    // use.
     let mut tree = command("cargo");
     tree.args(["tree", "--locked", "--package=lb-userspace", "--package=lb-ebpf", "--prefix=none"]);
     let tree = tree.args(["--edges=normal,no-proc-macro", "--target", &arch.target()]).read()?;

@@ -1,4 +1,4 @@
-//! Archives that depend only on their files' names and content.
+//! Makes reproducible tar archives, which depend only on their files' names and contents.
 
 use std::{fs, path::Path, process::Command};
 
@@ -13,7 +13,8 @@ pub fn pack_compressed(folder: &Path, archive: &Path) -> anyhow::Result<()> {
 }
 
 fn tar(folder: &Path, archive: &Path) -> anyhow::Result<Command> {
-    // By name, as an entry for "." would change the folder that it is unpacked in.
+    // The files are listed by name, because an entry for "." would change the mode of the folder
+    // that the archive is unpacked in.
     let mut names: Vec<_> = fs::read_dir(folder)?.flatten().map(|file| file.file_name()).collect();
     names.sort();
     let mut tar = command("tar");

@@ -1,4 +1,4 @@
-//! Debian's packages for the VM, of any suite and architecture.
+//! Downloads Debian packages of any suite and architecture for the VM.
 
 use std::{
     fs,
@@ -17,7 +17,7 @@ use crate::{
 
 pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-/// With a private state, so that the machine's own apt learns nothing of it.
+/// An apt with private state, so that the machine's own apt is not affected.
 pub struct Apt {
     work: TempDir,
     arch: Arch,
@@ -39,7 +39,7 @@ impl Apt {
         Ok(apt)
     }
 
-    /// In the cache, and removed with this.
+    /// Returns the work folder, which is in the cache and is removed when `self` is dropped.
     pub fn folder(&self) -> &Path {
         self.work.path()
     }
@@ -62,7 +62,7 @@ impl Apt {
         apt
     }
 
-    /// The packages that were downloaded.
+    /// Returns the packages that were downloaded.
     pub fn packages(&self) -> anyhow::Result<Vec<PathBuf>> {
         let files = fs::read_dir(self.folder().join("archives"))?.flatten().map(|file| file.path());
         Ok(files.filter(|file| file.extension().is_some_and(|ending| ending == "deb")).collect())

@@ -7,9 +7,10 @@ use crate::{
     tools,
 };
 
-/// Tells `init.sh` to mount it, and the lab that it may run containerd.
+/// This kernel parameter tells `init.sh` to mount the disk, and tells the lab that it may run
+/// containerd.
 pub const KERNEL_WORD: &str = "nearside.disk";
-/// containerd stacks images on it with overlayfs.
+/// overlayfs is included because containerd stacks its images on the disk with it.
 pub const MODULES: &[&str] = &["virtio_blk", "ext4", "overlay"];
 const SIZE: u64 = 2 << 30;
 

@@ -1,4 +1,4 @@
-//! The VM's first file system: busybox, the modules that the lab needs, and the job.
+//! Builds the VM's initramfs, which holds busybox, the kernel modules and the job to run.
 
 use std::{
     fs::{self, File},
@@ -42,7 +42,7 @@ pub fn write(
     Ok(())
 }
 
-/// With its libraries, if it is not the static build.
+/// Copies busybox, with its libraries if it is dynamically linked.
 fn copy_busybox(busybox: &Path, root: &Path) -> anyhow::Result<()> {
     fs::copy(busybox, root.join("bin/busybox"))?;
     let libraries = command("ldd").arg(busybox).stderr(Stdio::null()).read().unwrap_or_default();
@@ -54,11 +54,11 @@ fn copy_busybox(busybox: &Path, root: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Numbered in the order in which they must be loaded.
+/// Copies the modules under numbered names, in the order in which they must be loaded.
 fn copy_modules(image: &Image, more: &[&str], folder: &Path) -> anyhow::Result<()> {
     for (number, module) in modules::files(image, more)?.iter().enumerate() {
         let copy = folder.join(format!("{number:03}.ko"));
-        // busybox reads xz and gzip by itself.
+        // Only zstd needs decompressing here, because busybox reads xz and gzip by itself.
         if module.ends_with(".zst") {
             tools::ensure(&[tools::ZSTD])?;
             command("zstd").args(["--quiet", "--decompress", module, "-o"]).arg(copy).run()?;

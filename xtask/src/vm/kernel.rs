@@ -21,7 +21,7 @@ pub enum Kernel {
     Linux6_1,
     #[value(name = "6.12")]
     Linux6_12,
-    /// The one that this machine runs
+    /// The kernel that this machine runs
     Host,
 }
 

@@ -26,7 +26,7 @@ use crate::{
     tools,
 };
 
-/// The last word tells the lab that it is in the VM.
+/// The parameter `nearside.vm` tells the lab that it is in the VM.
 const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off nearside.vm";
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
@@ -49,7 +49,8 @@ impl Vm {
     pub fn prepare_for(arch: Arch, kernel: Option<Kernel>) -> anyhow::Result<Self> {
         ensure!(cfg!(target_arch = "x86_64"), "the test VM needs an x86-64 machine");
         tools::ensure(&[tools::BUSYBOX, tools::MODPROBE])?;
-        // The kernel hands the words that it does not know to `init.sh`, as variables.
+        // The kernel passes the parameters that it does not know to `init.sh`, as environment
+        // variables.
         let (busybox, words) = match arch {
             Arch::Amd64 => {
                 tools::ensure(&[tools::QEMU])?;
@@ -75,20 +76,20 @@ impl Vm {
         })
     }
 
-    /// Adds to the kernel's command line, as in `ipv6.disable=1`.
+    /// Adds parameters such as `ipv6.disable=1` to the kernel's command line.
     pub fn with_kernel_words(mut self, words: &[&str]) -> Self {
         self.command_line.extend(words.iter().flat_map(|word| [" ", word]));
         self
     }
 
-    /// Gives it a `/var/lib` that starts empty and is kept from one run to the next.
+    /// Gives the VM a `/var/lib` that starts empty and is kept from one boot to the next.
     pub fn with_disk(mut self) -> anyhow::Result<Self> {
         self.disk = Some(Disk::format()?);
         self.modules.extend(disk::MODULES);
         Ok(self.with_kernel_words(&[disk::KERNEL_WORD]))
     }
 
-    /// Gives it the modules, memory and time for a control plane and a kubelet.
+    /// Gives the VM the modules, memory and time that a control plane and a kubelet need.
     pub fn for_a_cluster(mut self) -> Self {
         self.modules.extend(modules::FOR_A_CLUSTER);
         Self { megabytes: 6144, time_limit: 2 * TIME_LIMIT, ..self }
@@ -118,7 +119,7 @@ impl Vm {
             .arg(&initramfs)
             .arg("-virtfs")
             .arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
-            // With a shell, Ctrl-C is the guest's.
+            // With a shell, Ctrl-C goes to the guest instead of ending QEMU.
             .args([
                 "-chardev",
                 if interactive { "stdio,id=tty,signal=off" } else { "stdio,id=tty" },
@@ -127,7 +128,8 @@ impl Vm {
             .arg(format!("file,id=status,path={}", status.display()));
         qemu.args::<&[&str], _>(match self.arch {
             Arch::Amd64 => &["-serial", "chardev:status"],
-            // A Raspberry Pi 4's processor, on a board with only one serial port of its own.
+            // This is a Raspberry Pi 4's processor. The `virt` board has only one serial port, so a
+            // second is added.
             Arch::Arm64 => {
                 &["-M", "virt", "-cpu", "cortex-a72", "-device", "pci-serial,chardev=status"]
             }
@@ -155,7 +157,8 @@ impl Vm {
     }
 }
 
-/// Some VMs have the device but not the processor feature behind it.
+/// Checks the CPU flags as well as `/dev/kvm`, because some VMs have the device without the
+/// feature.
 fn has_kvm() -> bool {
     let processor = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     processor.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")

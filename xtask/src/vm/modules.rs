@@ -1,4 +1,4 @@
-//! The kernel modules that a VM loads as it boots. It cannot load any on demand.
+//! The kernel modules that the VM loads at boot, because it cannot load any on demand.
 
 use std::fs;
 
@@ -9,7 +9,8 @@ const FOR_THE_HOSTS_FILES: &[&str] = &["virtio_pci", "9pnet_virtio", "9p"];
 const FOR_NEARSIDE: &[&str] = &[
     "sch_ingress",
     "cls_bpf",
-    // Conntrack and SCTP ask for this by its algorithm's name, which is no dependency to modprobe.
+    // Conntrack and SCTP request this module by its algorithm's name, so modprobe does not see the
+    // dependency.
     "crc32c_generic",
     "nf_conntrack",
     "nf_conntrack_netlink",
@@ -36,11 +37,11 @@ const DEVICES_AND_PROTOCOLS: &[&str] = &[
     "ipvlan",
     "macvlan",
 ];
-/// For the rules of the scenarios, of firewalld and of kube-proxy.
+/// The rules of the scenarios, of firewalld and of kube-proxy need these modules.
 const FOR_FIREWALLS: &[&str] =
     &["nft_limit", "nft_log", "nft_numgen", "nft_redir", "nft_reject_ipv4", "nft_reject_ipv6"];
-/// ESP with AES-GCM, whose IVs are salted by the kernel's random generator. As above, the parts of
-/// a cipher ask for each other by name.
+/// These modules provide ESP with AES-GCM and the random generator for its IVs. Crypto modules
+/// request each other by algorithm name, so each must be listed.
 const FOR_IPSEC: &[&str] = &[
     "aes_generic",
     "ctr",
@@ -55,12 +56,13 @@ const FOR_IPSEC: &[&str] = &[
     "esp6",
 ];
 const FOR_THE_BANDWIDTH_PLUGIN: &[&str] = &["ifb", "sch_tbf", "cls_u32", "act_mirred"];
-/// Later kernels have made these a part of another module.
+/// Later kernels have merged these modules into another, so they are loaded only where they exist.
 const WHERE_THEY_EXIST: &[&str] = &["nft_counter", "nft_objref"];
-/// For a bridged pod network. It changes what every bridge does, so the other VMs go without.
+/// A bridged pod network needs this module. It changes how every bridge behaves, so other VMs do
+/// not load it.
 pub const FOR_A_CLUSTER: &[&str] = &["br_netfilter"];
 
-/// The files of the usual modules and of `more`, each after those that it depends on.
+/// Returns the files of the usual modules and of `more`, each after the modules that it depends on.
 pub fn files(image: &Image, more: &[&str]) -> anyhow::Result<Vec<String>> {
     let index = image.root.join(format!("lib/modules/{}/modules.dep", image.release));
     let index = fs::read_to_string(index)?;

@@ -1,4 +1,4 @@
-//! Debian's programs for a VM that cannot run this machine's. Unpacked, never installed.
+//! Unpacks Debian's programs for a VM whose architecture cannot run this machine's.
 
 use std::{fs, os::unix::fs::symlink, path::PathBuf};
 
@@ -23,7 +23,7 @@ const PACKAGES: [&str; 12] = [
     "wireguard-tools",
 ];
 
-/// A folder to mount over `/usr`.
+/// Returns a folder to mount over the VM's `/usr`.
 pub fn obtain(arch: Arch) -> anyhow::Result<PathBuf> {
     let usr = cache().join(format!("usr-{}", arch.name()));
     let (contents, wanted) = (usr.join("packages"), PACKAGES.join("\n"));
@@ -39,7 +39,7 @@ pub fn obtain(arch: Arch) -> anyhow::Result<PathBuf> {
         fs::create_dir_all(root.join("usr").join(name))?;
         symlink(format!("usr/{name}"), root.join(name))?;
     }
-    // `dpkg-deb -x` would replace those links.
+    // tar is used because `dpkg-deb -x` would replace the symlinks made above with folders.
     let unpack = r#"dpkg-deb --fsys-tarfile "$0" | tar -x --keep-directory-symlink"#;
     for package in apt.packages()? {
         command("sh").args(["-c", unpack]).arg(package).current_dir(&root).run()?;

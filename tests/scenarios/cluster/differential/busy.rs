@@ -1,4 +1,4 @@
-//! Keeps a flow so busy that nearside caches it, and then blocks it with a new rule.
+//! Keeps a flow busy until nearside caches it, and then blocks the flow with a new firewall rule.
 
 use std::{
     io::ErrorKind,
@@ -9,11 +9,11 @@ use std::{
 use super::flow::Flow;
 
 const PACE: Duration = Duration::from_millis(4);
-/// Several times what makes a flow busy, which leaves the agent time to approve it.
+/// This is several times the count that makes a flow busy, so the agent has time to cache the flow.
 const ANSWERS_BEFORE_THE_RULE: usize = 150;
-/// A flow has stopped once this many questions have gone out with no answer in between.
+/// A flow counts as stopped after this many requests in a row have gone unanswered.
 const UNANSWERED: usize = 80;
-/// Bounds each half, and is only ever spent by a flow that fails.
+/// The time limit before the rule is added, and again after. Only a failing flow reaches it.
 const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -21,13 +21,14 @@ pub enum BusyOutcome {
     StoppedByTheRule,
     IgnoredTheRule,
     Stalled,
-    /// Another backend answered, or the same one saw another client.
+    /// A different backend answered, or the same backend saw a different client address.
     AnswerChanged(String),
     Failed(ErrorKind),
 }
 
-/// `answer` is the flow's first. Also returns whether a question that was sent after the rule was
-/// still answered, which only a cache in front of the firewall can bring about.
+/// Keeps `flow` busy, calls `block`, and reports whether the flow stopped. `answer` is the flow's
+/// first answer. The flag is true if a request sent after `block` was still answered, which shows
+/// that the flow cache bypassed the firewall.
 pub fn keep_busy(mut flow: Flow, answer: &str, block: impl FnOnce()) -> (BusyOutcome, bool) {
     let is_warm = |flow: &Flow, _| flow.answered >= ANSWERS_BEFORE_THE_RULE;
     if let Err(failure) = ask_until(&mut flow, answer, is_warm, BusyOutcome::Stalled) {
@@ -40,7 +41,8 @@ pub fn keep_busy(mut flow: Flow, answer: &str, block: impl FnOnce()) -> (BusyOut
     (failure.unwrap_or(BusyOutcome::StoppedByTheRule), flow.answered > asked_before)
 }
 
-/// Questions do not wait for answers, so that a flow is busy on a slow link too.
+/// Sends requests until `is_done`. It does not wait for answers, so a flow is busy on a slow link
+/// too.
 fn ask_until(
     flow: &mut Flow,
     answer: &str,

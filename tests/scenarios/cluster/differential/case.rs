@@ -1,4 +1,4 @@
-//! A generated Service. Whatever it says of one side, it says of the other too.
+//! A randomly generated Service, which is configured alike for kube-proxy and for nearside.
 
 use std::{
     fmt,
@@ -32,7 +32,7 @@ pub struct Case {
     pub has_affinity: bool,
     pub internal_local: bool,
     pub rule: Option<Rule>,
-    /// The probe of which one flow is kept busy.
+    /// The client and target for which one flow is kept busy, if any.
     pub busy: Option<Probe>,
     has_distant_client: bool,
     targets: Vec<Target>,
@@ -44,7 +44,8 @@ impl Case {
     pub fn create(site: &Site, index: usize, sides: &[Side; 2], random: &mut Rng) -> Self {
         let mut case = Self {
             index,
-            // A slice's family cannot change.
+            // The index fixes the family, because the API server forbids changing a slice's address
+            // type.
             is_ipv6: index.is_multiple_of(3),
             is_udp: random.u8(..3) == 0,
             has_affinity: random.u8(..8) == 0,
@@ -92,7 +93,7 @@ impl Case {
             let is_local = random.bool();
             service = service.with("externalTrafficPolicy", policy(is_local));
             if is_local && kind > 1 {
-                // Left to the API server, it could take another case's node port.
+                // If the API server chose this port, it could take another case's node port.
                 service = service.with("healthCheckNodePort", case.port(Target::NodePort) + 1000);
             }
         }
@@ -104,7 +105,7 @@ impl Case {
         site.delete(&self.service);
     }
 
-    /// Each group of hosts is absent, or in one of two slices with one set of conditions.
+    /// Leaves each group of hosts out, or puts it in one of two slices with random conditions.
     pub fn change_endpoints(&mut self, site: &Site, groups: &[&[&Host]], random: &mut Rng) {
         self.slices = [0, 1].map(|number| {
             let slice =
@@ -152,7 +153,7 @@ impl Case {
         (ip, self.port(target)).into()
     }
 
-    /// No two cases share a port, so that a firewall rule can tell them apart.
+    /// No two cases share a port, so that a firewall rule can tell the cases apart.
     pub fn port(&self, target: Target) -> u16 {
         self.index as u16 + if target == Target::NodePort { 30_100 } else { 100 }
     }

@@ -1,4 +1,4 @@
-//! Probes both sides alike, and keeps the differences.
+//! Sends the same probes to kube-proxy and to nearside, and collects the differences.
 
 use std::{collections::BTreeMap, sync::Mutex, thread};
 
@@ -9,11 +9,11 @@ use super::{
 };
 
 const PROBERS: usize = 32;
-/// An observation is a sample, which now and then misses a backend or waits too briefly.
+/// A probe is retried because its sample of flows can miss a backend or time out too early.
 const ATTEMPTS: usize = 6;
 
 pub struct Comparison<'a> {
-    /// kube-proxy's, and then nearside's.
+    /// kube-proxy's side comes first, and nearside's second.
     sides: &'a [Side; 2],
     differences: Mutex<Vec<String>>,
     /// How many probes of each kind have agreed.
@@ -28,7 +28,7 @@ impl<'a> Comparison<'a> {
     pub fn probe(&self, cases: &[Case], context: &str, takes_part: fn(Client) -> bool) {
         let probes = cases.iter().flat_map(|case| case.probes().map(move |probe| (case, probe)));
         let mut probes = Vec::from_iter(probes.filter(|&(_, (client, _))| takes_part(client)));
-        // The slow ones are taken first, from the end, so that the others run beside them.
+        // Probes are popped from the end, so the slow ones start first and overlap with the others.
         probes.sort_by_key(|&(case, probe)| (case.busy == Some(probe), probe.0 == Client::Distant));
         let probes = Mutex::new(probes);
         let next_probe = || probes.lock().unwrap().pop();
@@ -92,7 +92,7 @@ impl<'a> Comparison<'a> {
     }
 }
 
-/// Equal, or different in one of the ways that the manual lists as deliberate.
+/// Whether the outcomes are equal, or differ only in a way that the manual lists as deliberate.
 fn agree(theirs: &Outcome, ours: &Outcome, case: &Case, (client, target): Probe) -> bool {
     let keeps_the_address_too =
         |(name, &kept): (&String, &bool)| ours.answers.get(name).is_some_and(|&ours| ours || !kept);
@@ -106,7 +106,8 @@ fn agree(theirs: &Outcome, ours: &Outcome, case: &Case, (client, target): Probe)
         && !client.uses_the_packet_path()
         && theirs.failures == [Failure::Silent].into()
         && ours.failures == [Failure::Refused].into();
-    // kube-proxy draws again for each repeat of a dropped packet, until a backend passes the rule.
+    // kube-proxy picks a new backend for each retransmission of a dropped packet, until one passes
+    // the rule.
     let repeats_keep_their_backend = case.rule.is_some()
         && client.uses_the_packet_path()
         && !ours.answers.is_empty()
@@ -119,7 +120,8 @@ fn agree(theirs: &Outcome, ours: &Outcome, case: &Case, (client, target): Probe)
         && theirs.busy == ours.busy
 }
 
-/// Neither a small sample nor loss explains these, so a luckier attempt must not hide them.
+/// Whether the outcome has a failure that neither sampling nor packet loss explains. Such a probe
+/// is not retried, because a luckier attempt would hide the failure.
 fn is_beyond_chance(ours: &Outcome) -> bool {
     ours.failures.contains(&Failure::Reset)
         || ours.busy.as_ref().is_some_and(|busy| *busy != BusyOutcome::StoppedByTheRule)

@@ -1,4 +1,4 @@
-//! The nodes' own rules, which are alike on both sides.
+//! The firewall rules that the comparison installs on both nodes.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -15,7 +15,7 @@ pub enum Rule {
     PreroutingByClient(Client),
     ForwardByOriginalPort(Target),
     ForwardByBackend(Backend),
-    /// Hits the backends that are the node itself.
+    /// Drops the packets for backends that run on the node itself.
     Input,
 }
 
@@ -28,7 +28,7 @@ pub enum Backend {
 #[derive(Clone, Copy, Debug)]
 pub enum ForwardPolicy {
     Accept,
-    /// As firewalld has it: what was translated is accepted, and little else.
+    /// Accepts DNATed connections and little else, as firewalld does.
     DropUnlessDnat,
 }
 
@@ -39,7 +39,8 @@ impl Rule {
         match random.u8(..12) {
             0 => Some(Self::PreroutingByPort(target)),
             1 => Some(Self::PreroutingByClient(client)),
-            // The other rules depend on the backend, which each side would pick once and by chance.
+            // The remaining rules depend on the backend. With affinity each side picks one backend
+            // at random, so the sides would differ by chance.
             _ if case.has_affinity => None,
             2 => Some(Self::ForwardByOriginalPort(target)),
             3 => Some(Self::ForwardByBackend(Backend::Local)),
@@ -49,7 +50,8 @@ impl Rule {
         }
     }
 
-    /// Each rule names its case's ports, since all cases of a round are probed at once.
+    /// Returns the `nft` command for this rule. It matches on the case's ports, because all cases
+    /// of a round are probed at once.
     fn command(self, case: &Case, side: &Side, far: &Host) -> String {
         let protocol = if case.is_udp { "udp" } else { "tcp" };
         let ports = [Target::ClusterIp, Target::NodePort].map(|target| case.port(target));
@@ -77,10 +79,10 @@ impl Rule {
 }
 
 impl Side {
-    /// Replaces the node's firewall with one that has no case's rule in it.
+    /// Replaces the node's firewall with the base chains, which hold no case's rule.
     pub fn reset_firewall(&self, policy: ForwardPolicy, sides: &[Side; 2]) {
         let policy = if matches!(policy, ForwardPolicy::Accept) { "accept" } else { "drop" };
-        // Hooked pods and both nodes dial a backend's own address.
+        // Pods on the socket path and both nodes connect straight to a backend's address.
         let insiders = sides.iter().flat_map(|side| [side.pod.addresses(), side.node.addresses()]);
         let direct = String::from_iter(insiders.flatten().map(|ip| {
             let source = matching("saddr", ip);
@@ -90,7 +92,7 @@ impl Side {
                 })
                 .concat()
         }));
-        // The priority is firewalld's. It comes after that of kube-proxy's refusals.
+        // These chains have firewalld's priority, so they run after kube-proxy's reject rules.
         self.run_nft(&format!(
             "table inet firewall
             delete table inet firewall

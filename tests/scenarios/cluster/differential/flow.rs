@@ -1,4 +1,4 @@
-//! A TCP connection or a connected UDP socket that never waits, so that many can run at once.
+//! A non-blocking TCP connection or connected UDP socket, so that one thread can drive many.
 
 use std::{
     io::{self, ErrorKind, Read},
@@ -12,10 +12,10 @@ use socket2::{Domain, Socket, Type};
 pub struct Flow {
     socket: Socket,
     pub is_udp: bool,
-    /// How many questions have been sent, and how many answers have come.
+    /// How many requests have been sent. `answered` counts the answers received.
     pub asked: usize,
     pub answered: usize,
-    /// The start of a line of which the rest has not come yet.
+    /// The received start of a line whose end has not arrived yet.
     unfinished: String,
 }
 
@@ -39,21 +39,24 @@ impl Flow {
         self.socket.local_addr().unwrap().as_socket().unwrap()
     }
 
-    /// Asks who answers and whom it sees. A connection that is not open yet sends nothing.
+    /// Asks for the backend's name and the client address that it sees. Sends nothing while the
+    /// connection is still opening.
     pub fn ask(&mut self) -> io::Result<()> {
-        // An ICMPv6 refusal that arrives during `connect` fails no call until the SYN is repeated.
+        // An ICMPv6 error that arrives during `connect` fails no call until the SYN is
+        // retransmitted, so it is fetched here.
         self.socket.take_error()?.map_or(Ok(()), Err)?;
         let question: &[u8] = if self.is_udp { b"client" } else { b"GET /client HTTP/1.1\r\n\r\n" };
         match self.socket.send_with_flags(question, libc::MSG_NOSIGNAL) {
             Ok(_) => self.asked += 1,
-            // netfilter fails a local send whether it rejects or drops. What follows tells which.
+            // netfilter fails a local send with EPERM for both `reject` and `drop`. Only a later
+            // ICMP error tells the two apart.
             Err(e) if matches!(e.kind(), ErrorKind::WouldBlock | ErrorKind::PermissionDenied) => {}
             Err(error) => return Err(error),
         }
         Ok(())
     }
 
-    /// The answers that have come since the last call.
+    /// Returns the answers that have arrived since the last call.
     pub fn take_answers(&mut self) -> io::Result<Vec<String>> {
         let mut buffer = [0; 2048];
         loop {

@@ -1,5 +1,7 @@
-//! The same generated Services, changes, firewall rules and link faults go to real kube-proxy and
-//! to nearside, on two nodes that mirror each other, and the same clients must see the same.
+//! Differential test of nearside against the real kube-proxy.
+//!
+//! Two mirrored nodes get the same generated Services, changes, firewall rules and link faults, and
+//! their clients must see the same results.
 
 mod busy;
 mod case;
@@ -58,7 +60,8 @@ fn nearside_answers_as_kube_proxy_does() {
         await_round(&site, round, &sides, &far);
 
         let context = format!("round {round}, forward policy {policy:?}, {link}");
-        // The cases' rules would not hold for hooked sockets, which is deliberate, so those go first.
+        // The cases' firewall rules deliberately do not apply to the socket path, so its clients
+        // are probed before the rules are added.
         comparison.probe(&cases, &context, |client| !client.uses_the_packet_path());
         sides.iter().for_each(|side| side.add_rules(&cases, &far));
         comparison.probe(&cases, &context, Client::uses_the_packet_path);
@@ -66,8 +69,8 @@ fn nearside_answers_as_kube_proxy_does() {
     comparison.conclude();
 }
 
-/// A balancer that serves a Service which was written last has the whole round. That Service has
-/// both families, because kube-proxy writes the rules of each in its own time.
+/// Waits until both balancers have applied the round, by adding a marker Service last and waiting
+/// until it answers. The marker is dual-stack, because kube-proxy syncs each family separately.
 fn await_round(site: &Site, round: usize, sides: &[Side; 2], backend: &Host) {
     let ips = [format!("10.96.9.{}", round + 1), format!("fd00:96::9{round:03}")];
     let marker = Service::new(&format!("round-{round}"), &ips.join(",")).tcp(80, TARGET);

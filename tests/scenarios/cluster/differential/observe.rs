@@ -1,4 +1,4 @@
-//! What one client sees of one frontend, over a sample of flows that it opens at once.
+//! Opens a sample of flows from one client to one frontend, and records what happens to them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,20 +15,22 @@ use super::{
 };
 
 const SAMPLES: usize = 24;
-/// Flows count as silent once none of the sample has had news for this long.
+/// The remaining flows count as silent once no flow of the sample has finished for this long.
 const SILENCE: Duration = Duration::from_millis(150);
-/// Enough for a lost SYN or SYN-ACK to be sent again.
+/// This is long enough for a lost SYN or SYN-ACK to be retransmitted.
 const RETRANSMISSION_TIME: Duration = Duration::from_millis(1200);
-/// For the answer on a connection that is open, which must come.
+/// How long to wait for the answer on an established connection, which must come.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 const UDP_REPEAT_INTERVAL: Duration = Duration::from_millis(50);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Default)]
 pub struct Outcome {
-    /// Each backend, named as seen from the side, and whether it saw the client's own address.
+    /// Maps each backend that answered to whether it saw the client's own address. Backends are
+    /// named relative to the side, so that both sides use the same names.
     pub answers: BTreeMap<String, bool>,
-    /// A firewall can drop the flows to one backend and pass those to another.
+    /// A sample can have both answers and failures, because a rule may drop only one backend's
+    /// flows.
     pub failures: BTreeSet<Failure>,
     pub busy: Option<BusyOutcome>,
     pub was_cached: bool,
@@ -38,7 +40,7 @@ pub struct Outcome {
 pub enum Failure {
     Refused,
     Silent,
-    /// These two happen to connections that were open.
+    /// `Reset` and `Stalled` apply only to connections that were established.
     Reset,
     Stalled,
 }
@@ -53,7 +55,7 @@ impl From<io::Error> for Failure {
     }
 }
 
-/// Further attempts take more samples and wait longer.
+/// Probes one side. Each further `attempt` opens more flows and waits longer.
 pub fn observe(side: &Side, case: &Case, (client, target): Probe, attempt: usize) -> Outcome {
     let (host, address) = (side.client(client), case.address(target, side));
     let flows = (0..SAMPLES * attempt).map(|_| Flow::open(host, address, case.is_udp));
@@ -75,7 +77,7 @@ pub fn observe(side: &Side, case: &Case, (client, target): Probe, attempt: usize
     outcome
 }
 
-/// Returns each flow that was answered with its answer, and what became of the others.
+/// Returns each answered flow with its answer, and the ways in which the other flows failed.
 fn await_answers(
     flows: impl Iterator<Item = io::Result<Flow>>,
     is_distant: bool,
@@ -111,7 +113,8 @@ fn await_answers(
         let mut patience = if attempt == 1 { SILENCE } else { 5 * SILENCE };
         if is_distant {
             patience += 2 * MAX_DELAY;
-            // The link does not lose a whole sample, so silence from the start is the node's doing.
+            // The link never loses a whole sample. If nothing at all has come back, the node
+            // dropped the flows and there are no retransmissions to wait for.
             let has_had_news = !answered.is_empty() || !failures.is_empty();
             if has_had_news && waiting.iter().any(|flow| !flow.is_udp) {
                 patience += RETRANSMISSION_TIME * attempt as u32;

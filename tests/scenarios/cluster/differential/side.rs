@@ -10,7 +10,7 @@ pub struct Side {
     pub pod: Host,
     unhooked: Host,
     outside: Node,
-    /// Between the node and the distant client.
+    /// The slow link between the node and the distant client.
     pub link: SlowLink,
     distant: Node,
     pub node: Node,
@@ -19,16 +19,18 @@ pub struct Side {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Client {
     Pod,
-    /// As a pod in a VM is. To kube-proxy it is a pod like any other.
+    /// A pod that bypasses the socket hooks, as a pod in a VM does. To kube-proxy it is an ordinary
+    /// pod.
     UnhookedPod,
     Host,
     Outside,
-    /// Outside too, behind a link that delays and loses packets and repeats SYNs.
+    /// An outside client behind a link that delays and loses packets and duplicates SYNs.
     Distant,
 }
 
 impl Client {
-    /// The hooks serve the others, whose packets never show the Service's address to a firewall.
+    /// The socket hooks serve the other clients, so a firewall never sees the Service's address in
+    /// their packets.
     pub fn uses_the_packet_path(self) -> bool {
         !matches!(self, Self::Pod | Self::Host)
     }
@@ -53,8 +55,8 @@ impl Side {
             ));
             node.ip(&format!("route add {client_ip} dev {} src {node_ip}", link.device));
         }
-        // A client that draws a port again must not meet the entry of an earlier round's Service.
-        // These settings are the namespace's own.
+        // Short timeouts keep a client that reuses a port from hitting an earlier round's conntrack
+        // entry. They apply to this network namespace only.
         node.sysctl("netfilter/nf_conntrack_tcp_timeout_syn_sent", "5");
         node.sysctl("netfilter/nf_conntrack_udp_timeout", "5");
         Self { backend, unhooked: site.unhooked(&pod), pod, outside, link, distant, node }
@@ -78,7 +80,8 @@ pub fn change_links(sides: &[Side; 2], random: &mut Rng) -> String {
         seed: random.u64(..),
         loss: f64::from(random.u8(1..=5)) / 100.0,
         repeated_syns: f64::from(random.u8(1..=4)) / 4.0,
-        // The handshake ends at the node after two delays, so copies come before and after that.
+        // The handshake completes at the node after two delays, so duplicate SYNs arrive both
+        // before and after it.
         repeat_after: delay * random.u32(1..=6) / 2,
     };
     for side in sides {

@@ -1,4 +1,4 @@
-//! Transfers that go far beyond what conntrack has seen of them.
+//! Bulk transfers that run far past the TCP window that conntrack has last seen.
 
 use std::{
     io::{Read, Write},
@@ -22,7 +22,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// To the remote backend, at the address of `node_port`.
+    /// Connects the outside client to the remote backend, at the IP address of `node_port`.
     pub fn between(edge: &Edge, node_port: SocketAddr) -> Self {
         static NUMBER: AtomicU16 = AtomicU16::new(1);
         let number = NUMBER.fetch_add(1, Relaxed);
@@ -43,7 +43,7 @@ impl Transfer {
         edge.n1.holds(&format!("{frontend}/6"), 1);
         let mut client = edge.outside.connect(frontend).unwrap().0;
         client.write_all(b"!").unwrap();
-        // An agent's probe sends nothing.
+        // The listener also gets the agent's health probes, which send no data.
         let accepted = std::iter::repeat_with(|| TcpStream::from(listener.accept().unwrap().0));
         let server =
             accepted.take(8).find(|mut server| server.read(&mut [0]).is_ok_and(|n| n == 1));
@@ -60,17 +60,17 @@ impl Transfer {
         }
     }
 
-    /// The client's address and the frontend.
+    /// Returns the client's address and the frontend.
     pub fn ends(&self) -> (SocketAddr, SocketAddr) {
         (self.client.local_addr().unwrap(), self.client.peer_addr().unwrap())
     }
 
-    /// From the client to the backend.
+    /// Sends this many bytes from the client to the backend.
     pub fn send(&self, bytes: u64) {
         carry(&self.client, &self.server, bytes);
     }
 
-    /// Sends in both directions by turns for as long as `work` runs.
+    /// Sends data in each direction in turn for as long as `work` runs.
     pub fn meanwhile(&self, work: impl FnOnce()) {
         let is_done = AtomicBool::new(false);
         thread::scope(|scope| {
@@ -121,7 +121,7 @@ fn twenty_transfers_of_10_gb_in_both_directions_never_stall() {
     let edge = served_by(|edge| &edge.remote);
     for (number, node_port) in edge.node_ports().repeat(10).into_iter().enumerate() {
         let transfer = Transfer::between(&edge, node_port);
-        // A stall is a second in which either end gets nowhere.
+        // The transfer counts as stalled if either end makes no progress for a second.
         transfer.set_patience(Duration::from_secs(1));
         let started = std::time::Instant::now();
         carry(&transfer.client, &transfer.server, 10_000_000_000);

@@ -1,4 +1,4 @@
-//! What must never skip the stack, although its flow is busy.
+//! Packets that must go through the kernel's network stack even though their flow is busy.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -10,7 +10,8 @@ use socket2::SockRef;
 use super::{Edge, busy, cached_keys, served_by, warm_udp};
 use crate::{TARGET, packet::echo_datagram};
 
-/// Makes sure that the stack sees every packet of busy flows, once `rules` are on the node.
+/// Installs the nftables `rules` on the node, and checks that the stack then sees every packet of
+/// busy flows.
 #[track_caller]
 fn stay_in_the_stack_with(rules: &str) {
     let edge = served_by(|edge| &edge.remote);
@@ -44,7 +45,7 @@ fn a_flow_whose_hop_count_is_changed_is_not_cached() {
     );
 }
 
-/// The VM has neither the helpers nor a need to show this again.
+/// The VM has no conntrack helper modules, and these results do not depend on the kernel version.
 mod on_the_host {
     use super::*;
 
@@ -68,7 +69,7 @@ mod on_the_host {
 
     #[test]
     fn a_bridge_that_floods_a_flows_packets_teaches_no_port() {
-        // It forgets at once where each pod is.
+        // With no ageing time, the bridge forgets at once which port each pod is on.
         a_flow_leaves_the_cache_when_its_bridge_gets("ip link set cni0 type bridge ageing_time 0");
     }
 
@@ -113,7 +114,8 @@ fn a_cached_flow_passes_the_stack_again_and_follows_a_new_route() {
     let edge = served_by(|edge| &edge.remote);
     for (family, frontend) in edge.node_ports().into_iter().enumerate() {
         let socket = warm_udp(&edge, frontend);
-        // The way by the switch, which it has learnt, is to end.
+        // Replace the route through the switch, which the cache has learnt, and make that route
+        // drop packets.
         let [backend, its_node] = [&edge.remote, &*edge.n2].map(|host| host.addresses()[family]);
         edge.n1.ip(&format!("route add {backend} via {its_node}"));
         edge.site.switch.ip(&format!("route add blackhole {backend}"));
@@ -122,7 +124,8 @@ fn a_cached_flow_passes_the_stack_again_and_follows_a_new_route() {
     }
 }
 
-/// Sends datagrams by `send` while the client's flow is cached, and counts those that the backend gets.
+/// Calls `send` while the flow of `socket` is cached, and counts how many of its datagrams reach
+/// the backend.
 #[track_caller]
 fn delivered_beside(edge: &Edge, socket: &Udp, send: impl FnOnce()) -> usize {
     let server = edge.servers[0].as_ref().unwrap();
@@ -159,7 +162,7 @@ fn a_frame_for_another_host_is_not_forwarded() {
         let socket = edge.outside.connect_udp(frontend);
         let neighbour = format!("{} dev eth0", frontend.ip());
         let send = || {
-            // The switch sends frames for an unknown address to everyone.
+            // The switch floods frames for an unknown MAC address to every node.
             edge.outside.ip(&format!("neighbour replace {neighbour} lladdr 02:00:00:00:00:99"));
             (0..5).for_each(|_| _ = socket.send(b"?").unwrap());
             edge.outside.ip(&format!("neighbour delete {neighbour}"));
@@ -190,7 +193,7 @@ mod in_vm {
         assert_eq!(delivered_beside(&edge, &socket, send), 0);
     }
 
-    /// Calico's IPIP device is of this kind.
+    /// Calico's IPIP device is such a tunnel.
     #[test]
     fn a_flow_into_a_tunnel_that_takes_its_far_end_from_the_route_stays_served() {
         let edge = served_by(|edge| &edge.remote);
@@ -241,7 +244,8 @@ fn a_cached_flow_spends_a_hop_and_its_last_one_is_the_stacks() {
 fn echo_on(socket: &Udp, size: usize) {
     let (sent, mut received) = (vec![7; size], vec![0; size + 1]);
     socket.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
-    // A narrower hop costs one datagram, from whose error the client learns the path's size.
+    // A hop with a smaller MTU drops one datagram, and the client learns the path MTU from the ICMP
+    // error.
     let length = eventually(&format!("{size} bytes"), || {
         socket.send(&sent).and_then(|_| socket.recv(&mut received))
     });

@@ -1,4 +1,4 @@
-//! The flow cache makes no difference but in speed.
+//! The flow cache must change nothing but speed.
 
 mod bulk;
 mod guards;
@@ -31,7 +31,8 @@ fn warm_tcp(edge: &Edge, frontend: SocketAddr) -> Http {
     connection
 }
 
-/// Both directions of each flow, as the words by which `bpftool` names their keys.
+/// Returns the cache's keys, one for each direction of a flow, as the hex bytes that `bpftool`
+/// takes.
 fn cached_keys(node: &Node) -> Vec<Vec<String>> {
     let mut dump = Command::new("bpftool");
     dump.args(["-j", "map", "dump", "pinned"]).arg(node.pinned_map("flow_cache"));
@@ -49,7 +50,7 @@ fn emptying_the_cache_at_random_moments_under_load_loses_nothing() {
     under_load(&lanes, || {
         transfer.meanwhile(|| {
             eventually("40 entries erased", || {
-                // Some are left, so a flow can lose either direction alone.
+                // Some entries are skipped, so a flow can lose just one of its two directions.
                 for key in cached_keys(&edge.n1).iter().filter(|_| random.u8(..4) > 0) {
                     let mut delete = Command::new("bpftool");
                     delete.args(["map", "delete", "pinned"]).arg(edge.n1.pinned_map("flow_cache"));

@@ -1,4 +1,4 @@
-//! Conntrack misses most segments of a cached connection, and must not lose it for that.
+//! Conntrack misses most segments of a cached connection, and must still track it correctly.
 
 use std::{
     io::{ErrorKind, Read},
@@ -36,7 +36,7 @@ fn a_real_reset_erases_both_directions_and_reaches_the_backend() {
     for frontend in edge.node_ports() {
         let connection = warm_tcp(&edge, frontend);
         let resets = edge.remote.statistic("Tcp", "EstabResets");
-        // The lab's connections close by a reset.
+        // The lab's connections have no linger time, so dropping one sends a reset.
         drop(connection);
         eventually_eq(|| edge.remote.statistic("Tcp", "EstabResets"), resets + 1);
         assert_eq!(cached_keys(&edge.n1).len(), 0);
@@ -68,7 +68,8 @@ fn a_syn_erases_both_directions_so_conntrack_follows_a_new_connection_on_the_tup
 fn a_cached_connection_whose_conntrack_entry_is_deleted_is_reset_and_erased() {
     let edge = served_by(|edge| &edge.remote);
     let connection = warm_tcp(&edge, edge.node_ports()[0]);
-    // The kernel deletes the entries that are masqueraded as an address when that goes.
+    // When an address is removed, the kernel deletes the conntrack entries that are masqueraded to
+    // it.
     let own = format!("{}/24 dev eth0", edge.n1.ipv4);
     edge.n1.ip(&format!("address delete {own}\naddress add {own}\nroute add default via 10.0.0.1"));
     let error = eventually("a reset", || connection.ask().err().ok_or(()));
@@ -135,7 +136,7 @@ fn conntrack_keeps_an_idle_connection_after_a_burst_and_stray_resets_with_no_age
     a_burst_is_followed_by_idleness(false, true);
 }
 
-/// As where something has set the kernel's default again.
+/// The timeout gets shortened when another tool resets the sysctl to the kernel's default.
 #[test]
 fn the_agent_gives_a_quiet_connection_back_the_timeout_that_conntrack_has_shortened() {
     let edge = served_by(|edge| &edge.remote);
@@ -146,7 +147,8 @@ fn the_agent_gives_a_quiet_connection_back_the_timeout_that_conntrack_has_shorte
     StackCounter::on(&edge.n1).warm(|| transfer.send(1));
     let mut size = 1;
     eventually("conntrack see data and miss its acknowledgement", || {
-        // A segment that is larger than the last takes the stack, and its acknowledgement does not.
+        // A segment that is larger than the last goes through the stack, but its acknowledgement
+        // stays in the cache.
         size += 1;
         transfer.send(size);
         Some(timeout()).filter(|&seconds| seconds > 300).map_or(Ok(()), Err)

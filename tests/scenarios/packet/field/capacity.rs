@@ -17,7 +17,8 @@ use crate::TARGET;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Takes the place of the pod's server. Its queue has room for every connection of a scenario.
+/// Replaces the pod's server with a listener whose queue has room for every connection of a
+/// scenario.
 fn listen_instead(pod: &Host, server: Option<Server>) -> TcpListener {
     drop(server);
     pod.sysctl("core/somaxconn", "32768");
@@ -40,25 +41,25 @@ fn dial(socket: Socket, frontend: SocketAddr, number: u16) -> TcpStream {
     stream
 }
 
-/// The server's end of the next connection, and the number that its client sent.
+/// Returns the server's end of the next connection, and the number that its client sent.
 fn accept(listener: &TcpListener) -> (TcpStream, u16) {
     let mut numbered = listener.incoming().filter_map(|stream| {
         let (mut stream, mut number) = (stream.expect("a connection"), [0; 2]);
-        // An agent's health probe hangs up without a word.
+        // The agent's health probes close without sending data, and are skipped.
         stream.read_exact(&mut number).ok()?;
         Some((stream, u16::from_be_bytes(number)))
     });
     numbered.next().unwrap()
 }
 
-/// A socket in this thread's network namespace, which is cheaper than one from a pod's process.
+/// Makes a socket in this thread's network namespace, which is cheaper than asking a pod's process.
 fn bound_socket(address: SocketAddr) -> Socket {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
     socket.bind(&address.into()).unwrap();
     socket
 }
 
-/// These would take minutes under emulation.
+/// These scenarios would take minutes under emulation.
 mod on_the_host {
     use super::*;
 
@@ -98,7 +99,8 @@ mod on_the_host {
             let mut edge = Edge::new();
             let frontend = edge.publish(1, &[&edge.remote])[family];
             let listener = listen_instead(&edge.remote, edge.servers[1].take());
-            // Fewer repeats of the unanswered FINs spare the machine, and tell the node nothing.
+            // Retransmitting the unanswered FINs less often saves CPU, and does not change what
+            // conntrack sees.
             edge.remote.sysctl("ipv4/tcp_orphan_retries", "1");
             give_the_fleet_its_addresses(&edge);
             let before = edge.outside_retransmissions();
@@ -108,7 +110,8 @@ mod on_the_host {
                     let client = dial(bound_socket((address, 0).into()), frontend, device);
                     let (server, number) = accept(&listener);
                     assert_eq!(number, device, "in round {round}");
-                    // A full node loses more and more SYNs, which would drag on for hours.
+                    // Fail early: a node whose table is full loses ever more SYNs, and the round
+                    // would take hours.
                     if device % 100 == 99 {
                         let lost = edge.outside_retransmissions() - before;
                         assert_eq!(lost, 0, "SYNs to {frontend} were lost in round {round}");
@@ -117,7 +120,8 @@ mod on_the_host {
                     (client, server)
                 };
                 let connections = edge.outside.within(|| Vec::from_iter((0..3000).map(connect)));
-                // The devices leave without a word, and the server closes what they left behind.
+                // The devices vanish without closing, and the server then closes its ends of the
+                // connections.
                 let [ipv4, ipv6] = device_addresses(round, 0);
                 edge.outside.nft(&format!(
                     "add rule inet fleet output ip saddr {ipv4}/16 drop
@@ -161,8 +165,9 @@ mod on_the_host {
             thread::sleep(due.saturating_duration_since(Instant::now()));
             for frontend in frontends {
                 let socket = edge.outside.socket(Domain::for_address(frontend), Type::STREAM);
-                // A client that used a port again would end that port's conntrack entry early, and
-                // so free a masquerade port that is still in TIME_WAIT, under kube-proxy too.
+                // Each connection has its own source port. Reusing one would end its conntrack
+                // entry early and free a masquerade port that the server still has in TIME_WAIT,
+                // under kube-proxy too.
                 let source = same_family(edge.outside.addresses(), frontend);
                 socket.bind(&SocketAddr::new(source, 2000 + number).into()).unwrap();
                 let mut client = dial(socket, frontend, number);
@@ -185,7 +190,8 @@ mod on_the_host {
             let edge = Edge::new();
             let frontend = edge.publish(1, &[&edge.local, &edge.remote])[family];
             let other = edge.publish(2, &[&edge.remote])[family];
-            // On a busy machine the queries may outlast the usual 30 s, which ends a session too.
+            // On a busy machine the queries may outlast the default timeout of 30 s, which would
+            // expire the sessions.
             edge.n1.sysctl("netfilter/nf_conntrack_udp_timeout", "120");
             let sessions = Vec::from_iter((0..200).map(|_| edge.outside.connect_udp(frontend)));
             let senders = || edge.servers.iter().flatten().flat_map(Server::take_senders);
@@ -205,7 +211,7 @@ mod on_the_host {
                 socket.send_to(b"?", other)?;
                 socket.recv(&mut [0; 16]).map(drop)
             };
-            // These ports lie below those that the kernel gave to the sessions.
+            // These source ports are below the ephemeral ports that the sessions have.
             let queries = edge.outside.within(|| (2000..32_000).try_for_each(query));
 
             let after = sessions.iter().map(observe);

@@ -1,4 +1,4 @@
-//! The node's own firewall decides about each connection, as it would under kube-proxy.
+//! The node's own firewall applies to each Service connection, as it would under kube-proxy.
 
 use std::{
     io::ErrorKind,
@@ -63,7 +63,7 @@ fn a_firewall_rule_keeps_new_clients_out_wherever_the_backend_is() {
     for rule in [Rule::PortRange, Rule::Client, Rule::OriginalPort] {
         rule.add(&edge);
         for &target @ Target { frontend, backend } in &targets {
-            // What the node serves itself is never forwarded.
+            // Packets for a backend on the node itself never reach the forward chain.
             if rule == Rule::OriginalPort && backend.name == edge.n1.name {
                 is_served(&edge.outside, frontend, &[backend]);
                 continue;
@@ -78,7 +78,7 @@ fn a_firewall_rule_keeps_new_clients_out_wherever_the_backend_is() {
                 "{rule:?}, with {} at {frontend}",
                 backend.name
             );
-            // The counter shows that the silence is the rule's doing.
+            // The counter shows that the rule, and nothing else, dropped the packets.
             eventually_eq(|| dropped(&edge) >= before + 2, true);
         }
         edge.n1.nft("delete table inet firewall");
@@ -86,7 +86,7 @@ fn a_firewall_rule_keeps_new_clients_out_wherever_the_backend_is() {
     }
 }
 
-/// Keeps the flows busy for that long. Returns those that were answered.
+/// Keeps the flows busy for `time`, and returns those that got an answer.
 fn answered_during(time: Duration, flows: &[Flow]) -> Vec<String> {
     let start = Instant::now();
     let mut is_answered = vec![false; flows.len()];
@@ -106,11 +106,13 @@ fn stops_running_flows(rule: Rule, cache: Cache) {
     let flows = Flow::to_each(&edge.outside, &edge.publish_each(&[&edge.local, &edge.remote]));
     cache.prepare(&edge.n1, || Flow::check_all(&flows));
     rule.add(&edge);
-    // A cached flow may go on for two seconds, and any other not at all.
+    // A cached flow may continue for two seconds after the rule is added. Other flows must stop at
+    // once.
     if cache == Cache::Warm {
         answered_during(Duration::from_secs(2), &flows);
     }
-    // This spans a cache entry's life, so it would show a flow that comes back now and then.
+    // This is longer than a cache entry lives, so it would catch a flow that gets through only at
+    // times.
     assert_eq!(answered_during(Duration::from_millis(1200), &flows), [""; 0]);
     assert!(dropped(&edge) >= flows.len() as u64);
 }

@@ -1,4 +1,4 @@
-//! Running flows of either protocol, in the flow cache or not.
+//! Open TCP and UDP flows, which a scenario can run with a cold or a warm flow cache.
 
 use std::{
     fmt,
@@ -19,7 +19,7 @@ pub enum Cache {
 }
 
 impl Cache {
-    /// Makes `exchange` once, or until `node` has cached its flows.
+    /// Calls `exchange` once if cold, or until `node` has cached the flows if warm.
     #[track_caller]
     pub fn prepare(self, node: &Host, mut exchange: impl FnMut()) {
         match self {
@@ -54,7 +54,7 @@ impl<'a> Flow<'a> {
         Self { transport: Transport::Udp(client.connect_udp(target.frontend)), target }
     }
 
-    /// A flow of each protocol to each target.
+    /// Opens a TCP and a UDP flow to each target.
     #[track_caller]
     pub fn to_each(client: &Host, targets: &[Target<'a>]) -> Vec<Self> {
         let both = |&target| [Self::tcp(client, target), Self::udp(client, target)];
@@ -77,17 +77,18 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// Sends a question, and does not wait for the answer.
+    /// Sends a request without waiting for the answer.
     pub fn send(&self) {
         let question: &[u8] = match self.transport {
             Transport::Tcp(_) => b"GET / HTTP/1.1\r\n\r\n",
             Transport::Udp(_) => b"?",
         };
-        // A stream goes on after an ICMP error, which the next send reports.
+        // A send can report an earlier ICMP error. The flow carries on regardless, so the error is
+        // ignored.
         let _ = self.socket().send_with_flags(question, libc::MSG_DONTWAIT);
     }
 
-    /// Takes whatever has come since the last call.
+    /// Returns whatever has been received since the last call.
     pub fn take_answers(&self) -> String {
         let (socket, mut answers, mut buffer) = (self.socket(), String::new(), [0; 4096]);
         socket.set_nonblocking(true).unwrap();

@@ -1,4 +1,4 @@
-//! Machines that are no cluster's nodes seldom forward, which a remote backend needs.
+//! Nodes with IP forwarding off, which is common outside clusters and breaks remote backends.
 
 use nearside_lab::{Host, Site, eventually};
 

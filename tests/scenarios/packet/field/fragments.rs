@@ -1,4 +1,4 @@
-//! Only a datagram's first fragment has ports, and it need not come first.
+//! Only a datagram's first fragment has the ports, and that fragment need not arrive first.
 
 use nearside_lab::RawPacket;
 
@@ -15,7 +15,8 @@ fn a_datagram_whose_last_fragment_comes_first_is_delivered(cache: Cache) {
         for reorder in orders {
             let socket = edge.outside.connect_udp(frontend);
             let exchange = || assert_eq!(socket.ask().unwrap().0, backend.name);
-            // In the cold case the fragments are the first that the node sees of the flow.
+            // In the cold case the fragments must be the first packets of the flow that the node
+            // sees.
             if cache == Cache::Warm {
                 cache.prepare(&edge.n1, exchange);
             }

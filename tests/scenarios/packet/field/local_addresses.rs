@@ -1,4 +1,4 @@
-//! Addresses of the node's own that look like a Service's: loopback, and a ClusterIP that it holds.
+//! Service addresses that are also the node's own: loopback, and a ClusterIP on a local device.
 
 use std::{
     io::{self, ErrorKind},
@@ -20,7 +20,7 @@ fn on_loopback(node_port: SocketAddr) -> SocketAddr {
     address
 }
 
-/// A container runtime does so to pull from a registry in the cluster.
+/// A container runtime does this to pull images from a registry in the cluster.
 #[test]
 fn the_host_reaches_a_node_port_on_loopback() {
     let edge = Edge::new();
@@ -40,7 +40,7 @@ fn a_pods_loopback_stays_its_own_at_a_node_port() {
     let edge = Edge::new();
     let pod = edge.n1.pod("pod");
     for frontend in edge.publish(1, &[&edge.local]).map(on_loopback) {
-        // The host goes first, in case its connections leave anything behind for a pod's to find.
+        // The host connects first, in case it leaves state behind that would misdirect the pod.
         is_served(&edge.n1, frontend, &[&edge.local]);
         assert_eq!(pod.ask(frontend).map_err(|e| e.kind()), Err(ErrorKind::ConnectionRefused));
         let _server = pod.serve(frontend.port());
@@ -50,7 +50,8 @@ fn a_pods_loopback_stays_its_own_at_a_node_port() {
     }
 }
 
-/// Serving loopback by `route_localnet`, as kube-proxy's iptables mode does, can let neighbours in.
+/// Serving loopback with `route_localnet`, as kube-proxy's iptables mode does, can expose it to
+/// neighbours.
 #[test]
 fn a_node_port_on_loopback_is_closed_to_packets_from_other_hosts() {
     let edge = Edge::new();
@@ -84,7 +85,7 @@ fn dns_service() -> Service {
     Service::new("dns", "10.96.0.10,fd00:96::10").tcp(53, TARGET).udp(53, TARGET)
 }
 
-/// Puts the DNS Service's ClusterIPs on a device that leads nowhere.
+/// Adds the DNS Service's ClusterIPs to a dummy device on the node.
 fn hold_the_cluster_ips(node: &Host, device: &str) {
     // An empty bridge stands in where the kernel has no dummy devices.
     let dummy = node.command("ip").args(["link", "add", device, "type", "dummy"]).output();
@@ -134,7 +135,7 @@ impl DnsCache {
         socket.send_to(b"cache", socket.recv_from(&mut [0; 16])?.1).map(drop)
     }
 
-    /// Waits until the client's new connections and datagrams come here.
+    /// Waits until the client's new connections and datagrams reach this DNS cache.
     #[track_caller]
     fn serves(&self, client: &Host, frontend: SocketAddr) {
         let answer = eventually(&format!("the cache serve {} at {frontend}", client.name), || {
@@ -149,7 +150,7 @@ impl DnsCache {
     }
 }
 
-/// A pod on each path, and the host, at each of the DNS Service's addresses.
+/// Runs `check` for a pod on each path and for the host, at each of the DNS Service's addresses.
 fn for_each_client(edge: &Edge, pods: &[Host; 2], check: impl Fn(&Host, SocketAddr)) {
     for client in pods.iter().chain([&*edge.n1]) {
         DNS.into_iter().for_each(|frontend| check(client, at(frontend)));
@@ -172,7 +173,7 @@ fn a_node_local_dns_cache_gets_the_queries_for_the_cluster_ip_that_it_holds() {
     let cache = DnsCache::start(&edge.n1);
     for_each_client(&edge, &pods, |client, dns| cache.serves(client, dns));
     edge.apply_with_backends(&dns_service(), &[]);
-    // Once a later Service is served, the agent has also seen that this one is empty.
+    // Once a later Service is served, the agent has also seen that the DNS Service is empty.
     edge.publish(1, &[&edge.local]);
     for_each_client(&edge, &pods, |client, dns| cache.serves(client, dns));
 
@@ -203,14 +204,14 @@ fn a_running_flow_turns_to_a_node_local_dns_cache_that_starts(cache: Cache) {
     }
 }
 
-/// kube-proxy's IPVS mode puts every ClusterIP there, and may have left the device behind.
+/// kube-proxy's IPVS mode adds every ClusterIP to that device, and may have left the device behind.
 #[test]
 fn a_cluster_ip_on_kube_ipvs0_stays_the_services() {
     let edge = Edge::new();
     let pods = pod_on_each_path(&edge);
     let _on_the_node = edge.n1.serve(53);
     hold_the_cluster_ips(&edge.n1, "kube-ipvs0");
-    // Once a later address has NodePorts, the agent has also seen those.
+    // Once a later address has NodePorts, the agent has also seen the addresses on kube-ipvs0.
     edge.n1.ip("address add 10.0.0.99/24 dev eth0");
     let port = edge.publish(1, &[&edge.local])[0].port();
     edge.outside.reaches(([10, 0, 0, 99], port).into(), &["local"]);

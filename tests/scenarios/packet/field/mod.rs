@@ -1,6 +1,6 @@
-//! What real networks do to a load balancer, and what kube-proxy's users rely on.
+//! Conditions of real networks, and behaviour that kube-proxy's users rely on.
 
-/// Makes two tests of a scenario that takes a [`Cache`].
+/// Generates a `cold` and a `warm` test for each scenario that takes a [`Cache`].
 macro_rules! cold_and_warm {
     ($($scenario:ident),+ $(,)?) => {$(
         mod $scenario {
@@ -40,7 +40,7 @@ use nearside_lab::{Host, Service, eventually};
 use super::{Edge, NODE_PORT};
 use crate::TARGET;
 
-/// For an answer that is polled for.
+/// How long each attempt waits when a scenario polls for an answer.
 const POLL_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// One of the addresses of a Service that has a single backend.
@@ -76,7 +76,8 @@ impl Edge {
         targets.collect()
     }
 
-    /// How many TCP segments the outside client has had to send again. It shows stalls untimed.
+    /// Counts the outside client's retransmitted TCP segments, which reveal stalls without any
+    /// timing.
     fn outside_retransmissions(&self) -> u64 {
         self.outside.statistic("Tcp", "RetransSegs")
     }
@@ -103,7 +104,7 @@ fn is_served(client: &Host, frontend: SocketAddr, backends: &[&Host]) {
     });
 }
 
-/// Of a pair of addresses with IPv4 first, the one in the family of `like`.
+/// Takes an IPv4 and an IPv6 value, in that order, and returns the one for the family of `like`.
 fn same_family<T: Copy>(pair: [T; 2], like: SocketAddr) -> T {
     pair[usize::from(like.is_ipv6())]
 }

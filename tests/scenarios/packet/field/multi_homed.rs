@@ -1,4 +1,4 @@
-//! A local backend whose replies to an outside client would not return through its node.
+//! Local backends whose replies to an outside client would not be routed back through their node.
 
 use nearside_lab::{Host, SlowLink};
 
@@ -10,7 +10,8 @@ cold_and_warm!(
     a_backend_with_a_vpn_for_its_default_route_is_served,
 );
 
-/// The local pod must answer through both nodes, while a plain pod beside it still sees the client.
+/// Checks that the local pod answers through both nodes, and that an ordinary pod on its node still
+/// sees the client's address.
 #[track_caller]
 fn answers_through_every_node(edge: &Edge, cache: Cache) {
     let plain = edge.n1.pod("plain");
@@ -29,7 +30,7 @@ fn answers_through_every_node(edge: &Edge, cache: Cache) {
     }
 }
 
-/// As Multus gives a pod, before the pod is an endpoint.
+/// Multus adds such an interface before the pod becomes an endpoint.
 fn a_backend_with_a_second_interface_on_the_clients_network_is_served(cache: Cache) {
     let edge = Edge::new();
     edge.site.switch.ip(&format!(
@@ -48,7 +49,7 @@ fn a_backend_with_a_second_interface_on_the_clients_network_is_served(cache: Cac
     answers_through_every_node(&edge, cache);
 }
 
-/// As a sidecar sets up, some time after the pod has become an endpoint.
+/// A sidecar sets up such a VPN some time after the pod has become an endpoint.
 fn a_backend_with_a_vpn_for_its_default_route_is_served(cache: Cache) {
     let edge = Edge::new();
     edge.apply_with_backends(&edge.service, &[&edge.local]);

@@ -1,4 +1,4 @@
-//! A reply that happens to aim at a NodePort belongs to whoever asked.
+//! A reply whose destination port happens to be a NodePort must reach the socket that asked.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -13,7 +13,8 @@ cold_and_warm!(
     a_masqueraded_pod_hears_replies_to_a_port_that_is_a_node_port,
 );
 
-/// Asks the outside machine from `port`. It must see the question come from `node_port`.
+/// Sends a request from `port` to the outside machine, which must see it come from `node_port`, and
+/// checks the reply.
 #[track_caller]
 fn hears_the_reply(edge: &Edge, cache: Cache, (client, port): (&Host, u16), node_port: SocketAddr) {
     let server = edge.outside.serve(TARGET);
@@ -29,7 +30,7 @@ fn hears_the_reply(edge: &Edge, cache: Cache, (client, port): (&Host, u16), node
     exchange();
     assert_eq!(server.take_senders(), [node_port]);
     if cache == Cache::Warm {
-        // The flow is no Service's, so the cache must leave it in the stack however busy it is.
+        // This is not a Service flow, so it must never be cached, however busy it is.
         let is_forwarded = client.name != edge.n1.name;
         assert_eq!(StackCounter::on(&edge.n1).keeps_up_with(exchange), is_forwarded);
     }
@@ -47,7 +48,8 @@ fn a_masqueraded_pod_hears_replies_to_a_port_that_is_a_node_port(cache: Cache) {
     let edge = Edge::new();
     let [kept, picked] = [1, 2].map(|number| edge.publish(number, &[&edge.local]));
     let pod = edge.n1.pod("pod");
-    // A CNI's masquerade keeps the pod's port if it can. The first rule stands for a random pick.
+    // A CNI's masquerade keeps the pod's source port if it can. The first rule imitates a random
+    // choice of port.
     edge.n1.nft(&format!(
         "add table inet cni
         add chain inet cni out {{ type nat hook postrouting priority srcnat; }}

@@ -1,4 +1,4 @@
-//! A connection is reset when no node knows it any more, and never by a stray packet.
+//! A connection is reset when the node has lost track of it, and never because of a stray packet.
 
 use std::{
     io::{ErrorKind, Read},
@@ -19,10 +19,11 @@ cold_and_warm!(
     a_node_that_takes_over_an_address_resets_connections_that_it_does_not_know,
 );
 
-/// Long enough for the agent to see that a busy connection has gone quiet.
+/// This is long enough for the agent to notice that a busy connection has gone quiet.
 const QUIET_TIME: Duration = Duration::from_secs(3);
 
-/// One from each quarter of the sequence space, so some lie behind the window and some ahead.
+/// Sends one reset from each quarter of the sequence space, so some are behind the window and some
+/// ahead.
 fn send_stray_resets(host: &Host, (from, to): (SocketAddr, SocketAddr)) {
     let reset = |quarter: u32| RawPacket::tcp_reset(from, to, (quarter << 30) + 12_345);
     host.send_raw(&[0, 1, 2, 3].map(reset));
@@ -75,7 +76,7 @@ fn an_idle_connection_outlives_resets_with_wrong_sequence_numbers(cache: Cache) 
 #[test]
 fn a_backends_segment_outside_the_window_brings_no_reset_from_the_node() {
     let mut edge = Edge::new();
-    // The backend's own node would drop the segments first.
+    // Without this, nearside on the backend's own node would drop the stray segments first.
     edge.n2.wipe_datapath();
     let targets = edge.publish_each(&[&edge.remote]);
     let flows = Vec::from_iter(targets.into_iter().map(|target| Flow::tcp(&edge.outside, target)));
@@ -92,7 +93,7 @@ fn a_backends_segment_outside_the_window_brings_no_reset_from_the_node() {
     Flow::check_all(&flows);
 }
 
-/// The agent's own watches of the API server are such connections, after each boot.
+/// After each boot, the agent's own watches of the API server are such connections.
 #[test]
 fn a_direct_connection_that_is_older_than_conntrack_hears_its_backend_hang_up() {
     let mut edge = Edge::new();
@@ -129,7 +130,7 @@ fn a_direct_connection_that_is_older_than_conntrack_hears_its_backend_hang_up() 
     }
 }
 
-/// Waits by the clock, which takes nothing about conntrack for granted.
+/// This scenario really waits, so that it does not rely on reading conntrack's timeouts.
 #[test]
 #[ignore = "long"]
 fn an_idle_connection_still_works_70_s_after_a_stray_reset() {

@@ -1,4 +1,4 @@
-//! The node's own routes and addresses decide where a flow goes, also when they change.
+//! Flows follow the node's own routes and addresses, including when those change.
 
 use std::{
     collections::BTreeSet,
@@ -44,7 +44,7 @@ fn udp_streams<'a>(client: &Host, targets: &[Target<'a>]) -> Vec<Flow<'a>> {
     targets.iter().map(|&target| Flow::udp(client, target)).collect()
 }
 
-/// Each stream must be answered again within five seconds, and from then on.
+/// Checks that each stream is answered again within five seconds, and keeps being answered.
 #[track_caller]
 fn recover(streams: &[Flow]) {
     let start = Instant::now();
@@ -59,11 +59,11 @@ fn recover(streams: &[Flow]) {
     (0..10).for_each(|_| Flow::check_all(streams));
 }
 
-/// The AWS VPC CNI has such rules too, with this mark.
+/// The AWS VPC CNI installs such rules, with the same mark.
 fn replies_leave_by_the_uplink_that_a_connection_mark_names(cache: Cache) {
     let edge = Edge::new();
     let targets = add_second_uplink(&edge, &edge.publish_each(&[&edge.local, &edge.remote]));
-    // N1's main table leads this client's addresses to the switch, which drops them.
+    // N1's main routing table sends this client's addresses to the switch, which drops them.
     edge.outside.ip("address add 198.51.100.7/32 dev lo
         address add 2001:db8:7::7/128 dev lo nodad
         route add 172.16.0.1/32 dev eth1 src 198.51.100.7
@@ -92,7 +92,8 @@ fn replies_leave_by_the_uplink_that_a_connection_mark_names(cache: Cache) {
 fn masquerade_takes_the_address_on_the_next_hops_subnet(cache: Cache) {
     let edge = Edge::new();
     let targets = edge.publish_each(&[&edge.remote]);
-    // Linux picks an IPv6 source by its likeness to the destination, so that subnet is near the pods'.
+    // Linux prefers the IPv6 source with the longest prefix in common with the destination, so this
+    // subnet is close to the pods'.
     for (node, number) in [(&edge.n1, 1), (&edge.n2, 2)] {
         node.ip(&format!(
             "address add 192.168.77.{number}/24 dev eth0
@@ -132,7 +133,7 @@ fn go_unanswered(streams: &[Flow]) {
     streams.iter().for_each(|stream| assert_eq!(stream.take_answers(), "", "{stream}"));
 }
 
-/// As at boot, when clients are back before the overlay network is.
+/// This happens at boot, when clients are back before the overlay network is.
 fn a_udp_stream_that_took_the_default_route_recovers_when_its_own_route_comes(cache: Cache) {
     let edge = Edge::new();
     let targets = edge.publish_each(&[&edge.remote]);
@@ -146,7 +147,7 @@ fn a_udp_stream_that_took_the_default_route_recovers_when_its_own_route_comes(ca
 
 fn a_udp_stream_recovers_when_the_nodes_address_changes(cache: Cache) {
     let edge = Edge::new();
-    // The client comes by another uplink, so only the address of the masquerade changes.
+    // The client uses a second uplink, so that only the masquerade address changes.
     let targets = add_second_uplink(&edge, &edge.publish_each(&[&edge.remote]));
     let streams = udp_streams(&edge.outside, &targets);
     cache.prepare(&edge.n1, || Flow::check_all(&streams));
@@ -159,7 +160,7 @@ fn a_udp_stream_recovers_when_the_nodes_address_changes(cache: Cache) {
         address delete {}/64 dev eth0",
         edge.n1.ipv4, edge.n1.ipv6
     ));
-    // Otherwise N2 would go on finding N1 by the old address for a while.
+    // Otherwise N2's neighbour cache would keep the old address reachable for a while.
     edge.n2.ip("neighbour flush all");
     recover(&streams);
 

@@ -1,4 +1,4 @@
-//! A SYN that comes again must reach the backend that the first one did.
+//! A retransmitted or duplicated SYN must reach the same backend as the first SYN.
 
 use std::{io::ErrorKind, net::SocketAddr, thread, time::Duration};
 
@@ -9,7 +9,8 @@ use crate::TARGET;
 
 cold_and_warm!(a_late_copy_of_a_syn_leaves_its_connection_alone);
 
-/// Runs `scenario` on a NodePort with three backends, which the outside client reaches by the link.
+/// Runs `scenario` on a NodePort with three backends, which the outside client reaches over a slow
+/// link.
 fn behind_a_slow_link(scenario: impl FnOnce(&Edge, &SlowLink, [SocketAddr; 2])) {
     let edge = Edge::new();
     let third = edge.n2.pod("third");
@@ -25,7 +26,8 @@ fn behind_a_slow_link(scenario: impl FnOnce(&Edge, &SlowLink, [SocketAddr; 2])) 
 #[test]
 fn a_client_whose_round_trip_outlasts_its_syn_timer_is_never_reset() {
     behind_a_slow_link(|edge, link, frontends| {
-        // A client repeats its SYN after one second.
+        // A client retransmits its SYN after one second, and this delay makes the round trip longer
+        // than that.
         link.set_delay(Duration::from_millis(600));
         let client: &Host = &edge.outside;
         let failures: Vec<(SocketAddr, ErrorKind)> = thread::scope(|scope| {
@@ -42,7 +44,7 @@ fn a_client_whose_round_trip_outlasts_its_syn_timer_is_never_reset() {
 
 fn a_late_copy_of_a_syn_leaves_its_connection_alone(cache: Cache) {
     behind_a_slow_link(|edge, link, frontends| {
-        // A warm flow needs time to get into the cache before the copy comes.
+        // A warm flow needs time to enter the cache before the duplicate SYN arrives.
         let repeat_after = Duration::from_millis(if cache == Cache::Warm { 2500 } else { 300 });
         link.set_faults(LinkFaults { repeated_syns: 1.0, repeat_after, ..LinkFaults::default() });
         let open = |frontend| edge.outside.connect(frontend).unwrap();

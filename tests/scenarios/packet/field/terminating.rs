@@ -21,7 +21,8 @@ fn terminate_the_local_pod(edge: &Edge, is_serving: bool) {
     }
 }
 
-/// Takes a flow from each client through its backend's shutdown. `open` makes the flow's socket.
+/// Opens a flow from each client with `open`, and checks that it stays with a terminating backend
+/// until that backend stops serving.
 fn stay_and_then_move(
     edge: &Edge,
     cache: Cache,
@@ -46,7 +47,8 @@ fn stay_and_then_move(
 
     terminate_the_local_pod(edge, true);
     new_flows_reach(&edge.remote);
-    // The agent would move flows some time after it switches the frontend, so this keeps asking.
+    // The agent moves flows some time after it updates the frontend, so one check would not be
+    // enough.
     for _ in 0..12 {
         all_hear("local");
         thread::sleep(Duration::from_millis(100));

@@ -1,4 +1,4 @@
-//! ESP by policy with fixed keys, as an IKE daemon would set it up.
+//! Sets up policy-based ESP with fixed keys, as an IKE daemon would.
 
 use std::{net::SocketAddr, os::fd::AsRawFd};
 
@@ -10,9 +10,9 @@ const CIPHER: &str = "aead rfc4106(gcm(aes)) 0x0102030405060708090a0b0c0d0e0f101
 
 pub struct End<'a> {
     host: &'a Host,
-    /// The addresses and ranges whose traffic it protects, of both families.
+    /// The addresses and ranges, of both families, whose traffic this end protects.
     selectors: Vec<String>,
-    /// The router that the peer takes for this end, and the port that it maps `NAT_T_PORT` to.
+    /// The NAT router in front of this end, and the port to which the router maps `NAT_T_PORT`.
     nat: Option<(&'a Host, u16)>,
 }
 
@@ -22,7 +22,7 @@ impl<'a> End<'a> {
         Self { host, selectors: host.addresses().map(|ip| ip.to_string()).into(), nat: None }
     }
 
-    /// Protects that of `pod`'s whole network as well.
+    /// Also protects the traffic of `pod`'s whole subnet.
     pub fn and_network_of(mut self, pod: &Host) -> Self {
         self.selectors.extend([format!("{}/24", pod.ipv4), format!("{}/64", pod.ipv6)]);
         self
@@ -51,14 +51,14 @@ impl<'a> End<'a> {
 pub enum Mode {
     Transport,
     Tunnel,
-    /// ESP in UDP, which is what crosses a NAT.
+    /// ESP encapsulated in UDP, which can cross a NAT.
     TunnelInUdp,
 }
 
 pub struct Esp<'a> {
     ends: [End<'a>; 2],
     mode: Mode,
-    /// The kernel unwraps ESP in UDP only at a socket that asks for it.
+    /// The kernel decapsulates ESP in UDP only on a socket that has `UDP_ENCAP` set.
     _sockets: Vec<Udp>,
 }
 
@@ -137,7 +137,7 @@ impl<'a> Esp<'a> {
 
 #[expect(unsafe_code, reason = "no crate of the lab has this socket option")]
 fn unwrapping_socket(host: &Host, address: SocketAddr) -> Udp {
-    // From linux/udp.h.
+    // These values are from linux/udp.h.
     const UDP_ENCAP: libc::c_int = 100;
     const UDP_ENCAP_ESPINUDP: libc::c_int = 2;
     let socket = host.udp(address);

@@ -1,4 +1,4 @@
-//! IPsec by policy, which a packet escapes if it skips the stack.
+//! Policy-based IPsec, which a packet would bypass if it skipped the kernel's network stack.
 
 mod esp;
 
@@ -10,14 +10,14 @@ use nearside_lab::{Host, Node, StackCounter, Wiretap, at, eventually, output};
 use super::{Edge, NODE_PORT, busy};
 use crate::{TARGET, V, V6};
 
-/// What two machines send each other.
+/// Counts the clear and the encrypted packets that two machines send each other.
 struct Wire<'a> {
     clear: Wiretap<'a>,
     encrypted: Wiretap<'a>,
 }
 
 impl<'a> Wire<'a> {
-    /// A packet is in the clear if it shows `port`.
+    /// A packet counts as clear if `port` is visible as its source or destination port.
     fn between(edge: &'a Edge, ends: [&Node; 2], port: u16) -> Self {
         let with_port = |port: u16| {
             ["sport", "dport"].map(|side| format!("meta l4proto {{ tcp, udp }} th {side} {port}"))
@@ -35,7 +35,7 @@ impl<'a> Wire<'a> {
         }
     }
 
-    /// `traffic` returns how many questions it has had answered.
+    /// Checks that all of `traffic` is encrypted. The closure returns how many exchanges it made.
     #[track_caller]
     fn encrypts_all_of(&self, what: &str, traffic: impl FnOnce() -> u64) {
         let (clear, encrypted) = (self.clear.packets(), self.encrypted.packets());
@@ -75,7 +75,7 @@ fn service_traffic_between_nodes_takes_their_ipsec_tunnel() {
     service_traffic_between_the_nodes_is_encrypted(Mode::Tunnel);
 }
 
-/// To TC at the egress, this looks like one more rewrite of a UDP packet's addresses and ports.
+/// To the TC egress program, this encapsulation looks like one more NAT of a UDP packet.
 #[test]
 fn service_traffic_between_nodes_takes_their_tunnel_of_esp_in_udp() {
     service_traffic_between_the_nodes_is_encrypted(Mode::TunnelInUdp);
@@ -132,7 +132,7 @@ fn a_warm_flow_comes_to_be_encrypted_when_an_ipsec_policy_is_added() {
         let flows = busy::open(&edge.outside, frontend, &edge.remote);
         let exchange = || flows.iter().for_each(|flow| flow());
         stack.warm(exchange);
-        // The flows never pause for long, or they would leave the cache for that reason alone.
+        // The flows stay busy meanwhile, or they would leave the cache just for being idle.
         thread::scope(|scope| {
             let adding = scope.spawn(|| esp.phase_in());
             eventually("the policies added", || {
@@ -140,7 +140,8 @@ fn a_warm_flow_comes_to_be_encrypted_when_an_ipsec_policy_is_added() {
                 adding.is_finished().then_some(()).ok_or(())
             });
         });
-        // The cache may carry a flow for the rest of its second, and a busy spell is longer.
+        // A cache entry can carry the flow for up to a second more, and this call lasts longer than
+        // that.
         busy::keep_busy(&flows);
         wire.encrypts_all_of(&frontend.to_string(), || busy::keep_busy(&flows));
         [&edge.n1, &edge.n2].into_iter().for_each(|node| node.ip("xfrm policy flush"));

@@ -1,4 +1,4 @@
-//! The site that `cargo xtask run` shows. It checks each step, so it is a test as well.
+//! The demo that `cargo xtask run` shows. It checks each step, so it is a test as well.
 
 use std::{fs, path::Path, process::Command};
 

@@ -1,4 +1,4 @@
-//! The lab's programs. `cargo xtask` runs them.
+//! The lab's command-line program, which `cargo xtask` runs for the demo and the benchmark.
 
 mod bench;
 mod demo;
@@ -9,7 +9,7 @@ use clap::Parser;
 
 #[derive(Parser)]
 enum Command {
-    /// Be a pod's process
+    /// Act as a pod's process, which makes sockets for the lab
     Keeper,
     /// Run a site from the manifests in a folder, and show traffic move between tiers
     Demo {

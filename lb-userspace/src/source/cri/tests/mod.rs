@@ -1,3 +1,5 @@
+//! Tests the CRI client against a fake container runtime.
+
 mod fake;
 
 use std::time::Duration;
@@ -27,7 +29,7 @@ fn ready(uid: &str, attempt: u32, ips: &[&str]) -> Sandbox {
     let mut ips = ips.iter().map(|&ip| String::from(ip));
     status.network.ip = ips.next().unwrap_or_default();
     status.network.additional_ips = ips.map(|ip| PodIp { ip }).collect();
-    // The clock runs backward.
+    // Later attempts get earlier timestamps, as if the node's clock had been set back.
     let created_at = -i64::from(attempt);
     let id = format!("{uid}-{attempt}");
     (PodSandbox { id, metadata, state: SANDBOX_READY, created_at }, Some(status))
@@ -52,13 +54,13 @@ fn pods(pods: &[(&str, &[&str])]) -> Pods {
     pods.iter().map(|(uid, ips)| (PodId::of(uid), parse(ips))).collect()
 }
 
-/// Waits for the next thing published.
+/// Waits until the runtime source publishes a change, and returns the new pods.
 async fn next(runtime: &mut Runtime) -> Option<Pods> {
     timeout(GRACE * 2, runtime.pods.changed()).await.unwrap().unwrap();
     runtime.pods.borrow_and_update().clone()
 }
 
-/// On a busy machine, the first word can come before the first answer.
+/// Skips the initial `None`, which a busy machine may publish before the runtime's first answer.
 async fn first_answer(runtime: &mut Runtime) -> Option<Pods> {
     match next(runtime).await {
         None => next(runtime).await,
@@ -106,7 +108,7 @@ async fn only_changes_are_published_and_only_new_sandboxes_asked_about() {
     assert_eq!(fake.script().statuses, 1);
 
     let steps: [(_, &[&str]); 4] = [
-        // Ready before it has an address.
+        // The sandbox is ready before it has an address.
         (vec![ready("a", 1, &[])], &[]),
         (vec![ready("a", 1, &["10.0.0.2"])], &["10.0.0.2"]),
         (vec![ready("a", 1, &["10.0.0.2"]), without_status(ready("a", 2, &[]))], &[]),

@@ -1,4 +1,4 @@
-//! How fast a node reacts, mostly with the API server unreachable.
+//! Measures how fast a node reacts to changes and failures, mostly with the API server unreachable.
 
 use std::{
     net::SocketAddr,
@@ -15,9 +15,9 @@ use super::{
 
 const PORT: u16 = 53;
 const UDP_MOVES: usize = 20;
-/// The client asks this often, and gives up on an answer as soon.
+/// The client sends a request about this often, and waits this long for each answer.
 const PACE: Duration = Duration::from_millis(10);
-/// A backend that has just come back is not probed again at once.
+/// The pause between trials, because the agent does not probe a recovered backend again at once.
 const REST: Duration = Duration::from_millis(1100);
 const IDLE_SPELL: Duration = Duration::from_secs(20);
 
@@ -96,7 +96,7 @@ pub fn measure(effort: &Effort, report: &mut Report) {
     report.autonomy.push(cells.into());
 }
 
-/// From the start of the process with no pins, until each client has an answer by TCP and by UDP.
+/// Times a start with no BPF pins, until each client has an answer by TCP and by UDP.
 fn start_on_both_paths(node: &mut Node, clients: [&Host; 2], frontend: SocketAddr) -> Duration {
     node.wipe_datapath();
     let started = Instant::now();
@@ -110,7 +110,8 @@ fn start_on_both_paths(node: &mut Node, clients: [&Host; 2], frontend: SocketAdd
     started.elapsed()
 }
 
-/// From each write to the API server until the new backend answers.
+/// Moves a Service between two backends, and times each move from the API write until a connected
+/// UDP socket hears the new backend.
 fn udp_moves(site: &Site, node: &Node, client: &Host) -> Vec<Duration> {
     let pods = ["old", "new"].map(|name| node.pod(name));
     let _servers = pods.each_ref().map(|pod| pod.serve(PORT));
@@ -146,7 +147,7 @@ impl Asker<'_> {
         }
     }
 
-    /// When the last failure before 30 answers in a row was seen.
+    /// Sends requests until 30 in a row are answered, and returns the time until the last failure.
     fn last_failure(&self) -> Duration {
         let (started, mut last, mut run) = (Instant::now(), Duration::ZERO, 0);
         while run < 30 && last < Duration::from_secs(10) {

@@ -1,4 +1,4 @@
-//! A site of 100 Services, with the agent and its maps confined as on a small board.
+//! Measures 100 Services with the agent's CPU and memory limited as on a small board.
 
 use std::{
     fs,
@@ -19,10 +19,10 @@ use super::{
 };
 
 const MEMORY: u32 = 32 << 20;
-/// Microseconds.
+/// The CPU quota and its period, in microseconds.
 const QUOTA: u32 = 10_000;
 const PERIOD: u32 = 100_000;
-/// Makes 44,000 connections, which go by faster than conntrack forgets them.
+/// This many rounds make 44,000 connections, faster than conntrack expires them.
 const FLOOD_ROUNDS: usize = 80;
 
 pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
@@ -72,20 +72,20 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     report.board.extend(rows.map(|(measure, figure)| vec![measure.into(), figure]));
 }
 
-/// The kernel charges their memory to no cgroup.
+/// Counts the conntrack entries, whose memory the kernel charges to no cgroup.
 fn conntrack_entries(contender: &Contender) -> u32 {
     let read = || fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").unwrap();
     contender.node.within(read).trim().parse().unwrap()
 }
 
-/// A page is charged to whoever reads it first.
+/// Drops a file from the page cache, so that its pages are charged to the agent when it reads them.
 fn forget_cached_pages(file: &Path) {
     let file = fs::File::open(file).unwrap();
     file.sync_all().unwrap();
     fadvise(file, 0, None, Advice::DontNeed).unwrap();
 }
 
-/// New cgroups: one for each controller in a hybrid layout, and else the same for both.
+/// The cgroups that limit the agent. With the unified hierarchy, both paths are the same cgroup.
 struct Limits {
     cpu: PathBuf,
     memory: PathBuf,

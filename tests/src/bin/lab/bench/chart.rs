@@ -1,4 +1,4 @@
-//! Draws the rows that have a target and rivals: a panel each, with bars that start from zero.
+//! Draws a bar chart, with one panel for each row that has a target and kube-proxy's figures.
 
 use super::{contender::Balancer, figure::count, report::Row};
 

@@ -12,12 +12,13 @@ use serde_json::{Value, json};
 
 use super::traffic::{Backend, PORT};
 
-/// Every backend pod owns all of these addresses, and a node's routes say which pod it reaches.
+/// Every backend pod owns all of these addresses, and a node's routes decide which pod the node
+/// reaches.
 pub const ENDPOINT_RANGE: &str = "10.244.128.0/18";
 pub const ENDPOINTS: u32 = 3;
 pub const NODE_PORT: u16 = 30_080;
 pub const UDP_FRONTEND: SocketAddr = at(Ipv4Addr::new(10, 96, 0, 53), 0, 53);
-/// The numbers of Services that are added one at a time.
+/// Services that are added one at a time are numbered from here.
 const FIRST_NEWCOMER: u32 = 50_000;
 
 pub struct Cluster {
@@ -65,7 +66,8 @@ pub fn backend(node: &Node, pod: Host) -> Backend {
 impl Cluster {
     pub fn new() -> Self {
         let site = Site::with_api_server();
-        // A real switch costs the nodes nothing. The key is there only with br_netfilter.
+        // A real switch costs the nodes nothing, so this one skips netfilter. The sysctl exists
+        // only with br_netfilter.
         let _ = site
             .switch
             .within(|| std::fs::write("/proc/sys/net/bridge/bridge-nf-call-iptables", "0"));
@@ -88,7 +90,8 @@ impl Cluster {
         self.services.load(Relaxed)
     }
 
-    /// The last goes in alone, so that a node that has it has them all.
+    /// Adds Services until there are `count`. The last is added alone, so a node that has it has
+    /// them all.
     pub fn grow_to(&self, count: u32) {
         let first = self.services.swap(count, Relaxed);
         if first < count {
@@ -97,7 +100,7 @@ impl Cluster {
         }
     }
 
-    /// One more Service, which is not counted.
+    /// Adds one more Service, which `services` does not count, and returns its frontend.
     pub fn add_newcomer(&self) -> SocketAddr {
         let number = self.newcomers.fetch_add(1, Relaxed);
         self.add(number);
@@ -111,19 +114,19 @@ impl Cluster {
         self.create(slices, &slice(&service, 0..ENDPOINTS));
     }
 
-    /// Takes the API server less time than applying does.
+    /// Creates an object with POST, which takes the API server less time than server-side apply.
     pub fn create(&self, route: &str, object: &Value) {
         self.site.api_server().request("POST", route, object.to_string()).unwrap();
     }
 
-    /// A machine with a name that no earlier one has had.
+    /// Returns a new node with a unique name.
     pub fn new_node(&self, kind: &str) -> Node {
         self.site.bare_node(&format!("{kind}-{}", self.nodes.fetch_add(1, Relaxed)))
     }
 }
 
 pub fn in_parallel(numbers: Range<u32>, work: impl Fn(u32) + Sync) {
-    /// The client keeps no more connections open.
+    /// The HTTP client keeps no more than this many connections open.
     const WORKERS: usize = 3;
     thread::scope(|scope| {
         for worker in 0..WORKERS {

@@ -1,4 +1,4 @@
-//! A node with a client pod and a backend pod, and with one balancer or none.
+//! A contender is a node with a client pod, a backend pod, and one load balancer or none.
 
 use std::{
     fs,
@@ -18,7 +18,7 @@ use super::{
 
 /// With 10,000 Services, kube-proxy's first rules take many minutes on a slow machine.
 const PATIENCE: Duration = Duration::from_mins(20);
-/// Longer than kube-proxy's batches.
+/// This is longer than the interval at which kube-proxy batches its changes.
 const QUIET_SPELL: Duration = Duration::from_millis(1100);
 const QUIET_GLANCES: u32 = 5;
 
@@ -86,7 +86,7 @@ impl<'a> Contender<'a> {
         self.balancer == Some(Balancer::Nearside)
     }
 
-    /// With default flags.
+    /// Returns the command that starts the balancer with its default flags.
     pub fn command(&self) -> Command {
         match self.balancer.expect("the direct node runs nothing") {
             Balancer::Nearside => self.node.agent_command(),
@@ -98,8 +98,9 @@ impl<'a> Contender<'a> {
         self.process = Some(self.node.spawn("balancer", command));
     }
 
-    /// Seconds until every Service answers. All contenders put their first plan to work in one
-    /// step, so one Service is timed, and the others must then answer at the first try.
+    /// Starts the balancer, and returns the seconds until every Service answers. Each balancer
+    /// applies its first rules in one step, so one Service is timed and the others must then answer
+    /// at once.
     pub fn start(&mut self, command: &mut Command) -> f64 {
         let (started, count) = (Instant::now(), self.cluster.services());
         self.launch(command);
@@ -110,7 +111,7 @@ impl<'a> Contender<'a> {
         seconds
     }
 
-    /// Seconds from `started` until `frontend` answers. It asks ever less often.
+    /// Polls with backoff until `frontend` answers, and returns the seconds since `started`.
     pub fn answers(&self, frontend: SocketAddr, started: Instant) -> f64 {
         loop {
             let (asked, pause) = (Instant::now(), started.elapsed() / 100);
@@ -137,18 +138,18 @@ impl<'a> Contender<'a> {
         fs::read_to_string(format!("/proc/{}/status", self.process().pid())).unwrap()
     }
 
-    /// A paused balancer leaves the processors to the one whose turn it is.
+    /// Pauses or resumes the balancer, so that only the one being measured uses the CPU.
     pub fn set_paused(&self, is_paused: bool) {
         self.process().signal(if is_paused { Signal::STOP } else { Signal::CONT });
     }
 
-    /// Seconds that the balancer and its children have used, in the kernel too.
+    /// Returns the CPU seconds, user and system, that the balancer and its children have used.
     pub fn cpu(&self) -> f64 {
         let usage = fs::read_to_string(self.node.cgroup().join("cpu.stat")).unwrap();
         number_after(&usage, "usage_usec") / 1e6
     }
 
-    /// Waits until it has used under a fiftieth of a core for a while.
+    /// Waits until the balancer has used under 2% of a core for `QUIET_SPELL`.
     pub fn settle(&self) {
         let (started, glance, mut quiet) = (Instant::now(), QUIET_SPELL / QUIET_GLANCES, 0);
         while quiet < QUIET_GLANCES {
@@ -159,7 +160,7 @@ impl<'a> Contender<'a> {
         }
     }
 
-    /// The CPU seconds that `work` costs the balancer, until it is at rest again.
+    /// Returns the CPU seconds that `work` costs the balancer, until the balancer is idle again.
     pub fn cpu_for(&self, work: impl FnOnce()) -> f64 {
         let before = self.cpu();
         work();
@@ -167,13 +168,13 @@ impl<'a> Contender<'a> {
         self.cpu() - before
     }
 
-    /// Resident now and at the peak, in MiB.
+    /// Returns the balancer's current and peak resident memory, in MiB.
     pub fn memory(&self) -> [f64; 2] {
         let status = self.status();
         ["VmRSS:", "VmHWM:"].map(|field| number_after(&status, field) / 1024.0)
     }
 
-    /// Flannel's rule. It puts all of the node's traffic through conntrack.
+    /// Adds flannel's masquerade rule, which sends all of the node's traffic through conntrack.
     pub fn masquerade(&self) {
         output(self.node.command("nft").arg(
             "table ip cni { chain postrouting { type nat hook postrouting priority 100; \
@@ -191,7 +192,7 @@ impl Drop for Contender<'_> {
     }
 }
 
-/// From a file of lines such as `VmRSS: 100 kB`.
+/// Parses the number that follows `name` in text with lines such as `VmRSS: 100 kB`.
 pub fn number_after(text: &str, name: &str) -> f64 {
     let mut words = text.split_whitespace().skip_while(|&word| word != name);
     words.nth(1).and_then(|word| word.parse().ok()).unwrap_or_else(|| panic!("no {name} in {text}"))

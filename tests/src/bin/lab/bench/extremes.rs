@@ -1,4 +1,4 @@
-//! A site of 100 Services that is large in another way.
+//! Measures a site of 100 Services that has very many endpoints or very many Nodes.
 
 use nearside_lab::fleet;
 use serde_json::Value;
@@ -14,7 +14,7 @@ use super::{
 
 const SERVICES: u32 = 100;
 const ENDPOINTS: u32 = 5_000;
-/// As the EndpointSlice controller fills them.
+/// The EndpointSlice controller puts this many endpoints in a slice by default.
 const SLICE_SIZE: u32 = 100;
 const WIDE_SERVICE: u32 = 40_000;
 const POOL: &str = "fleet";
@@ -58,7 +58,8 @@ fn many_endpoints(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     slices.into_iter().chain([Value::from(&service)]).for_each(|object| site.delete(object));
 }
 
-/// All are in nearside's pool, and a Service asks for that tier, so it has to watch them all.
+/// All Nodes are in nearside's pool and a Service asks for the pool tier, so nearside must watch
+/// them all.
 fn many_nodes(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     in_parallel(0..effort.nodes as u32, |number| {
         let mut node = fleet::node(number as usize, 0);

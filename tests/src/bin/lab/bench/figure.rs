@@ -1,9 +1,9 @@
-//! A measured value with its spread, and how it is written.
+//! A measured value with its spread, and its formatting.
 
 #[derive(Clone, Copy)]
 pub struct Figure {
     pub value: f64,
-    /// The lowest and the highest, if it is the median of several.
+    /// The lowest and the highest sample, if the value is the median of several.
     spread: Option<[f64; 2]>,
 }
 
@@ -14,7 +14,7 @@ pub enum Unit {
     /// Seconds, always written as nanoseconds so that a table's rows compare at a glance.
     Nanoseconds,
     Mebibytes,
-    /// A share of one.
+    /// A fraction from 0 to 1, written as a percentage.
     Percent,
     Count,
 }
@@ -65,7 +65,7 @@ pub fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
     values[((values.len() - 1) as f64 * share).round() as usize]
 }
 
-/// With a comma for the thousands.
+/// Formats a number with commas between the thousands.
 pub fn count(number: u32) -> String {
     match number {
         ..1000 => number.to_string(),

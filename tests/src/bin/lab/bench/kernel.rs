@@ -1,4 +1,4 @@
-//! What the kernel says about an agent's maps and programs.
+//! Reads the kernel's statistics about an agent's BPF maps and programs.
 
 use std::{
     collections::BTreeMap,
@@ -18,13 +18,13 @@ pub struct Program {
     pub nanoseconds: f64,
 }
 
-/// In MiB, with the entries that they hold now.
+/// Returns the kernel memory of all of the agent's maps with their current entries, in MiB.
 pub fn map_memory(agent: &Process) -> f64 {
     let maps = descriptions(agent, "map_id:");
     maps.values().map(|map| number_after(map, "memlock:")).sum::<f64>() / f64::from(1 << 20)
 }
 
-/// By name.
+/// Returns the statistics of the agent's programs by name.
 pub fn programs(agent: &Process) -> BTreeMap<String, Program> {
     let describe = |(id, text): (u32, String)| {
         let shown =
@@ -37,7 +37,8 @@ pub fn programs(agent: &Process) -> BTreeMap<String, Program> {
     descriptions(agent, "prog_id:").into_iter().map(describe).collect()
 }
 
-/// Those of the process's descriptors that have this kind of id.
+/// Returns the fdinfo text of each descriptor of the process that has the field `id`, keyed by that
+/// field.
 fn descriptions(process: &Process, id: &str) -> BTreeMap<u32, String> {
     let files = fs::read_dir(format!("/proc/{}/fdinfo", process.pid())).unwrap().flatten();
     let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());

@@ -1,4 +1,4 @@
-//! What a balancer costs to start, to keep and to change. Each has the machine to itself in turn.
+//! Measures what each balancer costs to start, to keep running and to update.
 
 use std::time::Instant;
 
@@ -10,13 +10,13 @@ use super::{
     report::{Report, Target},
 };
 
-/// The direct node, and then one for each balancer.
+/// The node with no balancer comes first, followed by one node for each balancer.
 pub struct Field<'a>(pub Vec<Contender<'a>>);
 
 /// What a new Service costs, in seconds.
 pub struct Change {
     pub until_answer: Figure,
-    /// The part of that which comes after the API server has taken the writes.
+    /// The part of `until_answer` that comes after the API server has accepted the writes.
     after_writes: Figure,
     cpu: Figure,
 }
@@ -24,7 +24,7 @@ pub struct Change {
 pub struct Costs {
     start: f64,
     change: Change,
-    /// Resident and peak, in MiB.
+    /// The current and the peak resident memory, in MiB.
     memory: [f64; 2],
 }
 
@@ -42,8 +42,8 @@ impl<'a> Field<'a> {
         &self.0[1..]
     }
 
-    /// Starts each balancer, hands it to `measure` with the seconds that it took, and pauses it.
-    /// nearside goes on at the end, as its agent has a part in serving.
+    /// Starts each balancer in turn, calls `measure` with its start time in seconds, and pauses it.
+    /// nearside is resumed at the end, because its agent takes part in serving traffic.
     pub fn start_in_turn<T>(&mut self, measure: impl Fn(&mut Contender, f64) -> T) -> Vec<T> {
         let take_turn = |contender: &mut Contender| {
             let seconds = contender.start(&mut contender.command());
@@ -114,7 +114,8 @@ pub fn add_services(contender: &Contender, count: usize) -> Change {
     Change { until_answer: Figure::median(totals), after_writes: Figure::median(rests), cpu }
 }
 
-/// The CPU seconds for saving one, and the seconds from a start with no pins.
+/// Returns the CPU seconds for saving a snapshot, and the seconds for starting from it with no BPF
+/// pins.
 fn restart_from_a_snapshot(nearside: &mut Contender) -> (f64, f64) {
     nearside.answers(nearside.cluster.add_newcomer(), Instant::now());
     let before = nearside.cpu();
@@ -129,12 +130,13 @@ fn restart_from_a_snapshot(nearside: &mut Contender) -> (f64, f64) {
     (cpu, seconds)
 }
 
-/// One change again, with kube-proxy's batching off. These starts are not timed, so they overlap.
+/// Times a new Service again, with kube-proxy's batching off. The starts are not timed, so they
+/// overlap.
 pub fn measure_unbatched(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     let mut field = Field::new(cluster, effort);
     for contender in &mut field.0[1..] {
         let mut command = contender.command();
-        // In both modes.
+        // Despite its name, this flag applies to nftables mode too.
         command.args((!contender.is_nearside()).then_some("--iptables-min-sync-period=0"));
         contender.launch(&mut command);
     }

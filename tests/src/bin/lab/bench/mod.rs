@@ -1,4 +1,4 @@
-//! The benchmark: nearside, kube-proxy and a direct connection, in turn on one real API server.
+//! The benchmark, which compares nearside, kube-proxy and direct connections.
 
 mod autonomy;
 mod board;
@@ -54,7 +54,7 @@ enum Part {
     Peers,
 }
 
-/// How much is measured, and on whom.
+/// Which balancers are measured, and with how many samples.
 pub struct Effort {
     balancers: &'static [Balancer],
     rounds: usize,
@@ -125,7 +125,7 @@ pub fn run(options: &Options) {
     }
 }
 
-/// A lab moves its thread into namespaces of its own.
+/// Runs `measure` on a new thread, because a lab moves its thread into new namespaces.
 fn in_a_lab_of_its_own(measure: impl FnOnce() + Send) {
     thread::scope(|scope| _ = scope.spawn(measure));
 }

@@ -1,4 +1,4 @@
-//! The report as Markdown, and its place in the manual.
+//! Formats the report as Markdown, and writes it into the manual.
 
 use std::{fs, path::Path, thread};
 
@@ -11,7 +11,7 @@ use super::{
     sizes::WORKLOADS,
 };
 
-/// Each has a name, by which the page marks its place.
+/// Returns each section's text, with the name that marks the section's place in the page.
 pub fn sections(report: &Report) -> Vec<(&'static str, String)> {
     let names = Balancer::ALL.map(Balancer::name).join("|");
     let (mut targets, mut others) = (Vec::new(), Vec::new());
@@ -58,7 +58,7 @@ pub fn publish(report: &Report, page: &Path) {
     fs::write(page.with_extension("svg"), chart::draw(&report.rows)).unwrap();
 }
 
-/// Brings the sizes of one measure together.
+/// Sorts the rows so that all sizes of one measure are adjacent.
 fn by_measure(rows: &[Row]) -> Vec<&Row> {
     let mut sorted = Vec::from_iter(rows);
     sorted.sort_by_key(|row| rows.iter().position(|first| first.measure == row.measure));

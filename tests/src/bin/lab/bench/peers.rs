@@ -1,4 +1,4 @@
-//! How fast a pool heals with the API server unreachable, and what its agents send.
+//! Measures how fast a pool heals with the API server unreachable, and how much its agents send.
 
 use std::{
     fs,
@@ -19,7 +19,7 @@ const LARGE: usize = 50;
 const MOST_BYTES: f64 = 2000.0;
 const SHOP: [(&str, &str); 1] = [("nearside/pool", "shop")];
 const PATIENCE: Duration = Duration::from_millis(30);
-/// Membership gossips for a while after a change.
+/// The pause that lets the membership gossip die down after a change.
 const REST: Duration = Duration::from_secs(5);
 
 pub fn measure(effort: &Effort, report: &mut Report) {
@@ -91,7 +91,8 @@ fn small(trials: usize) -> Small {
         let (started, witness) = (Instant::now(), &pool.members[(holder + 1) % 3].node);
         pool.set_cut_off(holder, true);
         thread::scope(|scope| {
-            // No client dials meanwhile, so this is not backend health at work.
+            // No client connects to this Service meanwhile, so the peers' protocol removes the
+            // backend, not passive health checking.
             scope.spawn(|| {
                 witness.holds(&format!("{inside}/6"), 2);
                 endpoints_left.push(started.elapsed());
@@ -105,7 +106,8 @@ fn small(trials: usize) -> Small {
     Small { reboots, endpoints_left, takeovers, idle_bytes: idle_bytes(&pool) }
 }
 
-/// The times from a change in one node's runtime until all nodes have it, and the idle traffic.
+/// Returns the times from a change in one node's runtime until all nodes have it, and the idle
+/// traffic.
 fn large(size: usize, trials: usize) -> (Vec<Duration>, f64) {
     let mut pods = vec![0; size];
     pods[0] = 2;
@@ -132,7 +134,7 @@ fn until_all_answer(pool: &Pool) {
     }
 }
 
-/// The most that a node sends in a second, in Ethernet frames of any kind.
+/// Returns the highest rate at which any node sends, in bytes of Ethernet frames per second.
 fn idle_bytes(pool: &Pool) -> f64 {
     let sent = || {
         let counters =

@@ -1,4 +1,4 @@
-//! Lets contenders take short turns in a shuffled order, so that they share the machine's moods.
+//! Runs contenders in short, shuffled turns, so that a change in the machine's speed hits all.
 
 use fastrand::Rng;
 
@@ -6,7 +6,7 @@ use super::figure::{Figure, quantile};
 
 const TURNS_PER_ROUND: usize = 11;
 
-/// Microseconds: for each round, the samples of each turn.
+/// Times in microseconds, indexed by round, then by turn, then by sample.
 pub struct Samples(Vec<Vec<Vec<f64>>>);
 
 pub fn race<T>(
@@ -31,7 +31,8 @@ impl Samples {
         quantile(self.0.concat().concat(), share)
     }
 
-    /// Turn by turn, since the machine's speed can change by more than the difference within a round.
+    /// Returns the median ratio to `base`. It compares turn by turn, because within a round the
+    /// machine's speed can change by more than the contenders differ.
     pub fn ratio_to(&self, base: &Self) -> Figure {
         let median = |turn: &Vec<f64>| quantile(turn.clone(), 0.5);
         Figure::median(self.0.iter().zip(&base.0).map(|(own, base)| {

@@ -1,4 +1,4 @@
-//! What has been measured, and whether it meets its target.
+//! Collects the measurements, and judges them against their targets.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use super::{
 #[derive(Default)]
 pub struct Report {
     pub rows: Vec<Row>,
-    /// The cells of the other tables.
+    /// This field and those below hold the formatted cells of one table each.
     pub latencies: Vec<Vec<String>>,
     pub packets: Vec<Vec<String>>,
     pub programs: Vec<Vec<String>>,
@@ -23,7 +23,7 @@ pub struct Row {
     pub measure: String,
     pub services: u32,
     pub unit: Unit,
-    /// In the order of `Balancer::ALL`, as far as they were measured.
+    /// One figure for each balancer that was measured, in the order of `Balancer::ALL`.
     pub figures: Vec<Figure>,
     pub target: Option<Target>,
 }
@@ -31,7 +31,7 @@ pub struct Row {
 #[derive(Clone, Copy)]
 pub enum Target {
     AtMost(f64),
-    /// The better kube-proxy's figure, divided by this.
+    /// The limit is the figure of the better kube-proxy mode, divided by this number.
     Fraction(u32),
 }
 
@@ -49,7 +49,7 @@ impl Report {
         self.rows.push(Row { measure: measure.into(), services, unit, figures, target });
     }
 
-    /// The first samples are the direct node's.
+    /// Adds each balancer's ratio to the node with no balancer, whose samples must come first.
     pub fn add_race(&mut self, case: (&str, u32), samples: &[Samples], limit: Option<f64>) {
         let ratios = samples[1..].iter().map(|own| own.ratio_to(&samples[0]));
         self.add(case, Unit::Ratio, ratios, limit.map(Target::AtMost));
@@ -64,7 +64,8 @@ impl Report {
 }
 
 impl Row {
-    /// The target in words, and whether it holds. `None` without the figures that it depends on.
+    /// Returns the target as text and whether it is met, or `None` if a figure that it needs is
+    /// missing.
     pub fn verdict(&self) -> Option<(String, bool)> {
         let (own, others) = (self.figures[0].value, self.figures[1..].iter().map(|f| f.value));
         Some(match self.target? {
@@ -80,7 +81,7 @@ impl Row {
     }
 }
 
-/// A row that judges the slowest of `times` by a target in seconds.
+/// Returns a row that judges the slowest of `times` against a target in seconds.
 pub fn slowest(what: &str, times: &[Duration], target: f64) -> Vec<String> {
     let slowest = times.iter().max().unwrap().as_secs_f64();
     let [shown, limit] = [slowest, target].map(|seconds| Unit::Seconds.show(seconds));

@@ -1,4 +1,4 @@
-//! What is measured at 100, 1,000 and 10,000 Services.
+//! The measurements at 100, 1,000 and 10,000 Services.
 
 use std::{fs, path::PathBuf, thread};
 
@@ -16,8 +16,8 @@ use super::{
     traffic::Udp,
 };
 
-/// These two hold with a CNI's masquerade on every node. nearside turns conntrack on, as nearly
-/// every pod network does, so a bare node is no fair base.
+/// This limit and the next apply with a CNI's masquerade on every node. nearside turns conntrack
+/// on, as nearly every pod network does, so a node without conntrack is not a fair baseline.
 const THROUGH_A_SERVICE: Option<f64> = Some(1.06);
 const PAST_THE_SERVICES: Option<f64> = Some(1.05);
 pub const WORKLOADS: [&str; 3] = ["ClusterIP, TCP", "ClusterIP, UDP", "NodePort, TCP"];
@@ -104,7 +104,7 @@ fn race_in_both_places(
     }
 }
 
-/// Each connection goes to a Service drawn from all of them.
+/// Times one turn of connects, each to a Service picked at random.
 pub fn connect_to_any(contender: &Contender, place: Place, random: &mut Rng) -> Vec<f64> {
     contender.backend_at(place).connects(&contender.client, || match contender.balancer {
         Some(_) => frontend(random.u32(..contender.cluster.services())),
@@ -151,7 +151,7 @@ fn programs(nearside: &Contender, effort: &Effort, report: &mut Report) {
         let times = readings.windows(2).map(|pair| {
             let (before, after) = (&pair[0][name], &pair[1][name]);
             let runs = after.runs - before.runs;
-            // A few runs are the lab's own.
+            // The lab's own traffic causes a few runs, which are too few to report.
             match runs >= 100.0 {
                 true => format!("{:.0} ns", (after.nanoseconds - before.nanoseconds) / runs),
                 false => String::new(),

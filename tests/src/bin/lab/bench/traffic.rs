@@ -1,4 +1,4 @@
-//! The exchanges that are timed. One thread plays both ends, so no wake-up blurs a sample.
+//! The timed exchanges. One thread plays both ends, so no sample includes a thread wake-up.
 
 use std::{
     io,
@@ -15,7 +15,7 @@ pub const PORT: u16 = 8080;
 /// How many exchanges a contender makes in one turn.
 const TURN: usize = 50;
 pub const PAYLOAD: [u8; 32] = [0; 32];
-/// Below the ephemeral range.
+/// The source ports for polling, which are below the ephemeral range.
 const TRYING_PORTS: Range<u16> = 10_000..32_000;
 pub const TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -42,15 +42,17 @@ impl Backend {
             socket
         };
         let listener = bound(Type::STREAM, (Ipv4Addr::UNSPECIFIED, PORT).into());
-        // An agent probes each backend that is new to it, and those wait here between turns.
+        // The agent probes each new backend, and those connections wait in this queue between
+        // turns.
         listener.listen(4096).unwrap();
         listener.set_nonblocking(true).unwrap();
         let datagrams = addresses.into_iter().map(|at| bound(Type::DGRAM, at).into()).collect();
         Self { listener, datagrams, tries: AtomicUsize::new(0), pod }
     }
 
-    /// A try before kube-proxy is ready leaves its tuple untranslated in conntrack for minutes.
-    /// So each has a port of its own, which no timed connect can draw.
+    /// Tries one untimed connection. An attempt before kube-proxy is ready leaves an untranslated
+    /// conntrack entry for minutes, so each attempt uses a source port that no timed connect can
+    /// get.
     pub fn connect(&self, client: &Host, to: SocketAddr, timeout: Duration) -> io::Result<()> {
         let socket = stream(client);
         let turn = self.tries.fetch_add(1, Relaxed) % TRYING_PORTS.len();
@@ -61,7 +63,7 @@ impl Backend {
         outcome
     }
 
-    /// Microseconds for each blocking `connect` of a turn.
+    /// Times each blocking `connect` of a turn, in microseconds.
     pub fn connects(&self, client: &Host, mut to: impl FnMut() -> SocketAddr) -> Vec<f64> {
         let time = |socket: Socket| {
             let to = to();
@@ -72,7 +74,7 @@ impl Backend {
         streams(client).into_iter().map(time).collect()
     }
 
-    /// Microseconds for each whole connection of a turn: connect, accept and close.
+    /// Times each whole connection of a turn (connect, accept and close), in microseconds.
     pub fn connections(&self, client: &Host, to: SocketAddr) -> Vec<f64> {
         let time = |socket: Socket| {
             microseconds(|| {
@@ -88,18 +90,19 @@ impl Backend {
         drop((socket, accepted));
     }
 
-    /// The connections that wait, among which there may be an agent's probes.
+    /// Accepts all waiting connections, which may include an agent's probes.
     pub fn accept_all(&self) -> Vec<Socket> {
         std::iter::from_fn(|| Some(self.listener.accept().ok()?.0)).collect()
     }
 
-    /// Who sent the next datagram that is no agent's probe.
+    /// Returns the sender of the next datagram that is not an agent's probe.
     pub fn next_sender(&self) -> SocketAddr {
         let receive = || self.asked_socket().recv_from(&mut PAYLOAD.clone()).unwrap();
         std::iter::repeat_with(receive).find(|&(length, _)| length == PAYLOAD.len()).unwrap().1
     }
 
-    /// Microseconds for each request and reply of a turn, on one socket that has had its first.
+    /// Times each request and reply of a turn, in microseconds, on one socket and after one untimed
+    /// exchange.
     pub fn round_trips(&self, client: &Host, to: SocketAddr, kind: Udp) -> Vec<f64> {
         let socket = client.passing_udp(to, TIMEOUT);
         if kind == Udp::Connected {
@@ -132,16 +135,16 @@ impl Backend {
     }
 }
 
-/// False if the datagram was an agent's probe.
+/// Echoes one datagram, and returns false if the datagram was an agent's probe.
 fn echo(server: &UdpSocket) -> bool {
     let mut buffer = PAYLOAD;
     let (length, sender) = server.recv_from(&mut buffer).unwrap();
-    // The agent may have given up on it.
+    // The send may fail, because the agent may have closed its probe's socket.
     let _ = server.send_to(&buffer[..length], sender);
     length == PAYLOAD.len()
 }
 
-/// A turn's sockets are fetched from the pod beforehand.
+/// Fetches a turn's sockets from the pod in advance, so that fetching is not timed.
 fn streams(client: &Host) -> Vec<Socket> {
     (0..TURN).map(|_| stream(client)).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddrV4;
 
-/// Every link of a wire has these two addresses.
+/// Every link of a wire has this MAC address at the node, and `END_MAC` at its other end.
 pub const NODE_MAC: [u8; 6] = [2, 0, 0, 0, 2, 1];
 pub const END_MAC: [u8; 6] = [2, 0, 0, 0, 2, 2];
 pub const FIN: u8 = 0x01;
@@ -16,7 +16,7 @@ const DONT_FRAGMENT: [u8; 2] = [0x40, 0];
 pub struct Packet {
     pub from: SocketAddrV4,
     pub to: SocketAddrV4,
-    /// `None` for UDP.
+    /// The TCP header, or `None` for UDP.
     pub tcp: Option<Tcp>,
     pub payload: &'static [u8],
 }
@@ -29,7 +29,7 @@ pub struct Tcp {
 }
 
 impl Packet {
-    /// The frame that takes it to the node.
+    /// Returns the Ethernet frame that carries this packet to the node.
     pub fn frame(&self, identification: u16, ttl: u8) -> Vec<u8> {
         let addresses = [self.from.ip().octets(), self.to.ip().octets()].concat();
         let mut segment = [self.from.port().to_be_bytes(), self.to.port().to_be_bytes()].concat();

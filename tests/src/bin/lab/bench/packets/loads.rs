@@ -1,4 +1,4 @@
-//! What is sent over a wire in one turn.
+//! The kinds of traffic that are sent over a wire, one turn at a time.
 
 use std::{collections::HashMap, io::Read, net::SocketAddrV4, time::Duration};
 
@@ -12,12 +12,12 @@ use super::{
 
 const FLOWS: u16 = 1_000;
 pub const PACKETS_PER_FLOW: usize = 4;
-/// Made-up clients use ports from here, below the ephemeral range.
+/// Simulated clients use ports from here on, which are below the ephemeral range.
 const FIRST_PORT: u16 = 10_000;
-/// With six packets each, these make a turn as long as the others.
+/// At six packets per connection, this makes a turn about as long as those of the other loads.
 const CONNECTIONS: u16 = 666;
-/// After this many turns the client uses its ports again, as a busy one does. So conntrack stays
-/// at one size, and each connection also pays for the removal of an entry.
+/// After this many turns the client reuses its ports, as a busy client does. Conntrack's table then
+/// stays at one size, and each connection also pays for the removal of an old entry.
 pub const TURNS_UNTIL_PORT_REUSE: u32 = 12;
 
 pub trait Load {
@@ -31,15 +31,16 @@ pub trait Load {
 
     fn turn(&mut self, wire: &Wire) -> Duration;
 
-    /// Shows, after the last turn, that the backend's sockets accept what the sink has dropped.
+    /// Checks, after the last turn, that the backend's sockets accept packets like those that the
+    /// sink dropped.
     fn verify(self, wire: &Wire);
 }
 
-/// The next packet of each flow.
+/// A set of flows, with the packet that each flow sends in every turn.
 struct Flows {
     packets: Vec<Packet>,
     batch: Batch,
-    /// The source with which the backend saw each packet of the batch the first time.
+    /// The source address that the backend saw for each packet when the batch was first sent.
     sources: Vec<SocketAddrV4>,
 }
 
@@ -56,7 +57,7 @@ impl Flows {
     }
 }
 
-/// Flows that have had one reply.
+/// UDP flows that have each had one reply.
 pub struct BusyUdp(Flows);
 
 impl Load for BusyUdp {
@@ -83,8 +84,8 @@ impl Load for BusyUdp {
     }
 }
 
-/// Connections between real sockets. Each packet is the first segment of data that the client
-/// would send. The sink loses it, so it stays the segment that the backend expects.
+/// Connections between real sockets. Each packet is the first data segment that the client would
+/// send. The sink drops the segment, so the backend keeps expecting it and it can be sent again.
 pub struct BusyTcp {
     flows: Flows,
     _clients: Vec<Socket>,
@@ -129,7 +130,7 @@ impl Load for BusyTcp {
     }
 }
 
-/// Whole connections with no data, of which both ends are made up.
+/// Whole connections with no data, where the packets of both ends are simulated.
 pub struct NewConnections {
     turns: u32,
 }
@@ -146,7 +147,8 @@ impl Load for NewConnections {
     fn turn(&mut self, wire: &Wire) -> Duration {
         self.turns += 1;
         let first_port = FIRST_PORT + (self.turns % TURNS_UNTIL_PORT_REUSE) as u16 * CONNECTIONS;
-        // Both ends start from this number, which lies beyond the port's previous connection.
+        // Both ends use this initial sequence number, which is beyond that of the port's previous
+        // connection.
         let initial = self.turns << 16;
         let (mut total, mut sources) = (Duration::ZERO, Vec::new());
         for (direction, flags, sent, received) in HANDSHAKE_AND_CLOSE {
@@ -172,7 +174,8 @@ impl Load for NewConnections {
         total
     }
 
-    /// No socket has a part in these. Each reply has shown that the node knew its connection.
+    /// There is nothing to check: no socket takes part, and each translated reply has shown that
+    /// the node tracked its connection.
     fn verify(self, _: &Wire) {}
 }
 

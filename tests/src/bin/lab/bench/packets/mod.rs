@@ -1,7 +1,7 @@
-//! What the node itself pays for a packet and for a connection, from a NodePort to a remote backend.
+//! Measures the node's own cost per packet and per connection, from a NodePort to a remote backend.
 //!
-//! Each contender has a wire of its own, with a sink at each end. The time of a node that drops
-//! everything is subtracted, so that neither the client nor the backend is in a figure.
+//! Each contender has its own wire, with a sink at each end. The time of a node that drops
+//! everything is subtracted, so the figures include neither the client nor the backend.
 
 mod frame;
 mod loads;
@@ -24,16 +24,16 @@ use super::{
     report::{Report, Target},
 };
 
-/// A cached flow passes through the stack once a second, and all flows do so in the same few
-/// turns. So a round's figure is its mean, and a round is long enough to have those turns in it.
+/// A cached flow passes through the stack once a second, and all flows do so in the same few turns.
+/// A round is long enough to include those turns, and its figure is the mean.
 const ROUND: Duration = Duration::from_secs(1);
-/// Enough for the agent to approve all flows.
+/// These rounds give the agent enough time to cache all flows.
 const WARMING_ROUNDS: usize = 3;
-/// Packets a second from which the agent counts a flow as busy.
+/// The agent counts a flow as busy from this many packets per second.
 const BUSY_RATE: f64 = 32.0;
-/// A nice value, which on Linux belongs to one thread.
+/// The sending thread's nice value. On Linux it applies to that thread alone.
 const SENDER_PRIORITY: i32 = -10;
-/// The table's columns.
+/// The column headings of the table.
 pub const HEAD: &str = "nearside|nftables|iptables|nearside, cache off|Plain routing";
 const COLUMNS: [Role; 5] = [
     Role::Balance(Balancer::Nearside),
@@ -65,16 +65,16 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
 
 struct Race {
     costs: Vec<Cost>,
-    /// The packets a second that each busy flow had, by round.
+    /// The packets per second of each busy flow, as the median over the rounds.
     rate: Option<Figure>,
 }
 
-/// Times are in seconds, for one packet or one connection.
+/// One role's cost for one packet or one connection, in seconds.
 struct Cost {
     role: Role,
-    /// By round, with `process` in it.
+    /// The cost in each round, including `process`.
     total: Vec<f64>,
-    /// What the balancer's process used over all rounds.
+    /// The CPU time of the balancer's process, averaged over all rounds.
     process: f64,
     /// The share of the packets that the node's IP stack forwarded.
     in_the_stack: f64,
@@ -83,11 +83,12 @@ struct Cost {
 struct Round {
     turns: u32,
     elapsed: Duration,
-    /// By wire.
+    /// The total time of each wire.
     times: Vec<Duration>,
 }
 
-/// The first wire is the one that drops everything.
+/// Runs the load on all wires in shuffled turns. The first wire must be the one that drops
+/// everything.
 fn race<L: Load>(wires: &[Wire], rounds: usize) -> Race {
     let mut loads = Vec::from_iter(wires.iter().map(L::open));
     let mut random = Rng::with_seed(1);

@@ -15,12 +15,12 @@ use super::{super::traffic::TIMEOUT, stopwatch};
 pub struct PacketSocket(Socket);
 
 impl PacketSocket {
-    /// It hears nothing, and so adds nothing to the cost of a packet that arrives.
+    /// Opens a socket that receives nothing, and so adds no cost to arriving packets.
     pub fn sender(host: &Host, device: &str) -> Self {
         Self::bind(host, device, 0)
     }
 
-    /// It hears the IPv4 packets that arrive.
+    /// Opens a socket that receives the IPv4 packets that arrive on the device.
     pub fn listener(host: &Host, device: &str) -> Self {
         Self::bind(host, device, libc::ETH_P_IP as u16)
     }
@@ -45,8 +45,8 @@ impl PacketSocket {
         Self(socket)
     }
 
-    /// Returns the time that it took. The kernel carries a frame across veth pairs on the
-    /// sender's time, so that includes all that the node does with it.
+    /// Sends the frames, and returns how long that took. The kernel carries a frame across veth
+    /// pairs on the sending thread, so the time includes all of the node's processing.
     pub fn send(&self, frames: &[Vec<u8>]) -> Duration {
         let slices = Vec::from_iter(frames.iter().map(|frame| [IoSlice::new(frame)]));
         let mut controls = Vec::from_iter(frames.iter().map(|_| SendAncillaryBuffer::default()));
@@ -60,7 +60,7 @@ impl PacketSocket {
         })
     }
 
-    /// The start of the next frame.
+    /// Returns the first 64 bytes of the next frame.
     pub fn receive(&self) -> [u8; 64] {
         let mut frame = [0; 64];
         assert_ne!((&self.0).read(&mut frame).expect("no frame came"), 0);

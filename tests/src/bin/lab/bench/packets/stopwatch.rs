@@ -1,12 +1,12 @@
-//! Times work on this thread, without the time for which others had its processor.
+//! Times work on this thread, leaving out the time that the thread waited for a CPU.
 
 use std::{
     fs,
     time::{Duration, Instant},
 };
 
-/// The thread's CPU clock would be simpler, but some kernels leave soft interrupts out of it, and
-/// those are where packets are forwarded.
+/// Returns how long `work` ran. The thread's CPU clock would be simpler, but some kernels leave
+/// softirqs out of it, and packets are forwarded in softirqs.
 pub fn time(work: impl FnOnce()) -> Duration {
     let started = Instant::now();
     let waited = time_on_the_run_queue();
@@ -15,7 +15,7 @@ pub fn time(work: impl FnOnce()) -> Duration {
     started.elapsed().saturating_sub(waited)
 }
 
-/// Zero on a kernel that does not count it.
+/// Returns how long this thread has waited for a CPU, or zero if the kernel does not count that.
 fn time_on_the_run_queue() -> Duration {
     let counts = fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
     Duration::from_nanos(counts.split(' ').nth(1).map_or(0, |count| count.parse().unwrap()))

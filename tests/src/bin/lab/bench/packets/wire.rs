@@ -25,10 +25,10 @@ use super::{
 /// The TTL with which a packet passes the sink and reaches a socket.
 const ORDINARY_TTL: u8 = 64;
 
-/// What the node does.
+/// What the node does with the packets on its wire.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
-    /// Drops every packet as it comes in. Its time is that of the sender and the sink.
+    /// Drops every packet on arrival, so its time is only that of the sender and the sink.
     Drop,
     /// Routes with no conntrack, so clients use the backend's own address.
     Route,
@@ -46,14 +46,14 @@ pub enum Direction {
 pub struct Wire<'a> {
     pub role: Role,
     pub client: Ipv4Addr,
-    /// What the client dials.
+    /// The address that the client sends to.
     pub frontend: SocketAddrV4,
     pub backend: SocketAddrV4,
     /// The client's address as the backend must see it.
     seen_as: Ipv4Addr,
-    /// The name of the device at each end.
+    /// The name of the device at the client's end and at the backend's end.
     device: String,
-    /// By direction.
+    /// The sender and the sink for each [`Direction`].
     lanes: [(PacketSocket, Sink); 2],
     pub contender: Contender<'a>,
 }
@@ -107,11 +107,13 @@ impl<'a> Wire<'a> {
             Some(_) => (SocketAddrV4::new(node.ipv4, NODE_PORT), address(2, 1)),
             None => (backend, client),
         };
-        // Two wires lead to the backend's own address, so a client's socket names its device.
+        // Two wires can lead to the backend's own address, so the routes have different metrics and
+        // a client's socket binds to its device.
         ends[0].ip(&format!("route add {} via {} metric {number}", frontend.ip(), address(1, 1)));
         node.ip(&format!("route add {} via {}", backend.ip(), address(2, 2)));
         ends[1].ip(&format!("route add {client} via {}", address(2, 1)));
-        // A network card would have verified the checksums. This setting is the namespace's own.
+        // A real network card would have verified the checksums. The setting applies to this
+        // namespace only.
         let _ =
             node.within(|| std::fs::write("/proc/sys/net/netfilter/nf_conntrack_checksum", "0"));
 
@@ -130,8 +132,8 @@ impl<'a> Wire<'a> {
         Self { role, client, frontend, backend, seen_as, device, lanes, contender }
     }
 
-    /// Returns the time that it took, and the source with which each packet arrived. Every packet
-    /// must have arrived by then, translated.
+    /// Sends a batch, and returns how long that took and each packet's source address on arrival.
+    /// Panics unless every packet has arrived with the right NAT.
     pub fn send(&self, batch: &Batch) -> (Duration, Vec<SocketAddrV4>) {
         let (socket, sink) = &self.lanes[batch.direction as usize];
         let time = socket.send(&batch.frames);
@@ -152,7 +154,7 @@ impl<'a> Wire<'a> {
         self.lanes[Direction::Request as usize].0.send(&[packet.frame(0, ORDINARY_TTL)]);
     }
 
-    /// A real connection from the client to the frontend.
+    /// Opens a real connection from the client to the frontend.
     pub fn connect(&self) -> Socket {
         let client = &self.contender.cluster.outside;
         let socket = traffic::stream(client);
@@ -161,7 +163,7 @@ impl<'a> Wire<'a> {
         socket
     }
 
-    /// Hears what arrives at the client.
+    /// Opens a socket that receives the packets that arrive at the client.
     pub fn listen(&self) -> PacketSocket {
         PacketSocket::listener(&self.contender.cluster.outside, &self.device)
     }
