@@ -10,18 +10,18 @@ use std::{
 use nearside_lab::{Host, Service, at, eventually_eq};
 use serde_json::Value;
 
-use crate::{Stage, TARGET};
+use crate::{Stage, TARGET_PORT};
 
 const WEB: &str = "10.96.0.81:80";
 
 /// Returns Service `web` and its slice as two YAML documents.
 fn web(backends: &[&Host]) -> String {
-    let service = Service::new("web", "10.96.0.81").tcp(80, TARGET);
+    let service = Service::new("web", "10.96.0.81").tcp(80, TARGET_PORT);
     format!("{}\n---\n{}\n", Value::from(&service), Value::from(service.slice(backends)))
 }
 
 #[test]
-fn an_untidy_file_is_served_and_its_placeholder_is_named() {
+fn an_untidy_manifest_is_served_and_its_invalid_placeholder_is_logged() {
     let stage = Stage::new();
     let others = "apiVersion: apps/v1\nkind: Deployment\nmetadata: {name: web}\n---\n\
         apiVersion: serving.knative.dev/v1\nkind: Service\nmetadata: {name: web}\n---\n\
@@ -32,7 +32,7 @@ fn an_untidy_file_is_served_and_its_placeholder_is_named() {
     fs::write(stage.site.manifests().join("apps/site.yml"), text.replace('\n', "\r\n")).unwrap();
 
     stage.client.reaches(at(WEB), &["a"]);
-    stage.node.logs(&["apps/site.yml: Service default/dns: spec.clusterIP", "__dns-ip__"]);
+    stage.node.wait_for_log(&["apps/site.yml: Service default/dns: spec.clusterIP", "__dns-ip__"]);
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn a_half_written_file_keeps_its_last_good_content() {
 }
 
 #[test]
-fn so_does_a_half_written_target_of_a_link() {
+fn a_half_written_symlink_target_keeps_its_last_good_content() {
     let stage = Stage::new();
     let target = stage.site.file("elsewhere.yaml");
     fs::write(&target, "# empty\n").unwrap();
@@ -77,7 +77,7 @@ fn a_file_that_no_longer_parses_keeps_its_last_good_content_through_a_restart() 
 
     for (broken, complaint) in [(&web(&[&stage.b])[..300], "line"), ("", "empty")] {
         fs::write(&path, broken).unwrap();
-        stage.node.logs(&["ERROR", "web.yaml", complaint]);
+        stage.node.wait_for_log(&["ERROR", "web.yaml", complaint]);
         stage.set_backends(&[&stage.b]);
         assert_eq!(stage.client.ask(at(WEB)).unwrap(), "a");
 
@@ -110,13 +110,13 @@ fn a_mounted_config_map_is_followed() {
 }
 
 #[test]
-fn a_folder_that_vanishes_takes_no_service_with_it() {
+fn services_stay_when_the_manifest_folder_vanishes() {
     let stage = Stage::new();
     stage.set_backends(&[&stage.a]);
     let (folder, aside) = (stage.site.manifests(), stage.site.file("aside"));
     fs::rename(&folder, &aside).unwrap();
-    stage.node.logs(&["ERROR", "manifests", "No such file"]);
-    assert_eq!(stage.client.ask(at(crate::V)).unwrap(), "a");
+    stage.node.wait_for_log(&["ERROR", "manifests", "No such file"]);
+    assert_eq!(stage.client.ask(at(crate::VIP)).unwrap(), "a");
 
     fs::rename(&aside, &folder).unwrap();
     stage.set_backends(&[&stage.b]);

@@ -5,7 +5,7 @@ use std::fs;
 use nearside_lab::{ApiServer, Service, Site, at};
 use rustix::mount::mount_bind;
 
-use crate::{TARGET, V};
+use crate::{TARGET_PORT, VIP};
 
 #[test]
 fn the_api_server_is_found_by_name() {
@@ -28,13 +28,13 @@ fn the_api_server_is_found_by_name() {
 
     let mut nodes = ["n1", "n2"].map(|name| site.bare_node(name));
     let backend = nodes[0].pod("a");
-    let _server = backend.serve(TARGET);
-    let service = Service::new("s", "10.96.0.80").tcp(80, TARGET);
+    let _server = backend.serve(TARGET_PORT);
+    let service = Service::new("s", "10.96.0.80").tcp(80, TARGET_PORT);
     site.apply(&service);
     site.apply(service.slice(&[&backend]));
     for (node, name) in nodes.iter_mut().zip(ApiServer::NAMES) {
         site.apply(nearside_lab::node(&node.name, &[]));
         node.start_agent(&["--api-server", &format!("https://{name}:6443")]);
-        node.reaches(at(V), &["a"]);
+        node.reaches(at(VIP), &["a"]);
     }
 }

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::MetadataExt, process::Command};
 
 use nearside_lab::{Host, Lane, at, eventually_eq, output};
 
-use crate::{Stage, TARGET, V};
+use crate::{Stage, TARGET_PORT, VIP};
 
 const HOOKS: [&str; 9] = [
     "cgroup_inet4_connect",
@@ -19,7 +19,7 @@ const HOOKS: [&str; 9] = [
 ];
 
 fn under_load(client: &Host, work: impl FnOnce()) {
-    nearside_lab::under_load(&[Lane::steady(client, at(V), "a")], work);
+    nearside_lab::under_load(&[Lane::steady(client, at(VIP), "a")], work);
 }
 
 fn refusal(command: &mut Command) -> String {
@@ -32,15 +32,15 @@ fn refusal(command: &mut Command) -> String {
 fn restarts_lose_nothing_and_cleanup_leaves_nothing() {
     let mut stage = Stage::new();
     stage.set_backends(&[&stage.a]);
-    let open = stage.client.connect(at(V)).unwrap();
+    let open = stage.client.connect(at(VIP)).unwrap();
     let frontends = stage.node.generations();
     under_load(&stage.client, || (0..20).for_each(|_| stage.node.start_agent(&[])));
     assert_eq!(stage.node.generations(), frontends, "an unchanged frontend was written");
     assert_eq!(stage.node.hooks_in_use(), HOOKS);
 
     assert!(stage.node.take_agent().terminate().success());
-    assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
-    assert_eq!(open.0.peer_addr().unwrap(), at(V));
+    assert_eq!(stage.client.ask(at(VIP)).unwrap(), "a");
+    assert_eq!(open.0.peer_addr().unwrap(), at(VIP));
 
     for _ in 0..2 {
         output(&mut stage.node.nearside("cleanup"));
@@ -64,13 +64,15 @@ fn what_changed_while_the_agent_was_down_is_caught_up() {
 }
 
 #[test]
-fn a_new_capacity_takes_effect_with_no_gap() {
+fn a_new_map_capacity_takes_effect_without_losing_traffic() {
     let mut stage = Stage::new();
     // Eight backends are more than fit inline in a frontend's entry. All of them answer as "a".
     let pods: Vec<_> = (0..8).map(|index| stage.node.pod(&format!("pod-{index}"))).collect();
-    let _servers: Vec<_> = pods.iter().map(|pod| pod.serve_as(TARGET, "a")).collect();
+    let _servers: Vec<_> = pods.iter().map(|pod| pod.serve_as(TARGET_PORT, "a")).collect();
     stage.site.apply(stage.service.slice(&pods.iter().collect::<Vec<_>>()));
-    ["6", "17"].iter().for_each(|protocol| stage.node.holds(&format!("{V}/{protocol}"), 8));
+    ["6", "17"]
+        .iter()
+        .for_each(|protocol| stage.node.wait_for_backends(&format!("{VIP}/{protocol}"), 8));
     let flags = ["--max-backends", "99", "--max-frontends", "99", "--max-affinity", "99"];
     for count in [2, 4, 6] {
         let map_id =
@@ -100,7 +102,7 @@ fn an_agent_that_cannot_start_says_why_and_leaves_the_datapath_alone() {
     assert!(with("--cgroup").contains("not a cgroup v2 folder"));
     let mistyped = refusal(stage.node.nearside("run").args(["--manifests", "/run/lab/typo"]));
     assert!(mistyped.contains("cannot read --manifests /run/lab/typo"), "{mistyped}");
-    assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
+    assert_eq!(stage.client.ask(at(VIP)).unwrap(), "a");
 }
 
 #[test]
@@ -110,5 +112,5 @@ fn the_hooks_move_with_the_cgroup_flag() {
     let pods = stage.node.cgroup.join("pods");
     stage.node.start_agent(&["--cgroup", pods.to_str().unwrap()]);
     assert_eq!(stage.node.hooks_in_use(), [""; 0]);
-    assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
+    assert_eq!(stage.client.ask(at(VIP)).unwrap(), "a");
 }

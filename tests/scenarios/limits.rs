@@ -5,7 +5,7 @@ use std::{fs, net::Ipv4Addr};
 use nearside_lab::{Service, at, eventually_eq};
 use serde_json::{Value, json};
 
-use crate::{Stage, TARGET, V, tools};
+use crate::{Stage, TARGET_PORT, VIP, tools};
 
 #[test]
 #[ignore = "long"]
@@ -17,7 +17,7 @@ fn the_default_limits_hold_over_20_000_ports_and_100_000_endpoints() {
     let ip = |base: [u8; 4], offset| Ipv4Addr::from_bits(Ipv4Addr::from(base).to_bits() + offset);
     let objects = (0..SERVICES).flat_map(|number| {
         let service = Service::new(&format!("s{number}"), &ip([10, 97, 0, 1], number).to_string())
-            .tcp(80, TARGET);
+            .tcp(80, TARGET_PORT);
         let mut slice = Value::from(service.slice(&[]));
         slice["endpoints"] =
             (0..5).map(|i| json!({ "addresses": [ip([10, 64, 0, 1], 5 * number + i)] })).collect();
@@ -36,33 +36,33 @@ fn the_default_limits_hold_over_20_000_ports_and_100_000_endpoints() {
         ip([10, 64, 0, 0], 5 * SERVICES).to_string()
     );
     stage.site.apply(stage.service.slice(&[&stage.b]));
-    stage.client.reaches(at(V), &["b"]);
+    stage.client.reaches(at(VIP), &["b"]);
     assert!(!stage.node.agent().log().contains("raise --max"));
 }
 
 #[test]
-fn a_service_that_is_too_large_gives_way_and_is_told_the_flag() {
+fn an_oversized_service_is_truncated_and_the_log_names_the_flag_to_raise() {
     let mut stage = Stage::new();
     stage.node.start_agent(&["--max-backends", "16"]);
     let pods: Vec<_> = (0..5).map(|index| stage.node.pod(&format!("pod-{index}"))).collect();
     let big = (80..84)
         .fold(Service::new("other/big", "10.96.0.81").created_in(2020), |big, port| {
-            big.tcp(port, TARGET)
+            big.tcp(port, TARGET_PORT)
         });
     stage.site.apply(&big);
     stage.site.apply(big.slice(&pods.iter().collect::<Vec<_>>()));
-    stage.node.logs(&["Service other/big", "raise --max-backends"]);
+    stage.node.wait_for_log(&["Service other/big", "raise --max-backends"]);
     eventually_eq(|| stage.node.dump("backends").len(), 16);
 
     stage.set_backends(&[&stage.a]);
     eventually_eq(|| stage.node.dump("backends").len(), 16);
     assert_eq!(stage.client.get((stage.node.ipv4, 10_256).into(), "/healthz").unwrap().0, 200);
     stage.site.delete(&stage.service);
-    stage.node.holds("10.96.0.81:82/6", 5);
+    stage.node.wait_for_backends("10.96.0.81:82/6", 5);
 }
 
 #[test]
-fn kube_system_comes_before_older_services_and_they_before_newer_ones() {
+fn full_maps_admit_kube_system_first_and_then_the_oldest_services() {
     let mut stage = Stage::new();
     stage.site.delete(&stage.service);
     stage.node.start_agent(&["--max-frontends", "2"]);
@@ -73,12 +73,12 @@ fn kube_system_comes_before_older_services_and_they_before_newer_ones() {
         ("kube-system/dns", 4, 2026, &[3, 4]),
     ] {
         stage.site.apply(
-            &Service::new(name, &format!("10.96.0.{host}")).tcp(80, TARGET).created_in(year),
+            &Service::new(name, &format!("10.96.0.{host}")).tcp(80, TARGET_PORT).created_in(year),
         );
         let held = Vec::from_iter(held.iter().map(|host| format!("10.96.0.{host}:80/6")));
         eventually_eq(|| Vec::from_iter(stage.node.kernel_view().into_keys()), held);
     }
-    stage.node.logs(&["Service a/new", "raise --max-frontends"]);
+    stage.node.wait_for_log(&["Service a/new", "raise --max-frontends"]);
 }
 
 #[test]
@@ -88,12 +88,12 @@ fn the_api_service_comes_first_and_an_older_namespace_gets_only_its_share() {
     stage.node.start_agent(&["--max-frontends", "1"]);
     let add = |stage: &Stage, name: &str, host: u8, year| {
         let service =
-            Service::new(name, &format!("10.96.0.{host}")).tcp(80, TARGET).created_in(year);
+            Service::new(name, &format!("10.96.0.{host}")).tcp(80, TARGET_PORT).created_in(year);
         stage.site.apply(&service);
         stage.site.apply(service.slice(&[&stage.a, &stage.b]));
     };
     add(&stage, "kube-system/dns", 10, 2020);
-    stage.node.holds("10.96.0.10:80/6", 2);
+    stage.node.wait_for_backends("10.96.0.10:80/6", 2);
     add(&stage, "default/kubernetes", 1, 2026);
     eventually_eq(|| Vec::from_iter(stage.node.kernel_view().into_keys()), ["10.96.0.1:80/6"]);
 
@@ -101,13 +101,13 @@ fn the_api_service_comes_first_and_an_older_namespace_gets_only_its_share() {
     add(&stage, "modest/web", 2, 2025);
     for flag in ["--max-frontends=8", "--max-backends=16"] {
         stage.node.start_agent(&[flag]);
-        stage.node.logs(&["Service hog/s119", flag.split('=').next().unwrap()]);
+        stage.node.wait_for_log(&["Service hog/s119", flag.split('=').next().unwrap()]);
         stage.client.reaches(at("10.96.0.2:80"), &["a", "b"]);
     }
 }
 
 #[test]
-fn udp_choices_last_and_move_when_members_have_spilled() {
+fn udp_sockets_keep_and_change_backends_when_the_members_map_has_overflowed() {
     let mut stage = Stage::new();
     // With this limit `members` holds two entries, so it cannot hold the sets of both families.
     stage.node.start_agent(&["--max-backends", "16"]);
@@ -115,7 +115,7 @@ fn udp_choices_last_and_move_when_members_have_spilled() {
     let sizes = || ["members", "member_spill"].map(|map| stage.node.dump(map).len());
     eventually_eq(|| sizes().iter().sum::<usize>(), 4);
     assert!(sizes()[1] >= 2);
-    let frontends = [V, crate::V6].map(at).repeat(8);
+    let frontends = [VIP, crate::VIP6].map(at).repeat(8);
     let sockets = Vec::from_iter(frontends.into_iter().map(|to| (stage.client.udp(to), to)));
     for (socket, to) in &sockets {
         let first = socket.ask_at(*to).unwrap();

@@ -20,7 +20,7 @@ mod visible_rewrite;
 use nearside_lab::{Host, Node, Server, Service, Site};
 
 /// The port that backends listen on.
-const TARGET: u16 = 8080;
+const TARGET_PORT: u16 = 8080;
 
 /// The one-node fixture. It has Service `s` on TCP and UDP with no slice yet, a running agent,
 /// backend pods A and B, and a client pod.
@@ -34,9 +34,10 @@ struct Stage {
     site: Site,
 }
 
-const V: &str = "10.96.0.80:80";
-const V6: &str = "[fd00:96::80]:80";
-const V_MAPPED: &str = "[::ffff:10.96.0.80]:80";
+/// The frontend of the fixtures' Service `s` over IPv4, over IPv6, and as an IPv4-mapped address.
+const VIP: &str = "10.96.0.80:80";
+const VIP6: &str = "[fd00:96::80]:80";
+const VIP_MAPPED: &str = "[::ffff:10.96.0.80]:80";
 
 impl Stage {
     fn new() -> Self {
@@ -44,11 +45,20 @@ impl Stage {
     }
 
     fn on(site: Site) -> Self {
-        let service = Service::new("s", "10.96.0.80,fd00:96::80").tcp(80, TARGET).udp(80, TARGET);
+        let service =
+            Service::new("s", "10.96.0.80,fd00:96::80").tcp(80, TARGET_PORT).udp(80, TARGET_PORT);
         site.apply(&service);
         let node = site.node("n1", "shop");
         let [a, b, client] = ["a", "b", "client"].map(|name| node.pod(name));
-        Self { service, servers: [a.serve(TARGET), b.serve(TARGET)], a, b, client, node, site }
+        Self {
+            service,
+            servers: [a.serve(TARGET_PORT), b.serve(TARGET_PORT)],
+            a,
+            b,
+            client,
+            node,
+            site,
+        }
     }
 
     /// Gives the Service these backends in both families, and waits until the kernel has them.
@@ -57,7 +67,7 @@ impl Stage {
         self.site.apply(self.service.slice(backends));
         self.site.apply(self.service.slice6(backends));
         let names: Vec<_> = backends.iter().map(|backend| backend.name.as_str()).collect();
-        for address in [V, V6].map(nearside_lab::at) {
+        for address in [VIP, VIP6].map(nearside_lab::at) {
             match backends {
                 [] => self.client.is_refused(address),
                 _ => self.client.reaches(address, &names),
@@ -71,7 +81,7 @@ impl Stage {
                     [6, 17].map(|protocol| view.get(&format!("{frontend}/{protocol}")));
                 tcp.map(|tcp| tcp.join(",").replace("/6", "/17")) == udp.map(|udp| udp.join(","))
             };
-            if agree(V) && agree(V6) { Ok(()) } else { Err(view) }
+            if agree(VIP) && agree(VIP6) { Ok(()) } else { Err(view) }
         });
     }
 }

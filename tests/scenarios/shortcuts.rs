@@ -6,7 +6,7 @@ use lb_common::{Address, Protocol, Shortcut};
 use nearside_lab::{Lane, Node, Service, at, eventually_eq, output, under_load};
 use serde_json::Value;
 
-use crate::{Stage, TARGET, V, tools};
+use crate::{Stage, TARGET_PORT, VIP, tools};
 
 /// Returns the occupied entries of the `shortcuts` map.
 fn shortcuts(node: &Node) -> Vec<Value> {
@@ -27,10 +27,10 @@ fn connections(node: &Node, frontend: &str) -> (u64, u64) {
 }
 
 #[test]
-fn they_follow_each_change_of_a_service() {
+fn shortcuts_follow_each_change_of_a_service() {
     let stage = Stage::new();
     // A real API server adds its own `kubernetes` Service, which must not be counted.
-    let is_ours = |place: &Value| place["value"]["port"] == at(V).port();
+    let is_ours = |place: &Value| place["value"]["port"] == at(VIP).port();
     let count = || shortcuts(&stage.node).into_iter().filter(is_ours).count();
     stage.set_backends(&[&stage.a, &stage.b]);
     assert_eq!(count(), 1, "for TCP over IPv4 alone");
@@ -48,12 +48,12 @@ fn they_follow_each_change_of_a_service() {
 }
 
 #[test]
-fn their_table_grows_under_load_and_keeps_its_counts() {
+fn the_shortcut_table_grows_under_load_and_keeps_its_counts() {
     const PORTS: u16 = 100;
     let mut stage = Stage::new();
     stage.set_backends(&[&stage.a]);
     let add = |name: &str, ip: &str, ports: u16, backend| {
-        let service = (1..=ports).fold(Service::new(name, ip), |s, port| s.tcp(port, TARGET));
+        let service = (1..=ports).fold(Service::new(name, ip), |s, port| s.tcp(port, TARGET_PORT));
         stage.site.apply(&service);
         stage.site.apply(service.slice(&[backend]));
     };
@@ -62,7 +62,7 @@ fn their_table_grows_under_load_and_keeps_its_counts() {
     (0..7).for_each(|_| assert_eq!(stage.client.ask(at("10.96.0.81:1")).unwrap(), "b"));
 
     let crowd = [("10.96.0.82", &stage.a), ("10.96.0.83", &stage.b)];
-    under_load(&[Lane::steady(&stage.client, at(V), "a")], || {
+    under_load(&[Lane::steady(&stage.client, at(VIP), "a")], || {
         crowd.iter().for_each(|(ip, pod)| add(&format!("to-{}", pod.name), ip, PORTS, pod));
         eventually_eq(|| shortcuts(&stage.node).len(), 2 + 2 * usize::from(PORTS));
     });
@@ -82,7 +82,7 @@ fn their_table_grows_under_load_and_keeps_its_counts() {
 }
 
 #[test]
-fn frontends_that_all_want_one_row_reach_their_own_backends() {
+fn frontends_that_hash_to_one_shortcut_row_reach_their_own_backends() {
     let stage = Stage::new();
     let is_in_the_first_row = |frontend: &SocketAddr| {
         let frontend = Address::new(frontend.ip(), frontend.port(), Protocol::Tcp);
@@ -93,7 +93,7 @@ fn frontends_that_all_want_one_row_reach_their_own_backends() {
     let alike = Vec::from_iter(frontends.zip([&stage.a, &stage.b].into_iter().cycle()));
     let services = Vec::from_iter(alike.iter().map(|&(frontend, pod)| {
         let name = format!("s{}", frontend.port());
-        let service = Service::new(&name, "10.96.0.81").tcp(frontend.port(), TARGET);
+        let service = Service::new(&name, "10.96.0.81").tcp(frontend.port(), TARGET_PORT);
         stage.site.apply(&service);
         stage.site.apply(service.slice(&[pod]));
         stage.client.reaches(frontend, &[&pod.name]);
@@ -124,7 +124,7 @@ fn overwrite(node: &Node, key: &[String], value: &[String]) {
 }
 
 #[test]
-fn one_that_is_torn_is_passed_over_and_the_next_agent_mends_those_that_are_wrong() {
+fn a_torn_shortcut_is_ignored_and_a_restart_repairs_a_wrong_one() {
     let mut stage = Stage::new();
     stage.set_backends(&[&stage.a]);
     let to_a = save(&stage.node);
@@ -135,11 +135,11 @@ fn one_that_is_torn_is_passed_over_and_the_next_agent_mends_those_that_are_wrong
         value[11] = "99".into();
         overwrite(&stage.node, &key, &value);
     }
-    assert_eq!(stage.client.ask(at(V)).unwrap(), "b");
+    assert_eq!(stage.client.ask(at(VIP)).unwrap(), "b");
 
     to_a.iter().for_each(|[key, value]| overwrite(&stage.node, key, value));
-    assert_eq!(stage.client.ask(at(V)).unwrap(), "a");
+    assert_eq!(stage.client.ask(at(VIP)).unwrap(), "a");
     stage.node.start_agent(&[]);
-    assert_eq!(stage.client.ask(at(V)).unwrap(), "b");
+    assert_eq!(stage.client.ask(at(VIP)).unwrap(), "b");
     assert_eq!(shortcuts(&stage.node).len(), 1);
 }

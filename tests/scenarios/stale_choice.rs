@@ -6,7 +6,7 @@ use nearside_lab::{Service, Udp, at, eventually, eventually_eq};
 use serde_json::json;
 use socket2::{Domain, Type};
 
-use crate::{Stage, TARGET, V, V_MAPPED, V6};
+use crate::{Stage, TARGET_PORT, VIP, VIP_MAPPED, VIP6};
 
 #[test]
 fn connected_udp_sockets_follow_their_service_without_an_error() {
@@ -14,7 +14,7 @@ fn connected_udp_sockets_follow_their_service_without_an_error() {
     stage.set_backends(&[&stage.a]);
     let mut sockets = Vec::new();
     for host in [&stage.client, &*stage.node] {
-        sockets.extend([V, V6, V_MAPPED].map(|v| (host.connect_udp(at(v)), at(v))));
+        sockets.extend([VIP, VIP6, VIP_MAPPED].map(|v| (host.connect_udp(at(v)), at(v))));
     }
     let local_addresses =
         || sockets.iter().map(|(s, _)| s.local_addr().unwrap()).collect::<Vec<_>>();
@@ -23,7 +23,7 @@ fn connected_udp_sockets_follow_their_service_without_an_error() {
     stage.site.apply(stage.service.slice(&[&stage.b]));
     stage.site.apply(stage.service.slice6(&[&stage.b]));
     for (socket, frontend) in &sockets {
-        socket.comes_to_hear(Some("b"), |socket| {
+        socket.wait_for_answer(Some("b"), |socket| {
             let answer = socket.ask().inspect(|(_, sender)| assert_eq!(sender, frontend));
             answer.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::WouldBlock))
         });
@@ -34,10 +34,10 @@ fn connected_udp_sockets_follow_their_service_without_an_error() {
 }
 
 #[test]
-fn a_sender_that_never_reads_follows_too() {
+fn a_udp_socket_that_never_reads_follows_its_service() {
     let stage = Stage::new();
     stage.set_backends(&[&stage.a]);
-    let socket = stage.client.connect_udp(at(V));
+    let socket = stage.client.connect_udp(at(VIP));
     let reaches = |server: &nearside_lab::Server| {
         eventually("a datagram arrive", || {
             socket.send(b"?").unwrap();
@@ -49,37 +49,37 @@ fn a_sender_that_never_reads_follows_too() {
     reaches(&stage.servers[1]);
 
     // The reply that A sent before the move still appears to come from the Service.
-    assert_eq!(socket.answer().unwrap(), ("a".into(), at(V)));
+    assert_eq!(socket.answer().unwrap(), ("a".into(), at(VIP)));
 }
 
 #[test]
-fn delivery_follows_a_service_that_empties_and_fills() {
+fn udp_sockets_follow_a_service_that_loses_and_regains_its_backends() {
     let stage = Stage::new();
-    let unconnected = stage.client.udp(at(V));
-    unconnected.comes_to_hear(None, |socket| socket.ask_at(at(V)));
+    let unconnected = stage.client.udp(at(VIP));
+    unconnected.wait_for_answer(None, |socket| socket.ask_at(at(VIP)));
     stage.set_backends(&[&stage.a]);
-    let connected = stage.client.connect_udp(at(V));
+    let connected = stage.client.connect_udp(at(VIP));
 
     for backend in [Some(&stage.a), None, Some(&stage.a), None, Some(&stage.b)] {
         stage.set_backends(backend.as_slice());
         let name = backend.map(|backend| backend.name.as_str());
-        connected.comes_to_hear(name, Udp::ask);
-        unconnected.comes_to_hear(name, |socket| socket.ask_at(at(V)));
-        assert_eq!(connected.peer_addr().unwrap(), at(V));
+        connected.wait_for_answer(name, Udp::ask);
+        unconnected.wait_for_answer(name, |socket| socket.ask_at(at(VIP)));
+        assert_eq!(connected.peer_addr().unwrap(), at(VIP));
     }
 }
 
 #[test]
 fn a_socket_follows_a_service_that_is_created_deleted_and_created_again() {
     let stage = Stage::new();
-    let late = Service::new("late", "10.96.0.81").udp(80, TARGET);
+    let late = Service::new("late", "10.96.0.81").udp(80, TARGET_PORT);
     let socket = stage.client.connect_udp(at("10.96.0.81:80"));
     for backend in [&stage.a, &stage.b] {
         stage.site.apply(late.slice(&[backend]));
         stage.site.apply(&late);
-        socket.comes_to_hear(Some(&backend.name), Udp::ask);
+        socket.wait_for_answer(Some(&backend.name), Udp::ask);
         stage.site.delete(&late);
-        socket.comes_to_hear(None, Udp::ask);
+        socket.wait_for_answer(None, Udp::ask);
     }
 }
 
@@ -88,7 +88,7 @@ fn a_socket_leaves_its_last_backend_and_is_refused_even_with_no_default_route() 
     let stage = Stage::new();
     stage.node.ip("route delete 0.0.0.0/0\nroute delete ::/0");
     stage.set_backends(&[&stage.a]);
-    let sockets = [V, V6, V_MAPPED].map(|v| (stage.node.connect_udp(at(v)), at(v)));
+    let sockets = [VIP, VIP6, VIP_MAPPED].map(|v| (stage.node.connect_udp(at(v)), at(v)));
     let all_are_refused = || {
         for (socket, frontend) in &sockets {
             eventually_eq(|| socket.ask().map_err(|e| e.kind()), Err(ErrorKind::ConnectionRefused));
@@ -98,7 +98,7 @@ fn a_socket_leaves_its_last_backend_and_is_refused_even_with_no_default_route() 
     stage.set_backends(&[]);
     all_are_refused();
     stage.set_backends(&[&stage.b]);
-    sockets.iter().for_each(|(socket, _)| socket.comes_to_hear(Some("b"), Udp::ask));
+    sockets.iter().for_each(|(socket, _)| socket.wait_for_answer(Some("b"), Udp::ask));
     stage.site.delete(&stage.service);
     all_are_refused();
 }
@@ -107,18 +107,19 @@ fn a_socket_leaves_its_last_backend_and_is_refused_even_with_no_default_route() 
 fn a_udp_socket_stays_with_a_backend_that_stays() {
     let stage = Stage::new();
     let c = stage.node.pod("c");
-    let _server = c.serve(TARGET);
+    let _server = c.serve(TARGET_PORT);
     stage.set_backends(&[&stage.a, &c]);
     let on = |name| {
         eventually("a socket on that backend", || {
-            let socket = stage.client.connect_udp(at(V));
+            let socket = stage.client.connect_udp(at(VIP));
             if socket.ask().unwrap().0 == name { Ok(socket) } else { Err(()) }
         })
     };
     let (stays, moves) = (on("a"), on("c"));
-    let direct = stage.client.connect_udp((c.ipv4, TARGET).into());
-    let unconnected = stage.client.udp(at(V));
-    let answers = || (0..20).map(|_| unconnected.ask_at(at(V)).unwrap().0).collect::<BTreeSet<_>>();
+    let direct = stage.client.connect_udp((c.ipv4, TARGET_PORT).into());
+    let unconnected = stage.client.udp(at(VIP));
+    let answers =
+        || (0..20).map(|_| unconnected.ask_at(at(VIP)).unwrap().0).collect::<BTreeSet<_>>();
     let chosen = answers();
     assert_eq!(chosen.len(), 1);
 
@@ -128,70 +129,20 @@ fn a_udp_socket_stays_with_a_backend_that_stays() {
     eventually("the socket leave C", || (moves.ask().unwrap().0 != "c").then_some(()).ok_or(()));
     for _ in 0..20 {
         assert_eq!(stays.ask().unwrap().0, "a");
-        assert_eq!(stays.ask_at(at(V)).unwrap().0, "a");
+        assert_eq!(stays.ask_at(at(VIP)).unwrap().0, "a");
         assert_eq!(direct.ask().unwrap().0, "c");
     }
 }
 
 #[test]
-fn hooks_only_a_neighbour_that_floods_the_tables_does_not_break_dns() {
-    const SPILL_CAPACITY: usize = 2048;
-    let stage = Stage::new();
-    stage.set_backends(&[&stage.a]);
-    let many =
-        (1..=100).fold(Service::new("many", "10.96.0.81"), |s, port| s.udp(port, 9000 + port));
-    stage.site.apply(&many);
-    stage.site.apply(many.slice(&[&stage.a]));
-    stage.node.holds("10.96.0.81:100/17", 1);
-    let (connected, unconnected) = (stage.client.connect_udp(at(V)), stage.client.udp(at(V)));
-    connected.send(b"?").unwrap();
-    unconnected.send_to(b"?", at(V)).unwrap();
-
-    // Each of these sockets adds 192 entries to `datagram_spill`, the only map that sockets share.
-    let neighbour = stage.node.pod("neighbour");
-    for _ in 0..(10 * SPILL_CAPACITY).div_ceil(192) {
-        let socket = neighbour.udp(at(V));
-        for port in 1..=100 {
-            socket.send_to(b"?", ("10.96.0.81", port)).unwrap();
-        }
-    }
-    for _ in 0..2_000 {
-        neighbour.held_socket(Domain::IPV4, Type::DGRAM).connect(&at(V).into()).unwrap();
-    }
-    assert!(stage.node.dump("datagram_spill").len() > SPILL_CAPACITY / 2);
-
-    assert_eq!(connected.answer().unwrap(), ("a".into(), at(V)));
-    assert_eq!(unconnected.answer().unwrap(), ("a".into(), at(V)));
-    let opened_later = stage.client.connect_udp(at(V));
-    stage.set_backends(&[&stage.b]);
-    connected.comes_to_hear(Some("b"), Udp::ask);
-    opened_later.comes_to_hear(Some("b"), Udp::ask);
-    assert_eq!(unconnected.ask_at(at(V)).unwrap(), ("b".into(), at(V)));
-}
-
-#[test]
-fn hooks_only_with_following_turned_off_only_new_sockets_move() {
-    let mut stage = Stage::new();
-    stage.node.start_agent(&["--follow-udp", "false"]);
-    stage.set_backends(&[&stage.a]);
-    let socket = stage.client.connect_udp(at(V));
-    stage.set_backends(&[&stage.b]);
-    assert_eq!(stage.client.connect_udp(at(V)).ask().unwrap().0, "b");
-    assert_eq!(socket.ask().unwrap().0, "a");
-
-    stage.node.start_agent(&[]);
-    socket.comes_to_hear(Some("b"), Udp::ask);
-}
-
-#[test]
-fn an_agent_without_the_hosts_processes_says_so() {
+fn an_agent_without_host_pid_warns_and_serves() {
     let mut stage = Stage::new();
     let agent = stage.node.agent_command();
     let mut hidden = stage.node.command("unshare");
     hidden.args(["--pid", "--fork", "--kill-child", "--mount-proc"]).arg(agent.get_program());
     hidden.args(agent.get_args()).envs(agent.get_envs().map(|(key, value)| (key, value.unwrap())));
     stage.node.launch_agent(&mut hidden);
-    stage.node.logs(&["WARN", "hostPID"]);
+    stage.node.wait_for_log(&["WARN", "hostPID"]);
     stage.set_backends(&[&stage.a]);
 }
 
@@ -206,7 +157,7 @@ fn sticky(stage: &Stage, seconds: u32) -> SocketAddr {
         let all_have_it = frontends.iter().all(|f| f["value"]["affinity_seconds"] == seconds);
         if all_have_it { Ok(()) } else { Err(frontends) }
     });
-    at(V)
+    at(VIP)
 }
 
 #[test]
@@ -216,10 +167,10 @@ fn affinity_leaves_a_terminating_backend_and_open_connections_stay() {
     let v = sticky(&stage, 600);
     let open = stage.client.connect(v).unwrap();
     stage.site.apply(stage.service.slice(&[&stage.a, &stage.b]));
-    stage.node.holds("10.96.0.80:80/6", 2);
+    stage.node.wait_for_backends("10.96.0.80:80/6", 2);
     for _ in 0..30 {
         assert_eq!(stage.client.ask(v).unwrap(), "a");
-        assert_eq!(stage.client.ask(at(V_MAPPED)).unwrap(), "a");
+        assert_eq!(stage.client.ask(at(VIP_MAPPED)).unwrap(), "a");
     }
 
     let terminating = json!({ "conditions": { "ready": false, "terminating": true } });
@@ -231,14 +182,14 @@ fn affinity_leaves_a_terminating_backend_and_open_connections_stay() {
     stage.site.apply(stage.service.slice(&[&stage.a]));
     stage.node.reaches(v, &["a"]);
     stage.site.apply(stage.service.slice(&[&stage.a, &stage.b]));
-    stage.node.holds("10.96.0.80:80/6", 2);
+    stage.node.wait_for_backends("10.96.0.80:80/6", 2);
     for _ in 0..30 {
         assert_eq!([&stage.client, &*stage.node].map(|host| host.ask(v).unwrap()), ["b", "a"]);
     }
 }
 
 #[test]
-fn affinity_is_renewed_by_use_and_lapses_without_it() {
+fn affinity_is_renewed_by_use_and_expires_when_idle() {
     let stage = Stage::new();
     stage.set_backends(&[&stage.a, &stage.b]);
     let v = sticky(&stage, 600);
@@ -260,4 +211,60 @@ fn affinity_is_renewed_by_use_and_lapses_without_it() {
         eventually("the affinity lapse", || (uptime() >= lapsed).then_some(()).ok_or(()));
         (stage.client.ask(v).unwrap() != first).then_some(()).ok_or(())
     });
+}
+
+/// These scenarios test the socket hooks, so they are skipped when pods use the packet path.
+mod hooks_only {
+    use super::*;
+
+    #[test]
+    fn a_pod_that_floods_the_udp_maps_does_not_break_another_pods_sockets() {
+        const SPILL_CAPACITY: usize = 2048;
+        let stage = Stage::new();
+        stage.set_backends(&[&stage.a]);
+        let many =
+            (1..=100).fold(Service::new("many", "10.96.0.81"), |s, port| s.udp(port, 9000 + port));
+        stage.site.apply(&many);
+        stage.site.apply(many.slice(&[&stage.a]));
+        stage.node.wait_for_backends("10.96.0.81:100/17", 1);
+        let (connected, unconnected) =
+            (stage.client.connect_udp(at(VIP)), stage.client.udp(at(VIP)));
+        connected.send(b"?").unwrap();
+        unconnected.send_to(b"?", at(VIP)).unwrap();
+
+        // Each of these sockets adds 192 entries to `datagram_spill`, the only map that sockets share.
+        let neighbour = stage.node.pod("neighbour");
+        for _ in 0..(10 * SPILL_CAPACITY).div_ceil(192) {
+            let socket = neighbour.udp(at(VIP));
+            for port in 1..=100 {
+                socket.send_to(b"?", ("10.96.0.81", port)).unwrap();
+            }
+        }
+        for _ in 0..2_000 {
+            neighbour.held_socket(Domain::IPV4, Type::DGRAM).connect(&at(VIP).into()).unwrap();
+        }
+        assert!(stage.node.dump("datagram_spill").len() > SPILL_CAPACITY / 2);
+
+        assert_eq!(connected.answer().unwrap(), ("a".into(), at(VIP)));
+        assert_eq!(unconnected.answer().unwrap(), ("a".into(), at(VIP)));
+        let opened_later = stage.client.connect_udp(at(VIP));
+        stage.set_backends(&[&stage.b]);
+        connected.wait_for_answer(Some("b"), Udp::ask);
+        opened_later.wait_for_answer(Some("b"), Udp::ask);
+        assert_eq!(unconnected.ask_at(at(VIP)).unwrap(), ("b".into(), at(VIP)));
+    }
+
+    #[test]
+    fn with_follow_udp_off_only_new_sockets_get_the_new_backend() {
+        let mut stage = Stage::new();
+        stage.node.start_agent(&["--follow-udp", "false"]);
+        stage.set_backends(&[&stage.a]);
+        let socket = stage.client.connect_udp(at(VIP));
+        stage.set_backends(&[&stage.b]);
+        assert_eq!(stage.client.connect_udp(at(VIP)).ask().unwrap().0, "b");
+        assert_eq!(socket.ask().unwrap().0, "a");
+
+        stage.node.start_agent(&[]);
+        socket.wait_for_answer(Some("b"), Udp::ask);
+    }
 }

@@ -85,12 +85,12 @@ impl Node {
     #[track_caller]
     pub fn start_agent(&mut self, flags: &[&str]) {
         self.launch_agent(self.agent_command().args(flags));
-        assert!(self.comes_to_serve(), "the agent has exited");
+        assert!(self.wait_until_serving(), "the agent has exited");
     }
 
     /// Waits until the agent serves or exits, and returns whether it serves.
     #[track_caller]
-    pub fn comes_to_serve(&mut self) -> bool {
+    pub fn wait_until_serving(&mut self) -> bool {
         let agent = self.agent.as_mut().unwrap();
         eventually("the agent serve or exit", || match agent.has_exited() {
             true => Ok(false),
@@ -127,7 +127,7 @@ impl Node {
 
     /// Waits for a line of the agent's log that holds all of `parts`.
     #[track_caller]
-    pub fn logs(&self, parts: &[&str]) {
+    pub fn wait_for_log(&self, parts: &[&str]) {
         eventually(&format!("{parts:?} in the log"), || {
             let log = self.agent().log();
             let found = log.lines().any(|line| parts.iter().all(|part| line.contains(part)));
@@ -176,7 +176,7 @@ impl Node {
 
     /// Waits until the kernel has `count` backends for a frontend, given as `IP:PORT/PROTOCOL`.
     #[track_caller]
-    pub fn holds(&self, frontend: &str, count: usize) {
+    pub fn wait_for_backends(&self, frontend: &str, count: usize) {
         eventually_eq(|| self.kernel_view().get(frontend).map(Vec::len), Some(count));
     }
 

@@ -148,7 +148,7 @@ impl ApiProxy {
 
     /// Waits until at least `count` matching requests have arrived.
     #[track_caller]
-    pub fn sees(&self, count: usize, wanted: impl Fn(&ApiRequest) -> bool) {
+    pub fn wait_for_requests(&self, count: usize, wanted: impl Fn(&ApiRequest) -> bool) {
         eventually(&format!("{count} such requests"), || {
             let seen = self.count(&wanted);
             if seen >= count { Ok(()) } else { Err(seen) }

@@ -12,7 +12,7 @@ use ureq::{
     tls::{Certificate, RootCerts, TlsConfig},
 };
 
-use crate::{Host, Process, objects, patiently, sandbox::path, wait::PATIENCE};
+use crate::{Host, Process, eventually_with_backoff, objects, sandbox::path, wait::WAIT_TIMEOUT};
 
 const ADMIN_TOKEN: &str = "lab-admin";
 
@@ -40,7 +40,7 @@ impl ApiServer {
             .tls_config(tls.build())
             .proxy(None)
             .http_status_as_error(false)
-            .timeout_global(Some(PATIENCE));
+            .timeout_global(Some(WAIT_TIMEOUT));
         let (client, _etcd) = (client.build().into(), switch.spawn("etcd", &mut etcd));
         let api_server = Self { client, server: Mutex::new(None), _etcd };
         api_server.resume(switch);
@@ -71,7 +71,7 @@ impl ApiServer {
         ]);
         *self.server.lock().unwrap() = Some(switch.spawn("kube-apiserver", &mut command));
         for route in ["/readyz", "/api/v1/namespaces/default/services/kubernetes"] {
-            patiently(route, || self.request("GET", route, String::new()));
+            eventually_with_backoff(route, || self.request("GET", route, String::new()));
         }
     }
 

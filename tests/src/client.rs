@@ -83,7 +83,7 @@ impl Udp {
     /// Repeats `ask` until it returns `answer`. If `answer` is `None`, it waits until nothing
     /// answers.
     #[track_caller]
-    pub fn comes_to_hear(
+    pub fn wait_for_answer(
         &self,
         answer: Option<&str>,
         ask: impl Fn(&Self) -> io::Result<(String, SocketAddr)>,
@@ -136,7 +136,7 @@ impl Host {
 
     /// Returns a UDP socket that closes when it is dropped. The pod's process keeps no copy, so the
     /// agent cannot find the socket.
-    pub fn passing_udp(&self, address: SocketAddr, timeout: Duration) -> Udp {
+    pub fn transient_udp(&self, address: SocketAddr, timeout: Duration) -> Udp {
         let socket = self.socket(Domain::for_address(address), Type::DGRAM);
         socket.set_read_timeout(Some(timeout)).unwrap();
         Udp(socket.into())

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use crate::{ApiServer, Process, Site, eventually, patiently};
+use crate::{ApiServer, Process, Site, eventually, eventually_with_backoff};
 
 pub struct Controllers<'a> {
     api_server: &'a ApiServer,
@@ -20,7 +20,7 @@ impl<'a> Controllers<'a> {
         command.arg("--controllers=daemonset,endpointslice,serviceaccount");
         let _manager = site.switch.spawn(program, &mut command);
         let account = "/api/v1/namespaces/default/serviceaccounts/default";
-        patiently(account, || api_server.get(account));
+        eventually_with_backoff(account, || api_server.get(account));
         Self { api_server, _manager }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, process::Command};
 
-use crate::{Host, Process, output, patiently, sandbox};
+use crate::{Host, Process, eventually_with_backoff, output, sandbox};
 
 const BUS_CONFIGURATION: &str = r#"<busconfig>
   <listen>unix:path=/run/lab/bus</listen>
@@ -26,7 +26,7 @@ impl<'a> Firewalld<'a> {
         fs::write(&configuration, BUS_CONFIGURATION).unwrap();
         let mut bus = node.command("dbus-daemon");
         let _bus = node.spawn("bus", bus.arg("--nofork").arg("--config-file").arg(configuration));
-        patiently("the message bus", || fs::metadata(sandbox::path("bus")));
+        eventually_with_backoff("the message bus", || fs::metadata(sandbox::path("bus")));
 
         let settings = sandbox::path("firewalld");
         output(Command::new("cp").arg("-r").arg(unpacked("etc/firewalld")).arg(&settings));
@@ -35,7 +35,7 @@ impl<'a> Firewalld<'a> {
         daemon.arg("--system-config").arg(settings);
         daemon.arg("--default-config").arg(unpacked("usr/lib/firewalld"));
         let mut firewalld = Self { node, daemon: node.spawn("firewalld", &mut daemon), _bus };
-        patiently("firewalld run", || {
+        eventually_with_backoff("firewalld run", || {
             assert!(!firewalld.daemon.has_exited(), "firewalld has exited");
             let state = firewalld.firewall_cmd("--state").output().unwrap();
             assert!(!state.stderr.starts_with(b"failed"), "firewalld could not apply its rules");

@@ -17,7 +17,7 @@ use std::{
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use socket2::{Domain, Socket, Type};
 
-use crate::{Process, keeper, output, process, sandbox};
+use crate::{Process, output, pod_process, process, sandbox};
 
 /// A network namespace and a cgroup, which together stand for a pod or for a node's host network.
 pub struct Host {
@@ -29,7 +29,7 @@ pub struct Host {
     network: OwnedFd,
     cgroup: PathBuf,
     channel: Mutex<UnixStream>,
-    _keeper: Process,
+    _process: Process,
 }
 
 /// Returns false on a kernel that was booted with `ipv6.disable=1`.
@@ -77,10 +77,10 @@ impl Host {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let mut command = Command::new(&*sandbox::LAB_BINARY);
         process::confine(&mut command, &cgroup, network.try_clone().unwrap());
-        command.arg("keeper").stdin(OwnedFd::from(theirs));
-        let _keeper = Process::spawn(&mut command, &sandbox::path(format!("{name}.log")));
+        command.arg("pod-process").stdin(OwnedFd::from(theirs));
+        let _process = Process::spawn(&mut command, &sandbox::path(format!("{name}.log")));
         let (name, node) = (name.into(), node.into());
-        Self { name, node, ipv4, ipv6, network, cgroup, channel: Mutex::new(ours), _keeper }
+        Self { name, node, ipv4, ipv6, network, cgroup, channel: Mutex::new(ours), _process }
     }
 
     /// Returns a host in the same network namespace, but in a new cgroup below `cgroup`.
@@ -105,11 +105,11 @@ impl Host {
     }
 
     pub fn socket(&self, domain: Domain, kind: Type) -> Socket {
-        keeper::request(&self.channel.lock().unwrap(), domain, kind, 0, false)
+        pod_process::request(&self.channel.lock().unwrap(), domain, kind, 0, false)
     }
 
     pub fn sctp_socket(&self, domain: Domain, kind: Type) -> Socket {
-        keeper::request(
+        pod_process::request(
             &self.channel.lock().unwrap(),
             domain,
             kind,
@@ -120,7 +120,7 @@ impl Host {
 
     /// Returns a socket that this host's process also keeps open, for as long as the host exists.
     pub fn held_socket(&self, domain: Domain, kind: Type) -> Socket {
-        keeper::request(&self.channel.lock().unwrap(), domain, kind, 0, true)
+        pod_process::request(&self.channel.lock().unwrap(), domain, kind, 0, true)
     }
 
     /// Runs `ip` commands, one per line. Lines with IPv6 addresses are skipped if the kernel lacks

@@ -8,7 +8,9 @@ use std::{env, ffi::OsStr, fs, process::Command};
 use rustix::mount::{MountFlags, mount};
 use serde_json::{Value, json};
 
-use crate::{Containerd, Node, Process, Site, containerd, output, patiently, sandbox::path};
+use crate::{
+    Containerd, Node, Process, Site, containerd, eventually_with_backoff, output, sandbox::path,
+};
 
 /// Only the controllers that the scenario needs are run, because each is expensive under emulation.
 const CONTROLLERS: &str = "--controllers=daemonset,deployment,replicaset,job,endpointslice,\
@@ -41,14 +43,16 @@ impl Cluster {
             start_kubelet(&node, &kubeconfig),
         ];
         let cluster = Self { _daemons, containerd, node, site };
-        patiently("the node ready", || {
+        eventually_with_backoff("the node ready", || {
             let node = cluster.get("/api/v1/nodes/n1")?;
             let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
             let is_ready = conditions.any(|c| c["type"] == "Ready" && c["status"] == "True");
             (is_ready && node["spec"]["taints"].is_null()).then_some(()).ok_or(node.to_string())
         });
         for route in ["serviceaccounts/default", "configmaps/kube-root-ca.crt"] {
-            patiently(route, || cluster.get(&format!("/api/v1/namespaces/default/{route}")));
+            eventually_with_backoff(route, || {
+                cluster.get(&format!("/api/v1/namespaces/default/{route}"))
+            });
         }
         cluster
     }

@@ -11,7 +11,7 @@ use std::{
 
 use crate::{Host, Http, client::TIMEOUT, eventually};
 
-const PACE: Duration = Duration::from_millis(3);
+const REQUEST_INTERVAL: Duration = Duration::from_millis(3);
 const MOST_ROUNDS: usize = 1_000_000;
 /// A connection is used again after this many rounds, which is long enough to span an upgrade.
 const KEPT: usize = 150;
@@ -59,12 +59,12 @@ impl<'a> Lane<'a> {
                 check(&kept.pop_front().unwrap(), "a connection that has waited");
             }
             expect(lasting.ask_at(frontend), "a lasting UDP socket");
-            expect(client.passing_udp(frontend, TIMEOUT).ask_at(frontend), "a new UDP socket");
+            expect(client.transient_udp(frontend, TIMEOUT).ask_at(frontend), "a new UDP socket");
             if self.has_connected_udp {
                 expect(connected.ask(), "a connected UDP socket");
             }
             rounds.fetch_add(1, Relaxed);
-            thread::sleep(PACE);
+            thread::sleep(REQUEST_INTERVAL);
         }
         kept.iter().chain([&idle]).for_each(|connection| check(connection, "an idle connection"));
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{Host, Node, Server, Service, Site, eventually, eventually_eq, node, runtime::Runtime};
 
-const TARGET: u16 = 8080;
+const TARGET_PORT: u16 = 8080;
 
 pub struct Pool {
     pub members: Vec<Member>,
@@ -35,7 +35,7 @@ impl Pool {
         let mut pool = Self { members: members.collect(), site };
         pool.publish_addresses();
         pool.members.iter_mut().for_each(Member::start_agent);
-        pool.meets();
+        pool.wait_for_peers();
         pool
     }
 
@@ -46,7 +46,7 @@ impl Pool {
         {
             let ip = member.frontend_of(uid).ip().to_string();
             let service =
-                Service::new(uid, &ip).tcp(80, TARGET).annotated("nearside/locality", "pool");
+                Service::new(uid, &ip).tcp(80, TARGET_PORT).annotated("nearside/locality", "pool");
             self.site.apply(&service);
             self.site.apply(service.slice(&[]).and(host, pod_reference(uid)));
         }
@@ -61,7 +61,7 @@ impl Pool {
     }
 
     #[track_caller]
-    pub fn meets(&self) {
+    pub fn wait_for_peers(&self) {
         for member in &self.members {
             eventually_eq(|| member.peer_states(), vec!["alive"; self.members.len() - 1]);
         }
@@ -87,7 +87,7 @@ impl Member {
         let places = (1..=pods).map(|index| {
             let uid = format!("pod-{number}-{index}");
             let host = node.pod(&uid);
-            let server = host.serve_as(TARGET, &uid);
+            let server = host.serve_as(TARGET_PORT, &uid);
             (host, server, uid)
         });
         let runtime = Runtime::start(site.file(&format!("{name}.sock")));
@@ -115,7 +115,7 @@ impl Member {
     #[track_caller]
     pub fn start_agent(&mut self) {
         self.launch_agent();
-        assert!(self.node.comes_to_serve(), "the agent has exited");
+        assert!(self.node.wait_until_serving(), "the agent has exited");
     }
 
     /// Leaves the node as it would be after a reboot, with no BPF pins and a snapshot from an

@@ -109,6 +109,6 @@ fn segment(from: SocketAddr, to: SocketAddr, protocol: u8, rest: &[u8]) -> Vec<u
 fn octets(ip: IpAddr) -> Vec<u8> {
     match ip {
         IpAddr::V4(ip) => ip.octets().into(),
-        IpAddr::V6(ip) => ip.octets().into(),
+        IpAddr::VIP6(ip) => ip.octets().into(),
     }
 }

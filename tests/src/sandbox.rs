@@ -40,10 +40,10 @@ pub fn must_be_in_a_vm_with_a_disk() {
 }
 
 /// Panics unless the kernel's command line has this parameter, which only `cargo xtask` passes.
-pub fn must_be_in_a_vm_with(kernel_word: &str) {
-    let kernel_words = fs::read_to_string("/proc/cmdline").unwrap();
+pub fn must_be_in_a_vm_with(parameter: &str) {
+    let parameters = fs::read_to_string("/proc/cmdline").unwrap();
     assert!(
-        kernel_words.split_whitespace().any(|word| word == kernel_word),
+        parameters.split_whitespace().any(|word| word == parameter),
         "this would change the machine, so it runs only in the VM that `cargo xtask test` boots"
     );
 }

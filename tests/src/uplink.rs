@@ -36,7 +36,7 @@ impl<'a> Uplink<'a> {
         self.nft(&format!("add element ip uplink cut {{ {} }}", node.ipv4));
     }
 
-    pub fn mend(&self) {
+    pub fn restore(&self) {
         self.nft("flush set ip uplink cut");
     }
 

@@ -8,21 +8,26 @@ use std::{
 
 /// Only a failing run waits this long, so the limit is generous enough for an emulated machine
 /// under load. The arm64 VM is several times slower still.
-pub const PATIENCE: Duration =
+pub const WAIT_TIMEOUT: Duration =
     Duration::from_secs(if cfg!(target_arch = "aarch64") { 360 } else { 90 });
-const PAUSE: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Polls until `probe` succeeds, or panics with its last error.
 #[track_caller]
 pub fn eventually<T, E: Debug>(what: &str, probe: impl FnMut() -> Result<T, E>) -> T {
-    poll(what, PATIENCE, |_| PAUSE, probe)
+    poll(what, WAIT_TIMEOUT, |_| POLL_INTERVAL, probe)
 }
 
 /// Like [`eventually`], but with backoff and a longer timeout, for Kubernetes' own programs, which
 /// take minutes under emulation.
 #[track_caller]
-pub fn patiently<T, E: Debug>(what: &str, probe: impl FnMut() -> Result<T, E>) -> T {
-    poll(what, 5 * PATIENCE, |waited| (waited / 20).clamp(PAUSE, Duration::from_secs(3)), probe)
+pub fn eventually_with_backoff<T, E: Debug>(what: &str, probe: impl FnMut() -> Result<T, E>) -> T {
+    poll(
+        what,
+        5 * WAIT_TIMEOUT,
+        |waited| (waited / 20).clamp(POLL_INTERVAL, Duration::from_secs(3)),
+        probe,
+    )
 }
 
 #[track_caller]

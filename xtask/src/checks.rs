@@ -219,7 +219,7 @@ fn scenarios(selection: &Selection) -> anyhow::Result<()> {
         }
         Vm::prepare(kernel)?.run(&scenarios, false)?;
         for (name, word) in BOOTED_APART.into_iter().filter(|(name, _)| is_selected(name)) {
-            let vm = Vm::prepare(kernel)?.with_kernel_words(&[word]);
+            let vm = Vm::prepare(kernel)?.with_kernel_parameters(&[word]);
             vm.run(build::scenarios(&nearside)?.args([name, "--test-threads=1"]), false)?;
         }
         return Ok(());

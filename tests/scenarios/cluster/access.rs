@@ -5,7 +5,7 @@ use std::fs;
 use nearside_lab::{ApiServer, Service, Site, at, output};
 use serde_json::{Value, json};
 
-use crate::{Stage, V};
+use crate::{Stage, VIP};
 
 #[test]
 fn in_cluster_credentials_work_with_the_api_servers_own_address() {
@@ -42,15 +42,15 @@ fn services_keep_working_without_the_api_server_and_catch_up_after() {
     let mut stage = Stage::on(Site::with_api_server());
     stage.set_backends(&[&stage.a]);
     stage.site.apply(stage.service.slice(&[&stage.b]).named("second"));
-    stage.client.reaches(at(V), &["a", "b"]);
+    stage.client.reaches(at(VIP), &["a", "b"]);
 
     // An agent that cannot list leaves the maps alone.
     stage.site.api_server().stop();
     stage.node.launch_agent(&mut stage.node.agent_command());
-    stage.node.logs(&["WARN", "cannot watch Services"]);
-    stage.client.reaches(at(V), &["a", "b"]);
+    stage.node.wait_for_log(&["WARN", "cannot watch Services"]);
+    stage.client.reaches(at(VIP), &["a", "b"]);
     stage.site.api_server().resume(&stage.site.switch);
-    stage.node.logs(&["serving"]);
+    stage.node.wait_for_log(&["serving"]);
 
     // The stopped agent misses a deletion. The restarted API server cannot replay the event, so the
     // agent must list again.
@@ -61,7 +61,7 @@ fn services_keep_working_without_the_api_server_and_catch_up_after() {
     stage.site.api_server().stop();
     stage.site.api_server().resume(&stage.site.switch);
     stage.node.agent().signal(rustix::process::Signal::CONT);
-    stage.client.reaches(at(V), &["a"]);
+    stage.client.reaches(at(VIP), &["a"]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use nearside_lab::{Node, Platform, Service, Site, at, eventually, eventually_eq,
 use serde_json::json;
 
 use super::offline::save_and_stop;
-use crate::{TARGET, V, V6, packet::Edge, tools};
+use crate::{TARGET_PORT, VIP, VIP6, packet::Edge, tools};
 
 const API: &str = "10.96.0.1:443";
 
@@ -14,11 +14,11 @@ const API: &str = "10.96.0.1:443";
 fn serves(edge: &Edge, names: &[&str]) {
     let unhooked = edge.site.unhooked(&edge.local);
     for (client, frontend) in
-        [(&*edge.n1, at(V)), (&unhooked, at(V)), (&*edge.outside, edge.node_ports()[0])]
+        [(&*edge.n1, at(VIP)), (&unhooked, at(VIP)), (&*edge.outside, edge.node_ports()[0])]
     {
         client.reaches(frontend, names);
         eventually("an answer by UDP", || {
-            let socket = client.passing_udp(frontend, std::time::Duration::from_millis(300));
+            let socket = client.transient_udp(frontend, std::time::Duration::from_millis(300));
             let (name, from) = socket.ask_at(frontend).map_err(|error| error.to_string())?;
             (names.contains(&&*name) && from == frontend).then_some(()).ok_or(name)
         });
@@ -31,7 +31,7 @@ fn keeps_up_online_and_serves_offline(platform: Platform) {
     edge.site.apply(edge.service.slice(&[&edge.local]));
     edge.site.apply(edge.service.slice6(&[&edge.remote]));
     serves(&edge, &["local"]);
-    edge.n1.reaches(at(V6), &["remote"]);
+    edge.n1.reaches(at(VIP6), &["remote"]);
     let second = |edge: &Edge| edge.service.slice(&[&edge.remote]).named("second");
     edge.site.apply(second(&edge));
     serves(&edge, &["local", "remote"]);
@@ -40,7 +40,7 @@ fn keeps_up_online_and_serves_offline(platform: Platform) {
     edge.site.delete(second(&edge));
     edge.servers[0] = None;
     serves(&edge, &["remote"]);
-    edge.servers[0] = Some(edge.local.serve(TARGET));
+    edge.servers[0] = Some(edge.local.serve(TARGET_PORT));
     serves(&edge, &["local", "remote"]);
     edge.n1.platform().go_online();
     serves(&edge, &["local"]);
@@ -56,9 +56,9 @@ fn keeps_up_online_and_serves_offline(platform: Platform) {
         }
         edge.n1.start_agent(&[]);
         match (platform, loses_its_store) {
-            (Platform::MetaServer, false) => edge.n1.logs(&["from a full list"]),
-            (Platform::YurtHub, false) => edge.n1.logs(&["cannot watch Nodes", "ignored"]),
-            (_, true) => edge.n1.logs(&["cannot watch Services", "the list is empty"]),
+            (Platform::MetaServer, false) => edge.n1.wait_for_log(&["from a full list"]),
+            (Platform::YurtHub, false) => edge.n1.wait_for_log(&["cannot watch Nodes", "ignored"]),
+            (_, true) => edge.n1.wait_for_log(&["cannot watch Services", "the list is empty"]),
         }
         serves(&edge, &["local", "remote"]);
     }
@@ -78,19 +78,19 @@ fn behind_metaserver_a_node_keeps_up_online_and_serves_offline() {
 }
 
 #[test]
-fn a_proxys_store_does_not_vouch_for_pod_addresses_after_a_reboot() {
+fn pod_addresses_from_an_api_proxys_cache_are_not_trusted_after_a_reboot() {
     let mut edge = Edge::on(Site::behind(Platform::MetaServer), Node::pod);
     let report_boot = |edge: &Edge, id: &str| {
         let mut n1 = node("n1", &[("nearside/pool", "shop")]);
         n1["status"]["nodeInfo"]["bootID"] = id.trim().into();
         edge.site.apply(n1);
     };
-    let _server = edge.outside.serve(TARGET);
+    let _server = edge.outside.serve(TARGET_PORT);
     let pod = json!({ "targetRef": { "kind": "Pod", "name": "p", "uid": "p" } });
     edge.site.apply(edge.service.slice(&[&edge.outside]).and(&edge.remote, pod));
-    edge.n1.reaches(at(V), &["outside", "remote"]);
+    edge.n1.reaches(at(VIP), &["outside", "remote"]);
     report_boot(&edge, "an-earlier-one");
-    edge.n1.holds(&format!("{V}/6"), 1);
+    edge.n1.wait_for_backends(&format!("{VIP}/6"), 1);
     save_and_stop(&mut edge);
     edge.n1.change_snapshot("boot_id", "an-earlier-one");
     edge.n1.platform().go_offline();
@@ -103,15 +103,15 @@ fn a_proxys_store_does_not_vouch_for_pod_addresses_after_a_reboot() {
             std::fs::remove_file(edge.n1.state_dir().join("snapshot")).unwrap();
         }
         edge.n1.start_agent(&[]);
-        assert_eq!(edge.n1.kernel_view()[&format!("{V}/6")].len(), 1);
-        edge.n1.logs(&["from a full list"]);
-        assert_eq!(edge.n1.kernel_view()[&format!("{V}/6")].len(), 1);
+        assert_eq!(edge.n1.kernel_view()[&format!("{VIP}/6")].len(), 1);
+        edge.n1.wait_for_log(&["from a full list"]);
+        assert_eq!(edge.n1.kernel_view()[&format!("{VIP}/6")].len(), 1);
         save_and_stop(&mut edge);
     }
     edge.n1.start_agent(&[]);
     report_boot(&edge, &std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap());
     edge.n1.platform().go_online();
-    edge.n1.reaches(at(V), &["outside", "remote"]);
+    edge.n1.reaches(at(VIP), &["outside", "remote"]);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn pods_reach_the_platforms_proxy_but_never_the_nodes_loopback() {
             let pod = node.pod("pod");
             let clients = [site.unhooked(&pod), pod];
             if platform == Platform::MetaServer {
-                node.logs(&["127.0.0.1", "set --kubernetes-backend"]);
+                node.wait_for_log(&["127.0.0.1", "set --kubernetes-backend"]);
                 clients.iter().for_each(|client| client.is_refused(at(API)));
                 let refusal =
                     node.agent_command().arg("--kubernetes-backend=127.0.0.1:10550").output();
@@ -142,10 +142,10 @@ fn pods_reach_the_platforms_proxy_but_never_the_nodes_loopback() {
 }
 
 #[test]
-fn replays_change_nothing_and_cause_no_list() {
+fn metaservers_replayed_watches_change_nothing_and_cause_no_relist() {
     let site = Site::behind(Platform::MetaServer);
     site.apply(
-        &Service::new("s", "10.96.0.80").tcp(80, TARGET).annotated("nearside/locality", "pol"),
+        &Service::new("s", "10.96.0.80").tcp(80, TARGET_PORT).annotated("nearside/locality", "pol"),
     );
     let node = site.node("n1", "shop");
     for round in 1..=3 {

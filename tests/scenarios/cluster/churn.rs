@@ -9,7 +9,7 @@ use std::{
 use nearside_lab::{Host, Service, Site, at};
 
 const REQUESTS: usize = 100_000;
-const TICK: Duration = Duration::from_millis(50);
+const CHANGE_INTERVAL: Duration = Duration::from_millis(50);
 
 #[test]
 fn no_request_fails_or_reaches_another_service_while_backends_churn() {
@@ -81,7 +81,7 @@ fn no_request_fails_or_reaches_another_service_while_backends_churn() {
         while !askers.iter().all(|asker| asker.is_finished()) {
             change(ticks);
             ticks += 1;
-            thread::sleep((TICK * ticks).saturating_sub(started.elapsed()));
+            thread::sleep((CHANGE_INTERVAL * ticks).saturating_sub(started.elapsed()));
         }
         println!("{ticks} rounds of changes in {:.1?}", started.elapsed());
         for asker in askers {

@@ -8,7 +8,7 @@ use std::{
 
 use nearside_lab::{Host, Lane, Node, Server, Service, Site, at, eventually_eq, under_load};
 
-use crate::{TARGET, V, packet::Edge};
+use crate::{TARGET_PORT, VIP, packet::Edge};
 
 const PODS: usize = 12;
 
@@ -32,12 +32,12 @@ impl Churn<'_> {
         pod(PODS - 3).1.answer_as("stranger");
         let backends: Vec<_> = (0..self.random.usize(1..=6)).map(|offset| &pod(offset).0).collect();
         self.site.apply(self.service.slice(&backends));
-        backends.iter().map(|pod| format!("{}:{TARGET}", pod.ipv4)).collect()
+        backends.iter().map(|pod| format!("{}:{TARGET_PORT}", pod.ipv4)).collect()
     }
 }
 
 #[track_caller]
-fn comes_to_hold(node: &Node, backends: BTreeSet<String>) {
+fn wait_for_addresses(node: &Node, backends: BTreeSet<String>) {
     let sets = || {
         let ours = node
             .kernel_view()
@@ -56,17 +56,17 @@ fn with_churn(work: impl FnOnce(&mut Churn, &mut Node)) {
     let mut edge = Edge::on(Site::with_api_server(), Node::pod);
     let pods = (0..PODS).map(|number| {
         let pod = [&edge.n1, &edge.n2][number % 2].pod(&format!("pod-{number}"));
-        let server = pod.serve(TARGET);
+        let server = pod.serve(TARGET_PORT);
         (pod, server)
     });
     let random = fastrand::Rng::with_seed(9);
     let mut churn =
         Churn { site: &edge.site, service: &edge.service, pods: pods.collect(), turn: 0, random };
-    comes_to_hold(&edge.n1, churn.change());
+    wait_for_addresses(&edge.n1, churn.change());
     let pod = edge.n1.pod("client");
     let unhooked = edge.site.unhooked(&pod);
-    unhooked.reaches(at(V), &["right"]);
-    let lanes = [(&pod, at(V)), (&unhooked, at(V)), (&*edge.outside, edge.node_ports()[0])];
+    unhooked.reaches(at(VIP), &["right"]);
+    let lanes = [(&pod, at(VIP)), (&unhooked, at(VIP)), (&*edge.outside, edge.node_ports()[0])];
     under_load(&lanes.map(|(client, to)| Lane::churning(client, to, "right")), || {
         work(&mut churn, &mut edge.n1)
     });
@@ -102,26 +102,26 @@ fn kill_at_random(rounds: usize) {
             let started = Instant::now();
             node.start_agent(&flags[random.usize(..3)]);
             start_up = started.elapsed();
-            comes_to_hold(node, backends);
+            wait_for_addresses(node, backends);
         }
     });
 }
 
 #[test]
-fn no_kill_costs_a_connection_or_shows_a_wrong_backend() {
+fn killing_the_agent_costs_no_connection_and_shows_no_wrong_backend() {
     kill_at_random(8);
 }
 
 #[test]
 #[ignore = "long"]
-fn nor_do_a_hundred() {
+fn a_hundred_kills_cost_no_connection_and_show_no_wrong_backend() {
     kill_at_random(100);
 }
 
 /// Besides the backends, whole Services, pod devices and dead backends come and go.
 #[test]
 #[ignore = "long"]
-fn soak() {
+fn twenty_minutes_of_churn_leak_no_memory_descriptors_or_map_entries() {
     const MINUTES: usize = 20;
     let mut samples = Vec::new();
     with_churn(|churn, node| {
@@ -137,7 +137,7 @@ fn soak() {
                 churn.site.apply(&passing);
                 churn.site.apply(passing.slice(&[&churn.pods[0].0]));
                 node.ip("link add passing type veth peer name passing-peer");
-                comes_to_hold(node, backends);
+                wait_for_addresses(node, backends);
                 let frontend = at(&format!("10.96.{}.{}:81", 1 + turn / 250, 1 + turn % 250));
                 churn.pods[2].0.is_refused(frontend);
                 node.ip("link delete passing");

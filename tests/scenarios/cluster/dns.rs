@@ -50,7 +50,7 @@ fn dns_works_everywhere_and_never_crosses_pools() {
     let mut asked = 0;
     for (node, pool) in nodes.iter().zip(pools) {
         for frontend in ["53/17", "53/6", "9153/6"] {
-            node.holds(&format!("{DNS}:{frontend}"), 1);
+            node.wait_for_backends(&format!("{DNS}:{frontend}"), 1);
         }
         for client in [&node.pod(&format!("client-on-{}", node.name)), node] {
             eventually("CoreDNS answer", || {

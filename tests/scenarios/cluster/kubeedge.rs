@@ -49,7 +49,7 @@ fn ten_thousand_requests_by_name_each_get_their_own_services_page() {
             curl.args(["--disable", "--silent", "--noproxy", "*", "--max-time", "20"]).args(&urls);
             String::from_utf8(curl.output().unwrap().stdout).unwrap()
         };
-        edge.holds(&format!("{DNS}:53/17"), 1);
+        edge.wait_for_backends(&format!("{DNS}:53/17"), 1);
         eventually_eq(fetch, &*pages);
         assert_eq!((0..RUNS_PER_NODE).filter(|_| fetch() != pages).count(), 0);
     }
@@ -66,7 +66,7 @@ fn ten_thousand_requests_by_name_each_get_their_own_services_page() {
 }
 
 #[test]
-fn an_update_reaches_the_one_node_that_is_online() {
+fn a_chart_update_reaches_the_one_node_that_is_online() {
     let site = Site::with_api_server();
     let controllers = Controllers::start(&site);
     let install = |tag: &str| {

@@ -5,9 +5,9 @@ use std::thread;
 use nearside_lab::{ApiProxy, Host, Verdict, at, node};
 
 use super::watches::behind_a_proxy;
-use crate::{TARGET, V};
+use crate::{TARGET_PORT, VIP};
 
-/// Runs `story` while `client` keeps connecting to `V`, where only the `allowed` backends may
+/// Runs `story` while `client` keeps connecting to `VIP`, where only the `allowed` backends may
 /// answer.
 fn under_load(client: &Host, allowed: &[&str], story: impl FnOnce()) {
     thread::scope(|scope| {
@@ -15,7 +15,7 @@ fn under_load(client: &Host, allowed: &[&str], story: impl FnOnce()) {
         let (_running, ended) = std::sync::mpsc::channel::<()>();
         scope.spawn(move || {
             loop {
-                let answer = client.ask(at(V)).expect("no request fails");
+                let answer = client.ask(at(VIP)).expect("no request fails");
                 assert!(allowed.contains(&answer.as_str()), "{answer} answered");
                 if ended.try_recv() == Err(std::sync::mpsc::TryRecvError::Disconnected) {
                     break;
@@ -32,7 +32,7 @@ fn no_request_fails_while_a_restarted_agent_waits_for_a_second_slice() {
     // The first slice alone would refuse every request.
     stage.site.apply(stage.service.slice(&[&stage.b]).named("second"));
     stage.site.apply(stage.service.slice(&[]));
-    stage.client.reaches(at(V), &["b"]);
+    stage.client.reaches(at(VIP), &["b"]);
 
     // With this limit the first page holds `kubernetes` and the Service's first slices, and the
     // second page, which is held back, has `second`.
@@ -47,13 +47,13 @@ fn no_request_fails_while_a_restarted_agent_waits_for_a_second_slice() {
         drop(stage.node.take_agent());
         proxy.forget_requests();
         stage.node.launch_agent(stage.node.agent_command().args(ApiProxy::FLAGS));
-        proxy.sees(1, |request| request.target.contains("continue="));
-        proxy.sees(6, |request| request.is_watch());
-        stage.client.reaches(at(V), &["b"]);
+        proxy.wait_for_requests(1, |request| request.target.contains("continue="));
+        proxy.wait_for_requests(6, |request| request.is_watch());
+        stage.client.reaches(at(VIP), &["b"]);
 
         proxy.pass_all();
         stage.site.apply(stage.service.slice(&[&stage.a]));
-        stage.client.reaches(at(V), &["a", "b"]);
+        stage.client.reaches(at(VIP), &["a", "b"]);
     });
 }
 
@@ -61,12 +61,12 @@ fn no_request_fails_while_a_restarted_agent_waits_for_a_second_slice() {
 fn no_request_leaves_a_strict_pool_while_node_labels_arrive_after_the_slices() {
     let (mut stage, proxy) = behind_a_proxy();
     let [near, far] = ["near", "far"].map(|name| stage.site.bare_node(name));
-    let _servers = [&near, &far].map(|node| node.serve(TARGET));
+    let _servers = [&near, &far].map(|node| node.serve(TARGET_PORT));
     stage.site.apply(node("near", &[("nearside/pool", "shop")]));
     stage.site.apply(node("far", &[("nearside/pool", "plant")]));
     stage.site.apply(&stage.service.clone().annotated("nearside/locality", "pool"));
     stage.site.apply(stage.service.slice(&[&near, &far]));
-    stage.client.reaches(at(V), &["near"]);
+    stage.client.reaches(at(VIP), &["near"]);
 
     let hold = |part: &'static str| {
         proxy.set_rule(move |request| {
@@ -81,17 +81,17 @@ fn no_request_leaves_a_strict_pool_while_node_labels_arrive_after_the_slices() {
         proxy.forget_requests();
         hold("fieldSelector");
         stage.node.launch_agent(stage.node.agent_command().args(ApiProxy::FLAGS));
-        proxy.sees(1, |request| request.watches("endpointslices"));
-        proxy.sees(1, |request| request.watches("services"));
-        stage.client.reaches(at(V), &["near"]);
+        proxy.wait_for_requests(1, |request| request.watches("endpointslices"));
+        proxy.wait_for_requests(1, |request| request.watches("services"));
+        stage.client.reaches(at(VIP), &["near"]);
 
         // This Node's labels arrive first, and those of the rest of its pool later.
         hold("labelSelector");
-        proxy.sees(1, |request| request.watches("nodes"));
-        stage.client.reaches(at(V), &["near"]);
+        proxy.wait_for_requests(1, |request| request.watches("nodes"));
+        stage.client.reaches(at(VIP), &["near"]);
 
         proxy.pass_all();
         stage.site.apply(stage.service.slice(&[&stage.a, &near, &far]));
-        stage.client.reaches(at(V), &["a", "near"]);
+        stage.client.reaches(at(VIP), &["a", "near"]);
     });
 }

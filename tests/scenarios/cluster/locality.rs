@@ -3,7 +3,7 @@
 use nearside_lab::{Service, Site, at, eventually_eq, node};
 use serde_json::json;
 
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 #[test]
 fn traffic_moves_outward_as_tiers_empty_and_comes_back() {
@@ -11,11 +11,11 @@ fn traffic_moves_outward_as_tiers_empty_and_comes_back() {
     let nodes =
         [("n1", "shop"), ("n2", "shop"), ("n3", "plant")].map(|(n, pool)| site.node(n, pool));
     let [here, near, far] = [0, 1, 2].map(|index| nodes[index].pod(["here", "near", "far"][index]));
-    let _servers = [&here, &near, &far].map(|pod| pod.serve(TARGET));
+    let _servers = [&here, &near, &far].map(|pod| pod.serve(TARGET_PORT));
     let client = nodes[0].pod("client");
     let services = [("wide", "10.96.0.80", "node,pool,any"), ("strict", "10.96.0.81", "pool")].map(
         |(name, ip, tiers)| {
-            Service::new(name, ip).tcp(80, TARGET).annotated("nearside/locality", tiers)
+            Service::new(name, ip).tcp(80, TARGET_PORT).annotated("nearside/locality", tiers)
         },
     );
     let (wide, strict) = (at("10.96.0.80:80"), at("10.96.0.81:80"));
@@ -43,8 +43,8 @@ fn labels_annotations_policies_and_hints_take_effect_as_they_change() {
     let site = Site::with_api_server();
     let [mut n1, n2, n3] = ["n1", "n2", "n3"].map(|name| site.bare_node(name));
     let [a, b, c] = [(&n1, "a"), (&n2, "b"), (&n3, "c")].map(|(node, name)| node.pod(name));
-    let _servers = [&a, &b, &c].map(|pod| pod.serve(TARGET));
-    let (plain, v) = (Service::new("s", "10.96.0.80").tcp(80, TARGET), at("10.96.0.80:80"));
+    let _servers = [&a, &b, &c].map(|pod| pod.serve(TARGET_PORT));
+    let (plain, v) = (Service::new("s", "10.96.0.80").tcp(80, TARGET_PORT), at("10.96.0.80:80"));
     let with_tiers = |tiers| site.apply(&plain.clone().annotated("nearside/locality", tiers));
     with_tiers("pool");
     site.apply(plain.slice(&[&b, &c]));
@@ -72,7 +72,7 @@ fn labels_annotations_policies_and_hints_take_effect_as_they_change() {
 
     with_tiers("pol");
     n1.is_refused(v);
-    n1.logs(&["Service default/s", "nearside/locality", "unknown tier \"pol\""]);
+    n1.wait_for_log(&["Service default/s", "nearside/locality", "unknown tier \"pol\""]);
 
     site.apply(&plain);
     n1.reaches(v, &["b", "c"]);

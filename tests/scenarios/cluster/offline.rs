@@ -7,7 +7,7 @@ use nearside_lab::{
 };
 use serde_json::{Value, json};
 
-use crate::{TARGET, V, packet::Edge};
+use crate::{TARGET_PORT, VIP, packet::Edge};
 
 fn online() -> Edge {
     Edge::on(Site::with_api_server(), Node::pod)
@@ -34,7 +34,7 @@ fn a_node_starts_and_keeps_up_with_no_api_server_and_no_default_route() {
     edge.site.apply(&edge.service.clone().annotated("nearside/locality", "node,pool"));
     edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote]));
     let pod = edge.n1.pod("pod");
-    pod.reaches(at(V), &["local"]);
+    pod.reaches(at(VIP), &["local"]);
     assert!(matches!(healthz(&edge), (200, Value::Number(_))));
     save_and_stop(&mut edge);
     assert_eq!(fs::metadata(snapshot(&edge)).unwrap().permissions().mode() & 0o777, 0o600);
@@ -43,7 +43,7 @@ fn a_node_starts_and_keeps_up_with_no_api_server_and_no_default_route() {
     edge.n1.ip(&format!("route delete default\nroute add 10.244.2.0/24 via {}", edge.n2.ipv4));
 
     edge.n1.start_agent(&[]);
-    assert_eq!([pod.ask(at(V)).unwrap(), edge.n1.ask(at(V)).unwrap()], ["local"; 2]);
+    assert_eq!([pod.ask(at(VIP)).unwrap(), edge.n1.ask(at(VIP)).unwrap()], ["local"; 2]);
     assert_eq!(edge.outside.ask(edge.node_ports()[0]).unwrap(), "local");
     assert!(matches!(healthz(&edge), (200, Value::Number(_))));
 
@@ -55,27 +55,27 @@ fn a_node_starts_and_keeps_up_with_no_api_server_and_no_default_route() {
     assert_eq!(healthz(&edge), (200, Value::Null));
 
     edge.servers[0] = None;
-    pod.reaches(at(V), &["remote"]);
+    pod.reaches(at(VIP), &["remote"]);
     edge.n1.ip("address add 10.0.0.99/24 dev eth0");
     edge.outside
         .reaches(SocketAddr::from(([10, 0, 0, 99], edge.node_ports()[0].port())), &["remote"]);
 
     edge.site.api_server().resume(&edge.site.switch);
     edge.site.delete(&edge.service);
-    eventually_eq(|| edge.n1.kernel_view().contains_key(&format!("{V}/6")), false);
+    eventually_eq(|| edge.n1.kernel_view().contains_key(&format!("{VIP}/6")), false);
 }
 
 #[test]
-fn a_snapshot_never_takes_the_maps_back() {
+fn an_older_snapshot_never_overwrites_newer_maps() {
     let mut edge = online();
-    let (gone, _server) = (edge.n1.pod("gone"), edge.n2.serve(TARGET));
+    let (gone, _server) = (edge.n1.pod("gone"), edge.n2.serve(TARGET_PORT));
     edge.site.apply(edge.service.slice(&[&gone, &edge.local]));
-    edge.n1.holds(&format!("{V}/6"), 2);
+    edge.n1.wait_for_backends(&format!("{VIP}/6"), 2);
     save_and_stop(&mut edge);
     edge.n1.start_agent(&["--log-level", "debug"]);
-    edge.n1.logs(&["saved the snapshot"]);
+    edge.n1.wait_for_log(&["saved the snapshot"]);
     edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote, &edge.n2]));
-    edge.n1.holds(&format!("{V}/17"), 3);
+    edge.n1.wait_for_backends(&format!("{VIP}/17"), 3);
     let newer = edge.n1.kernel_view();
     drop(edge.n1.take_agent());
     edge.site.api_server().stop();
@@ -83,25 +83,25 @@ fn a_snapshot_never_takes_the_maps_back() {
     edge.n1.start_agent(&[]);
     assert_eq!(edge.n1.kernel_view(), newer);
     edge.servers[0] = None;
-    edge.n1.reaches(at(V), &["n2", "remote"]);
+    edge.n1.reaches(at(VIP), &["n2", "remote"]);
     edge.n1.launch_agent(edge.n1.agent_command().arg("--max-backends=99"));
-    edge.n1.logs(&["the earlier programs know more"]);
+    edge.n1.wait_for_log(&["the earlier programs know more"]);
     edge.outside.reaches(edge.node_ports()[0], &["n2", "remote"]);
 }
 
 #[test]
-fn after_a_reboot_only_addresses_that_outlast_it_are_used() {
+fn after_an_offline_reboot_only_addresses_that_survive_reboots_are_used() {
     let mut edge = online();
     let mut n2 = node("n2", &[("nearside/pool", "shop")]);
     n2["status"]["addresses"] = json!([{ "type": "InternalIP", "address": edge.n2.ipv4 }]);
     edge.site.apply(n2);
-    let _servers = [edge.n2.serve(TARGET), edge.outside.serve(TARGET)];
+    let _servers = [edge.n2.serve(TARGET_PORT), edge.outside.serve(TARGET_PORT)];
     let pod = |uid: &str| json!({ "targetRef": { "kind": "Pod", "name": uid, "uid": uid } });
     let slice =
         edge.service.slice(&[&edge.outside]).and(&edge.local, pod("a")).and(&edge.remote, pod("b"));
     edge.site.apply(slice.and(&edge.n2, pod("c")));
     let all = ["local", "n2", "outside", "remote"];
-    edge.n1.reaches(at(V), &all);
+    edge.n1.reaches(at(VIP), &all);
     save_and_stop(&mut edge);
     edge.site.api_server().stop();
     edge.n1.change_snapshot("boot_id", "an earlier one");
@@ -109,13 +109,13 @@ fn after_a_reboot_only_addresses_that_outlast_it_are_used() {
     for (flags, count) in [(&["--stable-pod-addresses"][..], 4), (&[], 2), (&[], 2)] {
         edge.n1.wipe_datapath();
         edge.n1.start_agent(flags);
-        assert_eq!(edge.n1.kernel_view()[&format!("{V}/6")].len(), count);
+        assert_eq!(edge.n1.kernel_view()[&format!("{VIP}/6")].len(), count);
         save_and_stop(&mut edge);
     }
     edge.n1.start_agent(&[]);
-    edge.n1.reaches(at(V), &["n2", "outside"]);
+    edge.n1.reaches(at(VIP), &["n2", "outside"]);
     edge.site.api_server().resume(&edge.site.switch);
-    edge.n1.reaches(at(V), &all);
+    edge.n1.reaches(at(VIP), &all);
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn a_bad_snapshot_or_disk_is_reported_and_does_not_stop_the_agent() {
         }
         let bad = fs::read(snapshot(&edge)).unwrap();
         edge.n1.start_agent(&[]);
-        edge.n1.logs(&[report, "set aside"]);
+        edge.n1.wait_for_log(&[report, "set aside"]);
         assert_eq!(fs::read(snapshot(&edge).with_extension(suffix)).unwrap(), bad);
     }
     for (options, report, backend) in [("ro", "Read-only", 0), ("size=4k", "No space", 1)] {
@@ -147,7 +147,7 @@ fn a_bad_snapshot_or_disk_is_reported_and_does_not_stop_the_agent() {
         );
         let _ = fs::write(edge.n1.state_dir().join("ballast"), [0; 4096]);
         edge.n1.start_agent(&[]);
-        edge.n1.logs(&["cannot save the snapshot", report]);
+        edge.n1.wait_for_log(&["cannot save the snapshot", report]);
         edge.set_backend([&edge.remote, &edge.local][backend]);
         assert_eq!(healthz(&edge).0, 200);
     }
@@ -172,7 +172,7 @@ fn a_kill_during_a_save_leaves_a_readable_snapshot() {
     let draft = snapshot(&edge).with_extension("draft");
     let pod = edge.n1.pod("pod");
     let lanes = [
-        Lane::steady(&pod, at(V), "local"),
+        Lane::steady(&pod, at(VIP), "local"),
         Lane::steady(&edge.outside, edge.node_ports()[0], "local"),
     ];
     let mut kill_while_saving = |_: &u32| {
@@ -189,46 +189,48 @@ fn a_kill_during_a_save_leaves_a_readable_snapshot() {
     edge.site.api_server().stop();
     edge.n1.wipe_datapath();
     edge.n1.start_agent(&[]);
-    assert_eq!(edge.n1.ask(at(V)).unwrap(), "local");
+    assert_eq!(edge.n1.ask(at(VIP)).unwrap(), "local");
 }
 
 #[test]
-fn backends_are_left_and_taken_back_offline_and_no_other_connection_suffers() {
+fn backends_are_ejected_and_restored_offline_without_harming_other_connections() {
     let mut edge = online();
     edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote]));
     let (steady, pod) = (edge.n2.pod("steady"), edge.n1.pod("pod"));
-    let (_server, unhooked) = (steady.serve(TARGET), edge.site.unhooked(&pod));
-    let (other, frontend) =
-        (Service::new("other", "10.96.0.81").tcp(80, TARGET).udp(80, TARGET), at("10.96.0.81:80"));
+    let (_server, unhooked) = (steady.serve(TARGET_PORT), edge.site.unhooked(&pod));
+    let (other, frontend) = (
+        Service::new("other", "10.96.0.81").tcp(80, TARGET_PORT).udp(80, TARGET_PORT),
+        at("10.96.0.81:80"),
+    );
     edge.site.apply(&other);
     edge.site.apply(other.slice(&[&steady]));
-    edge.n1.holds(&format!("{frontend}/17"), 1);
-    unhooked.reaches(at(V), &["local", "remote"]);
+    edge.n1.wait_for_backends(&format!("{frontend}/17"), 1);
+    unhooked.reaches(at(VIP), &["local", "remote"]);
     edge.site.api_server().stop();
 
     let clients = [&pod, &unhooked];
     let held: Vec<_> =
-        clients.repeat(10).iter().map(|client| client.connect(at(V)).unwrap()).collect();
+        clients.repeat(10).iter().map(|client| client.connect(at(VIP)).unwrap()).collect();
     let answers = || Vec::from_iter(held.iter().map(|connection| connection.ask().unwrap()));
     let before = answers();
     under_load(&clients.map(|client| Lane::steady(client, frontend, "steady")), || {
         for (client, (dying, left)) in clients.into_iter().zip([(0, "remote"), (1, "local")]) {
             let backend = [&edge.local, &edge.remote][dying];
             edge.servers[dying] = None;
-            client.reaches(at(V), &[left]);
-            edge.servers[dying] = Some(backend.serve(TARGET));
-            client.reaches(at(V), &["local", "remote"]);
+            client.reaches(at(VIP), &[left]);
+            edge.servers[dying] = Some(backend.serve(TARGET_PORT));
+            client.reaches(at(VIP), &["local", "remote"]);
             backend.set_silent(true);
-            client.reaches(at(V), &[left]);
+            client.reaches(at(VIP), &[left]);
             backend.set_silent(false);
-            client.reaches(at(V), &["local", "remote"]);
+            client.reaches(at(VIP), &["local", "remote"]);
         }
     });
     assert_eq!(answers(), before);
 }
 
 #[test]
-fn a_pool_that_the_cloud_has_lost_keeps_the_endpoints_that_answer() {
+fn trust_local_health_keeps_the_live_endpoints_of_a_node_whose_status_is_unknown() {
     let mut edge = online();
     let dead = edge.n2.pod("dead");
     let set_readiness = |edge: &Edge, status: &str| {
@@ -240,20 +242,20 @@ fn a_pool_that_the_cloud_has_lost_keeps_the_endpoints_that_answer() {
     edge.set_backend(&edge.remote);
     set_readiness(&edge, "Unknown");
     edge.site.apply(edge.service.slice(&[]).and(&edge.remote, unready()).and(&dead, unready()));
-    edge.n1.is_refused(at(V));
+    edge.n1.is_refused(at(VIP));
 
     edge.site.apply(&edge.service.clone().annotated("nearside/trust-local-health", "true"));
-    edge.n1.reaches(at(V), &["remote"]);
-    edge.n1.holds(&format!("{V}/17"), 1);
+    edge.n1.reaches(at(VIP), &["remote"]);
+    edge.n1.wait_for_backends(&format!("{VIP}/17"), 1);
     let held = edge.n1.generations();
     edge.n1.start_agent(&[]);
-    edge.n1.logs(&["from a full list"]);
+    edge.n1.wait_for_log(&["from a full list"]);
     assert_eq!(edge.n1.generations(), held, "a restart has dropped it for a moment");
-    let _revived = dead.serve(TARGET);
+    let _revived = dead.serve(TARGET_PORT);
     edge.servers[1] = None;
-    edge.n1.reaches(at(V), &["dead"]);
+    edge.n1.reaches(at(VIP), &["dead"]);
     // Once the node is Ready again, its kubelet's verdict on readiness overrides local health
     // checks.
     set_readiness(&edge, "True");
-    edge.n1.holds(&format!("{V}/6"), 0);
+    edge.n1.wait_for_backends(&format!("{VIP}/6"), 0);
 }

@@ -40,7 +40,7 @@ fn a_new_pool_uses_its_own_coredns_and_a_removed_one_leaves_nothing() {
     let _running = start_coredns(&site, &shop_dns, "shop");
     controllers.run_pod_of("shop-1", shop_dns.ipv4.into(), true);
     asks(&shop, "shop");
-    shop.holds("10.96.0.11:9153/6", 1);
+    shop.wait_for_backends("10.96.0.11:9153/6", 1);
     let alone = shop.kernel_view();
 
     let mut worker = join("worker", &[(POOL, "plant")]);
@@ -51,7 +51,7 @@ fn a_new_pool_uses_its_own_coredns_and_a_removed_one_leaves_nothing() {
     let _running = start_coredns(&site, &plant_dns, "plant");
     let pod = controllers.run_pod_of("plant-1", plant_dns.ipv4.into(), true);
     [&client, &*worker, &*plant].into_iter().for_each(|client| asks(client, "plant"));
-    shop.holds("10.96.0.11:9153/6", 2);
+    shop.wait_for_backends("10.96.0.11:9153/6", 2);
     asks(&shop, "shop");
 
     site.apply(node("worker", &[(POOL, "shop")]));

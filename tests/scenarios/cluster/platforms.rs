@@ -2,7 +2,7 @@
 
 use nearside_lab::{Node, Site, at, eventually_eq, node};
 
-use crate::{TARGET, V, packet::Edge, tools};
+use crate::{TARGET_PORT, VIP, packet::Edge, tools};
 
 const GROUP: &str = "apps.kubeedge.io/belonging-to";
 
@@ -10,24 +10,24 @@ const GROUP: &str = "apps.kubeedge.io/belonging-to";
 fn node_groups_and_grids_follow_the_labels() {
     let edge = Edge::on(Site::with_api_server(), Node::pod);
     let far = edge.site.bare_node("far");
-    let _server = far.serve(TARGET);
+    let _server = far.serve(TARGET_PORT);
     let label = |name, labels: &[_]| edge.site.apply(node(name, labels));
     label("far", &[]);
     edge.site.apply(
         &edge.service.clone().annotated("apps.kubeedge.io/service-topology", "range-nodegroup"),
     );
     edge.site.apply(edge.service.slice(&[&edge.remote, &far]));
-    edge.n1.reaches(at(V), &["remote"]);
+    edge.n1.reaches(at(VIP), &["remote"]);
     label("n1", &[]);
-    edge.n1.reaches(at(V), &["far"]);
+    edge.n1.reaches(at(VIP), &["far"]);
     label("far", &[(GROUP, "plant"), ("zone2", "x")]);
-    edge.n1.is_refused(at(V));
+    edge.n1.is_refused(at(VIP));
 
     edge.site.apply(&edge.service.clone().annotated("topologyKeys", r#"["zone1","zone2"]"#));
     label("n1", &[("zone1", "a"), ("zone2", "x")]);
-    edge.n1.reaches(at(V), &["far"]);
+    edge.n1.reaches(at(VIP), &["far"]);
     label("n2", &[("zone1", "a")]);
-    edge.n1.reaches(at(V), &["far", "remote"]);
+    edge.n1.reaches(at(VIP), &["far", "remote"]);
 }
 
 #[test]

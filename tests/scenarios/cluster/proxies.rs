@@ -4,18 +4,18 @@ use nearside_lab::{ApiProxy, Service, Site, Verdict, at, fleet, output};
 use serde_json::{Value, json};
 
 use super::watches::behind_a_proxy;
-use crate::{TARGET, V};
+use crate::{TARGET_PORT, VIP};
 
 #[test]
 fn lists_that_come_back_empty_leave_the_maps_alone_and_are_tried_again() {
     let (mut stage, proxy) = behind_a_proxy();
     // If the agent forgot Node n2, this Service would have no backend.
     let peer = stage.site.bare_node("n2");
-    let _server = peer.serve(TARGET);
+    let _server = peer.serve(TARGET_PORT);
     stage.site.apply(nearside_lab::node("n2", &[("nearside/pool", "shop")]));
     stage.site.apply(&stage.service.clone().annotated("nearside/locality", "pool"));
     stage.site.apply(stage.service.slice(&[&peer]));
-    stage.client.reaches(at(V), &["n2"]);
+    stage.client.reaches(at(VIP), &["n2"]);
     let before = stage.node.kernel_view();
 
     proxy.set_rule(|request| match request.is_watch() {
@@ -27,17 +27,17 @@ fn lists_that_come_back_empty_leave_the_maps_alone_and_are_tried_again() {
     });
     proxy.cut();
     for kind in ["Services", "EndpointSlices", "Nodes"] {
-        stage.node.logs(&["WARN", kind, "the list is empty"]);
+        stage.node.wait_for_log(&["WARN", kind, "the list is empty"]);
     }
-    stage.client.reaches(at(V), &["n2"]);
+    stage.client.reaches(at(VIP), &["n2"]);
     assert_eq!(stage.node.kernel_view(), before);
 
     // A restarted agent does not trust the empty lists either.
     stage.node.launch_agent(stage.node.agent_command().args(ApiProxy::FLAGS));
-    stage.node.logs(&["WARN", "Services", "the list is empty"]);
+    stage.node.wait_for_log(&["WARN", "Services", "the list is empty"]);
     proxy.forget_requests();
-    proxy.sees(1, |request| request.lists("endpointslices"));
-    stage.client.reaches(at(V), &["n2"]);
+    proxy.wait_for_requests(1, |request| request.lists("endpointslices"));
+    stage.client.reaches(at(VIP), &["n2"]);
 
     proxy.pass_all();
     stage.set_backends(&[&stage.b]);
@@ -50,7 +50,7 @@ fn a_proxy_that_speaks_only_json_gives_the_same_plan_and_the_same_changes() {
     let api_server = stage.site.api_server();
     (0..20).for_each(|number| api_server.apply(&fleet::slice(number, 100, 0)));
     (0..20).for_each(|number| stage.site.apply(&fleet::service(number)));
-    let balanced = Service::new("balanced", "10.96.0.81").tcp(80, TARGET).node_port(30080);
+    let balanced = Service::new("balanced", "10.96.0.81").tcp(80, TARGET_PORT).node_port(30080);
     stage.site.apply(&balanced.balanced(json!([{ "ip": "192.0.2.1" }])));
     let plan = |site: &Site, flags: &[&str]| -> Value {
         let mut plan = stage.node.nearside("plan");

@@ -5,7 +5,7 @@ use std::thread;
 use nearside_lab::{ApiProxy, Verdict, at, fleet};
 
 use super::watches::behind_a_proxy;
-use crate::V;
+use crate::VIP;
 
 const SERVICES: usize = 5000;
 const RESOURCES: [&str; 2] = ["services", "endpointslices"];
@@ -39,13 +39,13 @@ fn memory_stays_flat_while_5000_services_are_relisted_ten_times() {
         });
         proxy.cut();
         for resource in RESOURCES {
-            proxy.sees(SERVICES / 500, |request| request.lists(resource));
-            proxy.sees(2, |request| request.watches(resource));
+            proxy.wait_for_requests(SERVICES / 500, |request| request.lists(resource));
+            proxy.wait_for_requests(2, |request| request.watches(resource));
         }
         // Once a later change takes effect, the agent has finished processing the lists.
         let backend = [&stage.b, &stage.a][round % 2];
         stage.site.apply(stage.service.slice(&[backend]));
-        stage.client.reaches(at(V), &[&backend.name]);
+        stage.client.reaches(at(VIP), &[&backend.name]);
         stage.node.agent_memory("VmRSS")
     }));
     println!("resident MiB: {started:.1} at the start, then {resident:.1?}");

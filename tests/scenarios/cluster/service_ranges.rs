@@ -5,7 +5,7 @@ use std::{io::ErrorKind, net::SocketAddr, time::Duration};
 use nearside_lab::{Host, Server, Service, Site, Wiretap, at, eventually, eventually_eq, output};
 use serde_json::{Value, json};
 
-use crate::{Stage, TARGET, V, V6};
+use crate::{Stage, TARGET_PORT, VIP, VIP6};
 
 const FREE: [&str; 2] = ["10.96.7.7:80", "[fd00:96::777]:80"];
 const UNLISTED: [&str; 2] = ["10.96.0.80:81", "[fd00:96::80]:81"];
@@ -25,7 +25,7 @@ fn from_every_client(stage: &Stage, addresses: &[&str], check: impl Fn(&Host, So
 fn is_refused(client: &Host, address: SocketAddr) {
     client.is_refused(address);
     let by_udp = || {
-        let socket = client.passing_udp(address, POLL_TIMEOUT);
+        let socket = client.transient_udp(address, POLL_TIMEOUT);
         socket.connect(address)?;
         // A datagram that the sender's own netfilter rejects fails at once, ahead of the ICMP error.
         match socket.ask() {
@@ -38,7 +38,7 @@ fn is_refused(client: &Host, address: SocketAddr) {
 
 fn is_answered_by_b(client: &Host, address: SocketAddr) {
     client.reaches(address, &["b"]);
-    let by_udp = || client.passing_udp(address, POLL_TIMEOUT).ask_at(address).ok();
+    let by_udp = || client.transient_udp(address, POLL_TIMEOUT).ask_at(address).ok();
     eventually_eq(by_udp, Some(("b".into(), address)));
 }
 
@@ -62,13 +62,13 @@ fn answer_at_the_gateway(site: &Site, addresses: &[&str]) -> [Server; 2] {
 
 fn reaches_the_gateway(client: &Host, address: SocketAddr) {
     client.reaches(address, &["gateway"]);
-    let by_udp = || client.passing_udp(address, POLL_TIMEOUT).ask_at(address).ok();
+    let by_udp = || client.transient_udp(address, POLL_TIMEOUT).ask_at(address).ok();
     eventually_eq(|| by_udp().map(|(name, _)| name), Some("gateway".into()));
 }
 
 /// Returns a Service whose ClusterIPs are the addresses in `FREE`.
 fn other_service() -> Service {
-    Service::new("other", "10.96.7.7,fd00:96::777").tcp(80, TARGET).udp(80, TARGET)
+    Service::new("other", "10.96.7.7,fd00:96::777").tcp(80, TARGET_PORT).udp(80, TARGET_PORT)
 }
 
 fn give_b_to_the_other_service(stage: &Stage) {
@@ -100,7 +100,7 @@ fn unlisted_ports_and_free_addresses_are_refused_on_the_node_after_an_offline_st
     stage.node.wipe_datapath();
     stage.node.start_agent(&[]);
     are_refused_on_the_node(&stage, &[FREE, UNLISTED].concat());
-    from_every_client(&stage, &[V, V6], |client, address| client.reaches(address, &["a"]));
+    from_every_client(&stage, &[VIP, VIP6], |client, address| client.reaches(address, &["a"]));
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn translate_free_addresses_to_b(stage: &Stage) {
         for (family, (free, b)) in
             ["ip", "ip6"].into_iter().zip(FREE.into_iter().zip(stage.b.addresses()))
         {
-            let (free, b) = (at(free).ip(), SocketAddr::new(b, TARGET));
+            let (free, b) = (at(free).ip(), SocketAddr::new(b, TARGET_PORT));
             script += &format!(
                 "add rule inet theirs {hook} {family} daddr {free} meta l4proto {{ tcp, udp }} dnat {family} to {b}\n"
             );
@@ -200,7 +200,7 @@ fn under_a_service_proxy_name_nothing_is_refused_and_kube_proxys_services_work()
     let _kube_proxy =
         stage.node.spawn("kube-proxy", &mut stage.node.kube_proxy_command(&stage.site, "iptables"));
     from_every_client(&stage, &FREE, is_answered_by_b);
-    from_every_client(&stage, &[V, V6], |client, address| client.reaches(address, &["a"]));
+    from_every_client(&stage, &[VIP, VIP6], |client, address| client.reaches(address, &["a"]));
 }
 
 mod from_0_1_0 {
@@ -209,7 +209,7 @@ mod from_0_1_0 {
     use super::*;
 
     #[test]
-    fn a_snapshot_with_service_cidrs_opens_in_the_release_and_the_releases_opens_here() {
+    fn snapshots_with_service_cidrs_are_compatible_with_the_old_release_both_ways() {
         let released = env::var_os("LAB_RELEASED_NEARSIDE").expect("`cargo xtask test` builds it");
         let mut stage = Stage::on(Site::with_api_server());
         let snapshot = stage.node.state_dir().join("snapshot");
@@ -225,8 +225,8 @@ mod from_0_1_0 {
             has_ranges().unwrap().then_some(()).ok_or(())
         });
         let serves_from_the_snapshot = |stage: &Stage| {
-            stage.node.logs(&["serving 2 Services", "from the snapshot"]);
-            [V, V6].into_iter().for_each(|address| stage.client.reaches(at(address), &["a"]));
+            stage.node.wait_for_log(&["serving 2 Services", "from the snapshot"]);
+            [VIP, VIP6].into_iter().for_each(|address| stage.client.reaches(at(address), &["a"]));
         };
 
         stage.node.wipe_datapath();

@@ -12,9 +12,9 @@ use nearside_lab::{Site, Uplink, eventually, fleet, output};
 const NODES: usize = 500;
 const SERVICES: usize = 200;
 /// A kubelet whose status has not changed reports once in this many seconds.
-const REPORT_PERIOD: usize = 300;
+const REPORT_INTERVAL: usize = 300;
 /// The seconds between two changes of slices, anywhere in the fleet.
-const CHURN_PERIOD: usize = 5;
+const CHURN_INTERVAL: usize = 5;
 const OUTAGES: [std::ops::Range<usize>; 2] = [60..70, 150..210];
 
 /// Returns how many pods a Service has. Most have few, some have 20, and a few fill a slice.
@@ -65,19 +65,19 @@ fn the_agent_takes_about_kube_proxys_bytes_and_none_for_nodes_outside_its_pool()
     // A Service's slice changes at a rate proportional to its number of pods.
     let mut random = fastrand::Rng::with_seed(7);
     let by_pods = Vec::from_iter((0..SERVICES).flat_map(|number| vec![number; pods(number)]));
-    let churn_period =
-        std::env::var("LAB_CHURN_PERIOD").map_or(CHURN_PERIOD, |s| s.parse().unwrap());
+    let churn_interval =
+        std::env::var("LAB_CHURN_PERIOD").map_or(CHURN_INTERVAL, |s| s.parse().unwrap());
     let outages = std::env::var("LAB_OUTAGES").map_or(OUTAGES.len(), |s| s.parse().unwrap());
     let began = Instant::now();
-    for second in 1..=REPORT_PERIOD {
+    for second in 1..=REPORT_INTERVAL {
         thread::sleep(Duration::from_secs(second as u64).saturating_sub(began.elapsed()));
         match OUTAGES.iter().take(outages).any(|outage| outage.contains(&second)) {
             true => [&ours, &theirs].into_iter().for_each(|node| uplink.cut(node)),
-            false => uplink.mend(),
+            false => uplink.restore(),
         }
-        let due = (0..NODES).filter(|node| node * 61 % REPORT_PERIOD == second - 1);
+        let due = (0..NODES).filter(|node| node * 61 % REPORT_INTERVAL == second - 1);
         due.for_each(|node| report(node, second));
-        if second % churn_period == 0 {
+        if second % churn_interval == 0 {
             let number = random.choice(&by_pods).copied().unwrap();
             site.apply(fleet::slice(number, pods(number), second as u64));
         }
@@ -85,7 +85,7 @@ fn the_agent_takes_about_kube_proxys_bytes_and_none_for_nodes_outside_its_pool()
     // Wait until both have caught up, so that neither saves bytes by lagging behind.
     site.apply(&fleet::service(SERVICES));
     site.apply(fleet::slice(SERVICES, 1, 0));
-    ours.holds("10.96.1.201:80/6", 1);
+    ours.wait_for_backends("10.96.1.201:80/6", 1);
     eventually("kube-proxy catch up", || their_rules().find("app-200/tcp/tcp-80__").ok_or(()));
 
     let run = [&ours, &theirs].map(|node| uplink.take_bytes(node));

@@ -5,7 +5,7 @@ use nearside_lab::{
 };
 use serde_json::{Value, json};
 
-use crate::{TARGET, tools};
+use crate::{TARGET_PORT, tools};
 
 const CLUSTER_SET_IP: &str = "10.112.0.1:80";
 
@@ -29,7 +29,7 @@ fn define(site: &Site, version: &str) {
 }
 
 #[test]
-fn an_imported_service_stays_at_home_fails_over_and_returns() {
+fn a_service_import_prefers_its_own_cluster_fails_over_and_returns() {
     let site = Site::with_api_server();
     let proxy = ApiProxy::start(&site);
     let flags = [&ApiProxy::FLAGS[..], &["--cluster-name", "east"]].concat();
@@ -37,11 +37,11 @@ fn an_imported_service_stays_at_home_fails_over_and_returns() {
     let [mut n1, n2, western_n1] = ["n1", "n2", "western-n1"].map(|name| site.bare_node(name));
     n1.start_agent(&flags);
     let (home, away, client) = (n2.pod("east"), western_n1.pod("west"), n1.pod("client"));
-    let (at_home, _away) = (home.serve(TARGET), away.serve(TARGET));
+    let (at_home, _away) = (home.serve(TARGET_PORT), away.serve(TARGET_PORT));
     let unhooked = site.unhooked(&client);
     let reach =
         |name| [&client, &unhooked].map(|client| client.reaches(at(CLUSTER_SET_IP), &[name]));
-    proxy.sees(7, ApiRequest::is_watch);
+    proxy.wait_for_requests(7, ApiRequest::is_watch);
     assert_eq!(proxy.count(|request| request.resource() == "serviceimports"), 2, "one a version");
 
     let [mut import, east, west] = example("two-clusters/import.yaml").try_into().unwrap();
@@ -56,7 +56,7 @@ fn an_imported_service_stays_at_home_fails_over_and_returns() {
     reach("east");
     drop(at_home);
     reach("west");
-    let _at_home = home.serve(TARGET);
+    let _at_home = home.serve(TARGET_PORT);
     reach("east");
 
     import["metadata"]["annotations"]["nearside/locality"] = "node".into();
@@ -83,14 +83,14 @@ fn an_imported_service_stays_at_home_fails_over_and_returns() {
 }
 
 #[test]
-fn a_derived_service_and_its_import_do_not_fight() {
+fn a_derived_service_and_its_service_import_share_an_address_without_conflict() {
     let site = Site::with_api_server();
     define(&site, "v1beta1");
     site.apply(node("n1", &[]));
     let [mut n1, n2, n3] = ["n1", "n2", "n3"].map(|name| site.bare_node(name));
     n1.start_agent(&["--cluster-name", "east"]);
     let pods = [n2.pod("east"), n3.pod("west")];
-    let _servers = pods.each_ref().map(|pod| pod.serve(TARGET));
+    let _servers = pods.each_ref().map(|pod| pod.serve(TARGET_PORT));
     let [mut import, east, west] = example("two-clusters/import.yaml").try_into().unwrap();
     let derived = Service::new("derived", "10.96.0.80");
     let derived = derived.with("ports", json!([{ "name": "http", "port": 80 }]));
@@ -99,16 +99,16 @@ fn a_derived_service_and_its_import_do_not_fight() {
         slice["metadata"]["labels"]["kubernetes.io/service-name"] = "derived".into();
         site.apply(slice);
     }
-    n1.reaches(at(crate::V), &["east", "west"]);
+    n1.reaches(at(crate::VIP), &["east", "west"]);
     (import["apiVersion"], import["spec"]["ips"]) =
         ("multicluster.x-k8s.io/v1beta1".into(), json!(["10.96.0.80"]));
     site.apply(import);
-    n1.reaches(at(crate::V), &["east"]);
+    n1.reaches(at(crate::VIP), &["east"]);
     site.delete(&derived);
     eventually_eq(
         || tools::json(&n1, "explain 10.96.0.80")["services"][0]["name"].clone(),
         "orders.clusterset",
     );
-    n1.reaches(at(crate::V), &["east"]);
+    n1.reaches(at(crate::VIP), &["east"]);
     assert_eq!(tools::json(&n1, "status")["agent"]["problems"], json!([]));
 }

@@ -5,7 +5,7 @@ use std::fs;
 use nearside_lab::{ApiProxy, ApiRequest, ApiServer, Site, Verdict, at};
 use serde_json::{Value, json};
 
-use crate::{Stage, V};
+use crate::{Stage, VIP};
 
 /// The agent has one watch each for Services, ServiceCIDRs, slices and its Node, and one per pool
 /// label.
@@ -17,7 +17,7 @@ pub fn behind_a_proxy() -> (Stage, ApiProxy) {
     let proxy = ApiProxy::start(&stage.site);
     stage.node.start_agent(&ApiProxy::FLAGS);
     stage.set_backends(&[&stage.a]);
-    proxy.sees(WATCHES, ApiRequest::is_watch);
+    proxy.wait_for_requests(WATCHES, ApiRequest::is_watch);
     proxy.forget_requests();
     (stage, proxy)
 }
@@ -28,16 +28,16 @@ fn a_slice_deleted_while_the_watch_is_cut_is_gone_after_a_resume_and_after_a_410
     let second = || stage.service.slice(&[&stage.b]).named("second");
     let delete_unseen = || {
         stage.site.apply(second());
-        stage.client.reaches(at(V), &["a", "b"]);
+        stage.client.reaches(at(VIP), &["a", "b"]);
         proxy.set_rule(|_| Verdict::Hold);
         proxy.cut();
         stage.site.delete(second());
-        stage.client.reaches(at(V), &["a", "b"]);
+        stage.client.reaches(at(VIP), &["a", "b"]);
     };
 
     delete_unseen();
     proxy.pass_all();
-    stage.client.reaches(at(V), &["a"]);
+    stage.client.reaches(at(VIP), &["a"]);
     assert_eq!(proxy.count(|request| !request.is_watch()), 0, "nothing is listed again");
 
     delete_unseen();
@@ -45,8 +45,8 @@ fn a_slice_deleted_while_the_watch_is_cut_is_gone_after_a_resume_and_after_a_410
     stage.site.api_server().stop();
     stage.site.api_server().resume(&stage.site.switch);
     proxy.pass_all();
-    stage.client.reaches(at(V), &["a"]);
-    stage.node.logs(&["listing EndpointSlices again", "too old resource version", "410"]);
+    stage.client.reaches(at(VIP), &["a"]);
+    stage.node.wait_for_log(&["listing EndpointSlices again", "too old resource version", "410"]);
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_throttled_agent_and_one_whose_token_has_expired_carry_on() {
     let (mut stage, proxy) = behind_a_proxy();
     proxy.set_rule(|_| Verdict::Refuse("429 Too Many Requests\r\nretry-after: 1"));
     proxy.cut();
-    stage.node.logs(&["WARN", "cannot watch EndpointSlices", "429"]);
+    stage.node.wait_for_log(&["WARN", "cannot watch EndpointSlices", "429"]);
     proxy.pass_all();
     stage.set_backends(&[&stage.b]);
     assert_eq!(proxy.count(|request| !request.is_watch()), 0, "nothing is listed again");
@@ -74,15 +74,15 @@ fn a_throttled_agent_and_one_whose_token_has_expired_carry_on() {
         Verdict::Pass
     });
     stage.node.start_agent(&ApiProxy::FLAGS);
-    proxy.sees(WATCHES, |request| request.is_watch() && has_old(request));
+    proxy.wait_for_requests(WATCHES, |request| request.is_watch() && has_old(request));
 
     proxy.forget_requests();
     fs::write(&token, ApiServer::AGENT_TOKEN).unwrap();
     proxy.pass_all();
     proxy.cut();
-    stage.node.logs(&["WARN", "Unauthorized", "401"]);
+    stage.node.wait_for_log(&["WARN", "Unauthorized", "401"]);
     stage.set_backends(&[&stage.a]);
-    proxy.sees(WATCHES, |request| !has_old(request));
+    proxy.wait_for_requests(WATCHES, |request| !has_old(request));
     assert!(proxy.count(has_old) <= WATCHES, "no watch tries the old token twice");
 }
 
@@ -108,8 +108,8 @@ fn a_watch_or_a_list_that_goes_silent_without_closing_is_given_up() {
         }
     });
     proxy.cut();
-    proxy.sees(1, |request| request.watches("endpointslices"));
-    proxy.sees(1, |request| request.lists("services"));
+    proxy.wait_for_requests(1, |request| request.watches("endpointslices"));
+    proxy.wait_for_requests(1, |request| request.lists("services"));
     stage.site.apply(stage.service.slice(&[&stage.b]));
     stage.site.apply(&stage.service.clone().with("externalIPs", ["192.0.2.80"]));
 
@@ -126,10 +126,10 @@ fn a_watch_or_a_list_that_goes_silent_without_closing_is_given_up() {
         highest = highest.max(now);
         (now < highest).then_some(()).ok_or(now)
     });
-    stage.client.reaches(at(V), &["b"]);
+    stage.client.reaches(at(VIP), &["b"]);
     stage.client.reaches(at("192.0.2.80:80"), &["b"]);
-    stage.node.logs(&["WARN", "cannot watch EndpointSlices", "silent"]);
-    stage.node.logs(&["WARN", "cannot watch Services", "silent"]);
+    stage.node.wait_for_log(&["WARN", "cannot watch EndpointSlices", "silent"]);
+    stage.node.wait_for_log(&["WARN", "cannot watch Services", "silent"]);
 }
 
 #[test]
@@ -144,7 +144,7 @@ fn the_agent_reconnects_unaided_when_the_kubernetes_slice_is_empty_and_the_serve
         add rule ip other output ip daddr 10.96.0.1 tcp dport 443 dnat to 10.0.0.1:6443",
     ));
     stage.node.start_agent(&["--api-server", "https://10.96.0.1"]);
-    stage.node.holds("10.96.0.1:443/6", 1);
+    stage.node.wait_for_backends("10.96.0.1:443/6", 1);
     let slice = json!({
         "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
         "metadata": { "namespace": "default", "name": "kubernetes" }, "endpoints": [],
@@ -158,6 +158,6 @@ fn the_agent_reconnects_unaided_when_the_kubernetes_slice_is_empty_and_the_serve
     api_server.stop();
 
     api_server.resume(&stage.site.switch);
-    stage.node.holds("10.96.0.1:443/6", 1);
+    stage.node.wait_for_backends("10.96.0.1:443/6", 1);
     stage.set_backends(&[&stage.a]);
 }

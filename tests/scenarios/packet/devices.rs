@@ -5,7 +5,7 @@ use std::{cell::RefCell, net::SocketAddr};
 use nearside_lab::{ForeignPrograms, StackCounter, at, eventually_eq, output};
 
 use super::{Edge, NODE_PORT, ask_both, busy, echo_megabyte};
-use crate::{TARGET, V};
+use crate::{TARGET_PORT, VIP};
 
 #[test]
 fn node_ports_follow_the_nodes_address() {
@@ -141,7 +141,7 @@ fn an_uplink_that_cannot_be_served_fails_healthz_until_it_can() {
         edge.n1.pin_dir().join(format!("links/nearside_in@{}", index.split(':').next().unwrap()));
     std::fs::create_dir_all(&pin).unwrap();
     edge.n1.start_agent(&[]);
-    edge.n1.logs(&["cannot set up the packet path on \"eth0\""]);
+    edge.n1.wait_for_log(&["cannot set up the packet path on \"eth0\""]);
     let status = |path| edge.outside.get((edge.n1.ipv4, 10_256).into(), path).ok().map(|got| got.0);
     eventually_eq(|| ["/healthz", "/livez"].map(status), [Some(503), Some(200)]);
 
@@ -156,10 +156,10 @@ fn other_tools_programs_run_through_our_start_restart_and_cleanup() {
     let mut edge = Edge::new();
     edge.set_backend(&edge.local);
     edge.n1.wipe_datapath();
-    let _server = edge.n2.serve(TARGET);
+    let _server = edge.n2.serve(TARGET_PORT);
     let all_run = |edge: &Edge, tools: &[&ForeignPrograms]| {
         let before: Vec<_> = tools.iter().map(|tool| tool.runs()).collect();
-        assert_eq!(edge.local.ask((edge.n2.ipv4, TARGET).into()).unwrap(), "n2");
+        assert_eq!(edge.local.ask((edge.n2.ipv4, TARGET_PORT).into()).unwrap(), "n2");
         for (tool, before) in tools.iter().zip(before) {
             assert!(
                 tool.runs().iter().zip(before).all(|(&now, before)| now > before),
@@ -174,7 +174,7 @@ fn other_tools_programs_run_through_our_start_restart_and_cleanup() {
     let later = ForeignPrograms::attach(&edge.n1, "later");
     for _ in 0..2 {
         all_run(&edge, &[&earlier, &later]);
-        assert_eq!(edge.n1.ask(at(V)).unwrap(), "local");
+        assert_eq!(edge.n1.ask(at(VIP)).unwrap(), "local");
         assert_eq!(edge.outside.ask(edge.node_ports()[0]).unwrap(), "local");
         edge.n1.start_agent(&[]);
     }
@@ -214,7 +214,7 @@ fn the_packet_path_can_be_narrowed_and_is_cleaned_up_around_other_tools_filters(
     ] {
         edge.n1.start_agent(&["--packet-path", path]);
         assert_eq!(
-            [works(&edge.outside, edge.node_ports()[0]), works(&unhooked, at(V))],
+            [works(&edge.outside, edge.node_ports()[0]), works(&unhooked, at(VIP))],
             expected,
             "{path}"
         );

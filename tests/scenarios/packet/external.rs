@@ -6,7 +6,7 @@ use nearside_lab::{Host, Service, Udp, at, eventually, eventually_eq};
 use serde_json::json;
 
 use super::{Edge, NODE_PORT, ask_both};
-use crate::{TARGET, V, V6};
+use crate::{TARGET_PORT, VIP, VIP6};
 
 /// Waits until a connection times out and `counter` rises, which shows that nearside dropped the
 /// SYN.
@@ -31,7 +31,7 @@ fn every_client_reaches_every_kind_of_backend_at_every_kind_of_address() {
         .balanced(json!([{ "ip": "192.0.2.1" }, { "ip": "2001:db8::1" }]))
         .with("externalIPs", json!(["192.0.2.2", "2001:db8::2"]));
     edge.site.apply(&edge.service);
-    let _on_the_nodes = [edge.n1.serve(TARGET), edge.n2.serve(TARGET)];
+    let _on_the_nodes = [edge.n1.serve(TARGET_PORT), edge.n2.serve(TARGET_PORT)];
     let pod = edge.n1.pod("pod");
     let unhooked = edge.site.unhooked(&pod);
     let others = ["192.0.2.1:80", "[2001:db8::1]:80", "192.0.2.2:80", "[2001:db8::2]:80"].map(at);
@@ -51,7 +51,7 @@ fn every_client_reaches_every_kind_of_backend_at_every_kind_of_address() {
                 assert_eq!(ask_both(client, frontend), seen_as(client));
             }
         }
-        for frontend in [V, V6].map(at) {
+        for frontend in [VIP, VIP6].map(at) {
             assert!(ask_both(&unhooked, frontend).starts_with(&backend.name));
         }
     }
@@ -68,7 +68,7 @@ fn an_announced_address_works_whether_or_not_the_node_holds_it() {
     edge.outside.ip("neighbour add 10.0.0.200 lladdr 02:00:00:00:00:11 dev eth0");
     for (backend, seen) in [(&edge.local, "local 10.0.0.13"), (&edge.remote, "remote 10.0.0.11")] {
         edge.set_backend(backend);
-        edge.n1.holds("10.0.0.201:30080/6", 1);
+        edge.n1.wait_for_backends("10.0.0.201:30080/6", 1);
         for frontend in ["10.0.0.200:80", "10.0.0.201:80"].map(at) {
             assert_eq!(ask_both(&edge.outside, frontend), seen);
         }
@@ -79,7 +79,8 @@ fn an_announced_address_works_whether_or_not_the_node_holds_it() {
 fn a_backend_reaches_itself_and_an_empty_service_refuses() {
     let edge = Edge::new();
     let itself = edge.site.unhooked(&edge.local);
-    for (client, frontends) in [(&*edge.outside, edge.node_ports()), (&itself, [V, V6].map(at))] {
+    for (client, frontends) in [(&*edge.outside, edge.node_ports()), (&itself, [VIP, VIP6].map(at))]
+    {
         for frontend in frontends {
             client.is_refused(frontend);
             let outcome = client.connect_udp(frontend).ask().map_err(|error| error.kind());
@@ -87,7 +88,7 @@ fn a_backend_reaches_itself_and_an_empty_service_refuses() {
         }
     }
     edge.set_backend(&edge.local);
-    for frontend in [V, V6].map(at).into_iter().chain(edge.node_ports()) {
+    for frontend in [VIP, VIP6].map(at).into_iter().chain(edge.node_ports()) {
         assert_eq!(ask_both(&itself, frontend), format!("local {}", frontend.ip()));
     }
 }
@@ -97,16 +98,16 @@ fn udp_flows_follow_their_service_and_tcp_connections_stay() {
     let edge = Edge::new();
     let frontend = edge.node_ports()[0];
     let socket = edge.outside.connect_udp(frontend);
-    socket.comes_to_hear(None, Udp::ask);
+    socket.wait_for_answer(None, Udp::ask);
     let mut open = Vec::new();
     for backend in [&edge.local, &edge.remote, &edge.local] {
         edge.set_backend(backend);
-        socket.comes_to_hear(Some(&backend.name), Udp::ask);
+        socket.wait_for_answer(Some(&backend.name), Udp::ask);
         assert_eq!(socket.ask().unwrap(), (backend.name.clone(), frontend));
         open.push((edge.outside.connect(frontend).unwrap(), &backend.name));
     }
     edge.site.delete(&edge.service);
-    socket.comes_to_hear(None, Udp::ask);
+    socket.wait_for_answer(None, Udp::ask);
     open.iter().for_each(|(connection, name)| assert_eq!(connection.ask().unwrap(), **name));
 }
 
@@ -139,7 +140,7 @@ fn affinity_is_shared_by_a_services_frontends() {
         .with("externalIPs", json!(["192.0.2.2"]));
     edge.site.apply(&service);
     edge.site.apply(service.slice(&[&edge.local, &edge.remote]));
-    edge.n1.holds("192.0.2.2:80/6", 2);
+    edge.n1.wait_for_backends("192.0.2.2:80/6", 2);
     let first = edge.outside.ask(edge.node_ports()[0]).unwrap();
     for frontend in [edge.node_ports()[0], at("192.0.2.2:80")].repeat(15) {
         assert_eq!(edge.outside.ask(frontend).unwrap(), first);
@@ -179,7 +180,7 @@ fn addresses_that_are_not_a_services_to_take_are_left_alone() {
     edge.set_backend(&edge.local);
     let _servers = [edge.n1.serve(22), edge.n2.serve(80), edge.outside.serve(80)];
     let thief = Service::new("thief", "10.96.0.81")
-        .tcp(80, TARGET)
+        .tcp(80, TARGET_PORT)
         .balanced(json!([{ "ip": edge.n1.ipv4 }, { "ip": edge.n2.ipv4, "ipMode": "Proxy" }]))
         .with("externalIPs", json!(["10.96.0.80", edge.outside.ipv4]));
     edge.site.apply(&thief);
@@ -187,8 +188,12 @@ fn addresses_that_are_not_a_services_to_take_are_left_alone() {
     edge.outside.reaches((edge.n1.ipv4, 80).into(), &["remote"]);
     assert_eq!(edge.outside.ask((edge.n1.ipv4, 22).into()).unwrap(), "n1");
     assert_eq!(edge.local.ask((edge.n2.ipv4, 80).into()).unwrap(), "n2");
-    assert_eq!(edge.n1.ask(at(V)).unwrap(), "local");
-    edge.n1.logs(&["Service default/thief", "spec.externalIPs", "belongs to Service default/s"]);
+    assert_eq!(edge.n1.ask(at(VIP)).unwrap(), "local");
+    edge.n1.wait_for_log(&[
+        "Service default/thief",
+        "spec.externalIPs",
+        "belongs to Service default/s",
+    ]);
 
     assert_eq!(edge.local.ask((edge.outside.ipv4, 80).into()).unwrap(), "remote");
     edge.n1.start_agent(&[

@@ -3,15 +3,18 @@
 use nearside_lab::{at, eventually_eq, has_ipv6};
 
 use super::{Edge, ask_both};
-use crate::V;
+use crate::VIP;
 
 #[test]
 fn ipv4_works_in_a_kernel_without_ipv6() {
     assert!(!has_ipv6());
     let edge = Edge::new();
     let pod = edge.n1.pod("pod");
-    let clients =
-        [(&*edge.outside, edge.node_ports()[0]), (&pod, at(V)), (&edge.site.unhooked(&pod), at(V))];
+    let clients = [
+        (&*edge.outside, edge.node_ports()[0]),
+        (&pod, at(VIP)),
+        (&edge.site.unhooked(&pod), at(VIP)),
+    ];
     for backend in [&edge.local, &edge.remote] {
         edge.set_backend(backend);
         for (client, frontend) in clients {

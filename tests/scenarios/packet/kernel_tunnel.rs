@@ -3,7 +3,7 @@
 use nearside_lab::{Host, Service, at, output};
 
 use super::{Edge, busy};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 const VXLAN_PORT: u16 = 4789;
 
@@ -31,7 +31,7 @@ fn a_vxlan_tunnel_on_the_host_can_have_a_cluster_ip_as_its_far_end() {
             // Older kernels' NAT corrupts the outer checksum while the inner checksum is offloaded.
             output(edge.n1.command("ethtool").args(["-K", &format!("tunnel{id}"), "tx", "off"]));
             add_end(backend, &edge.n1.addresses()[family].to_string(), 2);
-            at(&format!("172.16.{id}.2:{TARGET}"))
+            at(&format!("172.16.{id}.2:{TARGET_PORT}"))
         });
         inside.into_iter().for_each(|far_side| edge.n1.reaches(far_side, &[&backend.name]));
         let flows = inside.into_iter().flat_map(|far_side| busy::open(&edge.n1, far_side, backend));

@@ -1,20 +1,15 @@
 //! The packet path, which serves outside clients and pods that bypass the socket hooks.
 
-mod bandwidth_in_vm;
 mod busy;
 mod cache;
-mod conntrack_limits_in_vm;
 mod devices;
 mod external;
-mod field;
-mod firewalld_in_vm;
-mod ipsec_in_vm;
+mod in_vm;
 mod ipv4_only;
 mod kernel_tunnel;
 mod nat;
 mod networks;
-mod policy_in_vm;
-mod sctp_in_vm;
+mod real_world;
 mod table;
 
 use std::net::SocketAddr;
@@ -22,7 +17,7 @@ use std::net::SocketAddr;
 use nearside_lab::{Host, Http, Node, Server, Service, Site};
 use socket2::{Domain, Type};
 
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 const NODE_PORT: u16 = 30_080;
 
@@ -54,8 +49,8 @@ impl Edge {
 
     pub fn on(site: Site, pod: impl Fn(&Node, &str) -> Host) -> Self {
         let service = Service::new("s", "10.96.0.80,fd00:96::80")
-            .tcp(80, TARGET)
-            .udp(80, TARGET)
+            .tcp(80, TARGET_PORT)
+            .udp(80, TARGET_PORT)
             .node_port(NODE_PORT);
         site.apply(&service);
         let [n1, n2] = ["n1", "n2"].map(|name| site.node(name, "shop"));
@@ -65,7 +60,7 @@ impl Edge {
             "route add 192.0.2.0/24 via {}\nroute add 2001:db8::/64 via {}",
             n1.ipv4, n1.ipv6
         ));
-        let servers = [&local, &remote].map(|pod| Some(pod.serve(TARGET)));
+        let servers = [&local, &remote].map(|pod| Some(pod.serve(TARGET_PORT)));
         Self { service, servers, local, remote, outside, n1, n2, site }
     }
 
@@ -84,7 +79,8 @@ impl Edge {
             view.remove("10.96.0.1:443/6");
             let is_it = |set: &Vec<String>| {
                 backend.addresses().iter().any(|&ip| {
-                    set.len() == 1 && set[0].starts_with(&SocketAddr::new(ip, TARGET).to_string())
+                    set.len() == 1
+                        && set[0].starts_with(&SocketAddr::new(ip, TARGET_PORT).to_string())
                 })
             };
             if !view.is_empty() && view.values().all(is_it) { Ok(()) } else { Err(view) }

@@ -3,7 +3,7 @@
 use nearside_lab::{Service, at, output};
 
 use super::{Edge, connect_from, echo_datagram, echo_megabyte};
-use crate::{TARGET, V};
+use crate::{TARGET_PORT, VIP};
 
 #[test]
 fn large_datagrams_arrive_whole_both_ways() {
@@ -19,7 +19,7 @@ fn large_datagrams_arrive_whole_both_ways() {
 }
 
 #[test]
-fn a_narrow_hop_on_either_side_is_discovered() {
+fn path_mtu_discovery_works_toward_the_client_and_the_backend() {
     for toward_the_client in [true, false] {
         let edge = Edge::new();
         // For IPv4 the node's own route has the small MTU, and for IPv6 a router beyond the node
@@ -79,21 +79,22 @@ fn an_idle_direct_connection_survives_a_service_flow_from_its_port() {
     let edge = Edge::new();
     edge.set_backend(&edge.remote);
     let pod = edge.site.unhooked(&edge.local);
-    let open = [(edge.remote.ipv4, TARGET).into(), at(V)].map(|to| connect_from(&pod, 40_000, to));
+    let open =
+        [(edge.remote.ipv4, TARGET_PORT).into(), at(VIP)].map(|to| connect_from(&pod, 40_000, to));
     open.iter().for_each(|connection| assert_eq!(connection.ask().unwrap(), "remote"));
 }
 
 #[test]
-fn flows_that_translation_would_make_alike_stay_apart() {
+fn flows_whose_tuples_would_clash_after_nat_stay_apart() {
     let edge = Edge::new();
     edge.set_backend(&edge.remote);
-    let twin = Service::new("twin", "10.96.0.81").tcp(80, TARGET);
+    let twin = Service::new("twin", "10.96.0.81").tcp(80, TARGET_PORT);
     edge.site.apply(&twin);
     edge.site.apply(twin.slice(&[&edge.remote]));
-    edge.n1.holds("10.96.0.81:80/6", 1);
-    let (pod, backend) = (edge.site.unhooked(&edge.local), (edge.remote.ipv4, TARGET).into());
+    edge.n1.wait_for_backends("10.96.0.81:80/6", 1);
+    let (pod, backend) = (edge.site.unhooked(&edge.local), (edge.remote.ipv4, TARGET_PORT).into());
     let mut open =
-        Vec::from([at(V), at("10.96.0.81:80"), backend].map(|to| connect_from(&pod, 40_000, to)));
+        Vec::from([at(VIP), at("10.96.0.81:80"), backend].map(|to| connect_from(&pod, 40_000, to)));
 
     // The host then binds the very port to which an outside client's flow was masqueraded.
     open.push(edge.outside.connect(edge.node_ports()[0]).unwrap());

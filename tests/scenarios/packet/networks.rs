@@ -4,7 +4,7 @@ use nearside_lab::{Host, Node, Site, at, output, overlay};
 use serde_json::{Value, json};
 
 use super::{Edge, ask_both, echo_datagram, echo_megabyte};
-use crate::{TARGET, V, V6, tools};
+use crate::{TARGET_PORT, VIP, VIP6, tools};
 
 /// Turns on strict `rp_filter`, sets the FORWARD policy to DROP, and adds flannel's accept and
 /// masquerade rules.
@@ -38,11 +38,11 @@ fn serves_everything(plugin: &Value, is_overlaid: bool, bridge_netfilter: bool) 
     let edge = Edge::on(Site::with_manifests(), |node, name| {
         node.cni_pod(name, std::slice::from_ref(&plugin))
     });
-    let mapping = json!({ "portMappings": [{ "hostPort": 8000, "containerPort": TARGET, "protocol": "tcp" }] });
+    let mapping = json!({ "portMappings": [{ "hostPort": 8000, "containerPort": TARGET_PORT, "protocol": "tcp" }] });
     let pod = edge
         .n1
         .cni_pod("pod", &[plugin.clone(), json!({ "type": "portmap", "runtimeConfig": mapping })]);
-    let _servers = [pod.serve(TARGET), edge.n2.serve(TARGET)];
+    let _servers = [pod.serve(TARGET_PORT), edge.n2.serve(TARGET_PORT)];
     if is_overlaid {
         overlay(&[&edge.n1, &edge.n2]);
     }
@@ -60,7 +60,7 @@ fn serves_everything(plugin: &Value, is_overlaid: bool, bridge_netfilter: bool) 
         }
     }
     let (unhooked, itself) = (edge.site.unhooked(&pod), edge.site.unhooked(&edge.local));
-    let cluster_ips = [V, V6].map(at);
+    let cluster_ips = [VIP, VIP6].map(at);
     let clients: [(&Host, _); 5] = [
         (&edge.outside, edge.node_ports()),
         (&pod, cluster_ips),
@@ -105,10 +105,10 @@ macro_rules! networks {
 }
 
 networks! {
-    ptp_routed: ptp, false, true;
-    ptp_over_vxlan: ptp, true, true;
-    bridge_routed_with_br_netfilter: bridge, false, true;
-    bridge_routed_without_br_netfilter: bridge, false, false;
-    bridge_over_vxlan_with_br_netfilter: bridge, true, true;
-    bridge_over_vxlan_without_br_netfilter: bridge, true, false;
+    services_work_with_routed_ptp: ptp, false, true;
+    services_work_with_ptp_over_vxlan: ptp, true, true;
+    services_work_with_a_routed_bridge_and_br_netfilter: bridge, false, true;
+    services_work_with_a_routed_bridge_and_no_br_netfilter: bridge, false, false;
+    services_work_with_a_bridge_over_vxlan_and_br_netfilter: bridge, true, true;
+    services_work_with_a_bridge_over_vxlan_and_no_br_netfilter: bridge, true, false;
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use socket2::SockRef;
 
 use super::{Edge, ask_both};
-use crate::{TARGET, V, V6, tools};
+use crate::{TARGET_PORT, VIP, VIP6, tools};
 
 fn listing(edge: &Edge) -> String {
     output(edge.n1.command("nft").args(["--stateless", "list", "table", "inet", "nearside"]))
@@ -50,7 +50,7 @@ fn nft_can_list_the_table_and_load_that_listing() {
 }
 
 #[test]
-fn a_table_that_something_else_damages_is_written_again() {
+fn a_table_that_another_tool_damages_is_rewritten() {
     let edge = Edge::new();
     edge.set_backend(&edge.remote);
     let stream = edge.outside.connect_udp(edge.node_ports()[0]);
@@ -73,10 +73,10 @@ fn a_table_that_something_else_damages_is_written_again() {
         let newcomer = edge.outside.connect_udp(edge.node_ports()[0]);
         [&newcomer, &stream]
             .iter()
-            .for_each(|socket| socket.comes_to_hear(Some("remote"), Udp::ask));
+            .for_each(|socket| socket.wait_for_answer(Some("remote"), Udp::ask));
         edge.outside.reaches(edge.node_ports()[0], &["remote"]);
     }
-    edge.n1.logs(&["something else has changed the nftables table"]);
+    edge.n1.wait_for_log(&["something else has changed the nftables table"]);
 }
 
 /// Replacing a map would drop packets, because the kernel empties the old map while the old rules
@@ -114,13 +114,15 @@ fn a_pod_that_starts_while_no_agent_runs_is_served_by_the_rules_for_pods() {
     edge.site.apply(&guarded);
     edge.site.apply(guarded.slice(&[&edge.remote]));
     edge.site.apply(guarded.slice6(&[&edge.remote]));
-    edge.n1.holds("192.0.2.1:80/6", 1);
-    [6, 17].iter().for_each(|protocol| edge.n1.holds(&format!("[fd00::b]:30080/{protocol}"), 1));
+    edge.n1.wait_for_backends("192.0.2.1:80/6", 1);
+    [6, 17]
+        .iter()
+        .for_each(|protocol| edge.n1.wait_for_backends(&format!("[fd00::b]:30080/{protocol}"), 1));
     drop(edge.n1.take_agent());
 
     let [admitted, other] =
         ["admitted", "other"].map(|name| edge.site.unhooked(&edge.n1.pod(name)));
-    for frontend in [V, V6, "192.0.2.1:80"].map(at).into_iter().chain(edge.node_ports()) {
+    for frontend in [VIP, VIP6, "192.0.2.1:80"].map(at).into_iter().chain(edge.node_ports()) {
         let own = admitted.addresses()[usize::from(frontend.is_ipv6())];
         assert_eq!(ask_both(&admitted, frontend), format!("remote {own}"));
     }
@@ -133,11 +135,11 @@ fn a_pod_that_starts_while_no_agent_runs_is_served_by_the_rules_for_pods() {
 fn an_uplink_that_appears_while_no_agent_runs_gets_the_rules_for_outside_clients() {
     let mut edge = Edge::new();
     edge.set_backend(&edge.remote);
-    let local = Service::new("local", "10.96.0.81").tcp(80, TARGET).node_port(30_081);
+    let local = Service::new("local", "10.96.0.81").tcp(80, TARGET_PORT).node_port(30_081);
     let local = local.with("externalTrafficPolicy", "Local");
     edge.site.apply(&local);
     edge.site.apply(local.slice(&[&edge.remote]));
-    edge.n1.holds("10.0.0.11:30081/6", 1);
+    edge.n1.wait_for_backends("10.0.0.11:30081/6", 1);
     drop(edge.n1.take_agent());
     for (host, peer, number) in [(&edge.n1, &edge.outside, 1), (&edge.outside, &edge.n1, 2)] {
         host.ip(&format!(
@@ -157,13 +159,13 @@ fn an_uplink_that_appears_while_no_agent_runs_gets_the_rules_for_outside_clients
 }
 
 #[test]
-fn a_tag_that_a_client_has_made_itself_chooses_nothing() {
+fn a_tag_that_a_client_forges_does_not_choose_the_backend() {
     let edge = Edge::new();
     edge.set_backend(&edge.remote);
-    let secret = Service::new("secret", "10.96.0.81").udp(80, TARGET);
+    let secret = Service::new("secret", "10.96.0.81").udp(80, TARGET_PORT);
     edge.site.apply(&secret);
     edge.site.apply(secret.slice(&[&edge.local]));
-    edge.n1.holds("10.96.0.81:80/17", 1);
+    edge.n1.wait_for_backends("10.96.0.81:80/17", 1);
     let ids = edge.n1.dump("backend_ids");
     let is_secret =
         |entry: &&Value| entry["key"]["ip"].as_array().unwrap()[12..] == edge.local.ipv4.octets();
@@ -251,12 +253,12 @@ fn a_syn_with_ip_options_gets_a_backend_like_any_other() {
 fn a_backend_that_a_hook_has_chosen_is_not_taken_for_a_frontend() {
     let edge = Edge::new();
     edge.set_backend(&edge.local);
-    let other = Service::new("other", "10.96.0.81").tcp(TARGET, TARGET);
+    let other = Service::new("other", "10.96.0.81").tcp(TARGET_PORT, TARGET_PORT);
     let other = other.with("externalIPs", json!([edge.local.ipv4]));
     edge.site.apply(&other);
     edge.site.apply(other.slice(&[&edge.remote]));
-    edge.n1.reaches((edge.local.ipv4, TARGET).into(), &["remote"]);
-    edge.n1.reaches(at(V), &["local"]);
+    edge.n1.reaches((edge.local.ipv4, TARGET_PORT).into(), &["remote"]);
+    edge.n1.reaches(at(VIP), &["local"]);
 }
 
 /// Starts a non-blocking connect, and returns once conntrack has seen the SYN.

@@ -6,7 +6,7 @@ use nearside_lab::{Member, Node, Pool, Service, at, eventually, eventually_eq, e
 use serde_json::{Value, json};
 
 use super::SHOP;
-use crate::{TARGET, V, tools};
+use crate::{TARGET_PORT, VIP, tools};
 
 const SITE: [&str; 2] = ["10.0.0.240:80", "[fd00::f0]:80"];
 
@@ -63,14 +63,16 @@ fn times_taken(member: &Member, frontend: SocketAddr) -> usize {
 fn a_node_that_is_cut_off_loses_its_endpoints_and_its_address_and_rejoins_without_a_flap() {
     let pool = Pool::start(&[1, 1, 1], &SHOP);
     let service = Service::new("s", "10.96.0.80,fd00:96::80")
-        .tcp(80, TARGET)
+        .tcp(80, TARGET_PORT)
         .balanced(json!([{ "ip": "fd00::f0" }]));
     let service = service.with("externalIPs", json!(["10.0.0.240"]));
     let pods = Vec::from_iter(pool.members.iter().map(|member| &member.places[0].0));
     pool.site.apply(&service);
     pool.site.apply(service.slice(&pods));
     pool.site.apply(service.slice6(&pods));
-    pool.members.iter().for_each(|member| member.node.holds(&format!("{}/6", SITE[1]), 3));
+    pool.members
+        .iter()
+        .for_each(|member| member.node.wait_for_backends(&format!("{}/6", SITE[1]), 3));
     let client = trusting_client(&pool);
     pool.site.api_server().stop();
 
@@ -86,7 +88,9 @@ fn a_node_that_is_cut_off_loses_its_endpoints_and_its_address_and_rejoins_withou
             false => pool.set_cut_off(first, is_away),
         };
         set_away(true);
-        rest.iter().for_each(|&member| pool.members[member].node.holds(&format!("{V}/6"), 2));
+        rest.iter().for_each(|&member| {
+            pool.members[member].node.wait_for_backends(&format!("{VIP}/6"), 2)
+        });
         let second = settles(&pool, &rest, &client, frontend);
         eventually_eq(|| pool.members[first].peer_states(), ["dead"; 2]);
         let takings =
@@ -94,8 +98,10 @@ fn a_node_that_is_cut_off_loses_its_endpoints_and_its_address_and_rejoins_withou
         let before = takings();
 
         set_away(false);
-        pool.meets();
-        pool.members.iter().for_each(|member| member.node.holds(&format!("{V}/6"), 3));
+        pool.wait_for_peers();
+        pool.members
+            .iter()
+            .for_each(|member| member.node.wait_for_backends(&format!("{VIP}/6"), 3));
         assert_eq!(settles(&pool, &[0, 1, 2], &client, frontend), second);
         assert_eq!(takings(), before);
         output(client.command("ip").args(["neighbour", "flush", "all"]));
@@ -107,7 +113,7 @@ fn a_node_that_is_cut_off_loses_its_endpoints_and_its_address_and_rejoins_withou
 fn an_ingress_keeps_its_site_address_on_a_node_that_has_a_ready_pod() {
     let mut pool = Pool::start(&[1, 1, 1], &SHOP);
     example("site-address/ingress.yaml").into_iter().for_each(|object| pool.site.apply(object));
-    let ingress = Service::new("ingress", "10.96.0.80").tcp(80, TARGET);
+    let ingress = Service::new("ingress", "10.96.0.80").tcp(80, TARGET_PORT);
     let place_on = |pool: &Pool, members: &[usize]| {
         let pods = Vec::from_iter(members.iter().map(|&member| &pool.members[member].places[0].0));
         for slice in [ingress.slice(&pods), ingress.slice6(&pods)] {
@@ -129,7 +135,7 @@ fn an_ingress_keeps_its_site_address_on_a_node_that_has_a_ready_pod() {
         is_served_by(&pool, &[0, 1, 2], member);
     }
     place_on(&pool, &[1, 2]);
-    pool.members[2].node.holds(&format!("{}/6 outside", SITE[1]), 1);
+    pool.members[2].node.wait_for_backends(&format!("{}/6 outside", SITE[1]), 1);
     pool.site.api_server().stop();
     is_served_by(&pool, &[0, 1, 2], 1);
     let explained = tools::json(&pool.members[0].node, "explain ingress");
@@ -145,7 +151,7 @@ fn an_ingress_keeps_its_site_address_on_a_node_that_has_a_ready_pod() {
     assert!(pool.members[1].node.take_agent().terminate().success());
     is_served_by(&pool, &[0, 2], 2);
     pool.members[1].start_agent();
-    pool.meets();
+    pool.wait_for_peers();
     is_served_by(&pool, &[0, 1, 2], 2);
     // The holder's pod dies. With the API server down, only the pod's own node can notice.
     let (_host, server, _) = pool.members[2].places.remove(0);
@@ -159,7 +165,7 @@ fn only_an_address_in_the_ranges_and_on_the_subnet_is_announced() {
     let member = &pool.members[0];
     member.node.ip("address add 10.0.0.241/24 dev eth0");
     let ips = "10.0.0.200, 192.0.2.1, 10.0.0.241, 10.0.0.255, 10.0.0.240";
-    let service = Service::new("s", "10.96.0.80").tcp(80, TARGET);
+    let service = Service::new("s", "10.96.0.80").tcp(80, TARGET_PORT);
     pool.site.apply(service.slice(&[&member.places[0].0]));
     pool.site.apply(&service.clone().annotated("nearside/addresses", ips));
     let client = trusting_client(&pool);

@@ -10,13 +10,13 @@ use nearside_lab::{Host, Member, Pool, Service, at, eventually, eventually_eq, p
 use serde_json::json;
 
 use super::{SHOP, serves_all};
-use crate::{TARGET, V, tools};
+use crate::{TARGET_PORT, VIP, tools};
 
 const MOST_ROUNDS: usize = 100_000;
 
 /// Runs `work` while each node sends requests to every Service on both paths. A request may fail,
 /// but a wrong pod must never answer it.
-fn never_misled(pool: &mut Pool, work: impl FnOnce(&mut Pool)) {
+fn without_wrong_answers(pool: &mut Pool, work: impl FnOnce(&mut Pool)) {
     let pods =
         Vec::from_iter(pool.members.iter().map(|m| m.node.pod(&format!("on-{}", m.node.name))));
     let unhooked = Vec::from_iter(pods.iter().map(|pod| pool.site.unhooked(pod)));
@@ -53,11 +53,11 @@ fn origins(member: &Member, service: &str) -> serde_json::Value {
 }
 
 #[test]
-fn a_pool_that_reboots_offline_finds_its_pods_and_the_returning_cloud_misleads_no_one() {
+fn a_pool_that_reboots_offline_finds_its_pods_and_ignores_stale_api_addresses() {
     let mut pool = Pool::start(&[3, 3, 3], &SHOP);
     serves_all(&pool);
     pool.site.api_server().stop();
-    never_misled(&mut pool, |pool| {
+    without_wrong_answers(&mut pool, |pool| {
         pool.members.iter_mut().for_each(Member::power_off);
         pool.members.iter_mut().for_each(Member::shuffle_pods);
         pool.members.iter_mut().for_each(Member::launch_agent);
@@ -76,7 +76,7 @@ fn a_pool_that_reboots_offline_finds_its_pods_and_the_returning_cloud_misleads_n
         pool.members[1..].iter_mut().for_each(Member::start_agent);
 
         pool.site.api_server().resume(&pool.site.switch);
-        pool.members.iter().for_each(|member| member.node.logs(&["from a full list"]));
+        pool.members.iter().for_each(|member| member.node.wait_for_log(&["from a full list"]));
         serves_all(pool);
         pool.publish_addresses();
         eventually_eq(|| origins(&pool.members[0], "pod-3-3"), json!(["peer", null, "chosen"]));
@@ -85,14 +85,14 @@ fn a_pool_that_reboots_offline_finds_its_pods_and_the_returning_cloud_misleads_n
 }
 
 #[test]
-fn a_peer_that_is_late_from_a_reboot_is_not_taken_at_the_clouds_old_word() {
+fn stale_api_addresses_are_not_used_for_a_peer_that_is_late_from_a_reboot() {
     let mut pool = Pool::start(&[2, 2], &SHOP);
     serves_all(&pool);
-    never_misled(&mut pool, |pool| {
+    without_wrong_answers(&mut pool, |pool| {
         pool.members.iter_mut().for_each(Member::power_off);
         pool.members.iter_mut().for_each(Member::shuffle_pods);
         pool.members[0].start_agent();
-        pool.members[0].node.logs(&["from a full list"]);
+        pool.members[0].node.wait_for_log(&["from a full list"]);
         pool.members[0].node.is_refused(at("10.96.2.1:80"));
         pool.members[1].start_agent();
         serves_all(pool);
@@ -100,11 +100,11 @@ fn a_peer_that_is_late_from_a_reboot_is_not_taken_at_the_clouds_old_word() {
 }
 
 #[test]
-fn a_node_that_reboots_alone_is_left_until_it_says_where_its_pods_are() {
+fn a_rebooted_nodes_endpoints_are_unused_until_it_reports_their_addresses() {
     let mut pool = Pool::start(&[2, 2, 2], &SHOP);
     serves_all(&pool);
     pool.site.api_server().stop();
-    never_misled(&mut pool, |pool| {
+    without_wrong_answers(&mut pool, |pool| {
         pool.set_cut_off(2, true);
         pool.members[2].power_off();
         (0..2).for_each(|member| pool.members[member].node.is_refused(at("10.96.3.1:80")));
@@ -127,12 +127,12 @@ fn a_node_without_its_agent_keeps_its_endpoints() {
     drop(pool.members[1].node.take_agent());
     eventually_eq(|| pool.members[0].peer_states(), ["agentless"]);
     pool.members[1].start_agent();
-    pool.meets();
+    pool.wait_for_peers();
     assert_eq!(pool.members[0].node.generations(), written);
 }
 
 #[test]
-fn the_cluster_moves_the_pods_of_a_node_without_an_agent() {
+fn the_api_servers_addresses_are_used_for_a_node_without_an_agent() {
     let mut pool = Pool::start(&[0, 2], &SHOP);
     serves_all(&pool);
     drop(pool.members[1].node.take_agent());
@@ -146,25 +146,25 @@ fn the_cluster_moves_the_pods_of_a_node_without_an_agent() {
 }
 
 #[test]
-fn what_a_node_finds_of_its_own_pods_health_spares_its_peers_clients() {
+fn a_pod_that_its_own_node_ejects_is_removed_on_the_peers_too() {
     let mut pool = Pool::start(&[1, 1], &SHOP);
-    let service = Service::new("both", "10.96.0.80").tcp(80, TARGET);
+    let service = Service::new("both", "10.96.0.80").tcp(80, TARGET_PORT);
     let places = pool.members.iter().flat_map(|member| &member.places);
     pool.site.apply(&service);
     pool.site.apply(
         places
             .fold(service.slice(&[]), |slice, (host, _, uid)| slice.and(host, pod_reference(uid))),
     );
-    pool.members.iter().for_each(|member| member.node.holds(&format!("{V}/6"), 2));
+    pool.members.iter().for_each(|member| member.node.wait_for_backends(&format!("{VIP}/6"), 2));
     pool.site.api_server().stop();
 
     let (host, server, uid) = pool.members[1].places.remove(0);
     drop(server);
-    pool.members[1].node.reaches(at(V), &["pod-1-1"]);
-    pool.members[0].node.holds(&format!("{V}/6"), 1);
+    pool.members[1].node.reaches(at(VIP), &["pod-1-1"]);
+    pool.members[0].node.wait_for_backends(&format!("{VIP}/6"), 1);
     assert_eq!(tools::json(&pool.members[0].node, "status")["agent"]["ejected"], json!([]));
-    let _server = host.serve_as(TARGET, &uid);
-    pool.members[0].node.holds(&format!("{V}/6"), 2);
+    let _server = host.serve_as(TARGET_PORT, &uid);
+    pool.members[0].node.wait_for_backends(&format!("{VIP}/6"), 2);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use super::{SHOP, serves_all};
 
-type Spoiler = fn(&mut Vec<u8>);
+type Corruption = fn(&mut Vec<u8>);
 
 fn rejected(member: &Member, cause: &str) -> u64 {
     member.status()["rejected"][cause].as_u64().unwrap()
@@ -39,17 +39,17 @@ fn replayed_cut_forged_and_oversized_datagrams_are_counted_and_change_nothing() 
     let (target, outside) = (&pool.members[0], pool.site.bare_node("outside"));
     let (to, written) =
         (SocketAddr::from((target.node.ipv4, Pool::PORT)), target.node.generations());
-    let socket = outside.passing_udp(to, Duration::from_secs(1));
-    let spoilers: [(_, Spoiler); 4] = [
+    let socket = outside.transient_udp(to, Duration::from_secs(1));
+    let corruptions: [(_, Corruption); 4] = [
         ("replayed", |_| {}),
         ("malformed", |datagram| datagram.truncate(datagram.len() - 1)),
         ("wrong_key", |datagram| *datagram.last_mut().unwrap() ^= 1),
         ("oversized", |datagram| datagram.resize(5000, 0)),
     ];
-    for (cause, spoil) in spoilers {
+    for (cause, corrupt) in corruptions {
         let before = rejected(target, cause);
         for (count, mut datagram) in (1..).zip(recording.iter().cloned()) {
-            spoil(&mut datagram);
+            corrupt(&mut datagram);
             socket.send_to(&datagram, to).unwrap();
             eventually_eq(|| rejected(target, cause) >= before + count, true);
         }
@@ -60,7 +60,7 @@ fn replayed_cut_forged_and_oversized_datagrams_are_counted_and_change_nothing() 
 }
 
 #[test]
-fn keys_rotate_with_no_outage_and_a_node_with_another_key_is_not_heard() {
+fn keys_rotate_with_no_outage_and_a_node_with_another_key_is_rejected() {
     let mut pool = Pool::start(&[2, 2, 2], &SHOP);
     pool.site.api_server().stop();
     let new = "the-key-that-comes-next";
@@ -72,7 +72,7 @@ fn keys_rotate_with_no_outage_and_a_node_with_another_key_is_not_heard() {
         for member in &pool.members {
             fs::write(member.key_file().with_extension("new"), &keys).unwrap();
             fs::rename(member.key_file().with_extension("new"), member.key_file()).unwrap();
-            member.node.logs(&[said]);
+            member.node.wait_for_log(&[said]);
         }
     }
     for member in &pool.members {
@@ -93,6 +93,6 @@ fn keys_rotate_with_no_outage_and_a_node_with_another_key_is_not_heard() {
 
     fs::write(pool.members[2].key_file(), "").unwrap();
     pool.members[2].launch_agent();
-    assert!(!pool.members[2].node.comes_to_serve());
-    pool.members[2].node.logs(&["--peer-key-file", "1 to 4 keys"]);
+    assert!(!pool.members[2].node.wait_until_serving());
+    pool.members[2].node.wait_for_log(&["--peer-key-file", "1 to 4 keys"]);
 }

@@ -15,7 +15,7 @@ use super::services::{SERVICES, frontends};
 /// The load does not wait for answers, because the pods' traps count the misdirected requests.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(20);
 /// This pause leaves an emulated machine some time for its other work.
-const PACE: Duration = Duration::from_millis(20);
+const REQUEST_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Clients {
     /// The clients are a pod on each path and the node itself.
@@ -37,7 +37,7 @@ impl Clients {
             for frontend in frontends(service) {
                 client.reaches(frontend, pods);
                 if let [pod] = pods {
-                    client.udp(frontend).comes_to_hear(Some(pod), |udp| udp.ask_at(frontend));
+                    client.udp(frontend).wait_for_answer(Some(pod), |udp| udp.ask_at(frontend));
                 }
             }
         }
@@ -67,7 +67,7 @@ impl Clients {
                 while !stop.load(Relaxed) {
                     for frontend in SERVICES.iter().flat_map(|(name, _)| frontends(name)) {
                         self.hosts.iter().for_each(|client| send(client, frontend));
-                        thread::sleep(PACE);
+                        thread::sleep(REQUEST_INTERVAL);
                     }
                     self.rounds.fetch_add(1, Relaxed);
                 }

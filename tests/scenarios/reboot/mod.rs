@@ -15,13 +15,13 @@ use services::Traps;
 
 const STATE_DIR: &str = "/var/lib/nearside";
 /// The folder in which the first boot leaves files for the second.
-const KEPT: &str = "/var/lib/lab";
+const HANDOVER_DIR: &str = "/var/lib/lab";
 const CREDENTIALS: [&str; 2] = ["agent.kubeconfig", "server.crt"];
 const NOTHING: [&str; 0] = [];
 
 #[test]
 #[ignore = "run by `cargo xtask test --reboot`"]
-fn first_boot() {
+fn first_boot_follows_pods_that_move_while_offline() {
     let site = Site::with_api_server();
     let [mut n1, n2] = ["n1", "n2"].map(|name| site.bare_node(name));
     let containerd = Containerd::start(&n1);
@@ -35,7 +35,7 @@ fn first_boot() {
     let _servers = pods.map(|pod| traps.serve(pod));
     [&n1, &n2].into_iter().for_each(|node| site.apply(registration(node)));
     services::publish(&site, &pods);
-    keep(&site, &pods);
+    save_for_second_boot(&site, &pods);
     // This is the lab's last sync before the power cut, so the agent must sync its own files.
     rustix::fs::sync();
 
@@ -61,10 +61,10 @@ fn first_boot() {
 
         println!("containerd restarts");
         drop(containerd);
-        n1.logs(&["cannot ask the container runtime"]);
+        n1.wait_for_log(&["cannot ask the container runtime"]);
         clients.finish_a_round();
         let containerd = Containerd::start(&n1);
-        n1.logs(&["the container runtime answers"]);
+        n1.wait_for_log(&["the container runtime answers"]);
         clients.reach("a", &["a"]);
         clients.finish_a_round();
         assert_eq!(traps.take(), NOTHING);
@@ -80,10 +80,10 @@ fn first_boot() {
 
 #[test]
 #[ignore = "run by `cargo xtask test --reboot`"]
-fn second_boot() {
+fn second_boot_sends_nothing_to_stale_pod_addresses() {
     let site = Site::with_manifests();
     let [mut n1, n2] = ["n1", "n2"].map(|name| site.bare_node(name));
-    let before = recall(&site);
+    let before = load_from_first_boot(&site);
     assert_ne!(before["boot"], boot_id());
     n1.source = ("--kubeconfig", site.file("agent.kubeconfig"));
     cut_off(&site, [&n1, &n2]);
@@ -192,8 +192,8 @@ fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap()
 }
 
-fn keep(site: &Site, pods: &[&Host]) {
-    let kept = Path::new(KEPT);
+fn save_for_second_boot(site: &Site, pods: &[&Host]) {
+    let kept = Path::new(HANDOVER_DIR);
     fs::create_dir(kept).unwrap();
     for name in CREDENTIALS {
         fs::copy(site.file(name), kept.join(name)).unwrap();
@@ -204,8 +204,8 @@ fn keep(site: &Site, pods: &[&Host]) {
 }
 
 /// Restores the first boot's credentials, and returns its boot ID and its pods' addresses by name.
-fn recall(site: &Site) -> Value {
-    let kept = Path::new(KEPT);
+fn load_from_first_boot(site: &Site) -> Value {
+    let kept = Path::new(HANDOVER_DIR);
     for name in CREDENTIALS {
         fs::copy(kept.join(name), site.file(name)).expect("the first boot has left nothing");
     }

@@ -2,20 +2,22 @@
 
 use std::{fs, path::Path, thread, time::Duration};
 
-use nearside_lab::{Cluster, at, patiently};
+use nearside_lab::{Cluster, at, eventually_with_backoff};
 use serde_json::Value;
 
 use super::{
-    comes_to_be_clean, kube_proxy,
+    kube_proxy,
     manual::{self, INSTALL, MOVING},
+    wait_until_clean,
     workload::{self, CLUSTER_IP, under_load},
 };
 
 const NOTHING: [&str; 0] = [];
 
+/// This is one long test because booting the cluster takes minutes.
 #[test]
 #[ignore = "run by `cargo xtask test --kubelet`"]
-fn the_manual_works_as_written() {
+fn the_manuals_cluster_commands_work_as_written() {
     let cluster = &Cluster::start();
     workload::deploy(cluster);
     follow(cluster, INSTALL, "The image");
@@ -36,7 +38,7 @@ fn install_where_no_service_works(cluster: &Cluster) {
     thread::scope(|scope| {
         scope.spawn(|| follow(cluster, INSTALL, "With Helm"));
         // The VM has no systemd, which would normally mount the BPF file system.
-        patiently("the agent ask for a BPF file system", || {
+        eventually_with_backoff("the agent ask for a BPF file system", || {
             let status = agent(cluster)["status"].to_string();
             status.contains("is not on a BPF file system").then_some(()).ok_or(status)
         });
@@ -60,7 +62,7 @@ fn update(cluster: &Cluster) {
         println!("== The backends are replaced");
         let old = pods(cluster, "default", "app%3Dweb");
         cluster.kubectl("rollout restart deployment/web");
-        patiently("the old backends go", || {
+        eventually_with_backoff("the old backends go", || {
             let now = pods(cluster, "default", "app%3Dweb");
             let is_old =
                 |pod: &Value| old.iter().any(|o| o["metadata"]["uid"] == pod["metadata"]["uid"]);
@@ -72,15 +74,15 @@ fn update(cluster: &Cluster) {
 
 fn disable_the_node(cluster: &Cluster) {
     follow(cluster, INSTALL, "Disabling one node");
-    comes_to_be_clean();
+    wait_until_clean();
     assert!(!is_served(cluster));
     follow(cluster, INSTALL, "Enabling it again");
-    patiently("the Service again", || is_served(cluster).then_some(()).ok_or(()));
+    eventually_with_backoff("the Service again", || is_served(cluster).then_some(()).ok_or(()));
 }
 
 fn uninstall(cluster: &Cluster) {
     follow(cluster, INSTALL, "A Helm release");
-    comes_to_be_clean();
+    wait_until_clean();
     leaves_no_object(cluster);
 }
 
@@ -112,7 +114,7 @@ fn use_the_plain_manifest(cluster: &Cluster) {
     follow(cluster, INSTALL, "Without Helm");
     assert!(Path::new("/sys/fs/bpf/nearside/links/connect4").exists());
     follow(cluster, INSTALL, "The plain manifest");
-    comes_to_be_clean();
+    wait_until_clean();
     leaves_no_object(cluster);
     assert!(is_served(cluster));
 }
@@ -141,7 +143,7 @@ fn leaves_no_object(cluster: &Cluster) {
     let kinds =
         "pods,jobs,daemonsets,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings";
     let ours = "--selector=app.kubernetes.io/name in (nearside,nearside-retire)";
-    patiently("the objects go", || {
+    eventually_with_backoff("the objects go", || {
         let mut kubectl = cluster.command("kubectl");
         let left = nearside_lab::output(kubectl.args(["get", kinds, "-A", "-o", "name", ours]));
         left.is_empty().then_some(()).ok_or(left)
@@ -165,6 +167,8 @@ fn agent(cluster: &Cluster) -> Value {
 
 fn pods(cluster: &Cluster, namespace: &str, selector: &str) -> Vec<Value> {
     let route = format!("/api/v1/namespaces/{namespace}/pods?labelSelector={selector}");
-    serde_json::from_value(patiently("a list of pods", || cluster.get(&route))["items"].take())
-        .unwrap()
+    serde_json::from_value(
+        eventually_with_backoff("a list of pods", || cluster.get(&route))["items"].take(),
+    )
+    .unwrap()
 }

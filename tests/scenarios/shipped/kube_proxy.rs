@@ -1,6 +1,6 @@
 //! kube-proxy as a DaemonSet, under the names that kubeadm gives it.
 
-use nearside_lab::{Cluster, output, patiently};
+use nearside_lab::{Cluster, eventually_with_backoff, output};
 use serde_json::json;
 
 const IMAGE: &str = "lab.test/kube-proxy:1";
@@ -45,7 +45,7 @@ pub fn rules(cluster: &Cluster) -> String {
 
 #[track_caller]
 pub fn writes_its_rules(cluster: &Cluster) {
-    patiently("kube-proxy's rules", || {
+    eventually_with_backoff("kube-proxy's rules", || {
         let rules = rules(cluster);
         ["default/web", "default/echo"]
             .iter()
@@ -59,7 +59,7 @@ pub fn writes_its_rules(cluster: &Cluster) {
 #[track_caller]
 pub fn ports_go_to(cluster: &Cluster, program: &str) {
     for port in [10249, 10256] {
-        patiently(&format!("{program} on port {port}"), || {
+        eventually_with_backoff(&format!("{program} on port {port}"), || {
             let holder =
                 output(cluster.command("ss").args(["-Hltnp", &format!("sport = :{port}")]));
             holder.contains(&format!("\"{program}\"")).then_some(()).ok_or(holder)

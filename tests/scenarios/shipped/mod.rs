@@ -8,13 +8,13 @@ mod workload;
 
 use std::{path::Path, process::Command};
 
-use nearside_lab::{output, patiently};
+use nearside_lab::{eventually_with_backoff, output};
 use serde_json::Value;
 
 /// Waits until no BPF pin, program or snapshot of nearside is left on the machine.
 #[track_caller]
-fn comes_to_be_clean() {
-    patiently("a clean node", || {
+fn wait_until_clean() {
+    eventually_with_backoff("a clean node", || {
         let programs = output(Command::new("bpftool").args(["-j", "prog", "show"]));
         let mut programs: Vec<Value> = serde_json::from_str(&programs).unwrap();
         // Programs of these types belong to runc and systemd.

@@ -5,10 +5,10 @@ use std::{fs, path::Path, process::Command};
 use nearside_lab::{Node, Process, Service, Site, at, eventually, output};
 
 use super::{
-    comes_to_be_clean,
     manual::{self, INSTALL},
+    wait_until_clean,
 };
-use crate::{TARGET, V};
+use crate::{TARGET_PORT, VIP};
 
 /// Prepares the VM, whose root is read-only and has no BPF file system, and hides this machine's
 /// units from systemd.
@@ -25,12 +25,12 @@ const PREPARE: &str = "
 
 #[test]
 #[ignore = "run by `cargo xtask test --systemd`"]
-fn the_manual_works_as_written() {
+fn the_manuals_systemd_commands_work_as_written() {
     nearside_lab::must_be_in_a_vm_with_a_disk();
     let site = Site::with_manifests();
     let node = site.bare_node("n1");
     let [backend, client] = ["a", "client"].map(|name| node.pod(name));
-    let _server = backend.serve(TARGET);
+    let _server = backend.serve(TARGET_PORT);
     output(Command::new("sh").args(["-ec", PREPARE]));
     let systemd = start_systemd(&node);
     let inside = |words: &str| {
@@ -47,15 +47,15 @@ fn the_manual_works_as_written() {
     let verify = "mount -t tmpfs tmpfs /tmp && systemd-analyze verify nearside.service";
     let verdict = inside("unshare --mount sh -c").arg(verify).output().unwrap();
     assert!(verdict.status.success() && verdict.stderr.is_empty(), "{verdict:?}");
-    let service = Service::new("s", "10.96.0.80").tcp(80, TARGET);
+    let service = Service::new("s", "10.96.0.80").tcp(80, TARGET_PORT);
     let objects =
         serde_json::Value::Array(vec![(&service).into(), service.slice(&[&backend]).into()]);
     fs::write("/etc/nearside/manifests/s.json", objects.to_string()).unwrap();
-    client.reaches(at(V), &["a"]);
+    client.reaches(at(VIP), &["a"]);
 
     println!("A killed agent is started again");
     output(&mut inside("systemctl kill --signal=KILL nearside"));
-    assert_eq!(client.ask(at(V)).unwrap(), "a");
+    assert_eq!(client.ask(at(VIP)).unwrap(), "a");
     eventually("an agent that is healthy", || match node.get(at("127.0.0.1:10256"), "/healthz") {
         Ok((200, ..)) if output(&mut inside("systemctl show nearside")).contains("NRestarts=1") => {
             Ok(())
@@ -64,7 +64,7 @@ fn the_manual_works_as_written() {
     });
 
     manual::follow(&mut inside("sh"), INSTALL, "The systemd unit");
-    comes_to_be_clean();
+    wait_until_clean();
     assert!(!Path::new("/etc/systemd/system/nearside.service").is_symlink());
 }
 

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use nearside_lab::{BUSYBOX_IMAGE, Cluster, at, output, patiently};
+use nearside_lab::{BUSYBOX_IMAGE, Cluster, at, eventually_with_backoff, output};
 use serde_json::{Value, json};
 
 pub const CLUSTER_IP: &str = "10.96.0.80:80";
@@ -14,7 +14,7 @@ const NODE_PORT: &str = "10.0.0.11:30080";
 /// The agent's socket hooks cover the whole VM. To act as an outside client, the switch connects to
 /// this address, which is no frontend, and DNATs it to the NodePort as a load balancer would.
 const BALANCER: &str = "10.0.0.1:80";
-const PACE: Duration = Duration::from_millis(300);
+const REQUEST_INTERVAL: Duration = Duration::from_millis(300);
 /// How each kind of answer begins in a client's log.
 const LANES: [&str; 3] = ["ClusterIP web-", "NodePort web-", "open connection"];
 
@@ -56,19 +56,21 @@ pub fn deploy(cluster: &Cluster) {
 /// outside client's failures.
 pub fn under_load(cluster: &Cluster, client: &str, work: impl FnOnce()) -> Vec<String> {
     for (what, address) in [("web", CLUSTER_IP), ("echo", "10.96.0.7:7")] {
-        patiently(what, || cluster.node.connect_within(at(address), Duration::from_secs(2)));
+        eventually_with_backoff(what, || {
+            cluster.node.connect_within(at(address), Duration::from_secs(2))
+        });
     }
     let script = format!(
         r#"(while echo open connection; do sleep 1; done | nc 10.96.0.7 7; echo lost the connection) &
         ask() {{ echo "$1 $(wget -q -O - "http://$2/" 2>&1)"; }}
         while :; do ask ClusterIP {CLUSTER_IP}; ask NodePort {NODE_PORT}; usleep {}; done"#,
-        PACE.as_micros()
+        REQUEST_INTERVAL.as_micros()
     );
     let client_pod = pod(client, &script);
     cluster.site.apply(client_pod.clone());
     let log = || {
         let route = format!("/api/v1/namespaces/default/pods/{client}/log");
-        patiently("the client's log", || {
+        eventually_with_backoff("the client's log", || {
             cluster.site.api_server().request("GET", &route, String::new())
         })
     };
@@ -80,7 +82,7 @@ pub fn under_load(cluster: &Cluster, client: &str, work: impl FnOnce()) -> Vec<S
     };
     let all_go_on = || {
         let before = counts();
-        patiently("traffic in every lane", || {
+        eventually_with_backoff("traffic in every lane", || {
             let now = counts();
             before.iter().zip(now).all(|(before, now)| now > before + 2).then_some(()).ok_or(now)
         });
@@ -112,7 +114,7 @@ fn ask_from_outside(cluster: &Cluster, answered: &AtomicUsize, stop: &AtomicBool
             Ok(name) if name.starts_with("web-") => drop(answered.fetch_add(1, Relaxed)),
             other => lost.push(format!("{other:?}")),
         }
-        thread::sleep(PACE);
+        thread::sleep(REQUEST_INTERVAL);
     }
     lost
 }

@@ -20,7 +20,7 @@ fn finds(node: &Node, flags: &str, name: &str, result: &str, detail: &str) {
 }
 
 #[test]
-fn a_fit_machine_passes_and_what_is_missing_is_named_with_its_fix() {
+fn check_passes_a_suitable_machine_and_names_the_fix_for_what_is_missing() {
     let site = Site::with_manifests();
     let node = site.bare_node("n1");
     let rows = table(&node, "check");
@@ -41,7 +41,7 @@ mod on_the_host {
     use super::*;
 
     #[test]
-    fn an_ordinary_user_is_told_what_is_lacking() {
+    fn check_tells_an_ordinary_user_which_privileges_are_missing() {
         let site = Site::with_manifests();
         let outcome =
             as_nobody(&site, &site.bare_node("n1"), &["check", "-o", "json"]).output().unwrap();

@@ -6,7 +6,7 @@ use nearside_lab::{Lane, Node, Site, at, eventually, eventually_eq, nearside, un
 use serde_json::{Value, json};
 
 use super::run;
-use crate::{Stage, V};
+use crate::{Stage, VIP};
 
 const PROBES: [&str; 2] = ["--healthz-bind-address", "[::]:10256,127.0.0.1:10356"];
 
@@ -16,7 +16,7 @@ fn code(node: &Node, port: u16, path: &str) -> Option<u16> {
 
 #[track_caller]
 fn is_clean(node: &Node) {
-    node.logs(&["disabled by"]);
+    node.wait_for_log(&["disabled by"]);
     assert!(node.hooks_in_use().is_empty() && !node.pin_dir().exists());
     eventually_eq(
         || ["/readyz", "/livez", "/healthz"].map(|path| code(node, 10_356, path)),
@@ -36,10 +36,10 @@ fn the_disable_file_hands_the_node_to_kube_proxy_offline_and_for_good() {
         rules().contains("10.244.1.2:8080").then_some(()).ok_or(())
     });
     stage.site.api_server().stop();
-    let open = stage.client.connect(at(V)).unwrap();
+    let open = stage.client.connect(at(VIP)).unwrap();
     fs::write(&file, "").unwrap();
     is_clean(&stage.node);
-    assert_eq!([open.ask().unwrap(), stage.client.ask(at(V)).unwrap()], ["a"; 2]);
+    assert_eq!([open.ask().unwrap(), stage.client.ask(at(VIP)).unwrap()], ["a"; 2]);
     assert!(run(&stage.node, "status").1.contains("disabled by"));
 
     drop(kube_proxy);
@@ -48,9 +48,9 @@ fn the_disable_file_hands_the_node_to_kube_proxy_offline_and_for_good() {
     assert_eq!([10_256, 10_249].map(|port| code(&stage.node, port, "/")), [None; 2]);
 
     stage.site.api_server().resume(&stage.site.switch);
-    under_load(&[Lane::steady(&stage.client, at(V), "a")], || {
+    under_load(&[Lane::steady(&stage.client, at(VIP), "a")], || {
         fs::remove_file(&file).unwrap();
-        stage.node.logs(&[" serving "]);
+        stage.node.wait_for_log(&[" serving "]);
     });
     eventually_eq(
         || [10_256, 10_356].map(|port| code(&stage.node, port, "/healthz")),

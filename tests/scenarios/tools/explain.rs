@@ -4,7 +4,7 @@ use nearside_lab::{Node, Service, Site, at, eventually_eq, node};
 use serde_json::{Value, json};
 
 use super::{has_row, json, run, table};
-use crate::{TARGET, V, packet::Edge};
+use crate::{TARGET_PORT, VIP, packet::Edge};
 
 /// Returns the given fields of each endpoint of the first route, as one line per endpoint.
 fn endpoints(explanation: &Value, fields: &[&str]) -> Vec<String> {
@@ -16,7 +16,7 @@ fn endpoints(explanation: &Value, fields: &[&str]) -> Vec<String> {
 }
 
 #[test]
-fn every_endpoint_has_its_place_and_its_reason() {
+fn explain_gives_every_endpoints_tier_and_reason() {
     let mut edge = Edge::on(Site::with_api_server(), Node::pod);
     edge.site.apply(node("far", &[("nearside/pool", "plant")]));
     let far = edge.site.bare_node("far");
@@ -31,7 +31,7 @@ fn every_endpoint_has_its_place_and_its_reason() {
     );
     edge.site.apply(Service::new("s", "10.96.0.80").tcp(81, 81).slice(&[&portless]).named("odd"));
     let fields = ["address", "node", "pool", "tier", "used", "reason"];
-    let explain = |edge: &Edge, flags: &str| json(&edge.n1, &format!("explain {V}/TCP {flags}"));
+    let explain = |edge: &Edge, flags: &str| json(&edge.n1, &format!("explain {VIP}/TCP {flags}"));
     eventually_eq(
         || endpoints(&explain(&edge, ""), &fields),
         [
@@ -52,7 +52,7 @@ fn every_endpoint_has_its_place_and_its_reason() {
 
     edge.site.api_server().stop();
     edge.servers[0] = None;
-    edge.n1.reaches(at(V), &["remote"]);
+    edge.n1.reaches(at(VIP), &["remote"]);
     far.set_silent(true);
     let probed = explain(&edge, "--probe");
     let lines = endpoints(&probed, &["used", "reason", "probe"]);
@@ -67,12 +67,12 @@ fn every_endpoint_has_its_place_and_its_reason() {
     let syslog = Service::new("syslog", "10.96.0.81").udp(514, 514);
     edge.site.apply(syslog.slice(&[&stranger]));
     edge.site.apply(&syslog);
-    edge.n1.holds("10.96.0.81:514/17", 1);
+    edge.n1.wait_for_backends("10.96.0.81:514/17", 1);
     has_row(&table(&edge.n1, "explain syslog --probe"), "a probe proves nothing: far");
 }
 
 #[test]
-fn what_is_not_served_as_its_author_meant_is_explained_too() {
+fn explain_reports_conflicts_invalid_services_and_full_maps() {
     let mut edge = Edge::new();
     let ranges = json!(["10.0.0.0/24"]);
     let guarded = edge
@@ -84,10 +84,10 @@ fn what_is_not_served_as_its_author_meant_is_explained_too() {
     edge.site.apply(edge.service.slice(&[&edge.remote]));
     edge.site.apply(
         &Service::new("thief", "10.96.0.81")
-            .tcp(80, TARGET)
+            .tcp(80, TARGET_PORT)
             .with("externalIPs", json!(["10.96.0.80"])),
     );
-    edge.site.apply(&Service::new("broken", "__dns-ip__").tcp(80, TARGET));
+    edge.site.apply(&Service::new("broken", "__dns-ip__").tcp(80, TARGET_PORT));
     edge.n1.start_agent(&[]);
     let rows = table(&edge.n1, "explain 192.0.2.1:80/tcp");
     has_row(&rows, "Rule: externalTrafficPolicy=node; no endpoint can be used");

@@ -6,7 +6,7 @@ use nearside_lab::{Node, Site, at, eventually, eventually_eq, nearside, output};
 use serde_json::{Value, json};
 
 use super::{has_row, json, run, table};
-use crate::{V, packet::Edge};
+use crate::{VIP, packet::Edge};
 
 #[test]
 fn services_counts_by_tier_and_shows_the_kernel_even_with_no_agent() {
@@ -14,16 +14,17 @@ fn services_counts_by_tier_and_shows_the_kernel_even_with_no_agent() {
     edge.site.apply(&edge.service.clone().annotated("nearside/locality", "node,pool"));
     let pod = edge.n1.pod("pod");
     let unhooked = edge.site.unhooked(&pod);
-    let first = |edge: &Edge| json(&edge.n1, &format!("services {V}/tcp"))["frontends"][0].clone();
+    let first =
+        |edge: &Edge| json(&edge.n1, &format!("services {VIP}/tcp"))["frontends"][0].clone();
     for (backend, tier, count) in [(&edge.local, "node", 3), (&edge.remote, "pool", 2)] {
         edge.set_backend(backend);
         eventually_eq(|| first(&edge)["tier"].clone(), tier);
-        (0..count).for_each(|_| assert_eq!(pod.ask(at(V)).unwrap(), backend.name));
+        (0..count).for_each(|_| assert_eq!(pod.ask(at(VIP)).unwrap(), backend.name));
     }
-    unhooked.reaches(at(crate::V6), &["remote"]);
-    unhooked.ask(at(V)).unwrap();
-    let socket = pod.udp(at(V));
-    (0..5).for_each(|_| drop(socket.ask_at(at(V)).unwrap()));
+    unhooked.reaches(at(crate::VIP6), &["remote"]);
+    unhooked.ask(at(VIP)).unwrap();
+    let socket = pod.udp(at(VIP));
+    (0..5).for_each(|_| drop(socket.ask_at(at(VIP)).unwrap()));
     let expected = json!({
         "address": "10.96.0.80", "port": 80, "protocol": "TCP", "type": "ClusterIP", "clients": "all",
         "service": { "namespace": "default", "name": "s", "portName": "tcp-80" },
@@ -71,10 +72,10 @@ fn flows_shows_each_end_as_the_sockets_see_it() {
 }
 
 #[test]
-fn status_tells_of_the_night_after_it_is_over_and_after_a_restart() {
+fn status_lists_past_incidents_and_keeps_them_through_a_restart() {
     let mut edge = Edge::on(Site::with_api_server(), Node::pod);
     edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote]));
-    edge.n1.reaches(at(V), &["local", "remote"]);
+    edge.n1.reaches(at(VIP), &["local", "remote"]);
     let status = json(&edge.n1, "status");
     let agent = &status["agent"];
     assert_eq!([&agent["node"], &agent["pool"], &agent["servingFrom"]], ["n1", "shop", "list"]);
@@ -83,12 +84,12 @@ fn status_tells_of_the_night_after_it_is_over_and_after_a_restart() {
 
     edge.site.api_server().stop();
     edge.servers[0] = None;
-    edge.n1.reaches(at(V), &["remote"]);
+    edge.n1.reaches(at(VIP), &["remote"]);
     assert_eq!(json(&edge.n1, "status")["agent"]["ejected"], json!(["10.244.1.2:8080/TCP"]));
-    edge.servers[0] = Some(edge.local.serve(crate::TARGET));
+    edge.servers[0] = Some(edge.local.serve(crate::TARGET_PORT));
     edge.site.api_server().resume(&edge.site.switch);
     edge.site.apply(edge.service.slice(&[]));
-    edge.n1.is_refused(at(V));
+    edge.n1.is_refused(at(VIP));
     edge.set_backend(&edge.local);
     let history = |node: &Node| json(node, "status")["history"].as_array().unwrap().clone();
     let past = eventually("all of it over", || {
@@ -110,7 +111,7 @@ fn status_tells_of_the_night_after_it_is_over_and_after_a_restart() {
     assert_eq!((run(&edge.n1, "status").0, history(&edge.n1)), (0, past));
 
     edge.site.apply(edge.service.slice(&[]));
-    edge.n1.is_refused(at(V));
+    edge.n1.is_refused(at(VIP));
     edge.n1.take_agent().terminate();
     edge.n1.start_agent(&[]);
     has_row(&table(&edge.n1, "status"), "now 3 default/s had no backend at 10.96.0.80:80/TCP");

@@ -10,7 +10,7 @@ use std::{
 use nearside_lab::{Node, Service, Site, at, eventually, eventually_eq, output};
 use serde_json::{Value, json};
 
-use crate::{TARGET, V, packet::Edge};
+use crate::{TARGET_PORT, VIP, packet::Edge};
 
 const MONITORING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/monitoring");
 
@@ -30,21 +30,21 @@ fn scrape(node: &Node) -> BTreeMap<String, f64> {
 }
 
 #[test]
-fn metrics_follow_what_happens_and_their_number_stays_the_same() {
+fn metrics_follow_events_and_the_set_of_series_stays_the_same() {
     const CONNECTIONS: &str = "nearside_connections_total{tier=\"any\"}";
     let mut edge = Edge::on(Site::with_api_server(), Node::pod);
     let first = scrape(&edge.n1);
-    edge.n1.connect(at(V)).err().unwrap();
+    edge.n1.connect(at(VIP)).err().unwrap();
     for backend in [&edge.local, &edge.remote] {
         edge.set_backend(backend);
-        (0..4).for_each(|_| drop(edge.n1.ask(at(V)).unwrap()));
+        (0..4).for_each(|_| drop(edge.n1.ask(at(VIP)).unwrap()));
     }
     let mut slice = Value::from(edge.service.slice(&[&edge.local, &edge.remote]));
     let now = output(Command::new("date").args(["-u", "+%FT%TZ"]));
     slice["metadata"]["annotations"] =
         json!({ "endpoints.kubernetes.io/last-change-trigger-time": now.trim() });
     edge.site.apply(slice);
-    edge.n1.holds(&format!("{V}/6"), 2);
+    edge.n1.wait_for_backends(&format!("{VIP}/6"), 2);
     eventually_eq(|| scrape(&edge.n1)["kubeproxy_network_programming_duration_seconds_count"], 1.0);
     let second = scrape(&edge.n1);
     assert_eq!(
@@ -59,7 +59,7 @@ fn metrics_follow_what_happens_and_their_number_stays_the_same() {
     );
 
     edge.servers[0] = None;
-    edge.n1.reaches(at(V), &["remote"]);
+    edge.n1.reaches(at(VIP), &["remote"]);
     let third = scrape(&edge.n1);
     assert_eq!(
         ["nearside_ejections_total", "nearside_ejected_backends"].map(|name| third[name]),
@@ -70,7 +70,7 @@ fn metrics_follow_what_happens_and_their_number_stays_the_same() {
     // Counters restart from zero. Resuming from the part that the maps hold would look like a
     // burst.
     edge.n1.start_agent(&[]);
-    edge.n1.ask(at(V)).unwrap();
+    edge.n1.ask(at(VIP)).unwrap();
     assert_eq!(scrape(&edge.n1)[CONNECTIONS], 1.0);
 }
 
@@ -133,15 +133,15 @@ fn a_bad_annotation_is_one_event_however_many_nodes_see_it_and_a_flood_is_slowed
     let event = eventually("an Event", || events(&edge).pop().ok_or(()));
     assert_eq!(event["involvedObject"]["uid"], get(&edge, "services/s")["metadata"]["uid"]);
     assert!(event["message"].as_str().unwrap().contains("unknown tier \"pol\""), "{event}");
-    edge.n2.logs(&["unknown tier"]);
+    edge.n2.wait_for_log(&["unknown tier"]);
     drop(edge.n2.take_agent());
 
     let flood = (0..40)
-        .fold(Service::new("flood", "10.96.0.81").tcp(80, TARGET), |flood, number| {
+        .fold(Service::new("flood", "10.96.0.81").tcp(80, TARGET_PORT), |flood, number| {
             flood.annotated(&format!("nearside/typo-{number:02}"), "x")
         });
     edge.site.apply(&flood);
-    edge.n1.logs(&["typo-39"]);
+    edge.n1.wait_for_log(&["typo-39"]);
     eventually_eq(|| events(&edge).len(), 5);
     assert_eq!(events(&edge).iter().filter(|e| e["involvedObject"]["name"] == "s").count(), 1);
     assert!(!edge.n1.agent().log().contains("cannot post"));

@@ -6,7 +6,7 @@ use nearside_lab::{Host, Node, Site, at};
 use serde_json::{Value, json};
 
 use super::{json, run};
-use crate::{Stage, V, packet::Edge};
+use crate::{Stage, VIP, packet::Edge};
 
 pub fn as_nobody(site: &Site, node: &Node, words: &[&str]) -> Command {
     let mut command = node.with_agent_settings("setpriv");
@@ -19,7 +19,7 @@ fn only_root_can_ask_the_agent_or_read_what_it_saves() {
     let mut edge = Edge::on(Site::with_api_server(), Node::pod);
     edge.set_backend(&edge.local);
     edge.site.apply(edge.service.slice(&[]));
-    edge.n1.is_refused(at(V));
+    edge.n1.is_refused(at(VIP));
     edge.n1.take_agent().terminate();
     edge.n1.start_agent(&[]);
     // The kubelet creates a hostPath folder with this mode.
@@ -47,7 +47,7 @@ fn only_root_can_ask_the_agent_or_read_what_it_saves() {
 }
 
 #[test]
-fn text_from_objects_stays_text() {
+fn control_characters_from_objects_are_escaped_in_all_output() {
     const HOSTILE: &str = "x\n\t\x1b[2J\u{9b}\u{202e}y";
     let stage = Stage::new();
     let nobody: &[&Host] = &[];
@@ -58,9 +58,9 @@ fn text_from_objects_stays_text() {
     stage.site.apply(slice.and(&stage.b, json!({ "nodeName": HOSTILE })));
     let service = stage.service.clone().annotated("nearside/locality", &format!("{HOSTILE},any"));
     stage.site.apply(&service.annotated(&format!("nearside/{HOSTILE}"), "x"));
-    stage.node.logs(&["unknown tier"]);
+    stage.node.wait_for_log(&["unknown tier"]);
     stage.node.ip("link add odd\u{202e} type veth peer name odd-peer");
-    stage.client.reaches(at(V), &["a"]);
+    stage.client.reaches(at(VIP), &["a"]);
     let commands = ["services", "status", "explain s", "flows"].into_iter();
     let outputs = commands.flat_map(|words| {
         ["table", "json"].map(|form| run(&stage.node, &format!("{words} -o {form}")).1)

@@ -5,7 +5,7 @@ use std::{process::Command, time::Duration};
 use nearside_lab::{Node, Process, at, eventually, eventually_eq, output};
 use serde_json::{Value, json};
 
-use crate::{V, packet::Edge};
+use crate::{VIP, packet::Edge};
 
 fn start(node: &Node, name: &str, words: &[&str]) -> Process {
     let trace = node.spawn(name, node.nearside("trace").args(words));
@@ -28,7 +28,7 @@ fn is_on(node: &Node) -> bool {
 }
 
 #[test]
-fn decisions_and_drops_are_shown_with_their_causes_and_only_while_someone_looks() {
+fn trace_shows_decisions_with_their_causes_and_is_off_without_a_reader() {
     let edge = Edge::new();
     let service = edge
         .service
@@ -37,20 +37,20 @@ fn decisions_and_drops_are_shown_with_their_causes_and_only_while_someone_looks(
         .with("externalTrafficPolicy", "Local");
     edge.site.apply(&service);
     edge.site.apply(service.slice(&[&edge.remote]));
-    edge.n1.holds("10.0.0.11:30080/17 outside", 0);
-    edge.n1.holds(&format!("{V}/6"), 1);
+    edge.n1.wait_for_backends("10.0.0.11:30080/17 outside", 0);
+    edge.n1.wait_for_backends(&format!("{VIP}/6"), 1);
     assert!(!is_on(&edge.n1));
     let trace = start(&edge.n1, "json", &["-o", "json"]);
-    let mut text = start(&edge.n1, "text", &[V, "--count", "1"]);
+    let mut text = start(&edge.n1, "text", &[VIP, "--count", "1"]);
     assert!(is_on(&edge.n1));
 
     let pod = edge.n1.pod("pod");
     let node_port = edge.node_ports()[0];
-    edge.outside.passing_udp(node_port, Duration::from_secs(1)).send_to(b"?", node_port).unwrap();
+    edge.outside.transient_udp(node_port, Duration::from_secs(1)).send_to(b"?", node_port).unwrap();
     eventually_eq(|| edge.n1.counter("dropped_no_local_backend"), 1);
-    (0..2).for_each(|_| drop(pod.ask(at(V)).unwrap()));
+    (0..2).for_each(|_| drop(pod.ask(at(VIP)).unwrap()));
     pod.connect((edge.remote.ipv4, 8080).into()).unwrap();
-    pod.connect(at(crate::V6)).err().unwrap();
+    pod.connect(at(crate::VIP6)).err().unwrap();
     let lines =
         || -> Vec<Value> { trace.log().lines().skip(1).flat_map(serde_json::from_str).collect() };
     let summary = |line: &Value| {
@@ -60,9 +60,9 @@ fn decisions_and_drops_are_shown_with_their_causes_and_only_while_someone_looks(
         || Value::from_iter(lines().iter().map(summary)),
         json!([
             ["dropped", "no_local_backend", "10.0.0.11:30080", null, null],
-            ["sent", "random", V, "10.244.2.2:8080", "n2"],
-            ["sent", "affinity", V, "10.244.2.2:8080", "n2"],
-            ["refused", "no_backend", crate::V6, null, null],
+            ["sent", "random", VIP, "10.244.2.2:8080", "n2"],
+            ["sent", "affinity", VIP, "10.244.2.2:8080", "n2"],
+            ["refused", "no_backend", crate::VIP6, null, null],
         ]),
     );
     assert!(lines()[0]["client"].as_str().unwrap().starts_with(&edge.outside.ipv4.to_string()));
@@ -80,12 +80,12 @@ fn decisions_and_drops_are_shown_with_their_causes_and_only_while_someone_looks(
 }
 
 #[test]
-fn what_comes_too_fast_is_counted() {
+fn trace_counts_the_events_that_it_loses() {
     let edge = Edge::new();
     let trace = start(&edge.n1, "json", &["-o", "json"]);
-    let socket = edge.n1.passing_udp(at(V), Duration::from_secs(1));
+    let socket = edge.n1.transient_udp(at(VIP), Duration::from_secs(1));
     edge.n1.agent().signal(rustix::process::Signal::STOP);
-    (0..2000).for_each(|_| drop(socket.send_to(b"?", at(V))));
+    (0..2000).for_each(|_| drop(socket.send_to(b"?", at(VIP))));
     edge.n1.agent().signal(rustix::process::Signal::CONT);
     let refusals = edge.n1.counter("refused_no_backend");
     let lines = || -> Vec<Value> { trace.log().lines().flat_map(serde_json::from_str).collect() };

@@ -6,7 +6,7 @@ use nearside_lab::{Node, Site, at, eventually, eventually_eq, output};
 
 use super::with_traffic;
 use crate::{
-    TARGET, V,
+    TARGET_PORT, VIP,
     packet::{Edge, connect_from},
     tools::json,
 };
@@ -19,7 +19,7 @@ fn released() -> PathBuf {
 fn start_released(node: &mut Node) {
     let mut command = node.with_agent_settings(released());
     node.launch_agent(command.arg("run").arg(node.source.0).arg(&node.source.1));
-    assert!(node.comes_to_serve());
+    assert!(node.wait_until_serving());
 }
 
 /// Returns a site whose first node runs release 0.1.0 from a clean state.
@@ -48,7 +48,7 @@ fn tables(node: &Node) -> String {
 fn upgrade(node: &mut Node) {
     assert!(node.take_agent().terminate().success());
     node.start_agent(&[]);
-    node.logs(&["open flows of release 0.1.0 into conntrack"]);
+    node.wait_for_log(&["open flows of release 0.1.0 into conntrack"]);
     has_nothing_left_of_it(node);
 }
 
@@ -72,16 +72,16 @@ fn no_connection_is_lost_where_conntrack_has_clashing_entries() {
 }
 
 #[test]
-fn a_hairpin_and_a_flow_that_was_given_another_port_move_too() {
+fn hairpin_and_port_translated_flows_survive_the_upgrade() {
     let mut edge = released_on(Site::with_manifests());
     add_a_pod_networks_masquerade(&edge.n1);
     edge.set_backend(&edge.local);
     let (pod, itself) = (edge.n1.pod("pod"), edge.site.unhooked(&edge.local));
     let pod = edge.site.unhooked(&pod);
-    pod.reaches(at(V), &["local"]);
+    pod.reaches(at(VIP), &["local"]);
     let [by_service, direct] =
-        [at(V), (edge.local.ipv4, TARGET).into()].map(|to| connect_from(&pod, 20_000, to));
-    let open = [by_service, direct, itself.connect(at(V)).unwrap()];
+        [at(VIP), (edge.local.ipv4, TARGET_PORT).into()].map(|to| connect_from(&pod, 20_000, to));
+    let open = [by_service, direct, itself.connect(at(VIP)).unwrap()];
     let all_answer = || open.iter().for_each(|open| assert_eq!(open.ask().unwrap(), "local"));
     all_answer();
     upgrade(&mut edge.n1);
@@ -89,7 +89,7 @@ fn a_hairpin_and_a_flow_that_was_given_another_port_move_too() {
 }
 
 #[test]
-fn going_back_and_forth_again_keeps_the_connections_of_a_node_with_a_masquerade() {
+fn a_rollback_and_a_second_upgrade_keep_connections_on_a_node_with_a_masquerade() {
     let mut edge = Edge::new();
     add_a_pod_networks_masquerade(&edge.n1);
     with_traffic(&mut edge, |node| {
@@ -107,7 +107,7 @@ mod on_the_host {
     use crate::upgrade::on_the_host::fail_at_each_step;
 
     #[test]
-    fn the_upgrade_can_fail_at_any_step() {
+    fn an_upgrade_that_fails_at_any_step_loses_no_connection() {
         let mut edge = released_on(Site::with_manifests());
         add_a_pod_networks_masquerade(&edge.n1);
         with_traffic(&mut edge, |node| {
@@ -118,11 +118,11 @@ mod on_the_host {
     }
 
     #[test]
-    fn its_snapshot_and_its_history_open_with_no_api_server() {
+    fn the_old_releases_snapshot_and_history_open_with_no_api_server() {
         let mut edge = released_on(Site::with_api_server());
         edge.set_backend(&edge.remote);
         edge.site.apply(edge.service.slice(&[]));
-        edge.n1.is_refused(at(V));
+        edge.n1.is_refused(at(VIP));
         edge.set_backend(&edge.remote);
         assert!(edge.n1.take_agent().terminate().success());
         let status = edge.n1.with_agent_settings(released()).args(["status", "-ojson"]).output();
@@ -133,7 +133,7 @@ mod on_the_host {
         edge.site.api_server().stop();
         edge.n1.wipe_datapath();
         edge.n1.start_agent(&[]);
-        edge.n1.logs(&["from the snapshot"]);
+        edge.n1.wait_for_log(&["from the snapshot"]);
         edge.outside.reaches(edge.node_ports()[0], &["remote"]);
         eventually("the whole history", || {
             let history = json(&edge.n1, "status")["history"].as_array().unwrap().clone();

@@ -4,23 +4,28 @@ mod from_0_1_0;
 
 use nearside_lab::{Lane, Node, Service, at, nearside, under_load};
 
-use crate::{TARGET, V, V6, packet::Edge};
+use crate::{TARGET_PORT, VIP, VIP6, packet::Edge};
 
 /// Runs `work` under load to a local and a remote backend, from a pod on each path and from
 /// outside.
 fn with_traffic(edge: &mut Edge, work: impl FnOnce(&mut Node)) {
     edge.set_backend(&edge.remote);
-    let near = Service::new("near", "10.96.0.81").tcp(80, TARGET).udp(80, TARGET).node_port(30_081);
+    let near = Service::new("near", "10.96.0.81")
+        .tcp(80, TARGET_PORT)
+        .udp(80, TARGET_PORT)
+        .node_port(30_081);
     edge.site.apply(&near);
     edge.site.apply(near.slice(&[&edge.local]));
     let near_port = (edge.n1.ipv4, 30_081).into();
-    ["6", "17"].iter().for_each(|protocol| edge.n1.holds(&format!("{near_port}/{protocol}"), 1));
+    ["6", "17"]
+        .iter()
+        .for_each(|protocol| edge.n1.wait_for_backends(&format!("{near_port}/{protocol}"), 1));
     let pod = edge.n1.pod("pod");
     let unhooked = edge.site.unhooked(&pod);
-    unhooked.reaches(at(V6), &["remote"]);
+    unhooked.reaches(at(VIP6), &["remote"]);
     let lanes = [
-        Lane::steady(&pod, at(V), "remote"),
-        Lane::steady(&unhooked, at(V6), "remote"),
+        Lane::steady(&pod, at(VIP), "remote"),
+        Lane::steady(&unhooked, at(VIP6), "remote"),
         Lane::steady(&edge.outside, edge.node_ports()[0], "remote"),
         Lane::steady(&edge.outside, near_port, "local"),
         Lane::steady(&edge.outside, edge.node_ports()[1], "remote"),
@@ -43,9 +48,9 @@ fn clients_keep_their_affinity_through_a_change_of_its_capacity() {
     let service = edge.service.clone().with("sessionAffinity", "ClientIP");
     edge.site.apply(&service);
     edge.site.apply(service.slice(&[&edge.local, &edge.remote]));
-    edge.n1.holds(&format!("{V}/6"), 2);
+    edge.n1.wait_for_backends(&format!("{VIP}/6"), 2);
     let pods: Vec<_> = (0..10).map(|number| edge.n1.pod(&format!("pod-{number}"))).collect();
-    let choices = || pods.iter().map(|pod| pod.ask(at(V)).unwrap()).collect::<Vec<_>>();
+    let choices = || pods.iter().map(|pod| pod.ask(at(VIP)).unwrap()).collect::<Vec<_>>();
     let before = choices();
     edge.n1.start_agent(&["--max-affinity", "4096"]);
     assert_eq!(choices(), before);
@@ -63,14 +68,14 @@ mod on_the_host {
             command.arg(format!("--nofile={limit}")).arg(nearside()).arg("run");
             command.arg(node.source.0).arg(&node.source.1);
             node.launch_agent(command.arg("--max-backends=99"));
-            node.comes_to_serve()
+            node.wait_until_serving()
         };
         let enough = (40..200).find(attempt).expect("no agent has served");
         assert!(enough > 45, "too few attempts have failed");
     }
 
     #[test]
-    fn a_restart_can_fail_at_any_step() {
+    fn a_restart_that_fails_at_any_step_loses_no_connection() {
         with_traffic(&mut Edge::new(), fail_at_each_step);
     }
 }

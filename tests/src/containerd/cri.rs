@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs, path::Path, process::Command};
 
 use prost::Message;
 
-use crate::{sandbox::path, wait::PATIENCE};
+use crate::{sandbox::path, wait::WAIT_TIMEOUT};
 
 pub const NAMESPACE_MODE_NODE: i32 = 2;
 
@@ -19,7 +19,7 @@ pub fn call<T: Message + Default>(
     fs::write(path("cri.response"), []).unwrap();
     let mut curl = Command::new("curl");
     curl.args(["--disable", "--silent", "--show-error", "--http2-prior-knowledge"])
-        .args(["--noproxy", "*", "--max-time", &PATIENCE.as_secs().to_string()])
+        .args(["--noproxy", "*", "--max-time", &WAIT_TIMEOUT.as_secs().to_string()])
         .args(["--header", "content-type: application/grpc", "--header", "te: trailers"])
         .args([
             "--data-binary",

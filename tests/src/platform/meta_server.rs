@@ -63,7 +63,7 @@ fn list_in_the_store(exchange: &Exchange) -> Value {
     })
 }
 
-/// Applies the request's selectors. Field selectors can match only the name and the namespace.
+/// Applies the request's selectors. Contenders selectors can match only the name and the namespace.
 fn is_selected(exchange: &Exchange, object: &Value) -> bool {
     let metadata = &object["metadata"];
     let fields =

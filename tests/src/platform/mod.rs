@@ -23,7 +23,7 @@ use crate::{
     api_proxy::{Upstream, read_request},
 };
 
-const POLL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Platform {
@@ -56,7 +56,7 @@ struct Shared {
     upstream: Upstream,
     is_online: AtomicBool,
     /// Incrementing this ends all open watches.
-    era: AtomicUsize,
+    watch_generation: AtomicUsize,
     watches_begun: AtomicUsize,
     /// The cached objects, keyed by resource and then by namespace and name.
     store: Mutex<BTreeMap<String, BTreeMap<String, Value>>>,
@@ -67,10 +67,16 @@ struct Shared {
 impl PlatformProxy {
     pub(crate) fn start(platform: Platform, node: &Host, upstream: Upstream) -> Self {
         let listener = node.within(|| TcpListener::bind(platform.address())).unwrap();
-        let (era, watches_begun, store, cached_selectors) = Default::default();
+        let (watch_generation, watches_begun, store, cached_selectors) = Default::default();
         let is_online = AtomicBool::new(true);
-        let shared =
-            Arc::new(Shared { upstream, is_online, era, watches_begun, store, cached_selectors });
+        let shared = Arc::new(Shared {
+            upstream,
+            is_online,
+            watch_generation,
+            watches_begun,
+            store,
+            cached_selectors,
+        });
         let (accepting, state) = (listener.try_clone().unwrap(), shared.clone());
         thread::spawn(move || {
             while let Ok((client, _)) = accepting.accept() {
@@ -94,7 +100,7 @@ impl PlatformProxy {
 
     pub fn go_online(&self) {
         self.shared.is_online.store(true, Relaxed);
-        self.shared.era.fetch_add(1, Relaxed);
+        self.shared.watch_generation.fetch_add(1, Relaxed);
     }
 
     pub fn lose_store(&self) {
@@ -108,7 +114,7 @@ impl PlatformProxy {
 
 impl Drop for PlatformProxy {
     fn drop(&mut self) {
-        self.shared.era.fetch_add(1, Relaxed);
+        self.shared.watch_generation.fetch_add(1, Relaxed);
         let _ = SockRef::from(&self.listener).shutdown(Shutdown::Both);
     }
 }
@@ -118,7 +124,7 @@ struct Exchange<'a> {
     shared: &'a Shared,
     client: &'a TcpStream,
     request: ApiRequest,
-    era: usize,
+    watch_generation: usize,
     due: Instant,
 }
 
@@ -132,7 +138,7 @@ impl<'a> Exchange<'a> {
             shared,
             client,
             request,
-            era: shared.era.load(Relaxed),
+            watch_generation: shared.watch_generation.load(Relaxed),
             due: Instant::now() + term,
         })
     }
@@ -165,7 +171,7 @@ impl<'a> Exchange<'a> {
         let mut answer = BufReader::new(self.shared.upstream.send(request.clone(), "1.0")?);
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") && answer.read_line(&mut head)? > 0 {}
-        answer.get_ref().sock.set_read_timeout(request.is_watch().then_some(POLL))?;
+        answer.get_ref().sock.set_read_timeout(request.is_watch().then_some(POLL_INTERVAL))?;
         Ok((head, answer))
     }
 
@@ -185,7 +191,9 @@ impl<'a> Exchange<'a> {
         filter: fn(&Self, &mut Value),
     ) -> io::Result<()> {
         let (mut events, mut line) = (events, Vec::new());
-        while Instant::now() < self.due && self.era == self.shared.era.load(Relaxed) {
+        while Instant::now() < self.due
+            && self.watch_generation == self.shared.watch_generation.load(Relaxed)
+        {
             let read = events.as_mut().map(|events| events.read_until(b'\n', &mut line));
             match read.filter(|_| self.is_online()) {
                 Some(Ok(1..)) => {
@@ -197,7 +205,7 @@ impl<'a> Exchange<'a> {
                 Some(_) => break,
                 None => {
                     events = None;
-                    thread::sleep(POLL);
+                    thread::sleep(POLL_INTERVAL);
                 }
             }
         }

@@ -9,7 +9,7 @@ use crate::{
 
 /// This kernel parameter tells `init.sh` to mount the disk, and tells the lab that it may run
 /// containerd.
-pub const KERNEL_WORD: &str = "nearside.disk";
+pub const KERNEL_PARAMETER: &str = "nearside.disk";
 /// overlayfs is included because containerd stacks its images on the disk with it.
 pub const MODULES: &[&str] = &["virtio_blk", "ext4", "overlay"];
 const SIZE: u64 = 2 << 30;

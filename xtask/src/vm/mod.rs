@@ -28,7 +28,7 @@ use crate::{
 
 /// The parameter `nearside.vm` tells the lab that it is in the VM.
 const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off nearside.vm";
-const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 pub struct Vm {
     arch: Arch,
@@ -37,7 +37,7 @@ pub struct Vm {
     command_line: String,
     modules: Vec<&'static str>,
     megabytes: u32,
-    time_limit: Duration,
+    timeout: Duration,
     disk: Option<Disk>,
 }
 
@@ -71,13 +71,13 @@ impl Vm {
             command_line: format!("{COMMAND_LINE} {words}"),
             modules: Vec::new(),
             megabytes: 2048,
-            time_limit: TIME_LIMIT,
+            timeout: TIMEOUT,
             disk: None,
         })
     }
 
     /// Adds parameters such as `ipv6.disable=1` to the kernel's command line.
-    pub fn with_kernel_words(mut self, words: &[&str]) -> Self {
+    pub fn with_kernel_parameters(mut self, words: &[&str]) -> Self {
         self.command_line.extend(words.iter().flat_map(|word| [" ", word]));
         self
     }
@@ -86,13 +86,13 @@ impl Vm {
     pub fn with_disk(mut self) -> anyhow::Result<Self> {
         self.disk = Some(Disk::format()?);
         self.modules.extend(disk::MODULES);
-        Ok(self.with_kernel_words(&[disk::KERNEL_WORD]))
+        Ok(self.with_kernel_parameters(&[disk::KERNEL_PARAMETER]))
     }
 
     /// Gives the VM the modules, memory and time that a control plane and a kubelet need.
     pub fn for_a_cluster(mut self) -> Self {
         self.modules.extend(modules::FOR_A_CLUSTER);
-        Self { megabytes: 6144, time_limit: 2 * TIME_LIMIT, ..self }
+        Self { megabytes: 6144, timeout: 2 * TIMEOUT, ..self }
     }
 
     /// Boots, runs `job` as root, and cuts the power. Fails unless the job succeeds.
@@ -140,12 +140,12 @@ impl Vm {
         }
 
         let mut qemu = qemu.spawn()?;
-        let deadline = Instant::now() + self.time_limit;
+        let deadline = Instant::now() + self.timeout;
         while qemu.try_wait()?.is_none() {
             if !interactive && Instant::now() > deadline {
                 qemu.kill()?;
                 qemu.wait()?;
-                bail!("the VM did not finish in {} minutes", self.time_limit.as_secs() / 60);
+                bail!("the VM did not finish in {} minutes", self.timeout.as_secs() / 60);
             }
             thread::sleep(Duration::from_millis(100));
         }

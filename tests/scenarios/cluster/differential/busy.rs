@@ -8,11 +8,11 @@ use std::{
 
 use super::flow::Flow;
 
-const PACE: Duration = Duration::from_millis(4);
+const REQUEST_INTERVAL: Duration = Duration::from_millis(4);
 /// This is several times the count that makes a flow busy, so the agent has time to cache the flow.
 const ANSWERS_BEFORE_THE_RULE: usize = 150;
 /// A flow counts as stopped after this many requests in a row have gone unanswered.
-const UNANSWERED: usize = 80;
+const MAX_UNANSWERED: usize = 80;
 /// The time limit before the rule is added, and again after. Only a failing flow reaches it.
 const TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -36,7 +36,7 @@ pub fn keep_busy(mut flow: Flow, answer: &str, block: impl FnOnce()) -> (BusyOut
     }
     block();
     let asked_before = flow.asked;
-    let has_stopped = |_: &Flow, unanswered| unanswered >= UNANSWERED;
+    let has_stopped = |_: &Flow, unanswered| unanswered >= MAX_UNANSWERED;
     let failure = ask_until(&mut flow, answer, has_stopped, BusyOutcome::IgnoredTheRule).err();
     (failure.unwrap_or(BusyOutcome::StoppedByTheRule), flow.answered > asked_before)
 }
@@ -51,7 +51,7 @@ fn ask_until(
 ) -> Result<(), BusyOutcome> {
     let (started, mut unanswered) = (Instant::now(), 0);
     while started.elapsed() < TIMEOUT {
-        thread::sleep(PACE);
+        thread::sleep(REQUEST_INTERVAL);
         let answers = flow.ask().and_then(|()| flow.take_answers());
         let answers = answers.map_err(|error| BusyOutcome::Failed(error.kind()))?;
         unanswered = if answers.is_empty() { unanswered + 1 } else { 0 };

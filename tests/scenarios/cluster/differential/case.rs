@@ -10,7 +10,7 @@ use nearside_lab::{Host, Service, Site};
 use serde_json::{Value, json};
 
 use super::{Client, Side, firewall::Rule};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 const CLIENTS: [Client; 5] =
     [Client::Pod, Client::UnhookedPod, Client::Host, Client::Outside, Client::Distant];
@@ -61,7 +61,7 @@ impl Case {
         let policy = |is_local| if is_local { "Local" } else { "Cluster" };
         let mut service =
             Service::new(&format!("case-{index}"), &case.ip(Target::ClusterIp).to_string())
-                .port(protocol, case.port(Target::ClusterIp), TARGET)
+                .port(protocol, case.port(Target::ClusterIp), TARGET_PORT)
                 .with("internalTrafficPolicy", policy(case.internal_local))
                 .with("sessionAffinity", if case.has_affinity { "ClientIP" } else { "None" });
         let kind = random.u8(..4);

@@ -10,7 +10,7 @@ use super::{
 
 const PROBERS: usize = 32;
 /// A probe is retried because its sample of flows can miss a backend or time out too early.
-const ATTEMPTS: usize = 6;
+const MAX_ATTEMPTS: usize = 6;
 
 pub struct Comparison<'a> {
     /// kube-proxy's side comes first, and nearside's second.
@@ -41,7 +41,7 @@ impl<'a> Comparison<'a> {
     }
 
     fn compare(&self, case: &Case, probe: Probe, context: &str) {
-        for attempt in 1..=ATTEMPTS {
+        for attempt in 1..=MAX_ATTEMPTS {
             let [theirs, ours] = thread::scope(|scope| {
                 let start = |side| scope.spawn(move || observe(side, case, probe, attempt));
                 self.sides.each_ref().map(start).map(|observer| observer.join().unwrap())
@@ -49,7 +49,7 @@ impl<'a> Comparison<'a> {
             if agree(&theirs, &ours, case, probe) {
                 return self.count(&ours, case, probe);
             }
-            if attempt == ATTEMPTS || is_beyond_chance(&ours) {
+            if attempt == MAX_ATTEMPTS || is_conclusive_failure(&ours) {
                 let (client, target) = probe;
                 return self.differences.lock().unwrap().push(format!(
                     "{client:?} to {target:?}, in {context}\n    kube-proxy {theirs:?}\n    \
@@ -122,7 +122,7 @@ fn agree(theirs: &Outcome, ours: &Outcome, case: &Case, (client, target): Probe)
 
 /// Whether the outcome has a failure that neither sampling nor packet loss explains. Such a probe
 /// is not retried, because a luckier attempt would hide the failure.
-fn is_beyond_chance(ours: &Outcome) -> bool {
+fn is_conclusive_failure(ours: &Outcome) -> bool {
     ours.failures.contains(&Failure::Reset)
         || ours.busy.as_ref().is_some_and(|busy| *busy != BusyOutcome::StoppedByTheRule)
 }

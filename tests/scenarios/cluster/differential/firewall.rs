@@ -6,7 +6,7 @@ use fastrand::Rng;
 use nearside_lab::{Host, output};
 
 use super::{Case, Client, Side, Target};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 /// A rule that drops some or all of one case's packets.
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +88,9 @@ impl Side {
             let source = matching("saddr", ip);
             ["tcp", "udp"]
                 .map(|l4| {
-                    format!("{source} meta l4proto {l4} ct original proto-dst {TARGET} accept\n")
+                    format!(
+                        "{source} meta l4proto {l4} ct original proto-dst {TARGET_PORT} accept\n"
+                    )
                 })
                 .concat()
         }));

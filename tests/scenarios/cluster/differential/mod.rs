@@ -19,7 +19,7 @@ use firewall::ForwardPolicy;
 use nearside_lab::{Host, Service, Site};
 use side::{Client, Side};
 
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 const SERVICES: usize = 50;
 
@@ -38,7 +38,7 @@ fn nearside_answers_as_kube_proxy_does() {
         &[&far],
         &[&far_node],
     ];
-    let _servers: Vec<_> = backends.concat().iter().map(|host| host.serve(TARGET)).collect();
+    let _servers: Vec<_> = backends.concat().iter().map(|host| host.serve(TARGET_PORT)).collect();
 
     let mut random = fastrand::Rng::with_seed(5);
     let mut cases: Vec<Case> = Vec::new();
@@ -73,7 +73,7 @@ fn nearside_answers_as_kube_proxy_does() {
 /// until it answers. The marker is dual-stack, because kube-proxy syncs each family separately.
 fn await_round(site: &Site, round: usize, sides: &[Side; 2], backend: &Host) {
     let ips = [format!("10.96.9.{}", round + 1), format!("fd00:96::9{round:03}")];
-    let marker = Service::new(&format!("round-{round}"), &ips.join(",")).tcp(80, TARGET);
+    let marker = Service::new(&format!("round-{round}"), &ips.join(",")).tcp(80, TARGET_PORT);
     site.apply(&marker);
     site.apply(marker.slice(&[backend]));
     site.apply(marker.slice6(&[backend]));

@@ -16,7 +16,7 @@ use super::{
 
 const SAMPLES: usize = 24;
 /// The remaining flows count as silent once no flow of the sample has finished for this long.
-const SILENCE: Duration = Duration::from_millis(150);
+const SILENCE_TIMEOUT: Duration = Duration::from_millis(150);
 /// This is long enough for a lost SYN or SYN-ACK to be retransmitted.
 const RETRANSMISSION_TIME: Duration = Duration::from_millis(1200);
 /// How long to wait for the answer on an established connection, which must come.
@@ -90,7 +90,7 @@ fn await_answers(
             Err(error) => _ = failures.insert(error.into()),
         }
     }
-    let (mut last_news, mut next_repeat) = (Instant::now(), Instant::now());
+    let (mut last_progress, mut next_repeat) = (Instant::now(), Instant::now());
     while !waiting.is_empty() {
         let (now, count) = (Instant::now(), waiting.len());
         let repeats = now >= next_repeat;
@@ -107,20 +107,21 @@ fn await_answers(
             }
         }
         if waiting.len() < count {
-            last_news = Instant::now();
+            last_progress = Instant::now();
         }
         let is_open = |flow: &Flow| !flow.is_udp && flow.asked > 0;
-        let mut patience = if attempt == 1 { SILENCE } else { 5 * SILENCE };
+        let mut timeout = if attempt == 1 { SILENCE_TIMEOUT } else { 5 * SILENCE_TIMEOUT };
         if is_distant {
-            patience += 2 * MAX_DELAY;
+            timeout += 2 * MAX_DELAY;
             // The link never loses a whole sample. If nothing at all has come back, the node
             // dropped the flows and there are no retransmissions to wait for.
-            let has_had_news = !answered.is_empty() || !failures.is_empty();
-            if has_had_news && waiting.iter().any(|flow| !flow.is_udp) {
-                patience += RETRANSMISSION_TIME * attempt as u32;
+            let has_progressed = !answered.is_empty() || !failures.is_empty();
+            if has_progressed && waiting.iter().any(|flow| !flow.is_udp) {
+                timeout += RETRANSMISSION_TIME * attempt as u32;
             }
         }
-        if now > last_news + if waiting.iter().any(is_open) { ANSWER_TIMEOUT } else { patience } {
+        if now > last_progress + if waiting.iter().any(is_open) { ANSWER_TIMEOUT } else { timeout }
+        {
             let failure = |flow| if is_open(flow) { Failure::Stalled } else { Failure::Silent };
             failures.extend(waiting.iter().map(failure));
             break;

@@ -40,7 +40,7 @@ impl Transfer {
         edge.site.apply(service.slice(&[&edge.remote]));
         edge.site.apply(service.slice6(&[&edge.remote]));
         let frontend = SocketAddr::new(node_port.ip(), port);
-        edge.n1.holds(&format!("{frontend}/6"), 1);
+        edge.n1.wait_for_backends(&format!("{frontend}/6"), 1);
         let mut client = edge.outside.connect(frontend).unwrap().0;
         client.write_all(b"!").unwrap();
         // The listener also gets the agent's health probes, which send no data.
@@ -48,15 +48,15 @@ impl Transfer {
         let server =
             accepted.take(8).find(|mut server| server.read(&mut [0]).is_ok_and(|n| n == 1));
         let transfer = Self { client, server: server.unwrap() };
-        transfer.set_patience(Duration::from_secs(20));
+        transfer.set_timeout(Duration::from_secs(20));
         transfer
     }
 
-    fn set_patience(&self, patience: Duration) {
+    fn set_timeout(&self, timeout: Duration) {
         for end in [&self.client, &self.server] {
             end.set_nodelay(true).unwrap();
-            end.set_read_timeout(Some(patience)).unwrap();
-            end.set_write_timeout(Some(patience)).unwrap();
+            end.set_read_timeout(Some(timeout)).unwrap();
+            end.set_write_timeout(Some(timeout)).unwrap();
         }
     }
 
@@ -122,7 +122,7 @@ fn twenty_transfers_of_10_gb_in_both_directions_never_stall() {
     for (number, node_port) in edge.node_ports().repeat(10).into_iter().enumerate() {
         let transfer = Transfer::between(&edge, node_port);
         // The transfer counts as stalled if either end makes no progress for a second.
-        transfer.set_patience(Duration::from_secs(1));
+        transfer.set_timeout(Duration::from_secs(1));
         let started = std::time::Instant::now();
         carry(&transfer.client, &transfer.server, 10_000_000_000);
         carry(&transfer.server, &transfer.client, 10_000_000_000);

@@ -8,7 +8,7 @@ use nearside_lab::{
 use socket2::SockRef;
 
 use super::{Edge, busy, cached_keys, served_by, warm_udp};
-use crate::{TARGET, packet::echo_datagram};
+use crate::{TARGET_PORT, packet::echo_datagram};
 
 /// Installs the nftables `rules` on the node, and checks that the stack then sees every packet of
 /// busy flows.
@@ -68,7 +68,7 @@ mod on_the_host {
     }
 
     #[test]
-    fn a_bridge_that_floods_a_flows_packets_teaches_no_port() {
+    fn a_flow_that_its_bridge_floods_leaves_the_cache() {
         // With no ageing time, the bridge forgets at once which port each pod is on.
         a_flow_leaves_the_cache_when_its_bridge_gets("ip link set cni0 type bridge ageing_time 0");
     }
@@ -119,7 +119,7 @@ fn a_cached_flow_passes_the_stack_again_and_follows_a_new_route() {
         let [backend, its_node] = [&edge.remote, &*edge.n2].map(|host| host.addresses()[family]);
         edge.n1.ip(&format!("route add {backend} via {its_node}"));
         edge.site.switch.ip(&format!("route add blackhole {backend}"));
-        socket.comes_to_hear(Some("remote"), Udp::ask);
+        socket.wait_for_answer(Some("remote"), Udp::ask);
         StackCounter::on(&edge.n1).warm(|| drop(socket.ask().unwrap()));
     }
 }
@@ -220,7 +220,7 @@ fn set_hops(socket: &Udp, hops: u32) {
 }
 
 #[test]
-fn a_cached_flow_spends_a_hop_and_its_last_one_is_the_stacks() {
+fn a_cached_flow_decrements_the_ttl_and_leaves_expiry_to_the_stack() {
     let edge = served_by(|edge| &edge.local);
     edge.local.nft(
         "table inet own { counter spent { }; chain hops { type filter hook prerouting priority 0;
@@ -283,7 +283,7 @@ fn cached_packets_have_right_checksums_where_no_device_fills_them_in() {
 }
 
 #[test]
-fn a_udp_flow_whose_backend_goes_is_erased_and_cached_anew() {
+fn a_udp_flow_whose_backend_leaves_is_evicted_and_cached_again() {
     let edge = served_by(|edge| &edge.remote);
     let socket = warm_udp(&edge, edge.node_ports()[0]);
     edge.set_backend(&edge.local);
@@ -297,7 +297,7 @@ fn a_flow_that_another_tool_translates_is_not_cached() {
     let theirs: SocketAddr = at("192.0.2.9:80");
     edge.n1.nft(&format!(
         "table ip own {{ chain dnat_ {{ type nat hook prerouting priority -100;
-            ip daddr {} udp dport 80 dnat to {}:{TARGET}; }}; }}",
+            ip daddr {} udp dport 80 dnat to {}:{TARGET_PORT}; }}; }}",
         theirs.ip(),
         edge.local.ipv4
     ));

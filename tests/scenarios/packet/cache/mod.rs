@@ -81,10 +81,10 @@ fn a_flow_that_is_busy_only_with_replies_is_cached() {
     let mut edge = served_by(|edge| &edge.remote);
     edge.servers[1] = None;
     for frontend in edge.node_ports() {
-        let server = edge.remote.passing_udp(frontend, std::time::Duration::from_secs(20));
+        let server = edge.remote.transient_udp(frontend, std::time::Duration::from_secs(20));
         let own = SocketAddr::new(
             edge.remote.addresses()[usize::from(frontend.is_ipv6())],
-            crate::TARGET,
+            crate::TARGET_PORT,
         );
         nearside_lab::bind(&*server, own);
         let viewer = edge.outside.connect_udp(frontend);

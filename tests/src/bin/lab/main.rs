@@ -10,7 +10,7 @@ use clap::Parser;
 #[derive(Parser)]
 enum Command {
     /// Act as a pod's process, which makes sockets for the lab
-    Keeper,
+    PodProcess,
     /// Run a site from the manifests in a folder, and show traffic move between tiers
     Demo {
         example: PathBuf,
@@ -24,7 +24,7 @@ enum Command {
 
 fn main() {
     match Command::parse() {
-        Command::Keeper => nearside_lab::keeper::serve(),
+        Command::PodProcess => nearside_lab::pod_process::serve(),
         Command::Demo { example, shell } => demo::run(&example, shell),
         Command::Bench(options) => bench::run(&options),
     }

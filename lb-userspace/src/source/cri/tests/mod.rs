@@ -182,7 +182,7 @@ async fn a_bad_answer_is_an_error_and_never_an_empty_list() {
 }
 
 #[test]
-fn the_pods_that_went_first_are_forgotten_first() {
+fn the_oldest_deleted_pods_are_forgotten_first() {
     let mut inventory = Inventory::default();
     let mut known = Pods::new();
     for number in 0..MAX_GONE + 2 {

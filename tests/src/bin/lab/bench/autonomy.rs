@@ -16,10 +16,10 @@ use super::{
 const PORT: u16 = 53;
 const UDP_MOVES: usize = 20;
 /// The client sends a request about this often, and waits this long for each answer.
-const PACE: Duration = Duration::from_millis(10);
+const REQUEST_INTERVAL: Duration = Duration::from_millis(10);
 /// The pause between trials, because the agent does not probe a recovered backend again at once.
-const REST: Duration = Duration::from_millis(1100);
-const IDLE_SPELL: Duration = Duration::from_secs(20);
+const SETTLE_TIME: Duration = Duration::from_millis(1100);
+const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
 
 pub fn measure(effort: &Effort, report: &mut Report) {
     let mut add =
@@ -66,7 +66,7 @@ pub fn measure(effort: &Effort, report: &mut Report) {
                     false => servers[index] = is_alive.then(|| pod.serve(PORT)),
                 };
                 for _ in 0..effort.trials {
-                    thread::sleep(REST);
+                    thread::sleep(SETTLE_TIME);
                     set_alive(false);
                     times.push(asker.last_failure());
                     set_alive(true);
@@ -83,9 +83,9 @@ pub fn measure(effort: &Effort, report: &mut Report) {
             |pod: &Host| pod.statistic("Tcp", "PassiveOpens") + pod.statistic("Udp", "InDatagrams");
         [&local, &remote, &steady].map(heard).iter().sum()
     };
-    thread::sleep(2 * REST);
+    thread::sleep(2 * SETTLE_TIME);
     let before = heard();
-    thread::sleep(effort.idle_spell.min(IDLE_SPELL));
+    thread::sleep(effort.idle_time.min(MAX_IDLE_TIME));
     let probes = heard() - before;
     let cells = [
         "Probes while idle after that".into(),
@@ -124,7 +124,7 @@ fn udp_moves(site: &Site, node: &Node, client: &Host) -> Vec<Duration> {
     let time_move = |pod: &Host| {
         let started = Instant::now();
         site.apply(service.slice(&[pod]));
-        socket.comes_to_hear(Some(&pod.name), |socket| socket.ask());
+        socket.wait_for_answer(Some(&pod.name), |socket| socket.ask());
         started.elapsed()
     };
     pods.iter().cycle().skip(1).take(UDP_MOVES).map(time_move).collect()
@@ -138,12 +138,16 @@ struct Asker<'a> {
 
 impl Asker<'_> {
     fn ask(&self) -> Option<String> {
-        thread::sleep(PACE / 2);
+        thread::sleep(REQUEST_INTERVAL / 2);
         match self.by_udp {
-            true => {
-                Some(self.client.passing_udp(self.frontend, PACE).ask_at(self.frontend).ok()?.0)
-            }
-            false => self.client.connect_within(self.frontend, PACE).ok()?.ask().ok(),
+            true => Some(
+                self.client
+                    .transient_udp(self.frontend, REQUEST_INTERVAL)
+                    .ask_at(self.frontend)
+                    .ok()?
+                    .0,
+            ),
+            false => self.client.connect_within(self.frontend, REQUEST_INTERVAL).ok()?.ask().ok(),
         }
     }
 

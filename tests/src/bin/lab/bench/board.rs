@@ -28,10 +28,10 @@ const FLOOD_ROUNDS: usize = 80;
 pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     cluster.grow_to(100);
     let limits = Limits::new();
-    let mut field =
+    let mut contenders =
         [None, Some(Balancer::Nearside)].map(|balancer| Contender::new(cluster, balancer));
-    field.iter().for_each(Contender::masquerade);
-    let nearside = &mut field[1];
+    contenders.iter().for_each(Contender::masquerade);
+    let nearside = &mut contenders[1];
     forget_cached_pages(&nearside_lab::nearside());
     let mut command = nearside.node.with_agent_settings("sh");
     let script =
@@ -44,12 +44,12 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     command.arg(nearside.node.source.0).arg(&nearside.node.source.1);
     let start = nearside.start(&mut command);
     nearside.settle();
-    let (nearside, at_rest) = (&field[1], limits.used());
+    let (nearside, at_rest) = (&contenders[1], limits.used());
 
-    let samples = race(&field, effort.rounds.div_ceil(2), |contender, random| {
+    let samples = race(&contenders, effort.rounds.div_ceil(2), |contender, random| {
         connect_to_any(contender, Place::Local, random)
     });
-    race(&field[1..], FLOOD_ROUNDS, connections_from_outside);
+    race(&contenders[1..], FLOOD_ROUNDS, connections_from_outside);
     let tracked = conntrack_entries(nearside);
     let change = lifecycle::add_services(nearside, effort.changes).until_answer;
     let mebibytes = |value| Unit::Mebibytes.show(value);

@@ -19,7 +19,7 @@ pub const ENDPOINTS: u32 = 3;
 pub const NODE_PORT: u16 = 30_080;
 pub const UDP_FRONTEND: SocketAddr = at(Ipv4Addr::new(10, 96, 0, 53), 0, 53);
 /// Services that are added one at a time are numbered from here.
-const FIRST_NEWCOMER: u32 = 50_000;
+const FIRST_EXTRA_SERVICE: u32 = 50_000;
 
 pub struct Cluster {
     /// The remote backend, on a node with no balancer.
@@ -27,7 +27,7 @@ pub struct Cluster {
     pub far_node: Node,
     pub outside: Node,
     services: AtomicU32,
-    newcomers: AtomicU32,
+    extra_services: AtomicU32,
     nodes: AtomicU32,
     pub site: Site,
 }
@@ -81,9 +81,9 @@ impl Cluster {
             Service::new("udp", &UDP_FRONTEND.ip().to_string()).udp(UDP_FRONTEND.port(), PORT);
         site.apply(&udp);
         site.apply(slice(&udp, 0..ENDPOINTS));
-        let [services, newcomers, nodes] = [0, FIRST_NEWCOMER, 0].map(AtomicU32::new);
+        let [services, extra_services, nodes] = [0, FIRST_EXTRA_SERVICE, 0].map(AtomicU32::new);
         let far = backend(&far_node, pod);
-        Self { far, far_node, outside, services, newcomers, nodes, site }
+        Self { far, far_node, outside, services, extra_services, nodes, site }
     }
 
     pub fn services(&self) -> u32 {
@@ -101,8 +101,8 @@ impl Cluster {
     }
 
     /// Adds one more Service, which `services` does not count, and returns its frontend.
-    pub fn add_newcomer(&self) -> SocketAddr {
-        let number = self.newcomers.fetch_add(1, Relaxed);
+    pub fn add_extra_service(&self) -> SocketAddr {
+        let number = self.extra_services.fetch_add(1, Relaxed);
         self.add(number);
         frontend(number)
     }

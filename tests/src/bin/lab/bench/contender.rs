@@ -17,10 +17,10 @@ use super::{
 };
 
 /// With 10,000 Services, kube-proxy's first rules take many minutes on a slow machine.
-const PATIENCE: Duration = Duration::from_mins(20);
+const START_TIMEOUT: Duration = Duration::from_mins(20);
 /// This is longer than the interval at which kube-proxy batches its changes.
-const QUIET_SPELL: Duration = Duration::from_millis(1100);
-const QUIET_GLANCES: u32 = 5;
+const QUIET_TIME: Duration = Duration::from_millis(1100);
+const QUIET_SAMPLES: u32 = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Balancer {
@@ -121,7 +121,7 @@ impl<'a> Contender<'a> {
             }
             let name = &self.node.name;
             assert!(!self.has_exited(), "the balancer on {name} has exited");
-            assert!(started.elapsed() < PATIENCE, "{frontend} never answered on {name}");
+            assert!(started.elapsed() < START_TIMEOUT, "{frontend} never answered on {name}");
             thread::sleep(pause.saturating_sub(asked.elapsed()));
         }
     }
@@ -149,14 +149,14 @@ impl<'a> Contender<'a> {
         number_after(&usage, "usage_usec") / 1e6
     }
 
-    /// Waits until the balancer has used under 2% of a core for `QUIET_SPELL`.
+    /// Waits until the balancer has used under 2% of a core for `QUIET_TIME`.
     pub fn settle(&self) {
-        let (started, glance, mut quiet) = (Instant::now(), QUIET_SPELL / QUIET_GLANCES, 0);
-        while quiet < QUIET_GLANCES {
+        let (started, interval, mut quiet) = (Instant::now(), QUIET_TIME / QUIET_SAMPLES, 0);
+        while quiet < QUIET_SAMPLES {
             let before = self.cpu();
-            thread::sleep(glance);
-            quiet = if self.cpu() - before < glance.as_secs_f64() / 50.0 { quiet + 1 } else { 0 };
-            assert!(started.elapsed() < PATIENCE, "{} never came to rest", self.node.name);
+            thread::sleep(interval);
+            quiet = if self.cpu() - before < interval.as_secs_f64() / 50.0 { quiet + 1 } else { 0 };
+            assert!(started.elapsed() < START_TIMEOUT, "{} never came to rest", self.node.name);
         }
     }
 

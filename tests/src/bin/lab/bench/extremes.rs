@@ -7,7 +7,7 @@ use super::{
     Effort,
     cluster::{self, Cluster, endpoint, frontend, in_parallel},
     figure::{Figure, Unit, count},
-    lifecycle::Field,
+    lifecycle::Contenders,
     race::race,
     report::Report,
 };
@@ -38,8 +38,8 @@ fn many_endpoints(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     site.apply(&service);
     slices.iter().for_each(|slice| site.apply(slice.clone()));
 
-    let mut field = Field::new(cluster, effort);
-    let costs = field.start_in_turn(|contender, start| {
+    let mut contenders = Contenders::new(cluster, effort);
+    let costs = contenders.start_in_turn(|contender, start| {
         // One endpoint leaves, and comes back.
         let sizes = [SLICE_SIZE - 1, SLICE_SIZE].into_iter();
         let cpu =
@@ -48,7 +48,7 @@ fn many_endpoints(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     });
     let case = format!("One Service has {} endpoints", count(ENDPOINTS));
     add_costs(report, &case, &costs);
-    let samples = race(&field.0, effort.rounds, |contender, random| {
+    let samples = race(&contenders.0, effort.rounds, |contender, random| {
         contender.backend.connects(&contender.client, || match contender.balancer {
             Some(_) => frontend(WIDE_SERVICE),
             None => endpoint(random.u32(..ENDPOINTS)),
@@ -68,10 +68,10 @@ fn many_nodes(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     });
     let service = cluster::service(WIDE_SERVICE).annotated("nearside/locality", "pool,any");
     cluster.site.apply(&service);
-    let mut field = Field::new(cluster, effort);
-    field.nearside().join(POOL);
-    let costs =
-        field.start_in_turn(|contender, start| [start, contender.memory()[0]].map(Figure::from));
+    let mut contenders = Contenders::new(cluster, effort);
+    contenders.nearside().join(POOL);
+    let costs = contenders
+        .start_in_turn(|contender, start| [start, contender.memory()[0]].map(Figure::from));
     add_costs(report, &format!("{} Nodes", count(effort.nodes as u32)), &costs);
     cluster.site.delete(&service);
 }

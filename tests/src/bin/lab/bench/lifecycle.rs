@@ -11,7 +11,7 @@ use super::{
 };
 
 /// The node with no balancer comes first, followed by one node for each balancer.
-pub struct Field<'a>(pub Vec<Contender<'a>>);
+pub struct Contenders<'a>(pub Vec<Contender<'a>>);
 
 /// What a new Service costs, in seconds.
 pub struct Change {
@@ -28,7 +28,7 @@ pub struct Costs {
     memory: [f64; 2],
 }
 
-impl<'a> Field<'a> {
+impl<'a> Contenders<'a> {
     pub fn new(cluster: &'a Cluster, effort: &Effort) -> Self {
         let balancers = [None].into_iter().chain(effort.balancers.iter().copied().map(Some));
         Self(balancers.map(|balancer| Contender::new(cluster, balancer)).collect())
@@ -64,15 +64,15 @@ pub fn measure<'a>(
     services: u32,
     effort: &Effort,
     report: &mut Report,
-) -> Field<'a> {
+) -> Contenders<'a> {
     let after_watching = grow_under_an_agent(cluster, services);
-    let mut field = Field::new(cluster, effort);
-    let mut costs = field.start_in_turn(|contender, start| {
+    let mut contenders = Contenders::new(cluster, effort);
+    let mut costs = contenders.start_in_turn(|contender, start| {
         let change = add_services(contender, effort.changes);
         Costs { start, change, memory: contender.memory() }
     });
-    let (snapshot_cpu, snapshot_start) = restart_from_a_snapshot(&mut field.0[1]);
-    for other in [after_watching, field.nearside().memory()] {
+    let (snapshot_cpu, snapshot_start) = restart_from_a_snapshot(&mut contenders.0[1]);
+    for other in [after_watching, contenders.nearside().memory()] {
         costs[0].memory = [0, 1].map(|index| costs[0].memory[index].max(other[index]));
     }
 
@@ -88,7 +88,7 @@ pub fn measure<'a>(
     add("CPU for a new Service", Unit::Seconds, |c| c.change.cpu, at(10_000, 1000));
     report.add(("CPU for a snapshot and exit", services), Unit::Seconds, [snapshot_cpu], None);
     report.add(("Start from a snapshot", services), Unit::Seconds, [snapshot_start], None);
-    field
+    contenders
 }
 
 /// Returns the memory of an agent that has seen the Services arrive one by one.
@@ -106,7 +106,7 @@ pub fn add_services(contender: &Contender, count: usize) -> Change {
     let cpu = Figure::median((0..count).map(|_| {
         contender.cpu_for(|| {
             let started = Instant::now();
-            let frontend = contender.cluster.add_newcomer();
+            let frontend = contender.cluster.add_extra_service();
             rests.push(contender.answers(frontend, Instant::now()));
             totals.push(started.elapsed().as_secs_f64());
         })
@@ -117,7 +117,7 @@ pub fn add_services(contender: &Contender, count: usize) -> Change {
 /// Returns the CPU seconds for saving a snapshot, and the seconds for starting from it with no BPF
 /// pins.
 fn restart_from_a_snapshot(nearside: &mut Contender) -> (f64, f64) {
-    nearside.answers(nearside.cluster.add_newcomer(), Instant::now());
+    nearside.answers(nearside.cluster.add_extra_service(), Instant::now());
     let before = nearside.cpu();
     nearside.process.take().unwrap().terminate();
     let cpu = nearside.cpu() - before;
@@ -133,19 +133,19 @@ fn restart_from_a_snapshot(nearside: &mut Contender) -> (f64, f64) {
 /// Times a new Service again, with kube-proxy's batching off. The starts are not timed, so they
 /// overlap.
 pub fn measure_unbatched(cluster: &Cluster, effort: &Effort, report: &mut Report) {
-    let mut field = Field::new(cluster, effort);
-    for contender in &mut field.0[1..] {
+    let mut contenders = Contenders::new(cluster, effort);
+    for contender in &mut contenders.0[1..] {
         let mut command = contender.command();
         // Despite its name, this flag applies to nftables mode too.
         command.args((!contender.is_nearside()).then_some("--iptables-min-sync-period=0"));
         contender.launch(&mut command);
     }
-    for contender in field.balanced() {
+    for contender in contenders.balanced() {
         contender.answers(frontend(cluster.services() - 1), Instant::now());
         contender.settle();
         contender.set_paused(true);
     }
-    let changes = Vec::from_iter(field.balanced().iter().map(|contender| {
+    let changes = Vec::from_iter(contenders.balanced().iter().map(|contender| {
         contender.set_paused(false);
         contender.settle();
         let change = add_services(contender, 1);

@@ -60,7 +60,7 @@ pub struct Effort {
     rounds: usize,
     changes: usize,
     trials: usize,
-    idle_spell: Duration,
+    idle_time: Duration,
     nodes: usize,
 }
 
@@ -73,7 +73,7 @@ pub fn run(options: &Options) {
             rounds: 5,
             changes: 1,
             trials: 1,
-            idle_spell: seconds(5),
+            idle_time: seconds(5),
             nodes: 200,
         },
         false => Effort {
@@ -81,7 +81,7 @@ pub fn run(options: &Options) {
             rounds: 41,
             changes: 3,
             trials: 2,
-            idle_spell: seconds(30),
+            idle_time: seconds(30),
             nodes: 2_000,
         },
     };

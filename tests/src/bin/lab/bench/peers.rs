@@ -16,20 +16,21 @@ use super::{
 };
 
 const LARGE: usize = 50;
-const MOST_BYTES: f64 = 2000.0;
+const MAX_IDLE_BYTES: f64 = 2000.0;
 const SHOP: [(&str, &str); 1] = [("nearside/pool", "shop")];
-const PATIENCE: Duration = Duration::from_millis(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(30);
 /// The pause that lets the membership gossip die down after a change.
-const REST: Duration = Duration::from_secs(5);
+const SETTLE_TIME: Duration = Duration::from_secs(5);
 
 pub fn measure(effort: &Effort, report: &mut Report) {
     let bytes = |size: usize, bytes: f64| {
-        let [shown, limit] = [bytes, MOST_BYTES].map(|bytes| format!("{:.2} kB/s", bytes / 1e3));
+        let [shown, limit] =
+            [bytes, MAX_IDLE_BYTES].map(|bytes| format!("{:.2} kB/s", bytes / 1e3));
         vec![
             format!("An idle node sends, in a pool of {size}"),
             shown,
             limit,
-            yes_or_no(bytes < MOST_BYTES),
+            yes_or_no(bytes < MAX_IDLE_BYTES),
         ]
     };
     in_a_lab_of_its_own(|| {
@@ -69,7 +70,9 @@ fn small(trials: usize) -> Small {
             .fold(service.slice(&[]), |slice, (host, _, uid)| slice.and(host, pod_reference(uid))),
     );
     pool.site.apply(&service.annotated("nearside/addresses", "10.0.0.240"));
-    pool.members.iter().for_each(|member| member.node.holds(&format!("{outside}/6"), 3));
+    pool.members
+        .iter()
+        .for_each(|member| member.node.wait_for_backends(&format!("{outside}/6"), 3));
     pool.site.api_server().stop();
 
     let reboots = Vec::from_iter((0..trials).map(|_| {
@@ -83,25 +86,25 @@ fn small(trials: usize) -> Small {
     let client = pool.site.bare_node("outside");
     let (mut endpoints_left, mut takeovers) = (Vec::new(), Vec::new());
     for _ in 0..trials {
-        thread::sleep(REST);
+        thread::sleep(SETTLE_TIME);
         let held = pool.members[0].status()["addresses"][0]["node"].take();
         let holder =
             pool.members.iter().position(|member| held == json!(member.node.name)).unwrap();
         eventually("the site's address", || ask(&client, outside).ok_or(()));
-        let (started, witness) = (Instant::now(), &pool.members[(holder + 1) % 3].node);
+        let (started, observer) = (Instant::now(), &pool.members[(holder + 1) % 3].node);
         pool.set_cut_off(holder, true);
         thread::scope(|scope| {
             // No client connects to this Service meanwhile, so the peers' protocol removes the
             // backend, not passive health checking.
             scope.spawn(|| {
-                witness.holds(&format!("{inside}/6"), 2);
+                observer.wait_for_backends(&format!("{inside}/6"), 2);
                 endpoints_left.push(started.elapsed());
             });
             eventually("the site's address", || ask(&client, outside).ok_or(()));
             takeovers.push(started.elapsed());
         });
         pool.set_cut_off(holder, false);
-        pool.meets();
+        pool.wait_for_peers();
     }
     Small { reboots, endpoints_left, takeovers, idle_bytes: idle_bytes(&pool) }
 }
@@ -123,7 +126,7 @@ fn large(size: usize, trials: usize) -> (Vec<Duration>, f64) {
 }
 
 fn ask(client: &Host, frontend: SocketAddr) -> Option<String> {
-    client.connect_within(frontend, PATIENCE).ok()?.ask().ok()
+    client.connect_within(frontend, CONNECT_TIMEOUT).ok()?.ask().ok()
 }
 
 fn until_all_answer(pool: &Pool) {
@@ -144,9 +147,9 @@ fn idle_bytes(pool: &Pool) -> f64 {
             ports.map(|line| line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap()),
         )
     };
-    thread::sleep(REST);
+    thread::sleep(SETTLE_TIME);
     let (before, started) = (sent(), Instant::now());
-    thread::sleep(2 * REST);
+    thread::sleep(2 * SETTLE_TIME);
     let most = sent().into_iter().zip(before).map(|(now, before)| now - before).fold(0.0, f64::max);
     most / started.elapsed().as_secs_f64()
 }

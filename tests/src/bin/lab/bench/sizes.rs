@@ -10,7 +10,7 @@ use super::{
     contender::{Contender, Place},
     figure::{Unit, count},
     kernel,
-    lifecycle::{self, Field},
+    lifecycle::{self, Contenders},
     race::race,
     report::{Report, Target},
     traffic::Udp,
@@ -18,14 +18,14 @@ use super::{
 
 /// This limit and the next apply with a CNI's masquerade on every node. nearside turns conntrack
 /// on, as nearly every pod network does, so a node without conntrack is not a fair baseline.
-const THROUGH_A_SERVICE: Option<f64> = Some(1.06);
-const PAST_THE_SERVICES: Option<f64> = Some(1.05);
+const MAX_SERVICE_RATIO: Option<f64> = Some(1.06);
+const MAX_NON_SERVICE_RATIO: Option<f64> = Some(1.05);
 pub const WORKLOADS: [&str; 3] = ["ClusterIP, TCP", "ClusterIP, UDP", "NodePort, TCP"];
 
 pub fn small(cluster: &Cluster, effort: &Effort, report: &mut Report) {
-    let field = lifecycle::measure(cluster, 100, effort, report);
+    let contenders = lifecycle::measure(cluster, 100, effort, report);
     let (services, at_most_10) = (cluster.services(), Some(Target::AtMost(10.0)));
-    let maps = kernel::map_memory(field.nearside().process());
+    let maps = kernel::map_memory(contenders.nearside().process());
     report.add(("Kernel memory of all maps", services), Unit::Mebibytes, [maps], at_most_10);
     let size = |contender: &Contender| {
         let binary = PathBuf::from(format!("/proc/{}/exe", contender.process().pid()));
@@ -34,20 +34,20 @@ pub fn small(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     report.add(
         ("Binary", services),
         Unit::Mebibytes,
-        field.balanced().iter().map(size),
+        contenders.balanced().iter().map(size),
         at_most_10,
     );
-    connects(&field, effort, report);
-    drop(field);
+    connects(&contenders, effort, report);
+    drop(contenders);
     lifecycle::measure_unbatched(cluster, effort, report);
 }
 
 pub fn medium(cluster: &Cluster, effort: &Effort, report: &mut Report) {
-    let field = lifecycle::measure(cluster, 1_000, effort, report);
-    idleness(&field, effort, report);
-    field.0.iter().for_each(Contender::masquerade);
-    let case = ("TCP connect to no Service with masquerade", PAST_THE_SERVICES);
-    race_in_both_places(&field, case, effort, report, |contender, place, random| {
+    let contenders = lifecycle::measure(cluster, 1_000, effort, report);
+    idleness(&contenders, effort, report);
+    contenders.0.iter().for_each(Contender::masquerade);
+    let case = ("TCP connect to no Service with masquerade", MAX_NON_SERVICE_RATIO);
+    race_in_both_places(&contenders, case, effort, report, |contender, place, random| {
         contender
             .backend_at(place)
             .connects(&contender.client, || endpoint(random.u32(..ENDPOINTS)))
@@ -57,31 +57,31 @@ pub fn medium(cluster: &Cluster, effort: &Effort, report: &mut Report) {
         (Udp::Unconnected, "UDP with masquerade, unconnected"),
     ] {
         race_in_both_places(
-            &field,
-            (measure, THROUGH_A_SERVICE),
+            &contenders,
+            (measure, MAX_SERVICE_RATIO),
             effort,
             report,
             |contender, place, _| round_trips(contender, place, kind),
         );
     }
-    programs(field.nearside(), effort, report);
+    programs(contenders.nearside(), effort, report);
 }
 
 pub fn large(cluster: &Cluster, effort: &Effort, report: &mut Report) {
-    let field = lifecycle::measure(cluster, 10_000, effort, report);
-    let maps = kernel::map_memory(field.nearside().process());
+    let contenders = lifecycle::measure(cluster, 10_000, effort, report);
+    let maps = kernel::map_memory(contenders.nearside().process());
     report.add(("Kernel memory of all maps", cluster.services()), Unit::Mebibytes, [maps], None);
-    connects(&field, effort, report);
-    drop(field);
+    connects(&contenders, effort, report);
+    drop(contenders);
     lifecycle::measure_unbatched(cluster, effort, report);
 }
 
-fn connects(field: &Field, effort: &Effort, report: &mut Report) {
-    race_in_both_places(field, ("TCP connect", None), effort, report, connect_to_any);
-    field.0.iter().for_each(Contender::masquerade);
+fn connects(contenders: &Contenders, effort: &Effort, report: &mut Report) {
+    race_in_both_places(contenders, ("TCP connect", None), effort, report, connect_to_any);
+    contenders.0.iter().for_each(Contender::masquerade);
     race_in_both_places(
-        field,
-        ("TCP connect with masquerade", THROUGH_A_SERVICE),
+        contenders,
+        ("TCP connect with masquerade", MAX_SERVICE_RATIO),
         effort,
         report,
         connect_to_any,
@@ -89,17 +89,17 @@ fn connects(field: &Field, effort: &Effort, report: &mut Report) {
 }
 
 fn race_in_both_places(
-    field: &Field,
+    contenders: &Contenders,
     (measure, limit): (&str, Option<f64>),
     effort: &Effort,
     report: &mut Report,
     turn: impl Fn(&Contender, Place, &mut Rng) -> Vec<f64>,
 ) {
     for (place, name) in [(Place::Remote, "remote"), (Place::Local, "local")] {
-        field.0.iter().for_each(|contender| contender.route_endpoints_to(place));
+        contenders.0.iter().for_each(|contender| contender.route_endpoints_to(place));
         let samples =
-            race(&field.0, effort.rounds, |contender, random| turn(contender, place, random));
-        let services = field.nearside().cluster.services();
+            race(&contenders.0, effort.rounds, |contender, random| turn(contender, place, random));
+        let services = contenders.nearside().cluster.services();
         report.add_race((&format!("{measure}, {name} backend"), services), &samples, limit);
     }
 }
@@ -122,16 +122,16 @@ pub fn connections_from_outside(contender: &Contender, _: &mut Rng) -> Vec<f64> 
     contender.cluster.far.connections(&contender.cluster.outside, node_port)
 }
 
-fn idleness(field: &Field, effort: &Effort, report: &mut Report) {
-    let balanced = field.balanced();
+fn idleness(contenders: &Contenders, effort: &Effort, report: &mut Report) {
+    let balanced = contenders.balanced();
     balanced.iter().for_each(|contender| contender.set_paused(false));
     balanced.iter().for_each(Contender::settle);
     let before = Vec::from_iter(balanced.iter().map(Contender::cpu));
-    thread::sleep(effort.idle_spell);
-    let minutes = effort.idle_spell.as_secs_f64() / 60.0;
+    thread::sleep(effort.idle_time);
+    let minutes = effort.idle_time.as_secs_f64() / 60.0;
     let used =
         balanced.iter().zip(before).map(|(contender, before)| (contender.cpu() - before) / minutes);
-    let case = ("CPU in an idle minute", field.nearside().cluster.services());
+    let case = ("CPU in an idle minute", contenders.nearside().cluster.services());
     report.add(case, Unit::Seconds, used, Some(Target::Fraction(10)));
 }
 

@@ -16,7 +16,7 @@ pub const PORT: u16 = 8080;
 const TURN: usize = 50;
 pub const PAYLOAD: [u8; 32] = [0; 32];
 /// The source ports for polling, which are below the ephemeral range.
-const TRYING_PORTS: Range<u16> = 10_000..32_000;
+const POLLING_PORTS: Range<u16> = 10_000..32_000;
 pub const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A pod that listens for TCP on all of its addresses, and for UDP on some.
@@ -55,8 +55,8 @@ impl Backend {
     /// get.
     pub fn connect(&self, client: &Host, to: SocketAddr, timeout: Duration) -> io::Result<()> {
         let socket = stream(client);
-        let turn = self.tries.fetch_add(1, Relaxed) % TRYING_PORTS.len();
-        let from = SocketAddr::from((Ipv4Addr::UNSPECIFIED, TRYING_PORTS.start + turn as u16));
+        let turn = self.tries.fetch_add(1, Relaxed) % POLLING_PORTS.len();
+        let from = SocketAddr::from((Ipv4Addr::UNSPECIFIED, POLLING_PORTS.start + turn as u16));
         socket.bind(&from.into()).unwrap();
         let outcome = socket.connect_timeout(&to.into(), timeout);
         self.hang_up(socket);
@@ -104,7 +104,7 @@ impl Backend {
     /// Times each request and reply of a turn, in microseconds, on one socket and after one untimed
     /// exchange.
     pub fn round_trips(&self, client: &Host, to: SocketAddr, kind: Udp) -> Vec<f64> {
-        let socket = client.passing_udp(to, TIMEOUT);
+        let socket = client.transient_udp(to, TIMEOUT);
         if kind == Udp::Connected {
             socket.connect(to).unwrap();
         }

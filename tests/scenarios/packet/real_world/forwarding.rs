@@ -3,13 +3,13 @@
 use nearside_lab::{Host, Site, eventually};
 
 use super::{POLL_TIMEOUT, is_served, numbered_service};
-use crate::{TARGET, packet::NODE_PORT, tools};
+use crate::{TARGET_PORT, packet::NODE_PORT, tools};
 
 /// `key` is the sysctl's path below `/proc/sys/net`, and `family` 0 for IPv4 or 1 for IPv6.
 fn failover_works_or_the_sysctl_is_named(key: &str, family: usize) {
     let site = Site::with_manifests();
     let [mut first, second, client] = ["first", "second", "client"].map(|n| site.bare_node(n));
-    let _servers = [first.serve(TARGET), second.serve(TARGET)];
+    let _servers = [first.serve(TARGET_PORT), second.serve(TARGET_PORT)];
     let service = numbered_service(0);
     let set_backend = |backend: &Host| {
         site.apply(service.slice(&[backend]));

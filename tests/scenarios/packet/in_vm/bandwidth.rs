@@ -5,8 +5,8 @@
 use nearside_lab::{Node, at, output};
 use serde_json::{Value, json};
 
-use super::{Edge, busy};
-use crate::{TARGET, V, V6};
+use crate::packet::{Edge, busy};
+use crate::{TARGET_PORT, VIP, VIP6};
 
 /// Returns the packet counts of the tbf qdisc toward the pod, the tbf qdisc from the pod, and the
 /// ifb device that holds the second.
@@ -36,14 +36,15 @@ fn a_pod_with_bandwidth_limits_starts_and_is_served_and_no_packet_escapes_its_li
     let (limited, result) = edge.n1.half_plugged_pod("limited", &json!({ "type": "ptp" }));
     let unhooked = edge.site.unhooked(&limited);
     // Let the agent attach to the new device before the plugin runs, which is the harder order.
-    unhooked.reaches(at(V), &["remote"]);
+    unhooked.reaches(at(VIP), &["remote"]);
     crate::tools::json(&edge.n1, "status");
     edge.n1.run_cni_plugin(&limited, limits, result);
-    let _server = limited.serve(TARGET);
+    let _server = limited.serve(TARGET_PORT);
 
-    for (client, frontends, backend) in
-        [(&unhooked, [V, V6].map(at), &edge.remote), (&*edge.outside, edge.node_ports(), &limited)]
-    {
+    for (client, frontends, backend) in [
+        (&unhooked, [VIP, VIP6].map(at), &edge.remote),
+        (&*edge.outside, edge.node_ports(), &limited),
+    ] {
         edge.set_backend(backend);
         for frontend in frontends {
             for flow in busy::open(client, frontend, backend) {

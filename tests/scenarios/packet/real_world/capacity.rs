@@ -13,7 +13,7 @@ use nearside_lab::{Host, Server, Udp, eventually};
 use socket2::{Domain, Socket, Type};
 
 use super::{Edge, same_family};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -25,7 +25,7 @@ fn listen_instead(pod: &Host, server: Option<Server>) -> TcpListener {
     let listener = pod.socket(Domain::IPV6, Type::STREAM);
     listener.set_reuse_address(true).unwrap();
     listener.set_read_timeout(Some(TIMEOUT)).unwrap();
-    listener.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, TARGET)).into()).unwrap();
+    listener.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, TARGET_PORT)).into()).unwrap();
     listener.listen(32_768).unwrap();
     listener.into()
 }

@@ -8,7 +8,7 @@ use std::{
 use nearside_lab::{Host, Service, at, eventually};
 
 use super::{Cache, Edge, Flow, POLL_TIMEOUT, Target, is_served, same_family};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 cold_and_warm!(a_running_flow_turns_to_a_node_local_dns_cache_that_starts);
 
@@ -24,7 +24,7 @@ fn on_loopback(node_port: SocketAddr) -> SocketAddr {
 #[test]
 fn the_host_reaches_a_node_port_on_loopback() {
     let edge = Edge::new();
-    let _on_the_nodes = [edge.n1.serve(TARGET), edge.n2.serve(TARGET)];
+    let _on_the_nodes = [edge.n1.serve(TARGET_PORT), edge.n2.serve(TARGET_PORT)];
     let backends: [&Host; 4] = [&edge.local, &edge.remote, &edge.n1, &edge.n2];
     for Target { frontend, backend } in edge.publish_each(&backends) {
         let frontend = on_loopback(frontend);
@@ -73,7 +73,7 @@ fn a_node_port_on_loopback_is_closed_to_packets_from_other_hosts() {
         ));
         let before = edge.n1.nft_counter("ip arrivals loopback");
         assert!(client.connect_within(frontend, POLL_TIMEOUT).is_err(), "{}", client.name);
-        assert!(client.passing_udp(frontend, POLL_TIMEOUT).ask_at(frontend).is_err());
+        assert!(client.transient_udp(frontend, POLL_TIMEOUT).ask_at(frontend).is_err());
         assert!(edge.n1.nft_counter("ip arrivals loopback") >= before + 2, "nothing reached N1");
     }
     // The agent's health probes come from the node's own address.
@@ -82,7 +82,7 @@ fn a_node_port_on_loopback_is_closed_to_packets_from_other_hosts() {
 }
 
 fn dns_service() -> Service {
-    Service::new("dns", "10.96.0.10,fd00:96::10").tcp(53, TARGET).udp(53, TARGET)
+    Service::new("dns", "10.96.0.10,fd00:96::10").tcp(53, TARGET_PORT).udp(53, TARGET_PORT)
 }
 
 /// Adds the DNS Service's ClusterIPs to a dummy device on the node.
@@ -141,7 +141,7 @@ impl DnsCache {
         let answer = eventually(&format!("the cache serve {} at {frontend}", client.name), || {
             let _connection = client.connect_within(frontend, POLL_TIMEOUT)?;
             self.sockets(frontend).0.accept()?;
-            let socket = client.passing_udp(frontend, POLL_TIMEOUT);
+            let socket = client.transient_udp(frontend, POLL_TIMEOUT);
             socket.send_to(b"?", frontend)?;
             self.answer(frontend)?;
             socket.answer()

@@ -6,7 +6,7 @@ use nearside_lab::{Host, Service, StackCounter};
 use serde_json::{Value, json};
 
 use super::{Cache, Edge, same_family};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 cold_and_warm!(
     the_host_hears_replies_to_a_port_that_is_a_node_port,
@@ -17,9 +17,9 @@ cold_and_warm!(
 /// checks the reply.
 #[track_caller]
 fn hears_the_reply(edge: &Edge, cache: Cache, (client, port): (&Host, u16), node_port: SocketAddr) {
-    let server = edge.outside.serve(TARGET);
-    let outside = SocketAddr::new(same_family(edge.outside.addresses(), node_port), TARGET);
-    let socket = client.passing_udp(outside, Duration::from_secs(20));
+    let server = edge.outside.serve(TARGET_PORT);
+    let outside = SocketAddr::new(same_family(edge.outside.addresses(), node_port), TARGET_PORT);
+    let socket = client.transient_udp(outside, Duration::from_secs(20));
     let source = SocketAddr::new(same_family(client.addresses(), node_port), port);
     nearside_lab::bind(&*socket, source);
 
@@ -54,7 +54,7 @@ fn a_masqueraded_pod_hears_replies_to_a_port_that_is_a_node_port(cache: Cache) {
         "add table inet cni
         add chain inet cni out {{ type nat hook postrouting priority srcnat; }}
         add rule inet cni out oifname eth0 udp sport {OTHER_PORT} masquerade to :{}
-        add rule inet cni out oifname eth0 udp dport {TARGET} masquerade",
+        add rule inet cni out oifname eth0 udp dport {TARGET_PORT} masquerade",
         picked[0].port()
     ));
     for (kept, picked) in kept.into_iter().zip(picked) {
@@ -71,7 +71,7 @@ fn an_outside_client_hears_replies_when_its_own_masquerade_picks_a_node_port() {
     let port = |number: u16| {
         json!({
             "name": format!("p{number}"), "protocol": "UDP",
-            "port": number, "nodePort": number, "targetPort": TARGET,
+            "port": number, "nodePort": number, "targetPort": TARGET_PORT,
         })
     };
     let wide = Service::new("wide", "10.96.0.81,fd00:96::81")
@@ -80,7 +80,7 @@ fn an_outside_client_hears_replies_when_its_own_masquerade_picks_a_node_port() {
     edge.apply_with_backends(&wide, &[&edge.local]);
     for frontend in edge.publish(1, &[&edge.remote]) {
         let last = SocketAddr::new(frontend.ip(), node_ports.end - 1);
-        edge.outside.udp(last).comes_to_hear(Some("local"), |socket| socket.ask_at(last));
+        edge.outside.udp(last).wait_for_answer(Some("local"), |socket| socket.ask_at(last));
         for _ in 0..2000 {
             let socket = edge.outside.connect_udp(frontend);
             assert_eq!(socket.ask().unwrap(), ("remote".into(), frontend));

@@ -4,8 +4,8 @@ use std::{fs, io::ErrorKind, time::Duration};
 
 use nearside_lab::{Host, Node, Site, at, example, example_file, output};
 
-use super::{Edge, ask_both};
-use crate::{TARGET, V, V6};
+use crate::packet::{Edge, ask_both};
+use crate::{TARGET_PORT, VIP, VIP6};
 
 #[test]
 fn ipvlan_and_macvlan_pods_reach_cluster_ips() {
@@ -18,7 +18,7 @@ fn ipvlan_and_macvlan_pods_reach_cluster_ips() {
         let pod = node.pod_on_the_switch(kind, serde_json::from_slice(&config).unwrap());
         assert!(output(pod.command("ip").args(["-d", "link", "show", "eth0"])).contains(kind));
         edge.set_backend(backend);
-        for (frontend, own) in [V, V6].map(at).into_iter().zip(pod.addresses()) {
+        for (frontend, own) in [VIP, VIP6].map(at).into_iter().zip(pod.addresses()) {
             pod.reaches(frontend, &[&backend.name]);
             assert_eq!(ask_both(&pod, frontend), format!("{} {own}", backend.name));
         }
@@ -42,27 +42,28 @@ fn network_policy_judges_the_real_client_on_either_path() {
     let nodes = ["n1", "n2"].map(|name| site.node(name, "shop"));
     let [till, stranger] = ["till", "stranger"].map(|name| nodes[0].pod(name));
     let [unhooked_till, unhooked_stranger] = [&till, &stranger].map(|pod| site.unhooked(pod));
-    let service = nearside_lab::Service::new("stock", "10.96.0.80").tcp(80, TARGET).udp(80, TARGET);
+    let service =
+        nearside_lab::Service::new("stock", "10.96.0.80").tcp(80, TARGET_PORT).udp(80, TARGET_PORT);
     for node in &nodes {
         let stock = node.pod(&format!("stock-on-{}", node.name));
-        let server = stock.serve(TARGET);
+        let server = stock.serve(TARGET_PORT);
         enforce(node, &stock, &till);
         site.apply(service.slice(&[&stock]));
         for (allowed, denied) in [(&till, &stranger), (&unhooked_till, &unhooked_stranger)] {
-            allowed.reaches(at(V), &[&stock.name]);
-            nodes[0].holds(&format!("{V}/17"), 1);
-            let attempt = denied.connect_within(at(V), Duration::from_millis(1200));
+            allowed.reaches(at(VIP), &[&stock.name]);
+            nodes[0].wait_for_backends(&format!("{VIP}/17"), 1);
+            let attempt = denied.connect_within(at(VIP), Duration::from_millis(1200));
             assert_eq!(attempt.map(drop).map_err(|error| error.kind()), Err(ErrorKind::TimedOut));
-            denied.udp(at(V)).send_to(b"?", at(V)).unwrap();
-            assert_eq!(ask_both(allowed, at(V)), format!("{} {}", stock.name, till.ipv4));
+            denied.udp(at(VIP)).send_to(b"?", at(VIP)).unwrap();
+            assert_eq!(ask_both(allowed, at(VIP)), format!("{} {}", stock.name, till.ipv4));
             assert!(server.take_senders().iter().all(|sender| sender.ip() == till.ipv4));
         }
         // The policy must let the node reach the pod, for the kubelet's probes and the agent's.
-        assert_eq!(node.ask((stock.ipv4, TARGET).into()).unwrap(), stock.name);
+        assert_eq!(node.ask((stock.ipv4, TARGET_PORT).into()).unwrap(), stock.name);
         let probed = crate::tools::json(node, "explain stock --probe");
         assert_eq!(probed["services"][0]["routes"][0]["endpoints"][0]["probe"], "answers");
         let history = crate::tools::json(node, "status")["history"].to_string();
-        let is_ejected = history.contains(&format!("{}:{TARGET}", stock.ipv4));
+        let is_ejected = history.contains(&format!("{}:{TARGET_PORT}", stock.ipv4));
         assert!(!is_ejected, "a denied client is no sign of a bad backend: {history}");
     }
 }

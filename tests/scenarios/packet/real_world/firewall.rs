@@ -9,12 +9,12 @@ use std::{
 use nearside_lab::{Host, eventually_eq};
 
 use super::{Cache, Edge, Flow, Target, is_served};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 cold_and_warm!(
-    a_later_rule_on_the_port_range_stops_running_flows,
-    a_later_rule_on_the_client_stops_running_flows,
-    a_later_rule_on_the_original_port_stops_running_flows,
+    a_new_firewall_rule_on_the_port_range_stops_running_flows,
+    a_new_firewall_rule_on_the_client_stops_running_flows,
+    a_new_firewall_rule_on_the_original_port_stops_running_flows,
 );
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,7 +58,7 @@ fn dropped(edge: &Edge) -> u64 {
 #[test]
 fn a_firewall_rule_keeps_new_clients_out_wherever_the_backend_is() {
     let edge = Edge::new();
-    let _on_the_nodes = [edge.n1.serve(TARGET), edge.n2.serve(TARGET)];
+    let _on_the_nodes = [edge.n1.serve(TARGET_PORT), edge.n2.serve(TARGET_PORT)];
     let targets = edge.publish_each(&[&edge.local, &edge.remote, &edge.n1, &edge.n2]);
     for rule in [Rule::PortRange, Rule::Client, Rule::OriginalPort] {
         rule.add(&edge);
@@ -117,14 +117,14 @@ fn stops_running_flows(rule: Rule, cache: Cache) {
     assert!(dropped(&edge) >= flows.len() as u64);
 }
 
-fn a_later_rule_on_the_port_range_stops_running_flows(cache: Cache) {
+fn a_new_firewall_rule_on_the_port_range_stops_running_flows(cache: Cache) {
     stops_running_flows(Rule::PortRange, cache);
 }
 
-fn a_later_rule_on_the_client_stops_running_flows(cache: Cache) {
+fn a_new_firewall_rule_on_the_client_stops_running_flows(cache: Cache) {
     stops_running_flows(Rule::Client, cache);
 }
 
-fn a_later_rule_on_the_original_port_stops_running_flows(cache: Cache) {
+fn a_new_firewall_rule_on_the_original_port_stops_running_flows(cache: Cache) {
     stops_running_flows(Rule::OriginalPort, cache);
 }

@@ -3,7 +3,7 @@
 use nearside_lab::{Host, SlowLink};
 
 use super::{Cache, Edge, Flow, Target, is_served, same_family};
-use crate::{TARGET, packet::ask_both};
+use crate::{TARGET_PORT, packet::ask_both};
 
 cold_and_warm!(
     a_backend_with_a_second_interface_on_the_clients_network_is_served,
@@ -15,7 +15,7 @@ cold_and_warm!(
 #[track_caller]
 fn answers_through_every_node(edge: &Edge, cache: Cache) {
     let plain = edge.n1.pod("plain");
-    let _server = plain.serve(TARGET);
+    let _server = plain.serve(TARGET_PORT);
     edge.apply_with_backends(&edge.service, &[&edge.local]);
     let (backend, port) = (&edge.local, edge.node_ports()[0].port());
     for node in [&edge.n2, &edge.n1] {

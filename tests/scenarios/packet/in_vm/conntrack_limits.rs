@@ -2,7 +2,7 @@
 
 use nearside_lab::{Node, Site, at, must_be_in_a_vm_with, nearside, output};
 
-use crate::{Stage, V, tools};
+use crate::{Stage, VIP, tools};
 
 const MAX: &str = "nf_conntrack_max";
 const BUCKETS: &str = "nf_conntrack_buckets";
@@ -39,7 +39,7 @@ fn limits_under_an_agent(before: [u32; 3], flags: &[&str]) -> Vec<u32> {
     let mut agent = node.with_agent_settings("nsenter");
     agent.arg(FIRST_NAMESPACE).arg(nearside()).args(["run", "--manifests"]).arg(site.manifests());
     node.launch_agent(agent.args(flags));
-    assert!(node.comes_to_serve(), "the agent has exited");
+    assert!(node.wait_until_serving(), "the agent has exited");
     assert_eq!(warnings_of_the_size(&node), [""; 0]);
     limits()
 }
@@ -73,7 +73,7 @@ fn an_agent_that_cannot_raise_a_low_conntrack_limit_warns_and_serves() {
     stage.node.sysctl(&format!("netfilter/{ESTABLISHED}"), "3600");
     stage.node.start_agent(&[]);
     stage.set_backends(&[&stage.a]);
-    stage.site.unhooked(&stage.client).reaches(at(V), &["a"]);
+    stage.site.unhooked(&stage.client).reaches(at(VIP), &["a"]);
 
     assert_eq!(limits(), LOW);
     assert!(!warnings_of_the_size(&stage.node).is_empty(), "the log names {MAX}");

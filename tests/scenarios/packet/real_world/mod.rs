@@ -4,7 +4,7 @@
 macro_rules! cold_and_warm {
     ($($scenario:ident),+ $(,)?) => {$(
         mod $scenario {
-            use crate::packet::field::Cache;
+            use crate::packet::real_world::Cache;
 
             #[test]
             fn cold() {
@@ -38,7 +38,7 @@ use flow::{Cache, Flow};
 use nearside_lab::{Host, Service, eventually};
 
 use super::{Edge, NODE_PORT};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 /// How long each attempt waits when a scenario polls for an answer.
 const POLL_TIMEOUT: Duration = Duration::from_millis(300);
@@ -85,8 +85,8 @@ impl Edge {
 
 fn numbered_service(number: u16) -> Service {
     Service::new(&format!("s{number}"), &format!("10.96.1.{number},fd00:96::10{number}"))
-        .tcp(80, TARGET)
-        .udp(80, TARGET)
+        .tcp(80, TARGET_PORT)
+        .udp(80, TARGET_PORT)
         .node_port(NODE_PORT + number)
 }
 
@@ -96,7 +96,8 @@ fn is_served(client: &Host, frontend: SocketAddr, backends: &[&Host]) {
     let names: Vec<_> = backends.iter().map(|backend| backend.name.as_str()).collect();
     client.reaches(frontend, &names);
     eventually(&format!("{}'s datagrams reach {names:?} at {frontend}", client.name), || {
-        let ask = |_| client.passing_udp(frontend, POLL_TIMEOUT).ask_at(frontend).map(|got| got.0);
+        let ask =
+            |_| client.transient_udp(frontend, POLL_TIMEOUT).ask_at(frontend).map(|got| got.0);
         match (0..24).map(ask).collect::<Result<BTreeSet<_>, _>>() {
             Ok(seen) if seen == names.iter().map(|name| name.to_string()).collect() => Ok(()),
             other => Err(other),

@@ -6,7 +6,7 @@ use nearside_lab::{Host, Udp, at};
 use serde_json::{Value, json};
 
 use super::{Cache, Edge, is_served};
-use crate::{V, V6};
+use crate::{VIP, VIP6};
 
 cold_and_warm!(udp_flows_on_the_packet_path_stay_with_a_terminating_backend_while_it_serves);
 
@@ -57,7 +57,7 @@ fn stay_and_then_move(
 
     terminate_the_local_pod(edge, false);
     for (socket, to) in &flows {
-        socket.comes_to_hear(Some("remote"), |socket| ask(socket, *to));
+        socket.wait_for_answer(Some("remote"), |socket| ask(socket, *to));
     }
     cache.prepare(&edge.n1, || all_hear("remote"));
 }
@@ -67,14 +67,15 @@ fn udp_flows_on_the_packet_path_stay_with_a_terminating_backend_while_it_serves(
     let pod = edge.n1.pod("pod");
     let unhooked = edge.site.unhooked(&pod);
     let from_outside = edge.node_ports().map(|frontend| (&*edge.outside, frontend));
-    let from_a_pod = [V, V6].map(|frontend| (&unhooked, at(frontend)));
+    let from_a_pod = [VIP, VIP6].map(|frontend| (&unhooked, at(frontend)));
     stay_and_then_move(&edge, cache, &[from_outside, from_a_pod].concat(), Host::connect_udp);
 }
 
 fn on_the_socket_path(open: fn(&Host, SocketAddr) -> Udp) {
     let edge = Edge::new();
     let pod = edge.n1.pod("pod");
-    let clients = [&pod, &*edge.n1].map(|client| [V, V6].map(|frontend| (client, at(frontend))));
+    let clients =
+        [&pod, &*edge.n1].map(|client| [VIP, VIP6].map(|frontend| (client, at(frontend))));
     stay_and_then_move(&edge, Cache::Cold, &clients.concat(), open);
 }
 

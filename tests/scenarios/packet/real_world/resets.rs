@@ -12,7 +12,7 @@ use serde_json::json;
 use socket2::{Domain, SockRef, Type};
 
 use super::{Cache, Edge, Flow, Target, is_served};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 cold_and_warm!(
     an_idle_connection_outlives_resets_with_wrong_sequence_numbers,
@@ -101,7 +101,7 @@ fn a_direct_connection_that_is_older_than_conntrack_hears_its_backend_hang_up() 
     edge.servers[1] = None;
     let listener = edge.remote.socket(Domain::IPV6, Type::STREAM);
     listener.set_reuse_address(true).unwrap();
-    bind(&listener, at(&format!("[::]:{TARGET}")));
+    bind(&listener, at(&format!("[::]:{TARGET_PORT}")));
     listener.listen(128).unwrap();
     let listener = TcpListener::from(listener);
 
@@ -110,7 +110,7 @@ fn a_direct_connection_that_is_older_than_conntrack_hears_its_backend_hang_up() 
     let mut connections = Vec::new();
     for (client, is_reset) in [(&*node, false), (&node, true), (&pod, false), (&pod, true)] {
         for ip in edge.remote.addresses() {
-            let ours = client.connect((ip, TARGET).into()).unwrap().0;
+            let ours = client.connect((ip, TARGET_PORT).into()).unwrap().0;
             let own = ours.local_addr().unwrap();
             let mut accepted = std::iter::repeat_with(|| listener.accept().unwrap());
             let is_ours = |peer: &SocketAddr| {

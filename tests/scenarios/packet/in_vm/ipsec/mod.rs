@@ -7,8 +7,8 @@ use std::thread;
 use esp::{End, Esp, Mode, NAT_T_PORT};
 use nearside_lab::{Host, Node, StackCounter, Wiretap, at, eventually, output};
 
-use super::{Edge, NODE_PORT, busy};
-use crate::{TARGET, V, V6};
+use crate::packet::{Edge, NODE_PORT, busy};
+use crate::{TARGET_PORT, VIP, VIP6};
 
 /// Counts the clear and the encrypted packets that two machines send each other.
 struct Wire<'a> {
@@ -59,9 +59,9 @@ fn service_traffic_between_the_nodes_is_encrypted(mode: Mode) {
     let edge = Edge::new();
     let esp = between_the_nodes(&edge, mode);
     esp.require();
-    let wire = Wire::between(&edge, [&edge.n1, &edge.n2], TARGET);
+    let wire = Wire::between(&edge, [&edge.n1, &edge.n2], TARGET_PORT);
     edge.set_backend(&edge.remote);
-    let (unhooked, cluster_ips) = (edge.site.unhooked(&edge.local), [V, V6].map(at));
+    let (unhooked, cluster_ips) = (edge.site.unhooked(&edge.local), [VIP, VIP6].map(at));
     for (client, frontends) in
         [(&*edge.outside, edge.node_ports()), (&unhooked, cluster_ips), (&edge.local, cluster_ips)]
     {
@@ -126,7 +126,7 @@ fn a_warm_flow_comes_to_be_encrypted_when_an_ipsec_policy_is_added() {
     let edge = Edge::new();
     edge.set_backend(&edge.remote);
     let (wire, stack) =
-        (Wire::between(&edge, [&edge.n1, &edge.n2], TARGET), StackCounter::on(&edge.n1));
+        (Wire::between(&edge, [&edge.n1, &edge.n2], TARGET_PORT), StackCounter::on(&edge.n1));
     let esp = between_the_nodes(&edge, Mode::Tunnel);
     for frontend in edge.node_ports() {
         let flows = busy::open(&edge.outside, frontend, &edge.remote);

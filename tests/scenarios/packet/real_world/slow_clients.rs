@@ -5,7 +5,7 @@ use std::{io::ErrorKind, net::SocketAddr, thread, time::Duration};
 use nearside_lab::{Host, Http, LinkFaults, SlowLink, eventually_eq};
 
 use super::{Cache, Edge, is_served};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 cold_and_warm!(a_late_copy_of_a_syn_leaves_its_connection_alone);
 
@@ -14,7 +14,7 @@ cold_and_warm!(a_late_copy_of_a_syn_leaves_its_connection_alone);
 fn behind_a_slow_link(scenario: impl FnOnce(&Edge, &SlowLink, [SocketAddr; 2])) {
     let edge = Edge::new();
     let third = edge.n2.pod("third");
-    let _server = third.serve(TARGET);
+    let _server = third.serve(TARGET_PORT);
     let backends: [&Host; 3] = [&edge.local, &edge.remote, &third];
     let port = edge.publish(1, &backends)[0].port();
     let link = SlowLink::between(&edge.n1, &edge.outside, 0);
