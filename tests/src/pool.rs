@@ -98,7 +98,7 @@ impl Member {
     }
 
     pub fn key_file(&self) -> PathBuf {
-        self.runtime.socket.with_extension("keys")
+        self.runtime.socket().with_extension("keys")
     }
 
     pub fn launch_agent(&mut self) {
@@ -107,7 +107,7 @@ impl Member {
             .arg("--peer-key-file")
             .arg(self.key_file())
             .arg("--runtime-socket")
-            .arg(&self.runtime.socket);
+            .arg(self.runtime.socket());
         self.node
             .launch_agent(command.arg("--announce-ranges=10.0.0.240/28,fd00::f0/124,192.0.2.0/24"));
     }

@@ -12,6 +12,7 @@ use std::{
     process::Command,
 };
 
+use fake_cri::messages;
 pub use image::BUSYBOX as BUSYBOX_IMAGE;
 use prost::Message;
 use serde_json::Value;
@@ -84,7 +85,7 @@ impl Containerd {
 
     /// Counts all sandboxes, whether they are ready or not.
     pub fn count_sandboxes(&self) -> usize {
-        self.call::<cri::ListPodSandboxResponse>("ListPodSandbox", &()).items.len()
+        self.call::<messages::ListPodSandboxResponse>("ListPodSandbox", &()).items.len()
     }
 
     /// Starts a sandbox for the pod `name`. `attempt` is the number of sandboxes that the pod has
@@ -94,37 +95,41 @@ impl Containerd {
     }
 
     pub fn run_on_host_network(&self, node: &Node, name: &str, attempt: u32) -> Pod {
-        self.run_in(node, name, attempt, cri::NAMESPACE_MODE_NODE)
+        self.run_in(node, name, attempt, messages::NAMESPACE_MODE_NODE)
     }
 
     /// Stops a sandbox, which frees its addresses. The sandbox stays listed, as it does under a
     /// kubelet.
     pub fn stop(&self, pod: Pod) {
-        self.call::<()>("StopPodSandbox", &cri::SandboxId { id: pod.id })
+        self.call::<()>(
+            "StopPodSandbox",
+            &messages::StopPodSandboxRequest { pod_sandbox_id: pod.id },
+        )
     }
 
     fn run_in(&self, node: &Node, name: &str, attempt: u32, network: i32) -> Pod {
         let cgroup = node.cgroup.join("pods").join(format!("{name}-{attempt}"));
         let parent = Path::new("/").join(cgroup.strip_prefix("/sys/fs/cgroup").unwrap());
-        let config = cri::PodSandboxConfig {
-            metadata: cri::PodSandboxMetadata {
+        let config = messages::PodSandboxConfig {
+            metadata: messages::PodSandboxMetadata {
                 name: name.into(),
                 uid: Self::uid(name),
                 namespace: "default".into(),
                 attempt,
             },
-            linux: cri::LinuxPodSandboxConfig {
+            linux: messages::LinuxPodSandboxConfig {
                 cgroup_parent: parent.display().to_string(),
-                security_context: cri::LinuxSandboxSecurityContext {
-                    namespace_options: cri::NamespaceOption { network },
+                security_context: messages::LinuxSandboxSecurityContext {
+                    namespace_options: messages::NamespaceOption { network },
                 },
             },
         };
-        let cri::SandboxId { id } =
-            self.call("RunPodSandbox", &cri::RunPodSandboxRequest { config });
+        let messages::RunPodSandboxResponse { pod_sandbox_id: id } =
+            self.call("RunPodSandbox", &messages::RunPodSandboxRequest { config });
 
-        let request = cri::PodSandboxStatusRequest { id: id.clone(), verbose: true };
-        let status: cri::PodSandboxStatusResponse = self.call("PodSandboxStatus", &request);
+        let request =
+            messages::PodSandboxStatusRequest { pod_sandbox_id: id.clone(), verbose: true };
+        let status: messages::PodSandboxStatusResponse = self.call("PodSandboxStatus", &request);
         let info: Value = serde_json::from_str(&status.info["info"]).unwrap();
         let namespace = File::open(format!("/proc/{}/ns/net", info["pid"])).unwrap();
         let mut host = Host::new(

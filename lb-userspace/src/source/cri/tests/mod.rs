@@ -1,11 +1,10 @@
 //! Tests the CRI client against a fake container runtime.
 
-mod fake;
-
 use std::time::Duration;
 
 use bytes::Bytes;
-use fake::Fake;
+use fake_cri::{Fake, Sandbox, messages::NAMESPACE_MODE_NODE, ready};
+use prost::Message;
 use tempfile::tempdir;
 use tokio::{
     net::UnixListener,
@@ -16,24 +15,10 @@ use super::{
     Pods, Runtime,
     grpc::{Channel, Error, MAX_MESSAGE},
     inventory::{Inventory, MAX_GONE},
-    messages::*,
+    messages::list,
     poll::GRACE,
 };
 use crate::cluster::PodId;
-
-type Sandbox = (PodSandbox, Option<PodSandboxStatus>);
-
-fn ready(uid: &str, attempt: u32, ips: &[&str]) -> Sandbox {
-    let metadata = PodSandboxMetadata { uid: uid.into(), attempt };
-    let mut status = PodSandboxStatus::default();
-    let mut ips = ips.iter().map(|&ip| String::from(ip));
-    status.network.ip = ips.next().unwrap_or_default();
-    status.network.additional_ips = ips.map(|ip| PodIp { ip }).collect();
-    // Later attempts get earlier timestamps, as if the node's clock had been set back.
-    let created_at = -i64::from(attempt);
-    let id = format!("{uid}-{attempt}");
-    (PodSandbox { id, metadata, state: SANDBOX_READY, created_at }, Some(status))
-}
 
 fn stopped(mut sandbox: Sandbox) -> Sandbox {
     sandbox.0.state = 1;
@@ -47,6 +32,11 @@ fn on_host(mut sandbox: Sandbox) -> Sandbox {
 
 fn without_status(sandbox: Sandbox) -> Sandbox {
     (sandbox.0, None)
+}
+
+/// Converts one of the fake's messages into the agent's own type for it, by way of the wire format.
+fn received<T: Message + Default>(message: &impl Message) -> T {
+    T::decode(&*message.encode_to_vec()).unwrap()
 }
 
 fn pods(pods: &[(&str, &[&str])]) -> Pods {
@@ -187,8 +177,8 @@ fn the_oldest_deleted_pods_are_forgotten_first() {
     let mut known = Pods::new();
     for number in 0..MAX_GONE + 2 {
         let (sandbox, status) = ready(&format!("pod-{number}-uid"), 0, &["10.0.0.1"]);
-        inventory.learn(&sandbox.id, &status.unwrap());
-        known = inventory.pods(vec![sandbox]);
+        inventory.learn(&sandbox.id, &received(&status.unwrap()));
+        known = inventory.pods(vec![received(&sandbox)]);
     }
     assert_eq!(known.len(), MAX_GONE + 1);
     assert_eq!(known.get(&PodId::of("pod-0-uid")), None);
