@@ -2,12 +2,11 @@
 
 use std::{
     net::SocketAddr,
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    thread,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
-use nearside_lab::{Host, Service, Udp, at, eventually, eventually_eq};
+use nearside_lab::{Host, Service, Udp, at, eventually, eventually_eq, repeat_during};
 
 use crate::{TARGET_PORT, VIP, VIP6, packet::Edge};
 
@@ -230,17 +229,12 @@ fn a_client_that_policy_denies_cannot_keep_a_remote_backend_ejected() {
     }
 }
 
+/// Runs `work` while `client` keeps connecting. `work` can read how many attempts have failed.
 fn while_connecting(client: &Host, frontend: SocketAddr, work: impl FnOnce(&AtomicU64)) {
-    let (stop, failures) = (AtomicBool::new(false), AtomicU64::new(0));
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            for _ in (0..3000).take_while(|_| !stop.load(Relaxed)) {
-                let has_failed = client.connect_within(frontend, CONNECT_TIMEOUT).is_err();
-                failures.fetch_add(has_failed.into(), Relaxed);
-                thread::sleep(CONNECT_TIMEOUT / 10);
-            }
-        });
-        work(&failures);
-        stop.store(true, Relaxed);
-    });
+    let failures = AtomicU64::new(0);
+    let connect = || {
+        let has_failed = client.connect_within(frontend, CONNECT_TIMEOUT).is_err();
+        failures.fetch_add(has_failed.into(), Relaxed);
+    };
+    repeat_during(CONNECT_TIMEOUT / 10, [connect], |_| work(&failures));
 }

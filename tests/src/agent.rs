@@ -14,8 +14,6 @@ use serde_json::Value;
 
 use crate::{Node, Process, Site, eventually, eventually_eq, output, sandbox};
 
-pub type Agent = Process;
-
 /// Returns the path of the binary under test.
 pub fn nearside() -> PathBuf {
     let built = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/release/nearside");
@@ -117,11 +115,11 @@ impl Node {
     }
 
     /// Takes the agent's process from the node. Dropping the result kills the agent with SIGKILL.
-    pub fn take_agent(&mut self) -> Agent {
+    pub fn take_agent(&mut self) -> Process {
         self.agent.take().expect("no agent runs")
     }
 
-    pub fn agent(&self) -> &Agent {
+    pub fn agent(&self) -> &Process {
         self.agent.as_ref().expect("no agent runs")
     }
 

@@ -5,6 +5,7 @@
 
 mod agent;
 mod api_proxy;
+mod api_request;
 mod api_server;
 mod bpf;
 mod client;
@@ -37,8 +38,9 @@ mod uplink;
 mod wait;
 mod wiretap;
 
-pub use agent::{Agent, nearside};
-pub use api_proxy::{ApiProxy, ApiRequest, Verdict};
+pub use agent::nearside;
+pub use api_proxy::{ApiProxy, Verdict};
+pub use api_request::ApiRequest;
 pub use api_server::ApiServer;
 pub use client::{Http, Udp, at, bind};
 pub use cni::overlay;
@@ -48,13 +50,13 @@ pub use firewalld::Firewalld;
 pub use foreign::ForeignPrograms;
 pub use host::{Host, has_ipv6};
 pub use kubernetes::Cluster;
-pub use load::{Lane, under_load};
+pub use load::{Lane, Progress, repeat_during, under_load};
 pub use netfilter::TrackedConnection;
 pub use objects::{Service, Slice, example, example_file, node, objects_in};
 pub use platform::{Platform, PlatformProxy};
 pub use pool::{Member, Pool, pod_reference};
 pub use process::{Process, output};
-pub use raw_packet::RawPacket;
+pub use raw_packet::{Fragmentation, IpFields, RawPacket, Tcp};
 pub use sandbox::{must_be_in_a_vm_with, must_be_in_a_vm_with_a_disk};
 pub use server::Server;
 pub use sink::Sink;

@@ -1,22 +1,86 @@
-//! Steady TCP and UDP traffic, of which none may fail.
+//! Background load: the loop that repeats requests during a scenario, and the usual traffic for it.
 
 use std::{
     collections::VecDeque,
     io,
     net::SocketAddr,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    thread,
+    thread::{self, ScopedJoinHandle},
     time::Duration,
 };
 
-use crate::{Host, Http, client::TIMEOUT, eventually};
+use crate::{Host, Http, Udp, client::TIMEOUT, eventually};
 
-const REQUEST_INTERVAL: Duration = Duration::from_millis(3);
-const MOST_ROUNDS: usize = 1_000_000;
-/// A connection is used again after this many rounds, which is long enough to span an upgrade.
-const KEPT: usize = 150;
+const ROUND_INTERVAL: Duration = Duration::from_millis(3);
+/// A waiting connection is used after this many rounds, which is long enough to span an upgrade.
+const MAX_WAITING_CONNECTIONS: usize = 150;
 
-/// One client's traffic to one frontend.
+/// Runs `work` while each of `rounds` is called again and again on a thread of its own.
+///
+/// Each is called at least once, with a pause of `interval` after each call. The threads stop when
+/// `work` returns or panics, and a panic in one of them fails the caller after that.
+pub fn repeat_during<T>(
+    interval: Duration,
+    rounds: impl IntoIterator<Item = impl FnMut() + Send>,
+    work: impl FnOnce(&Progress) -> T,
+) -> T {
+    struct StopOnDrop<'a>(&'a AtomicBool);
+
+    impl Drop for StopOnDrop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+
+    let rounds = Vec::from_iter(rounds);
+    let counts = Vec::from_iter(rounds.iter().map(|_| AtomicUsize::new(0)));
+    let stop = &AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _stop = StopOnDrop(stop);
+        let threads = rounds.into_iter().zip(&counts).map(|(mut round, count)| {
+            let thread = scope.spawn(move || {
+                while count.load(Relaxed) == 0 || !stop.load(Relaxed) {
+                    round();
+                    count.fetch_add(1, Relaxed);
+                    thread::sleep(interval);
+                }
+            });
+            (thread, count)
+        });
+        work(&Progress(threads.collect()))
+    })
+}
+
+/// The threads of [`repeat_during`], each with the number of rounds that it has finished.
+pub struct Progress<'a>(Vec<(ScopedJoinHandle<'a, ()>, &'a AtomicUsize)>);
+
+impl Progress<'_> {
+    /// Waits until each thread has made a whole round that began after this call, or has panicked.
+    #[track_caller]
+    pub fn wait_for_a_round(&self) {
+        for (thread, count) in &self.0 {
+            let wanted = count.load(Relaxed) + 2;
+            eventually("a round of load", || {
+                (thread.is_finished() || count.load(Relaxed) >= wanted).then_some(()).ok_or(())
+            });
+        }
+    }
+}
+
+/// Runs `work` while each lane opens connections, holds others open and sends datagrams. Any
+/// request that fails or gets the wrong answer fails the scenario.
+pub fn under_load(lanes: &[Lane], work: impl FnOnce()) {
+    let mut flows = Vec::from_iter(lanes.iter().map(|&lane| Flows::open(lane)));
+    let rounds = flows.iter_mut().map(|flows| || flows.round());
+    repeat_during(ROUND_INTERVAL, rounds, |progress| {
+        progress.wait_for_a_round();
+        work();
+        progress.wait_for_a_round();
+    });
+    flows.iter().for_each(Flows::check_idle_connections);
+}
+
+/// One client's traffic to one frontend, and the answer that it must always get.
 #[derive(Clone, Copy)]
 pub struct Lane<'a> {
     client: &'a Host,
@@ -30,73 +94,68 @@ impl<'a> Lane<'a> {
         Self { client, frontend, answer, has_connected_udp: true }
     }
 
-    /// For backends that change: a connected UDP socket that is moved loses the reply on its way.
+    /// Returns a lane for backends that change. It has no connected UDP socket, because moving
+    /// such a socket to another backend loses the reply that is on its way.
     pub fn churning(client: &'a Host, frontend: SocketAddr, answer: &'a str) -> Self {
         Self { has_connected_udp: false, ..Self::steady(client, frontend, answer) }
     }
 
-    fn drive(self, rounds: &AtomicUsize, stop: &AtomicBool) {
-        let Self { client, frontend, answer, .. } = self;
-        let expect = |seen: io::Result<(String, SocketAddr)>, what| {
-            let (seen, right) = (seen.map_err(|error| error.kind()), Ok((answer.into(), frontend)));
-            assert_eq!(seen, right, "{what} from {} to {frontend}", client.name);
-        };
-        let check = |connection: &Http, what| {
-            expect(connection.ask().and_then(|name| Ok((name, connection.0.peer_addr()?))), what);
-        };
-        let open = || {
-            client
-                .connect(frontend)
-                .unwrap_or_else(|e| panic!("{} to {frontend}: {e}", client.name))
-        };
-        let (idle, busy, mut kept) = (open(), open(), VecDeque::new());
-        let (lasting, connected) = (client.udp(frontend), client.connect_udp(frontend));
-        for _ in (0..MOST_ROUNDS).take_while(|_| !stop.load(Relaxed)) {
-            check(&busy, "a busy connection");
-            check(&open(), "a new connection");
-            kept.push_back(open());
-            if kept.len() > KEPT {
-                check(&kept.pop_front().unwrap(), "a connection that has waited");
-            }
-            expect(lasting.ask_at(frontend), "a lasting UDP socket");
-            expect(client.transient_udp(frontend, TIMEOUT).ask_at(frontend), "a new UDP socket");
-            if self.has_connected_udp {
-                expect(connected.ask(), "a connected UDP socket");
-            }
-            rounds.fetch_add(1, Relaxed);
-            thread::sleep(REQUEST_INTERVAL);
-        }
-        kept.iter().chain([&idle]).for_each(|connection| check(connection, "an idle connection"));
+    fn connect(&self) -> Http {
+        let Self { client, frontend, .. } = *self;
+        client.connect(frontend).unwrap_or_else(|e| panic!("{} to {frontend}: {e}", client.name))
+    }
+
+    fn check_tcp(&self, connection: &Http, what: &str) {
+        self.check(connection.ask().and_then(|name| Ok((name, connection.0.peer_addr()?))), what);
+    }
+
+    fn check(&self, seen: io::Result<(String, SocketAddr)>, what: &str) {
+        let Self { client, frontend, answer, .. } = *self;
+        let (seen, right) = (seen.map_err(|error| error.kind()), Ok((answer.into(), frontend)));
+        assert_eq!(seen, right, "{what} from {} to {frontend}", client.name);
     }
 }
 
-/// Runs `work` while each lane opens connections, holds others open and sends datagrams.
-pub fn under_load(lanes: &[Lane], work: impl FnOnce()) {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
+/// The sockets that a lane keeps open from one round to the next.
+struct Flows<'a> {
+    lane: Lane<'a>,
+    idle: Http,
+    busy: Http,
+    waiting: VecDeque<Http>,
+    unconnected: Udp,
+    connected: Udp,
+}
+
+impl<'a> Flows<'a> {
+    fn open(lane: Lane<'a>) -> Self {
+        Self {
+            lane,
+            idle: lane.connect(),
+            busy: lane.connect(),
+            waiting: VecDeque::new(),
+            unconnected: lane.client.udp(lane.frontend),
+            connected: lane.client.connect_udp(lane.frontend),
         }
     }
-    let (stop, rounds) =
-        (&AtomicBool::new(false), Vec::from_iter(lanes.iter().map(|_| AtomicUsize::new(0))));
-    thread::scope(|scope| {
-        let _stop = Stop(stop);
-        let spawn =
-            |(&lane, rounds)| (scope.spawn(move || Lane::drive(lane, rounds, stop)), rounds);
-        let threads: Vec<_> = lanes.iter().zip(&rounds).map(spawn).collect();
-        let all_go_on = || {
-            for (thread, rounds) in &threads {
-                let before = rounds.load(Relaxed);
-                eventually("traffic", || {
-                    (thread.is_finished() || rounds.load(Relaxed) > before + 1)
-                        .then_some(())
-                        .ok_or(())
-                });
-            }
-        };
-        all_go_on();
-        work();
-        all_go_on();
-    });
+
+    fn round(&mut self) {
+        let lane @ Lane { client, frontend, .. } = self.lane;
+        lane.check_tcp(&self.busy, "a busy connection");
+        lane.check_tcp(&lane.connect(), "a new connection");
+        self.waiting.push_back(lane.connect());
+        if self.waiting.len() > MAX_WAITING_CONNECTIONS {
+            lane.check_tcp(&self.waiting.pop_front().unwrap(), "a connection that has waited");
+        }
+        lane.check(self.unconnected.ask_at(frontend), "a lasting UDP socket");
+        lane.check(client.transient_udp(frontend, TIMEOUT).ask_at(frontend), "a new UDP socket");
+        if lane.has_connected_udp {
+            lane.check(self.connected.ask(), "a connected UDP socket");
+        }
+    }
+
+    fn check_idle_connections(&self) {
+        for connection in self.waiting.iter().chain([&self.idle]) {
+            self.lane.check_tcp(connection, "an idle connection");
+        }
+    }
 }

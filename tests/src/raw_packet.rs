@@ -1,4 +1,4 @@
-//! Packets that ordinary sockets cannot be made to send.
+//! Builds IP packets byte by byte, for scenarios and benchmarks that ordinary sockets cannot drive.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -9,71 +9,119 @@ use crate::Host;
 const TCP: u8 = 6;
 const UDP: u8 = 17;
 const IPV6_FRAGMENT: u8 = 44;
-const HOP_LIMIT: u8 = 64;
-/// A multiple of eight, as offsets count in those, that fits a link of 1,280 bytes.
+/// Fragment offsets count in units of eight bytes. This multiple of eight fits an MTU of 1,280.
 const FRAGMENT_SIZE: usize = 1200;
 
 /// An IPv4 or IPv6 packet, from its IP header on.
 pub struct RawPacket {
     destination: IpAddr,
-    bytes: Vec<u8>,
+    pub bytes: Vec<u8>,
 }
 
-struct Fragment {
-    id: u16,
-    offset: u16,
-    is_last: bool,
+/// The fields of a TCP header that has no options.
+#[derive(Clone, Copy, Default)]
+pub struct Tcp {
+    pub flags: u8,
+    pub sequence: u32,
+    pub acknowledged: u32,
+    pub window: u16,
+}
+
+impl Tcp {
+    pub const FIN: u8 = 0x01;
+    pub const SYN: u8 = 0x02;
+    pub const RST: u8 = 0x04;
+    pub const PSH: u8 = 0x08;
+    pub const ACK: u8 = 0x10;
+}
+
+/// The fields of an IP header that a sender may choose.
+#[derive(Clone, Copy)]
+pub struct IpFields {
+    pub identification: u16,
+    pub ttl: u8,
+    pub fragmentation: Fragmentation,
+}
+
+#[derive(Clone, Copy)]
+pub enum Fragmentation {
+    Allowed,
+    /// The packet has IPv4's "don't fragment" flag.
+    Forbidden,
+    /// The packet is the fragment that starts `offset` bytes into its datagram.
+    Fragment {
+        offset: u16,
+        is_last: bool,
+    },
+}
+
+impl Default for IpFields {
+    fn default() -> Self {
+        Self { identification: 0, ttl: 64, fragmentation: Fragmentation::Allowed }
+    }
 }
 
 impl RawPacket {
+    /// Builds a TCP segment if `tcp` is given, and otherwise a UDP datagram.
+    pub fn new(
+        from: SocketAddr,
+        to: SocketAddr,
+        ip: IpFields,
+        tcp: Option<Tcp>,
+        payload: &[u8],
+    ) -> Self {
+        let (protocol, segment) = segment(from, to, tcp, payload);
+        Self::with_ip_header(from.ip(), to.ip(), ip, protocol, &segment)
+    }
+
     pub fn tcp_reset(from: SocketAddr, to: SocketAddr, sequence: u32) -> Self {
-        const RST: u8 = 0x04;
-        Self::tcp(from, to, sequence, RST)
+        let tcp = Tcp { flags: Tcp::RST, sequence, ..Tcp::default() };
+        Self::new(from, to, IpFields::default(), Some(tcp), &[])
     }
 
     pub fn tcp_ack(from: SocketAddr, to: SocketAddr, sequence: u32) -> Self {
-        const ACK: u8 = 0x10;
-        Self::tcp(from, to, sequence, ACK)
+        let tcp = Tcp { flags: Tcp::ACK, sequence, ..Tcp::default() };
+        Self::new(from, to, IpFields::default(), Some(tcp), &[])
     }
 
-    fn tcp(from: SocketAddr, to: SocketAddr, sequence: u32, flags: u8) -> Self {
-        const FIVE_WORDS: u8 = 0x50;
-        let rest = [&sequence.to_be_bytes()[..], &[0; 4], &[FIVE_WORDS, flags], &[0; 6]].concat();
-        Self::new(from.ip(), to.ip(), TCP, None, &segment(from, to, TCP, &rest))
-    }
-
-    /// The fragments of one datagram, in order. Each datagram needs its own `id`, other than zero.
+    /// Returns the fragments of one datagram, in order. Each datagram needs its own nonzero `id`.
     pub fn udp_fragments(from: SocketAddr, to: SocketAddr, id: u16, payload: &[u8]) -> Vec<Self> {
-        let length = u16::try_from(8 + payload.len()).unwrap();
-        let datagram =
-            segment(from, to, UDP, &[&length.to_be_bytes()[..], &[0; 2], payload].concat());
+        let (protocol, datagram) = segment(from, to, None, payload);
         let fragments = datagram.chunks(FRAGMENT_SIZE).enumerate().map(|(index, piece)| {
             let offset = index * FRAGMENT_SIZE;
             let is_last = offset + piece.len() == datagram.len();
-            let fragment = Fragment { id, offset: offset as u16, is_last };
-            Self::new(from.ip(), to.ip(), UDP, Some(fragment), piece)
+            let fragmentation = Fragmentation::Fragment { offset: offset as u16, is_last };
+            let ip = IpFields { identification: id, fragmentation, ..IpFields::default() };
+            Self::with_ip_header(from.ip(), to.ip(), ip, protocol, piece)
         });
         fragments.collect()
     }
 
-    fn new(from: IpAddr, to: IpAddr, protocol: u8, part: Option<Fragment>, body: &[u8]) -> Self {
+    fn with_ip_header(from: IpAddr, to: IpAddr, ip: IpFields, protocol: u8, body: &[u8]) -> Self {
         let addresses = [octets(from), octets(to)].concat();
         let bytes = if to.is_ipv4() {
-            let (id, place) = part.map_or((0, 0), |part| {
-                (part.id, (u16::from(!part.is_last) << 13) | (part.offset / 8))
-            });
-            // The kernel fills in the length and the header's checksum.
-            let start = [0x4500, 0, id, place].map(u16::to_be_bytes).concat();
-            [&start[..], &[HOP_LIMIT, protocol, 0, 0], &addresses, body].concat()
+            let flags_and_offset = match ip.fragmentation {
+                Fragmentation::Allowed => 0,
+                Fragmentation::Forbidden => 1 << 14,
+                Fragmentation::Fragment { offset, is_last } => {
+                    (u16::from(!is_last) << 13) | (offset / 8)
+                }
+            };
+            let start =
+                words(&[0x4500, 20 + body.len() as u16, ip.identification, flags_and_offset]);
+            let start = [&start[..], &[ip.ttl, protocol]].concat();
+            [&start[..], &checksum(&[&start, &addresses]), &addresses, body].concat()
         } else {
-            let (next, extension) = part.map_or((protocol, Vec::new()), |part| {
-                let place = part.offset | u16::from(!part.is_last);
-                let words = [u16::from(protocol) << 8, place, 0, part.id];
-                (IPV6_FRAGMENT, words.map(u16::to_be_bytes).concat())
-            });
-            let length = (extension.len() + body.len()) as u16;
-            let start = [0x6000, 0, length].map(u16::to_be_bytes).concat();
-            [&start[..], &[next, HOP_LIMIT], &addresses, &extension, body].concat()
+            let (next, extension) = match ip.fragmentation {
+                Fragmentation::Fragment { offset, is_last } => {
+                    let offset_and_flag = offset | u16::from(!is_last);
+                    let header = [u16::from(protocol) << 8, offset_and_flag, 0, ip.identification];
+                    (IPV6_FRAGMENT, words(&header))
+                }
+                _ => (protocol, Vec::new()),
+            };
+            let start = words(&[0x6000, 0, (extension.len() + body.len()) as u16]);
+            [&start[..], &[next, ip.ttl], &addresses, &extension, body].concat()
         };
         Self { destination: to, bytes }
     }
@@ -91,24 +139,46 @@ impl Host {
     }
 }
 
-/// Puts the ports before the `rest` of a TCP segment or a UDP datagram, and fills in its checksum.
-fn segment(from: SocketAddr, to: SocketAddr, protocol: u8, rest: &[u8]) -> Vec<u8> {
-    let mut segment = [&from.port().to_be_bytes()[..], &to.port().to_be_bytes(), rest].concat();
+/// Returns the IP protocol number and the bytes of a TCP segment or a UDP datagram.
+fn segment(from: SocketAddr, to: SocketAddr, tcp: Option<Tcp>, payload: &[u8]) -> (u8, Vec<u8>) {
+    const FIVE_WORD_HEADER: u8 = 5 << 4;
+    let mut segment = words(&[from.port(), to.port()]);
+    let (protocol, checksum_offset) = match tcp {
+        Some(Tcp { flags, sequence, acknowledged, window }) => {
+            segment.extend(sequence.to_be_bytes());
+            segment.extend(acknowledged.to_be_bytes());
+            segment.extend([FIVE_WORD_HEADER, flags]);
+            segment.extend(words(&[window, 0, 0]));
+            (TCP, 16)
+        }
+        None => {
+            segment.extend(words(&[u16::try_from(8 + payload.len()).unwrap(), 0]));
+            (UDP, 6)
+        }
+    };
+    segment.extend(payload);
     // The pseudo-headers of the two families differ only in order and padding, so they sum alike.
-    let words = [protocol.into(), segment.len() as u16].map(u16::to_be_bytes).concat();
-    let covered = [&octets(from.ip())[..], &octets(to.ip()), &words, &segment, &[0]].concat();
-    let words =
-        covered.chunks_exact(2).map(|pair| u64::from(u16::from_be_bytes([pair[0], pair[1]])));
-    // This is the one's complement sum. It never gives the checksum zero, which UDP reserves.
-    let checksum = !((words.sum::<u64>() % 0xffff) as u16);
-    let place = if protocol == TCP { 16 } else { 6 };
-    segment[place..][..2].copy_from_slice(&checksum.to_be_bytes());
-    segment
+    let protocol_and_length = words(&[protocol.into(), segment.len() as u16]);
+    let sum = checksum(&[&octets(from.ip()), &octets(to.ip()), &protocol_and_length, &segment]);
+    segment[checksum_offset..][..2].copy_from_slice(&sum);
+    (protocol, segment)
+}
+
+/// Returns the Internet checksum of RFC 1071. Only the last part may have an odd length.
+fn checksum(parts: &[&[u8]]) -> [u8; 2] {
+    let word = |pair: &[u8]| u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)]);
+    let sum: u64 = parts.iter().flat_map(|part| part.chunks(2)).map(word).map(u64::from).sum();
+    // The remainder is the one's complement sum. The result is never zero, which UDP reserves.
+    (!((sum % 0xffff) as u16)).to_be_bytes()
+}
+
+fn words(words: &[u16]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_be_bytes()).collect()
 }
 
 fn octets(ip: IpAddr) -> Vec<u8> {
     match ip {
         IpAddr::V4(ip) => ip.octets().into(),
-        IpAddr::VIP6(ip) => ip.octets().into(),
+        IpAddr::V6(ip) => ip.octets().into(),
     }
 }

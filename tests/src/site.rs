@@ -14,8 +14,8 @@ use std::{
 use serde_json::Value;
 
 use crate::{
-    Agent, ApiServer, Host, Platform, PlatformProxy,
-    api_proxy::Upstream,
+    ApiServer, Host, Platform, PlatformProxy, Process,
+    api_request::Upstream,
     objects,
     sandbox::{self, Sandbox},
 };
@@ -169,7 +169,7 @@ impl Site {
 }
 
 pub struct Node {
-    pub(crate) agent: Option<Agent>,
+    pub(crate) agent: Option<Process>,
     platform: Option<PlatformProxy>,
     host: Host,
     /// The cgroup that holds the node's own processes and all of its pods.

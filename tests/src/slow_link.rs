@@ -13,7 +13,7 @@ use std::{
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::Host;
+use crate::{Host, Tcp};
 
 /// How soon the thread of an idle link notices that the link has been dropped.
 const IDLE_INTERVAL: Duration = Duration::from_millis(50);
@@ -157,14 +157,14 @@ fn carry(tuns: &[File; 2], state: &Weak<Mutex<State>>) {
 }
 
 fn is_bare_syn(packet: &[u8]) -> bool {
-    const SYN: u8 = 0x02;
-    const ACK: u8 = 0x10;
     let (protocol, header_length) = match packet[0] >> 4 {
         4 => (packet[9], 4 * usize::from(packet[0] & 0xf)),
         _ => (packet[6], 40),
     };
     i32::from(protocol) == libc::IPPROTO_TCP
-        && packet.get(header_length + 13).is_some_and(|flags| flags & (SYN | ACK) == SYN)
+        && packet
+            .get(header_length + 13)
+            .is_some_and(|flags| flags & (Tcp::SYN | Tcp::ACK) == Tcp::SYN)
 }
 
 /// Creates a tun device in this thread's network namespace, which lasts until the file is closed.

@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
-
 use crate::{Host, eventually, output};
 
 /// The number of exchanges between two readings. One round is enough for a flow to count as busy.
@@ -30,11 +28,7 @@ impl<'a> StackCounter<'a> {
     }
 
     pub fn packets(&self) -> u64 {
-        let list = ["-j", "list counter inet stack_counter forwarded"];
-        let printed: Value =
-            serde_json::from_str(&output(self.node.command("nft").args(list))).unwrap();
-        let mut entries = printed["nftables"].as_array().unwrap().iter();
-        entries.find_map(|entry| entry["counter"]["packets"].as_u64()).unwrap()
+        self.node.nft_counter("inet stack_counter forwarded")
     }
 
     /// Returns how many packets the stack forwards while `work` runs.

@@ -1,7 +1,5 @@
 //! Counts packets as they enter the switch, after all of the sending node's NAT and encryption.
 
-use serde_json::Value;
-
 use crate::{Host, Node, Site, output};
 
 pub struct Wiretap<'a> {
@@ -26,9 +24,6 @@ impl<'a> Wiretap<'a> {
     }
 
     pub fn packets(&self) -> u64 {
-        let list = format!("list counter netdev {} seen", self.name);
-        let printed = output(self.switch.command("nft").args(["-j", &list]));
-        let printed: Value = serde_json::from_str(&printed).unwrap();
-        printed["nftables"][1]["counter"]["packets"].as_u64().unwrap()
+        self.switch.nft_counter(&format!("netdev {} seen", self.name))
     }
 }

@@ -1,8 +1,8 @@
 //! An agent that starts while part of the cluster state is slow to arrive.
 
-use std::thread;
+use std::time::Duration;
 
-use nearside_lab::{ApiProxy, Host, Verdict, at, node};
+use nearside_lab::{ApiProxy, Host, Verdict, at, node, repeat_during};
 
 use super::watches::behind_a_proxy;
 use crate::{TARGET_PORT, VIP};
@@ -10,20 +10,11 @@ use crate::{TARGET_PORT, VIP};
 /// Runs `story` while `client` keeps connecting to `VIP`, where only the `allowed` backends may
 /// answer.
 fn under_load(client: &Host, allowed: &[&str], story: impl FnOnce()) {
-    thread::scope(|scope| {
-        // Dropped when the story ends, even by a panic.
-        let (_running, ended) = std::sync::mpsc::channel::<()>();
-        scope.spawn(move || {
-            loop {
-                let answer = client.ask(at(VIP)).expect("no request fails");
-                assert!(allowed.contains(&answer.as_str()), "{answer} answered");
-                if ended.try_recv() == Err(std::sync::mpsc::TryRecvError::Disconnected) {
-                    break;
-                }
-            }
-        });
-        story();
-    });
+    let ask = || {
+        let answer = client.ask(at(VIP)).expect("no request fails");
+        assert!(allowed.contains(&answer.as_str()), "{answer} answered");
+    };
+    repeat_during(Duration::ZERO, [ask], |_| story());
 }
 
 #[test]

@@ -1,18 +1,17 @@
 //! Peers tell each other their pods' addresses and health while the API server is unreachable.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    thread,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 
-use nearside_lab::{Host, Member, Pool, Service, at, eventually, eventually_eq, pod_reference};
+use nearside_lab::{
+    Member, Pool, Service, at, eventually, eventually_eq, pod_reference, repeat_during,
+};
 use serde_json::json;
 
 use super::{SHOP, serves_all};
 use crate::{TARGET_PORT, VIP, tools};
-
-const MOST_ROUNDS: usize = 100_000;
 
 /// Runs `work` while each node sends requests to every Service on both paths. A request may fail,
 /// but a wrong pod must never answer it.
@@ -20,12 +19,11 @@ fn without_wrong_answers(pool: &mut Pool, work: impl FnOnce(&mut Pool)) {
     let pods =
         Vec::from_iter(pool.members.iter().map(|m| m.node.pod(&format!("on-{}", m.node.name))));
     let unhooked = Vec::from_iter(pods.iter().map(|pod| pool.site.unhooked(pod)));
-    let (services, stop, answered) =
-        (&pool.services(), &AtomicBool::new(false), &AtomicUsize::new(0));
-    let ask = |client: &Host| {
-        for (frontend, uid) in
-            services.iter().cycle().take(MOST_ROUNDS).take_while(|_| !stop.load(Relaxed))
-        {
+    let (services, answered) = (&pool.services(), &AtomicUsize::new(0));
+    let rounds = pods.iter().chain(&unhooked).map(|client| {
+        let mut services = services.iter().cycle();
+        move || {
+            let (frontend, uid) = services.next().unwrap();
             let connection = client.connect_within(*frontend, Duration::from_millis(50));
             if let Ok(answer) = connection.and_then(|connection| {
                 connection.0.set_read_timeout(Some(Duration::from_millis(300)))?;
@@ -34,15 +32,9 @@ fn without_wrong_answers(pool: &mut Pool, work: impl FnOnce(&mut Pool)) {
                 assert_eq!(answer, *uid, "{} at {frontend}", client.name);
                 answered.fetch_add(1, Relaxed);
             }
-            thread::sleep(Duration::from_millis(3));
         }
-    };
-    thread::scope(|scope| {
-        pods.iter().chain(&unhooked).for_each(|client| drop(scope.spawn(|| ask(client))));
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(pool)));
-        stop.store(true, Relaxed);
-        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     });
+    repeat_during(Duration::from_millis(3), rounds, |_| work(pool));
     assert!(answered.load(Relaxed) > services.len());
 }
 

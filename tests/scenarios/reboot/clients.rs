@@ -1,13 +1,8 @@
 //! Clients on both paths, and the steady load that they make.
 
-use std::{
-    net::SocketAddr,
-    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
-    thread,
-    time::Duration,
-};
+use std::{net::SocketAddr, thread, time::Duration};
 
-use nearside_lab::{Host, Node, Site, eventually};
+use nearside_lab::{Host, Node, Progress, Site, repeat_during};
 use socket2::{Domain, Type};
 
 use super::services::{SERVICES, frontends};
@@ -20,14 +15,13 @@ const REQUEST_INTERVAL: Duration = Duration::from_millis(20);
 pub struct Clients {
     /// The clients are a pod on each path and the node itself.
     hosts: [Host; 3],
-    rounds: AtomicU32,
 }
 
 impl Clients {
     pub fn on(site: &Site, node: &Node) -> Self {
         let pod = node.pod("client");
         let hosts = [site.unhooked(&pod), pod, node.host_network_pod("node-client")];
-        Self { hosts, rounds: AtomicU32::new(0) }
+        Self { hosts }
     }
 
     /// Waits until `pods` answer for the Service, to every client and in both families.
@@ -53,36 +47,14 @@ impl Clients {
     }
 
     /// Sends TCP and UDP to every Service for as long as `story` runs.
-    pub fn under_load(&self, story: impl FnOnce()) {
-        struct StopOnDrop<'a>(&'a AtomicBool);
-        impl Drop for StopOnDrop<'_> {
-            fn drop(&mut self) {
-                self.0.store(true, Relaxed);
+    pub fn under_load(&self, story: impl FnOnce(&Progress)) {
+        let try_every_service = || {
+            for frontend in SERVICES.iter().flat_map(|(name, _)| frontends(name)) {
+                self.hosts.iter().for_each(|client| send(client, frontend));
+                thread::sleep(REQUEST_INTERVAL);
             }
-        }
-        let stop = AtomicBool::new(false);
-        thread::scope(|scope| {
-            let _stop = StopOnDrop(&stop);
-            scope.spawn(|| {
-                while !stop.load(Relaxed) {
-                    for frontend in SERVICES.iter().flat_map(|(name, _)| frontends(name)) {
-                        self.hosts.iter().for_each(|client| send(client, frontend));
-                        thread::sleep(REQUEST_INTERVAL);
-                    }
-                    self.rounds.fetch_add(1, Relaxed);
-                }
-            });
-            story();
-        });
-        println!("{} rounds of load", self.rounds.load(Relaxed));
-    }
-
-    /// Waits until the load has tried every Service at least once since this call.
-    pub fn finish_a_round(&self) {
-        let wanted = self.rounds.load(Relaxed) + 2;
-        eventually("a round of load", || {
-            (self.rounds.load(Relaxed) >= wanted).then_some(()).ok_or(())
-        });
+        };
+        repeat_during(Duration::ZERO, [try_every_service], story);
     }
 }
 

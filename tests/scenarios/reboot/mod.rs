@@ -40,7 +40,7 @@ fn first_boot_follows_pods_that_move_while_offline() {
     rustix::fs::sync();
 
     let clients = Clients::on(&site, &n1);
-    clients.under_load(|| {
+    clients.under_load(|load| {
         println!("Online");
         start_agent(&mut n1);
         services::SERVICES.iter().for_each(|(service, pods)| clients.reach(service, pods));
@@ -62,18 +62,18 @@ fn first_boot_follows_pods_that_move_while_offline() {
         println!("containerd restarts");
         drop(containerd);
         n1.wait_for_log(&["cannot ask the container runtime"]);
-        clients.finish_a_round();
+        load.wait_for_a_round();
         let containerd = Containerd::start(&n1);
         n1.wait_for_log(&["the container runtime answers"]);
         clients.reach("a", &["a"]);
-        clients.finish_a_round();
+        load.wait_for_a_round();
         assert_eq!(traps.take(), NOTHING);
 
         println!("The agent restarts while containerd is down");
         drop(containerd);
         assert!(n1.take_agent().terminate().success());
         start_agent(&mut n1);
-        clients.finish_a_round();
+        load.wait_for_a_round();
     });
     assert_eq!(traps.take(), NOTHING);
 }
@@ -99,11 +99,11 @@ fn second_boot_sends_nothing_to_stale_pod_addresses() {
     took_the_place(&far_b, "far-a");
 
     let clients = Clients::on(&site, &n1);
-    let withheld = |services: &[&str]| {
-        services.iter().for_each(|service| clients.are_refused(service));
-        clients.finish_a_round();
-    };
-    clients.under_load(|| {
+    clients.under_load(|load| {
+        let withheld = |services: &[&str]| {
+            services.iter().for_each(|service| clients.are_refused(service));
+            load.wait_for_a_round();
+        };
         println!("The agent is up before containerd");
         start_agent(&mut n1);
         clients.reach("far-host", &["far-host"]);

@@ -1,12 +1,11 @@
 //! Real server and client pods, and a client outside the cluster, that make load.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    thread,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 
-use nearside_lab::{BUSYBOX_IMAGE, Cluster, at, eventually_with_backoff, output};
+use nearside_lab::{BUSYBOX_IMAGE, Cluster, at, eventually_with_backoff, output, repeat_during};
 use serde_json::{Value, json};
 
 pub const CLUSTER_IP: &str = "10.96.0.80:80";
@@ -74,7 +73,7 @@ pub fn under_load(cluster: &Cluster, client: &str, work: impl FnOnce()) -> Vec<S
             cluster.site.api_server().request("GET", &route, String::new())
         })
     };
-    let (stop, answered) = (AtomicBool::new(false), AtomicUsize::new(0));
+    let (answered, mut lost_outside) = (AtomicUsize::new(0), Vec::new());
     let counts = || {
         let log = log();
         let count = |lane| log.lines().filter(|line| line.starts_with(lane)).count();
@@ -87,15 +86,16 @@ pub fn under_load(cluster: &Cluster, client: &str, work: impl FnOnce()) -> Vec<S
             before.iter().zip(now).all(|(before, now)| now > before + 2).then_some(()).ok_or(now)
         });
     };
-    let lost_outside = thread::scope(|scope| {
-        let outside = scope.spawn(|| ask_from_outside(cluster, &answered, &stop));
-        let stopper = Stop(&stop);
+    let ask_from_outside = || match cluster.site.switch.ask(at(BALANCER)) {
+        Ok(name) if name.starts_with("web-") => drop(answered.fetch_add(1, Relaxed)),
+        other => lost_outside.push(format!("{other:?}")),
+    };
+    repeat_during(REQUEST_INTERVAL, [ask_from_outside], |_| {
         all_go_on();
         work();
         all_go_on();
-        drop(stopper);
-        outside.join().unwrap()
     });
+
     let log = log();
     let lost = log.lines().filter(|line| !LANES.iter().any(|lane| line.starts_with(lane)));
     assert_eq!(Vec::from_iter(lost), [""; 0]);
@@ -105,26 +105,6 @@ pub fn under_load(cluster: &Cluster, client: &str, work: impl FnOnce()) -> Vec<S
     );
     cluster.site.delete(client_pod);
     lost_outside
-}
-
-fn ask_from_outside(cluster: &Cluster, answered: &AtomicUsize, stop: &AtomicBool) -> Vec<String> {
-    let mut lost = Vec::new();
-    while !stop.load(Relaxed) {
-        match cluster.site.switch.ask(at(BALANCER)) {
-            Ok(name) if name.starts_with("web-") => drop(answered.fetch_add(1, Relaxed)),
-            other => lost.push(format!("{other:?}")),
-        }
-        thread::sleep(REQUEST_INTERVAL);
-    }
-    lost
-}
-
-struct Stop<'a>(&'a AtomicBool);
-
-impl Drop for Stop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
 }
 
 fn service(name: &str, mut spec: Value) -> Value {

@@ -20,7 +20,7 @@ use socket2::SockRef;
 
 use crate::{
     ApiRequest, Host,
-    api_proxy::{Upstream, read_request},
+    api_request::{Upstream, read_request},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);

@@ -3,12 +3,12 @@
 use std::{
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
-    sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed},
+    sync::atomic::{AtomicU16, Ordering::Relaxed},
     thread,
     time::Duration,
 };
 
-use nearside_lab::{Service, StackCounter};
+use nearside_lab::{Service, StackCounter, repeat_during};
 use socket2::{Domain, Type};
 
 use super::{Edge, served_by};
@@ -72,18 +72,11 @@ impl Transfer {
 
     /// Sends data in each direction in turn for as long as `work` runs.
     pub fn meanwhile(&self, work: impl FnOnce()) {
-        let is_done = AtomicBool::new(false);
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                for _ in (0..100_000).take_while(|_| !is_done.load(Relaxed)) {
-                    carry(&self.client, &self.server, 1 << 20);
-                    carry(&self.server, &self.client, 1 << 20);
-                    thread::sleep(Duration::from_millis(5));
-                }
-            });
-            work();
-            is_done.store(true, Relaxed);
-        });
+        let exchange = || {
+            carry(&self.client, &self.server, 1 << 20);
+            carry(&self.server, &self.client, 1 << 20);
+        };
+        repeat_during(Duration::from_millis(5), [exchange], |_| work());
     }
 }
 

@@ -9,6 +9,7 @@ mod extremes;
 mod figure;
 mod kernel;
 mod lifecycle;
+mod options;
 mod packets;
 mod page;
 mod peers;
@@ -18,41 +19,15 @@ mod sizes;
 mod traffic;
 
 use std::{
-    path::PathBuf,
     thread,
     time::{Duration, Instant},
 };
 
 use cluster::Cluster;
 use contender::Balancer;
+pub use options::Options;
+use options::Part;
 use report::Report;
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// Run only these parts
-    parts: Vec<Part>,
-    /// Take fewer samples, stop at 1,000 Services, and leave out autonomy and peers
-    #[arg(long)]
-    quick: bool,
-    /// Leave kube-proxy out
-    #[arg(long)]
-    alone: bool,
-    /// Write the tables into this page, and the chart beside it
-    #[arg(long, value_name = "PAGE", conflicts_with_all = ["parts", "quick", "alone"])]
-    publish: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-enum Part {
-    Small,
-    Board,
-    Packets,
-    Extremes,
-    Medium,
-    Large,
-    Autonomy,
-    Peers,
-}
 
 /// Which balancers are measured, and with how many samples.
 pub struct Effort {

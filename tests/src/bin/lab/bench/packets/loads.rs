@@ -2,14 +2,17 @@
 
 use std::{collections::HashMap, io::Read, net::SocketAddrV4, time::Duration};
 
+use nearside_lab::Tcp;
 use socket2::Socket;
 
 use super::{
     super::traffic::PAYLOAD,
-    frame::{ACK, FIN, PSH, Packet, SYN, Tcp},
+    frame::{Packet, parse_tcp},
     wire::{Batch, Direction, Wire},
 };
 
+/// The TCP window that the simulated ends advertise.
+const WINDOW: u16 = 502;
 const FLOWS: u16 = 1_000;
 pub const PACKETS_PER_FLOW: usize = 4;
 /// Simulated clients use ports from here on, which are below the ephemeral range.
@@ -101,11 +104,13 @@ impl Load for BusyTcp {
             let client = wire.connect();
             accepted.extend(wire.contender.cluster.far.accept_all());
             let from = client.local_addr().unwrap().as_socket_ipv4().unwrap();
-            let heard = std::iter::repeat_with(|| Tcp::parse(&listener.receive()));
-            let is_answer = |(port, tcp): &(u16, Tcp)| *port == from.port() && tcp.flags & SYN != 0;
+            let heard = std::iter::repeat_with(|| parse_tcp(&listener.receive()));
+            let is_answer =
+                |(port, tcp): &(u16, Tcp)| *port == from.port() && tcp.flags & Tcp::SYN != 0;
             let (_, answer) = heard.flatten().find(is_answer).unwrap();
             let (sequence, acknowledged) = (answer.acknowledged, answer.sequence.wrapping_add(1));
-            let tcp = Some(Tcp { flags: PSH | ACK, sequence, acknowledged });
+            let tcp =
+                Some(Tcp { flags: Tcp::PSH | Tcp::ACK, sequence, acknowledged, window: WINDOW });
             (client, Packet { from, to: wire.frontend, tcp, payload: &PAYLOAD })
         };
         let (_clients, packets) = (0..FLOWS).map(connect).unzip();
@@ -152,8 +157,8 @@ impl Load for NewConnections {
         let initial = self.turns << 16;
         let (mut total, mut sources) = (Duration::ZERO, Vec::new());
         for (direction, flags, sent, received) in HANDSHAKE_AND_CLOSE {
-            let acknowledged = if flags & ACK == 0 { 0 } else { initial + received };
-            let tcp = Some(Tcp { flags, sequence: initial + sent, acknowledged });
+            let acknowledged = if flags & Tcp::ACK == 0 { 0 } else { initial + received };
+            let tcp = Some(Tcp { flags, sequence: initial + sent, acknowledged, window: WINDOW });
             let packets = (0..CONNECTIONS).map(|number| {
                 let (from, to) = match direction {
                     Direction::Request => {
@@ -165,7 +170,7 @@ impl Load for NewConnections {
             });
             let (time, arrived_from) = wire.send(&Batch::new(direction, packets));
             total += time;
-            if flags == SYN {
+            if flags == Tcp::SYN {
                 sources = arrived_from;
             } else if matches!(direction, Direction::Request) {
                 assert!(arrived_from == sources, "a connection changed its port");
@@ -181,10 +186,10 @@ impl Load for NewConnections {
 
 /// Each packet's flags, and how many sequence numbers its sender has used and has received.
 const HANDSHAKE_AND_CLOSE: [(Direction, u8, u32, u32); 6] = [
-    (Direction::Request, SYN, 0, 0),
-    (Direction::Reply, SYN | ACK, 0, 1),
-    (Direction::Request, ACK, 1, 1),
-    (Direction::Request, FIN | ACK, 1, 1),
-    (Direction::Reply, FIN | ACK, 1, 2),
-    (Direction::Request, ACK, 2, 2),
+    (Direction::Request, Tcp::SYN, 0, 0),
+    (Direction::Reply, Tcp::SYN | Tcp::ACK, 0, 1),
+    (Direction::Request, Tcp::ACK, 1, 1),
+    (Direction::Request, Tcp::FIN | Tcp::ACK, 1, 1),
+    (Direction::Reply, Tcp::FIN | Tcp::ACK, 1, 2),
+    (Direction::Request, Tcp::ACK, 2, 2),
 ];
