@@ -1,6 +1,6 @@
 //! The lab: nodes and pods as network namespaces and cgroups, with a real API server.
 //!
-//! It needs root, has no route out, and touches nothing outside its own namespaces and cgroup.
+//! The lab needs root, has no route out, and touches nothing outside its own namespaces and cgroup.
 //! Whatever goes wrong panics, since every caller is a test, the demo or the benchmark.
 
 mod agent;

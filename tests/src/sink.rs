@@ -17,7 +17,7 @@ const SLOT_SIZE: usize = 12;
 /// The highest TTL that is let through. Linux sends with 64.
 const MAX_ORDINARY_TTL: u32 = 128;
 
-/// Takes the IPv4 packets that were sent with [`Sink::TTL`], and lets all others through.
+/// Drops the IPv4 packets that were sent with [`Sink::TTL`], and lets all others through.
 pub struct Sink {
     memory: Memory,
     _link: Option<OwnedFd>,

@@ -7,14 +7,14 @@ use nearside_lab::{ApiProxy, Host, Verdict, at, node, repeat_during};
 use super::watches::behind_a_proxy;
 use crate::{TARGET_PORT, VIP};
 
-/// Runs `story` while `client` keeps connecting to `VIP`, where only the `allowed` backends may
+/// Runs `work` while `client` keeps connecting to `VIP`, where only the `allowed` backends may
 /// answer.
-fn under_load(client: &Host, allowed: &[&str], story: impl FnOnce()) {
+fn under_load(client: &Host, allowed: &[&str], work: impl FnOnce()) {
     let ask = || {
         let answer = client.ask(at(VIP)).expect("no request fails");
         assert!(allowed.contains(&answer.as_str()), "{answer} answered");
     };
-    repeat_during(Duration::ZERO, [ask], |_| story());
+    repeat_during(Duration::ZERO, [ask], |_| work());
 }
 
 #[test]

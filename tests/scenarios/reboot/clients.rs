@@ -46,15 +46,15 @@ impl Clients {
         }
     }
 
-    /// Sends TCP and UDP to every Service for as long as `story` runs.
-    pub fn under_load(&self, story: impl FnOnce(&Progress)) {
+    /// Sends TCP and UDP to every Service for as long as `work` runs.
+    pub fn under_load(&self, work: impl FnOnce(&Progress)) {
         let try_every_service = || {
             for frontend in SERVICES.iter().flat_map(|(name, _)| frontends(name)) {
                 self.hosts.iter().for_each(|client| send(client, frontend));
                 thread::sleep(REQUEST_INTERVAL);
             }
         };
-        repeat_during(Duration::ZERO, [try_every_service], story);
+        repeat_during(Duration::ZERO, [try_every_service], work);
     }
 }
 

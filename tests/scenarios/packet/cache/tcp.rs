@@ -59,7 +59,7 @@ fn a_syn_erases_both_directions_so_conntrack_follows_a_new_connection_on_the_tup
     edge.set_backend(&edge.local);
     let new = connect_from(&edge.outside, 20_000, frontend);
     assert_eq!(cached_keys(&edge.n1).len(), 0);
-    // Conntrack decides whether the old entry, and so the old backend, serves it.
+    // Either backend may answer, because conntrack may or may not reuse the old entry.
     let backend = new.ask().unwrap();
     StackCounter::on(&edge.n1).warm(|| assert_eq!(new.ask().unwrap(), backend));
 }
