@@ -1,4 +1,4 @@
-# The same files as in the image from `cargo xtask dist`, which needs no Docker.
+# This image has the same files as the one that `cargo xtask dist` makes without Docker.
 FROM --platform=$BUILDPLATFORM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .

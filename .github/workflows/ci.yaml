@@ -25,7 +25,8 @@ jobs:
           - test --installed
           - test --systemd
           - test --reboot
-    # Debian, for the VM's kernels. The lab makes namespaces and cgroups, and loads BPF programs.
+    # The image is Debian because the VM's kernels come from Debian's mirror. It is privileged
+    # because the lab makes namespaces and cgroups, and loads BPF programs.
     container:
       image: rust:1.95-bookworm
       options: --privileged --cgroupns=host --init

@@ -1,3 +1,5 @@
+//! Builds the agent, the lab and the scenarios with cargo, and returns where the binaries are.
+
 use std::{
     env, fs,
     path::{Path, PathBuf},
@@ -13,63 +15,67 @@ use crate::{
     toolchain,
 };
 
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 pub fn nearside() -> anyhow::Result<PathBuf> {
     toolchain::ensure_bpf_target()?;
     step("Building nearside");
     executable("nearside", &["build", "--release", "--package", "lb-userspace"])
 }
 
-/// The binary that `LAB_NEARSIDE` names, or else a release build of this tree.
+/// Returns the binary that `LAB_NEARSIDE` names, or else a release build of this tree.
 pub fn nearside_under_test() -> anyhow::Result<PathBuf> {
     given_in("LAB_NEARSIDE").unwrap_or_else(nearside)
 }
 
-/// The binary that a variable names in place of a build. The lab needs its absolute path.
+/// Returns the binary that `LAB_NEARSIDE` names, or else an unoptimised build of this tree.
+pub fn dev_nearside_under_test() -> anyhow::Result<PathBuf> {
+    given_in("LAB_NEARSIDE").unwrap_or_else(|| {
+        toolchain::ensure_bpf_target()?;
+        step("Building nearside without optimisation");
+        // `--examples` gives the dependencies the features that they have under `cargo test`, so
+        // this build and the unit tests share them.
+        executable("nearside", &["build", "--bin", "nearside", "--examples"])
+    })
+}
+
+/// Returns the absolute path of the binary that a variable names in place of a build.
 pub fn given_in(variable: &str) -> Option<anyhow::Result<PathBuf>> {
     let path = PathBuf::from(env::var_os(variable).filter(|path| !path.is_empty())?);
     step(&format!("Using {}, as {variable} says", path.display()));
     Some(fs::canonicalize(&path).with_context(|| format!("{variable} is {}", path.display())))
 }
 
-/// As it is shipped.
+/// Builds nearside as it is shipped, linked statically.
 pub fn static_nearside(arch: Arch) -> anyhow::Result<PathBuf> {
     let mut cargo = arch.static_cargo(&["build", "--release", "--package", "lb-userspace"])?;
     step(&format!("Building a static nearside for {}", arch.name()));
     built_by(&mut cargo, "nearside")
 }
 
-/// The scenarios' test binary and the nearside that it uses, for another processor.
-pub fn foreign_scenarios(arch: Arch) -> anyhow::Result<Command> {
-    let nearside = static_nearside(arch)?;
-    step(&format!("Building the scenarios for {}", arch.name()));
-    let mut cargo = arch.static_cargo(&["test", "--no-run", "--package", "nearside-lab"])?;
-    Ok(with_nearside(&built_by(&mut cargo, "scenarios")?, &nearside))
+/// Builds the scenarios' test binary.
+pub fn scenarios() -> anyhow::Result<PathBuf> {
+    step("Building the scenarios");
+    // Selecting lb-userspace builds none of its code. It gives the dependencies the features that
+    // they have in the agent, so that k8s-openapi is not compiled a second time.
+    let packages = ["--package=nearside-lab", "--package=lb-userspace"];
+    built_by(cargo().args(["test", "--no-run", "--test=scenarios"]).args(packages), "scenarios")
 }
 
-/// The lab's own program, set to use `nearside`.
+/// Builds the scenarios' test binary for a VM that cannot run this machine's programs.
+pub fn static_scenarios(arch: Arch) -> anyhow::Result<PathBuf> {
+    step(&format!("Building the scenarios for {}", arch.name()));
+    let mut cargo = arch.static_cargo(&["test", "--no-run", "--package", "nearside-lab"])?;
+    built_by(&mut cargo, "scenarios")
+}
+
+/// Builds the `lab` program, and returns a command that runs it against the binary `nearside`.
 pub fn lab(nearside: &Path, profile: &str) -> anyhow::Result<Command> {
     step("Building the lab");
     let lab = executable("lab", &["build", "--package", "nearside-lab", "--profile", profile])?;
-    Ok(with_nearside(&lab, nearside))
-}
-
-/// The scenarios' test binary, set to use `nearside`.
-pub fn scenarios(nearside: &Path) -> anyhow::Result<Command> {
-    step("Building the scenarios");
-    let tests = executable("scenarios", &["test", "--no-run", "--package", "nearside-lab"])?;
-    Ok(with_nearside(&tests, nearside))
-}
-
-/// Whether the arguments of `scenarios` select one whose name contains `part`.
-pub fn selects(scenarios: &Command, part: &str) -> anyhow::Result<bool> {
-    let names = command(scenarios.get_program()).args(scenarios.get_args()).arg("--list").read()?;
-    Ok(names.contains(part))
-}
-
-fn with_nearside(program: &Path, nearside: &Path) -> Command {
-    let mut command = command(program);
+    let mut command = command(lab);
     command.env("LAB_NEARSIDE", nearside);
-    command
+    Ok(command)
 }
 
 /// Runs cargo, and returns where it put the target `name`.

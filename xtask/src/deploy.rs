@@ -5,7 +5,7 @@ use std::{env, fs, process::Command};
 use anyhow::ensure;
 
 use crate::{
-    dist::VERSION,
+    build::VERSION,
     shell::{Run, command, step, workspace},
     tools,
 };

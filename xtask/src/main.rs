@@ -1,22 +1,26 @@
 //! Builds, tests, demonstrates and measures nearside, installing whatever that needs.
 
 mod arch;
+#[path = "../../tests/src/bin/lab/bench/options.rs"]
+mod bench_options;
 mod build;
-mod checks;
+mod check;
 mod deploy;
 mod dist;
 mod reboot;
 mod released;
+mod scenarios;
 mod shell;
 mod shipped;
+mod suites;
+mod test;
 mod toolchain;
 mod tools;
 mod vm;
 
-use std::process::ExitCode;
+use std::{env, process::ExitCode};
 
 use arch::Arch;
-use checks::Selection;
 use clap::Parser;
 use shell::{Run, as_root, step, workspace};
 use vm::{Kernel, Vm};
@@ -28,7 +32,7 @@ enum Task {
     Build,
     /// Put the archives, the image, the chart and their checksums in target/dist
     Dist {
-        /// Build only for this processor
+        /// Build only for this architecture
         #[arg(long)]
         arch: Option<Arch>,
     },
@@ -37,30 +41,16 @@ enum Task {
         /// Stay in the VM, with the site running
         #[arg(long)]
         shell: bool,
-        /// [default: 6.1 on Debian, else host]
+        /// The kernel to boot [default: 6.1 on Debian, else host]
         #[arg(long)]
         kernel: Option<Kernel>,
     },
-    /// Run the lints, the unit tests, and the scenarios on this kernel and the core ones on 5.10
-    Test(Selection),
+    /// Run the lints and the unit tests, with no release build
+    Check,
+    /// Run all that CI runs, or only the scenarios that the filters or flags select
+    Test(test::Selection),
     /// Measure nearside beside kube-proxy
-    Bench(Bench),
-}
-
-#[derive(clap::Args)]
-struct Bench {
-    /// Run only these parts
-    #[arg(value_parser = ["small", "board", "packets", "extremes", "medium", "large", "autonomy", "peers"])]
-    parts: Vec<String>,
-    /// Take fewer samples, stop at 1,000 Services, and leave out autonomy and peers
-    #[arg(long)]
-    quick: bool,
-    /// Leave kube-proxy out
-    #[arg(long)]
-    alone: bool,
-    /// Write the tables into docs/performance.md, and draw its chart
-    #[arg(long, exclusive = true)]
-    publish: bool,
+    Bench(bench_options::Options),
 }
 
 fn main() -> ExitCode {
@@ -68,9 +58,9 @@ fn main() -> ExitCode {
         Task::Build => build::nearside().map(|binary| println!("{}", binary.display())),
         Task::Dist { arch } => dist(arch),
         Task::Run { shell, kernel } => run(shell, kernel),
-        Task::Test(selection) if selection == Selection::default() => checks::all(),
-        Task::Test(selection) => checks::selected(&selection),
-        Task::Bench(options) => bench(options),
+        Task::Check => check::run(),
+        Task::Test(selection) => test::run(&selection),
+        Task::Bench(_) => bench(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -98,15 +88,12 @@ fn run(shell: bool, kernel: Option<Kernel>) -> anyhow::Result<()> {
     vm.run(&demo, shell)
 }
 
-fn bench(Bench { parts, quick, alone, publish }: Bench) -> anyhow::Result<()> {
+fn bench() -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::ETCD, tools::KUBE_APISERVER, tools::KUBE_PROXY])?;
     tools::ensure(&[tools::BPFTOOL, tools::NFT, tools::IPTABLES])?;
     let mut bench = build::lab(&build::nearside_under_test()?, "lab")?;
     step("Measuring, in namespaces on this kernel");
-    bench.arg("bench").args(parts);
-    bench.args(quick.then_some("--quick")).args(alone.then_some("--alone"));
-    if publish {
-        bench.arg("--publish").arg(workspace().join("docs/performance.md"));
-    }
+    // The lab parses the same options, so it gets `bench` and what follows as they were typed.
+    bench.args(env::args_os().skip(1));
     as_root(&bench)?.run()
 }

@@ -3,19 +3,18 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Stdio,
 };
 
 use anyhow::{Context, ensure};
 
 use crate::{
     build,
+    scenarios::Scenarios,
     shell::{Run, cargo, command, empty_folder, step, workspace},
-    toolchain,
+    suites, toolchain,
 };
 
-/// The name of every module of scenarios that run it.
-pub const SCENARIOS: &str = "from_0_1_0::";
 const COMMIT: &str = "cf1825f0b381de567471e9ac89b3b7365d331a54";
 const VARIABLE: &str = "LAB_RELEASED_NEARSIDE";
 const BINARY: &str = "nearside-released";
@@ -27,12 +26,13 @@ const EDITS: [[&str; 3]; 2] = [
     ["lb-userspace/Cargo.toml", "name = \"nearside\"", "name = \"nearside-released\""],
 ];
 
-/// Tells `scenarios` where the release's binary is, if its arguments select one that needs it.
-pub fn provide_to(scenarios: &mut Command) -> anyhow::Result<()> {
-    if build::selects(scenarios, SCENARIOS)? {
-        scenarios.env(VARIABLE, build::given_in(VARIABLE).unwrap_or_else(nearside)?);
+/// Returns the variable that tells the lab where the release's binary is, building the binary if
+/// necessary. Returns `None` if none of `scenarios` needs it.
+pub fn variable_for(scenarios: &Scenarios) -> anyhow::Result<Option<(&'static str, PathBuf)>> {
+    if scenarios.only(suites::FROM_0_1_0).is_empty() {
+        return Ok(None);
     }
-    Ok(())
+    Ok(Some((VARIABLE, build::given_in(VARIABLE).unwrap_or_else(nearside)?)))
 }
 
 fn nearside() -> anyhow::Result<PathBuf> {

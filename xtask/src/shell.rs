@@ -10,6 +10,9 @@ use std::{
 
 use anyhow::{Context, ensure};
 
+/// An error message shows at most this much of the command that failed.
+const MAX_SHOWN_CHARACTERS: usize = 400;
+
 pub fn step(what: &str) {
     eprintln!("\n==> {what}");
 }
@@ -116,7 +119,11 @@ impl Run for Command {
 fn finish(command: &mut Command) -> anyhow::Result<String> {
     let call = [command.get_program()].into_iter().chain(command.get_args());
     let shown = call.map(OsStr::to_string_lossy).filter(|word| !word.starts_with("PATH="));
-    let shown = shown.collect::<Vec<_>>().join(" ");
+    let mut shown = shown.collect::<Vec<_>>().join(" ");
+    // Hundreds of scenario names would push the failure itself off the screen.
+    if let Some((end, _)) = shown.char_indices().nth(MAX_SHOWN_CHARACTERS) {
+        shown.replace_range(end.., " …");
+    }
     let child = command.spawn().with_context(|| format!("cannot start `{shown}`"))?;
     let output = child.wait_with_output()?;
     ensure!(output.status.success(), "`{shown}` failed: {}", output.status);

@@ -7,19 +7,12 @@ use anyhow::ensure;
 use crate::{
     arch::Arch,
     build, dist,
+    scenarios::Scenarios,
     shell::{Run, as_root, command, step, workspace},
+    suites::{self, Suite},
     tools,
     vm::Vm,
 };
-
-/// Left out of every other run, even one of the ignored scenarios.
-pub const SCENARIOS: &str = "shipped::";
-const UNDER_A_KUBELET: &str = "shipped::cluster::the_manual_works_as_written";
-const UNDER_SYSTEMD: &str = "shipped::systemd::the_manual_works_as_written";
-const ANY_BUILD: [&str; 2] = [
-    "host_names::the_api_server_is_found_by_name",
-    "semantics::tcp_and_udp_on_one_port_are_two_frontends",
-];
 
 /// Runs `cargo xtask test --kubelet`.
 pub fn under_a_kubelet(shell: bool) -> anyhow::Result<()> {
@@ -28,7 +21,7 @@ pub fn under_a_kubelet(shell: bool) -> anyhow::Result<()> {
     tools::ensure(&[tools::RUNC, tools::KUBECTL, tools::HELM])?;
     let containerd = tools::containerd()?;
     let vm = Vm::prepare(None)?.with_disk()?.for_a_cluster();
-    let mut scenario = on_the_release(UNDER_A_KUBELET)?;
+    let mut scenario = on_the_release(suites::UNDER_A_KUBELET)?;
     scenario.env("LAB_CONTAINERD", containerd).envs(shell.then_some(("LAB_SHELL", "1")));
     // Go collects garbage less often with this, because the VM has spare memory but little CPU.
     vm.run(scenario.env("GOGC", "400"), shell)
@@ -39,7 +32,7 @@ pub fn under_systemd() -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::BPFTOOL, tools::NSENTER])?;
     // systemd is never installed automatically, because that would start services on this machine.
     ensure!(Path::new("/lib/systemd/systemd").exists(), "this needs a machine that has systemd");
-    Vm::prepare(None)?.with_disk()?.run(&on_the_release(UNDER_SYSTEMD)?, false)
+    Vm::prepare(None)?.with_disk()?.run(&on_the_release(suites::UNDER_SYSTEMD)?, false)
 }
 
 /// Runs `cargo xtask test --installed`.
@@ -48,9 +41,10 @@ pub fn installed() -> anyhow::Result<()> {
     tools::ensure(&[tools::COREDNS])?;
     let (dist, elsewhere) = (dist::build(&[Arch::Amd64])?, tempfile::tempdir()?);
     let elsewhere = elsewhere.path();
+    let scenarios = Scenarios::build()?.only(suites::INSTALLED);
     let serves = |binary: &str| {
-        let mut scenarios = exactly(&elsewhere.join(binary), &ANY_BUILD)?;
-        as_root(scenarios.arg("--test-threads=1"))?.current_dir(elsewhere).run()
+        let mut run = scenarios.command(&elsewhere.join(binary))?;
+        as_root(run.arg("--test-threads=1"))?.current_dir(elsewhere).run()
     };
 
     step("The archive's binary");
@@ -68,20 +62,11 @@ pub fn installed() -> anyhow::Result<()> {
     serves("bin/nearside")
 }
 
-fn on_the_release(name: &str) -> anyhow::Result<Command> {
+/// Builds the release's files, and returns the command that runs `suite` on them.
+fn on_the_release(suite: Suite) -> anyhow::Result<Command> {
     let dist = dist::build(&[Arch::Amd64])?;
-    let mut scenario = exactly(&build::static_nearside(Arch::Amd64)?, &[name])?;
-    scenario.args(["--ignored", "--nocapture"]).env("LAB_DIST", dist);
+    let nearside = build::static_nearside(Arch::Amd64)?;
+    let mut scenario = Scenarios::build()?.only(suite).command(&nearside)?;
+    scenario.arg("--nocapture").env("LAB_DIST", dist);
     Ok(scenario)
-}
-
-pub fn exactly(nearside: &Path, names: &[&str]) -> anyhow::Result<Command> {
-    let mut scenarios = build::scenarios(nearside)?;
-    // A name that matches no test would pass.
-    let tests = command(scenarios.get_program()).arg("--list").read()?;
-    for name in names {
-        ensure!(tests.contains(&format!("{name}: test")), "there is no scenario {name}");
-    }
-    scenarios.arg("--exact").args(names);
-    Ok(scenarios)
 }

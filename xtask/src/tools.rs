@@ -28,6 +28,7 @@ const fn conda(program: &'static str, package: &'static str) -> Tool {
 pub const ACTIONLINT: Tool = conda("actionlint", "actionlint");
 pub const BPFTOOL: Tool = debian("bpftool", "bpftool");
 pub const BUSYBOX: Tool = debian("busybox", "busybox-static");
+pub const CARGO_DENY: Tool = conda("cargo-deny", "cargo-deny=0.19.0");
 pub const CC: Tool = debian("cc", "build-essential");
 pub const CNI_PLUGINS: Tool = debian("/usr/lib/cni/ptp", "containernetworking-plugins");
 pub const COREDNS: Tool = conda("coredns", "coredns");
@@ -62,6 +63,8 @@ pub const SHELLCHECK: Tool =
 pub const SOCAT: Tool = debian("socat", "socat");
 pub const WG: Tool = debian("wg", "wireguard-tools");
 pub const ZSTD: Tool = debian("zstd", "zstd");
+
+pub const FOR_ANY_SCENARIO: [Tool; 7] = [IP, BPFTOOL, NSENTER, ETHTOOL, SOCAT, NFT, CNI_PLUGINS];
 
 pub fn ensure(tools: &[Tool]) -> anyhow::Result<()> {
     let missing = || tools.iter().filter(|tool| find(tool.program).is_none());

@@ -7,9 +7,10 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{VERSION, tar};
+use super::tar;
 use crate::{
     arch::Arch,
+    build::VERSION,
     shell::{Run, command},
 };
 

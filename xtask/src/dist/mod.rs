@@ -15,7 +15,6 @@ use crate::{
     shell::{Run, command, empty_folder, step, workspace},
 };
 
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 const NOTICES: &str = "LICENSE-THIRD-PARTY";
 

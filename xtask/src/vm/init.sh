@@ -1,6 +1,6 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
-# The test VM's first process. It runs /job with the host's files, read-only, as its root.
+# This is the test VM's first process. It runs /job with the host's files as its read-only root.
 /bin/busybox --install -s /bin
 
 mount_disk() {
@@ -23,10 +23,10 @@ run_job() (
 
 enter_host() {
     for module in /modules/*; do
-        # Variants for processor features that the VM lacks fail, and are not needed.
+        # Modules for CPU features that the VM lacks fail to load, and are not needed.
         insmod "$module" 2>/dev/null
     done
-    # The kernel's own size for this little memory would make every agent in a namespace warn.
+    # With so little memory the kernel's conntrack table is small, which makes every agent warn.
     echo 65536 >/proc/sys/net/netfilter/nf_conntrack_buckets
     echo 262144 >/proc/sys/net/netfilter/nf_conntrack_max
     mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=512000 host /host &&
@@ -47,5 +47,5 @@ hostname lab
 enter_host
 # The second serial port is a file on the host.
 echo "$?" >"/dev/$STATUS_TTY"
-# With no sync, as when a site loses power.
+# Power off without a sync, as when a site loses power.
 poweroff -n -f

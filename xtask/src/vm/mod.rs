@@ -51,7 +51,7 @@ impl Vm {
         tools::ensure(&[tools::BUSYBOX, tools::MODPROBE])?;
         // The kernel passes the parameters that it does not know to `init.sh`, as environment
         // variables.
-        let (busybox, words) = match arch {
+        let (busybox, parameters) = match arch {
             Arch::Amd64 => {
                 tools::ensure(&[tools::QEMU])?;
                 let busybox = find("busybox").context("busybox is not on PATH")?;
@@ -68,7 +68,7 @@ impl Vm {
             arch,
             image: Image::obtain(kernel, arch)?,
             busybox,
-            command_line: format!("{COMMAND_LINE} {words}"),
+            command_line: format!("{COMMAND_LINE} {parameters}"),
             modules: Vec::new(),
             megabytes: 2048,
             timeout: TIMEOUT,
@@ -77,8 +77,8 @@ impl Vm {
     }
 
     /// Adds parameters such as `ipv6.disable=1` to the kernel's command line.
-    pub fn with_kernel_parameters(mut self, words: &[&str]) -> Self {
-        self.command_line.extend(words.iter().flat_map(|word| [" ", word]));
+    pub fn with_kernel_parameters(mut self, parameters: &[&str]) -> Self {
+        self.command_line.extend(parameters.iter().flat_map(|parameter| [" ", parameter]));
         self
     }
 
@@ -108,7 +108,7 @@ impl Vm {
         if has_kvm {
             qemu.args(["-accel", "kvm"]);
         }
-        // With two emulated processors, both have been seen to lock up as runc starts a sandbox.
+        // Two emulated processors can lock up when runc starts a sandbox.
         let processors = if self.disk.is_some() && !has_kvm { "1" } else { "2" };
         qemu.args(["-accel", "tcg", "-smp", processors, "-m", &self.megabytes.to_string()])
             .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"])
