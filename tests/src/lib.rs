@@ -1,10 +1,11 @@
 //! The lab: nodes and pods as network namespaces and cgroups, with a real API server.
 //!
-//! It needs root, has no route out, and touches nothing outside its own namespaces and cgroup.
+//! The lab needs root, has no route out, and touches nothing outside its own namespaces and cgroup.
 //! Whatever goes wrong panics, since every caller is a test, the demo or the benchmark.
 
 mod agent;
 mod api_proxy;
+mod api_request;
 mod api_server;
 mod bpf;
 mod client;
@@ -16,13 +17,13 @@ pub mod fleet;
 mod foreign;
 mod host;
 mod host_network;
-pub mod keeper;
 mod kube_proxy;
 mod kubernetes;
 mod load;
 mod netfilter;
 mod objects;
 mod platform;
+pub mod pod_process;
 mod pool;
 mod process;
 mod raw_packet;
@@ -37,8 +38,9 @@ mod uplink;
 mod wait;
 mod wiretap;
 
-pub use agent::{Agent, nearside};
-pub use api_proxy::{ApiProxy, ApiRequest, Verdict};
+pub use agent::nearside;
+pub use api_proxy::{ApiProxy, Verdict};
+pub use api_request::ApiRequest;
 pub use api_server::ApiServer;
 pub use client::{Http, Udp, at, bind};
 pub use cni::overlay;
@@ -48,13 +50,13 @@ pub use firewalld::Firewalld;
 pub use foreign::ForeignPrograms;
 pub use host::{Host, has_ipv6};
 pub use kubernetes::Cluster;
-pub use load::{Lane, under_load};
+pub use load::{Lane, Progress, repeat_during, under_load};
 pub use netfilter::TrackedConnection;
 pub use objects::{Service, Slice, example, example_file, node, objects_in};
 pub use platform::{Platform, PlatformProxy};
 pub use pool::{Member, Pool, pod_reference};
 pub use process::{Process, output};
-pub use raw_packet::RawPacket;
+pub use raw_packet::{Fragmentation, IpFields, RawPacket, Tcp};
 pub use sandbox::{must_be_in_a_vm_with, must_be_in_a_vm_with_a_disk};
 pub use server::Server;
 pub use sink::Sink;
@@ -62,5 +64,5 @@ pub use site::{Node, Site};
 pub use slow_link::{LinkFaults, SlowLink};
 pub use stack_counter::StackCounter;
 pub use uplink::Uplink;
-pub use wait::{eventually, eventually_eq, patiently};
+pub use wait::{eventually, eventually_eq, eventually_with_backoff};
 pub use wiretap::Wiretap;

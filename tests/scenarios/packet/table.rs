@@ -1,4 +1,4 @@
-//! The nftables table: what it serves alone, what it counts, and its life beside other tools.
+//! The nftables table: what it serves with no agent, what it counts, and how it is repaired.
 
 use std::{fs, io::ErrorKind, net::SocketAddr, time::Duration};
 
@@ -8,13 +8,14 @@ use serde_json::{Value, json};
 use socket2::SockRef;
 
 use super::{Edge, ask_both};
-use crate::{TARGET, V, V6, tools};
+use crate::{TARGET_PORT, VIP, VIP6, tools};
 
 fn listing(edge: &Edge) -> String {
     output(edge.n1.command("nft").args(["--stateless", "list", "table", "inet", "nearside"]))
 }
 
-/// A saved ruleset with a line that `nft` cannot read would fail whole, with the node's firewall in it.
+/// A saved ruleset with one line that `nft` cannot parse fails to load as a whole, including the
+/// node's firewall.
 #[test]
 fn nft_can_list_the_table_and_load_that_listing() {
     let mut edge = Edge::new();
@@ -49,7 +50,7 @@ fn nft_can_list_the_table_and_load_that_listing() {
 }
 
 #[test]
-fn a_table_that_something_else_damages_is_written_again() {
+fn a_table_that_another_tool_damages_is_rewritten() {
     let edge = Edge::new();
     edge.set_backend(&edge.remote);
     let stream = edge.outside.connect_udp(edge.node_ports()[0]);
@@ -64,20 +65,22 @@ fn a_table_that_something_else_damages_is_written_again() {
         "delete table inet nearside; add table inet nearside; add chain inet nearside prerouting",
     ] {
         println!("{damage}");
-        // Its own tracking keeps conntrack on, so the stream gets an entry that leads nowhere.
+        // The table `own` keeps conntrack on during the damage, so the stream gets an untranslated
+        // entry.
         edge.n1.nft(&format!(
             "{damage}; table inet own {{ chain state {{ type filter hook input priority 0; ct state new; }}; }}"
         ));
         let newcomer = edge.outside.connect_udp(edge.node_ports()[0]);
         [&newcomer, &stream]
             .iter()
-            .for_each(|socket| socket.comes_to_hear(Some("remote"), Udp::ask));
+            .for_each(|socket| socket.wait_for_answer(Some("remote"), Udp::ask));
         edge.outside.reaches(edge.node_ports()[0], &["remote"]);
     }
-    edge.n1.logs(&["something else has changed the nftables table"]);
+    edge.n1.wait_for_log(&["something else has changed the nftables table"]);
 }
 
-/// The kernel empties a deleted map while packets still follow the old rules, which would drop them.
+/// Replacing a map would drop packets, because the kernel empties the old map while the old rules
+/// still use it.
 #[test]
 fn a_restart_keeps_the_tables_maps_and_corrects_their_elements() {
     let mut edge = Edge::new();
@@ -111,13 +114,15 @@ fn a_pod_that_starts_while_no_agent_runs_is_served_by_the_rules_for_pods() {
     edge.site.apply(&guarded);
     edge.site.apply(guarded.slice(&[&edge.remote]));
     edge.site.apply(guarded.slice6(&[&edge.remote]));
-    edge.n1.holds("192.0.2.1:80/6", 1);
-    [6, 17].iter().for_each(|protocol| edge.n1.holds(&format!("[fd00::b]:30080/{protocol}"), 1));
+    edge.n1.wait_for_backends("192.0.2.1:80/6", 1);
+    [6, 17]
+        .iter()
+        .for_each(|protocol| edge.n1.wait_for_backends(&format!("[fd00::b]:30080/{protocol}"), 1));
     drop(edge.n1.take_agent());
 
     let [admitted, other] =
         ["admitted", "other"].map(|name| edge.site.unhooked(&edge.n1.pod(name)));
-    for frontend in [V, V6, "192.0.2.1:80"].map(at).into_iter().chain(edge.node_ports()) {
+    for frontend in [VIP, VIP6, "192.0.2.1:80"].map(at).into_iter().chain(edge.node_ports()) {
         let own = admitted.addresses()[usize::from(frontend.is_ipv6())];
         assert_eq!(ask_both(&admitted, frontend), format!("remote {own}"));
     }
@@ -130,11 +135,11 @@ fn a_pod_that_starts_while_no_agent_runs_is_served_by_the_rules_for_pods() {
 fn an_uplink_that_appears_while_no_agent_runs_gets_the_rules_for_outside_clients() {
     let mut edge = Edge::new();
     edge.set_backend(&edge.remote);
-    let local = Service::new("local", "10.96.0.81").tcp(80, TARGET).node_port(30_081);
+    let local = Service::new("local", "10.96.0.81").tcp(80, TARGET_PORT).node_port(30_081);
     let local = local.with("externalTrafficPolicy", "Local");
     edge.site.apply(&local);
     edge.site.apply(local.slice(&[&edge.remote]));
-    edge.n1.holds("10.0.0.11:30081/6", 1);
+    edge.n1.wait_for_backends("10.0.0.11:30081/6", 1);
     drop(edge.n1.take_agent());
     for (host, peer, number) in [(&edge.n1, &edge.outside, 1), (&edge.outside, &edge.n1, 2)] {
         host.ip(&format!(
@@ -143,7 +148,7 @@ fn an_uplink_that_appears_while_no_agent_runs_gets_the_rules_for_outside_clients
             peer.ipv4
         ));
     }
-    // The tunnel's own packets go by the main table.
+    // Only NodePort traffic is routed into the tunnel. Its outer packets use the main table.
     edge.outside
         .ip("route add 10.0.0.11 via 172.16.0.1 table 9\nrule add dport 30080-30081 table 9");
     assert_eq!(ask_both(&edge.outside, edge.node_ports()[0]), "remote 10.0.0.11");
@@ -154,13 +159,13 @@ fn an_uplink_that_appears_while_no_agent_runs_gets_the_rules_for_outside_clients
 }
 
 #[test]
-fn a_tag_that_a_client_has_made_itself_chooses_nothing() {
+fn a_tag_that_a_client_forges_does_not_choose_the_backend() {
     let edge = Edge::new();
     edge.set_backend(&edge.remote);
-    let secret = Service::new("secret", "10.96.0.81").udp(80, TARGET);
+    let secret = Service::new("secret", "10.96.0.81").udp(80, TARGET_PORT);
     edge.site.apply(&secret);
     edge.site.apply(secret.slice(&[&edge.local]));
-    edge.n1.holds("10.96.0.81:80/17", 1);
+    edge.n1.wait_for_backends("10.96.0.81:80/17", 1);
     let ids = edge.n1.dump("backend_ids");
     let is_secret =
         |entry: &&Value| entry["key"]["ip"].as_array().unwrap()[12..] == edge.local.ipv4.octets();
@@ -185,7 +190,7 @@ fn counters_and_traces_leave_out_the_picks_that_conntrack_ignores() {
 
     let socket = edge.outside.connect_udp(frontend);
     (0..20).for_each(|_| drop(socket.ask().unwrap()));
-    // The replies to these aim at the NodePort.
+    // The replies to this socket have the NodePort as their destination.
     let (_server, own) = (edge.outside.serve(53), edge.n1.udp(frontend));
     SockRef::from(&*own).bind(&frontend.into()).unwrap();
     (0..20).for_each(|_| drop(own.ask_at((edge.outside.ipv4, 53).into()).unwrap()));
@@ -248,15 +253,15 @@ fn a_syn_with_ip_options_gets_a_backend_like_any_other() {
 fn a_backend_that_a_hook_has_chosen_is_not_taken_for_a_frontend() {
     let edge = Edge::new();
     edge.set_backend(&edge.local);
-    let other = Service::new("other", "10.96.0.81").tcp(TARGET, TARGET);
+    let other = Service::new("other", "10.96.0.81").tcp(TARGET_PORT, TARGET_PORT);
     let other = other.with("externalIPs", json!([edge.local.ipv4]));
     edge.site.apply(&other);
     edge.site.apply(other.slice(&[&edge.remote]));
-    edge.n1.reaches((edge.local.ipv4, TARGET).into(), &["remote"]);
-    edge.n1.reaches(at(V), &["local"]);
+    edge.n1.reaches((edge.local.ipv4, TARGET_PORT).into(), &["remote"]);
+    edge.n1.reaches(at(VIP), &["local"]);
 }
 
-/// Returns once conntrack has the SYN.
+/// Starts a non-blocking connect, and returns once conntrack has seen the SYN.
 fn start_connecting(edge: &Edge, client: &Host, frontend: SocketAddr) -> socket2::Socket {
     let socket = client.socket(socket2::Domain::IPV4, socket2::Type::STREAM);
     socket.set_nonblocking(true).unwrap();

@@ -1,7 +1,7 @@
-//! A site loses its uplink, then its power, and its pods come back with each other's addresses.
+//! A site loses its uplink and then its power, and its pods come back with each other's addresses.
 //!
-//! Node n1 runs the agent and containerd; n2 is its pool's other node. The two tests are the two
-//! boots of one VM, and share its `/var/lib`.
+//! Node n1 runs the agent and containerd, and n2 is the other node of its pool. The two tests are
+//! two boots of one VM, and share its `/var/lib`.
 
 mod clients;
 mod services;
@@ -14,14 +14,14 @@ use serde_json::{Value, json};
 use services::Traps;
 
 const STATE_DIR: &str = "/var/lib/nearside";
-/// What the first boot leaves for the second.
-const KEPT: &str = "/var/lib/lab";
+/// The folder in which the first boot leaves files for the second.
+const HANDOVER_DIR: &str = "/var/lib/lab";
 const CREDENTIALS: [&str; 2] = ["agent.kubeconfig", "server.crt"];
 const NOTHING: [&str; 0] = [];
 
 #[test]
 #[ignore = "run by `cargo xtask test --reboot`"]
-fn first_boot() {
+fn first_boot_follows_pods_that_move_while_offline() {
     let site = Site::with_api_server();
     let [mut n1, n2] = ["n1", "n2"].map(|name| site.bare_node(name));
     let containerd = Containerd::start(&n1);
@@ -35,12 +35,12 @@ fn first_boot() {
     let _servers = pods.map(|pod| traps.serve(pod));
     [&n1, &n2].into_iter().for_each(|node| site.apply(registration(node)));
     services::publish(&site, &pods);
-    keep(&site, &pods);
-    // The last flush before the power cut. The agent has to see to its own.
+    save_for_second_boot(&site, &pods);
+    // This is the lab's last sync before the power cut, so the agent must sync its own files.
     rustix::fs::sync();
 
     let clients = Clients::on(&site, &n1);
-    clients.under_load(|| {
+    clients.under_load(|load| {
         println!("Online");
         start_agent(&mut n1);
         services::SERVICES.iter().for_each(|(service, pods)| clients.reach(service, pods));
@@ -56,34 +56,34 @@ fn first_boot() {
         assert_eq!(stranger.addresses(), old);
         let _servers = [&a, &stranger].map(|pod| traps.serve(pod));
         clients.reach("a", &["a"]);
-        // With no reboot, another node's addresses still hold.
+        // Without a reboot, the pod addresses on the other node are still valid.
         clients.reach("spread", &["a", "far-a"]);
 
         println!("containerd restarts");
         drop(containerd);
-        n1.logs(&["cannot ask the container runtime"]);
-        clients.finish_a_round();
+        n1.wait_for_log(&["cannot ask the container runtime"]);
+        load.wait_for_a_round();
         let containerd = Containerd::start(&n1);
-        n1.logs(&["the container runtime answers"]);
+        n1.wait_for_log(&["the container runtime answers"]);
         clients.reach("a", &["a"]);
-        clients.finish_a_round();
+        load.wait_for_a_round();
         assert_eq!(traps.take(), NOTHING);
 
         println!("The agent restarts while containerd is down");
         drop(containerd);
         assert!(n1.take_agent().terminate().success());
         start_agent(&mut n1);
-        clients.finish_a_round();
+        load.wait_for_a_round();
     });
     assert_eq!(traps.take(), NOTHING);
 }
 
 #[test]
 #[ignore = "run by `cargo xtask test --reboot`"]
-fn second_boot() {
+fn second_boot_sends_nothing_to_stale_pod_addresses() {
     let site = Site::with_manifests();
     let [mut n1, n2] = ["n1", "n2"].map(|name| site.bare_node(name));
-    let before = recall(&site);
+    let before = load_from_first_boot(&site);
     assert_ne!(before["boot"], boot_id());
     n1.source = ("--kubeconfig", site.file("agent.kubeconfig"));
     cut_off(&site, [&n1, &n2]);
@@ -99,11 +99,11 @@ fn second_boot() {
     took_the_place(&far_b, "far-a");
 
     let clients = Clients::on(&site, &n1);
-    let withheld = |services: &[&str]| {
-        services.iter().for_each(|service| clients.are_refused(service));
-        clients.finish_a_round();
-    };
-    clients.under_load(|| {
+    clients.under_load(|load| {
+        let withheld = |services: &[&str]| {
+            services.iter().for_each(|service| clients.are_refused(service));
+            load.wait_for_a_round();
+        };
         println!("The agent is up before containerd");
         start_agent(&mut n1);
         clients.reach("far-host", &["far-host"]);
@@ -137,7 +137,8 @@ fn second_boot() {
         all_is_well();
         assert_eq!(traps.take(), NOTHING);
 
-        // The traps were within reach: this is what serving the old addresses would have done.
+        // Show that the traps work, by sending to the old addresses as a wrong agent would have
+        // done.
         for (service, holder) in [("a", "b"), ("far-a", "far-b")] {
             let old: [IpAddr; 2] = serde_json::from_value(before[service].clone()).unwrap();
             for address in old.map(|ip| (ip, services::target(service)).into()) {
@@ -173,7 +174,7 @@ fn registration(host: &Host) -> Value {
     node
 }
 
-/// No gateway and no default route. The nodes still reach each other's pods.
+/// Removes the gateway and the default routes, but lets the nodes still reach each other's pods.
 fn cut_off(site: &Site, [n1, n2]: [&Node; 2]) {
     site.switch.ip("address flush dev site");
     for (node, peer, number) in [(n1, n2, 2), (n2, n1, 1)] {
@@ -191,8 +192,8 @@ fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap()
 }
 
-fn keep(site: &Site, pods: &[&Host]) {
-    let kept = Path::new(KEPT);
+fn save_for_second_boot(site: &Site, pods: &[&Host]) {
+    let kept = Path::new(HANDOVER_DIR);
     fs::create_dir(kept).unwrap();
     for name in CREDENTIALS {
         fs::copy(site.file(name), kept.join(name)).unwrap();
@@ -202,9 +203,9 @@ fn keep(site: &Site, pods: &[&Host]) {
     fs::write(kept.join("notes"), notes.to_string()).unwrap();
 }
 
-/// The first boot's id, and its pods' addresses by name.
-fn recall(site: &Site) -> Value {
-    let kept = Path::new(KEPT);
+/// Restores the first boot's credentials, and returns its boot ID and its pods' addresses by name.
+fn load_from_first_boot(site: &Site) -> Value {
+    let kept = Path::new(HANDOVER_DIR);
     for name in CREDENTIALS {
         fs::copy(kept.join(name), site.file(name)).expect("the first boot has left nothing");
     }

@@ -1,24 +1,23 @@
-//! Real pods that serve and ask, and a client outside the cluster.
+//! Real server and client pods, and a client outside the cluster, that make load.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    thread,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 
-use nearside_lab::{BUSYBOX_IMAGE, Cluster, at, output, patiently};
+use nearside_lab::{BUSYBOX_IMAGE, Cluster, at, eventually_with_backoff, output, repeat_during};
 use serde_json::{Value, json};
 
 pub const CLUSTER_IP: &str = "10.96.0.80:80";
 const NODE_PORT: &str = "10.0.0.11:30080";
-/// The agent hooks the whole VM. So a client is outside only if it dials an address that no hook
-/// knows, which the switch turns into the NodePort as a load balancer would.
+/// The agent's socket hooks cover the whole VM. To act as an outside client, the switch connects to
+/// this address, which is no frontend, and DNATs it to the NodePort as a load balancer would.
 const BALANCER: &str = "10.0.0.1:80";
-const PACE: Duration = Duration::from_millis(300);
+const REQUEST_INTERVAL: Duration = Duration::from_millis(300);
 /// How each kind of answer begins in a client's log.
 const LANES: [&str; 3] = ["ClusterIP web-", "NodePort web-", "open connection"];
 
-/// Service `web` has a Deployment of two, and Service `echo` has one pod that stays.
+/// Creates Service `web` with a Deployment of two pods, and Service `echo` with one permanent pod.
 pub fn deploy(cluster: &Cluster) {
     let site = &cluster.site;
     let ports = json!([{ "port": 80, "targetPort": 8080, "nodePort": 30080 }]);
@@ -51,27 +50,30 @@ pub fn deploy(cluster: &Cluster) {
     output(site.switch.command("nft").arg(forward));
 }
 
-/// Runs `work` while a new pod asks by ClusterIP and by NodePort and keeps a connection open, and
-/// an outside client asks too. The pod must lose nothing. Returns what the outside client lost.
+/// Runs `work` while a new pod sends requests by ClusterIP and by NodePort and keeps a connection
+/// open, and an outside client sends requests too. No request of the pod may fail. Returns the
+/// outside client's failures.
 pub fn under_load(cluster: &Cluster, client: &str, work: impl FnOnce()) -> Vec<String> {
     for (what, address) in [("web", CLUSTER_IP), ("echo", "10.96.0.7:7")] {
-        patiently(what, || cluster.node.connect_within(at(address), Duration::from_secs(2)));
+        eventually_with_backoff(what, || {
+            cluster.node.connect_within(at(address), Duration::from_secs(2))
+        });
     }
     let script = format!(
         r#"(while echo open connection; do sleep 1; done | nc 10.96.0.7 7; echo lost the connection) &
         ask() {{ echo "$1 $(wget -q -O - "http://$2/" 2>&1)"; }}
         while :; do ask ClusterIP {CLUSTER_IP}; ask NodePort {NODE_PORT}; usleep {}; done"#,
-        PACE.as_micros()
+        REQUEST_INTERVAL.as_micros()
     );
     let client_pod = pod(client, &script);
     cluster.site.apply(client_pod.clone());
     let log = || {
         let route = format!("/api/v1/namespaces/default/pods/{client}/log");
-        patiently("the client's log", || {
+        eventually_with_backoff("the client's log", || {
             cluster.site.api_server().request("GET", &route, String::new())
         })
     };
-    let (stop, answered) = (AtomicBool::new(false), AtomicUsize::new(0));
+    let (answered, mut lost_outside) = (AtomicUsize::new(0), Vec::new());
     let counts = || {
         let log = log();
         let count = |lane| log.lines().filter(|line| line.starts_with(lane)).count();
@@ -79,20 +81,21 @@ pub fn under_load(cluster: &Cluster, client: &str, work: impl FnOnce()) -> Vec<S
     };
     let all_go_on = || {
         let before = counts();
-        patiently("traffic in every lane", || {
+        eventually_with_backoff("traffic in every lane", || {
             let now = counts();
             before.iter().zip(now).all(|(before, now)| now > before + 2).then_some(()).ok_or(now)
         });
     };
-    let lost_outside = thread::scope(|scope| {
-        let outside = scope.spawn(|| ask_from_outside(cluster, &answered, &stop));
-        let stopper = Stop(&stop);
+    let ask_from_outside = || match cluster.site.switch.ask(at(BALANCER)) {
+        Ok(name) if name.starts_with("web-") => drop(answered.fetch_add(1, Relaxed)),
+        other => lost_outside.push(format!("{other:?}")),
+    };
+    repeat_during(REQUEST_INTERVAL, [ask_from_outside], |_| {
         all_go_on();
         work();
         all_go_on();
-        drop(stopper);
-        outside.join().unwrap()
     });
+
     let log = log();
     let lost = log.lines().filter(|line| !LANES.iter().any(|lane| line.starts_with(lane)));
     assert_eq!(Vec::from_iter(lost), [""; 0]);
@@ -102,26 +105,6 @@ pub fn under_load(cluster: &Cluster, client: &str, work: impl FnOnce()) -> Vec<S
     );
     cluster.site.delete(client_pod);
     lost_outside
-}
-
-fn ask_from_outside(cluster: &Cluster, answered: &AtomicUsize, stop: &AtomicBool) -> Vec<String> {
-    let mut lost = Vec::new();
-    while !stop.load(Relaxed) {
-        match cluster.site.switch.ask(at(BALANCER)) {
-            Ok(name) if name.starts_with("web-") => drop(answered.fetch_add(1, Relaxed)),
-            other => lost.push(format!("{other:?}")),
-        }
-        thread::sleep(PACE);
-    }
-    lost
-}
-
-struct Stop<'a>(&'a AtomicBool);
-
-impl Drop for Stop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
 }
 
 fn service(name: &str, mut spec: Value) -> Value {

@@ -12,13 +12,14 @@ use std::{
     process::Command,
 };
 
+use fake_cri::messages;
 pub use image::BUSYBOX as BUSYBOX_IMAGE;
 use prost::Message;
 use serde_json::Value;
 
 use crate::{Host, Node, Process, eventually, must_be_in_a_vm_with_a_disk, output};
 
-/// Dropping it is `kill -9`, which leaves its pods running.
+/// A running containerd. Dropping it kills the daemon with SIGKILL, which leaves its pods running.
 pub struct Containerd {
     _daemon: Process,
 }
@@ -30,12 +31,12 @@ pub struct Pod {
 }
 
 impl Containerd {
-    /// In the lab's own `/run`.
+    /// Returns the path of containerd's socket, which is in the lab's private `/run`.
     pub fn socket() -> PathBuf {
         "/run/containerd/containerd.sock".into()
     }
 
-    /// The UID of the pod with this name.
+    /// Returns the UID of the pod with this name.
     pub fn uid(name: &str) -> String {
         format!("uid-of-{name}")
     }
@@ -44,7 +45,7 @@ impl Containerd {
         Self::start_with(node, &config::three_addresses(node))
     }
 
-    /// Its pods are masqueraded as they leave the pod network.
+    /// Starts containerd with a bridged pod network, whose outgoing traffic is masqueraded.
     pub(crate) fn start_with_a_bridge(node: &Node) -> Self {
         let masquerade = "table ip pods { chain out { type nat hook postrouting priority 100; \
             ip saddr 10.244.0.0/16 ip daddr != 10.244.0.0/16 masquerade; }; }";
@@ -67,12 +68,12 @@ impl Containerd {
         Self { _daemon: daemon }
     }
 
-    /// Needed once for a disk.
+    /// Imports the busybox image, which then stays on the VM's disk across boots.
     pub fn import_image(&self) {
         self.import(BUSYBOX_IMAGE, &["busybox"]);
     }
 
-    /// An image of these programs from `PATH`.
+    /// Builds and imports an image that holds these programs from `PATH`.
     pub fn import(&self, name: &str, programs: &[&str]) {
         let mut ctr = Command::new("ctr");
         ctr.env("PATH", search_path()).arg("--address").arg(Self::socket());
@@ -82,47 +83,53 @@ impl Containerd {
         );
     }
 
-    /// Ready or not.
+    /// Counts all sandboxes, whether they are ready or not.
     pub fn count_sandboxes(&self) -> usize {
-        self.call::<cri::ListPodSandboxResponse>("ListPodSandbox", &()).items.len()
+        self.call::<messages::ListPodSandboxResponse>("ListPodSandbox", &()).items.len()
     }
 
-    /// `attempt` counts the pod's earlier sandboxes.
+    /// Starts a sandbox for the pod `name`. `attempt` is the number of sandboxes that the pod has
+    /// had before.
     pub fn run(&self, node: &Node, name: &str, attempt: u32) -> Pod {
         self.run_in(node, name, attempt, 0)
     }
 
     pub fn run_on_host_network(&self, node: &Node, name: &str, attempt: u32) -> Pod {
-        self.run_in(node, name, attempt, cri::NAMESPACE_MODE_NODE)
+        self.run_in(node, name, attempt, messages::NAMESPACE_MODE_NODE)
     }
 
-    /// Frees its addresses. The sandbox stays in the list, as under a kubelet.
+    /// Stops a sandbox, which frees its addresses. The sandbox stays listed, as it does under a
+    /// kubelet.
     pub fn stop(&self, pod: Pod) {
-        self.call::<()>("StopPodSandbox", &cri::SandboxId { id: pod.id })
+        self.call::<()>(
+            "StopPodSandbox",
+            &messages::StopPodSandboxRequest { pod_sandbox_id: pod.id },
+        )
     }
 
     fn run_in(&self, node: &Node, name: &str, attempt: u32, network: i32) -> Pod {
         let cgroup = node.cgroup.join("pods").join(format!("{name}-{attempt}"));
         let parent = Path::new("/").join(cgroup.strip_prefix("/sys/fs/cgroup").unwrap());
-        let config = cri::PodSandboxConfig {
-            metadata: cri::PodSandboxMetadata {
+        let config = messages::PodSandboxConfig {
+            metadata: messages::PodSandboxMetadata {
                 name: name.into(),
                 uid: Self::uid(name),
                 namespace: "default".into(),
                 attempt,
             },
-            linux: cri::LinuxPodSandboxConfig {
+            linux: messages::LinuxPodSandboxConfig {
                 cgroup_parent: parent.display().to_string(),
-                security_context: cri::LinuxSandboxSecurityContext {
-                    namespace_options: cri::NamespaceOption { network },
+                security_context: messages::LinuxSandboxSecurityContext {
+                    namespace_options: messages::NamespaceOption { network },
                 },
             },
         };
-        let cri::SandboxId { id } =
-            self.call("RunPodSandbox", &cri::RunPodSandboxRequest { config });
+        let messages::RunPodSandboxResponse { pod_sandbox_id: id } =
+            self.call("RunPodSandbox", &messages::RunPodSandboxRequest { config });
 
-        let request = cri::PodSandboxStatusRequest { id: id.clone(), verbose: true };
-        let status: cri::PodSandboxStatusResponse = self.call("PodSandboxStatus", &request);
+        let request =
+            messages::PodSandboxStatusRequest { pod_sandbox_id: id.clone(), verbose: true };
+        let status: messages::PodSandboxStatusResponse = self.call("PodSandboxStatus", &request);
         let info: Value = serde_json::from_str(&status.info["info"]).unwrap();
         let namespace = File::open(format!("/proc/{}/ns/net", info["pid"])).unwrap();
         let mut host = Host::new(
@@ -131,7 +138,8 @@ impl Containerd {
             namespace.into(),
             cgroup.join("lab"),
         );
-        // From the kernel, not from the call that the agent relies on.
+        // The addresses are read from the kernel, so that they do not depend on the CRI call that
+        // the agent uses.
         let show = ["-json", "address", "show", "dev", "eth0", "scope", "global"];
         let devices: Value = serde_json::from_str(&output(host.command("ip").args(show))).unwrap();
         let address = |index| devices[0]["addr_info"][index]["local"].as_str().unwrap();

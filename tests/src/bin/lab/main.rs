@@ -1,4 +1,4 @@
-//! The lab's programs. `cargo xtask` runs them.
+//! The lab's command-line program, which `cargo xtask` runs for the demo and the benchmark.
 
 mod bench;
 mod demo;
@@ -9,8 +9,8 @@ use clap::Parser;
 
 #[derive(Parser)]
 enum Command {
-    /// Be a pod's process
-    Keeper,
+    /// Act as a pod's process, which makes sockets for the lab
+    PodProcess,
     /// Run a site from the manifests in a folder, and show traffic move between tiers
     Demo {
         example: PathBuf,
@@ -24,7 +24,7 @@ enum Command {
 
 fn main() {
     match Command::parse() {
-        Command::Keeper => nearside_lab::keeper::serve(),
+        Command::PodProcess => nearside_lab::pod_process::serve(),
         Command::Demo { example, shell } => demo::run(&example, shell),
         Command::Bench(options) => bench::run(&options),
     }

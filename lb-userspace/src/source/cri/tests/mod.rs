@@ -1,9 +1,10 @@
-mod fake;
+//! Tests the CRI client against a fake container runtime.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use fake::Fake;
+use fake_cri::{Fake, Sandbox, messages::NAMESPACE_MODE_NODE, ready};
+use prost::Message;
 use tempfile::tempdir;
 use tokio::{
     net::UnixListener,
@@ -14,24 +15,10 @@ use super::{
     Pods, Runtime,
     grpc::{Channel, Error, MAX_MESSAGE},
     inventory::{Inventory, MAX_GONE},
-    messages::*,
+    messages::list,
     poll::GRACE,
 };
 use crate::cluster::PodId;
-
-type Sandbox = (PodSandbox, Option<PodSandboxStatus>);
-
-fn ready(uid: &str, attempt: u32, ips: &[&str]) -> Sandbox {
-    let metadata = PodSandboxMetadata { uid: uid.into(), attempt };
-    let mut status = PodSandboxStatus::default();
-    let mut ips = ips.iter().map(|&ip| String::from(ip));
-    status.network.ip = ips.next().unwrap_or_default();
-    status.network.additional_ips = ips.map(|ip| PodIp { ip }).collect();
-    // The clock runs backward.
-    let created_at = -i64::from(attempt);
-    let id = format!("{uid}-{attempt}");
-    (PodSandbox { id, metadata, state: SANDBOX_READY, created_at }, Some(status))
-}
 
 fn stopped(mut sandbox: Sandbox) -> Sandbox {
     sandbox.0.state = 1;
@@ -47,18 +34,23 @@ fn without_status(sandbox: Sandbox) -> Sandbox {
     (sandbox.0, None)
 }
 
+/// Converts one of the fake's messages into the agent's own type for it, by way of the wire format.
+fn received<T: Message + Default>(message: &impl Message) -> T {
+    T::decode(&*message.encode_to_vec()).unwrap()
+}
+
 fn pods(pods: &[(&str, &[&str])]) -> Pods {
     let parse = |ips: &[&str]| ips.iter().map(|ip| ip.parse().unwrap()).collect();
     pods.iter().map(|(uid, ips)| (PodId::of(uid), parse(ips))).collect()
 }
 
-/// Waits for the next thing published.
+/// Waits until the runtime source publishes a change, and returns the new pods.
 async fn next(runtime: &mut Runtime) -> Option<Pods> {
     timeout(GRACE * 2, runtime.pods.changed()).await.unwrap().unwrap();
     runtime.pods.borrow_and_update().clone()
 }
 
-/// On a busy machine, the first word can come before the first answer.
+/// Skips the initial `None`, which a busy machine may publish before the runtime's first answer.
 async fn first_answer(runtime: &mut Runtime) -> Option<Pods> {
     match next(runtime).await {
         None => next(runtime).await,
@@ -106,7 +98,7 @@ async fn only_changes_are_published_and_only_new_sandboxes_asked_about() {
     assert_eq!(fake.script().statuses, 1);
 
     let steps: [(_, &[&str]); 4] = [
-        // Ready before it has an address.
+        // The sandbox is ready before it has an address.
         (vec![ready("a", 1, &[])], &[]),
         (vec![ready("a", 1, &["10.0.0.2"])], &["10.0.0.2"]),
         (vec![ready("a", 1, &["10.0.0.2"]), without_status(ready("a", 2, &[]))], &[]),
@@ -180,13 +172,13 @@ async fn a_bad_answer_is_an_error_and_never_an_empty_list() {
 }
 
 #[test]
-fn the_pods_that_went_first_are_forgotten_first() {
+fn the_oldest_deleted_pods_are_forgotten_first() {
     let mut inventory = Inventory::default();
     let mut known = Pods::new();
     for number in 0..MAX_GONE + 2 {
         let (sandbox, status) = ready(&format!("pod-{number}-uid"), 0, &["10.0.0.1"]);
-        inventory.learn(&sandbox.id, &status.unwrap());
-        known = inventory.pods(vec![sandbox]);
+        inventory.learn(&sandbox.id, &received(&status.unwrap()));
+        known = inventory.pods(vec![received(&sandbox)]);
     }
     assert_eq!(known.len(), MAX_GONE + 1);
     assert_eq!(known.get(&PodId::of("pod-0-uid")), None);

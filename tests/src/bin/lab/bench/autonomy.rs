@@ -1,4 +1,4 @@
-//! How fast a node reacts, mostly with the API server unreachable.
+//! Measures how fast a node reacts to changes and failures, mostly with the API server unreachable.
 
 use std::{
     net::SocketAddr,
@@ -15,11 +15,11 @@ use super::{
 
 const PORT: u16 = 53;
 const UDP_MOVES: usize = 20;
-/// The client asks this often, and gives up on an answer as soon.
-const PACE: Duration = Duration::from_millis(10);
-/// A backend that has just come back is not probed again at once.
-const REST: Duration = Duration::from_millis(1100);
-const IDLE_SPELL: Duration = Duration::from_secs(20);
+/// The client sends a request about this often, and waits this long for each answer.
+const REQUEST_INTERVAL: Duration = Duration::from_millis(10);
+/// The pause between trials, because the agent does not probe a recovered backend again at once.
+const SETTLE_TIME: Duration = Duration::from_millis(1100);
+const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
 
 pub fn measure(effort: &Effort, report: &mut Report) {
     let mut add =
@@ -66,7 +66,7 @@ pub fn measure(effort: &Effort, report: &mut Report) {
                     false => servers[index] = is_alive.then(|| pod.serve(PORT)),
                 };
                 for _ in 0..effort.trials {
-                    thread::sleep(REST);
+                    thread::sleep(SETTLE_TIME);
                     set_alive(false);
                     times.push(asker.last_failure());
                     set_alive(true);
@@ -83,9 +83,9 @@ pub fn measure(effort: &Effort, report: &mut Report) {
             |pod: &Host| pod.statistic("Tcp", "PassiveOpens") + pod.statistic("Udp", "InDatagrams");
         [&local, &remote, &steady].map(heard).iter().sum()
     };
-    thread::sleep(2 * REST);
+    thread::sleep(2 * SETTLE_TIME);
     let before = heard();
-    thread::sleep(effort.idle_spell.min(IDLE_SPELL));
+    thread::sleep(effort.idle_time.min(MAX_IDLE_TIME));
     let probes = heard() - before;
     let cells = [
         "Probes while idle after that".into(),
@@ -96,7 +96,7 @@ pub fn measure(effort: &Effort, report: &mut Report) {
     report.autonomy.push(cells.into());
 }
 
-/// From the start of the process with no pins, until each client has an answer by TCP and by UDP.
+/// Times a start with no BPF pins, until each client has an answer by TCP and by UDP.
 fn start_on_both_paths(node: &mut Node, clients: [&Host; 2], frontend: SocketAddr) -> Duration {
     node.wipe_datapath();
     let started = Instant::now();
@@ -110,7 +110,8 @@ fn start_on_both_paths(node: &mut Node, clients: [&Host; 2], frontend: SocketAdd
     started.elapsed()
 }
 
-/// From each write to the API server until the new backend answers.
+/// Moves a Service between two backends, and times each move from the API write until a connected
+/// UDP socket hears the new backend.
 fn udp_moves(site: &Site, node: &Node, client: &Host) -> Vec<Duration> {
     let pods = ["old", "new"].map(|name| node.pod(name));
     let _servers = pods.each_ref().map(|pod| pod.serve(PORT));
@@ -123,7 +124,7 @@ fn udp_moves(site: &Site, node: &Node, client: &Host) -> Vec<Duration> {
     let time_move = |pod: &Host| {
         let started = Instant::now();
         site.apply(service.slice(&[pod]));
-        socket.comes_to_hear(Some(&pod.name), |socket| socket.ask());
+        socket.wait_for_answer(Some(&pod.name), |socket| socket.ask());
         started.elapsed()
     };
     pods.iter().cycle().skip(1).take(UDP_MOVES).map(time_move).collect()
@@ -137,16 +138,20 @@ struct Asker<'a> {
 
 impl Asker<'_> {
     fn ask(&self) -> Option<String> {
-        thread::sleep(PACE / 2);
+        thread::sleep(REQUEST_INTERVAL / 2);
         match self.by_udp {
-            true => {
-                Some(self.client.passing_udp(self.frontend, PACE).ask_at(self.frontend).ok()?.0)
-            }
-            false => self.client.connect_within(self.frontend, PACE).ok()?.ask().ok(),
+            true => Some(
+                self.client
+                    .transient_udp(self.frontend, REQUEST_INTERVAL)
+                    .ask_at(self.frontend)
+                    .ok()?
+                    .0,
+            ),
+            false => self.client.connect_within(self.frontend, REQUEST_INTERVAL).ok()?.ask().ok(),
         }
     }
 
-    /// When the last failure before 30 answers in a row was seen.
+    /// Sends requests until 30 in a row are answered, and returns the time until the last failure.
     fn last_failure(&self) -> Duration {
         let (started, mut last, mut run) = (Instant::now(), Duration::ZERO, 0);
         while run < 30 && last < Duration::from_secs(10) {

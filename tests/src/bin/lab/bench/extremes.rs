@@ -1,4 +1,4 @@
-//! A site of 100 Services that is large in another way.
+//! Measures a site of 100 Services that has very many endpoints or very many Nodes.
 
 use nearside_lab::fleet;
 use serde_json::Value;
@@ -7,14 +7,14 @@ use super::{
     Effort,
     cluster::{self, Cluster, endpoint, frontend, in_parallel},
     figure::{Figure, Unit, count},
-    lifecycle::Field,
+    lifecycle::Contenders,
     race::race,
     report::Report,
 };
 
 const SERVICES: u32 = 100;
 const ENDPOINTS: u32 = 5_000;
-/// As the EndpointSlice controller fills them.
+/// The EndpointSlice controller puts this many endpoints in a slice by default.
 const SLICE_SIZE: u32 = 100;
 const WIDE_SERVICE: u32 = 40_000;
 const POOL: &str = "fleet";
@@ -38,8 +38,8 @@ fn many_endpoints(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     site.apply(&service);
     slices.iter().for_each(|slice| site.apply(slice.clone()));
 
-    let mut field = Field::new(cluster, effort);
-    let costs = field.start_in_turn(|contender, start| {
+    let mut contenders = Contenders::new(cluster, effort);
+    let costs = contenders.start_in_turn(|contender, start| {
         // One endpoint leaves, and comes back.
         let sizes = [SLICE_SIZE - 1, SLICE_SIZE].into_iter();
         let cpu =
@@ -48,7 +48,7 @@ fn many_endpoints(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     });
     let case = format!("One Service has {} endpoints", count(ENDPOINTS));
     add_costs(report, &case, &costs);
-    let samples = race(&field.0, effort.rounds, |contender, random| {
+    let samples = race(&contenders.0, effort.rounds, |contender, random| {
         contender.backend.connects(&contender.client, || match contender.balancer {
             Some(_) => frontend(WIDE_SERVICE),
             None => endpoint(random.u32(..ENDPOINTS)),
@@ -58,7 +58,8 @@ fn many_endpoints(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     slices.into_iter().chain([Value::from(&service)]).for_each(|object| site.delete(object));
 }
 
-/// All are in nearside's pool, and a Service asks for that tier, so it has to watch them all.
+/// All Nodes are in nearside's pool and a Service asks for the pool tier, so nearside must watch
+/// them all.
 fn many_nodes(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     in_parallel(0..effort.nodes as u32, |number| {
         let mut node = fleet::node(number as usize, 0);
@@ -67,10 +68,10 @@ fn many_nodes(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     });
     let service = cluster::service(WIDE_SERVICE).annotated("nearside/locality", "pool,any");
     cluster.site.apply(&service);
-    let mut field = Field::new(cluster, effort);
-    field.nearside().join(POOL);
-    let costs =
-        field.start_in_turn(|contender, start| [start, contender.memory()[0]].map(Figure::from));
+    let mut contenders = Contenders::new(cluster, effort);
+    contenders.nearside().join(POOL);
+    let costs = contenders
+        .start_in_turn(|contender, start| [start, contender.memory()[0]].map(Figure::from));
     add_costs(report, &format!("{} Nodes", count(effort.nodes as u32)), &costs);
     cluster.site.delete(&service);
 }

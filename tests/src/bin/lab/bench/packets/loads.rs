@@ -1,23 +1,26 @@
-//! What is sent over a wire in one turn.
+//! The kinds of traffic that are sent over a wire, one turn at a time.
 
 use std::{collections::HashMap, io::Read, net::SocketAddrV4, time::Duration};
 
+use nearside_lab::Tcp;
 use socket2::Socket;
 
 use super::{
     super::traffic::PAYLOAD,
-    frame::{ACK, FIN, PSH, Packet, SYN, Tcp},
+    frame::{Packet, parse_tcp},
     wire::{Batch, Direction, Wire},
 };
 
+/// The TCP window that the simulated ends advertise.
+const WINDOW: u16 = 502;
 const FLOWS: u16 = 1_000;
 pub const PACKETS_PER_FLOW: usize = 4;
-/// Made-up clients use ports from here, below the ephemeral range.
+/// Simulated clients use ports from here on, which are below the ephemeral range.
 const FIRST_PORT: u16 = 10_000;
-/// With six packets each, these make a turn as long as the others.
+/// At six packets per connection, this makes a turn about as long as those of the other loads.
 const CONNECTIONS: u16 = 666;
-/// After this many turns the client uses its ports again, as a busy one does. So conntrack stays
-/// at one size, and each connection also pays for the removal of an entry.
+/// After this many turns the client reuses its ports, as a busy client does. Conntrack's table then
+/// stays at one size, and each connection also pays for the removal of an old entry.
 pub const TURNS_UNTIL_PORT_REUSE: u32 = 12;
 
 pub trait Load {
@@ -31,15 +34,16 @@ pub trait Load {
 
     fn turn(&mut self, wire: &Wire) -> Duration;
 
-    /// Shows, after the last turn, that the backend's sockets accept what the sink has dropped.
+    /// Checks, after the last turn, that the backend's sockets accept packets like those that the
+    /// sink dropped.
     fn verify(self, wire: &Wire);
 }
 
-/// The next packet of each flow.
+/// A set of flows, with the packet that each flow sends in every turn.
 struct Flows {
     packets: Vec<Packet>,
     batch: Batch,
-    /// The source with which the backend saw each packet of the batch the first time.
+    /// The source address that the backend saw for each packet when the batch was first sent.
     sources: Vec<SocketAddrV4>,
 }
 
@@ -56,7 +60,7 @@ impl Flows {
     }
 }
 
-/// Flows that have had one reply.
+/// UDP flows that have each had one reply.
 pub struct BusyUdp(Flows);
 
 impl Load for BusyUdp {
@@ -83,8 +87,8 @@ impl Load for BusyUdp {
     }
 }
 
-/// Connections between real sockets. Each packet is the first segment of data that the client
-/// would send. The sink loses it, so it stays the segment that the backend expects.
+/// Connections between real sockets. Each packet is the first data segment that the client would
+/// send. The sink drops the segment, so the backend keeps expecting it and it can be sent again.
 pub struct BusyTcp {
     flows: Flows,
     _clients: Vec<Socket>,
@@ -100,11 +104,13 @@ impl Load for BusyTcp {
             let client = wire.connect();
             accepted.extend(wire.contender.cluster.far.accept_all());
             let from = client.local_addr().unwrap().as_socket_ipv4().unwrap();
-            let heard = std::iter::repeat_with(|| Tcp::parse(&listener.receive()));
-            let is_answer = |(port, tcp): &(u16, Tcp)| *port == from.port() && tcp.flags & SYN != 0;
+            let heard = std::iter::repeat_with(|| parse_tcp(&listener.receive()));
+            let is_answer =
+                |(port, tcp): &(u16, Tcp)| *port == from.port() && tcp.flags & Tcp::SYN != 0;
             let (_, answer) = heard.flatten().find(is_answer).unwrap();
             let (sequence, acknowledged) = (answer.acknowledged, answer.sequence.wrapping_add(1));
-            let tcp = Some(Tcp { flags: PSH | ACK, sequence, acknowledged });
+            let tcp =
+                Some(Tcp { flags: Tcp::PSH | Tcp::ACK, sequence, acknowledged, window: WINDOW });
             (client, Packet { from, to: wire.frontend, tcp, payload: &PAYLOAD })
         };
         let (_clients, packets) = (0..FLOWS).map(connect).unzip();
@@ -129,7 +135,7 @@ impl Load for BusyTcp {
     }
 }
 
-/// Whole connections with no data, of which both ends are made up.
+/// Whole connections with no data, where the packets of both ends are simulated.
 pub struct NewConnections {
     turns: u32,
 }
@@ -146,12 +152,13 @@ impl Load for NewConnections {
     fn turn(&mut self, wire: &Wire) -> Duration {
         self.turns += 1;
         let first_port = FIRST_PORT + (self.turns % TURNS_UNTIL_PORT_REUSE) as u16 * CONNECTIONS;
-        // Both ends start from this number, which lies beyond the port's previous connection.
+        // Both ends use this initial sequence number, which is beyond that of the port's previous
+        // connection.
         let initial = self.turns << 16;
         let (mut total, mut sources) = (Duration::ZERO, Vec::new());
         for (direction, flags, sent, received) in HANDSHAKE_AND_CLOSE {
-            let acknowledged = if flags & ACK == 0 { 0 } else { initial + received };
-            let tcp = Some(Tcp { flags, sequence: initial + sent, acknowledged });
+            let acknowledged = if flags & Tcp::ACK == 0 { 0 } else { initial + received };
+            let tcp = Some(Tcp { flags, sequence: initial + sent, acknowledged, window: WINDOW });
             let packets = (0..CONNECTIONS).map(|number| {
                 let (from, to) = match direction {
                     Direction::Request => {
@@ -163,7 +170,7 @@ impl Load for NewConnections {
             });
             let (time, arrived_from) = wire.send(&Batch::new(direction, packets));
             total += time;
-            if flags == SYN {
+            if flags == Tcp::SYN {
                 sources = arrived_from;
             } else if matches!(direction, Direction::Request) {
                 assert!(arrived_from == sources, "a connection changed its port");
@@ -172,16 +179,17 @@ impl Load for NewConnections {
         total
     }
 
-    /// No socket has a part in these. Each reply has shown that the node knew its connection.
+    /// There is nothing to check: no socket takes part, and each translated reply has shown that
+    /// the node tracked its connection.
     fn verify(self, _: &Wire) {}
 }
 
 /// Each packet's flags, and how many sequence numbers its sender has used and has received.
 const HANDSHAKE_AND_CLOSE: [(Direction, u8, u32, u32); 6] = [
-    (Direction::Request, SYN, 0, 0),
-    (Direction::Reply, SYN | ACK, 0, 1),
-    (Direction::Request, ACK, 1, 1),
-    (Direction::Request, FIN | ACK, 1, 1),
-    (Direction::Reply, FIN | ACK, 1, 2),
-    (Direction::Request, ACK, 2, 2),
+    (Direction::Request, Tcp::SYN, 0, 0),
+    (Direction::Reply, Tcp::SYN | Tcp::ACK, 0, 1),
+    (Direction::Request, Tcp::ACK, 1, 1),
+    (Direction::Request, Tcp::FIN | Tcp::ACK, 1, 1),
+    (Direction::Reply, Tcp::FIN | Tcp::ACK, 1, 2),
+    (Direction::Request, Tcp::ACK, 2, 2),
 ];

@@ -1,4 +1,4 @@
-//! A reply that happens to aim at a NodePort belongs to whoever asked.
+//! A reply whose destination port happens to be a NodePort must reach the socket that asked.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -6,19 +6,20 @@ use nearside_lab::{Host, Service, StackCounter};
 use serde_json::{Value, json};
 
 use super::{Cache, Edge, same_family};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
 cold_and_warm!(
     the_host_hears_replies_to_a_port_that_is_a_node_port,
     a_masqueraded_pod_hears_replies_to_a_port_that_is_a_node_port,
 );
 
-/// Asks the outside machine from `port`. It must see the question come from `node_port`.
+/// Sends a request from `port` to the outside machine, which must see it come from `node_port`, and
+/// checks the reply.
 #[track_caller]
 fn hears_the_reply(edge: &Edge, cache: Cache, (client, port): (&Host, u16), node_port: SocketAddr) {
-    let server = edge.outside.serve(TARGET);
-    let outside = SocketAddr::new(same_family(edge.outside.addresses(), node_port), TARGET);
-    let socket = client.passing_udp(outside, Duration::from_secs(20));
+    let server = edge.outside.serve(TARGET_PORT);
+    let outside = SocketAddr::new(same_family(edge.outside.addresses(), node_port), TARGET_PORT);
+    let socket = client.transient_udp(outside, Duration::from_secs(20));
     let source = SocketAddr::new(same_family(client.addresses(), node_port), port);
     nearside_lab::bind(&*socket, source);
 
@@ -29,7 +30,7 @@ fn hears_the_reply(edge: &Edge, cache: Cache, (client, port): (&Host, u16), node
     exchange();
     assert_eq!(server.take_senders(), [node_port]);
     if cache == Cache::Warm {
-        // The flow is no Service's, so the cache must leave it in the stack however busy it is.
+        // This is not a Service flow, so it must never be cached, however busy it is.
         let is_forwarded = client.name != edge.n1.name;
         assert_eq!(StackCounter::on(&edge.n1).keeps_up_with(exchange), is_forwarded);
     }
@@ -47,12 +48,13 @@ fn a_masqueraded_pod_hears_replies_to_a_port_that_is_a_node_port(cache: Cache) {
     let edge = Edge::new();
     let [kept, picked] = [1, 2].map(|number| edge.publish(number, &[&edge.local]));
     let pod = edge.n1.pod("pod");
-    // A CNI's masquerade keeps the pod's port if it can. The first rule stands for a random pick.
+    // A CNI's masquerade keeps the pod's source port if it can. The first rule imitates a random
+    // choice of port.
     edge.n1.nft(&format!(
         "add table inet cni
         add chain inet cni out {{ type nat hook postrouting priority srcnat; }}
         add rule inet cni out oifname eth0 udp sport {OTHER_PORT} masquerade to :{}
-        add rule inet cni out oifname eth0 udp dport {TARGET} masquerade",
+        add rule inet cni out oifname eth0 udp dport {TARGET_PORT} masquerade",
         picked[0].port()
     ));
     for (kept, picked) in kept.into_iter().zip(picked) {
@@ -69,7 +71,7 @@ fn an_outside_client_hears_replies_when_its_own_masquerade_picks_a_node_port() {
     let port = |number: u16| {
         json!({
             "name": format!("p{number}"), "protocol": "UDP",
-            "port": number, "nodePort": number, "targetPort": TARGET,
+            "port": number, "nodePort": number, "targetPort": TARGET_PORT,
         })
     };
     let wide = Service::new("wide", "10.96.0.81,fd00:96::81")
@@ -78,7 +80,7 @@ fn an_outside_client_hears_replies_when_its_own_masquerade_picks_a_node_port() {
     edge.apply_with_backends(&wide, &[&edge.local]);
     for frontend in edge.publish(1, &[&edge.remote]) {
         let last = SocketAddr::new(frontend.ip(), node_ports.end - 1);
-        edge.outside.udp(last).comes_to_hear(Some("local"), |socket| socket.ask_at(last));
+        edge.outside.udp(last).wait_for_answer(Some("local"), |socket| socket.ask_at(last));
         for _ in 0..2000 {
             let socket = edge.outside.connect_udp(frontend);
             assert_eq!(socket.ask().unwrap(), ("remote".into(), frontend));

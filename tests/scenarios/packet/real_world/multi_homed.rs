@@ -1,20 +1,21 @@
-//! A local backend whose replies to an outside client would not return through its node.
+//! Local backends whose replies to an outside client would not be routed back through their node.
 
 use nearside_lab::{Host, SlowLink};
 
 use super::{Cache, Edge, Flow, Target, is_served, same_family};
-use crate::{TARGET, packet::ask_both};
+use crate::{TARGET_PORT, packet::ask_both};
 
 cold_and_warm!(
     a_backend_with_a_second_interface_on_the_clients_network_is_served,
     a_backend_with_a_vpn_for_its_default_route_is_served,
 );
 
-/// The local pod must answer through both nodes, while a plain pod beside it still sees the client.
+/// Checks that the local pod answers through both nodes, and that an ordinary pod on its node still
+/// sees the client's address.
 #[track_caller]
 fn answers_through_every_node(edge: &Edge, cache: Cache) {
     let plain = edge.n1.pod("plain");
-    let _server = plain.serve(TARGET);
+    let _server = plain.serve(TARGET_PORT);
     edge.apply_with_backends(&edge.service, &[&edge.local]);
     let (backend, port) = (&edge.local, edge.node_ports()[0].port());
     for node in [&edge.n2, &edge.n1] {
@@ -29,7 +30,7 @@ fn answers_through_every_node(edge: &Edge, cache: Cache) {
     }
 }
 
-/// As Multus gives a pod, before the pod is an endpoint.
+/// Multus adds such an interface before the pod becomes an endpoint.
 fn a_backend_with_a_second_interface_on_the_clients_network_is_served(cache: Cache) {
     let edge = Edge::new();
     edge.site.switch.ip(&format!(
@@ -48,7 +49,7 @@ fn a_backend_with_a_second_interface_on_the_clients_network_is_served(cache: Cac
     answers_through_every_node(&edge, cache);
 }
 
-/// As a sidecar sets up, some time after the pod has become an endpoint.
+/// A sidecar sets up such a VPN some time after the pod has become an endpoint.
 fn a_backend_with_a_vpn_for_its_default_route_is_served(cache: Cache) {
     let edge = Edge::new();
     edge.apply_with_backends(&edge.service, &[&edge.local]);

@@ -1,10 +1,10 @@
-//! What real networks do to a load balancer, and what kube-proxy's users rely on.
+//! Conditions of real networks, and behaviour that kube-proxy's users rely on.
 
-/// Makes two tests of a scenario that takes a [`Cache`].
+/// Generates a `cold` and a `warm` test for each scenario that takes a [`Cache`].
 macro_rules! cold_and_warm {
     ($($scenario:ident),+ $(,)?) => {$(
         mod $scenario {
-            use crate::packet::field::Cache;
+            use crate::packet::real_world::Cache;
 
             #[test]
             fn cold() {
@@ -38,9 +38,9 @@ use flow::{Cache, Flow};
 use nearside_lab::{Host, Service, eventually};
 
 use super::{Edge, NODE_PORT};
-use crate::TARGET;
+use crate::TARGET_PORT;
 
-/// For an answer that is polled for.
+/// How long each attempt waits when a scenario polls for an answer.
 const POLL_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// One of the addresses of a Service that has a single backend.
@@ -76,7 +76,8 @@ impl Edge {
         targets.collect()
     }
 
-    /// How many TCP segments the outside client has had to send again. It shows stalls untimed.
+    /// Counts the outside client's retransmitted TCP segments, which reveal stalls without any
+    /// timing.
     fn outside_retransmissions(&self) -> u64 {
         self.outside.statistic("Tcp", "RetransSegs")
     }
@@ -84,8 +85,8 @@ impl Edge {
 
 fn numbered_service(number: u16) -> Service {
     Service::new(&format!("s{number}"), &format!("10.96.1.{number},fd00:96::10{number}"))
-        .tcp(80, TARGET)
-        .udp(80, TARGET)
+        .tcp(80, TARGET_PORT)
+        .udp(80, TARGET_PORT)
         .node_port(NODE_PORT + number)
 }
 
@@ -95,7 +96,8 @@ fn is_served(client: &Host, frontend: SocketAddr, backends: &[&Host]) {
     let names: Vec<_> = backends.iter().map(|backend| backend.name.as_str()).collect();
     client.reaches(frontend, &names);
     eventually(&format!("{}'s datagrams reach {names:?} at {frontend}", client.name), || {
-        let ask = |_| client.passing_udp(frontend, POLL_TIMEOUT).ask_at(frontend).map(|got| got.0);
+        let ask =
+            |_| client.transient_udp(frontend, POLL_TIMEOUT).ask_at(frontend).map(|got| got.0);
         match (0..24).map(ask).collect::<Result<BTreeSet<_>, _>>() {
             Ok(seen) if seen == names.iter().map(|name| name.to_string()).collect() => Ok(()),
             other => Err(other),
@@ -103,7 +105,7 @@ fn is_served(client: &Host, frontend: SocketAddr, backends: &[&Host]) {
     });
 }
 
-/// Of a pair of addresses with IPv4 first, the one in the family of `like`.
+/// Takes an IPv4 and an IPv6 value, in that order, and returns the one for the family of `like`.
 fn same_family<T: Copy>(pair: [T; 2], like: SocketAddr) -> T {
     pair[usize::from(like.is_ipv6())]
 }
