@@ -45,8 +45,13 @@ impl<'a> StackCounter<'a> {
     #[track_caller]
     pub fn warm(&self, mut exchange: impl FnMut()) {
         eventually("the flow cache take over from the stack", || {
-            match self.packets_during(|| (0..ROUND).for_each(|_| exchange())) {
-                packets if packets < ROUND / 4 => Ok(()),
+            let start = Instant::now();
+            let packets = self.packets_during(|| (0..ROUND).for_each(|_| exchange()));
+            // A cached direction takes the stack once a second, which adds up in a slow VM. One
+            // that is not cached takes it at least `ROUND` times, and so is always noticed.
+            let limit = ROUND.min(ROUND / 4 * (1 + start.elapsed().as_secs()));
+            match packets {
+                packets if packets < limit => Ok(()),
                 packets => Err(format!("{packets} packets in the stack for {ROUND} exchanges")),
             }
         });

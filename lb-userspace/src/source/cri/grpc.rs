@@ -26,7 +26,7 @@ pub enum Error {
     Status { code: u32, message: String },
     Malformed,
     TooLong,
-    Late,
+    Timeout,
 }
 
 impl Error {
@@ -50,7 +50,7 @@ impl fmt::Display for Error {
             Self::Status { code, message } => write!(f, "gRPC status {code}: {message}"),
             Self::Malformed => write!(f, "the answer is malformed"),
             Self::TooLong => write!(f, "the answer is longer than {} MiB", MAX_MESSAGE >> 20),
-            Self::Late => write!(f, "no answer in {} s", CALL_TIMEOUT.as_secs()),
+            Self::Timeout => write!(f, "no answer in {} s", CALL_TIMEOUT.as_secs()),
         }
     }
 }
@@ -75,7 +75,7 @@ impl Channel {
             let (requests, connection) = http.handshake(stream).await?;
             Ok(Self { requests, connection: tokio::spawn(connection).abort_handle() })
         };
-        timeout(CALL_TIMEOUT, open).await.unwrap_or(Err(Error::Late))
+        timeout(CALL_TIMEOUT, open).await.unwrap_or(Err(Error::Timeout))
     }
 
     pub async fn call<T: Message + Default>(
@@ -84,7 +84,7 @@ impl Channel {
         request: &impl Message,
     ) -> Result<T, Error> {
         let exchange = self.exchange(method, frame(request));
-        let body = timeout(CALL_TIMEOUT, exchange).await.unwrap_or(Err(Error::Late))?;
+        let body = timeout(CALL_TIMEOUT, exchange).await.unwrap_or(Err(Error::Timeout))?;
         T::decode(unframe(&body).ok_or(Error::Malformed)?).map_err(|_| Error::Malformed)
     }
 
@@ -133,7 +133,7 @@ fn grpc_status(headers: &HeaderMap) -> Option<Result<(), Error>> {
     })
 }
 
-pub fn frame(message: &impl Message) -> Bytes {
+fn frame(message: &impl Message) -> Bytes {
     let message = message.encode_to_vec();
     let mut framed = vec![0];
     framed.put_u32(message.len() as u32);
@@ -141,7 +141,7 @@ pub fn frame(message: &impl Message) -> Bytes {
     framed.into()
 }
 
-pub fn unframe(body: &[u8]) -> Option<&[u8]> {
+fn unframe(body: &[u8]) -> Option<&[u8]> {
     let (&[compressed, length @ ..], message) = body.split_first_chunk::<PREFIX_BYTES>()?;
     (compressed == 0 && u32::from_be_bytes(length) as usize == message.len()).then_some(message)
 }

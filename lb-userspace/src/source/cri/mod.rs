@@ -29,7 +29,7 @@ pub struct Runtime {
 impl Runtime {
     /// Starts polling the runtime at `socket`, or at the default paths if none is given.
     pub fn start(socket: Option<PathBuf>) -> Self {
-        Self::among(
+        Self::with_candidates(
             socket.map_or_else(|| sockets::DEFAULT_PATHS.map(PathBuf::from).into(), |s| vec![s]),
         )
     }
@@ -40,7 +40,7 @@ impl Runtime {
         pods.changed().await.is_ok() && pods.borrow().is_some()
     }
 
-    fn among(candidates: Vec<PathBuf>) -> Self {
+    fn with_candidates(candidates: Vec<PathBuf>) -> Self {
         let (sender, pods) = watch::channel(None);
         let wake = Arc::new(Notify::new());
         tokio::spawn(poll::run(sockets::Sockets::new(candidates), sender, wake.clone()));

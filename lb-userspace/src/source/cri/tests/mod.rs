@@ -120,7 +120,7 @@ async fn the_runtime_with_pods_is_chosen_and_its_last_answer_outlasts_a_short_ou
     let _stale = Fake::at(&sockets[2], vec![stopped(ready("old", 0, &[]))]);
     let ours = Fake::at(&sockets[3], vec![ready("a", 0, &["10.0.0.1"])]);
     let _idle = Fake::at(&sockets[4], vec![]);
-    let mut runtime = Runtime::among(sockets.to_vec());
+    let mut runtime = Runtime::with_candidates(sockets.to_vec());
     assert_eq!(first_answer(&mut runtime).await, Some(pods(&[("a", &["10.0.0.1"])])));
 
     drop(ours);
@@ -147,7 +147,7 @@ async fn the_start_is_not_held_up_by_a_runtime_that_is_missing_or_silent() {
         assert!(!runtime.pods.has_changed().unwrap());
     }
     let call = async { list(&Channel::open(&silent).await?).await };
-    assert!(matches!(call.await, Err(Error::Late)));
+    assert!(matches!(call.await, Err(Error::Timeout)));
 }
 
 #[tokio::test]
