@@ -201,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn same_notices_every_byte() {
+    fn same_compares_every_byte_of_the_ip_port_and_protocol() {
         let base = address("[fd00::1]:53", Protocol::Udp);
         assert!(base.same(&base));
         assert!(!base.same(&address("[fd00::1]:54", Protocol::Udp)));

@@ -2,12 +2,12 @@
 
 use crate::{Address, map_type};
 
-macro_rules! events {
-    ($($(#[$meta:meta])* $event:ident: $field:ident,)+) => {
+macro_rules! counters {
+    ($($(#[$meta:meta])* $counter:ident: $field:ident,)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         #[repr(u8)]
         pub enum Counter {
-            $($(#[$meta])* $event,)+
+            $($(#[$meta])* $counter,)+
         }
 
         map_type! {
@@ -19,28 +19,28 @@ macro_rules! events {
         }
 
         impl Counter {
-            pub const ALL: &[Self] = &[$(Self::$event,)+];
+            pub const ALL: &[Self] = &[$(Self::$counter,)+];
 
             /// What was done, an underscore, and why.
             pub const fn name(self) -> &'static str {
                 match self {
-                    $(Self::$event => stringify!($field),)+
+                    $(Self::$counter => stringify!($field),)+
                 }
             }
         }
 
         impl Counters {
             #[inline(always)]
-            pub fn of(&mut self, event: Counter) -> &mut u64 {
-                match event {
-                    $(Counter::$event => &mut self.$field,)+
+            pub fn of(&mut self, counter: Counter) -> &mut u64 {
+                match counter {
+                    $(Counter::$counter => &mut self.$field,)+
                 }
             }
         }
     };
 }
 
-events! {
+counters! {
     FlowOpened: flows_opened,
     /// Given up for a newer one, because conntrack is full.
     FlowEvicted: flows_evicted,

@@ -32,15 +32,15 @@ impl Tuple {
     }
 
     #[inline(always)]
-    pub fn digest(&self, seed: u32) -> u32 {
-        mix(self.destination.stirred_into(self.source.stirred_into(seed)), 0)
+    pub fn flow_hash(&self, seed: u32) -> u32 {
+        mix(self.destination.fast_hash(self.source.fast_hash(seed)), 0)
     }
 }
 
 impl Address {
     /// Quicker than [`Self::mixed_into`], since its products do not wait for each other.
     #[inline(always)]
-    pub fn stirred_into(&self, seed: u32) -> u32 {
+    pub fn fast_hash(&self, seed: u32) -> u32 {
         let [a, b, c, d] = self.ip_words();
         let sum = (u32::from(self.port) | u32::from(self.protocol) << 16)
             .wrapping_add(a.wrapping_mul(0x85eb_ca6b))
@@ -147,25 +147,25 @@ map_type! {
 
 impl Sequence {
     /// More than any window, and far less than half of the sequence space.
-    const REACH: u32 = 1 << 26;
+    const MAX_IN_FLIGHT: u32 = 1 << 26;
 
     /// After a segment that ends at `end`. A retransmission does not move it back.
     #[inline(always)]
     pub fn advanced(&self, end: u32, acknowledged: u32) -> Self {
-        let is_repeat = self.is_known != 0 && self.next.wrapping_sub(end) < Self::REACH;
+        let is_repeat = self.is_known != 0 && self.next.wrapping_sub(end) < Self::MAX_IN_FLIGHT;
         Self { is_known: 1, next: if is_repeat { self.next } else { end }, acknowledged }
     }
 
     /// Whether this side could have sent a reset with this number: one between what the `other` has
     /// acknowledged and what this one has sent (RFC 5961, section 3.2).
     #[inline(always)]
-    pub fn admits_reset(&self, number: u32, other: &Self) -> bool {
+    pub fn accepts_reset(&self, number: u32, other: &Self) -> bool {
         let in_flight = self.next.wrapping_sub(other.acknowledged);
         self.is_known == 0
             || number == self.next
             || other.is_known != 0
                 && number.wrapping_sub(other.acknowledged)
-                    <= if in_flight < Self::REACH { in_flight } else { 0 }
+                    <= if in_flight < Self::MAX_IN_FLIGHT { in_flight } else { 0 }
     }
 }
 
@@ -193,20 +193,20 @@ mod tests {
     use crate::Protocol;
 
     #[test]
-    fn a_reset_is_admitted_only_between_the_acknowledged_and_the_sent() {
+    fn a_reset_is_accepted_only_between_the_acknowledged_and_the_sent_sequence_number() {
         for start in [0, 5000, u32::MAX - 100] {
             let at = |offset| start.wrapping_add(offset);
             let sent = Sequence::default().advanced(at(300), 0).advanced(at(200), 0);
             let other = Sequence::default().advanced(7, at(100));
-            let admitted =
-                [99, 100, 250, 300, 301, 1 << 31].map(|n| sent.admits_reset(at(n), &other));
-            assert_eq!(admitted, [false, true, true, true, false, false], "from {start}");
+            let accepted =
+                [99, 100, 250, 300, 301, 1 << 31].map(|n| sent.accepts_reset(at(n), &other));
+            assert_eq!(accepted, [false, true, true, true, false, false], "from {start}");
         }
     }
 
     #[test]
-    fn a_reset_is_admitted_while_nothing_is_known() {
-        assert!(Sequence::default().admits_reset(12_345, &Sequence::default()));
+    fn any_reset_is_accepted_while_no_sequence_number_is_known() {
+        assert!(Sequence::default().accepts_reset(12_345, &Sequence::default()));
     }
 
     #[test]
@@ -216,7 +216,7 @@ mod tests {
             let mut counts = [0_u32; 7];
             for port in (32_768..60_768).step_by(2) {
                 let source = Address::new([10, 0, 0, 9].into(), port, Protocol::Tcp);
-                counts[Tuple { source, destination }.digest(1) as usize % backends] += 1;
+                counts[Tuple { source, destination }.flow_hash(1) as usize % backends] += 1;
             }
             let even = 14_000 / backends as u32;
             assert!(counts[..backends].iter().all(|n| n.abs_diff(even) < even / 10), "{counts:?}");

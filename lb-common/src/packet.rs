@@ -30,7 +30,7 @@ map_type! {
         /// The digest of the request's tuple.
         pub flow: u32,
         /// The `tag` of the backend's [`WatchSlot`](crate::WatchSlot).
-        pub witness: u32,
+        pub watch_tag: u32,
     }
 }
 
@@ -84,7 +84,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_pods_of_one_node_differ_in_the_low_bits_too() {
+    fn the_filter_bits_of_one_nodes_pods_differ_in_their_low_bits() {
         let mut is_taken = [false; 2048];
         for host in 0..=255 {
             let bit = filter_bit(u32::from_ne_bytes([10, 244, 1, host]), 8080);

@@ -12,9 +12,9 @@ map_type! {
         pub waiting_since: u32,
         pub last_report: u32,
         /// Not zero if the agent wants to hear of the next answer.
-        pub is_doubted: u32,
+        pub reports_next_reply: u32,
         /// Not zero if a TCP socket has dialled it since its last answer.
-        pub is_dialled: u16,
+        pub is_connecting: u16,
         /// Not zero once its silence has been reported, after which it need not keep the slot.
         pub is_silent: u16,
     }

@@ -62,11 +62,11 @@ map_type! {
 
 impl CheckedBackend {
     pub fn new(frontend: &Address, backend: &Address) -> Self {
-        Self { backend: *backend, seal: Self::seal(frontend, backend) }
+        Self { backend: *backend, seal: Self::checksum(frontend, backend) }
     }
 
     #[inline(always)]
-    pub fn seal(frontend: &Address, backend: &Address) -> u32 {
+    pub fn checksum(frontend: &Address, backend: &Address) -> u32 {
         backend.mixed_into(frontend.mixed_into(1))
     }
 }
@@ -76,7 +76,7 @@ map_type! {
     ///
     /// The frontend is part of the name, so a stale or torn generation can miss but can never
     /// lead to another frontend's backends.
-    #[derive(PartialEq, Eq, Hash)]
+    #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
     pub struct SetId, 24 bytes {
         pub frontend: Address,
         pub generation: u32,
@@ -87,6 +87,7 @@ map_type! {
     /// Key of `backends`, whose value is the backend's [`Address`]. A source range is an address
     /// with no protocol, whose port is the length of its prefix. The slots after the ranges hold the
     /// draining backends, which keep their flows and get no new ones.
+    #[derive(PartialEq, Eq, PartialOrd, Ord)]
     pub struct SlotKey, 28 bytes {
         pub set: SetId,
         pub slot: u32,
@@ -96,6 +97,7 @@ map_type! {
 map_type! {
     /// Key of `members`, which tells in one lookup whether a remembered backend is still in use.
     /// The value is its slot. Only the sets of UDP frontends and those with affinity are listed.
+    #[derive(PartialEq, Eq, PartialOrd, Ord)]
     pub struct MemberKey, 44 bytes {
         pub set: SetId,
         pub backend: Address,
@@ -131,15 +133,15 @@ mod tests {
     use crate::Protocol;
 
     #[test]
-    fn a_seal_fits_one_frontend_and_one_backend() {
+    fn a_checksum_matches_only_its_own_frontend_and_backend() {
         let address = |host: u8, port| Address::new([10, 0, 0, host].into(), port, Protocol::Tcp);
         let (frontend, backend) = (address(1, 80), address(2, 8080));
-        let seal = CheckedBackend::new(&frontend, &backend).seal;
+        let checksum = CheckedBackend::new(&frontend, &backend).seal;
         for other in (3..=255).flat_map(|host| [address(host, 80), address(host, 8080)]) {
-            assert_ne!(CheckedBackend::seal(&other, &backend), seal);
-            assert_ne!(CheckedBackend::seal(&frontend, &other), seal);
+            assert_ne!(CheckedBackend::checksum(&other, &backend), checksum);
+            assert_ne!(CheckedBackend::checksum(&frontend, &other), checksum);
             assert_ne!(
-                CheckedBackend::seal(&other, &Address::default()),
+                CheckedBackend::checksum(&other, &Address::default()),
                 CheckedBackend::default().seal
             );
         }

@@ -36,18 +36,19 @@ impl Shortcut {
             backend_port: backends.first()?.backend.port,
             ..Self::default()
         };
-        for (ip, sealed) in shortcut.backends.iter_mut().zip(backends) {
-            *ip = *sealed.backend.ip.last_chunk()?;
+        for (ip, checked) in shortcut.backends.iter_mut().zip(backends) {
+            *ip = *checked.backend.ip.last_chunk()?;
         }
-        shortcut.seal = shortcut.hash();
+        shortcut.seal = shortcut.checksum();
         let mut slots = (0..).zip(backends);
-        let is_faithful = shortcut.frontend() == *frontend
+        let is_exact = shortcut.frontend() == *frontend
             && shortcut.count() == entry.count
-            && slots.all(|(slot, sealed)| shortcut.backend(frontend, slot) == Some(sealed.backend));
+            && slots
+                .all(|(slot, checked)| shortcut.backend(frontend, slot) == Some(checked.backend));
         let is_plain = entry.affinity_seconds == 0
             && entry.ranges == 0
             && entry.flags & Frontend::HELD_BY_NODE == 0;
-        (is_faithful && is_plain).then_some(shortcut)
+        (is_exact && is_plain).then_some(shortcut)
     }
 
     /// The place in its row that is a frontend's first choice, its second, and so on. The second is in
@@ -64,14 +65,14 @@ impl Shortcut {
 
     /// Cheaper than the kernel's random numbers. The count moves on a socket that dials again.
     #[inline(always)]
-    pub fn draw(&self, socket_cookie: u64) -> u32 {
+    pub fn random_for(&self, socket_cookie: u64) -> u32 {
         mix(self.seal, socket_cookie as u32).wrapping_add(self.connections as u32)
     }
 
     /// `None` if this is another frontend's, or half written. Ask a copy.
     #[inline(always)]
     pub fn backend(&self, frontend: &Address, random: u32) -> Option<Address> {
-        if !self.frontend().same(frontend) || self.seal != self.hash() {
+        if !self.frontend().same(frontend) || self.seal != self.checksum() {
             return None;
         }
         // By shifts, because early Linux 5.10 rejects a variable index into the stack.
@@ -94,7 +95,7 @@ impl Shortcut {
     }
 
     #[inline(always)]
-    fn hash(&self) -> u32 {
+    fn checksum(&self) -> u32 {
         let [a, b, c] = self.backend_words();
         let ports = u32::from(self.port) | u32::from(self.backend_port) << u16::BITS;
         [u32::from_ne_bytes(self.ip), ports, a, b, c].into_iter().fold(1, mix)
@@ -111,8 +112,7 @@ fn tcp_address(ipv4: u32, port: u16) -> Address {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::CheckedBackend;
-    use crate::Scope;
+    use crate::{CheckedBackend, Scope};
 
     fn tcp(text: &str) -> Address {
         let socket: core::net::SocketAddr = text.parse().unwrap();
@@ -121,14 +121,14 @@ mod tests {
 
     fn entry(frontend: &Address, backends: &[&str]) -> Frontend {
         let mut entry = Frontend { count: backends.len() as u32, ..Frontend::default() };
-        for (sealed, backend) in entry.first.iter_mut().zip(backends) {
-            *sealed = CheckedBackend::new(frontend, &tcp(backend));
+        for (checked, backend) in entry.first.iter_mut().zip(backends) {
+            *checked = CheckedBackend::new(frontend, &tcp(backend));
         }
         entry
     }
 
     #[test]
-    fn it_leads_to_each_backend_of_its_own_frontend_alone() {
+    fn a_shortcut_leads_to_each_backend_and_only_for_its_own_frontend() {
         let frontend = &tcp("10.96.0.1:80");
         for count in 1..=3 {
             let backends = &["10.244.0.1:88", "192.168.7.7:88", "10.0.0.3:88"][..count];
@@ -157,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn what_it_cannot_say_in_full_has_none() {
+    fn a_frontend_that_does_not_fit_in_a_shortcut_gets_none() {
         let frontend = tcp("10.96.0.1:80");
         let of = |backends: &[&str]| entry(&frontend, backends);
         let plain = of(&["10.244.0.1:80"]);
@@ -186,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn one_that_is_half_written_leads_nowhere() {
+    fn a_half_written_shortcut_yields_no_backend() {
         let [one, other] = ["10.96.0.1:80", "10.96.0.2:90"].map(tcp);
         let old = Shortcut::new(&one, &entry(&one, &["10.244.0.1:80", "10.244.0.2:80"])).unwrap();
         let new = Shortcut::new(&other, &entry(&other, &["10.244.0.3:81"])).unwrap();

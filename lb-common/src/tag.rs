@@ -34,7 +34,7 @@ impl Tag {
     pub const OUTSIDE_SET: u32 = 1 << 26;
     pub const BY_AFFINITY: u32 = 1 << 25;
     /// The client has yet to be checked against the source ranges.
-    pub const GUARDED: u32 = 1 << 24;
+    pub const CHECK_SOURCE_RANGES: u32 = 1 << 24;
     pub const TARGET_MASK: u32 = (1 << 24) - 1;
     /// Lower targets are verdicts.
     pub const FIRST_BACKEND_ID: u32 = 16;
@@ -60,9 +60,9 @@ impl Tag {
     }
 
     #[inline(always)]
-    pub const fn is_in(priority: u32) -> bool {
+    pub const fn is_tag(priority: u32) -> bool {
         priority & Self::PREFIX_MASK == Self::PREFIX
     }
 }
 
-const _: () = assert!(!Tag::is_in(crate::BYPASS_PRIORITY));
+const _: () = assert!(!Tag::is_tag(crate::BYPASS_PRIORITY));

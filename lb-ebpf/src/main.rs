@@ -7,17 +7,10 @@
     reason = "a key by value is copied to the stack"
 )]
 
-mod connects;
-mod datagrams;
 mod kernel;
-mod maps;
-mod packet;
-mod pick;
-mod report;
-mod shortcut;
+mod shared;
 mod socket;
-mod streams;
-mod witness;
+mod tc;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

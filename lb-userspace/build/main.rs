@@ -20,18 +20,18 @@ fn main() {
         println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
     }
 
-    let target = match variable("CARGO_CFG_TARGET_ENDIAN").as_str() {
+    let target = match env_var("CARGO_CFG_TARGET_ENDIAN").as_str() {
         "big" => "bpfeb-unknown-none",
         _ => "bpfel-unknown-none",
     };
-    let architecture = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH"));
+    let architecture = format!("--cfg=bpf_target_arch=\"{}\"", env_var("CARGO_CFG_TARGET_ARCH"));
     // Without the last, every small copy and zeroing becomes a call to a loop over bytes.
     let flags = [&architecture, "-Clink-arg=--btf", "-Clink-arg=--disable-expand-memcpy-in-order"];
-    let out_dir = PathBuf::from(variable("OUT_DIR"));
+    let out_dir = PathBuf::from(env_var("OUT_DIR"));
     // A folder of its own, because the outer cargo holds the lock on the usual one.
     let target_dir = env::var_os("EBPF_TARGET_DIR").map_or(out_dir.join("ebpf"), PathBuf::from);
 
-    let status = Command::new(variable("CARGO"))
+    let status = Command::new(env_var("CARGO"))
         .args(["build", "--locked", "--package", "lb-ebpf", "--profile", "ebpf"])
         .args(["--target", target, "-Zbuild-std=core", "--target-dir"])
         .arg(&target_dir)
@@ -70,14 +70,14 @@ fn check_stack(object: &Path) {
     }
 }
 
-fn variable(name: &str) -> String {
+fn env_var(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"))
 }
 
 /// DWARF is five sixths of the object, and has no use once BTF has been made from it.
 fn without_dwarf(object: &Path) -> Option<PathBuf> {
-    let sysroot = PathBuf::from(answer(&variable("RUSTC"), "--print=sysroot")?);
-    let tools = sysroot.join("lib/rustlib").join(variable("HOST")).join("bin");
+    let sysroot = PathBuf::from(output_of(&env_var("RUSTC"), "--print=sysroot")?);
+    let tools = sysroot.join("lib/rustlib").join(env_var("HOST")).join("bin");
     let stripped = object.with_extension("stripped");
     let status = Command::new(tools.join("rust-objcopy"))
         .arg("--strip-debug")
@@ -90,13 +90,13 @@ fn without_dwarf(object: &Path) -> Option<PathBuf> {
 /// Packed relocations take a fiftieth of the room. Only glibc 2.36 and later can read them.
 fn can_pack_relocations() -> bool {
     let minor_version = || {
-        let version = answer("getconf", "GNU_LIBC_VERSION")?;
+        let version = output_of("getconf", "GNU_LIBC_VERSION")?;
         version.strip_prefix("glibc 2.")?.split('.').next()?.parse::<u32>().ok()
     };
-    variable("HOST") == variable("TARGET") && minor_version().is_some_and(|minor| minor >= 36)
+    env_var("HOST") == env_var("TARGET") && minor_version().is_some_and(|minor| minor >= 36)
 }
 
-fn answer(program: &str, argument: &str) -> Option<String> {
+fn output_of(program: &str, argument: &str) -> Option<String> {
     let output = Command::new(program).arg(argument).output().ok()?;
     Some(String::from_utf8(output.stdout).ok()?.trim().into())
 }

@@ -55,16 +55,16 @@ fn callee(code: &[bpf_insn], index: usize) -> Option<usize> {
 fn frame(function: &[bpf_insn]) -> u32 {
     let mut is_frame_pointer = [false; 16];
     is_frame_pointer[usize::from(FRAME_POINTER)] = true;
-    let offsets = function.iter().map(|step| {
-        let (to, from) = (usize::from(step.dst_reg()), usize::from(step.src_reg()));
-        let offset = match (step.code, step.code & 7) {
-            (ADD_CONSTANT, _) if is_frame_pointer[to] => step.imm,
-            (_, LOAD) if is_frame_pointer[from] => step.off.into(),
-            (_, STORE | STORE_CONSTANT) if is_frame_pointer[to] => return step.off.into(),
+    let offsets = function.iter().map(|instruction| {
+        let (to, from) = (usize::from(instruction.dst_reg()), usize::from(instruction.src_reg()));
+        let offset = match (instruction.code, instruction.code & 7) {
+            (ADD_CONSTANT, _) if is_frame_pointer[to] => instruction.imm,
+            (_, LOAD) if is_frame_pointer[from] => instruction.off.into(),
+            (_, STORE | STORE_CONSTANT) if is_frame_pointer[to] => return instruction.off.into(),
             _ => 0,
         };
         if to != usize::from(FRAME_POINTER) {
-            is_frame_pointer[to] = step.code == MOVE_REGISTER && is_frame_pointer[from];
+            is_frame_pointer[to] = instruction.code == MOVE_REGISTER && is_frame_pointer[from];
         }
         offset
     });

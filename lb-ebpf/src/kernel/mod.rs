@@ -1,10 +1,10 @@
 //! Safe wrappers around the kernel's helpers and contexts. All of this crate's `unsafe` is here.
 #![expect(unsafe_code, reason = "helpers and contexts are raw pointers")]
 
-mod shared;
 mod skb;
 mod sock_addr;
 mod sock_ops;
+mod volatile;
 
 use core::mem::MaybeUninit;
 
@@ -17,10 +17,10 @@ use aya_ebpf::{
     maps::RingBuf,
     programs::SockContext,
 };
-pub use shared::{Entries, Shared};
 pub use skb::Skb;
 pub use sock_addr::{Family, Socket};
 pub use sock_ops::TcpEvent;
+pub use volatile::{Entries, Shared};
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
@@ -104,7 +104,7 @@ pub fn tcp_state(context: &SockContext) -> u32 {
 /// Keeps the compiler from moving loads across it. It would gather them all first, and a program has
 /// too few registers for that and too little stack to spill them to.
 #[inline(always)]
-pub fn keep_order() {
+pub fn compiler_barrier() {
     // SAFETY: it is no instruction at all.
     unsafe { core::arch::asm!("") };
 }
@@ -112,7 +112,7 @@ pub fn keep_order() {
 /// Keeps a value whole on the stack. The compiler would split it into numbers, and spill each into a
 /// slot of 8 bytes.
 #[inline(always)]
-pub fn keep_whole<T>(value: &mut T) -> &mut T {
+pub fn keep_on_stack<T>(value: &mut T) -> &mut T {
     // SAFETY: it changes nothing. With no instruction, its line would share another's, which the
     // kernel refuses.
     unsafe { core::arch::asm!("{0} = {0}", in(reg) core::ptr::from_mut(value)) };
@@ -130,7 +130,7 @@ pub fn send_record<T: Default + 'static>(ring: &RingBuf, fill: impl FnOnce(&mut 
 
 /// Changes this CPU's value, which no other CPU writes.
 #[inline(always)]
-pub fn change_own<V>(map: &PerCpuArray<V, 1>, change: impl FnOnce(&mut V)) {
+pub fn update_per_cpu<V>(map: &PerCpuArray<V, 1>, change: impl FnOnce(&mut V)) {
     if let Some(value) = map.get_ptr_mut(0) {
         // SAFETY: the value stays mapped, and the reference ends with the call.
         change(unsafe { &mut *value });

@@ -9,7 +9,7 @@ use aya_ebpf::{
     programs::TcContext,
 };
 
-use super::{HAS_IPSEC, keep_whole, shared};
+use super::{HAS_IPSEC, keep_on_stack, volatile};
 
 /// A packet at a TC hook. Methods that can fail return whether they worked.
 #[derive(Clone, Copy)]
@@ -91,7 +91,7 @@ impl Skb {
         if let Ok(offset) = u8::try_from(offset)
             && let Some(value) = self.peek(bounded(offset))
         {
-            shared::copy_by_words(value, keep_whole(into));
+            volatile::copy_by_words(value, keep_on_stack(into));
             return true;
         }
         let into = core::ptr::from_mut(into).cast();
@@ -114,7 +114,7 @@ impl Skb {
     }
 
     #[inline(always)]
-    pub fn mend_transport_checksum(self, offset: u32, from: u32, to: u32, flags: u32) -> bool {
+    pub fn update_transport_checksum(self, offset: u32, from: u32, to: u32, flags: u32) -> bool {
         // SAFETY: the helper takes this context and plain integers.
         unsafe { bpf_l4_csum_replace(self.0, offset, from.into(), to.into(), flags.into()) == 0 }
     }

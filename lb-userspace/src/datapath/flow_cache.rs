@@ -1,71 +1,46 @@
 //! Decides which busy flows TC may forward itself, and keeps conntrack from losing them meanwhile.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     io, thread,
     time::{Duration, Instant},
 };
 
-use aya::maps::{self, Array, IterableMap, MapData, RingBuf};
+use aya::maps::{self, Array, MapData, RingBuf};
 use lb_common::{
     Address, Approval, CACHE_FILTER_WORDS, CachedFlow, DeviceUse, Direction, FLOW_CACHE_ENTRIES,
     Frontend, Protocol, Tuple, cache_filter_bit,
 };
-use rustix::{
-    event::{PollFd, PollFlags, poll},
-    time::{ClockId, clock_gettime},
-};
+use rustix::event::{PollFd, PollFlags, poll};
 use tokio::sync::watch;
 
 use super::{
     conntrack::{Conntrack, ESTABLISHED_SECONDS, Entry, Progress},
-    maps::{Map, WriteMap, hash_map, into_io},
-    ring, sys, tc,
+    devices::tc,
+    maps::{CachedFlows, Map, WriteMap, array, hash_map, into_io, ring},
+    sys::seconds_since_boot,
 };
 use crate::network::{Device, Kind, Network, devices_with_qdiscs};
 
 /// Between two looks at the cached flows, and at the filters on the devices.
 const TICK: Duration = Duration::from_secs(1);
 /// Lets reports gather, so that a flood of them costs few wake-ups.
-const REST: Duration = Duration::from_millis(10);
+const BATCH_INTERVAL: Duration = Duration::from_millis(10);
 /// A flow that is in use passes the stack every second.
 const QUIET_SECONDS: u32 = 3;
 /// An entry that TC may need for judging resets stays. Others go after this long.
 const IDLE_SECONDS: u32 = 10;
 /// Every so many looks, each flow is checked against conntrack.
-const AUDIT_LOOKS: u32 = 30;
-/// A cache with more entries is looked at only every [`SLOW_TICKS`], which keeps the looks cheap.
-const FEW_ENTRIES: usize = 256;
-const SLOW_TICKS: u32 = 10;
+const SCANS_PER_AUDIT: u32 = 30;
+/// A cache with more entries is looked at only every [`TICKS_PER_SLOW_SCAN`], which keeps the looks cheap.
+const MAX_ENTRIES_FOR_FAST_SCANS: usize = 256;
+const TICKS_PER_SLOW_SCAN: u32 = 10;
 /// A TCP connection stays until it ends, so idle ones could otherwise leave no room for UDP.
 const MAX_ENTRIES_FOR_TCP: usize = FLOW_CACHE_ENTRIES / 4 * 3;
 
-/// The map `flow_cache`.
-pub struct Entries(maps::HashMap<MapData, Tuple, CachedFlow>);
-
-impl Entries {
-    pub fn new(map: MapData) -> anyhow::Result<Self> {
-        hash_map(map).map(Self)
-    }
-
-    pub fn erase(&mut self, original: &Tuple, reply: &Tuple) -> io::Result<()> {
-        self.0.delete(original).and(self.0.delete(reply))
-    }
-
-    fn all(&self) -> io::Result<HashMap<Tuple, CachedFlow>> {
-        let mut all = HashMap::new();
-        sys::each(self.0.map(), |key, entry| _ = all.insert(key, entry))?;
-        Ok(all)
-    }
-
-    pub fn clear(&mut self) -> io::Result<()> {
-        self.all()?.keys().try_for_each(|key| self.0.delete(key))
-    }
-}
-
 pub struct FlowCache {
     conntrack: Conntrack,
-    entries: Entries,
+    entries: CachedFlows,
     frontends: maps::HashMap<MapData, Address, Frontend>,
     reports: RingBuf<MapData>,
     filter: Array<MapData, u64>,
@@ -74,11 +49,11 @@ pub struct FlowCache {
     devices_checked_at: Option<Instant>,
     network: watch::Receiver<Network>,
     /// The connections that have gone quiet and been seen to since, by their last pass.
-    settled: HashSet<(Tuple, u32)>,
+    refreshed: HashSet<(Tuple, u32)>,
     /// The entries at the last look, and those entered since.
     count: usize,
     ticks: u32,
-    looks: u32,
+    scans: u32,
 }
 
 impl FlowCache {
@@ -87,10 +62,10 @@ impl FlowCache {
         reports: maps::Map,
         network: watch::Receiver<Network>,
     ) -> anyhow::Result<Self> {
-        let filter: Array<_, u64> = maps::Map::Array(open("cache_filter")?).try_into()?;
+        let filter = array(open("cache_filter")?)?;
         Ok(Self {
             conntrack: Conntrack::open()?,
-            entries: Entries::new(open("flow_cache")?)?,
+            entries: CachedFlows::new(open("flow_cache")?)?,
             frontends: hash_map(open("frontends")?)?,
             reports: reports.try_into()?,
             filter_words: filter.iter().collect::<Result<_, _>>()?,
@@ -98,10 +73,10 @@ impl FlowCache {
             devices: hash_map(open("cache_devices")?)?,
             devices_checked_at: None,
             network,
-            settled: HashSet::new(),
+            refreshed: HashSet::new(),
             count: 0,
             ticks: 0,
-            looks: 0,
+            scans: 0,
         })
     }
 
@@ -113,19 +88,21 @@ impl FlowCache {
                 if let Err(error) = self.step(&mut next_tick)
                     && reported.insert(error.kind())
                 {
-                    tracing::warn!("a busy flow cannot be cached, and takes the stack: {error}");
+                    tracing::warn!(
+                        "a busy flow cannot be cached, so it goes through the network stack: {error}"
+                    );
                 }
-                thread::sleep(REST);
+                thread::sleep(BATCH_INTERVAL);
             }
         };
         thread::Builder::new().name("flow-cache".into()).spawn(run).map(drop)
     }
 
     fn step(&mut self, next_tick: &mut Option<Instant>) -> io::Result<()> {
-        let patience = next_tick.map(|due| due.saturating_duration_since(Instant::now()));
-        let patience = patience.and_then(|patience| patience.try_into().ok());
+        let timeout = next_tick.map(|due| due.saturating_duration_since(Instant::now()));
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         // An interruption only ends the wait early.
-        let _ = poll(&mut [PollFd::new(&self.reports, PollFlags::IN)], patience.as_ref());
+        let _ = poll(&mut [PollFd::new(&self.reports, PollFlags::IN)], timeout.as_ref());
         if next_tick.is_some_and(|due| due <= Instant::now()) {
             *next_tick = Some(Instant::now() + TICK);
             self.tick()?;
@@ -161,9 +138,7 @@ impl FlowCache {
             (entry.reply, entry.original.reversed(), Direction::Reply),
         ];
         let [request, reply] = sides.map(|(key, translated, _)| {
-            Ok::<_, io::Error>(
-                Map::get(&self.entries.0, &key)?.filter(|c| c.translated == translated),
-            )
+            Ok::<_, io::Error>(self.entries.get(&key)?.filter(|c| c.translated == translated))
         });
         let is_tcp = entry.has_protocol(Protocol::Tcp);
         let (Some(request), Some(reply)) = (request?, reply?) else {
@@ -171,7 +146,7 @@ impl FlowCache {
                 return Ok(());
             }
             let approval = if is_tcp { Approval::OnTrial } else { Approval::Granted };
-            return self.enter(&entry, sides, approval);
+            return self.add_flow(&entry, sides, approval);
         };
         let cached = [request, reply];
         if !is_tcp || cached.iter().all(|side| side.seal == 0 && !is_granted(side)) {
@@ -183,12 +158,12 @@ impl FlowCache {
         for ((key, ..), side) in sides.iter().zip(cached).filter(|(_, side)| !is_granted(side)) {
             // A FIN may have erased it meanwhile.
             let granted = CachedFlow { approval: Approval::Granted as u16, ..side };
-            super::maps::found(self.entries.0.insert(key, granted, BPF_EXIST))?;
+            self.entries.update(key, &granted)?;
         }
         Ok(())
     }
 
-    fn enter(
+    fn add_flow(
         &mut self,
         entry: &Entry,
         sides: [(Tuple, Tuple, Direction); 2],
@@ -208,15 +183,15 @@ impl FlowCache {
                 translated,
                 direction,
                 approval,
-                last_pass: now(),
+                last_pass: seconds_since_boot(),
                 ..CachedFlow::default()
             };
-            self.entries.0.put(&key, &side)
+            self.entries.put(&key, &side)
         });
         match outcome {
             // The cache is full, and this flow goes on through the stack.
             Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
-                self.entries.erase(&entry.original, &entry.reply)
+                self.entries.delete_flow(&entry.original, &entry.reply)
             }
             outcome => outcome,
         }
@@ -224,22 +199,23 @@ impl FlowCache {
 
     fn tick(&mut self) -> io::Result<()> {
         self.ticks = self.ticks.wrapping_add(1);
-        let is_time_to_look = self.count <= FEW_ENTRIES || self.ticks.is_multiple_of(SLOW_TICKS);
-        if !is_time_to_look || self.look_at_flows()? { self.check_devices() } else { Ok(()) }
+        let is_scan_due = self.count <= MAX_ENTRIES_FOR_FAST_SCANS
+            || self.ticks.is_multiple_of(TICKS_PER_SLOW_SCAN);
+        if !is_scan_due || self.scan_flows()? { self.check_devices() } else { Ok(()) }
     }
 
     /// True if any is in use.
-    fn look_at_flows(&mut self) -> io::Result<bool> {
-        let (all, now) = (self.entries.all()?, now());
-        let (is_audit, settled) =
-            (self.looks.is_multiple_of(AUDIT_LOOKS), std::mem::take(&mut self.settled));
-        (self.count, self.looks) = (all.len(), self.looks.wrapping_add(1));
+    fn scan_flows(&mut self) -> io::Result<bool> {
+        let (all, now) = (self.entries.all()?, seconds_since_boot());
+        let (is_audit, refreshed) =
+            (self.scans.is_multiple_of(SCANS_PER_AUDIT), std::mem::take(&mut self.refreshed));
+        (self.count, self.scans) = (all.len(), self.scans.wrapping_add(1));
         let (mut words, mut is_any_in_use) = (vec![0; CACHE_FILTER_WORDS as usize], false);
         for (key, side) in &all {
             let reply = side.translated.reversed();
             let Some(other) = all.get(&reply).filter(|other| other.translated == key.reversed())
             else {
-                self.entries.0.delete(key)?;
+                self.entries.delete(key)?;
                 continue;
             };
             if side.direction != Direction::Request as u16 {
@@ -247,16 +223,16 @@ impl FlowCache {
             }
             let last_pass = side.last_pass.max(other.last_pass);
             let idle = now.saturating_sub(last_pass);
-            let is_guarded = key.source.has_protocol(Protocol::Tcp) && is_granted(side);
-            let is_quiet = is_guarded && idle >= QUIET_SECONDS;
-            let is_due = is_audit || is_quiet && !settled.contains(&(*key, last_pass));
-            if !is_guarded && idle >= IDLE_SECONDS
-                || is_due && !self.review(key, &reply, is_quiet.then_some(idle))?
+            let is_relaxed_tcp = key.source.has_protocol(Protocol::Tcp) && is_granted(side);
+            let is_quiet = is_relaxed_tcp && idle >= QUIET_SECONDS;
+            let is_due = is_audit || is_quiet && !refreshed.contains(&(*key, last_pass));
+            if !is_relaxed_tcp && idle >= IDLE_SECONDS
+                || is_due && !self.refresh_conntrack(key, &reply, is_quiet.then_some(idle))?
             {
-                self.entries.erase(key, &reply)?;
+                self.entries.delete_flow(key, &reply)?;
                 continue;
             }
-            self.settled.extend(is_quiet.then_some((*key, last_pass)));
+            self.refreshed.extend(is_quiet.then_some((*key, last_pass)));
             is_any_in_use |= idle < QUIET_SECONDS;
             add_to_filter(&mut words, &key.destination, &reply.source);
         }
@@ -265,7 +241,12 @@ impl FlowCache {
 
     /// False if conntrack no longer has the flow. A quiet connection gets back the timeout that
     /// conntrack has shortened, for segments that it saw and whose answers it missed.
-    fn review(&self, original: &Tuple, reply: &Tuple, idle: Option<u32>) -> io::Result<bool> {
+    fn refresh_conntrack(
+        &self,
+        original: &Tuple,
+        reply: &Tuple,
+        idle: Option<u32>,
+    ) -> io::Result<bool> {
         let Some(entry) = self.cacheable(original)?.filter(|entry| entry.reply == *reply) else {
             return Ok(false);
         };
@@ -295,14 +276,15 @@ impl FlowCache {
         self.devices_checked_at = Some(Instant::now());
         let network = self.network.borrow().clone();
         let mut gone = Map::keys(&self.devices).collect::<io::Result<HashSet<_>>>()?;
-        let is_alone =
+        let has_only_our_filters =
             |device: &Device| tc::has_other_ingress_filters(device).is_ok_and(|has| !has);
         // A cached packet goes from port to port, and so past what their bridge itself has.
         let bridges = network.devices.iter().filter(|device| device.kind == Kind::Bridge);
         let mut bridges = Vec::from_iter(bridges);
         if !bridges.is_empty() {
             let shaped = devices_with_qdiscs()?;
-            bridges.retain(|bridge| shaped.contains(&bridge.index) || !is_alone(bridge));
+            bridges
+                .retain(|bridge| shaped.contains(&bridge.index) || !has_only_our_filters(bridge));
         }
         let is_cacheable = |device: &&Device| {
             device.is_self_contained
@@ -310,7 +292,8 @@ impl FlowCache {
         };
         for device in network.devices.iter().filter(is_cacheable) {
             let usage =
-                if is_alone(device) { DeviceUse::Both } else { DeviceUse::OnlyEgress } as u32;
+                if has_only_our_filters(device) { DeviceUse::Both } else { DeviceUse::OnlyEgress }
+                    as u32;
             if Map::get(&self.devices, &device.index)? != Some(usage) {
                 self.devices.put(&device.index, &usage)?;
             }
@@ -320,8 +303,6 @@ impl FlowCache {
     }
 }
 
-const BPF_EXIST: u64 = aya_obj::generated::BPF_EXIST as u64;
-
 fn is_granted(side: &CachedFlow) -> bool {
     side.approval == Approval::Granted as u16
 }
@@ -330,9 +311,4 @@ fn add_to_filter(words: &mut [u64], frontend: &Address, backend: &Address) {
     for bit in [frontend, backend].map(|end| cache_filter_bit(end.filter_bit())) {
         words[bit as usize / 64] |= 1 << (bit % 64);
     }
-}
-
-/// As the programs count it.
-pub fn now() -> u32 {
-    clock_gettime(ClockId::Boottime).tv_sec as u32
 }

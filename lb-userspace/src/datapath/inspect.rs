@@ -12,10 +12,11 @@ use lb_common::{Address, Affinity, AffinityKey, Counter, Counters, Frontend, Set
 use serde::Serialize;
 
 use super::{
-    Table,
     conntrack::{self, Conntrack, Entry},
+    loader::pins,
+    maps::shortcuts,
+    nftables::Table,
     options::backends_in,
-    pins, shortcuts,
     sys::each,
 };
 

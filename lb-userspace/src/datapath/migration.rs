@@ -17,12 +17,11 @@ use bytemuck::{Pod, Zeroable};
 use lb_common::{Address, Protocol, Tuple};
 
 use super::{
-    Pins,
     conntrack::{Conntrack, ESTABLISHED_SECONDS},
-    flow_cache::now,
+    loader::pins::Pins,
     maps::{Map, WriteMap, hash_map},
     nftables::Untracked,
-    sys,
+    sys::{self, seconds_since_boot},
 };
 use crate::util::disk;
 
@@ -65,7 +64,7 @@ impl Flow {
             state if state & Self::SUSTAINED != 0 => 120,
             _ => 30,
         };
-        let left = timeout.checked_sub(now().saturating_sub(self.last_seen));
+        let left = timeout.checked_sub(seconds_since_boot().saturating_sub(self.last_seen));
         left.filter(|_| self.roles != 0 && self.backend.port != 0)
     }
 
@@ -103,7 +102,7 @@ impl Migration {
         let (moved, lost) = copy(&table).context("cannot move the open flows into conntrack")?;
         tracing::info!("moved {moved} open flows of release 0.1.0 into conntrack");
         if lost > 0 {
-            tracing::error!("{lost} open flows found no place in conntrack; raise --max-flows");
+            tracing::error!("{lost} open flows could not be added to conntrack; raise --max-flows");
         }
         Ok(Some(Self([flows, devices])))
     }
@@ -122,17 +121,17 @@ fn copy(table: &MapData) -> io::Result<(usize, usize)> {
         flows.extend(flow.seconds_left().map(|left| (flow, left)))
     })?;
     // The host's own SCTP meets conntrack before it meets the old programs.
-    let hidden = flows.iter().filter(|(flow, _)| flow.in_the_stack() != flow.original());
-    Untracked::add(hidden.map(|(flow, _)| flow.in_the_stack()))?;
+    let untracked = flows.iter().filter(|(flow, _)| flow.in_the_stack() != flow.original());
+    Untracked::add(untracked.map(|(flow, _)| flow.in_the_stack()))?;
     let (conntrack, mut lost) = (Conntrack::open()?, 0);
     for (flow, seconds_left) in &flows {
-        let mut attempts = (0..ATTEMPTS).map(|_| enter(&conntrack, flow, *seconds_left));
+        let mut attempts = (0..ATTEMPTS).map(|_| add_to_conntrack(&conntrack, flow, *seconds_left));
         lost += usize::from(!attempts.any(|outcome| outcome.is_ok()));
     }
     Ok((flows.len() - lost, lost))
 }
 
-fn enter(conntrack: &Conntrack, flow: &Flow, seconds_left: u32) -> io::Result<()> {
+fn add_to_conntrack(conntrack: &Conntrack, flow: &Flow, seconds_left: u32) -> io::Result<()> {
     let (original, reply) = (flow.original(), flow.translated().reversed());
     for tuple in [original, reply] {
         match conntrack.get(&tuple)? {

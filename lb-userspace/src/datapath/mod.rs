@@ -1,28 +1,16 @@
 //! The kernel's side: loading the programs, and the pinned maps and links that outlive the agent.
 
-mod adopt;
-mod cgroup;
 mod conntrack;
 mod devices;
 mod flow_cache;
-mod frontends;
-mod host;
 mod inspect;
-mod links;
-mod load;
+mod loader;
 mod maps;
-mod members;
 mod migration;
 mod nftables;
 mod options;
-mod pinned_store;
-mod pins;
-mod ring;
-mod shortcuts;
 mod sys;
-mod tc;
 pub mod udp_reconnect;
-mod unsaved;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -39,37 +27,42 @@ use aya::{
     maps::{Array, MapData},
 };
 use aya_log::EbpfLogger;
-pub use cgroup::{cgroup_root, open as open_cgroup};
 pub use conntrack::{
     Conntrack, KERNEL_OPTIONS as CONNTRACK_OPTIONS, Progress, Stale, Sweeper, Timeouts,
     raise_limits,
 };
 use devices::Devices;
-pub use devices::{DeviceFailure, PacketPath, elements as device_elements};
-use flow_cache::{Entries, FlowCache};
+pub use devices::{
+    DeviceFailure, elements as device_elements,
+    tc::{remove_filters, try_on},
+};
+use flow_cache::FlowCache;
 pub use inspect::{Inspector, Usage};
 use lb_common::{Address, HealthEvent, Ip, ListedPod, TraceEvent, Tracing, layout_version};
-use load::{Loaded, load_program};
-pub use load::{lift_memory_limit, load};
+use loader::{Loaded, hooks, host};
+pub use loader::{
+    cgroup::{cgroup_root, open as open_cgroup},
+    lift_memory_limit, load,
+    pins::Pins,
+};
+use maps::{AgentMaps, CachedFlows};
 #[cfg(test)]
-pub use maps::Map;
-pub use maps::{Connections, ServiceMaps, WriteMap};
+pub use maps::{ArrayMap, Map, Scan, Stores};
+pub use maps::{
+    Connections, Marks, PinnedStore, ServiceMaps, Slot, SourceRange, Unsaved, WriteMap, ring::Ring,
+    slots_from,
+};
 use migration::Migration;
 pub use nftables::{
     Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Notice, Table,
     TraceEvent as TableTraceEvent, Watch,
 };
-pub use options::{Options, SocketScope};
-pub use pinned_store::PinnedStore;
-pub use pins::Pins;
-pub use ring::Ring;
+pub use options::{Options, PacketPath, SocketScope};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
 };
-pub use tc::{remove_filters, try_on};
 use tokio::sync::watch;
-pub use unsaved::{Marks, Unsaved};
 
 use crate::{
     network::{Device, Network},
@@ -79,6 +72,7 @@ use crate::{
 /// Loaded programs and their maps. Traffic meets them only after [`Datapath::activate`].
 pub struct Datapath {
     ebpf: Ebpf,
+    agent_maps: AgentMaps,
     pins: Pins,
     cgroup: File,
     options: Options,
@@ -91,10 +85,20 @@ pub struct Datapath {
 impl Datapath {
     /// Does all that is likely to fail, and changes nothing that traffic meets.
     pub fn load(pins: Pins, cgroup: &Path, options: Options) -> anyhow::Result<Self> {
-        let cgroup = cgroup::open(cgroup)?;
-        let Loaded { ebpf, adopted, fresh } = load(options, Some(&pins))?;
-        let devices = Devices::new(options.packet_path, handle(&ebpf, "devices")?)?;
-        Ok(Self { ebpf, pins, cgroup, options, adopted, fresh, devices, migration: None })
+        let cgroup = open_cgroup(cgroup)?;
+        let Loaded { ebpf, agent_maps, adopted, fresh } = load(options, Some(&pins))?;
+        let devices = Devices::new(options.packet_path, program_map(&ebpf, "devices")?)?;
+        Ok(Self {
+            ebpf,
+            agent_maps,
+            pins,
+            cgroup,
+            options,
+            adopted,
+            fresh,
+            devices,
+            migration: None,
+        })
     }
 
     /// Whether the Service maps are those that an earlier agent's programs serve from.
@@ -108,7 +112,7 @@ impl Datapath {
         let earlier = self.pins.map("affinity");
         if self.fresh.contains("affinity")
             && earlier.exists()
-            && let Err(error) = maps::copy_affinity(&earlier, handle(&self.ebpf, "affinity")?)
+            && let Err(error) = maps::copy_affinity(&earlier, self.map("affinity")?)
         {
             tracing::warn!("clients lose their affinity: {error:#}");
         }
@@ -124,8 +128,8 @@ impl Datapath {
         }
         self.pins.remove_exporters()?;
         self.fresh.iter().try_for_each(|name| self.pin(name))?;
-        host::identify(handle(&self.ebpf, "host")?, || {
-            links::attach_all(&mut self.ebpf, &self.pins, &self.cgroup, self.options)
+        host::identify(self.map("host")?, || {
+            hooks::attach_all(&mut self.ebpf, &self.pins, &self.cgroup, self.options)
         })?;
         if !self.options.has_packet_path() {
             Table::remove().context("cannot remove the nftables table")?;
@@ -139,7 +143,7 @@ impl Datapath {
     }
 
     fn pin(&self, name: &str) -> anyhow::Result<()> {
-        let map = handle(&self.ebpf, name)?;
+        let map = self.map(name)?;
         Pins::replace(&self.pins.map(name), |draft| Ok(map.pin(draft)?))
     }
 
@@ -164,7 +168,7 @@ impl Datapath {
     }
 
     pub fn backend_ids(&self) -> anyhow::Result<Box<dyn WriteMap<Address, u32>>> {
-        Ok(Box::new(maps::hash_map(handle(&self.ebpf, "backend_ids")?)?))
+        Ok(Box::new(maps::hash_map(self.map("backend_ids")?)?))
     }
 
     /// The ids that the programs in charge put into tags, whether or not their map is adopted.
@@ -176,8 +180,8 @@ impl Datapath {
         Ok(ids)
     }
 
-    fn cached_flows(&self) -> anyhow::Result<Entries> {
-        Entries::new(handle(&self.ebpf, "flow_cache")?)
+    fn cached_flows(&self) -> anyhow::Result<CachedFlows> {
+        CachedFlows::new(self.map("flow_cache")?)
     }
 
     pub fn start_sweeper(&self) -> anyhow::Result<Sweeper> {
@@ -186,37 +190,42 @@ impl Datapath {
 
     pub fn start_flow_cache(&mut self, network: watch::Receiver<Network>) -> anyhow::Result<()> {
         let reports = self.take_map("busy_flows")?;
-        Ok(FlowCache::new(|name| handle(&self.ebpf, name), reports, network)?.start()?)
+        Ok(FlowCache::new(|name| self.map(name), reports, network)?.start()?)
     }
 
     pub fn service_maps(&self) -> anyhow::Result<ServiceMaps> {
-        ServiceMaps::new(|name| handle(&self.ebpf, name))
+        ServiceMaps::new(|name| self.map(name))
     }
 
     pub fn connections(&self) -> anyhow::Result<Connections> {
-        Connections::new(|name| handle(&self.ebpf, name))
+        Connections::new(|name| self.map(name))
     }
 
     pub fn unsaved(&self) -> anyhow::Result<Unsaved> {
-        Unsaved::new(handle(&self.ebpf, "unsaved")?)
+        Unsaved::new(self.map(AgentMaps::UNSAVED)?)
     }
 
     pub fn pod_ip_overrides(&self) -> anyhow::Result<PinnedStore<ListedPod, Ip>> {
-        PinnedStore::new(handle(&self.ebpf, "corrections")?)
+        PinnedStore::new(self.map(AgentMaps::POD_IP_OVERRIDES)?)
     }
 
     pub fn probe_verdicts(&self) -> anyhow::Result<PinnedStore<Address, u32>> {
-        PinnedStore::new(handle(&self.ebpf, "verdicts")?)
+        PinnedStore::new(self.map(AgentMaps::PROBE_VERDICTS)?)
     }
 
     pub fn health_events(&mut self) -> anyhow::Result<Ring<HealthEvent>> {
-        Ring::new(self.take_map("signs")?)
+        Ring::new(self.take_map("health_events")?)
     }
 
     /// The ring, and the switch that feeds it.
     pub fn trace_events(&mut self) -> anyhow::Result<(Ring<TraceEvent>, Array<MapData, Tracing>)> {
-        let switch = aya::maps::Map::Array(handle(&self.ebpf, "tracing")?).try_into()?;
-        Ok((Ring::new(self.take_map("decisions")?)?, switch))
+        let switch = maps::array(self.map("tracing")?)?;
+        Ok((Ring::new(self.take_map("trace_events")?)?, switch))
+    }
+
+    /// Returns a new handle on one of the programs' maps or of the agent's own.
+    fn map(&self, name: &str) -> anyhow::Result<MapData> {
+        self.agent_maps.get(name).map_or_else(|| program_map(&self.ebpf, name), duplicate)
     }
 
     fn take_map(&mut self, name: &str) -> anyhow::Result<aya::maps::Map> {
@@ -224,7 +233,7 @@ impl Datapath {
     }
 
     pub fn inspector(&self) -> anyhow::Result<Inspector> {
-        Inspector::new(|name| handle(&self.ebpf, name))
+        Inspector::new(|name| self.map(name))
     }
 
     pub fn is_attached_to(&self, device: &Device) -> bool {
@@ -245,7 +254,7 @@ impl Datapath {
 }
 
 /// A handle of its own on a loaded map.
-fn handle(ebpf: &Ebpf, name: &str) -> anyhow::Result<MapData> {
+fn program_map(ebpf: &Ebpf, name: &str) -> anyhow::Result<MapData> {
     use aya::maps::Map::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, SkStorage};
     let Some(
         Array(map) | HashMap(map) | LpmTrie(map) | LruHashMap(map) | PerCpuArray(map)
@@ -254,5 +263,9 @@ fn handle(ebpf: &Ebpf, name: &str) -> anyhow::Result<MapData> {
     else {
         anyhow::bail!("the programs lack the map {name}");
     };
+    duplicate(map)
+}
+
+fn duplicate(map: &MapData) -> anyhow::Result<MapData> {
     Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)
 }

@@ -1,7 +1,5 @@
 //! What the flags make of the programs and maps.
 
-use super::PacketPath;
-
 /// Only the backends of UDP ports and of those with affinity are members, and few Services have either.
 const SLOTS_PER_MEMBER: u32 = 16;
 
@@ -22,6 +20,14 @@ pub enum SocketScope {
     All,
     /// Pods use the packet path, so that a sidecar sees the Service address
     Host,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum PacketPath {
+    All,
+    /// Not pods' devices: packets from pods get one backend for each frontend
+    Uplinks,
+    Off,
 }
 
 /// The `--max-backends` that gives so many slots.

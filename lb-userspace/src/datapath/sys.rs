@@ -14,6 +14,7 @@ use std::{
 use aya::maps::MapData;
 use aya_obj::generated::bpf_cmd;
 use bytemuck::Pod;
+use rustix::time::{ClockId, clock_gettime};
 
 pub struct Link(OwnedFd);
 
@@ -98,6 +99,64 @@ pub fn each<K: Pod, V: Pod>(map: &MapData, mut visit: impl FnMut(K, V)) -> io::R
             return Ok(());
         }
     }
+}
+
+/// Loads BTF type information into the kernel, for [`create_map`] to refer to.
+pub fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
+    #[repr(C)]
+    struct Attribute {
+        btf: u64,
+        log: u64,
+        btf_size: u32,
+        log_size: u32,
+    }
+    let mut attribute =
+        Attribute { btf: btf.as_ptr() as u64, log: 0, btf_size: btf.len() as u32, log_size: 0 };
+    // SAFETY: the kernel reads `btf_size` bytes from `btf`, and returns a new descriptor.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_BTF_LOAD, &mut attribute)?)) }
+}
+
+/// Creates a map whose key and value have the given type ids in `btf`. aya attaches types only to the
+/// maps of an object file.
+pub fn create_map(
+    name: &str,
+    shape: &aya_obj::Map,
+    btf: BorrowedFd,
+    key_and_value_types: [u32; 2],
+) -> io::Result<OwnedFd> {
+    #[derive(Default)]
+    #[repr(C)]
+    struct Attribute {
+        map_type: u32,
+        key_size: u32,
+        value_size: u32,
+        max_entries: u32,
+        flags: u32,
+        inner_map: u32,
+        numa_node: u32,
+        name: [u8; 16],
+        device: u32,
+        btf: RawFd,
+        key_and_value_types: [u32; 2],
+    }
+    let mut attribute = Attribute {
+        map_type: shape.map_type(),
+        key_size: shape.key_size(),
+        value_size: shape.value_size(),
+        max_entries: shape.max_entries(),
+        flags: shape.map_flags(),
+        btf: btf.as_raw_fd(),
+        key_and_value_types,
+        ..Attribute::default()
+    };
+    attribute.name[..name.len()].copy_from_slice(name.as_bytes());
+    // SAFETY: the attribute holds no pointer, and the kernel returns a new descriptor.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_MAP_CREATE, &mut attribute)?)) }
+}
+
+/// Reads the clock that the kernel programs use for their timestamps in seconds.
+pub fn seconds_since_boot() -> u32 {
+    clock_gettime(ClockId::Boottime).tv_sec as u32
 }
 
 /// The cookie of the socket's network namespace. `None` before Linux 5.14.

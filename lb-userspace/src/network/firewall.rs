@@ -128,16 +128,16 @@ impl LegacyTable {
             return Err(io::ErrorKind::NotFound.into());
         }
         let mut head = [0; Self::NAME + size_of::<[u32; 13]>()];
-        Self::ask(name, Self::GET_INFO, &mut head)?;
+        Self::query(name, Self::GET_INFO, &mut head)?;
         let info @ [.., size] = bytemuck::pod_read_unaligned::<[u32; 13]>(&head[Self::NAME..]);
         let mut entries = vec![0; Self::ENTRIES + size as usize];
         entries[Self::NAME..][..4].copy_from_slice(&size.to_ne_bytes());
-        Self::ask(name, Self::GET_ENTRIES, &mut entries)?;
+        Self::query(name, Self::GET_ENTRIES, &mut entries)?;
         Ok(Self { info, entries: entries.split_off(Self::ENTRIES) })
     }
 
     #[expect(unsafe_code, reason = "no library here has these socket options")]
-    fn ask(table: &str, option: i32, buffer: &mut [u8]) -> io::Result<()> {
+    fn query(table: &str, option: i32, buffer: &mut [u8]) -> io::Result<()> {
         let (kind, flags) = (SocketType::RAW, SocketFlags::CLOEXEC);
         let socket = socket_with(AddressFamily::INET, kind, flags, Some(ipproto::RAW))?;
         buffer[..table.len()].copy_from_slice(table.as_bytes());

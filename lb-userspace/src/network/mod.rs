@@ -1,6 +1,7 @@
 //! The node's devices and addresses, and what each device is for.
 
 mod firewall;
+mod monitor;
 pub mod netlink;
 mod pods;
 mod rtnetlink;
@@ -9,7 +10,8 @@ use std::{collections::BTreeSet, fs, net::IpAddr};
 
 pub use firewall::{forward_policy_warning, has_kube_proxy_rules};
 use ipnet::IpNet;
-pub use rtnetlink::{devices_with_qdiscs, has_ingress_qdisc, ingress_filters, watch};
+pub use monitor::watch;
+pub use rtnetlink::{devices_with_qdiscs, has_ingress_qdisc, ingress_filters};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {

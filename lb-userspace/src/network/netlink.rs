@@ -53,7 +53,7 @@ impl Socket {
     }
 
     #[expect(unsafe_code, reason = "no library here has netlink's socket options")]
-    pub fn turn_on(&self, option: libc::c_int) -> io::Result<()> {
+    pub fn enable_option(&self, option: libc::c_int) -> io::Result<()> {
         let (on, size) = (1_u32, size_of::<u32>() as libc::socklen_t);
         let (socket, on) = (self.0.as_raw_fd(), (&raw const on).cast());
         // SAFETY: the kernel reads `size` bytes.
@@ -105,12 +105,12 @@ impl Socket {
     }
 
     /// As [`Self::exchange`], for netfilter.
-    pub fn ask(&self, request: &Writer, mut visit: impl FnMut(Attribute)) -> io::Result<()> {
+    pub fn query(&self, request: &Writer, mut visit: impl FnMut(Attribute)) -> io::Result<()> {
         self.exchange(&request.0, |message| visit(Attribute::of_message(message))).map(drop)
     }
 
-    pub fn tell(&self, request: &Writer) -> io::Result<()> {
-        self.ask(request, |_| {})
+    pub fn execute(&self, request: &Writer) -> io::Result<()> {
+        self.query(request, |_| {})
     }
 }
 
@@ -215,7 +215,7 @@ impl<'a> Attribute<'a> {
 }
 
 /// Takes `ENOENT` for an absence.
-pub fn if_there<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+pub fn none_if_missing<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         outcome => outcome.map(Some),

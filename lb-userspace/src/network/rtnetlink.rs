@@ -1,9 +1,6 @@
 //! Reads the devices and addresses whole, and again after each notice of a change.
 
-use std::{
-    io, thread,
-    time::{Duration, Instant},
-};
+use std::io;
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
@@ -16,63 +13,11 @@ use netlink_packet_route::{
     },
     tc::{TcAttribute, TcHandle, TcMessage},
 };
-use rustix::net::{RecvFlags, recv};
-use tokio::sync::watch;
 
 use super::{
-    Device, Kind, Network,
+    Device, Kind,
     netlink::{HEADER, Socket},
-    pods,
 };
-
-const GROUPS: u32 =
-    (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
-const RETRY_AFTER: Duration = Duration::from_secs(1);
-
-/// Follows the network from a new thread, until the receiver goes away.
-pub fn watch() -> io::Result<watch::Receiver<Network>> {
-    let notices = Socket::route(GROUPS)?;
-    // A pod can get a second device at any time.
-    notices.turn_on(libc::NETLINK_LISTEN_ALL_NSID)?;
-    let (sender, receiver) = watch::channel(Network::read()?);
-    thread::Builder::new().name("netlink".into()).spawn(move || {
-        while !sender.is_closed() {
-            // What a notice says does not matter, nor whether some were lost.
-            let _ = recv(&notices, &mut [0; 1], RecvFlags::empty());
-            while recv(&notices, &mut [0; 1], RecvFlags::DONTWAIT).is_ok() {}
-            let started = Instant::now();
-            let new = loop {
-                match Network::read() {
-                    Ok(network) => break network,
-                    Err(error) => tracing::warn!("cannot list the network devices: {error}"),
-                }
-                thread::sleep(RETRY_AFTER);
-            };
-            sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
-            // A pod that keeps changing its devices must not cost a whole core.
-            thread::sleep((4 * started.elapsed()).min(RETRY_AFTER));
-        }
-    })?;
-    Ok(receiver)
-}
-
-impl Network {
-    pub fn read() -> io::Result<Self> {
-        let links = links(Message::GetLink(LinkMessage::default()))?;
-        let mut network = Self { devices: links.iter().map(device).collect() };
-        for (index, net) in addresses(Message::GetAddress(AddressMessage::default()))? {
-            let owner = network.devices.iter_mut().find(|device| device.index == index);
-            owner.into_iter().for_each(|device| device.addresses.push(net));
-        }
-        for (position, link) in links.iter().enumerate() {
-            let namespace =
-                far_namespace(link).filter(|_| network.faces_pods(&network.devices[position]));
-            // A pod that cannot be looked into is going away.
-            network.devices[position].pod = namespace.and_then(|id| pods::inspect(id).ok());
-        }
-        Ok(network)
-    }
-}
 
 pub(super) fn links(request: Message) -> io::Result<Vec<LinkMessage>> {
     let link = |message| if let Message::NewLink(link) = message { Some(link) } else { None };
@@ -88,24 +33,24 @@ pub(super) fn addresses(request: Message) -> io::Result<Vec<(u32, IpNet)>> {
     });
     let mut addresses: Vec<_> = addresses.collect();
     // Floating and temporary addresses go last.
-    let fleeting = AddressHeaderFlags::Secondary
+    let transient = AddressHeaderFlags::Secondary
         | AddressHeaderFlags::Tentative
         | AddressHeaderFlags::Deprecated;
     addresses.sort_by_key(|(header, net)| {
-        (header.flags.intersects(fleeting), net.prefix_len() == net.max_prefix_len())
+        (header.flags.intersects(transient), net.prefix_len() == net.max_prefix_len())
     });
     Ok(addresses.into_iter().map(|(header, net)| (header.index, net)).collect())
 }
 
 /// Where its peer or its parent is, if that is another network namespace.
-fn far_namespace(link: &LinkMessage) -> Option<i32> {
+pub(super) fn peer_namespace(link: &LinkMessage) -> Option<i32> {
     link.attributes.iter().find_map(|attribute| match attribute {
         LinkAttribute::LinkNetNsId(id) => Some(*id),
         _ => None,
     })
 }
 
-fn device(link: &LinkMessage) -> Device {
+pub(super) fn device(link: &LinkMessage) -> Device {
     use LinkLayerType::{Ether, Loopback, Ppp, Rawip};
     let layer = link.header.link_layer_type;
     let mut device = Device {
@@ -134,7 +79,7 @@ fn device(link: &LinkMessage) -> Device {
                         InfoKind::Bridge => Kind::Bridge,
                         InfoKind::Dummy => Kind::Dummy,
                         InfoKind::Veth | InfoKind::Netkit => Kind::Pair,
-                        InfoKind::MacVlan | InfoKind::IpVlan if far_namespace(link).is_some() => {
+                        InfoKind::MacVlan | InfoKind::IpVlan if peer_namespace(link).is_some() => {
                             Kind::Other
                         }
                         InfoKind::Tun if device.is_ethernet => Kind::Pair,
@@ -224,7 +169,7 @@ pub fn ingress_filters(index: u32) -> io::Result<Vec<u32>> {
 fn dump(request: Message) -> io::Result<Vec<Message>> {
     let (socket, request) = (Socket::route(0)?, dump_request(request));
     // Without it, the kernel ignores which namespace a dump of addresses names.
-    socket.turn_on(libc::NETLINK_GET_STRICT_CHK)?;
+    socket.enable_option(libc::NETLINK_GET_STRICT_CHK)?;
     for _ in 0..10 {
         let mut messages = Vec::new();
         let is_whole = socket.exchange(&request, |message| {
@@ -239,7 +184,7 @@ fn dump(request: Message) -> io::Result<Vec<Message>> {
             return Ok(messages);
         }
     }
-    Err(io::Error::other("they keep changing"))
+    Err(io::Error::other("changes keep interrupting the netlink dump"))
 }
 
 fn dump_request(request: Message) -> Vec<u8> {

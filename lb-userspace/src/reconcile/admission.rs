@@ -1,13 +1,20 @@
 //! Who gets the room in the maps when there is not enough for all.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
 
 use lb_common::Address;
 
+use super::desired::Desired;
 use crate::{
     cluster::{API_SERVICE, Problem, Service, State},
     plan::{Entry, Planner},
 };
+
+/// Admission plans every frontend, so a node at its limits runs it no more often than this.
+const ADMISSION_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Frontends, and backends summed over the frontends. A source range counts as a backend.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,7 +25,69 @@ pub struct Capacity {
 
 /// Each frontend that does not get all that it needs, with the number of its backends that fit,
 /// or `None` if it does not fit itself.
-pub type Truncations = BTreeMap<Address, Option<usize>>;
+type Truncations = BTreeMap<Address, Option<usize>>;
+
+/// The outcome of the latest admission, and the schedule for the next one.
+pub struct Admission {
+    limits: Capacity,
+    truncations: Truncations,
+    last_run: Option<Instant>,
+    is_requested: bool,
+}
+
+impl Admission {
+    /// The first run is due at once.
+    pub fn new(limits: Capacity) -> Self {
+        Self { limits, truncations: Truncations::new(), last_run: None, is_requested: true }
+    }
+
+    pub fn next_run(&self, now: Instant) -> Option<Instant> {
+        self.is_requested.then(|| self.last_run.map_or(now, |last| last + ADMISSION_INTERVAL))
+    }
+
+    /// Call this before writing changes. While some frontend is cut short, any change may free room.
+    pub fn before_changes(&mut self) {
+        self.is_requested |= !self.truncations.is_empty();
+    }
+
+    /// Call this after writing changes, which may have exceeded the limits.
+    pub fn after_changes(&mut self, live_slots: usize, has_hit_a_full_map: bool) {
+        self.is_requested |= has_hit_a_full_map || live_slots > self.limits.backends;
+    }
+
+    /// Shares out the capacity again. Returns the frontends whose share has changed, and a problem
+    /// for each Service that does not fit.
+    pub fn run(
+        &mut self,
+        planner: &Planner,
+        state: &State,
+        now: Instant,
+    ) -> (Vec<Address>, Vec<Problem>) {
+        let (truncations, problems) = admit(planner, state, self.limits);
+        (self.record_run(truncations, now), problems)
+    }
+
+    fn record_run(&mut self, new: Truncations, now: Instant) -> Vec<Address> {
+        (self.is_requested, self.last_run) = (false, Some(now));
+        let old = std::mem::replace(&mut self.truncations, new);
+        let new = &self.truncations;
+        let all = old.keys().chain(new.keys().filter(|frontend| !old.contains_key(frontend)));
+        all.filter(|frontend| old.get(frontend) != new.get(frontend)).copied().collect()
+    }
+
+    pub fn truncates(&self, frontend: &Address) -> bool {
+        self.truncations.contains_key(frontend)
+    }
+
+    /// Cuts a frontend down to its share. Returns `None` if there is no room for the frontend itself.
+    pub fn fit(&self, frontend: &Address, mut desired: Desired) -> Option<Desired> {
+        if let Some(&share) = self.truncations.get(frontend) {
+            desired.backends.truncate(share?);
+            desired.draining.clear();
+        }
+        Some(desired)
+    }
+}
 
 impl Capacity {
     fn divided_by(self, parts: usize) -> Self {
@@ -43,16 +112,16 @@ impl<'a> From<Entry<'a>> for Demand<'a> {
 
 impl Demand<'_> {
     /// Takes as much of what it lacks as all of `rooms` have.
-    fn take_from(&mut self, rooms: &mut [&mut Capacity]) {
+    fn take_from(&mut self, budgets: &mut [&mut Capacity]) {
         let frontends = usize::from(self.granted.is_none());
         let ranges = frontends * self.ranges;
         let left = |room: &&mut Capacity| {
             (room.frontends >= frontends).then(|| room.backends.checked_sub(ranges))?
         };
-        let Some(left) = rooms.iter().map(left).min().flatten() else { return };
+        let Some(left) = budgets.iter().map(left).min().flatten() else { return };
         let more = left.min(self.backends - self.granted.unwrap_or(0));
         *self.granted.get_or_insert(0) += more;
-        for room in rooms {
+        for room in budgets {
             room.frontends -= frontends;
             room.backends -= ranges + more;
         }
@@ -61,7 +130,7 @@ impl Demand<'_> {
 
 /// In a first round a Service gets at most a quarter of the room, and a namespace half. What is
 /// left then goes to whoever lacks more, so the shares cost nothing while all fits.
-pub fn admit(planner: &Planner, state: &State, limits: Capacity) -> (Truncations, Vec<Problem>) {
+fn admit(planner: &Planner, state: &State, limits: Capacity) -> (Truncations, Vec<Problem>) {
     let frontends = state.frontends();
     let entries = frontends.iter().filter_map(|frontend| planner.entry(state, frontend));
     let mut demands: Vec<_> = entries.map(Demand::from).collect();
@@ -106,12 +175,70 @@ pub fn admit(planner: &Planner, state: &State, limits: Capacity) -> (Truncations
 
 #[cfg(test)]
 mod tests {
+    use lb_common::Protocol;
+
     use super::*;
     use crate::plan::clusters::{for_each_history, planner};
 
+    const LIMITS: Capacity = Capacity { frontends: 4, backends: 10 };
+
+    fn address(port: u16) -> Address {
+        Address::new([10, 96, 0, 1].into(), port, Protocol::Tcp)
+    }
+
+    fn truncations<const N: usize>(shares: [(u16, Option<usize>); N]) -> Truncations {
+        shares.into_iter().map(|(port, share)| (address(port), share)).collect()
+    }
+
+    #[test]
+    fn while_everything_fits_admission_runs_again_only_after_an_overflow() {
+        for (live_slots, has_hit_a_full_map) in [(11, false), (0, true)] {
+            let (mut admission, now) = (Admission::new(LIMITS), Instant::now());
+            assert_eq!(admission.next_run(now), Some(now));
+            admission.record_run(Truncations::new(), now);
+            admission.before_changes();
+            admission.after_changes(10, false);
+            assert_eq!(admission.next_run(now), None);
+            admission.after_changes(live_slots, has_hit_a_full_map);
+            assert_eq!(admission.next_run(now), Some(now + ADMISSION_INTERVAL));
+        }
+    }
+
+    #[test]
+    fn while_a_frontend_is_truncated_any_change_schedules_admission() {
+        let (mut admission, now) = (Admission::new(LIMITS), Instant::now());
+        admission.record_run(truncations([(1, None)]), now);
+        assert_eq!(admission.next_run(now), None);
+        admission.before_changes();
+        assert_eq!(admission.next_run(now), Some(now + ADMISSION_INTERVAL));
+    }
+
+    #[test]
+    fn a_run_returns_only_the_frontends_whose_share_has_changed() {
+        let (mut admission, now) = (Admission::new(LIMITS), Instant::now());
+        admission.record_run(truncations([(1, Some(2)), (2, Some(2)), (3, None)]), now);
+        let changed =
+            admission.record_run(truncations([(1, Some(2)), (2, Some(3)), (4, None)]), now);
+        assert_eq!(changed, [2, 3, 4].map(address));
+    }
+
+    #[test]
+    fn a_truncated_frontend_keeps_its_share_of_backends_and_none_that_drain() {
+        let mut admission = Admission::new(LIMITS);
+        admission.record_run(truncations([(1, Some(1)), (2, None)]), Instant::now());
+        let whole = Desired {
+            backends: vec![address(81), address(82)],
+            draining: vec![address(83)],
+            ..Desired::default()
+        };
+        let part = Desired { backends: vec![address(81)], ..Desired::default() };
+        let fitted = [1, 2, 3].map(|port| admission.fit(&address(port), whole.clone()));
+        assert_eq!(fitted, [Some(part), None, Some(whole)]);
+    }
+
     #[test]
     fn admission_stays_within_the_limits_and_wastes_no_room() {
-        let (planner, mut pressed) = (planner(), 0);
+        let (planner, mut truncated_runs) = (planner(), 0);
         for_each_history(|state, _, _, random| {
             let limits = Capacity { frontends: random.usize(1..16), backends: random.usize(1..8) };
             let (truncations, problems) = admit(&planner, state, limits);
@@ -126,8 +253,8 @@ mod tests {
                 }
             }
             assert!(truncations.is_empty() || left.frontends == 0 || left.backends == 0);
-            pressed += usize::from(!truncations.is_empty());
+            truncated_runs += usize::from(!truncations.is_empty());
         });
-        assert!(pressed > 100);
+        assert!(truncated_runs > 100);
     }
 }

@@ -23,7 +23,7 @@ pub fn usage() -> [u32; 2] {
 /// The kernel sizes conntrack by memory, so a small board starts low. Nothing is ever lowered. Returns
 /// a warning for each setting that is too low and cannot be changed.
 pub fn raise_limits(max_flows: u32, caches_flows: bool) -> Vec<String> {
-    let least = [
+    let minimum = [
         ("max", max_flows),
         ("buckets", max_flows / 4),
         ("tcp_timeout_established", ESTABLISHED_SECONDS),
@@ -32,17 +32,17 @@ pub fn raise_limits(max_flows: u32, caches_flows: bool) -> Vec<String> {
         // forget that connection after five idle minutes.
         ("tcp_timeout_unacknowledged", if caches_flows { ESTABLISHED_SECONDS } else { 0 }),
     ];
-    let raise = |(name, least): (&str, u32)| {
+    let raise = |(name, minimum): (&str, u32)| {
         // Zero entries is no limit.
-        let now = setting(name).filter(|&now| now < least && (name, now) != ("max", 0))?;
+        let now = setting(name).filter(|&now| now < minimum && (name, now) != ("max", 0))?;
         let error =
-            fs::write(format!("/proc/sys/net/netfilter/nf_conntrack_{name}"), least.to_string())
+            fs::write(format!("/proc/sys/net/netfilter/nf_conntrack_{name}"), minimum.to_string())
                 .err()?;
         Some(format!(
-            "cannot raise the sysctl net.netfilter.nf_conntrack_{name} from {now} to {least}: {error}; set it on the host"
+            "cannot raise the sysctl net.netfilter.nf_conntrack_{name} from {now} to {minimum}: {error}; set it on the host"
         ))
     };
-    least.into_iter().filter_map(raise).collect()
+    minimum.into_iter().filter_map(raise).collect()
 }
 
 /// Tells how long an entry has been idle. Conntrack says only how long it has left.
@@ -74,14 +74,14 @@ impl Timeouts {
         ];
         let of_state =
             |states: &[&'static str]| states.get(usize::from(entry.state)).copied().unwrap_or("");
-        let (mut names, mut ours) = (Vec::new(), None);
+        let (mut names, mut restored) = (Vec::new(), None);
         if entry.has_protocol(Protocol::Tcp) {
             names.push(format!("tcp_timeout_{}", of_state(&TCP_STATES)));
             names.push("tcp_timeout_max_retrans".into());
             if entry.progress() == Progress::Established {
                 names.push("tcp_timeout_unacknowledged".into());
                 // As the agent gives it back to a cached connection.
-                ours = Some(ESTABLISHED_SECONDS);
+                restored = Some(ESTABLISHED_SECONDS);
             }
         } else if entry.has_protocol(Protocol::Sctp) {
             names.push(format!("sctp_timeout_{}", of_state(&SCTP_STATES)));
@@ -90,10 +90,12 @@ impl Timeouts {
             names.extend((entry.status & Status::ASSURED == 0).then(|| "udp_timeout".into()));
         }
         // Of the timeouts that its state can have, the shortest that fits is taken for the one it has.
-        let theirs = names
+        let configured = names
             .into_iter()
             .flat_map(|name| *self.0.entry(name).or_insert_with_key(|name| setting(name)));
-        let idle = theirs.chain(ours).filter_map(|timeout| timeout.checked_sub(entry.seconds_left));
+        let idle = configured
+            .chain(restored)
+            .filter_map(|timeout| timeout.checked_sub(entry.seconds_left));
         // The time left is rounded down.
         idle.min().unwrap_or(0).saturating_sub(1)
     }

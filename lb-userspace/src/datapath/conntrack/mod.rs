@@ -14,7 +14,7 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 pub use sweeper::{Stale, Sweeper};
 
 use super::nftables::Family;
-use crate::network::netlink::{Socket, Writer, if_there};
+use crate::network::netlink::{Socket, Writer, none_if_missing};
 
 pub const KERNEL_OPTIONS: &str = "CONFIG_NF_CONNTRACK and CONFIG_NF_CT_NETLINK";
 
@@ -83,14 +83,14 @@ impl Conntrack {
     /// In the default zone.
     pub fn get(&self, tuple: &Tuple) -> io::Result<Option<Entry>> {
         let mut found = None;
-        if_there(
+        none_if_missing(
             self.read(&request_about(tuple, Command::Get, 0, |_| {}), |entry| found = Some(entry)),
         )?;
         Ok(found)
     }
 
     fn read(&self, request: &Writer, mut visit: impl FnMut(Entry)) -> io::Result<()> {
-        self.0.ask(request, |answer| Entry::read(answer).into_iter().for_each(&mut visit))
+        self.0.query(request, |answer| Entry::read(answer).into_iter().for_each(&mut visit))
     }
 
     /// A newer entry with the same tuple stays.
@@ -101,7 +101,7 @@ impl Conntrack {
                 request.bytes(cta::ZONE, &entry.zone.to_be_bytes());
             }
         });
-        if_there(self.0.tell(&request)).map(drop)
+        none_if_missing(self.0.execute(&request)).map(drop)
     }
 
     /// Lets a TCP connection go on although conntrack misses segments, and makes it forget what it
@@ -112,14 +112,14 @@ impl Conntrack {
             write_tcp(request, None);
             timeout.into_iter().for_each(|seconds| _ = request.number(cta::TIMEOUT, seconds));
         });
-        if_there(self.0.tell(&request)).map(drop)
+        none_if_missing(self.0.execute(&request)).map(drop)
     }
 
     /// Adds an established connection that arrives as `original` and leaves as `translated`. Fails with
     /// `EEXIST` if another has the tuple of either direction.
     pub fn create(&self, original: &Tuple, translated: &Tuple, timeout: u32) -> io::Result<()> {
         let flags = NLM_F_CREATE | NLM_F_EXCL;
-        self.0.tell(&request_about(original, Command::Write, flags, |request| {
+        self.0.execute(&request_about(original, Command::Write, flags, |request| {
             write_tuple(request, cta::REPLY, &original.reversed());
             // Naming the source's port too keeps the kernel from settling a clash by changing it.
             write_nat(request, cta::NAT_DESTINATION, &translated.destination);
@@ -147,7 +147,7 @@ impl Conntrack {
         const DROP: u16 = 10;
         const EARLY_DROP: u16 = 11;
         let mut sums = [0; 3];
-        self.0.ask(&request(Command::Statistics, NLM_F_DUMP, None, |_| {}), |cpu| {
+        self.0.query(&request(Command::Statistics, NLM_F_DUMP, None, |_| {}), |cpu| {
             for (sum, kind) in sums.iter_mut().zip([INSERT_FAILED, DROP, EARLY_DROP]) {
                 *sum += cpu.number(&[kind]).unwrap_or(0);
             }

@@ -15,15 +15,15 @@ use std::{
 use lb_common::{Address, Frontend, Protocol, Scope, SetId};
 
 use super::{Conntrack, Entry, Family, Progress};
-use crate::datapath::{Connections, flow_cache::Entries};
+use crate::datapath::maps::{CachedFlows, Connections};
 
 /// A second sweep catches the entries whose first packet was in the stack during the first.
 const SECOND_SWEEP_AFTER: Duration = Duration::from_secs(1);
 /// Keeps a Service that flaps from costing a whole core.
-const REST: Duration = Duration::from_millis(50);
+const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Far longer than a sweep of a full table takes.
-const PATIENCE: Duration = Duration::from_secs(5);
+const FULL_SWEEP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where stale entries may be.
 #[derive(Default)]
@@ -50,87 +50,95 @@ impl Stale {
 }
 
 /// A handle on the thread that does the work. Dropping it ends the thread.
-pub struct Sweeper(Sender<Order>);
+pub struct Sweeper(Sender<Request>);
 
 /// The sender is dropped once the first sweep for it is over.
-type Order = (Stale, Sender<()>);
+type Request = (Stale, Sender<()>);
 
 struct Worker {
     conntrack: Conntrack,
     services: Connections,
-    cache: Entries,
+    cache: CachedFlows,
 }
 
 impl Sweeper {
-    pub(in crate::datapath) fn start(services: Connections, cache: Entries) -> io::Result<Self> {
-        let (sender, news) = mpsc::channel();
+    pub(in crate::datapath) fn start(
+        services: Connections,
+        cache: CachedFlows,
+    ) -> io::Result<Self> {
+        let (sender, requests) = mpsc::channel();
         let mut worker = Worker { conntrack: Conntrack::open()?, services, cache };
-        thread::Builder::new().name("conntrack".into()).spawn(move || worker.run(&news))?;
+        thread::Builder::new().name("conntrack".into()).spawn(move || worker.run(&requests))?;
         Ok(Self(sender))
     }
 
     /// A sweep of everything is waited for. Otherwise, an agent that keeps being killed soon after its
     /// start might never finish one.
     pub fn sweep(&self, stale: Stale) {
-        let patience = if stale.is_anywhere { PATIENCE } else { Duration::ZERO };
-        let (pending, over) = mpsc::channel();
+        let timeout = if stale.is_anywhere { FULL_SWEEP_TIMEOUT } else { Duration::ZERO };
+        let (pending, done) = mpsc::channel();
         // The thread ends only after this handle, and nothing is ever sent back.
         let _ = self.0.send((stale, pending));
-        let _ = over.recv_timeout(patience);
+        let _ = done.recv_timeout(timeout);
     }
 }
 
 impl Worker {
-    fn run(&mut self, news: &Receiver<Order>) {
-        let mut again = Stale::default();
+    fn run(&mut self, requests: &Receiver<Request>) {
+        let mut to_sweep = Stale::default();
         loop {
-            let patience = if again.is_empty() { Duration::MAX } else { SECOND_SWEEP_AFTER };
-            let first = match news.recv_timeout(patience) {
+            let timeout = if to_sweep.is_empty() { Duration::MAX } else { SECOND_SWEEP_AFTER };
+            let first = match requests.recv_timeout(timeout) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 outcome => outcome.ok(),
             };
             let (mut fresh, mut pending) = (Stale::default(), Vec::new());
-            for (stale, waiter) in first.into_iter().chain(news.try_iter()) {
+            for (stale, waiter) in first.into_iter().chain(requests.try_iter()) {
                 fresh.add(stale);
                 pending.push(waiter);
             }
             // The others wait for the second sweep, so that a handshake under way can finish.
             let udp = fresh.frontends.iter().filter(|f| f.has_protocol(Protocol::Udp));
-            again.add(Stale { frontends: udp.copied().collect(), ..fresh });
-            match self.sweep(&again) {
-                Ok(()) => again = fresh,
+            to_sweep.add(Stale { frontends: udp.copied().collect(), ..fresh });
+            match self.sweep(&to_sweep) {
+                Ok(()) => to_sweep = fresh,
                 Err(error) => {
                     tracing::warn!("cannot delete stale conntrack entries: {error}");
-                    again.add(fresh);
+                    to_sweep.add(fresh);
                 }
             }
             drop(pending);
-            thread::sleep(REST);
+            thread::sleep(MIN_SWEEP_INTERVAL);
         }
     }
 
     fn sweep(&mut self, stale: &Stale) -> io::Result<()> {
-        let (mut doomed, mut served) = (Vec::new(), Served::new());
-        let mut judge = |entry: Entry| match self.is_stale(&entry, stale, &mut served) {
+        let (mut to_delete, mut known_backends) = (Vec::new(), BackendCache::new());
+        let mut check = |entry: Entry| match self.is_stale(&entry, stale, &mut known_backends) {
             Ok(false) => {}
-            outcome => doomed.push(outcome.map(|_| entry)),
+            outcome => to_delete.push(outcome.map(|_| entry)),
         };
         if stale.is_anywhere {
-            self.conntrack.each(judge)?;
+            self.conntrack.each(check)?;
         } else {
             let kinds = stale.frontends.iter().map(|f| (Family::of(f.ip_addr()), f.protocol));
             for (family, protocol) in BTreeSet::from_iter(kinds) {
-                self.conntrack.each_of(family, protocol, &mut judge)?;
+                self.conntrack.each_of(family, protocol, &mut check)?;
             }
         }
-        doomed.into_iter().try_for_each(|entry| {
+        to_delete.into_iter().try_for_each(|entry| {
             let entry = entry?;
             self.conntrack.delete(&entry)?;
-            self.cache.erase(&entry.original, &entry.reply)
+            self.cache.delete_flow(&entry.original, &entry.reply)
         })
     }
 
-    fn is_stale(&self, entry: &Entry, stale: &Stale, served: &mut Served) -> io::Result<bool> {
+    fn is_stale(
+        &self,
+        entry: &Entry,
+        stale: &Stale,
+        known_backends: &mut BackendCache,
+    ) -> io::Result<bool> {
         let (dialled, backend) = (entry.original.destination, entry.reply.source);
         let has_changed = stale.frontends.contains(&dialled);
         // A connection that is open is never cut, wherever it leads.
@@ -146,11 +154,11 @@ impl Worker {
             let Some(Frontend { generation, .. }) = self.services.frontend(&frontend)? else {
                 continue;
             };
-            let backends = match served.entry((frontend, generation)) {
+            let backends = match known_backends.entry((frontend, generation)) {
                 hash_map::Entry::Occupied(known) => known.into_mut(),
                 hash_map::Entry::Vacant(unknown) => unknown.insert(
                     self.services
-                        .slots(SetId { frontend, generation })
+                        .backends(SetId { frontend, generation })
                         .collect::<io::Result<_>>()?,
                 ),
             };
@@ -163,4 +171,4 @@ impl Worker {
 }
 
 /// The backends of each frontend and generation that a sweep has had to read.
-type Served = HashMap<(Address, u32), HashSet<Address>>;
+type BackendCache = HashMap<(Address, u32), HashSet<Address>>;

@@ -9,9 +9,10 @@ use libc::{
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
 use super::{
-    rule::{COUNTER_OBJECT, Field},
+    fields::{Family, Field},
+    rule::COUNTER_OBJECT,
     ruleset::{Chain, Hook},
-    sets::{Encoded, Extra, Family, Set, Words},
+    sets::{Encoded, Extra, Set, Words},
 };
 use crate::network::netlink::{Socket, Writer};
 
@@ -63,12 +64,12 @@ impl Batch {
     }
 
     pub fn commit(mut self, socket: &Socket) -> io::Result<()> {
-        socket.tell(self.messages.message(libc::NFNL_MSG_BATCH_END as u16, 0, 0, |_| {}))
+        socket.execute(self.messages.message(libc::NFNL_MSG_BATCH_END as u16, 0, 0, |_| {}))
     }
 
     /// The kernel checks a transaction that lacks its end, and then takes it back.
-    pub fn try_out(self, socket: &Socket) -> io::Result<()> {
-        socket.tell(&self.messages)
+    pub fn dry_run(self, socket: &Socket) -> io::Result<()> {
+        socket.execute(&self.messages)
     }
 
     pub fn delete(&mut self, command: i32, fill: impl FnOnce(&mut Writer)) {

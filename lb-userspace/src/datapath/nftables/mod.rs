@@ -3,6 +3,7 @@
 //! It is written over netlink, since the image has no `nft`.
 
 mod batch;
+mod fields;
 mod read;
 mod rule;
 mod ruleset;
@@ -13,12 +14,13 @@ mod watch;
 use std::{io, iter::empty};
 
 use batch::{Batch, CHAIN_NAME, NAME};
+pub use fields::Family;
 use lb_common::Address;
 use libc::{NFT_MSG_GETCHAIN, NFT_MSG_GETOBJ, NFT_MSG_GETRULE, NFT_MSG_GETSET};
 use read::MapElement;
 pub use read::TraceEvent;
 use ruleset::{LOST_DECISIONS, Variant};
-pub use sets::{Element, Family};
+pub use sets::Element;
 use sets::{Encoded, Extra, Set, Words};
 pub use untracked::Untracked;
 pub use watch::{Notice, Watch};
@@ -155,7 +157,7 @@ impl Table {
 fn has_table(socket: &Socket, name: &str) -> bool {
     let mut request = Writer::default();
     batch::message(&mut request, name, libc::NFT_MSG_GETTABLE, 0, |_| {});
-    socket.tell(&request).is_ok()
+    socket.execute(&request).is_ok()
 }
 
 fn remove_table(name: &'static str) -> io::Result<()> {
@@ -184,7 +186,7 @@ impl Elements for Table {
         let clashes = [libc::EEXIST, libc::EBUSY, libc::EOPNOTSUPP, libc::EINVAL];
         let is_clash = |error: io::Error| clashes.map(Some).contains(&error.raw_os_error());
         if outcome.is_err()
-            && self.replacement(Some(&mut empty()))?.try_out(&self.socket).is_err_and(is_clash)
+            && self.replacement(Some(&mut empty()))?.dry_run(&self.socket).is_err_and(is_clash)
         {
             remove_table(TABLE)?;
         }

@@ -14,10 +14,11 @@ use super::{
     batch::{
         self, DATA_BYTES, ELEMENT_KEY, ELEMENT_VALUE, ELEMENTS, LIST_ELEMENT, NAME, OBJECT_DATA,
     },
+    fields::Family,
     ruleset::{self, LOST_DECISIONS, VERDICTS},
-    sets::{Family, Reader, Set, Words},
+    sets::{Reader, Set, Words},
 };
-use crate::network::netlink::{Attribute, Writer, if_there};
+use crate::network::netlink::{Attribute, Writer, none_if_missing};
 
 const COUNTER_PACKETS: u16 = 2;
 /// The element's expression, that one's data, and the packets there.
@@ -56,7 +57,7 @@ struct Listed<'a> {
 }
 
 impl Table {
-    pub(super) fn ask(
+    pub(super) fn query(
         &self,
         command: i32,
         flags: u16,
@@ -65,7 +66,7 @@ impl Table {
     ) -> io::Result<()> {
         let mut request = Writer::default();
         batch::message(&mut request, TABLE, command, flags, fill);
-        self.socket.ask(&request, visit)
+        self.socket.query(&request, visit)
     }
 
     /// Visits the table's chains, rules, sets or objects.
@@ -76,7 +77,7 @@ impl Table {
                 visit(found);
             }
         };
-        if_there(self.ask(command, NLM_F_DUMP, |_| {}, visit_ours)).map(drop)
+        none_if_missing(self.query(command, NLM_F_DUMP, |_| {}, visit_ours)).map(drop)
     }
 
     pub(super) fn names(&self, command: i32, attribute: u16) -> io::Result<Vec<String>> {
@@ -100,7 +101,7 @@ impl Table {
             }
         };
         let flags = if key.is_some() { 0 } else { NLM_F_DUMP };
-        let outcome = self.ask(NFT_MSG_GETSETELEM, flags, request, |answer| {
+        let outcome = self.query(NFT_MSG_GETSETELEM, flags, request, |answer| {
             for element in answer.all(ELEMENTS).flat_map(|list| list.all(LIST_ELEMENT)) {
                 let [key, value] = [ELEMENT_KEY, ELEMENT_VALUE]
                     .map(|part| element.at(&[part, DATA_BYTES]).map_or(&[][..], |data| data.0));
@@ -108,7 +109,7 @@ impl Table {
                 visit(Listed { key: Reader(key, family), value, packets });
             }
         });
-        if_there(outcome).map(drop)
+        none_if_missing(outcome).map(drop)
     }
 
     pub(super) fn map_elements(&self) -> io::Result<BTreeSet<MapElement>> {

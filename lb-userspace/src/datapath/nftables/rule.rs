@@ -4,65 +4,15 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use libc::{NFT_CMP_EQ, NFT_CMP_NEQ, NFT_REG_VERDICT, NFT_REG32_00};
 
-use super::sets::{Family, Set};
+use super::{
+    fields::{Family, Field},
+    sets::Set,
+};
 use crate::network::netlink::Writer;
 
 const LIST_ELEMENT: u16 = 1;
 const FIRST_REGISTER: u32 = NFT_REG32_00 as u32;
 pub const COUNTER_OBJECT: u32 = 1;
-
-/// Something that a rule can read of a packet.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Field {
-    Priority,
-    Mark,
-    Family,
-    Protocol,
-    InputDevice,
-    OutputDevice,
-    /// Such as `veth`.
-    InputDeviceKind,
-    Source,
-    Destination,
-    SourcePort,
-    DestinationPort,
-    TcpFlags,
-    ConnectionState,
-    ConnectionStatus,
-    /// Some versions of `nft` cannot load a set of intervals that is asked by [`Self::Protocol`].
-    ConnectionProtocol,
-    /// What the client has dialled.
-    OriginalDestination,
-    OriginalPort,
-    /// What the routing table says of the destination, such as `RTN_LOCAL`.
-    DestinationType,
-}
-
-impl Field {
-    pub fn length(self, family: Family) -> u32 {
-        match self {
-            Self::Source | Self::Destination | Self::OriginalDestination => family.address_length(),
-            Self::Family | Self::Protocol | Self::ConnectionProtocol | Self::TcpFlags => 1,
-            Self::SourcePort | Self::DestinationPort | Self::OriginalPort => 2,
-            Self::InputDeviceKind => libc::IFNAMSIZ as u32,
-            _ => 4,
-        }
-    }
-
-    fn meta_key(self) -> Option<i32> {
-        const INPUT_KIND: i32 = 26;
-        Some(match self {
-            Self::Priority => libc::NFT_META_PRIORITY,
-            Self::Mark => libc::NFT_META_MARK,
-            Self::Family => libc::NFT_META_NFPROTO,
-            Self::Protocol => libc::NFT_META_L4PROTO,
-            Self::InputDevice => libc::NFT_META_IIF,
-            Self::OutputDevice => libc::NFT_META_OIF,
-            Self::InputDeviceKind => INPUT_KIND,
-            _ => return None,
-        })
-    }
-}
 
 /// Each method adds a statement. A match that fails ends the rule.
 #[derive(Clone)]
@@ -204,7 +154,7 @@ impl Rule {
         self.verdict(libc::NF_DROP, None)
     }
 
-    pub fn back(self) -> Self {
+    pub fn return_to_caller(self) -> Self {
         self.verdict(libc::NFT_RETURN, None)
     }
 

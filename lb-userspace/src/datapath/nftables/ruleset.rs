@@ -6,8 +6,9 @@
 use lb_common::{BYPASS_PRIORITY, Counter, Protocol, Tag, Verdict};
 
 use super::{
-    rule::{Field, Rule},
-    sets::{Family, Set},
+    fields::{Family, Field},
+    rule::Rule,
+    sets::Set,
 };
 
 /// The bit that CNIs leave to kube-proxy, which asks for a masquerade by it too.
@@ -87,7 +88,7 @@ impl Rule {
         )
     }
 
-    fn give(self, verdict: Verdict) -> Self {
+    fn set_verdict(self, verdict: Verdict) -> Self {
         self.set(Field::Priority, Tag::verdict(verdict).0)
     }
 
@@ -155,26 +156,26 @@ fn untagged(family: Family) -> Chain {
     let from_pods = POD_DEVICE_KINDS.map(|kind| {
         let mut name = [0; libc::IFNAMSIZ];
         name[..kind.len()].copy_from_slice(kind.as_bytes());
-        Rule::any().is(Field::InputDeviceKind, &name).missing_from(Set::Uplinks).back()
+        Rule::any().is(Field::InputDeviceKind, &name).missing_from(Set::Uplinks).return_to_caller()
     });
     let for_all = [
         Rule::any().jump(&family.name("look_up")),
-        Rule::any().has_verdict(Verdict::OutOfRange).back(),
+        Rule::any().has_verdict(Verdict::OutOfRange).return_to_caller(),
     ];
     let from_outside = [
-        Rule::of(family).set_from(Field::Priority, Set::UntaggedOutside).back(),
+        Rule::of(family).set_from(Field::Priority, Set::UntaggedOutside).return_to_caller(),
         Rule::any().set_flag(Field::Priority, Tag::MASQUERADE),
     ];
     chain(family.name("untagged"), for_all.into_iter().chain(from_pods).chain(from_outside))
 }
 
 fn look_up(family: Family) -> Chain {
-    let is_guarded = Rule::of(family).has(Field::Priority, Tag::GUARDED);
+    let has_source_ranges = Rule::of(family).has(Field::Priority, Tag::CHECK_SOURCE_RANGES);
     let rules = [
         // A lookup that races with a change can miss, and the packet's own priority is no tag.
-        Rule::any().give(Verdict::Invalid),
+        Rule::any().set_verdict(Verdict::Invalid),
         Rule::of(family).set_from(Field::Priority, Set::Untagged),
-        is_guarded.missing_from(Set::SourceRanges).give(Verdict::OutOfRange),
+        has_source_ranges.missing_from(Set::SourceRanges).set_verdict(Verdict::OutOfRange),
     ];
     chain(family.name("look_up"), rules)
 }
@@ -211,7 +212,7 @@ fn translate(family: Family, variant: Variant) -> Chain {
         Rule::any()
             .has_protocol(Protocol::Tcp)
             .masked_is_not(Field::TcpFlags, &[FIN_SYN_RST_ACK], &[SYN])
-            .give(Verdict::UnknownConnection)
+            .set_verdict(Verdict::UnknownConnection)
             .goto("verdicts"),
         Rule::any().has(Field::Priority, Tag::MASQUERADE).set_flag(Field::Mark, MASQUERADE_MARK),
         Rule::of(family).lacks(Field::Priority, Tag::OUTSIDE_SET).count_in(Set::Connections),
@@ -268,7 +269,7 @@ fn unplaced() -> Chain {
             &[ACK],
         );
         [Rule::of(family).found_in(Set::Frontends), is_plain_segment.found_in(Set::Endpoints)]
-            .map(|rule| rule.give(Verdict::Invalid).goto("dropping"))
+            .map(|rule| rule.set_verdict(Verdict::Invalid).goto("dropping"))
     });
     chain("unplaced", rules)
 }
@@ -279,7 +280,7 @@ fn unserved(family: Family) -> Chain {
     let rules = [
         Rule::of(family).found_in(Set::ForeignIps).accept(),
         Rule::any().is(Field::DestinationType, &is_local).accept(),
-        Rule::any().give(Verdict::NoService).goto("verdicts"),
+        Rule::any().set_verdict(Verdict::NoService).goto("verdicts"),
     ];
     chain(family.name("unserved"), rules)
 }
@@ -315,8 +316,9 @@ fn leaving(family: Family) -> Chain {
 }
 
 fn trace() -> Chain {
-    let noted = Set::DECISIONS.into_iter().flat_map(|(set, protocol)| {
-        Family::BOTH.map(|family| Rule::of(family).has_protocol(protocol).count_in(set).back())
+    let recorded = Set::DECISIONS.into_iter().flat_map(|(set, protocol)| {
+        Family::BOTH
+            .map(|family| Rule::of(family).has_protocol(protocol).count_in(set).return_to_caller())
     });
-    chain("trace", noted.chain([Rule::any().count(LOST_DECISIONS)]))
+    chain("trace", recorded.chain([Rule::any().count(LOST_DECISIONS)]))
 }

@@ -5,44 +5,13 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use lb_common::{Address, Scope, Tag};
 
-use super::rule::Field::{
-    self, Destination, DestinationPort, InputDevice, OutputDevice, Priority, Protocol, Source,
-    SourcePort,
+use super::fields::{
+    Family,
+    Field::{
+        self, Destination, DestinationPort, InputDevice, OutputDevice, Priority, Protocol, Source,
+        SourcePort,
+    },
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Family {
-    V4,
-    V6,
-}
-
-impl Family {
-    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
-
-    pub fn of(ip: IpAddr) -> Self {
-        if ip.is_ipv4() { Self::V4 } else { Self::V6 }
-    }
-
-    /// As netfilter numbers it.
-    pub fn number(self) -> u8 {
-        match self {
-            Self::V4 => libc::NFPROTO_IPV4 as u8,
-            Self::V6 => libc::NFPROTO_IPV6 as u8,
-        }
-    }
-
-    pub fn address_length(self) -> u32 {
-        match self {
-            Self::V4 => 4,
-            Self::V6 => 16,
-        }
-    }
-
-    /// The name of a chain or a set that each family has one of.
-    pub fn name(self, stem: &str) -> String {
-        format!("{stem}{}", if self == Self::V4 { 4 } else { 6 })
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Set {

@@ -6,9 +6,10 @@ use lb_common::Tuple;
 
 use super::{
     batch::Batch,
+    fields::Family,
     rule::Rule,
     ruleset::{Chain, Hook},
-    sets::{Encoded, Extra, Family, Set, Words},
+    sets::{Encoded, Extra, Set, Words},
 };
 use crate::network::netlink::Socket;
 

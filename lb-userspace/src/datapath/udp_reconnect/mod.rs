@@ -24,12 +24,12 @@ use sockets::Descriptors;
 use crate::datapath::{Connections, SocketScope};
 
 /// Descriptors looked at before the next container gets its turn.
-const TURN: usize = 256;
+const DESCRIPTORS_PER_TURN: usize = 256;
 /// A second sweep catches the sockets that were connecting or changing hands during the first.
 const SECOND_SWEEP_AFTER: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// Keeps a Service that flaps from costing a whole core.
-const REST: Duration = Duration::from_millis(50);
+const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A handle on the thread that does the work. Dropping it ends the thread.
 pub struct UdpReconnector(SyncSender<()>);
@@ -41,9 +41,15 @@ impl UdpReconnector {
         connections: Connections,
     ) -> io::Result<Self> {
         let (wake, wakes) = mpsc::sync_channel(1);
-        let mut sweeper =
-            Sweeper { cgroup, scope, connections, wakes, reported: HashSet::new(), retry: false };
-        thread::Builder::new().name("follow-udp".into()).spawn(move || sweeper.run())?;
+        let mut worker = Worker {
+            cgroup,
+            scope,
+            connections,
+            wakes,
+            reported: HashSet::new(),
+            needs_retry: false,
+        };
+        thread::Builder::new().name("follow-udp".into()).spawn(move || worker.run())?;
         Ok(Self(wake))
     }
 
@@ -53,25 +59,25 @@ impl UdpReconnector {
     }
 }
 
-struct Sweeper {
+struct Worker {
     cgroup: PathBuf,
     scope: SocketScope,
     connections: Connections,
     wakes: Receiver<()>,
     reported: HashSet<io::ErrorKind>,
     /// A socket has a backend to go to, and could not.
-    retry: bool,
+    needs_retry: bool,
 }
 
 /// One cgroup's share of a sweep.
-struct Share {
+struct CgroupScan {
     cgroup: PathBuf,
     descriptors: Descriptors,
     /// The maps changed again after this share began.
-    again: bool,
+    needs_repeat: bool,
 }
 
-impl Sweeper {
+impl Worker {
     fn run(&mut self) {
         let mut next_sweep = Duration::MAX;
         loop {
@@ -81,7 +87,7 @@ impl Sweeper {
                 Err(RecvTimeoutError::Disconnected) => return,
             };
             self.sweep();
-            next_sweep = match (was_woken, std::mem::take(&mut self.retry)) {
+            next_sweep = match (was_woken, std::mem::take(&mut self.needs_retry)) {
                 (true, _) => SECOND_SWEEP_AFTER,
                 (false, true) => RETRY_AFTER,
                 (false, false) => Duration::MAX,
@@ -91,46 +97,49 @@ impl Sweeper {
 
     /// Takes the cgroups in turns, so that one with many sockets delays only itself.
     fn sweep(&mut self) {
-        let mut shares = VecDeque::new();
-        self.add_shares(&mut shares);
-        while let Some(mut share) = shares.pop_front() {
+        let mut scans = VecDeque::new();
+        self.add_scans(&mut scans);
+        while let Some(mut scan) = scans.pop_front() {
             let mut seen = 0;
-            for descriptor in share.descriptors.by_ref().take(TURN) {
+            for descriptor in scan.descriptors.by_ref().take(DESCRIPTORS_PER_TURN) {
                 seen += 1;
                 let socket = descriptor.and_then(|descriptor| descriptor.borrow_if_udp());
-                let outcome = socket.and_then(|socket| socket.map_or(Ok(()), |s| self.follow(&s)));
+                let outcome = socket
+                    .and_then(|socket| socket.map_or(Ok(()), |s| self.reconnect_if_stale(&s)));
                 if let Err(error) = outcome
                     && self.reported.insert(error.kind())
                 {
-                    tracing::warn!("a connected UDP socket cannot follow its Service: {error}");
+                    tracing::warn!(
+                        "cannot move a connected UDP socket to a current backend: {error}"
+                    );
                 }
             }
-            if seen == TURN {
-                shares.push_back(share);
+            if seen == DESCRIPTORS_PER_TURN {
+                scans.push_back(scan);
                 if self.wakes.try_recv().is_ok() {
-                    self.add_shares(&mut shares);
+                    self.add_scans(&mut scans);
                 }
-            } else if share.again {
-                shares.push_back(self.share(share.cgroup));
+            } else if scan.needs_repeat {
+                scans.push_back(self.scan(scan.cgroup));
             }
         }
-        thread::sleep(REST);
+        thread::sleep(MIN_SWEEP_INTERVAL);
     }
 
-    fn add_shares(&self, shares: &mut VecDeque<Share>) {
-        shares.iter_mut().for_each(|share| share.again = true);
-        let begun: HashSet<_> = shares.iter().map(|share| share.cgroup.clone()).collect();
+    fn add_scans(&self, scans: &mut VecDeque<CgroupScan>) {
+        scans.iter_mut().for_each(|scan| scan.needs_repeat = true);
+        let begun: HashSet<_> = scans.iter().map(|scan| scan.cgroup.clone()).collect();
         let cgroups = sockets::cgroups(&self.cgroup).filter(|cgroup| !begun.contains(cgroup));
-        shares.extend(cgroups.map(|cgroup| self.share(cgroup)));
+        scans.extend(cgroups.map(|cgroup| self.scan(cgroup)));
     }
 
-    fn share(&self, cgroup: PathBuf) -> Share {
+    fn scan(&self, cgroup: PathBuf) -> CgroupScan {
         let descriptors = sockets::descriptors(cgroup.clone(), self.scope == SocketScope::Host);
-        Share { cgroup, descriptors, again: false }
+        CgroupScan { cgroup, descriptors, needs_repeat: false }
     }
 
     /// Judges the borrowed socket itself, since its owner may have swapped the descriptor.
-    fn follow(&mut self, socket: &UdpSocket) -> io::Result<()> {
+    fn reconnect_if_stale(&mut self, socket: &UdpSocket) -> io::Result<()> {
         // Through the hooks, this is the address that the application dialled.
         let Ok(peer) = socket.peer_addr() else { return Ok(()) };
         let dialled = Address::new(peer.ip(), peer.port(), Protocol::Udp);
@@ -170,7 +179,7 @@ impl Sweeper {
         if stored.is_some() && !is_parked {
             socket.connect(parking)?;
         }
-        self.retry |= frontend.is_some();
+        self.needs_retry |= frontend.is_some();
         Err(io::Error::new(error.kind(), format!("cannot reconnect to {dialled}: {error}")))
     }
 }

@@ -39,7 +39,7 @@ pub fn descriptors(cgroup: PathBuf, host_only: bool) -> Descriptors {
     Box::new(pids.flat_map(move |pid| -> Descriptors {
         // The kernel lists a process outside our PID namespace as 0.
         let Some(pid) = Pid::from_raw(pid.max(0)) else {
-            let why = "other processes are out of sight; set hostPID, or --follow-udp false";
+            let why = "the agent cannot see other processes; set hostPID, or --follow-udp false";
             return Box::new(std::iter::once(Err(io::Error::new(io::ErrorKind::Unsupported, why))));
         };
         if host_only && network(&pid.as_raw_pid()) != network(&"self") {

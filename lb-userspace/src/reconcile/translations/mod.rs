@@ -14,7 +14,7 @@ use fnv::FnvBuildHasher;
 use ipnet::IpNet;
 use lb_common::{Address, Frontend, Scope, Tag, Verdict};
 
-use super::{Desired, GRACE};
+use super::{GRACE_PERIOD, desired::Desired};
 use crate::{
     datapath::{Element, Elements, WriteMap},
     plan::ServedBy,
@@ -44,19 +44,20 @@ pub struct Translations<T> {
     ranges: HashMap<Address, (u32, Vec<IpNet>)>,
     cluster_ips: HashMap<IpAddr, ServedBy>,
     /// What does not depend on any one Service.
-    surroundings: BTreeSet<Element>,
-    /// Since the last commit. `None` if the table is to be written anew.
-    changes: Option<Changes>,
+    node_elements: BTreeSet<Element>,
+    pending: Pending,
     /// Backends whose ids the programs do not have yet.
     unpublished: Vec<Address>,
     /// Backends that may have lost their last user, with the time at which to look.
     unused: VecDeque<(Address, Instant)>,
 }
 
-#[derive(Default)]
-struct Changes {
-    removed: Vec<Element>,
-    added: Vec<Element>,
+/// What the next commit has to write to the table.
+enum Pending {
+    /// The table's contents are unknown, so all of it is written.
+    Rewrite,
+    /// The table lacks only the changes since the last commit.
+    Update { removed: Vec<Element>, added: Vec<Element> },
 }
 
 impl<T: Elements> Translations<T> {
@@ -78,22 +79,22 @@ impl<T: Elements> Translations<T> {
             untagged: HashMap::new(),
             ranges: HashMap::new(),
             cluster_ips: HashMap::new(),
-            surroundings: BTreeSet::new(),
-            changes: None,
-            unpublished: inherited.into_keys().collect(),
+            node_elements: BTreeSet::new(),
+            pending: Pending::Rewrite,
+            unpublished: BTreeSet::from_iter(inherited.into_keys()).into_iter().collect(),
             unused: VecDeque::new(),
         }
     }
 
     /// Makes the next commit write the whole table anew.
     pub fn distrust_table(&mut self) {
-        self.changes = None;
+        self.pending = Pending::Rewrite;
     }
 
     /// Whether the table refuses the address for as long as it is no frontend.
     pub fn refuses(&self, address: &Address) -> bool {
         let first = Element::ServiceRange(IpNet::default());
-        self.surroundings.range(first..Element::Uplink(0)).any(|element| {
+        self.node_elements.range(first..Element::Uplink(0)).any(|element| {
             matches!(element, Element::ServiceRange(range) if range.contains(&address.ip_addr()))
         })
     }
@@ -107,14 +108,14 @@ impl<T: Elements> Translations<T> {
         old: impl IntoIterator<Item = Element>,
         new: impl IntoIterator<Item = Element>,
     ) {
-        if let Some(Changes { removed, added }) = &mut self.changes {
+        if let Pending::Update { removed, added } = &mut self.pending {
             removed.extend(old);
             added.extend(new);
         }
     }
 
     /// Ids are given out in turn, so millions of others come before one is used again.
-    fn enter(&mut self, backend: Address) -> &mut Backend {
+    fn assign_id(&mut self, backend: Address) -> &mut Backend {
         if !self.backends.contains_key(&backend) {
             let ids = (self.last_id + 1..=Tag::TARGET_MASK).chain(0..=self.last_id);
             let mut free =
@@ -129,7 +130,7 @@ impl<T: Elements> Translations<T> {
     }
 
     pub fn hold(&mut self, backend: Address) -> u32 {
-        let backend = self.enter(backend);
+        let backend = self.assign_id(backend);
         backend.users += 1;
         backend.id
     }
@@ -137,7 +138,7 @@ impl<T: Elements> Translations<T> {
     pub fn release(&mut self, backend: Address) {
         if let Some(Backend { users, .. }) = self.backends.get_mut(&backend) {
             *users = users.saturating_sub(1);
-            self.unused.extend((*users == 0).then(|| (backend, Instant::now() + GRACE)));
+            self.unused.extend((*users == 0).then(|| (backend, Instant::now() + GRACE_PERIOD)));
         }
     }
 
@@ -148,7 +149,7 @@ impl<T: Elements> Translations<T> {
             return;
         }
         for &backend in desired.into_iter().flat_map(|w| w.backends.iter().chain(&w.draining)) {
-            self.enter(backend);
+            self.assign_id(backend);
         }
         self.set_untagged(frontend, desired);
         if !frontend.has_scope(Scope::Inside) {
@@ -157,16 +158,16 @@ impl<T: Elements> Translations<T> {
         self.set_ranges(frontend, desired);
         // Such a frontend has no set for outside clients, so their place in the table is free.
         let outside = frontend.with_scope(Scope::Outside);
-        let barred = Tag::verdict(Verdict::NotForOutside);
+        let inside_only = Tag::verdict(Verdict::NotForOutside);
         if desired.is_some_and(|desired| desired.flags & Frontend::ONLY_INSIDE != 0) {
-            self.set_tag(outside, Some(barred));
-        } else if self.untagged.get(&outside) == Some(&barred) {
+            self.set_tag(outside, Some(inside_only));
+        } else if self.untagged.get(&outside) == Some(&inside_only) {
             self.set_tag(outside, None);
         }
     }
 
     /// By rendezvous hashing, so that it changes as seldom as it can.
-    fn choice(&self, frontend: &Address, desired: &Desired) -> Option<Address> {
+    fn default_backend(&self, frontend: &Address, desired: &Desired) -> Option<Address> {
         // By the Service port, whose frontends share their affinity.
         let seed = self.seed ^ desired.service_port as u32 ^ u32::from(frontend.protocol);
         desired.backends.iter().copied().max_by_key(|backend| backend.mixed_into(seed))
@@ -174,18 +175,19 @@ impl<T: Elements> Translations<T> {
 
     fn set_untagged(&mut self, frontend: Address, desired: Option<&Desired>) {
         let tag = desired.map(|desired| {
-            let tag = match self.choice(&frontend, desired) {
+            let tag = match self.default_backend(&frontend, desired) {
                 Some(backend) => Tag::backend(self.hold(backend)),
                 None if desired.flags & Frontend::ONLY_ELSEWHERE != 0 => {
                     Tag::verdict(Verdict::NoLocalBackend)
                 }
                 None => Tag::verdict(Verdict::NoBackend),
             };
-            tag.with(Tag::GUARDED, !desired.ranges.is_empty())
+            tag.with(Tag::CHECK_SOURCE_RANGES, !desired.ranges.is_empty())
                 .with(Tag::OUTSIDE_SET, frontend.has_scope(Scope::Outside))
         });
-        let is_barred = self.untagged.get(&frontend) == Some(&Tag::verdict(Verdict::NotForOutside));
-        if tag.is_some() || !is_barred {
+        let is_inside_only =
+            self.untagged.get(&frontend) == Some(&Tag::verdict(Verdict::NotForOutside));
+        if tag.is_some() || !is_inside_only {
             self.set_tag(frontend, tag);
         }
     }
@@ -200,10 +202,13 @@ impl<T: Elements> Translations<T> {
         }
         if old != new {
             let element = |tag| Element::Untagged(frontend, tag);
-            let listing =
+            let frontend_element =
                 (frontend.has_scope(Scope::Inside)).then_some(Element::Frontend(frontend));
             self.change(old.map(element), new.map(element));
-            self.change(listing.filter(|_| new.is_none()), listing.filter(|_| old.is_none()));
+            self.change(
+                frontend_element.filter(|_| new.is_none()),
+                frontend_element.filter(|_| old.is_none()),
+            );
         }
     }
 
@@ -238,9 +243,9 @@ impl<T: Elements> Translations<T> {
     }
 
     pub fn set_surroundings(&mut self, new: BTreeSet<Element>) {
-        let old = std::mem::take(&mut self.surroundings);
+        let old = std::mem::take(&mut self.node_elements);
         self.change(old.difference(&new).copied(), new.difference(&old).copied());
-        self.surroundings = new;
+        self.node_elements = new;
     }
 
     pub fn next_collection(&self) -> Option<Instant> {
@@ -267,13 +272,17 @@ impl<T: Elements> Translations<T> {
 
     /// True if it has written the whole table anew. After an error the call can be repeated.
     pub fn commit(&mut self) -> io::Result<bool> {
-        let is_updated = self.changes.take().is_some_and(|Changes { removed, added }| {
-            removed.is_empty() && added.is_empty() || self.table.update(&removed, &added).is_ok()
-        });
+        let is_updated = match std::mem::replace(&mut self.pending, Pending::Rewrite) {
+            Pending::Rewrite => false,
+            Pending::Update { removed, added } => {
+                removed.is_empty() && added.is_empty()
+                    || self.table.update(&removed, &added).is_ok()
+            }
+        };
         if !is_updated {
             self.rewrite().or_else(|_| self.rewrite())?;
         }
-        self.changes = Some(Changes::default());
+        self.pending = Pending::Update { removed: Vec::new(), added: Vec::new() };
         self.publish().map(|()| !is_updated)
     }
 
@@ -281,7 +290,7 @@ impl<T: Elements> Translations<T> {
         let mut outcome = Ok(());
         for backend in std::mem::take(&mut self.unpublished) {
             let Some(&Backend { id, users }) = self.backends.get(&backend) else { continue };
-            self.unused.extend((users == 0).then(|| (backend, Instant::now() + GRACE)));
+            self.unused.extend((users == 0).then(|| (backend, Instant::now() + GRACE_PERIOD)));
             // Until there is room, its packets go untagged, and so to their frontend's one backend.
             if let Err(error) = self.ids.put(&backend, &id) {
                 self.unpublished.push(backend);
@@ -307,7 +316,7 @@ impl<T: Elements> Translations<T> {
                 )
                 .chain(ranges)
                 .chain(self.cluster_ips.iter().map(|(&ip, &owner)| cluster_ip(ip, owner)))
-                .chain(self.surroundings.iter().copied()),
+                .chain(self.node_elements.iter().copied()),
         )
     }
 }

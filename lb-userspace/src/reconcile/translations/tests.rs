@@ -1,8 +1,11 @@
+//! Tests of the nftables elements and the backend ids, against a table in memory.
+
 use std::sync::{Arc, Mutex};
 
 use lb_common::Protocol;
 
 use super::*;
+use crate::datapath::SourceRange;
 
 /// The table and the map of ids. Like nftables, it refuses a transaction that removes what is absent.
 #[derive(Clone, Default)]
@@ -78,17 +81,13 @@ fn address(network: u8, host: u8) -> Address {
     Address::new([10, network, 0, host].into(), 80, Protocol::Tcp)
 }
 
-/// Each is one address, and none touches the next.
-fn ranges(numbers: std::ops::Range<u32>) -> Vec<Address> {
-    let range = |number: u32| Address {
-        port: 128,
-        ..Address::default().at(IpAddr::V4((number * 2).into()))
-    };
-    numbers.map(range).collect()
+/// Returns ranges of one address each, with gaps between them so that they cannot be merged.
+fn ranges(numbers: std::ops::Range<u32>) -> Vec<SourceRange> {
+    numbers.map(|number| IpNet::from(IpAddr::V4((number * 2).into())).into()).collect()
 }
 
 #[test]
-fn changes_leave_the_table_that_a_rewrite_would_and_no_tag_ever_lacks_its_backend() {
+fn updates_give_the_same_table_as_a_rewrite_and_every_id_in_use_has_its_backend() {
     for seed in 0..50 {
         let (mut random, (kernel, mut translations)) = (fastrand::Rng::with_seed(seed), start());
         for _ in 0..30 {
@@ -101,7 +100,7 @@ fn changes_leave_the_table_that_a_rewrite_would_and_no_tag_ever_lacks_its_backen
                 .stage(address(96, random.u8(..3)), Some(&desired).filter(|_| random.u8(..4) > 0));
             assert!(!translations.commit().unwrap(), "seed {seed}: the kernel refused a change");
             if random.bool() {
-                translations.collect(Instant::now() + GRACE).unwrap();
+                translations.collect(Instant::now() + GRACE_PERIOD).unwrap();
                 assert!(
                     !translations.commit().unwrap(),
                     "seed {seed}: the kernel refused a removal"
@@ -115,7 +114,7 @@ fn changes_leave_the_table_that_a_rewrite_would_and_no_tag_ever_lacks_its_backen
 
         (0..3).for_each(|host| translations.stage(address(96, host), None));
         translations.commit().unwrap();
-        translations.collect(Instant::now() + GRACE).unwrap();
+        translations.collect(Instant::now() + GRACE_PERIOD).unwrap();
         translations.commit().unwrap();
         assert_eq!(kernel.elements(), BTreeSet::new(), "seed {seed}");
     }

@@ -1,0 +1,118 @@
+//! The maps. The agent sets the capacities that are given as 1 here.
+
+use aya_ebpf::{
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
+    btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, SkStorage},
+    macros::{btf_map, map},
+    maps::RingBuf,
+};
+use lb_common::{
+    Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, Connection, Counters,
+    Datagrams, Device, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS, Frontend, Host, MemberKey, Meter,
+    RangeKey, RecentPick, Shortcut, SlotKey, SpillKey, Stream, Tracing, Tuple, WatchSlot,
+};
+
+/// Allocated entry by entry so that unused capacity costs little.
+type Sparse<K, V> = HashMap<K, V, 1, { BPF_F_NO_PREALLOC as usize }>;
+
+#[btf_map(name = "frontends")]
+pub static FRONTENDS: Sparse<Address, Frontend> = HashMap::new();
+
+/// The flag makes it start on a page, so that no place lies across two lines of the cache.
+#[btf_map(name = "shortcuts")]
+pub static SHORTCUTS: Array<
+    Shortcut,
+    { (Shortcut::MAX_ROWS * Shortcut::ROW) as usize },
+    { BPF_F_MMAPABLE as usize },
+> = Array::new();
+
+#[btf_map(name = "shortcut_mask")]
+pub static SHORTCUT_MASK: Array<u32, 1> = Array::new();
+
+#[btf_map(name = "backends")]
+pub static BACKENDS: Sparse<SlotKey, Address> = HashMap::new();
+
+#[btf_map(name = "members")]
+pub static MEMBERS: Sparse<MemberKey, u32> = HashMap::new();
+
+/// Those that `members` has no room for. A trie is slower, but has no buckets to pay for in advance.
+#[btf_map(name = "member_spill")]
+pub static MEMBER_SPILL: LpmTrie<MemberKey, u32, 1> = LpmTrie::new();
+
+#[btf_map(name = "affinity")]
+pub static AFFINITY: LruHashMap<AffinityKey, Affinity, 1> = LruHashMap::new();
+
+#[btf_map(name = "connections")]
+pub static CONNECTIONS: SkStorage<Connection> = SkStorage::new();
+
+pub const STREAM_SLOTS: usize = 8192;
+
+#[btf_map(name = "streams")]
+pub static STREAMS: Array<Stream, STREAM_SLOTS> = Array::new();
+
+#[btf_map(name = "datagrams")]
+pub static DATAGRAMS: SkStorage<Datagrams> = SkStorage::new();
+
+#[btf_map(name = "datagram_spill")]
+pub static DATAGRAM_SPILL: LruHashMap<SpillKey, Address, 2048> = LruHashMap::new();
+
+#[btf_map(name = "host")]
+pub static HOST: Array<Host, 1> = Array::new();
+
+#[btf_map(name = "source_ranges")]
+pub static SOURCE_RANGES: LpmTrie<RangeKey, u32, 1> = LpmTrie::new();
+
+#[btf_map(name = "frontend_filter")]
+pub static FRONTEND_FILTER: Array<u64, { FRONTEND_FILTER_WORDS as usize }> = Array::new();
+
+#[btf_map(name = "devices")]
+pub static DEVICES: HashMap<u32, Device, 4096, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+
+/// The id by which nftables knows each backend.
+#[btf_map(name = "backend_ids")]
+pub static BACKEND_IDS: Sparse<Address, u32> = HashMap::new();
+
+#[btf_map(name = "flow_cache")]
+pub static FLOW_CACHE: HashMap<
+    Tuple,
+    CachedFlow,
+    FLOW_CACHE_ENTRIES,
+    { BPF_F_NO_PREALLOC as usize },
+> = HashMap::new();
+
+#[btf_map(name = "cache_filter")]
+pub static CACHE_FILTER: Array<u64, { CACHE_FILTER_WORDS as usize }> = Array::new();
+
+/// The values are [`DeviceUse`](lb_common::DeviceUse)s.
+#[btf_map(name = "cache_devices")]
+pub static CACHE_DEVICES: HashMap<u32, u32, 4096, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+
+pub const METER_SLOTS: usize = 8192;
+
+#[btf_map(name = "meters")]
+pub static METERS: Array<Meter, METER_SLOTS> = Array::new();
+
+#[map(name = "busy_flows")]
+pub static BUSY_FLOWS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
+
+#[btf_map(name = "counters")]
+pub static COUNTERS: PerCpuArray<Counters, 1> = PerCpuArray::new();
+
+pub const RECENT_PICK_SLOTS: usize = 1024;
+
+#[btf_map(name = "recent_picks")]
+pub static RECENT_PICKS: Array<RecentPick, RECENT_PICK_SLOTS> = Array::new();
+
+pub const WATCH_SLOT_COUNT: usize = 2048;
+
+#[btf_map(name = "watch_slots")]
+pub static WATCH_SLOTS: Array<WatchSlot, WATCH_SLOT_COUNT> = Array::new();
+
+#[map(name = "health_events")]
+pub static HEALTH_EVENTS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
+
+#[btf_map(name = "tracing")]
+pub static TRACING: Array<Tracing, 1> = Array::new();
+
+#[map(name = "trace_events")]
+pub static TRACE_EVENTS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);

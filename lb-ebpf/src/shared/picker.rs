@@ -1,0 +1,173 @@
+//! The backend picker. The agent has applied locality and policy, so all backends are equal here.
+
+use aya_ebpf::{bindings::BPF_ANY, maps::lpm_trie::Key};
+use lb_common::{
+    Address, Affinity, AffinityKey, CheckedBackend, Frontend, Ip, MemberKey, PickMethod, Scope,
+    SetId, SlotKey,
+};
+
+use super::maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBER_SPILL, MEMBERS};
+use crate::kernel::{self, Entries, Shared};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pick {
+    NoService,
+    NoBackend,
+    /// A Local policy has left no backend, though other nodes have some.
+    NoLocalBackend,
+    OutOfRange,
+    Backend,
+}
+
+pub trait Client {
+    /// What ClientIP affinity goes by.
+    fn identity(&self) -> Ip;
+
+    fn is_outside(&self) -> bool;
+
+    /// The scope of the entry that this client meets first at an address.
+    fn scope_at(&self, frontend: &Address) -> Scope;
+
+    /// Asked only of a frontend that has source ranges.
+    fn is_in_range(&self, set: &SetId, flags: u8) -> bool;
+
+    /// Whether a frontend with these flags is not this path's to serve.
+    fn skips(&self, flags: u8) -> bool;
+
+    /// The backend that this client's flow has used so far. It is kept while it still serves.
+    fn remembered(&self, frontend: &Address) -> Option<Shared<Address>>;
+
+    /// The random number that chooses among the backends.
+    fn random_number(&self) -> u32;
+
+    /// Called for each new choice.
+    fn on_pick(&self, method: PickMethod, choice: &MemberKey, frontend: Shared<Frontend>);
+}
+
+#[inline(always)]
+pub fn frontend_filter_has(bit: u32) -> bool {
+    FRONTEND_FILTER.lookup(&(bit / 64)).is_some_and(|word| word.get() >> (bit % 64) & 1 != 0)
+}
+
+/// The coarser of the filter's two answers, which stays in the processor's cache.
+#[inline(always)]
+pub fn is_in_a_frontend_block(address: &Address) -> bool {
+    frontend_filter_has(address.block_bit())
+}
+
+/// Fills in `choice.backend` for `choice.set.frontend`.
+///
+/// Addresses are passed by reference throughout: by value, they overflow the 512-byte stack.
+#[inline(always)]
+pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
+    if !is_in_a_frontend_block(&choice.set.frontend) {
+        return Pick::NoService;
+    }
+    // A lookup that races with the replacement of its entry can miss it or read it torn, so only
+    // a second failure is believed.
+    match attempt(choice, client) {
+        Pick::Backend => Pick::Backend,
+        _ if !frontend_filter_has(choice.set.frontend.filter_bit()) => Pick::NoService,
+        _ => attempt(choice, client),
+    }
+}
+
+#[inline(never)]
+fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
+    choice.set.frontend.scope = client.scope_at(&choice.set.frontend) as u8;
+    let Some(mut frontend) = FRONTENDS.lookup(&choice.set.frontend) else {
+        return Pick::NoService;
+    };
+    choice.set.generation = frontend.read(|frontend| &frontend.generation);
+    let flags = frontend.read(|frontend| &frontend.flags);
+    if client.skips(flags) {
+        return Pick::NoService;
+    }
+    if frontend.read(|frontend| &frontend.ranges) != 0 && !client.is_in_range(&choice.set, flags) {
+        return Pick::OutOfRange;
+    }
+    if flags & Frontend::HAS_OUTSIDE != 0 && client.is_outside() {
+        choice.set.frontend.scope = Scope::Outside as u8;
+        let Some(outside) = FRONTENDS.lookup(&choice.set.frontend) else {
+            return Pick::NoLocalBackend;
+        };
+        frontend = outside;
+        choice.set.generation = frontend.read(|frontend| &frontend.generation);
+    }
+    let method = match client.remembered(&choice.set.frontend) {
+        Some(backend) if take_if_member(choice, backend).is_some() => return Pick::Backend,
+        _ if frontend.read(|frontend| &frontend.affinity_seconds) != 0 => {
+            by_affinity(choice, frontend, client)
+        }
+        _ => at_random(choice, frontend, client).then_some(PickMethod::AtRandom),
+    };
+    match method {
+        Some(method) => {
+            client.on_pick(method, choice, frontend);
+            Pick::Backend
+        }
+        None if frontend.read(|frontend| &frontend.flags) & Frontend::ONLY_ELSEWHERE != 0 => {
+            Pick::NoLocalBackend
+        }
+        None => Pick::NoBackend,
+    }
+}
+
+/// Returns its slot. It checks a copy, so it does not matter if `backend`'s entry is reused meanwhile.
+#[inline(always)]
+fn take_if_member(choice: &mut MemberKey, backend: Shared<Address>) -> Option<u32> {
+    backend.copy_to(&mut choice.backend);
+    match MEMBERS.lookup(choice) {
+        Some(slot) => Some(slot.get()),
+        None => spilled_slot(choice).checked_sub(1),
+    }
+}
+
+/// One more than the slot, or zero, since a function can return only one register.
+#[inline(never)]
+fn spilled_slot(member: &MemberKey) -> u32 {
+    MEMBER_SPILL.get(&Key::new(MemberKey::BITS, *member)).map_or(0, |slot| slot + 1)
+}
+
+#[inline(always)]
+fn at_random(choice: &mut MemberKey, frontend: Shared<Frontend>, client: &impl Client) -> bool {
+    let count = frontend.read(|frontend| &frontend.count);
+    let Some(slot) = client.random_number().checked_rem(count) else { return false };
+    if let Some(first) = frontend.at(|frontend| &frontend.first).element(slot as usize) {
+        first.at(|first| &first.backend).copy_to(&mut choice.backend);
+        return first.read(|first| &first.seal)
+            == CheckedBackend::checksum(&choice.set.frontend, &choice.backend);
+    }
+    let backend = BACKENDS.lookup(&SlotKey { set: choice.set, slot });
+    backend.map(|backend| backend.copy_to(&mut choice.backend)).is_some()
+}
+
+#[inline(always)]
+fn by_affinity(
+    choice: &mut MemberKey,
+    frontend: Shared<Frontend>,
+    client: &impl Client,
+) -> Option<PickMethod> {
+    let service_port = frontend.read(|frontend| &frontend.service_port);
+    let key = AffinityKey { service_port, client: client.identity() };
+    let now = kernel::seconds_since_boot();
+    if let Some(affinity) = AFFINITY.lookup(&key)
+        // Saturating, because another CPU may have renewed it a second later than `now`.
+        && now.saturating_sub(affinity.read(|affinity| &affinity.last_used))
+            <= frontend.read(|frontend| &frontend.affinity_seconds)
+        && let Some(slot) = take_if_member(choice, affinity.at(|affinity| &affinity.backend))
+        // Later slots hold draining backends, which get no new connections.
+        && slot < frontend.read(|frontend| &frontend.count)
+    {
+        // In place: replacing the entry could hide it from another CPU.
+        affinity.write(|affinity| &affinity.last_used, now);
+        return Some(PickMethod::ByAffinity);
+    }
+    if !at_random(choice, frontend, client) {
+        return None;
+    }
+    // On failure this connection is still served, and the next one tries again.
+    let _ =
+        AFFINITY.insert(key, Affinity { backend: choice.backend, last_used: now }, BPF_ANY.into());
+    Some(PickMethod::AtRandom)
+}

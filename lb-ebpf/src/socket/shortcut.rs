@@ -1,0 +1,46 @@
+//! The quick way to a backend, for a TCP socket.
+
+use core::hint::black_box;
+
+use lb_common::{Address, Shortcut};
+
+use super::streams;
+use crate::{
+    kernel::{Entries, Family, Shared, Socket},
+    shared::{
+        maps::{SHORTCUT_MASK, SHORTCUTS},
+        passive_health, reports,
+    },
+};
+
+/// Points the socket at a backend. `None` has changed nothing, and says nothing about the frontend.
+#[inline(always)]
+pub fn try_connect(socket: &Socket, family: Family, frontend: &Address) -> Option<()> {
+    if !frontend.is_ipv4() || reports::is_tracing() {
+        return None;
+    }
+    let shared = find(frontend)?;
+    let cookie = socket.cookie();
+    let copy = shared.get();
+    let backend = copy.backend(frontend, copy.random_for(cookie))?;
+    streams::record(cookie, frontend, &backend).then_some(())?;
+    shared.at(|shortcut| &shortcut.connections).increment();
+    passive_health::on_connect(&backend);
+    socket.set_address(family, &backend);
+    Some(())
+}
+
+#[inline(always)]
+fn find(frontend: &Address) -> Option<Shared<Shortcut>> {
+    let mask = SHORTCUT_MASK.lookup(&0)?.get();
+    // Hidden from the compiler, which would unroll the loop into eight times the code.
+    for choice in 0..black_box(Shortcut::ROW) {
+        let shortcut = SHORTCUTS.lookup(&Shortcut::place(frontend, mask, choice))?;
+        if shortcut.read(|shortcut| &shortcut.port) == frontend.port
+            && shortcut.at(|shortcut| &shortcut.ip).words::<1>().get()[0] == frontend.ip_words()[3]
+        {
+            return Some(shortcut);
+        }
+    }
+    None
+}

@@ -1,0 +1,72 @@
+//! Where a TCP socket notes the frontend that it dialled, for `getpeername`.
+//!
+//! Allocating socket storage would triple what the hook adds to a `connect`. So a socket takes the
+//! slot that its cookie points at until it is closed, and allocates only if another has that slot.
+
+use lb_common::{Address, Stream};
+
+use crate::{
+    kernel::{Entries, Shared},
+    shared::maps::{STREAM_SLOTS, STREAMS},
+};
+
+/// Lets the wait for the slot's memory overlap with other work.
+#[inline(always)]
+pub fn prefetch(cookie: u64) {
+    if let Some(slot) = slot(cookie) {
+        slot.read(|slot| &slot.claims);
+    }
+}
+
+/// False if the slot is another socket's.
+#[inline(always)]
+pub fn record(cookie: u64, frontend: &Address, backend: &Address) -> bool {
+    let Some(slot) = slot(cookie) else { return false };
+    if slot.read(|slot| &slot.socket_cookie) != cookie {
+        if !slot.at(|slot| &slot.claims).try_claim() {
+            return false;
+        }
+        slot.write(|slot| &slot.socket_cookie, cookie);
+    }
+    slot.at(|slot| &slot.ip).words::<4>().set(&frontend.ip_words());
+    slot.write(|slot| &slot.port, frontend.port);
+    slot.write(|slot| &slot.backend, backend.filter_bit() as u16);
+    true
+}
+
+#[inline(always)]
+pub fn frontend(cookie: u64, peer: &Address) -> Option<Address> {
+    let slot = owned(cookie)?;
+    let mut frontend = Address { port: slot.read(|slot| &slot.port), ..*peer };
+    frontend.set_ip_words(slot.at(|slot| &slot.ip).words::<4>().get());
+    let is_current = slot.read(|slot| &slot.backend) == peer.filter_bit() as u16;
+    (frontend.port != 0 && is_current).then_some(frontend)
+}
+
+/// For a socket that connects again, this time not to a Service.
+#[inline(always)]
+pub fn forget(cookie: u64) {
+    if let Some(slot) = owned(cookie) {
+        slot.write(|slot| &slot.port, 0);
+    }
+}
+
+/// Returns the filter bit of its backend. The cookie may stay in the slot, as the kernel never gives
+/// it out again.
+#[inline(always)]
+pub fn release(cookie: u64) -> Option<u16> {
+    let slot = owned(cookie)?;
+    let backend = (slot.read(|slot| &slot.port) != 0).then(|| slot.read(|slot| &slot.backend));
+    slot.at(|slot| &slot.claims).add_then_read(-1);
+    backend
+}
+
+#[inline(always)]
+fn owned(cookie: u64) -> Option<Shared<Stream>> {
+    slot(cookie).filter(|slot| slot.read(|slot| &slot.socket_cookie) == cookie)
+}
+
+#[inline(always)]
+fn slot(cookie: u64) -> Option<Shared<Stream>> {
+    STREAMS.lookup(&(cookie as u32 % STREAM_SLOTS as u32))
+}

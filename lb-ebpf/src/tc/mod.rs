@@ -1,0 +1,117 @@
+//! The packet path: TC programs for whatever the socket hooks did not see.
+//!
+//! Ingress picks a backend and tags the packet, and conntrack translates by that tag. For a busy
+//! flow, egress then learns what the stack did, and ingress does the same to the next packets itself.
+
+mod flow_cache;
+mod health;
+mod parse;
+mod prefilter;
+mod tag;
+
+use aya_ebpf::{
+    bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC},
+    macros::classifier,
+    programs::TcContext,
+};
+use flow_cache::{
+    Lookup,
+    learn::{self, Marker},
+    meter,
+};
+use lb_common::Tag;
+use network_types::eth::EthHdr;
+use parse::{Packet, parse};
+use prefilter::FilterKey;
+
+use crate::kernel::Skb;
+
+/// Leaves the verdict to other tools' programs, and then to the stack.
+const PASS: i32 = TC_ACT_UNSPEC;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Hook {
+    Ingress,
+    Egress,
+}
+
+macro_rules! programs {
+    ($($name:ident: $hook:ident, $link_header:expr;)+) => {$(
+        #[classifier]
+        pub fn $name(context: TcContext) -> i32 {
+            run(Skb::new(&context), Hook::$hook, $link_header)
+        }
+    )+};
+}
+
+programs! {
+    nearside_in: Ingress, EthHdr::LEN;
+    nearside_out: Egress, EthHdr::LEN;
+    nearside_in_ip: Ingress, 0;
+    nearside_out_ip: Egress, 0;
+}
+
+#[inline(always)]
+fn run(skb: Skb, hook: Hook, link_header: usize) -> i32 {
+    // At ingress, a tag or a note is not ours and must not be believed. At egress it has served.
+    let marker = Marker::take(skb);
+    if hook == Hook::Egress && marker == Marker::FORWARDED {
+        return PASS;
+    }
+    if Tag::is_tag(skb.priority()) {
+        skb.set_priority(0);
+    }
+    let may_be_ours = prefilter::may_be_ours(skb, hook, link_header);
+    match hook {
+        Hook::Ingress if may_be_ours => ingress(skb, link_header as u32),
+        Hook::Egress if may_be_ours || marker.is_probe() => egress(skb, link_header as u32, marker),
+        _ => PASS,
+    }
+}
+
+#[inline(never)]
+fn ingress(skb: Skb, link_header: u32) -> i32 {
+    let packet = &mut Packet::default();
+    if !parse(skb, link_header, packet) {
+        return PASS;
+    }
+    if packet.is_error() {
+        health::observe_icmp_error(packet);
+        return PASS;
+    }
+    let is_known = match flow_cache::look_up(skb, packet) {
+        Lookup::Unknown => false,
+        Lookup::TakesTheStack => true,
+        Lookup::Dropped => return TC_ACT_SHOT,
+        Lookup::Redirected => return TC_ACT_REDIRECT,
+    };
+    if FilterKey::of(&packet.tuple.destination).may_be_frontend() {
+        meter::count(packet);
+        if packet.may_open_a_connection() {
+            tag::choose(skb, packet, is_known);
+        }
+    }
+    PASS
+}
+
+#[inline(never)]
+fn egress(skb: Skb, link_header: u32, marker: Marker) -> i32 {
+    let packet = &mut Packet::default();
+    if !parse(skb, link_header, packet) {
+        return PASS;
+    }
+    if packet.is_error() {
+        health::observe_icmp_error(packet);
+        return PASS;
+    }
+    // The other direction's packets arrive with these ends.
+    packet.tuple = packet.tuple.reversed();
+    if marker.is_probe() {
+        learn::finish(skb, packet, marker);
+    }
+    if FilterKey::of(&packet.tuple.destination).may_be_frontend() {
+        meter::count(packet);
+        health::observe_reply(skb, packet);
+    }
+    PASS
+}

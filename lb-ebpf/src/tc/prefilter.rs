@@ -1,0 +1,149 @@
+//! Lets most packets go on without a helper call or a hash lookup.
+//!
+//! What is not TCP over IPv4 is kept out of line. The rest of the kernel pushes this code out of the
+//! processor's cache between packets, so the usual way through it must be short and in one piece.
+
+use core::mem::offset_of;
+
+use lb_common::{Address, BYPASS_PRIORITY, block_bit, cache_filter_bit, filter_bit};
+
+use super::{
+    Hook, health,
+    parse::{ACK, FRAGMENT_BITS, IPV4, IPV6, Ipv4, Ipv6, NO_OPTIONS, RST, SYN, TCP, Tcp, UDP},
+};
+use crate::{
+    kernel::{self, Entries, Skb},
+    shared::{maps::CACHE_FILTER, passive_health, picker::frontend_filter_has},
+};
+
+/// As much of an address as the filters go by. In one word, since a function gets only five.
+#[derive(Clone, Copy)]
+pub struct FilterKey(u64);
+
+impl FilterKey {
+    /// Both in network order.
+    #[inline(always)]
+    fn new(last_ip_word: u32, port: u16) -> Self {
+        Self(u64::from(last_ip_word) | u64::from(port) << u32::BITS)
+    }
+
+    #[inline(always)]
+    pub fn of(address: &Address) -> Self {
+        Self::new(address.ip_words()[3], address.port.to_be())
+    }
+
+    #[inline(always)]
+    fn port(self) -> u16 {
+        u16::from_be((self.0 >> u32::BITS) as u16)
+    }
+
+    #[inline(always)]
+    fn filter_bit(self) -> u32 {
+        filter_bit(self.0 as u32, self.port())
+    }
+
+    /// The coarser question comes first, since its answer stays in the processor's cache.
+    #[inline(always)]
+    pub fn may_be_frontend(self) -> bool {
+        frontend_filter_has(block_bit(self.0 as u32, self.port()))
+            && frontend_filter_has(self.filter_bit())
+    }
+
+    /// Whether it may be the frontend or the backend of a cached flow.
+    #[inline(always)]
+    pub fn may_be_cached(self) -> bool {
+        let bit = cache_filter_bit(self.filter_bit());
+        kernel::caches_flows()
+            && CACHE_FILTER
+                .lookup(&(bit / 64))
+                .is_some_and(|word| word.get() >> (bit % 64) & 1 != 0)
+    }
+}
+
+#[repr(C)]
+struct WithPorts<Ip> {
+    ip: Ip,
+    ports: [u16; 2],
+}
+
+/// Decides for plain TCP and UDP, and shows the witnesses what they need of it.
+#[inline(always)]
+pub fn may_be_ours(skb: Skb, hook: Hook, offset: usize) -> bool {
+    // A frame with a VLAN tag is seen again, without the tag, on its VLAN device.
+    if skb.vlan_present() != 0 {
+        return false;
+    }
+    let family = skb.protocol();
+    if family != IPV4 {
+        return family == IPV6 && ipv6_may_be_ours(skb, hook, offset);
+    }
+    match skb.peek::<WithPorts<Ipv4>>(offset) {
+        Some(WithPorts { ip, ports })
+            if ip.version_and_length == NO_OPTIONS && ip.fragment & FRAGMENT_BITS == 0 =>
+        {
+            let keys = [FilterKey::new(ip.ips[0], ports[0]), FilterKey::new(ip.ips[1], ports[1])];
+            transport_may_be_ours(skb, hook, ip.protocol, keys, offset + size_of::<Ipv4>())
+        }
+        _ => true,
+    }
+}
+
+#[inline(never)]
+fn ipv6_may_be_ours(skb: Skb, hook: Hook, offset: usize) -> bool {
+    let Some(WithPorts { ip, ports }) = skb.peek::<WithPorts<Ipv6>>(offset) else { return true };
+    let keys = [FilterKey::new(ip.ips[0][3], ports[0]), FilterKey::new(ip.ips[1][3], ports[1])];
+    transport_may_be_ours(skb, hook, ip.protocol, keys, offset + size_of::<Ipv6>())
+}
+
+#[inline(always)]
+fn transport_may_be_ours(
+    skb: Skb,
+    hook: Hook,
+    protocol: u8,
+    keys: [FilterKey; 2],
+    at: usize,
+) -> bool {
+    let [source, destination] = keys;
+    // No hook sees a handshake, or what a UDP socket does after its `connect`.
+    match protocol {
+        TCP => match skb.peek::<u8>(at + offset_of!(Tcp, flags)) {
+            Some(flags) => watch_handshake(skb, source, destination, flags & (SYN | RST | ACK)),
+            None => return true,
+        },
+        UDP => watch_datagram(skb, source, destination),
+        _ => return true,
+    }
+    match hook {
+        Hook::Ingress => {
+            destination.may_be_frontend() || source.may_be_cached() || destination.may_be_cached()
+        }
+        Hook::Egress => source.may_be_frontend(),
+    }
+}
+
+#[inline(always)]
+fn watch_handshake(skb: Skb, source: FilterKey, destination: FilterKey, flags: u8) {
+    if flags == SYN {
+        watch_request(skb, destination, TCP);
+    } else if flags != ACK {
+        health::observe_segment(passive_health::tag(source.filter_bit(), TCP), flags);
+    }
+}
+
+#[inline(always)]
+fn watch_datagram(skb: Skb, source: FilterKey, destination: FilterKey) {
+    core::hint::cold_path();
+    passive_health::on_reply(passive_health::tag(source.filter_bit(), UDP));
+    watch_request(skb, destination, UDP);
+}
+
+#[inline(always)]
+fn watch_request(skb: Skb, destination: FilterKey, protocol: u8) {
+    // The agent's probes must not raise the suspicion that they are to settle.
+    if skb.priority() != BYPASS_PRIORITY {
+        passive_health::on_request_if_watched(passive_health::tag(
+            destination.filter_bit(),
+            protocol,
+        ));
+    }
+}

@@ -1,0 +1,112 @@
+//! Picks a backend for a packet that may open a connection, and tells nftables by a tag.
+//!
+//! Nothing is rewritten, dropped or counted here. If conntrack knows the packet, it ignores the tag.
+
+use core::cell::Cell;
+
+use aya_ebpf::maps::lpm_trie::Key;
+use lb_common::{
+    Address, Frontend, Ip, MemberKey, PickMethod, RangeKey, Scope, SetId, Tag, Verdict,
+};
+
+use super::{health, parse::Packet};
+use crate::{
+    kernel::{self, Entries, Shared, Skb},
+    shared::{
+        maps::{BACKEND_IDS, DEVICES, SOURCE_RANGES},
+        picker::{Client, Pick, pick},
+    },
+};
+
+const PACKET_HOST: u32 = 0;
+
+struct Sender<'a> {
+    address: &'a Address,
+    /// The digest of the packet's tuple.
+    flow: u32,
+    is_outside: bool,
+    is_by_affinity: Cell<bool>,
+}
+
+impl Client for Sender<'_> {
+    #[inline(always)]
+    fn identity(&self) -> Ip {
+        self.address.ip
+    }
+
+    #[inline(always)]
+    fn is_outside(&self) -> bool {
+        self.is_outside
+    }
+
+    #[inline(always)]
+    fn scope_at(&self, _: &Address) -> Scope {
+        Scope::Inside
+    }
+
+    #[inline(always)]
+    fn is_in_range(&self, set: &SetId, _: u8) -> bool {
+        let client = RangeKey { set: *set, client: self.address.ip };
+        SOURCE_RANGES.get(&Key::new(RangeKey::SET_BITS + 128, client)).is_some()
+    }
+
+    #[inline(always)]
+    fn skips(&self, flags: u8) -> bool {
+        flags & Frontend::ONLY_INSIDE != 0 && self.is_outside
+    }
+
+    /// Conntrack remembers.
+    #[inline(always)]
+    fn remembered(&self, _: &Address) -> Option<Shared<Address>> {
+        None
+    }
+
+    /// By the flow, so that the picks that conntrack ignores mostly repeat the one that it took.
+    #[inline(always)]
+    fn random_number(&self) -> u32 {
+        self.flow
+    }
+
+    #[inline(always)]
+    fn on_pick(&self, method: PickMethod, _: &MemberKey, _: Shared<Frontend>) {
+        self.is_by_affinity.set(method == PickMethod::ByAffinity);
+    }
+}
+
+/// A packet that is left without a tag gets the backend that the agent has chosen for its frontend.
+#[inline(never)]
+pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
+    let Some(device) = DEVICES.lookup(&skb.ifindex()).map(Shared::get) else { return };
+    // A bridge's port cannot tell a frame for the bridge from one for another host.
+    if skb.pkt_type() != PACKET_HOST && device.is_bridge_port == 0 {
+        return;
+    }
+    let sender = Sender {
+        address: &packet.tuple.source,
+        flow: packet.tuple.flow_hash(kernel::seed()),
+        is_outside: device.faces_pods == 0,
+        is_by_affinity: Cell::new(false),
+    };
+    let choice = &mut MemberKey::default();
+    choice.set.frontend = packet.tuple.destination;
+    let tag = match pick(choice, &sender) {
+        Pick::NoService => return,
+        Pick::NoBackend => Tag::verdict(Verdict::NoBackend),
+        Pick::NoLocalBackend => Tag::verdict(Verdict::NoLocalBackend),
+        Pick::OutOfRange => Tag::verdict(Verdict::OutOfRange),
+        Pick::Backend => {
+            let Some(id) = BACKEND_IDS.lookup(&choice.backend).map(Shared::get) else { return };
+            if !has_a_connection {
+                health::on_pick(sender.flow, &choice.backend);
+            }
+            // A Local policy's set is all on this node, and keeps the client's address.
+            let is_local_policy = choice.set.frontend.has_scope(Scope::Outside);
+            let is_hairpin = choice.backend.has_ip_of(sender.address);
+            Tag::backend(id)
+                .with(Tag::MASQUERADE, sender.is_outside && !is_local_policy || is_hairpin)
+                .with(Tag::OUTSIDE_SET, is_local_policy)
+                .with(Tag::BY_AFFINITY, sender.is_by_affinity.get())
+        }
+    };
+    skb.set_priority(tag.0);
+}

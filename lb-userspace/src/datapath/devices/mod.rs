@@ -1,0 +1,166 @@
+//! Keeps the packet path on the devices that should have it.
+
+pub mod tc;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    time::{Duration, Instant},
+};
+
+use aya::{
+    Ebpf,
+    maps::{HashMap, MapData},
+};
+use tc::Attachment;
+
+use super::{
+    loader::pins::Pins,
+    maps::{Map, WriteMap, hash_map},
+    nftables::Element,
+    options::PacketPath,
+};
+use crate::network::{Device, Network};
+
+/// Without TCX, a program needs a qdisc, and the CNI `bandwidth` plugin fails on a device that has one.
+/// So a new pod's device is left alone until its plugins have surely run. nftables serves it meanwhile.
+const QDISC_DELAY: Duration = Duration::from_secs(10);
+
+pub struct DeviceFailure {
+    pub message: String,
+    /// Outside clients are not served, so balancers should not use this node.
+    pub is_of_uplink: bool,
+}
+
+/// Whether nearside's TC programs are on a device.
+#[derive(Clone, Copy, PartialEq)]
+enum Programs {
+    Attached,
+    Detached,
+}
+
+pub struct Devices {
+    path: PacketPath,
+    map: HashMap<MapData, u32, lb_common::Device>,
+    /// The devices that this agent has dealt with, and whether it attached to them.
+    configured: BTreeMap<u32, Programs>,
+    /// When each device that is waiting may get a qdisc.
+    deferred: BTreeMap<u32, Instant>,
+    /// Those of the first look may be of any age, and are not kept waiting.
+    has_seen_devices: bool,
+}
+
+impl Devices {
+    pub fn new(path: PacketPath, map: MapData) -> anyhow::Result<Self> {
+        Ok(Self {
+            path,
+            map: hash_map(map)?,
+            configured: BTreeMap::new(),
+            deferred: BTreeMap::new(),
+            has_seen_devices: false,
+        })
+    }
+
+    /// One device's failure does not keep the others waiting. The gravest is returned.
+    pub fn follow(
+        &mut self,
+        ebpf: &mut Ebpf,
+        pins: &Pins,
+        network: &Network,
+    ) -> Option<DeviceFailure> {
+        let cleanup_failure = self.forget_absent(pins, network).err().map(|error| DeviceFailure {
+            message: format!("cannot forget a device that has gone: {error}"),
+            is_of_uplink: false,
+        });
+        let failures = network.devices.iter().filter_map(|device| {
+            let error = self.configure(ebpf, pins, network, device).err()?;
+            Some(DeviceFailure {
+                message: format!("cannot set up the packet path on {:?}: {error:#}", device.name),
+                is_of_uplink: network.is_uplink(device),
+            })
+        });
+        let worst = failures.chain(cleanup_failure).max_by_key(|failure| failure.is_of_uplink);
+        self.has_seen_devices = true;
+        worst
+    }
+
+    /// When to call [`Self::follow`] again, even if nothing changes.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.deferred.values().min().copied()
+    }
+
+    pub fn is_attached_to(&self, device: &Device) -> bool {
+        self.configured.get(&device.index) == Some(&Programs::Attached)
+    }
+
+    fn forget_absent(&mut self, pins: &Pins, network: &Network) -> io::Result<()> {
+        let present: BTreeSet<_> = network.devices.iter().map(|device| device.index).collect();
+        self.configured.retain(|index, _| present.contains(index));
+        self.deferred.retain(|index, _| present.contains(index));
+        for index in Map::keys(&self.map).collect::<Result<Vec<_>, _>>()? {
+            if !present.contains(&index) {
+                self.map.delete(&index)?;
+            }
+        }
+        tc::unpin_others(pins, &present)
+    }
+
+    fn configure(
+        &mut self,
+        ebpf: &mut Ebpf,
+        pins: &Pins,
+        network: &Network,
+        device: &Device,
+    ) -> anyhow::Result<()> {
+        let faces_pods = network.faces_pods(device);
+        let entry = lb_common::Device {
+            faces_pods: faces_pods.into(),
+            is_bridge_port: network.is_bridge_port(device).into(),
+        };
+        if Map::get(&self.map, &device.index)? != Some(entry) {
+            self.map.put(&device.index, &entry)?;
+        }
+        let needs_programs = network.sees_packets_once(device)
+            && match self.path {
+                PacketPath::All => true,
+                PacketPath::Uplinks => !faces_pods,
+                PacketPath::Off => false,
+            };
+        let wanted = if needs_programs { Programs::Attached } else { Programs::Detached };
+        let due = self.deferred.remove(&device.index).unwrap_or(Instant::now() + QDISC_DELAY);
+        if self.configured.get(&device.index) == Some(&wanted) {
+            return Ok(());
+        }
+        let may_add_qdisc = !faces_pods || !self.has_seen_devices || due <= Instant::now();
+        if wanted == Programs::Detached {
+            tc::detach(pins, device)?;
+        } else if tc::attach(ebpf, pins, device, may_add_qdisc)? == Attachment::Deferred {
+            self.deferred.insert(device.index, due);
+            return Ok(());
+        }
+        self.configured.insert(device.index, wanted);
+        Ok(())
+    }
+}
+
+/// What the nftables table must know of the node's devices and pods.
+pub fn elements(network: &Network) -> impl Iterator<Item = Element> {
+    network.devices.iter().flat_map(|device| {
+        let routed_device = network.routed_by(device);
+        let is_behind_the_node = network.faces_pods(routed_device);
+        let role = match network.faces_pods(device) {
+            true => Element::PodDevice(device.index),
+            false => Element::Uplink(device.index),
+        };
+        let of_pod = device.pod.iter().flat_map(move |pod| {
+            pod.addresses.iter().flat_map(move |&ip| {
+                let replies_return_here = pod.is_single_homed && is_behind_the_node;
+                [
+                    Some(Element::Hairpin(ip)),
+                    replies_return_here.then_some(Element::SingleHomed(ip, routed_device.index)),
+                ]
+            })
+        });
+        of_pod.flatten().chain([role])
+    })
+}

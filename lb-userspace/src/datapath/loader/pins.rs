@@ -1,0 +1,158 @@
+//! The pin folder: `links/HOOK`, and `vN/MAP` where N is the map's layout version.
+
+use std::{
+    fs::{self, File, TryLockError},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail, ensure};
+use lb_common::layout_version;
+
+use crate::{datapath::sys::Link, util::disk};
+
+const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
+const LINKS: &str = "links";
+/// Release 0.1.0 has pinned programs there.
+const EXPORTERS: &str = "exporters";
+const DRAFT: &str = "draft";
+
+pub struct Pins {
+    root: PathBuf,
+    _lock: File,
+}
+
+impl Pins {
+    /// Creates the folder if need be, and locks it against a second agent.
+    pub fn open(root: &Path) -> anyhow::Result<Self> {
+        let (shown, root) = (root.display(), std::path::absolute(root)?);
+        Self::check_mount(&root)?;
+        create_private(&root)?;
+        let lock = File::open(&root).with_context(|| format!("cannot open {shown}"))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!("an agent is running on {shown}; stop it first"),
+            outcome => outcome.with_context(|| format!("cannot lock {shown}"))?,
+        }
+        // A link that a killed agent had just made would stay attached beside its replacement.
+        let draft = root.join(LINKS).join(DRAFT);
+        if draft.exists() {
+            detach(&draft)?;
+            disk::remove(&draft)?;
+        }
+        Ok(Self { root, _lock: lock })
+    }
+
+    pub fn check_mount(root: &Path) -> anyhow::Result<()> {
+        let (shown, root) = (root.display(), std::path::absolute(root)?);
+        let existing = root.ancestors().find(|folder| folder.exists()).unwrap_or(&root);
+        let file_system =
+            rustix::fs::statfs(existing).with_context(|| format!("cannot use {shown}"))?;
+        ensure!(
+            file_system.f_type as u32 == BPF_FS_MAGIC,
+            "--pin-dir {shown} is not on a BPF file system; mount one with \
+             `mount -t bpf bpf /sys/fs/bpf`"
+        );
+        Ok(())
+    }
+
+    pub(in crate::datapath) fn map(&self, name: &str) -> PathBuf {
+        map_in(&self.root, name)
+    }
+
+    pub(in crate::datapath) fn map_of_version(&self, name: &str, version: u32) -> PathBuf {
+        versioned_map_in(&self.root, name, version)
+    }
+
+    /// Whichever release pinned them, each with its name and layout version.
+    pub(in crate::datapath) fn maps(&self) -> impl Iterator<Item = (PathBuf, String, u32)> + use<> {
+        self.versions().flat_map(|(folder, version)| {
+            list(&folder).filter_map(move |pin| {
+                Some((pin.clone(), pin.file_name()?.to_str()?.into(), version))
+            })
+        })
+    }
+
+    fn versions(&self) -> impl Iterator<Item = (PathBuf, u32)> + use<> {
+        list(&self.root).filter_map(|folder| {
+            let version = folder.file_name()?.to_str()?.strip_prefix('v')?.parse().ok()?;
+            Some((folder, version))
+        })
+    }
+
+    pub(in crate::datapath) fn link(&self, name: &str) -> PathBuf {
+        self.root.join(LINKS).join(name)
+    }
+
+    pub(in crate::datapath) fn device_link(&self, program: &str, device: u32) -> PathBuf {
+        self.link(&format!("{program}@{device}"))
+    }
+
+    pub(in crate::datapath) fn links(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        list(&self.root.join(LINKS))
+    }
+
+    pub(in crate::datapath) fn remove_exporters(&self) -> anyhow::Result<()> {
+        let folder = self.root.join(EXPORTERS);
+        if folder.exists() { remove_folder(&folder) } else { Ok(()) }
+    }
+
+    /// Pins under a draft name and renames, so that `path` is never without an object.
+    pub(in crate::datapath) fn replace(
+        path: &Path,
+        pin: impl FnOnce(&Path) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let draft = path.with_file_name(DRAFT);
+        let steps = || {
+            create_private(path.parent().unwrap_or(path))?;
+            disk::remove(&draft)?;
+            pin(&draft)?;
+            anyhow::Ok(fs::rename(&draft, path)?)
+        };
+        // A link left under the draft name would stay attached.
+        steps()
+            .inspect_err(|_| _ = disk::remove(&draft))
+            .with_context(|| format!("cannot pin {}", path.display()))
+    }
+
+    /// Detaches the programs and frees the maps. Other tools' pins in the folder are left.
+    pub fn remove_all(self) -> anyhow::Result<()> {
+        self.links().try_for_each(|link| detach(&link))?;
+        let common = [LINKS, EXPORTERS].map(|name| self.root.join(name));
+        let folders = self.versions().map(|(folder, _)| folder).chain(common);
+        folders.filter(|folder| folder.exists()).try_for_each(|folder| remove_folder(&folder))?;
+        // Fails, as it should, if the folder is shared or is the mount point itself.
+        let _ = fs::remove_dir(&self.root);
+        Ok(())
+    }
+}
+
+/// Unpinning alone would detach it too, but only some time later.
+pub fn detach(pin: &Path) -> anyhow::Result<()> {
+    let detached = Link::open(pin).and_then(|link| link.detach());
+    detached.with_context(|| format!("cannot detach {}", pin.display()))
+}
+
+/// Returns the interface index in the name of a TC link's pin, or `None` for a socket hook's pin.
+pub fn device_of_link(pin: &Path) -> Option<u32> {
+    pin.file_name()?.to_str()?.split_once('@')?.1.parse().ok()
+}
+
+pub fn map_in(root: &Path, name: &str) -> PathBuf {
+    versioned_map_in(root, name, layout_version(name))
+}
+
+fn versioned_map_in(root: &Path, name: &str, version: u32) -> PathBuf {
+    root.join(format!("v{version}")).join(name)
+}
+
+fn list(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn remove_folder(folder: &Path) -> anyhow::Result<()> {
+    fs::remove_dir_all(folder).with_context(|| format!("cannot remove {}", folder.display()))
+}
+
+fn create_private(folder: &Path) -> anyhow::Result<()> {
+    let created = disk::create_private(folder);
+    created.with_context(|| format!("cannot create {}; nearside needs root", folder.display()))
+}

@@ -1,0 +1,58 @@
+//! Lists the kernel programs by name, and loads each one into the kernel when it is first needed.
+
+use anyhow::Context;
+use aya::{
+    Ebpf,
+    programs::{CgroupSockAddr, Program, TcAttachType},
+};
+
+use crate::datapath::options::{Options, PacketPath};
+
+/// The hooks that undo a translation come first, so that none is ever made without them.
+const SOCKET_HOOKS: [&str; 9] = [
+    "sock_release",
+    "getpeername4",
+    "getpeername6",
+    "recvmsg4",
+    "recvmsg6",
+    "sendmsg4",
+    "sendmsg6",
+    "connect4",
+    "connect6",
+];
+
+/// Watches handshakes where the packet path cannot.
+const CONNECTS: &str = "connects";
+
+pub fn socket_hooks(options: Options) -> impl Iterator<Item = &'static str> {
+    let needs_connects = options.watches_backends && options.packet_path != PacketPath::All;
+    SOCKET_HOOKS.into_iter().chain(needs_connects.then_some(CONNECTS))
+}
+
+/// Each hook's program for devices with an Ethernet header, and for those without. Egress comes
+/// first: it clears what ingress leaves on a packet.
+pub const TC_HOOKS: [(TcAttachType, [&str; 2]); 2] = [
+    (TcAttachType::Egress, ["nearside_out", "nearside_out_ip"]),
+    (TcAttachType::Ingress, ["nearside_in", "nearside_in_ip"]),
+];
+/// Those for devices without an Ethernet header are the same code, and are loaded when needed.
+pub fn tc_programs(path: PacketPath) -> impl Iterator<Item = &'static str> {
+    TC_HOOKS.into_iter().map(|(_, names)| names[0]).filter(move |_| path != PacketPath::Off)
+}
+
+/// Loads a program unless it is loaded already.
+pub fn load_program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program> {
+    let program = ebpf.program_mut(name).with_context(|| format!("no program {name}"))?;
+    if program.fd().is_err() {
+        match &mut *program {
+            Program::CgroupSock(program) => program.load(),
+            Program::SockOps(program) => program.load(),
+            Program::SchedClassifier(program) => program.load(),
+            other => <&mut CgroupSockAddr>::try_from(other)?.load(),
+        }
+        .with_context(|| format!("the kernel rejects the program {name}"))?;
+        let verified = program.info().ok().and_then(|info| info.verified_instruction_count());
+        tracing::debug!(verified, "loaded {name}");
+    }
+    Ok(program)
+}

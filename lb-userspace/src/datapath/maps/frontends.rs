@@ -1,0 +1,76 @@
+//! `frontends`, together with the two maps that must agree with it.
+
+use std::io;
+
+use lb_common::{Address, FRONTEND_FILTER_WORDS, Frontend};
+
+use super::{
+    access::{ArrayMap, Map, ScanMap, WriteMap},
+    shortcuts::Shortcuts,
+};
+
+pub struct Frontends {
+    entries: Box<dyn ScanMap<Address, Frontend>>,
+    shortcuts: Shortcuts,
+    /// Has each frontend's bits. A spare bit costs only a lookup, so they are cleared only at the start.
+    filter: Box<dyn ArrayMap<u64>>,
+    words: Vec<u64>,
+}
+
+impl Frontends {
+    pub fn new(
+        entries: Box<dyn ScanMap<Address, Frontend>>,
+        mut filter: Box<dyn ArrayMap<u64>>,
+        mut shortcuts: Shortcuts,
+    ) -> io::Result<Self> {
+        shortcuts.remove_stale(&*entries)?;
+        let (mut words, mut outcome) = (vec![0; FRONTEND_FILTER_WORDS as usize], Ok(()));
+        entries.scan(&mut |frontend, entry| {
+            filter_bits(&frontend).into_iter().for_each(|(index, mask)| words[index] |= mask);
+            if outcome.is_ok() {
+                outcome = shortcuts.add(&frontend, &entry);
+            }
+        })?;
+        outcome?;
+        (0..).zip(&words).try_for_each(|(index, word)| filter.write(index, word))?;
+        Ok(Self { entries, shortcuts, filter, words })
+    }
+}
+
+/// Each as the index of its word and a mask.
+fn filter_bits(frontend: &Address) -> [(usize, u64); 2] {
+    [frontend.filter_bit(), frontend.block_bit()].map(|bit| (bit as usize / 64, 1 << (bit % 64)))
+}
+
+impl Map<Address, Frontend> for Frontends {
+    fn get(&self, key: &Address) -> io::Result<Option<Frontend>> {
+        let Some(mut entry) = self.entries.get(key)? else { return Ok(None) };
+        entry.connections += self.shortcuts.connections(key)?;
+        Ok(Some(entry))
+    }
+
+    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<Address>> + '_> {
+        self.entries.keys()
+    }
+}
+
+impl WriteMap<Address, Frontend> for Frontends {
+    fn put(&mut self, key: &Address, value: &Frontend) -> io::Result<()> {
+        for (index, mask) in filter_bits(key) {
+            if self.words[index] & mask == 0 {
+                self.filter.write(index as u32, &(self.words[index] | mask))?;
+                self.words[index] |= mask;
+            }
+        }
+        self.shortcuts.remove(key)?;
+        self.entries.put(key, value)?;
+        // The change is live, and must not be reported as failed. It serves as well without.
+        let _ = self.shortcuts.add(key, value);
+        Ok(())
+    }
+
+    fn delete(&mut self, key: &Address) -> io::Result<()> {
+        self.shortcuts.remove(key)?;
+        self.entries.delete(key)
+    }
+}

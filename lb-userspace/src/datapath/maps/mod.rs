@@ -1,0 +1,34 @@
+//! Typed access to the BPF maps.
+//!
+//! `access` has the traits that everything else is written against, so that tests can put maps in
+//! memory in place of the kernel's. `service` bundles the maps that the reconciler writes, and is
+//! built from `frontends`, `shortcuts`, `slots` and `members`. `connections` and `cached_flows` serve
+//! the helper threads, and `ring` reads the programs' events. `agent_only` creates the maps that no
+//! program uses, with types from `btf`, and `pinned_store` and `unsaved` wrap them.
+
+mod access;
+mod agent_only;
+mod btf;
+mod cached_flows;
+mod connections;
+mod frontends;
+mod members;
+mod pinned_store;
+pub mod ring;
+mod service;
+pub mod shortcuts;
+mod slots;
+mod unsaved;
+
+#[cfg(test)]
+pub use access::{ArrayMap, Scan};
+pub use access::{Map, WriteMap, array, copy_affinity, hash_map, into_io};
+pub use agent_only::AgentMaps;
+pub use cached_flows::CachedFlows;
+pub use connections::Connections;
+pub use pinned_store::PinnedStore;
+pub use service::ServiceMaps;
+#[cfg(test)]
+pub use service::Stores;
+pub use slots::{Slot, SourceRange, slots_from};
+pub use unsaved::{Marks, Unsaved};

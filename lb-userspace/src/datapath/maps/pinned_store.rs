@@ -1,0 +1,47 @@
+//! A pinned map as the agent's pinned_store: it outlives a crash but not a boot, and needs no disk.
+
+use std::collections::BTreeMap;
+
+use aya::{
+    Pod,
+    maps::{HashMap, MapData},
+};
+
+use super::access::{WriteMap, hash_map};
+
+pub struct PinnedStore<K, V> {
+    map: HashMap<MapData, K, V>,
+    entries: BTreeMap<K, V>,
+}
+
+impl<K: Pod + Ord + Send, V: Pod + PartialEq + Send> PinnedStore<K, V> {
+    pub(in crate::datapath) fn new(map: MapData) -> anyhow::Result<Self> {
+        let map = hash_map(map)?;
+        Ok(Self { entries: map.iter().collect::<Result<_, _>>()?, map })
+    }
+
+    pub fn entries(&self) -> &BTreeMap<K, V> {
+        &self.entries
+    }
+
+    /// A failure costs only the next agent, which then has to find out for itself.
+    pub fn set(&mut self, key: K, value: Option<V>) {
+        let outcome = match value {
+            Some(value) if self.entries.insert(key, value) != Some(value) => {
+                self.map.put(&key, &value)
+            }
+            None if self.entries.remove(&key).is_some() => self.map.delete(&key),
+            _ => Ok(()),
+        };
+        if let Err(error) = outcome {
+            tracing::debug!("cannot store an entry in a pinned map for the next agent: {error}");
+        }
+    }
+
+    pub fn set_all(&mut self, new: &BTreeMap<K, V>) {
+        let gone: Vec<_> =
+            self.entries.keys().filter(|key| !new.contains_key(key)).copied().collect();
+        gone.into_iter().for_each(|key| self.set(key, None));
+        new.iter().for_each(|(&key, &value)| self.set(key, Some(value)));
+    }
+}

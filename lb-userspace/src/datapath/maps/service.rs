@@ -1,0 +1,85 @@
+//! The maps that describe Services, bundled for the reconciler.
+
+use std::io;
+
+use aya::maps::MapData;
+use lb_common::{Address, Frontend, MemberKey, SetId, Shortcut, SlotKey};
+
+use super::{
+    access::{ArrayMap, Map, ScanMap, WriteMap, array, hash_map},
+    frontends::Frontends,
+    members::{Members, Spill},
+    shortcuts::Shortcuts,
+    slots::{RangeTrie, Slot, Slots, SourceRange},
+};
+
+/// The Service maps as the reconciler sees them. A write to `frontends` also keeps the prefilter and
+/// the shortcuts in step, and a write to `members` overflows into `member_spill`.
+pub struct ServiceMaps {
+    pub frontends: Box<dyn Map<Address, Frontend>>,
+    pub backends: Box<dyn Map<SlotKey, Slot>>,
+    pub members: Box<dyn WriteMap<MemberKey, u32>>,
+    pub ranges: Box<dyn WriteMap<(SetId, SourceRange), u32>>,
+    pub backend_capacity: usize,
+}
+
+/// The Service maps one by one, under the kernel's names for them. Tests supply maps in memory.
+pub struct Stores {
+    pub frontends: Box<dyn ScanMap<Address, Frontend>>,
+    pub frontend_filter: Box<dyn ArrayMap<u64>>,
+    pub shortcuts: Box<dyn ArrayMap<Shortcut>>,
+    pub shortcut_mask: Box<dyn ArrayMap<u32>>,
+    pub backends: Box<dyn Map<SlotKey, Slot>>,
+    pub members: Box<dyn Map<MemberKey, u32>>,
+    pub member_spill: Box<dyn Map<MemberKey, u32>>,
+    pub source_ranges: Box<dyn WriteMap<(SetId, SourceRange), u32>>,
+    pub backend_capacity: usize,
+}
+
+impl ServiceMaps {
+    pub(in crate::datapath) const NAMES: [&str; 8] = [
+        "frontends",
+        "frontend_filter",
+        "shortcuts",
+        "shortcut_mask",
+        "backends",
+        "members",
+        "member_spill",
+        "source_ranges",
+    ];
+
+    pub(in crate::datapath) fn new(
+        open: impl Fn(&str) -> anyhow::Result<MapData>,
+    ) -> anyhow::Result<Self> {
+        let [frontends, filter, shortcuts, mask, backends, members, spill, ranges] =
+            Self::NAMES.map(open);
+        let backends = backends?;
+        Ok(Self::from_stores(Stores {
+            frontends: Box::new(hash_map(frontends?)?),
+            frontend_filter: Box::new(array(filter?)?),
+            shortcuts: Box::new(array(shortcuts?)?),
+            shortcut_mask: Box::new(array(mask?)?),
+            backend_capacity: backends.info()?.max_entries() as usize,
+            backends: Box::new(Slots::new(backends)?),
+            members: Box::new(hash_map(members?)?),
+            member_spill: Box::new(Spill::new(spill?)?),
+            source_ranges: Box::new(RangeTrie::new(ranges?)?),
+        })?)
+    }
+
+    /// Also rebuilds the prefilter and repairs the shortcuts, from what `frontends` holds.
+    pub fn from_stores(stores: Stores) -> io::Result<Self> {
+        let shortcuts = Shortcuts::new(stores.shortcuts, stores.shortcut_mask)?;
+        Ok(Self {
+            frontends: Box::new(Frontends::new(
+                stores.frontends,
+                stores.frontend_filter,
+                shortcuts,
+            )?),
+            backends: stores.backends,
+            members: Box::new(Members::new(stores.members, stores.member_spill)),
+            ranges: stores.source_ranges,
+            backend_capacity: stores.backend_capacity,
+        })
+    }
+}

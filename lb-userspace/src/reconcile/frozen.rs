@@ -1,0 +1,59 @@
+//! Keeps an agent that starts from its snapshot from undoing changes that the snapshot lacks.
+//!
+//! The previous agent marked each frontend that it changed after its last snapshot. Until the source
+//! has delivered a full list, those frontends keep the backends that the kernel has for them.
+
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    io,
+};
+
+use lb_common::Address;
+
+use super::{desired::Desired, reconciler::Reconciler};
+use crate::{
+    cluster::{PodIpOverrides, State},
+    datapath::Marks,
+};
+
+#[derive(Default)]
+pub struct Frozen {
+    marks: Marks,
+    /// The pod IP overrides in force when the previous agent wrote these frontends.
+    overrides: PodIpOverrides,
+    /// What the kernel held for each frozen frontend when this agent first looked at it.
+    inherited: BTreeMap<Address, Option<Desired>>,
+}
+
+impl Frozen {
+    pub fn new(marks: Marks, overrides: PodIpOverrides) -> Self {
+        Self { marks, overrides, inherited: BTreeMap::new() }
+    }
+
+    pub fn contains(&self, frontend: &Address) -> bool {
+        self.marks.contains(frontend)
+    }
+
+    /// Returns the inherited state, without the backends that this node has since found to be invalid.
+    pub fn desired(
+        &mut self,
+        reconciler: &Reconciler,
+        state: &State,
+        frontend: Address,
+    ) -> io::Result<Option<Desired>> {
+        let mut desired = match self.inherited.entry(frontend) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(unknown) => unknown.insert(reconciler.current(&frontend)?).clone(),
+        };
+        if let Some(Desired { backends, draining, .. }) = &mut desired {
+            state.retain_valid(backends, &self.overrides);
+            state.retain_valid(draining, &self.overrides);
+        }
+        Ok(desired)
+    }
+
+    /// Unfreezes everything, and returns the frontends whose planning has been put off.
+    pub fn thaw(&mut self) -> impl Iterator<Item = Address> + use<> {
+        std::mem::take(self).inherited.into_keys()
+    }
+}

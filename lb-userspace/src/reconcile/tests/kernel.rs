@@ -1,0 +1,364 @@
+//! A model of the maps and the nftables table, with failures injected into its writes.
+//!
+//! After every write, the model checks each place that the kernel reads a backend from. So every
+//! instant of an update is checked, including the state that a failed write or a crash leaves behind.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use lb_common::{
+    Address, CheckedBackend, FRONTEND_FILTER_WORDS, Frontend, MemberKey, Protocol, SetId, Shortcut,
+    SlotKey, Tag,
+};
+
+use crate::{
+    datapath::{
+        ArrayMap, Element, Elements, Map, Scan, ServiceMaps, Slot, SourceRange, Stores, WriteMap,
+    },
+    reconcile::{Reconciler, Translations, desired::Desired},
+};
+
+/// A test's backends have their frontend's port plus this, which shows whose backends they are.
+pub const BACKEND_PORT_OFFSET: u16 = 1000;
+/// This is small so that `member_spill` is used too.
+const MEMBER_CAPACITY: usize = 4;
+/// This is fewer than the real map has, which makes restarts quick.
+const SHORTCUT_PLACES: u32 = 64 * Shortcut::ROW;
+
+#[derive(Default)]
+pub struct Kernel {
+    frontends: BTreeMap<Address, Frontend>,
+    filter: BTreeMap<u32, u64>,
+    shortcuts: BTreeMap<u32, Shortcut>,
+    shortcut_mask: BTreeMap<u32, u32>,
+    pub backends: BTreeMap<SlotKey, Slot>,
+    members: BTreeMap<MemberKey, u32>,
+    member_spill: BTreeMap<MemberKey, u32>,
+    ranges: BTreeMap<(SetId, SourceRange), u32>,
+    backend_ids: BTreeMap<Address, u32>,
+    table: BTreeSet<Element>,
+    /// The table's `backends` map, as an index into `table`.
+    table_backends: BTreeMap<u32, Address>,
+    /// Every id that the table has ever had. A packet may carry an id for longer than the table has it.
+    id_history: BTreeMap<u32, Address>,
+    /// Whether every backend in use must have an id, as it must while no write of an id or of the
+    /// table has failed since the last complete commit.
+    pub expects_all_ids: bool,
+    pub backend_capacity: Option<usize>,
+    /// While this is set, one write in twelve fails.
+    pub failures: Option<fastrand::Rng>,
+    pub writes: usize,
+    pub has_spilled: bool,
+}
+
+fn assert_belongs_to(backend: &Address, frontend: &Address, place: &str) {
+    let is_own = backend.port == frontend.port + BACKEND_PORT_OFFSET
+        && backend.protocol == frontend.protocol;
+    assert!(is_own, "a wrong backend: {frontend} leads to {backend} through {place}");
+}
+
+impl Kernel {
+    fn write(&mut self, change: impl FnOnce(&mut Self)) -> io::Result<()> {
+        if self.failures.as_mut().is_some_and(|random| random.u8(..12) == 0) {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        change(self);
+        self.writes += 1;
+        self.has_spilled |= !self.member_spill.is_empty();
+        for (address, frontend) in &self.frontends {
+            self.checked_set(address, frontend);
+        }
+        self.check_shortcuts();
+        Ok(())
+    }
+
+    /// Returns what the hooks would find for each frontend.
+    pub fn view(&self) -> BTreeMap<Address, Desired> {
+        self.frontends
+            .iter()
+            .map(|(address, entry)| (*address, self.checked_set(address, entry)))
+            .collect()
+    }
+
+    /// Panics if a frontend's set is incomplete, or if its entry or an index disagrees with the set.
+    fn checked_set(&self, address: &Address, frontend: &Frontend) -> Desired {
+        for bit in [address.filter_bit(), address.block_bit()] {
+            assert!(
+                self.filter[&(bit / 64)] >> (bit % 64) & 1 != 0,
+                "the prefilter hides {address}"
+            );
+        }
+        let set = SetId { frontend: *address, generation: frontend.generation };
+        let needs_members = frontend.affinity_seconds != 0 || address.has_protocol(Protocol::Udp);
+        let Frontend { service_port, affinity_seconds, flags, tier, .. } = *frontend;
+        let mut found =
+            Desired { service_port, affinity_seconds, flags, tier, ..Desired::default() };
+        let slots = self.backends.range(SlotKey { set, slot: 0 }..SlotKey { set, slot: u32::MAX });
+        for (index, (key, &slot)) in (0..).zip(slots) {
+            assert_eq!(key.slot, index, "the set of {address} has a gap");
+            match slot {
+                Slot::SourceRange(range) => {
+                    assert!((frontend.count..frontend.slots()).contains(&index));
+                    assert_eq!(self.ranges.get(&(set, range)), Some(&index));
+                    found.ranges.push(range);
+                }
+                Slot::Backend(backend) => {
+                    assert_belongs_to(&backend, address, "a slot");
+                    let key = MemberKey { set, backend };
+                    let member = self.members.get(&key).or_else(|| self.member_spill.get(&key));
+                    assert_eq!(member, needs_members.then_some(&index));
+                    assert!(
+                        !self.expects_all_ids || self.backend_ids.contains_key(&backend),
+                        "a program can pick {backend} before it has an id"
+                    );
+                    let list = if index < frontend.count {
+                        &mut found.backends
+                    } else {
+                        &mut found.draining
+                    };
+                    list.push(backend);
+                }
+            }
+        }
+        let counts = (found.backends.len() as u32, found.ranges.len() as u16);
+        assert_eq!(counts, (frontend.count, frontend.ranges), "the set of {address} is incomplete");
+        for (copy, backend) in frontend.first.iter().zip(&found.backends) {
+            assert_eq!(
+                *copy,
+                CheckedBackend::new(address, backend),
+                "`first` differs from the slots"
+            );
+        }
+        found
+    }
+
+    /// A program may still hold a replaced generation, so this checks the members of every set.
+    fn check_members(&self) {
+        for (&MemberKey { set, backend }, &slot) in self.members.iter().chain(&self.member_spill) {
+            assert_belongs_to(&backend, &set.frontend, "`members`");
+            assert_eq!(self.backends.get(&SlotKey { set, slot }), Some(&Slot::Backend(backend)));
+        }
+    }
+
+    pub fn shortcut_rows(&self) -> u32 {
+        self.shortcut_mask.get(&0).map_or(1, |mask| mask + 1)
+    }
+
+    /// A shortcut may be missing, but one that a hook can find must match its frontend's current entry.
+    fn check_shortcuts(&self) {
+        let mask = self.shortcut_rows() - 1;
+        for (&place, shortcut) in &self.shortcuts {
+            let address = shortcut.frontend();
+            if place / Shortcut::ROW == Shortcut::place(&address, mask, 0) / Shortcut::ROW {
+                let current =
+                    self.frontends.get(&address).and_then(|entry| Shortcut::new(&address, entry));
+                assert_eq!(Some(*shortcut), current, "a stale shortcut for {address}");
+            }
+        }
+    }
+
+    /// Follows each way from a tag to a backend: from `backend_ids`, and from the `untagged` maps.
+    fn check_tags(&self) {
+        for (backend, id) in &self.backend_ids {
+            assert_eq!(self.table_backends.get(id), Some(backend), "nftables misreads the id {id}");
+        }
+        for (frontend, backend) in self.untagged_backends() {
+            assert_belongs_to(&backend, &frontend, "an `untagged` map");
+        }
+    }
+
+    /// Returns the backend that nftables gives each frontend's untagged packets.
+    pub fn untagged_backends(&self) -> Vec<(Address, Address)> {
+        let backends = self.table.iter().filter_map(|element| match *element {
+            Element::Untagged(frontend, tag) if tag.target() >= Tag::FIRST_BACKEND_ID => {
+                Some((frontend, self.table_backends[&tag.target()]))
+            }
+            _ => None,
+        });
+        backends.collect()
+    }
+
+    fn write_table(&mut self, table: BTreeSet<Element>) -> io::Result<()> {
+        let outcome = self.write(|kernel| {
+            kernel.table_backends.clear();
+            for element in &table {
+                let &Element::Backend(id, backend) = element else { continue };
+                kernel.table_backends.insert(id, backend);
+                let first_owner = *kernel.id_history.entry(id).or_insert(backend);
+                assert_eq!(first_owner, backend, "the id {id} has passed to another backend");
+            }
+            kernel.table = table;
+            kernel.check_tags();
+        });
+        self.expects_all_ids &= outcome.is_ok();
+        outcome
+    }
+
+    /// Returns the number of entries in each store in which garbage could pile up.
+    pub fn sizes(&self) -> [usize; 5] {
+        let members = self.members.len() + self.member_spill.len();
+        [self.backends.len(), members, self.ranges.len(), self.backend_ids.len(), self.table.len()]
+    }
+}
+
+/// A handle on the model, which outlives the agents that a test starts. It also serves as their table.
+#[derive(Clone, Default)]
+pub struct Shared(Arc<Mutex<Kernel>>);
+
+impl Shared {
+    pub fn kernel(&self) -> MutexGuard<'_, Kernel> {
+        self.0.lock().unwrap()
+    }
+
+    /// Starts a reconciler as with `--packet-path off`.
+    pub fn start_agent(&self) -> Reconciler<Self> {
+        Reconciler::new(self.service_maps(), None).unwrap()
+    }
+
+    pub fn start_agent_with_table(&self) -> Reconciler<Self> {
+        let inherited = self.kernel().backend_ids.clone().into_iter().collect();
+        let ids = Box::new(Ids(self.clone()));
+        let translations = Translations::new(self.clone(), ids, inherited, "n1");
+        Reconciler::new(self.service_maps(), Some(translations)).unwrap()
+    }
+
+    /// Opening the maps can write to them, so an agent may fail to start and have to be started again.
+    fn service_maps(&self) -> ServiceMaps {
+        let backend_capacity = self.kernel().backend_capacity.unwrap_or(usize::MAX);
+        let stores = || Stores {
+            frontends: self.store(|k| &mut k.frontends, usize::MAX, |_| {}),
+            frontend_filter: self.store(|k| &mut k.filter, FRONTEND_FILTER_WORDS as usize, |_| {}),
+            shortcuts: self.store(|k| &mut k.shortcuts, SHORTCUT_PLACES as usize, |_| {}),
+            shortcut_mask: self.store(|k| &mut k.shortcut_mask, 1, |_| {}),
+            backends: self.store(|k| &mut k.backends, backend_capacity, Kernel::check_members),
+            members: self.store(|k| &mut k.members, MEMBER_CAPACITY, Kernel::check_members),
+            member_spill: self.store(|k| &mut k.member_spill, usize::MAX, Kernel::check_members),
+            source_ranges: self.store(|k| &mut k.ranges, usize::MAX, |_| {}),
+            backend_capacity,
+        };
+        (0..1000)
+            .find_map(|_| ServiceMaps::from_stores(stores()).ok())
+            .expect("no agent has started")
+    }
+
+    fn store<K, V>(
+        &self,
+        entries: fn(&mut Kernel) -> &mut BTreeMap<K, V>,
+        capacity: usize,
+        check: fn(&Kernel),
+    ) -> Box<Store<K, V>> {
+        Box::new(Store { shared: self.clone(), entries, capacity, check })
+    }
+}
+
+impl Elements for Shared {
+    fn update(&mut self, removed: &[Element], added: &[Element]) -> io::Result<()> {
+        let mut table = self.kernel().table.clone();
+        assert!(
+            removed.iter().all(|element| table.remove(element)),
+            "an absent element is removed"
+        );
+        table.extend(added);
+        self.kernel().write_table(table)
+    }
+
+    fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
+        self.kernel().write_table(elements.collect())
+    }
+
+    fn take_connections(&mut self, _: &Address) -> io::Result<u64> {
+        Ok(0)
+    }
+}
+
+/// The model's `backend_ids` map.
+struct Ids(Shared);
+
+impl WriteMap<Address, u32> for Ids {
+    fn put(&mut self, backend: &Address, id: &u32) -> io::Result<()> {
+        let kernel = &mut self.0.kernel();
+        let outcome = kernel.write(|kernel| _ = kernel.backend_ids.insert(*backend, *id));
+        kernel.expects_all_ids &= outcome.is_ok();
+        kernel.check_tags();
+        outcome
+    }
+
+    fn delete(&mut self, backend: &Address) -> io::Result<()> {
+        self.0.kernel().write(|kernel| _ = kernel.backend_ids.remove(backend))
+    }
+}
+
+/// One of the model's Service maps. As an array, it stores only the values that are not zero.
+struct Store<K, V> {
+    shared: Shared,
+    entries: fn(&mut Kernel) -> &mut BTreeMap<K, V>,
+    capacity: usize,
+    /// A further check, which only writes to this map can break.
+    check: fn(&Kernel),
+}
+
+impl<K, V> Store<K, V> {
+    fn change(&self, change: impl FnOnce(&mut BTreeMap<K, V>)) -> io::Result<()> {
+        self.shared.kernel().write(|kernel| {
+            change((self.entries)(kernel));
+            (self.check)(kernel);
+        })
+    }
+}
+
+impl<K: Copy + Ord, V: Copy> WriteMap<K, V> for Store<K, V> {
+    fn put(&mut self, key: &K, value: &V) -> io::Result<()> {
+        if (self.entries)(&mut self.shared.kernel()).len() == self.capacity {
+            return Err(io::ErrorKind::ArgumentListTooLong.into());
+        }
+        self.change(|entries| _ = entries.insert(*key, *value))
+    }
+
+    fn delete(&mut self, key: &K) -> io::Result<()> {
+        self.change(|entries| _ = entries.remove(key))
+    }
+}
+
+impl<K: Copy + Ord, V: Copy> Map<K, V> for Store<K, V> {
+    fn get(&self, key: &K) -> io::Result<Option<V>> {
+        Ok((self.entries)(&mut self.shared.kernel()).get(key).copied())
+    }
+
+    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<K>> + '_> {
+        Box::new((self.entries)(&mut self.shared.kernel()).clone().into_keys().map(Ok))
+    }
+}
+
+impl Scan<Address, Frontend> for Store<Address, Frontend> {
+    fn scan(&self, visit: &mut dyn FnMut(Address, Frontend)) -> io::Result<()> {
+        let entries = (self.entries)(&mut self.shared.kernel()).clone();
+        entries.into_iter().for_each(|(address, entry)| visit(address, entry));
+        Ok(())
+    }
+}
+
+impl<V: Copy + Default + PartialEq> Scan<u32, V> for Store<u32, V> {
+    fn scan(&self, visit: &mut dyn FnMut(u32, V)) -> io::Result<()> {
+        (0..self.capacity as u32)
+            .try_for_each(|index| self.read(index).map(|value| visit(index, value)))
+    }
+}
+
+impl<V: Copy + Default + PartialEq> ArrayMap<V> for Store<u32, V> {
+    fn read(&self, index: u32) -> io::Result<V> {
+        Ok(self.get(&index)?.unwrap_or_default())
+    }
+
+    /// A write that changes nothing is skipped, since each start writes the whole prefilter.
+    fn write(&mut self, index: u32, value: &V) -> io::Result<()> {
+        assert!((index as usize) < self.capacity);
+        match *value {
+            value if value == self.read(index)? => Ok(()),
+            value if value == V::default() => self.delete(&index),
+            value => self.change(|entries| _ = entries.insert(index, value)),
+        }
+    }
+}
