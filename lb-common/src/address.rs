@@ -1,3 +1,5 @@
+//! The address type that every map uses, for IPv4 and IPv6 alike.
+
 use core::{
     fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -5,7 +7,8 @@ use core::{
 
 use crate::map_type;
 
-/// An IPv6 address, or an IPv4 address in mapped form.
+/// An IPv6 address, or an IPv4 address in the mapped form `::ffff:a.b.c.d` (RFC 4291, section
+/// 2.5.5.2).
 pub type Ip = [u8; 16];
 
 /// The protocols that a Service port can have, by IP protocol number.
@@ -21,7 +24,7 @@ pub enum Protocol {
 impl Protocol {
     pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
 
-    /// The name that Kubernetes uses.
+    /// Returns the protocol's name as Kubernetes spells it.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Tcp => "TCP",
@@ -31,27 +34,31 @@ impl Protocol {
     }
 }
 
-/// Which clients a frontend's entry is for. One address and port can have an entry in each scope.
+/// The clients that a frontend's entry applies to. One address and port can have an entry in each
+/// scope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Scope {
-    /// Pods and the node itself, and outside clients too unless they have an entry of their own.
+    /// The entry applies to pods and the node itself, and also to outside clients unless there is a
+    /// separate entry for them.
     Inside,
-    /// Outside clients of a Service with `externalTrafficPolicy: Local`.
+    /// The entry applies to outside clients of a Service with `externalTrafficPolicy: Local`.
     Outside,
-    /// The node's own sockets, at a NodePort on loopback.
+    /// The entry applies to the node's own sockets when they dial a NodePort on loopback.
     Host,
 }
 
 map_type! {
-    /// A frontend or a backend. The port is in host order, so that `bpftool` prints it readably.
+    /// The IP address, port and protocol of a frontend or a backend. The port is in host byte
+    /// order, so that `bpftool` prints it readably.
     #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
     #[repr(align(4))]
     pub struct Address, 20 bytes {
         pub ip: Ip,
         pub port: u16,
         pub protocol: u8,
-        /// A [`Scope`]. Only the keys of frontends have one other than [`Scope::Inside`].
+        /// This holds a [`Scope`]. It is [`Scope::Inside`] everywhere except in the key of a
+        /// frontend.
         pub scope: u8,
     }
 }
@@ -65,7 +72,7 @@ impl Address {
         Self { ip: ip.octets(), port, protocol: protocol as u8, scope: Scope::Inside as u8 }
     }
 
-    /// The same port, protocol and scope at another IP address.
+    /// Returns a copy with another IP address.
     pub fn at(&self, ip: IpAddr) -> Self {
         Self { ip: Self::new(ip, 0, Protocol::Tcp).ip, ..*self }
     }
@@ -104,7 +111,7 @@ impl Address {
         a | b == 0 && c == 0xffff_u32.to_be()
     }
 
-    /// Whether it is `127.0.0.1` or `::1`.
+    /// Whether the IP address is `127.0.0.1` or `::1`.
     #[inline(always)]
     pub fn is_localhost(&self) -> bool {
         let [a, b, c, d] = self.ip_words();
@@ -112,13 +119,14 @@ impl Address {
         a | b == 0 && (c == 0 || self.is_ipv4()) && d == localhost.to_be()
     }
 
-    /// The words of an IPv4 address in mapped form, from its one in network order.
+    /// Converts an IPv4 address in network byte order to the four words of its mapped form.
     #[inline(always)]
     pub const fn mapped(ipv4: u32) -> [u32; 4] {
         [0, 0, 0xffff_u32.to_be(), ipv4]
     }
 
-    /// The address as four words in network order, as the kernel holds it.
+    /// Returns the IP address as four words in network byte order, which is how the kernel holds
+    /// it.
     #[inline(always)]
     pub fn ip_words(&self) -> [u32; 4] {
         let (words, _) = self.ip.as_chunks::<4>();
@@ -135,7 +143,8 @@ impl Address {
         words[3] = d.to_ne_bytes();
     }
 
-    /// A hash that changes whenever the seed or any one word of the address does.
+    /// Hashes the address with a seed. A change to the seed or to any one word always changes the
+    /// result.
     #[inline(always)]
     pub fn mixed_into(&self, seed: u32) -> u32 {
         let [a, b, c, d] = self.ip_words();
@@ -144,7 +153,8 @@ impl Address {
         mix(mix(mix(mix(mix(seed, a), b), c), d), rest)
     }
 
-    /// Equality whatever the scope. By words, as `==` becomes a loop over bytes in a kernel program.
+    /// Compares everything but the scope. It compares whole words, because `==` compiles to a loop
+    /// over bytes in a kernel program.
     #[inline(always)]
     pub fn same(&self, other: &Self) -> bool {
         self.difference(other) == 0
@@ -155,6 +165,7 @@ impl Address {
         Self { ip: other.ip, ..*self }.same(self)
     }
 
+    /// Returns zero if the addresses are the [`same`](Self::same), and does so without a branch.
     #[inline(always)]
     pub fn difference(&self, other: &Self) -> u32 {
         let (a, b) = (self.ip_words(), other.ip_words());

@@ -1,4 +1,4 @@
-//! What the programs count, and what they tell `nearside trace`.
+//! The counters that the programs keep, and the events that they send to `nearside trace`.
 
 use crate::{Address, map_type};
 
@@ -11,8 +11,8 @@ macro_rules! counters {
         }
 
         map_type! {
-            /// The one value of `counters`, for each CPU. nftables and conntrack count the rest of
-            /// these events.
+            /// The only value of the per-CPU map `counters`. The programs increment only some of
+            /// the fields, and the agent reads the other counts from nftables and conntrack.
             pub struct Counters, 104 bytes {
                 $(pub $field: u64,)+
             }
@@ -21,7 +21,8 @@ macro_rules! counters {
         impl Counter {
             pub const ALL: &[Self] = &[$(Self::$counter,)+];
 
-            /// What was done, an underscore, and why.
+            /// Returns the counter's name, which gives the action and then the cause, as in
+            /// `refused_no_backend`.
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$counter => stringify!($field),)+
@@ -42,7 +43,7 @@ macro_rules! counters {
 
 counters! {
     FlowOpened: flows_opened,
-    /// Given up for a newer one, because conntrack is full.
+    /// Conntrack was full, and dropped a flow to make room for a newer one.
     FlowEvicted: flows_evicted,
     NoBackend: refused_no_backend,
     RefusedNoLocalBackend: refused_no_local_backend,
@@ -58,19 +59,20 @@ counters! {
 }
 
 map_type! {
-    /// A record of the ring `decisions`: what a hook has done for a socket.
+    /// A record in the ring `trace_events`, which says what a hook has done for a socket.
     pub struct TraceEvent, 64 bytes {
         pub frontend: Address,
         pub backend: Address,
-        /// The calling process, and its name.
+        /// This is the id of the calling process, and `command` is its name.
         pub process: u32,
         pub command: [u8; 16],
-        /// An [`Counter`] or a [`PickMethod`].
+        /// This holds a [`Counter`] for a failure, or a [`PickMethod`] for a success.
         pub outcome: u32,
     }
 }
 
-/// How a backend was chosen. The numbers leave room for those of [`Counter`].
+/// How a backend was chosen. The numbers start above those of [`Counter`], because both enums are
+/// stored in [`TraceEvent::outcome`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u32)]
 pub enum PickMethod {
@@ -79,10 +81,10 @@ pub enum PickMethod {
 }
 
 map_type! {
-    /// The one value of `tracing`.
+    /// The only value of the map `tracing`, by which the agent turns trace events on.
     pub struct Tracing, 8 bytes {
         pub is_on: u32,
-        /// Decisions that the ring had no room for.
+        /// The number of trace events that were dropped because the ring was full.
         pub lost: u32,
     }
 }

@@ -1,23 +1,25 @@
-//! The flow cache: busy flows that TC rewrites and forwards itself.
+//! The types of the flow cache, which holds the busy flows that TC rewrites and forwards by itself.
 //!
-//! The agent enters a flow with the translation that conntrack has for it. TC fills in the rest, from
-//! a packet that it has watched go through the stack.
+//! The agent adds a flow with the NAT that conntrack has for it. TC fills in the next hop, by
+//! watching one of the flow's packets go through the network stack.
 
 use crate::{Address, address::mix, map_type};
 
-/// Two for each flow.
+/// Each flow takes two entries, one for each direction.
 pub const FLOW_CACHE_ENTRIES: usize = 16_384;
 pub const CACHE_FILTER_WORDS: u32 = 64;
 
-/// The bit that `cache_filter` has set for each frontend and backend of a cached flow.
+/// Returns the bit of `cache_filter` that is set while an address is the frontend or the backend of
+/// a cached flow.
 #[inline(always)]
 pub fn cache_filter_bit(filter_bit: u32) -> u32 {
     filter_bit % (CACHE_FILTER_WORDS * 64)
 }
 
 map_type! {
-    /// Key of `flow_cache`: a packet's ends as it arrives. As a record of the ring `busy_flows`, it
-    /// asks the agent to look at the flow.
+    /// The source and destination of a packet. As the key of `flow_cache`, it describes the packet
+    /// before NAT. As a record in the ring `busy_flows`, it asks the agent to consider the flow for
+    /// the cache.
     #[derive(PartialEq, Eq, Hash)]
     pub struct Tuple, 40 bytes {
         pub source: Address,
@@ -38,7 +40,8 @@ impl Tuple {
 }
 
 impl Address {
-    /// Quicker than [`Self::mixed_into`], since its products do not wait for each other.
+    /// Hashes the address faster than [`Self::mixed_into`], because the processor can do these
+    /// multiplications in parallel.
     #[inline(always)]
     pub fn fast_hash(&self, seed: u32) -> u32 {
         let [a, b, c, d] = self.ip_words();
@@ -58,45 +61,51 @@ pub enum Direction {
     Reply,
 }
 
+/// Whether the agent allows TC to forward a cached flow by itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u16)]
 pub enum Approval {
-    /// TC only finds out whether it could forward the flow. Conntrack still checks every segment.
+    /// TC only tests whether it could forward the flow, and conntrack still sees every segment.
     OnTrial,
     Granted,
 }
 
 map_type! {
-    /// Value of `flow_cache`: one direction of a flow.
+    /// The value of `flow_cache`, which describes one direction of a flow.
     pub struct CachedFlow, 112 bytes {
-        /// The ends with which conntrack lets the packet leave.
+        /// The packet's source and destination after conntrack's NAT.
         pub translated: Tuple,
-        /// A [`Direction`].
+        /// This holds a [`Direction`].
         pub direction: u16,
-        /// An [`Approval`].
+        /// This holds an [`Approval`].
         pub approval: u16,
-        /// Seconds since boot at which a packet last took the stack.
+        /// The time at which a packet last went through the network stack, in seconds since boot.
         pub last_pass: u32,
-        /// Not zero from then until that packet is seen leaving.
+        /// This is nonzero while a packet is in the stack and egress has yet to learn the next hop
+        /// from it.
         pub is_probing: u32,
-        /// How that packet came in. Only those that come in alike are forwarded.
+        /// How the packet that TC learnt from came in. Only packets that come in the same way are
+        /// forwarded.
         pub arrival: Arrival,
         pub next_hop: NextHop,
-        /// By the programs' clock, in milliseconds.
+        /// The time at which `next_hop` was learnt, in milliseconds on the programs' clock.
         pub learnt_at: u32,
-        /// A digest of the key, `translated` and `arrival`, or zero while nothing is learnt. The
-        /// kernel reuses a deleted entry's memory at once, so a program may be reading another flow's.
+        /// A checksum of the key, `translated` and `arrival`, or zero while no next hop is known.
+        /// The kernel reuses a deleted entry's memory at once, so a program needs the checksum to
+        /// tell that it is not reading another flow's entry. The name `seal` is part of the pinned
+        /// map's BTF.
         pub seal: u32,
-        /// Forwarded since `learnt_at`.
+        /// The number of bytes that TC has forwarded since `learnt_at`.
         pub bytes: u32,
         pub sequence: Sequence,
     }
 }
 
 map_type! {
+    /// The properties of an incoming packet that could change what the stack does with it.
     pub struct Arrival, 12 bytes {
         pub device: u32,
-        /// The frame's destination, or zeroes on a device that has no Ethernet header.
+        /// The frame's destination MAC address, or zeroes on a device that has no Ethernet header.
         pub mac: [u16; 3],
         pub dscp: u16,
     }
@@ -116,13 +125,15 @@ impl Arrival {
 }
 
 map_type! {
-    /// What the stack did with a packet, besides translating it.
+    /// Where the network stack has sent a packet, and with which link header and priority.
     pub struct NextHop, 24 bytes {
         pub device: u32,
         pub priority: u32,
-        /// Both addresses and the type. The type is zero on a device that has no such header.
+        /// The Ethernet header, with both addresses and the EtherType. The EtherType is zero if the
+        /// device has no such header.
         pub ethernet: [u16; 7],
-        /// That packet's size on the wire. A larger one might not fit the route.
+        /// The size on the wire of the packet that was watched. A larger packet might exceed the
+        /// route's MTU, so it goes through the stack.
         pub size: u16,
     }
 }
@@ -135,29 +146,31 @@ impl NextHop {
 }
 
 map_type! {
-    /// How far one side of a TCP connection has come. Conntrack no longer knows, once it misses
-    /// segments, so resets are checked against this.
+    /// The sequence numbers that one side of a TCP connection has reached. Conntrack misses the
+    /// segments of a cached connection, so TC checks resets against these numbers instead.
     pub struct Sequence, 12 bytes {
         pub is_known: u32,
-        /// The number that follows the last byte sent.
+        /// The sequence number that follows the last byte that this side has sent.
         pub next: u32,
         pub acknowledged: u32,
     }
 }
 
 impl Sequence {
-    /// More than any window, and far less than half of the sequence space.
+    /// This is more than any window in practice, and far less than half of the sequence space.
     const MAX_IN_FLIGHT: u32 = 1 << 26;
 
-    /// After a segment that ends at `end`. A retransmission does not move it back.
+    /// Returns the state after a segment that ends at `end`. A retransmission does not move `next`
+    /// back.
     #[inline(always)]
     pub fn advanced(&self, end: u32, acknowledged: u32) -> Self {
         let is_repeat = self.is_known != 0 && self.next.wrapping_sub(end) < Self::MAX_IN_FLIGHT;
         Self { is_known: 1, next: if is_repeat { self.next } else { end }, acknowledged }
     }
 
-    /// Whether this side could have sent a reset with this number: one between what the `other` has
-    /// acknowledged and what this one has sent (RFC 5961, section 3.2).
+    /// Whether this side could have sent a reset with this sequence number. The number must lie
+    /// between what the `other` side has acknowledged and what this side has sent (RFC 5961,
+    /// section 3.2).
     #[inline(always)]
     pub fn accepts_reset(&self, number: u32, other: &Self) -> bool {
         let in_flight = self.next.wrapping_sub(other.acknowledged);
@@ -169,17 +182,19 @@ impl Sequence {
     }
 }
 
-/// Value of `cache_devices`, whose key is the interface index. Flows of other devices take the stack.
+/// The value of `cache_devices`, whose key is the interface index. Flows that use a device with no
+/// entry go through the network stack.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u32)]
 pub enum DeviceUse {
-    /// Another tool's ingress filter must see every packet that comes in by it.
+    /// Cached packets may leave by the device but not enter by it, because another tool's ingress
+    /// filter must see every packet.
     OnlyEgress,
     Both,
 }
 
 map_type! {
-    /// Value of `meters`: counts one flow's packets for about a second.
+    /// The value of `meters`, which counts one flow's packets for about a second.
     pub struct Meter, 8 bytes {
         pub flow: u32,
         pub period: u16,

@@ -1,6 +1,11 @@
-//! Keys and values of nearside's BPF maps, shared by the kernel programs and the agent.
+//! The keys and values of nearside's BPF maps, shared by the kernel programs and the agent.
 //!
-//! These types are a stored format: pinned maps outlive the agent that wrote them.
+//! These types are a stored format, because pinned maps outlive the agent that wrote them. Their
+//! field names are visible too, since `bpftool` prints them from the maps' BTF.
+//!
+//! `service` and `shortcut` describe Services, and `socket` holds the state of the socket hooks.
+//! `packet`, `tag` and `flow_cache` belong to the packet path. `events` and `passive_health` are
+//! what the programs report, and `observations` is what one agent leaves for the next.
 #![no_std]
 
 mod address;
@@ -32,11 +37,12 @@ pub use socket::{
 };
 pub use tag::{Tag, Verdict};
 
-/// Each map whose layout has changed since version 1, with the version that it has now. Enter a map
-/// here when a type of its changes meaning.
+/// This lists each map whose layout has changed since version 1, with its current version. Add a
+/// map here whenever its key or value changes in meaning.
 const LAYOUTS: &[(&str, u32)] = &[("devices", 2)];
 
-/// Names the folder that a map is pinned in, so that no release adopts a map that it would misread.
+/// Returns the version in the name of the folder where a map is pinned. Separate folders keep a
+/// release from adopting a map that it would misread.
 pub fn layout_version(map: &str) -> u32 {
     LAYOUTS.iter().find(|(name, _)| *name == map).map_or(1, |&(_, version)| version)
 }

@@ -1,9 +1,10 @@
-//! What the packet path keeps, and what the agent tells it about the node.
+//! The map types of the packet path, and the hashes that its prefilter uses.
 
 use crate::{Address, Ip, SetId, map_type};
 
 map_type! {
-    /// The data of a key of `source_ranges`.
+    /// The data in a key of the `source_ranges` trie. A prefix covers the whole set id and the
+    /// leading bits of the client's address.
     pub struct RangeKey, 40 bytes {
         pub set: SetId,
         pub client: Ip,
@@ -15,7 +16,7 @@ impl RangeKey {
 }
 
 map_type! {
-    /// Value of `devices`, whose key is the interface index.
+    /// The value of `devices`, whose key is the interface index. Each field is 0 or 1.
     #[derive(PartialEq)]
     pub struct Device, 8 bytes {
         pub faces_pods: u32,
@@ -24,42 +25,48 @@ map_type! {
 }
 
 map_type! {
-    /// Value of `recent_picks`. A backend on the node itself answers under the frontend's address, so
-    /// only this tells whose answer it is.
+    /// The value of `recent_picks`, which remembers the backend that TC picked for a flow. A
+    /// backend on the node itself is seen replying only after reverse NAT, so passive health needs
+    /// this to tell which backend has replied.
     pub struct RecentPick, 8 bytes {
-        /// The digest of the request's tuple.
+        /// The hash of the request's tuple.
         pub flow: u32,
-        /// The `tag` of the backend's [`WatchSlot`](crate::WatchSlot).
+        /// This matches the `tag` of the backend's [`WatchSlot`](crate::WatchSlot).
         pub watch_tag: u32,
     }
 }
 
 map_type! {
-    /// The one value of `host`.
+    /// The only value of the map `host`, which identifies the node's own network namespace.
     pub struct Host, 16 bytes {
         pub namespace_cookie: u64,
-        /// While not zero, a socket of the agent's with this mark reveals the cookie.
+        /// While this is nonzero, a `connect` on an agent's socket with this mark makes the hook
+        /// fill in the cookie. Kernels before 5.14 offer no other way to read it.
         pub token: u64,
     }
 }
 
-/// The words of a table with a place for each [`filter_bit`].
+/// The number of 64-bit words in a bitmap that has a bit for every [`filter_bit`].
 pub const FILTER_WORDS: u32 = 1024;
-/// `frontend_filter` has each frontend's [`filter_bit`] set, and its [`block_bit`].
+/// The size of `frontend_filter`, in which each frontend's [`filter_bit`] and [`block_bit`] are
+/// set.
 pub const FRONTEND_FILTER_WORDS: u32 = FILTER_WORDS + BLOCK_WORDS;
 const BLOCK_WORDS: u32 = 256;
 
-/// A cheap 16-bit hash, by which most packets show that they are no Service's.
+/// Computes a cheap 16-bit hash, with which the prefilter can tell that most packets are not for a
+/// Service.
 #[inline(always)]
 pub fn filter_bit(last_ip_word: u32, port: u16) -> u32 {
-    // A product carries a change only upward, so the byte that differs most must be the lowest.
+    // A multiplication spreads a change only toward the higher bits. So the address is converted to
+    // host order, which puts the byte that varies most at the low end.
     (u32::from_be(last_ip_word).wrapping_mul(0x9e37_79b1) ^ u32::from(port))
         .wrapping_mul(0x85eb_ca6b)
         >> 16
 }
 
-/// One bit for all addresses that differ only in the last two bytes of the IP. Few are set, and they
-/// stay in the processor's cache, however many Services there are.
+/// Returns one bit for a whole block of addresses that differ only in the last two bytes of the IP.
+/// Few of these bits are set however many Services there are, so they stay in the processor's
+/// cache.
 #[inline(always)]
 pub fn block_bit(last_ip_word: u32, port: u16) -> u32 {
     let block = u32::from_be(last_ip_word) & 0xffff_0000 | u32::from(port);

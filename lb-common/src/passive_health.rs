@@ -1,30 +1,35 @@
-//! What the kernel notices about backends, as a side effect of real traffic.
+//! The types of passive health, by which the programs notice failing backends in real traffic.
 
 use crate::{Address, map_type};
 
 map_type! {
-    /// Value of `witnesses`: a slot that watches one backend at a time. Times are milliseconds.
+    /// The value of `watch_slots`, which tracks one backend at a time. Its times are in
+    /// milliseconds.
     pub struct WatchSlot, 40 bytes {
         pub backend: Address,
-        /// The backend's filter bit and protocol, which is all that most packets are compared with.
+        /// This combines the backend's filter bit and protocol, so that a packet can be matched to
+        /// the slot with one comparison.
         pub tag: u32,
-        /// Zero unless a request is unanswered.
+        /// The time of the backend's oldest unanswered request, or zero if there is none.
         pub waiting_since: u32,
         pub last_report: u32,
-        /// Not zero if the agent wants to hear of the next answer.
+        /// This is nonzero if the backend is new or has failed, so that its next reply is reported
+        /// to the agent.
         pub reports_next_reply: u32,
-        /// Not zero if a TCP socket has dialled it since its last answer.
+        /// This is nonzero if a TCP connection to the backend has been started since its last
+        /// reply.
         pub is_connecting: u16,
-        /// Not zero once its silence has been reported, after which it need not keep the slot.
+        /// This is nonzero once a timeout has been reported. Another backend may then take over the
+        /// slot.
         pub is_silent: u16,
     }
 }
 
 map_type! {
-    /// A record of the ring `signs`.
+    /// A record in the ring `health_events`.
     pub struct HealthEvent, 24 bytes {
         pub backend: Address,
-        /// A [`HealthEventKind`].
+        /// This holds a [`HealthEventKind`].
         pub kind: u32,
     }
 }
@@ -32,7 +37,7 @@ map_type! {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u32)]
 pub enum HealthEventKind {
-    /// For the first time, or for the first time since a failure.
+    /// The backend has replied for the first time, or for the first time since a failure.
     Answered,
     Refused,
     Silent,

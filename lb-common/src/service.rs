@@ -1,28 +1,30 @@
-//! What the agent tells the kernel about Services.
+//! The map types in which the agent describes Services to the kernel programs.
 
 use crate::{Address, Ip, map_type};
 
 map_type! {
-    /// Value of `frontends`, whose key is the frontend's [`Address`].
+    /// The value of `frontends`, whose key is the frontend's [`Address`].
     #[derive(PartialEq, Eq)]
     pub struct Frontend, 128 bytes {
-        /// Stands for the Service port, so that its frontends share their affinity. The upper half
-        /// stands for its namespace.
+        /// A hash that identifies the Service port, so that all of its frontends share their
+        /// affinity entries. The upper 32 bits identify the Service's namespace.
         pub service_port: u64,
-        /// Counted by the programs, from zero with each change of the entry.
+        /// The number of connections that the hooks have counted since the agent last wrote this
+        /// entry.
         pub connections: u64,
-        /// With the frontend's address, names the set of backends in use.
+        /// The generation and the frontend's address together identify the current set of backends.
         pub generation: u32,
-        /// The size of that set. Zero refuses clients.
+        /// The number of backends that take new connections. If it is zero, clients are refused.
         pub count: u32,
-        /// Zero without ClientIP affinity.
+        /// The timeout of ClientIP affinity, or zero if the Service has no affinity.
         pub affinity_seconds: u32,
-        /// How many source ranges follow the backends in the set. With none, every client may come.
+        /// The number of source ranges, which follow the backends in the set. If it is zero, every
+        /// client is allowed.
         pub ranges: u16,
         pub flags: u8,
-        /// Where the backends are, as an index into [`Frontend::TIERS`].
+        /// The tier that the backends come from, as an index into [`Frontend::TIERS`].
         pub tier: u8,
-        /// Copies of the set's first slots, which spare most picks a second lookup.
+        /// Copies of the set's first backends, which save most picks a lookup in `backends`.
         pub first: [CheckedBackend; Frontend::FIRST],
     }
 }
@@ -32,30 +34,38 @@ impl Frontend {
     pub const TIERS: [&str; 8] =
         ["none", "node", "pool", "zone", "cluster", "any", "label", "hints"];
 
-    /// Outside clients have a frontend of their own, with the scope [`Scope::Outside`].
+    /// This flag means that outside clients use a separate entry, with the scope
+    /// [`Scope::Outside`].
     pub const HAS_OUTSIDE: u8 = 1;
-    /// A Local policy has left the set empty, and other nodes have endpoints.
+    /// This flag means that a Local traffic policy has left the set empty, although other nodes
+    /// have endpoints.
     pub const ONLY_ELSEWHERE: u8 = 2;
-    /// One of the node's addresses is in the source ranges.
+    /// This flag means that one of the node's own addresses is in the source ranges.
     pub const ADMITS_HOST: u8 = 4;
-    /// To outside clients it is no frontend at all.
+    /// This flag means that packets from outside clients are left untouched, as if there were no
+    /// frontend.
     pub const ONLY_INSIDE: u8 = 8;
-    /// The node holds this ClusterIP itself, as NodeLocal DNSCache makes it. The hooks leave it to
-    /// the packet path, where the holder's `notrack` rules decide who gets the traffic.
+    /// This flag means that the ClusterIP is assigned to a device of the node, as NodeLocal
+    /// DNSCache does. The hooks leave such a frontend to the packet path, where that tool's
+    /// `notrack` rules decide who gets the traffic.
     pub const HELD_BY_NODE: u8 = 16;
 
-    /// Those of its backends and source ranges. Draining backends follow them.
+    /// Returns the number of slots that the backends and source ranges take. The draining backends
+    /// come after these slots, and are not counted anywhere.
     pub fn slots(&self) -> u32 {
         self.count + u32::from(self.ranges)
     }
 }
 
 map_type! {
-    /// A backend with proof of whose it is. The kernel reuses a replaced entry's memory at once, so
-    /// a program can find another frontend's bytes in the entry that it has just looked up.
+    /// A backend with a checksum that ties it to its frontend. The kernel reuses a replaced entry's
+    /// memory at once, so a program can find another frontend's bytes in the entry that it has just
+    /// looked up.
     #[derive(PartialEq, Eq)]
     pub struct CheckedBackend, 24 bytes {
         pub backend: Address,
+        /// This holds the [`checksum`](Self::checksum). The name `seal` is part of the pinned map's
+        /// BTF.
         pub seal: u32,
     }
 }
@@ -72,10 +82,10 @@ impl CheckedBackend {
 }
 
 map_type! {
-    /// A set of backends, which never changes once its frontend points at it.
+    /// Identifies a set of backends. A set never changes once its frontend points at it.
     ///
-    /// The frontend is part of the name, so a stale or torn generation can miss but can never
-    /// lead to another frontend's backends.
+    /// The frontend is part of the id, so a lookup with a stale or torn generation can fail, but
+    /// can never find another frontend's backends.
     #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
     pub struct SetId, 24 bytes {
         pub frontend: Address,
@@ -84,9 +94,9 @@ map_type! {
 }
 
 map_type! {
-    /// Key of `backends`, whose value is the backend's [`Address`]. A source range is an address
-    /// with no protocol, whose port is the length of its prefix. The slots after the ranges hold the
-    /// draining backends, which keep their flows and get no new ones.
+    /// The key of `backends`. A set's first slots hold the [`Address`] of each backend. Its source
+    /// ranges come next, in an encoding that only the agent reads. The last slots hold the draining
+    /// backends, which keep their flows and get no new ones.
     #[derive(PartialEq, Eq, PartialOrd, Ord)]
     pub struct SlotKey, 28 bytes {
         pub set: SetId,
@@ -95,8 +105,9 @@ map_type! {
 }
 
 map_type! {
-    /// Key of `members`, which tells in one lookup whether a remembered backend is still in use.
-    /// The value is its slot. Only the sets of UDP frontends and those with affinity are listed.
+    /// The key of `members`, which tells in one lookup whether a remembered backend is still in a
+    /// set. The value is the backend's slot. Only the sets of UDP frontends and of frontends with
+    /// affinity are listed.
     #[derive(PartialEq, Eq, PartialOrd, Ord)]
     pub struct MemberKey, 44 bytes {
         pub set: SetId,
@@ -105,24 +116,25 @@ map_type! {
 }
 
 impl MemberKey {
-    /// Its length as a prefix in `member_spill`.
+    /// The prefix length with which a whole key is stored in the `member_spill` trie.
     pub const BITS: u32 = 8 * size_of::<Self>() as u32;
 }
 
 map_type! {
-    /// Key of `affinity`.
+    /// The key of `affinity`, which remembers each client's backend for ClientIP affinity.
     pub struct AffinityKey, 24 bytes {
         pub service_port: u64,
-        /// For a socket, eight `0xff` bytes and then its network namespace's cookie.
+        /// The client's IP address. A socket has none before it connects, so the hooks use eight
+        /// `0xff` bytes followed by the cookie of its network namespace.
         pub client: Ip,
     }
 }
 
 map_type! {
-    /// Value of `affinity`.
+    /// The value of `affinity`.
     pub struct Affinity, 24 bytes {
         pub backend: Address,
-        /// Seconds since boot.
+        /// The time of the client's last connection, in seconds since boot.
         pub last_used: u32,
     }
 }

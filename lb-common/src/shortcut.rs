@@ -1,33 +1,40 @@
-//! A plain IPv4 TCP frontend with its backends, in half a line of the processor's cache.
+//! A shortcut is a copy of a simple IPv4 TCP frontend and its backends that fits in half a cache
+//! line.
 //!
-//! A lookup in `frontends` waits for memory two or three times in a row, which is half of all that
-//! nearside adds to a `connect`. The smaller this table is, the shorter is the one wait that is left.
+//! A lookup in `frontends` misses the processor's cache two or three times in a row, which is half
+//! of all the time that nearside adds to a `connect`. A shortcut needs one memory access, and the
+//! smaller its table is, the faster that access is.
 
 use crate::{Address, Frontend, Protocol, address::mix, map_type};
 
 map_type! {
-    /// Value of `shortcuts`. It repeats an entry of `frontends`, and may be missing but never stale.
+    /// The value of the array `shortcuts`, whose elements are called places. It repeats an entry of
+    /// `frontends`, and may be missing but is never stale.
     #[derive(PartialEq, Eq)]
     pub struct Shortcut, 32 bytes {
-        /// The frontend. Its port is zero in an empty place.
+        /// This is the frontend's address, and `port` is its port. An empty place has the port
+        /// zero.
         pub ip: [u8; 4],
         pub port: u16,
         pub backend_port: u16,
-        /// Zeroes follow the last.
+        /// The backends' addresses come first, and the unused elements are zero.
         pub backends: [[u8; 4]; 3],
-        /// A hash of the above, since a program can read a place while the agent writes it.
+        /// A checksum of the fields above, which is needed because a program can read a place while
+        /// the agent writes it. The name `seal` is part of the pinned map's BTF.
         pub seal: u32,
-        /// Those that the entry in `frontends` has missed.
+        /// The number of connections made through this shortcut, which the entry in `frontends`
+        /// does not count.
         pub connections: u64,
     }
 }
 
 impl Shortcut {
-    /// A frontend has a place in one row, or none.
+    /// The number of places in a row. A frontend hashes to one row, and gets no shortcut if that
+    /// row is full.
     pub const ROW: u32 = 8;
     pub const MAX_ROWS: u32 = 2048;
 
-    /// `None` if the entry says more than a shortcut can.
+    /// Returns `None` if a shortcut cannot express everything in the entry.
     pub fn new(frontend: &Address, entry: &Frontend) -> Option<Self> {
         let backends = entry.first.get(..entry.count as usize)?;
         let mut shortcut = Self {
@@ -51,8 +58,9 @@ impl Shortcut {
         (is_exact && is_plain).then_some(shortcut)
     }
 
-    /// The place in its row that is a frontend's first choice, its second, and so on. The second is in
-    /// the same line of the cache. The mask is one less than the number of rows in use.
+    /// Returns the index of the place that a frontend tries first, second and so on, as `choice`
+    /// counts from zero. The first two places share a cache line. `mask` is one less than the
+    /// number of rows in use.
     #[inline(always)]
     pub fn place(frontend: &Address, mask: u32, choice: u32) -> u32 {
         frontend.filter_bit() & (mask * Self::ROW + Self::ROW - 1) ^ choice
@@ -63,19 +71,22 @@ impl Shortcut {
         tcp_address(u32::from_ne_bytes(self.ip), self.port)
     }
 
-    /// Cheaper than the kernel's random numbers. The count moves on a socket that dials again.
+    /// Returns a number to pick a backend by, more cheaply than the kernel's random generator. The
+    /// connection count is mixed in so that a socket that connects again can get another backend.
     #[inline(always)]
     pub fn random_for(&self, socket_cookie: u64) -> u32 {
         mix(self.seal, socket_cookie as u32).wrapping_add(self.connections as u32)
     }
 
-    /// `None` if this is another frontend's, or half written. Ask a copy.
+    /// Picks a backend, or returns `None` if the shortcut is another frontend's or is half written.
+    /// Call this on a copy, since the map's value can change after the check.
     #[inline(always)]
     pub fn backend(&self, frontend: &Address, random: u32) -> Option<Address> {
         if !self.frontend().same(frontend) || self.seal != self.checksum() {
             return None;
         }
-        // By shifts, because early Linux 5.10 rejects a variable index into the stack.
+        // The backend is selected by shifts, because early versions of Linux 5.10 reject a variable
+        // index into the stack.
         let [a, b, c] = self.backend_words().map(u64::from);
         let slot = random.checked_rem(self.count())?;
         let pair = if slot < 2 { a | b << u32::BITS } else { c };

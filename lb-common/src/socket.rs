@@ -1,34 +1,39 @@
-//! What the hooks remember about a socket.
+//! The map types in which the socket hooks remember what they have done for a socket.
 
 use crate::{Address, Ip, map_type};
 
-/// The `SO_PRIORITY` of the agent's own sockets, which are never translated, so that no Service can
-/// cut the agent off. Only a privileged process can set it, and queues treat it as priority 0.
+/// The `SO_PRIORITY` of the agent's own sockets. Such sockets are never translated, so no Service
+/// can cut the agent off from the API server. Only a privileged process can set this priority, and
+/// queues treat it as priority 0.
 pub const BYPASS_PRIORITY: u32 = 0x6e73_0000;
 
-/// A connected UDP socket with no backend is parked on the discard port of its own address. That
-/// needs no route, keeps its source address, and makes the kernel refuse what it sends.
+/// A connected UDP socket with no backend is parked, which means that it is connected to this port
+/// of its own address. That needs no route, keeps the socket's source address, and makes the kernel
+/// refuse what the socket sends. Port 9 is the discard port.
 pub const PARKING_PORT: u16 = 9;
 
 map_type! {
-    /// Value of `connections`: what a connected socket dialled, and where it was sent.
+    /// The value of the socket storage `connections`, which records the frontend that a connected
+    /// socket dialled and the backend that it got.
     pub struct Connection, 40 bytes {
         pub frontend: Address,
-        /// The socket's own address with [`PARKING_PORT`] while it waits for a backend.
+        /// While the socket is parked, this is the socket's own address with [`PARKING_PORT`].
         pub backend: Address,
     }
 }
 
 map_type! {
-    /// Value of `streams`: a slot that one TCP socket at a time uses in place of a [`Connection`].
+    /// The value of `streams`. A TCP socket borrows one of these slots, which is cheaper than
+    /// allocating a [`Connection`].
     pub struct Stream, 32 bytes {
-        /// The owner, or the last one if `claims` is zero.
+        /// The socket that owns the slot, or the last owner if `claims` is zero.
         pub socket_cookie: u64,
         pub claims: u32,
-        /// The frontend. Its port is zero once the socket has dialled something else.
+        /// This is the frontend's address, and `port` is its port. The port is set to zero if the
+        /// socket later connects to something that is not a Service.
         pub ip: Ip,
         pub port: u16,
-        /// The backend's filter bit.
+        /// The backend's [`filter_bit`](crate::filter_bit), which stands in for its address.
         pub backend: u16,
     }
 }
@@ -41,10 +46,12 @@ map_type! {
 }
 
 map_type! {
-    /// A socket's latest pairs. Older ones move to the shared map `datagram_spill`.
+    /// A ring of a UDP socket's latest address translations. Older pairs move to the shared map
+    /// `datagram_spill`.
     pub struct Recent, 164 bytes {
         pub pairs: [Pair; Recent::CAPACITY],
-        /// How many pairs were ever added.
+        /// The number of pairs that have ever been added, which also says which one is overwritten
+        /// next.
         pub added: u32,
     }
 }
@@ -54,21 +61,24 @@ impl Recent {
 }
 
 map_type! {
-    /// Value of `datagrams`: the Services that a UDP socket has sent to.
+    /// The value of the socket storage `datagrams`, which records the Services that a UDP socket
+    /// has sent to.
     pub struct Datagrams, 328 bytes {
-        /// From frontend to the backend chosen for it.
+        /// This maps each frontend to the backend that was chosen for it.
         pub choices: Recent,
-        /// From backend to the frontend that its replies seem to come from.
+        /// This maps each backend to the frontend that its replies must appear to come from, for
+        /// reverse NAT.
         pub replies: Recent,
     }
 }
 
 map_type! {
-    /// Key of `datagram_spill`, whose value is the other half of the [`Pair`].
+    /// The key of `datagram_spill`, whose value is the `to` address of the [`Pair`].
     pub struct SpillKey, 32 bytes {
         pub socket_cookie: u64,
         pub from: Address,
-        /// 0 for [`Datagrams::choices`], 1 for [`Datagrams::replies`].
+        /// This is 0 for a pair of [`Datagrams::choices`], and 1 for a pair of
+        /// [`Datagrams::replies`].
         pub table: u32,
     }
 }

@@ -1,4 +1,5 @@
-//! Builds the kernel programs, which `datapath` embeds.
+//! The agent's build script. It compiles the kernel programs, which `datapath` embeds, and fails
+//! the build if one of them needs too much stack.
 
 mod stack;
 
@@ -8,7 +9,8 @@ use std::{
     process::Command,
 };
 
-/// Of the kernel's 512 bytes. The rest is a margin for another compiler's choices.
+/// The kernel allows 512 bytes of stack. The rest is a margin, because another version of the
+/// compiler may need more.
 const MAX_STACK: u32 = 448;
 
 fn main() {
@@ -25,17 +27,19 @@ fn main() {
         _ => "bpfel-unknown-none",
     };
     let architecture = format!("--cfg=bpf_target_arch=\"{}\"", env_var("CARGO_CFG_TARGET_ARCH"));
-    // Without the last, every small copy and zeroing becomes a call to a loop over bytes.
+    // Without the last flag, every small copy or zeroing becomes a call to a loop over bytes.
     let flags = [&architecture, "-Clink-arg=--btf", "-Clink-arg=--disable-expand-memcpy-in-order"];
     let out_dir = PathBuf::from(env_var("OUT_DIR"));
-    // A folder of its own, because the outer cargo holds the lock on the usual one.
+    // The programs need a target folder of their own, because the outer cargo holds the lock on the
+    // usual one.
     let target_dir = env::var_os("EBPF_TARGET_DIR").map_or(out_dir.join("ebpf"), PathBuf::from);
 
     let status = Command::new(env_var("CARGO"))
         .args(["build", "--locked", "--package", "lb-ebpf", "--profile", "ebpf"])
         .args(["--target", target, "-Zbuild-std=core", "--target-dir"])
         .arg(&target_dir)
-        // The BPF target has no prebuilt `core`. This lets a stable compiler build one.
+        // The BPF target has no prebuilt `core`, and this variable lets a stable compiler build
+        // one.
         .env("RUSTC_BOOTSTRAP", "1")
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
@@ -47,7 +51,8 @@ fn main() {
         );
         return;
     }
-    // A later build may replace what is in a shared folder.
+    // The object is copied because the target folder may be shared, and a later build could replace
+    // it there.
     let object = out_dir.join("lb-ebpf");
     fs::copy(target_dir.join(target).join("ebpf/lb-ebpf"), &object).expect("cargo has built it");
     let object = without_dwarf(&object).unwrap_or_else(|| {
@@ -74,7 +79,8 @@ fn env_var(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"))
 }
 
-/// DWARF is five sixths of the object, and has no use once BTF has been made from it.
+/// Strips the DWARF, which makes up five sixths of the object and is not needed once the linker has
+/// made BTF from it.
 fn without_dwarf(object: &Path) -> Option<PathBuf> {
     let sysroot = PathBuf::from(output_of(&env_var("RUSTC"), "--print=sysroot")?);
     let tools = sysroot.join("lib/rustlib").join(env_var("HOST")).join("bin");
@@ -87,7 +93,8 @@ fn without_dwarf(object: &Path) -> Option<PathBuf> {
     status.ok()?.success().then_some(stripped)
 }
 
-/// Packed relocations take a fiftieth of the room. Only glibc 2.36 and later can read them.
+/// Whether the agent can be linked with packed relocations (`DT_RELR`), which take a fiftieth of
+/// the space. Only glibc 2.36 and later can load them.
 fn can_pack_relocations() -> bool {
     let minor_version = || {
         let version = output_of("getconf", "GNU_LIBC_VERSION")?;

@@ -1,7 +1,8 @@
 //! Works out how much stack each kernel program needs, as the verifier of Linux 5.10 counts it.
 //!
-//! That one rounds each function's frame up to 32 bytes, and adds the frames of the deepest chain of
-//! calls. Later kernels are more lenient, so a program can pass every test here and not load there.
+//! That verifier rounds each function's frame up to 32 bytes, and adds up the frames of the deepest
+//! chain of calls (`check_max_stack_depth`). Later kernels are more lenient, so a program could
+//! pass every test on a new kernel and still fail to load on 5.10.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,12 +19,13 @@ const FRAME_UNIT: u32 = 32;
 const CALL: u8 = 0x85;
 const MOVE_REGISTER: u8 = 0xbf;
 const ADD_CONSTANT: u8 = 0x07;
-/// The low three bits of an opcode.
+/// These are instruction classes, which are the low three bits of an opcode.
 const LOAD: u8 = 1;
 const STORE_CONSTANT: u8 = 2;
 const STORE: u8 = 3;
 
-/// By program, the frames of its deepest chain of calls in bytes, outermost first.
+/// Returns, for each program, the frame sizes in bytes along its deepest chain of calls, outermost
+/// first.
 pub fn deepest_chains(object: &[u8]) -> Result<BTreeMap<String, Vec<u32>>, Box<dyn Error>> {
     let mut object = Object::parse(object)?;
     let sections = object.functions.keys().map(|&(section, _)| section).collect();
@@ -51,7 +53,8 @@ fn callee(code: &[bpf_insn], index: usize) -> Option<usize> {
     index.checked_add_signed(call.imm as isize + 1).filter(|_| is_call)
 }
 
-/// The lowest address of the stack that a function accesses or points at.
+/// Returns the size of a function's frame, which is given by the lowest stack address that the
+/// function accesses or points at.
 fn frame(function: &[bpf_insn]) -> u32 {
     let mut is_frame_pointer = [false; 16];
     is_frame_pointer[usize::from(FRAME_POINTER)] = true;

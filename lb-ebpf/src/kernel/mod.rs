@@ -1,4 +1,9 @@
-//! Safe wrappers around the kernel's helpers and contexts. All of this crate's `unsafe` is here.
+//! Safe wrappers around the kernel's helpers and contexts. All of this crate's `unsafe` code is
+//! here.
+//!
+//! `sock_addr`, `sock_ops` and `skb` each wrap one kind of program context, and `volatile` guards
+//! every access to a map's value. This file has the settings that the agent fills in, the clocks,
+//! and two ways to steer the compiler.
 #![expect(unsafe_code, reason = "helpers and contexts are raw pointers")]
 
 mod skb;
@@ -26,7 +31,8 @@ pub use volatile::{Entries, Shared};
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 
-/// Set by the agent as it loads the programs. The verifier skips the code that this rules out.
+/// The agent sets this global and those below as it loads the programs. They are read-only from
+/// then on, so the verifier skips any code that they rule out.
 #[unsafe(no_mangle)]
 static HAS_SET_RETVAL: Global<u8> = Global::new(0);
 
@@ -39,11 +45,12 @@ static HAS_IPSEC: Global<u8> = Global::new(0);
 #[unsafe(no_mangle)]
 static CACHES_FLOWS: Global<u8> = Global::new(0);
 
-/// Random, so that a client cannot choose its backend by its port.
+/// The seed of the flow hash is random, so that a client cannot select its backend by choosing its
+/// port.
 #[unsafe(no_mangle)]
 static SEED: Global<u32> = Global::new(0);
 
-/// In 1,024ths of a millisecond.
+/// The length of a kernel tick, in units of 1/1024 ms.
 #[unsafe(no_mangle)]
 static TICK_LENGTH: Global<u32> = Global::new(0);
 
@@ -82,7 +89,8 @@ pub fn seconds_since_boot() -> u32 {
     (unsafe { bpf_ktime_get_boot_ns() } / 1_000_000_000) as u32
 }
 
-/// By the kernel's tick, which the verifier makes one load of. It wraps, and starts anywhere.
+/// Returns a coarse time from the kernel's tick counter, which the verifier turns into a single
+/// load. The value wraps and has no fixed start, so only differences mean anything.
 #[inline(always)]
 pub fn milliseconds() -> u32 {
     // SAFETY: the helper takes no arguments.
@@ -101,25 +109,27 @@ pub fn tcp_state(context: &SockContext) -> u32 {
     unsafe { (*context.sock).state }
 }
 
-/// Keeps the compiler from moving loads across it. It would gather them all first, and a program has
-/// too few registers for that and too little stack to spill them to.
+/// Keeps the compiler from moving loads across this point. Otherwise it would do all loads first,
+/// and a BPF program has too few registers to hold the values and too little stack to spill them
+/// to.
 #[inline(always)]
 pub fn compiler_barrier() {
-    // SAFETY: it is no instruction at all.
+    // SAFETY: the block contains no instruction.
     unsafe { core::arch::asm!("") };
 }
 
-/// Keeps a value whole on the stack. The compiler would split it into numbers, and spill each into a
-/// slot of 8 bytes.
+/// Forces a value to stay in one piece on the stack. Otherwise the compiler would split it into its
+/// fields, and spill each into an 8-byte slot of its own.
 #[inline(always)]
 pub fn keep_on_stack<T>(value: &mut T) -> &mut T {
-    // SAFETY: it changes nothing. With no instruction, its line would share another's, which the
-    // kernel refuses.
+    // SAFETY: the instruction moves a register to itself. An empty block would share its offset in
+    // the line information with the next instruction, and the kernel rejects that.
     unsafe { core::arch::asm!("{0} = {0}", in(reg) core::ptr::from_mut(value)) };
     value
 }
 
-/// Lets `fill` write a record of zeroes in place, which spares the stack. False if the ring is full.
+/// Reserves a zeroed record in the ring and lets `fill` write it in place, which saves stack.
+/// Returns false if the ring is full.
 #[inline(always)]
 pub fn send_record<T: Default + 'static>(ring: &RingBuf, fill: impl FnOnce(&mut T)) -> bool {
     let Some(mut record) = ring.reserve::<T>(0) else { return false };
@@ -128,7 +138,8 @@ pub fn send_record<T: Default + 'static>(ring: &RingBuf, fill: impl FnOnce(&mut 
     true
 }
 
-/// Changes this CPU's value, which no other CPU writes.
+/// Changes this CPU's value of a per-CPU map. No other CPU writes that value, so it needs no
+/// atomics.
 #[inline(always)]
 pub fn update_per_cpu<V>(map: &PerCpuArray<V, 1>, change: impl FnOnce(&mut V)) {
     if let Some(value) = map.get_ptr_mut(0) {

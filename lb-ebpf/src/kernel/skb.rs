@@ -1,3 +1,5 @@
+//! A wrapper around `__sk_buff`, the context of the TC programs.
+
 use core::mem::MaybeUninit;
 
 use aya_ebpf::{
@@ -25,11 +27,12 @@ macro_rules! fields {
     )+};
 }
 
-/// The verifier needs a bound on an offset, and the compiler would leave out a mask that it finds idle.
+/// Masks an offset in assembly. The verifier needs to see a bound on a packet offset, and the
+/// compiler would remove a plain mask that it can prove to be redundant.
 #[inline(always)]
 fn bounded(offset: u8) -> usize {
     let mut offset = usize::from(offset);
-    // SAFETY: it changes only that register.
+    // SAFETY: the instruction changes only the register that holds `offset`.
     unsafe { core::arch::asm!("{0} &= 255", inout(reg) offset, options(pure, nomem, nostack)) };
     offset
 }
@@ -50,14 +53,14 @@ impl Skb {
 
     #[inline(always)]
     pub fn set_priority(self, priority: u32) {
-        // SAFETY: as for reading a field.
+        // SAFETY: the kernel passes a valid context, and the verifier checks each access.
         unsafe { (&raw mut (*self.0).priority).write_volatile(priority) };
     }
 
-    /// Does nothing on kernels without that field.
+    /// This does nothing on a kernel that was built without the `tc_index` field.
     #[inline(always)]
     pub fn set_tc_index(self, index: u32) {
-        // SAFETY: as for reading a field.
+        // SAFETY: the kernel passes a valid context, and the verifier checks each access.
         unsafe { (&raw mut (*self.0).tc_index).write_volatile(index) };
     }
 
@@ -76,16 +79,19 @@ impl Skb {
         Self(context.skb.skb)
     }
 
-    /// A header in the packet's linear part, without a helper call. `T` must be plain integers.
+    /// Borrows a header from the packet's linear part, without a helper call. `T` must consist of
+    /// plain integers.
     #[inline(always)]
     pub fn peek<T>(&self, offset: usize) -> Option<&T> {
         let context = TcContext::new(self.0);
         let start = context.data() + offset;
-        // SAFETY: it lies within the packet, and is only read before any helper changes that.
+        // SAFETY: the header lies within the packet, and callers read it before any helper changes
+        // the packet.
         (start + size_of::<T>() <= context.data_end()).then(|| unsafe { &*(start as *const T) })
     }
 
-    /// `T` must be plain integers. It calls a helper only for what is not in the linear part.
+    /// Copies a header out of the packet, and calls a helper only if the header is not in the
+    /// linear part. `T` must consist of plain integers.
     #[inline(always)]
     pub fn load<T: Copy>(self, offset: u32, into: &mut T) -> bool {
         if let Ok(offset) = u8::try_from(offset)
@@ -104,7 +110,7 @@ impl Skb {
         self.store_from::<0, T>(offset, value, flags)
     }
 
-    /// Leaves out the value's first `SKIPPED` bytes.
+    /// Writes the value into the packet, except for its first `SKIPPED` bytes.
     #[inline(always)]
     pub fn store_from<const SKIPPED: usize, T>(self, offset: u32, value: &T, flags: u32) -> bool {
         let rest = core::ptr::from_ref(value).wrapping_byte_add(SKIPPED).cast();
@@ -125,7 +131,8 @@ impl Skb {
         unsafe { bpf_skb_change_head(self.0, size, 0) == 0 }
     }
 
-    /// Says by which device the packet leaves, if the program then returns `TC_ACT_REDIRECT`.
+    /// Sets the device by which the packet leaves. It takes effect only if the program then returns
+    /// `TC_ACT_REDIRECT`.
     #[inline(always)]
     pub fn redirect(device: u32) {
         // SAFETY: the helper takes plain integers.

@@ -1,3 +1,6 @@
+//! A wrapper around `bpf_sock_addr`, the context of the `connect`, `sendmsg`, `recvmsg` and
+//! `getpeername` hooks.
+
 use aya_ebpf::{
     EbpfContext,
     bindings::{BPF_TCP_ESTABLISHED, bpf_sock},
@@ -11,19 +14,21 @@ use lb_common::Address;
 
 use super::HAS_SET_RETVAL;
 
-/// Which of a context's two address fields the hook may touch.
+/// Says which of the context's two address fields to use, since the verifier lets each hook touch
+/// only one of them.
 #[derive(Clone, Copy)]
 pub enum Family {
     V4,
     V6,
 }
 
-/// The socket, and the address in the system call, that a hook was called for.
+/// The socket that a hook was called for, together with the address in the system call.
 pub struct Socket {
     pub context: SockAddrContext,
 }
 
-/// Accesses are volatile because the verifier accepts only whole fields at constant offsets.
+/// Reads or writes a field of the context. The accesses are volatile because the verifier accepts
+/// only whole fields at constant offsets.
 macro_rules! field {
     ($socket:ident.$($field:tt)+) => {
         // SAFETY: the kernel passes a valid context, and the verifier checks each access.
@@ -31,7 +36,7 @@ macro_rules! field {
     };
     ($value:expr => $socket:ident.$($field:tt)+) => {{
         let value = $value;
-        // SAFETY: as for reading.
+        // SAFETY: the kernel passes a valid context, and the verifier checks each access.
         unsafe { (&raw mut (*$socket.context.sock_addr).$($field)+).write_volatile(value) }
     }};
 }
@@ -41,7 +46,8 @@ impl Socket {
     pub fn address(&self, family: Family) -> Address {
         let mut address = Address {
             port: u16::from_be(field!(self.user_port) as u16),
-            // MPTCP's number, 262, becomes TCP's, as it does on the wire.
+            // The cast turns MPTCP's protocol number, 262, into TCP's 6, which is also what MPTCP
+            // uses on the wire.
             protocol: field!(self.protocol) as u8,
             ..Address::default()
         };
@@ -77,11 +83,13 @@ impl Socket {
         self.kernel_socket().state == BPF_TCP_ESTABLISHED
     }
 
-    /// False too after a `connect` that found no route.
+    /// Whether the socket has a destination address. It has none when it is new, or after a
+    /// `connect` that found no route.
     #[inline(always)]
     pub fn has_dialled(&self, family: Family) -> bool {
         let socket = self.kernel_socket();
-        // SAFETY: the pointers come from references. The verifier accepts only whole words.
+        // SAFETY: the pointers come from references. The reads are volatile because the verifier
+        // accepts only whole words.
         let read = |word: &u32| unsafe { core::ptr::read_volatile(word) };
         0 != match family {
             Family::V4 => read(&socket.dst_ip4),
@@ -89,7 +97,7 @@ impl Socket {
         }
     }
 
-    /// Writes the calling thread's name, and returns its process.
+    /// Writes the calling thread's name into `name`, and returns the id of its process.
     #[inline(always)]
     pub fn caller(&self, name: &mut [u8; 16]) -> u32 {
         // SAFETY: the first helper writes at most the size that it is given.
@@ -102,7 +110,8 @@ impl Socket {
     #[inline(always)]
     pub fn has_source(&self, family: Family, address: &Address) -> bool {
         let (socket, [a, b, c, d]) = (self.kernel_socket(), address.ip_words());
-        // SAFETY: the pointers come from references. The verifier accepts only whole words.
+        // SAFETY: the pointers come from references. The reads are volatile because the verifier
+        // accepts only whole words.
         let differs = |word: &u32, other| unsafe { core::ptr::read_volatile(word) } ^ other;
         let [e, f, g, h] = &socket.src_ip6;
         0 == match family {
@@ -139,7 +148,8 @@ impl Socket {
         unsafe { bpf_get_netns_cookie(self.context.as_ptr()) }
     }
 
-    /// Sets the error of a call that the hook then denies. False on kernels that cannot.
+    /// Sets the error that the system call returns if the hook then denies it. Returns false on
+    /// kernels without `bpf_set_retval`, which came with Linux 5.18.
     #[inline(always)]
     pub fn set_error(&self, errno: i32) -> bool {
         if HAS_SET_RETVAL.load() == 0 {
@@ -158,11 +168,12 @@ impl Socket {
         unsafe { storage.get_ptr_mut(&self.context).as_mut() }
     }
 
-    /// As [`Self::stored`], starting from zeroes. `None` when the kernel is out of memory.
+    /// Works like [`Self::stored`], but creates zeroed storage if the socket has none. Returns
+    /// `None` if the kernel is out of memory.
     #[inline(always)]
     #[expect(clippy::mut_from_ref, reason = "the storage belongs to the locked socket")]
     pub fn stored_or_new<T>(&self, storage: &SkStorage<T>) -> Option<&mut T> {
-        // SAFETY: as in `stored`.
+        // SAFETY: the reasons given in `stored` apply here too.
         unsafe { storage.get_or_insert_ptr_mut(&self.context, None).as_mut() }
     }
 }

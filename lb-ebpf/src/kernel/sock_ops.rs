@@ -1,12 +1,15 @@
+//! A wrapper around `bpf_sock_ops`, the context of the hook that sees TCP state changes.
+
 use aya_ebpf::programs::SockOpsContext;
 use lb_common::{Address, Protocol};
 
 const AF_INET: u32 = 2;
 
-/// Something that has happened to a TCP socket.
+/// An event on a TCP socket, such as a change of state or a retransmission timeout.
 pub struct TcpEvent<'a>(pub &'a SockOpsContext);
 
-/// Accesses are volatile because the verifier accepts only whole fields at constant offsets.
+/// Reads a field of the context. The access is volatile because the verifier accepts only whole
+/// fields at constant offsets.
 macro_rules! field {
     ($event:ident.$($field:tt)+) => {
         // SAFETY: the kernel passes a valid context, and the verifier checks each access.
@@ -15,7 +18,7 @@ macro_rules! field {
 }
 
 impl TcpEvent<'_> {
-    /// For a change of state, the one that is being left.
+    /// Returns the TCP state. During a change of state, this is still the old one.
     #[inline(always)]
     pub fn state(&self) -> u32 {
         field!(self.state)
@@ -29,7 +32,7 @@ impl TcpEvent<'_> {
     #[inline(always)]
     pub fn priority(&self) -> u32 {
         let socket = field!(self.__bindgen_anon_2.sk);
-        // SAFETY: it is null or a socket.
+        // SAFETY: the kernel sets the pointer to null or to a valid socket.
         unsafe { socket.as_ref() }.map_or(0, |socket| socket.priority)
     }
 
@@ -37,7 +40,8 @@ impl TcpEvent<'_> {
     pub fn peer(&self) -> Address {
         let port = u32::from_be(field!(self.remote_port)) as u16;
         let mut peer = Address { port, protocol: Protocol::Tcp as u8, ..Address::default() };
-        // Both are read, or the compiler makes one load at an offset that varies.
+        // Both addresses are read, because otherwise the compiler emits one load at a variable
+        // offset, which the verifier rejects.
         let ipv4 = Address::mapped(field!(self.remote_ip4));
         let ipv6 = [
             field!(self.remote_ip6[0]),

@@ -1,7 +1,8 @@
-//! Map values, which other CPUs and the agent write while a program runs.
+//! Volatile access to map values, which other CPUs and the agent may write while a program runs.
 //!
-//! A plain reference would let the compiler read a field twice, or reuse an earlier read and so delete
-//! the check that was to catch a race. Every access here happens exactly once, where it is written.
+//! A plain reference would let the compiler read a field twice, or reuse an earlier read and so
+//! remove the check that was meant to catch a race. Every access through [`Shared`] happens exactly
+//! once, at the point where the code has it.
 
 use core::mem::MaybeUninit;
 
@@ -9,9 +10,10 @@ use aya_ebpf::btf_maps::{Array, HashMap, LruHashMap};
 
 use super::compiler_barrier;
 
-/// A map's value, or a part of one. `T` must be plain integers.
+/// A pointer to a map's value, or to a part of one. `T` must consist of plain integers.
 ///
-/// The kernel reuses a replaced entry's memory at once, so copy what you need and check the copy.
+/// The kernel reuses a replaced entry's memory at once, so copy what you need and then check the
+/// copy.
 pub struct Shared<T>(*mut T);
 
 impl<T> Clone for Shared<T> {
@@ -24,13 +26,14 @@ impl<T> Clone for Shared<T> {
 impl<T> Copy for Shared<T> {}
 
 impl<T: Copy> Shared<T> {
-    /// For a part of a socket's storage, which outlives the program's run.
+    /// Wraps a part of a socket's storage, which stays valid for the whole run of the program.
     #[inline(always)]
     pub fn of(value: &mut T) -> Self {
         Self(value)
     }
 
-    /// One of its fields. `field` is applied to a stand-in, only to find the offset.
+    /// Returns a pointer to one field. The closure is applied to a dummy value, only to find the
+    /// field's offset.
     #[inline(always)]
     pub fn at<F>(self, field: impl FnOnce(&T) -> &F) -> Shared<F> {
         let dummy = MaybeUninit::<T>::zeroed();
@@ -61,11 +64,12 @@ impl<T: Copy> Shared<T> {
         }
     }
 
-    /// PeerReport by word. With [`Self::get`], a large value passes through registers and spills to the stack.
+    /// Copies the value one word at a time. With [`Self::get`], a large value would pass through
+    /// registers all at once and be spilled to the stack.
     #[inline(always)]
     pub fn copy_to(self, copy: &mut T) {
         by_words::<T>(|offset, size| {
-            // SAFETY: as for reading.
+            // SAFETY: the entry stays mapped while the program runs, and any bytes are a valid `T`.
             unsafe { transfer::<true>(self.0, copy, offset, size) };
             compiler_barrier();
         });
@@ -73,7 +77,7 @@ impl<T: Copy> Shared<T> {
 
     #[inline(always)]
     pub fn set(self, value: &T) {
-        // SAFETY: as for reading.
+        // SAFETY: the entry stays mapped while the program runs.
         by_words::<T>(|offset, size| unsafe { transfer::<false>(value, self.0, offset, size) });
     }
 }
@@ -86,7 +90,8 @@ impl<T, const N: usize> Shared<[T; N]> {
 }
 
 impl<const N: usize> Shared<[u8; N]> {
-    /// For an address, which the maps keep aligned, and in bytes only so that `bpftool` shows it well.
+    /// Views an IP address as 32-bit words. The maps keep addresses aligned, and declare them as
+    /// bytes only so that `bpftool` prints them readably.
     #[inline(always)]
     pub fn words<const WORDS: usize>(self) -> Shared<[u32; WORDS]> {
         const { assert!(N == WORDS * 4) };
@@ -95,17 +100,19 @@ impl<const N: usize> Shared<[u8; N]> {
 }
 
 impl Shared<u32> {
-    /// Adds atomically, and then reads in a second step.
+    /// Adds atomically, and then reads the value in a separate step. Linux 5.10 has no atomic
+    /// fetch-and-add for BPF.
     #[inline(always)]
     pub fn add_then_read(self, amount: i64) -> u32 {
-        // SAFETY: as for reading.
+        // SAFETY: the entry stays mapped while the program runs.
         unsafe {
             core::arch::asm!("lock *(u32 *)({0} + 0) += {1}", in(reg) self.0, in(reg) amount)
         };
         self.get()
     }
 
-    /// Linux 5.10 has no compare-and-swap. Of two that add at once, at most one reads 1.
+    /// Tries to raise the value from 0 to 1, without the compare-and-swap that Linux 5.10 lacks. If
+    /// two CPUs add at once, at most one of them reads 1, and a loser undoes its addition.
     #[inline(always)]
     pub fn try_claim(self) -> bool {
         self.get() == 0 && {
@@ -121,18 +128,19 @@ impl Shared<u32> {
 impl Shared<u64> {
     #[inline(always)]
     pub fn increment(self) {
-        // SAFETY: as for reading.
+        // SAFETY: the entry stays mapped while the program runs.
         unsafe { core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) self.0, in(reg) 1_u64) };
     }
 }
 
-/// With no more than one word in a register at a time.
+/// Copies a value while holding no more than one word of it in a register.
 #[inline(always)]
 pub(super) fn copy_by_words<T: Copy>(from: &T, to: &mut T) {
     Shared(core::ptr::from_ref(from).cast_mut()).copy_to(to);
 }
 
-/// A volatile access to a whole struct would go byte by byte through its arrays.
+/// Calls `visit` with the offset and size of each word of a `T`. A volatile access to the whole
+/// struct would go through its arrays byte by byte.
 #[inline(always)]
 fn by_words<T>(mut visit: impl FnMut(usize, usize)) {
     for index in 0..size_of::<T>() / align_of::<T>() {
@@ -143,7 +151,7 @@ fn by_words<T>(mut visit: impl FnMut(usize, usize)) {
 /// Copies one word, with a volatile access on the map's side.
 ///
 /// # Safety
-/// Both must be valid for `size` aligned bytes at `offset`.
+/// Both pointers must be valid for `size` aligned bytes at `offset`.
 #[inline(always)]
 unsafe fn transfer<const FROM_MAP: bool>(
     from: *const impl Sized,
@@ -155,7 +163,7 @@ unsafe fn transfer<const FROM_MAP: bool>(
         ($type:ty) => {{
             let from = from.wrapping_byte_add(offset).cast::<$type>();
             let to = to.wrapping_byte_add(offset).cast::<$type>();
-            // SAFETY: left to the caller.
+            // SAFETY: the caller guarantees that both pointers are valid at this offset.
             unsafe {
                 if FROM_MAP { to.write(from.read_volatile()) } else { to.write_volatile(*from) }
             }

@@ -1,4 +1,7 @@
-//! The maps. The agent sets the capacities that are given as 1 here.
+//! Declares the maps that the programs use. `docs/architecture.md` says what each one holds.
+//!
+//! Where a hash map or a trie has a capacity of 1 here, the agent sets the real capacity from its
+//! flags.
 
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
@@ -12,13 +15,15 @@ use lb_common::{
     RangeKey, RecentPick, Shortcut, SlotKey, SpillKey, Stream, Tracing, Tuple, WatchSlot,
 };
 
-/// Allocated entry by entry so that unused capacity costs little.
+/// A hash map that allocates each entry when it is added, so that unused capacity costs little
+/// memory.
 type Sparse<K, V> = HashMap<K, V, 1, { BPF_F_NO_PREALLOC as usize }>;
 
 #[btf_map(name = "frontends")]
 pub static FRONTENDS: Sparse<Address, Frontend> = HashMap::new();
 
-/// The flag makes it start on a page, so that no place lies across two lines of the cache.
+/// `BPF_F_MMAPABLE` makes the array start on a page boundary, so that no shortcut straddles two
+/// cache lines.
 #[btf_map(name = "shortcuts")]
 pub static SHORTCUTS: Array<
     Shortcut,
@@ -35,7 +40,8 @@ pub static BACKENDS: Sparse<SlotKey, Address> = HashMap::new();
 #[btf_map(name = "members")]
 pub static MEMBERS: Sparse<MemberKey, u32> = HashMap::new();
 
-/// Those that `members` has no room for. A trie is slower, but has no buckets to pay for in advance.
+/// This holds the entries that `members` has no room for. A trie is slower than a hash map, but it
+/// has no buckets that take memory in advance.
 #[btf_map(name = "member_spill")]
 pub static MEMBER_SPILL: LpmTrie<MemberKey, u32, 1> = LpmTrie::new();
 
@@ -68,7 +74,7 @@ pub static FRONTEND_FILTER: Array<u64, { FRONTEND_FILTER_WORDS as usize }> = Arr
 #[btf_map(name = "devices")]
 pub static DEVICES: HashMap<u32, Device, 4096, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
 
-/// The id by which nftables knows each backend.
+/// This maps each backend to the id that stands for it in a tag and in nftables.
 #[btf_map(name = "backend_ids")]
 pub static BACKEND_IDS: Sparse<Address, u32> = HashMap::new();
 
@@ -83,7 +89,7 @@ pub static FLOW_CACHE: HashMap<
 #[btf_map(name = "cache_filter")]
 pub static CACHE_FILTER: Array<u64, { CACHE_FILTER_WORDS as usize }> = Array::new();
 
-/// The values are [`DeviceUse`](lb_common::DeviceUse)s.
+/// The keys are interface indexes, and each value holds a [`DeviceUse`](lb_common::DeviceUse).
 #[btf_map(name = "cache_devices")]
 pub static CACHE_DEVICES: HashMap<u32, u32, 4096, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
 

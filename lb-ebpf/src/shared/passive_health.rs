@@ -1,18 +1,23 @@
-//! Notices backends that refuse or stay silent, and tells the agent, which decides.
+//! Passive health: notices in real traffic that a backend refuses or ignores requests, and reports
+//! it.
 //!
-//! These are hints, so races between CPUs and the rare shared tag do no harm.
+//! Each backend hashes to a slot of `watch_slots`. A report only makes the agent probe the backend,
+//! so races between CPUs and the rare collision of two backends' tags do no harm.
 
 use lb_common::{Address, HealthEvent, HealthEventKind, Scope, WatchSlot};
 
 use super::maps::{HEALTH_EVENTS, WATCH_SLOT_COUNT, WATCH_SLOTS};
 use crate::kernel::{self, Entries, Shared};
 
-/// Under the second after which TCP repeats a SYN, so that the repeat counts.
+/// This is less than the one second after which TCP retransmits a SYN, so the first retransmission
+/// already triggers a report.
 const REPLY_TIMEOUT_MS: u32 = 700;
 const REPORT_INTERVAL_MS: u32 = 20;
-/// Backends that share a slot would otherwise each look new with every connection.
+/// A slot reports the first reply of a new backend no more often than this. Otherwise, backends
+/// that share a slot would each be reported as new with every connection.
 const NEW_BACKEND_INTERVAL_MS: u32 = 10_000;
 
+/// Returns the short form of a backend's address by which its slot is found and recognised.
 #[inline(always)]
 pub fn tag(filter_bit: u32, protocol: u8) -> u32 {
     filter_bit | u32::from(protocol) << 16
@@ -34,7 +39,8 @@ fn slot_watching(tag: u32) -> Option<Shared<WatchSlot>> {
     slot(tag).filter(|slot| slot.read(|w| &w.tag) == tag)
 }
 
-/// Starts watching a backend, unless its slot is about to find another one silent.
+/// Starts watching a backend and returns its slot. Returns `None` if the slot is still waiting for
+/// another backend's reply.
 #[inline(always)]
 pub fn watch(backend: &Address) -> Option<Shared<WatchSlot>> {
     let tag = tag_of(backend);
@@ -74,7 +80,7 @@ fn stop_waiting(slot: Shared<WatchSlot>) {
     slot.write(|w| &w.is_silent, 0);
 }
 
-/// A TCP connection to a backend is about to be opened.
+/// Records that a TCP connection to the backend is about to be opened.
 #[inline(always)]
 pub fn on_connect(backend: &Address) {
     if let Some(slot) = watch(backend) {
@@ -82,7 +88,8 @@ pub fn on_connect(backend: &Address) {
     }
 }
 
-/// A connection is reset or closed. That is a refusal only while an answer is lacking.
+/// Records that a TCP connection was reset or closed. That counts as a refusal only if the backend
+/// has not replied since the connection was started.
 #[inline(always)]
 pub fn on_close(tag: u32, is_unconnected: bool) {
     if let Some(slot) = slot_watching(tag).filter(|slot| slot.read(|w| &w.is_connecting) != 0) {
@@ -93,7 +100,8 @@ pub fn on_close(tag: u32, is_unconnected: bool) {
     }
 }
 
-/// A request is on its way to a backend.
+/// Records that a request is on its way to the backend, and starts watching the backend if
+/// necessary.
 #[inline(always)]
 pub fn on_request(backend: &Address) {
     if let Some(slot) = watch(backend) {
@@ -113,7 +121,7 @@ fn track_request(slot: Shared<WatchSlot>) {
     let (now, since) = (kernel::milliseconds() | 1, slot.read(|w| &w.waiting_since));
     if since == 0 {
         slot.write(|w| &w.waiting_since, now);
-    // Signed, because another CPU may have read the clock later.
+    // The comparison is signed, because another CPU may have stored a time later than `now`.
     } else if now.wrapping_sub(since) as i32 > REPLY_TIMEOUT_MS as i32 {
         slot.write(|w| &w.waiting_since, now);
         slot.write(|w| &w.reports_next_reply, 1);
@@ -138,13 +146,15 @@ pub fn on_reply(tag: u32) {
     stop_waiting(slot);
     if reports_next_reply != 0 {
         slot.write(|w| &w.reports_next_reply, 0);
-        // Backdated, so that a failure right after it is still reported.
+        // The time is backdated, so that the rate limit does not hide a failure right after this
+        // reply.
         slot.write(|w| &w.last_report, kernel::milliseconds().wrapping_sub(REPORT_INTERVAL_MS));
         report(slot, HealthEventKind::Answered);
     }
 }
 
-/// For an ICMP error, which may be about anything.
+/// Reports a refusal after an ICMP error. Such an error can be about any address, so it counts only
+/// for a backend that is already being watched.
 #[inline(always)]
 pub fn on_icmp_error(tag: u32) {
     if let Some(slot) = slot_watching(tag) {
@@ -174,6 +184,6 @@ fn report_failure(slot: Shared<WatchSlot>, kind: HealthEventKind) {
 #[inline(never)]
 fn report(slot: Shared<WatchSlot>, kind: HealthEventKind) {
     let backend = slot.read(|w| &w.backend).with_scope(Scope::Inside);
-    // The ring is full only while no agent reads it.
+    // The ring fills up only while no agent reads it, so a failure is ignored.
     let _ = HEALTH_EVENTS.output::<HealthEvent>(&HealthEvent { backend, kind: kind as u32 }, 0);
 }

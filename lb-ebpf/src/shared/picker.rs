@@ -1,4 +1,7 @@
-//! The backend picker. The agent has applied locality and policy, so all backends are equal here.
+//! The backend picker, which both the socket hooks and TC use.
+//!
+//! The agent has already applied locality and traffic policies, so all backends in a set are equal
+//! here.
 
 use aya_ebpf::{bindings::BPF_ANY, maps::lpm_trie::Key};
 use lb_common::{
@@ -13,34 +16,38 @@ use crate::kernel::{self, Entries, Shared};
 pub enum Pick {
     NoService,
     NoBackend,
-    /// A Local policy has left no backend, though other nodes have some.
+    /// A Local traffic policy has left no backend, although other nodes have some.
     NoLocalBackend,
     OutOfRange,
     Backend,
 }
 
+/// What the picker needs to know about a client, which is a socket for the hooks and a packet for
+/// TC.
 pub trait Client {
-    /// What ClientIP affinity goes by.
+    /// Returns the key under which ClientIP affinity remembers this client.
     fn identity(&self) -> Ip;
 
     fn is_outside(&self) -> bool;
 
-    /// The scope of the entry that this client meets first at an address.
+    /// Returns the scope of the first entry to look up for this client at the frontend's address.
     fn scope_at(&self, frontend: &Address) -> Scope;
 
-    /// Asked only of a frontend that has source ranges.
+    /// Whether the source ranges allow this client. It is called only for a frontend that has some.
     fn is_in_range(&self, set: &SetId, flags: u8) -> bool;
 
-    /// Whether a frontend with these flags is not this path's to serve.
+    /// Whether a frontend with these flags must be treated as if it were no Service, for this
+    /// client.
     fn skips(&self, flags: u8) -> bool;
 
-    /// The backend that this client's flow has used so far. It is kept while it still serves.
+    /// Returns the backend that this client's flow has used so far. The picker keeps that backend
+    /// for as long as it is in the frontend's set.
     fn remembered(&self, frontend: &Address) -> Option<Shared<Address>>;
 
-    /// The random number that chooses among the backends.
+    /// Returns the number that selects one of the backends.
     fn random_number(&self) -> u32;
 
-    /// Called for each new choice.
+    /// The picker calls this for each pick, except when it keeps a remembered backend.
     fn on_pick(&self, method: PickMethod, choice: &MemberKey, frontend: Shared<Frontend>);
 }
 
@@ -49,22 +56,23 @@ pub fn frontend_filter_has(bit: u32) -> bool {
     FRONTEND_FILTER.lookup(&(bit / 64)).is_some_and(|word| word.get() >> (bit % 64) & 1 != 0)
 }
 
-/// The coarser of the filter's two answers, which stays in the processor's cache.
+/// Asks the coarse part of the prefilter, which stays in the processor's cache. False means that
+/// the address is certainly not a frontend.
 #[inline(always)]
 pub fn is_in_a_frontend_block(address: &Address) -> bool {
     frontend_filter_has(address.block_bit())
 }
 
-/// Fills in `choice.backend` for `choice.set.frontend`.
+/// Picks a backend for `choice.set.frontend`, and writes it to `choice.backend`.
 ///
-/// Addresses are passed by reference throughout: by value, they overflow the 512-byte stack.
+/// Addresses are passed by reference throughout, because copies would overflow the 512-byte stack.
 #[inline(always)]
 pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
     if !is_in_a_frontend_block(&choice.set.frontend) {
         return Pick::NoService;
     }
-    // A lookup that races with the replacement of its entry can miss it or read it torn, so only
-    // a second failure is believed.
+    // A lookup that races with the agent's update of the entry can miss the entry or read a torn
+    // one. So a failed pick is tried once more.
     match attempt(choice, client) {
         Pick::Backend => Pick::Backend,
         _ if !frontend_filter_has(choice.set.frontend.filter_bit()) => Pick::NoService,
@@ -113,7 +121,9 @@ fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
     }
 }
 
-/// Returns its slot. It checks a copy, so it does not matter if `backend`'s entry is reused meanwhile.
+/// Copies a remembered backend into `choice`, and returns its slot if it is still in the set. The
+/// check is made on the copy, so it does no harm if the kernel reuses the original's memory
+/// meanwhile.
 #[inline(always)]
 fn take_if_member(choice: &mut MemberKey, backend: Shared<Address>) -> Option<u32> {
     backend.copy_to(&mut choice.backend);
@@ -123,7 +133,8 @@ fn take_if_member(choice: &mut MemberKey, backend: Shared<Address>) -> Option<u3
     }
 }
 
-/// One more than the slot, or zero, since a function can return only one register.
+/// Returns the slot plus one, or zero if there is none. A BPF function can return only one
+/// register, which rules out an `Option`.
 #[inline(never)]
 fn spilled_slot(member: &MemberKey) -> u32 {
     MEMBER_SPILL.get(&Key::new(MemberKey::BITS, *member)).map_or(0, |slot| slot + 1)
@@ -152,21 +163,22 @@ fn by_affinity(
     let key = AffinityKey { service_port, client: client.identity() };
     let now = kernel::seconds_since_boot();
     if let Some(affinity) = AFFINITY.lookup(&key)
-        // Saturating, because another CPU may have renewed it a second later than `now`.
+        // The subtraction saturates, because another CPU may have stored a time later than `now`.
         && now.saturating_sub(affinity.read(|affinity| &affinity.last_used))
             <= frontend.read(|frontend| &frontend.affinity_seconds)
         && let Some(slot) = take_if_member(choice, affinity.at(|affinity| &affinity.backend))
-        // Later slots hold draining backends, which get no new connections.
+        // The slots beyond `count` hold draining backends, which get no new connections.
         && slot < frontend.read(|frontend| &frontend.count)
     {
-        // In place: replacing the entry could hide it from another CPU.
+        // The time is updated in place, because replacing the entry could briefly hide it from
+        // another CPU.
         affinity.write(|affinity| &affinity.last_used, now);
         return Some(PickMethod::ByAffinity);
     }
     if !at_random(choice, frontend, client) {
         return None;
     }
-    // On failure this connection is still served, and the next one tries again.
+    // If the insertion fails, this connection is still served and the next one tries again.
     let _ =
         AFFINITY.insert(key, Affinity { backend: choice.backend, last_used: now }, BPF_ANY.into());
     Some(PickMethod::AtRandom)

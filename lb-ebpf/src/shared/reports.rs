@@ -1,6 +1,7 @@
-//! Counts what goes wrong, and reports the hooks' decisions while someone traces.
+//! Counts failures, and sends the hooks' decisions to the agent while `nearside trace` runs.
 //!
-//! nftables does both for the packet path, since only it knows whether a packet opens a connection.
+//! For the packet path, nftables counts and traces the decisions, because only it knows whether a
+//! packet opens a connection.
 
 use lb_common::{Address, Counter, PickMethod, TraceEvent};
 

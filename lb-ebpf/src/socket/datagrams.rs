@@ -1,7 +1,7 @@
-//! A UDP socket's memory of the Services that it has sent to.
+//! Remembers which backend a UDP socket uses for each Service, and the reverse for its replies.
 //!
-//! The latest pairs live on the socket, where no neighbour can evict them. Only a socket that
-//! talks to more Services than fit there uses the shared map.
+//! The latest pairs are stored on the socket itself, where no other pod can evict them. Only a
+//! socket that talks to more Services than fit there uses the shared map `datagram_spill`.
 
 use core::hint::black_box;
 
@@ -31,7 +31,7 @@ impl Table {
         }
     }
 
-    /// False when the kernel is out of memory.
+    /// Returns false if the kernel is out of memory.
     #[inline(never)]
     pub fn put(self, socket: &Socket, from: &Address, to: &Address) -> bool {
         let Some(memory) = socket.stored_or_new(&DATAGRAMS) else {
@@ -45,7 +45,7 @@ impl Table {
         let oldest = &mut recent.pairs[recent.added as usize % Recent::CAPACITY];
         if oldest.from.port != 0 {
             let key = self.spill_key(socket, &oldest.from);
-            // On failure the oldest pair is forgotten, as it is when the shared map overflows.
+            // If this fails, the oldest pair is forgotten, just as when the shared map overflows.
             let _ = DATAGRAM_SPILL.insert(key, oldest.to, BPF_ANY.into());
         }
         oldest.from = *from;
@@ -68,7 +68,8 @@ impl Table {
     }
 }
 
-/// Without branches: the verifier walks the rest of the program once for each way through here.
+/// Searches the pairs without branching, because the verifier would walk the rest of the program
+/// once for each path through this function.
 #[inline(always)]
 fn find<'a>(recent: &'a mut Recent, from: &Address) -> Option<&'a mut Pair> {
     let mut position = 0;

@@ -1,4 +1,8 @@
-//! The socket path: cgroup hooks that swap a frontend for a backend in system calls, and back.
+//! The socket path: cgroup hooks that replace a frontend with a backend in system calls.
+//!
+//! This file has the hooks' entry points, and the DNAT that `connect` and `sendmsg` do. `shortcut`
+//! is the fast path of a TCP `connect`. `streams` and `datagrams` remember each translation, so
+//! that `reverse_nat` can undo it. `sock_ops` is an optional hook for passive health.
 
 mod datagrams;
 mod reverse_nat;
@@ -67,7 +71,8 @@ pub fn sock_release(context: SockContext) -> i32 {
 }
 
 impl Client for Socket {
-    /// A socket has no source address yet, so its network namespace stands for the pod.
+    /// A socket has no source address before it connects, so its network namespace identifies the
+    /// pod.
     #[inline(always)]
     fn identity(&self) -> Ip {
         let mut identity = [0xff; 16];
@@ -85,7 +90,8 @@ impl Client for Socket {
         if frontend.is_localhost() && is_on_the_host(self) { Scope::Host } else { Scope::Inside }
     }
 
-    /// A socket has no source address yet, so a pod's is left for the packet path to judge.
+    /// A socket has no source address before it connects, so only the host's sockets can be allowed
+    /// here. A pod's socket stays untranslated, and the packet path checks its packets.
     #[inline(always)]
     fn is_in_range(&self, _: &SetId, flags: u8) -> bool {
         flags & Frontend::ADMITS_HOST != 0 && is_on_the_host(self)
@@ -101,7 +107,8 @@ impl Client for Socket {
         if !frontend.has_protocol(Protocol::Udp) {
             return None;
         }
-        // A connected socket hears only its peer, so `sendto` must agree with `connect`.
+        // A connected socket receives only from its peer, so `sendto` must use the backend that
+        // `connect` chose.
         match self.stored(&CONNECTIONS) {
             Some(connection) if connection.frontend.same(frontend) => {
                 Some(Shared::of(&mut connection.backend))
@@ -133,7 +140,8 @@ fn is_out_of_scope(socket: &Socket) -> bool {
     kernel::hooks_host_only() && !is_on_the_host(socket)
 }
 
-/// Settles most TCP connects in a short stretch of code, which is quick to fetch into the cache.
+/// Handles most TCP connects in a short stretch of code, which the processor can fetch quickly, and
+/// leaves the rest to the slow path.
 #[inline(always)]
 fn connect(socket: &Socket, family: Family) -> i32 {
     let dialled = &socket.address(family);
@@ -142,7 +150,8 @@ fn connect(socket: &Socket, family: Family) -> i32 {
         && !is_out_of_scope(socket)
         && match is_in_a_frontend_block(dialled) {
             true => shortcut::try_connect(socket, family, dialled).is_some(),
-            // A new socket has nothing to forget.
+            // The address is not a frontend. Only a socket that has connected before can have a
+            // translation to forget.
             false => !socket.has_dialled(family),
         };
     match family {
@@ -167,7 +176,8 @@ fn connect_slow_path(socket: &Socket, family: Family) -> i32 {
     let choice = &mut MemberKey::default();
     choice.set.frontend = socket.address(family);
     if socket.priority() == BYPASS_PRIORITY {
-        // Before Linux 5.14, this is the agent's only way to learn its namespace's cookie.
+        // Before Linux 5.14 there is no `SO_NETNS_COOKIE`, so the agent learns its namespace's
+        // cookie by connecting a marked socket.
         if let Some(host) = HOST.lookup(&0)
             && socket.mark() != 0
             && host.read(|host| &host.token) == u64::from(socket.mark())
@@ -214,7 +224,8 @@ fn connect_udp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
     if let Some(connection) = socket.stored(&CONNECTIONS)
         && connection.frontend.port != 0
     {
-        // Datagrams from the former backend may still wait to be read.
+        // Datagrams from the previous backend may still be queued on the socket, and will need
+        // reverse NAT.
         Table::Replies.put(socket, &connection.backend, &connection.frontend);
         if dialled.port == PARKING_PORT && socket.has_source(family, dialled) {
             connection.backend = *dialled;
@@ -266,7 +277,8 @@ fn send(socket: &Socket, family: Family) -> i32 {
         Pick::Backend => {}
         Pick::NoBackend | Pick::NoLocalBackend => return refuse(socket, family, frontend, outcome),
         Pick::NoService | Pick::OutOfRange => {
-            // No hook sees a socket disconnect.
+            // No hook runs when a socket disconnects, so the record of its old connection is
+            // cleared here.
             if let Some(connection) = socket.stored(&CONNECTIONS)
                 && connection.backend.same(frontend)
                 && !socket.is_connected()
@@ -285,7 +297,8 @@ fn send(socket: &Socket, family: Family) -> i32 {
     ALLOW
 }
 
-/// A plain denial would give `EPERM`, on which the kernel's NFS client spins.
+/// Refuses a client with `ECONNREFUSED`. A plain denial would give `EPERM`, on which the kernel's
+/// NFS client retries in a busy loop.
 #[inline(always)]
 fn refuse(socket: &Socket, family: Family, dialled: &Address, reason: Pick) -> i32 {
     log_refusal(socket, dialled);
@@ -296,7 +309,9 @@ fn refuse(socket: &Socket, family: Family, dialled: &Address, reason: Pick) -> i
     if socket.set_error(ECONNREFUSED) {
         return DENY;
     }
-    // Nothing can listen on TCP port 0. UDP has no such port, so the packet path refuses it.
+    // This kernel does not let the hook set an error. A TCP socket is sent to port 0 of loopback,
+    // where nothing can listen. A UDP socket is left untranslated, and the packet path refuses its
+    // datagrams.
     if dialled.has_protocol(Protocol::Tcp) {
         let mut closed = Address { ip: Ipv6Addr::LOCALHOST.octets(), ..Address::default() };
         if dialled.is_ipv4() {
@@ -318,7 +333,8 @@ fn log_refusal(socket: &Socket, dialled: &Address) {
     }
 }
 
-/// Without its storage the socket would show the backend's address, so it stays untranslated.
+/// Handles a failure to allocate socket storage. Reverse NAT would be impossible without the
+/// storage, so the call fails or, where the hook cannot set an error, stays untranslated.
 #[inline(always)]
 fn out_of_memory(socket: &Socket, dialled: &Address) -> i32 {
     reports::failure(Counter::NoMemory, socket, dialled);

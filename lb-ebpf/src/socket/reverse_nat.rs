@@ -10,7 +10,8 @@ use crate::{
     shared::{maps::CONNECTIONS, passive_health},
 };
 
-/// A socket that dials a backend itself must see that backend, whatever it dialled earlier.
+/// Turns reverse NAT off for an address that the socket has dialled directly. Replies must then
+/// show that address, even if the socket has earlier reached it through a Service.
 #[inline(always)]
 pub fn leave_as_dialled(socket: &Socket, dialled: &Address) -> i32 {
     if Table::Replies.get(socket, dialled).is_some() {

@@ -1,4 +1,4 @@
-//! The quick way to a backend, for a TCP socket.
+//! The fast path of a TCP `connect`, which finds the backend in the `shortcuts` table.
 
 use core::hint::black_box;
 
@@ -13,7 +13,8 @@ use crate::{
     },
 };
 
-/// Points the socket at a backend. `None` has changed nothing, and says nothing about the frontend.
+/// Points the socket at a backend. If it returns `None`, nothing has changed and the caller must
+/// take the slow path, since not every frontend has a shortcut.
 #[inline(always)]
 pub fn try_connect(socket: &Socket, family: Family, frontend: &Address) -> Option<()> {
     if !frontend.is_ipv4() || reports::is_tracing() {
@@ -33,7 +34,8 @@ pub fn try_connect(socket: &Socket, family: Family, frontend: &Address) -> Optio
 #[inline(always)]
 fn find(frontend: &Address) -> Option<Shared<Shortcut>> {
     let mask = SHORTCUT_MASK.lookup(&0)?.get();
-    // Hidden from the compiler, which would unroll the loop into eight times the code.
+    // The bound is hidden from the compiler, which would otherwise unroll the loop into eight times
+    // the code.
     for choice in 0..black_box(Shortcut::ROW) {
         let shortcut = SHORTCUTS.lookup(&Shortcut::place(frontend, mask, choice))?;
         if shortcut.read(|shortcut| &shortcut.port) == frontend.port

@@ -1,6 +1,7 @@
-//! Watches how TCP connects to backends turn out, on a node whose pods' devices have no program.
+//! Tells passive health how TCP handshakes end, on a node whose pod devices have no TC program.
 //!
-//! The kernel calls it ten times for every connection on the node, so other nodes go without.
+//! The kernel calls this hook about ten times for every connection on the node, so the agent
+//! attaches it only where TC cannot see the handshakes.
 
 use aya_ebpf::{
     bindings::{
@@ -22,7 +23,7 @@ pub fn connects(context: SockOpsContext) -> u32 {
         BPF_SOCK_OPS_TCP_CONNECT_CB
             if passive_health::is_watched(&event.peer()) && event.priority() != BYPASS_PRIORITY =>
         {
-            // Other tools' programs share these flags, so they are only ever added to.
+            // Other tools' programs share these flags, so this program only ever adds to them.
             let flags = context.cb_flags() | BPF_SOCK_OPS_STATE_CB_FLAG | BPF_SOCK_OPS_RTO_CB_FLAG;
             let _ = context.set_cb_flags(flags as i32);
         }

@@ -1,7 +1,8 @@
-//! Where a TCP socket notes the frontend that it dialled, for `getpeername`.
+//! Records the frontend that a TCP socket has dialled, so that `getpeername` can show it.
 //!
-//! Allocating socket storage would triple what the hook adds to a `connect`. So a socket takes the
-//! slot that its cookie points at until it is closed, and allocates only if another has that slot.
+//! Allocating socket storage would triple the time that the hook adds to a `connect`. So a socket
+//! borrows the slot that its cookie selects until it is closed, and allocates storage only if
+//! another socket has that slot.
 
 use lb_common::{Address, Stream};
 
@@ -10,7 +11,7 @@ use crate::{
     shared::maps::{STREAM_SLOTS, STREAMS},
 };
 
-/// Lets the wait for the slot's memory overlap with other work.
+/// Starts loading the slot into the processor's cache, so that the wait overlaps with the pick.
 #[inline(always)]
 pub fn prefetch(cookie: u64) {
     if let Some(slot) = slot(cookie) {
@@ -18,7 +19,7 @@ pub fn prefetch(cookie: u64) {
     }
 }
 
-/// False if the slot is another socket's.
+/// Returns false if another socket owns the slot.
 #[inline(always)]
 pub fn record(cookie: u64, frontend: &Address, backend: &Address) -> bool {
     let Some(slot) = slot(cookie) else { return false };
@@ -43,7 +44,8 @@ pub fn frontend(cookie: u64, peer: &Address) -> Option<Address> {
     (frontend.port != 0 && is_current).then_some(frontend)
 }
 
-/// For a socket that connects again, this time not to a Service.
+/// Clears the frontend of a socket that connects again, this time to something that is not a
+/// Service.
 #[inline(always)]
 pub fn forget(cookie: u64) {
     if let Some(slot) = owned(cookie) {
@@ -51,8 +53,8 @@ pub fn forget(cookie: u64) {
     }
 }
 
-/// Returns the filter bit of its backend. The cookie may stay in the slot, as the kernel never gives
-/// it out again.
+/// Frees the socket's slot, and returns the filter bit of its backend. The cookie can stay in the
+/// slot, because the kernel never gives the same cookie to another socket.
 #[inline(always)]
 pub fn release(cookie: u64) -> Option<u16> {
     let slot = owned(cookie)?;

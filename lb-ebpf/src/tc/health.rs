@@ -1,4 +1,4 @@
-//! Tells the witnesses how backends answer the packet path's clients.
+//! Tells passive health how backends reply to the clients of the packet path.
 
 use lb_common::{Address, Protocol, RecentPick, Tuple};
 
@@ -16,13 +16,13 @@ fn slot(flow: u32) -> Option<Shared<RecentPick>> {
     RECENT_PICKS.lookup(&(flow % RECENT_PICK_SLOTS as u32)).filter(|_| kernel::watches_backends())
 }
 
-/// `flow` is the digest of the request's tuple.
+/// Records that a request is going to `backend`. `flow` is the hash of the request's tuple.
 #[inline(never)]
 pub fn on_pick(flow: u32, backend: &Address) {
     if backend.has_protocol(Protocol::Tcp) {
         passive_health::on_connect(backend);
     }
-    // Nothing here sees an SCTP answer.
+    // SCTP backends are not watched, because no program here recognises an SCTP reply.
     if !backend.has_protocol(Protocol::Sctp)
         && let Some(slot) = slot(flow)
     {
@@ -38,12 +38,14 @@ fn picked_for(request: &Tuple) -> Option<u32> {
     (pick.flow == flow).then_some(pick.watch_tag)
 }
 
-/// For a reply that leaves under the frontend's address. The packet has the request's tuple.
+/// Observes an outgoing reply whose source is the frontend, after reverse NAT. The caller has
+/// reversed the packet's tuple, so that it matches the request.
 #[inline(always)]
 pub fn observe_reply(skb: Skb, packet: &Packet) {
     let is_informative = match packet.protocol() {
         TCP => packet.flags & (SYN | RST) != 0,
-        // A forwarded datagram has been seen at ingress, under its backend's own address.
+        // Only the node's own datagrams count here. Ingress has already seen a forwarded one, with
+        // its backend's address.
         _ => skb.ingress_ifindex() == 0,
     };
     if is_informative {
@@ -69,7 +71,8 @@ pub fn observe_segment(tag: u32, flags: u8) {
     }
 }
 
-/// The packet has the tuple that the error quotes, which names the backend or its frontend.
+/// Observes an ICMP error. The packet's tuple is the one that the error quotes, so its destination
+/// is either the backend or the frontend.
 #[inline(never)]
 pub fn observe_icmp_error(packet: &Packet) {
     let tag = picked_for(&packet.tuple);

@@ -1,7 +1,9 @@
-//! The packet path: TC programs for whatever the socket hooks did not see.
+//! The packet path: TC programs for the traffic that the socket hooks have not translated.
 //!
-//! Ingress picks a backend and tags the packet, and conntrack translates by that tag. For a busy
-//! flow, egress then learns what the stack did, and ingress does the same to the next packets itself.
+//! `prefilter` lets most packets pass at once, and `parse` reads the headers of the rest. At
+//! ingress, `tag` picks a backend and tags the packet, and nftables then sets up the DNAT that the
+//! tag asks for. `flow_cache` forwards the packets of busy flows past the stack, and `health` feeds
+//! passive health.
 
 mod flow_cache;
 mod health;
@@ -26,7 +28,7 @@ use prefilter::FilterKey;
 
 use crate::kernel::Skb;
 
-/// Leaves the verdict to other tools' programs, and then to the stack.
+/// This return value leaves the packet to other tools' programs, and then to the stack.
 const PASS: i32 = TC_ACT_UNSPEC;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,7 +55,8 @@ programs! {
 
 #[inline(always)]
 fn run(skb: Skb, hook: Hook, link_header: usize) -> i32 {
-    // At ingress, a tag or a note is not ours and must not be believed. At egress it has served.
+    // Any marker or tag is removed first. At ingress it may have been forged by the sender, and at
+    // egress it has done its job.
     let marker = Marker::take(skb);
     if hook == Hook::Egress && marker == Marker::FORWARDED {
         return PASS;
@@ -104,7 +107,7 @@ fn egress(skb: Skb, link_header: u32, marker: Marker) -> i32 {
         health::observe_icmp_error(packet);
         return PASS;
     }
-    // The other direction's packets arrive with these ends.
+    // The reversed tuple is the one with which packets of the other direction arrive.
     packet.tuple = packet.tuple.reversed();
     if marker.is_probe() {
         learn::finish(skb, packet, marker);

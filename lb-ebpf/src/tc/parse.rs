@@ -1,4 +1,4 @@
-//! Reads what the packet path needs of a packet's headers.
+//! Parses the parts of a packet's IP and transport headers that the packet path needs.
 
 use lb_common::{Address, Counter, Protocol, Tuple};
 
@@ -15,7 +15,8 @@ const ICMP6: u8 = 58;
 const HOP_BY_HOP: u8 = 0;
 const FRAGMENT: u8 = 44;
 const DESTINATION_OPTIONS: u8 = 60;
-/// A packet with more stays without a tag, and nftables serves it.
+/// A packet with more extension headers than this gets no tag, and nftables serves it as an
+/// untagged packet.
 const MAX_EXTENSION_HEADERS: usize = 3;
 
 pub const FIN: u8 = 0x01;
@@ -24,12 +25,12 @@ pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
 
 pub const NO_OPTIONS: u8 = 0x45;
-/// The more-fragments flag and the offset.
+/// This masks the more-fragments flag and the fragment offset of an IPv4 header.
 pub const FRAGMENT_BITS: u16 = 0x3fff_u16.to_be();
 const FRAGMENT_OFFSET: u16 = 0x1fff_u16.to_be();
 
-/// Headers in whole words, in network order. Those of network-types are in bytes, each of which is a
-/// load of its own.
+/// An IPv4 header, in network byte order. The structs of the `network-types` crate declare their
+/// fields as bytes, which would cost one load for each byte.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Ipv4 {
@@ -47,7 +48,7 @@ pub struct Ipv4 {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Ipv6 {
-    /// The version, the traffic class and the flow label.
+    /// This word holds the version, the traffic class and the flow label.
     pub first_word: u32,
     pub payload_length: u16,
     pub protocol: u8,
@@ -55,7 +56,7 @@ pub struct Ipv6 {
     pub ips: [[u32; 4]; 2],
 }
 
-/// Up to the checksum.
+/// The part of a TCP header that comes before the checksum.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Tcp {
@@ -67,11 +68,12 @@ pub struct Tcp {
     _window: u16,
 }
 
-/// The start of UDP, SCTP, ICMP or an IPv6 extension header.
+/// The first eight bytes of a UDP, SCTP or ICMP header, or of an IPv6 extension header.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(4))]
 struct Start {
-    /// An extension header's next protocol and length, or ICMP's type and code.
+    /// These are an extension header's next protocol and length, or an ICMP message's type and
+    /// code.
     bytes: [u8; 2],
     fragment: u16,
     _rest: u32,
@@ -80,11 +82,13 @@ struct Start {
 #[derive(Clone, Copy, Default, PartialEq)]
 #[repr(u8)]
 pub enum Shape {
-    /// Whole, and with neither options nor extension headers. Only these are cached.
+    /// The packet is not a fragment, and has no IP options or extension headers. Only such packets
+    /// are forwarded by the flow cache.
     #[default]
     Plain,
     Unusual,
-    /// ICMP's "destination unreachable". The other fields describe the packet that it quotes.
+    /// The packet is an ICMP "destination unreachable" error. The other fields of [`Packet`]
+    /// describe the packet that it quotes.
     Unreachable,
 }
 
@@ -92,18 +96,19 @@ pub enum Shape {
 #[repr(C)]
 pub struct Packet {
     pub tuple: Tuple,
-    /// Offsets in the packet.
+    /// This is the offset of the IP header in the packet, and `transport` is that of the transport
+    /// header.
     pub network: u32,
     pub transport: u32,
-    /// From the IP header on.
+    /// The length of the packet, counted from the start of the IP header.
     pub length: u32,
-    /// Of all headers from the IP header on.
+    /// The length of the IP and transport headers together.
     headers: u32,
     pub sequence: u32,
     pub acknowledgement: u32,
     pub dscp: u8,
     pub hop_limit: u8,
-    /// TCP's.
+    /// The TCP flags, or zero for other protocols.
     pub flags: u8,
     pub shape: Shape,
     pub is_ipv4: bool,
@@ -120,19 +125,21 @@ impl Packet {
         self.shape == Shape::Unreachable
     }
 
-    /// Only conntrack knows whether it does.
+    /// Whether the packet could be the first of a connection. Only conntrack knows whether it
+    /// really is.
     #[inline(always)]
     pub fn may_open_a_connection(&self) -> bool {
         self.protocol() != TCP || self.flags & (SYN | ACK | RST | FIN) == SYN
     }
 
-    /// The sequence number that follows its data.
+    /// Returns the sequence number that follows the segment's data.
     #[inline(always)]
     pub fn end(&self) -> u32 {
         self.sequence.wrapping_add(self.length.wrapping_sub(self.headers))
     }
 
-    /// That of its largest segment, if it is an aggregate.
+    /// Returns the packet's length, or the length of its largest segment if it is a GSO or GRO
+    /// aggregate.
     #[inline(always)]
     pub fn size_on_the_wire(&self, skb: Skb) -> u32 {
         match skb.gso_size() {
@@ -147,11 +154,11 @@ impl Packet {
 enum Unusable {
     Truncated,
     Malformed,
-    /// Another protocol, or a fragment with no ports.
+    /// The packet has another protocol, or is a later fragment and so has no ports.
     Other,
 }
 
-/// False if the packet cannot be a Service's.
+/// Fills in `packet`, or returns false if the packet cannot be traffic of a Service.
 #[inline(always)]
 pub fn parse(skb: Skb, link_header: u32, packet: &mut Packet) -> bool {
     packet.network = link_header;
@@ -211,7 +218,8 @@ fn set_header_length(packet: &mut Packet, length: u32) -> Result<(), Unusable> {
 fn read_error(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
     let icmp = &mut Start::default();
     load(skb, packet.transport, icmp)?;
-    // IPv4's code 4 is "too big", which says that the backend may be well.
+    // Only "destination unreachable" counts. IPv4's code 4, "fragmentation needed", is left out
+    // because it says nothing about the backend's health.
     let [kind, code] = icmp.bytes;
     if !if packet.is_ipv4 { kind == 3 && code != 4 } else { kind == 1 } {
         return Err(Unusable::Other);
@@ -259,7 +267,8 @@ fn read_ipv6(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
     packet.transport = packet.network + size;
     packet.length = length_or_all(skb, packet, ip.payload_length, size);
     (packet.hop_limit, packet.dscp) = (ip.hop_limit, (first_word >> 22) as u8 & 0x3f);
-    // On the wire, a mapped address could pass for an IPv4 frontend.
+    // An IPv6 packet with an IPv4-mapped address is rejected, because it could match an IPv4
+    // frontend.
     if first_word >> 28 != 6 || packet.tuple.source.is_ipv4() || packet.tuple.destination.is_ipv4()
     {
         return Err(Unusable::Malformed);
@@ -293,7 +302,8 @@ fn set_protocol(packet: &mut Packet, protocol: u8) {
     (packet.tuple.source.protocol, packet.tuple.destination.protocol) = (protocol, protocol);
 }
 
-/// An aggregate of more than 64 KiB has a length field of zero.
+/// Returns the packet's length from its IP header. An aggregate of more than 64 KiB (BIG TCP) has
+/// zero in that field, so the length of the buffer is used instead.
 #[inline(always)]
 fn length_or_all(skb: Skb, packet: &Packet, field: u16, header: u32) -> u32 {
     match u16::from_be(field) {

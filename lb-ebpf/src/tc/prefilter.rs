@@ -1,7 +1,8 @@
-//! Lets most packets go on without a helper call or a hash lookup.
+//! The prefilter, which lets most packets pass without a helper call or a hash lookup.
 //!
-//! What is not TCP over IPv4 is kept out of line. The rest of the kernel pushes this code out of the
-//! processor's cache between packets, so the usual way through it must be short and in one piece.
+//! The code for anything but TCP over IPv4 is kept out of line. The rest of the kernel evicts this
+//! program from the processor's cache between packets, so the common path must be short and
+//! contiguous.
 
 use core::mem::offset_of;
 
@@ -16,12 +17,13 @@ use crate::{
     shared::{maps::CACHE_FILTER, passive_health, picker::frontend_filter_has},
 };
 
-/// As much of an address as the filters go by. In one word, since a function gets only five.
+/// The last word of an IP address and the port, which is all that the filters hash. Both are packed
+/// into one register, because a BPF function takes at most five arguments.
 #[derive(Clone, Copy)]
 pub struct FilterKey(u64);
 
 impl FilterKey {
-    /// Both in network order.
+    /// Both arguments are in network byte order.
     #[inline(always)]
     fn new(last_ip_word: u32, port: u16) -> Self {
         Self(u64::from(last_ip_word) | u64::from(port) << u32::BITS)
@@ -42,14 +44,15 @@ impl FilterKey {
         filter_bit(self.0 as u32, self.port())
     }
 
-    /// The coarser question comes first, since its answer stays in the processor's cache.
+    /// The coarse block bit is tested first, because that part of the filter stays in the
+    /// processor's cache.
     #[inline(always)]
     pub fn may_be_frontend(self) -> bool {
         frontend_filter_has(block_bit(self.0 as u32, self.port()))
             && frontend_filter_has(self.filter_bit())
     }
 
-    /// Whether it may be the frontend or the backend of a cached flow.
+    /// Whether this address may be the frontend or the backend of a cached flow.
     #[inline(always)]
     pub fn may_be_cached(self) -> bool {
         let bit = cache_filter_bit(self.filter_bit());
@@ -66,10 +69,13 @@ struct WithPorts<Ip> {
     ports: [u16; 2],
 }
 
-/// Decides for plain TCP and UDP, and shows the witnesses what they need of it.
+/// Returns false for a plain TCP or UDP packet that certainly needs no more work, and true for
+/// anything that must be parsed in full. On the way, it shows handshakes and datagrams to passive
+/// health.
 #[inline(always)]
 pub fn may_be_ours(skb: Skb, hook: Hook, offset: usize) -> bool {
-    // A frame with a VLAN tag is seen again, without the tag, on its VLAN device.
+    // A frame with a VLAN tag is skipped, because it is seen again without the tag on its VLAN
+    // device.
     if skb.vlan_present() != 0 {
         return false;
     }
@@ -104,7 +110,8 @@ fn transport_may_be_ours(
     at: usize,
 ) -> bool {
     let [source, destination] = keys;
-    // No hook sees a handshake, or what a UDP socket does after its `connect`.
+    // Passive health is fed here even for sockets that the hooks have translated, because no hook
+    // sees a TCP handshake or what a UDP socket sends after `connect`.
     match protocol {
         TCP => match skb.peek::<u8>(at + offset_of!(Tcp, flags)) {
             Some(flags) => watch_handshake(skb, source, destination, flags & (SYN | RST | ACK)),
@@ -139,7 +146,8 @@ fn watch_datagram(skb: Skb, source: FilterKey, destination: FilterKey) {
 
 #[inline(always)]
 fn watch_request(skb: Skb, destination: FilterKey, protocol: u8) {
-    // The agent's probes must not raise the suspicion that they are to settle.
+    // The agent's own probes are not counted, or a probe of a suspect backend would trigger more
+    // probes.
     if skb.priority() != BYPASS_PRIORITY {
         passive_health::on_request_if_watched(passive_health::tag(
             destination.filter_bit(),

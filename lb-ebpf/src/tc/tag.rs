@@ -1,6 +1,8 @@
-//! Picks a backend for a packet that may open a connection, and tells nftables by a tag.
+//! Picks a backend for a packet that may open a connection, and passes the choice to nftables in a
+//! tag.
 //!
-//! Nothing is rewritten, dropped or counted here. If conntrack knows the packet, it ignores the tag.
+//! Nothing is rewritten, dropped or counted here. If conntrack already knows the packet's flow, the
+//! NAT chains do not run and the tag has no effect.
 
 use core::cell::Cell;
 
@@ -22,7 +24,7 @@ const PACKET_HOST: u32 = 0;
 
 struct Sender<'a> {
     address: &'a Address,
-    /// The digest of the packet's tuple.
+    /// The hash of the packet's tuple.
     flow: u32,
     is_outside: bool,
     is_by_affinity: Cell<bool>,
@@ -55,13 +57,14 @@ impl Client for Sender<'_> {
         flags & Frontend::ONLY_INSIDE != 0 && self.is_outside
     }
 
-    /// Conntrack remembers.
+    /// TC remembers nothing, because conntrack keeps each flow on its backend.
     #[inline(always)]
     fn remembered(&self, _: &Address) -> Option<Shared<Address>> {
         None
     }
 
-    /// By the flow, so that the picks that conntrack ignores mostly repeat the one that it took.
+    /// The flow's hash is used, so that the picks for a flow's later packets, which conntrack
+    /// ignores, mostly agree with the first pick.
     #[inline(always)]
     fn random_number(&self) -> u32 {
         self.flow
@@ -73,11 +76,13 @@ impl Client for Sender<'_> {
     }
 }
 
-/// A packet that is left without a tag gets the backend that the agent has chosen for its frontend.
+/// Tags the packet with a backend or a verdict. If the packet is left without a tag, nftables gives
+/// it the one backend that the agent has chosen for the frontend.
 #[inline(never)]
 pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
     let Some(device) = DEVICES.lookup(&skb.ifindex()).map(Shared::get) else { return };
-    // A bridge's port cannot tell a frame for the bridge from one for another host.
+    // Frames for other hosts are skipped, except on a bridge port. There, even a frame for the
+    // bridge itself looks like one for another host.
     if skb.pkt_type() != PACKET_HOST && device.is_bridge_port == 0 {
         return;
     }
@@ -99,7 +104,8 @@ pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
             if !has_a_connection {
                 health::on_pick(sender.flow, &choice.backend);
             }
-            // A Local policy's set is all on this node, and keeps the client's address.
+            // With a Local policy all backends are on this node, so the client's address can be
+            // kept without SNAT.
             let is_local_policy = choice.set.frontend.has_scope(Scope::Outside);
             let is_hairpin = choice.backend.has_ip_of(sender.address);
             Tag::backend(id)

@@ -1,4 +1,5 @@
-//! Decides which busy flows TC may forward itself, and keeps conntrack from losing them meanwhile.
+//! The agent's half of the flow cache. It decides which busy flows TC may forward by itself, and
+//! keeps conntrack from forgetting those flows while it sees few of their packets.
 
 use std::{
     collections::HashSet,
@@ -22,20 +23,23 @@ use super::{
 };
 use crate::network::{Device, Kind, Network, devices_with_qdiscs};
 
-/// Between two looks at the cached flows, and at the filters on the devices.
+/// The interval between scans of the cached flows, and between checks of the devices' filters.
 const TICK: Duration = Duration::from_secs(1);
-/// Lets reports gather, so that a flood of them costs few wake-ups.
+/// The thread pauses this long after each step, so that a flood of reports causes few wake-ups.
 const BATCH_INTERVAL: Duration = Duration::from_millis(10);
-/// A flow that is in use passes the stack every second.
+/// A flow in use sends a packet through the stack every second, so one that has not for this long
+/// is quiet.
 const QUIET_SECONDS: u32 = 3;
-/// An entry that TC may need for judging resets stays. Others go after this long.
+/// A flow is removed after being idle for this long, unless it is a TCP connection whose resets TC
+/// must still check.
 const IDLE_SECONDS: u32 = 10;
-/// Every so many looks, each flow is checked against conntrack.
+/// Once in this many scans, every cached flow is checked against conntrack.
 const SCANS_PER_AUDIT: u32 = 30;
-/// A cache with more entries is looked at only every [`TICKS_PER_SLOW_SCAN`], which keeps the looks cheap.
+/// A cache with more entries is scanned only every [`TICKS_PER_SLOW_SCAN`], to keep the cost low.
 const MAX_ENTRIES_FOR_FAST_SCANS: usize = 256;
 const TICKS_PER_SLOW_SCAN: u32 = 10;
-/// A TCP connection stays until it ends, so idle ones could otherwise leave no room for UDP.
+/// A TCP connection stays cached until it ends, so without this limit idle connections could leave
+/// no room for UDP.
 const MAX_ENTRIES_FOR_TCP: usize = FLOW_CACHE_ENTRIES / 4 * 3;
 
 pub struct FlowCache {
@@ -48,9 +52,10 @@ pub struct FlowCache {
     devices: maps::HashMap<MapData, u32, u32>,
     devices_checked_at: Option<Instant>,
     network: watch::Receiver<Network>,
-    /// The connections that have gone quiet and been seen to since, by their last pass.
+    /// The quiet connections whose conntrack timeout has been restored, each with the `last_pass`
+    /// that it had then.
     refreshed: HashSet<(Tuple, u32)>,
-    /// The entries at the last look, and those entered since.
+    /// The number of entries at the last scan, plus those added since.
     count: usize,
     ticks: u32,
     scans: u32,
@@ -80,7 +85,7 @@ impl FlowCache {
         })
     }
 
-    /// On a thread of its own, which sleeps while the cache is empty.
+    /// Runs the cache on a thread of its own, which sleeps while the cache is empty.
     pub fn start(mut self) -> io::Result<()> {
         let run = move || {
             let (mut next_tick, mut reported) = (Some(Instant::now()), HashSet::new());
@@ -101,7 +106,7 @@ impl FlowCache {
     fn step(&mut self, next_tick: &mut Option<Instant>) -> io::Result<()> {
         let timeout = next_tick.map(|due| due.saturating_duration_since(Instant::now()));
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
-        // An interruption only ends the wait early.
+        // An error here can be ignored, since an interruption only ends the wait early.
         let _ = poll(&mut [PollFd::new(&self.reports, PollFlags::IN)], timeout.as_ref());
         if next_tick.is_some_and(|due| due <= Instant::now()) {
             *next_tick = Some(Instant::now() + TICK);
@@ -118,7 +123,8 @@ impl FlowCache {
         busy.iter().try_for_each(|tuple| self.approve(tuple))
     }
 
-    /// Conntrack's entry, if TC can do to its packets all that conntrack would.
+    /// Returns the flow's conntrack entry, if TC can do everything to the flow's packets that
+    /// conntrack would do.
     fn cacheable(&self, tuple: &Tuple) -> io::Result<Option<Entry>> {
         let is_open = |entry: &Entry| {
             entry.has_protocol(Protocol::Udp)
@@ -130,7 +136,9 @@ impl FlowCache {
             .filter(|entry| entry.is_dnat() && entry.is_plain() && is_open(entry)))
     }
 
-    /// TCP goes on trial first, so that conntrack keeps checking a connection that TC cannot forward.
+    /// Handles a report of a busy flow. A TCP connection is first added on trial, and is granted
+    /// only once TC has learnt its next hop. That way conntrack keeps checking the connections that
+    /// TC cannot forward.
     fn approve(&mut self, tuple: &Tuple) -> io::Result<()> {
         let Some(entry) = self.cacheable(tuple)? else { return Ok(()) };
         let sides = [
@@ -156,7 +164,8 @@ impl FlowCache {
             self.conntrack.relax(&entry, None)?;
         }
         for ((key, ..), side) in sides.iter().zip(cached).filter(|(_, side)| !is_granted(side)) {
-            // A FIN may have erased it meanwhile.
+            // The entry is updated only if it still exists, because TC may have removed it on a
+            // FIN.
             let granted = CachedFlow { approval: Approval::Granted as u16, ..side };
             self.entries.update(key, &granted)?;
         }
@@ -169,7 +178,8 @@ impl FlowCache {
         sides: [(Tuple, Tuple, Direction); 2],
         approval: Approval,
     ) -> io::Result<()> {
-        // The programs' filter lets some addresses through that other tools translate.
+        // The prefilter has false positives, so the flow may be one that another tool has
+        // translated.
         if Map::get(&self.frontends, &entry.original.destination)?.is_none() {
             return Ok(());
         }
@@ -189,7 +199,7 @@ impl FlowCache {
             self.entries.put(&key, &side)
         });
         match outcome {
-            // The cache is full, and this flow goes on through the stack.
+            // The cache is full, so this flow keeps going through the network stack.
             Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
                 self.entries.delete_flow(&entry.original, &entry.reply)
             }
@@ -204,7 +214,8 @@ impl FlowCache {
         if !is_scan_due || self.scan_flows()? { self.check_devices() } else { Ok(()) }
     }
 
-    /// True if any is in use.
+    /// Removes the flows that have ended or gone idle, and rebuilds `cache_filter`. Returns whether
+    /// any flow is in use.
     fn scan_flows(&mut self) -> io::Result<bool> {
         let (all, now) = (self.entries.all()?, seconds_since_boot());
         let (is_audit, refreshed) =
@@ -239,8 +250,9 @@ impl FlowCache {
         self.set_filter(words).map(|()| is_any_in_use)
     }
 
-    /// False if conntrack no longer has the flow. A quiet connection gets back the timeout that
-    /// conntrack has shortened, for segments that it saw and whose answers it missed.
+    /// Returns false if conntrack no longer has the flow. For a connection that has been quiet for
+    /// `idle` seconds, it also restores the full timeout, which conntrack shortens when it sees a
+    /// segment and misses the acknowledgement.
     fn refresh_conntrack(
         &self,
         original: &Tuple,
@@ -268,7 +280,8 @@ impl FlowCache {
         Ok(())
     }
 
-    /// By polling, since the kernel sends no notice when a program is attached through TCX.
+    /// Updates `cache_devices`. This has to poll, because the kernel sends no notification when a
+    /// program is attached through TCX.
     fn check_devices(&mut self) -> io::Result<()> {
         if self.devices_checked_at.is_some_and(|time| time.elapsed() < TICK / 2) {
             return Ok(());
@@ -278,7 +291,8 @@ impl FlowCache {
         let mut gone = Map::keys(&self.devices).collect::<io::Result<HashSet<_>>>()?;
         let has_only_our_filters =
             |device: &Device| tc::has_other_ingress_filters(device).is_ok_and(|has| !has);
-        // A cached packet goes from port to port, and so past what their bridge itself has.
+        // A cached packet goes straight from port to port, and so would bypass any qdisc or filter
+        // on the bridge itself. The ports of such bridges are left out.
         let bridges = network.devices.iter().filter(|device| device.kind == Kind::Bridge);
         let mut bridges = Vec::from_iter(bridges);
         if !bridges.is_empty() {

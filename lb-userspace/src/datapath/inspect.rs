@@ -1,4 +1,4 @@
-//! Reads what the kernel really holds, with or without an agent.
+//! Reads what the kernel really holds, for the commands and the metrics. It needs no running agent.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -26,7 +26,7 @@ pub struct Inspector {
     shortcut_mask: MapData,
     backends: MapData,
     affinity: MapData,
-    /// `None` on a kernel that lacks netfilter, where the packet path is off.
+    /// This is `None` on a kernel without netfilter, where the packet path is off.
     netfilter: Option<(Table, Conntrack)>,
     counters: PerCpuArray<MapData, Counters>,
 }
@@ -78,9 +78,10 @@ impl Inspector {
         })
     }
 
-    /// Each frontend with the backends of its current set.
+    /// Returns each frontend with the backends of its current set.
     pub fn frontends(&self) -> io::Result<BTreeMap<Address, (Frontend, Vec<Address>)>> {
-        // Frontends first, as a replaced set stays for a while and a new one is written before.
+        // The frontends are read first. Each set was written before its frontend pointed at it, and
+        // stays for a while after it is replaced, so it is still there when the backends are read.
         let mut frontends = HashMap::new();
         self.each_frontend(|frontend, entry| {
             frontends.insert(SetId { frontend, generation: entry.generation }, (entry, Vec::new()));
@@ -96,13 +97,14 @@ impl Inspector {
         Ok(frontends.into_iter().map(|(set, entry)| (set.frontend, entry)).collect())
     }
 
-    /// Visits conntrack's translations of the frontends.
+    /// Visits each conntrack entry that translates a frontend.
     pub fn each_flow(&self, mut visit: impl FnMut(Entry)) -> io::Result<()> {
         let Some((_, conntrack)) = self.packet_path() else { return Ok(()) };
         let mut frontends = HashSet::new();
         each(&self.frontends, |frontend: Address, _: Frontend| _ = frontends.insert(frontend))?;
         conntrack.each(|entry| {
-            // A refused datagram of the host is sent to port 0.
+            // Entries with port 0 are left out, because that is how nftables refuses a datagram
+            // from the host.
             if entry.is_dnat()
                 && entry.reply.source.port != 0
                 && frontends.contains(&entry.original.destination)
@@ -112,7 +114,7 @@ impl Inspector {
         })
     }
 
-    /// For each map that a flag `--max-…` sizes.
+    /// Returns the usage of each table whose size a `--max-…` flag sets.
     pub fn usage(&self) -> anyhow::Result<[Usage; 4]> {
         let [mut frontends, mut backends, mut affinity] = [0; 3];
         each(&self.frontends, |_: Address, entry: Frontend| {
@@ -133,7 +135,7 @@ impl Inspector {
         ])
     }
 
-    /// By name, summed over the programs on all CPUs, nftables and conntrack.
+    /// Returns each counter by name, summed over the programs on all CPUs, nftables and conntrack.
     pub fn counters(&self) -> anyhow::Result<BTreeMap<&'static str, u64>> {
         let cpus = self.counters.get(&0, 0)?;
         let sum = |event| cpus.iter().copied().map(|mut cpu| *cpu.of(event)).sum();

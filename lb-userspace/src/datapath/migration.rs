@@ -1,13 +1,16 @@
-//! Moves the open flows of release 0.1.0, which translated in TC, into conntrack.
+//! Moves the open flows of release 0.1.0 into conntrack. That release did the NAT in TC, with a
+//! flow table of its own.
 //!
-//! Its programs and ours both work while the devices are swapped one by one:
+//! The old and the new programs must both work while the devices are switched over one by one:
 //!
-//! 1. Each flow gets a conntrack entry, which replaces those that clash with it. Conntrack then
-//!    translates a reply that the old programs have not, and they leave that reply alone.
-//! 2. A request that they have already translated would clash with that entry and get another port, so
-//!    a table of its own hides those requests from conntrack.
-//! 3. They open no flow on a device that their map `devices` lacks. Emptying it sends new connections
-//!    on to nftables, so a second copy finds all flows that there will ever be.
+//! 1. Each flow gets a conntrack entry, which replaces any entry that clashes with it. Conntrack
+//!    then translates the replies that the old programs have not, and the old programs leave those
+//!    replies alone.
+//! 2. A request that the old programs have already translated would clash with the new entry and
+//!    get another port. So a temporary nftables table hides those requests from conntrack.
+//! 3. The old programs open no flow on a device that is missing from their `devices` map. Emptying
+//!    that map sends new connections to nftables, so a second copy finds every flow that there will
+//!    ever be.
 
 use std::{io, path::PathBuf};
 
@@ -25,26 +28,28 @@ use super::{
 };
 use crate::util::disk;
 
-/// The maps that this needs, in the folder of layout 1. They stay pinned until it is finished.
+/// The old maps that the migration reads, in the folder of layout version 1. They stay pinned until
+/// the migration is finished.
 pub const MAPS: [&str; 2] = ["flows", "devices"];
-/// A packet of the flow can make a clashing entry again before ours is in.
+/// Adding an entry is retried, because one of the flow's packets can recreate a clashing entry
+/// between the deletion and the insertion.
 const ATTEMPTS: usize = 10;
 
-/// A value of `flows`.
+/// A value of release 0.1.0's `flows` map.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Flow {
     client: Address,
     frontend: Address,
-    /// The client as the node's stack sees it.
+    /// The client's address as the node's network stack sees it.
     inner: Address,
     backend: Address,
-    /// The client as the backend sees it, if the source is rewritten as the packet leaves.
+    /// The client's address as the backend sees it, if SNAT is applied as the packet leaves.
     source: Address,
-    /// Seconds since boot.
+    /// The time of the flow's last packet, in seconds since boot.
     last_seen: u32,
     state: u32,
-    /// Zero in an empty place.
+    /// This is zero in an unused entry.
     roles: u32,
     _serial_and_claims: [u32; 2],
 }
@@ -56,7 +61,8 @@ impl Flow {
     const CLASHED: u32 = 256;
     const REWRITES_SOURCE: u32 = 0b111_000;
 
-    /// `None` if it is over, or only stands for a refusal.
+    /// Returns the time until the flow expires, or `None` if the flow is over or only records a
+    /// refusal.
     fn seconds_left(&self) -> Option<u32> {
         let timeout = match self.state {
             state if state & (Self::CLOSED | Self::CLASHED) != 0 => return None,
@@ -85,8 +91,9 @@ impl Flow {
 pub struct Migration([PathBuf; 2]);
 
 impl Migration {
-    /// `None` unless that release's programs have served this node. Call it once the nftables table is
-    /// there, and before any device is swapped. After a crash it can be called again.
+    /// Starts the migration, or returns `None` if release 0.1.0 has left no flows map. Call it
+    /// after the nftables table has been written, and before any device gets the new programs. It
+    /// can be called again after a crash.
     pub fn begin(pins: &Pins) -> anyhow::Result<Option<Self>> {
         let [flows, devices] = MAPS.map(|name| pins.map_of_version(name, 1));
         if !flows.exists() {
@@ -107,20 +114,22 @@ impl Migration {
         Ok(Some(Self([flows, devices])))
     }
 
-    /// Call it once that release's programs are off every device.
+    /// Removes the temporary table and the old maps. Call it once the old programs are off every
+    /// device.
     pub fn finish(&self) -> io::Result<()> {
         Untracked::remove()?;
         self.0.iter().rev().try_for_each(|pin| disk::remove(pin))
     }
 }
 
-/// Returns how many flows conntrack has, and how many it lacks.
+/// Copies the flows into conntrack, and returns how many succeeded and how many failed.
 fn copy(table: &MapData) -> io::Result<(usize, usize)> {
     let mut flows = Vec::new();
     sys::each(table, |_: u32, flow: Flow| {
         flows.extend(flow.seconds_left().map(|left| (flow, left)))
     })?;
-    // The host's own SCTP meets conntrack before it meets the old programs.
+    // A flow that enters the stack untranslated must stay tracked. That is the case for the host's
+    // own SCTP, which reaches conntrack before it reaches the old programs.
     let untracked = flows.iter().filter(|(flow, _)| flow.in_the_stack() != flow.original());
     Untracked::add(untracked.map(|(flow, _)| flow.in_the_stack()))?;
     let (conntrack, mut lost) = (Conntrack::open()?, 0);
@@ -136,7 +145,8 @@ fn add_to_conntrack(conntrack: &Conntrack, flow: &Flow, seconds_left: u32) -> io
     for tuple in [original, reply] {
         match conntrack.get(&tuple)? {
             Some(entry) if (entry.original, entry.reply) == (original, reply) => return Ok(()),
-            // A datagram has come after the old programs gave its flow up, and has opened a new one.
+            // A datagram has arrived after the old programs gave up its flow, and has opened a new
+            // flow through nftables, which is kept.
             Some(entry)
                 if entry.original == original
                     && entry.is_dnat()

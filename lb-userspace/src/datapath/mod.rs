@@ -1,4 +1,11 @@
-//! The kernel's side: loading the programs, and the pinned maps and links that outlive the agent.
+//! Everything that nearside keeps in the kernel. It all outlives the agent, so traffic keeps
+//! flowing while the agent restarts.
+//!
+//! [`Datapath`] ties the parts together. `loader` loads the programs and pins them, `maps` gives
+//! typed access to their maps, and `devices` attaches the TC programs. `nftables` and `conntrack`
+//! do the packet path's NAT. `flow_cache` approves busy flows for TC to forward, and
+//! `udp_reconnect` moves connected UDP sockets off backends that have gone. `inspect` reads the
+//! kernel's state for the commands, and `migration` takes over the flows of release 0.1.0.
 
 mod conntrack;
 mod devices;
@@ -69,7 +76,8 @@ use crate::{
     util::disk,
 };
 
-/// Loaded programs and their maps. Traffic meets them only after [`Datapath::activate`].
+/// The loaded programs and their maps. They affect no traffic until [`Datapath::activate`] is
+/// called.
 pub struct Datapath {
     ebpf: Ebpf,
     agent_maps: AgentMaps,
@@ -83,7 +91,7 @@ pub struct Datapath {
 }
 
 impl Datapath {
-    /// Does all that is likely to fail, and changes nothing that traffic meets.
+    /// Does every step that is likely to fail, without affecting any traffic.
     pub fn load(pins: Pins, cgroup: &Path, options: Options) -> anyhow::Result<Self> {
         let cgroup = open_cgroup(cgroup)?;
         let Loaded { ebpf, agent_maps, adopted, fresh } = load(options, Some(&pins))?;
@@ -101,13 +109,14 @@ impl Datapath {
         })
     }
 
-    /// Whether the Service maps are those that an earlier agent's programs serve from.
+    /// Whether the Service maps are the ones that a previous agent's programs are serving from.
     pub fn has_adopted_services(&self) -> bool {
         self.adopted.contains(ServiceMaps::NAMES[0])
     }
 
-    /// Puts these programs in charge. Until then, an earlier agent's go on serving from their maps.
-    /// After a failure or a crash, each hook has one or the other, and both work.
+    /// Attaches these programs in place of a previous agent's, which have kept serving from their
+    /// maps until now. After a failure or a crash, each hook has either the old program or the new
+    /// one, and both work.
     pub fn activate(&mut self, network: &Network) -> anyhow::Result<Option<DeviceFailure>> {
         let earlier = self.pins.map("affinity");
         if self.fresh.contains("affinity")
@@ -116,7 +125,8 @@ impl Datapath {
         {
             tracing::warn!("clients lose their affinity: {error:#}");
         }
-        // First, so that a crash below cannot leave old and new maps of a group pinned together.
+        // Unused pins are removed first, so that a crash below cannot leave a mixture of old and
+        // new Service maps pinned.
         for (pin, name, version) in self.pins.maps() {
             let is_in_use = self.adopted.contains(&name) && version == layout_version(&name);
             let migrates = self.options.has_packet_path()
@@ -135,7 +145,8 @@ impl Datapath {
             Table::remove().context("cannot remove the nftables table")?;
         }
         if !self.options.caches_flows {
-            // Nothing would erase them when their connections end.
+            // With the cache off, nothing would remove a previous agent's entries when their
+            // connections end.
             self.cached_flows()?.clear()?;
         }
         self.migration = Migration::begin(&self.pins)?;
@@ -147,7 +158,8 @@ impl Datapath {
         Pins::replace(&self.pins.map(name), |draft| Ok(map.pin(draft)?))
     }
 
-    /// Attaches the packet path to new devices, and swaps in these programs on the others.
+    /// Attaches the TC programs to new devices, and replaces a previous agent's programs on the
+    /// others.
     pub fn follow_devices(&mut self, network: &Network) -> Option<DeviceFailure> {
         let failure = self.devices.follow(&mut self.ebpf, &self.pins, network);
         if failure.is_none()
@@ -162,7 +174,7 @@ impl Datapath {
         failure
     }
 
-    /// When a device is to be looked at again.
+    /// Returns the time at which [`Self::follow_devices`] has a deferred device to attach to.
     pub fn next_device_due(&self) -> Option<Instant> {
         self.devices.next_due()
     }
@@ -171,7 +183,8 @@ impl Datapath {
         Ok(Box::new(maps::hash_map(self.map("backend_ids")?)?))
     }
 
-    /// The ids that the programs in charge put into tags, whether or not their map is adopted.
+    /// Returns the backend ids that the currently attached programs put into tags. They are read
+    /// from the pin, because this agent may not have adopted that map.
     pub fn inherited_ids(&self) -> anyhow::Result<HashMap<Address, u32>> {
         let (pin, mut ids) = (self.pins.map("backend_ids"), HashMap::new());
         if pin.exists() {
@@ -217,7 +230,7 @@ impl Datapath {
         Ring::new(self.take_map("health_events")?)
     }
 
-    /// The ring, and the switch that feeds it.
+    /// Returns the ring of trace events, and the map that turns them on.
     pub fn trace_events(&mut self) -> anyhow::Result<(Ring<TraceEvent>, Array<MapData, Tracing>)> {
         let switch = maps::array(self.map("tracing")?)?;
         Ok((Ring::new(self.take_map("trace_events")?)?, switch))
@@ -240,7 +253,7 @@ impl Datapath {
         self.devices.is_attached_to(device)
     }
 
-    /// Passes the programs' log records to the agent's log, from a new thread.
+    /// Starts a thread that passes the programs' log records to the agent's log.
     pub fn forward_log(&mut self) -> anyhow::Result<()> {
         let mut log = EbpfLogger::init(&mut self.ebpf)?;
         thread::Builder::new().name("kernel-log".into()).spawn(move || {
@@ -253,7 +266,7 @@ impl Datapath {
     }
 }
 
-/// A handle of its own on a loaded map.
+/// Returns a new handle on one of the programs' maps.
 fn program_map(ebpf: &Ebpf, name: &str) -> anyhow::Result<MapData> {
     use aya::maps::Map::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, SkStorage};
     let Some(

@@ -1,6 +1,7 @@
-//! What the flags make of the programs and maps.
+//! The settings that decide which programs are loaded and how large the maps are.
 
-/// Only the backends of UDP ports and of those with affinity are members, and few Services have either.
+/// `members` gets one entry for this many slots of `backends`. It lists only the backends of UDP
+/// ports and of Services with affinity, and few Services have either.
 const SLOTS_PER_MEMBER: u32 = 16;
 
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +31,7 @@ pub enum PacketPath {
     Off,
 }
 
-/// The `--max-backends` that gives so many slots.
+/// Returns the value of `--max-backends` that gives the `backends` map this many slots.
 pub(super) fn backends_in(slots: u32) -> u32 {
     slots - slots.div_ceil(5)
 }
@@ -41,7 +42,7 @@ impl Options {
     }
 
     pub(super) fn capacities(self) -> [(&'static str, u32); 7] {
-        // A set and the one that replaces it are both there for a moment.
+        // The extra quarter is for updates, during which a set and its replacement both exist.
         let slots = self.max_backends + self.max_backends.div_ceil(4);
         [
             ("frontends", self.max_frontends),

@@ -1,4 +1,4 @@
-//! The system calls that no library here offers.
+//! The `bpf` commands and other system calls that aya and rustix do not offer.
 #![expect(unsafe_code, reason = "raw system calls")]
 
 use std::{
@@ -21,15 +21,15 @@ pub struct Link(OwnedFd);
 impl Link {
     pub fn open(pin: &Path) -> io::Result<Self> {
         let path = CString::new(pin.as_os_str().as_bytes())?;
-        // SAFETY: the attribute is a path, alive across the call, and zero flags. The result is a
-        // new descriptor that nothing else owns.
+        // SAFETY: the attribute holds a pointer to the path, which outlives the call, and zero
+        // flags. The result is a new descriptor that nothing else owns.
         unsafe {
             let fd = bpf(bpf_cmd::BPF_OBJ_GET, &mut [path.as_ptr() as u64, 0])?;
             Ok(Self(OwnedFd::from_raw_fd(fd)))
         }
     }
 
-    /// Zero once the link is detached or its cgroup is gone.
+    /// Returns the id of the link's cgroup, or zero if the link is detached or the cgroup is gone.
     pub fn cgroup_id(&self) -> io::Result<u64> {
         #[repr(C)]
         struct Attribute {
@@ -37,7 +37,8 @@ impl Link {
             length: u32,
             info: u64,
         }
-        // The start of `bpf_link_info`: type and id, program id and padding, cgroup id.
+        // These words are the start of `bpf_link_info`: the type and id, the program id and
+        // padding, and the cgroup id.
         let mut info = [0_u64; 3];
         let (fd, length) = (self.0.as_raw_fd(), size_of_val(&info) as u32);
         let mut attribute = Attribute { fd, length, info: info.as_mut_ptr() as u64 };
@@ -58,8 +59,8 @@ impl Link {
     }
 }
 
-/// Reads a map, many entries a call. Unlike a walk from key to key, it does not start over when an
-/// entry is deleted.
+/// Reads a whole map with `BPF_MAP_LOOKUP_BATCH`. Unlike a walk from key to key, it does not start
+/// over when an entry is deleted meanwhile.
 pub fn each<K: Pod, V: Pod>(map: &MapData, mut visit: impl FnMut(K, V)) -> io::Result<()> {
     #[repr(C)]
     struct Attribute {
@@ -76,7 +77,7 @@ pub fn each<K: Pod, V: Pod>(map: &MapData, mut visit: impl FnMut(K, V)) -> io::R
         return Err(io::Error::other("the map has another release's layout"));
     }
     let (mut keys, mut values) = (vec![K::zeroed(); BATCH], vec![V::zeroed(); BATCH]);
-    // An array's index or a hash table's bucket.
+    // The position is an index for an array, and a bucket for a hash map.
     let (mut position, mut is_first) = (0_u64, true);
     loop {
         let place = (&raw mut position) as u64;
@@ -159,7 +160,7 @@ pub fn seconds_since_boot() -> u32 {
     clock_gettime(ClockId::Boottime).tv_sec as u32
 }
 
-/// The cookie of the socket's network namespace. `None` before Linux 5.14.
+/// Returns the cookie of the socket's network namespace, or `None` before Linux 5.14.
 pub fn namespace_cookie(socket: BorrowedFd) -> Option<u64> {
     const SO_NETNS_COOKIE: libc::c_int = 71;
     let (mut cookie, mut length) = (0_u64, size_of::<u64>() as libc::socklen_t);
@@ -171,10 +172,11 @@ pub fn namespace_cookie(socket: BorrowedFd) -> Option<u64> {
 }
 
 /// # Safety
-/// `attribute` must be the start of the command's `bpf_attr`, with any pointers in it valid.
+/// `attribute` must be laid out as the start of the command's `bpf_attr`, and any pointers in it
+/// must be valid.
 unsafe fn bpf<T>(command: bpf_cmd, attribute: &mut T) -> io::Result<RawFd> {
     let (attribute, size) = (std::ptr::from_mut(attribute), size_of::<T>());
-    // SAFETY: left to the caller.
+    // SAFETY: the caller guarantees that the attribute is valid for the command.
     match unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, attribute, size) } {
         ..0 => {
             let error = io::Error::last_os_error();

@@ -1,4 +1,4 @@
-//! Looks at other tools' netfilter rules, without the programs that list them.
+//! Inspects other tools' netfilter rules, without needing the `iptables` or `nft` programs.
 
 use std::{fs, io, os::fd::AsRawFd};
 
@@ -7,9 +7,11 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto, socket_with};
 
 use super::netlink::{Attribute, HEADER, Socket, Writer};
 
-/// A table's name and a chain's, as they are on the wire.
+/// The names of kube-proxy's nftables table and of its iptables chain, with the terminating zero
+/// that the kernel stores.
 const KUBE_PROXY_NAMES: [&[u8]; 2] = [b"kube-proxy\0", b"KUBE-SERVICES\0"];
-/// The comment on the rule that the warning recommends, by which it is seen to be there.
+/// The rule that the warning recommends carries this comment, by which the agent later sees that
+/// the rule has been added.
 const FIX_COMMENT: &str = "nearside";
 
 const CHAIN_TABLE: u16 = 1;
@@ -18,16 +20,18 @@ const CHAIN_HOOK_NUMBER: [u16; 2] = [4, 1];
 const CHAIN_POLICY: u16 = 5;
 const RULE_TABLE: u16 = 1;
 
-/// A kernel that lacks either kind of table has no rules in it.
+/// Looks for kube-proxy's rules in iptables-legacy and in nftables. If the kernel lacks one of the
+/// two, that one counts as empty.
 pub fn has_kube_proxy_rules() -> bool {
     let has_a_name = |bytes: &[u8]| KUBE_PROXY_NAMES.iter().any(|name| contains(bytes, name));
     let mut is_found = LegacyTable::read("nat").is_ok_and(|table| has_a_name(&table.entries));
-    // iptables-nft keeps its rules in nftables too.
+    // This also covers iptables-nft, which keeps its rules in nftables.
     let _ = dump(libc::NFT_MSG_GETCHAIN, 0, |_| {}, |chain| is_found |= has_a_name(chain));
     is_found
 }
 
-/// What to do if a forward chain drops what no rule accepts, as Docker and ufw make it.
+/// Returns a warning with the fix if a forward chain drops packets by default, as Docker and ufw
+/// set it up to do.
 pub fn forward_policy_warning() -> Option<String> {
     let iptables_fix = |program: &str| {
         format!(
@@ -68,7 +72,7 @@ pub fn forward_policy_warning() -> Option<String> {
     })
 }
 
-/// Each with its family and its table.
+/// Returns the family, table and name of each nftables forward chain whose policy is to drop.
 fn dropping_forward_chains() -> Vec<(u8, String, String)> {
     let mut chains = Vec::new();
     let _ = dump(
@@ -106,8 +110,8 @@ fn contains(bytes: &[u8], part: &[u8]) -> bool {
 
 /// An IPv4 table of iptables-legacy.
 struct LegacyTable {
-    /// The words of `ipt_getinfo` after the name: the hooks in use, where each hook's chain starts,
-    /// where its policy is, the number of entries, and their size.
+    /// The words of `ipt_getinfo` that follow the name: the hooks in use, the offset of each hook's
+    /// chain, the offset of each hook's policy, the number of entries, and their total size.
     info: [u32; 13],
     entries: Vec<u8>,
 }
@@ -116,14 +120,16 @@ impl LegacyTable {
     const GET_INFO: i32 = 64;
     const GET_ENTRIES: i32 = 65;
     const NAME: usize = 32;
-    /// In `ipt_get_entries`, after the name and the size.
+    /// The offset of the entries in `ipt_get_entries`, where they follow the name and the size.
     const ENTRIES: usize = (Self::NAME + 4).next_multiple_of(align_of::<u64>());
     const FORWARD_POLICY: usize = 6 + libc::NF_INET_FORWARD as usize;
-    /// Past an `ipt_entry` and the head of its target.
+    /// The offset of the verdict in a policy entry, where it follows an `ipt_entry` and the header
+    /// of its target.
     const VERDICT: usize = 112 + 32;
 
     fn read(name: &str) -> io::Result<Self> {
-        // Asking for a table that is not there would make it.
+        // The list is checked first, because asking the kernel for a table that does not exist
+        // would create it.
         if !fs::read_to_string("/proc/net/ip_tables_names")?.lines().any(|table| table == name) {
             return Err(io::ErrorKind::NotFound.into());
         }

@@ -1,4 +1,8 @@
-//! The node's devices and addresses, and what each device is for.
+//! Describes the node's network devices and addresses, and works out the role of each device.
+//!
+//! `monitor` keeps a [`Network`] up to date, from what `rtnetlink` reads and from what `pods` finds
+//! in each pod's namespace. `firewall` inspects other tools' rules. `netlink` is the socket and the
+//! message format underneath, which the nftables and conntrack code use too.
 
 mod firewall;
 mod monitor;
@@ -24,34 +28,36 @@ pub struct Device {
     pub name: String,
     pub kind: Kind,
     pub is_ethernet: bool,
-    /// Only while it is up and has a link.
+    /// The MAC address is present only while the device is up and has a carrier.
     pub mac: Option<[u8; 6]>,
-    /// The bridge or bond that it is part of.
+    /// The index of the bridge or bond that the device is part of.
     pub controller: Option<u32>,
-    /// Those of global scope, the likeliest to last first.
+    /// The device's addresses of global scope, with the most permanent ones first.
     pub addresses: Vec<IpNet>,
-    /// Whether it needs nothing of a packet's route but the link header. An IPIP tunnel, for one,
-    /// takes its far end from the route.
+    /// Whether the device can send a packet given only its link header, as the flow cache requires.
+    /// An IPIP tunnel cannot, for example, because it takes its remote address from the packet's
+    /// route.
     pub is_self_contained: bool,
-    /// At the far end of a veth or netkit pair that faces pods.
+    /// The pod at the other end, if the device is a veth or netkit pair that faces one.
     pub pod: Option<Pod>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pod {
     pub addresses: Vec<IpAddr>,
-    /// It has no other device, so all that it sends comes through this node.
+    /// Whether the pod has only one device, so that everything it sends comes through this node.
     pub is_single_homed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Bridge,
-    /// A veth, netkit or tap device, as pods have.
+    /// A veth, netkit or tap device, which are the kinds that lead to pods.
     Pair,
-    /// Loopback, and devices such as macvlan whose packets also cross another device unchanged.
+    /// Loopback, or a device such as macvlan whose packets also cross another device unchanged.
     Passive,
-    /// Holds addresses only, as kube-proxy's does for all ClusterIPs in IPVS mode.
+    /// A device that only holds addresses, like the one on which kube-proxy in IPVS mode puts all
+    /// ClusterIPs.
     Dummy,
     Other,
 }
@@ -62,7 +68,9 @@ impl Network {
         devices.flat_map(|device| &device.addresses).map(IpNet::addr).collect()
     }
 
-    /// A bridge's packets are met on its ports, and those of a bond's or team's members on the bond.
+    /// Whether this is the device on which the TC programs should see its packets, so that each
+    /// packet is seen once. A bridge's packets are seen on its ports, and the packets of a bond's
+    /// or a team's members are seen on the bond or team.
     pub fn sees_packets_once(&self, device: &Device) -> bool {
         !matches!(device.kind, Kind::Bridge | Kind::Passive | Kind::Dummy)
             && self
@@ -70,7 +78,8 @@ impl Network {
                 .is_none_or(|controller| matches!(controller.kind, Kind::Bridge | Kind::Passive))
     }
 
-    /// A veth with a subnet of its own is an uplink, as in a node that is a container.
+    /// Whether the device leads to pods. A veth with a subnet of its own is an uplink instead, as
+    /// on a node that is itself a container.
     pub fn faces_pods(&self, device: &Device) -> bool {
         match device.kind {
             Kind::Pair => {
@@ -85,12 +94,13 @@ impl Network {
         }
     }
 
-    /// Whether outside clients may reach one of the node's addresses by it.
+    /// Whether outside clients can reach one of the node's addresses through this device.
     pub fn is_uplink(&self, device: &Device) -> bool {
         !self.faces_pods(device) && !self.routed_by(device).addresses.is_empty()
     }
 
-    /// The device that routes name in its place: its bridge or bond, or else itself.
+    /// Returns the device that routes refer to for this one, which is its bridge or bond if it has
+    /// one, and otherwise the device itself.
     pub fn routed_by<'a>(&'a self, device: &'a Device) -> &'a Device {
         self.controller_of(device).unwrap_or(device)
     }
@@ -99,7 +109,7 @@ impl Network {
         self.controller_of(device).is_some_and(|controller| controller.kind == Kind::Bridge)
     }
 
-    /// The Ethernet uplink on whose subnet a host could have `ip`.
+    /// Returns the Ethernet uplink on whose subnet `ip` is a valid host address.
     pub fn device_on_the_subnet_of(&self, ip: IpAddr) -> Option<&Device> {
         let has_host = |net: &IpNet| {
             net.contains(&ip) && ip != net.network() && (ip.is_ipv6() || ip != net.broadcast())
@@ -117,13 +127,13 @@ impl Network {
     }
 }
 
-/// A key below `/proc/sys/net`.
+/// Reads a sysctl, given its path below `/proc/sys/net`.
 pub fn sysctl(key: &str) -> Option<String> {
     Some(fs::read_to_string(format!("/proc/sys/net/{key}")).ok()?.trim().into())
 }
 
-/// What to do if the node does not forward packets. Most nodes without IPv6 Services do not forward
-/// IPv6, and need not.
+/// Returns a warning with the fix if the node does not forward packets. IPv6 is checked only if
+/// there are IPv6 Services, since most other nodes do not forward it and need not.
 pub fn forwarding_warning(serves_ipv6: bool) -> Option<String> {
     let keys =
         ["ipv4/ip_forward"].into_iter().chain(serves_ipv6.then_some("ipv6/conf/all/forwarding"));

@@ -22,15 +22,17 @@ const GROUPS: u32 =
     (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// Follows the network from a new thread, until the receiver goes away.
+/// Starts a thread that publishes every change to the network, until the receiver is dropped.
 pub fn watch() -> io::Result<watch::Receiver<Network>> {
     let notifications = Socket::route(GROUPS)?;
-    // A pod can get a second device at any time.
+    // Changes in the pods' namespaces matter too, because a pod can get a second device at any
+    // time.
     notifications.enable_option(libc::NETLINK_LISTEN_ALL_NSID)?;
     let (sender, receiver) = watch::channel(Network::read()?);
     thread::Builder::new().name("netlink".into()).spawn(move || {
         while !sender.is_closed() {
-            // What a notice says does not matter, nor whether some were lost.
+            // Everything is read again after a notification, so neither its contents nor the loss
+            // of some matters.
             let _ = recv(&notifications, &mut [0; 1], RecvFlags::empty());
             while recv(&notifications, &mut [0; 1], RecvFlags::DONTWAIT).is_ok() {}
             let started = Instant::now();
@@ -42,7 +44,7 @@ pub fn watch() -> io::Result<watch::Receiver<Network>> {
                 thread::sleep(RETRY_AFTER);
             };
             sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
-            // A pod that keeps changing its devices must not cost a whole core.
+            // The pause keeps a pod that constantly changes its devices from using up a whole core.
             thread::sleep((4 * started.elapsed()).min(RETRY_AFTER));
         }
     })?;
@@ -60,7 +62,8 @@ impl Network {
         for (position, link) in links.iter().enumerate() {
             let namespace =
                 peer_namespace(link).filter(|_| network.faces_pods(&network.devices[position]));
-            // A pod that cannot be looked into is going away.
+            // An error is ignored, because a pod whose namespace cannot be inspected is being
+            // deleted.
             network.devices[position].pod = namespace.and_then(|id| pods::inspect(id).ok());
         }
         Ok(network)

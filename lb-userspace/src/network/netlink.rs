@@ -1,7 +1,7 @@
-//! Requests to the kernel over netlink, and the attributes that netfilter's are made of.
+//! A netlink socket, and the encoding of netfilter's messages and attributes.
 //!
-//! The crates for netfilter lack NAT, dynamic sets or the creation of conntrack entries, so its
-//! messages are put together here, and only parsed by a library.
+//! The existing crates for netfilter lack NAT, dynamic sets or the creation of conntrack entries.
+//! So the messages are built here, and a library only helps to parse them.
 
 use std::{
     io,
@@ -23,15 +23,15 @@ use rustix::{
 };
 
 pub const HEADER: usize = 16;
-/// The family, a version and a resource id.
+/// The size of `nfgenmsg`, which holds the family, a version and a resource id.
 const NETFILTER_HEADER: usize = 4;
-/// The kernel fills no larger buffer with a dump.
+/// The kernel never puts more than this into one part of a dump.
 const BUFFER: usize = 32 << 10;
 
 pub struct Socket(OwnedFd);
 
 impl Socket {
-    /// `groups` are those whose notices it hears.
+    /// Opens a socket that receives the notifications of the multicast `groups`.
     fn open(protocol: Option<Protocol>, groups: u32) -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC;
         let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
@@ -47,7 +47,8 @@ impl Socket {
         Self::open(Some(NETFILTER), groups)
     }
 
-    /// By which notices name the socket that has caused them.
+    /// Returns the socket's port id, which appears in the notifications that the socket's requests
+    /// cause.
     pub fn port(&self) -> io::Result<u32> {
         Ok(SocketAddrNetlink::try_from(getsockname(&self.0)?)?.pid())
     }
@@ -63,7 +64,8 @@ impl Socket {
         }
     }
 
-    /// Sends messages, and visits each of the answers whole. False if a change interrupted a dump.
+    /// Sends the request, and visits each answer with its header. Returns false if a concurrent
+    /// change has interrupted a dump.
     pub fn exchange(&self, request: &[u8], visit: impl FnMut(&[u8])) -> io::Result<bool> {
         if request.len() > BUFFER {
             sockopt::set_socket_send_buffer_size_force(&self.0, request.len() + BUFFER)?;
@@ -72,8 +74,9 @@ impl Socket {
         self.drain(visit)
     }
 
-    /// The kernel answers before `send` returns, and each read makes it queue the next part of a dump.
-    /// So an empty queue is the end. The first error is returned once all has been read.
+    /// Reads until the socket is empty, and then returns the first error if there was one. An empty
+    /// socket means that the answer is complete, because the kernel answers before `send` returns,
+    /// and each read makes it queue the next part of a dump.
     pub fn drain(&self, mut visit: impl FnMut(&[u8])) -> io::Result<bool> {
         let (mut buffer, mut outcome) = (Vec::with_capacity(BUFFER), Ok(true));
         loop {
@@ -86,7 +89,8 @@ impl Socket {
             let mut rest = &buffer[..];
             while rest.len() >= HEADER {
                 let header = NetlinkBuffer::new(rest);
-                // An error quotes the request, which may not have fitted.
+                // The length is clamped because an error message quotes the request, which may not
+                // have fitted in the buffer.
                 let length = (header.length() as usize).clamp(HEADER, rest.len());
                 if header.flags() & NLM_F_DUMP_INTR != 0 {
                     outcome = outcome.and(Ok(false));
@@ -104,7 +108,8 @@ impl Socket {
         }
     }
 
-    /// As [`Self::exchange`], for netfilter.
+    /// Works like [`Self::exchange`] for a netfilter request, and visits the attributes of each
+    /// answer.
     pub fn query(&self, request: &Writer, mut visit: impl FnMut(Attribute)) -> io::Result<()> {
         self.exchange(&request.0, |message| visit(Attribute::of_message(message))).map(drop)
     }
@@ -126,12 +131,13 @@ impl AsRawFd for Socket {
     }
 }
 
-/// Netfilter's messages or attributes, one after another. Numbers are in network order.
+/// A buffer of netfilter messages or attributes. Numbers are written in network byte order.
 #[derive(Clone, Default)]
 pub struct Writer(pub Vec<u8>);
 
 impl Writer {
-    /// `kind` has the subsystem in its upper byte.
+    /// Appends a message. The upper byte of `kind` is the netfilter subsystem, and the lower byte
+    /// is the command.
     pub fn message(
         &mut self,
         kind: u16,
@@ -141,7 +147,8 @@ impl Writer {
     ) -> &mut Self {
         let start = self.0.len();
         self.0.resize(start + HEADER, 0);
-        // Only the ends of a batch heed the resource id, which names the batch's subsystem.
+        // Only the messages that begin and end a batch use the resource id, which names the batch's
+        // subsystem.
         let is_batch_end = kind >> 8 == 0;
         let resource = if is_batch_end { libc::NFNL_SUBSYS_NFTABLES as u8 } else { 0 };
         self.0.extend([family, 0, 0, resource]);
@@ -166,7 +173,8 @@ impl Writer {
         self.attribute(kind, |attribute| attribute.0.extend(value.bytes().chain([0])))
     }
 
-    /// What `fill` writes must be under 64 KiB.
+    /// Appends a nested attribute. `fill` must write less than 64 KiB, because the length field has
+    /// 16 bits.
     pub fn nest(&mut self, kind: u16, fill: impl FnOnce(&mut Self)) -> &mut Self {
         self.attribute(kind | NLA_F_NESTED, fill)
     }
@@ -182,7 +190,7 @@ impl Writer {
     }
 }
 
-/// The value of an attribute, which may hold others.
+/// The value of a netlink attribute, which may contain other attributes.
 #[derive(Clone, Copy)]
 pub struct Attribute<'a>(pub &'a [u8]);
 
@@ -199,12 +207,12 @@ impl<'a> Attribute<'a> {
         })
     }
 
-    /// Follows a path of kinds into nested attributes.
+    /// Descends into nested attributes, following one attribute type at each level.
     pub fn at(self, path: &[u16]) -> Option<Self> {
         path.iter().try_fold(self, |outer, &kind| outer.all(kind).next())
     }
 
-    /// Of any width.
+    /// Reads a big-endian number of any width.
     pub fn number(self, path: &[u16]) -> Option<u64> {
         Some(self.at(path)?.0.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
@@ -214,7 +222,7 @@ impl<'a> Attribute<'a> {
     }
 }
 
-/// Takes `ENOENT` for an absence.
+/// Turns the error `ENOENT` into `None`.
 pub fn none_if_missing<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),

@@ -13,7 +13,8 @@ use super::{
     rtnetlink::{addresses, links},
 };
 
-/// `namespace` is the id that this node's namespace has for the pod's.
+/// Reads a pod's devices and addresses. `namespace` is the id by which the node's network namespace
+/// refers to the pod's.
 pub fn inspect(namespace: i32) -> io::Result<Pod> {
     let (mut of_links, mut of_addresses) = (LinkMessage::default(), AddressMessage::default());
     of_links.attributes.push(LinkAttribute::IfNetnsId(namespace));

@@ -1,4 +1,4 @@
-//! Reads the devices and addresses whole, and again after each notice of a change.
+//! Reads devices, addresses, qdiscs and filters from the kernel over rtnetlink.
 
 use std::io;
 
@@ -24,7 +24,7 @@ pub(super) fn links(request: Message) -> io::Result<Vec<LinkMessage>> {
     Ok(dump(request)?.into_iter().filter_map(link).collect())
 }
 
-/// Those of global scope, each with its device.
+/// Returns the addresses of global scope, each with the index of its device.
 pub(super) fn addresses(request: Message) -> io::Result<Vec<(u32, IpNet)>> {
     let messages = dump(request)?;
     let addresses = messages.iter().filter_map(|message| match message {
@@ -32,7 +32,8 @@ pub(super) fn addresses(request: Message) -> io::Result<Vec<(u32, IpNet)>> {
         _ => None,
     });
     let mut addresses: Vec<_> = addresses.collect();
-    // Floating and temporary addresses go last.
+    // Floating and temporary addresses are sorted last, so that a device's first address is its
+    // most permanent one.
     let transient = AddressHeaderFlags::Secondary
         | AddressHeaderFlags::Tentative
         | AddressHeaderFlags::Deprecated;
@@ -42,7 +43,8 @@ pub(super) fn addresses(request: Message) -> io::Result<Vec<(u32, IpNet)>> {
     Ok(addresses.into_iter().map(|(header, net)| (header.index, net)).collect())
 }
 
-/// Where its peer or its parent is, if that is another network namespace.
+/// Returns the id of the network namespace that holds the link's peer or parent, if that is another
+/// namespace.
 pub(super) fn peer_namespace(link: &LinkMessage) -> Option<i32> {
     link.attributes.iter().find_map(|attribute| match attribute {
         LinkAttribute::LinkNetNsId(id) => Some(*id),
@@ -99,7 +101,8 @@ pub(super) fn device(link: &LinkMessage) -> Device {
     device
 }
 
-/// Real hardware has no kind. Of the virtual kinds, only those are listed that are known to be.
+/// Physical devices have no kind, and count as self-contained. A virtual device counts only if its
+/// kind is known to be so.
 fn is_self_contained(info: &LinkInfo) -> bool {
     use InfoKind::{Bond, Dsa, MacVlan, Other, Team, Tun, Veth, Vlan, Vxlan, Wireguard};
     match info {
@@ -119,7 +122,8 @@ fn address(message: &AddressMessage) -> Option<IpNet> {
     {
         return None;
     }
-    // On a point-to-point link, the plain address is the peer's.
+    // The local address is preferred, because on a point-to-point link `IFA_ADDRESS` is the peer's
+    // address.
     let ips = message.attributes.iter().filter_map(|attribute| match attribute {
         AddressAttribute::Local(ip) => Some((0, *ip)),
         AddressAttribute::Address(ip) => Some((1, *ip)),
@@ -128,7 +132,7 @@ fn address(message: &AddressMessage) -> Option<IpNet> {
     IpNet::new(ips.min()?.1, header.prefix_len).ok()
 }
 
-/// Whether the device has the old `ingress` qdisc, which keeps clsact off it.
+/// Whether the device has the older `ingress` qdisc, which keeps `clsact` from being added.
 pub fn has_ingress_qdisc(index: u32) -> io::Result<bool> {
     let kind = TcAttribute::Kind("ingress".into());
     Ok(dump(Message::GetQueueDiscipline(TcMessage::default()))?.iter().any(|message| {
@@ -136,7 +140,7 @@ pub fn has_ingress_qdisc(index: u32) -> io::Result<bool> {
     }))
 }
 
-/// The devices that have a real qdisc of any kind.
+/// Returns the indexes of the devices that have any qdisc other than `noqueue`.
 pub fn devices_with_qdiscs() -> io::Result<Vec<u32>> {
     let none = TcAttribute::Kind("noqueue".into());
     let qdiscs = dump(Message::GetQueueDiscipline(TcMessage::default()))?;
@@ -149,26 +153,28 @@ pub fn devices_with_qdiscs() -> io::Result<Vec<u32>> {
     Ok(devices.collect())
 }
 
-/// The handle of each filter on the device's `ingress` or `clsact` qdisc.
+/// Returns the handle of each ingress filter on the device's `ingress` or `clsact` qdisc.
 pub fn ingress_filters(index: u32) -> io::Result<Vec<u32>> {
     let mut request = TcMessage::with_index(index as i32);
     request.header.parent =
         TcHandle { major: TcHandle::CLSACT.major, minor: TcHandle::MIN_INGRESS };
     let mut handles = Vec::new();
-    // By the header alone, since the library cannot read every kind of filter.
+    // Only the header is parsed, because the library cannot parse every kind of filter.
     Socket::route(0)?.exchange(&dump_request(Message::GetTrafficFilter(request)), |message| {
         let handle = message.get(HEADER + 8..).and_then(|rest| rest.first_chunk());
-        // Each priority is listed first with no handle.
+        // The kernel starts each priority with an entry whose handle is zero, which is not a
+        // filter.
         handles
             .extend(handle.map(|&handle| u32::from_ne_bytes(handle)).filter(|&handle| handle != 0));
     })?;
     Ok(handles)
 }
 
-/// A dump that a change has interrupted can lack anything.
+/// Runs a dump, and repeats it if a concurrent change has interrupted it, because such a dump can
+/// be incomplete.
 fn dump(request: Message) -> io::Result<Vec<Message>> {
     let (socket, request) = (Socket::route(0)?, dump_request(request));
-    // Without it, the kernel ignores which namespace a dump of addresses names.
+    // Without strict checking, the kernel ignores the namespace that a dump of addresses asks for.
     socket.enable_option(libc::NETLINK_GET_STRICT_CHK)?;
     for _ in 0..10 {
         let mut messages = Vec::new();
@@ -176,7 +182,7 @@ fn dump(request: Message) -> io::Result<Vec<Message>> {
             match NetlinkMessage::deserialize(message).map(|message| message.payload) {
                 Ok(NetlinkPayload::InnerMessage(message)) => messages.push(message),
                 Ok(_) => {}
-                // One odd device must not hide the others.
+                // One message that cannot be parsed must not hide the other devices.
                 Err(error) => tracing::warn!("cannot read a device or address: {error}"),
             }
         })?;

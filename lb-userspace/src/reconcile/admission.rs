@@ -1,4 +1,4 @@
-//! Who gets the room in the maps when there is not enough for all.
+//! Admission, which decides who gets the room in the maps when not every Service fits.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -16,15 +16,16 @@ use crate::{
 /// Admission plans every frontend, so a node at its limits runs it no more often than this.
 const ADMISSION_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Frontends, and backends summed over the frontends. A source range counts as a backend.
+/// A number of frontends, and a number of backends summed over all frontends. A source range counts
+/// as a backend.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Capacity {
     pub frontends: usize,
     pub backends: usize,
 }
 
-/// Each frontend that does not get all that it needs, with the number of its backends that fit,
-/// or `None` if it does not fit itself.
+/// Maps each frontend that does not fit in full to the number of its backends that do fit, or to
+/// `None` if there is no room for the frontend itself.
 type Truncations = BTreeMap<Address, Option<usize>>;
 
 /// The outcome of the latest admission, and the schedule for the next one.
@@ -111,7 +112,8 @@ impl<'a> From<Entry<'a>> for Demand<'a> {
 }
 
 impl Demand<'_> {
-    /// Takes as much of what it lacks as all of `rooms` have.
+    /// Takes as much of the unmet demand as every one of the `budgets` allows, and charges it to
+    /// all of them.
     fn take_from(&mut self, budgets: &mut [&mut Capacity]) {
         let frontends = usize::from(self.granted.is_none());
         let ranges = frontends * self.ranges;
@@ -128,8 +130,9 @@ impl Demand<'_> {
     }
 }
 
-/// In a first round a Service gets at most a quarter of the room, and a namespace half. What is
-/// left then goes to whoever lacks more, so the shares cost nothing while all fits.
+/// Shares out the capacity in two rounds. In the first, a Service gets at most a quarter of it and
+/// a namespace at most half. The second round hands what is left to those that still need more, so
+/// the caps waste no room.
 fn admit(planner: &Planner, state: &State, limits: Capacity) -> (Truncations, Vec<Problem>) {
     let frontends = state.frontends();
     let entries = frontends.iter().filter_map(|frontend| planner.entry(state, frontend));

@@ -15,10 +15,10 @@ use crate::{
 pub struct Desired {
     pub service_port: u64,
     pub affinity_seconds: u32,
-    /// Sorted.
+    /// The backends that take new connections, in sorted order.
     pub backends: Vec<Address>,
     pub ranges: Vec<SourceRange>,
-    /// Sorted. They keep their UDP flows, and get no new ones.
+    /// The terminating backends that keep their UDP flows and get no new ones, in sorted order.
     pub draining: Vec<Address>,
     pub flags: u8,
     pub tier: u8,
@@ -40,7 +40,8 @@ impl Desired {
         [&self.backends, &self.draining].iter().any(|set| set.binary_search(backend).is_ok())
     }
 
-    /// Those of the frontend's family, sorted, and with none that overlap.
+    /// Returns the source ranges of the frontend's address family for nftables, sorted and merged
+    /// so that none overlap.
     pub(super) fn source_ranges(&self, frontend: &Address) -> Vec<IpNet> {
         let ranges = self.ranges.iter().filter_map(|range| range.to_net());
         let ranges = ranges.filter(|range| range.addr().is_ipv4() == frontend.is_ipv4());

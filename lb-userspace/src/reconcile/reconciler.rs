@@ -38,15 +38,17 @@ pub struct Reconciler<T = Table> {
     used_slots: usize,
     retired: VecDeque<Retired>,
     stale: Stale,
-    /// `None` with the packet path off.
+    /// This is `None` if the packet path is off.
     pub translations: Option<Translations<T>>,
     pub tally: Tally,
-    /// Frontends that have lost their last backend, or that have one again or have gone.
+    /// Each frontend that has lost its last backend is added here with true. It is added with false
+    /// when it has a backend again or is removed.
     pub outages: Vec<(Address, bool)>,
 }
 
 impl<T: Elements> Reconciler<T> {
-    /// Takes over whatever the maps hold, including sets that a killed agent left half done.
+    /// Takes over whatever the maps hold. Sets that no frontend points at, such as those that a
+    /// killed agent left half written, are scheduled for deletion.
     pub fn new(maps: ServiceMaps, mut translations: Option<Translations<T>>) -> io::Result<Self> {
         let mut sets = BTreeMap::<SetId, u32>::new();
         let mut used_slots = 0;
@@ -82,7 +84,7 @@ impl<T: Elements> Reconciler<T> {
         Ok(reconciler)
     }
 
-    /// The frontends that the kernel holds.
+    /// Lists the frontends that the kernel holds.
     pub fn frontends(&self) -> io::Result<Vec<Address>> {
         self.maps.frontends.keys().collect()
     }
@@ -127,8 +129,9 @@ impl<T: Elements> Reconciler<T> {
         Ok(())
     }
 
-    /// After an error the call can be repeated. A set that does not fit is served in part, because
-    /// the addresses of the backends that it replaces may go to other pods.
+    /// Writes one frontend to the maps, and can be called again after an error. A set that does not
+    /// fit is written in part. Keeping the old set instead would be unsafe, because its backends'
+    /// addresses may be given to other pods.
     pub(super) fn apply(&mut self, address: &Address, desired: Option<&Desired>) -> io::Result<()> {
         let Some(desired) = desired.filter(|desired| desired.slot_count() > self.free_slots())
         else {
@@ -144,7 +147,8 @@ impl<T: Elements> Reconciler<T> {
         };
         let fitted = part(room.min(desired.backends.len()));
         if fitted.slot_count() > self.free_slots() && current.as_ref() != Some(&fitted) {
-            // With no room for both sets, the frontend refuses for a moment.
+            // The old and the new set do not fit at the same time, so the frontend refuses clients
+            // for a moment.
             self.switch(address, Some(&part(0)))?;
             self.collect(Instant::now() + GRACE_PERIOD)?;
         }
@@ -159,7 +163,8 @@ impl<T: Elements> Reconciler<T> {
         ))
     }
 
-    /// Those of the sets in use, or a few less after a failed write.
+    /// Returns the number of slots in the sets that are in use. It can be a little too low after a
+    /// failed write.
     pub fn live_slots(&self) -> usize {
         self.used_slots.saturating_sub(self.retired.iter().map(|set| set.slots as usize).sum())
     }
@@ -168,7 +173,8 @@ impl<T: Elements> Reconciler<T> {
         self.maps.backend_capacity.saturating_sub(self.used_slots)
     }
 
-    /// Where a socket or a flow may have lost its backend, or could now have one.
+    /// Returns and clears the frontends at which a socket or a flow may have lost its backend, or
+    /// could now get one.
     pub fn take_stale(&mut self) -> Stale {
         std::mem::take(&mut self.stale)
     }
@@ -178,7 +184,7 @@ impl<T: Elements> Reconciler<T> {
         self.retired.front().map(|retired| retired.due).into_iter().chain(of_ids).min()
     }
 
-    /// Deletes the replaced sets that are due by `now`.
+    /// Deletes the replaced sets whose grace period is over by `now`.
     pub(super) fn collect(&mut self, now: Instant) -> io::Result<()> {
         while let Some(&Retired { set, slots, due }) = self.retired.front()
             && due <= now
@@ -215,7 +221,8 @@ impl<T: Elements> Reconciler<T> {
             None => self.maps.frontends.delete(address)?,
         }
         if let Some((mut old, current)) = old.zip(current.as_ref()) {
-            // A failure loses a count, and must not make the change look as if it had failed.
+            // An error here is ignored. It only loses a count, and must not make the change look as
+            // if it had failed.
             let table = self.translations.as_mut().map(|translations| &mut translations.table);
             let table = table.filter(|_| !address.has_scope(Scope::Host));
             old.connections +=
@@ -238,7 +245,9 @@ impl<T: Elements> Reconciler<T> {
         };
         let is_served = |set: &Desired| !set.backends.is_empty();
         let is_udp = address.has_protocol(Protocol::Udp);
-        // A sweep walks all of conntrack, and a refused SYN has left no entry there.
+        // A sweep walks all of conntrack, so it is requested only if a flow can be stale. A SYN
+        // that nftables has refused leaves no entry, so a new TCP frontend in the Service range
+        // needs none.
         let may_be_stale = match &current {
             Some(before) => {
                 !keeps_all(before) || is_udp && Some(is_served(before)) != desired.map(is_served)

@@ -1,17 +1,18 @@
-//! Connections by tier. A frontend's entry counts only its own, so those of replaced ones are here.
+//! Counts connections by tier. A frontend's entry starts counting from zero each time it is
+//! written, so the counts of the replaced entries are added up here.
 
 use std::collections::HashMap;
 
 use lb_common::{Address, Frontend};
 
-/// In the order of [`Frontend::TIERS`].
+/// A count for each tier, in the order of [`Frontend::TIERS`].
 pub type ByTier = [u64; Frontend::TIERS.len()];
 
 #[derive(Default)]
 pub struct Tally {
-    /// Only of frontends that have had a connection.
+    /// Only the frontends that have had a connection are listed.
     by_frontend: HashMap<Address, ByTier>,
-    /// Of all, also those that have gone.
+    /// The sum over all frontends, including those that have been removed.
     pub total: ByTier,
 }
 

@@ -1,8 +1,8 @@
-//! Watches one packet go through the stack, and learns from it where its flow's packets go.
+//! Learns a cached flow's next hop by watching one of its packets go through the network stack.
 //!
-//! The agent has entered the ends with which the packet must leave. One that the firewall drops, that
-//! IPsec encrypts or that conntrack translates in another way never leaves with those, so it teaches
-//! nothing.
+//! The agent has recorded the addresses and ports with which the packet must leave. A packet that
+//! the firewall drops, that IPsec encrypts or that conntrack translates differently never leaves
+//! with them, so nothing is learnt from it.
 
 use lb_common::{Address, Approval, Arrival, CachedFlow, DeviceUse, NextHop, Tuple};
 
@@ -13,18 +13,20 @@ use crate::{
     tc::parse::{Packet, Shape},
 };
 
-/// What ingress leaves for egress in `skb->tc_index`, which the stack does not touch.
+/// A value that the ingress program leaves for the egress program in `skb->tc_index`, a field that
+/// the network stack does not touch.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Marker(u32);
 
 impl Marker {
     const NONE: Self = Self(0);
-    /// The packet has skipped the stack.
+    /// This marks a packet that the flow cache has forwarded past the stack.
     pub const FORWARDED: Self = Self(0xe000);
     const PREFIX_MASK: u32 = 0xf000;
 
-    /// Egress works it out again from the packet as it leaves, so it agrees only if the stack has
-    /// spent one hop and left the DSCP alone, and no other packet has come in another way meanwhile.
+    /// Returns the marker for a packet that is being watched. Egress computes it again from the
+    /// outgoing packet and the entry. The two agree only if the stack has lowered the hop limit by
+    /// exactly one, and no other packet of the flow has arrived in a different way meanwhile.
     #[inline(always)]
     fn probe(arrival: &Arrival, next_hop_limit: u8) -> Self {
         let hash = arrival.mixed_into(kernel::seed() ^ u32::from(next_hop_limit));
@@ -52,7 +54,8 @@ impl Marker {
     }
 }
 
-/// Never zero. `source` and `destination` are the translated ones.
+/// Computes the checksum that marks an entry as learnt, which is never zero. `source` and
+/// `destination` are the addresses after NAT.
 #[inline(always)]
 pub fn entry_checksum(
     key: &Tuple,
@@ -68,20 +71,23 @@ pub fn entry_checksum(
     hash | 1
 }
 
-/// The other direction's packets arrive with the ends that this one's leave with, reversed.
+/// Writes the key of the flow's other direction, which is this direction's tuple after NAT,
+/// reversed.
 #[inline(always)]
 pub fn copy_other_key(entry: Shared<CachedFlow>, key: &mut Tuple) {
     entry.at(|entry| &entry.translated.source).copy_to(&mut key.destination);
     entry.at(|entry| &entry.translated.destination).copy_to(&mut key.source);
 }
 
-/// At ingress. Until egress has seen the packet, all of this direction takes the stack.
+/// Starts watching a packet at ingress. Until egress has seen the packet, all packets in this
+/// direction go through the stack.
 #[inline(never)]
 pub fn begin(skb: Skb, packet: &Packet, entry: Shared<CachedFlow>, arrival: &Arrival) {
     entry.write(|entry| &entry.seal, 0);
     entry.write(|entry| &entry.last_pass, kernel::seconds_since_boot());
     let device = CACHE_DEVICES.lookup(&arrival.device);
-    // A packet in the clear could later pass for one that IPsec has decrypted.
+    // Nothing is learnt from a packet that IPsec has decrypted, because an unencrypted packet with
+    // the same addresses could then skip the IPsec policy check.
     if device.is_some_and(|device| device.get() == DeviceUse::Both as u32)
         && skb.tc_index() == 0
         && !skb.has_ipsec_state()
@@ -92,7 +98,8 @@ pub fn begin(skb: Skb, packet: &Packet, entry: Shared<CachedFlow>, arrival: &Arr
     }
 }
 
-/// At egress. The packet's tuple is reversed, which makes it the other direction's key.
+/// Records the next hop of a watched packet at egress. The caller has reversed the packet's tuple,
+/// which makes it the key of the flow's other direction.
 #[inline(never)]
 pub fn finish(skb: Skb, packet: &Packet, marker: Marker) {
     let Some(other) = FLOW_CACHE.lookup(&packet.tuple) else { return };
@@ -100,7 +107,8 @@ pub fn finish(skb: Skb, packet: &Packet, marker: Marker) {
     copy_other_key(other, key);
     let Some(entry) = FLOW_CACHE.lookup(key) else { return };
     if entry.read(|entry| &entry.is_probing) == 0 {
-        // A bridge that floods sends copies by several ports, of which one is right.
+        // A bridge that floods sends copies through several ports. Only one port is right, so what
+        // was learnt from the first copy is discarded.
         if entry.read(|entry| &entry.next_hop.device) != skb.ifindex() {
             entry.write(|entry| &entry.seal, 0);
         }

@@ -1,4 +1,4 @@
-//! Decides whether a packet of a cached flow may skip the stack.
+//! Looks a packet up in the flow cache, and decides whether it may skip the network stack.
 
 use lb_common::{Approval, Arrival, CachedFlow, NextHop, Sequence, Tuple};
 
@@ -12,9 +12,11 @@ use crate::{
     },
 };
 
-/// Then a packet takes the stack again, which keeps conntrack's timer alive and applies new rules.
+/// After this long a packet goes through the stack again, which refreshes conntrack's timer and
+/// applies any new firewall rules.
 const LIFETIME_MS: u32 = 1000;
-/// Between two packets that conntrack sees. Far below 2³¹, at which sequence numbers seem to go back.
+/// The most bytes that may be forwarded between two packets that conntrack sees. This is far below
+/// 2³¹, where sequence numbers would appear to go backward.
 const MAX_BYTES: u32 = 64 << 20;
 
 #[inline(always)]
@@ -32,18 +34,21 @@ pub fn look_up(skb: Skb, packet: &mut Packet) -> Lookup {
             return Lookup::Unknown;
         }
     }
-    // Conntrack has missed segments, and so would believe a stray reset. Its receiver knows better, and
-    // may need it to find out that the sender has lost the connection.
+    // A reset that gets here has a wrong sequence number. Conntrack has missed segments and would
+    // accept it, so it must not enter the stack. It is forwarded if possible, because the receiver
+    // can judge it, and may need it to find out that the sender has lost the connection.
     match try_forwarding(skb, packet, entry) {
         Lookup::TakesTheStack if packet.flags & RST != 0 => Lookup::Dropped,
         outcome => outcome,
     }
 }
 
-/// All that it does for a packet that it forwards is inlined, since a call costs more than any step.
+/// Everything that this function does for a forwarded packet is inlined into it, because a call
+/// costs more than any one of the steps.
 #[inline(never)]
 fn try_forwarding(skb: Skb, packet: &mut Packet, entry: Shared<CachedFlow>) -> Lookup {
-    // The stack reassembles, reads options and sends the error for a packet that is out of hops.
+    // Fragments, IP options, marked packets and packets whose hop limit runs out are all left to
+    // the stack.
     if packet.shape != Shape::Plain || packet.hop_limit <= 1 || skb.mark() != 0 {
         return Lookup::TakesTheStack;
     }
@@ -57,7 +62,7 @@ fn try_forwarding(skb: Skb, packet: &mut Packet, entry: Shared<CachedFlow>) -> L
     let (translated, next_hop) = (&mut Tuple::default(), &mut NextHop::default());
     entry.at(|entry| &entry.translated).copy_to(kernel::keep_on_stack(translated));
     entry.at(|entry| &entry.next_hop).copy_to(kernel::keep_on_stack(next_hop));
-    // The seal comes last, so that it vouches for all that was copied before it.
+    // The checksum is read last, so that it covers everything that was copied before it.
     if is_current(entry, &arrival)
         && packet.size_on_the_wire(skb) <= next_hop.size.into()
         && entry.read(|entry| &entry.seal)
@@ -74,7 +79,8 @@ fn try_forwarding(skb: Skb, packet: &mut Packet, entry: Shared<CachedFlow>) -> L
         let bytes = entry.read(|entry| &entry.bytes) + packet.length;
         if bytes < MAX_BYTES {
             entry.write(|entry| &entry.bytes, bytes);
-            // Egress does not look at this packet. A reply goes to a client, which has no witness.
+            // The egress program skips this packet, so passive health is told here. For a reply
+            // this does nothing, because clients are not watched.
             if packet.protocol() == UDP {
                 passive_health::on_request_if_watched(passive_health::tag_of(
                     &translated.destination,
@@ -82,7 +88,8 @@ fn try_forwarding(skb: Skb, packet: &mut Packet, entry: Shared<CachedFlow>) -> L
             }
             return rewrite::forward(skb, packet, translated, next_hop);
         }
-        // The agent clears what conntrack has remembered of sequence numbers that are now far behind.
+        // The report makes the agent clear the sequence numbers that conntrack remembers, which are
+        // now far behind.
         meter::report(&packet.tuple);
     }
     if packet.flags & RST == 0 {
@@ -91,7 +98,7 @@ fn try_forwarding(skb: Skb, packet: &mut Packet, entry: Shared<CachedFlow>) -> L
     Lookup::TakesTheStack
 }
 
-/// Whether the stack has lately forwarded a packet that came in like this one.
+/// Whether the stack has recently forwarded a packet that came in the same way as this one.
 #[inline(always)]
 fn is_current(entry: Shared<CachedFlow>, arrival: &Arrival) -> bool {
     let ([a, b, c], [x, y, z]) = (arrival.words(), entry.read(|entry| &entry.arrival).words());
@@ -99,7 +106,9 @@ fn is_current(entry: Shared<CachedFlow>, arrival: &Arrival) -> bool {
     (a ^ x) | (b ^ y) | (c ^ z) == 0 && age < LIFETIME_MS
 }
 
-/// From a SYN, a FIN or a reset on, conntrack sees every segment again. False for a stray reset.
+/// Removes a connection from the cache on a SYN, a FIN or a reset, so that conntrack sees every
+/// segment again. Returns false, and keeps the connection, for a reset with a wrong sequence
+/// number.
 #[inline(never)]
 fn end_connection(packet: &Packet, entry: Shared<CachedFlow>) -> bool {
     let other_key = &mut Tuple::default();
@@ -111,7 +120,7 @@ fn end_connection(packet: &Packet, entry: Shared<CachedFlow>) -> bool {
             return false;
         }
     }
-    // Either may be gone already.
+    // Either entry may have been removed already, so errors are ignored.
     let _ = [FLOW_CACHE.remove(&*other_key), FLOW_CACHE.remove(&packet.tuple)];
     true
 }

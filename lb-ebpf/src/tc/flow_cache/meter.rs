@@ -1,4 +1,4 @@
-//! Finds the flows that are busy enough to be worth caching, and names them to the agent.
+//! Finds the flows that are busy enough to be worth caching, and reports them to the agent.
 
 use lb_common::{Meter, Tuple};
 
@@ -8,11 +8,12 @@ use crate::{
     tc::parse::{FIN, Packet, RST, SYN, TCP, UDP},
 };
 
-/// In one period, both directions together.
+/// A flow is busy once it has this many packets in one period, counting both directions.
 const BUSY_PACKETS: u16 = 32;
 const PERIOD_MS: u32 = 1024;
 
-/// The packet has the request's tuple. A race between CPUs only miscounts.
+/// Counts a packet toward its flow. The packet's tuple must be in the request's direction. A race
+/// between CPUs can only make the count inexact.
 #[inline(always)]
 pub fn count(packet: &Packet) {
     let is_cacheable =
@@ -25,11 +26,13 @@ pub fn count(packet: &Packet) {
 #[inline(never)]
 fn count_cacheable(packet: &Packet) {
     let period = kernel::milliseconds() / PERIOD_MS;
-    // Flows that share a slot in one period have different ones in the next.
+    // The period is part of the seed, so two flows that share a slot now will have different slots
+    // in the next period.
     let flow = packet.tuple.flow_hash(kernel::seed() ^ period);
     let Some(slot) = METERS.lookup(&(flow % METER_SLOTS as u32)) else { return };
     let meter = slot.get();
-    // A flow with one packet so far gives way, or a flood of those would hide the busy ones.
+    // A flow with only one packet so far gives up its slot. Otherwise a flood of one-packet flows
+    // would hide the busy ones.
     if meter.period != period as u16 || meter.flow != flow && meter.packets == 1 {
         slot.set(&Meter { flow, period: period as u16, packets: 1 });
     } else if meter.flow == flow && meter.packets < BUSY_PACKETS {
@@ -40,9 +43,9 @@ fn count_cacheable(packet: &Packet) {
     }
 }
 
-/// The agent finds the flow by the tuple of either direction, as it arrives.
+/// Asks the agent to look at a flow. The tuple can be that of either direction, before NAT.
 #[inline(always)]
 pub fn report(tuple: &Tuple) {
-    // The ring is full only while no agent reads it, and a busy flow is reported again.
+    // The ring fills up only while no agent reads it, and a flow that stays busy is reported again.
     let _ = BUSY_FLOWS.output::<Tuple>(tuple, 0);
 }

@@ -1,7 +1,8 @@
-//! Does to a packet of a cached flow what the stack would: translates it, spends a hop, and sends it.
+//! Does to a cached flow's packet what the stack would do: applies the NAT, lowers the hop limit,
+//! and sends the packet to the next hop.
 //!
-//! It writes through helpers. One direct write anywhere in a program makes the kernel copy every
-//! cloned packet that meets that program, a Service's or not.
+//! All writes go through helpers. A single direct write anywhere in a program makes the kernel copy
+//! every cloned packet that reaches the program, whether or not the packet is for a Service.
 
 use core::mem::offset_of;
 
@@ -19,7 +20,8 @@ use crate::{
 const TCP_CHECKSUM: u32 = 16;
 const UDP_CHECKSUM: u32 = 6;
 
-/// All that changes in an IPv4 frame but the transport checksum, so that one call writes it.
+/// Everything that changes in an IPv4 frame except the transport checksum, laid out so that one
+/// helper call can write it.
 #[derive(Default)]
 #[repr(C)]
 struct Ipv4Headers {
@@ -31,7 +33,8 @@ struct Ipv4Headers {
 
 #[inline(always)]
 pub fn forward(skb: Skb, packet: &mut Packet, translated: &Tuple, next_hop: &NextHop) -> Lookup {
-    // The redirect itself removes a header that the outgoing device has no use for.
+    // A missing Ethernet header must be added here. The opposite case needs no code, because
+    // `bpf_redirect` removes the header for a device that has none.
     if next_hop.has_ethernet() && packet.network == 0 {
         if !skb.push_header(EthHdr::LEN as u32) {
             return Lookup::TakesTheStack;
@@ -49,8 +52,8 @@ pub fn forward(skb: Skb, packet: &mut Packet, translated: &Tuple, next_hop: &Nex
     Lookup::Redirected
 }
 
-/// Keeps a device's sum over the whole packet right too: each store either cancels out against a
-/// checksum field or is added to that sum.
+/// Rewrites the headers. It also keeps `skb->csum` right, which is the device's checksum of the
+/// whole packet: each store either cancels out against a checksum field, or is added to that sum.
 #[inline(always)]
 fn translate(skb: Skb, packet: &Packet, new: &Tuple, next_hop: &NextHop) -> bool {
     let old = &packet.tuple;
@@ -75,7 +78,8 @@ fn write_ipv4(skb: Skb, packet: &Packet, new: &Tuple, next_hop: &NextHop, change
         return false;
     }
     kernel::compiler_barrier();
-    // By RFC 1624, from the old checksum, so that a header that came in damaged stays so.
+    // The checksum is updated incrementally (RFC 1624), so that a header that arrived damaged still
+    // has a wrong checksum.
     let one_hop = u16::from_ne_bytes([1, 0]);
     let sum = u64::from(!ip.checksum) + u64::from(change) + u64::from(!one_hop);
     ip.checksum = !(fold(fold(fold(sum, 16), 16), 16) as u16);
@@ -107,7 +111,7 @@ fn port_word(tuple: &Tuple) -> u32 {
     (u32::from(tuple.source.port) << 16 | u32::from(tuple.destination.port)).to_be()
 }
 
-/// What replacing the addresses adds to a checksum.
+/// Returns the amount that replacing the IP addresses adds to a one's complement checksum.
 #[inline(always)]
 fn checksum_change(old: &Tuple, new: &Tuple) -> u32 {
     let mut sum = 0;
@@ -120,7 +124,7 @@ fn checksum_change(old: &Tuple, new: &Tuple) -> u32 {
     fold(fold(sum, 32), 32) as u32
 }
 
-/// Adds the carries back in, as a one's complement sum of this many bits does.
+/// Adds the carries above `bits` back into the sum, as one's complement addition requires.
 #[inline(always)]
 fn fold(sum: u64, bits: u32) -> u64 {
     (sum & ((1 << bits) - 1)) + (sum >> bits)

@@ -1,4 +1,4 @@
-//! A conntrack entry, as ctnetlink describes it.
+//! Parses a conntrack entry from a ctnetlink message, and encodes the tuples that identify one.
 
 use std::net::IpAddr;
 
@@ -6,7 +6,7 @@ use lb_common::{Address, Protocol, Tuple};
 
 use crate::network::netlink::{Attribute, Writer};
 
-/// From `linux/netfilter/nfnetlink_conntrack.h`.
+/// The attribute numbers of `linux/netfilter/nfnetlink_conntrack.h`.
 pub(super) mod attribute {
     pub const ORIGINAL: u16 = 1;
     pub const REPLY: u16 = 2;
@@ -19,11 +19,11 @@ pub(super) mod attribute {
     pub const NAT_DESTINATION: u16 = 13;
     pub const ZONE: u16 = 18;
     pub const FILTER: u16 = 25;
-    /// Within a tuple.
+    /// These three attributes are nested in a tuple.
     pub const IPS: u16 = 1;
     pub const PORTS: u16 = 2;
     pub const TUPLE_ZONE: u16 = 3;
-    /// Within the protocol's information.
+    /// These attributes are nested in `PROTOCOL_INFO`.
     pub const TCP: u16 = 1;
     pub const SCTP: u16 = 3;
     pub const STATE: u16 = 1;
@@ -74,14 +74,15 @@ pub enum Progress {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
-    /// From the client to the frontend.
+    /// The tuple of a request before NAT, from the client to the frontend.
     pub original: Tuple,
-    /// From the backend to the client as the backend sees it.
+    /// The tuple of a reply before reverse NAT, from the backend to the client's address as the
+    /// backend sees it.
     pub reply: Tuple,
-    /// Until it expires.
+    /// The time until the entry expires.
     pub seconds_left: u32,
     pub(super) status: u32,
-    /// TCP's or SCTP's.
+    /// The TCP or SCTP state, or zero for UDP.
     pub(super) state: u8,
     pub(super) id: u32,
     pub(super) zone: u16,
@@ -90,7 +91,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// `None` for a protocol that no Service has.
+    /// Returns `None` for an entry whose protocol no Service can have.
     pub(super) fn read(entry: Attribute) -> Option<Self> {
         let info = entry.at(&[cta::PROTOCOL_INFO]);
         let info = info.and_then(|info| info.at(&[cta::TCP]).or(info.at(&[cta::SCTP])));
@@ -117,13 +118,14 @@ impl Entry {
         self.status & Status::DNAT != 0
     }
 
-    /// Whether conntrack does nothing to its packets but rewrite their addresses and ports.
+    /// Whether conntrack does nothing to the flow's packets except rewrite their addresses and
+    /// ports.
     pub fn is_plain(&self) -> bool {
         let special = Status::EXPECTED | Status::SEQUENCE_ADJUSTED | Status::OFFLOADED;
         self.status & special == 0 && !self.has_helper && self.zone == 0
     }
 
-    /// As [`Conntrack::relax`](super::Conntrack::relax) leaves it.
+    /// Whether the TCP flags are as [`Conntrack::relax`](super::Conntrack::relax) sets them.
     pub fn is_relaxed(&self) -> bool {
         self.tcp_flags.iter().all(|flags| flags & tcp::RELAXED_MASK == tcp::BE_LIBERAL)
     }
@@ -144,8 +146,9 @@ impl Entry {
     }
 }
 
-/// A tuple's addresses are the attributes 1 and 2 for IPv4, and 3 and 4 for IPv6. Its protocol and
-/// ports are 1, 2 and 3.
+/// Parses a tuple. Its source and destination addresses are the attributes 1 and 2 for IPv4, or 3
+/// and 4 for IPv6. Its protocol, source port and destination port are the attributes 1, 2 and 3 of
+/// `PORTS`.
 fn read_tuple(tuple: Attribute) -> Option<Tuple> {
     let (ips, ports) = (tuple.at(&[cta::IPS])?, tuple.at(&[cta::PORTS])?);
     let number = ports.number(&[1])? as u8;

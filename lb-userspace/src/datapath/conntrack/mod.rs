@@ -1,4 +1,7 @@
-//! The kernel's connection tracking, which holds the packet path's flows and translates them.
+//! A client for conntrack, the kernel's connection tracking, which applies the packet path's NAT.
+//!
+//! This file sends the ctnetlink requests, and `entry` parses the answers. `sweeper` deletes the
+//! entries that lead to backends that have gone, and `limits` looks after conntrack's sysctls.
 
 mod entry;
 mod limits;
@@ -40,7 +43,7 @@ fn request(
     request
 }
 
-/// The kernel finds an entry by the tuple of either direction.
+/// Builds a request about one entry. The kernel finds the entry by the tuple of either direction.
 fn request_about(
     tuple: &Tuple,
     command: Command,
@@ -58,13 +61,14 @@ impl Conntrack {
         Socket::netfilter(0).map(Self)
     }
 
-    /// Visits the entries of TCP, UDP and SCTP.
+    /// Visits every TCP, UDP and SCTP entry.
     pub fn each(&self, visit: impl FnMut(Entry)) -> io::Result<()> {
         self.read(&request(Command::Get, NLM_F_DUMP, None, |_| {}), visit)
     }
 
-    /// The kernel leaves the others out, which spares sending them.
-    /// Of TCP and SCTP, it leaves out those with a reply too, from Linux 5.15 on.
+    /// Visits the entries of one family and protocol. The kernel does the filtering, which saves
+    /// copying the other entries. From Linux 5.15 on, it also leaves out the TCP and SCTP entries
+    /// that have seen a reply.
     fn each_of(&self, family: Family, protocol: u8, visit: impl FnMut(Entry)) -> io::Result<()> {
         const BY_PROTOCOL: u32 = 1 << 3;
         const STATUS_MASK: u16 = 26;
@@ -80,7 +84,7 @@ impl Conntrack {
         self.read(&filtered, visit)
     }
 
-    /// In the default zone.
+    /// Looks up an entry in the default conntrack zone.
     pub fn get(&self, tuple: &Tuple) -> io::Result<Option<Entry>> {
         let mut found = None;
         none_if_missing(
@@ -93,7 +97,7 @@ impl Conntrack {
         self.0.query(request, |answer| Entry::read(answer).into_iter().for_each(&mut visit))
     }
 
-    /// A newer entry with the same tuple stays.
+    /// Deletes the entry by its id, so a newer entry with the same tuple is left alone.
     pub fn delete(&self, entry: &Entry) -> io::Result<()> {
         let request = request_about(&entry.original, Command::Delete, 0, |request| {
             request.number(cta::ID, entry.id);
@@ -104,9 +108,10 @@ impl Conntrack {
         none_if_missing(self.0.execute(&request)).map(drop)
     }
 
-    /// Lets a TCP connection go on although conntrack misses segments, and makes it forget what it
-    /// would otherwise hold against later ones: that data is unacknowledged, which shortens the
-    /// timeout, and the highest acknowledgement, by which it judges resets.
+    /// Lets a TCP connection go on although conntrack misses its segments, by setting
+    /// `IP_CT_TCP_FLAG_BE_LIBERAL`. It also clears two things that conntrack remembers: that data
+    /// is unacknowledged, which shortens the timeout, and the highest acknowledgement, against
+    /// which conntrack checks resets.
     pub fn relax(&self, entry: &Entry, timeout: Option<u32>) -> io::Result<()> {
         let request = request_about(&entry.original, Command::Write, 0, |request| {
             write_tcp(request, None);
@@ -115,13 +120,14 @@ impl Conntrack {
         none_if_missing(self.0.execute(&request)).map(drop)
     }
 
-    /// Adds an established connection that arrives as `original` and leaves as `translated`. Fails with
-    /// `EEXIST` if another has the tuple of either direction.
+    /// Adds an established connection whose packets arrive as `original` and leave as `translated`.
+    /// It fails with `EEXIST` if another entry has the tuple of either direction.
     pub fn create(&self, original: &Tuple, translated: &Tuple, timeout: u32) -> io::Result<()> {
         let flags = NLM_F_CREATE | NLM_F_EXCL;
         self.0.execute(&request_about(original, Command::Write, flags, |request| {
             write_tuple(request, cta::REPLY, &original.reversed());
-            // Naming the source's port too keeps the kernel from settling a clash by changing it.
+            // The source port is given too, which keeps the kernel from resolving a clash by
+            // choosing another port.
             write_nat(request, cta::NAT_DESTINATION, &translated.destination);
             write_nat(request, cta::NAT_SOURCE, &translated.source);
             let status = Status::CONFIRMED | Status::SEEN_REPLY | Status::ASSURED;
@@ -129,7 +135,8 @@ impl Conntrack {
             if original.source.has_protocol(Protocol::Tcp) {
                 write_tcp(request, Some(tcp::ESTABLISHED));
             } else if original.source.has_protocol(Protocol::Sctp) {
-                // Conntrack learns the verification tags from the next heartbeat.
+                // The verification tags are left at zero, and conntrack learns them from the next
+                // heartbeat.
                 request.nest(cta::PROTOCOL_INFO, |info| {
                     info.nest(cta::SCTP, |sctp| {
                         sctp.bytes(cta::STATE, &[entry::sctp::ESTABLISHED])
@@ -141,7 +148,8 @@ impl Conntrack {
         }))
     }
 
-    /// Of all of this node's connections, not only those to Services.
+    /// Returns conntrack's failure counts. They cover all connections on the node, not only those
+    /// to Services.
     pub fn counters(&self) -> io::Result<[(Counter, u64); 3]> {
         const INSERT_FAILED: u16 = 9;
         const DROP: u16 = 10;
@@ -152,7 +160,8 @@ impl Conntrack {
                 *sum += cpu.number(&[kind]).unwrap_or(0);
             }
         })?;
-        // A packet whose tuple is taken counts as both a failed insert and a drop.
+        // The kernel counts a packet whose tuple is already taken both as a failed insert and as a
+        // drop.
         let [clashes, drops, evictions] = sums;
         Ok([
             (Counter::NoPort, clashes),

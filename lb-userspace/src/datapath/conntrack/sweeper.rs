@@ -1,8 +1,9 @@
-//! Deletes the conntrack entries that keep a flow from its Service.
+//! Deletes the conntrack entries that keep a flow away from its Service's current backends.
 //!
-//! A UDP flow never ends while its client sends, so its entry would keep it on a backend that has
-//! gone, or untranslated if it began before its frontend. The entry of an unanswered SYN does the
-//! same to that SYN's repeats, and to the next connection from its port.
+//! A UDP entry never expires while its client keeps sending. So it would keep the flow on a backend
+//! that has gone, or keep it untranslated if the flow began before its frontend existed. The entry
+//! of an unanswered SYN does the same to the SYN's retransmissions, and to the next connection from
+//! the same port.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet, hash_map},
@@ -17,20 +18,23 @@ use lb_common::{Address, Frontend, Protocol, Scope, SetId};
 use super::{Conntrack, Entry, Family, Progress};
 use crate::datapath::maps::{CachedFlows, Connections};
 
-/// A second sweep catches the entries whose first packet was in the stack during the first.
+/// A second sweep catches the flows whose first packet was still in the network stack during the
+/// first sweep.
 const SECOND_SWEEP_AFTER: Duration = Duration::from_secs(1);
-/// Keeps a Service that flaps from costing a whole core.
+/// This pause between sweeps keeps a flapping Service from using up a whole core.
 const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Far longer than a sweep of a full table takes.
+/// The longest that the agent waits for a sweep of everything. Even a full conntrack table takes
+/// far less.
 const FULL_SWEEP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Where stale entries may be.
+/// Describes which conntrack entries and connected UDP sockets may be stale.
 #[derive(Default)]
 pub struct Stale {
-    /// The frontends that are new, have gone, or have lost a backend.
+    /// The frontends that are new, have been removed, or have lost a backend.
     pub frontends: HashSet<Address>,
-    /// At any frontend and of any protocol, as after a time with no agent or no table.
+    /// This is set if flows of any frontend and protocol may be stale, as they can be after a time
+    /// with no agent or no nftables table.
     pub is_anywhere: bool,
 }
 
@@ -49,10 +53,11 @@ impl Stale {
     }
 }
 
-/// A handle on the thread that does the work. Dropping it ends the thread.
+/// A handle on the thread that sweeps conntrack. Dropping the handle ends the thread.
 pub struct Sweeper(Sender<Request>);
 
-/// The sender is dropped once the first sweep for it is over.
+/// A request to the thread, which drops the sender to signal that the request's first sweep is
+/// over.
 type Request = (Stale, Sender<()>);
 
 struct Worker {
@@ -72,12 +77,13 @@ impl Sweeper {
         Ok(Self(sender))
     }
 
-    /// A sweep of everything is waited for. Otherwise, an agent that keeps being killed soon after its
-    /// start might never finish one.
+    /// Requests a sweep, and waits for it only if it covers everything. Without that wait, an agent
+    /// that is repeatedly killed soon after it starts might never finish one.
     pub fn sweep(&self, stale: Stale) {
         let timeout = if stale.is_anywhere { FULL_SWEEP_TIMEOUT } else { Duration::ZERO };
         let (pending, done) = mpsc::channel();
-        // The thread ends only after this handle, and nothing is ever sent back.
+        // The send cannot fail while this handle exists. The receive ends when the thread drops the
+        // sender.
         let _ = self.0.send((stale, pending));
         let _ = done.recv_timeout(timeout);
     }
@@ -97,7 +103,8 @@ impl Worker {
                 fresh.add(stale);
                 pending.push(waiter);
             }
-            // The others wait for the second sweep, so that a handshake under way can finish.
+            // Only UDP frontends are swept at once. TCP and SCTP wait for the second sweep, so that
+            // a handshake in progress can finish.
             let udp = fresh.frontends.iter().filter(|f| f.has_protocol(Protocol::Udp));
             to_sweep.add(Stale { frontends: udp.copied().collect(), ..fresh });
             match self.sweep(&to_sweep) {
@@ -141,7 +148,7 @@ impl Worker {
     ) -> io::Result<bool> {
         let (dialled, backend) = (entry.original.destination, entry.reply.source);
         let has_changed = stale.frontends.contains(&dialled);
-        // A connection that is open is never cut, wherever it leads.
+        // An established TCP or SCTP connection is never cut, whichever backend it leads to.
         let is_movable =
             entry.has_protocol(Protocol::Udp) || entry.progress() == Progress::Unreplied;
         if !is_movable || !has_changed && !stale.is_anywhere {
@@ -170,5 +177,5 @@ impl Worker {
     }
 }
 
-/// The backends of each frontend and generation that a sweep has had to read.
+/// The backends that one sweep has already read from the maps, by frontend and generation.
 type BackendCache = HashMap<(Address, u32), HashSet<Address>>;

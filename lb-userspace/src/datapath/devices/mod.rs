@@ -1,4 +1,7 @@
-//! Keeps the packet path on the devices that should have it.
+//! Keeps the TC programs attached to the right network devices as devices come and go.
+//!
+//! This file decides which devices need the programs, and what the `devices` map and nftables must
+//! know about each one. `tc` does the attaching.
 
 pub mod tc;
 
@@ -22,13 +25,15 @@ use super::{
 };
 use crate::network::{Device, Network};
 
-/// Without TCX, a program needs a qdisc, and the CNI `bandwidth` plugin fails on a device that has one.
-/// So a new pod's device is left alone until its plugins have surely run. nftables serves it meanwhile.
+/// Without TCX, attaching a program needs a qdisc, and the CNI `bandwidth` plugin fails on a device
+/// that already has one. So a new pod's device is left alone for this long, until its plugins have
+/// surely run. Meanwhile nftables serves its packets as untagged ones.
 const QDISC_DELAY: Duration = Duration::from_secs(10);
 
 pub struct DeviceFailure {
     pub message: String,
-    /// Outside clients are not served, so balancers should not use this node.
+    /// If the failed device is an uplink, outside clients are not served, so external load
+    /// balancers should avoid this node.
     pub is_of_uplink: bool,
 }
 
@@ -42,11 +47,13 @@ enum Programs {
 pub struct Devices {
     path: PacketPath,
     map: HashMap<MapData, u32, lb_common::Device>,
-    /// The devices that this agent has dealt with, and whether it attached to them.
+    /// The devices that this agent has finished setting up, by interface index.
     configured: BTreeMap<u32, Programs>,
-    /// When each device that is waiting may get a qdisc.
+    /// The devices whose attachment has been deferred, each with the time from which it may get a
+    /// qdisc.
     deferred: BTreeMap<u32, Instant>,
-    /// Those of the first look may be of any age, and are not kept waiting.
+    /// This is false until the first pass is over. The devices of that pass are not deferred,
+    /// because they may have existed for a long time.
     has_seen_devices: bool,
 }
 
@@ -61,7 +68,8 @@ impl Devices {
         })
     }
 
-    /// One device's failure does not keep the others waiting. The gravest is returned.
+    /// Brings every device up to date. A failure on one device does not stop the others, and an
+    /// uplink's failure is returned in preference to any other.
     pub fn follow(
         &mut self,
         ebpf: &mut Ebpf,
@@ -84,7 +92,7 @@ impl Devices {
         worst
     }
 
-    /// When to call [`Self::follow`] again, even if nothing changes.
+    /// Returns the time at which to call [`Self::follow`] again, even if no device has changed.
     pub fn next_due(&self) -> Option<Instant> {
         self.deferred.values().min().copied()
     }
@@ -143,7 +151,7 @@ impl Devices {
     }
 }
 
-/// What the nftables table must know of the node's devices and pods.
+/// Returns the nftables elements that describe the node's devices and pods.
 pub fn elements(network: &Network) -> impl Iterator<Item = Element> {
     network.devices.iter().flat_map(|device| {
         let routed_device = network.routed_by(device);

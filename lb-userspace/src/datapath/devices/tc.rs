@@ -1,4 +1,5 @@
-//! Attaches the packet path to one device: through TCX where it exists, and clsact elsewhere.
+//! Attaches the TC programs to one device, through TCX (Linux 6.6 and later) or else a `clsact`
+//! qdisc.
 
 use std::{collections::BTreeSet, io, os::fd::AsFd};
 
@@ -23,14 +24,15 @@ use crate::{
     util::disk,
 };
 
-/// Early, because another tool's filter can end the chain. Ours never does for others' packets.
+/// The filter takes one of the first priorities, because another tool's filter can end the chain.
+/// nearside's filter never ends it for packets that are not a Service's.
 const PRIORITIES: std::ops::RangeInclusive<u16> = 1..=8;
 const HANDLE: TcHandle = TcHandle::new(0, 0x6e73);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Attachment {
     Done,
-    /// It would take a `clsact` qdisc, which the caller has not allowed yet.
+    /// Attaching would need a `clsact` qdisc, which the caller has not allowed yet.
     Deferred,
 }
 
@@ -44,7 +46,8 @@ pub fn attach(
         let program = load_program(ebpf, names[usize::from(!device.is_ethernet)])?;
         let program: &mut SchedClassifier = program.try_into()?;
         let pin = pins.device_link(names[0], device.index);
-        // This fails if the link's device has gone, though another may have its index now.
+        // A previous agent's link is reused if possible. The update fails if the link's device has
+        // gone, even when a new device has the same index.
         if Link::open(&pin)
             .is_ok_and(|link| program.fd().is_ok_and(|fd| link.update(fd.as_fd()).is_ok()))
         {
@@ -59,14 +62,15 @@ pub fn attach(
                 let link = FdLink::try_from(program.take_link(id)?)?;
                 Pins::replace(&pin, |draft| Ok(link.pin(draft).map(drop)?))?;
             }
-            // The kernel does not know this kind of link.
+            // `EINVAL` means that the kernel does not have TCX.
             Err(ProgramError::SyscallError(error))
                 if error.io_error.raw_os_error() == Some(libc::EINVAL) =>
             {
                 if !may_add_qdisc {
                     return Ok(Attachment::Deferred);
                 }
-                // The old `ingress` qdisc keeps `clsact` off, and would run an egress filter as its own.
+                // The older `ingress` qdisc keeps `clsact` off the device, and would run an egress
+                // filter on incoming packets. So such a device gets only the ingress program.
                 if hook == TcAttachType::Ingress || !has_ingress_qdisc(device.index)? {
                     attach_filter(program, &device.name, hook)?;
                 }
@@ -77,9 +81,10 @@ pub fn attach(
     Ok(Attachment::Done)
 }
 
-/// Such as the one by which the CNI `bandwidth` plugin limits what a pod sends.
+/// Whether another tool has an ingress filter on the device, such as the one with which the CNI
+/// `bandwidth` plugin limits what a pod sends.
 pub fn has_other_ingress_filters(device: &Device) -> io::Result<bool> {
-    // The query fails on a kernel without TCX.
+    // The query fails on a kernel without TCX, which then has no TCX programs either.
     let programs = SchedClassifier::query_tcx(&device.name, TcAttachType::Ingress);
     let is_ours =
         |program: &ProgramInfo| TC_HOOKS[1].1.iter().any(|name| name.as_bytes() == program.name());
@@ -87,7 +92,8 @@ pub fn has_other_ingress_filters(device: &Device) -> io::Result<bool> {
         || ingress_filters(device.index)?.into_iter().any(|handle| handle != u32::from(HANDLE)))
 }
 
-/// Attaches to a device that the caller has made for that, and returns which way has worked.
+/// Tests attaching on a device that the caller has made for the purpose, and returns the name of
+/// the mechanism that worked.
 pub fn try_on(ebpf: &mut Ebpf, device: &str) -> anyhow::Result<&'static str> {
     let (hook, [name, _]) = TC_HOOKS[0];
     let program: &mut SchedClassifier = load_program(ebpf, name)?.try_into()?;
@@ -102,10 +108,11 @@ fn attach_filter(
     device: &str,
     hook: TcAttachType,
 ) -> anyhow::Result<()> {
-    // If it fails for another reason than being there already, so does the filter.
+    // The qdisc may exist already. If adding it fails for any other reason, attaching the filter
+    // fails too and reports the error.
     let _ = tc::qdisc_add_clsact(device);
     let mut outcome = Ok(());
-    // A priority is closed to us if another kind of filter has it.
+    // A priority cannot be used if a filter of another kind has it, so the next one is tried.
     for priority in PRIORITIES {
         let earlier = SchedClassifierLink::attached(device, hook, priority, HANDLE, None)?;
         let options =
@@ -115,7 +122,7 @@ fn attach_filter(
             .or_else(|_| program.attach_with_options(device, hook, options))
         {
             Ok(id) => {
-                // Dropping it would remove the filter, which must outlive the agent.
+                // Dropping the link would remove the filter, which must outlive the agent.
                 std::mem::forget(program.take_link(id)?);
                 return Ok(());
             }
@@ -138,7 +145,8 @@ pub fn detach(pins: &Pins, device: &Device) -> anyhow::Result<()> {
     remove_filters(&device.name)
 }
 
-/// The qdisc stays, as other tools may use it.
+/// Removes nearside's `clsact` filters from a device. The qdisc stays, because other tools may use
+/// it.
 pub fn remove_filters(device: &str) -> anyhow::Result<()> {
     for (hook, names) in TC_HOOKS.into_iter().rev() {
         for name in names {
@@ -153,7 +161,7 @@ pub fn remove_filters(device: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Removes the pins of devices that have gone.
+/// Removes the pinned links of the devices that no longer exist.
 pub fn unpin_others(pins: &Pins, present: &BTreeSet<u32>) -> io::Result<()> {
     let mut gone = pins
         .links()

@@ -1,4 +1,4 @@
-//! Decides which pinned maps the new programs can go on with.
+//! Decides which of a previous agent's pinned maps the new programs can take over.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -7,7 +7,7 @@ use aya::maps::MapInfo;
 use super::pins::Pins;
 use crate::datapath::maps::ServiceMaps;
 
-/// The others are made anew.
+/// Returns the names of the maps to adopt. All other maps are created empty.
 pub fn adoptable(
     pins: &Pins,
     definitions: &HashMap<String, aya_obj::Map>,
@@ -19,14 +19,16 @@ pub fn adoptable(
             names.insert(name.clone());
         }
     }
-    // They refer to each other, so the programs still serving must keep all or none.
+    // The Service maps refer to each other, so either all of them are adopted or none. A mixture
+    // would corrupt what the previous agent's programs are still serving from.
     if !ServiceMaps::NAMES.iter().all(|&name| names.contains(name)) {
         names.retain(|name| !ServiceMaps::NAMES.contains(&name.as_str()));
     }
     Ok(names)
 }
 
-/// aya would adopt whatever is pinned, and the programs would then misread it.
+/// Compares a pinned map with its definition. aya adopts whatever is pinned without checking, and
+/// the programs would then misread it.
 fn has_shape(pinned: &MapInfo, wanted: &aya_obj::Map) -> bool {
     pinned.map_type().is_ok_and(|map_type| map_type as u32 == wanted.map_type())
         && pinned.key_size() == wanted.key_size()

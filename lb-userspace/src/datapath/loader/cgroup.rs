@@ -1,3 +1,5 @@
+//! Finds and opens the cgroup that the socket hooks are attached to.
+
 use std::{
     fs::File,
     path::{Path, PathBuf},
@@ -8,12 +10,13 @@ use procfs_core::{FromRead, process::MountInfos};
 
 const CGROUP2_MAGIC: u32 = 0x6367_7270;
 
-/// Where cgroup v2 is mounted. On hybrid systems that is not `/sys/fs/cgroup`.
+/// Returns the mount point of cgroup v2. On a system that also has cgroup v1, it is not
+/// `/sys/fs/cgroup`.
 pub fn cgroup_root() -> anyhow::Result<PathBuf> {
     let mounts = MountInfos::from_file("/proc/self/mountinfo")?;
     let root = mounts.into_iter().find(|mount| mount.fs_type == "cgroup2" && mount.root == "/");
     let root = root.context("cgroup v2 is not mounted; mount it, or give --cgroup")?;
-    // Only the real root has no such file.
+    // Every cgroup except the real root has a `cgroup.type` file.
     ensure!(
         !root.mount_point.join("cgroup.type").exists(),
         "{} is the root of a private cgroup namespace, and other pods are outside it; mount the \

@@ -1,4 +1,5 @@
-//! Attaches the socket hooks, or swaps the programs behind the links of an earlier agent.
+//! Attaches the socket hooks, or replaces the programs behind the links that a previous agent has
+//! pinned.
 
 use std::{
     fs::File,
@@ -32,7 +33,8 @@ pub fn attach_all(
         attach(program, &pins.link(hook), cgroup)
             .with_context(|| format!("cannot attach {hook}"))?;
     }
-    // Such as those of a later release, which would go on with maps that nobody fills.
+    // Links that this agent does not use are detached. A later release's programs, for example,
+    // would otherwise keep running on maps that nobody updates.
     let is_wanted = |pin: &Path| {
         device_of_link(pin).is_some() || socket_hooks(options).any(|hook| pin.ends_with(hook))
     };
@@ -47,12 +49,13 @@ fn attach(program: &mut Program, pin: &Path, cgroup: &File) -> anyhow::Result<()
     if pin.exists() {
         let link = Link::open(pin)?;
         if link.cgroup_id()? == cgroup.metadata()?.ino() {
-            // The new program goes live here, with no moment at which neither or both run.
+            // The new program goes live here atomically, so there is no moment at which neither or
+            // both programs run.
             return Ok(link.update(program.fd()?.as_fd())?);
         }
         link.detach()?;
     }
-    // Links always share the hook with other tools' programs, whatever the mode says.
+    // A link always shares the hook with other tools' programs, whichever attach mode is given.
     let link: FdLink = match program {
         Program::CgroupSock(program) => {
             let id = program.attach(cgroup, CgroupAttachMode::Single)?;

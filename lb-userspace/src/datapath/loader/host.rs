@@ -1,4 +1,5 @@
-//! Tells the hooks which network namespace is the host's. It need not be the kernel's first.
+//! Tells the hooks which network namespace is the host's. That is the agent's own namespace, which
+//! need not be the kernel's initial one.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -12,7 +13,9 @@ use socket2::{Domain, Socket, Type};
 
 use crate::datapath::sys;
 
-/// Before `attach` where the kernel tells, and else by asking the hooks after it.
+/// Stores the namespace's cookie in the `host` map, and calls `attach` to attach the hooks. If the
+/// kernel has `SO_NETNS_COOKIE`, the cookie is stored first. Otherwise the hooks are attached
+/// first, and one of them stores the cookie.
 pub fn identify(map: MapData, attach: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
     let mut map: Array<_, Host> = Map::Array(map).try_into()?;
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
@@ -25,7 +28,7 @@ pub fn identify(map: MapData, attach: impl FnOnce() -> anyhow::Result<()>) -> an
     socket.set_priority(BYPASS_PRIORITY)?;
     socket.set_mark(token)?;
     map.set(0, Host { token: token.into(), ..map.get(&0, 0)? }, 0)?;
-    // The hook runs whether or not this succeeds, and nothing is sent.
+    // The hook runs whether or not the `connect` succeeds, and no packet is sent.
     let _ = socket.connect(&SocketAddr::from((Ipv4Addr::LOCALHOST, PARKING_PORT)).into());
     let host = Host { token: 0, ..map.get(&0, 0)? };
     if host.namespace_cookie == 0 {

@@ -1,4 +1,8 @@
-//! Creates the maps, and has the kernel verify the programs.
+//! Creates or adopts the maps, and loads the programs into the kernel.
+//!
+//! `programs` lists the programs, `pins` manages the folder that keeps maps and links alive without
+//! an agent, and `adopt` decides which pinned maps can be reused. Later, `hooks` attaches the
+//! socket hooks to the `cgroup`, and `host` tells them which network namespace is the node's.
 
 mod adopt;
 pub mod cgroup;
@@ -34,23 +38,24 @@ use super::{
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("NEARSIDE_EBPF_OBJECT"));
 
-/// Each agent's programs start these afresh.
+/// These maps hold only short-lived state, so each agent's programs start with empty ones.
 const NEVER_PINNED: [&str; 4] = ["meters", "recent_picks", "tracing", "watch_slots"];
 
 pub struct Loaded {
     pub ebpf: Ebpf,
     pub agent_maps: AgentMaps,
     pub adopted: BTreeSet<String>,
-    /// Maps that were made anew, because none of the right shape was pinned.
+    /// The maps that have been created empty, because no pinned map had the right shape.
     pub fresh: BTreeSet<String>,
 }
 
-/// Before Linux 5.11, maps count against this limit. Later kernels do not need it.
+/// Lifts `RLIMIT_MEMLOCK`, which maps count against before Linux 5.11. Later kernels do not need
+/// this, so a failure is ignored.
 pub fn lift_memory_limit() {
     let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
 }
 
-/// With no `pins`, nothing is adopted.
+/// Loads the programs without attaching them. If `pins` is `None`, no map is adopted.
 pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
     lift_memory_limit();
     let has_set_retval =
@@ -58,8 +63,8 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
             .context("cannot load BPF programs; `nearside check` says what is missing")?;
     let has_ipsec =
         is_helper_supported(ProgramType::SchedClassifier, BpfHelper::BPF_FUNC_skb_get_xfrm_state);
-    // The programs log at the debug level only: each live log statement costs the verifier
-    // several times what a whole program does, and so delays the start.
+    // The programs' log statements are enabled only at the debug level. Each enabled statement
+    // costs the verifier several times as much as a whole program, which delays the start.
     let is_logging = tracing::enabled!(tracing::Level::DEBUG);
     let log_level = if is_logging { Level::Debug } else { Level::Warn };
     let switches = [
@@ -78,7 +83,7 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
         loader.override_global(name, value, true);
     }
     if !is_logging {
-        // aya rounds it up to a page.
+        // The log's ring is made as small as possible, which aya rounds up to one page.
         loader.map_max_entries("AYA_LOGS", 1);
     }
 
@@ -115,9 +120,10 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
     Ok(Loaded { ebpf, agent_maps, adopted, fresh })
 }
 
-/// aya has no way to make a loader that does not first parse the kernel's BTF, which takes 20 MiB and
-/// which the programs do not need. It does without if it cannot open the file. No other thread opens
-/// one this early.
+/// Creates a loader without parsing the kernel's BTF, which takes 20 MiB and which the programs do
+/// not need. aya has no option for this, but it does without the BTF if it cannot open the file. So
+/// the limit on open files is set to zero for a moment, which is safe because no other thread opens
+/// a file this early.
 fn loader_without_kernel_btf<'a>() -> anyhow::Result<EbpfLoader<'a>> {
     let descriptors = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..descriptors })?;

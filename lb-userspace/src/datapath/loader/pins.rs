@@ -1,4 +1,5 @@
-//! The pin folder: `links/HOOK`, and `vN/MAP` where N is the map's layout version.
+//! Manages the pin folder, which holds `links/HOOK` for each link and `vN/MAP` for each map, where
+//! N is the map's layout version.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -12,7 +13,7 @@ use crate::{datapath::sys::Link, util::disk};
 
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 const LINKS: &str = "links";
-/// Release 0.1.0 has pinned programs there.
+/// Release 0.1.0 pinned programs in this folder, which an upgrade has to remove.
 const EXPORTERS: &str = "exporters";
 const DRAFT: &str = "draft";
 
@@ -22,7 +23,7 @@ pub struct Pins {
 }
 
 impl Pins {
-    /// Creates the folder if need be, and locks it against a second agent.
+    /// Creates the folder if necessary, and locks it so that a second agent cannot use it.
     pub fn open(root: &Path) -> anyhow::Result<Self> {
         let (shown, root) = (root.display(), std::path::absolute(root)?);
         Self::check_mount(&root)?;
@@ -32,7 +33,8 @@ impl Pins {
             Err(TryLockError::WouldBlock) => bail!("an agent is running on {shown}; stop it first"),
             outcome => outcome.with_context(|| format!("cannot lock {shown}"))?,
         }
-        // A link that a killed agent had just made would stay attached beside its replacement.
+        // An agent that was killed while pinning a link leaves a draft, which would stay attached
+        // beside its replacement.
         let draft = root.join(LINKS).join(DRAFT);
         if draft.exists() {
             detach(&draft)?;
@@ -62,7 +64,7 @@ impl Pins {
         versioned_map_in(&self.root, name, version)
     }
 
-    /// Whichever release pinned them, each with its name and layout version.
+    /// Lists the pinned maps of every release, each with its path, name and layout version.
     pub(in crate::datapath) fn maps(&self) -> impl Iterator<Item = (PathBuf, String, u32)> + use<> {
         self.versions().flat_map(|(folder, version)| {
             list(&folder).filter_map(move |pin| {
@@ -95,7 +97,8 @@ impl Pins {
         if folder.exists() { remove_folder(&folder) } else { Ok(()) }
     }
 
-    /// Pins under a draft name and renames, so that `path` is never without an object.
+    /// Pins an object under a draft name and then renames it, so that `path` always holds either
+    /// the old object or the new one.
     pub(in crate::datapath) fn replace(
         path: &Path,
         pin: impl FnOnce(&Path) -> anyhow::Result<()>,
@@ -107,7 +110,8 @@ impl Pins {
             pin(&draft)?;
             anyhow::Ok(fs::rename(&draft, path)?)
         };
-        // A link left under the draft name would stay attached.
+        // The draft is removed after a failure, because a link that is pinned there would stay
+        // attached.
         steps()
             .inspect_err(|_| _ = disk::remove(&draft))
             .with_context(|| format!("cannot pin {}", path.display()))
@@ -119,13 +123,14 @@ impl Pins {
         let common = [LINKS, EXPORTERS].map(|name| self.root.join(name));
         let folders = self.versions().map(|(folder, _)| folder).chain(common);
         folders.filter(|folder| folder.exists()).try_for_each(|folder| remove_folder(&folder))?;
-        // Fails, as it should, if the folder is shared or is the mount point itself.
+        // This fails, as it should, if the folder has other tools' pins in it or is the mount point
+        // itself.
         let _ = fs::remove_dir(&self.root);
         Ok(())
     }
 }
 
-/// Unpinning alone would detach it too, but only some time later.
+/// Detaches a pinned link at once. Removing the pin would detach it too, but only some time later.
 pub fn detach(pin: &Path) -> anyhow::Result<()> {
     let detached = Link::open(pin).and_then(|link| link.detach());
     detached.with_context(|| format!("cannot detach {}", pin.display()))

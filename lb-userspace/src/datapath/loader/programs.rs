@@ -8,7 +8,8 @@ use aya::{
 
 use crate::datapath::options::{Options, PacketPath};
 
-/// The hooks that undo a translation come first, so that none is ever made without them.
+/// The socket hooks, in the order in which they are attached. The hooks that do reverse NAT come
+/// first, so that no translation is ever made without them.
 const SOCKET_HOOKS: [&str; 9] = [
     "sock_release",
     "getpeername4",
@@ -21,7 +22,8 @@ const SOCKET_HOOKS: [&str; 9] = [
     "connect6",
 ];
 
-/// Watches handshakes where the packet path cannot.
+/// The `sock_ops` program, which watches TCP handshakes for passive health where the packet path
+/// cannot.
 const CONNECTS: &str = "connects";
 
 pub fn socket_hooks(options: Options) -> impl Iterator<Item = &'static str> {
@@ -29,13 +31,14 @@ pub fn socket_hooks(options: Options) -> impl Iterator<Item = &'static str> {
     SOCKET_HOOKS.into_iter().chain(needs_connects.then_some(CONNECTS))
 }
 
-/// Each hook's program for devices with an Ethernet header, and for those without. Egress comes
-/// first: it clears what ingress leaves on a packet.
+/// Each TC hook with its two programs, for devices with and without an Ethernet header. Egress is
+/// attached first, because it clears the tags and markers that ingress puts on packets.
 pub const TC_HOOKS: [(TcAttachType, [&str; 2]); 2] = [
     (TcAttachType::Egress, ["nearside_out", "nearside_out_ip"]),
     (TcAttachType::Ingress, ["nearside_in", "nearside_in_ip"]),
 ];
-/// Those for devices without an Ethernet header are the same code, and are loaded when needed.
+/// Returns the TC programs to load at the start. The variants for devices without an Ethernet
+/// header are the same code, and are loaded only when such a device appears.
 pub fn tc_programs(path: PacketPath) -> impl Iterator<Item = &'static str> {
     TC_HOOKS.into_iter().map(|(_, names)| names[0]).filter(move |_| path != PacketPath::Off)
 }

@@ -1,4 +1,5 @@
-//! Typed handles on the maps that the agent reads and writes.
+//! The traits through which the agent reads and writes maps, and their implementations for aya's
+//! maps.
 
 use std::{io, path::Path};
 
@@ -10,10 +11,11 @@ use lb_common::{Affinity, AffinityKey};
 
 use crate::datapath::sys;
 
-/// A map in the kernel. A full one fails with [`io::ErrorKind::ArgumentListTooLong`].
+/// A map that can be written. Adding to a full map fails with
+/// [`io::ErrorKind::ArgumentListTooLong`], which is the kernel's `E2BIG`.
 pub trait WriteMap<K, V>: Send {
     fn put(&mut self, key: &K, value: &V) -> io::Result<()>;
-    /// An absent key is no error.
+    /// Deleting a key that is absent succeeds.
     fn delete(&mut self, key: &K) -> io::Result<()>;
 }
 
@@ -97,7 +99,8 @@ pub fn array<V: Pod>(map: MapData) -> anyhow::Result<Array<MapData, V>> {
 pub fn copy_affinity(from: &Path, to: MapData) -> anyhow::Result<()> {
     let open = |map| HashMap::<_, AffinityKey, Affinity>::try_from(maps::Map::LruHashMap(map));
     let (from, mut to) = (open(MapData::from_pin(from)?)?, open(to)?);
-    // The walk starts over when the hooks evict the entry that it is at.
+    // The walk is bounded, because it starts over whenever the hooks evict the entry that it has
+    // reached.
     let max_steps = 2 * from.map().info()?.max_entries() as usize;
     for (key, value) in from.iter().take(max_steps).flatten() {
         to.insert(key, value, 0)?;

@@ -1,4 +1,4 @@
-//! `frontends`, together with the two maps that must agree with it.
+//! Writes the `frontends` map, and keeps the prefilter and the shortcuts consistent with it.
 
 use std::io;
 
@@ -12,7 +12,8 @@ use super::{
 pub struct Frontends {
     entries: Box<dyn ScanMap<Address, Frontend>>,
     shortcuts: Shortcuts,
-    /// Has each frontend's bits. A spare bit costs only a lookup, so they are cleared only at the start.
+    /// The `frontend_filter` map, in which each frontend's bits are set. A leftover bit costs only
+    /// a needless lookup, so bits are cleared only when the agent starts.
     filter: Box<dyn ArrayMap<u64>>,
     words: Vec<u64>,
 }
@@ -37,7 +38,7 @@ impl Frontends {
     }
 }
 
-/// Each as the index of its word and a mask.
+/// Returns the frontend's two bits in the filter, each as the index of a word and a mask.
 fn filter_bits(frontend: &Address) -> [(usize, u64); 2] {
     [frontend.filter_bit(), frontend.block_bit()].map(|bit| (bit as usize / 64, 1 << (bit % 64)))
 }
@@ -64,7 +65,8 @@ impl WriteMap<Address, Frontend> for Frontends {
         }
         self.shortcuts.remove(key)?;
         self.entries.put(key, value)?;
-        // The change is live, and must not be reported as failed. It serves as well without.
+        // The change is already live, so it must not be reported as failed. The frontend works
+        // without a shortcut, only a little more slowly.
         let _ = self.shortcuts.add(key, value);
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! A pinned map as the agent's pinned_store: it outlives a crash but not a boot, and needs no disk.
+//! A key-value store in a pinned map, which survives a crash of the agent but not a reboot, and
+//! needs no disk.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +25,8 @@ impl<K: Pod + Ord + Send, V: Pod + PartialEq + Send> PinnedStore<K, V> {
         &self.entries
     }
 
-    /// A failure costs only the next agent, which then has to find out for itself.
+    /// Sets or removes an entry. A failure is only logged, since all that it costs is that the next
+    /// agent has to find the value out for itself.
     pub fn set(&mut self, key: K, value: Option<V>) {
         let outcome = match value {
             Some(value) if self.entries.insert(key, value) != Some(value) => {

@@ -1,4 +1,4 @@
-//! Reads what the programs report.
+//! Reads the ring buffers through which the programs send events to the agent.
 
 use std::{io, marker::PhantomData};
 
@@ -6,7 +6,8 @@ use aya::maps::{MapData, RingBuf};
 use bytemuck::Pod;
 use tokio::io::{Interest, unix::AsyncFd};
 
-/// A writer that keeps up with the reader must not hold it for ever.
+/// One read takes at most this many records, so that programs that keep writing cannot hold up the
+/// reader for ever.
 const MAX_AT_ONCE: usize = 4096;
 
 pub struct Ring<T>(AsyncFd<RingBuf<MapData>>, PhantomData<T>);
@@ -20,7 +21,8 @@ impl<T: Pod> Ring<T> {
         Ok(Self(ring.map_err(io::Error::from)?, PhantomData))
     }
 
-    /// Waits for records, and returns those that there are. Safe to cancel.
+    /// Waits for records, and returns those that are ready. No record is lost if the future is
+    /// cancelled.
     pub async fn next(&mut self) -> io::Result<Vec<T>> {
         let mut ready = self.0.readable_mut().await?;
         let records = take(ready.get_inner_mut());

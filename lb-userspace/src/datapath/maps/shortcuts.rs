@@ -1,6 +1,7 @@
-//! Keeps `shortcuts` a true copy of as many frontends as it can hold.
+//! Keeps the `shortcuts` array an exact copy of as many frontends as it can hold.
 //!
-//! Only its first rows are in use, so that a small site's stay in the cache. They double when one is full.
+//! Only the first rows of the array are in use, so that a small cluster's shortcuts stay in the
+//! processor's cache. The number of rows doubles whenever a frontend finds its row full.
 
 use std::{collections::HashMap, io};
 
@@ -11,7 +12,7 @@ use super::access::{ArrayMap, Map, Scan};
 pub struct Shortcuts {
     places: Box<dyn ArrayMap<Shortcut>>,
     mask: Box<dyn ArrayMap<u32>>,
-    /// The frontend in each place of the rows in use.
+    /// The frontend that owns each place in the rows that are in use.
     owners: Vec<Option<Address>>,
 }
 
@@ -25,7 +26,8 @@ impl Shortcuts {
         Ok(Self { places, mask, owners })
     }
 
-    /// Removes those that `frontends` contradicts, in case anything else has written to either map.
+    /// Removes the shortcuts that disagree with `frontends`, in case something else has written to
+    /// either map.
     pub fn remove_stale(&mut self, frontends: &dyn Map<Address, Frontend>) -> io::Result<()> {
         for place in 0..self.owners.len() {
             let Some(owner) = self.owners[place] else { continue };
@@ -42,12 +44,14 @@ impl Shortcuts {
         place.map_or(Ok(0), |place| Ok(self.read(place)?.connections))
     }
 
-    /// Call it before the frontend's entry changes.
+    /// Removes the frontend's shortcut. Call this before its entry changes, so that the shortcut is
+    /// never stale.
     pub fn remove(&mut self, frontend: &Address) -> io::Result<()> {
         self.place_of(frontend).map_or(Ok(()), |place| self.write(place, None))
     }
 
-    /// Does nothing for a frontend that has one, or can have none.
+    /// Adds a shortcut, unless the frontend already has one, does not fit in one, or finds no free
+    /// place.
     pub fn add(&mut self, frontend: &Address, entry: &Frontend) -> io::Result<()> {
         let shortcut = Shortcut::new(frontend, entry);
         if shortcut.is_none() || self.place_of(frontend).is_some() {
@@ -59,7 +63,8 @@ impl Shortcuts {
         self.free_place_for(frontend).map_or(Ok(()), |place| self.write(place, shortcut))
     }
 
-    /// After a failure or a crash, the copies that are left lie where no hook looks.
+    /// Doubles the number of rows, and moves each shortcut that now hashes to the upper half. Any
+    /// copies that a failure or a crash leaves behind are in places where no hook looks for them.
     fn split_rows(&mut self) -> io::Result<()> {
         let (mask, half) = (2 * self.rows() - 1, self.owners.len());
         let moves = |owner: &Address| Shortcut::place(owner, mask, 0) as usize >= half;
@@ -98,7 +103,7 @@ impl Shortcuts {
     }
 }
 
-/// What each frontend's shortcut has counted, where that is anything.
+/// Returns the connection count of each shortcut that has been used.
 pub fn connections(
     places: &dyn Scan<u32, Shortcut>,
     mask: &dyn Scan<u32, u32>,
@@ -111,7 +116,8 @@ pub fn connections(
     Ok(counts)
 }
 
-/// Visits each place of the rows in use, with the shortcut that a hook can find there.
+/// Visits each place in the rows that are in use. It passes `None` for a place that is empty, or
+/// whose shortcut is in a row where no hook would look for it.
 fn each_in_use(
     places: &dyn Scan<u32, Shortcut>,
     mask: &dyn Scan<u32, u32>,
@@ -128,7 +134,7 @@ fn each_in_use(
     })
 }
 
-/// In the order in which a hook looks.
+/// Returns the places of the frontend's row, in the order in which a hook tries them.
 fn row(frontend: &Address, mask: u32) -> impl Iterator<Item = usize> {
     (0..Shortcut::ROW).map(move |choice| Shortcut::place(frontend, mask, choice) as usize)
 }

@@ -1,6 +1,7 @@
-//! Which frontends are newer in the maps than in the snapshot.
+//! Tracks which frontends are newer in the maps than in the snapshot on disk.
 //!
-//! An agent that starts from the snapshot leaves those alone, or it would bring back old backends.
+//! An agent that starts from the snapshot leaves those frontends alone, because it would otherwise
+//! bring back their old backends.
 
 use std::io;
 
@@ -9,7 +10,8 @@ use lb_common::{Address, FILTER_WORDS};
 
 use super::access::{array, into_io};
 
-/// A set that may hold a few frontends too many.
+/// A set of frontends, stored as a bitmap of their hashes. It can have false positives, but never
+/// misses a frontend.
 #[derive(Clone, PartialEq)]
 pub struct Marks(Vec<u64>);
 
@@ -29,7 +31,7 @@ impl Marks {
         self.0[index as usize]
     }
 
-    /// Returns the index of its word.
+    /// Marks the frontend, and returns the index of the word that holds its bit.
     pub fn add(&mut self, frontend: &Address) -> u32 {
         let bit = frontend.filter_bit();
         self.0[bit as usize / 64] |= 1 << (bit % 64);

@@ -1,4 +1,4 @@
-//! One transaction on a table. The kernel applies all of it at one instant, or none of it.
+//! Builds one nftables transaction. The kernel applies all of it at one instant, or none of it.
 
 use std::{collections::BTreeMap, io};
 
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::network::netlink::{Socket, Writer};
 
-/// Every message names its table first, and a set or an object second.
+/// In every kind of message, attribute 1 names the table. Attribute 2 names the set or the object.
 pub const TABLE: u16 = 1;
 pub const NAME: u16 = 2;
 pub const CHAIN_NAME: u16 = 3;
@@ -30,9 +30,11 @@ pub const DATA_BYTES: u16 = 1;
 const ELEMENT_FLAGS: u16 = 3;
 const ELEMENT_LAST_KEY: u16 = 10;
 
-/// Well within what one attribute can hold.
+/// Elements are split over messages at this size, which is well within the 64 KiB that one netlink
+/// attribute can hold.
 const MAX_ELEMENT_BYTES: usize = 48 << 10;
-/// More decisions than this between two reads are only counted.
+/// The size of each set of traced decisions. Any further decisions between two reads are only
+/// counted as lost.
 const MAX_DECISIONS: u32 = 1024;
 
 /// Adds one message about a table of the `inet` family.
@@ -67,7 +69,8 @@ impl Batch {
         socket.execute(self.messages.message(libc::NFNL_MSG_BATCH_END as u16, 0, 0, |_| {}))
     }
 
-    /// The kernel checks a transaction that lacks its end, and then takes it back.
+    /// Has the kernel check the transaction without applying it. The kernel rolls back a batch that
+    /// lacks its end message.
     pub fn dry_run(self, socket: &Socket) -> io::Result<()> {
         socket.execute(&self.messages)
     }
@@ -76,14 +79,15 @@ impl Batch {
         message(&mut self.messages, self.table, command, 0, fill);
     }
 
-    /// What is there already is no error.
+    /// Adds a message that creates something, and that succeeds if the thing exists already.
     fn create(&mut self, command: i32, fill: impl FnOnce(&mut Writer)) {
         let flags =
             if command == NFT_MSG_NEWRULE { NLM_F_CREATE | NLM_F_APPEND } else { NLM_F_CREATE };
         message(&mut self.messages, self.table, command, flags, fill);
     }
 
-    /// With no flags, which also wakes a table that someone has made dormant.
+    /// Creates the table with no flags. That also reactivates the table if someone has made it
+    /// dormant.
     pub fn add_table(&mut self) {
         self.create(NFT_MSG_NEWTABLE, |table| _ = table.number(2, 0));
     }
@@ -94,9 +98,10 @@ impl Batch {
         });
     }
 
-    // The numbers below are the attributes of each message in `linux/netfilter/nf_tables.h`.
+    // The bare numbers below are the attribute numbers of each message in
+    // `linux/netfilter/nf_tables.h`.
 
-    /// All chains come before all rules, since a rule can jump to any.
+    /// Adds all chains before any rule, because a rule can jump to any chain.
     pub fn add_chains(&mut self, chains: &[Chain]) {
         for Chain { name, hook, .. } in chains {
             self.create(NFT_MSG_NEWCHAIN, |chain| {
@@ -194,7 +199,8 @@ impl Batch {
     }
 }
 
-/// The number by which `nft` knows how to print a field. The kernel only stores it.
+/// Returns the data type by which the `nft` tool knows how to print a field. The kernel only stores
+/// the number.
 fn nft_type(field: Field, family: Family) -> u32 {
     match field {
         Field::Source | Field::Destination if family == Family::V4 => 7,
@@ -206,7 +212,8 @@ fn nft_type(field: Field, family: Family) -> u32 {
     }
 }
 
-/// The notes by which `nft` knows that a plain key or value is in the host's byte order.
+/// Returns the set's user data, which tells the `nft` tool that a single-field key or value is in
+/// host byte order.
 fn byte_orders(key: &[Field], value: &[Field]) -> Vec<u8> {
     const HOST_ORDER: u32 = 1;
     let in_host_order = (0..)

@@ -15,7 +15,7 @@ impl Family {
         if ip.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 
-    /// As netfilter numbers it.
+    /// Returns netfilter's number for the family.
     pub fn number(self) -> u8 {
         match self {
             Self::V4 => libc::NFPROTO_IPV4 as u8,
@@ -30,13 +30,13 @@ impl Family {
         }
     }
 
-    /// The name of a chain or a set that each family has one of.
+    /// Returns the name of this family's copy of a chain or a set, such as `frontends4`.
     pub fn name(self, stem: &str) -> String {
         format!("{stem}{}", if self == Self::V4 { 4 } else { 6 })
     }
 }
 
-/// Something that a rule can read of a packet.
+/// A property of a packet or of its connection that a rule can read.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Field {
     Priority,
@@ -45,7 +45,7 @@ pub enum Field {
     Protocol,
     InputDevice,
     OutputDevice,
-    /// Such as `veth`.
+    /// The kind of the input device, such as `veth`.
     InputDeviceKind,
     Source,
     Destination,
@@ -54,12 +54,13 @@ pub enum Field {
     TcpFlags,
     ConnectionState,
     ConnectionStatus,
-    /// Some versions of `nft` cannot load a set of intervals that is asked by [`Self::Protocol`].
+    /// The protocol according to conntrack. Some versions of `nft` cannot load a ruleset that looks
+    /// up [`Self::Protocol`] in a set of intervals.
     ConnectionProtocol,
-    /// What the client has dialled.
+    /// The destination address before DNAT.
     OriginalDestination,
     OriginalPort,
-    /// What the routing table says of the destination, such as `RTN_LOCAL`.
+    /// The type of the destination's route, such as `RTN_LOCAL`.
     DestinationType,
 }
 

@@ -1,6 +1,10 @@
-//! The nftables table `inet nearside`, which acts on the tags that TC gives packets.
+//! The nftables table `inet nearside`, which turns the tags that TC puts on packets into DNAT and
+//! SNAT.
 //!
-//! It is written over netlink, since the image has no `nft`.
+//! `ruleset` lists the chains, built with `rule`, and `sets` defines the sets and their elements.
+//! Both are made of `fields`. `batch` encodes a transaction, `read` reads the table back, and
+//! `watch` notices when another tool changes it. `untracked` is a second table that exists only
+//! during an upgrade. Everything goes over netlink, because the container image has no `nft`.
 
 mod batch;
 mod fields;
@@ -35,12 +39,12 @@ pub const KERNEL_OPTIONS: &str = "CONFIG_NF_TABLES, CONFIG_NF_TABLES_INET, CONFI
     CONFIG_NFT_NAT, CONFIG_NFT_MASQ, CONFIG_NFT_CT, CONFIG_NFT_REJECT, CONFIG_NFT_FIB_INET, and \
     before Linux 6.2 CONFIG_NFT_COUNTER and CONFIG_NFT_OBJREF";
 
-/// What the reconciler needs of the table. Each call is one transaction.
+/// The operations that the reconciler needs on the table. Each call is one transaction.
 pub trait Elements: Send {
     fn update(&mut self, removed: &[Element], added: &[Element]) -> io::Result<()>;
-    /// Writes the rules and all elements anew, whatever the kernel has.
+    /// Writes all rules and elements again, whatever the kernel currently has.
     fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()>;
-    /// The connections that the packet path has opened to a frontend since the last call.
+    /// Returns and resets the number of connections that the packet path has opened to a frontend.
     fn take_connections(&mut self, frontend: &Address) -> io::Result<u64>;
 }
 
@@ -51,18 +55,19 @@ pub struct Table {
 }
 
 impl Table {
-    /// Changes nothing.
+    /// Opens a netlink socket, and changes nothing in the kernel.
     pub fn open() -> io::Result<Self> {
         Ok(Self { socket: Socket::netfilter(0)?, variant: Variant::default(), is_written: false })
     }
 
-    /// Has the rules note each decision for [`Self::take_decisions`], or stop that.
+    /// Adds or removes the rules that record each decision for [`Self::take_decisions`].
     pub fn set_tracing(&mut self, is_on: bool) -> io::Result<()> {
         self.variant.is_tracing = is_on;
         if self.is_written { self.replacement(None)?.commit(&self.socket) } else { Ok(()) }
     }
 
-    /// Conntrack goes on translating the open connections, for as long as any NAT rule keeps it on.
+    /// Removes nearside's tables. Conntrack keeps translating the open connections for as long as
+    /// any other NAT rule keeps it active.
     pub fn remove() -> io::Result<()> {
         Untracked::remove().and_then(|()| remove_table(TABLE))
     }
@@ -71,16 +76,18 @@ impl Table {
         has_table(&self.socket, TABLE)
     }
 
-    /// A quick check, for when notices of changes have been lost.
+    /// Compares only the number of rules. This is a quick check for when notifications of changes
+    /// have been lost.
     pub fn has_all_rules(&self) -> bool {
         let wanted: usize =
             ruleset::chains(self.variant).into_iter().map(|chain| chain.rules.len()).sum();
         self.names(NFT_MSG_GETRULE, NAME).is_ok_and(|rules| rules.len() == wanted)
     }
 
-    /// The counters, the chains' hooks and the kernel's own sets stay, so nothing is missed meanwhile.
-    /// So do the maps: the kernel empties a deleted map while packets still follow the old rules.
-    /// With no `elements`, all sets stay.
+    /// Builds a transaction that replaces the rules and the sets. The counters, the base chains and
+    /// the sets that the kernel fills are kept, so no packet or count is missed. The maps are kept
+    /// too, because the kernel empties a deleted map while packets are still following the old
+    /// rules. If `elements` is `None`, all sets are kept.
     fn replacement(
         &self,
         elements: Option<&mut dyn Iterator<Item = Element>>,
@@ -120,7 +127,8 @@ impl Table {
         Ok(batch)
     }
 
-    /// The sets are new and empty, and the maps get only what differs.
+    /// Adds the elements to a transaction. The plain sets are new and get all of theirs, while the
+    /// maps have been kept and get only the differences.
     fn replace_elements(
         &self,
         batch: &mut Batch,
@@ -153,7 +161,7 @@ impl Table {
     }
 }
 
-/// A kernel without nftables has no table.
+/// Any error counts as no table, which is also right for a kernel without nftables.
 fn has_table(socket: &Socket, name: &str) -> bool {
     let mut request = Writer::default();
     batch::message(&mut request, name, libc::NFT_MSG_GETTABLE, 0, |_| {});
@@ -181,8 +189,9 @@ impl Elements for Table {
         self.variant.refuses_ahead_of_others = has_kube_proxy_rules();
         let outcome = self.replacement(Some(elements))?.commit(&self.socket);
         self.is_written = outcome.is_ok();
-        // Another release, or a hand, may have left a chain or a set of another shape. The next try
-        // then starts from nothing. Any other failure leaves the table serving.
+        // Another release or an operator may have left a chain or a set of a different shape. The
+        // table is then removed, so that the next attempt starts from nothing. After any other
+        // failure the table keeps serving.
         let clashes = [libc::EEXIST, libc::EBUSY, libc::EOPNOTSUPP, libc::EINVAL];
         let is_clash = |error: io::Error| clashes.map(Some).contains(&error.raw_os_error());
         if outcome.is_err()

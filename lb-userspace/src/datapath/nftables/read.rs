@@ -1,4 +1,4 @@
-//! Reads what the table holds and has counted. A table that is not there holds nothing.
+//! Reads the table's contents and counters. A table that does not exist reads as empty.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -21,10 +21,11 @@ use super::{
 use crate::network::netlink::{Attribute, Writer, none_if_missing};
 
 const COUNTER_PACKETS: u16 = 2;
-/// The element's expression, that one's data, and the packets there.
+/// The path of attributes from an element through its expression and that expression's data to the
+/// packet count.
 const ELEMENT_PACKETS: [u16; 3] = [7, 2, COUNTER_PACKETS];
 
-/// What the table has done with the first packets of a flow.
+/// A decision that the table has recorded for the first packets of a flow.
 pub struct TraceEvent {
     pub client: Address,
     pub frontend: Address,
@@ -33,7 +34,7 @@ pub struct TraceEvent {
 }
 
 impl TraceEvent {
-    /// The counter's name, unless the packet has got a backend.
+    /// Returns the name of the failure's counter, or `None` if the packet got a backend.
     pub fn failure(&self) -> Option<&'static str> {
         VERDICTS
             .iter()
@@ -69,9 +70,9 @@ impl Table {
         self.socket.query(&request, visit)
     }
 
-    /// Visits the table's chains, rules, sets or objects.
+    /// Visits the table's chains, rules, sets or objects, depending on the command.
     fn each(&self, command: i32, mut visit: impl FnMut(Attribute)) -> io::Result<()> {
-        // Some dumps ignore the table that they are asked for.
+        // Some dumps ignore the table name in the request, and list every table's contents.
         let visit_ours = |found: Attribute| {
             if found.text(batch::TABLE) == Some(TABLE) {
                 visit(found);
@@ -86,7 +87,7 @@ impl Table {
         Ok(names)
     }
 
-    /// Visits all of a set's elements, or the one with `key`.
+    /// Visits all of a set's elements, or only the one with `key`.
     fn each_element(
         &self,
         (set, family): (Set, Family),
@@ -132,7 +133,7 @@ impl Table {
         Ok(count)
     }
 
-    /// By frontend, since its last change.
+    /// Returns the number of connections to each frontend since that frontend last changed.
     pub fn connections(&self) -> io::Result<HashMap<Address, u64>> {
         let mut counts = HashMap::new();
         for scope in [Scope::Inside, Scope::Outside] {
@@ -162,7 +163,7 @@ impl Table {
         Ok(ruleset::counters().map(move |name| (name, counters.get(name).copied().unwrap_or(0))))
     }
 
-    /// All that have ever found their set full.
+    /// Returns the total number of decisions that could not be recorded because their set was full.
     pub fn lost_decisions(&self) -> io::Result<u64> {
         Ok(self.all_counters()?.get(LOST_DECISIONS).copied().unwrap_or(0))
     }
@@ -171,7 +172,8 @@ impl Table {
         let mut decisions = Vec::new();
         let sets = Set::DECISIONS.into_iter().flat_map(|set| Family::BOTH.map(|f| (set, f)));
         for ((set, protocol), family) in sets {
-            // A dump can list an element twice while the kernel adds others.
+            // The results are deduplicated by key, because a dump can list an element twice while
+            // the kernel adds others.
             let mut found = HashMap::new();
             self.each_element((set, family), None, |Listed { mut key, packets, .. }| {
                 let bytes = key.0.to_vec();

@@ -1,4 +1,5 @@
-//! Builds a rule out of the kernel's expressions, in the shapes that `nft` can list and load again.
+//! Builds a rule out of the kernel's expressions. It uses only forms that `nft` can list and load
+//! again, so that saving and restoring the ruleset keeps working.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -14,7 +15,8 @@ const LIST_ELEMENT: u16 = 1;
 const FIRST_REGISTER: u32 = NFT_REG32_00 as u32;
 pub const COUNTER_OBJECT: u32 = 1;
 
-/// Each method adds a statement. A match that fails ends the rule.
+/// A rule under construction, to which each method adds a match or an action. A match that fails
+/// ends the rule for that packet.
 #[derive(Clone)]
 pub struct Rule {
     pub expressions: Writer,
@@ -22,7 +24,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// For packets of either family. It must not read addresses.
+    /// Starts a rule for packets of either family. Such a rule must not read IP addresses.
     pub fn any() -> Self {
         Self { expressions: Writer::default(), family: Family::V4 }
     }
@@ -55,7 +57,8 @@ impl Rule {
         self.has_key_in(set.key(), set)
     }
 
-    /// For other fields than those that the set is usually asked by.
+    /// Works like [`Self::found_in`], but builds the key from other fields than the set's usual
+    /// ones.
     pub fn has_key_in(self, key: &[Field], set: Set) -> Self {
         self.load(key).look_up(set, |_| {})
     }
@@ -69,17 +72,18 @@ impl Rule {
         self.immediate(FIRST_REGISTER, &value.to_ne_bytes()).store(field)
     }
 
-    /// Of the bits in `mask`, those in `bits` are set and the others cleared.
+    /// Replaces the field's bits in `mask` with `bits`.
     pub fn set_bits(self, field: Field, mask: u32, bits: u32) -> Self {
         self.load(&[field]).bitwise(&(!mask).to_ne_bytes(), &bits.to_ne_bytes()).store(field)
     }
 
-    /// Ends the rule if the map lacks the packet's key.
+    /// Sets the field to the value that the map has for the packet, or ends the rule if the map has
+    /// none.
     pub fn set_from(self, field: Field, map: Set) -> Self {
         self.load(map.key()).map(map).store(field)
     }
 
-    /// Counts the packet in the set's element for it, which is added if need be.
+    /// Counts the packet in its element of the set, and adds that element if necessary.
     pub fn count_in(self, set: Set) -> Self {
         let name = set.name(self.family);
         self.load(set.key()).add("dynset", |dynset| {
@@ -95,13 +99,15 @@ impl Rule {
         self.add("objref", |reference| _ = reference.number(1, COUNTER_OBJECT).text(2, counter))
     }
 
-    /// To the address and port that the map has for the priority's bits in `mask`.
+    /// Applies DNAT. The key is the packet's priority masked with `mask`, and the map gives the
+    /// address and port.
     pub fn dnat(self, mask: u32, map: Set) -> Self {
         let found = self.load(&[Field::Priority]).bitwise(&mask.to_ne_bytes(), &[0; 4]).map(map);
         found.dnat_to_registers()
     }
 
-    /// To port 0 of loopback, where nothing can listen.
+    /// Applies DNAT to port 0 of loopback, where nothing can listen, so that the kernel refuses the
+    /// packet.
     pub fn dnat_to_a_closed_port(self) -> Self {
         let loopback: &[u8] = match self.family {
             Family::V4 => &Ipv4Addr::LOCALHOST.octets(),
@@ -124,7 +130,8 @@ impl Rule {
         self.load(&[address]).nat(libc::NFT_NAT_SNAT, |_| {})
     }
 
-    /// With a random port, since two CPUs that each try the client's own port can both take it.
+    /// Masquerades with a random source port. If two CPUs each tried to keep the client's port,
+    /// both could take the same one.
     pub fn masquerade(self) -> Self {
         const FULLY_RANDOM: u32 = 1 << 4;
         self.add("masq", |masquerade| _ = masquerade.number(1, FULLY_RANDOM))
@@ -145,7 +152,7 @@ impl Rule {
         })
     }
 
-    /// Ends only this table's say.
+    /// Accepts the packet in this chain. Other tables' chains still see it.
     pub fn accept(self) -> Self {
         self.verdict(libc::NF_ACCEPT, None)
     }
@@ -166,7 +173,8 @@ impl Rule {
         self.verdict(libc::NFT_GOTO, Some(chain))
     }
 
-    // The numbers below are the attributes of each expression in `linux/netfilter/nf_tables.h`.
+    // The bare numbers below are the attribute numbers of each expression in
+    // `linux/netfilter/nf_tables.h`.
 
     fn add(mut self, name: &str, fill: impl FnOnce(&mut Writer)) -> Self {
         self.expressions
@@ -174,7 +182,7 @@ impl Rule {
         self
     }
 
-    /// Into consecutive registers, which makes a concatenation.
+    /// Loads the fields into consecutive registers, which is how nftables forms a concatenated key.
     fn load(mut self, fields: &[Field]) -> Self {
         let mut register = FIRST_REGISTER;
         for &field in fields {

@@ -1,7 +1,11 @@
-//! The table's chains. They never change with the cluster; only the elements of its sets do.
+//! The table's chains. They do not change with the cluster; only the elements of the sets do.
 //!
-//! All but the check for invalid packets are NAT chains, which see only a connection's first packet.
-//! So a reply that happens to aim at a frontend is never taken, and other packets pay next to nothing.
+//! All base chains except the check for invalid packets are NAT chains, which see only the first
+//! packet of a connection. So a reply that happens to be addressed to a frontend is never
+//! translated, and later packets cost almost nothing.
+//!
+//! A first packet goes from `prerouting` through `arriving` to `translate`, which applies the DNAT.
+//! It then goes from `postrouting` through `translated` to `leaving`, which applies any SNAT.
 
 use lb_common::{BYPASS_PRIORITY, Counter, Protocol, Tag, Verdict};
 
@@ -11,14 +15,17 @@ use super::{
     sets::Set,
 };
 
-/// The bit that CNIs leave to kube-proxy, which asks for a masquerade by it too.
+/// The bit of the packet mark that asks for masquerading. kube-proxy uses the same bit, so CNIs
+/// leave it free.
 const MASQUERADE_MARK: u32 = 0x4000;
-/// Just ahead of kube-proxy's chains, and the CNI's masquerade.
+/// These two priorities put the chains just ahead of kube-proxy's chains and of the CNI's
+/// masquerading.
 const EARLY_DNAT: i32 = -101;
 const EARLY_SNAT: i32 = 99;
-/// The kernel skips later NAT chains once one has translated a packet.
+/// The kernel skips the remaining NAT chains once one has translated a packet, so a chain with this
+/// priority sees only what no other tool has translated.
 const AFTER_ALL_DNAT: i32 = 100;
-/// After conntrack, and before all NAT.
+/// This priority comes after conntrack and before all NAT.
 const BEFORE_DNAT: i32 = -110;
 
 const STATE_INVALID: u32 = 1;
@@ -26,12 +33,14 @@ const STATUS_DNAT: u32 = 0x20;
 const FIN_SYN_RST_ACK: u8 = 0x17;
 const SYN: u8 = 0x02;
 const ACK: u8 = 0x10;
-/// The kinds of device that lead to pods, unless the agent has listed one as an uplink.
+/// A device of one of these kinds is assumed to lead to pods, unless the agent has listed it as an
+/// uplink.
 const POD_DEVICE_KINDS: [&str; 3] = ["veth", "netkit", "bridge"];
 
 pub const LOST_DECISIONS: &str = "lost_decisions";
 
-/// The counter of each verdict that ends a packet. Its first word says how.
+/// Each verdict that refuses or drops a packet, with the name of its counter. The name's first word
+/// decides which of the two happens.
 pub const VERDICTS: [(Verdict, &str); 6] = [
     (Verdict::NoBackend, Counter::NoBackend.name()),
     (Verdict::NoLocalBackend, Counter::DroppedNoLocalBackend.name()),
@@ -45,10 +54,12 @@ pub fn counters() -> impl Iterator<Item = &'static str> {
     VERDICTS.into_iter().map(|(_, name)| name).chain([Counter::FlowOpened.name()])
 }
 
-/// What the rules depend on.
+/// The settings that the rules depend on.
 #[derive(Clone, Copy, Default)]
 pub struct Variant {
-    /// The rules that a stopped kube-proxy has left would translate a deleted Service's address.
+    /// This makes the table refuse unserved addresses before other tools' NAT chains run. The rules
+    /// that a stopped kube-proxy has left behind would otherwise translate a deleted Service's
+    /// address.
     pub refuses_ahead_of_others: bool,
     pub is_tracing: bool,
 }
@@ -99,7 +110,7 @@ impl Rule {
 
 pub fn chains(variant: Variant) -> Vec<Chain> {
     use libc::{NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING};
-    // No Service may cut the agent off.
+    // The agent's own packets are never translated, so that no Service can cut the agent off.
     let bypass = || [Rule::any().is(Field::Priority, &BYPASS_PRIORITY.to_ne_bytes()).accept()];
     let to_frontends =
         |next| Family::BOTH.map(|f| Rule::of(f).found_in(Set::Frontends).goto(&f.name(next)));
@@ -151,7 +162,8 @@ fn arriving(family: Family) -> Chain {
     chain(family.name("arriving"), rules)
 }
 
-/// Tags a packet as TC would have, but with the one backend that the agent has chosen.
+/// Tags a packet that passed no TC program. It gets the tag that TC would have given it, except
+/// that the backend is the one that the agent has chosen for the frontend.
 fn untagged(family: Family) -> Chain {
     let from_pods = POD_DEVICE_KINDS.map(|kind| {
         let mut name = [0; libc::IFNAMSIZ];
@@ -172,7 +184,8 @@ fn untagged(family: Family) -> Chain {
 fn look_up(family: Family) -> Chain {
     let has_source_ranges = Rule::of(family).has(Field::Priority, Tag::CHECK_SOURCE_RANGES);
     let rules = [
-        // A lookup that races with a change can miss, and the packet's own priority is no tag.
+        // The tag starts as a verdict, because the lookup can miss during an update, and the
+        // packet's own priority must not then be read as a tag.
         Rule::any().set_verdict(Verdict::Invalid),
         Rule::of(family).set_from(Field::Priority, Set::Untagged),
         has_source_ranges.missing_from(Set::SourceRanges).set_verdict(Verdict::OutOfRange),
@@ -180,16 +193,19 @@ fn look_up(family: Family) -> Chain {
     chain(family.name("look_up"), rules)
 }
 
-/// For what the hooks do not see of the host: SCTP, kernel tunnels, and processes outside `--cgroup`.
+/// Handles the host's own traffic that the socket hooks do not see: SCTP, kernel tunnels, and
+/// processes outside `--cgroup`.
 fn own(family: Family, variant: Variant) -> Chain {
     let is_backend = Rule::of(family).has_key_in(Set::Frontends.key(), Set::Endpoints);
     let mut rules = vec![
-        // A hook has chosen this backend, whose address happens to be a frontend too.
+        // A hook has already chosen this backend, whose address happens to be a frontend too, so it
+        // must not be translated twice.
         is_backend.missing_from(Set::ClusterIps).accept(),
         Rule::any().jump(&family.name("look_up")),
     ];
-    // These datagrams come from hooks too, on kernels where a hook cannot refuse them. Ending one here
-    // would fail its `send` with `EPERM`, on which the kernel's NFS client spins.
+    // On kernels where a hook cannot refuse a datagram, the hook leaves that to these rules.
+    // Rejecting the datagram here would fail its `send` with `EPERM`, on which the kernel's NFS
+    // client retries in a busy loop. So it is sent to a closed port instead.
     let lacks_a_backend = |(verdict, _): &(Verdict, _)| {
         matches!(verdict, Verdict::NoBackend | Verdict::NoLocalBackend)
     };
@@ -198,7 +214,8 @@ fn own(family: Family, variant: Variant) -> Chain {
         rules.extend(variant.is_tracing.then(|| is_refused().jump("trace")));
         rules.push(is_refused().count(counter).dnat_to_a_closed_port());
     }
-    // The source address was chosen for the route to the frontend.
+    // The host's packets need SNAT, because their source address was chosen for the route to the
+    // frontend and not to the backend.
     rules.push(
         Rule::any().set_flag(Field::Priority, Tag::MASQUERADE).goto(&family.name("translate")),
     );
@@ -220,13 +237,15 @@ fn translate(family: Family, variant: Variant) -> Chain {
         Rule::any().count(Counter::FlowOpened.name()),
     ];
     rules.extend(variant.is_tracing.then(|| Rule::any().jump("trace")));
-    // `nft` takes a port mapping only after a match of the protocol.
+    // There is one rule for each protocol, because `nft` accepts a DNAT to a port only after a
+    // match on the protocol.
     rules.extend(Protocol::ALL.map(|protocol| {
         Rule::of(family)
             .has_protocol(protocol)
             .dnat(Tag::PREFIX_MASK | Tag::TARGET_MASK, Set::Backends)
     }));
-    // The backend has gone since the pick, and so is not among those for the client's next try.
+    // A packet gets here if its backend was removed after the pick. It is dropped, and the client's
+    // retransmission gets a current backend.
     rules.push(Rule::any().drop());
     chain(family.name("translate"), rules)
 }
@@ -256,11 +275,13 @@ fn dropping(variant: Variant) -> impl Iterator<Item = Rule> {
     counts.chain(variant.is_tracing.then(|| Rule::any().jump("trace"))).chain([Rule::any().drop()])
 }
 
-/// An invalid packet is not translated, and whoever then gets it answers with a reset that ends the
-/// real connection. Dropping all invalid packets would break asymmetric routing.
+/// Drops the packets of Services that conntrack considers invalid. Such a packet is not translated,
+/// and its receiver would answer with a reset that ends the real connection. Dropping all invalid
+/// packets would break asymmetric routing.
 ///
-/// From a backend, only a segment with no SYN, FIN or RST is dropped. Conntrack calls those three
-/// invalid whenever it has no entry, as for a direct connection that is older than conntrack.
+/// From a backend, only a segment with no SYN, FIN or RST is dropped. Conntrack considers those
+/// three invalid whenever it has no entry, as for a direct connection that was opened before
+/// conntrack was loaded.
 fn unplaced() -> Chain {
     let rules = Family::BOTH.into_iter().flat_map(|family| {
         let is_plain_segment = Rule::of(family).has_protocol(Protocol::Tcp).masked_is(
@@ -274,7 +295,8 @@ fn unplaced() -> Chain {
     chain("unplaced", rules)
 }
 
-/// For an address of the Service range that is no frontend.
+/// Refuses a packet to a ClusterIP or to the Service range that matches no frontend, unless the
+/// address is another proxy's or the node's own.
 fn unserved(family: Family) -> Chain {
     let is_local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
     let rules = [
@@ -285,7 +307,8 @@ fn unserved(family: Family) -> Chain {
     chain(family.name("unserved"), rules)
 }
 
-/// Leaves other tools' translations, and their marks, to those tools.
+/// Passes on to `leaving` only the connections to nearside's frontends. Other tools' translations,
+/// and their marks, are left to those tools.
 fn translated() -> Chain {
     let dialled = [Field::OriginalDestination, Field::Protocol, Field::OriginalPort];
     let rules = Protocol::ALL.into_iter().flat_map(|protocol| {
@@ -298,15 +321,17 @@ fn translated() -> Chain {
     chain("translated", rules)
 }
 
-/// Rewrites the source wherever replies might not come back through this node's conntrack.
+/// Applies SNAT wherever the replies might otherwise not come back through this node's conntrack.
 fn leaving(family: Family) -> Chain {
     let unmark = |rule: Rule| rule.set_bits(Field::Mark, MASQUERADE_MARK, 0);
     let (mask, prefix) = (Tag::PREFIX_MASK.to_ne_bytes(), Tag::PREFIX.to_ne_bytes());
     let rules = [
         Rule::any().masked_is(Field::Priority, &mask, &prefix).set(Field::Priority, 0),
-        // A pod would answer itself directly.
+        // This is the hairpin case: a pod that reaches itself through a Service would reply to
+        // itself directly.
         unmark(Rule::of(family).found_in(Set::Hairpins)).snat(Field::OriginalDestination),
-        // So would its neighbour on a bridge. With br_netfilter, the packet has no input device here.
+        // A backend on the same bridge as its client would also reply directly. With br_netfilter,
+        // such a packet has no input device here and does not match.
         unmark(Rule::any().found_in(Set::PodDevices)).masquerade(),
         Rule::any().lacks(Field::Mark, MASQUERADE_MARK).accept(),
         unmark(Rule::any()),

@@ -1,4 +1,4 @@
-//! The table's sets and maps, and their elements.
+//! Defines the table's sets and maps, and encodes their elements for the kernel.
 
 use std::net::IpAddr;
 
@@ -16,31 +16,38 @@ use super::fields::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Set {
     Frontends,
-    /// The tag for a packet that no program has tagged.
+    /// Maps each frontend to the tag for packets that no TC program has tagged.
     Untagged,
-    /// Replaces it for outside clients, where they are served differently.
+    /// Overrides [`Self::Untagged`] for outside clients, at the frontends that serve them
+    /// differently.
     UntaggedOutside,
     SourceRanges,
     Backends,
-    /// The same backends, by address.
+    /// Holds the address of every backend in [`Self::Backends`], so that packets from a backend can
+    /// be recognised.
     Endpoints,
     ClusterIps,
-    /// The ClusterIPs of Services that are left to another proxy.
+    /// Holds the ClusterIPs of the Services that are left to another service proxy.
     ForeignIps,
     ServiceRanges,
     Uplinks,
-    /// Each device that faces pods, paired with itself.
+    /// Holds each device that faces pods, paired with itself, to match a packet that leaves by the
+    /// device it came in on.
     PodDevices,
-    /// Each local pod's address, paired with itself.
+    /// Holds each local pod's address, paired with itself, to match a packet that a pod has sent to
+    /// itself.
     Hairpins,
-    /// The pods whose replies must come through this node, each with its device.
+    /// Holds the pods whose replies must come through this node, each with its device. Packets to
+    /// them need no SNAT.
     SingleHomed,
-    /// In [a table of its own](super::Untracked).
+    /// This set is in [a separate table](super::Untracked), which exists only during an upgrade.
     Untracked,
-    /// The kernel fills this and the rest. This counts each frontend's connections.
+    /// Counts each frontend's connections. The kernel fills this set and all that follow it, and
+    /// the methods below rely on that order.
     Connections,
     ConnectionsOutside,
-    /// There only while someone traces. `nft` could not read a key with the protocol as a sixth field.
+    /// This set and the next two exist only during a trace. There is one for each protocol, because
+    /// `nft` could not read a key with the protocol as a sixth field.
     TcpDecisions,
     UdpDecisions,
     SctpDecisions,
@@ -75,7 +82,8 @@ impl Set {
         (Self::SctpDecisions, lb_common::Protocol::Sctp),
     ];
 
-    /// Those of the main table. Sets with no address in them serve both families, and are listed once.
+    /// Lists the sets of the main table. A set without IP addresses serves both families, and is
+    /// listed once.
     pub fn all() -> impl Iterator<Item = (Self, Family)> {
         let all =
             Self::ALL.into_iter().flat_map(|(set, _)| Family::BOTH.map(|family| (set, family)));
@@ -125,7 +133,7 @@ impl Set {
         }
     }
 
-    /// Empty unless it is a map.
+    /// Returns the fields of a map's values, or nothing for a plain set.
     pub fn value(self) -> &'static [Field] {
         match self {
             Self::Untagged | Self::UntaggedOutside => &[Priority],
@@ -155,7 +163,7 @@ impl Set {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Element {
     Frontend(Address),
-    /// The frontend's scope says which map it is in.
+    /// The frontend's scope decides whether this goes into `untagged` or `untagged_outside`.
     Untagged(Address, Tag),
     SourceRange(Address, IpNet),
     Backend(u32, Address),
@@ -169,7 +177,7 @@ pub enum Element {
     SingleHomed(IpAddr, u32),
 }
 
-/// A key or a value. Each of its fields is padded to whole words.
+/// An encoded key or value, in which each field is padded to a multiple of four bytes.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Words(pub Vec<u8>);
 
@@ -201,7 +209,7 @@ impl Words {
     }
 }
 
-/// Takes fields off the front of a key or a value.
+/// Decodes the fields of a key or a value, from front to back.
 pub struct Reader<'a>(pub &'a [u8], pub Family);
 
 impl Reader<'_> {
@@ -216,13 +224,13 @@ impl Reader<'_> {
         }
     }
 
-    /// The reverse of [`Words::of`].
+    /// Decodes what [`Words::of`] has encoded.
     pub fn address(&mut self) -> Option<Address> {
         let (ip, [protocol], port) = (self.ip()?, self.field()?, u16::from_be_bytes(self.field()?));
         Some(Address { protocol, port, ..Address::default().at(ip) })
     }
 
-    /// With no protocol.
+    /// Decodes an address and a port, and leaves the protocol at zero.
     pub fn ip_and_port(&mut self) -> Option<Address> {
         let ip = self.ip()?;
         Some(Address { port: u16::from_be_bytes(self.field()?), ..Address::default().at(ip) })
@@ -233,7 +241,7 @@ impl Reader<'_> {
     }
 }
 
-/// An element as the kernel takes it.
+/// An element in the form that the kernel takes.
 pub struct Encoded {
     pub set: Set,
     pub family: Family,
@@ -244,9 +252,10 @@ pub struct Encoded {
 pub enum Extra {
     None,
     Value(Words),
-    /// The last key of an interval of concatenations.
+    /// In a set with concatenated keys, an interval is one element that also carries its last key.
     LastKey(Words),
-    /// An interval of plain keys ends before this one, which is an element of its own.
+    /// In a set with plain keys, an interval needs a second element, with the first key after the
+    /// interval.
     EndsBefore(Words),
 }
 

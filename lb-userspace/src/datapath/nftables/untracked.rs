@@ -1,4 +1,5 @@
-//! A short-lived table that hides some flows' requests from conntrack.
+//! A temporary table that hides some flows' requests from conntrack during an upgrade from release
+//! 0.1.0.
 
 use std::io;
 
@@ -19,7 +20,7 @@ const BEFORE_CONNTRACK: i32 = -300;
 pub struct Untracked;
 
 impl Untracked {
-    /// To those that it has.
+    /// Adds the tuples to the table, and creates the table if necessary.
     pub fn add(tuples: impl Iterator<Item = Tuple>) -> io::Result<()> {
         let (mut batch, set) = (Batch::new(TABLE), Set::Untracked);
         batch.add_table();

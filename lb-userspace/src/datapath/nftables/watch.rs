@@ -1,4 +1,4 @@
-//! Notices when something else changes the table, as `nft flush ruleset` does.
+//! Notices when another program changes the table, as `nft flush ruleset` does.
 
 use std::io;
 
@@ -8,7 +8,8 @@ use tokio::io::{Interest, unix::AsyncFd};
 use super::{TABLE, Table, batch};
 use crate::network::netlink::{Attribute, Socket};
 
-/// Where a netlink header names the socket that has caused a notice.
+/// The offset of `nlmsg_pid` in a netlink header, which identifies the socket that caused a
+/// notification.
 const SENDER_OFFSET: u32 = 12;
 
 pub struct Watch(AsyncFd<Socket>);
@@ -16,7 +17,8 @@ pub struct Watch(AsyncFd<Socket>);
 #[derive(PartialEq)]
 pub enum Notice {
     Changed,
-    /// Other tools have changed more at once than the socket holds.
+    /// Notifications have been lost because the socket overflowed, so the table may or may not have
+    /// changed.
     Unknown,
 }
 
@@ -25,7 +27,8 @@ impl Watch {
     pub fn new(table: &Table) -> io::Result<Self> {
         use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
         let socket = Socket::netfilter(1 << (libc::NFNLGRP_NFTABLES - 1))?;
-        // The agent's own changes would overflow the socket.
+        // A socket filter drops the notifications of the agent's own changes, which would overflow
+        // the socket.
         SockRef::from(&socket).attach_filter(&[
             SockFilter::new((BPF_LD | BPF_W | BPF_ABS) as u16, 0, 0, SENDER_OFFSET),
             SockFilter::new((BPF_JMP | BPF_JEQ) as u16, 0, 1, table.socket.port()?.to_be()),
@@ -36,7 +39,7 @@ impl Watch {
         Ok(Self(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?))
     }
 
-    /// Safe to cancel.
+    /// Waits until the table may have changed. No notification is lost if the future is cancelled.
     pub async fn next(&self) -> io::Result<Notice> {
         loop {
             let (mut ready, mut is_ours) = (self.0.readable().await?, false);

@@ -1,9 +1,10 @@
-//! Makes connected UDP sockets follow their Service.
+//! Moves connected UDP sockets to a current backend when theirs has gone.
 //!
-//! Such a socket passes a hook only when it connects. When its backend goes, the agent borrows it
-//! and connects it to the Service address again, and the hook picks afresh. Sockets are found by
-//! looking through processes, not in a table, so no neighbour can crowd them out and a socket that
-//! was inherited or passed on is found too.
+//! Such a socket passes a hook only when it connects. So the agent borrows the socket from its
+//! process and connects it to the frontend again, which makes the hook pick a new backend.
+//! `sockets` finds the sockets by looking through processes' descriptors. There is no table that
+//! another pod could fill up, and sockets that were inherited or passed between processes are found
+//! too.
 
 mod sockets;
 
@@ -23,15 +24,16 @@ use sockets::Descriptors;
 
 use crate::datapath::{Connections, SocketScope};
 
-/// Descriptors looked at before the next container gets its turn.
+/// The number of one cgroup's descriptors that are examined before the next cgroup gets its turn.
 const DESCRIPTORS_PER_TURN: usize = 256;
-/// A second sweep catches the sockets that were connecting or changing hands during the first.
+/// A second sweep catches the sockets that were connecting, or moving between processes, during the
+/// first sweep.
 const SECOND_SWEEP_AFTER: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
-/// Keeps a Service that flaps from costing a whole core.
+/// This pause between sweeps keeps a flapping Service from using up a whole core.
 const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 
-/// A handle on the thread that does the work. Dropping it ends the thread.
+/// A handle on the thread that reconnects sockets. Dropping the handle ends the thread.
 pub struct UdpReconnector(SyncSender<()>);
 
 impl UdpReconnector {
@@ -54,7 +56,7 @@ impl UdpReconnector {
     }
 
     pub fn wake(&self) {
-        // A full channel already says the same.
+        // If the channel is full, a wake-up is already pending.
         let _ = self.0.try_send(());
     }
 }
@@ -65,15 +67,15 @@ struct Worker {
     connections: Connections,
     wakes: Receiver<()>,
     reported: HashSet<io::ErrorKind>,
-    /// A socket has a backend to go to, and could not.
+    /// This is set if a socket could not be reconnected although its frontend exists.
     needs_retry: bool,
 }
 
-/// One cgroup's share of a sweep.
+/// The progress of a sweep through one cgroup.
 struct CgroupScan {
     cgroup: PathBuf,
     descriptors: Descriptors,
-    /// The maps changed again after this share began.
+    /// This is set if the maps have changed again since this scan began.
     needs_repeat: bool,
 }
 
@@ -95,7 +97,7 @@ impl Worker {
         }
     }
 
-    /// Takes the cgroups in turns, so that one with many sockets delays only itself.
+    /// Scans the cgroups in turns, so that a cgroup with many sockets delays only itself.
     fn sweep(&mut self) {
         let mut scans = VecDeque::new();
         self.add_scans(&mut scans);
@@ -138,15 +140,19 @@ impl Worker {
         CgroupScan { cgroup, descriptors, needs_repeat: false }
     }
 
-    /// Judges the borrowed socket itself, since its owner may have swapped the descriptor.
+    /// Reads all state from the borrowed socket itself, because the process may have reused the
+    /// descriptor's number for another socket since it was listed.
     fn reconnect_if_stale(&mut self, socket: &UdpSocket) -> io::Result<()> {
-        // Through the hooks, this is the address that the application dialled.
+        // The `getpeername` hook applies here too, so this is the address that the application
+        // dialled.
         let Ok(peer) = socket.peer_addr() else { return Ok(()) };
         let dialled = Address::new(peer.ip(), peer.port(), Protocol::Udp);
         let stored = self.connections.get(socket.as_fd())?.filter(|c| c.frontend.same(&dialled));
-        // A NodePort on loopback has a scope of its own.
+        // The stored frontend is preferred because it has the scope, which differs for a NodePort
+        // on loopback.
         let dialled = stored.map_or(dialled, |connection| connection.frontend);
-        // One that connected before its Service existed is on the address that it dialled.
+        // A socket that connected before its Service existed was never translated, so its peer is
+        // the dialled address.
         let backend = stored.map_or(dialled, |connection| connection.backend);
         let mut parking = socket.local_addr()?;
         parking.set_port(PARKING_PORT);
@@ -154,7 +160,7 @@ impl Worker {
 
         let frontend = self.connections.frontend(&dialled)?;
         match frontend {
-            // The hooks left this one to the packet path.
+            // In these two cases the hooks have deliberately left the socket to the packet path.
             Some(Frontend { ranges: 1.., .. }) if stored.is_none() => return Ok(()),
             Some(Frontend { flags, .. })
                 if flags & Frontend::HELD_BY_NODE != 0 && stored.is_none() =>
@@ -174,7 +180,9 @@ impl Worker {
         }
         tracing::debug!("moving a UDP socket of {dialled} off {backend}");
         let Err(error) = socket.connect(peer) else { return Ok(()) };
-        // The hook has noted a peer that the socket did not get. The old one may be another pod's.
+        // The hook has recorded a backend that the socket did not get, so the record is restored.
+        // The socket is then parked, because its old backend's address may now belong to another
+        // pod.
         self.connections.set(socket.as_fd(), stored.unwrap_or_default())?;
         if stored.is_some() && !is_parked {
             socket.connect(parking)?;

@@ -1,4 +1,4 @@
-//! Finds and borrows the UDP sockets of other processes.
+//! Finds the UDP sockets of other processes, and borrows them with `pidfd_getfd`.
 
 use std::{
     fmt::Display,
@@ -22,14 +22,14 @@ pub struct Descriptor {
     fd: RawFd,
 }
 
-/// `root` and every cgroup below it.
+/// Lists `root` and every cgroup below it.
 pub fn cgroups(root: &Path) -> impl Iterator<Item = PathBuf> {
     let folders = WalkDir::new(root).into_iter().filter_entry(|entry| entry.file_type().is_dir());
     folders.flatten().map(walkdir::DirEntry::into_path)
 }
 
-/// The open descriptors of one cgroup's processes, read as they are asked for. Cgroups, processes
-/// and descriptors that vanish meanwhile are passed over.
+/// Lazily lists the open descriptors of one cgroup's processes. Cgroups, processes and descriptors
+/// that disappear meanwhile are skipped.
 pub fn descriptors(cgroup: PathBuf, host_only: bool) -> Descriptors {
     let network = |process: &dyn Display| fs::read_link(format!("/proc/{process}/ns/net")).ok();
     let pids = std::iter::once(cgroup).flat_map(|cgroup| {
@@ -37,7 +37,7 @@ pub fn descriptors(cgroup: PathBuf, host_only: bool) -> Descriptors {
         list.lines().filter_map(|line| line.parse().ok()).collect::<Vec<i32>>()
     });
     Box::new(pids.flat_map(move |pid| -> Descriptors {
-        // The kernel lists a process outside our PID namespace as 0.
+        // The kernel lists a process outside the agent's PID namespace as 0.
         let Some(pid) = Pid::from_raw(pid.max(0)) else {
             let why = "the agent cannot see other processes; set hostPID, or --follow-udp false";
             return Box::new(std::iter::once(Err(io::Error::new(io::ErrorKind::Unsupported, why))));
@@ -64,10 +64,12 @@ impl Descriptor {
         }
     }
 
-    /// Borrowing is not free of effects, such as on a socket's `net_cls` class, so look first.
+    /// Checks through `/proc` that the descriptor is a UDP socket before borrowing it, because
+    /// borrowing has side effects, such as changing a socket's `net_cls` class.
     fn try_borrow(&self) -> rustix::io::Result<Option<UdpSocket>> {
         let path = format!("/proc/{}/fd/{}", self.pid.as_raw_pid(), self.fd);
-        // The link's text comes before the attribute, which would wait on a dead network mount.
+        // The link is checked before the extended attribute, because reading an attribute of a file
+        // on a dead network mount would hang.
         if !rustix::fs::readlink(&path, Vec::new())?.as_bytes().starts_with(b"socket:") {
             return Ok(None);
         }

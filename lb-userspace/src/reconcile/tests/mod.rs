@@ -4,7 +4,6 @@ mod kernel;
 
 use std::{
     collections::BTreeMap,
-    io,
     net::{IpAddr, Ipv6Addr},
     time::Instant,
 };
@@ -21,7 +20,8 @@ fn frontend(port: u16, protocol: Protocol) -> Address {
     Address::new(IpAddr::from([10, 96, 0, 1]), port, protocol)
 }
 
-/// A backend's port gives away which frontend it belongs to.
+/// Returns a frontend with one backend for each host. The backends' port shows which frontend they
+/// belong to.
 fn desired(frontend: &Address, hosts: impl IntoIterator<Item = u8>) -> Desired {
     let backend = |host| Address {
         protocol: frontend.protocol,

@@ -1,6 +1,8 @@
-//! Keeps the nftables table in step with the maps, and gives each backend the id that both know it by.
+//! Keeps the nftables table in step with the maps, and gives each backend the id by which TC names
+//! it to nftables.
 //!
-//! An id is in the table before a program can put it into a tag, and stays until none can.
+//! An id is added to the table before any program can put it into a tag, and it stays there until
+//! no program can.
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque, hash_map::Entry},
@@ -20,35 +22,38 @@ use crate::{
     plan::ServedBy,
 };
 
-/// For one namespace. The kernel's time to add a range grows with those that it has, and would hold up
-/// every other change. The clients of further ranges are admitted only by TC.
+/// The most source ranges that one namespace may have in nftables. The kernel takes longer to add a
+/// range the more it already has, which would delay every other change. Clients in any further
+/// ranges are admitted only by TC.
 const MAX_RANGES: usize = 2048;
 
 struct Backend {
     id: u32,
-    /// The slots and the untagged packets that lead to it.
+    /// The number of slots in `backends`, and of elements in the `untagged` maps, that lead to this
+    /// backend.
     users: u32,
 }
 
 pub struct Translations<T> {
     pub table: T,
-    /// The map `backend_ids`.
+    /// The `backend_ids` map, from which TC reads the ids.
     ids: Box<dyn WriteMap<Address, u32>>,
     backends: HashMap<Address, Backend>,
     by_id: HashMap<u32, Address>,
     last_id: u32,
-    /// Spreads the nodes' choices for untagged packets over a Service's backends.
+    /// A hash of the node's name, which makes different nodes choose different backends for their
+    /// untagged packets.
     seed: u32,
     untagged: HashMap<Address, Tag>,
-    /// Each with the digest of its Service's namespace.
+    /// Each frontend's source ranges in the table, with the hash of its Service's namespace.
     ranges: HashMap<Address, (u32, Vec<IpNet>)>,
     cluster_ips: HashMap<IpAddr, ServedBy>,
-    /// What does not depend on any one Service.
+    /// The elements that belong to no single Service: devices, pods and Service ranges.
     node_elements: BTreeSet<Element>,
     pending: Pending,
-    /// Backends whose ids the programs do not have yet.
+    /// The backends whose ids have yet to be written to `backend_ids`.
     unpublished: Vec<Address>,
-    /// Backends that may have lost their last user, with the time at which to look.
+    /// The backends that may have lost their last user, each with the time at which to check.
     unused: VecDeque<(Address, Instant)>,
 }
 
@@ -61,7 +66,8 @@ enum Pending {
 }
 
 impl<T: Elements> Translations<T> {
-    /// `inherited` are the ids that the programs in charge put into tags.
+    /// `inherited` holds the ids that the currently attached programs put into tags, which must
+    /// keep their meaning.
     pub fn new(
         table: T,
         ids: Box<dyn WriteMap<Address, u32>>,
@@ -73,7 +79,8 @@ impl<T: Elements> Translations<T> {
             ids,
             backends: inherited.iter().map(|(&b, &id)| (b, Backend { id, users: 0 })).collect(),
             by_id: inherited.iter().map(|(&backend, &id)| (id, backend)).collect(),
-            // Far from the ids that an earlier agent has just given up, but for a rare chance.
+            // A random start makes it very unlikely that an id which the previous agent has just
+            // released is reused soon.
             last_id: fastrand::u32(..=Tag::TARGET_MASK),
             seed: FnvBuildHasher::default().hash_one(node) as u32,
             untagged: HashMap::new(),
@@ -86,12 +93,13 @@ impl<T: Elements> Translations<T> {
         }
     }
 
-    /// Makes the next commit write the whole table anew.
+    /// Makes the next commit write the whole table again.
     pub fn distrust_table(&mut self) {
         self.pending = Pending::Rewrite;
     }
 
-    /// Whether the table refuses the address for as long as it is no frontend.
+    /// Whether the address is in a Service range, where the table refuses everything that is not a
+    /// frontend.
     pub fn refuses(&self, address: &Address) -> bool {
         let first = Element::ServiceRange(IpNet::default());
         self.node_elements.range(first..Element::Uplink(0)).any(|element| {
@@ -114,13 +122,15 @@ impl<T: Elements> Translations<T> {
         }
     }
 
-    /// Ids are given out in turn, so millions of others come before one is used again.
+    /// Gives the backend an id if it has none. Ids are handed out in sequence, so millions of
+    /// others are used before one is reused.
     fn assign_id(&mut self, backend: Address) -> &mut Backend {
         if !self.backends.contains_key(&backend) {
             let ids = (self.last_id + 1..=Tag::TARGET_MASK).chain(0..=self.last_id);
             let mut free =
                 ids.filter(|id| *id >= Tag::FIRST_BACKEND_ID && !self.by_id.contains_key(id));
-            // With none left, its packets are refused.
+            // If all ids are taken, the backend gets a verdict's number, so its packets are
+            // refused.
             self.last_id = free.next().unwrap_or(Verdict::NoBackend as u32);
             self.by_id.insert(self.last_id, backend);
             self.change([], elements_of(self.last_id, backend));
@@ -129,6 +139,8 @@ impl<T: Elements> Translations<T> {
         self.backends.entry(backend).or_insert(Backend { id: self.last_id, users: 0 })
     }
 
+    /// Counts one more user of the backend, and returns its id. The id stays until every user has
+    /// called [`Self::release`].
     pub fn hold(&mut self, backend: Address) -> u32 {
         let backend = self.assign_id(backend);
         backend.users += 1;
@@ -142,9 +154,11 @@ impl<T: Elements> Translations<T> {
         }
     }
 
-    /// Call it at most once for a frontend between two commits.
+    /// Queues the table changes for one frontend. Call it at most once for each frontend between
+    /// two commits.
     pub fn stage(&mut self, frontend: Address, desired: Option<&Desired>) {
-        // Only the hooks serve these.
+        // A NodePort on loopback is served only by the socket hooks, so the table has nothing for
+        // it.
         if frontend.has_scope(Scope::Host) {
             return;
         }
@@ -156,7 +170,8 @@ impl<T: Elements> Translations<T> {
             return;
         }
         self.set_ranges(frontend, desired);
-        // Such a frontend has no set for outside clients, so their place in the table is free.
+        // A frontend that is only for inside clients has no set for outside ones, so its key in
+        // `untagged_outside` is free to hold the verdict.
         let outside = frontend.with_scope(Scope::Outside);
         let inside_only = Tag::verdict(Verdict::NotForOutside);
         if desired.is_some_and(|desired| desired.flags & Frontend::ONLY_INSIDE != 0) {
@@ -166,9 +181,11 @@ impl<T: Elements> Translations<T> {
         }
     }
 
-    /// By rendezvous hashing, so that it changes as seldom as it can.
+    /// Chooses the backend for the frontend's untagged packets. Rendezvous hashing makes the choice
+    /// change as seldom as possible.
     fn default_backend(&self, frontend: &Address, desired: &Desired) -> Option<Address> {
-        // By the Service port, whose frontends share their affinity.
+        // The seed depends on the Service port and not on the frontend, because all frontends of a
+        // port share their affinity.
         let seed = self.seed ^ desired.service_port as u32 ^ u32::from(frontend.protocol);
         desired.backends.iter().copied().max_by_key(|backend| backend.mixed_into(seed))
     }
@@ -252,7 +269,7 @@ impl<T: Elements> Translations<T> {
         self.unused.front().map(|&(_, due)| due)
     }
 
-    /// Takes the ids away that nothing has used since before `now`.
+    /// Removes the ids that have no user and whose grace period is over by `now`.
     pub fn collect(&mut self, now: Instant) -> io::Result<()> {
         while let Some(&(backend, due)) = self.unused.front()
             && due <= now
@@ -270,7 +287,8 @@ impl<T: Elements> Translations<T> {
         Ok(())
     }
 
-    /// True if it has written the whole table anew. After an error the call can be repeated.
+    /// Writes the queued changes to the table, and then gives the new ids to the programs. Returns
+    /// true if it had to write the whole table. It can be called again after an error.
     pub fn commit(&mut self) -> io::Result<bool> {
         let is_updated = match std::mem::replace(&mut self.pending, Pending::Rewrite) {
             Pending::Rewrite => false,
@@ -291,7 +309,8 @@ impl<T: Elements> Translations<T> {
         for backend in std::mem::take(&mut self.unpublished) {
             let Some(&Backend { id, users }) = self.backends.get(&backend) else { continue };
             self.unused.extend((users == 0).then(|| (backend, Instant::now() + GRACE_PERIOD)));
-            // Until there is room, its packets go untagged, and so to their frontend's one backend.
+            // While the map is full, this backend's packets go untagged, and so reach their
+            // frontend's default backend.
             if let Err(error) = self.ids.put(&backend, &id) {
                 self.unpublished.push(backend);
                 if error.kind() != io::ErrorKind::ArgumentListTooLong {

@@ -7,7 +7,8 @@ use lb_common::Protocol;
 use super::*;
 use crate::datapath::SourceRange;
 
-/// The table and the map of ids. Like nftables, it refuses a transaction that removes what is absent.
+/// A model of the table and of `backend_ids`. Like nftables, it refuses a transaction that removes
+/// an absent element.
 #[derive(Clone, Default)]
 struct Kernel(Arc<Mutex<(BTreeSet<Element>, Ids)>>);
 
