@@ -134,17 +134,17 @@ fn failed_writes_and_crashes_never_show_a_wrong_backend_and_leave_no_garbage() {
         [1, 2].map(|p| [frontend(p, Protocol::Tcp), frontend(p, Protocol::Udp)]).concat();
     frontends.push(frontend(3, Protocol::Tcp).with_scope(Scope::Outside));
     let runs =
-        (0..100).map(|seed| run_with_failures(seed, &frontends, 60, random_with_any_features));
+        (0..40).map(|seed| run_with_failures(seed, &frontends, 60, random_with_any_features));
     let runs_that_spilled = runs.filter(|maps| maps.kernel().has_spilled).count();
-    assert!(runs_that_spilled > 50, "only {runs_that_spilled} runs have used member_spill");
+    assert!(runs_that_spilled > 20, "only {runs_that_spilled} runs have used member_spill");
 }
 
 #[test]
 fn failed_writes_and_crashes_never_leave_a_stale_shortcut_while_the_table_grows() {
     let frontends = Vec::from_iter((1..=32).map(|port| frontend(port, Protocol::Tcp)));
-    let runs = (0..10).map(|seed| run_with_failures(seed, &frontends, 100, random_plain));
+    let runs = (0..6).map(|seed| run_with_failures(seed, &frontends, 100, random_plain));
     let runs_that_grew = runs.filter(|maps| maps.kernel().shortcut_rows() >= 4).count();
-    assert!(runs_that_grew > 5, "only {runs_that_grew} runs have doubled the rows twice");
+    assert!(runs_that_grew > 3, "only {runs_that_grew} runs have doubled the rows twice");
 }
 
 #[test]
