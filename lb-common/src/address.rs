@@ -146,11 +146,11 @@ impl Address {
     /// Hashes the address with a seed. A change to the seed or to any one word always changes the
     /// result.
     #[inline(always)]
-    pub fn mixed_into(&self, seed: u32) -> u32 {
+    pub fn hash_with(&self, seed: u32) -> u32 {
         let [a, b, c, d] = self.ip_words();
-        let rest =
+        let last_word =
             u32::from(self.port) | u32::from(self.protocol) << 16 | u32::from(self.scope) << 24;
-        mix(mix(mix(mix(mix(seed, a), b), c), d), rest)
+        mix(mix(mix(mix(mix(seed, a), b), c), d), last_word)
     }
 
     /// Compares everything but the scope. It compares whole words, because `==` compiles to a loop
@@ -169,8 +169,9 @@ impl Address {
     #[inline(always)]
     pub fn difference(&self, other: &Self) -> u32 {
         let (a, b) = (self.ip_words(), other.ip_words());
-        let rest = u32::from(self.port ^ other.port) | u32::from(self.protocol ^ other.protocol);
-        (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) | rest
+        let last_word =
+            u32::from(self.port ^ other.port) | u32::from(self.protocol ^ other.protocol);
+        (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) | last_word
     }
 }
 

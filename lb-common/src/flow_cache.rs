@@ -40,7 +40,7 @@ impl Tuple {
 }
 
 impl Address {
-    /// Hashes the address faster than [`Self::mixed_into`], because the processor can do these
+    /// Hashes the address faster than [`Self::hash_with`], because the processor can do these
     /// multiplications in parallel.
     #[inline(always)]
     pub fn fast_hash(&self, seed: u32) -> u32 {
@@ -119,7 +119,7 @@ impl Arrival {
     }
 
     #[inline(always)]
-    pub fn mixed_into(&self, seed: u32) -> u32 {
+    pub fn hash_with(&self, seed: u32) -> u32 {
         self.words().into_iter().fold(seed, mix)
     }
 }

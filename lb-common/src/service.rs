@@ -77,7 +77,7 @@ impl CheckedBackend {
 
     #[inline(always)]
     pub fn checksum(frontend: &Address, backend: &Address) -> u32 {
-        backend.mixed_into(frontend.mixed_into(1))
+        backend.hash_with(frontend.hash_with(1))
     }
 }
 

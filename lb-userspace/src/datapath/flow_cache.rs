@@ -35,7 +35,8 @@ const QUIET_SECONDS: u32 = 3;
 const IDLE_SECONDS: u32 = 10;
 /// Once in this many scans, every cached flow is checked against conntrack.
 const SCANS_PER_AUDIT: u32 = 30;
-/// A cache with more entries is scanned only every [`TICKS_PER_SLOW_SCAN`], to keep the cost low.
+/// A cache with more entries than this is scanned only once in [`TICKS_PER_SLOW_SCAN`] ticks, to
+/// keep the cost low.
 const MAX_ENTRIES_FOR_FAST_SCANS: usize = 256;
 const TICKS_PER_SLOW_SCAN: u32 = 10;
 /// A TCP connection stays cached until it ends, so without this limit idle connections could leave

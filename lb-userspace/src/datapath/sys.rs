@@ -117,8 +117,8 @@ pub fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
     unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_BTF_LOAD, &mut attribute)?)) }
 }
 
-/// Creates a map whose key and value have the given type ids in `btf`. aya attaches types only to the
-/// maps of an object file.
+/// Creates a map whose key and value have the given type ids in `btf`. aya attaches types only to
+/// the maps of an object file.
 pub fn create_map(
     name: &str,
     shape: &aya_obj::Map,

@@ -46,7 +46,8 @@ impl Admission {
         self.is_requested.then(|| self.last_run.map_or(now, |last| last + ADMISSION_INTERVAL))
     }
 
-    /// Call this before writing changes. While some frontend is cut short, any change may free room.
+    /// Call this before writing changes. While some frontend is cut short, any change may free
+    /// room.
     pub fn before_changes(&mut self) {
         self.is_requested |= !self.truncations.is_empty();
     }
@@ -80,7 +81,8 @@ impl Admission {
         self.truncations.contains_key(frontend)
     }
 
-    /// Cuts a frontend down to its share. Returns `None` if there is no room for the frontend itself.
+    /// Cuts a frontend down to its share. Returns `None` if there is no room for the frontend
+    /// itself.
     pub fn fit(&self, frontend: &Address, mut desired: Desired) -> Option<Desired> {
         if let Some(&share) = self.truncations.get(frontend) {
             desired.backends.truncate(share?);

@@ -37,8 +37,9 @@ pub struct Applier {
 }
 
 impl Applier {
-    /// `frozen` marks the frontends that are newer in the kernel than in the snapshot, and `inherited`
-    /// holds the pod IP overrides that were in force when the previous agent wrote them.
+    /// `frozen` marks the frontends that are newer in the kernel than in the snapshot, and
+    /// `inherited` holds the pod IP overrides that were in force when the previous agent wrote
+    /// them.
     pub fn new(
         reconciler: Reconciler,
         limits: Capacity,
@@ -57,7 +58,8 @@ impl Applier {
         })
     }
 
-    /// Call this once the source has delivered a full list. From then on, the plan decides every frontend.
+    /// Call this once the source has delivered a full list. From then on, the plan decides every
+    /// frontend.
     pub fn thaw(&mut self) {
         self.dirty.extend(self.frozen.thaw());
     }
@@ -117,8 +119,8 @@ impl Applier {
     /// Returns the desired state of each dirty frontend, in the order in which to write them.
     fn plan_dirty(&mut self, planner: &Planner, state: &State) -> Vec<(Address, Option<Desired>)> {
         let mut dirty = Vec::from_iter(std::mem::take(&mut self.dirty));
-        // Truncations and removals go first, because they make room. An entry for outside clients goes
-        // before the main entry, whose flag sends those clients to it.
+        // Truncations and removals go first, because they make room. An entry for outside clients
+        // goes before the main entry, whose flag sends those clients to it.
         dirty.sort_by_cached_key(|frontend| {
             let may_grow =
                 !self.admission.truncates(frontend) && state.claims_on(frontend).next().is_some();
@@ -172,7 +174,8 @@ impl Applier {
         error: &io::Error,
     ) {
         let is_first = self.retries.frontend_failed(frontend, error.kind(), Instant::now());
-        // A full map is not logged here, because admission decides who goes without and reports that.
+        // A full map is not logged here, because admission decides who goes without and reports
+        // that.
         if is_first && error.kind() != FULL {
             let entry = planner.entry(state, &frontend);
             let service = entry.map_or("(deleted)", |entry| entry.service.name.as_str());

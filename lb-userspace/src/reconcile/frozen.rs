@@ -1,7 +1,8 @@
 //! Keeps an agent that starts from its snapshot from undoing changes that the snapshot lacks.
 //!
-//! The previous agent marked each frontend that it changed after its last snapshot. Until the source
-//! has delivered a full list, those frontends keep the backends that the kernel has for them.
+//! The previous agent marked each frontend that it changed after its last snapshot. Until the
+//! source has delivered a full list, those frontends keep the backends that the kernel has for
+//! them.
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -34,7 +35,8 @@ impl Frozen {
         self.marks.contains(frontend)
     }
 
-    /// Returns the inherited state, without the backends that this node has since found to be invalid.
+    /// Returns the inherited state, without the backends that this node has since found to be
+    /// invalid.
     pub fn desired(
         &mut self,
         reconciler: &Reconciler,

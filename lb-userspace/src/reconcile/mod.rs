@@ -1,10 +1,11 @@
 //! Brings the kernel in line with the plan.
 //!
-//! `applier` is the entry point. It plans each dirty frontend, and turns the result into a `desired`
-//! state. `admission` cuts that state down if the maps are too small, and `frozen` keeps an old
-//! snapshot from overwriting newer entries. `reconciler` then writes the difference to the maps, while
-//! `translations` keeps nftables in step. `retry` schedules another attempt for whatever has failed,
-//! and `tally` keeps the connection counts of the entries that have been replaced.
+//! `applier` is the entry point. It plans each dirty frontend, and turns the result into a
+//! `desired` state. `admission` cuts that state down if the maps are too small, and `frozen` keeps
+//! an old snapshot from overwriting newer entries. `reconciler` then writes the difference to the
+//! maps, while `translations` keeps nftables in step. `retry` schedules another attempt for
+//! whatever has failed, and `tally` keeps the connection counts of the entries that have been
+//! replaced.
 
 mod admission;
 mod applier;

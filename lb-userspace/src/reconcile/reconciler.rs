@@ -1,8 +1,8 @@
 //! Writes frontends to the kernel, in an order in which no packet can reach a wrong backend.
 //!
-//! The kernel's maps are the source of truth. For each frontend, the reconciler reads what they hold,
-//! compares that with the [`Desired`] state, writes a new set of backends under a fresh generation,
-//! and switches the frontend to that set with one update. The old set is deleted later.
+//! The kernel's maps are the source of truth. For each frontend, the reconciler reads what they
+//! hold, compares that with the [`Desired`] state, writes a new set of backends under a fresh
+//! generation, and switches the frontend to that set with one update. The old set is deleted later.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -96,8 +96,9 @@ impl<T: Elements> Reconciler<T> {
     /// Writes a batch of changes to nftables and then to the maps, and deletes what has been unused
     /// for long enough by `now`. A frontend may appear only once, and `None` removes it.
     ///
-    /// A failure of one part does not stop the others. If nftables refuses its part, new backends get
-    /// no id, so their packets go untagged and reach the backend that the table has for the frontend.
+    /// A failure of one part does not stop the others. If nftables refuses its part, new backends
+    /// get no id, so their packets go untagged and reach the backend that the table has for the
+    /// frontend.
     pub fn sync(
         &mut self,
         changes: &[(Address, Option<Desired>)],

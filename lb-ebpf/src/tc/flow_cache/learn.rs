@@ -29,7 +29,7 @@ impl Marker {
     /// exactly one, and no other packet of the flow has arrived in a different way meanwhile.
     #[inline(always)]
     fn probe(arrival: &Arrival, next_hop_limit: u8) -> Self {
-        let hash = arrival.mixed_into(kernel::seed() ^ u32::from(next_hop_limit));
+        let hash = arrival.hash_with(kernel::seed() ^ u32::from(next_hop_limit));
         Self(Self::FORWARDED.0 | hash & 0xfff | 1)
     }
 
@@ -63,7 +63,7 @@ pub fn entry_checksum(
     destination: &Address,
     arrival: &Arrival,
 ) -> u32 {
-    let mut hash = arrival.mixed_into(1);
+    let mut hash = arrival.hash_with(1);
     for address in [&key.source, &key.destination, source, destination] {
         hash = address.fast_hash(hash);
         kernel::compiler_barrier();

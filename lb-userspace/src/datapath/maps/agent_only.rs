@@ -1,8 +1,8 @@
 //! Creates the maps that no kernel program uses.
 //!
-//! They are BPF maps only so that they can be pinned. A pinned map survives a crash of the agent but
-//! not a reboot, and costs no writes to disk. Other releases adopt these maps, so their names and
-//! shapes must not change.
+//! They are BPF maps only so that they can be pinned. A pinned map survives a crash of the agent
+//! but not a reboot, and costs no writes to disk. Other releases adopt these maps, so their names
+//! and shapes must not change.
 
 use std::{collections::HashMap, os::fd::AsFd, path::PathBuf};
 
@@ -32,7 +32,8 @@ impl AgentMaps {
         [Self::POD_IP_OVERRIDES, Self::PROBE_VERDICTS, Self::UNSAVED].contains(&name)
     }
 
-    /// Returns the name and shape of each map, in the form in which aya describes the programs' maps.
+    /// Returns the name and shape of each map, in the form in which aya describes the programs'
+    /// maps.
     pub fn definitions() -> [(String, aya_obj::Map); 3] {
         let bitmap =
             aya_obj::Map::new_from_params(BPF_MAP_TYPE_ARRAY as u32, 4, 8, FILTER_WORDS, 0);
@@ -74,7 +75,8 @@ fn hash_of<K, V>() -> aya_obj::Map {
 }
 
 /// Returns the BTF, and the type ids of each map's key and value in the order of
-/// [`AgentMaps::definitions`]. The kernel refuses to create a map whose sizes differ from its types'.
+/// [`AgentMaps::definitions`]. The kernel refuses to create a map whose sizes differ from its
+/// types'.
 fn describe_types() -> (Btf, [[u32; 2]; 3]) {
     let mut btf = Btf::new();
     let [u8, u16, u32, u64] = [8, 16, 32, 64].map(|bits| btf.unsigned(bits));

@@ -13,8 +13,8 @@ use super::{
     slots::{RangeTrie, Slot, Slots, SourceRange},
 };
 
-/// The Service maps as the reconciler sees them. A write to `frontends` also keeps the prefilter and
-/// the shortcuts in step, and a write to `members` overflows into `member_spill`.
+/// The Service maps as the reconciler sees them. A write to `frontends` also keeps the prefilter
+/// and the shortcuts in step, and a write to `members` overflows into `member_spill`.
 pub struct ServiceMaps {
     pub frontends: Box<dyn Map<Address, Frontend>>,
     pub backends: Box<dyn Map<SlotKey, Slot>>,

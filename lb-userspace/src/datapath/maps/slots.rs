@@ -82,8 +82,8 @@ impl Slot {
     }
 }
 
-/// Reads a set's slots from `first` up to the first one that is missing. That is the only way to find
-/// the draining backends, since the frontend's entry does not count them.
+/// Reads a set's slots from `first` up to the first one that is missing. That is the only way to
+/// find the draining backends, since the frontend's entry does not count them.
 pub fn slots_from(
     backends: &dyn Map<SlotKey, Slot>,
     set: SetId,

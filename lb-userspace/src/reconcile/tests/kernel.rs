@@ -1,7 +1,8 @@
 //! A model of the maps and the nftables table, with failures injected into its writes.
 //!
 //! After every write, the model checks each place that the kernel reads a backend from. So every
-//! instant of an update is checked, including the state that a failed write or a crash leaves behind.
+//! instant of an update is checked, including the state that a failed write or a crash leaves
+//! behind.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -42,7 +43,8 @@ pub struct Kernel {
     table: BTreeSet<Element>,
     /// The table's `backends` map, as an index into `table`.
     table_backends: BTreeMap<u32, Address>,
-    /// Every id that the table has ever had. A packet may carry an id for longer than the table has it.
+    /// Every id that the table has ever had. A packet may carry an id for longer than the table has
+    /// it.
     id_history: BTreeMap<u32, Address>,
     /// Whether every backend in use must have an id, as it must while no write of an id or of the
     /// table has failed since the last complete commit.
@@ -83,7 +85,8 @@ impl Kernel {
             .collect()
     }
 
-    /// Panics if a frontend's set is incomplete, or if its entry or an index disagrees with the set.
+    /// Panics if a frontend's set is incomplete, or if its entry or an index disagrees with the
+    /// set.
     fn checked_set(&self, address: &Address, frontend: &Frontend) -> Desired {
         for bit in [address.filter_bit(), address.block_bit()] {
             assert!(
@@ -147,7 +150,8 @@ impl Kernel {
         self.shortcut_mask.get(&0).map_or(1, |mask| mask + 1)
     }
 
-    /// A shortcut may be missing, but one that a hook can find must match its frontend's current entry.
+    /// A shortcut may be missing, but one that a hook can find must match its frontend's current
+    /// entry.
     fn check_shortcuts(&self) {
         let mask = self.shortcut_rows() - 1;
         for (&place, shortcut) in &self.shortcuts {
@@ -204,7 +208,8 @@ impl Kernel {
     }
 }
 
-/// A handle on the model, which outlives the agents that a test starts. It also serves as their table.
+/// A handle on the model, which outlives the agents that a test starts. It also serves as their
+/// table.
 #[derive(Clone, Default)]
 pub struct Shared(Arc<Mutex<Kernel>>);
 
@@ -225,7 +230,8 @@ impl Shared {
         Reconciler::new(self.service_maps(), Some(translations)).unwrap()
     }
 
-    /// Opening the maps can write to them, so an agent may fail to start and have to be started again.
+    /// Opening the maps can write to them, so an agent may fail to start and have to be started
+    /// again.
     fn service_maps(&self) -> ServiceMaps {
         let backend_capacity = self.kernel().backend_capacity.unwrap_or(usize::MAX);
         let stores = || Stores {

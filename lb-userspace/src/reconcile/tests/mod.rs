@@ -54,7 +54,8 @@ fn random_with_any_features(address: &Address, random: &mut fastrand::Rng) -> De
     }
 }
 
-/// Writes the plan of the `dirty` frontends as the applier does. Returns whether all writes succeeded.
+/// Writes the plan of the `dirty` frontends as the applier does. Returns whether all writes
+/// succeeded.
 fn sync(
     maps: &Shared,
     reconciler: &mut Reconciler<Shared>,
@@ -79,8 +80,9 @@ fn converge(maps: &Shared, reconciler: &mut Reconciler<Shared>, plan: &Plan, all
 }
 
 /// Makes random changes while one write in twelve fails and the agent sometimes crashes. The kernel
-/// checks after every write that no frontend leads to a wrong backend. Once the failures stop, it must
-/// hold exactly what a fresh agent would write. Returns the kernel, for checks of the run's coverage.
+/// checks after every write that no frontend leads to a wrong backend. Once the failures stop, it
+/// must hold exactly what a fresh agent would write. Returns the kernel, for checks of the run's
+/// coverage.
 fn run_with_failures(
     seed: u64,
     frontends: &[Address],

@@ -187,7 +187,7 @@ impl<T: Elements> Translations<T> {
         // The seed depends on the Service port and not on the frontend, because all frontends of a
         // port share their affinity.
         let seed = self.seed ^ desired.service_port as u32 ^ u32::from(frontend.protocol);
-        desired.backends.iter().copied().max_by_key(|backend| backend.mixed_into(seed))
+        desired.backends.iter().copied().max_by_key(|backend| backend.hash_with(seed))
     }
 
     fn set_untagged(&mut self, frontend: Address, desired: Option<&Desired>) {
