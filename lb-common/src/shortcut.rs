@@ -1,33 +1,40 @@
-//! A plain IPv4 TCP frontend with its backends, in half a line of the processor's cache.
+//! A shortcut is a copy of a simple IPv4 TCP frontend and its backends that fits in half a cache
+//! line.
 //!
-//! A lookup in `frontends` waits for memory two or three times in a row, which is half of all that
-//! nearside adds to a `connect`. The smaller this table is, the shorter is the one wait that is left.
+//! A lookup in `frontends` misses the processor's cache two or three times in a row, which is half
+//! of all the time that nearside adds to a `connect`. A shortcut needs one memory access, and the
+//! smaller its table is, the faster that access is.
 
 use crate::{Address, Frontend, Protocol, address::mix, map_type};
 
 map_type! {
-    /// Value of `shortcuts`. It repeats an entry of `frontends`, and may be missing but never stale.
+    /// The value of the array `shortcuts`, whose elements are called places. It repeats an entry of
+    /// `frontends`, and may be missing but is never stale.
     #[derive(PartialEq, Eq)]
     pub struct Shortcut, 32 bytes {
-        /// The frontend. Its port is zero in an empty place.
+        /// This is the frontend's address, and `port` is its port. An empty place has the port
+        /// zero.
         pub ip: [u8; 4],
         pub port: u16,
         pub backend_port: u16,
-        /// Zeroes follow the last.
+        /// The backends' addresses come first, and the unused elements are zero.
         pub backends: [[u8; 4]; 3],
-        /// A hash of the above, since a program can read a place while the agent writes it.
+        /// A checksum of the fields above, which is needed because a program can read a place while
+        /// the agent writes it. The name `seal` is part of the pinned map's BTF.
         pub seal: u32,
-        /// Those that the entry in `frontends` has missed.
+        /// The number of connections made through this shortcut, which the entry in `frontends`
+        /// does not count.
         pub connections: u64,
     }
 }
 
 impl Shortcut {
-    /// A frontend has a place in one row, or none.
+    /// The number of places in a row. A frontend hashes to one row, and gets no shortcut if that
+    /// row is full.
     pub const ROW: u32 = 8;
     pub const MAX_ROWS: u32 = 2048;
 
-    /// `None` if the entry says more than a shortcut can.
+    /// Returns `None` if a shortcut cannot express everything in the entry.
     pub fn new(frontend: &Address, entry: &Frontend) -> Option<Self> {
         let backends = entry.first.get(..entry.count as usize)?;
         let mut shortcut = Self {
@@ -36,22 +43,24 @@ impl Shortcut {
             backend_port: backends.first()?.backend.port,
             ..Self::default()
         };
-        for (ip, sealed) in shortcut.backends.iter_mut().zip(backends) {
-            *ip = *sealed.backend.ip.last_chunk()?;
+        for (ip, checked) in shortcut.backends.iter_mut().zip(backends) {
+            *ip = *checked.backend.ip.last_chunk()?;
         }
-        shortcut.seal = shortcut.hash();
+        shortcut.seal = shortcut.checksum();
         let mut slots = (0..).zip(backends);
-        let is_faithful = shortcut.frontend() == *frontend
+        let is_exact = shortcut.frontend() == *frontend
             && shortcut.count() == entry.count
-            && slots.all(|(slot, sealed)| shortcut.backend(frontend, slot) == Some(sealed.backend));
+            && slots
+                .all(|(slot, checked)| shortcut.backend(frontend, slot) == Some(checked.backend));
         let is_plain = entry.affinity_seconds == 0
             && entry.ranges == 0
             && entry.flags & Frontend::HELD_BY_NODE == 0;
-        (is_faithful && is_plain).then_some(shortcut)
+        (is_exact && is_plain).then_some(shortcut)
     }
 
-    /// The place in its row that is a frontend's first choice, its second, and so on. The second is in
-    /// the same line of the cache. The mask is one less than the number of rows in use.
+    /// Returns the index of the place that a frontend tries first, second and so on, as `choice`
+    /// counts from zero. The first two places share a cache line. `mask` is one less than the
+    /// number of rows in use.
     #[inline(always)]
     pub fn place(frontend: &Address, mask: u32, choice: u32) -> u32 {
         frontend.filter_bit() & (mask * Self::ROW + Self::ROW - 1) ^ choice
@@ -62,19 +71,22 @@ impl Shortcut {
         tcp_address(u32::from_ne_bytes(self.ip), self.port)
     }
 
-    /// Cheaper than the kernel's random numbers. The count moves on a socket that dials again.
+    /// Returns a number to pick a backend by, more cheaply than the kernel's random generator. The
+    /// connection count is mixed in so that a socket that connects again can get another backend.
     #[inline(always)]
-    pub fn draw(&self, socket_cookie: u64) -> u32 {
+    pub fn random_for(&self, socket_cookie: u64) -> u32 {
         mix(self.seal, socket_cookie as u32).wrapping_add(self.connections as u32)
     }
 
-    /// `None` if this is another frontend's, or half written. Ask a copy.
+    /// Picks a backend, or returns `None` if the shortcut is another frontend's or is half written.
+    /// Call this on a copy, since the map's value can change after the check.
     #[inline(always)]
     pub fn backend(&self, frontend: &Address, random: u32) -> Option<Address> {
-        if !self.frontend().same(frontend) || self.seal != self.hash() {
+        if !self.frontend().same(frontend) || self.seal != self.checksum() {
             return None;
         }
-        // By shifts, because early Linux 5.10 rejects a variable index into the stack.
+        // The backend is selected by shifts, because early versions of Linux 5.10 reject a variable
+        // index into the stack.
         let [a, b, c] = self.backend_words().map(u64::from);
         let slot = random.checked_rem(self.count())?;
         let pair = if slot < 2 { a | b << u32::BITS } else { c };
@@ -94,7 +106,7 @@ impl Shortcut {
     }
 
     #[inline(always)]
-    fn hash(&self) -> u32 {
+    fn checksum(&self) -> u32 {
         let [a, b, c] = self.backend_words();
         let ports = u32::from(self.port) | u32::from(self.backend_port) << u16::BITS;
         [u32::from_ne_bytes(self.ip), ports, a, b, c].into_iter().fold(1, mix)
@@ -111,8 +123,7 @@ fn tcp_address(ipv4: u32, port: u16) -> Address {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::CheckedBackend;
-    use crate::Scope;
+    use crate::{CheckedBackend, Scope};
 
     fn tcp(text: &str) -> Address {
         let socket: core::net::SocketAddr = text.parse().unwrap();
@@ -121,14 +132,14 @@ mod tests {
 
     fn entry(frontend: &Address, backends: &[&str]) -> Frontend {
         let mut entry = Frontend { count: backends.len() as u32, ..Frontend::default() };
-        for (sealed, backend) in entry.first.iter_mut().zip(backends) {
-            *sealed = CheckedBackend::new(frontend, &tcp(backend));
+        for (checked, backend) in entry.first.iter_mut().zip(backends) {
+            *checked = CheckedBackend::new(frontend, &tcp(backend));
         }
         entry
     }
 
     #[test]
-    fn it_leads_to_each_backend_of_its_own_frontend_alone() {
+    fn a_shortcut_leads_to_each_backend_and_only_for_its_own_frontend() {
         let frontend = &tcp("10.96.0.1:80");
         for count in 1..=3 {
             let backends = &["10.244.0.1:88", "192.168.7.7:88", "10.0.0.3:88"][..count];
@@ -157,7 +168,7 @@ mod tests {
     }
 
     #[test]
-    fn what_it_cannot_say_in_full_has_none() {
+    fn a_frontend_that_does_not_fit_in_a_shortcut_gets_none() {
         let frontend = tcp("10.96.0.1:80");
         let of = |backends: &[&str]| entry(&frontend, backends);
         let plain = of(&["10.244.0.1:80"]);
@@ -186,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn one_that_is_half_written_leads_nowhere() {
+    fn a_half_written_shortcut_yields_no_backend() {
         let [one, other] = ["10.96.0.1:80", "10.96.0.2:90"].map(tcp);
         let old = Shortcut::new(&one, &entry(&one, &["10.244.0.1:80", "10.244.0.2:80"])).unwrap();
         let new = Shortcut::new(&other, &entry(&other, &["10.244.0.3:81"])).unwrap();

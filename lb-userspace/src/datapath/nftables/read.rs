@@ -1,4 +1,4 @@
-//! Reads what the table holds and has counted. A table that is not there holds nothing.
+//! Reads the table's contents and counters. A table that does not exist reads as empty.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -14,16 +14,18 @@ use super::{
     batch::{
         self, DATA_BYTES, ELEMENT_KEY, ELEMENT_VALUE, ELEMENTS, LIST_ELEMENT, NAME, OBJECT_DATA,
     },
+    fields::Family,
     ruleset::{self, LOST_DECISIONS, VERDICTS},
-    sets::{Family, Reader, Set, Words},
+    sets::{Reader, Set, Words},
 };
-use crate::network::netlink::{Attribute, Writer, if_there};
+use crate::network::netlink::{Attribute, Writer, none_if_missing};
 
 const COUNTER_PACKETS: u16 = 2;
-/// The element's expression, that one's data, and the packets there.
+/// The path of attributes from an element through its expression and that expression's data to the
+/// packet count.
 const ELEMENT_PACKETS: [u16; 3] = [7, 2, COUNTER_PACKETS];
 
-/// What the table has done with the first packets of a flow.
+/// A decision that the table has recorded for the first packets of a flow.
 pub struct TraceEvent {
     pub client: Address,
     pub frontend: Address,
@@ -32,7 +34,7 @@ pub struct TraceEvent {
 }
 
 impl TraceEvent {
-    /// The counter's name, unless the packet has got a backend.
+    /// Returns the name of the failure's counter, or `None` if the packet got a backend.
     pub fn failure(&self) -> Option<&'static str> {
         VERDICTS
             .iter()
@@ -56,7 +58,7 @@ struct Listed<'a> {
 }
 
 impl Table {
-    pub(super) fn ask(
+    pub(super) fn query(
         &self,
         command: i32,
         flags: u16,
@@ -65,18 +67,18 @@ impl Table {
     ) -> io::Result<()> {
         let mut request = Writer::default();
         batch::message(&mut request, TABLE, command, flags, fill);
-        self.socket.ask(&request, visit)
+        self.socket.query(&request, visit)
     }
 
-    /// Visits the table's chains, rules, sets or objects.
+    /// Visits the table's chains, rules, sets or objects, depending on the command.
     fn each(&self, command: i32, mut visit: impl FnMut(Attribute)) -> io::Result<()> {
-        // Some dumps ignore the table that they are asked for.
+        // Some dumps ignore the table name in the request, and list every table's contents.
         let visit_ours = |found: Attribute| {
             if found.text(batch::TABLE) == Some(TABLE) {
                 visit(found);
             }
         };
-        if_there(self.ask(command, NLM_F_DUMP, |_| {}, visit_ours)).map(drop)
+        none_if_missing(self.query(command, NLM_F_DUMP, |_| {}, visit_ours)).map(drop)
     }
 
     pub(super) fn names(&self, command: i32, attribute: u16) -> io::Result<Vec<String>> {
@@ -85,7 +87,7 @@ impl Table {
         Ok(names)
     }
 
-    /// Visits all of a set's elements, or the one with `key`.
+    /// Visits all of a set's elements, or only the one with `key`.
     fn each_element(
         &self,
         (set, family): (Set, Family),
@@ -100,7 +102,7 @@ impl Table {
             }
         };
         let flags = if key.is_some() { 0 } else { NLM_F_DUMP };
-        let outcome = self.ask(NFT_MSG_GETSETELEM, flags, request, |answer| {
+        let outcome = self.query(NFT_MSG_GETSETELEM, flags, request, |answer| {
             for element in answer.all(ELEMENTS).flat_map(|list| list.all(LIST_ELEMENT)) {
                 let [key, value] = [ELEMENT_KEY, ELEMENT_VALUE]
                     .map(|part| element.at(&[part, DATA_BYTES]).map_or(&[][..], |data| data.0));
@@ -108,7 +110,7 @@ impl Table {
                 visit(Listed { key: Reader(key, family), value, packets });
             }
         });
-        if_there(outcome).map(drop)
+        none_if_missing(outcome).map(drop)
     }
 
     pub(super) fn map_elements(&self) -> io::Result<BTreeSet<MapElement>> {
@@ -131,7 +133,7 @@ impl Table {
         Ok(count)
     }
 
-    /// By frontend, since its last change.
+    /// Returns the number of connections to each frontend since that frontend last changed.
     pub fn connections(&self) -> io::Result<HashMap<Address, u64>> {
         let mut counts = HashMap::new();
         for scope in [Scope::Inside, Scope::Outside] {
@@ -161,7 +163,7 @@ impl Table {
         Ok(ruleset::counters().map(move |name| (name, counters.get(name).copied().unwrap_or(0))))
     }
 
-    /// All that have ever found their set full.
+    /// Returns the total number of decisions that could not be recorded because their set was full.
     pub fn lost_decisions(&self) -> io::Result<u64> {
         Ok(self.all_counters()?.get(LOST_DECISIONS).copied().unwrap_or(0))
     }
@@ -170,7 +172,8 @@ impl Table {
         let mut decisions = Vec::new();
         let sets = Set::DECISIONS.into_iter().flat_map(|set| Family::BOTH.map(|f| (set, f)));
         for ((set, protocol), family) in sets {
-            // A dump can list an element twice while the kernel adds others.
+            // The results are deduplicated by key, because a dump can list an element twice while
+            // the kernel adds others.
             let mut found = HashMap::new();
             self.each_element((set, family), None, |Listed { mut key, packets, .. }| {
                 let bytes = key.0.to_vec();
