@@ -29,7 +29,7 @@ impl Devices {
 
     /// Whether an uplink has no programs, so that outside clients may not be served.
     pub fn lacks_an_uplink(&self) -> bool {
-        self.failure.as_ref().is_some_and(|failure| failure.is_of_uplink)
+        self.failure.as_ref().is_some_and(|failure| failure.affects_uplink)
     }
 
     /// Attaches the socket hooks and the TC programs for the first time.
@@ -43,7 +43,7 @@ impl Devices {
     pub fn attach_if_due(&mut self, datapath: &mut Datapath) -> bool {
         let is_due = self.next_attach.is_some_and(|due| due <= Instant::now());
         if is_due {
-            let failure = datapath.follow_devices(&self.network);
+            let failure = datapath.sync_devices(&self.network);
             self.note_outcome(datapath, failure);
         }
         is_due

@@ -145,7 +145,7 @@ impl Agent {
         if let (Some(path), Some(translations)) =
             (packet_path, &mut self.applier.reconciler.translations)
         {
-            translations.set_surroundings(path.node_elements(&devices.network));
+            translations.set_node_elements(path.node_elements(&devices.network));
         }
     }
 

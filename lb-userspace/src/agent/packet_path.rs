@@ -99,7 +99,7 @@ impl PacketPath {
             self.earliest_repair = Instant::now() + RETRY_AFTER;
             if self.damage.take() == Some(Notice::Changed) || !translations.table.has_all_rules() {
                 warn!("something else has changed the nftables table; writing it again");
-                translations.distrust_table();
+                translations.request_table_rewrite();
             }
         }
     }

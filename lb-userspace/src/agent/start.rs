@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     admin::{control, healthz::Healthz, history::History, metrics::Metrics},
-    datapath::{Datapath, Marks, Options, Pins, udp_reconnect::UdpReconnector},
+    datapath::{Datapath, FrontendBitmap, Options, Pins, udp_reconnect::UdpReconnector},
     health::HealthMonitor,
     network,
     plan::Planner,
@@ -100,7 +100,7 @@ async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent,
     // The previous agent may have made changes that its snapshot lacks. Serving the snapshot would
     // undo them, unless this agent has adopted the maps that hold them.
     let can_serve_snapshot =
-        datapath.has_adopted_services() || *unsaved.marks() == Marks::default();
+        datapath.has_adopted_services() || *unsaved.marks() == FrontendBitmap::default();
     let (frontends, backends) = (options.max_frontends as usize, options.max_backends as usize);
     let applier = Reconciler::new(datapath.service_maps()?, translations).and_then(|reconciler| {
         let capacity = Capacity { frontends, backends };

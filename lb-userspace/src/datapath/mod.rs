@@ -41,7 +41,7 @@ pub use conntrack::{
 use devices::Devices;
 pub use devices::{
     DeviceFailure, elements as device_elements,
-    tc::{remove_filters, try_on},
+    tc::{probe_tc_attach, remove_filters},
 };
 use flow_cache::FlowCache;
 pub use inspect::{Inspector, Usage};
@@ -56,8 +56,8 @@ use maps::{AgentMaps, CachedFlows};
 #[cfg(test)]
 pub use maps::{ArrayMap, Map, Scan, Stores};
 pub use maps::{
-    Connections, Marks, PinnedStore, ServiceMaps, Slot, SourceRange, Unsaved, WriteMap, ring::Ring,
-    slots_from,
+    Connections, FrontendBitmap, PinnedStore, ServiceMaps, Slot, SourceRange, Unsaved, WriteMap,
+    ring::Ring, slots_from,
 };
 use migration::Migration;
 pub use nftables::{
@@ -150,7 +150,7 @@ impl Datapath {
             self.cached_flows()?.clear()?;
         }
         self.migration = Migration::begin(&self.pins)?;
-        Ok(self.follow_devices(network))
+        Ok(self.sync_devices(network))
     }
 
     fn pin(&self, name: &str) -> anyhow::Result<()> {
@@ -160,21 +160,21 @@ impl Datapath {
 
     /// Attaches the TC programs to new devices, and replaces a previous agent's programs on the
     /// others.
-    pub fn follow_devices(&mut self, network: &Network) -> Option<DeviceFailure> {
+    pub fn sync_devices(&mut self, network: &Network) -> Option<DeviceFailure> {
         let failure = self.devices.follow(&mut self.ebpf, &self.pins, network);
         if failure.is_none()
             && let Some(migration) = &self.migration
         {
             if let Err(error) = migration.finish() {
                 let message = format!("cannot finish the upgrade: {error}");
-                return Some(DeviceFailure { message, is_of_uplink: false });
+                return Some(DeviceFailure { message, affects_uplink: false });
             }
             self.migration = None;
         }
         failure
     }
 
-    /// Returns the time at which [`Self::follow_devices`] has a deferred device to attach to.
+    /// Returns the time at which [`Self::sync_devices`] has a deferred device to attach to.
     pub fn next_device_due(&self) -> Option<Instant> {
         self.devices.next_due()
     }

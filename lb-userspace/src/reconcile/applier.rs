@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     cluster::{PodIpOverrides, Problem, State},
-    datapath::Marks,
+    datapath::FrontendBitmap,
     plan::Planner,
 };
 
@@ -43,7 +43,7 @@ impl Applier {
     pub fn new(
         reconciler: Reconciler,
         limits: Capacity,
-        frozen: Marks,
+        frozen: FrontendBitmap,
         inherited: PodIpOverrides,
     ) -> io::Result<Self> {
         Ok(Self {

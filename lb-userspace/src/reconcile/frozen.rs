@@ -14,12 +14,12 @@ use lb_common::Address;
 use super::{desired::Desired, reconciler::Reconciler};
 use crate::{
     cluster::{PodIpOverrides, State},
-    datapath::Marks,
+    datapath::FrontendBitmap,
 };
 
 #[derive(Default)]
 pub struct Frozen {
-    marks: Marks,
+    marks: FrontendBitmap,
     /// The pod IP overrides in force when the previous agent wrote these frontends.
     overrides: PodIpOverrides,
     /// What the kernel held for each frozen frontend when this agent first looked at it.
@@ -27,7 +27,7 @@ pub struct Frozen {
 }
 
 impl Frozen {
-    pub fn new(marks: Marks, overrides: PodIpOverrides) -> Self {
+    pub fn new(marks: FrontendBitmap, overrides: PodIpOverrides) -> Self {
         Self { marks, overrides, inherited: BTreeMap::new() }
     }
 

@@ -70,7 +70,7 @@ impl<T: Elements> Reconciler<T> {
             last_generation,
             used_slots,
             retired,
-            stale: Stale { is_anywhere: true, ..Stale::default() },
+            stale: Stale { covers_everything: true, ..Stale::default() },
             translations,
             tally: Tally::default(),
             outages: Vec::new(),
@@ -125,7 +125,7 @@ impl<T: Elements> Reconciler<T> {
     fn commit_translations(&mut self) -> io::Result<()> {
         if let Some(translations) = &mut self.translations {
             // If the whole table had to be written, flows may have begun while it was missing.
-            self.stale.is_anywhere |= translations.commit()?;
+            self.stale.covers_everything |= translations.commit()?;
         }
         Ok(())
     }

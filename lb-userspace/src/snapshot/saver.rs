@@ -13,7 +13,7 @@ use tracing::{debug, error};
 use super::{Header, Snapshot, Store};
 use crate::{
     cluster::State,
-    datapath::{Marks, Unsaved},
+    datapath::{FrontendBitmap, Unsaved},
 };
 
 /// How long a save waits after a change, since changes tend to come in bursts.
@@ -48,7 +48,7 @@ pub struct Saver {
     unsaved: Unsaved,
     /// The frontends that have changed since the latest save began. They stay marked after that
     /// save succeeds.
-    changed_since_save: Marks,
+    changed_since_save: FrontendBitmap,
     /// The save that is running on another thread, if any.
     writing: Option<JoinHandle<io::Result<()>>>,
     /// The kind of error of the last save, so that a lasting error is logged only once.
@@ -85,7 +85,7 @@ impl Saver {
     /// Starts a save on another thread, because a slow disk must not delay updates of the maps.
     pub fn save(&mut self, state: &State) {
         self.schedule.note_save(Instant::now());
-        self.changed_since_save = Marks::default();
+        self.changed_since_save = FrontendBitmap::default();
         let header = Header::of(state);
         let (store, snapshot) = (self.store.clone(), Snapshot { header, objects: state.objects() });
         self.writing = Some(spawn_blocking(move || store.save(&snapshot)));

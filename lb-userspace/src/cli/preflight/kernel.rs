@@ -78,7 +78,7 @@ pub fn features(is_privileged: bool) -> Vec<Check> {
         Ok("the kernel accepts them".into())
     });
     require("traffic-control", &mut || {
-        let way = loaded.as_mut().map(|ebpf| in_a_new_namespace(|| datapath::try_on(ebpf, "lo"))).transpose().map_err(|error| {
+        let way = loaded.as_mut().map(|ebpf| in_a_new_namespace(|| datapath::probe_tc_attach(ebpf, "lo"))).transpose().map_err(|error| {
             format!("{error:#}; the kernel needs CONFIG_NET_XGRESS, or CONFIG_NET_SCH_INGRESS and CONFIG_NET_CLS_BPF. {WITHOUT_PACKET_PATH}")
         })?;
         Ok(format!("attaches through {}", way.unwrap_or_default()))

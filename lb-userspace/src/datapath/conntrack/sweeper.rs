@@ -35,21 +35,21 @@ pub struct Stale {
     pub frontends: HashSet<Address>,
     /// This is set if flows of any frontend and protocol may be stale, as they can be after a time
     /// with no agent or no nftables table.
-    pub is_anywhere: bool,
+    pub covers_everything: bool,
 }
 
 impl Stale {
     pub fn is_empty(&self) -> bool {
-        self.frontends.is_empty() && !self.is_anywhere
+        self.frontends.is_empty() && !self.covers_everything
     }
 
     pub fn has_udp(&self) -> bool {
-        self.is_anywhere || self.frontends.iter().any(|f| f.has_protocol(Protocol::Udp))
+        self.covers_everything || self.frontends.iter().any(|f| f.has_protocol(Protocol::Udp))
     }
 
     fn add(&mut self, more: Self) {
         self.frontends.extend(more.frontends);
-        self.is_anywhere |= more.is_anywhere;
+        self.covers_everything |= more.covers_everything;
     }
 }
 
@@ -80,7 +80,7 @@ impl Sweeper {
     /// Requests a sweep, and waits for it only if it covers everything. Without that wait, an agent
     /// that is repeatedly killed soon after it starts might never finish one.
     pub fn sweep(&self, stale: Stale) {
-        let timeout = if stale.is_anywhere { FULL_SWEEP_TIMEOUT } else { Duration::ZERO };
+        let timeout = if stale.covers_everything { FULL_SWEEP_TIMEOUT } else { Duration::ZERO };
         let (pending, done) = mpsc::channel();
         // The send cannot fail while this handle exists. The receive ends when the thread drops the
         // sender.
@@ -125,7 +125,7 @@ impl Worker {
             Ok(false) => {}
             outcome => to_delete.push(outcome.map(|_| entry)),
         };
-        if stale.is_anywhere {
+        if stale.covers_everything {
             self.conntrack.each(check)?;
         } else {
             let kinds = stale.frontends.iter().map(|f| (Family::of(f.ip_addr()), f.protocol));
@@ -151,7 +151,7 @@ impl Worker {
         // An established TCP or SCTP connection is never cut, whichever backend it leads to.
         let is_movable =
             entry.has_protocol(Protocol::Udp) || entry.progress() == Progress::Unreplied;
-        if !is_movable || !has_changed && !stale.is_anywhere {
+        if !is_movable || !has_changed && !stale.covers_everything {
             return Ok(false);
         }
         if self.services.frontend(&dialled)?.is_none() {

@@ -34,7 +34,7 @@ pub struct DeviceFailure {
     pub message: String,
     /// If the failed device is an uplink, outside clients are not served, so external load
     /// balancers should avoid this node.
-    pub is_of_uplink: bool,
+    pub affects_uplink: bool,
 }
 
 /// Whether nearside's TC programs are on a device.
@@ -78,16 +78,16 @@ impl Devices {
     ) -> Option<DeviceFailure> {
         let cleanup_failure = self.forget_absent(pins, network).err().map(|error| DeviceFailure {
             message: format!("cannot forget a device that has gone: {error}"),
-            is_of_uplink: false,
+            affects_uplink: false,
         });
         let failures = network.devices.iter().filter_map(|device| {
             let error = self.configure(ebpf, pins, network, device).err()?;
             Some(DeviceFailure {
                 message: format!("cannot set up the packet path on {:?}: {error:#}", device.name),
-                is_of_uplink: network.is_uplink(device),
+                affects_uplink: network.is_uplink(device),
             })
         });
-        let worst = failures.chain(cleanup_failure).max_by_key(|failure| failure.is_of_uplink);
+        let worst = failures.chain(cleanup_failure).max_by_key(|failure| failure.affects_uplink);
         self.has_seen_devices = true;
         worst
     }

@@ -94,7 +94,7 @@ pub fn has_other_ingress_filters(device: &Device) -> io::Result<bool> {
 
 /// Tests attaching on a device that the caller has made for the purpose, and returns the name of
 /// the mechanism that worked.
-pub fn try_on(ebpf: &mut Ebpf, device: &str) -> anyhow::Result<&'static str> {
+pub fn probe_tc_attach(ebpf: &mut Ebpf, device: &str) -> anyhow::Result<&'static str> {
     let (hook, [name, _]) = TC_HOOKS[0];
     let program: &mut SchedClassifier = load_program(ebpf, name)?.try_into()?;
     match program.attach_with_options(device, hook, TcAttachOptions::TcxOrder(LinkOrder::first())) {

@@ -31,4 +31,4 @@ pub use service::ServiceMaps;
 #[cfg(test)]
 pub use service::Stores;
 pub use slots::{Slot, SourceRange, slots_from};
-pub use unsaved::{Marks, Unsaved};
+pub use unsaved::{FrontendBitmap, Unsaved};

@@ -13,15 +13,15 @@ use super::access::{array, into_io};
 /// A set of frontends, stored as a bitmap of their hashes. It can have false positives, but never
 /// misses a frontend.
 #[derive(Clone, PartialEq)]
-pub struct Marks(Vec<u64>);
+pub struct FrontendBitmap(Vec<u64>);
 
-impl Default for Marks {
+impl Default for FrontendBitmap {
     fn default() -> Self {
         Self(vec![0; FILTER_WORDS as usize])
     }
 }
 
-impl Marks {
+impl FrontendBitmap {
     pub fn contains(&self, frontend: &Address) -> bool {
         let bit = frontend.filter_bit();
         self.0[bit as usize / 64] >> (bit % 64) & 1 != 0
@@ -41,16 +41,16 @@ impl Marks {
 
 pub struct Unsaved {
     map: Array<MapData, u64>,
-    marks: Marks,
+    marks: FrontendBitmap,
 }
 
 impl Unsaved {
     pub(in crate::datapath) fn new(map: MapData) -> anyhow::Result<Self> {
         let map = array(map)?;
-        Ok(Self { marks: Marks(map.iter().collect::<Result<_, _>>()?), map })
+        Ok(Self { marks: FrontendBitmap(map.iter().collect::<Result<_, _>>()?), map })
     }
 
-    pub fn marks(&self) -> &Marks {
+    pub fn marks(&self) -> &FrontendBitmap {
         &self.marks
     }
 
@@ -62,7 +62,7 @@ impl Unsaved {
         self.map.set(index, self.marks.word(index), 0).map_err(into_io)
     }
 
-    pub fn set(&mut self, marks: Marks) -> io::Result<()> {
+    pub fn set(&mut self, marks: FrontendBitmap) -> io::Result<()> {
         for (index, (old, new)) in (0..).zip(self.marks.0.iter_mut().zip(marks.0)) {
             if *old != new {
                 self.map.set(index, new, 0).map_err(into_io)?;

@@ -187,7 +187,10 @@ fn a_full_map_serves_what_fits_and_keeps_no_stale_backend() {
 #[test]
 fn a_sweep_of_flows_is_requested_only_when_a_flow_could_be_stale() {
     let mut reconciler = Shared::default().start_agent();
-    assert!(reconciler.take_stale().is_anywhere, "anything may have happened before the start");
+    assert!(
+        reconciler.take_stale().covers_everything,
+        "anything may have happened before the start"
+    );
     let (tcp, udp) = (frontend(53, Protocol::Tcp), frontend(53, Protocol::Udp));
     let steps: [(_, &[u8], &[u8], _); 10] = [
         (tcp, &[1], &[], true),

@@ -94,7 +94,7 @@ impl<T: Elements> Translations<T> {
     }
 
     /// Makes the next commit write the whole table again.
-    pub fn distrust_table(&mut self) {
+    pub fn request_table_rewrite(&mut self) {
         self.pending = Pending::Rewrite;
     }
 
@@ -259,7 +259,7 @@ impl<T: Elements> Translations<T> {
         }
     }
 
-    pub fn set_surroundings(&mut self, new: BTreeSet<Element>) {
+    pub fn set_node_elements(&mut self, new: BTreeSet<Element>) {
         let old = std::mem::take(&mut self.node_elements);
         self.change(old.difference(&new).copied(), new.difference(&old).copied());
         self.node_elements = new;

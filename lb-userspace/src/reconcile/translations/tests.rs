@@ -109,7 +109,7 @@ fn updates_give_the_same_table_as_a_rewrite_and_every_id_in_use_has_its_backend(
             }
         }
         let changed = kernel.elements();
-        translations.distrust_table();
+        translations.request_table_rewrite();
         assert!(translations.commit().unwrap());
         assert_eq!(changed, kernel.elements(), "seed {seed}");
 
