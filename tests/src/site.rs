@@ -16,7 +16,7 @@ use serde_json::Value;
 use crate::{
     ApiServer, Host, Platform, PlatformProxy, Process,
     api_request::Upstream,
-    objects,
+    objects, output,
     sandbox::{self, Sandbox},
 };
 
@@ -192,16 +192,26 @@ impl Node {
         let pod = self.unplugged_pod(name);
         let (ipv4, ipv6, number) = (pod.ipv4, pod.ipv6, pod.ipv4.octets()[3]);
         let (gateway4, gateway6) = self.pod_gateways();
+        let namespace = pod.network_path();
+        self.ip(&format!("link add pod{number} type veth peer name eth0 netns {namespace}"));
+        // The agent would add this qdisc ten seconds later, for lack of a runtime that reports the
+        // pod. The kernel drops packets while it does so, which would fail a running scenario.
+        if lacks_tcx() {
+            output(self.command("tc").args([
+                "qdisc",
+                "add",
+                "dev",
+                &format!("pod{number}"),
+                "clsact",
+            ]));
+        }
         self.ip(&format!(
-            "link add pod{number} type veth peer name eth0 netns {}
-            link set pod{number} up
+            "link set pod{number} up
             address add {gateway4}/32 dev pod{number}
             address add {gateway6}/128 dev pod{number}
             route add {ipv4} dev pod{number} src {}
             route add {ipv6} dev pod{number} src {}",
-            pod.network_path(),
-            self.ipv4,
-            self.ipv6
+            self.ipv4, self.ipv6
         ));
         pod.ip(&format!(
             "link set eth0 up
@@ -246,6 +256,13 @@ impl Deref for Node {
     fn deref(&self) -> &Host {
         &self.host
     }
+}
+
+/// Whether the kernel is older than Linux 6.6, so that TC programs need a `clsact` qdisc.
+pub fn lacks_tcx() -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let version = release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok());
+    version.lt([6, 6])
 }
 
 fn addresses(network: u8, subnet: u8, host: u8) -> (Ipv4Addr, Ipv6Addr) {

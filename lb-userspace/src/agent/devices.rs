@@ -6,6 +6,7 @@ use tracing::error;
 
 use super::RETRY_AFTER;
 use crate::{
+    cluster::Pods,
     datapath::{Datapath, DeviceFailure},
     network::Network,
 };
@@ -21,6 +22,15 @@ pub struct Devices {
 impl Devices {
     pub fn set_network(&mut self, network: Network) {
         (self.network, self.next_attach) = (network, Some(Instant::now()));
+    }
+
+    /// A device that waits for its pod's CNI plugins can be attached once the runtime has the pod.
+    pub fn set_pods(&mut self, datapath: &mut Datapath, pods: Option<&Pods>) {
+        let addresses = pods.into_iter().flat_map(Pods::values).flatten();
+        datapath.set_started_pods(addresses.copied().collect());
+        if datapath.next_device_due().is_some() {
+            self.next_attach = Some(Instant::now());
+        }
     }
 
     pub fn next_attach(&self) -> Option<Instant> {

@@ -52,9 +52,7 @@ impl Agent {
                     anyhow::ensure!(received > 0, "the source of the cluster state has stopped");
                     batch.drain(..).try_for_each(|update| self.take_update(update))?;
                 }
-                Ok(()) = self.inputs.runtime.pods.changed() => {
-                    self.inputs.take_pods(self.is_serving());
-                }
+                Ok(()) = self.inputs.runtime.pods.changed() => self.take_pods(),
                 Some(changed) = async {
                     Some(self.inputs.pool.as_mut()?.link.view.changed().await)
                 } => {

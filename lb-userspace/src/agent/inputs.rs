@@ -6,7 +6,7 @@ use lb_common::{Address, Ip, ListedPod};
 
 use super::pool::Pool;
 use crate::{
-    cluster::{Change, Listing, Object, Observation, State},
+    cluster::{Change, Listing, Object, Observation, Pods, State},
     datapath::PinnedStore,
     peers::Contact,
     plan::Planner,
@@ -179,8 +179,7 @@ impl Inputs {
         has_changed
     }
 
-    pub fn take_pods(&mut self, is_serving: bool) {
-        let pods = self.runtime.pods.borrow_and_update().clone();
+    pub fn set_pods(&mut self, pods: Option<Pods>, is_serving: bool) {
         self.state.note(Observation::Pods(pods), &mut self.dirty);
         self.note_news_for_peers();
         // A state with no objects yet would erase the previous agent's overrides.

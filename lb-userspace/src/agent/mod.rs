@@ -124,6 +124,12 @@ impl Agent {
         Ok(())
     }
 
+    fn take_pods(&mut self) {
+        let pods = self.inputs.runtime.pods.borrow_and_update().clone();
+        self.kernel.devices.set_pods(&mut self.kernel.datapath, pods.as_ref());
+        self.inputs.set_pods(pods, self.is_serving());
+    }
+
     fn set_network(&mut self, network: Network) {
         self.inputs.set_addresses(network.addresses());
         self.kernel.devices.set_network(network);

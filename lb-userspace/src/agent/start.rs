@@ -133,7 +133,7 @@ async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent,
     };
     agent.set_network(networks.borrow_and_update().clone());
     let _ = timeout(RUNTIME_TIMEOUT, agent.inputs.runtime.pods.changed()).await;
-    agent.inputs.take_pods(false);
+    agent.take_pods();
     if let Some(snapshot) = snapshot {
         agent.start_from(snapshot, can_serve_snapshot)?;
     }

@@ -174,6 +174,12 @@ impl Datapath {
         failure
     }
 
+    /// Takes the addresses of the pods that the container runtime reports. Their devices need not
+    /// wait any longer for their programs.
+    pub fn set_started_pods(&mut self, addresses: BTreeSet<std::net::IpAddr>) {
+        self.devices.started_pods = addresses;
+    }
+
     /// Returns the time at which [`Self::sync_devices`] has a deferred device to attach to.
     pub fn next_device_due(&self) -> Option<Instant> {
         self.devices.next_due()

@@ -132,9 +132,9 @@ fn address(message: &AddressMessage) -> Option<IpNet> {
     IpNet::new(ips.min()?.1, header.prefix_len).ok()
 }
 
-/// Whether the device has the older `ingress` qdisc, which keeps `clsact` from being added.
-pub fn has_ingress_qdisc(index: u32) -> io::Result<bool> {
-    let kind = TcAttribute::Kind("ingress".into());
+/// Whether the device has a qdisc of this kind, such as `clsact`.
+pub fn has_qdisc(index: u32, kind: &str) -> io::Result<bool> {
+    let kind = TcAttribute::Kind(kind.into());
     Ok(dump(Message::GetQueueDiscipline(TcMessage::default()))?.iter().any(|message| {
         matches!(message, Message::NewQueueDiscipline(qdisc) if qdisc.header.index as u32 == index && qdisc.attributes.contains(&kind))
     }))

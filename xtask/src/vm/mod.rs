@@ -28,7 +28,8 @@ use crate::{
 
 /// The parameter `nearside.vm` tells the lab that it is in the VM.
 const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off nearside.vm";
-const TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// Under emulation, all scenarios together take most of an hour.
+const TIMEOUT: Duration = Duration::from_secs(90 * 60);
 
 pub struct Vm {
     arch: Arch,
@@ -37,7 +38,6 @@ pub struct Vm {
     command_line: String,
     modules: Vec<&'static str>,
     megabytes: u32,
-    timeout: Duration,
     disk: Option<Disk>,
 }
 
@@ -71,7 +71,6 @@ impl Vm {
             command_line: format!("{COMMAND_LINE} {parameters}"),
             modules: Vec::new(),
             megabytes: 2048,
-            timeout: TIMEOUT,
             disk: None,
         })
     }
@@ -92,7 +91,7 @@ impl Vm {
     /// Gives the VM the modules, memory and time that a control plane and a kubelet need.
     pub fn for_a_cluster(mut self) -> Self {
         self.modules.extend(modules::FOR_A_CLUSTER);
-        Self { megabytes: 6144, timeout: 2 * TIMEOUT, ..self }
+        Self { megabytes: 6144, ..self }
     }
 
     /// Boots, runs `job` as root, and cuts the power. Fails unless the job succeeds.
@@ -140,12 +139,12 @@ impl Vm {
         }
 
         let mut qemu = qemu.spawn()?;
-        let deadline = Instant::now() + self.timeout;
+        let deadline = Instant::now() + TIMEOUT;
         while qemu.try_wait()?.is_none() {
             if !interactive && Instant::now() > deadline {
                 qemu.kill()?;
                 qemu.wait()?;
-                bail!("the VM did not finish in {} minutes", self.timeout.as_secs() / 60);
+                bail!("the VM did not finish in {} minutes", TIMEOUT.as_secs() / 60);
             }
             thread::sleep(Duration::from_millis(100));
         }

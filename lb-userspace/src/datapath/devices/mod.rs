@@ -8,6 +8,7 @@ pub mod tc;
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
+    net::IpAddr,
     time::{Duration, Instant},
 };
 
@@ -26,8 +27,12 @@ use super::{
 use crate::network::{Device, Network};
 
 /// Without TCX, attaching a program needs a qdisc, and the CNI `bandwidth` plugin fails on a device
-/// that already has one. So a new pod's device is left alone for this long, until its plugins have
-/// surely run. Meanwhile nftables serves its packets as untagged ones.
+/// that already has one. So a new pod's device is left alone until its plugins have run, and
+/// meanwhile nftables serves its packets as untagged ones.
+///
+/// The wait should be short, because the kernel drops the packets that are sent to a device while it
+/// adds a qdisc (`dev_deactivate` in `qdisc_graft`). So it ends when the container runtime reports
+/// the pod's address, which is usually before the pod has traffic, and otherwise after this time.
 const QDISC_DELAY: Duration = Duration::from_secs(10);
 
 pub struct DeviceFailure {
@@ -55,6 +60,8 @@ pub struct Devices {
     /// This is false until the first pass is over. The devices of that pass are not deferred,
     /// because they may have existed for a long time.
     has_seen_devices: bool,
+    /// The addresses of the pods whose network the container runtime has finished setting up.
+    pub started_pods: BTreeSet<IpAddr>,
 }
 
 impl Devices {
@@ -65,6 +72,7 @@ impl Devices {
             configured: BTreeMap::new(),
             deferred: BTreeMap::new(),
             has_seen_devices: false,
+            started_pods: BTreeSet::new(),
         })
     }
 
@@ -139,7 +147,10 @@ impl Devices {
         if self.configured.get(&device.index) == Some(&wanted) {
             return Ok(());
         }
-        let may_add_qdisc = !faces_pods || !self.has_seen_devices || due <= Instant::now();
+        let mut pod_ips = device.pod.iter().flat_map(|pod| &pod.addresses);
+        let has_started = pod_ips.any(|ip| self.started_pods.contains(ip));
+        let may_add_qdisc =
+            !faces_pods || has_started || !self.has_seen_devices || due <= Instant::now();
         if wanted == Programs::Detached {
             tc::detach(pins, device)?;
         } else if tc::attach(ebpf, pins, device, may_add_qdisc)? == Attachment::Deferred {

@@ -20,7 +20,7 @@ use crate::{
         },
         sys::Link,
     },
-    network::{Device, has_ingress_qdisc, ingress_filters},
+    network::{Device, has_qdisc, ingress_filters},
     util::disk,
 };
 
@@ -66,12 +66,12 @@ pub fn attach(
             Err(ProgramError::SyscallError(error))
                 if error.io_error.raw_os_error() == Some(libc::EINVAL) =>
             {
-                if !may_add_qdisc {
+                if !may_add_qdisc && !has_qdisc(device.index, "clsact")? {
                     return Ok(Attachment::Deferred);
                 }
                 // The older `ingress` qdisc keeps `clsact` off the device, and would run an egress
                 // filter on incoming packets. So such a device gets only the ingress program.
-                if hook == TcAttachType::Ingress || !has_ingress_qdisc(device.index)? {
+                if hook == TcAttachType::Ingress || !has_qdisc(device.index, "ingress")? {
                     attach_filter(program, &device.name, hook)?;
                 }
             }

@@ -2,7 +2,7 @@
 //!
 //! Before Linux 6.6, its ingress qdisc and the `clsact` that TC programs need exclude each other.
 
-use nearside_lab::{Node, at, output};
+use nearside_lab::{Host, Node, Runtime, at, eventually, lacks_tcx, output};
 use serde_json::{Value, json};
 
 use crate::packet::{Edge, busy};
@@ -60,4 +60,33 @@ fn a_pod_with_bandwidth_limits_starts_and_is_served_and_no_packet_escapes_its_li
             }
         }
     }
+}
+
+/// Without the runtime's report, devices would get their programs in the order of their creation.
+#[test]
+fn a_pod_that_the_runtime_reports_gets_its_programs_before_an_older_pod_that_it_does_not() {
+    let mut edge = Edge::new();
+    let runtime = Runtime::start(edge.site.file("runtime.sock"));
+    edge.n1.start_agent(&["--runtime-socket", runtime.socket().to_str().unwrap()]);
+    let device_of = |pod: &Host| {
+        let route =
+            output(edge.n1.command("ip").args(["-j", "route", "get", &pod.ipv4.to_string()]));
+        serde_json::from_str::<Value>(&route).unwrap()[0]["dev"].clone()
+    };
+    let mut attempts = 0..;
+    // On a slow machine the older pod's wait can run out first, and then the scenario tries again.
+    eventually("programs on the reported pod's device first", || {
+        let attempt = attempts.next().unwrap();
+        let pods = ["older", "newer"]
+            .map(|name| edge.n1.cni_pod(&format!("{name}-{attempt}"), &[json!({ "type": "ptp" })]));
+        runtime.set_pods([(pods[1].name.clone(), pods[1].ipv4.into())]);
+        let [older, newer] = pods.each_ref().map(device_of);
+        let attached = eventually("programs on the reported pod's device", || {
+            let status = crate::tools::json(&edge.n1, "status");
+            let attached = status["agent"]["devices"].as_array().unwrap().clone();
+            if attached.contains(&newer) { Ok(attached) } else { Err(attached) }
+        });
+        // With TCX, no device waits.
+        if attached.contains(&older) != lacks_tcx() { Ok(()) } else { Err(attached) }
+    });
 }
