@@ -88,7 +88,7 @@ impl Vm {
         Ok(self.with_kernel_parameters(&[disk::KERNEL_PARAMETER]))
     }
 
-    /// Gives the VM the modules, memory and time that a control plane and a kubelet need.
+    /// Gives the VM the modules and the memory that a control plane and a kubelet need.
     pub fn for_a_cluster(mut self) -> Self {
         self.modules.extend(modules::FOR_A_CLUSTER);
         Self { megabytes: 6144, ..self }

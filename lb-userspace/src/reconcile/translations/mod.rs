@@ -32,6 +32,8 @@ struct Backend {
     /// The number of slots in `backends`, and of elements in the `untagged` maps, that lead to this
     /// backend.
     users: u32,
+    /// The end of the grace period that began when the backend last lost a user.
+    keep_until: Option<Instant>,
 }
 
 pub struct Translations<T> {
@@ -77,7 +79,10 @@ impl<T: Elements> Translations<T> {
         Self {
             table,
             ids,
-            backends: inherited.iter().map(|(&b, &id)| (b, Backend { id, users: 0 })).collect(),
+            backends: inherited
+                .iter()
+                .map(|(&b, &id)| (b, Backend { id, users: 0, keep_until: None }))
+                .collect(),
             by_id: inherited.iter().map(|(&backend, &id)| (id, backend)).collect(),
             // A random start makes it very unlikely that an id which the previous agent has just
             // released is reused soon.
@@ -136,7 +141,11 @@ impl<T: Elements> Translations<T> {
             self.change([], elements_of(self.last_id, backend));
             self.unpublished.push(backend);
         }
-        self.backends.entry(backend).or_insert(Backend { id: self.last_id, users: 0 })
+        self.backends.entry(backend).or_insert(Backend {
+            id: self.last_id,
+            users: 0,
+            keep_until: None,
+        })
     }
 
     /// Counts one more user of the backend, and returns its id. The id stays until every user has
@@ -148,9 +157,10 @@ impl<T: Elements> Translations<T> {
     }
 
     pub fn release(&mut self, backend: Address) {
-        if let Some(Backend { users, .. }) = self.backends.get_mut(&backend) {
-            *users = users.saturating_sub(1);
-            self.unused.extend((*users == 0).then(|| (backend, Instant::now() + GRACE_PERIOD)));
+        if let Some(Backend { users, keep_until, .. }) = self.backends.get_mut(&backend) {
+            let due = Instant::now() + GRACE_PERIOD;
+            (*users, *keep_until) = (users.saturating_sub(1), Some(due));
+            self.unused.extend((*users == 0).then_some((backend, due)));
         }
     }
 
@@ -276,6 +286,7 @@ impl<T: Elements> Translations<T> {
         {
             if let Entry::Occupied(known) = self.backends.entry(backend)
                 && known.get().users == 0
+                && known.get().keep_until <= Some(now)
             {
                 self.ids.delete(&backend)?;
                 let id = known.remove().id;
@@ -307,7 +318,7 @@ impl<T: Elements> Translations<T> {
     fn publish(&mut self) -> io::Result<()> {
         let mut outcome = Ok(());
         for backend in std::mem::take(&mut self.unpublished) {
-            let Some(&Backend { id, users }) = self.backends.get(&backend) else { continue };
+            let Some(&Backend { id, users, .. }) = self.backends.get(&backend) else { continue };
             self.unused.extend((users == 0).then(|| (backend, Instant::now() + GRACE_PERIOD)));
             // While the map is full, this backend's packets go untagged, and so reach their
             // frontend's default backend.

@@ -140,3 +140,20 @@ fn one_namespace_gets_only_its_share_of_source_ranges() {
     };
     assert_eq!([0, 1, 2].map(count), [1500, MAX_RANGES - 1500, 1500]);
 }
+
+#[test]
+fn an_id_that_is_released_twice_gets_its_whole_grace_period_from_the_second_time() {
+    let (_, mut translations) = start();
+    let backend = Address::new([10, 0, 0, 1].into(), 80, Protocol::Tcp);
+    let id = translations.hold(backend);
+    translations.release(backend);
+    let between = Instant::now();
+    while Instant::now() == between {}
+    translations.hold(backend);
+    translations.release(backend);
+
+    translations.collect(between + GRACE_PERIOD).unwrap();
+    assert_eq!(translations.backend_with(id), Some(backend));
+    translations.collect(Instant::now() + GRACE_PERIOD).unwrap();
+    assert_eq!(translations.backend_with(id), None);
+}
