@@ -1,48 +1,49 @@
-//! What the programs count, and what they tell `nearside trace`.
+//! The counters that the programs keep, and the events that they send to `nearside trace`.
 
 use crate::{Address, map_type};
 
-macro_rules! events {
-    ($($(#[$meta:meta])* $event:ident: $field:ident,)+) => {
+macro_rules! counters {
+    ($($(#[$meta:meta])* $counter:ident: $field:ident,)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         #[repr(u8)]
-        pub enum Event {
-            $($(#[$meta])* $event,)+
+        pub enum Counter {
+            $($(#[$meta])* $counter,)+
         }
 
         map_type! {
-            /// The one value of `counters`, for each CPU. nftables and conntrack count the rest of
-            /// these events.
+            /// The only value of the per-CPU map `counters`. The programs increment only some of
+            /// the fields, and the agent reads the other counts from nftables and conntrack.
             pub struct Counters, 104 bytes {
                 $(pub $field: u64,)+
             }
         }
 
-        impl Event {
-            pub const ALL: &[Self] = &[$(Self::$event,)+];
+        impl Counter {
+            pub const ALL: &[Self] = &[$(Self::$counter,)+];
 
-            /// What was done, an underscore, and why.
+            /// Returns the counter's name, which gives the action and then the cause, as in
+            /// `refused_no_backend`.
             pub const fn name(self) -> &'static str {
                 match self {
-                    $(Self::$event => stringify!($field),)+
+                    $(Self::$counter => stringify!($field),)+
                 }
             }
         }
 
         impl Counters {
             #[inline(always)]
-            pub fn of(&mut self, event: Event) -> &mut u64 {
-                match event {
-                    $(Event::$event => &mut self.$field,)+
+            pub fn of(&mut self, counter: Counter) -> &mut u64 {
+                match counter {
+                    $(Counter::$counter => &mut self.$field,)+
                 }
             }
         }
     };
 }
 
-events! {
+counters! {
     FlowOpened: flows_opened,
-    /// Given up for a newer one, because conntrack is full.
+    /// Conntrack was full, and dropped a flow to make room for a newer one.
     FlowEvicted: flows_evicted,
     NoBackend: refused_no_backend,
     RefusedNoLocalBackend: refused_no_local_backend,
@@ -58,31 +59,32 @@ events! {
 }
 
 map_type! {
-    /// A record of the ring `decisions`: what a hook has done for a socket.
-    pub struct Decision, 64 bytes {
+    /// A record in the ring `trace_events`, which says what a hook has done for a socket.
+    pub struct TraceEvent, 64 bytes {
         pub frontend: Address,
         pub backend: Address,
-        /// The calling process, and its name.
+        /// This is the id of the calling process, and `command` is its name.
         pub process: u32,
         pub command: [u8; 16],
-        /// An [`Event`] or a [`Way`].
+        /// This holds a [`Counter`] for a failure, or a [`PickMethod`] for a success.
         pub outcome: u32,
     }
 }
 
-/// How a backend was chosen. The numbers leave room for those of [`Event`].
+/// How a backend was chosen. The numbers start above those of [`Counter`], because both enums are
+/// stored in [`TraceEvent::outcome`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u32)]
-pub enum Way {
+pub enum PickMethod {
     AtRandom = 256,
     ByAffinity,
 }
 
 map_type! {
-    /// The one value of `tracing`.
+    /// The only value of the map `tracing`, by which the agent turns trace events on.
     pub struct Tracing, 8 bytes {
         pub is_on: u32,
-        /// Decisions that the ring had no room for.
+        /// The number of trace events that were dropped because the ring was full.
         pub lost: u32,
     }
 }

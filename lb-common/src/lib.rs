@@ -1,42 +1,48 @@
-//! Keys and values of nearside's BPF maps, shared by the kernel programs and the agent.
+//! The keys and values of nearside's BPF maps, shared by the kernel programs and the agent.
 //!
-//! These types are a stored format: pinned maps outlive the agent that wrote them.
+//! These types are a stored format, because pinned maps outlive the agent that wrote them. Their
+//! field names are visible too, since `bpftool` prints them from the maps' BTF.
+//!
+//! `service` and `shortcut` describe Services, and `socket` holds the state of the socket hooks.
+//! `packet`, `tag` and `flow_cache` belong to the packet path. `events` and `passive_health` are
+//! what the programs report, and `observations` is what one agent leaves for the next.
 #![no_std]
 
 mod address;
 mod events;
-mod findings;
 mod flow_cache;
+mod observations;
 mod packet;
+mod passive_health;
 mod service;
 mod shortcut;
 mod socket;
 mod tag;
-mod witness;
 
-pub use address::{Address, Ip, Protocol};
-pub use events::{Counters, Decision, Event, Tracing, Way};
-pub use findings::{Listed, verdict};
+pub use address::{Address, Ip, Protocol, Scope};
+pub use events::{Counter, Counters, PickMethod, TraceEvent, Tracing};
 pub use flow_cache::{
     Approval, Arrival, CACHE_FILTER_WORDS, CachedFlow, DeviceUse, Direction, FLOW_CACHE_ENTRIES,
     Meter, NextHop, Sequence, Tuple, cache_filter_bit,
 };
+pub use observations::{ListedPod, verdict};
 pub use packet::{
     Device, FILTER_WORDS, FRONTEND_FILTER_WORDS, Host, RangeKey, RecentPick, block_bit, filter_bit,
 };
-pub use service::{Affinity, AffinityKey, Frontend, MemberKey, Sealed, SetId, SlotKey};
+pub use passive_health::{HealthEvent, HealthEventKind, WatchSlot};
+pub use service::{Affinity, AffinityKey, CheckedBackend, Frontend, MemberKey, SetId, SlotKey};
 pub use shortcut::Shortcut;
 pub use socket::{
     BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,
 };
 pub use tag::{Tag, Verdict};
-pub use witness::{Sign, SignKind, Witness};
 
-/// Each map whose layout has changed since version 1, with the version that it has now. Enter a map
-/// here when a type of its changes meaning.
+/// This lists each map whose layout has changed since version 1, with its current version. Add a
+/// map here whenever its key or value changes in meaning.
 const LAYOUTS: &[(&str, u32)] = &[("devices", 2)];
 
-/// Names the folder that a map is pinned in, so that no release adopts a map that it would misread.
+/// Returns the version in the name of the folder where a map is pinned. Separate folders keep a
+/// release from adopting a map that it would misread.
 pub fn layout_version(map: &str) -> u32 {
     LAYOUTS.iter().find(|(name, _)| *name == map).map_or(1, |&(_, version)| version)
 }

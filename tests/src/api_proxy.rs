@@ -1,4 +1,4 @@
-//! A proxy before the real API server, which fails as a scenario tells it to.
+//! An API proxy in front of the real API server, which fails in the ways that a scenario asks for.
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
@@ -11,71 +11,22 @@ use std::{
     time::Duration,
 };
 
-use rustls::{
-    ClientConfig, ClientConnection, RootCertStore, StreamOwned,
-    pki_types::{CertificateDer, pem::PemObject},
-};
 use socket2::SockRef;
 
-use crate::{ApiServer, Site, eventually};
-
-#[derive(Clone, Debug)]
-pub struct ApiRequest {
-    /// The path and the query.
-    pub target: String,
-    headers: Vec<(String, String)>,
-}
-
-impl ApiRequest {
-    /// `resource` is such as `services`.
-    pub fn lists(&self, resource: &str) -> bool {
-        self.target.contains(&format!("/{resource}?")) && !self.is_watch()
-    }
-
-    pub fn watches(&self, resource: &str) -> bool {
-        self.target.contains(&format!("/{resource}?")) && self.is_watch()
-    }
-
-    pub fn is_watch(&self) -> bool {
-        self.target.contains("watch=true")
-    }
-
-    pub fn resource(&self) -> &str {
-        self.target.split('?').next().and_then(|path| path.rsplit('/').next()).unwrap()
-    }
-
-    /// Empty if it is not given.
-    pub fn parameter(&self, name: &str) -> String {
-        let query = self.target.split_once('?').map_or("", |(_, query)| query);
-        let found = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name);
-        found.map(|(_, value)| value.into()).unwrap_or_default()
-    }
-
-    pub fn set_parameter(&mut self, name: &str, value: &str) {
-        let prefix = format!("{name}=");
-        let others = self.target.split('&').filter(|part| !part.starts_with(&prefix));
-        self.target = format!("{}&{prefix}{value}", Vec::from_iter(others).join("&"));
-    }
-
-    /// Names are in lower case.
-    pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
-    }
-
-    pub fn set_header(&mut self, name: &str, value: &str) {
-        self.headers.retain(|(key, _)| key != name);
-        self.headers.push((name.into(), value.into()));
-    }
-}
+use crate::{
+    ApiRequest, Site,
+    api_request::{Upstream, read_request},
+    eventually,
+};
 
 pub enum Verdict {
-    /// On to the API server, as the rule has left it.
+    /// Forward the request, with any changes that the rule has made, to the API server.
     Pass,
-    /// Ask the rule again shortly.
+    /// Hold the request, and call the rule again shortly.
     Hold,
     /// Answer with this status line and these headers, and no body.
     Refuse(&'static str),
-    /// Pass on the start of the answer, then nothing more, and never close.
+    /// Forward the response's headers, then send nothing more and never close.
     Stall,
 }
 
@@ -85,12 +36,13 @@ struct Shared {
     upstream: Upstream,
     rule: Mutex<Rule>,
     requests: Mutex<Vec<ApiRequest>>,
-    /// Kept open even when their threads have ended.
+    /// The connections are stored so that they stay open after their threads end.
     connections: Mutex<Vec<Arc<TcpStream>>>,
     is_closed: AtomicBool,
 }
 
-/// Plain HTTP, as the edge platforms' proxies are, with one request to a connection.
+/// The proxy speaks plain HTTP, as the edge platforms' API proxies do, with one request per
+/// connection.
 pub struct ApiProxy {
     listener: TcpListener,
     shared: Arc<Shared>,
@@ -119,7 +71,7 @@ impl ApiProxy {
         Self { listener, shared }
     }
 
-    /// Decides on requests from now on, held ones included.
+    /// Sets the rule that decides what happens to each request from now on, including held ones.
     pub fn set_rule(&self, rule: impl FnMut(&mut ApiRequest) -> Verdict + Send + 'static) {
         *self.shared.rule.lock().unwrap() = Box::new(rule);
     }
@@ -135,7 +87,8 @@ impl ApiProxy {
         }
     }
 
-    /// How many such requests have come, as the agent sent them.
+    /// Counts the matching requests so far, as the agent sent them and before the rule changed
+    /// them.
     pub fn count(&self, wanted: impl Fn(&ApiRequest) -> bool) -> usize {
         self.shared.requests.lock().unwrap().iter().filter(|request| wanted(request)).count()
     }
@@ -144,9 +97,9 @@ impl ApiProxy {
         self.shared.requests.lock().unwrap().clear();
     }
 
-    /// Waits until at least `count` such requests have come.
+    /// Waits until at least `count` matching requests have arrived.
     #[track_caller]
-    pub fn sees(&self, count: usize, wanted: impl Fn(&ApiRequest) -> bool) {
+    pub fn wait_for_requests(&self, count: usize, wanted: impl Fn(&ApiRequest) -> bool) {
         eventually(&format!("{count} such requests"), || {
             let seen = self.count(&wanted);
             if seen >= count { Ok(()) } else { Err(seen) }
@@ -167,7 +120,8 @@ impl Shared {
         let original = read_request(client)?;
         let mut request = original.clone();
         let mut verdict = self.rule.lock().unwrap()(&mut request);
-        // Only now, so that a scenario which has seen a request knows what became of it.
+        // The request is recorded after the rule has run, so a scenario that sees it knows which
+        // rule applied.
         self.requests.lock().unwrap().push(original);
         while matches!(verdict, Verdict::Hold) && !self.is_closed.load(Ordering::Relaxed) {
             thread::sleep(Duration::from_millis(20));
@@ -192,42 +146,4 @@ impl Shared {
     fn forward(&self, request: ApiRequest) -> io::Result<impl Read> {
         self.upstream.send(request, "1.1")
     }
-}
-
-/// The way to the real API server.
-pub(crate) struct Upstream(Arc<ClientConfig>);
-
-impl Upstream {
-    pub fn new(api_server: &ApiServer) -> Self {
-        let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_file(api_server.certificate()).unwrap()).unwrap();
-        let tls = ClientConfig::builder_with_provider(crate::api_server::crypto());
-        let tls = tls.with_safe_default_protocol_versions().unwrap();
-        Self(tls.with_root_certificates(roots).with_no_client_auth().into())
-    }
-
-    pub fn send(
-        &self,
-        mut request: ApiRequest,
-        http_version: &str,
-    ) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
-        let socket = TcpStream::connect(ApiServer::URL.trim_start_matches("https://"))?;
-        let session = ClientConnection::new(self.0.clone(), socket.peer_addr()?.ip().into());
-        let mut server = StreamOwned::new(session.unwrap(), socket);
-        request.set_header("connection", "close");
-        let headers = request.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n"));
-        let headers = String::from_iter(headers);
-        let head = format!("GET {} HTTP/{http_version}\r\n{headers}\r\n", request.target);
-        server.write_all(head.as_bytes())?;
-        Ok(server)
-    }
-}
-
-pub(crate) fn read_request(client: &TcpStream) -> io::Result<ApiRequest> {
-    let mut lines = BufReader::new(client).lines().map_while(Result::ok);
-    let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)?;
-    let headers = lines.map_while(|line| {
-        line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.into()))
-    });
-    Ok(ApiRequest { target: first.split(' ').nth(1).unwrap().into(), headers: headers.collect() })
 }

@@ -1,10 +1,10 @@
-//! A real kube-controller-manager, with the lab in the place of the scheduler and the kubelets.
+//! A real kube-controller-manager, with the lab standing in for the scheduler and the kubelets.
 
 use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use crate::{ApiServer, Process, Site, eventually, patiently};
+use crate::{ApiServer, Process, Site, eventually, eventually_with_backoff};
 
 pub struct Controllers<'a> {
     api_server: &'a ApiServer,
@@ -20,11 +20,11 @@ impl<'a> Controllers<'a> {
         command.arg("--controllers=daemonset,endpointslice,serviceaccount");
         let _manager = site.switch.spawn(program, &mut command);
         let account = "/api/v1/namespaces/default/serviceaccounts/default";
-        patiently(account, || api_server.get(account));
+        eventually_with_backoff(account, || api_server.get(account));
         Self { api_server, _manager }
     }
 
-    /// Those that are on a node or meant for it.
+    /// Returns the Pods that are bound to `node` or have an affinity for it.
     pub fn pods_of(&self, node: &str) -> Vec<Value> {
         let pods = self.api_server.get("/api/v1/pods").unwrap();
         let is_there = |pod: &&Value| {
@@ -56,7 +56,7 @@ impl<'a> Controllers<'a> {
         pod
     }
 
-    /// As a kubelet does once the pod has stopped.
+    /// Deletes a Pod at once, as a kubelet does when the pod has stopped.
     pub fn remove(&self, pod: &Value) {
         let route = format!("{}?gracePeriodSeconds=0", crate::api_server::route(pod));
         self.api_server.request("DELETE", &route, String::new()).unwrap();

@@ -1,14 +1,18 @@
-//! A whole cluster of one node: the controller manager, the scheduler and a kubelet join the site's
-//! API server. It has no kube-proxy and no DNS, and runs only in the VM.
+//! A whole one-node Kubernetes cluster, which runs only in the VM.
+//!
+//! The controller manager, the scheduler and a kubelet join the site's API server. The cluster has
+//! no kube-proxy and no DNS.
 
 use std::{env, ffi::OsStr, fs, process::Command};
 
 use rustix::mount::{MountFlags, mount};
 use serde_json::{Value, json};
 
-use crate::{Containerd, Node, Process, Site, containerd, output, patiently, sandbox::path};
+use crate::{
+    Containerd, Node, Process, Site, containerd, eventually_with_backoff, output, sandbox::path,
+};
 
-/// Only those that the scenario needs, as each one costs an emulated processor dearly.
+/// Only the controllers that the scenario needs are run, because each is expensive under emulation.
 const CONTROLLERS: &str = "--controllers=daemonset,deployment,replicaset,job,endpointslice,\
     garbagecollector,nodelifecycle,root-ca-cert-publisher,serviceaccount";
 
@@ -39,14 +43,16 @@ impl Cluster {
             start_kubelet(&node, &kubeconfig),
         ];
         let cluster = Self { _daemons, containerd, node, site };
-        patiently("the node ready", || {
+        eventually_with_backoff("the node ready", || {
             let node = cluster.get("/api/v1/nodes/n1")?;
             let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
             let is_ready = conditions.any(|c| c["type"] == "Ready" && c["status"] == "True");
             (is_ready && node["spec"]["taints"].is_null()).then_some(()).ok_or(node.to_string())
         });
         for route in ["serviceaccounts/default", "configmaps/kube-root-ca.crt"] {
-            patiently(route, || cluster.get(&format!("/api/v1/namespaces/default/{route}")));
+            eventually_with_backoff(route, || {
+                cluster.get(&format!("/api/v1/namespaces/default/{route}"))
+            });
         }
         cluster
     }
@@ -55,7 +61,7 @@ impl Cluster {
         self.site.api_server().get(route)
     }
 
-    /// A program on the node, as its administrator would start it.
+    /// Returns a command that runs on the node with the administrator's kubeconfig.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.node.command(program);
         command.env("KUBECONFIG", self.site.api_server().admin_kubeconfig());
@@ -88,7 +94,8 @@ fn start_kubelet(node: &Node, kubeconfig: &str) -> Process {
     let config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": format!("unix://{}", Containerd::socket().display()),
-        // The VM has no network, and the API server has no certificate to show.
+        // The API server has no client certificate, and open access is safe because the VM has no
+        // network.
         "authentication": { "anonymous": { "enabled": true }, "webhook": { "enabled": false } },
         "authorization": { "mode": "AlwaysAllow" },
         "resolvConf": "",

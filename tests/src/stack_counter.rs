@@ -1,14 +1,12 @@
-//! Tells from outside whether the flow cache carries a flow: the node's stack no longer sees it.
+//! Detects whether a flow is cached, by counting the packets that the node's stack forwards.
 
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
-
 use crate::{Host, eventually, output};
 
-/// Exchanges between two readings. One round is enough packets for a flow to count as busy.
+/// The number of exchanges between two readings. One round is enough for a flow to count as busy.
 const ROUND: u64 = 64;
-/// Several times as long as the agent takes to approve a busy flow.
+/// This is several times as long as the agent takes to cache a busy flow.
 const BUSY_TIME: Duration = Duration::from_millis(1500);
 
 /// Counts every packet that reaches a node's forward hook, whatever its other rules then do.
@@ -30,14 +28,10 @@ impl<'a> StackCounter<'a> {
     }
 
     pub fn packets(&self) -> u64 {
-        let list = ["-j", "list counter inet stack_counter forwarded"];
-        let printed: Value =
-            serde_json::from_str(&output(self.node.command("nft").args(list))).unwrap();
-        let mut entries = printed["nftables"].as_array().unwrap().iter();
-        entries.find_map(|entry| entry["counter"]["packets"].as_u64()).unwrap()
+        self.node.nft_counter("inet stack_counter forwarded")
     }
 
-    /// How many packets the stack forwards while `work` runs.
+    /// Returns how many packets the stack forwards while `work` runs.
     pub fn packets_during(&self, work: impl FnOnce()) -> u64 {
         let before = self.packets();
         work();
@@ -51,14 +45,19 @@ impl<'a> StackCounter<'a> {
     #[track_caller]
     pub fn warm(&self, mut exchange: impl FnMut()) {
         eventually("the flow cache take over from the stack", || {
-            match self.packets_during(|| (0..ROUND).for_each(|_| exchange())) {
-                packets if packets < ROUND / 4 => Ok(()),
+            let start = Instant::now();
+            let packets = self.packets_during(|| (0..ROUND).for_each(|_| exchange()));
+            // A cached direction takes the stack once a second, which adds up in a slow VM. One
+            // that is not cached takes it at least `ROUND` times, and so is always noticed.
+            let limit = ROUND.min(ROUND / 4 * (1 + start.elapsed().as_secs()));
+            match packets {
+                packets if packets < limit => Ok(()),
                 packets => Err(format!("{packets} packets in the stack for {ROUND} exchanges")),
             }
         });
     }
 
-    /// Repeats `exchange` for so long that the cache would take the flow if it were allowed to.
+    /// Repeats `exchange` for long enough that the cache would take the flow if it were allowed to.
     /// Returns whether the stack still saw a packet for each exchange of the last round.
     pub fn keeps_up_with(&self, mut exchange: impl FnMut()) -> bool {
         let start = Instant::now();

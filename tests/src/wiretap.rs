@@ -1,6 +1,4 @@
-//! Counts packets where they enter the switch, after all that their senders have done to them.
-
-use serde_json::Value;
+//! Counts packets as they enter the switch, after all of the sending node's NAT and encryption.
 
 use crate::{Host, Node, Site, output};
 
@@ -10,7 +8,8 @@ pub struct Wiretap<'a> {
 }
 
 impl<'a> Wiretap<'a> {
-    /// Counts what `senders` put on the wire that fits any of `matches`, in nftables' words.
+    /// Counts the packets from `senders` that satisfy any of `matches`, which are nftables
+    /// expressions.
     pub fn on(site: &'a Site, senders: &[&Node], name: &'a str, matches: &[&str]) -> Self {
         let mut script = format!("add table netdev {name}\nadd counter netdev {name} seen\n");
         for port in senders.iter().map(|node| format!("node{}", node.ipv4.octets()[3] - 10)) {
@@ -25,9 +24,6 @@ impl<'a> Wiretap<'a> {
     }
 
     pub fn packets(&self) -> u64 {
-        let list = format!("list counter netdev {} seen", self.name);
-        let printed = output(self.switch.command("nft").args(["-j", &list]));
-        let printed: Value = serde_json::from_str(&printed).unwrap();
-        printed["nftables"][1]["counter"]["packets"].as_u64().unwrap()
+        self.switch.nft_counter(&format!("netdev {} seen", self.name))
     }
 }

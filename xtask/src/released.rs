@@ -1,37 +1,38 @@
-//! Release 0.1.0, built from the repository's history for the scenarios that upgrade from it.
+//! Builds release 0.1.0 from the repository's history, for the scenarios that upgrade from it.
 
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Stdio,
 };
 
 use anyhow::{Context, ensure};
 
 use crate::{
     build,
+    scenarios::Scenarios,
     shell::{Run, cargo, command, empty_folder, step, workspace},
-    toolchain,
+    suites, toolchain,
 };
 
-/// The name of every module of scenarios that run it.
-pub const SCENARIOS: &str = "from_0_1_0::";
 const COMMIT: &str = "cf1825f0b381de567471e9ac89b3b7365d331a54";
 const VARIABLE: &str = "LAB_RELEASED_NEARSIDE";
 const BINARY: &str = "nearside-released";
-/// File, text and replacement. Cargo tells artifacts apart by version and binaries by name, so with
-/// these edits the release can be built in this tree's target folder and overwrite nothing there.
+/// Each edit is a file, a text and its replacement. Cargo tells artifacts apart by version and
+/// binaries by name, so the edited release can be built in this tree's target folder without
+/// overwriting anything.
 const EDITS: [[&str; 3]; 2] = [
     ["Cargo.toml", "\nversion = \"0.1.0\"", "\nversion = \"0.1.0+released\""],
     ["lb-userspace/Cargo.toml", "name = \"nearside\"", "name = \"nearside-released\""],
 ];
 
-/// Tells `scenarios` where the release's binary is, if its arguments select one that needs it.
-pub fn provide_to(scenarios: &mut Command) -> anyhow::Result<()> {
-    if build::selects(scenarios, SCENARIOS)? {
-        scenarios.env(VARIABLE, build::given_in(VARIABLE).unwrap_or_else(nearside)?);
+/// Returns the variable that tells the lab where the release's binary is, building the binary if
+/// necessary. Returns `None` if none of `scenarios` needs it.
+pub fn variable_for(scenarios: &Scenarios) -> anyhow::Result<Option<(&'static str, PathBuf)>> {
+    if scenarios.only(suites::FROM_0_1_0).is_empty() {
+        return Ok(None);
     }
-    Ok(())
+    Ok(Some((VARIABLE, build::given_in(VARIABLE).unwrap_or_else(nearside)?)))
 }
 
 fn nearside() -> anyhow::Result<PathBuf> {
@@ -43,8 +44,8 @@ fn nearside() -> anyhow::Result<PathBuf> {
     if !sources.exists() {
         check_out(&sources)?;
     }
-    // There are no examples. Asking for them turns on the features that `cargo test` gives the
-    // dependencies, so every dependency that the unit tests have built is used as it is.
+    // The release has no examples. `--examples` gives the dependencies the features that they have
+    // under `cargo test`, so cargo reuses those that the unit tests have built.
     let mut cargo = cargo();
     cargo.args(["build", "--bin", BINARY, "--examples", "--target-dir"]).arg(target);
     build::built_by(cargo.current_dir(sources), BINARY)

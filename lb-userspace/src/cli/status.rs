@@ -1,4 +1,5 @@
-//! `nearside status`.
+//! `nearside status`, which prints the agent's state, the use of the maps and the history of
+//! incidents.
 
 use std::collections::BTreeMap;
 
@@ -10,13 +11,15 @@ use super::{
     output::{self, Table, list, or_dash},
 };
 use crate::{
-    control::{self, AgentStatus, NoAgent, PeerStatus, PoolStatus, Request},
+    admin::{
+        control::{self, AgentStatus, NoAgent, PeerStatus, PoolStatus, Request},
+        history::{History, Incident, IncidentKind},
+    },
     datapath::{Inspector, Usage},
-    history::{Episode, History, Trouble},
-    text::Printable,
+    util::text::Printable,
 };
 
-/// False unless a healthy agent runs.
+/// Prints the status, and returns whether a healthy agent is running.
 pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool> {
     let mut agent = match control::ask::<AgentStatus>(&folders.state_dir, &Request::Status) {
         Err(error) if !error.is::<NoAgent>() => return Err(error),
@@ -24,7 +27,7 @@ pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool
     };
     let history = match &mut agent {
         Ok(agent) => std::mem::take(&mut agent.history),
-        Err(_) => History::load(&folders.state_dir).episodes().into(),
+        Err(_) => History::load(&folders.state_dir).incidents().into(),
     };
     let kernel = Inspector::of_pins(&folders.pin_dir)
         .and_then(|kernel| Ok((kernel.usage()?, kernel.counters()?)));
@@ -38,10 +41,10 @@ pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool
         let mut head = Table::default();
         match &agent {
             Ok(agent) => describe(agent, &mut head),
-            Err(absence) => head.add([&"Agent:", absence]),
+            Err(error) => head.add([&"Agent:", error]),
         }
-        if let Err(absence) = &kernel {
-            head.add([&"Kernel:", &format!("{absence:#}")]);
+        if let Err(error) = &kernel {
+            head.add([&"Kernel:", &format!("{error:#}")]);
         }
         let counted = counters.iter().filter(|(_, count)| **count > 0);
         head.add([&"Counters:", &list(counted.map(|(name, count)| format!("{name}={count}")))]);
@@ -49,9 +52,9 @@ pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool
         let problems: String =
             problems.map(|problem| format!("\n  {}", Printable(problem))).collect();
         let problems = (!problems.is_empty())
-            .then(|| format!("Latest problems, which may be mended by now:{problems}\n"));
+            .then(|| format!("Latest problems, which may have been fixed since:{problems}\n"));
         let pool = agent.as_ref().ok().and_then(|agent| peers(agent.peers.as_ref()?));
-        let parts = [Some(head.to_string()), pool, maps(usage), past(&history), problems];
+        let parts = [Some(head.to_string()), pool, maps(usage), incidents(&history), problems];
         output::text(&parts.into_iter().flatten().collect::<Vec<_>>().join("\n"))?;
     }
     Ok(agent.is_ok_and(|agent| agent.healthy))
@@ -86,8 +89,8 @@ fn describe(agent: &AgentStatus, head: &mut Table) {
 
 fn peers(pool: &PoolStatus) -> Option<String> {
     let mut table = Table::new(["PEER", "ADDRESS", "PODS", "STATE"]);
-    for PeerStatus { node, address, state, is_heeded, pods } in &pool.peers {
-        let note = if *is_heeded { "" } else { ", so the cluster speaks for it" };
+    for PeerStatus { node, address, state, is_trusted, pods } in &pool.peers {
+        let note = if *is_trusted { "" } else { ", so the cluster speaks for it" };
         table.add([node, &or_dash(address.as_ref()), pods, &format!("{}{note}", state.name())]);
     }
     (!pool.peers.is_empty()).then(|| table.to_string())
@@ -99,13 +102,13 @@ fn maps(usage: &[Usage]) -> Option<String> {
     (!usage.is_empty()).then(|| table.to_string())
 }
 
-fn past(history: &[Episode]) -> Option<String> {
+fn incidents(history: &[Incident]) -> Option<String> {
     let mut table = Table::new(["SINCE", "UNTIL", "TIMES", "WHAT"]);
-    for Episode { kind, subject, detail, since, until, times } in history {
+    for Incident { kind, subject, detail, since, until, times } in history {
         let what = match kind {
-            Trouble::Ejection => format!("backend {subject} of {detail} was out"),
-            Trouble::NoBackend => format!("{detail} had no backend at {subject}"),
-            Trouble::SourceLost => format!("{subject} was lost: {detail}"),
+            IncidentKind::Ejection => format!("backend {subject} of {detail} was out"),
+            IncidentKind::NoBackend => format!("{detail} had no backend at {subject}"),
+            IncidentKind::SourceLost => format!("{subject} was lost: {detail}"),
         };
         table.add([&time(*since), &until.map_or("now".into(), time), times, &what]);
     }

@@ -1,12 +1,12 @@
-//! `nearside trace`.
+//! `nearside trace`, which prints each choice of a backend, refusal and drop as it happens.
 
 use super::{
     flags::{Output, Trace},
     output::{self, or_dash},
 };
 use crate::{
-    control::{Connection, Request, Traced},
-    text::{Printable, printable_json},
+    admin::control::{Connection, Request, TraceLine},
+    util::text::{Printable, printable_json},
 };
 
 pub fn print(Trace { listing, count }: &Trace) -> anyhow::Result<()> {
@@ -14,11 +14,12 @@ pub fn print(Trace { listing, count }: &Trace) -> anyhow::Result<()> {
         &listing.inspection.folders.state_dir,
         &Request::Trace(listing.only.clone()),
     )?;
+    // The agent's first response only confirms that tracing is on.
     agent.next::<()>()?;
     eprintln!("tracing; a line follows for each new connection, refusal and drop");
     let mut shown = 0;
     while count.is_none_or(|count| shown < count) {
-        let traced: Traced = agent.next()?;
+        let traced: TraceLine = agent.next()?;
         let line = match listing.inspection.output {
             Output::Json => printable_json(&serde_json::to_string(&traced)?),
             Output::Table => Printable(line(&traced)).to_string(),
@@ -29,8 +30,8 @@ pub fn print(Trace { listing, count }: &Trace) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn line(traced: &Traced) -> String {
-    let Traced { outcome, cause, count, .. } = traced;
+fn line(traced: &TraceLine) -> String {
+    let TraceLine { outcome, cause, count, .. } = traced;
     let time = traced.time.strftime("%T%.3f");
     let Some(frontend) = traced.frontend else {
         return format!("{time}  {count} decisions came too fast to be shown");

@@ -1,3 +1,5 @@
+//! How labels place nodes in pools and tiers.
+
 use super::{Name, Node, Tier};
 
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
@@ -9,20 +11,13 @@ pub const DEFAULT_POOL_LABELS: [&str; 4] = [
     "apps.kubeedge.io/belonging-to",
 ];
 
-pub fn is_label_key(text: &str) -> bool {
-    let is_word = |part: &str| {
-        !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    text.splitn(2, '/').all(is_word)
-}
-
 /// Which node this is, and how labels put nodes in tiers.
 #[derive(Clone, Debug)]
 pub struct Topology {
     pub node: Name,
-    /// What imported slices call this cluster.
+    /// The name by which imported slices refer to this cluster.
     pub cluster: Option<Box<str>>,
-    /// A node's pool is the value of the first of these that it has.
+    /// A node's pool is the value of the first of these labels that the node has.
     pub pool_labels: Vec<String>,
 }
 
@@ -31,7 +26,7 @@ impl Topology {
         self.pool_labels.iter().find_map(|key| node.label(key))
     }
 
-    /// Label selectors, of which every other node in `own`'s `tier` matches at least one.
+    /// The label selectors to watch for a tier. Every other node in that tier matches at least one.
     pub fn selectors(&self, tier: &Tier, own: &Node) -> Vec<String> {
         let equal = |(key, value): (&str, &str)| format!("{key}={value}");
         let shared = |key: &str| Some(equal((key, own.label(key)?)));
@@ -50,13 +45,5 @@ impl Topology {
                 Vec::new()
             }
         }
-    }
-}
-
-impl Node {
-    /// The label that a tier names, as this node spells it, and its value.
-    pub fn label_in_any_case(&self, key: &str) -> Option<(&str, &str)> {
-        let loosely = || self.labels.iter().find(|(other, _)| other.eq_ignore_ascii_case(key));
-        self.labels.get_key_value(key).or_else(loosely).map(|(key, value)| (&**key, &**value))
     }
 }

@@ -1,4 +1,5 @@
-//! The pool's socket and thread. A long pass over the maps must not make this node look dead.
+//! Runs the peers' protocol on a UDP socket. It has a thread of its own, so that a long update of
+//! the maps cannot make this node look dead to its peers.
 
 use std::{
     collections::BTreeMap,
@@ -17,26 +18,28 @@ use socket2::{Domain, Socket, Type};
 use tokio::{net::UdpSocket, sync::watch, time::sleep_until};
 
 use super::{
-    Own, PeerState, View,
-    dealings::{Action, Dealings},
+    LocalState, PeerState, View,
     keys::KeyFile,
-    wire::{LARGEST_DATAGRAM, NodeId, Rejection},
+    protocol::{Action, PeerProtocol},
+    wire::{MAX_DATAGRAM_BYTES, NodeId, Rejection},
 };
 use crate::{
-    announce::Announcer,
     cluster::Name,
+    health::{Reply, dial},
+    peers::l2_announce::Announcer,
     plan::Target,
-    probe::{Reply, dial},
 };
 
-const KEY_GAP: Duration = Duration::from_secs(2);
-/// Room for every peer's record at once, as after a partition.
+const KEY_RELOAD_INTERVAL: Duration = Duration::from_secs(2);
+/// The buffer is large enough for every peer's record to arrive at once, as happens when a
+/// partition heals.
 const RECEIVE_BUFFER: usize = 1 << 20;
 
 type Rejections = Arc<Mutex<BTreeMap<Rejection, u64>>>;
 
+/// The agent's handle to the peers' thread.
 pub struct Link {
-    own: watch::Sender<Own>,
+    own: watch::Sender<LocalState>,
     pub view: watch::Receiver<View>,
     rejections: Rejections,
     thread: thread::JoinHandle<()>,
@@ -56,28 +59,28 @@ impl Link {
             let _context = runtime.enter();
             UdpSocket::from_std(socket.into())?
         };
-        let ((own, news), (sender, view)) =
-            (watch::channel(Own::default()), watch::channel(View::default()));
+        let ((own, own_updates), (sender, view)) =
+            (watch::channel(LocalState::default()), watch::channel(View::default()));
         let rejections = Rejections::default();
         let counts = rejections.clone();
         let thread = thread::Builder::new().name("peers".into()).spawn(move || {
-            let dealings = Dealings::new(node.clone(), keys, fastrand::u64(..), Instant::now());
+            let protocol = PeerProtocol::new(node.clone(), keys, fastrand::u64(..), Instant::now());
             let announcer = Announcer::default();
             let worker = Worker {
                 node,
-                dealings,
+                protocol,
                 socket,
                 port,
                 announcer,
                 view: sender,
                 rejections: counts,
             };
-            runtime.block_on(worker.run(news, key_file));
+            runtime.block_on(worker.run(own_updates, key_file));
         })?;
         Ok(Self { own, view, rejections, thread })
     }
 
-    pub fn set_own(&self, own: Own) {
+    pub fn set_own(&self, own: LocalState) {
         self.own.send_if_modified(|old| std::mem::replace(old, own) != *old);
     }
 
@@ -86,7 +89,8 @@ impl Link {
         Rejection::ALL.map(|cause| (cause.name(), counts.get(&cause).copied().unwrap_or(0)))
     }
 
-    /// Hands its addresses over, so that no one has to wait for it to be missed.
+    /// Withdraws this node's bids and stops the thread, so that the peers take over its addresses
+    /// at once instead of after a timeout.
     pub fn leave(self) {
         drop(self.own);
         let _ = self.thread.join();
@@ -106,7 +110,7 @@ fn bind(ip: IpAddr, port: u16) -> io::Result<Socket> {
 
 struct Worker {
     node: Name,
-    dealings: Dealings,
+    protocol: PeerProtocol,
     socket: UdpSocket,
     port: u16,
     announcer: Announcer,
@@ -115,48 +119,50 @@ struct Worker {
 }
 
 impl Worker {
-    async fn run(mut self, mut news: watch::Receiver<Own>, mut key_file: KeyFile) {
-        let (mut buffer, mut knocks) = ([0; LARGEST_DATAGRAM + 1], FuturesUnordered::new());
-        let (mut own, mut keys_due, port) = (Own::default(), Instant::now() + KEY_GAP, self.port);
+    async fn run(mut self, mut own_updates: watch::Receiver<LocalState>, mut key_file: KeyFile) {
+        let (mut buffer, mut tcp_probes) = ([0; MAX_DATAGRAM_BYTES + 1], FuturesUnordered::new());
+        let (mut own, mut keys_due, port) =
+            (LocalState::default(), Instant::now() + KEY_RELOAD_INTERVAL, self.port);
         loop {
             let timer =
-                self.dealings.next_timer(Instant::now()).map_or(keys_due, |due| due.min(keys_due));
+                self.protocol.next_timer(Instant::now()).map_or(keys_due, |due| due.min(keys_due));
             tokio::select! {
-                changed = news.changed() => {
+                changed = own_updates.changed() => {
                     if changed.is_err() {
                         break;
                     }
-                    own = news.borrow_and_update().clone();
-                    self.dealings.set_own(&own, Instant::now());
+                    own = own_updates.borrow_and_update().clone();
+                    self.protocol.set_own(&own, Instant::now());
                 }
                 Ok((length, from)) = self.socket.recv_from(&mut buffer) => {
-                    self.dealings.receive(from.ip().to_canonical(), &buffer[..length]);
+                    self.protocol.receive(from.ip().to_canonical(), &buffer[..length]);
                 }
-                Some(answered) = knocks.next() => {
-                    Option::into_iter(answered).for_each(|node| self.dealings.kernel_answered(node));
+                Some(answered) = tcp_probes.next() => {
+                    Option::into_iter(answered).for_each(|node| self.protocol.kernel_answered(node));
                 }
                 () = self.announcer.serve() => {}
                 () = sleep_until(timer.into()) => {}
             }
             if keys_due <= Instant::now() {
-                keys_due = Instant::now() + KEY_GAP;
-                key_file.reread().into_iter().for_each(|keys| self.dealings.keys = keys);
+                keys_due = Instant::now() + KEY_RELOAD_INTERVAL;
+                key_file.reload().into_iter().for_each(|keys| self.protocol.keys = keys);
             }
-            knocks.extend(self.step(&own).into_iter().map(|(node, ip)| knock(node, ip, port)));
+            tcp_probes
+                .extend(self.step(&own).into_iter().map(|(node, ip)| tcp_probe(node, ip, port)));
         }
         own.shortfalls.clear();
-        self.dealings.set_own(&own, Instant::now());
+        self.protocol.set_own(&own, Instant::now());
         self.step(&own);
     }
 
-    /// Returns whom to knock at.
-    fn step(&mut self, own: &Own) -> Vec<(NodeId, IpAddr)> {
-        if let Some(view) = self.dealings.advance(Instant::now()) {
+    /// Advances the protocol and sends its datagrams. Returns the peers that need a TCP probe.
+    fn step(&mut self, own: &LocalState) -> Vec<(NodeId, IpAddr)> {
+        if let Some(view) = self.protocol.advance(Instant::now()) {
             let held = own.places.iter().filter(|(ip, _)| {
                 view.holders.get(ip).is_some_and(|holder| holder.as_ref() == Some(&self.node))
             });
             self.announcer.hold(held.map(|(&ip, &place)| (ip, place)).collect());
-            if may_have_misled_clients(&self.view.borrow(), &view) {
+            if may_have_had_a_second_holder(&self.view.borrow(), &view) {
                 self.announcer.repeat();
             }
             self.view.send_if_modified(|old| std::mem::replace(old, view) != *old);
@@ -164,31 +170,34 @@ impl Worker {
         self.rejections
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .clone_from(&self.dealings.rejections);
-        let mut knocks = Vec::new();
-        for action in self.dealings.actions.drain(..) {
+            .clone_from(&self.protocol.rejections);
+        let mut tcp_probes = Vec::new();
+        for action in self.protocol.actions.drain(..) {
             match action {
-                // What is lost is sent again, and a peer that stays out of reach is reported.
+                // An error is ignored. The protocol resends what is lost, and reports a peer that
+                // stays unreachable.
                 Action::Send(ip, datagram) => {
                     let socket = socket2::SockRef::from(&self.socket);
                     _ = socket.send_to(&datagram, &SocketAddr::new(ip, self.port).into());
                 }
-                Action::Knock(node, ip) => knocks.push((node, ip)),
+                Action::TcpProbe(node, ip) => tcp_probes.push((node, ip)),
             }
         }
-        knocks
+        tcp_probes
     }
 }
 
-/// A peer that is back, or has let go of an address, may have been answering for one of ours.
-fn may_have_misled_clients(before: &View, now: &View) -> bool {
+/// Whether a peer has just become alive or has given up an address. Such a peer may have been
+/// answering for an address that this node holds.
+fn may_have_had_a_second_holder(before: &View, now: &View) -> bool {
     now.peers.iter().filter(|(_, peer)| peer.state == PeerState::Alive).any(|(name, peer)| {
         let earlier = before.peers.get(name).filter(|earlier| earlier.state == PeerState::Alive);
         earlier.is_none_or(|earlier| !earlier.held.is_subset(&peer.held))
     })
 }
 
-async fn knock(node: NodeId, ip: IpAddr, port: u16) -> Option<NodeId> {
+/// Returns `node` if its kernel answers a TCP connection attempt, even with a refusal.
+async fn tcp_probe(node: NodeId, ip: IpAddr, port: u16) -> Option<NodeId> {
     let target = Target { address: Address::new(ip, port, Protocol::Tcp), ..Target::default() };
     matches!(dial(target).await, Reply::Refuses | Reply::Answers).then_some(node)
 }

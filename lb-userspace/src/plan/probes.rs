@@ -1,10 +1,10 @@
-//! Which address to probe to learn about a backend.
+//! Decides which address to probe in order to learn a backend's health.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use lb_common::{Address, Protocol};
 
-use super::{Planner, tiers::Vantage};
+use super::{Planner, tiers::TierMatcher};
 use crate::cluster::{BackendHealth, Endpoint, Port, Slice, State, Tier};
 
 const DNS_PORT: u16 = 53;
@@ -12,9 +12,9 @@ const DNS_PORT: u16 = 53;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target {
     pub address: Address,
-    /// Network policy never keeps a node from its own pods.
+    /// Whether the pod is on this node, in which case no network policy can block the probe.
     pub is_local: bool,
-    /// It serves port 53, so it can be asked something even over UDP.
+    /// Whether the Service port is UDP 53, so that a DNS query can serve as the probe.
     pub is_dns: bool,
 }
 
@@ -25,7 +25,8 @@ impl Target {
     }
 }
 
-/// The port whose fate `port` shares. Silence proves nothing about UDP, so TCP stands in for it.
+/// The port to probe for `port`. A silent UDP port may be healthy, so a TCP port of the same pod
+/// is probed in its place if there is one.
 pub(super) fn probed_port<'a>(slice: &'a Slice, port: &'a Port) -> &'a Port {
     let tcp = slice.ports.iter().filter(|other| other.protocol == Protocol::Tcp);
     match port.protocol {
@@ -37,9 +38,9 @@ pub(super) fn probed_port<'a>(slice: &'a Slice, port: &'a Port) -> &'a Port {
 }
 
 /// Whether the endpoint is in this pool, on a node that the control plane has lost.
-pub(super) fn is_out_of_sight(state: &State, vantage: &Vantage, endpoint: &Endpoint) -> bool {
+pub(super) fn is_on_a_lost_node(state: &State, matcher: &TierMatcher, endpoint: &Endpoint) -> bool {
     let node = endpoint.node_name().and_then(|name| state.node(name));
-    node.is_some_and(|node| node.is_unreachable) && vantage.contains(&Tier::Pool, endpoint)
+    node.is_some_and(|node| node.is_unreachable) && matcher.contains(&Tier::Pool, endpoint)
 }
 
 pub(super) fn target(
@@ -56,7 +57,8 @@ pub(super) fn target(
 }
 
 impl Planner {
-    /// Leaves out what is no endpoint's, is SCTP, or has its health ignored. It reads every slice.
+    /// The probe target for each of `backends`, found by reading every slice. There is none for an
+    /// address that is no endpoint, for SCTP, or for a Service whose health is ignored.
     pub fn targets(
         &self,
         state: &State,
@@ -76,7 +78,7 @@ impl Planner {
                 if let Some(target) = target(state, slice, endpoint, port)
                     && backends.contains(&backend)
                 {
-                    // The least, so that the order of the slices does not matter.
+                    // The smallest target is kept, so that the order of the slices does not matter.
                     let chosen = targets.entry(backend).or_insert(target);
                     *chosen = target.min(*chosen);
                 }
@@ -85,13 +87,15 @@ impl Planner {
         targets
     }
 
-    /// What stays in use only while it passes probes. Ready endpoints are among them, so that they
-    /// have passed one by the time that the cluster gives them up.
-    pub fn to_vouch_for(&self, state: &State) -> BTreeSet<Target> {
-        let vantage = Vantage::new(state, &self.topology);
+    /// The endpoints on lost nodes that stay in use for as long as they pass probes. Ready ones are
+    /// included, so that they have passed a probe by the time the cluster marks them as not ready.
+    pub fn targets_on_lost_nodes(&self, state: &State) -> BTreeSet<Target> {
+        let matcher = TierMatcher::new(state, &self.topology);
         let mut targets = BTreeSet::new();
-        for slice in state.trusting().flat_map(|service| state.slices_of(&service.name)) {
-            for endpoint in slice.endpoints.iter().filter(|e| is_out_of_sight(state, &vantage, e)) {
+        for slice in state.with_trusted_health().flat_map(|service| state.slices_of(&service.name))
+        {
+            for endpoint in slice.endpoints.iter().filter(|e| is_on_a_lost_node(state, &matcher, e))
+            {
                 let ports = slice.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
                 targets.extend(ports.filter_map(|port| target(state, slice, endpoint, port)));
             }

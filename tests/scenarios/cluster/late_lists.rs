@@ -1,28 +1,20 @@
 //! An agent that starts while part of the cluster state is slow to arrive.
 
-use std::thread;
+use std::time::Duration;
 
-use nearside_lab::{ApiProxy, Host, Verdict, at, node};
+use nearside_lab::{ApiProxy, Host, Verdict, at, node, repeat_during};
 
 use super::watches::behind_a_proxy;
-use crate::{TARGET, V};
+use crate::{TARGET_PORT, VIP};
 
-/// Runs `story` while `client` keeps dialling V, where only `allowed` may answer.
-fn under_load(client: &Host, allowed: &[&str], story: impl FnOnce()) {
-    thread::scope(|scope| {
-        // Dropped when the story ends, even by a panic.
-        let (_running, ended) = std::sync::mpsc::channel::<()>();
-        scope.spawn(move || {
-            loop {
-                let answer = client.ask(at(V)).expect("no request fails");
-                assert!(allowed.contains(&answer.as_str()), "{answer} answered");
-                if ended.try_recv() == Err(std::sync::mpsc::TryRecvError::Disconnected) {
-                    break;
-                }
-            }
-        });
-        story();
-    });
+/// Runs `work` while `client` keeps connecting to `VIP`, where only the `allowed` backends may
+/// answer.
+fn under_load(client: &Host, allowed: &[&str], work: impl FnOnce()) {
+    let ask = || {
+        let answer = client.ask(at(VIP)).expect("no request fails");
+        assert!(allowed.contains(&answer.as_str()), "{answer} answered");
+    };
+    repeat_during(Duration::ZERO, [ask], |_| work());
 }
 
 #[test]
@@ -31,9 +23,10 @@ fn no_request_fails_while_a_restarted_agent_waits_for_a_second_slice() {
     // The first slice alone would refuse every request.
     stage.site.apply(stage.service.slice(&[&stage.b]).named("second"));
     stage.site.apply(stage.service.slice(&[]));
-    stage.client.reaches(at(V), &["b"]);
+    stage.client.reaches(at(VIP), &["b"]);
 
-    // `kubernetes` and the Service's first slices make one page, and `second` the next.
+    // With this limit the first page holds `kubernetes` and the Service's first slices, and the
+    // second page, which is held back, has `second`.
     proxy.set_rule(|request| {
         request.set_parameter("limit", "3");
         match request.lists("endpointslices") && request.target.contains("continue=") {
@@ -45,13 +38,13 @@ fn no_request_fails_while_a_restarted_agent_waits_for_a_second_slice() {
         drop(stage.node.take_agent());
         proxy.forget_requests();
         stage.node.launch_agent(stage.node.agent_command().args(ApiProxy::FLAGS));
-        proxy.sees(1, |request| request.target.contains("continue="));
-        proxy.sees(6, |request| request.is_watch());
-        stage.client.reaches(at(V), &["b"]);
+        proxy.wait_for_requests(1, |request| request.target.contains("continue="));
+        proxy.wait_for_requests(6, |request| request.is_watch());
+        stage.client.reaches(at(VIP), &["b"]);
 
         proxy.pass_all();
         stage.site.apply(stage.service.slice(&[&stage.a]));
-        stage.client.reaches(at(V), &["a", "b"]);
+        stage.client.reaches(at(VIP), &["a", "b"]);
     });
 }
 
@@ -59,12 +52,12 @@ fn no_request_fails_while_a_restarted_agent_waits_for_a_second_slice() {
 fn no_request_leaves_a_strict_pool_while_node_labels_arrive_after_the_slices() {
     let (mut stage, proxy) = behind_a_proxy();
     let [near, far] = ["near", "far"].map(|name| stage.site.bare_node(name));
-    let _servers = [&near, &far].map(|node| node.serve(TARGET));
+    let _servers = [&near, &far].map(|node| node.serve(TARGET_PORT));
     stage.site.apply(node("near", &[("nearside/pool", "shop")]));
     stage.site.apply(node("far", &[("nearside/pool", "plant")]));
     stage.site.apply(&stage.service.clone().annotated("nearside/locality", "pool"));
     stage.site.apply(stage.service.slice(&[&near, &far]));
-    stage.client.reaches(at(V), &["near"]);
+    stage.client.reaches(at(VIP), &["near"]);
 
     let hold = |part: &'static str| {
         proxy.set_rule(move |request| {
@@ -79,17 +72,17 @@ fn no_request_leaves_a_strict_pool_while_node_labels_arrive_after_the_slices() {
         proxy.forget_requests();
         hold("fieldSelector");
         stage.node.launch_agent(stage.node.agent_command().args(ApiProxy::FLAGS));
-        proxy.sees(1, |request| request.watches("endpointslices"));
-        proxy.sees(1, |request| request.watches("services"));
-        stage.client.reaches(at(V), &["near"]);
+        proxy.wait_for_requests(1, |request| request.watches("endpointslices"));
+        proxy.wait_for_requests(1, |request| request.watches("services"));
+        stage.client.reaches(at(VIP), &["near"]);
 
-        // This Node's labels come first, and those of the rest of its pool later.
+        // This Node's labels arrive first, and those of the rest of its pool later.
         hold("labelSelector");
-        proxy.sees(1, |request| request.watches("nodes"));
-        stage.client.reaches(at(V), &["near"]);
+        proxy.wait_for_requests(1, |request| request.watches("nodes"));
+        stage.client.reaches(at(VIP), &["near"]);
 
         proxy.pass_all();
         stage.site.apply(stage.service.slice(&[&stage.a, &near, &far]));
-        stage.client.reaches(at(V), &["a", "near"]);
+        stage.client.reaches(at(VIP), &["a", "near"]);
     });
 }

@@ -1,11 +1,11 @@
-//! Addresses of the Service ranges that no Service answers at.
+//! Traffic to addresses in the Service CIDRs that belong to no Service.
 
 use std::{io::ErrorKind, net::SocketAddr, time::Duration};
 
 use nearside_lab::{Host, Server, Service, Site, Wiretap, at, eventually, eventually_eq, output};
 use serde_json::{Value, json};
 
-use crate::{Stage, TARGET, V, V6};
+use crate::{Stage, TARGET_PORT, VIP, VIP6};
 
 const FREE: [&str; 2] = ["10.96.7.7:80", "[fd00:96::777]:80"];
 const UNLISTED: [&str; 2] = ["10.96.0.80:81", "[fd00:96::80]:81"];
@@ -25,7 +25,7 @@ fn from_every_client(stage: &Stage, addresses: &[&str], check: impl Fn(&Host, So
 fn is_refused(client: &Host, address: SocketAddr) {
     client.is_refused(address);
     let by_udp = || {
-        let socket = client.passing_udp(address, POLL_TIMEOUT);
+        let socket = client.transient_udp(address, POLL_TIMEOUT);
         socket.connect(address)?;
         // A datagram that the sender's own netfilter rejects fails at once, ahead of the ICMP error.
         match socket.ask() {
@@ -38,11 +38,12 @@ fn is_refused(client: &Host, address: SocketAddr) {
 
 fn is_answered_by_b(client: &Host, address: SocketAddr) {
     client.reaches(address, &["b"]);
-    let by_udp = || client.passing_udp(address, POLL_TIMEOUT).ask_at(address).ok();
+    let by_udp = || client.transient_udp(address, POLL_TIMEOUT).ask_at(address).ok();
     eventually_eq(by_udp, Some(("b".into(), address)));
 }
 
-/// Once the node has learnt to refuse `addresses`, no attempt at them may leave it.
+/// Waits until the node refuses `addresses`, and then checks that no packet for them leaves the
+/// node.
 fn are_refused_on_the_node(stage: &Stage, addresses: &[&str]) {
     from_every_client(stage, addresses, is_refused);
     let leaks = Wiretap::on(&stage.site, &[&stage.node], "leaks", &TO_THE_RANGES);
@@ -61,13 +62,13 @@ fn answer_at_the_gateway(site: &Site, addresses: &[&str]) -> [Server; 2] {
 
 fn reaches_the_gateway(client: &Host, address: SocketAddr) {
     client.reaches(address, &["gateway"]);
-    let by_udp = || client.passing_udp(address, POLL_TIMEOUT).ask_at(address).ok();
+    let by_udp = || client.transient_udp(address, POLL_TIMEOUT).ask_at(address).ok();
     eventually_eq(|| by_udp().map(|(name, _)| name), Some("gateway".into()));
 }
 
-/// A Service at the addresses of `FREE`.
+/// Returns a Service whose ClusterIPs are the addresses in `FREE`.
 fn other_service() -> Service {
-    Service::new("other", "10.96.7.7,fd00:96::777").tcp(80, TARGET).udp(80, TARGET)
+    Service::new("other", "10.96.7.7,fd00:96::777").tcp(80, TARGET_PORT).udp(80, TARGET_PORT)
 }
 
 fn give_b_to_the_other_service(stage: &Stage) {
@@ -81,7 +82,7 @@ fn labelled_for(proxy: &str, service: &Service) -> Value {
     service
 }
 
-/// A stage whose agent knows the API server's ranges.
+/// Returns a stage whose agent has learnt the Service CIDRs from the API server.
 fn refusing_stage() -> Stage {
     let stage = Stage::on(Site::with_api_server());
     stage.set_backends(&[&stage.a]);
@@ -99,7 +100,7 @@ fn unlisted_ports_and_free_addresses_are_refused_on_the_node_after_an_offline_st
     stage.node.wipe_datapath();
     stage.node.start_agent(&[]);
     are_refused_on_the_node(&stage, &[FREE, UNLISTED].concat());
-    from_every_client(&stage, &[V, V6], |client, address| client.reaches(address, &["a"]));
+    from_every_client(&stage, &[VIP, VIP6], |client, address| client.reaches(address, &["a"]));
 }
 
 #[test]
@@ -145,7 +146,7 @@ fn a_deleted_service_is_refused_despite_kube_proxys_old_iptables_rules() {
     a_deleted_service_is_refused_despite_the_old_rules_of("iptables");
 }
 
-/// As an operator or another proxy would, at the usual priority.
+/// Adds DNAT rules at the usual priority, as an operator or another service proxy would.
 fn translate_free_addresses_to_b(stage: &Stage) {
     let mut script = String::from("add table inet theirs\n");
     for hook in ["prerouting", "output"] {
@@ -154,7 +155,7 @@ fn translate_free_addresses_to_b(stage: &Stage) {
         for (family, (free, b)) in
             ["ip", "ip6"].into_iter().zip(FREE.into_iter().zip(stage.b.addresses()))
         {
-            let (free, b) = (at(free).ip(), SocketAddr::new(b, TARGET));
+            let (free, b) = (at(free).ip(), SocketAddr::new(b, TARGET_PORT));
             script += &format!(
                 "add rule inet theirs {hook} {family} daddr {free} meta l4proto {{ tcp, udp }} dnat {family} to {b}\n"
             );
@@ -194,11 +195,12 @@ fn under_a_service_proxy_name_nothing_is_refused_and_kube_proxys_services_work()
 
     stage.site.apply(&other_service());
     give_b_to_the_other_service(&stage);
-    // In nftables mode, it would itself drop every address of the ranges that it does not serve.
+    // This uses iptables mode, because in nftables mode kube-proxy itself drops every address in
+    // the Service CIDRs that it does not serve.
     let _kube_proxy =
         stage.node.spawn("kube-proxy", &mut stage.node.kube_proxy_command(&stage.site, "iptables"));
     from_every_client(&stage, &FREE, is_answered_by_b);
-    from_every_client(&stage, &[V, V6], |client, address| client.reaches(address, &["a"]));
+    from_every_client(&stage, &[VIP, VIP6], |client, address| client.reaches(address, &["a"]));
 }
 
 mod from_0_1_0 {
@@ -207,7 +209,7 @@ mod from_0_1_0 {
     use super::*;
 
     #[test]
-    fn a_snapshot_with_service_cidrs_opens_in_the_release_and_the_releases_opens_here() {
+    fn snapshots_with_service_cidrs_are_compatible_with_the_old_release_both_ways() {
         let released = env::var_os("LAB_RELEASED_NEARSIDE").expect("`cargo xtask test` builds it");
         let mut stage = Stage::on(Site::with_api_server());
         let snapshot = stage.node.state_dir().join("snapshot");
@@ -223,8 +225,8 @@ mod from_0_1_0 {
             has_ranges().unwrap().then_some(()).ok_or(())
         });
         let serves_from_the_snapshot = |stage: &Stage| {
-            stage.node.logs(&["serving 2 Services", "from the snapshot"]);
-            [V, V6].into_iter().for_each(|address| stage.client.reaches(at(address), &["a"]));
+            stage.node.wait_for_log(&["serving 2 Services", "from the snapshot"]);
+            [VIP, VIP6].into_iter().for_each(|address| stage.client.reaches(at(address), &["a"]));
         };
 
         stage.node.wipe_datapath();

@@ -1,4 +1,4 @@
-//! Stand-ins for the edge platforms' API proxies, on a node's loopback and before the real server.
+//! Stand-ins for the edge platforms' API proxies, which listen on each node's loopback.
 
 mod meta_server;
 mod yurt_hub;
@@ -20,10 +20,10 @@ use socket2::SockRef;
 
 use crate::{
     ApiRequest, Host,
-    api_proxy::{Upstream, read_request},
+    api_request::{Upstream, read_request},
 };
 
-const POLL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Platform {
@@ -32,7 +32,7 @@ pub enum Platform {
 }
 
 impl Platform {
-    /// The one that `LAB_PLATFORM` puts every site behind.
+    /// Returns the platform that `LAB_PLATFORM` names, which every site of this run is then behind.
     pub(crate) fn of_this_run() -> Option<Self> {
         let name = std::env::var("LAB_PLATFORM").ok()?;
         let known = [Self::YurtHub, Self::MetaServer].into_iter();
@@ -55,22 +55,28 @@ pub struct PlatformProxy {
 struct Shared {
     upstream: Upstream,
     is_online: AtomicBool,
-    /// Watches end when this changes.
-    era: AtomicUsize,
+    /// Incrementing this ends all open watches.
+    watch_generation: AtomicUsize,
     watches_begun: AtomicUsize,
-    /// By resource, and then by namespace and name.
+    /// The cached objects, keyed by resource and then by namespace and name.
     store: Mutex<BTreeMap<String, BTreeMap<String, Value>>>,
-    /// By resource, the selectors of the one list that YurtHub caches.
+    /// For each resource, the selectors of the one list that YurtHub caches.
     cached_selectors: Mutex<BTreeMap<String, [String; 2]>>,
 }
 
 impl PlatformProxy {
     pub(crate) fn start(platform: Platform, node: &Host, upstream: Upstream) -> Self {
         let listener = node.within(|| TcpListener::bind(platform.address())).unwrap();
-        let (era, watches_begun, store, cached_selectors) = Default::default();
+        let (watch_generation, watches_begun, store, cached_selectors) = Default::default();
         let is_online = AtomicBool::new(true);
-        let shared =
-            Arc::new(Shared { upstream, is_online, era, watches_begun, store, cached_selectors });
+        let shared = Arc::new(Shared {
+            upstream,
+            is_online,
+            watch_generation,
+            watches_begun,
+            store,
+            cached_selectors,
+        });
         let (accepting, state) = (listener.try_clone().unwrap(), shared.clone());
         thread::spawn(move || {
             while let Ok((client, _)) = accepting.accept() {
@@ -87,14 +93,14 @@ impl PlatformProxy {
         Self { listener, shared }
     }
 
-    /// Open watches stay, and hear nothing more.
+    /// Cuts the link to the API server. Open watches stay open, but get no more events.
     pub fn go_offline(&self) {
         self.shared.is_online.store(false, Relaxed);
     }
 
     pub fn go_online(&self) {
         self.shared.is_online.store(true, Relaxed);
-        self.shared.era.fetch_add(1, Relaxed);
+        self.shared.watch_generation.fetch_add(1, Relaxed);
     }
 
     pub fn lose_store(&self) {
@@ -108,7 +114,7 @@ impl PlatformProxy {
 
 impl Drop for PlatformProxy {
     fn drop(&mut self) {
-        self.shared.era.fetch_add(1, Relaxed);
+        self.shared.watch_generation.fetch_add(1, Relaxed);
         let _ = SockRef::from(&self.listener).shutdown(Shutdown::Both);
     }
 }
@@ -118,7 +124,7 @@ struct Exchange<'a> {
     shared: &'a Shared,
     client: &'a TcpStream,
     request: ApiRequest,
-    era: usize,
+    watch_generation: usize,
     due: Instant,
 }
 
@@ -132,7 +138,7 @@ impl<'a> Exchange<'a> {
             shared,
             client,
             request,
-            era: shared.era.load(Relaxed),
+            watch_generation: shared.watch_generation.load(Relaxed),
             due: Instant::now() + term,
         })
     }
@@ -159,12 +165,13 @@ impl<'a> Exchange<'a> {
         });
     }
 
-    /// The head of the API server's answer, and the rest of it.
+    /// Forwards a request to the API server, and returns the response's head and a reader for its
+    /// body.
     fn ask(&self, request: &ApiRequest) -> io::Result<(String, impl BufRead + use<>)> {
         let mut answer = BufReader::new(self.shared.upstream.send(request.clone(), "1.0")?);
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") && answer.read_line(&mut head)? > 0 {}
-        answer.get_ref().sock.set_read_timeout(request.is_watch().then_some(POLL))?;
+        answer.get_ref().sock.set_read_timeout(request.is_watch().then_some(POLL_INTERVAL))?;
         Ok((head, answer))
     }
 
@@ -177,14 +184,16 @@ impl<'a> Exchange<'a> {
         self.client.write_all(format!("{value}\n").as_bytes())
     }
 
-    /// Passes events on while the link is up, and is then silent for the rest of the watch.
+    /// Forwards watch events while the link is up, and then stays silent until the watch times out.
     fn relay(
         &mut self,
         events: Option<impl BufRead>,
         filter: fn(&Self, &mut Value),
     ) -> io::Result<()> {
         let (mut events, mut line) = (events, Vec::new());
-        while Instant::now() < self.due && self.era == self.shared.era.load(Relaxed) {
+        while Instant::now() < self.due
+            && self.watch_generation == self.shared.watch_generation.load(Relaxed)
+        {
             let read = events.as_mut().map(|events| events.read_until(b'\n', &mut line));
             match read.filter(|_| self.is_online()) {
                 Some(Ok(1..)) => {
@@ -196,7 +205,7 @@ impl<'a> Exchange<'a> {
                 Some(_) => break,
                 None => {
                     events = None;
-                    thread::sleep(POLL);
+                    thread::sleep(POLL_INTERVAL);
                 }
             }
         }

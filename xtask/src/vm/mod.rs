@@ -26,9 +26,10 @@ use crate::{
     tools,
 };
 
-/// The last word tells the lab that it is in the VM.
+/// The parameter `nearside.vm` tells the lab that it is in the VM.
 const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off nearside.vm";
-const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+/// Under emulation, all scenarios together take most of an hour.
+const TIMEOUT: Duration = Duration::from_secs(90 * 60);
 
 pub struct Vm {
     arch: Arch,
@@ -37,7 +38,6 @@ pub struct Vm {
     command_line: String,
     modules: Vec<&'static str>,
     megabytes: u32,
-    time_limit: Duration,
     disk: Option<Disk>,
 }
 
@@ -49,8 +49,9 @@ impl Vm {
     pub fn prepare_for(arch: Arch, kernel: Option<Kernel>) -> anyhow::Result<Self> {
         ensure!(cfg!(target_arch = "x86_64"), "the test VM needs an x86-64 machine");
         tools::ensure(&[tools::BUSYBOX, tools::MODPROBE])?;
-        // The kernel hands the words that it does not know to `init.sh`, as variables.
-        let (busybox, words) = match arch {
+        // The kernel passes the parameters that it does not know to `init.sh`, as environment
+        // variables.
+        let (busybox, parameters) = match arch {
             Arch::Amd64 => {
                 tools::ensure(&[tools::QEMU])?;
                 let busybox = find("busybox").context("busybox is not on PATH")?;
@@ -67,31 +68,30 @@ impl Vm {
             arch,
             image: Image::obtain(kernel, arch)?,
             busybox,
-            command_line: format!("{COMMAND_LINE} {words}"),
+            command_line: format!("{COMMAND_LINE} {parameters}"),
             modules: Vec::new(),
             megabytes: 2048,
-            time_limit: TIME_LIMIT,
             disk: None,
         })
     }
 
-    /// Adds to the kernel's command line, as in `ipv6.disable=1`.
-    pub fn with_kernel_words(mut self, words: &[&str]) -> Self {
-        self.command_line.extend(words.iter().flat_map(|word| [" ", word]));
+    /// Adds parameters such as `ipv6.disable=1` to the kernel's command line.
+    pub fn with_kernel_parameters(mut self, parameters: &[&str]) -> Self {
+        self.command_line.extend(parameters.iter().flat_map(|parameter| [" ", parameter]));
         self
     }
 
-    /// Gives it a `/var/lib` that starts empty and is kept from one run to the next.
+    /// Gives the VM a `/var/lib` that starts empty and is kept from one boot to the next.
     pub fn with_disk(mut self) -> anyhow::Result<Self> {
         self.disk = Some(Disk::format()?);
         self.modules.extend(disk::MODULES);
-        Ok(self.with_kernel_words(&[disk::KERNEL_WORD]))
+        Ok(self.with_kernel_parameters(&[disk::KERNEL_PARAMETER]))
     }
 
-    /// Gives it the modules, memory and time for a control plane and a kubelet.
+    /// Gives the VM the modules and the memory that a control plane and a kubelet need.
     pub fn for_a_cluster(mut self) -> Self {
         self.modules.extend(modules::FOR_A_CLUSTER);
-        Self { megabytes: 6144, time_limit: 2 * TIME_LIMIT, ..self }
+        Self { megabytes: 6144, ..self }
     }
 
     /// Boots, runs `job` as root, and cuts the power. Fails unless the job succeeds.
@@ -107,7 +107,7 @@ impl Vm {
         if has_kvm {
             qemu.args(["-accel", "kvm"]);
         }
-        // With two emulated processors, both have been seen to lock up as runc starts a sandbox.
+        // Two emulated processors can lock up when runc starts a sandbox.
         let processors = if self.disk.is_some() && !has_kvm { "1" } else { "2" };
         qemu.args(["-accel", "tcg", "-smp", processors, "-m", &self.megabytes.to_string()])
             .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"])
@@ -118,7 +118,7 @@ impl Vm {
             .arg(&initramfs)
             .arg("-virtfs")
             .arg("local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap")
-            // With a shell, Ctrl-C is the guest's.
+            // With a shell, Ctrl-C goes to the guest instead of ending QEMU.
             .args([
                 "-chardev",
                 if interactive { "stdio,id=tty,signal=off" } else { "stdio,id=tty" },
@@ -127,7 +127,8 @@ impl Vm {
             .arg(format!("file,id=status,path={}", status.display()));
         qemu.args::<&[&str], _>(match self.arch {
             Arch::Amd64 => &["-serial", "chardev:status"],
-            // A Raspberry Pi 4's processor, on a board with only one serial port of its own.
+            // This is a Raspberry Pi 4's processor. The `virt` board has only one serial port, so a
+            // second is added.
             Arch::Arm64 => {
                 &["-M", "virt", "-cpu", "cortex-a72", "-device", "pci-serial,chardev=status"]
             }
@@ -138,12 +139,12 @@ impl Vm {
         }
 
         let mut qemu = qemu.spawn()?;
-        let deadline = Instant::now() + self.time_limit;
+        let deadline = Instant::now() + TIMEOUT;
         while qemu.try_wait()?.is_none() {
             if !interactive && Instant::now() > deadline {
                 qemu.kill()?;
                 qemu.wait()?;
-                bail!("the VM did not finish in {} minutes", self.time_limit.as_secs() / 60);
+                bail!("the VM did not finish in {} minutes", TIMEOUT.as_secs() / 60);
             }
             thread::sleep(Duration::from_millis(100));
         }
@@ -155,7 +156,8 @@ impl Vm {
     }
 }
 
-/// Some VMs have the device but not the processor feature behind it.
+/// Checks the CPU flags as well as `/dev/kvm`, because some VMs have the device without the
+/// feature.
 fn has_kvm() -> bool {
     let processor = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     processor.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")

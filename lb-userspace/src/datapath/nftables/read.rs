@@ -1,11 +1,11 @@
-//! Reads what the table holds and has counted. A table that is not there holds nothing.
+//! Reads the table's contents and counters. A table that does not exist reads as empty.
 
 use std::{
     collections::{BTreeSet, HashMap},
     io,
 };
 
-use lb_common::{Address, Tag};
+use lb_common::{Address, Scope, Tag};
 use libc::NFT_MSG_GETSETELEM;
 use netlink_packet_core::NLM_F_DUMP;
 
@@ -14,25 +14,27 @@ use super::{
     batch::{
         self, DATA_BYTES, ELEMENT_KEY, ELEMENT_VALUE, ELEMENTS, LIST_ELEMENT, NAME, OBJECT_DATA,
     },
+    fields::Family,
     ruleset::{self, LOST_DECISIONS, VERDICTS},
-    sets::{Family, Reader, Set, Words},
+    sets::{Reader, Set, Words},
 };
-use crate::network::netlink::{Attribute, Writer, if_there};
+use crate::network::netlink::{Attribute, Writer, none_if_missing};
 
 const COUNTER_PACKETS: u16 = 2;
-/// The element's expression, that one's data, and the packets there.
+/// The path of attributes from an element through its expression and that expression's data to the
+/// packet count.
 const ELEMENT_PACKETS: [u16; 3] = [7, 2, COUNTER_PACKETS];
 
-/// What the table has done with the first packets of a flow.
-pub struct Decision {
+/// A decision that the table has recorded for the first packets of a flow.
+pub struct TraceEvent {
     pub client: Address,
     pub frontend: Address,
     pub tag: Tag,
     pub packets: u64,
 }
 
-impl Decision {
-    /// The counter's name, unless the packet has got a backend.
+impl TraceEvent {
+    /// Returns the name of the failure's counter, or `None` if the packet got a backend.
     pub fn failure(&self) -> Option<&'static str> {
         VERDICTS
             .iter()
@@ -56,7 +58,7 @@ struct Listed<'a> {
 }
 
 impl Table {
-    pub(super) fn ask(
+    pub(super) fn query(
         &self,
         command: i32,
         flags: u16,
@@ -65,18 +67,18 @@ impl Table {
     ) -> io::Result<()> {
         let mut request = Writer::default();
         batch::message(&mut request, TABLE, command, flags, fill);
-        self.socket.ask(&request, visit)
+        self.socket.query(&request, visit)
     }
 
-    /// Visits the table's chains, rules, sets or objects.
+    /// Visits the table's chains, rules, sets or objects, depending on the command.
     fn each(&self, command: i32, mut visit: impl FnMut(Attribute)) -> io::Result<()> {
-        // Some dumps ignore the table that they are asked for.
+        // Some dumps ignore the table name in the request, and list every table's contents.
         let visit_ours = |found: Attribute| {
             if found.text(batch::TABLE) == Some(TABLE) {
                 visit(found);
             }
         };
-        if_there(self.ask(command, NLM_F_DUMP, |_| {}, visit_ours)).map(drop)
+        none_if_missing(self.query(command, NLM_F_DUMP, |_| {}, visit_ours)).map(drop)
     }
 
     pub(super) fn names(&self, command: i32, attribute: u16) -> io::Result<Vec<String>> {
@@ -85,7 +87,7 @@ impl Table {
         Ok(names)
     }
 
-    /// Visits all of a set's elements, or the one with `key`.
+    /// Visits all of a set's elements, or only the one with `key`.
     fn each_element(
         &self,
         (set, family): (Set, Family),
@@ -100,7 +102,7 @@ impl Table {
             }
         };
         let flags = if key.is_some() { 0 } else { NLM_F_DUMP };
-        let outcome = self.ask(NFT_MSG_GETSETELEM, flags, request, |answer| {
+        let outcome = self.query(NFT_MSG_GETSETELEM, flags, request, |answer| {
             for element in answer.all(ELEMENTS).flat_map(|list| list.all(LIST_ELEMENT)) {
                 let [key, value] = [ELEMENT_KEY, ELEMENT_VALUE]
                     .map(|part| element.at(&[part, DATA_BYTES]).map_or(&[][..], |data| data.0));
@@ -108,7 +110,7 @@ impl Table {
                 visit(Listed { key: Reader(key, family), value, packets });
             }
         });
-        if_there(outcome).map(drop)
+        none_if_missing(outcome).map(drop)
     }
 
     pub(super) fn map_elements(&self) -> io::Result<BTreeSet<MapElement>> {
@@ -131,15 +133,15 @@ impl Table {
         Ok(count)
     }
 
-    /// By frontend, since its last change.
+    /// Returns the number of connections to each frontend since that frontend last changed.
     pub fn connections(&self) -> io::Result<HashMap<Address, u64>> {
         let mut counts = HashMap::new();
-        for scope in [Address::INSIDE, Address::OUTSIDE] {
+        for scope in [Scope::Inside, Scope::Outside] {
             for family in Family::BOTH {
-                let set = Set::counting(&Address { scope, ..Address::default() });
+                let set = Set::counting(&Address::default().with_scope(scope));
                 self.each_element((set, family), None, |mut element| {
                     counts
-                        .insert(Address { scope, ..element.key.address()? }, element.packets)
+                        .insert(element.key.address()?.with_scope(scope), element.packets)
                         .map(drop)
                 })?;
             }
@@ -161,23 +163,24 @@ impl Table {
         Ok(ruleset::counters().map(move |name| (name, counters.get(name).copied().unwrap_or(0))))
     }
 
-    /// All that have ever found their set full.
+    /// Returns the total number of decisions that could not be recorded because their set was full.
     pub fn lost_decisions(&self) -> io::Result<u64> {
         Ok(self.all_counters()?.get(LOST_DECISIONS).copied().unwrap_or(0))
     }
 
-    pub fn take_decisions(&self) -> io::Result<Vec<Decision>> {
+    pub fn take_decisions(&self) -> io::Result<Vec<TraceEvent>> {
         let mut decisions = Vec::new();
         let sets = Set::DECISIONS.into_iter().flat_map(|set| Family::BOTH.map(|f| (set, f)));
         for ((set, protocol), family) in sets {
-            // A dump can list an element twice while the kernel adds others.
+            // The results are deduplicated by key, because a dump can list an element twice while
+            // the kernel adds others.
             let mut found = HashMap::new();
             self.each_element((set, family), None, |Listed { mut key, packets, .. }| {
                 let bytes = key.0.to_vec();
                 let mut end = || Some(Address { protocol: protocol as u8, ..key.ip_and_port()? });
                 let (frontend, client) = (end()?, end()?);
                 found
-                    .insert(bytes, Decision { client, frontend, tag: key.tag()?, packets })
+                    .insert(bytes, TraceEvent { client, frontend, tag: key.tag()?, packets })
                     .map(drop)
             })?;
             if !found.is_empty() {

@@ -1,6 +1,8 @@
-//! Keeps the nftables table in step with the maps, and gives each backend the id that both know it by.
+//! Keeps the nftables table in step with the maps, and gives each backend the id by which TC names
+//! it to nftables.
 //!
-//! An id is in the table before a program can put it into a tag, and stays until none can.
+//! An id is added to the table before any program can put it into a tag, and it stays there until
+//! no program can.
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque, hash_map::Entry},
@@ -12,55 +14,62 @@ use std::{
 
 use fnv::FnvBuildHasher;
 use ipnet::IpNet;
-use lb_common::{Address, Frontend, Tag, Verdict};
+use lb_common::{Address, Frontend, Scope, Tag, Verdict};
 
-use super::{GRACE, Wanted};
+use super::{GRACE_PERIOD, desired::Desired};
 use crate::{
     datapath::{Element, Elements, WriteMap},
     plan::ServedBy,
 };
 
-/// For one namespace. The kernel's time to add a range grows with those that it has, and would hold up
-/// every other change. The clients of further ranges are admitted only by TC.
+/// The most source ranges that one namespace may have in nftables. The kernel takes longer to add a
+/// range the more it already has, which would delay every other change. Clients in any further
+/// ranges are admitted only by TC.
 const MAX_RANGES: usize = 2048;
 
 struct Backend {
     id: u32,
-    /// The slots and the untagged packets that lead to it.
+    /// The number of slots in `backends`, and of elements in the `untagged` maps, that lead to this
+    /// backend.
     users: u32,
+    /// The end of the grace period that began when the backend last lost a user.
+    keep_until: Option<Instant>,
 }
 
 pub struct Translations<T> {
     pub table: T,
-    /// The map `backend_ids`.
+    /// The `backend_ids` map, from which TC reads the ids.
     ids: Box<dyn WriteMap<Address, u32>>,
     backends: HashMap<Address, Backend>,
     by_id: HashMap<u32, Address>,
     last_id: u32,
-    /// Spreads the nodes' choices for untagged packets over a Service's backends.
+    /// A hash of the node's name, which makes different nodes choose different backends for their
+    /// untagged packets.
     seed: u32,
     untagged: HashMap<Address, Tag>,
-    /// Each with the digest of its Service's namespace.
+    /// Each frontend's source ranges in the table, with the hash of its Service's namespace.
     ranges: HashMap<Address, (u32, Vec<IpNet>)>,
     cluster_ips: HashMap<IpAddr, ServedBy>,
-    /// What does not depend on any one Service.
-    surroundings: BTreeSet<Element>,
-    /// Since the last commit. `None` if the table is to be written anew.
-    changes: Option<Changes>,
-    /// Backends whose ids the programs do not have yet.
+    /// The elements that belong to no single Service: devices, pods and Service ranges.
+    node_elements: BTreeSet<Element>,
+    pending: Pending,
+    /// The backends whose ids have yet to be written to `backend_ids`.
     unpublished: Vec<Address>,
-    /// Backends that may have lost their last user, with the time at which to look.
+    /// The backends that may have lost their last user, each with the time at which to check.
     unused: VecDeque<(Address, Instant)>,
 }
 
-#[derive(Default)]
-struct Changes {
-    removed: Vec<Element>,
-    added: Vec<Element>,
+/// What the next commit has to write to the table.
+enum Pending {
+    /// The table's contents are unknown, so all of it is written.
+    Rewrite,
+    /// The table lacks only the changes since the last commit.
+    Update { removed: Vec<Element>, added: Vec<Element> },
 }
 
 impl<T: Elements> Translations<T> {
-    /// `inherited` are the ids that the programs in charge put into tags.
+    /// `inherited` holds the ids that the currently attached programs put into tags, which must
+    /// keep their meaning.
     pub fn new(
         table: T,
         ids: Box<dyn WriteMap<Address, u32>>,
@@ -70,30 +79,35 @@ impl<T: Elements> Translations<T> {
         Self {
             table,
             ids,
-            backends: inherited.iter().map(|(&b, &id)| (b, Backend { id, users: 0 })).collect(),
+            backends: inherited
+                .iter()
+                .map(|(&b, &id)| (b, Backend { id, users: 0, keep_until: None }))
+                .collect(),
             by_id: inherited.iter().map(|(&backend, &id)| (id, backend)).collect(),
-            // Far from the ids that an earlier agent has just given up, but for a rare chance.
+            // A random start makes it very unlikely that an id which the previous agent has just
+            // released is reused soon.
             last_id: fastrand::u32(..=Tag::TARGET_MASK),
             seed: FnvBuildHasher::default().hash_one(node) as u32,
             untagged: HashMap::new(),
             ranges: HashMap::new(),
             cluster_ips: HashMap::new(),
-            surroundings: BTreeSet::new(),
-            changes: None,
-            unpublished: inherited.into_keys().collect(),
+            node_elements: BTreeSet::new(),
+            pending: Pending::Rewrite,
+            unpublished: BTreeSet::from_iter(inherited.into_keys()).into_iter().collect(),
             unused: VecDeque::new(),
         }
     }
 
-    /// Makes the next commit write the whole table anew.
-    pub fn distrust_table(&mut self) {
-        self.changes = None;
+    /// Makes the next commit write the whole table again.
+    pub fn request_table_rewrite(&mut self) {
+        self.pending = Pending::Rewrite;
     }
 
-    /// Whether the table refuses the address for as long as it is no frontend.
+    /// Whether the address is in a Service range, where the table refuses everything that is not a
+    /// frontend.
     pub fn refuses(&self, address: &Address) -> bool {
         let first = Element::ServiceRange(IpNet::default());
-        self.surroundings.range(first..Element::Uplink(0)).any(|element| {
+        self.node_elements.range(first..Element::Uplink(0)).any(|element| {
             matches!(element, Element::ServiceRange(range) if range.contains(&address.ip_addr()))
         })
     }
@@ -107,85 +121,100 @@ impl<T: Elements> Translations<T> {
         old: impl IntoIterator<Item = Element>,
         new: impl IntoIterator<Item = Element>,
     ) {
-        if let Some(Changes { removed, added }) = &mut self.changes {
+        if let Pending::Update { removed, added } = &mut self.pending {
             removed.extend(old);
             added.extend(new);
         }
     }
 
-    /// Ids are given out in turn, so millions of others come before one is used again.
-    fn enter(&mut self, backend: Address) -> &mut Backend {
+    /// Gives the backend an id if it has none. Ids are handed out in sequence, so millions of
+    /// others are used before one is reused.
+    fn assign_id(&mut self, backend: Address) -> &mut Backend {
         if !self.backends.contains_key(&backend) {
             let ids = (self.last_id + 1..=Tag::TARGET_MASK).chain(0..=self.last_id);
             let mut free =
                 ids.filter(|id| *id >= Tag::FIRST_BACKEND_ID && !self.by_id.contains_key(id));
-            // With none left, its packets are refused.
+            // If all ids are taken, the backend gets a verdict's number, so its packets are
+            // refused.
             self.last_id = free.next().unwrap_or(Verdict::NoBackend as u32);
             self.by_id.insert(self.last_id, backend);
             self.change([], elements_of(self.last_id, backend));
             self.unpublished.push(backend);
         }
-        self.backends.entry(backend).or_insert(Backend { id: self.last_id, users: 0 })
+        self.backends.entry(backend).or_insert(Backend {
+            id: self.last_id,
+            users: 0,
+            keep_until: None,
+        })
     }
 
+    /// Counts one more user of the backend, and returns its id. The id stays until every user has
+    /// called [`Self::release`].
     pub fn hold(&mut self, backend: Address) -> u32 {
-        let backend = self.enter(backend);
+        let backend = self.assign_id(backend);
         backend.users += 1;
         backend.id
     }
 
     pub fn release(&mut self, backend: Address) {
-        if let Some(Backend { users, .. }) = self.backends.get_mut(&backend) {
-            *users = users.saturating_sub(1);
-            self.unused.extend((*users == 0).then(|| (backend, Instant::now() + GRACE)));
+        if let Some(Backend { users, keep_until, .. }) = self.backends.get_mut(&backend) {
+            let due = Instant::now() + GRACE_PERIOD;
+            (*users, *keep_until) = (users.saturating_sub(1), Some(due));
+            self.unused.extend((*users == 0).then_some((backend, due)));
         }
     }
 
-    /// Call it at most once for a frontend between two commits.
-    pub fn stage(&mut self, frontend: Address, wanted: Option<&Wanted>) {
-        // Only the hooks serve these.
-        if frontend.scope == Address::HOST {
+    /// Queues the table changes for one frontend. Call it at most once for each frontend between
+    /// two commits.
+    pub fn stage(&mut self, frontend: Address, desired: Option<&Desired>) {
+        // A NodePort on loopback is served only by the socket hooks, so the table has nothing for
+        // it.
+        if frontend.has_scope(Scope::Host) {
             return;
         }
-        for &backend in wanted.into_iter().flat_map(|w| w.backends.iter().chain(&w.draining)) {
-            self.enter(backend);
+        for &backend in desired.into_iter().flat_map(|w| w.backends.iter().chain(&w.draining)) {
+            self.assign_id(backend);
         }
-        self.set_untagged(frontend, wanted);
-        if frontend.scope != Address::INSIDE {
+        self.set_untagged(frontend, desired);
+        if !frontend.has_scope(Scope::Inside) {
             return;
         }
-        self.set_ranges(frontend, wanted);
-        // Such a frontend has no set for outside clients, so their place in the table is free.
-        let outside = Address { scope: Address::OUTSIDE, ..frontend };
-        let barred = Tag::verdict(Verdict::NotForOutside);
-        if wanted.is_some_and(|wanted| wanted.flags & Frontend::ONLY_INSIDE != 0) {
-            self.set_tag(outside, Some(barred));
-        } else if self.untagged.get(&outside) == Some(&barred) {
+        self.set_ranges(frontend, desired);
+        // A frontend that is only for inside clients has no set for outside ones, so its key in
+        // `untagged_outside` is free to hold the verdict.
+        let outside = frontend.with_scope(Scope::Outside);
+        let inside_only = Tag::verdict(Verdict::NotForOutside);
+        if desired.is_some_and(|desired| desired.flags & Frontend::ONLY_INSIDE != 0) {
+            self.set_tag(outside, Some(inside_only));
+        } else if self.untagged.get(&outside) == Some(&inside_only) {
             self.set_tag(outside, None);
         }
     }
 
-    /// By rendezvous hashing, so that it changes as seldom as it can.
-    fn choice(&self, frontend: &Address, wanted: &Wanted) -> Option<Address> {
-        // By the Service port, whose frontends share their affinity.
-        let seed = self.seed ^ wanted.service_port as u32 ^ u32::from(frontend.protocol);
-        wanted.backends.iter().copied().max_by_key(|backend| backend.mixed_into(seed))
+    /// Chooses the backend for the frontend's untagged packets. Rendezvous hashing makes the choice
+    /// change as seldom as possible.
+    fn default_backend(&self, frontend: &Address, desired: &Desired) -> Option<Address> {
+        // The seed depends on the Service port and not on the frontend, because all frontends of a
+        // port share their affinity.
+        let seed = self.seed ^ desired.service_port as u32 ^ u32::from(frontend.protocol);
+        desired.backends.iter().copied().max_by_key(|backend| backend.hash_with(seed))
     }
 
-    fn set_untagged(&mut self, frontend: Address, wanted: Option<&Wanted>) {
-        let tag = wanted.map(|wanted| {
-            let tag = match self.choice(&frontend, wanted) {
+    fn set_untagged(&mut self, frontend: Address, desired: Option<&Desired>) {
+        let tag = desired.map(|desired| {
+            let tag = match self.default_backend(&frontend, desired) {
                 Some(backend) => Tag::backend(self.hold(backend)),
-                None if wanted.flags & Frontend::ONLY_ELSEWHERE != 0 => {
+                None if desired.flags & Frontend::ONLY_ELSEWHERE != 0 => {
                     Tag::verdict(Verdict::NoLocalBackend)
                 }
                 None => Tag::verdict(Verdict::NoBackend),
             };
-            tag.with(Tag::GUARDED, !wanted.ranges.is_empty())
-                .with(Tag::OUTSIDE_SET, frontend.scope == Address::OUTSIDE)
+            tag.with(Tag::CHECK_SOURCE_RANGES, !desired.ranges.is_empty())
+                .with(Tag::OUTSIDE_SET, frontend.has_scope(Scope::Outside))
         });
-        let is_barred = self.untagged.get(&frontend) == Some(&Tag::verdict(Verdict::NotForOutside));
-        if tag.is_some() || !is_barred {
+        let is_inside_only =
+            self.untagged.get(&frontend) == Some(&Tag::verdict(Verdict::NotForOutside));
+        if tag.is_some() || !is_inside_only {
             self.set_tag(frontend, tag);
         }
     }
@@ -200,17 +229,21 @@ impl<T: Elements> Translations<T> {
         }
         if old != new {
             let element = |tag| Element::Untagged(frontend, tag);
-            let listing =
-                (frontend.scope == Address::INSIDE).then_some(Element::Frontend(frontend));
+            let frontend_element =
+                (frontend.has_scope(Scope::Inside)).then_some(Element::Frontend(frontend));
             self.change(old.map(element), new.map(element));
-            self.change(listing.filter(|_| new.is_none()), listing.filter(|_| old.is_none()));
+            self.change(
+                frontend_element.filter(|_| new.is_none()),
+                frontend_element.filter(|_| old.is_none()),
+            );
         }
     }
 
-    fn set_ranges(&mut self, frontend: Address, wanted: Option<&Wanted>) {
+    fn set_ranges(&mut self, frontend: Address, desired: Option<&Desired>) {
         let (old_namespace, old) = self.ranges.remove(&frontend).unwrap_or_default();
-        let namespace = wanted.map_or(old_namespace, |wanted| (wanted.service_port >> 32) as u32);
-        let mut new = wanted.map_or(Vec::new(), |wanted| wanted.source_ranges(&frontend));
+        let namespace =
+            desired.map_or(old_namespace, |desired| (desired.service_port >> 32) as u32);
+        let mut new = desired.map_or(Vec::new(), |desired| desired.source_ranges(&frontend));
         if !new.is_empty() {
             let siblings = self.ranges.values().filter(|(theirs, _)| *theirs == namespace);
             let taken: usize = siblings.map(|(_, ranges)| ranges.len()).sum();
@@ -236,23 +269,24 @@ impl<T: Elements> Translations<T> {
         }
     }
 
-    pub fn set_surroundings(&mut self, new: BTreeSet<Element>) {
-        let old = std::mem::take(&mut self.surroundings);
+    pub fn set_node_elements(&mut self, new: BTreeSet<Element>) {
+        let old = std::mem::take(&mut self.node_elements);
         self.change(old.difference(&new).copied(), new.difference(&old).copied());
-        self.surroundings = new;
+        self.node_elements = new;
     }
 
     pub fn next_collection(&self) -> Option<Instant> {
         self.unused.front().map(|&(_, due)| due)
     }
 
-    /// Takes the ids away that nothing has used since before `now`.
+    /// Removes the ids that have no user and whose grace period is over by `now`.
     pub fn collect(&mut self, now: Instant) -> io::Result<()> {
         while let Some(&(backend, due)) = self.unused.front()
             && due <= now
         {
             if let Entry::Occupied(known) = self.backends.entry(backend)
                 && known.get().users == 0
+                && known.get().keep_until <= Some(now)
             {
                 self.ids.delete(&backend)?;
                 let id = known.remove().id;
@@ -264,24 +298,30 @@ impl<T: Elements> Translations<T> {
         Ok(())
     }
 
-    /// True if it has written the whole table anew. After an error the call can be repeated.
+    /// Writes the queued changes to the table, and then gives the new ids to the programs. Returns
+    /// true if it had to write the whole table. It can be called again after an error.
     pub fn commit(&mut self) -> io::Result<bool> {
-        let is_updated = self.changes.take().is_some_and(|Changes { removed, added }| {
-            removed.is_empty() && added.is_empty() || self.table.update(&removed, &added).is_ok()
-        });
+        let is_updated = match std::mem::replace(&mut self.pending, Pending::Rewrite) {
+            Pending::Rewrite => false,
+            Pending::Update { removed, added } => {
+                removed.is_empty() && added.is_empty()
+                    || self.table.update(&removed, &added).is_ok()
+            }
+        };
         if !is_updated {
             self.rewrite().or_else(|_| self.rewrite())?;
         }
-        self.changes = Some(Changes::default());
+        self.pending = Pending::Update { removed: Vec::new(), added: Vec::new() };
         self.publish().map(|()| !is_updated)
     }
 
     fn publish(&mut self) -> io::Result<()> {
         let mut outcome = Ok(());
         for backend in std::mem::take(&mut self.unpublished) {
-            let Some(&Backend { id, users }) = self.backends.get(&backend) else { continue };
-            self.unused.extend((users == 0).then(|| (backend, Instant::now() + GRACE)));
-            // Until there is room, its packets go untagged, and so to their frontend's one backend.
+            let Some(&Backend { id, users, .. }) = self.backends.get(&backend) else { continue };
+            self.unused.extend((users == 0).then(|| (backend, Instant::now() + GRACE_PERIOD)));
+            // While the map is full, this backend's packets go untagged, and so reach their
+            // frontend's default backend.
             if let Err(error) = self.ids.put(&backend, &id) {
                 self.unpublished.push(backend);
                 if error.kind() != io::ErrorKind::ArgumentListTooLong {
@@ -294,7 +334,7 @@ impl<T: Elements> Translations<T> {
 
     fn rewrite(&mut self) -> io::Result<()> {
         let backends = self.by_id.iter().flat_map(|(&id, &backend)| elements_of(id, backend));
-        let frontends = self.untagged.keys().filter(|frontend| frontend.scope == Address::INSIDE);
+        let frontends = self.untagged.keys().filter(|frontend| frontend.has_scope(Scope::Inside));
         let ranges = self.ranges.iter().flat_map(|(&frontend, (_, ranges))| {
             ranges.iter().map(move |&range| Element::SourceRange(frontend, range))
         });
@@ -306,7 +346,7 @@ impl<T: Elements> Translations<T> {
                 )
                 .chain(ranges)
                 .chain(self.cluster_ips.iter().map(|(&ip, &owner)| cluster_ip(ip, owner)))
-                .chain(self.surroundings.iter().copied()),
+                .chain(self.node_elements.iter().copied()),
         )
     }
 }

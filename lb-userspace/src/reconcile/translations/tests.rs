@@ -1,10 +1,14 @@
+//! Tests of the nftables elements and the backend ids, against a table in memory.
+
 use std::sync::{Arc, Mutex};
 
 use lb_common::Protocol;
 
 use super::*;
+use crate::datapath::SourceRange;
 
-/// The table and the map of ids. Like nftables, it refuses a transaction that removes what is absent.
+/// A model of the table and of `backend_ids`. Like nftables, it refuses a transaction that removes
+/// an absent element.
 #[derive(Clone, Default)]
 struct Kernel(Arc<Mutex<(BTreeSet<Element>, Ids)>>);
 
@@ -78,30 +82,26 @@ fn address(network: u8, host: u8) -> Address {
     Address::new([10, network, 0, host].into(), 80, Protocol::Tcp)
 }
 
-/// Each is one address, and none touches the next.
-fn ranges(numbers: std::ops::Range<u32>) -> Vec<Address> {
-    let range = |number: u32| Address {
-        port: 128,
-        ..Address::default().at(IpAddr::V4((number * 2).into()))
-    };
-    numbers.map(range).collect()
+/// Returns ranges of one address each, with gaps between them so that they cannot be merged.
+fn ranges(numbers: std::ops::Range<u32>) -> Vec<SourceRange> {
+    numbers.map(|number| IpNet::from(IpAddr::V4((number * 2).into())).into()).collect()
 }
 
 #[test]
-fn changes_leave_the_table_that_a_rewrite_would_and_no_tag_ever_lacks_its_backend() {
+fn updates_give_the_same_table_as_a_rewrite_and_every_id_in_use_has_its_backend() {
     for seed in 0..50 {
         let (mut random, (kernel, mut translations)) = (fastrand::Rng::with_seed(seed), start());
         for _ in 0..30 {
-            let wanted = Wanted {
+            let desired = Desired {
                 backends: (1..5).filter(|_| random.bool()).map(|host| address(244, host)).collect(),
                 ranges: ranges(random.u32(..3)..3),
-                ..Wanted::default()
+                ..Desired::default()
             };
             translations
-                .stage(address(96, random.u8(..3)), Some(&wanted).filter(|_| random.u8(..4) > 0));
+                .stage(address(96, random.u8(..3)), Some(&desired).filter(|_| random.u8(..4) > 0));
             assert!(!translations.commit().unwrap(), "seed {seed}: the kernel refused a change");
             if random.bool() {
-                translations.collect(Instant::now() + GRACE).unwrap();
+                translations.collect(Instant::now() + GRACE_PERIOD).unwrap();
                 assert!(
                     !translations.commit().unwrap(),
                     "seed {seed}: the kernel refused a removal"
@@ -109,13 +109,13 @@ fn changes_leave_the_table_that_a_rewrite_would_and_no_tag_ever_lacks_its_backen
             }
         }
         let changed = kernel.elements();
-        translations.distrust_table();
+        translations.request_table_rewrite();
         assert!(translations.commit().unwrap());
         assert_eq!(changed, kernel.elements(), "seed {seed}");
 
         (0..3).for_each(|host| translations.stage(address(96, host), None));
         translations.commit().unwrap();
-        translations.collect(Instant::now() + GRACE).unwrap();
+        translations.collect(Instant::now() + GRACE_PERIOD).unwrap();
         translations.commit().unwrap();
         assert_eq!(kernel.elements(), BTreeSet::new(), "seed {seed}");
     }
@@ -125,9 +125,12 @@ fn changes_leave_the_table_that_a_rewrite_would_and_no_tag_ever_lacks_its_backen
 fn one_namespace_gets_only_its_share_of_source_ranges() {
     let (kernel, mut translations) = start();
     for (host, namespace) in [(0, 1), (1, 1), (2, 2)] {
-        let wanted =
-            Wanted { service_port: namespace << 32, ranges: ranges(0..1500), ..Wanted::default() };
-        translations.stage(address(96, host), Some(&wanted));
+        let desired = Desired {
+            service_port: namespace << 32,
+            ranges: ranges(0..1500),
+            ..Desired::default()
+        };
+        translations.stage(address(96, host), Some(&desired));
     }
     translations.commit().unwrap();
     let count = |host| {
@@ -136,4 +139,21 @@ fn one_namespace_gets_only_its_share_of_source_ranges() {
         kernel.elements().iter().filter(is_its).count()
     };
     assert_eq!([0, 1, 2].map(count), [1500, MAX_RANGES - 1500, 1500]);
+}
+
+#[test]
+fn an_id_that_is_released_twice_gets_its_whole_grace_period_from_the_second_time() {
+    let (_, mut translations) = start();
+    let backend = Address::new([10, 0, 0, 1].into(), 80, Protocol::Tcp);
+    let id = translations.hold(backend);
+    translations.release(backend);
+    let between = Instant::now();
+    while Instant::now() == between {}
+    translations.hold(backend);
+    translations.release(backend);
+
+    translations.collect(between + GRACE_PERIOD).unwrap();
+    assert_eq!(translations.backend_with(id), Some(backend));
+    translations.collect(Instant::now() + GRACE_PERIOD).unwrap();
+    assert_eq!(translations.backend_with(id), None);
 }

@@ -1,4 +1,4 @@
-//! A site of 100 Services, with the agent and its maps confined as on a small board.
+//! Measures 100 Services with the agent's CPU and memory limited as on a small board.
 
 use std::{
     fs,
@@ -19,19 +19,19 @@ use super::{
 };
 
 const MEMORY: u32 = 32 << 20;
-/// Microseconds.
+/// The CPU quota and its period, in microseconds.
 const QUOTA: u32 = 10_000;
 const PERIOD: u32 = 100_000;
-/// Makes 44,000 connections, which go by faster than conntrack forgets them.
+/// This many rounds make 44,000 connections, faster than conntrack expires them.
 const FLOOD_ROUNDS: usize = 80;
 
 pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     cluster.grow_to(100);
     let limits = Limits::new();
-    let mut field =
+    let mut contenders =
         [None, Some(Balancer::Nearside)].map(|balancer| Contender::new(cluster, balancer));
-    field.iter().for_each(Contender::masquerade);
-    let nearside = &mut field[1];
+    contenders.iter().for_each(Contender::masquerade);
+    let nearside = &mut contenders[1];
     forget_cached_pages(&nearside_lab::nearside());
     let mut command = nearside.node.with_agent_settings("sh");
     let script =
@@ -44,12 +44,12 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     command.arg(nearside.node.source.0).arg(&nearside.node.source.1);
     let start = nearside.start(&mut command);
     nearside.settle();
-    let (nearside, at_rest) = (&field[1], limits.used());
+    let (nearside, at_rest) = (&contenders[1], limits.used());
 
-    let samples = race(&field, effort.rounds.div_ceil(2), |contender, random| {
+    let samples = race(&contenders, effort.rounds.div_ceil(2), |contender, random| {
         connect_to_any(contender, Place::Local, random)
     });
-    race(&field[1..], FLOOD_ROUNDS, connections_from_outside);
+    race(&contenders[1..], FLOOD_ROUNDS, connections_from_outside);
     let tracked = conntrack_entries(nearside);
     let change = lifecycle::add_services(nearside, effort.changes).until_answer;
     let mebibytes = |value| Unit::Mebibytes.show(value);
@@ -72,20 +72,20 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     report.board.extend(rows.map(|(measure, figure)| vec![measure.into(), figure]));
 }
 
-/// The kernel charges their memory to no cgroup.
+/// Counts the conntrack entries, whose memory the kernel charges to no cgroup.
 fn conntrack_entries(contender: &Contender) -> u32 {
     let read = || fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").unwrap();
     contender.node.within(read).trim().parse().unwrap()
 }
 
-/// A page is charged to whoever reads it first.
+/// Drops a file from the page cache, so that its pages are charged to the agent when it reads them.
 fn forget_cached_pages(file: &Path) {
     let file = fs::File::open(file).unwrap();
     file.sync_all().unwrap();
     fadvise(file, 0, None, Advice::DontNeed).unwrap();
 }
 
-/// New cgroups: one for each controller in a hybrid layout, and else the same for both.
+/// The cgroups that limit the agent. With the unified hierarchy, both paths are the same cgroup.
 struct Limits {
     cpu: PathBuf,
     memory: PathBuf,

@@ -1,4 +1,4 @@
-//! What a balancer costs to start, to keep and to change. Each has the machine to itself in turn.
+//! Measures what each balancer costs to start, to keep running and to update.
 
 use std::time::Instant;
 
@@ -10,13 +10,13 @@ use super::{
     report::{Report, Target},
 };
 
-/// The direct node, and then one for each balancer.
-pub struct Field<'a>(pub Vec<Contender<'a>>);
+/// The node with no balancer comes first, followed by one node for each balancer.
+pub struct Contenders<'a>(pub Vec<Contender<'a>>);
 
 /// What a new Service costs, in seconds.
 pub struct Change {
     pub until_answer: Figure,
-    /// The part of that which comes after the API server has taken the writes.
+    /// The part of `until_answer` that comes after the API server has accepted the writes.
     after_writes: Figure,
     cpu: Figure,
 }
@@ -24,11 +24,11 @@ pub struct Change {
 pub struct Costs {
     start: f64,
     change: Change,
-    /// Resident and peak, in MiB.
+    /// The current and the peak resident memory, in MiB.
     memory: [f64; 2],
 }
 
-impl<'a> Field<'a> {
+impl<'a> Contenders<'a> {
     pub fn new(cluster: &'a Cluster, effort: &Effort) -> Self {
         let balancers = [None].into_iter().chain(effort.balancers.iter().copied().map(Some));
         Self(balancers.map(|balancer| Contender::new(cluster, balancer)).collect())
@@ -42,8 +42,8 @@ impl<'a> Field<'a> {
         &self.0[1..]
     }
 
-    /// Starts each balancer, hands it to `measure` with the seconds that it took, and pauses it.
-    /// nearside goes on at the end, as its agent has a part in serving.
+    /// Starts each balancer in turn, calls `measure` with its start time in seconds, and pauses it.
+    /// nearside is resumed at the end, because its agent takes part in serving traffic.
     pub fn start_in_turn<T>(&mut self, measure: impl Fn(&mut Contender, f64) -> T) -> Vec<T> {
         let take_turn = |contender: &mut Contender| {
             let seconds = contender.start(&mut contender.command());
@@ -64,15 +64,15 @@ pub fn measure<'a>(
     services: u32,
     effort: &Effort,
     report: &mut Report,
-) -> Field<'a> {
+) -> Contenders<'a> {
     let after_watching = grow_under_an_agent(cluster, services);
-    let mut field = Field::new(cluster, effort);
-    let mut costs = field.start_in_turn(|contender, start| {
+    let mut contenders = Contenders::new(cluster, effort);
+    let mut costs = contenders.start_in_turn(|contender, start| {
         let change = add_services(contender, effort.changes);
         Costs { start, change, memory: contender.memory() }
     });
-    let (snapshot_cpu, snapshot_start) = restart_from_a_snapshot(&mut field.0[1]);
-    for other in [after_watching, field.nearside().memory()] {
+    let (snapshot_cpu, snapshot_start) = restart_from_a_snapshot(&mut contenders.0[1]);
+    for other in [after_watching, contenders.nearside().memory()] {
         costs[0].memory = [0, 1].map(|index| costs[0].memory[index].max(other[index]));
     }
 
@@ -88,7 +88,7 @@ pub fn measure<'a>(
     add("CPU for a new Service", Unit::Seconds, |c| c.change.cpu, at(10_000, 1000));
     report.add(("CPU for a snapshot and exit", services), Unit::Seconds, [snapshot_cpu], None);
     report.add(("Start from a snapshot", services), Unit::Seconds, [snapshot_start], None);
-    field
+    contenders
 }
 
 /// Returns the memory of an agent that has seen the Services arrive one by one.
@@ -106,7 +106,7 @@ pub fn add_services(contender: &Contender, count: usize) -> Change {
     let cpu = Figure::median((0..count).map(|_| {
         contender.cpu_for(|| {
             let started = Instant::now();
-            let frontend = contender.cluster.add_newcomer();
+            let frontend = contender.cluster.add_extra_service();
             rests.push(contender.answers(frontend, Instant::now()));
             totals.push(started.elapsed().as_secs_f64());
         })
@@ -114,9 +114,10 @@ pub fn add_services(contender: &Contender, count: usize) -> Change {
     Change { until_answer: Figure::median(totals), after_writes: Figure::median(rests), cpu }
 }
 
-/// The CPU seconds for saving one, and the seconds from a start with no pins.
+/// Returns the CPU seconds for saving a snapshot, and the seconds for starting from it with no BPF
+/// pins.
 fn restart_from_a_snapshot(nearside: &mut Contender) -> (f64, f64) {
-    nearside.answers(nearside.cluster.add_newcomer(), Instant::now());
+    nearside.answers(nearside.cluster.add_extra_service(), Instant::now());
     let before = nearside.cpu();
     nearside.process.take().unwrap().terminate();
     let cpu = nearside.cpu() - before;
@@ -129,21 +130,22 @@ fn restart_from_a_snapshot(nearside: &mut Contender) -> (f64, f64) {
     (cpu, seconds)
 }
 
-/// One change again, with kube-proxy's batching off. These starts are not timed, so they overlap.
+/// Times a new Service again, with kube-proxy's batching off. The starts are not timed, so they
+/// overlap.
 pub fn measure_unbatched(cluster: &Cluster, effort: &Effort, report: &mut Report) {
-    let mut field = Field::new(cluster, effort);
-    for contender in &mut field.0[1..] {
+    let mut contenders = Contenders::new(cluster, effort);
+    for contender in &mut contenders.0[1..] {
         let mut command = contender.command();
-        // In both modes.
+        // Despite its name, this flag applies to nftables mode too.
         command.args((!contender.is_nearside()).then_some("--iptables-min-sync-period=0"));
         contender.launch(&mut command);
     }
-    for contender in field.balanced() {
+    for contender in contenders.balanced() {
         contender.answers(frontend(cluster.services() - 1), Instant::now());
         contender.settle();
         contender.set_paused(true);
     }
-    let changes = Vec::from_iter(field.balanced().iter().map(|contender| {
+    let changes = Vec::from_iter(contenders.balanced().iter().map(|contender| {
         contender.set_paused(false);
         contender.settle();
         let change = add_services(contender, 1);

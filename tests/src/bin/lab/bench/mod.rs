@@ -1,4 +1,4 @@
-//! The benchmark: nearside, kube-proxy and a direct connection, in turn on one real API server.
+//! The benchmark, which compares nearside, kube-proxy and direct connections.
 
 mod autonomy;
 mod board;
@@ -9,6 +9,7 @@ mod extremes;
 mod figure;
 mod kernel;
 mod lifecycle;
+mod options;
 mod packets;
 mod page;
 mod peers;
@@ -18,49 +19,23 @@ mod sizes;
 mod traffic;
 
 use std::{
-    path::PathBuf,
     thread,
     time::{Duration, Instant},
 };
 
 use cluster::Cluster;
 use contender::Balancer;
+pub use options::Options;
+use options::Part;
 use report::Report;
 
-#[derive(clap::Args)]
-pub struct Options {
-    /// Run only these parts
-    parts: Vec<Part>,
-    /// Take fewer samples, stop at 1,000 Services, and leave out autonomy and peers
-    #[arg(long)]
-    quick: bool,
-    /// Leave kube-proxy out
-    #[arg(long)]
-    alone: bool,
-    /// Write the tables into this page, and the chart beside it
-    #[arg(long, value_name = "PAGE", conflicts_with_all = ["parts", "quick", "alone"])]
-    publish: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-enum Part {
-    Small,
-    Board,
-    Packets,
-    Extremes,
-    Medium,
-    Large,
-    Autonomy,
-    Peers,
-}
-
-/// How much is measured, and on whom.
+/// Which balancers are measured, and with how many samples.
 pub struct Effort {
     balancers: &'static [Balancer],
     rounds: usize,
     changes: usize,
     trials: usize,
-    idle_spell: Duration,
+    idle_time: Duration,
     nodes: usize,
 }
 
@@ -73,7 +48,7 @@ pub fn run(options: &Options) {
             rounds: 5,
             changes: 1,
             trials: 1,
-            idle_spell: seconds(5),
+            idle_time: seconds(5),
             nodes: 200,
         },
         false => Effort {
@@ -81,7 +56,7 @@ pub fn run(options: &Options) {
             rounds: 41,
             changes: 3,
             trials: 2,
-            idle_spell: seconds(30),
+            idle_time: seconds(30),
             nodes: 2_000,
         },
     };
@@ -125,7 +100,7 @@ pub fn run(options: &Options) {
     }
 }
 
-/// A lab moves its thread into namespaces of its own.
+/// Runs `measure` on a new thread, because a lab moves its thread into new namespaces.
 fn in_a_lab_of_its_own(measure: impl FnOnce() + Send) {
     thread::scope(|scope| _ = scope.spawn(measure));
 }

@@ -1,0 +1,116 @@
+//! A small HTTP server for the health and metrics ports. Anyone on the network may be able to reach
+//! it, so it limits the number, duration and size of requests.
+
+use std::{
+    convert::Infallible,
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use futures::FutureExt;
+use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use ipnet::IpNet;
+use tokio::{
+    net::TcpListener,
+    task::{JoinHandle, JoinSet},
+    time::{sleep, timeout},
+};
+
+const MAX_CONNECTIONS: usize = 32;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A running server, which stops when this handle is dropped.
+pub struct Server(JoinHandle<()>);
+
+impl Server {
+    /// Starts a server that calls `handler` with each request's path. If the port is in use, for
+    /// example by kube-proxy, the server waits until it is free. If `ranges` is not empty, the
+    /// server answers only at the node's addresses in those ranges.
+    pub fn start<Responding: Future<Output = Response<String>> + Send + 'static>(
+        address: SocketAddr,
+        ranges: Vec<IpNet>,
+        handler: impl Fn(&str) -> Responding + Clone + Send + Sync + 'static,
+    ) -> Self {
+        Self(tokio::spawn(async move {
+            let listener = listen_when_free(address).await;
+            let mut connections = JoinSet::new();
+            let mut open = std::collections::VecDeque::new();
+            loop {
+                let Ok((stream, _)) = listener.accept().await else {
+                    sleep(RETRY_INTERVAL).await;
+                    continue;
+                };
+                let is_in = |own: SocketAddr| {
+                    ranges.iter().any(|range| range.contains(&own.ip().to_canonical()))
+                };
+                if !ranges.is_empty() && !stream.local_addr().is_ok_and(is_in) {
+                    continue;
+                }
+                while connections.try_join_next().is_some() {}
+                let handler = handler.clone();
+                let service = service_fn(move |request| {
+                    handler(request.uri().path()).map(Ok::<_, Infallible>)
+                });
+                let connection = http1::Builder::new()
+                    .keep_alive(false)
+                    .max_buf_size(16 << 10)
+                    .serve_connection(TokioIo::new(stream), service);
+                open.push_back(connections.spawn(timeout(CONNECTION_TIMEOUT, connection)));
+                // The oldest connection is closed, so that idle clients cannot lock out a health
+                // probe.
+                if open.len() > MAX_CONNECTIONS {
+                    open.pop_front().inspect(|oldest| oldest.abort());
+                }
+            }
+        }))
+    }
+}
+
+pub fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response<String> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+pub fn not_found() -> Response<String> {
+    respond(StatusCode::NOT_FOUND, "text/plain", String::new())
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+async fn listen_when_free(address: SocketAddr) -> TcpListener {
+    let mut is_reported = false;
+    loop {
+        match listen(address).await {
+            Ok(listener) => return listener,
+            Err(error) if !std::mem::replace(&mut is_reported, true) => {
+                tracing::warn!("cannot listen on {address} yet: {error}");
+            }
+            Err(_) => {}
+        }
+        sleep(RETRY_INTERVAL).await;
+    }
+}
+
+async fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    match TcpListener::bind(address).await {
+        // This error means that IPv6 is turned off in the kernel, so the server listens on IPv4
+        // alone.
+        Err(error)
+            if error.raw_os_error() == Some(libc::EAFNOSUPPORT)
+                && address.ip().is_unspecified() =>
+        {
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
+        }
+        outcome => outcome,
+    }
+}

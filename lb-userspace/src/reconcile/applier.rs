@@ -1,0 +1,185 @@
+//! Plans the dirty frontends and writes them to the kernel, within the limits and with retries.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    io,
+    time::Instant,
+};
+
+use lb_common::{Address, Scope};
+use tracing::error;
+
+use super::{
+    FULL,
+    admission::{Admission, Capacity},
+    desired::Desired,
+    frozen::Frozen,
+    reconciler::Reconciler,
+    retry::Retries,
+};
+use crate::{
+    cluster::{PodIpOverrides, Problem, State},
+    datapath::FrontendBitmap,
+    plan::Planner,
+};
+
+pub struct Applier {
+    pub reconciler: Reconciler,
+    /// The frontends that the next [`Self::apply`] plans and writes.
+    pub dirty: BTreeSet<Address>,
+    /// A problem for each Service that did not fit in the maps at the latest admission.
+    pub reported: HashSet<Problem>,
+    /// The problems that the caller has yet to take and report.
+    pub problems: Vec<Problem>,
+    admission: Admission,
+    frozen: Frozen,
+    retries: Retries,
+}
+
+impl Applier {
+    /// `frozen` marks the frontends that are newer in the kernel than in the snapshot, and
+    /// `inherited` holds the pod IP overrides that were in force when the previous agent wrote
+    /// them.
+    pub fn new(
+        reconciler: Reconciler,
+        limits: Capacity,
+        frozen: FrontendBitmap,
+        inherited: PodIpOverrides,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            // Every frontend in the kernel starts out dirty, so that those of deleted Services go.
+            dirty: reconciler.frontends()?.into_iter().collect(),
+            reconciler,
+            reported: HashSet::new(),
+            problems: Vec::new(),
+            admission: Admission::new(limits),
+            frozen: Frozen::new(frozen, inherited),
+            retries: Retries::default(),
+        })
+    }
+
+    /// Call this once the source has delivered a full list. From then on, the plan decides every
+    /// frontend.
+    pub fn thaw(&mut self) {
+        self.dirty.extend(self.frozen.thaw());
+    }
+
+    /// Whether a write has failed for another reason than a full map, and has not succeeded since.
+    pub fn is_behind(&self) -> bool {
+        self.retries.is_behind()
+    }
+
+    /// Returns the time at which [`Self::apply`] has work to do even if nothing is dirty.
+    pub fn next_timer(&self) -> Option<Instant> {
+        // A collection that has failed stays overdue, so it must wait for the retry.
+        let retry_or_collection = self.retries.due().or(self.reconciler.next_collection());
+        retry_or_collection.into_iter().chain(self.admission.next_run(Instant::now())).min()
+    }
+
+    /// Returns an error only for nftables' first failure in a row. The maps are written even then.
+    pub fn apply(&mut self, planner: &Planner, state: &State) -> io::Result<()> {
+        let now = Instant::now();
+        self.dirty.extend(self.retries.take_due(now));
+        if !self.dirty.is_empty() {
+            self.admission.before_changes();
+        }
+        if self.admission.next_run(now).is_some_and(|due| due <= now) {
+            self.admit(planner, state, now);
+        }
+        let has_changes = !self.dirty.is_empty();
+        let writes_table = self.retries.should_write_table(has_changes);
+        let changes = self.plan_dirty(planner, state);
+        let outcome = self.reconciler.sync(&changes, writes_table, now);
+
+        let table_outcome = outcome.table.map_or(Ok(()), |table| self.record_table(table, now));
+        for (frontend, outcome) in outcome.frontends {
+            match outcome {
+                Ok(()) => self.retries.frontend_succeeded(&frontend),
+                Err(error) => self.record_failure(planner, state, frontend, &error),
+            }
+        }
+        if has_changes {
+            self.admission
+                .after_changes(self.reconciler.live_slots(), self.retries.has_hit_a_full_map());
+        }
+        if let Err(error) = outcome.collection {
+            error!("cannot delete replaced backends: {error}");
+            self.retries.schedule(now);
+        }
+        table_outcome
+    }
+
+    fn admit(&mut self, planner: &Planner, state: &State, now: Instant) {
+        let (changed, problems) = self.admission.run(planner, state, now);
+        self.dirty.extend(changed.into_iter().chain(self.retries.failed_frontends()));
+        self.problems.extend(problems.iter().filter(|&p| !self.reported.contains(p)).cloned());
+        self.reported = problems.into_iter().collect();
+    }
+
+    /// Returns the desired state of each dirty frontend, in the order in which to write them.
+    fn plan_dirty(&mut self, planner: &Planner, state: &State) -> Vec<(Address, Option<Desired>)> {
+        let mut dirty = Vec::from_iter(std::mem::take(&mut self.dirty));
+        // Truncations and removals go first, because they make room. An entry for outside clients
+        // goes before the main entry, whose flag sends those clients to it.
+        dirty.sort_by_cached_key(|frontend| {
+            let may_grow =
+                !self.admission.truncates(frontend) && state.claims_on(frontend).next().is_some();
+            (may_grow, frontend.has_scope(Scope::Inside))
+        });
+        let mut changes = Vec::with_capacity(dirty.len());
+        for frontend in dirty {
+            match self.desired(planner, state, frontend) {
+                Ok(desired) => {
+                    if let Some(translations) = &mut self.reconciler.translations {
+                        let ip = frontend.ip_addr();
+                        translations.set_cluster_ip(ip, planner.served_by(state, ip));
+                    }
+                    changes.push((frontend, desired));
+                }
+                Err(error) => self.record_failure(planner, state, frontend, &error),
+            }
+        }
+        changes
+    }
+
+    fn desired(
+        &mut self,
+        planner: &Planner,
+        state: &State,
+        frontend: Address,
+    ) -> io::Result<Option<Desired>> {
+        if self.frozen.contains(&frontend) {
+            return self.frozen.desired(&self.reconciler, state, frontend);
+        }
+        self.problems.extend(planner.problems(state, &frontend));
+        let entry = planner.entry(state, &frontend);
+        Ok(entry.and_then(|entry| self.admission.fit(&frontend, Desired::from(&entry))))
+    }
+
+    /// Passes an error on only if it is the first in a row.
+    fn record_table(&mut self, outcome: io::Result<()>, now: Instant) -> io::Result<()> {
+        match outcome {
+            Ok(()) => self.retries.table_succeeded(),
+            Err(error) if self.retries.table_failed(now) => return Err(error),
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    fn record_failure(
+        &mut self,
+        planner: &Planner,
+        state: &State,
+        frontend: Address,
+        error: &io::Error,
+    ) {
+        let is_first = self.retries.frontend_failed(frontend, error.kind(), Instant::now());
+        // A full map is not logged here, because admission decides who goes without and reports
+        // that.
+        if is_first && error.kind() != FULL {
+            let entry = planner.entry(state, &frontend);
+            let service = entry.map_or("(deleted)", |entry| entry.service.name.as_str());
+            error!("Service {service}: cannot update {frontend}: {error}");
+        }
+    }
+}

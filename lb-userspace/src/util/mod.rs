@@ -1,0 +1,10 @@
+//! Small helpers that the other modules share. They are independent of the agent's stages and know
+//! nothing about Services.
+
+pub mod disk;
+pub mod memory;
+pub mod names;
+pub mod resolver;
+pub mod stop;
+pub mod text;
+pub mod watcher;
