@@ -85,7 +85,7 @@ impl KeyFile {
         self.content = content.as_ref().ok().cloned();
         let (path, keys) = (self.path.display(), content.and_then(|bytes| Keys::parse(&bytes)));
         match &keys {
-            Ok(Keys(keys)) => tracing::info!("loaded {} peer keys from {path}", keys.len()),
+            Ok(Keys(keys)) => tracing::info!("{path} now has {} of the peers' keys", keys.len()),
             Err(error) => tracing::error!("cannot use {path}, so its earlier keys stay: {error}"),
         }
         keys.ok()
