@@ -16,7 +16,7 @@ use serde_json::Value;
 use crate::{
     ApiServer, Host, Platform, PlatformProxy, Process,
     api_request::Upstream,
-    objects, output,
+    objects,
     sandbox::{self, Sandbox},
 };
 
@@ -197,13 +197,11 @@ impl Node {
         // The agent would add this qdisc ten seconds later, for lack of a runtime that reports the
         // pod. The kernel drops packets while it does so, which would fail a running scenario.
         if lacks_tcx() {
-            output(self.command("tc").args([
-                "qdisc",
-                "add",
-                "dev",
-                &format!("pod{number}"),
-                "clsact",
-            ]));
+            // This fails if release 0.1.0 is running and has added the qdisc first.
+            self.command("tc")
+                .args(["qdisc", "add", "dev", &format!("pod{number}"), "clsact"])
+                .output()
+                .unwrap();
         }
         self.ip(&format!(
             "link set pod{number} up

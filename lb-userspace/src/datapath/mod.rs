@@ -20,8 +20,9 @@ mod sys;
 pub mod udp_reconnect;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs::File,
+    net::IpAddr,
     os::fd::AsFd,
     path::Path,
     thread,
@@ -174,9 +175,9 @@ impl Datapath {
         failure
     }
 
-    /// Takes the addresses of the pods that the container runtime reports. Their devices need not
-    /// wait any longer for their programs.
-    pub fn set_started_pods(&mut self, addresses: BTreeSet<std::net::IpAddr>) {
+    /// Takes each pod's address with the time at which the container runtime first reported the pod.
+    /// The devices of these pods need not wait any longer for their programs.
+    pub fn set_started_pods(&mut self, addresses: BTreeMap<IpAddr, Instant>) {
         self.devices.started_pods = addresses;
     }
 

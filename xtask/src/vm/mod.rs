@@ -28,8 +28,8 @@ use crate::{
 
 /// The parameter `nearside.vm` tells the lab that it is in the VM.
 const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off nearside.vm";
-/// Under emulation, all scenarios together take most of an hour.
-const TIMEOUT: Duration = Duration::from_secs(90 * 60);
+/// Under emulation, all scenarios together take about half an hour.
+const TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 pub struct Vm {
     arch: Arch,

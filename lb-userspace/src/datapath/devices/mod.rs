@@ -60,8 +60,9 @@ pub struct Devices {
     /// This is false until the first pass is over. The devices of that pass are not deferred,
     /// because they may have existed for a long time.
     has_seen_devices: bool,
-    /// The addresses of the pods whose network the container runtime has finished setting up.
-    pub started_pods: BTreeSet<IpAddr>,
+    /// The address of each pod that the container runtime has set up, with the time at which the
+    /// runtime first reported that pod.
+    pub started_pods: BTreeMap<IpAddr, Instant>,
 }
 
 impl Devices {
@@ -72,7 +73,7 @@ impl Devices {
             configured: BTreeMap::new(),
             deferred: BTreeMap::new(),
             has_seen_devices: false,
-            started_pods: BTreeSet::new(),
+            started_pods: BTreeMap::new(),
         })
     }
 
@@ -148,7 +149,10 @@ impl Devices {
             return Ok(());
         }
         let mut pod_ips = device.pod.iter().flat_map(|pod| &pod.addresses);
-        let has_started = pod_ips.any(|ip| self.started_pods.contains(ip));
+        // A report from before the device appeared is of an earlier pod with the same address.
+        let is_after_the_device = |&reported: &Instant| reported + QDISC_DELAY >= due;
+        let has_started =
+            pod_ips.any(|ip| self.started_pods.get(ip).is_some_and(is_after_the_device));
         let may_add_qdisc =
             !faces_pods || has_started || !self.has_seen_devices || due <= Instant::now();
         if wanted == Programs::Detached {

@@ -136,7 +136,7 @@ fn failed_writes_and_crashes_never_show_a_wrong_backend_and_leave_no_garbage() {
         [1, 2].map(|p| [frontend(p, Protocol::Tcp), frontend(p, Protocol::Udp)]).concat();
     frontends.push(frontend(3, Protocol::Tcp).with_scope(Scope::Outside));
     let runs =
-        (0..40).map(|seed| run_with_failures(seed, &frontends, 60, random_with_any_features));
+        (0..100).map(|seed| run_with_failures(seed, &frontends, 60, random_with_any_features));
     let runs_that_spilled = runs.filter(|maps| maps.kernel().has_spilled).count();
     assert!(runs_that_spilled > 20, "only {runs_that_spilled} runs have used member_spill");
 }
