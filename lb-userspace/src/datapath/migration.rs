@@ -18,6 +18,7 @@ use anyhow::Context;
 use aya::maps::MapData;
 use bytemuck::{Pod, Zeroable};
 use lb_common::{Address, Protocol, Tuple};
+use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::{
     conntrack::{Conntrack, ESTABLISHED_SECONDS},
@@ -71,6 +72,11 @@ impl Flow {
             _ => 30,
         };
         let left = timeout.checked_sub(seconds_since_boot().saturating_sub(self.last_seen));
+        // A handshake that is under way may finish in the old programs, unseen by conntrack. The
+        // entry must then last through the connection's first idle period.
+        let is_opening =
+            self.client.has_protocol(Protocol::Tcp) && self.state & Self::ESTABLISHED == 0;
+        let left = left.map(|left| if is_opening { ESTABLISHED_SECONDS } else { left });
         left.filter(|_| self.roles != 0 && self.backend.port != 0)
     }
 
@@ -105,6 +111,10 @@ impl Migration {
             let mut devices = hash_map::<u32, [u8; 40]>(MapData::from_pin(&devices)?)?;
             let indices = Map::keys(&devices).collect::<io::Result<Vec<_>>>()?;
             indices.iter().try_for_each(|index| devices.delete(index))?;
+            // A program that has already found its device may still be opening a flow. This call
+            // waits for an RCU grace period, and so for every running program. Tickless kernels
+            // refuse it, which leaves a race of microseconds.
+            let _ = membarrier(MembarrierCommand::Global);
         }
         let (moved, lost) = copy(&table).context("cannot move the open flows into conntrack")?;
         tracing::info!("moved {moved} open flows of release 0.1.0 into conntrack");
@@ -159,4 +169,21 @@ fn add_to_conntrack(conntrack: &Conntrack, flow: &Flow, seconds_left: u32) -> io
         }
     }
     conntrack.create(&original, &flow.translated(), seconds_left + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flow_that_is_moved_during_its_handshake_lasts_as_long_as_an_established_one() {
+        let seconds_left = |protocol| {
+            let address = Address::new([10, 0, 0, 1].into(), 80, protocol);
+            let last_seen = seconds_since_boot();
+            Flow { client: address, backend: address, roles: 1, last_seen, ..Flow::zeroed() }
+                .seconds_left()
+        };
+        assert_eq!(seconds_left(Protocol::Tcp), Some(ESTABLISHED_SECONDS));
+        assert!(matches!(seconds_left(Protocol::Udp), Some(..=30)));
+    }
 }

@@ -130,7 +130,7 @@ fn logs_can_be_json_and_shells_can_complete() {
     }
     let version = output(Command::new(nearside()).arg("--version"));
     assert_eq!(version.trim(), concat!("nearside ", env!("CARGO_PKG_VERSION")));
-    let complete = r#"source <("$0" completions bash); COMP_WORDS=(nearside explain --pr); COMP_CWORD=2
+    let complete = r#"eval "$("$0" completions bash)"; COMP_WORDS=(nearside explain --pr); COMP_CWORD=2
         _nearside nearside --pr explain; echo "${COMPREPLY[@]}""#;
     assert_eq!(output(Command::new("bash").args(["-c", complete]).arg(nearside())), "--probe\n");
 }
