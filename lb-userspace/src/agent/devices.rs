@@ -7,7 +7,7 @@ use tracing::error;
 use super::RETRY_AFTER;
 use crate::{
     cluster::{PodId, Pods},
-    datapath::{Datapath, DeviceFailure},
+    datapath::{Datapath, DeviceFailure, Table},
     network::Network,
 };
 
@@ -50,8 +50,12 @@ impl Devices {
     }
 
     /// Attaches the socket hooks and the TC programs for the first time.
-    pub fn activate(&mut self, datapath: &mut Datapath) -> anyhow::Result<()> {
-        let failure = datapath.activate(&self.network)?;
+    pub fn activate(
+        &mut self,
+        datapath: &mut Datapath,
+        table: Option<&mut Table>,
+    ) -> anyhow::Result<()> {
+        let failure = datapath.activate(&self.network, table)?;
         self.note_outcome(datapath, failure);
         Ok(())
     }

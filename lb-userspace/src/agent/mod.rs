@@ -185,7 +185,8 @@ impl Agent {
         })?;
         let Kernel { datapath, devices, packet_path, .. } = &mut self.kernel;
         packet_path.iter_mut().for_each(PacketPath::raise_limits);
-        devices.activate(datapath)?;
+        let translations = self.applier.reconciler.translations.as_mut();
+        devices.activate(datapath, translations.map(|translations| &mut translations.table))?;
         self.inputs.note_news_for_peers();
         let Admin { recorder, inspector, .. } = &mut self.admin;
         if let Err(error) = recorder.resume_outages(inspector, &self.planner, &self.inputs.state) {

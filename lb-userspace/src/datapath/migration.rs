@@ -11,20 +11,24 @@
 //! 3. The old programs open no flow on a device that is missing from their `devices` map. Emptying
 //!    that map sends new connections to nftables, so a second copy finds every flow that there will
 //!    ever be.
+//! 4. Until that copy is done, conntrack does not know all the source ports that the old programs
+//!    have given out. So nftables masquerades only to ports that the old programs never choose.
+//! 5. Another tool's rule, such as a CNI's masquerade, may have translated a flow a second time.
+//!    Hiding that flow would undo the rule, so the old programs are made to forget it instead.
 
-use std::{io, path::PathBuf};
+use std::{collections::HashSet, io, path::PathBuf};
 
 use anyhow::Context;
-use aya::maps::MapData;
+use aya::maps::{self, Array, IterableMap, MapData};
 use bytemuck::{Pod, Zeroable};
 use lb_common::{Address, Protocol, Tuple};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::{
-    conntrack::{Conntrack, ESTABLISHED_SECONDS},
+    conntrack::{Conntrack, ESTABLISHED_SECONDS, Entry, Progress},
     loader::pins::Pins,
     maps::{Map, WriteMap, hash_map},
-    nftables::Untracked,
+    nftables::{Table, Untracked},
     sys::{self, seconds_since_boot},
 };
 use crate::util::disk;
@@ -35,6 +39,8 @@ pub const MAPS: [&str; 2] = ["flows", "devices"];
 /// Adding an entry is retried, because one of the flow's packets can recreate a clashing entry
 /// between the deletion and the insertion.
 const ATTEMPTS: usize = 10;
+/// Release 0.1.0 chooses its source ports below this one.
+const END_OF_OLD_PORTS: u16 = 30_000;
 
 /// A value of release 0.1.0's `flows` map.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -88,6 +94,16 @@ impl Flow {
         Tuple { source: self.inner, destination: self.backend }
     }
 
+    /// The tuple with which the flow leaves, if conntrack changes it after the old programs have.
+    fn translated_again(&self, conntrack: &Conntrack) -> io::Result<Option<Tuple>> {
+        let tuple = self.in_the_stack();
+        if tuple != self.translated() {
+            return Ok(None);
+        }
+        let entry = conntrack.get(&tuple)?.filter(|entry| entry.original == tuple);
+        Ok(entry.map(|entry| entry.reply.reversed()).filter(|leaving| *leaving != tuple))
+    }
+
     fn translated(&self) -> Tuple {
         let source = if self.roles & Self::REWRITES_SOURCE == 0 { self.inner } else { self.source };
         Tuple { source, destination: self.backend }
@@ -100,13 +116,14 @@ impl Migration {
     /// Starts the migration, or returns `None` if release 0.1.0 has left no flows map. Call it
     /// after the nftables table has been written, and before any device gets the new programs. It
     /// can be called again after a crash.
-    pub fn begin(pins: &Pins) -> anyhow::Result<Option<Self>> {
+    pub fn begin(pins: &Pins, nftables: &mut Table) -> anyhow::Result<Option<Self>> {
         let [flows, devices] = MAPS.map(|name| pins.map_of_version(name, 1));
         if !flows.exists() {
             return Ok(None);
         }
-        let table = MapData::from_pin(&flows)?;
-        copy(&table).context("cannot move the open flows into conntrack")?;
+        let mut table = maps::Map::Array(MapData::from_pin(&flows)?).try_into()?;
+        nftables.set_lowest_masquerade_port(Some(END_OF_OLD_PORTS))?;
+        copy(&mut table, Pass::First).context("cannot move the open flows into conntrack")?;
         if devices.exists() {
             let mut devices = hash_map::<u32, [u8; 40]>(MapData::from_pin(&devices)?)?;
             let indices = Map::keys(&devices).collect::<io::Result<Vec<_>>>()?;
@@ -116,7 +133,9 @@ impl Migration {
             // refuse it, which leaves a race of microseconds.
             let _ = membarrier(MembarrierCommand::Global);
         }
-        let (moved, lost) = copy(&table).context("cannot move the open flows into conntrack")?;
+        let (moved, lost) =
+            copy(&mut table, Pass::Last).context("cannot move the open flows into conntrack")?;
+        nftables.set_lowest_masquerade_port(None)?;
         tracing::info!("moved {moved} open flows of release 0.1.0 into conntrack");
         if lost > 0 {
             tracing::error!("{lost} open flows could not be added to conntrack; raise --max-flows");
@@ -132,29 +151,77 @@ impl Migration {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    First,
+    /// The old programs no longer open flows.
+    Last,
+}
+
+/// A [`Flow`] as plain words, which aya can write without an `unsafe` trait.
+type Words = [u32; size_of::<Flow>() / 4];
+type OldTable = Array<MapData, Words>;
+
 /// Copies the flows into conntrack, and returns how many succeeded and how many failed.
-fn copy(table: &MapData) -> io::Result<(usize, usize)> {
-    let mut flows = Vec::new();
-    sys::each(table, |_: u32, flow: Flow| {
-        flows.extend(flow.seconds_left().map(|left| (flow, left)))
+fn copy(table: &mut OldTable, pass: Pass) -> anyhow::Result<(usize, usize)> {
+    let (conntrack, mut open) = (Conntrack::open()?, Vec::new());
+    sys::each(table.map(), |index: u32, flow: Flow| {
+        open.extend(flow.seconds_left().map(|left| (index, flow, left)))
     })?;
+    let originals = HashSet::<Tuple>::from_iter(open.iter().map(|(_, flow, _)| flow.original()));
+    let mut flows = Vec::new();
+    for (index, flow, seconds_left) in open {
+        // If a flow arrives with this tuple, conntrack's entry for it is that flow's own copy.
+        let second_nat = match originals.contains(&flow.in_the_stack()) {
+            true => None,
+            false => flow.translated_again(&conntrack)?,
+        };
+        // Any earlier, the old programs would open a forgotten UDP flow again.
+        if second_nat.is_none() || pass == Pass::Last {
+            flows.push((index, flow, seconds_left, second_nat));
+        }
+    }
     // A flow that enters the stack untranslated must stay tracked. That is the case for the host's
     // own SCTP, which reaches conntrack before it reaches the old programs.
-    let untracked = flows.iter().filter(|(flow, _)| flow.in_the_stack() != flow.original());
-    Untracked::add(untracked.map(|(flow, _)| flow.in_the_stack()))?;
-    let (conntrack, mut lost) = (Conntrack::open()?, 0);
-    for (flow, seconds_left) in &flows {
-        let mut attempts = (0..ATTEMPTS).map(|_| add_to_conntrack(&conntrack, flow, *seconds_left));
-        lost += usize::from(!attempts.any(|outcome| outcome.is_ok()));
+    let untracked = flows.iter().filter(|(_, flow, _, second_nat)| {
+        flow.in_the_stack() != flow.original() && second_nat.is_none()
+    });
+    Untracked::add(untracked.map(|(_, flow, ..)| flow.in_the_stack()))?;
+    let mut lost = 0;
+    for &(index, flow, seconds_left, second_nat) in &flows {
+        let translated = second_nat.unwrap_or(flow.translated());
+        let add = |_| add_to_conntrack(&conntrack, flow.original(), translated, seconds_left);
+        if !(0..ATTEMPTS).map(add).any(|outcome| outcome.is_ok()) {
+            lost += 1;
+        } else if second_nat.is_some() {
+            let expired = Flow { state: Flow::CLOSED, last_seen: 0, ..flow };
+            table.set(index, bytemuck::cast::<_, Words>(expired), 0)?;
+        }
     }
     Ok((flows.len() - lost, lost))
 }
 
-fn add_to_conntrack(conntrack: &Conntrack, flow: &Flow, seconds_left: u32) -> io::Result<()> {
-    let (original, reply) = (flow.original(), flow.translated().reversed());
+/// Whether an entry with the right tuples can carry the flow. A TCP entry may be left over from an
+/// earlier connection on the same ports, and then it is closing or has the wrong sequence numbers.
+fn can_carry(entry: &Entry) -> bool {
+    !entry.has_protocol(Protocol::Tcp)
+        || entry.progress() == Progress::Established && entry.is_relaxed()
+}
+
+fn add_to_conntrack(
+    conntrack: &Conntrack,
+    original: Tuple,
+    translated: Tuple,
+    seconds_left: u32,
+) -> io::Result<()> {
+    let reply = translated.reversed();
     for tuple in [original, reply] {
         match conntrack.get(&tuple)? {
-            Some(entry) if (entry.original, entry.reply) == (original, reply) => return Ok(()),
+            Some(entry)
+                if (entry.original, entry.reply) == (original, reply) && can_carry(&entry) =>
+            {
+                return Ok(());
+            }
             // A datagram has arrived after the old programs gave up its flow, and has opened a new
             // flow through nftables, which is kept.
             Some(entry)
@@ -168,7 +235,7 @@ fn add_to_conntrack(conntrack: &Conntrack, flow: &Flow, seconds_left: u32) -> io
             None => {}
         }
     }
-    conntrack.create(&original, &flow.translated(), seconds_left + 1)
+    conntrack.create(&original, &translated, seconds_left + 1)
 }
 
 #[cfg(test)]

@@ -118,7 +118,11 @@ impl Datapath {
     /// Attaches these programs in place of a previous agent's, which have kept serving from their
     /// maps until now. After a failure or a crash, each hook has either the old program or the new
     /// one, and both work.
-    pub fn activate(&mut self, network: &Network) -> anyhow::Result<Option<DeviceFailure>> {
+    pub fn activate(
+        &mut self,
+        network: &Network,
+        table: Option<&mut Table>,
+    ) -> anyhow::Result<Option<DeviceFailure>> {
         let earlier = self.pins.map("affinity");
         if self.fresh.contains("affinity")
             && earlier.exists()
@@ -150,7 +154,9 @@ impl Datapath {
             // connections end.
             self.cached_flows()?.clear()?;
         }
-        self.migration = Migration::begin(&self.pins)?;
+        if let Some(table) = table {
+            self.migration = Migration::begin(&self.pins, table)?;
+        }
         Ok(self.sync_devices(network))
     }
 

@@ -6,7 +6,7 @@ use nearside_lab::{Node, Site, at, eventually, eventually_eq, output};
 
 use super::with_traffic;
 use crate::{
-    TARGET_PORT, VIP,
+    TARGET_PORT, VIP, VIP6,
     packet::{Edge, connect_from},
     tools::json,
 };
@@ -57,6 +57,8 @@ fn has_nothing_left_of_it(node: &Node) {
     let pins = ["v1/flows", "v1/flow_index", "v1/devices", "v1/handover", "exporters"];
     eventually_eq(|| pins.map(|pin| node.pin_dir().join(pin).exists()), [false; 5]);
     assert!(!tables(node).contains("nearside_upgrade"));
+    let rules = output(node.command("nft").args("list chain inet nearside leaving4".split(' ')));
+    assert!(rules.contains("masquerade") && !rules.contains("masquerade to"), "{rules}");
 }
 
 #[test]
@@ -89,6 +91,29 @@ fn hairpin_and_port_translated_flows_survive_the_upgrade() {
 }
 
 #[test]
+fn flows_that_another_tool_masquerades_survive_the_upgrade() {
+    let mut edge = released_on(Site::with_manifests());
+    edge.n1.nft(
+        "table inet cni { chain postrouting { type nat hook postrouting priority 100; \
+         iifname \"pod*\" oifname eth0 masquerade fully-random; }; }",
+    );
+    edge.set_backend(&edge.remote);
+    let pod = edge.site.unhooked(&edge.local);
+    let open = [VIP, VIP6].map(|vip| (pod.connect(at(vip)).unwrap(), pod.connect_udp(at(vip))));
+    let (server, node_ips) = (edge.servers[1].take().unwrap(), edge.n1.addresses());
+    let all_answer = || {
+        for ((connection, socket), node) in open.iter().zip(node_ips) {
+            assert_eq!(connection.ask_for_client().unwrap(), format!("remote {node}"));
+            assert_eq!(socket.ask().unwrap().0, "remote");
+        }
+        server.take_senders()
+    };
+    let senders = all_answer();
+    upgrade(&mut edge.n1);
+    assert_eq!(all_answer(), senders, "the backend sees other UDP ports");
+}
+
+#[test]
 fn a_rollback_and_a_second_upgrade_keep_connections_on_a_node_with_a_masquerade() {
     let mut edge = Edge::new();
     add_a_pod_networks_masquerade(&edge.n1);
@@ -100,6 +125,35 @@ fn a_rollback_and_a_second_upgrade_keep_connections_on_a_node_with_a_masquerade(
         assert!(!tables(node).contains("nearside"));
         upgrade(node);
     });
+}
+
+#[test]
+fn a_connection_survives_the_upgrade_when_conntrack_still_has_an_earlier_one_on_its_ports() {
+    let mut edge = Edge::new();
+    add_a_pod_networks_masquerade(&edge.n1);
+    edge.set_backend(&edge.local);
+    let frontend = edge.node_ports()[0];
+    let earlier = connect_from(&edge.outside, 20_000, frontend);
+    assert_eq!(earlier.ask().unwrap(), "local");
+    socket2::SockRef::from(&earlier.0).set_linger(Some(std::time::Duration::ZERO)).unwrap();
+    // The entry of the reset connection must still be there at the upgrade.
+    edge.n1.sysctl("netfilter/nf_conntrack_tcp_timeout_close", "600");
+    let client = earlier.0.local_addr().unwrap();
+    drop(earlier);
+    let state = |node: &Node| node.tracked_connection(client, frontend).map(|entry| entry.state);
+    eventually_eq(|| state(&edge.n1), Some("CLOSE".to_string()));
+
+    start_released(&mut edge.n1);
+    edge.n1.nft(
+        "delete table inet nearside
+        table inet own { chain skip { type filter hook prerouting priority raw; notrack; }; }",
+    );
+    let connection = connect_from(&edge.outside, 20_000, frontend);
+    assert_eq!(connection.ask().unwrap(), "local");
+    edge.n1.nft("delete table inet own");
+    upgrade(&mut edge.n1);
+    assert_eq!(state(&edge.n1).as_deref(), Some("ESTABLISHED"));
+    assert_eq!(connection.ask().unwrap(), "local");
 }
 
 mod on_the_host {

@@ -63,6 +63,16 @@ impl Table {
     /// Adds or removes the rules that record each decision for [`Self::take_decisions`].
     pub fn set_tracing(&mut self, is_on: bool) -> io::Result<()> {
         self.variant.is_tracing = is_on;
+        self.replace_rules()
+    }
+
+    /// Keeps new masqueraded connections off the source ports below `port`, or ends that.
+    pub fn set_lowest_masquerade_port(&mut self, port: Option<u16>) -> io::Result<()> {
+        self.variant.lowest_masquerade_port = port;
+        self.replace_rules()
+    }
+
+    fn replace_rules(&self) -> io::Result<()> {
         if self.is_written { self.replacement(None)?.commit(&self.socket) } else { Ok(()) }
     }
 

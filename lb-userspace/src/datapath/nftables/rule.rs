@@ -132,9 +132,18 @@ impl Rule {
 
     /// Masquerades with a random source port. If two CPUs each tried to keep the client's port,
     /// both could take the same one.
-    pub fn masquerade(self) -> Self {
+    pub fn masquerade(self, lowest_port: Option<u16>) -> Self {
+        const PORTS_GIVEN: u32 = 1 << 1;
         const FULLY_RANDOM: u32 = 1 << 4;
-        self.add("masq", |masquerade| _ = masquerade.number(1, FULLY_RANDOM))
+        let Some(lowest_port) = lowest_port else {
+            return self.add("masq", |masquerade| _ = masquerade.number(1, FULLY_RANDOM));
+        };
+        let [min, max] = [FIRST_REGISTER, FIRST_REGISTER + 1];
+        let with_ports =
+            self.immediate(min, &lowest_port.to_be_bytes()).immediate(max, &u16::MAX.to_be_bytes());
+        with_ports.add("masq", |masquerade| {
+            masquerade.number(1, FULLY_RANDOM | PORTS_GIVEN).number(2, min).number(3, max);
+        })
     }
 
     pub fn leave_untracked(self) -> Self {

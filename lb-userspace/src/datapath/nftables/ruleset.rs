@@ -62,6 +62,8 @@ pub struct Variant {
     /// address.
     pub refuses_ahead_of_others: bool,
     pub is_tracing: bool,
+    /// With `None`, the kernel chooses from its usual range of ports.
+    pub lowest_masquerade_port: Option<u16>,
 }
 
 pub struct Chain {
@@ -147,8 +149,8 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
     ];
     chains.extend(variant.is_tracing.then(trace));
     for family in Family::BOTH {
-        chains.extend([arriving, untagged, look_up, unserved, leaving].map(|chain| chain(family)));
-        chains.extend([own(family, variant), translate(family, variant)]);
+        chains.extend([arriving, untagged, look_up, unserved].map(|chain| chain(family)));
+        chains.extend([leaving, own, translate].map(|chain| chain(family, variant)));
     }
     chains
 }
@@ -322,7 +324,7 @@ fn translated() -> Chain {
 }
 
 /// Applies SNAT wherever the replies might otherwise not come back through this node's conntrack.
-fn leaving(family: Family) -> Chain {
+fn leaving(family: Family, variant: Variant) -> Chain {
     let unmark = |rule: Rule| rule.set_bits(Field::Mark, MASQUERADE_MARK, 0);
     let (mask, prefix) = (Tag::PREFIX_MASK.to_ne_bytes(), Tag::PREFIX.to_ne_bytes());
     let rules = [
@@ -332,10 +334,10 @@ fn leaving(family: Family) -> Chain {
         unmark(Rule::of(family).found_in(Set::Hairpins)).snat(Field::OriginalDestination),
         // A backend on the same bridge as its client would also reply directly. With br_netfilter,
         // such a packet has no input device here and does not match.
-        unmark(Rule::any().found_in(Set::PodDevices)).masquerade(),
+        unmark(Rule::any().found_in(Set::PodDevices)).masquerade(variant.lowest_masquerade_port),
         Rule::any().lacks(Field::Mark, MASQUERADE_MARK).accept(),
         unmark(Rule::any()),
-        Rule::of(family).missing_from(Set::SingleHomed).masquerade(),
+        Rule::of(family).missing_from(Set::SingleHomed).masquerade(variant.lowest_masquerade_port),
     ];
     chain(family.name("leaving"), rules)
 }
