@@ -44,6 +44,9 @@ enter_host() {
 mount -t proc proc /proc
 mount -t devtmpfs devtmpfs /dev
 hostname lab
+# Two scenarios under load hold more sockets than the kernel's default of 4,096 files.
+# shellcheck disable=SC3045 # BusyBox's shell has this option.
+ulimit -n 65536
 enter_host
 # The second serial port is a file on the host.
 echo "$?" >"/dev/$STATUS_TTY"
