@@ -86,18 +86,28 @@ pub struct Lane<'a> {
     client: &'a Host,
     frontend: SocketAddr,
     answer: &'a str,
-    has_connected_udp: bool,
+    backends_change: bool,
 }
 
 impl<'a> Lane<'a> {
     pub fn steady(client: &'a Host, frontend: SocketAddr, answer: &'a str) -> Self {
-        Self { client, frontend, answer, has_connected_udp: true }
+        Self { client, frontend, answer, backends_change: false }
     }
 
     /// Returns a lane for backends that change. It has no connected UDP socket, because moving
-    /// such a socket to another backend loses the reply that is on its way.
+    /// such a socket to another backend loses the reply that is on its way. Deleting a flow's
+    /// conntrack entry does the same, so the lane's other UDP sockets may ask a second time.
     pub fn churning(client: &'a Host, frontend: SocketAddr, answer: &'a str) -> Self {
-        Self { has_connected_udp: false, ..Self::steady(client, frontend, answer) }
+        Self { backends_change: true, ..Self::steady(client, frontend, answer) }
+    }
+
+    fn ask_by_udp(&self, socket: &Udp) -> io::Result<(String, SocketAddr)> {
+        match socket.ask_at(self.frontend) {
+            Err(error) if self.backends_change && error.kind() == io::ErrorKind::WouldBlock => {
+                socket.ask_at(self.frontend)
+            }
+            outcome => outcome,
+        }
     }
 
     fn connect(&self) -> Http {
@@ -146,9 +156,9 @@ impl<'a> Flows<'a> {
         if self.waiting.len() > MAX_WAITING_CONNECTIONS {
             lane.check_tcp(&self.waiting.pop_front().unwrap(), "a connection that has waited");
         }
-        lane.check(self.unconnected.ask_at(frontend), "a lasting UDP socket");
-        lane.check(client.transient_udp(frontend, TIMEOUT).ask_at(frontend), "a new UDP socket");
-        if lane.has_connected_udp {
+        lane.check(lane.ask_by_udp(&self.unconnected), "a lasting UDP socket");
+        lane.check(lane.ask_by_udp(&client.transient_udp(frontend, TIMEOUT)), "a new UDP socket");
+        if !lane.backends_change {
             lane.check(self.connected.ask(), "a connected UDP socket");
         }
     }
