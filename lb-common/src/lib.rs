@@ -30,7 +30,9 @@ pub use packet::{
     Device, FILTER_WORDS, FRONTEND_FILTER_WORDS, Host, RangeKey, RecentPick, block_bit, filter_bit,
 };
 pub use passive_health::{HealthEvent, HealthEventKind, WatchSlot};
-pub use service::{Affinity, AffinityKey, CheckedBackend, Frontend, MemberKey, SetId, SlotKey};
+pub use service::{
+    Affinity, AffinityKey, CheckedBackend, Frontend, MemberKey, Membership, SetId, SlotKey,
+};
 pub use shortcut::Shortcut;
 pub use socket::{
     BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,
@@ -39,7 +41,18 @@ pub use tag::{Tag, Verdict};
 
 /// This lists each map whose layout has changed since version 1, with its current version. Add a
 /// map here whenever its key or value changes in meaning.
-const LAYOUTS: &[(&str, u32)] = &[("devices", 2)];
+const LAYOUTS: &[(&str, u32)] = &[
+    ("devices", 2),
+    // The Service maps refer to each other, so they change their version together.
+    ("frontends", 2),
+    ("frontend_filter", 2),
+    ("shortcuts", 2),
+    ("shortcut_mask", 2),
+    ("backends", 2),
+    ("members", 2),
+    ("member_spill", 2),
+    ("source_ranges", 2),
+];
 
 /// Returns the version in the name of the folder where a map is pinned. Separate folders keep a
 /// release from adopting a map that it would misread.

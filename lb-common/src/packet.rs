@@ -5,7 +5,7 @@ use crate::{Address, Ip, SetId, map_type};
 map_type! {
     /// The data in a key of the `source_ranges` trie. A prefix covers the whole set id and the
     /// leading bits of the client's address.
-    pub struct RangeKey, 40 bytes {
+    pub struct RangeKey, 20 bytes {
         pub set: SetId,
         pub client: Ip,
     }

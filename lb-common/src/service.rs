@@ -1,36 +1,42 @@
 //! The map types in which the agent describes Services to the kernel programs.
 
-use crate::{Address, Ip, map_type};
+use crate::{Address, Ip, address::mix, map_type};
+
+/// Identifies a set of backends or a set of source ranges. Many frontends can point at one set.
+pub type SetId = u32;
 
 map_type! {
     /// The value of `frontends`, whose key is the frontend's [`Address`].
     #[derive(PartialEq, Eq)]
-    pub struct Frontend, 128 bytes {
+    pub struct Frontend, 136 bytes {
         /// A hash that identifies the Service port, so that all of its frontends share their
         /// affinity entries. The upper 32 bits identify the Service's namespace.
         pub service_port: u64,
-        /// The number of connections that the hooks have counted since the agent last wrote this
-        /// entry.
+        /// The number of connections that the hooks have counted since the tier last changed.
         pub connections: u64,
-        /// The generation and the frontend's address together identify the current set of backends.
-        pub generation: u32,
+        /// The frontend's backends are in this set.
+        pub set: SetId,
+        /// The frontend's source ranges are in this set, if it has any.
+        pub range_set: SetId,
+        /// This holds the [`checksum`](Self::checksum) of the frontend's address and the two ids.
+        pub seal: u32,
         /// The number of backends that take new connections. If it is zero, clients are refused.
         pub count: u32,
         /// The timeout of ClientIP affinity, or zero if the Service has no affinity.
         pub affinity_seconds: u32,
-        /// The number of source ranges, which follow the backends in the set. If it is zero, every
-        /// client is allowed.
+        /// The number of source ranges. If it is zero, every client is allowed.
         pub ranges: u16,
         pub flags: u8,
         /// The tier that the backends come from, as an index into [`Frontend::TIERS`].
         pub tier: u8,
-        /// Copies of the set's first backends, which save most picks a lookup in `backends`.
-        pub first: [CheckedBackend; Frontend::FIRST],
+        /// Copies of the backends of a small set, which save a pick the lookup in `backends`.
+        pub copies: [CheckedBackend; Frontend::COPIES],
     }
 }
 
 impl Frontend {
-    pub const FIRST: usize = 4;
+    /// A set with no more backends than this is small. Only larger sets are changed in place.
+    pub const COPIES: usize = 4;
     pub const TIERS: [&str; 8] =
         ["none", "node", "pool", "zone", "cluster", "any", "label", "hints"];
 
@@ -50,55 +56,40 @@ impl Frontend {
     /// `notrack` rules decide who gets the traffic.
     pub const HELD_BY_NODE: u8 = 16;
 
-    /// Returns the number of slots that the backends and source ranges take. The draining backends
-    /// come after these slots, and are not counted anywhere.
-    pub fn slots(&self) -> u32 {
-        self.count + u32::from(self.ranges)
+    /// The kernel reuses a replaced entry's memory at once, so a program can find another frontend's
+    /// bytes in the entry that it has just looked up. The checksum shows whose ids it has read.
+    #[inline(always)]
+    pub fn checksum(address: &Address, set: SetId, range_set: SetId) -> u32 {
+        address.hash_with(mix(mix(1, set), range_set))
     }
 }
 
 map_type! {
-    /// A backend with a checksum that ties it to its frontend. The kernel reuses a replaced entry's
-    /// memory at once, so a program can find another frontend's bytes in the entry that it has just
-    /// looked up.
+    /// The value of `backends`. It has a checksum that ties it to its set, for the same reason that
+    /// a [`Frontend`] has one.
     #[derive(PartialEq, Eq)]
     pub struct CheckedBackend, 24 bytes {
         pub backend: Address,
-        /// This holds the [`checksum`](Self::checksum). The name `seal` is part of the pinned map's
-        /// BTF.
         pub seal: u32,
     }
 }
 
 impl CheckedBackend {
-    pub fn new(frontend: &Address, backend: &Address) -> Self {
-        Self { backend: *backend, seal: Self::checksum(frontend, backend) }
+    pub fn new(set: SetId, backend: &Address) -> Self {
+        Self { backend: *backend, seal: Self::checksum(set, backend) }
     }
 
     #[inline(always)]
-    pub fn checksum(frontend: &Address, backend: &Address) -> u32 {
-        backend.hash_with(frontend.hash_with(1))
+    pub fn checksum(set: SetId, backend: &Address) -> u32 {
+        backend.hash_with(mix(1, set))
     }
 }
 
 map_type! {
-    /// Identifies a set of backends. A set never changes once its frontend points at it.
-    ///
-    /// The frontend is part of the id, so a lookup with a stale or torn generation can fail, but
-    /// can never find another frontend's backends.
-    #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
-    pub struct SetId, 24 bytes {
-        pub frontend: Address,
-        pub generation: u32,
-    }
-}
-
-map_type! {
-    /// The key of `backends`. A set's first slots hold the [`Address`] of each backend. Its source
-    /// ranges come next, in an encoding that only the agent reads. The last slots hold the draining
-    /// backends, which keep their flows and get no new ones.
+    /// The key of `backends`. A set's slots are numbered from zero, and each holds one backend that
+    /// takes new connections.
     #[derive(PartialEq, Eq, PartialOrd, Ord)]
-    pub struct SlotKey, 28 bytes {
+    pub struct SlotKey, 8 bytes {
         pub set: SetId,
         pub slot: u32,
     }
@@ -106,13 +97,22 @@ map_type! {
 
 map_type! {
     /// The key of `members`, which tells in one lookup whether a remembered backend is still in a
-    /// set. The value is the backend's slot. Only the sets of UDP frontends and of frontends with
+    /// set. The value is a [`Membership`]. Only the sets of UDP frontends and of frontends with
     /// affinity are listed.
     #[derive(PartialEq, Eq, PartialOrd, Ord)]
-    pub struct MemberKey, 44 bytes {
+    pub struct MemberKey, 24 bytes {
         pub set: SetId,
         pub backend: Address,
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Membership {
+    /// The backend has a slot, and takes new connections.
+    Active = 1,
+    /// The backend is terminating. It keeps its UDP flows, and has no slot.
+    Draining = 2,
 }
 
 impl MemberKey {
@@ -144,18 +144,31 @@ mod tests {
     use super::*;
     use crate::Protocol;
 
+    fn address(host: u8, port: u16) -> Address {
+        Address::new([10, 0, 0, host].into(), port, Protocol::Tcp)
+    }
+
     #[test]
-    fn a_checksum_matches_only_its_own_frontend_and_backend() {
-        let address = |host: u8, port| Address::new([10, 0, 0, host].into(), port, Protocol::Tcp);
-        let (frontend, backend) = (address(1, 80), address(2, 8080));
-        let checksum = CheckedBackend::new(&frontend, &backend).seal;
-        for other in (3..=255).flat_map(|host| [address(host, 80), address(host, 8080)]) {
-            assert_ne!(CheckedBackend::checksum(&other, &backend), checksum);
-            assert_ne!(CheckedBackend::checksum(&frontend, &other), checksum);
-            assert_ne!(
-                CheckedBackend::checksum(&other, &Address::default()),
-                CheckedBackend::default().seal
-            );
+    fn a_backends_checksum_matches_only_its_own_set_and_address() {
+        let backend = address(2, 8080);
+        let checksum = CheckedBackend::new(2, &backend).seal;
+        for other in 3..=255 {
+            assert_ne!(CheckedBackend::checksum(other.into(), &backend), checksum);
+            assert_ne!(CheckedBackend::checksum(2, &address(other, 8080)), checksum);
+            let of_nothing = CheckedBackend::checksum(other.into(), &Address::default());
+            assert_ne!(of_nothing, CheckedBackend::default().seal);
+        }
+    }
+
+    #[test]
+    fn a_frontends_checksum_matches_only_its_own_address_and_sets() {
+        let frontend = address(1, 80);
+        let checksum = Frontend::checksum(&frontend, 1, 2);
+        assert_ne!(Frontend::checksum(&frontend, 2, 1), checksum);
+        for other in 3..=255 {
+            assert_ne!(Frontend::checksum(&address(other, 80), 1, 2), checksum);
+            assert_ne!(Frontend::checksum(&frontend, other.into(), 2), checksum);
+            assert_ne!(Frontend::checksum(&frontend, 1, other.into()), checksum);
         }
     }
 }

@@ -36,7 +36,7 @@ impl Shortcut {
 
     /// Returns `None` if a shortcut cannot express everything in the entry.
     pub fn new(frontend: &Address, entry: &Frontend) -> Option<Self> {
-        let backends = entry.first.get(..entry.count as usize)?;
+        let backends = entry.copies.get(..entry.count as usize)?;
         let mut shortcut = Self {
             ip: *frontend.ip.last_chunk()?,
             port: frontend.port,
@@ -130,10 +130,10 @@ mod tests {
         Address::new(socket.ip(), socket.port(), Protocol::Tcp)
     }
 
-    fn entry(frontend: &Address, backends: &[&str]) -> Frontend {
+    fn entry(backends: &[&str]) -> Frontend {
         let mut entry = Frontend { count: backends.len() as u32, ..Frontend::default() };
-        for (checked, backend) in entry.first.iter_mut().zip(backends) {
-            *checked = CheckedBackend::new(frontend, &tcp(backend));
+        for (checked, backend) in entry.copies.iter_mut().zip(backends) {
+            *checked = CheckedBackend::new(entry.set, &tcp(backend));
         }
         entry
     }
@@ -143,7 +143,7 @@ mod tests {
         let frontend = &tcp("10.96.0.1:80");
         for count in 1..=3 {
             let backends = &["10.244.0.1:88", "192.168.7.7:88", "10.0.0.3:88"][..count];
-            let shortcut = Shortcut::new(frontend, &entry(frontend, backends)).unwrap();
+            let shortcut = Shortcut::new(frontend, &entry(backends)).unwrap();
             for random in 0..8 {
                 let expected = tcp(backends[random as usize % count]);
                 assert_eq!(shortcut.backend(frontend, random), Some(expected));
@@ -170,16 +170,15 @@ mod tests {
     #[test]
     fn a_frontend_that_does_not_fit_in_a_shortcut_gets_none() {
         let frontend = tcp("10.96.0.1:80");
-        let of = |backends: &[&str]| entry(&frontend, backends);
-        let plain = of(&["10.244.0.1:80"]);
+        let plain = entry(&["10.244.0.1:80"]);
         assert!(Shortcut::new(&frontend, &plain).is_some());
         for entry in [
-            of(&[]),
-            of(&["10.244.0.1:80"; 4]),
-            of(&["10.244.0.1:80"; 5]),
-            of(&["10.244.0.1:80", "10.244.0.2:81"]),
-            of(&["10.244.0.1:80", "0.0.0.0:80"]),
-            of(&["[fd10::1]:80"]),
+            entry(&[]),
+            entry(&["10.244.0.1:80"; 4]),
+            entry(&["10.244.0.1:80"; 5]),
+            entry(&["10.244.0.1:80", "10.244.0.2:81"]),
+            entry(&["10.244.0.1:80", "0.0.0.0:80"]),
+            entry(&["[fd10::1]:80"]),
             Frontend { affinity_seconds: 1, ..plain },
             Frontend { ranges: 1, ..plain },
             Frontend { flags: Frontend::HELD_BY_NODE, ..plain },
@@ -199,8 +198,8 @@ mod tests {
     #[test]
     fn a_half_written_shortcut_yields_no_backend() {
         let [one, other] = ["10.96.0.1:80", "10.96.0.2:90"].map(tcp);
-        let old = Shortcut::new(&one, &entry(&one, &["10.244.0.1:80", "10.244.0.2:80"])).unwrap();
-        let new = Shortcut::new(&other, &entry(&other, &["10.244.0.3:81"])).unwrap();
+        let old = Shortcut::new(&one, &entry(&["10.244.0.1:80", "10.244.0.2:80"])).unwrap();
+        let new = Shortcut::new(&other, &entry(&["10.244.0.3:81"])).unwrap();
         for torn in [
             Shortcut { ip: new.ip, ..old },
             Shortcut { port: new.port, ..old },

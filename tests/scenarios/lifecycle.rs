@@ -33,9 +33,9 @@ fn restarts_lose_nothing_and_cleanup_leaves_nothing() {
     let mut stage = Stage::new();
     stage.set_backends(&[&stage.a]);
     let open = stage.client.connect(at(VIP)).unwrap();
-    let frontends = stage.node.generations();
+    let frontends = stage.node.set_ids();
     under_load(&stage.client, || (0..20).for_each(|_| stage.node.start_agent(&[])));
-    assert_eq!(stage.node.generations(), frontends, "an unchanged frontend was written");
+    assert_eq!(stage.node.set_ids(), frontends, "an unchanged frontend was written");
     assert_eq!(stage.node.hooks_in_use(), HOOKS);
 
     assert!(stage.node.take_agent().terminate().success());

@@ -10,6 +10,7 @@ mod packet;
 mod peers;
 mod reboot;
 mod semantics;
+mod shared_sets;
 mod shipped;
 mod shortcuts;
 mod stale_choice;

@@ -153,23 +153,29 @@ impl Node {
         let (frontends, backends) = (self.dump("frontends"), self.dump("backends"));
         let view = frontends.iter().map(|frontend| {
             let in_use = backends.iter().filter(|backend| {
-                let set = &backend["key"]["set"];
                 let [count, slot] = [&frontend["value"]["count"], &backend["key"]["slot"]];
-                slot.as_u64() < count.as_u64()
-                    && set["frontend"] == frontend["key"]
-                    && set["generation"] == frontend["value"]["generation"]
+                slot.as_u64() < count.as_u64() && backend["key"]["set"] == frontend["value"]["set"]
             });
-            let mut in_use: Vec<_> = in_use.map(|backend| show(&backend["value"])).collect();
+            let mut in_use: Vec<_> = in_use.map(|slot| show(&slot["value"]["backend"])).collect();
             in_use.sort();
             (show(&frontend["key"]), in_use)
         });
         view.collect()
     }
 
-    /// Returns each frontend's generation, which changes whenever the agent writes the frontend.
-    pub fn generations(&self) -> BTreeMap<String, Value> {
+    /// Returns the id of each frontend's set. For a small set, it changes with every change of the
+    /// backends.
+    pub fn set_ids(&self) -> BTreeMap<String, Value> {
         let frontends = self.dump("frontends").into_iter();
-        frontends.map(|entry| (show(&entry["key"]), entry["value"]["generation"].clone())).collect()
+        frontends.map(|entry| (show(&entry["key"]), entry["value"]["set"].clone())).collect()
+    }
+
+    /// Returns the number of entries that `backends` has if it holds only the sets in use.
+    pub fn slots_in_use(&self) -> usize {
+        let number = |entry: &Value, field: &str| entry["value"][field].as_u64().unwrap();
+        let frontends = self.dump("frontends");
+        let sets = frontends.iter().map(|entry| (number(entry, "set"), number(entry, "count")));
+        BTreeMap::from_iter(sets).values().sum::<u64>() as usize
     }
 
     /// Waits until the kernel has `count` backends for a frontend, given as `IP:PORT/PROTOCOL`.

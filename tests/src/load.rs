@@ -12,6 +12,8 @@ use std::{
 use crate::{Host, Http, Udp, client::TIMEOUT, eventually};
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(3);
+/// This bounds the traffic of a scenario that hangs.
+const MAX_ROUNDS: usize = 1_000_000;
 /// A waiting connection is used after this many rounds, which is long enough to span an upgrade.
 const MAX_WAITING_CONNECTIONS: usize = 150;
 
@@ -40,6 +42,7 @@ pub fn repeat_during<T>(
         let threads = rounds.into_iter().zip(&counts).map(|(mut round, count)| {
             let thread = scope.spawn(move || {
                 while count.load(Relaxed) == 0 || !stop.load(Relaxed) {
+                    assert!(count.load(Relaxed) < MAX_ROUNDS, "the work under load does not end");
                     round();
                     count.fetch_add(1, Relaxed);
                     thread::sleep(interval);

@@ -10,9 +10,10 @@ use aya_ebpf::{
     maps::RingBuf,
 };
 use lb_common::{
-    Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, Connection, Counters,
-    Datagrams, Device, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS, Frontend, Host, MemberKey, Meter,
-    RangeKey, RecentPick, Shortcut, SlotKey, SpillKey, Stream, Tracing, Tuple, WatchSlot,
+    Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, CheckedBackend, Connection,
+    Counters, Datagrams, Device, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS, Frontend, Host,
+    MemberKey, Meter, RangeKey, RecentPick, Shortcut, SlotKey, SpillKey, Stream, Tracing, Tuple,
+    WatchSlot,
 };
 
 /// A hash map that allocates each entry when it is added, so that unused capacity costs little
@@ -35,7 +36,7 @@ pub static SHORTCUTS: Array<
 pub static SHORTCUT_MASK: Array<u32, 1> = Array::new();
 
 #[btf_map(name = "backends")]
-pub static BACKENDS: Sparse<SlotKey, Address> = HashMap::new();
+pub static BACKENDS: Sparse<SlotKey, CheckedBackend> = HashMap::new();
 
 #[btf_map(name = "members")]
 pub static MEMBERS: Sparse<MemberKey, u32> = HashMap::new();

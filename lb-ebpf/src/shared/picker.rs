@@ -3,10 +3,12 @@
 //! The agent has already applied locality and traffic policies, so all backends in a set are equal
 //! here.
 
+use core::hint::black_box;
+
 use aya_ebpf::{bindings::BPF_ANY, maps::lpm_trie::Key};
 use lb_common::{
-    Address, Affinity, AffinityKey, CheckedBackend, Frontend, Ip, MemberKey, PickMethod, Scope,
-    SetId, SlotKey,
+    Address, Affinity, AffinityKey, CheckedBackend, Frontend, Ip, MemberKey, Membership,
+    PickMethod, Scope, SetId, SlotKey,
 };
 
 use super::maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBER_SPILL, MEMBERS};
@@ -20,6 +22,14 @@ pub enum Pick {
     NoLocalBackend,
     OutOfRange,
     Backend,
+}
+
+/// The address that a client has dialled, and what the picker has found for it.
+#[derive(Default)]
+pub struct Choice {
+    pub frontend: Address,
+    set: SetId,
+    pub backend: Address,
 }
 
 /// What the picker needs to know about a client, which is a socket for the hooks and a packet for
@@ -48,7 +58,7 @@ pub trait Client {
     fn random_number(&self) -> u32;
 
     /// The picker calls this for each pick, except when it keeps a remembered backend.
-    fn on_pick(&self, method: PickMethod, choice: &MemberKey, frontend: Shared<Frontend>);
+    fn on_pick(&self, method: PickMethod, choice: &Choice, frontend: Shared<Frontend>);
 }
 
 #[inline(always)]
@@ -63,47 +73,52 @@ pub fn is_in_a_frontend_block(address: &Address) -> bool {
     frontend_filter_has(address.block_bit())
 }
 
-/// Picks a backend for `choice.set.frontend`, and writes it to `choice.backend`.
+/// Picks a backend for `choice.frontend`, and writes it to `choice.backend`.
 ///
 /// Addresses are passed by reference throughout, because copies would overflow the 512-byte stack.
 #[inline(always)]
-pub fn pick(choice: &mut MemberKey, client: &impl Client) -> Pick {
-    if !is_in_a_frontend_block(&choice.set.frontend) {
+pub fn pick(choice: &mut Choice, client: &impl Client) -> Pick {
+    if !is_in_a_frontend_block(&choice.frontend) {
         return Pick::NoService;
     }
     // A lookup that races with the agent's update of the entry can miss the entry or read a torn
     // one. So a failed pick is tried once more.
     match attempt(choice, client) {
         Pick::Backend => Pick::Backend,
-        _ if !frontend_filter_has(choice.set.frontend.filter_bit()) => Pick::NoService,
+        _ if !frontend_filter_has(choice.frontend.filter_bit()) => Pick::NoService,
         _ => attempt(choice, client),
     }
 }
 
 #[inline(never)]
-fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
-    choice.set.frontend.scope = client.scope_at(&choice.set.frontend) as u8;
-    let Some(mut frontend) = FRONTENDS.lookup(&choice.set.frontend) else {
+fn attempt(choice: &mut Choice, client: &impl Client) -> Pick {
+    choice.frontend.scope = client.scope_at(&choice.frontend) as u8;
+    let Some(mut frontend) = FRONTENDS.lookup(&choice.frontend) else {
         return Pick::NoService;
     };
-    choice.set.generation = frontend.read(|frontend| &frontend.generation);
+    let range_set = frontend.read(|frontend| &frontend.range_set);
+    if !take_set(choice, frontend, range_set) {
+        return Pick::NoBackend;
+    }
     let flags = frontend.read(|frontend| &frontend.flags);
     if client.skips(flags) {
         return Pick::NoService;
     }
-    if frontend.read(|frontend| &frontend.ranges) != 0 && !client.is_in_range(&choice.set, flags) {
+    if range_set != 0 && !client.is_in_range(&range_set, flags) {
         return Pick::OutOfRange;
     }
     if flags & Frontend::HAS_OUTSIDE != 0 && client.is_outside() {
-        choice.set.frontend.scope = Scope::Outside as u8;
-        let Some(outside) = FRONTENDS.lookup(&choice.set.frontend) else {
+        choice.frontend.scope = Scope::Outside as u8;
+        let Some(outside) = FRONTENDS.lookup(&choice.frontend) else {
             return Pick::NoLocalBackend;
         };
         frontend = outside;
-        choice.set.generation = frontend.read(|frontend| &frontend.generation);
+        if !take_set(choice, frontend, frontend.read(|frontend| &frontend.range_set)) {
+            return Pick::NoLocalBackend;
+        }
     }
-    let method = match client.remembered(&choice.set.frontend) {
-        Some(backend) if take_if_member(choice, backend).is_some() => return Pick::Backend,
+    let method = match client.remembered(&choice.frontend) {
+        Some(backend) if take_if_member(choice, backend) != 0 => return Pick::Backend,
         _ if frontend.read(|frontend| &frontend.affinity_seconds) != 0 => {
             by_affinity(choice, frontend, client)
         }
@@ -121,41 +136,45 @@ fn attempt(choice: &mut MemberKey, client: &impl Client) -> Pick {
     }
 }
 
-/// Copies a remembered backend into `choice`, and returns its slot if it is still in the set. The
-/// check is made on the copy, so it does no harm if the kernel reuses the original's memory
-/// meanwhile.
+/// Notes the frontend's set in `choice`. Returns false if the entry is torn, so that the ids may be
+/// another frontend's.
 #[inline(always)]
-fn take_if_member(choice: &mut MemberKey, backend: Shared<Address>) -> Option<u32> {
+fn take_set(choice: &mut Choice, frontend: Shared<Frontend>, range_set: SetId) -> bool {
+    choice.set = frontend.read(|frontend| &frontend.set);
+    frontend.read(|frontend| &frontend.seal)
+        == Frontend::checksum(&choice.frontend, choice.set, range_set)
+}
+
+/// Copies a remembered backend into `choice`, and returns its [`Membership`] of the set, or zero if
+/// it has left. The check is made on the copy, so it does no harm if the kernel reuses the
+/// original's memory meanwhile.
+#[inline(never)]
+fn take_if_member(choice: &mut Choice, backend: Shared<Address>) -> u32 {
     backend.copy_to(&mut choice.backend);
-    match MEMBERS.lookup(choice) {
-        Some(slot) => Some(slot.get()),
-        None => spilled_slot(choice).checked_sub(1),
+    let key = Key::new(MemberKey::BITS, MemberKey { set: choice.set, backend: choice.backend });
+    match MEMBERS.lookup(&{ key.data }) {
+        Some(membership) => membership.get(),
+        None => MEMBER_SPILL.get(&key).map_or(0, |membership| *membership),
     }
 }
 
-/// Returns the slot plus one, or zero if there is none. A BPF function can return only one
-/// register, which rules out an `Option`.
-#[inline(never)]
-fn spilled_slot(member: &MemberKey) -> u32 {
-    MEMBER_SPILL.get(&Key::new(MemberKey::BITS, *member)).map_or(0, |slot| slot + 1)
-}
-
 #[inline(always)]
-fn at_random(choice: &mut MemberKey, frontend: Shared<Frontend>, client: &impl Client) -> bool {
+fn at_random(choice: &mut Choice, frontend: Shared<Frontend>, client: &impl Client) -> bool {
     let count = frontend.read(|frontend| &frontend.count);
     let Some(slot) = client.random_number().checked_rem(count) else { return false };
-    if let Some(first) = frontend.at(|frontend| &frontend.first).element(slot as usize) {
-        first.at(|first| &first.backend).copy_to(&mut choice.backend);
-        return first.read(|first| &first.seal)
-            == CheckedBackend::checksum(&choice.set.frontend, &choice.backend);
-    }
-    let backend = BACKENDS.lookup(&SlotKey { set: choice.set, slot });
-    backend.map(|backend| backend.copy_to(&mut choice.backend)).is_some()
+    let checked = match count as usize <= Frontend::COPIES {
+        // The compiler would drop the bounds check, and the verifier cannot follow a remainder.
+        true => frontend.at(|frontend| &frontend.copies).element(black_box(slot as usize)),
+        false => BACKENDS.lookup(&SlotKey { set: choice.set, slot }),
+    };
+    let Some(checked) = checked else { return false };
+    checked.at(|checked| &checked.backend).copy_to(&mut choice.backend);
+    checked.read(|checked| &checked.seal) == CheckedBackend::checksum(choice.set, &choice.backend)
 }
 
 #[inline(always)]
 fn by_affinity(
-    choice: &mut MemberKey,
+    choice: &mut Choice,
     frontend: Shared<Frontend>,
     client: &impl Client,
 ) -> Option<PickMethod> {
@@ -166,9 +185,8 @@ fn by_affinity(
         // The subtraction saturates, because another CPU may have stored a time later than `now`.
         && now.saturating_sub(affinity.read(|affinity| &affinity.last_used))
             <= frontend.read(|frontend| &frontend.affinity_seconds)
-        && let Some(slot) = take_if_member(choice, affinity.at(|affinity| &affinity.backend))
-        // The slots beyond `count` hold draining backends, which get no new connections.
-        && slot < frontend.read(|frontend| &frontend.count)
+        && take_if_member(choice, affinity.at(|affinity| &affinity.backend))
+            == Membership::Active as u32
     {
         // The time is updated in place, because replacing the entry could briefly hide it from
         // another CPU.

@@ -20,8 +20,8 @@ use aya_ebpf::{
 use aya_log_ebpf::debug;
 use datagrams::Table;
 use lb_common::{
-    Address, BYPASS_PRIORITY, Connection, Counter, Frontend, Ip, MemberKey, PARKING_PORT,
-    PickMethod, Protocol, Scope, SetId,
+    Address, BYPASS_PRIORITY, Connection, Counter, Frontend, Ip, PARKING_PORT, PickMethod,
+    Protocol, Scope, SetId,
 };
 use reverse_nat::{leave_as_dialled, peer_name, receive};
 
@@ -30,7 +30,7 @@ use crate::{
     shared::{
         maps::{CONNECTIONS, HOST},
         passive_health,
-        picker::{Client, Pick, is_in_a_frontend_block, pick},
+        picker::{Choice, Client, Pick, is_in_a_frontend_block, pick},
         reports,
     },
 };
@@ -123,9 +123,9 @@ impl Client for Socket {
     }
 
     #[inline(always)]
-    fn on_pick(&self, method: PickMethod, choice: &MemberKey, frontend: Shared<Frontend>) {
+    fn on_pick(&self, method: PickMethod, choice: &Choice, frontend: Shared<Frontend>) {
         frontend.at(|frontend| &frontend.connections).increment();
-        reports::choice(method, self, &choice.set.frontend, &choice.backend);
+        reports::choice(method, self, &choice.frontend, &choice.backend);
     }
 }
 
@@ -173,8 +173,8 @@ fn connect6_slow_path(socket: &Socket) -> i32 {
 
 #[inline(always)]
 fn connect_slow_path(socket: &Socket, family: Family) -> i32 {
-    let choice = &mut MemberKey::default();
-    choice.set.frontend = socket.address(family);
+    let choice = &mut Choice::default();
+    choice.frontend = socket.address(family);
     if socket.priority() == BYPASS_PRIORITY {
         // Before Linux 5.14 there is no `SO_NETNS_COOKIE`, so the agent learns its namespace's
         // cookie by connecting a marked socket.
@@ -187,7 +187,7 @@ fn connect_slow_path(socket: &Socket, family: Family) -> i32 {
         ALLOW
     } else if is_out_of_scope(socket) {
         ALLOW
-    } else if choice.set.frontend.has_protocol(Protocol::Udp) {
+    } else if choice.frontend.has_protocol(Protocol::Udp) {
         connect_udp(socket, family, choice)
     } else {
         connect_tcp(socket, family, choice)
@@ -195,20 +195,20 @@ fn connect_slow_path(socket: &Socket, family: Family) -> i32 {
 }
 
 #[inline(always)]
-fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
+fn connect_tcp(socket: &Socket, family: Family, choice: &mut Choice) -> i32 {
     let cookie = socket.cookie();
     streams::prefetch(cookie);
     match pick(choice, socket) {
         Pick::Backend => {
             passive_health::on_connect(&choice.backend);
-            if !streams::record(cookie, &choice.set.frontend, &choice.backend) {
+            if !streams::record(cookie, &choice.frontend, &choice.backend) {
                 return store_connection(socket, family, choice);
             }
             socket.set_address(family, &choice.backend);
             ALLOW
         }
         reason @ (Pick::NoBackend | Pick::NoLocalBackend) => {
-            refuse(socket, family, &choice.set.frontend, reason)
+            refuse(socket, family, &choice.frontend, reason)
         }
         Pick::NoService | Pick::OutOfRange => {
             streams::forget(cookie);
@@ -219,8 +219,8 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
 }
 
 #[inline(always)]
-fn connect_udp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
-    let dialled = &choice.set.frontend;
+fn connect_udp(socket: &Socket, family: Family, choice: &mut Choice) -> i32 {
+    let dialled = &choice.frontend;
     if let Some(connection) = socket.stored(&CONNECTIONS)
         && connection.frontend.port != 0
     {
@@ -235,11 +235,11 @@ fn connect_udp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
     match pick(choice, socket) {
         Pick::Backend => {}
         reason @ (Pick::NoBackend | Pick::NoLocalBackend) => {
-            return refuse(socket, family, &choice.set.frontend, reason);
+            return refuse(socket, family, &choice.frontend, reason);
         }
         Pick::NoService | Pick::OutOfRange => {
             forget_connection(socket);
-            return leave_as_dialled(socket, &choice.set.frontend);
+            return leave_as_dialled(socket, &choice.frontend);
         }
     }
     passive_health::watch(&choice.backend);
@@ -247,11 +247,11 @@ fn connect_udp(socket: &Socket, family: Family, choice: &mut MemberKey) -> i32 {
 }
 
 #[inline(always)]
-fn store_connection(socket: &Socket, family: Family, choice: &MemberKey) -> i32 {
+fn store_connection(socket: &Socket, family: Family, choice: &Choice) -> i32 {
     let Some(connection) = socket.stored_or_new(&CONNECTIONS) else {
-        return out_of_memory(socket, &choice.set.frontend);
+        return out_of_memory(socket, &choice.frontend);
     };
-    connection.frontend = choice.set.frontend;
+    connection.frontend = choice.frontend;
     connection.backend = choice.backend;
     socket.set_address(family, &choice.backend);
     ALLOW
@@ -269,10 +269,10 @@ fn send(socket: &Socket, family: Family) -> i32 {
     if is_out_of_scope(socket) {
         return ALLOW;
     }
-    let choice = &mut MemberKey::default();
-    choice.set.frontend = socket.address(family);
+    let choice = &mut Choice::default();
+    choice.frontend = socket.address(family);
     let outcome = pick(choice, socket);
-    let (frontend, backend) = (&choice.set.frontend, &choice.backend);
+    let (frontend, backend) = (&choice.frontend, &choice.backend);
     match outcome {
         Pick::Backend => {}
         Pick::NoBackend | Pick::NoLocalBackend => return refuse(socket, family, frontend, outcome),

@@ -7,16 +7,14 @@
 use core::cell::Cell;
 
 use aya_ebpf::maps::lpm_trie::Key;
-use lb_common::{
-    Address, Frontend, Ip, MemberKey, PickMethod, RangeKey, Scope, SetId, Tag, Verdict,
-};
+use lb_common::{Address, Frontend, Ip, PickMethod, RangeKey, Scope, SetId, Tag, Verdict};
 
 use super::{health, parse::Packet};
 use crate::{
     kernel::{self, Entries, Shared, Skb},
     shared::{
         maps::{BACKEND_IDS, DEVICES, SOURCE_RANGES},
-        picker::{Client, Pick, pick},
+        picker::{Choice, Client, Pick, pick},
     },
 };
 
@@ -71,7 +69,7 @@ impl Client for Sender<'_> {
     }
 
     #[inline(always)]
-    fn on_pick(&self, method: PickMethod, _: &MemberKey, _: Shared<Frontend>) {
+    fn on_pick(&self, method: PickMethod, _: &Choice, _: Shared<Frontend>) {
         self.is_by_affinity.set(method == PickMethod::ByAffinity);
     }
 }
@@ -92,8 +90,8 @@ pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
         is_outside: device.faces_pods == 0,
         is_by_affinity: Cell::new(false),
     };
-    let choice = &mut MemberKey::default();
-    choice.set.frontend = packet.tuple.destination;
+    let choice = &mut Choice::default();
+    choice.frontend = packet.tuple.destination;
     let tag = match pick(choice, &sender) {
         Pick::NoService => return,
         Pick::NoBackend => Tag::verdict(Verdict::NoBackend),
@@ -106,7 +104,7 @@ pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
             }
             // With a Local policy all backends are on this node, so the client's address can be
             // kept without SNAT.
-            let is_local_policy = choice.set.frontend.has_scope(Scope::Outside);
+            let is_local_policy = choice.frontend.has_scope(Scope::Outside);
             let is_hairpin = choice.backend.has_ip_of(sender.address);
             Tag::backend(id)
                 .with(Tag::MASQUERADE, sender.is_outside && !is_local_policy || is_hairpin)

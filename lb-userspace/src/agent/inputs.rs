@@ -64,9 +64,7 @@ impl Inputs {
     pub fn take_snapshot(&mut self, Snapshot { header, objects }: Snapshot) {
         let predates_reboot = !header.is_of_this_boot() && !self.has_stable_pod_addresses;
         self.state.note(Observation::ObjectsPredateReboot(predates_reboot), &mut self.dirty);
-        for object in objects {
-            self.state.apply(Change::Put(object), &mut self.dirty);
-        }
+        self.state.apply_all(objects.into_iter().map(Change::Put), &mut self.dirty);
         self.state.set_known_peers(header.peers);
     }
 
@@ -114,13 +112,14 @@ impl Inputs {
     ) -> bool {
         let (mut dirty, mut has_changed) = (BTreeSet::new(), is_first_list);
         let (mut has_unconfirmed, mut has_disputed) = (is_first_list, is_first_list);
-        for change in changes {
-            if let Change::Put(Object::Slice(slice)) = &change {
+        let changes = Vec::from_iter(changes);
+        for change in &changes {
+            if let Change::Put(Object::Slice(slice)) = change {
                 has_unconfirmed |= slice.endpoints.iter().any(|e| self.state.is_unconfirmed(e));
                 has_disputed |= slice.endpoints.iter().any(|e| self.state.is_disputed(e));
             }
-            has_changed |= self.state.apply(change, &mut dirty);
         }
+        has_changed |= self.state.apply_all(changes, &mut dirty);
         let predates_reboot = self.list_predates_reboot();
         if predates_reboot != self.state.objects_predate_reboot() {
             self.state.note(Observation::ObjectsPredateReboot(predates_reboot), &mut dirty);

@@ -23,7 +23,7 @@ use crate::{
     health::HealthMonitor,
     network,
     plan::Planner,
-    reconcile::{Applier, Capacity, Reconciler},
+    reconcile::{Applier, Capacity, Frozen, Reconciler},
     snapshot::{Saver, Snapshot, Store},
     source::{
         Source, Updates,
@@ -98,14 +98,18 @@ async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent,
 
     let (overrides, unsaved) = (datapath.pod_ip_overrides()?, datapath.unsaved()?);
     // The previous agent may have made changes that its snapshot lacks. Serving the snapshot would
-    // undo them, unless this agent has adopted the maps that hold them.
-    let can_serve_snapshot =
-        datapath.has_adopted_services() || *unsaved.marks() == FrontendBitmap::default();
+    // undo them, unless this agent can read the maps that hold them.
+    let old = if datapath.has_adopted_services() {
+        Some(Vec::new())
+    } else {
+        datapath.old_frontends()?
+    };
+    let can_serve_snapshot = old.is_some() || *unsaved.marks() == FrontendBitmap::default();
+    let frozen =
+        Frozen::new(unsaved.marks().clone(), overrides.entries().clone(), old.unwrap_or_default());
     let (frontends, backends) = (options.max_frontends as usize, options.max_backends as usize);
-    let applier = Reconciler::new(datapath.service_maps()?, translations).and_then(|reconciler| {
-        let capacity = Capacity { frontends, backends };
-        Applier::new(reconciler, capacity, unsaved.marks().clone(), overrides.entries().clone())
-    });
+    let applier = Reconciler::new(datapath.service_maps()?, translations)
+        .and_then(|reconciler| Applier::new(reconciler, Capacity { frontends, backends }, frozen));
 
     let (inspector, (scrape_sender, scrapes)) = (datapath.inspector()?, mpsc::channel(1));
     let metrics = Metrics::start(settings.metrics_address, scrape_sender, &inspector)?;

@@ -104,7 +104,7 @@ pub struct Run {
     /// Maximum number of frontends; each address and port of a Service is one
     #[arg(long, env = "NEARSIDE_MAX_FRONTENDS", value_name = "N", default_value_t = 32_768, value_parser = capacity())]
     pub max_frontends: u32,
-    /// Maximum number of backends, summed over all frontends
+    /// Maximum number of backends, summed over all Service ports
     #[arg(long, env = "NEARSIDE_MAX_BACKENDS", value_name = "N", default_value_t = 104_000, value_parser = capacity())]
     pub max_backends: u32,
     /// Maximum number of ClientIP affinity entries; each client and Service port takes one

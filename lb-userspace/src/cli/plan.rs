@@ -38,7 +38,7 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
     // The command may run on another machine, so the unspecified addresses stand in for the node's
     // own.
     let any = Change::Addresses([IpAddr::from([0; 4]), IpAddr::from([0; 16])].into());
-    changes.into_iter().chain([any]).for_each(|change| _ = state.apply(change, &mut dirty));
+    state.apply_all(changes.into_iter().chain([any]), &mut dirty);
 
     let entries = planner.entries(&state);
     problems

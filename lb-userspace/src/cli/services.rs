@@ -1,6 +1,6 @@
 //! `nearside services`, which lists the frontends and backends in the kernel's maps.
 
-use std::{collections::HashMap, path::Path};
+use std::{collections::HashMap, path::Path, rc::Rc};
 
 use lb_common::{Address, Frontend};
 use serde_json::{Map, Value, json};
@@ -46,7 +46,7 @@ struct Row<'a> {
     owner: Option<&'a Owner>,
     frontend: Address,
     entry: Frontend,
-    backends: Vec<Address>,
+    backends: Rc<[Address]>,
 }
 
 impl Row<'_> {

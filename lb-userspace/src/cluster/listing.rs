@@ -39,7 +39,6 @@ impl Listing {
         let is_listed = |kind: &Kind| !kind.is_optional() || self.listed_kinds.contains(kind);
         let kinds = Kind::ALL.into_iter().filter(is_listed);
         let removals = Vec::from_iter(kinds.map(|kind| Change::KeepOnly(kind, names(kind))));
-        // The reverse order puts Nodes first, because applying a Node scans all slices so far.
-        removals.into_iter().chain(self.objects.into_values().rev().map(Change::Put))
+        removals.into_iter().chain(self.objects.into_values().map(Change::Put))
     }
 }

@@ -4,11 +4,14 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     io,
     path::Path,
+    rc::Rc,
 };
 
 use anyhow::Context;
 use aya::maps::{Map, MapData, PerCpuArray};
-use lb_common::{Address, Affinity, AffinityKey, Counter, Counters, Frontend, SetId, SlotKey};
+use lb_common::{
+    Address, Affinity, AffinityKey, CheckedBackend, Counter, Counters, Frontend, SetId, SlotKey,
+};
 use serde::Serialize;
 
 use super::{
@@ -78,23 +81,29 @@ impl Inspector {
         })
     }
 
-    /// Returns each frontend with the backends of its current set.
-    pub fn frontends(&self) -> io::Result<BTreeMap<Address, (Frontend, Vec<Address>)>> {
+    /// Returns each frontend with the active backends of its set.
+    pub fn frontends(&self) -> io::Result<BTreeMap<Address, (Frontend, Rc<[Address]>)>> {
         // The frontends are read first. Each set was written before its frontend pointed at it, and
         // stays for a while after it is replaced, so it is still there when the backends are read.
-        let mut frontends = HashMap::new();
+        let (mut frontends, mut sets) = (Vec::new(), HashMap::<SetId, (u32, Vec<_>)>::new());
         self.each_frontend(|frontend, entry| {
-            frontends.insert(SetId { frontend, generation: entry.generation }, (entry, Vec::new()));
+            frontends.push((frontend, entry));
+            sets.insert(entry.set, (entry.count, Vec::new()));
         })?;
-        each(&self.backends, |SlotKey { set, slot }, backend: Address| {
-            if let Some((_, backends)) =
-                frontends.get_mut(&set).filter(|(entry, _)| slot < entry.count)
-            {
-                backends.push(backend);
+        each(&self.backends, |SlotKey { set, slot }, checked: CheckedBackend| {
+            if let Some((_, backends)) = sets.get_mut(&set).filter(|(count, _)| slot < *count) {
+                backends.push(checked.backend);
             }
         })?;
-        frontends.values_mut().for_each(|(_, backends)| backends.sort());
-        Ok(frontends.into_iter().map(|(set, entry)| (set.frontend, entry)).collect())
+        let sets =
+            HashMap::<SetId, Rc<[_]>>::from_iter(sets.into_iter().map(|(id, (_, mut set))| {
+                set.sort_unstable();
+                set.dedup();
+                (id, set.into())
+            }));
+        let with_backends =
+            |(frontend, entry): (_, Frontend)| (frontend, (entry, sets[&entry.set].clone()));
+        Ok(frontends.into_iter().map(with_backends).collect())
     }
 
     /// Visits each conntrack entry that translates a frontend.
@@ -116,10 +125,14 @@ impl Inspector {
 
     /// Returns the usage of each table whose size a `--max-…` flag sets.
     pub fn usage(&self) -> anyhow::Result<[Usage; 4]> {
-        let [mut frontends, mut backends, mut affinity] = [0; 3];
+        let [mut frontends, mut affinity] = [0; 2];
+        let (mut sets, mut range_sets) = (HashMap::new(), HashMap::new());
         each(&self.frontends, |_: Address, entry: Frontend| {
-            (frontends, backends) = (frontends + 1, backends + entry.slots())
+            frontends += 1;
+            sets.insert(entry.set, entry.count);
+            range_sets.insert(entry.range_set, u32::from(entry.ranges));
         })?;
+        let backends = sets.values().chain(range_sets.values()).sum();
         each(&self.affinity, |_: AffinityKey, _: Affinity| affinity += 1)?;
         let [flows, max_flows] = conntrack::usage();
         let capacity = |map: &MapData| map.info().map(|info| info.max_entries());

@@ -55,12 +55,13 @@ pub use loader::{
 };
 use maps::{AgentMaps, CachedFlows};
 #[cfg(test)]
-pub use maps::{ArrayMap, Map, Scan, Stores};
+pub use maps::{ArrayMap, Scan, Stores};
 pub use maps::{
-    Connections, FrontendBitmap, PinnedStore, ServiceMaps, Slot, SourceRange, Unsaved, WriteMap,
-    ring::Ring, slots_from,
+    Connections, FrontendBitmap, Map, PinnedStore, ScanMap, ServiceMaps, SetMaps, SourceRange,
+    Unsaved, WriteMap, ring::Ring,
 };
 use migration::Migration;
+pub use migration::OldFrontend;
 pub use nftables::{
     Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Notice, Table,
     TraceEvent as TableTraceEvent, Watch,
@@ -113,6 +114,11 @@ impl Datapath {
     /// Whether the Service maps are the ones that a previous agent's programs are serving from.
     pub fn has_adopted_services(&self) -> bool {
         self.adopted.contains(ServiceMaps::NAMES[0])
+    }
+
+    /// Returns what the Service maps of release 0.1.0 hold, or `None` if that release has left none.
+    pub fn old_frontends(&self) -> anyhow::Result<Option<Vec<OldFrontend>>> {
+        migration::old_frontends(&self.pins).context("cannot read the maps of release 0.1.0")
     }
 
     /// Attaches these programs in place of a previous agent's, which have kept serving from their

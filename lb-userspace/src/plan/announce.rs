@@ -74,7 +74,14 @@ impl Planner {
             return (0, true);
         }
         let matcher = TierMatcher::new(state, &self.topology);
-        let candidates = endpoints::candidates(state, &matcher, service, port, &frontend);
+        let candidates = endpoints::candidates(
+            state,
+            &matcher,
+            service,
+            port,
+            &frontend,
+            &mut Default::default(),
+        );
         let ready = candidates.iter().filter(|c| c.is_ready() && state.is_here(c.endpoint));
         ready.map(|c| (u16::from(c.is_ejected()), true)).min().unwrap_or((2, false))
     }

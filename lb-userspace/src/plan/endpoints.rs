@@ -3,8 +3,14 @@
 use lb_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
-use super::{probes, tiers::TierMatcher};
-use crate::cluster::{BackendHealth, Endpoint, PeerReport, Port, Service, Slice, State, Tier};
+use super::{probes, slice_ports::SlicePorts, tiers::TierMatcher};
+use crate::cluster::{
+    BackendHealth, Endpoint, PeerReport, Port, Problem, Service, Slice, State, Tier,
+};
+
+/// The most pairs of an endpoint and a port that one Service may have. The agent goes over all of them
+/// for each change, during which no other Service is updated.
+const MAX_PAIRS: usize = 250_000;
 
 /// Why an endpoint is among a frontend's backends, or is not. `nearside explain` prints it.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -95,18 +101,37 @@ pub(super) fn of_frontend<'a>(
     slices.into_iter().map(move |slice| (slice, slice.endpoints.iter().filter(fits)))
 }
 
+/// Whether the Service is past [`MAX_PAIRS`]. An empty slice counts as one endpoint, because it takes
+/// time to look at too.
+fn has_too_many(state: &State, service: &Service) -> bool {
+    let sizes = state.slices_of(&service.name).map(|slice| slice.endpoints.len().max(1));
+    let limit = MAX_PAIRS / service.ports.len().max(1);
+    !service.is_headless() && { sizes }.try_fold(limit, usize::checked_sub).is_none()
+}
+
+/// The error to report for a Service that gets no backends because it has too many endpoints.
+pub(super) fn size_problem(state: &State, service: &Service) -> Option<Problem> {
+    has_too_many(state, service).then(|| {
+        let message = format!("refused: it has over {MAX_PAIRS} pairs of an endpoint and a port");
+        Problem::of_service(service, message)
+    })
+}
+
 /// A candidate for each endpoint of the frontend, sorted by address.
 pub(super) fn candidates<'a>(
     state: &'a State,
     matcher: &TierMatcher,
     service: &Service,
-    service_port: &Port,
+    service_port: &'a Port,
     frontend: &Address,
+    slice_ports: &mut SlicePorts<'a>,
 ) -> Vec<Candidate<'a>> {
     let mut candidates = Vec::new();
+    if has_too_many(state, service) {
+        return candidates;
+    }
     for (slice, endpoints) in of_frontend(state, service, frontend) {
-        let port = slice.ports.iter().find(|port| port.joins(service_port));
-        let probed_port = port.map(|port| probes::probed_port(slice, port));
+        let (port, probed_port) = slice_ports.find(slice, service_port).map(Into::into).unzip();
         candidates.extend(endpoints.map(|endpoint| {
             let ip = port.and(state.address_of(endpoint));
             let condition = match (probed_port, ip) {

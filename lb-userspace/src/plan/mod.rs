@@ -2,23 +2,27 @@
 //!
 //! [`Planner::entry`] plans one frontend: `claims` decides which Service owns it, `endpoints`
 //! gathers that Service's candidates, and `select` chooses among them by the rules and `tiers`.
+//! `selections` lets the frontends of one Service port share that work.
 
 mod announce;
 mod claims;
 mod endpoints;
 mod probes;
 mod select;
+mod selections;
+mod slice_ports;
 #[cfg(test)]
 mod tests;
 mod tiers;
 
-use std::{collections::BTreeSet, hash::Hasher, net::IpAddr};
+use std::{collections::BTreeSet, hash::Hasher, net::IpAddr, rc::Rc};
 
 pub use endpoints::{Candidate, Reason};
 use ipnet::IpNet;
 use lb_common::{Address, Scope};
 pub use probes::Target;
-use select::Selection;
+pub use select::Selection;
+pub use selections::Selections;
 #[cfg(test)]
 pub use tests::clusters;
 
@@ -45,7 +49,7 @@ pub struct Entry<'a> {
     pub kind: FrontendKind,
     pub service: &'a Service,
     pub port: &'a Port,
-    pub selection: Selection<'a>,
+    pub selection: Rc<Selection<'a>>,
     /// Whether outside clients have a separate entry, in [`Scope::Outside`].
     pub has_outside: bool,
     /// The ranges that clients must be in. An empty list admits every client.
@@ -98,6 +102,16 @@ impl Planner {
 
     /// `None` if no Service gets the frontend.
     pub fn entry<'a>(&'a self, state: &'a State, frontend: &Address) -> Option<Entry<'a>> {
+        self.entry_among(state, frontend, &mut Selections::default())
+    }
+
+    /// Works like [`Self::entry`], but shares a selection with the frontends planned before.
+    pub fn entry_among<'a>(
+        &'a self,
+        state: &'a State,
+        frontend: &Address,
+        selections: &mut Selections<'a>,
+    ) -> Option<Entry<'a>> {
         let claim = claims::winner(self, state, frontend)?;
         let Claim { kind, service, port, .. } = claim;
         let external = service.external.as_deref().filter(|_| kind.is_external());
@@ -115,7 +129,7 @@ impl Planner {
             kind,
             service,
             port,
-            selection: select::select(self, state, &claim, frontend),
+            selection: selections.select(self, state, &claim, frontend),
             has_outside: is_split && is_inside,
             admits_host: source_ranges
                 .iter()
@@ -141,15 +155,24 @@ impl Planner {
 
     /// The whole plan, sorted by Service and then by frontend.
     pub fn entries<'a>(&'a self, state: &'a State) -> Vec<Entry<'a>> {
-        let mut entries: Vec<_> =
-            state.frontends().iter().filter_map(|frontend| self.entry(state, frontend)).collect();
+        let mut selections = Selections::default();
+        let entry = |frontend| self.entry_among(state, &frontend, &mut selections);
+        let mut entries = Vec::from_iter(state.frontends().into_iter().filter_map(entry));
         entries.sort_by_key(|entry| (&entry.service.name, entry.kind, entry.frontend));
         entries
     }
 
-    /// A problem for each Service that claims the frontend and does not get it.
+    /// A problem for each Service that claims the frontend and does not get it, and for an owner that
+    /// has too many endpoints.
     pub fn problems(&self, state: &State, frontend: &Address) -> Vec<Problem> {
-        claims::problems(self, state, frontend)
+        let mut problems = claims::problems(self, state, frontend);
+        // One frontend of the Service is enough to report it.
+        let is_first = |claim: &Claim| {
+            !claim.kind.is_external() && claim.service.ports.first() == Some(claim.port)
+        };
+        let owner = self.owner(state, frontend).filter(is_first);
+        problems.extend(owner.and_then(|owner| endpoints::size_problem(state, owner.service)));
+        problems
     }
 
     /// Each `healthCheckNodePort`, with its Service and the number of ready endpoints on this node.

@@ -27,8 +27,11 @@ impl Target {
 
 /// The port to probe for `port`. A silent UDP port may be healthy, so a TCP port of the same pod
 /// is probed in its place if there is one.
-pub(super) fn probed_port<'a>(slice: &'a Slice, port: &'a Port) -> &'a Port {
-    let tcp = slice.ports.iter().filter(|other| other.protocol == Protocol::Tcp);
+pub(super) fn probed_port<'a>(
+    ports: impl IntoIterator<Item = &'a Port>,
+    port: &'a Port,
+) -> &'a Port {
+    let tcp = ports.into_iter().filter(|other| other.protocol == Protocol::Tcp);
     match port.protocol {
         Protocol::Udp => {
             tcp.min_by_key(|other| (other.number != port.number, other.number)).unwrap_or(port)
@@ -49,7 +52,7 @@ pub(super) fn target(
     endpoint: &Endpoint,
     port: &Port,
 ) -> Option<Target> {
-    let port = probed_port(slice, port);
+    let port = probed_port(&slice.ports, port);
     let address = Address::new(state.address_of(endpoint)?, port.number, port.protocol);
     let mut exposed = state.service_of(slice)?.ports.iter().filter(|own| own.joins(port));
     let is_dns = port.protocol == Protocol::Udp && exposed.any(|own| own.number == DNS_PORT);

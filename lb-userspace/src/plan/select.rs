@@ -7,6 +7,7 @@ use lb_common::{Address, Frontend, Scope};
 use super::{
     Planner, claims,
     endpoints::{self, Candidate, Condition, Reason},
+    slice_ports::SlicePorts,
     tiers::TierMatcher,
 };
 use crate::cluster::{API_SERVICE, Claim, FrontendKind, Hints, State, Tier};
@@ -108,10 +109,11 @@ pub fn select<'a>(
     state: &'a State,
     claim: &Claim<'a>,
     frontend: &Address,
+    slice_ports: &mut SlicePorts<'a>,
 ) -> Selection<'a> {
     let matcher = TierMatcher::new(state, &planner.topology);
     let mut candidates =
-        endpoints::candidates(state, &matcher, claim.service, claim.port, frontend);
+        endpoints::candidates(state, &matcher, claim.service, claim.port, frontend, slice_ports);
     let (rule, tiers) = rule_for(planner, state, claim, frontend, &matcher, &candidates);
     for candidate in &mut candidates {
         candidate.tier = tiers.iter().find(|tier| matcher.contains(tier, candidate.endpoint));

@@ -2,22 +2,23 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    rc::Rc,
     time::{Duration, Instant},
 };
 
 use lb_common::Address;
 
-use super::desired::Desired;
+use super::desired::{Converter, Desired, Numbering};
 use crate::{
     cluster::{API_SERVICE, Problem, Service, State},
-    plan::{Entry, Planner},
+    plan::{Planner, Selections},
 };
 
 /// Admission plans every frontend, so a node at its limits runs it no more often than this.
 const ADMISSION_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A number of frontends, and a number of backends summed over all frontends. A source range counts
-/// as a backend.
+/// A number of frontends, and a number of backends summed over all sets. A source range counts as a
+/// backend.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Capacity {
     pub frontends: usize,
@@ -81,14 +82,23 @@ impl Admission {
         self.truncations.contains_key(frontend)
     }
 
-    /// Cuts a frontend down to its share. Returns `None` if there is no room for the frontend
-    /// itself.
-    pub fn fit(&self, frontend: &Address, mut desired: Desired) -> Option<Desired> {
-        if let Some(&share) = self.truncations.get(frontend) {
-            desired.backends.truncate(share?);
-            desired.draining.clear();
+    /// Cuts each frontend down to its share, and removes those for which there is no room at all.
+    pub fn fit(
+        &self,
+        changes: &mut [(Address, Option<Desired>)],
+        is_exempt: impl Fn(&Address) -> bool,
+    ) {
+        let (mut numbering, mut truncated) = (Numbering::new(), HashMap::new());
+        for (frontend, change) in changes.iter_mut().filter(|(frontend, _)| !is_exempt(frontend)) {
+            match (self.truncations.get(frontend), change.as_mut()) {
+                (Some(&Some(share)), Some(Desired { backends, .. })) => {
+                    let known = truncated.entry((numbering.number(backends), share));
+                    *backends = known.or_insert_with(|| Rc::new(backends.truncated(share))).clone();
+                }
+                (Some(None), _) => *change = None,
+                _ => {}
+            }
         }
-        Some(desired)
     }
 }
 
@@ -98,37 +108,74 @@ impl Capacity {
     }
 }
 
+/// What one frontend needs. The numbers of its sets are indices into [`Shares`].
 struct Demand<'a> {
     frontend: Address,
     service: &'a Service,
-    ranges: usize,
-    backends: usize,
-    granted: Option<usize>,
+    set: usize,
+    range_set: usize,
+    is_granted: bool,
 }
 
-impl<'a> From<Entry<'a>> for Demand<'a> {
-    fn from(Entry { frontend, service, source_ranges, selection, .. }: Entry<'a>) -> Self {
-        let (ranges, backends) = (source_ranges.len(), selection.backends.len());
-        Self { frontend, service, ranges, backends, granted: None }
+#[derive(Clone, Copy)]
+struct Share {
+    wanted: usize,
+    granted: usize,
+}
+
+/// The room that each set wants and has got. A set is charged once, however many frontends use it.
+#[derive(Default)]
+struct Shares {
+    sets: Vec<Share>,
+    range_sets: Vec<Share>,
+}
+
+fn demands<'a>(planner: &'a Planner, state: &'a State) -> (Vec<Demand<'a>>, Shares) {
+    let (mut selections, mut converter) = (Selections::default(), Converter::default());
+    let (mut sets, mut range_sets) = (Numbering::new(), Numbering::new());
+    let (mut demands, mut shares) = (Vec::new(), Shares::default());
+    let note = |shares: &mut Vec<Share>, number, wanted| {
+        shares.extend((number == shares.len()).then_some(Share { wanted, granted: 0 }));
+        number
+    };
+    for frontend in state.frontends() {
+        let Some(entry) = planner.entry_among(state, &frontend, &mut selections) else { continue };
+        let Desired { backends, ranges, .. } = converter.convert(&entry);
+        let (range_count, ranges) = (ranges.len(), Rc::new(ranges));
+        demands.push(Demand {
+            frontend,
+            service: entry.service,
+            set: note(&mut shares.sets, sets.number(&backends), backends.active.len()),
+            range_set: note(&mut shares.range_sets, range_sets.number(&ranges), range_count),
+            is_granted: false,
+        });
     }
+    (demands, shares)
 }
 
 impl Demand<'_> {
     /// Takes as much of the unmet demand as every one of the `budgets` allows, and charges it to
     /// all of them.
-    fn take_from(&mut self, budgets: &mut [&mut Capacity]) {
-        let frontends = usize::from(self.granted.is_none());
-        let ranges = frontends * self.ranges;
+    fn take_from(&mut self, budgets: &mut [&mut Capacity], shares: &mut Shares) {
+        let (set, range_set) = (&mut shares.sets[self.set], &mut shares.range_sets[self.range_set]);
+        let (frontends, ranges) =
+            (usize::from(!self.is_granted), range_set.wanted - range_set.granted);
         let left = |room: &&mut Capacity| {
             (room.frontends >= frontends).then(|| room.backends.checked_sub(ranges))?
         };
         let Some(left) = budgets.iter().map(left).min().flatten() else { return };
-        let more = left.min(self.backends - self.granted.unwrap_or(0));
-        *self.granted.get_or_insert(0) += more;
+        let more = left.min(set.wanted - set.granted);
+        (self.is_granted, range_set.granted) = (true, range_set.wanted);
+        set.granted += more;
         for room in budgets {
             room.frontends -= frontends;
             room.backends -= ranges + more;
         }
+    }
+
+    /// The number of backends that the frontend gets, or `None` if it does not fit itself.
+    fn granted(&self, shares: &Shares) -> Option<usize> {
+        self.is_granted.then_some(shares.sets[self.set].granted)
     }
 }
 
@@ -136,10 +183,8 @@ impl Demand<'_> {
 /// a namespace at most half. The second round hands what is left to those that still need more, so
 /// the caps waste no room.
 fn admit(planner: &Planner, state: &State, limits: Capacity) -> (Truncations, Vec<Problem>) {
-    let frontends = state.frontends();
-    let entries = frontends.iter().filter_map(|frontend| planner.entry(state, frontend));
-    let mut demands: Vec<_> = entries.map(Demand::from).collect();
-    let slots: usize = demands.iter().map(|demand| demand.ranges + demand.backends).sum();
+    let (mut demands, mut shares) = demands(planner, state);
+    let slots: usize = shares.sets.iter().chain(&shares.range_sets).map(|set| set.wanted).sum();
     if demands.len() <= limits.frontends && slots <= limits.backends {
         return Default::default();
     }
@@ -156,14 +201,15 @@ fn admit(planner: &Planner, state: &State, limits: Capacity) -> (Truncations, Ve
         for demand in demands {
             let namespace = namespaces.entry(demand.service.name.parts().0);
             let namespace = namespace.or_insert(limits.divided_by(2));
-            demand.take_from(&mut [&mut room, namespace, &mut share]);
+            demand.take_from(&mut [&mut room, namespace, &mut share], &mut shares);
         }
     }
-    demands.iter_mut().for_each(|demand| demand.take_from(&mut [&mut room]));
+    demands.iter_mut().for_each(|demand| demand.take_from(&mut [&mut room], &mut shares));
 
-    demands.retain(|demand| demand.granted != Some(demand.backends));
+    demands.retain(|demand| demand.granted(&shares) != Some(shares.sets[demand.set].wanted));
     let problems = demands.chunk_by(same_service).map(|demands| {
-        let Demand { frontend, service, backends, granted, .. } = &demands[0];
+        let first @ Demand { frontend, service, set, .. } = &demands[0];
+        let (backends, granted) = (shares.sets[*set].wanted, first.granted(&shares));
         let message = match granted {
             None if room.frontends == 0 => format!("no room for {frontend}; raise --max-frontends"),
             _ => {
@@ -175,15 +221,21 @@ fn admit(planner: &Planner, state: &State, limits: Capacity) -> (Truncations, Ve
         };
         Problem::of_service(service, message)
     });
-    (demands.iter().map(|demand| (demand.frontend, demand.granted)).collect(), problems.collect())
+    let truncations = demands.iter().map(|demand| (demand.frontend, demand.granted(&shares)));
+    (truncations.collect(), problems.collect())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use lb_common::Protocol;
 
     use super::*;
-    use crate::plan::clusters::{for_each_history, planner};
+    use crate::{
+        plan::clusters::{for_each_history, planner},
+        reconcile::desired::Backends,
+    };
 
     const LIMITS: Capacity = Capacity { frontends: 4, backends: 10 };
 
@@ -231,14 +283,16 @@ mod tests {
     fn a_truncated_frontend_keeps_its_share_of_backends_and_none_that_drain() {
         let mut admission = Admission::new(LIMITS);
         admission.record_run(truncations([(1, Some(1)), (2, None)]), Instant::now());
-        let whole = Desired {
-            backends: vec![address(81), address(82)],
-            draining: vec![address(83)],
-            ..Desired::default()
+        let desired = |active: &[u16], draining: &[u16]| {
+            let [active, draining] =
+                [active, draining].map(|p| p.iter().map(|&p| address(p)).collect());
+            let backends = Backends { active, draining, ..Backends::default() }.into();
+            Some(Desired { backends, ..Desired::default() })
         };
-        let part = Desired { backends: vec![address(81)], ..Desired::default() };
-        let fitted = [1, 2, 3].map(|port| admission.fit(&address(port), whole.clone()));
-        assert_eq!(fitted, [Some(part), None, Some(whole)]);
+        let mut changes = [1, 2, 3].map(|port| (address(port), desired(&[81, 82], &[83])));
+        admission.fit(&mut changes, |_| false);
+        let fitted = changes.map(|(_, desired)| desired);
+        assert_eq!(fitted, [desired(&[81], &[]), None, desired(&[81, 82], &[83])]);
     }
 
     #[test]
@@ -248,13 +302,16 @@ mod tests {
             let limits = Capacity { frontends: random.usize(1..16), backends: random.usize(1..8) };
             let (truncations, problems) = admit(&planner, state, limits);
             assert_eq!(truncations.is_empty(), problems.is_empty());
-            let mut left = limits;
+            let (mut left, mut converter) = (limits, Converter::default());
+            let (mut sets, mut range_sets) = (HashSet::new(), HashSet::new());
             for entry in planner.entries(state) {
-                let whole = Some(entry.selection.backends.len());
-                if let Some(backends) = truncations.get(&entry.frontend).copied().unwrap_or(whole) {
+                let Desired { backends, ranges, .. } = converter.convert(&entry);
+                let whole = Some(backends.active.len());
+                if let Some(count) = truncations.get(&entry.frontend).copied().unwrap_or(whole) {
                     left.frontends = left.frontends.checked_sub(1).unwrap();
-                    left.backends =
-                        left.backends.checked_sub(backends + entry.source_ranges.len()).unwrap();
+                    let taken = count * usize::from(sets.insert(backends))
+                        + ranges.len() * usize::from(range_sets.insert(ranges));
+                    left.backends = left.backends.checked_sub(taken).unwrap();
                 }
             }
             assert!(truncations.is_empty() || left.frontends == 0 || left.backends == 0);

@@ -12,15 +12,14 @@ use tracing::error;
 use super::{
     FULL,
     admission::{Admission, Capacity},
-    desired::Desired,
+    desired::{Converter, Desired},
     frozen::Frozen,
     reconciler::Reconciler,
     retry::Retries,
 };
 use crate::{
-    cluster::{PodIpOverrides, Problem, State},
-    datapath::FrontendBitmap,
-    plan::Planner,
+    cluster::{Problem, State},
+    plan::{Planner, Selections},
 };
 
 pub struct Applier {
@@ -37,23 +36,15 @@ pub struct Applier {
 }
 
 impl Applier {
-    /// `frozen` marks the frontends that are newer in the kernel than in the snapshot, and
-    /// `inherited` holds the pod IP overrides that were in force when the previous agent wrote
-    /// them.
-    pub fn new(
-        reconciler: Reconciler,
-        limits: Capacity,
-        frozen: FrontendBitmap,
-        inherited: PodIpOverrides,
-    ) -> io::Result<Self> {
+    pub fn new(reconciler: Reconciler, limits: Capacity, frozen: Frozen) -> io::Result<Self> {
         Ok(Self {
             // Every frontend in the kernel starts out dirty, so that those of deleted Services go.
-            dirty: reconciler.frontends()?.into_iter().collect(),
+            dirty: reconciler.frontends()?.into_iter().chain(frozen.inherited()).collect(),
             reconciler,
             reported: HashSet::new(),
             problems: Vec::new(),
             admission: Admission::new(limits),
-            frozen: Frozen::new(frozen, inherited),
+            frozen,
             retries: Retries::default(),
         })
     }
@@ -127,8 +118,16 @@ impl Applier {
             (may_grow, frontend.has_scope(Scope::Inside))
         });
         let mut changes = Vec::with_capacity(dirty.len());
+        let (mut selections, mut converter) = (Selections::default(), Converter::default());
         for frontend in dirty {
-            match self.desired(planner, state, frontend) {
+            let desired = if self.frozen.contains(&frontend) {
+                self.frozen.desired(&self.reconciler, state, frontend)
+            } else {
+                self.problems.extend(planner.problems(state, &frontend));
+                let entry = planner.entry_among(state, &frontend, &mut selections);
+                Ok(entry.map(|entry| converter.convert(&entry)))
+            };
+            match desired {
                 Ok(desired) => {
                     if let Some(translations) = &mut self.reconciler.translations {
                         let ip = frontend.ip_addr();
@@ -139,21 +138,8 @@ impl Applier {
                 Err(error) => self.record_failure(planner, state, frontend, &error),
             }
         }
+        self.admission.fit(&mut changes, |frontend| self.frozen.contains(frontend));
         changes
-    }
-
-    fn desired(
-        &mut self,
-        planner: &Planner,
-        state: &State,
-        frontend: Address,
-    ) -> io::Result<Option<Desired>> {
-        if self.frozen.contains(&frontend) {
-            return self.frozen.desired(&self.reconciler, state, frontend);
-        }
-        self.problems.extend(planner.problems(state, &frontend));
-        let entry = planner.entry(state, &frontend);
-        Ok(entry.and_then(|entry| self.admission.fit(&frontend, Desired::from(&entry))))
     }
 
     /// Passes an error on only if it is the first in a row.
@@ -177,8 +163,8 @@ impl Applier {
         // A full map is not logged here, because admission decides who goes without and reports
         // that.
         if is_first && error.kind() != FULL {
-            let entry = planner.entry(state, &frontend);
-            let service = entry.map_or("(deleted)", |entry| entry.service.name.as_str());
+            let owner = planner.owner(state, &frontend);
+            let service = owner.map_or("(deleted)", |owner| owner.service.name.as_str());
             error!("Service {service}: cannot update {frontend}: {error}");
         }
     }

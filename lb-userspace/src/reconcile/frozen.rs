@@ -7,6 +7,7 @@
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     io,
+    rc::Rc,
 };
 
 use lb_common::Address;
@@ -14,7 +15,7 @@ use lb_common::Address;
 use super::{desired::Desired, reconciler::Reconciler};
 use crate::{
     cluster::{PodIpOverrides, State},
-    datapath::FrontendBitmap,
+    datapath::{FrontendBitmap, OldFrontend},
 };
 
 #[derive(Default)]
@@ -27,8 +28,17 @@ pub struct Frozen {
 }
 
 impl Frozen {
-    pub fn new(marks: FrontendBitmap, overrides: PodIpOverrides) -> Self {
-        Self { marks, overrides, inherited: BTreeMap::new() }
+    /// `overrides` were in force when the previous agent wrote the frontends in `marks`. If that
+    /// agent was release 0.1.0, its maps cannot be adopted, and `old` holds what they had.
+    pub fn new(marks: FrontendBitmap, overrides: PodIpOverrides, old: Vec<OldFrontend>) -> Self {
+        let old = old.into_iter().filter(|old| marks.contains(&old.address));
+        let inherited = old.map(|old| (old.address, Some(old.into()))).collect();
+        Self { marks, overrides, inherited }
+    }
+
+    /// The frontends that must be written even if the snapshot and the maps both lack them.
+    pub(super) fn inherited(&self) -> impl Iterator<Item = Address> {
+        self.inherited.keys().copied()
     }
 
     pub fn contains(&self, frontend: &Address) -> bool {
@@ -47,9 +57,10 @@ impl Frozen {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(unknown) => unknown.insert(reconciler.current(&frontend)?).clone(),
         };
-        if let Some(Desired { backends, draining, .. }) = &mut desired {
-            state.retain_valid(backends, &self.overrides);
-            state.retain_valid(draining, &self.overrides);
+        if let Some(Desired { backends, .. }) = &mut desired {
+            let backends = Rc::make_mut(backends);
+            state.retain_valid(&mut backends.active, &self.overrides);
+            state.retain_valid(&mut backends.draining, &self.overrides);
         }
         Ok(desired)
     }

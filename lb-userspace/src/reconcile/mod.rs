@@ -2,17 +2,20 @@
 //!
 //! `applier` is the entry point. It plans each dirty frontend, and turns the result into a
 //! `desired` state. `admission` cuts that state down if the maps are too small, and `frozen` keeps
-//! an old snapshot from overwriting newer entries. `reconciler` then writes the difference to the
-//! maps, while `translations` keeps nftables in step. `retry` schedules another attempt for
-//! whatever has failed, and `tally` keeps the connection counts of the entries that have been
-//! replaced.
+//! an old snapshot from overwriting newer entries. `groups` gathers the frontends that want the same
+//! backends. `reconciler` then writes the difference to the maps, with `sets` for the backends and
+//! `range_sets` for the source ranges, while `translations` keeps nftables in step. `retry` schedules
+//! another attempt for whatever has failed, and `tally` keeps the connection counts of earlier tiers.
 
 mod admission;
 mod applier;
 mod desired;
 mod frozen;
+mod groups;
+mod range_sets;
 mod reconciler;
 mod retry;
+mod sets;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -22,6 +25,7 @@ use std::{io, time::Duration};
 
 pub use admission::Capacity;
 pub use applier::Applier;
+pub use frozen::Frozen;
 pub use reconciler::Reconciler;
 pub use tally::{ByTier, Tally};
 pub use translations::Translations;

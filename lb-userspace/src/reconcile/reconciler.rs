@@ -1,19 +1,23 @@
 //! Writes frontends to the kernel, in an order in which no packet can reach a wrong backend.
 //!
-//! The kernel's maps are the source of truth. For each frontend, the reconciler reads what they
-//! hold, compares that with the [`Desired`] state, writes a new set of backends under a fresh
-//! generation, and switches the frontend to that set with one update. The old set is deleted later.
+//! Frontends that want the same backends are written together. First `sets` provides a set with
+//! those backends, and then each frontend is switched to it with one update. A set that has lost its
+//! last frontend is deleted later.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    io,
-    time::Instant,
+use std::{collections::HashMap, io, time::Instant};
+
+use lb_common::{Address, CheckedBackend, Frontend, Protocol, Scope, SetId};
+
+use super::{
+    FULL, GRACE_PERIOD,
+    desired::{Backends, Desired},
+    groups::{Group, group_by_backends},
+    range_sets::RangeSets,
+    sets::Sets,
+    tally::Tally,
+    translations::Translations,
 };
-
-use lb_common::{Address, CheckedBackend, Frontend, MemberKey, Protocol, Scope, SetId, SlotKey};
-
-use super::{FULL, GRACE_PERIOD, desired::Desired, tally::Tally, translations::Translations};
-use crate::datapath::{Elements, ServiceMaps, Slot, Stale, Table, slots_from};
+use crate::datapath::{Elements, ScanMap, ServiceMaps, Stale, Table};
 
 /// What has come of each part of a [`Reconciler::sync`].
 pub struct SyncOutcome {
@@ -24,19 +28,18 @@ pub struct SyncOutcome {
     pub collection: io::Result<()>,
 }
 
-/// A set of backends that no frontend points at any more, and the time at which to delete it.
-struct Retired {
-    set: SetId,
-    slots: u32,
-    due: Instant,
+/// One frontend that is to be written, with its entry in the kernel.
+struct Target<'a> {
+    address: Address,
+    desired: &'a Desired,
+    old: Option<Frontend>,
 }
 
 /// The table is a type parameter so that tests can put one in memory in place of nftables.
 pub struct Reconciler<T = Table> {
-    maps: ServiceMaps,
-    last_generation: u32,
-    used_slots: usize,
-    retired: VecDeque<Retired>,
+    frontends: Box<dyn ScanMap<Address, Frontend>>,
+    sets: Sets,
+    range_sets: RangeSets,
     stale: Stale,
     /// This is `None` if the packet path is off.
     pub translations: Option<Translations<T>>,
@@ -47,50 +50,34 @@ pub struct Reconciler<T = Table> {
 }
 
 impl<T: Elements> Reconciler<T> {
-    /// Takes over whatever the maps hold. Sets that no frontend points at, such as those that a
-    /// killed agent left half written, are scheduled for deletion.
+    /// Takes over whatever the maps hold.
     pub fn new(maps: ServiceMaps, mut translations: Option<Translations<T>>) -> io::Result<Self> {
-        let mut sets = BTreeMap::<SetId, u32>::new();
-        let mut used_slots = 0;
-        for key in maps.backends.keys() {
-            let key @ SlotKey { set, slot } = key?;
-            if let Some(translations) = &mut translations
-                && let Some(backend) = maps.backends.get(&key)?.and_then(Slot::backend)
-            {
-                translations.hold(backend);
-            }
-            used_slots += 1;
-            let slots = sets.entry(set).or_default();
-            *slots = slot.saturating_add(1).max(*slots);
-        }
-        let last_generation = sets.keys().map(|set| set.generation).max().unwrap_or_default();
-        let retired = VecDeque::new();
-        let mut reconciler = Self {
-            maps,
-            last_generation,
-            used_slots,
-            retired,
+        let mut entries = Vec::new();
+        maps.frontends.scan(&mut |address, entry| entries.push((address, entry)))?;
+        Ok(Self {
+            frontends: maps.frontends,
+            sets: Sets::load(maps.sets, &entries, &mut translations)?,
+            range_sets: RangeSets::load(maps.ranges, &entries)?,
             stale: Stale { covers_everything: true, ..Stale::default() },
             translations,
             tally: Tally::default(),
             outages: Vec::new(),
-        };
-        for (set, slots) in sets {
-            let frontend = reconciler.maps.frontends.get(&set.frontend)?;
-            if frontend.is_none_or(|frontend| frontend.generation != set.generation) {
-                reconciler.retire(set, slots);
-            }
-        }
-        Ok(reconciler)
+        })
     }
 
     /// Lists the frontends that the kernel holds.
     pub fn frontends(&self) -> io::Result<Vec<Address>> {
-        self.maps.frontends.keys().collect()
+        self.frontends.keys().collect()
     }
 
     pub fn current(&self, address: &Address) -> io::Result<Option<Desired>> {
-        self.maps.frontends.get(address)?.map(|old| self.read(address, &old)).transpose()
+        Ok(self.frontends.get(address)?.map(|entry| Desired {
+            backends: self.sets.contents(entry.set).into(),
+            ranges: self.range_sets.ranges(entry.range_set).into(),
+            affinity_seconds: entry.affinity_seconds,
+            flags: entry.flags,
+            tier: entry.tier,
+        }))
     }
 
     /// Writes a batch of changes to nftables and then to the maps, and deletes what has been unused
@@ -105,20 +92,18 @@ impl<T: Elements> Reconciler<T> {
         writes_table: bool,
         now: Instant,
     ) -> SyncOutcome {
-        let mut id_collection = Ok(());
+        let (groups, mut id_collection) = (group_by_backends(changes), Ok(()));
         if let Some(translations) = &mut self.translations {
             // This comes before staging, because a newly staged backend has no users yet.
             id_collection = translations.collect(now);
-            for (frontend, desired) in changes {
-                translations.stage(*frontend, desired.as_ref());
+            for group in &groups {
+                translations.stage(group);
             }
         }
         // nftables must know each backend before a program can pick that backend from the maps.
         let table = writes_table.then(|| self.commit_translations());
-        let apply = |(frontend, desired): &(Address, Option<Desired>)| {
-            (*frontend, self.apply(frontend, desired.as_ref()))
-        };
-        let frontends = changes.iter().map(apply).collect();
+        let mut frontends = Vec::with_capacity(changes.len());
+        groups.iter().for_each(|group| frontends.extend(self.apply(group)));
         SyncOutcome { table, frontends, collection: self.collect(now).and(id_collection) }
     }
 
@@ -130,48 +115,189 @@ impl<T: Elements> Reconciler<T> {
         Ok(())
     }
 
-    /// Writes one frontend to the maps, and can be called again after an error. A set that does not
-    /// fit is written in part. Keeping the old set instead would be unsafe, because its backends'
-    /// addresses may be given to other pods.
-    pub(super) fn apply(&mut self, address: &Address, desired: Option<&Desired>) -> io::Result<()> {
-        let Some(desired) = desired.filter(|desired| desired.slot_count() > self.free_slots())
-        else {
-            return self.switch(address, desired);
+    /// Writes one group to the maps, and can be called again after an error.
+    fn apply(&mut self, group: &Group) -> Vec<(Address, io::Result<()>)> {
+        let (backends, frontends) = match group {
+            Group::Removal(address) => return vec![(*address, self.remove(address))],
+            Group::Sharing(backends, frontends) => (*backends, frontends),
         };
-        self.collect(Instant::now() + GRACE_PERIOD)?;
-        let current = self.current(address)?;
-        let room = self.free_slots() + current.as_ref().map_or(0, Desired::slot_count);
-        let room = room.saturating_sub(desired.ranges.len());
-        let part = |count| {
-            let backends = desired.backends[..count].to_vec();
-            Desired { backends, draining: Vec::new(), ..desired.clone() }
-        };
-        let fitted = part(room.min(desired.backends.len()));
-        if fitted.slot_count() > self.free_slots() && current.as_ref() != Some(&fitted) {
-            // The old and the new set do not fit at the same time, so the frontend refuses clients
+        let (mut targets, mut outcomes) = (Vec::new(), Vec::new());
+        for &(address, desired) in frontends {
+            match self.frontends.get(&address) {
+                Ok(old) => targets.push(Target { address, desired, old }),
+                Err(error) => outcomes.push((address, Err(error))),
+            }
+        }
+        let written = self.write_what_fits(backends, &mut targets);
+        outcomes.extend(targets.iter().map(|target| target.address).zip(written));
+        outcomes
+    }
+
+    /// A set that does not fit is written in part. Keeping the old set instead would be unsafe,
+    /// because its backends' addresses may be given to other pods.
+    fn write_what_fits(&mut self, new: &Backends, targets: &mut [Target]) -> Vec<io::Result<()>> {
+        if let Some(outcomes) = self.write(new, targets) {
+            return outcomes;
+        }
+        // If the deletion fails, there is less room, and the next pass deletes the rest.
+        let _ = self.collect(Instant::now() + GRACE_PERIOD);
+        let replaced = self.sets_used_only_by(targets).into_iter().map(|set| self.sets.size(set));
+        let room = self.sets.room() + replaced.sum::<usize>();
+        let fitted = &if new.size() <= room { new.clone() } else { new.truncated(room) };
+        let mut outcomes = self.write(fitted, targets).or_else(|| {
+            // The old and the new set do not fit at the same time, so the frontends refuse clients
             // for a moment.
-            self.switch(address, Some(&part(0)))?;
-            self.collect(Instant::now() + GRACE_PERIOD)?;
-        }
-        self.switch(address, Some(&fitted))?;
-        if fitted.backends == desired.backends {
-            return Ok(());
-        }
-        let count = desired.backends.len();
-        Err(io::Error::new(
-            FULL,
-            format!("only {room} of {count} backends fit; raise --max-backends"),
-        ))
+            self.write(&new.truncated(0), targets);
+            let _ = self.collect(Instant::now() + GRACE_PERIOD);
+            self.write(fitted, targets)
+        });
+        let count = new.active.len();
+        let message = format!("only {room} of {count} backends fit; raise --max-backends");
+        outcomes
+            .take_if(|_| fitted.active.len() == count)
+            .unwrap_or_else(|| for_each_target(targets, &io::Error::new(FULL, message)))
     }
 
-    /// Returns the number of slots in the sets that are in use. It can be a little too low after a
-    /// failed write.
+    /// Points the targets at a set with these backends. Returns `None`, and changes nothing, if there
+    /// is no room for the set.
+    fn write(&mut self, new: &Backends, targets: &mut [Target]) -> Option<Vec<io::Result<()>>> {
+        // This is worked out first, because a change in place overwrites the old backends.
+        let mut keeps_all = HashMap::new();
+        for old in targets.iter().filter_map(|target| target.old) {
+            keeps_all.entry(old.set).or_insert_with(|| self.sets.is_within(old.set, new));
+        }
+        let existing = self.sets.find(new);
+        let set = match existing {
+            Some(set) => Ok(set),
+            None => self.change_or_create_set(new, targets)?,
+        };
+        for Target { address, old, .. } in &*targets {
+            let loses_a_backend = old.is_some_and(|old| !keeps_all[&old.set]);
+            self.note_stale_flows(address, old.as_ref(), loses_a_backend, Some(new));
+        }
+        let set = match set {
+            Ok(set) => set,
+            Err(error) => return Some(for_each_target(targets, &error)),
+        };
+        let outcomes = Vec::from_iter(targets.iter_mut().map(|one| self.switch(one, set, new)));
+        if existing.is_none()
+            && let Err(error) = self.sets.finish(set, new, &mut self.translations)
+        {
+            return Some(for_each_target(targets, &error));
+        }
+        Some(outcomes)
+    }
+
+    fn change_or_create_set(
+        &mut self,
+        new: &Backends,
+        targets: &[Target],
+    ) -> Option<io::Result<SetId>> {
+        for set in self.sets_used_only_by(targets) {
+            if let Some(outcome) = self.sets.change(set, new, &mut self.translations) {
+                return Some(outcome.map(|()| set));
+            }
+        }
+        (new.size() <= self.sets.room()).then(|| self.sets.create(new, &mut self.translations))
+    }
+
+    /// The sets that no other frontend points at, and that can therefore be changed or deleted.
+    fn sets_used_only_by(&self, targets: &[Target]) -> Vec<SetId> {
+        let mut sets = Vec::from_iter(targets.iter().filter_map(|target| Some(target.old?.set)));
+        sets.sort_unstable();
+        let runs = sets.chunk_by(|a, b| a == b);
+        runs.filter(|run| run.len() == self.sets.users(run[0]) as usize).map(|run| run[0]).collect()
+    }
+
+    fn switch(&mut self, target: &mut Target, set: SetId, backends: &Backends) -> io::Result<()> {
+        let Target { address, desired, old } = *target;
+        let range_set = self.range_sets.acquire(&desired.ranges).or_else(|_| {
+            self.range_sets.collect(Instant::now() + GRACE_PERIOD)?;
+            self.range_sets.acquire(&desired.ranges)
+        })?;
+        let mut new = entry(&address, desired, (set, backends), range_set);
+        // The count goes on for as long as it is for the same tier of the same Service port.
+        let counted =
+            old.filter(|old| (old.service_port, old.tier) == (new.service_port, new.tier));
+        new.connections = counted.map_or(0, |old| old.connections);
+        if old != Some(new) {
+            // The change goes live with this one update.
+            self.frontends.put(&address, &new).map_err(|error| {
+                self.range_sets.release(range_set);
+                match error.kind() {
+                    io::ErrorKind::ArgumentListTooLong => {
+                        io::Error::new(FULL, "no room; raise --max-frontends")
+                    }
+                    _ => error,
+                }
+            })?;
+        }
+        self.sets.add_user(set);
+        if let Some(old) = target.old.replace(new) {
+            self.release(&address, &old, Some(&new));
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, address: &Address) -> io::Result<()> {
+        let Some(old) = self.frontends.get(address)? else { return Ok(()) };
+        self.frontends.delete(address)?;
+        self.note_stale_flows(address, Some(&old), self.sets.size(old.set) > 0, None);
+        self.release(address, &old, None);
+        Ok(())
+    }
+
+    /// Does the bookkeeping for an entry that has been replaced or removed.
+    fn release(&mut self, address: &Address, old: &Frontend, new: Option<&Frontend>) {
+        self.sets.remove_user(old.set);
+        self.range_sets.release(old.range_set);
+        let has_no_backend = new.is_some_and(|new| new.count == 0);
+        if has_no_backend != (old.count == 0) {
+            self.outages.push((*address, has_no_backend));
+        }
+        let is_same_service = new.is_some_and(|new| new.service_port == old.service_port);
+        if !is_same_service || new.is_some_and(|new| new.tier != old.tier) {
+            // An error here is ignored. It only loses a count, and must not make the change look as
+            // if it had failed.
+            let table = self.translations.as_mut().map(|translations| &mut translations.table);
+            let table = table.filter(|_| !address.has_scope(Scope::Host));
+            let by_packets = table.and_then(|table| table.take_connections(address).ok());
+            let connections = old.connections + by_packets.unwrap_or(0);
+            self.tally.close(address, &Frontend { connections, ..*old }, is_same_service);
+        }
+    }
+
+    /// A sweep walks all of conntrack, so it is requested only if a flow can be stale.
+    fn note_stale_flows(
+        &mut self,
+        address: &Address,
+        old: Option<&Frontend>,
+        loses_a_backend: bool,
+        new: Option<&Backends>,
+    ) {
+        let is_udp = address.has_protocol(Protocol::Udp);
+        let is_served = new.map(|new| !new.active.is_empty());
+        let may_be_stale = match old {
+            Some(old) if is_udp => loses_a_backend || Some(old.count != 0) != is_served,
+            // Only a recent SYN can be stale, and the hooks' connections have no DNAT to go stale.
+            Some(_) => loses_a_backend && self.may_have_connections(address),
+            // A SYN that nftables has refused leaves no entry, so a new TCP frontend in the Service
+            // range needs no sweep.
+            None => is_udp || !self.translations.as_ref().is_some_and(|t| t.refuses(address)),
+        };
+        if may_be_stale {
+            self.stale.frontends.insert(address.with_scope(Scope::Inside));
+        }
+    }
+
+    fn may_have_connections(&self, address: &Address) -> bool {
+        let table = self.translations.as_ref().map(|translations| &translations.table);
+        table.is_none_or(|table| table.has_connections(address).unwrap_or(true))
+    }
+
+    /// The number of backends and source ranges in the sets that are in use.
     pub fn live_slots(&self) -> usize {
-        self.used_slots.saturating_sub(self.retired.iter().map(|set| set.slots as usize).sum())
-    }
-
-    fn free_slots(&self) -> usize {
-        self.maps.backend_capacity.saturating_sub(self.used_slots)
+        self.sets.live_size() + self.range_sets.live_size()
     }
 
     /// Returns and clears the frontends at which a socket or a flow may have lost its backend, or
@@ -182,162 +308,42 @@ impl<T: Elements> Reconciler<T> {
 
     pub fn next_collection(&self) -> Option<Instant> {
         let of_ids = self.translations.as_ref().and_then(Translations::next_collection);
-        self.retired.front().map(|retired| retired.due).into_iter().chain(of_ids).min()
+        let all = [self.sets.next_collection(), self.range_sets.next_collection(), of_ids];
+        all.into_iter().flatten().min()
     }
 
     /// Deletes the replaced sets whose grace period is over by `now`.
     pub(super) fn collect(&mut self, now: Instant) -> io::Result<()> {
-        while let Some(&Retired { set, slots, due }) = self.retired.front()
-            && due <= now
-        {
-            for key in (0..slots).map(|slot| SlotKey { set, slot }) {
-                let Some(slot) = self.maps.backends.get(&key)? else { continue };
-                // An index entry can be found only through its slot, so it is deleted first.
-                match slot {
-                    Slot::Backend(backend) => {
-                        self.maps.members.delete(&MemberKey { set, backend })?
-                    }
-                    Slot::SourceRange(range) => self.maps.ranges.delete(&(set, range))?,
-                }
-                self.maps.backends.delete(&key)?;
-                self.used_slots = self.used_slots.saturating_sub(1);
-                if let (Some(translations), Slot::Backend(backend)) = (&mut self.translations, slot)
-                {
-                    translations.release(backend);
-                }
-            }
-            self.retired.pop_front();
-        }
-        Ok(())
+        self.sets.collect(now, &mut self.translations).and(self.range_sets.collect(now))
     }
+}
 
-    fn switch(&mut self, address: &Address, desired: Option<&Desired>) -> io::Result<()> {
-        let old = self.maps.frontends.get(address)?;
-        let current = old.map(|old| self.read(address, &old)).transpose()?;
-        if current.as_ref() == desired {
-            return Ok(());
-        }
-        match desired {
-            Some(desired) => self.write(address, desired, old)?,
-            None => self.maps.frontends.delete(address)?,
-        }
-        if let Some((mut old, current)) = old.zip(current.as_ref()) {
-            // An error here is ignored. It only loses a count, and must not make the change look as
-            // if it had failed.
-            let table = self.translations.as_mut().map(|translations| &mut translations.table);
-            let table = table.filter(|_| !address.has_scope(Scope::Host));
-            old.connections +=
-                table.and_then(|table| table.take_connections(address).ok()).unwrap_or(0);
-            self.tally.close(
-                address,
-                &old,
-                desired.is_some_and(|new| new.service_port == old.service_port),
-            );
-            let has_no_backend = desired.is_some_and(|new| new.backends.is_empty());
-            if has_no_backend != (old.count == 0) {
-                self.outages.push((*address, has_no_backend));
-            }
-            let slots = old.slots() + current.draining.len() as u32;
-            self.retire(SetId { frontend: *address, generation: old.generation }, slots);
-        }
-        let keeps_all = |before: &Desired| {
-            let mut backends = before.backends.iter().chain(&before.draining);
-            backends.all(|backend| desired.is_some_and(|after| after.keeps(backend)))
-        };
-        let is_served = |set: &Desired| !set.backends.is_empty();
-        let is_udp = address.has_protocol(Protocol::Udp);
-        // A sweep walks all of conntrack, so it is requested only if a flow can be stale. A SYN
-        // that nftables has refused leaves no entry, so a new TCP frontend in the Service range
-        // needs none.
-        let may_be_stale = match &current {
-            Some(before) => {
-                !keeps_all(before) || is_udp && Some(is_served(before)) != desired.map(is_served)
-            }
-            None => is_udp || !self.translations.as_ref().is_some_and(|t| t.refuses(address)),
-        };
-        if may_be_stale {
-            self.stale.frontends.insert(address.with_scope(Scope::Inside));
-        }
-        Ok(())
+fn entry(
+    address: &Address,
+    desired: &Desired,
+    (set, backends): (SetId, &Backends),
+    range_set: SetId,
+) -> Frontend {
+    let mut copies = [CheckedBackend::default(); Frontend::COPIES];
+    if backends.active.len() <= Frontend::COPIES {
+        let checked = backends.active.iter().map(|backend| CheckedBackend::new(set, backend));
+        copies.iter_mut().zip(checked).for_each(|(copy, checked)| *copy = checked);
     }
+    Frontend {
+        service_port: backends.service_port,
+        connections: 0,
+        set,
+        range_set,
+        seal: Frontend::checksum(address, set, range_set),
+        count: backends.active.len() as u32,
+        affinity_seconds: desired.affinity_seconds,
+        ranges: desired.ranges.len().try_into().unwrap_or(u16::MAX),
+        flags: desired.flags,
+        tier: desired.tier,
+        copies,
+    }
+}
 
-    fn read(&self, address: &Address, frontend: &Frontend) -> io::Result<Desired> {
-        let set = SetId { frontend: *address, generation: frontend.generation };
-        let read = |slots: std::ops::Range<u32>| -> io::Result<Vec<Slot>> {
-            slots
-                .filter_map(|slot| self.maps.backends.get(&SlotKey { set, slot }).transpose())
-                .collect()
-        };
-        let draining = slots_from(&*self.maps.backends, set, frontend.slots());
-        let draining: Vec<_> = draining.collect::<io::Result<_>>()?;
-        Ok(Desired {
-            draining: draining.into_iter().filter_map(Slot::backend).collect(),
-            service_port: frontend.service_port,
-            affinity_seconds: frontend.affinity_seconds,
-            backends: read(0..frontend.count)?.into_iter().filter_map(Slot::backend).collect(),
-            ranges: read(frontend.count..frontend.slots())?
-                .into_iter()
-                .filter_map(Slot::source_range)
-                .collect(),
-            flags: frontend.flags,
-            tier: frontend.tier,
-        })
-    }
-
-    fn write(
-        &mut self,
-        address: &Address,
-        desired: &Desired,
-        old: Option<Frontend>,
-    ) -> io::Result<()> {
-        self.last_generation = self.last_generation.wrapping_add(1);
-        if old.is_some_and(|old| old.generation == self.last_generation) {
-            self.last_generation = self.last_generation.wrapping_add(1);
-        }
-        let set = SetId { frontend: *address, generation: self.last_generation };
-        let frontend = Frontend {
-            service_port: desired.service_port,
-            generation: set.generation,
-            count: desired.backends.len() as u32,
-            affinity_seconds: desired.affinity_seconds,
-            ranges: desired.ranges.len() as u16,
-            flags: desired.flags,
-            tier: desired.tier,
-            connections: 0,
-            first: std::array::from_fn(|slot| {
-                let backend = desired.backends.get(slot);
-                backend.map(|backend| CheckedBackend::new(address, backend)).unwrap_or_default()
-            }),
-        };
-        let needs_members = desired.affinity_seconds != 0 || address.has_protocol(Protocol::Udp);
-        let mut write_set = || {
-            for (index, slot) in (0..).zip(desired.slots()) {
-                self.maps.backends.put(&SlotKey { set, slot: index }, &slot)?;
-                self.used_slots += 1;
-                match slot {
-                    Slot::SourceRange(range) => self.maps.ranges.put(&(set, range), &index)?,
-                    Slot::Backend(backend) => {
-                        self.translations.iter_mut().for_each(|ids| _ = ids.hold(backend));
-                        if needs_members {
-                            self.maps.members.put(&MemberKey { set, backend }, &index)?;
-                        }
-                    }
-                }
-            }
-            // The change goes live with this one update.
-            self.maps.frontends.put(address, &frontend).map_err(|error| match error.kind() {
-                io::ErrorKind::ArgumentListTooLong => {
-                    io::Error::new(FULL, "no room; raise --max-frontends")
-                }
-                _ => error,
-            })
-        };
-        write_set().inspect_err(|_| self.retire(set, desired.slot_count() as u32))
-    }
-
-    fn retire(&mut self, set: SetId, slots: u32) {
-        if slots > 0 {
-            self.retired.push_back(Retired { set, slots, due: Instant::now() + GRACE_PERIOD });
-        }
-    }
+fn for_each_target(targets: &[Target], error: &io::Error) -> Vec<io::Result<()>> {
+    targets.iter().map(|_| Err(io::Error::new(error.kind(), error.to_string()))).collect()
 }

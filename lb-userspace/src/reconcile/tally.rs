@@ -1,5 +1,5 @@
-//! Counts connections by tier. A frontend's entry starts counting from zero each time it is
-//! written, so the counts of the replaced entries are added up here.
+//! Counts connections by tier. A frontend's entry starts counting from zero each time its
+//! tier changes, so the earlier counts are added up here.
 
 use std::collections::HashMap;
 

@@ -73,8 +73,7 @@ fn with_churn(work: impl FnOnce(&mut Churn, &mut Node)) {
 
     let content =
         |node: &Node| (node.kernel_view(), ["backends", "members"].map(|map| node.dump(map).len()));
-    let slots = |node: &Node| node.kernel_view().values().map(Vec::len).sum::<usize>();
-    eventually_eq(|| edge.n1.dump("backends").len(), slots(&edge.n1));
+    eventually_eq(|| edge.n1.dump("backends").len(), edge.n1.slots_in_use());
     let survived = content(&edge.n1);
     edge.n1.wipe_datapath();
     fs::remove_dir_all(edge.n1.state_dir()).unwrap();

@@ -247,10 +247,10 @@ fn trust_local_health_keeps_the_live_endpoints_of_a_node_whose_status_is_unknown
     edge.site.apply(&edge.service.clone().annotated("nearside/trust-local-health", "true"));
     edge.n1.reaches(at(VIP), &["remote"]);
     edge.n1.wait_for_backends(&format!("{VIP}/17"), 1);
-    let held = edge.n1.generations();
+    let held = edge.n1.set_ids();
     edge.n1.start_agent(&[]);
     edge.n1.wait_for_log(&["from a full list"]);
-    assert_eq!(edge.n1.generations(), held, "a restart has dropped it for a moment");
+    assert_eq!(edge.n1.set_ids(), held, "a restart has dropped it for a moment");
     let _revived = dead.serve(TARGET_PORT);
     edge.servers[1] = None;
     edge.n1.reaches(at(VIP), &["dead"]);

@@ -115,12 +115,12 @@ fn a_node_without_its_agent_keeps_its_endpoints() {
     let mut pool = Pool::start(&[1, 1], &SHOP);
     serves_all(&pool);
     pool.site.api_server().stop();
-    let written = pool.members[0].node.generations();
+    let written = pool.members[0].node.set_ids();
     drop(pool.members[1].node.take_agent());
     eventually_eq(|| pool.members[0].peer_states(), ["agentless"]);
     pool.members[1].start_agent();
     pool.wait_for_peers();
-    assert_eq!(pool.members[0].node.generations(), written);
+    assert_eq!(pool.members[0].node.set_ids(), written);
 }
 
 #[test]

@@ -37,8 +37,7 @@ fn replayed_cut_forged_and_oversized_datagrams_are_counted_and_change_nothing() 
     move_pods();
 
     let (target, outside) = (&pool.members[0], pool.site.bare_node("outside"));
-    let (to, written) =
-        (SocketAddr::from((target.node.ipv4, Pool::PORT)), target.node.generations());
+    let (to, written) = (SocketAddr::from((target.node.ipv4, Pool::PORT)), target.node.set_ids());
     let socket = outside.transient_udp(to, Duration::from_secs(1));
     let corruptions: [(_, Corruption); 4] = [
         ("replayed", |_| {}),
@@ -54,7 +53,7 @@ fn replayed_cut_forged_and_oversized_datagrams_are_counted_and_change_nothing() 
             eventually_eq(|| rejected(target, cause) >= before + count, true);
         }
     }
-    assert_eq!(target.node.generations(), written);
+    assert_eq!(target.node.set_ids(), written);
     assert_eq!(target.status()["nodes"][0]["address"], "10.0.0.12");
     serves_all(&pool);
 }
@@ -80,7 +79,7 @@ fn keys_rotate_with_no_outage_and_a_node_with_another_key_is_rejected() {
         assert!(!member.node.agent().log().contains("WARN peer"));
     }
 
-    let written = pool.members[0].node.generations();
+    let written = pool.members[0].node.set_ids();
     fs::write(pool.members[2].key_file(), Pool::KEY).unwrap();
     pool.members[2].node.wipe_datapath();
     pool.members[2].shuffle_pods();
@@ -89,7 +88,7 @@ fn keys_rotate_with_no_outage_and_a_node_with_another_key_is_rejected() {
         (rejected(&pool.members[0], "wrong_key") > 2).then_some(()).ok_or(())
     });
     assert_eq!(pool.members[2].peer_states(), ["unheard"; 2]);
-    assert_eq!(pool.members[0].node.generations(), written);
+    assert_eq!(pool.members[0].node.set_ids(), written);
 
     fs::write(pool.members[2].key_file(), "").unwrap();
     pool.members[2].launch_agent();

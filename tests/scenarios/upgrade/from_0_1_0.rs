@@ -4,7 +4,7 @@ use std::{env, fs, path::PathBuf};
 
 use nearside_lab::{Node, Site, at, eventually, eventually_eq, output};
 
-use super::with_traffic;
+use super::{set_backend, with_traffic};
 use crate::{
     TARGET_PORT, VIP, VIP6,
     packet::{Edge, connect_from},
@@ -54,7 +54,7 @@ fn upgrade(node: &mut Node) {
 
 #[track_caller]
 fn has_nothing_left_of_it(node: &Node) {
-    let pins = ["v1/flows", "v1/flow_index", "v1/devices", "v1/handover", "exporters"];
+    let pins = ["v1/flows", "v1/frontend_filter", "v1/devices", "v1/handover", "exporters"];
     eventually_eq(|| pins.map(|pin| node.pin_dir().join(pin).exists()), [false; 5]);
     assert!(!tables(node).contains("nearside_upgrade"));
     let rules = output(node.command("nft").args("list chain inet nearside leaving4".split(' ')));
@@ -77,7 +77,7 @@ fn no_connection_is_lost_where_conntrack_has_clashing_entries() {
 fn hairpin_and_port_translated_flows_survive_the_upgrade() {
     let mut edge = released_on(Site::with_manifests());
     add_a_pod_networks_masquerade(&edge.n1);
-    edge.set_backend(&edge.local);
+    set_backend(&edge, &edge.local);
     let (pod, itself) = (edge.n1.pod("pod"), edge.site.unhooked(&edge.local));
     let pod = edge.site.unhooked(&pod);
     pod.reaches(at(VIP), &["local"]);
@@ -97,7 +97,7 @@ fn flows_that_another_tool_masquerades_survive_the_upgrade() {
         "table inet cni { chain postrouting { type nat hook postrouting priority 100; \
          iifname \"pod*\" oifname eth0 masquerade fully-random; }; }",
     );
-    edge.set_backend(&edge.remote);
+    set_backend(&edge, &edge.remote);
     let pod = edge.site.unhooked(&edge.local);
     let open = [VIP, VIP6].map(|vip| (pod.connect(at(vip)).unwrap(), pod.connect_udp(at(vip))));
     let (server, node_ips) = (edge.servers[1].take().unwrap(), edge.n1.addresses());
@@ -108,6 +108,7 @@ fn flows_that_another_tool_masquerades_survive_the_upgrade() {
         }
         server.take_senders()
     };
+    server.take_senders();
     let senders = all_answer();
     upgrade(&mut edge.n1);
     assert_eq!(all_answer(), senders, "the backend sees other UDP ports");
@@ -131,7 +132,7 @@ fn a_rollback_and_a_second_upgrade_keep_connections_on_a_node_with_a_masquerade(
 fn a_connection_survives_the_upgrade_when_conntrack_still_has_an_earlier_one_on_its_ports() {
     let mut edge = Edge::new();
     add_a_pod_networks_masquerade(&edge.n1);
-    edge.set_backend(&edge.local);
+    set_backend(&edge, &edge.local);
     let frontend = edge.node_ports()[0];
     let earlier = connect_from(&edge.outside, 20_000, frontend);
     assert_eq!(earlier.ask().unwrap(), "local");
@@ -172,12 +173,39 @@ mod on_the_host {
     }
 
     #[test]
+    fn changes_that_only_the_old_releases_maps_hold_are_served_with_no_api_server() {
+        let mut edge = released_on(Site::with_api_server());
+        edge.site.apply(edge.service.slice(&[&edge.local]));
+        edge.outside.reaches(edge.node_ports()[0], &["local"]);
+        assert!(edge.n1.take_agent().terminate().success());
+        start_released(&mut edge.n1);
+        edge.n1.wait_for_log(&["from a full list"]);
+        let snapshot = edge.n1.state_dir().join("snapshot");
+        let saved = fs::read(&snapshot).unwrap();
+        // A folder in the snapshot's place keeps the agent from saving the next change.
+        fs::remove_file(&snapshot).unwrap();
+        fs::create_dir_all(snapshot.join("obstacle")).unwrap();
+        edge.site.apply(edge.service.slice(&[&edge.remote]));
+        edge.outside.reaches(edge.node_ports()[0], &["remote"]);
+        drop(edge.n1.take_agent());
+        fs::remove_dir_all(&snapshot).unwrap();
+        fs::write(&snapshot, saved).unwrap();
+
+        edge.site.api_server().stop();
+        edge.n1.start_agent(&[]);
+        edge.n1.wait_for_log(&["from the snapshot"]);
+        has_nothing_left_of_it(&edge.n1);
+        edge.outside.reaches(edge.node_ports()[0], &["remote"]);
+        edge.local.reaches(at(VIP), &["remote"]);
+    }
+
+    #[test]
     fn the_old_releases_snapshot_and_history_open_with_no_api_server() {
         let mut edge = released_on(Site::with_api_server());
-        edge.set_backend(&edge.remote);
+        set_backend(&edge, &edge.remote);
         edge.site.apply(edge.service.slice(&[]));
         edge.n1.is_refused(at(VIP));
-        edge.set_backend(&edge.remote);
+        set_backend(&edge, &edge.remote);
         assert!(edge.n1.take_agent().terminate().success());
         let status = edge.n1.with_agent_settings(released()).args(["status", "-ojson"]).output();
         let status: serde_json::Value = serde_json::from_slice(&status.unwrap().stdout).unwrap();

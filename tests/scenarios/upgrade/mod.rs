@@ -2,14 +2,35 @@
 
 mod from_0_1_0;
 
-use nearside_lab::{Lane, Node, Service, at, nearside, under_load};
+use std::{net::SocketAddr, time::Duration};
+
+use nearside_lab::{Host, Lane, Node, Service, at, eventually_eq, nearside, under_load};
 
 use crate::{TARGET_PORT, VIP, VIP6, packet::Edge};
+
+/// Works like [`Edge::set_backend`], but waits by sending traffic, since the maps of another release
+/// have another layout.
+#[track_caller]
+fn set_backend(edge: &Edge, backend: &Host) {
+    edge.site.apply(edge.service.slice(&[backend]));
+    edge.site.apply(edge.service.slice6(&[backend]));
+    for (vip, node_port) in [VIP, VIP6].into_iter().zip(edge.node_ports()) {
+        wait_for_answers(&edge.n1, at(vip), &backend.name);
+        wait_for_answers(&edge.outside, node_port, &backend.name);
+    }
+}
+
+#[track_caller]
+fn wait_for_answers(client: &Host, frontend: SocketAddr, backend: &str) {
+    let ask = || client.transient_udp(frontend, Duration::from_millis(300)).ask_at(frontend);
+    eventually_eq(|| ask().ok().map(|(name, _)| name), Some(backend.into()));
+    client.reaches(frontend, &[backend]);
+}
 
 /// Runs `work` under load to a local and a remote backend, from a pod on each path and from
 /// outside.
 fn with_traffic(edge: &mut Edge, work: impl FnOnce(&mut Node)) {
-    edge.set_backend(&edge.remote);
+    set_backend(edge, &edge.remote);
     let near = Service::new("near", "10.96.0.81")
         .tcp(80, TARGET_PORT)
         .udp(80, TARGET_PORT)
@@ -17,9 +38,7 @@ fn with_traffic(edge: &mut Edge, work: impl FnOnce(&mut Node)) {
     edge.site.apply(&near);
     edge.site.apply(near.slice(&[&edge.local]));
     let near_port = (edge.n1.ipv4, 30_081).into();
-    ["6", "17"]
-        .iter()
-        .for_each(|protocol| edge.n1.wait_for_backends(&format!("{near_port}/{protocol}"), 1));
+    wait_for_answers(&edge.outside, near_port, "local");
     let pod = edge.n1.pod("pod");
     let unhooked = edge.site.unhooked(&pod);
     unhooked.reaches(at(VIP6), &["remote"]);

@@ -151,7 +151,7 @@ impl Agent {
     fn route(&self, entry: &Entry) -> Route {
         let Entry { frontend, selection, .. } = entry;
         let held = self.applier.reconciler.current(frontend).ok().flatten().unwrap_or_default();
-        let held: BTreeSet<_> = held.backends.into_iter().collect();
+        let held: BTreeSet<_> = held.backends.active.iter().copied().collect();
         let known: BTreeSet<_> = selection.candidates.iter().map(|c| c.address).collect();
         let bare = |address: &Address| EndpointView {
             address: address.ip_addr(),

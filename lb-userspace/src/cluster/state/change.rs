@@ -1,14 +1,16 @@
-//! Applies changes to the cluster state, and marks the frontends that each one affects as dirty.
+//! Applies changes to the cluster state, and keeps its indexes up to date.
 
 use std::{
     collections::{BTreeSet, HashSet},
+    hash::BuildHasher,
     net::IpAddr,
     sync::Arc,
 };
 
+use fnv::FnvBuildHasher;
 use lb_common::Address;
 
-use super::{API_SERVICE, State};
+use super::{State, dirty::Marks};
 use crate::cluster::{BackendHealth, Endpoint, Kind, Name, Node, Object, Service, Slice};
 
 #[derive(Clone, Debug)]
@@ -24,7 +26,25 @@ pub enum Change {
 impl State {
     /// Applies `change`, and adds to `dirty` every frontend whose plan it can alter. Returns false
     /// if the change made no difference.
-    pub fn apply(&mut self, mut change: Change, dirty: &mut BTreeSet<Address>) -> bool {
+    pub fn apply(&mut self, change: Change, dirty: &mut BTreeSet<Address>) -> bool {
+        self.apply_all([change], dirty)
+    }
+
+    /// Works like [`Self::apply`], but lists a Service's frontends only once, however many of the
+    /// changes affect it.
+    pub fn apply_all(
+        &mut self,
+        changes: impl IntoIterator<Item = Change>,
+        dirty: &mut BTreeSet<Address>,
+    ) -> bool {
+        let mut marks = Marks::new(dirty);
+        let has_changed =
+            changes.into_iter().fold(false, |any, one| any | self.take(one, &mut marks));
+        marks.finish(self);
+        has_changed
+    }
+
+    fn take(&mut self, mut change: Change, dirty: &mut Marks) -> bool {
         if let Change::Put(Object::Slice(slice)) = &mut change {
             self.mark_foreign(slice);
         }
@@ -49,13 +69,12 @@ impl State {
             Change::Remove(Kind::Node, name) => self.set_node(&name, None, dirty),
             Change::Addresses(new) if new == self.addresses => return false,
             Change::Addresses(new) => {
-                self.mark_external(dirty);
+                // The frontends at the old addresses must be listed while those addresses are known.
+                dirty.external_now(self);
                 let old = std::mem::replace(&mut self.addresses, new);
-                self.mark_external(dirty);
+                dirty.external();
                 // The node may have taken a ClusterIP, or given one up.
-                for &ip in old.symmetric_difference(&self.addresses) {
-                    dirty.extend(self.claimed_within(ip.into()));
-                }
+                old.symmetric_difference(&self.addresses).for_each(|&ip| dirty.address(self, ip));
             }
             Change::KeepOnly(kind, listed) => {
                 let known: Vec<&Name> = match kind {
@@ -69,7 +88,7 @@ impl State {
                 };
                 let gone = known.into_iter().filter(|&name| !listed.contains(name));
                 let gone: Vec<_> = gone.map(|name| Change::Remove(kind, name.clone())).collect();
-                return gone.into_iter().fold(false, |any, change| any | self.apply(change, dirty));
+                return gone.into_iter().fold(false, |any, change| any | self.take(change, dirty));
             }
         }
         true
@@ -84,15 +103,11 @@ impl State {
         }
     }
 
-    fn set_service(
-        &mut self,
-        name: &Name,
-        new: Option<Arc<Service>>,
-        dirty: &mut BTreeSet<Address>,
-    ) {
+    fn set_service(&mut self, name: &Name, new: Option<Arc<Service>>, dirty: &mut Marks) {
         if let Some(old) = self.services.get(name).cloned() {
-            self.mark_addresses_of(&old, dirty);
+            dirty.service_now(self, &old);
             old.claims().for_each(|claim| self.claims.remove(&claim.frontend, &old));
+            old.cluster_ips.iter().for_each(|ip| self.cluster_ips.remove(ip, &old));
             self.with_health_check_port.remove(name);
             self.with_trusted_health.remove(name);
             self.services.remove(name);
@@ -103,6 +118,9 @@ impl State {
             }
             let claimed: BTreeSet<_> = new.claims().map(|claim| claim.frontend).collect();
             claimed.into_iter().for_each(|frontend| self.claims.add(frontend, &new));
+            if new.kind() == Kind::Service {
+                new.cluster_ips.iter().for_each(|&ip| self.cluster_ips.add(ip, &new));
+            }
             if new.external.as_ref().is_some_and(|external| external.health_check_port.is_some()) {
                 self.with_health_check_port.insert(name.clone());
             }
@@ -110,82 +128,47 @@ impl State {
                 self.with_trusted_health.insert(name.clone());
             }
             self.services.insert(name.clone(), new.clone());
-            self.mark_addresses_of(&new, dirty);
+            dirty.service_now(self, &new);
         }
     }
 
-    fn set_slice(&mut self, name: &Name, new: Option<Arc<Slice>>, dirty: &mut BTreeSet<Address>) {
+    fn set_slice(&mut self, name: &Name, new: Option<Arc<Slice>>, dirty: &mut Marks) {
         if let Some(old) = self.slices.remove(name) {
-            self.mark_slice(&old, dirty);
+            dirty.slice(self, &old);
             old.services().for_each(|service| self.slices_by_service.remove(service, &old));
+            nodes_of(&old).iter().for_each(|node| self.slices_by_node.remove(node, &old));
             self.slices_by_ip.remove(&old);
         }
         if let Some(new) = new {
             new.services().for_each(|service| self.slices_by_service.add(service.clone(), &new));
+            nodes_of(&new).into_iter().for_each(|node| self.slices_by_node.add(node, &new));
             self.slices_by_ip.add(&new);
-            self.mark_slice(&new, dirty);
+            dirty.slice(self, &new);
             self.slices.insert(name.clone(), new);
         }
     }
 
-    fn set_node(&mut self, name: &Name, new: Option<Arc<Node>>, dirty: &mut BTreeSet<Address>) {
+    fn set_node(&mut self, name: &Name, new: Option<Arc<Node>>, dirty: &mut Marks) {
         match new {
             Some(new) => self.nodes.insert(name.clone(), new),
             None => self.nodes.remove(name),
         };
-        if *name == self.own_node {
-            dirty.extend(self.frontends());
-            return;
-        }
-        self.mark_endpoints(|endpoint| endpoint.node_name() == Some(name.as_str()), dirty);
-    }
-
-    /// Marks the frontends of every endpoint that `is_hit` selects. It scans all slices, which is
-    /// cheaper than keeping an index for events as rare as these.
-    pub(super) fn mark_endpoints(
-        &self,
-        is_hit: impl Fn(&Endpoint) -> bool,
-        dirty: &mut BTreeSet<Address>,
-    ) {
-        for slice in self.slices.values() {
-            if slice.endpoints.iter().any(&is_hit) {
-                self.mark_users_of(slice, dirty);
-            }
+        match *name == self.own_node {
+            true => dirty.everything(),
+            false => self.slices_on(name.as_str()).for_each(|slice| dirty.users_of(self, slice)),
         }
     }
 
-    fn mark_users_of(&self, slice: &Slice, dirty: &mut BTreeSet<Address>) {
-        let claims =
-            slice.services().filter_map(|name| self.service(name)).flat_map(Service::claims);
-        dirty.extend(claims.flat_map(|claim| self.frontends_of(claim)));
-        self.mark_headless(slice, dirty);
+    /// The slices that have an endpoint on the node, and very rarely others too.
+    pub(super) fn slices_on(&self, node: &str) -> impl Iterator<Item = &Slice> {
+        self.slices_by_node.get(&node_key(node))
     }
+}
 
-    /// Marks the Service's frontends, and those that other Services claim at its ClusterIPs, since
-    /// such claims are refused only while this Service exists.
-    fn mark_addresses_of(&self, service: &Service, dirty: &mut BTreeSet<Address>) {
-        let neighbours = service.cluster_ips.iter().flat_map(|&ip| self.services_at(ip));
-        let mut services: Vec<_> = neighbours.chain([service]).collect();
-        services.sort_by_key(|service| std::ptr::from_ref(*service));
-        services.dedup_by_key(|service| std::ptr::from_ref(*service));
-        let headless = service.cluster_ips.iter().flat_map(|&ip| self.headless_claims_at(ip));
-        let claims = services.into_iter().flat_map(|s| self.claims_of(s)).chain(headless);
-        dirty.extend(claims.flat_map(|claim| self.frontends_of(claim)));
-    }
+fn node_key(name: &str) -> u64 {
+    FnvBuildHasher::default().hash_one(name)
+}
 
-    fn mark_slice(&self, slice: &Slice, dirty: &mut BTreeSet<Address>) {
-        self.mark_users_of(slice, dirty);
-        // A claim on the API server's own address is refused, so any outside address may be affected.
-        if slice.service.as_str() == API_SERVICE {
-            self.mark_external(dirty);
-        }
-    }
-
-    fn mark_external(&self, dirty: &mut BTreeSet<Address>) {
-        for service in
-            self.services.values().filter(|s| s.external.is_some() || s.kind() == Kind::Import)
-        {
-            dirty.extend(self.frontends_claimed_by(&service.name));
-        }
-    }
+fn nodes_of(slice: &Slice) -> BTreeSet<u64> {
+    slice.endpoints.iter().filter_map(Endpoint::node_name).map(node_key).collect()
 }

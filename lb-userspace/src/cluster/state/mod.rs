@@ -1,6 +1,7 @@
 //! All objects and observations, with the indexes that find frontends and endpoints quickly.
 
 mod change;
+mod dirty;
 mod headless;
 mod index;
 mod observations;
@@ -40,7 +41,11 @@ pub struct State {
     service_cidrs: HashMap<Name, Arc<ServiceCidr>>,
     claims: Index<Address, Service>,
     slices_by_service: Index<Name, Slice>,
+    /// The key is a hash of the node's name, since a collision only marks too much as dirty.
+    slices_by_node: Index<u64, Slice>,
     slices_by_ip: SlicesByIp,
+    /// Services, but not ServiceImports, by their ClusterIPs.
+    cluster_ips: Index<IpAddr, Service>,
 }
 
 impl State {
@@ -58,7 +63,9 @@ impl State {
             service_cidrs: HashMap::new(),
             claims: Index::new(),
             slices_by_service: Index::new(),
+            slices_by_node: Index::new(),
             slices_by_ip: SlicesByIp::default(),
+            cluster_ips: Index::new(),
         }
     }
 
@@ -79,7 +86,6 @@ impl State {
         }
     }
 
-    /// All objects. Nodes come first, because applying a Node scans the slices that are there already.
     pub fn objects(&self) -> Vec<Object> {
         let nodes = self.nodes.values().cloned().map(Object::Node);
         let slices = self.slices.values().cloned().map(Object::Slice);
@@ -138,8 +144,7 @@ impl State {
 
     /// The Services that have `ip` as a ClusterIP.
     pub fn cluster_ip_owners(&self, ip: IpAddr) -> impl Iterator<Item = &Service> {
-        self.services_at(ip)
-            .filter(move |s| s.kind() == Kind::Service && s.cluster_ips.contains(&ip))
+        self.cluster_ips.get(&ip)
     }
 
     pub fn addresses(&self) -> &BTreeSet<IpAddr> {

@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use lb_common::{Address, Frontend, Protocol, Scope, SetId};
+use lb_common::{Address, MemberKey, Protocol, Scope, SetId};
 
 use super::{Conntrack, Entry, Family, Progress};
 use crate::datapath::maps::{CachedFlows, Connections};
@@ -158,18 +158,19 @@ impl Worker {
             return Ok(has_changed && entry.is_dnat());
         }
         for frontend in [dialled, dialled.with_scope(Scope::Outside)] {
-            let Some(Frontend { generation, .. }) = self.services.frontend(&frontend)? else {
-                continue;
+            let Some(found) = self.services.frontend(&frontend)? else { continue };
+            let is_current = match entry.has_protocol(Protocol::Udp) {
+                true => self.services.is_member(&MemberKey { set: found.set, backend })?,
+                // A wrong answer here only makes the client's next SYN pick again.
+                false => match known_backends.entry(found.set) {
+                    hash_map::Entry::Occupied(known) => known.into_mut(),
+                    hash_map::Entry::Vacant(unknown) => {
+                        unknown.insert(self.services.backends(&found).collect::<io::Result<_>>()?)
+                    }
+                }
+                .contains(&backend),
             };
-            let backends = match known_backends.entry((frontend, generation)) {
-                hash_map::Entry::Occupied(known) => known.into_mut(),
-                hash_map::Entry::Vacant(unknown) => unknown.insert(
-                    self.services
-                        .backends(SetId { frontend, generation })
-                        .collect::<io::Result<_>>()?,
-                ),
-            };
-            if backends.contains(&backend) {
+            if is_current {
                 return Ok(false);
             }
         }
@@ -177,5 +178,5 @@ impl Worker {
     }
 }
 
-/// The backends that one sweep has already read from the maps, by frontend and generation.
-type BackendCache = HashMap<(Address, u32), HashSet<Address>>;
+/// The backends that one sweep has already read from the maps.
+type BackendCache = HashMap<SetId, HashSet<Address>>;

@@ -3,19 +3,18 @@
 use std::{io, os::fd::BorrowedFd};
 
 use aya::maps::{self, HashMap, MapData, SkStorage};
-use lb_common::{Address, Connection, Frontend, MemberKey, SetId};
+use lb_common::{Address, CheckedBackend, Connection, Frontend, MemberKey, SlotKey};
 
 use super::{
     access::{Map, found, hash_map, into_io},
     members::{Members, Spill},
-    slots::{Slot, Slots, slots_from},
 };
 
 /// The translations that the hooks store on connected sockets, and read access to the Service maps.
 pub struct Connections {
     stored: SkStorage<MapData, Connection>,
     frontends: HashMap<MapData, Address, Frontend>,
-    backends: Slots,
+    backends: HashMap<MapData, SlotKey, CheckedBackend>,
     members: Members,
 }
 
@@ -27,7 +26,7 @@ impl Connections {
         Ok(Self {
             stored: maps::Map::SkStorage(open("connections")?).try_into()?,
             frontends: hash_map(open("frontends")?)?,
-            backends: Slots::new(open("backends")?)?,
+            backends: hash_map(open("backends")?)?,
             members: Members::new(Box::new(members), Box::new(spill)),
         })
     }
@@ -44,12 +43,16 @@ impl Connections {
         Map::get(&self.frontends, address)
     }
 
-    /// Returns the set's backends, including those that are draining.
-    pub fn backends(&self, set: SetId) -> impl Iterator<Item = io::Result<Address>> {
-        slots_from(&self.backends, set, 0).filter_map(|slot| slot.map(Slot::backend).transpose())
+    /// Returns the frontend's active backends. While a large set is being changed, the list may lack
+    /// one that moves to another slot.
+    pub fn backends(&self, entry: &Frontend) -> impl Iterator<Item = io::Result<Address>> {
+        let keys = (0..entry.count).map(|slot| SlotKey { set: entry.set, slot });
+        let slots = keys.filter_map(|key| Map::get(&self.backends, &key).transpose());
+        slots.map(|slot| Ok(slot?.backend))
     }
 
+    /// Whether the backend is active or draining in a set of UDP or with affinity.
     pub fn is_member(&self, key: &MemberKey) -> io::Result<bool> {
-        self.members.contains(key)
+        Ok(self.members.get(key)?.is_some())
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use lb_common::{Address, FRONTEND_FILTER_WORDS, Frontend};
 
 use super::{
-    access::{ArrayMap, Map, ScanMap, WriteMap},
+    access::{ArrayMap, Map, Scan, ScanMap, WriteMap},
     shortcuts::Shortcuts,
 };
 
@@ -52,6 +52,13 @@ impl Map<Address, Frontend> for Frontends {
 
     fn keys(&self) -> Box<dyn Iterator<Item = io::Result<Address>> + '_> {
         self.entries.keys()
+    }
+}
+
+/// Unlike `get`, this leaves out the connections that were made through shortcuts.
+impl Scan<Address, Frontend> for Frontends {
+    fn scan(&self, visit: &mut dyn FnMut(Address, Frontend)) -> io::Result<()> {
+        self.entries.scan(visit)
     }
 }
 

@@ -7,7 +7,7 @@ use std::io;
 use aya::maps::{self, LpmTrie, MapData, lpm_trie::Key};
 use lb_common::MemberKey;
 
-use super::access::{Map, WriteMap, found, into_io};
+use super::access::{Map, Scan, WriteMap, found, into_io};
 
 pub struct Members {
     table: Box<dyn Map<MemberKey, u32>>,
@@ -18,17 +18,38 @@ impl Members {
     pub fn new(table: Box<dyn Map<MemberKey, u32>>, spill: Box<dyn Map<MemberKey, u32>>) -> Self {
         Self { table, spill }
     }
+}
 
-    pub fn contains(&self, key: &MemberKey) -> io::Result<bool> {
-        Ok(self.table.get(key)?.is_some() || self.spill.get(key)?.is_some())
+impl Map<MemberKey, u32> for Members {
+    fn get(&self, key: &MemberKey) -> io::Result<Option<u32>> {
+        self.table.get(key)?.map_or_else(|| self.spill.get(key), |found| Ok(Some(found)))
+    }
+
+    fn keys(&self) -> Box<dyn Iterator<Item = io::Result<MemberKey>> + '_> {
+        Box::new(self.table.keys().chain(self.spill.keys()))
+    }
+}
+
+/// A trie cannot be read in batches, so this looks each key up.
+impl Scan<MemberKey, u32> for Members {
+    fn scan(&self, visit: &mut dyn FnMut(MemberKey, u32)) -> io::Result<()> {
+        for key in self.keys() {
+            let key = key?;
+            self.get(&key)?.into_iter().for_each(|membership| visit(key, membership));
+        }
+        Ok(())
     }
 }
 
 impl WriteMap<MemberKey, u32> for Members {
-    fn put(&mut self, key: &MemberKey, slot: &u32) -> io::Result<()> {
-        match self.table.put(key, slot) {
+    fn put(&mut self, key: &MemberKey, membership: &u32) -> io::Result<()> {
+        // A key that is in both maps would be listed twice, so one that has spilled stays there.
+        if self.spill.get(key)?.is_some() {
+            return self.spill.put(key, membership);
+        }
+        match self.table.put(key, membership) {
             Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
-                self.spill.put(key, slot)
+                self.spill.put(key, membership)
             }
             outcome => outcome,
         }
@@ -60,8 +81,8 @@ impl Map<MemberKey, u32> for Spill {
 }
 
 impl WriteMap<MemberKey, u32> for Spill {
-    fn put(&mut self, key: &MemberKey, slot: &u32) -> io::Result<()> {
-        self.0.insert(&trie_key(key), slot, 0).map_err(into_io)
+    fn put(&mut self, key: &MemberKey, membership: &u32) -> io::Result<()> {
+        self.0.insert(&trie_key(key), membership, 0).map_err(into_io)
     }
 
     fn delete(&mut self, key: &MemberKey) -> io::Result<()> {

@@ -2,7 +2,7 @@
 //!
 //! `access` has the traits that everything else is written against, so that tests can put maps in
 //! memory in place of the kernel's. `service` bundles the maps that the reconciler writes, and is
-//! built from `frontends`, `shortcuts`, `slots` and `members`. `connections` and `cached_flows`
+//! built from `frontends`, `shortcuts`, `members` and `source_ranges`. `connections` and `cached_flows`
 //! serve the helper threads, and `ring` reads the programs' events. `agent_only` creates the maps
 //! that no program uses, with types from `btf`, and `pinned_store` and `unsaved` wrap them.
 
@@ -17,18 +17,18 @@ mod pinned_store;
 pub mod ring;
 mod service;
 pub mod shortcuts;
-mod slots;
+mod source_ranges;
 mod unsaved;
 
 #[cfg(test)]
 pub use access::{ArrayMap, Scan};
-pub use access::{Map, WriteMap, array, copy_affinity, hash_map, into_io};
+pub use access::{Map, ScanMap, WriteMap, array, copy_affinity, hash_map, into_io};
 pub use agent_only::AgentMaps;
 pub use cached_flows::CachedFlows;
 pub use connections::Connections;
 pub use pinned_store::PinnedStore;
-pub use service::ServiceMaps;
 #[cfg(test)]
 pub use service::Stores;
-pub use slots::{Slot, SourceRange, slots_from};
+pub use service::{ServiceMaps, SetMaps};
+pub use source_ranges::SourceRange;
 pub use unsaved::{FrontendBitmap, Unsaved};

@@ -3,24 +3,30 @@
 use std::io;
 
 use aya::maps::MapData;
-use lb_common::{Address, Frontend, MemberKey, SetId, Shortcut, SlotKey};
+use lb_common::{Address, CheckedBackend, Frontend, MemberKey, SetId, Shortcut, SlotKey};
 
 use super::{
-    access::{ArrayMap, Map, ScanMap, WriteMap, array, hash_map},
+    access::{ArrayMap, Map, ScanMap, array, hash_map},
     frontends::Frontends,
     members::{Members, Spill},
     shortcuts::Shortcuts,
-    slots::{RangeTrie, Slot, Slots, SourceRange},
+    source_ranges::{RangeTrie, SourceRange},
 };
 
 /// The Service maps as the reconciler sees them. A write to `frontends` also keeps the prefilter
 /// and the shortcuts in step, and a write to `members` overflows into `member_spill`.
 pub struct ServiceMaps {
-    pub frontends: Box<dyn Map<Address, Frontend>>,
-    pub backends: Box<dyn Map<SlotKey, Slot>>,
-    pub members: Box<dyn WriteMap<MemberKey, u32>>,
-    pub ranges: Box<dyn WriteMap<(SetId, SourceRange), u32>>,
-    pub backend_capacity: usize,
+    pub frontends: Box<dyn ScanMap<Address, Frontend>>,
+    pub sets: SetMaps,
+    pub ranges: Box<dyn Map<(SetId, SourceRange), u32>>,
+}
+
+/// The maps that hold the sets of backends.
+pub struct SetMaps {
+    pub backends: Box<dyn ScanMap<SlotKey, CheckedBackend>>,
+    pub members: Box<dyn ScanMap<MemberKey, u32>>,
+    /// The number of backends that fit, over all sets.
+    pub capacity: usize,
 }
 
 /// The Service maps one by one, under the kernel's names for them. Tests supply maps in memory.
@@ -29,10 +35,10 @@ pub struct Stores {
     pub frontend_filter: Box<dyn ArrayMap<u64>>,
     pub shortcuts: Box<dyn ArrayMap<Shortcut>>,
     pub shortcut_mask: Box<dyn ArrayMap<u32>>,
-    pub backends: Box<dyn Map<SlotKey, Slot>>,
+    pub backends: Box<dyn ScanMap<SlotKey, CheckedBackend>>,
     pub members: Box<dyn Map<MemberKey, u32>>,
     pub member_spill: Box<dyn Map<MemberKey, u32>>,
-    pub source_ranges: Box<dyn WriteMap<(SetId, SourceRange), u32>>,
+    pub source_ranges: Box<dyn Map<(SetId, SourceRange), u32>>,
     pub backend_capacity: usize,
 }
 
@@ -60,7 +66,7 @@ impl ServiceMaps {
             shortcuts: Box::new(array(shortcuts?)?),
             shortcut_mask: Box::new(array(mask?)?),
             backend_capacity: backends.info()?.max_entries() as usize,
-            backends: Box::new(Slots::new(backends)?),
+            backends: Box::new(hash_map(backends)?),
             members: Box::new(hash_map(members?)?),
             member_spill: Box::new(Spill::new(spill?)?),
             source_ranges: Box::new(RangeTrie::new(ranges?)?),
@@ -76,10 +82,12 @@ impl ServiceMaps {
                 stores.frontend_filter,
                 shortcuts,
             )?),
-            backends: stores.backends,
-            members: Box::new(Members::new(stores.members, stores.member_spill)),
+            sets: SetMaps {
+                backends: stores.backends,
+                members: Box::new(Members::new(stores.members, stores.member_spill)),
+                capacity: stores.backend_capacity,
+            },
             ranges: stores.source_ranges,
-            backend_capacity: stores.backend_capacity,
         })
     }
 }

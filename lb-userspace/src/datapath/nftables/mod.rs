@@ -44,6 +44,8 @@ pub trait Elements: Send {
     fn update(&mut self, removed: &[Element], added: &[Element]) -> io::Result<()>;
     /// Writes all rules and elements again, whatever the kernel currently has.
     fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()>;
+    /// Whether the packet path has opened a connection to a frontend since its count was last taken.
+    fn has_connections(&self, frontend: &Address) -> io::Result<bool>;
     /// Returns and resets the number of connections that the packet path has opened to a frontend.
     fn take_connections(&mut self, frontend: &Address) -> io::Result<u64>;
 }
@@ -210,6 +212,10 @@ impl Elements for Table {
             remove_table(TABLE)?;
         }
         outcome
+    }
+
+    fn has_connections(&self, frontend: &Address) -> io::Result<bool> {
+        Ok(self.connections_of(frontend)?.is_some())
     }
 
     fn take_connections(&mut self, frontend: &Address) -> io::Result<u64> {

@@ -19,7 +19,7 @@ use std::{
     time::Duration,
 };
 
-use lb_common::{Address, Frontend, MemberKey, PARKING_PORT, Protocol, SetId};
+use lb_common::{Address, Frontend, MemberKey, PARKING_PORT, Protocol};
 use sockets::Descriptors;
 
 use crate::datapath::{Connections, SocketScope};
@@ -169,8 +169,7 @@ impl Worker {
             }
             Some(Frontend { count: 0, .. }) if is_parked || stored.is_none() => return Ok(()),
             Some(Frontend { count: 0, .. }) => return socket.connect(parking),
-            Some(Frontend { generation, .. }) => {
-                let set = SetId { frontend: dialled, generation };
+            Some(Frontend { set, .. }) => {
                 if self.connections.is_member(&MemberKey { set, backend })? {
                     return Ok(());
                 }

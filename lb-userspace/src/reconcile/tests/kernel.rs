@@ -11,15 +11,18 @@ use std::{
 };
 
 use lb_common::{
-    Address, CheckedBackend, FRONTEND_FILTER_WORDS, Frontend, MemberKey, Protocol, SetId, Shortcut,
-    SlotKey, Tag,
+    Address, CheckedBackend, FRONTEND_FILTER_WORDS, Frontend, MemberKey, Membership, SetId,
+    Shortcut, SlotKey, Tag,
 };
 
 use crate::{
     datapath::{
-        ArrayMap, Element, Elements, Map, Scan, ServiceMaps, Slot, SourceRange, Stores, WriteMap,
+        ArrayMap, Element, Elements, Map, Scan, ServiceMaps, SourceRange, Stores, WriteMap,
     },
-    reconcile::{Reconciler, Translations, desired::Desired},
+    reconcile::{
+        Reconciler, Translations,
+        desired::{Backends, Desired},
+    },
 };
 
 /// A test's backends have their frontend's port plus this, which shows whose backends they are.
@@ -35,7 +38,7 @@ pub struct Kernel {
     filter: BTreeMap<u32, u64>,
     shortcuts: BTreeMap<u32, Shortcut>,
     shortcut_mask: BTreeMap<u32, u32>,
-    pub backends: BTreeMap<SlotKey, Slot>,
+    pub backends: BTreeMap<SlotKey, CheckedBackend>,
     members: BTreeMap<MemberKey, u32>,
     member_spill: BTreeMap<MemberKey, u32>,
     ranges: BTreeMap<(SetId, SourceRange), u32>,
@@ -52,6 +55,8 @@ pub struct Kernel {
     pub backend_capacity: Option<usize>,
     /// While this is set, one write in twelve fails.
     pub failures: Option<fastrand::Rng>,
+    /// Whether a write has failed. A frontend may then have been left with an old count.
+    pub has_failed: bool,
     pub writes: usize,
     pub has_spilled: bool,
 }
@@ -65,84 +70,94 @@ fn assert_belongs_to(backend: &Address, frontend: &Address, place: &str) {
 impl Kernel {
     fn write(&mut self, change: impl FnOnce(&mut Self)) -> io::Result<()> {
         if self.failures.as_mut().is_some_and(|random| random.u8(..12) == 0) {
+            self.has_failed = true;
             return Err(io::ErrorKind::OutOfMemory.into());
         }
         change(self);
         self.writes += 1;
         self.has_spilled |= !self.member_spill.is_empty();
         for (address, frontend) in &self.frontends {
-            self.checked_set(address, frontend);
+            self.check_picks(address, frontend);
         }
         self.check_shortcuts();
         Ok(())
     }
 
-    /// Returns what the hooks would find for each frontend.
+    /// Returns what the hooks would find for each frontend. Call it between two passes, when the
+    /// members must agree with the slots.
     pub fn view(&self) -> BTreeMap<Address, Desired> {
-        self.frontends
-            .iter()
-            .map(|(address, entry)| (*address, self.checked_set(address, entry)))
-            .collect()
+        let view = |(address, entry): (&Address, &Frontend)| {
+            let Frontend { service_port, affinity_seconds, flags, tier, .. } = *entry;
+            let needs_members = Backends::are_remembered(address, affinity_seconds);
+            let mut active = Vec::from_iter(self.slots(entry).map(|slot| slot.unwrap().backend));
+            active.sort();
+            let with = |wanted| {
+                let members =
+                    self.members_of(entry.set).filter(|&(_, value)| value == wanted as u32);
+                Vec::from_iter(BTreeSet::from_iter(members.map(|(backend, _)| backend)))
+            };
+            assert_eq!(with(Membership::Active), if needs_members { &active[..] } else { &[] });
+            let draining = with(Membership::Draining);
+            let backends = Backends { service_port, needs_members, active, draining }.into();
+            let ranges = self.ranges_of(entry.range_set).collect();
+            (*address, Desired { backends, ranges, affinity_seconds, flags, tier })
+        };
+        self.frontends.iter().map(view).collect()
     }
 
-    /// Panics if a frontend's set is incomplete, or if its entry or an index disagrees with the
-    /// set.
-    fn checked_set(&self, address: &Address, frontend: &Frontend) -> Desired {
+    fn slots(&self, entry: &Frontend) -> impl Iterator<Item = Option<&CheckedBackend>> {
+        (0..entry.count).map(|slot| self.backends.get(&SlotKey { set: entry.set, slot }))
+    }
+
+    fn members_of(&self, set: SetId) -> impl Iterator<Item = (Address, u32)> {
+        let keys = |set| MemberKey { set, backend: Address::default() };
+        let all = [&self.members, &self.member_spill].into_iter();
+        all.flat_map(move |map| map.range(keys(set)..keys(set + 1)))
+            .map(|(key, &value)| (key.backend, value))
+    }
+
+    fn ranges_of(&self, set: SetId) -> impl Iterator<Item = SourceRange> {
+        self.ranges.keys().filter(move |key| key.0 == set).map(|key| key.1)
+    }
+
+    /// Panics if a pick for the frontend could fail, or could find another frontend's backend.
+    fn check_picks(&self, address: &Address, entry: &Frontend) {
         for bit in [address.filter_bit(), address.block_bit()] {
             assert!(
                 self.filter[&(bit / 64)] >> (bit % 64) & 1 != 0,
                 "the prefilter hides {address}"
             );
         }
-        let set = SetId { frontend: *address, generation: frontend.generation };
-        let needs_members = frontend.affinity_seconds != 0 || address.has_protocol(Protocol::Udp);
-        let Frontend { service_port, affinity_seconds, flags, tier, .. } = *frontend;
-        let mut found =
-            Desired { service_port, affinity_seconds, flags, tier, ..Desired::default() };
-        let slots = self.backends.range(SlotKey { set, slot: 0 }..SlotKey { set, slot: u32::MAX });
-        for (index, (key, &slot)) in (0..).zip(slots) {
-            assert_eq!(key.slot, index, "the set of {address} has a gap");
-            match slot {
-                Slot::SourceRange(range) => {
-                    assert!((frontend.count..frontend.slots()).contains(&index));
-                    assert_eq!(self.ranges.get(&(set, range)), Some(&index));
-                    found.ranges.push(range);
-                }
-                Slot::Backend(backend) => {
-                    assert_belongs_to(&backend, address, "a slot");
-                    let key = MemberKey { set, backend };
-                    let member = self.members.get(&key).or_else(|| self.member_spill.get(&key));
-                    assert_eq!(member, needs_members.then_some(&index));
-                    assert!(
-                        !self.expects_all_ids || self.backend_ids.contains_key(&backend),
-                        "a program can pick {backend} before it has an id"
-                    );
-                    let list = if index < frontend.count {
-                        &mut found.backends
-                    } else {
-                        &mut found.draining
-                    };
-                    list.push(backend);
-                }
-            }
-        }
-        let counts = (found.backends.len() as u32, found.ranges.len() as u16);
-        assert_eq!(counts, (frontend.count, frontend.ranges), "the set of {address} is incomplete");
-        for (copy, backend) in frontend.first.iter().zip(&found.backends) {
-            assert_eq!(
-                *copy,
-                CheckedBackend::new(address, backend),
-                "`first` differs from the slots"
+        assert_eq!(entry.seal, Frontend::checksum(address, entry.set, entry.range_set));
+        assert_eq!(self.ranges_of(entry.range_set).count(), usize::from(entry.ranges));
+        let is_small = entry.count as usize <= Frontend::COPIES;
+        for (index, slot) in self.slots(entry).enumerate() {
+            let Some(slot @ CheckedBackend { backend, .. }) = slot else {
+                assert!(self.has_failed && !is_small, "the set of {address} is incomplete");
+                continue;
+            };
+            assert_eq!(*slot, CheckedBackend::new(entry.set, backend));
+            assert!(!is_small || entry.copies[index] == *slot, "a copy differs from its slot");
+            assert_belongs_to(backend, address, "a slot");
+            assert!(
+                !self.expects_all_ids || self.backend_ids.contains_key(backend),
+                "a program can pick {backend} before it has an id"
             );
+            let is_member = self.members_of(entry.set).any(|(member, _)| member == *backend);
+            assert_eq!(is_member, Backends::are_remembered(address, entry.affinity_seconds));
         }
-        found
+        self.members_of(entry.set)
+            .for_each(|(backend, _)| assert_belongs_to(&backend, address, "`members`"));
     }
 
-    /// A program may still hold a replaced generation, so this checks the members of every set.
-    fn check_members(&self) {
-        for (&MemberKey { set, backend }, &slot) in self.members.iter().chain(&self.member_spill) {
-            assert_belongs_to(&backend, &set.frontend, "`members`");
-            assert_eq!(self.backends.get(&SlotKey { set, slot }), Some(&Slot::Backend(backend)));
+    /// A program may still hold the id of a replaced set, so a set must never pass to another Service.
+    fn check_sets(&self) {
+        let slots = self.backends.iter().map(|(key, slot)| (key.set, slot.backend));
+        let members =
+            self.members.keys().chain(self.member_spill.keys()).map(|key| (key.set, key.backend));
+        let mut owners = BTreeMap::new();
+        for (set, Address { port, protocol, .. }) in slots.chain(members) {
+            assert_eq!(*owners.entry(set).or_insert((port, protocol)), (port, protocol));
         }
     }
 
@@ -239,9 +254,9 @@ impl Shared {
             frontend_filter: self.store(|k| &mut k.filter, FRONTEND_FILTER_WORDS as usize, |_| {}),
             shortcuts: self.store(|k| &mut k.shortcuts, SHORTCUT_PLACES as usize, |_| {}),
             shortcut_mask: self.store(|k| &mut k.shortcut_mask, 1, |_| {}),
-            backends: self.store(|k| &mut k.backends, backend_capacity, Kernel::check_members),
-            members: self.store(|k| &mut k.members, MEMBER_CAPACITY, Kernel::check_members),
-            member_spill: self.store(|k| &mut k.member_spill, usize::MAX, Kernel::check_members),
+            backends: self.store(|k| &mut k.backends, backend_capacity, Kernel::check_sets),
+            members: self.store(|k| &mut k.members, MEMBER_CAPACITY, Kernel::check_sets),
+            member_spill: self.store(|k| &mut k.member_spill, usize::MAX, Kernel::check_sets),
             source_ranges: self.store(|k| &mut k.ranges, usize::MAX, |_| {}),
             backend_capacity,
         };
@@ -273,6 +288,10 @@ impl Elements for Shared {
 
     fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
         self.kernel().write_table(elements.collect())
+    }
+
+    fn has_connections(&self, _: &Address) -> io::Result<bool> {
+        Ok(false)
     }
 
     fn take_connections(&mut self, _: &Address) -> io::Result<u64> {
@@ -317,7 +336,8 @@ impl<K, V> Store<K, V> {
 
 impl<K: Copy + Ord, V: Copy> WriteMap<K, V> for Store<K, V> {
     fn put(&mut self, key: &K, value: &V) -> io::Result<()> {
-        if (self.entries)(&mut self.shared.kernel()).len() == self.capacity {
+        let is_new = self.get(key)?.is_none();
+        if is_new && (self.entries)(&mut self.shared.kernel()).len() == self.capacity {
             return Err(io::ErrorKind::ArgumentListTooLong.into());
         }
         self.change(|entries| _ = entries.insert(*key, *value))
@@ -338,13 +358,18 @@ impl<K: Copy + Ord, V: Copy> Map<K, V> for Store<K, V> {
     }
 }
 
-impl Scan<Address, Frontend> for Store<Address, Frontend> {
-    fn scan(&self, visit: &mut dyn FnMut(Address, Frontend)) -> io::Result<()> {
-        let entries = (self.entries)(&mut self.shared.kernel()).clone();
-        entries.into_iter().for_each(|(address, entry)| visit(address, entry));
-        Ok(())
-    }
+macro_rules! impl_scan {
+    ($($key:ty => $value:ty),+) => {$(
+        impl Scan<$key, $value> for Store<$key, $value> {
+            fn scan(&self, visit: &mut dyn FnMut($key, $value)) -> io::Result<()> {
+                let entries = (self.entries)(&mut self.shared.kernel()).clone();
+                entries.into_iter().for_each(|(key, value)| visit(key, value));
+                Ok(())
+            }
+        }
+    )+};
 }
+impl_scan!(Address => Frontend, SlotKey => CheckedBackend);
 
 impl<V: Copy + Default + PartialEq> Scan<u32, V> for Store<u32, V> {
     fn scan(&self, visit: &mut dyn FnMut(u32, V)) -> io::Result<()> {

@@ -4,6 +4,7 @@ mod kernel;
 
 use std::{
     collections::BTreeMap,
+    io,
     net::{IpAddr, Ipv6Addr},
     time::Instant,
 };
@@ -12,7 +13,10 @@ use ipnet::IpNet;
 use kernel::{BACKEND_PORT_OFFSET, Shared};
 use lb_common::{Address, Protocol, Scope};
 
-use super::{GRACE_PERIOD, Reconciler, desired::Desired};
+use super::{
+    GRACE_PERIOD, Reconciler,
+    desired::{Backends, Desired},
+};
 
 type Plan = BTreeMap<Address, Desired>;
 
@@ -20,23 +24,31 @@ fn frontend(port: u16, protocol: Protocol) -> Address {
     Address::new(IpAddr::from([10, 96, 0, 1]), port, protocol)
 }
 
-/// Returns a frontend with one backend for each host. The backends' port shows which frontend they
-/// belong to.
-fn desired(frontend: &Address, hosts: impl IntoIterator<Item = u8>) -> Desired {
-    let backend = |host| Address {
-        protocol: frontend.protocol,
-        ..Address::new(
-            IpAddr::from([10, 244, 0, host]),
-            frontend.port + BACKEND_PORT_OFFSET,
-            Protocol::Tcp,
-        )
+/// Returns one backend for each host. The backends' port shows which frontends they belong to.
+fn backends(frontend: &Address, hosts: impl IntoIterator<Item = u8>) -> Vec<Address> {
+    let port = frontend.port + BACKEND_PORT_OFFSET;
+    let backend =
+        |host| Address { port, ..frontend.with_scope(Scope::Inside).at([10, 244, 0, host].into()) };
+    hosts.into_iter().map(backend).collect()
+}
+
+fn desired_with(
+    frontend: &Address,
+    affinity_seconds: u32,
+    active: impl IntoIterator<Item = u8>,
+    draining: impl IntoIterator<Item = u8>,
+) -> Desired {
+    let backends = Backends {
+        service_port: u64::from(frontend.port) << 8 | u64::from(frontend.protocol),
+        needs_members: Backends::are_remembered(frontend, affinity_seconds),
+        active: backends(frontend, active),
+        draining: backends(frontend, draining),
     };
-    Desired {
-        service_port: 1,
-        affinity_seconds: 0,
-        backends: hosts.into_iter().map(backend).collect(),
-        ..Desired::default()
-    }
+    Desired { backends: backends.into(), affinity_seconds, ..Desired::default() }
+}
+
+fn desired(frontend: &Address, hosts: impl IntoIterator<Item = u8>) -> Desired {
+    desired_with(frontend, 0, hosts, [])
 }
 
 /// Returns a frontend that fits in a shortcut, unless it has no backend.
@@ -46,12 +58,25 @@ fn random_plain(address: &Address, random: &mut fastrand::Rng) -> Desired {
 
 fn random_with_any_features(address: &Address, random: &mut fastrand::Rng) -> Desired {
     let range = |length| IpNet::new(Ipv6Addr::UNSPECIFIED.into(), length).unwrap().into();
+    let affinity_seconds = u32::from(random.u8(..4) == 0);
+    let (active, rest): (Vec<_>, Vec<_>) = (1..10).partition(|_| random.u8(..5) < 3);
+    // The kernel shows the draining backends only among the members.
+    let is_shown = Backends::are_remembered(address, affinity_seconds);
+    let draining = Vec::from_iter(rest.into_iter().filter(|_| is_shown && random.bool()));
     Desired {
-        affinity_seconds: random.u32(..2),
         ranges: (0..random.u8(..3)).map(range).collect(),
-        draining: desired(address, (6..8).filter(|_| random.bool())).backends,
-        ..desired(address, (1..6).filter(|_| random.bool()))
+        ..desired_with(address, affinity_seconds, active, draining)
     }
+}
+
+/// Writes one frontend, and deletes nothing that is still in its grace period.
+fn apply(
+    reconciler: &mut Reconciler<Shared>,
+    address: Address,
+    desired: Desired,
+) -> io::Result<()> {
+    let outcome = reconciler.sync(&[(address, Some(desired))], true, Instant::now() - GRACE_PERIOD);
+    outcome.frontends.into_iter().try_for_each(|(_, outcome)| outcome)
 }
 
 /// Writes the plan of the `dirty` frontends as the applier does. Returns whether all writes
@@ -79,14 +104,14 @@ fn converge(maps: &Shared, reconciler: &mut Reconciler<Shared>, plan: &Plan, all
     }
 }
 
-/// Makes random changes while one write in twelve fails and the agent sometimes crashes. The kernel
+/// Makes random changes while the agent sometimes crashes, and perhaps one write in twelve fails. The kernel
 /// checks after every write that no frontend leads to a wrong backend. Once the failures stop, it
 /// must hold exactly what a fresh agent would write. Returns the kernel, for checks of the run's
 /// coverage.
-fn run_with_failures(
+fn run_random_changes(
     seed: u64,
     frontends: &[Address],
-    steps: usize,
+    (steps, has_failures): (usize, bool),
     random_desired: fn(&Address, &mut fastrand::Rng) -> Desired,
 ) -> Shared {
     // The test harness shows this output only if the test fails.
@@ -95,23 +120,34 @@ fn run_with_failures(
     fastrand::seed(seed);
     let mut random = fastrand::Rng::with_seed(seed);
     let (maps, mut plan) = (Shared::default(), Plan::new());
-    maps.kernel().failures = Some(random.fork());
+    maps.kernel().failures = has_failures.then(|| random.fork());
     let mut reconciler = maps.start_agent_with_table();
     // Nothing is due by this time, so the run does not depend on how fast the machine is.
     let start = Instant::now();
     for _ in 0..steps {
         let address = frontends[random.usize(..frontends.len())];
-        match random.u8(..5) {
-            0 => plan.remove(&address),
-            _ => plan.insert(address, random_desired(&address, &mut random)),
+        // Most changes affect all frontends of a Service port, as a change of a slice does.
+        let affects_all = random.u8(..4) > 0;
+        let is_affected = |other: &&Address| {
+            **other == address
+                || affects_all && (other.port, other.protocol) == (address.port, address.protocol)
         };
-        let (mut dirty, mut now) = (vec![address], start);
+        let (mut dirty, mut now) =
+            (Vec::from_iter(frontends.iter().filter(is_affected).copied()), start);
+        let new = (random.u8(..8) > 0).then(|| random_desired(&address, &mut random));
+        for &frontend in &dirty {
+            match &new {
+                Some(new) => plan.insert(frontend, new.clone()),
+                None => plan.remove(&frontend),
+            };
+        }
         match random.u8(..8) {
             0 => (reconciler, dirty) = (maps.start_agent_with_table(), frontends.to_vec()),
             1 | 2 => now = Instant::now() + GRACE_PERIOD,
             _ => {}
         }
         sync(&maps, &mut reconciler, &plan, &dirty, now);
+        assert!(has_failures || maps.kernel().view() == plan, "seed {seed}");
     }
 
     maps.kernel().failures = None;
@@ -130,13 +166,51 @@ fn run_with_failures(
     maps
 }
 
+/// Two Service ports, each with three frontends that can share a set.
+fn sharing_frontends() -> Vec<Address> {
+    let ports = [frontend(1, Protocol::Tcp), frontend(1, Protocol::Udp)].into_iter();
+    let external = |port: Address| port.at([192, 0, 2, 1].into());
+    ports
+        .flat_map(|port| [port, external(port), external(port).with_scope(Scope::Outside)])
+        .collect()
+}
+
+#[test]
+fn no_pick_fails_at_any_instant_of_a_change() {
+    for seed in 0..30 {
+        run_random_changes(seed, &sharing_frontends(), (60, false), random_with_any_features);
+    }
+}
+
+#[test]
+fn frontends_share_a_set_and_a_change_writes_only_what_has_changed() {
+    let (maps, dns) = (Shared::default(), frontend(53, Protocol::Udp));
+    let frontends = Vec::from_iter((1..=3).map(|host| dns.at([192, 0, 2, host].into())));
+    let mut reconciler = maps.start_agent();
+    let mut writes_for = |hosts: &dyn Fn(&u8) -> bool, is_restarted: bool| {
+        if is_restarted {
+            reconciler = maps.start_agent();
+        }
+        let plan =
+            Plan::from_iter(frontends.iter().map(|f| (*f, desired(f, (1..=40).filter(hosts)))));
+        let before = maps.kernel().writes;
+        assert!(sync(&maps, &mut reconciler, &plan, &frontends, Instant::now()));
+        maps.kernel().expects_all_ids = false;
+        assert_eq!(maps.kernel().view(), plan);
+        assert_eq!(maps.kernel().backends.len(), (1..=40).filter(hosts).count());
+        maps.kernel().writes - before
+    };
+    writes_for(&|_| true, false);
+    // Each change writes one or two slots, the member in two maps, and the three counts.
+    assert_eq!(writes_for(&|&host| host != 7, false), 7);
+    assert_eq!(writes_for(&|_| true, true), 5);
+}
+
 #[test]
 fn failed_writes_and_crashes_never_show_a_wrong_backend_and_leave_no_garbage() {
-    let mut frontends =
-        [1, 2].map(|p| [frontend(p, Protocol::Tcp), frontend(p, Protocol::Udp)]).concat();
-    frontends.push(frontend(3, Protocol::Tcp).with_scope(Scope::Outside));
-    let runs =
-        (0..100).map(|seed| run_with_failures(seed, &frontends, 60, random_with_any_features));
+    let frontends = sharing_frontends();
+    let runs = (0..100)
+        .map(|seed| run_random_changes(seed, &frontends, (60, true), random_with_any_features));
     let runs_that_spilled = runs.filter(|maps| maps.kernel().has_spilled).count();
     assert!(runs_that_spilled > 20, "only {runs_that_spilled} runs have used member_spill");
 }
@@ -144,7 +218,7 @@ fn failed_writes_and_crashes_never_show_a_wrong_backend_and_leave_no_garbage() {
 #[test]
 fn failed_writes_and_crashes_never_leave_a_stale_shortcut_while_the_table_grows() {
     let frontends = Vec::from_iter((1..=32).map(|port| frontend(port, Protocol::Tcp)));
-    let runs = (0..6).map(|seed| run_with_failures(seed, &frontends, 100, random_plain));
+    let runs = (0..6).map(|seed| run_random_changes(seed, &frontends, (100, true), random_plain));
     let runs_that_grew = runs.filter(|maps| maps.kernel().shortcut_rows() >= 4).count();
     assert!(runs_that_grew > 3, "only {runs_that_grew} runs have doubled the rows twice");
 }
@@ -153,14 +227,14 @@ fn failed_writes_and_crashes_never_leave_a_stale_shortcut_while_the_table_grows(
 fn an_unchanged_frontend_is_not_written_and_a_replaced_set_is_deleted_only_after_the_grace_period()
 {
     let (maps, web) = (Shared::default(), frontend(80, Protocol::Tcp));
-    maps.start_agent().apply(&web, Some(&desired(&web, [1, 2]))).unwrap();
+    apply(&mut maps.start_agent(), web, desired(&web, [1, 2])).unwrap();
     let writes = maps.kernel().writes;
     let mut reconciler = maps.start_agent();
-    reconciler.apply(&web, Some(&desired(&web, [1, 2]))).unwrap();
+    apply(&mut reconciler, web, desired(&web, [1, 2])).unwrap();
     assert_eq!(maps.kernel().writes, writes);
 
     let before = Instant::now();
-    reconciler.apply(&web, Some(&desired(&web, [3]))).unwrap();
+    apply(&mut reconciler, web, desired(&web, [3])).unwrap();
     reconciler.collect(before).unwrap();
     assert_eq!(maps.kernel().backends.len(), 3);
     reconciler.collect(reconciler.next_collection().unwrap()).unwrap();
@@ -173,14 +247,14 @@ fn a_full_map_serves_what_fits_and_keeps_no_stale_backend() {
     maps.kernel().backend_capacity = Some(4);
     let mut reconciler = maps.start_agent();
     for hosts in [[1, 2, 3], [4, 5, 6]] {
-        reconciler.apply(&web, Some(&desired(&web, hosts))).unwrap();
+        apply(&mut reconciler, web, desired(&web, hosts)).unwrap();
         assert_eq!(maps.kernel().view()[&web], desired(&web, hosts));
     }
-    let error = reconciler.apply(&web, Some(&desired(&web, 7..12))).unwrap_err();
+    let error = apply(&mut reconciler, web, desired(&web, 7..12)).unwrap_err();
     assert!(error.to_string().contains("--max-backends"));
     assert_eq!(maps.kernel().view()[&web].backends, desired(&web, 7..11).backends);
     let writes = maps.kernel().writes;
-    assert!(reconciler.apply(&web, Some(&desired(&web, 7..12))).is_err());
+    assert!(apply(&mut reconciler, web, desired(&web, 7..12)).is_err());
     assert_eq!(maps.kernel().writes, writes, "a retry that gains nothing writes nothing");
 }
 
@@ -205,9 +279,8 @@ fn a_sweep_of_flows_is_requested_only_when_a_flow_could_be_stale() {
         (udp, &[], &[], true),
     ];
     for (address, hosts, draining, expected) in steps {
-        let draining = desired(&address, draining.iter().copied()).backends;
-        let next = Desired { draining, ..desired(&address, hosts.iter().copied()) };
-        reconciler.apply(&address, Some(&next)).unwrap();
+        let next = desired_with(&address, 0, hosts.iter().copied(), draining.iter().copied());
+        apply(&mut reconciler, address, next.clone()).unwrap();
         assert_eq!(!reconciler.take_stale().is_empty(), expected, "{address} {next:?}");
     }
 }

@@ -16,7 +16,12 @@ use fnv::FnvBuildHasher;
 use ipnet::IpNet;
 use lb_common::{Address, Frontend, Scope, Tag, Verdict};
 
-use super::{GRACE_PERIOD, desired::Desired};
+use super::{
+    GRACE_PERIOD,
+    desired::{Backends, Desired},
+    groups::Group,
+    sets::BackendIds,
+};
 use crate::{
     datapath::{Element, Elements, WriteMap},
     plan::ServedBy,
@@ -29,8 +34,7 @@ const MAX_RANGES: usize = 2048;
 
 struct Backend {
     id: u32,
-    /// The number of slots in `backends`, and of elements in the `untagged` maps, that lead to this
-    /// backend.
+    /// The number of sets, and of elements in the `untagged` maps, that lead to this backend.
     users: u32,
     /// The end of the grace period that began when the backend last lost a user.
     keep_until: Option<Instant>,
@@ -49,6 +53,7 @@ pub struct Translations<T> {
     untagged: HashMap<Address, Tag>,
     /// Each frontend's source ranges in the table, with the hash of its Service's namespace.
     ranges: HashMap<Address, (u32, Vec<IpNet>)>,
+    ranges_by_namespace: HashMap<u32, usize>,
     cluster_ips: HashMap<IpAddr, ServedBy>,
     /// The elements that belong to no single Service: devices, pods and Service ranges.
     node_elements: BTreeSet<Element>,
@@ -90,6 +95,7 @@ impl<T: Elements> Translations<T> {
             seed: FnvBuildHasher::default().hash_one(node) as u32,
             untagged: HashMap::new(),
             ranges: HashMap::new(),
+            ranges_by_namespace: HashMap::new(),
             cluster_ips: HashMap::new(),
             node_elements: BTreeSet::new(),
             pending: Pending::Rewrite,
@@ -164,18 +170,33 @@ impl<T: Elements> Translations<T> {
         }
     }
 
-    /// Queues the table changes for one frontend. Call it at most once for each frontend between
-    /// two commits.
-    pub fn stage(&mut self, frontend: Address, desired: Option<&Desired>) {
+    /// Queues the table changes for a group. Call it at most once for each frontend between two
+    /// commits.
+    pub fn stage(&mut self, group: &Group) {
+        match group {
+            Group::Removal(frontend) => self.stage_frontend(*frontend, None, None),
+            Group::Sharing(backends, frontends) => {
+                backends.all().for_each(|&backend| _ = self.assign_id(backend));
+                let default = self.default_backend(backends);
+                for &(frontend, desired) in frontends {
+                    self.stage_frontend(frontend, Some(desired), default);
+                }
+            }
+        }
+    }
+
+    fn stage_frontend(
+        &mut self,
+        frontend: Address,
+        desired: Option<&Desired>,
+        default: Option<Address>,
+    ) {
         // A NodePort on loopback is served only by the socket hooks, so the table has nothing for
         // it.
         if frontend.has_scope(Scope::Host) {
             return;
         }
-        for &backend in desired.into_iter().flat_map(|w| w.backends.iter().chain(&w.draining)) {
-            self.assign_id(backend);
-        }
-        self.set_untagged(frontend, desired);
+        self.set_untagged(frontend, desired, default);
         if !frontend.has_scope(Scope::Inside) {
             return;
         }
@@ -191,18 +212,23 @@ impl<T: Elements> Translations<T> {
         }
     }
 
-    /// Chooses the backend for the frontend's untagged packets. Rendezvous hashing makes the choice
-    /// change as seldom as possible.
-    fn default_backend(&self, frontend: &Address, desired: &Desired) -> Option<Address> {
+    /// Chooses the backend for untagged packets. Rendezvous hashing makes the choice change as
+    /// seldom as possible.
+    fn default_backend(&self, backends: &Backends) -> Option<Address> {
         // The seed depends on the Service port and not on the frontend, because all frontends of a
         // port share their affinity.
-        let seed = self.seed ^ desired.service_port as u32 ^ u32::from(frontend.protocol);
-        desired.backends.iter().copied().max_by_key(|backend| backend.hash_with(seed))
+        let seed = self.seed ^ backends.service_port as u32;
+        backends.active.iter().copied().max_by_key(|backend| backend.hash_with(seed))
     }
 
-    fn set_untagged(&mut self, frontend: Address, desired: Option<&Desired>) {
+    fn set_untagged(
+        &mut self,
+        frontend: Address,
+        desired: Option<&Desired>,
+        default: Option<Address>,
+    ) {
         let tag = desired.map(|desired| {
-            let tag = match self.default_backend(&frontend, desired) {
+            let tag = match default {
                 Some(backend) => Tag::backend(self.hold(backend)),
                 None if desired.flags & Frontend::ONLY_ELSEWHERE != 0 => {
                     Tag::verdict(Verdict::NoLocalBackend)
@@ -242,12 +268,18 @@ impl<T: Elements> Translations<T> {
     fn set_ranges(&mut self, frontend: Address, desired: Option<&Desired>) {
         let (old_namespace, old) = self.ranges.remove(&frontend).unwrap_or_default();
         let namespace =
-            desired.map_or(old_namespace, |desired| (desired.service_port >> 32) as u32);
+            desired.map_or(old_namespace, |desired| (desired.backends.service_port >> 32) as u32);
         let mut new = desired.map_or(Vec::new(), |desired| desired.source_ranges(&frontend));
+        if let Entry::Occupied(mut taken) = self.ranges_by_namespace.entry(old_namespace) {
+            *taken.get_mut() -= old.len();
+            if *taken.get() == 0 {
+                taken.remove();
+            }
+        }
         if !new.is_empty() {
-            let siblings = self.ranges.values().filter(|(theirs, _)| *theirs == namespace);
-            let taken: usize = siblings.map(|(_, ranges)| ranges.len()).sum();
-            new.truncate(MAX_RANGES.saturating_sub(taken));
+            let taken = self.ranges_by_namespace.entry(namespace).or_default();
+            new.truncate(MAX_RANGES - *taken);
+            *taken += new.len();
         }
         let only_in = |one: &[IpNet], other: &[IpNet]| {
             let ranges = one.iter().filter(|range| other.binary_search(range).is_err());
@@ -348,6 +380,17 @@ impl<T: Elements> Translations<T> {
                 .chain(self.cluster_ips.iter().map(|(&ip, &owner)| cluster_ip(ip, owner)))
                 .chain(self.node_elements.iter().copied()),
         )
+    }
+}
+
+/// With the packet path off, there are no ids to keep.
+impl<T: Elements> BackendIds for Option<Translations<T>> {
+    fn hold(&mut self, backend: Address) {
+        self.iter_mut().for_each(|translations| _ = translations.hold(backend));
+    }
+
+    fn release(&mut self, backend: Address) {
+        self.iter_mut().for_each(|translations| translations.release(backend));
     }
 }
 

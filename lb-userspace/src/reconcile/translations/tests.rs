@@ -52,6 +52,10 @@ impl Elements for Kernel {
         Ok(())
     }
 
+    fn has_connections(&self, _: &Address) -> io::Result<bool> {
+        Ok(false)
+    }
+
     fn take_connections(&mut self, _: &Address) -> io::Result<u64> {
         Ok(0)
     }
@@ -78,6 +82,13 @@ fn start() -> (Kernel, Translations<Kernel>) {
     (kernel, translations)
 }
 
+fn stage(translations: &mut Translations<Kernel>, frontend: Address, desired: Option<&Desired>) {
+    translations.stage(&match desired {
+        Some(desired) => Group::Sharing(&desired.backends, vec![(frontend, desired)]),
+        None => Group::Removal(frontend),
+    });
+}
+
 fn address(network: u8, host: u8) -> Address {
     Address::new([10, network, 0, host].into(), 80, Protocol::Tcp)
 }
@@ -92,13 +103,17 @@ fn updates_give_the_same_table_as_a_rewrite_and_every_id_in_use_has_its_backend(
     for seed in 0..50 {
         let (mut random, (kernel, mut translations)) = (fastrand::Rng::with_seed(seed), start());
         for _ in 0..30 {
+            let active = (1..5).filter(|_| random.bool()).map(|host| address(244, host)).collect();
             let desired = Desired {
-                backends: (1..5).filter(|_| random.bool()).map(|host| address(244, host)).collect(),
+                backends: Backends { active, ..Backends::default() }.into(),
                 ranges: ranges(random.u32(..3)..3),
                 ..Desired::default()
             };
-            translations
-                .stage(address(96, random.u8(..3)), Some(&desired).filter(|_| random.u8(..4) > 0));
+            stage(
+                &mut translations,
+                address(96, random.u8(..3)),
+                Some(&desired).filter(|_| random.u8(..4) > 0),
+            );
             assert!(!translations.commit().unwrap(), "seed {seed}: the kernel refused a change");
             if random.bool() {
                 translations.collect(Instant::now() + GRACE_PERIOD).unwrap();
@@ -113,7 +128,7 @@ fn updates_give_the_same_table_as_a_rewrite_and_every_id_in_use_has_its_backend(
         assert!(translations.commit().unwrap());
         assert_eq!(changed, kernel.elements(), "seed {seed}");
 
-        (0..3).for_each(|host| translations.stage(address(96, host), None));
+        (0..3).for_each(|host| stage(&mut translations, address(96, host), None));
         translations.commit().unwrap();
         translations.collect(Instant::now() + GRACE_PERIOD).unwrap();
         translations.commit().unwrap();
@@ -126,11 +141,11 @@ fn one_namespace_gets_only_its_share_of_source_ranges() {
     let (kernel, mut translations) = start();
     for (host, namespace) in [(0, 1), (1, 1), (2, 2)] {
         let desired = Desired {
-            service_port: namespace << 32,
+            backends: Backends { service_port: namespace << 32, ..Backends::default() }.into(),
             ranges: ranges(0..1500),
             ..Desired::default()
         };
-        translations.stage(address(96, host), Some(&desired));
+        stage(&mut translations, address(96, host), Some(&desired));
     }
     translations.commit().unwrap();
     let count = |host| {

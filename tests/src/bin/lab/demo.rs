@@ -104,7 +104,7 @@ fn explore(site: &Site, nodes: &[Node], clients: &[Host]) {
     heading("The backends are back and the site is yours. `exit` powers off.");
     println!("client-on-shop-1 curl -s 10.96.0.80     # each node and client is a command");
     println!("nearside plan --node-name shop-1 --manifests manifests   # edit them: agents follow");
-    println!("bpftool map dump pinned bpf/shop-1/v1/frontends");
+    println!("bpftool map dump pinned bpf/shop-1/v2/frontends");
     let mut bash = Command::new("bash");
     bash.args(["--rcfile", "profile", "-i"]).current_dir(site.file("")).status().unwrap();
 }

@@ -16,8 +16,8 @@ use lb_common::{Address, Ip, ListedPod, Protocol};
 pub use report::{PeerReport, PodReport};
 use serde::{Deserialize, Serialize};
 
-use super::State;
-use crate::cluster::{Endpoint, Name, PodId};
+use super::{State, dirty::Marks};
+use crate::cluster::{Endpoint, Name, PodId, Slice};
 
 /// Half of the capacity of the pinned map `corrections`, so that this node's own pods always fit.
 const MAX_REMOTE_OVERRIDES: usize = 1024;
@@ -113,9 +113,8 @@ impl State {
                         None => observations.peers.remove(&name),
                     };
                 }
-                let is_theirs =
-                    |e: &Endpoint| e.node_name().is_some_and(|node| names.contains(node));
-                return self.mark_endpoints(is_theirs, dirty);
+                let slices = names.iter().flat_map(|name| self.slices_on(name.as_str()));
+                return self.mark_slices(slices, dirty);
             }
             Observation::ObjectsPredateReboot(objects_predate_reboot)
                 if objects_predate_reboot == observations.objects_predate_reboot =>
@@ -140,7 +139,24 @@ impl State {
     }
 
     fn mark_local_pods(&self, dirty: &mut BTreeSet<Address>) {
-        self.mark_endpoints(|e| e.pod.is_some() && self.is_here(e), dirty);
+        self.mark_slices(self.slices_on(self.own_node().as_str()), dirty);
+    }
+
+    /// Marks the frontends of every endpoint that `is_hit` selects. It scans all slices, which is
+    /// cheaper than keeping an index for events as rare as these.
+    fn mark_endpoints(&self, is_hit: impl Fn(&Endpoint) -> bool, dirty: &mut BTreeSet<Address>) {
+        let slices = self.slices.values().filter(|slice| slice.endpoints.iter().any(&is_hit));
+        self.mark_slices(slices.map(|slice| &**slice), dirty);
+    }
+
+    fn mark_slices<'a>(
+        &self,
+        slices: impl Iterator<Item = &'a Slice>,
+        dirty: &mut BTreeSet<Address>,
+    ) {
+        let mut marks = Marks::new(dirty);
+        slices.for_each(|slice| marks.users_of(self, slice));
+        marks.finish(self);
     }
 
     /// The endpoint's current address. `None` if that is unknown and another pod may have the listed one.

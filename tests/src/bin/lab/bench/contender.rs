@@ -145,19 +145,11 @@ impl<'a> Contender<'a> {
 
     /// Returns the CPU seconds, user and system, that the balancer and its children have used.
     pub fn cpu(&self) -> f64 {
-        let usage = fs::read_to_string(self.node.cgroup().join("cpu.stat")).unwrap();
-        number_after(&usage, "usage_usec") / 1e6
+        cpu_of(&self.node)
     }
 
-    /// Waits until the balancer has used under 2% of a core for `QUIET_TIME`.
     pub fn settle(&self) {
-        let (started, interval, mut quiet) = (Instant::now(), QUIET_TIME / QUIET_SAMPLES, 0);
-        while quiet < QUIET_SAMPLES {
-            let before = self.cpu();
-            thread::sleep(interval);
-            quiet = if self.cpu() - before < interval.as_secs_f64() / 50.0 { quiet + 1 } else { 0 };
-            assert!(started.elapsed() < START_TIMEOUT, "{} never came to rest", self.node.name);
-        }
+        settle(&self.node);
     }
 
     /// Returns the CPU seconds that `work` costs the balancer, until the balancer is idle again.
@@ -189,6 +181,23 @@ impl Drop for Contender<'_> {
         if self.is_nearside() && !thread::panicking() {
             self.node.wipe_datapath();
         }
+    }
+}
+
+/// Returns the CPU seconds that the processes on a node's host network have used.
+pub fn cpu_of(node: &Node) -> f64 {
+    let usage = fs::read_to_string(node.cgroup().join("cpu.stat")).unwrap();
+    number_after(&usage, "usage_usec") / 1e6
+}
+
+/// Waits until the node's balancer has used under 2% of a core for `QUIET_TIME`.
+pub fn settle(node: &Node) {
+    let (started, interval, mut quiet) = (Instant::now(), QUIET_TIME / QUIET_SAMPLES, 0);
+    while quiet < QUIET_SAMPLES {
+        let before = cpu_of(node);
+        thread::sleep(interval);
+        quiet = if cpu_of(node) - before < interval.as_secs_f64() / 50.0 { quiet + 1 } else { 0 };
+        assert!(started.elapsed() < START_TIMEOUT, "{} never came to rest", node.name);
     }
 }
 

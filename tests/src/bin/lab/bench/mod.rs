@@ -7,6 +7,7 @@ mod cluster;
 mod contender;
 mod extremes;
 mod figure;
+mod growth;
 mod kernel;
 mod lifecycle;
 mod options;
@@ -87,6 +88,9 @@ pub fn run(options: &Options) {
             }
         }
     });
+    if begins(Part::Growth) {
+        in_a_lab_of_its_own(|| growth::measure(effort, &mut report));
+    }
     if begins(Part::Autonomy) {
         in_a_lab_of_its_own(|| autonomy::measure(effort, &mut report));
     }

@@ -40,6 +40,8 @@ pub enum Part {
     Medium,
     /// 10,000 Services
     Large,
+    /// What ten times the Services, ports, addresses, endpoints, Nodes or files cost
+    Growth,
     /// How fast a node reacts with the API server unreachable
     Autonomy,
     /// How fast a pool of peers heals, and how much its agents send

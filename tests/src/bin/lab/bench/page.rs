@@ -36,6 +36,7 @@ pub fn sections(report: &Report) -> Vec<(&'static str, String)> {
             &report.programs,
         ),
         ("board", "Measure|Confined".into(), &report.board),
+        ("growth", "What grows|From and to|CPU|Factor|Peak memory|Factor".into(), &report.growth),
         ("autonomy", "Measure|Slowest|Target|Holds".into(), &report.autonomy),
         ("peers", "Measure|Worst|Target|Holds".into(), &report.peers),
     ];

@@ -15,6 +15,7 @@ pub struct Report {
     pub packets: Vec<Vec<String>>,
     pub programs: Vec<Vec<String>>,
     pub board: Vec<Vec<String>>,
+    pub growth: Vec<Vec<String>>,
     pub autonomy: Vec<Vec<String>>,
     pub peers: Vec<Vec<String>>,
 }

@@ -8,9 +8,10 @@
 //!    replies alone.
 //! 2. A request that the old programs have already translated would clash with the new entry and
 //!    get another port. So a temporary nftables table hides those requests from conntrack.
-//! 3. The old programs open no flow on a device that is missing from their `devices` map. Emptying
-//!    that map sends new connections to nftables, so a second copy finds every flow that there will
-//!    ever be.
+//! 3. The old programs open no flow to an address that is missing from their `frontend_filter`.
+//!    Clearing that map sends new connections to nftables, so a second copy finds every flow that
+//!    there will ever be. A program reads it before it decides anything, so a packet that races with
+//!    the change is handled wholly by one side.
 //! 4. Until that copy is done, conntrack does not know all the source ports that the old programs
 //!    have given out. So nftables masquerades only to ports that the old programs never choose.
 //! 5. Another tool's rule, such as a CNI's masquerade, may have translated a flow a second time.
@@ -24,18 +25,20 @@ use bytemuck::{Pod, Zeroable};
 use lb_common::{Address, Protocol, Tuple};
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::{
-    conntrack::{Conntrack, ESTABLISHED_SECONDS, Entry, Progress},
-    loader::pins::Pins,
-    maps::{Map, WriteMap, hash_map},
-    nftables::{Table, Untracked},
-    sys::{self, seconds_since_boot},
+use crate::{
+    datapath::{
+        conntrack::{Conntrack, ESTABLISHED_SECONDS, Entry, Progress},
+        loader::pins::Pins,
+        maps::array,
+        nftables::{Table, Untracked},
+        sys::{self, seconds_since_boot},
+    },
+    util::disk,
 };
-use crate::util::disk;
 
 /// The old maps that the migration reads, in the folder of layout version 1. They stay pinned until
 /// the migration is finished.
-pub const MAPS: [&str; 2] = ["flows", "devices"];
+pub const MAPS: [&str; 2] = ["flows", "frontend_filter"];
 /// Adding an entry is retried, because one of the flow's packets can recreate a clashing entry
 /// between the deletion and the insertion.
 const ATTEMPTS: usize = 10;
@@ -117,18 +120,17 @@ impl Migration {
     /// after the nftables table has been written, and before any device gets the new programs. It
     /// can be called again after a crash.
     pub fn begin(pins: &Pins, nftables: &mut Table) -> anyhow::Result<Option<Self>> {
-        let [flows, devices] = MAPS.map(|name| pins.map_of_version(name, 1));
+        let [flows, filter] = MAPS.map(|name| pins.map_of_version(name, 1));
         if !flows.exists() {
             return Ok(None);
         }
         let mut table = maps::Map::Array(MapData::from_pin(&flows)?).try_into()?;
         nftables.set_lowest_masquerade_port(Some(END_OF_OLD_PORTS))?;
         copy(&mut table, Pass::First).context("cannot move the open flows into conntrack")?;
-        if devices.exists() {
-            let mut devices = hash_map::<u32, [u8; 40]>(MapData::from_pin(&devices)?)?;
-            let indices = Map::keys(&devices).collect::<io::Result<Vec<_>>>()?;
-            indices.iter().try_for_each(|index| devices.delete(index))?;
-            // A program that has already found its device may still be opening a flow. This call
+        if filter.exists() {
+            let mut filter = array::<u64>(MapData::from_pin(&filter)?)?;
+            (0..filter.len()).try_for_each(|index| filter.set(index, 0, 0))?;
+            // A program that has already passed the filter may still be opening a flow. This call
             // waits for an RCU grace period, and so for every running program. Tickless kernels
             // refuse it, which leaves a race of microseconds.
             let _ = membarrier(MembarrierCommand::Global);
@@ -140,7 +142,7 @@ impl Migration {
         if lost > 0 {
             tracing::error!("{lost} open flows could not be added to conntrack; raise --max-flows");
         }
-        Ok(Some(Self([flows, devices])))
+        Ok(Some(Self([flows, filter])))
     }
 
     /// Removes the temporary table and the old maps. Call it once the old programs are off every
@@ -156,6 +158,15 @@ enum Pass {
     First,
     /// The old programs no longer open flows.
     Last,
+}
+
+struct OpenFlow {
+    /// The flow's place in the old table.
+    index: u32,
+    flow: Flow,
+    seconds_left: u32,
+    /// The tuple with which the flow leaves, if another tool's rule translates it a second time.
+    second_nat: Option<Tuple>,
 }
 
 /// A [`Flow`] as plain words, which aya can write without an `unsafe` trait.
@@ -178,17 +189,17 @@ fn copy(table: &mut OldTable, pass: Pass) -> anyhow::Result<(usize, usize)> {
         };
         // Any earlier, the old programs would open a forgotten UDP flow again.
         if second_nat.is_none() || pass == Pass::Last {
-            flows.push((index, flow, seconds_left, second_nat));
+            flows.push(OpenFlow { index, flow, seconds_left, second_nat });
         }
     }
     // A flow that enters the stack untranslated must stay tracked. That is the case for the host's
     // own SCTP, which reaches conntrack before it reaches the old programs.
-    let untracked = flows.iter().filter(|(_, flow, _, second_nat)| {
+    let untracked = flows.iter().filter(|OpenFlow { flow, second_nat, .. }| {
         flow.in_the_stack() != flow.original() && second_nat.is_none()
     });
-    Untracked::add(untracked.map(|(_, flow, ..)| flow.in_the_stack()))?;
+    Untracked::add(untracked.map(|open| open.flow.in_the_stack()))?;
     let mut lost = 0;
-    for &(index, flow, seconds_left, second_nat) in &flows {
+    for &OpenFlow { index, flow, seconds_left, second_nat } in &flows {
         let translated = second_nat.unwrap_or(flow.translated());
         let add = |_| add_to_conntrack(&conntrack, flow.original(), translated, seconds_left);
         if !(0..ATTEMPTS).map(add).any(|outcome| outcome.is_ok()) {
