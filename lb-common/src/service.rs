@@ -55,6 +55,12 @@ impl Frontend {
     /// DNSCache does. The hooks leave such a frontend to the packet path, where that tool's
     /// `notrack` rules decide who gets the traffic.
     pub const HELD_BY_NODE: u8 = 16;
+    /// This flag means that traffic from pods and the host is left untouched, as if there were no
+    /// frontend.
+    pub const ONLY_OUTSIDE: u8 = 32;
+    /// This flag means that the address is the node's own, and that all traffic is left untouched
+    /// while a socket of the host listens on the port.
+    pub const YIELDS_TO_HOST: u8 = 64;
 
     /// The kernel reuses a replaced entry's memory at once, so a program can find another frontend's
     /// bytes in the entry that it has just looked up. The checksum shows whose ids it has read.

@@ -54,7 +54,9 @@ impl Shortcut {
                 .all(|(slot, checked)| shortcut.backend(frontend, slot) == Some(checked.backend));
         let is_plain = entry.affinity_seconds == 0
             && entry.ranges == 0
-            && entry.flags & Frontend::HELD_BY_NODE == 0;
+            && entry.flags
+                & (Frontend::HELD_BY_NODE | Frontend::ONLY_OUTSIDE | Frontend::YIELDS_TO_HOST)
+                == 0;
         (is_exact && is_plain).then_some(shortcut)
     }
 
@@ -182,6 +184,8 @@ mod tests {
             Frontend { affinity_seconds: 1, ..plain },
             Frontend { ranges: 1, ..plain },
             Frontend { flags: Frontend::HELD_BY_NODE, ..plain },
+            Frontend { flags: Frontend::ONLY_OUTSIDE, ..plain },
+            Frontend { flags: Frontend::YIELDS_TO_HOST, ..plain },
         ] {
             assert_eq!(Shortcut::new(&frontend, &entry), None, "{entry:?}");
         }

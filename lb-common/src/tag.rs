@@ -1,6 +1,6 @@
 //! The tag by which TC tells nftables what to do with a packet that turns out to open a connection.
 
-/// A value of `skb->priority` that consists of a prefix, four flags, and a backend's id or a
+/// A value of `skb->priority` that consists of a prefix, six flags, and a backend's id or a
 /// [`Verdict`].
 ///
 /// The priority is used because it reaches the NAT hook, survives reassembly, and leaves all bits
@@ -27,6 +27,9 @@ pub enum Verdict {
     UnknownConnection,
     /// Conntrack considers the packet invalid, and so would leave it untranslated.
     Invalid,
+    /// The frontend does not apply to this client, or the host listens on its port, so the packet
+    /// is left untouched.
+    NotDiverted,
 }
 
 impl Tag {
@@ -39,7 +42,10 @@ impl Tag {
     pub const BY_AFFINITY: u32 = 1 << 25;
     /// This flag means that nftables must still check the client against the source ranges.
     pub const CHECK_SOURCE_RANGES: u32 = 1 << 24;
-    pub const TARGET_MASK: u32 = (1 << 24) - 1;
+    /// This flag and the next repeat those of [`Frontend`](crate::Frontend) for nftables.
+    pub const ONLY_OUTSIDE: u32 = 1 << 23;
+    pub const YIELDS_TO_HOST: u32 = 1 << 22;
+    pub const TARGET_MASK: u32 = (1 << 22) - 1;
     /// The targets below this number are verdicts.
     pub const FIRST_BACKEND_ID: u32 = 16;
 

@@ -43,6 +43,41 @@ fn transcripts_match() {
 }
 
 #[test]
+fn a_service_is_refused_only_past_a_limit() {
+    let hosts =
+        |count: u32| (1..=count).map(|host| std::net::Ipv4Addr::from_bits(198 << 24 | host));
+    for (ports, addresses, ranges, refusal) in [
+        (4096, 3, 0, None),
+        (4097, 0, 0, Some("4097 ports")),
+        (1, 4096, 16, None),
+        (1, 4097, 0, Some("4097 external addresses")),
+        (4, 4096, 0, Some("16388 pairs of an address and a port")),
+        (1, 1, 1000, None),
+        (1, 1, 1001, Some("1001 source ranges")),
+        (2, 1800, 19, Some("68400 pairs of a frontend and a source range")),
+    ] {
+        let list = (1..=ports).map(|port| json!({ "name": format!("p{port}"), "port": port }));
+        let ranges = Value::from_iter(hosts(ranges).map(|ip| format!("{ip}/32")));
+        let ingress = Value::from_iter(hosts(addresses).map(|ip| json!({ "ip": ip })));
+        let service = json!({
+            "apiVersion": "v1", "kind": "Service", "metadata": { "name": "s" },
+            "spec": {
+                "type": "LoadBalancer", "clusterIP": "10.96.0.1", "ports": Value::from_iter(list),
+                "loadBalancerSourceRanges": ranges,
+            },
+            "status": { "loadBalancer": { "ingress": ingress } },
+        });
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("s.json"), service.to_string()).unwrap();
+        let text = plan(folder.path(), "--node-name here --manifests s.json");
+        let served = text.lines().filter(|line| line.starts_with("default/s ")).count() as u32;
+        assert_eq!(served, if refusal.is_some() { 0 } else { ports * (addresses + 1) });
+        let report = refusal.map(|why| format!("Service default/s: refused: it has {why}"));
+        assert!(report.is_none_or(|report| text.contains(&report)), "{text}");
+    }
+}
+
+#[test]
 fn a_file_gives_the_same_plan_however_it_was_saved() {
     let clean = fs::read_to_string(Path::new(GOLDEN).join("standard.yaml")).unwrap();
     let objects: Vec<Value> = serde_saphyr::from_str_multiple(&clean).unwrap();

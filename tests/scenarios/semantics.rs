@@ -48,7 +48,8 @@ fn connections_spread_evenly_over_any_number_of_backends() {
 
 #[test]
 fn other_ports_of_an_external_ip_are_untouched() {
-    let stage = Stage::new();
+    let mut stage = Stage::new();
+    stage.node.start_agent(&["--external-ip-ranges", "10.244.0.0/16"]);
     let _server = stage.b.serve(81);
     let on_b = Service::new("on-b", "10.96.0.81")
         .tcp(81, TARGET_PORT)

@@ -6,6 +6,7 @@
 //! and two ways to steer the compiler.
 #![expect(unsafe_code, reason = "helpers and contexts are raw pointers")]
 
+mod listener;
 mod skb;
 mod sock_addr;
 mod sock_ops;

@@ -74,6 +74,12 @@ impl Skb {
             && unsafe { bpf_skb_get_xfrm_state(self.0, 0, state.as_mut_ptr(), size, 0) } == 0
     }
 
+    /// Whether a socket of the host listens on `address`.
+    #[inline(always)]
+    pub fn finds_a_listener(self, address: &lb_common::Address) -> bool {
+        super::listener::exists(self.0.cast(), address)
+    }
+
     #[inline(always)]
     pub fn new(context: &TcContext) -> Self {
         Self(context.skb.skb)

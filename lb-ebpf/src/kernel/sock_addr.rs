@@ -120,6 +120,12 @@ impl Socket {
         }
     }
 
+    /// Whether a socket in this socket's network namespace listens on `address`.
+    #[inline(always)]
+    pub fn finds_a_listener(&self, address: &Address) -> bool {
+        super::listener::exists(self.context.as_ptr(), address)
+    }
+
     #[inline(always)]
     pub fn priority(&self) -> u32 {
         self.kernel_socket().priority

@@ -48,7 +48,7 @@ pub trait Client {
 
     /// Whether a frontend with these flags must be treated as if it were no Service, for this
     /// client.
-    fn skips(&self, flags: u8) -> bool;
+    fn skips(&self, frontend: &Address, flags: u8) -> bool;
 
     /// Returns the backend that this client's flow has used so far. The picker keeps that backend
     /// for as long as it is in the frontend's set.
@@ -101,7 +101,7 @@ fn attempt(choice: &mut Choice, client: &impl Client) -> Pick {
         return Pick::NoBackend;
     }
     let flags = frontend.read(|frontend| &frontend.flags);
-    if client.skips(flags) {
+    if client.skips(&choice.frontend, flags) {
         return Pick::NoService;
     }
     if range_set != 0 && !client.is_in_range(&range_set, flags) {

@@ -97,9 +97,12 @@ impl Client for Socket {
         flags & Frontend::ADMITS_HOST != 0 && is_on_the_host(self)
     }
 
+    /// A pod's hook cannot see the host's listeners, so it leaves that check to the packet path.
     #[inline(always)]
-    fn skips(&self, flags: u8) -> bool {
-        flags & Frontend::HELD_BY_NODE != 0
+    fn skips(&self, frontend: &Address, flags: u8) -> bool {
+        flags & (Frontend::HELD_BY_NODE | Frontend::ONLY_OUTSIDE) != 0
+            || flags & Frontend::YIELDS_TO_HOST != 0
+                && (!is_on_the_host(self) || self.finds_a_listener(frontend))
     }
 
     #[inline(always)]

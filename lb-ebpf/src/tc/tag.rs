@@ -19,13 +19,17 @@ use crate::{
 };
 
 const PACKET_HOST: u32 = 0;
+const MAY_SKIP: u8 = Frontend::ONLY_OUTSIDE | Frontend::YIELDS_TO_HOST;
 
 struct Sender<'a> {
+    skb: Skb,
     address: &'a Address,
     /// The hash of the packet's tuple.
     flow: u32,
     is_outside: bool,
     is_by_affinity: Cell<bool>,
+    /// The flags of the frontend that the picker has found.
+    flags: Cell<u8>,
 }
 
 impl Client for Sender<'_> {
@@ -51,8 +55,12 @@ impl Client for Sender<'_> {
     }
 
     #[inline(always)]
-    fn skips(&self, flags: u8) -> bool {
-        flags & Frontend::ONLY_INSIDE != 0 && self.is_outside
+    fn skips(&self, frontend: &Address, flags: u8) -> bool {
+        self.flags.set(flags);
+        let for_others =
+            if self.is_outside { Frontend::ONLY_INSIDE } else { Frontend::ONLY_OUTSIDE };
+        flags & for_others != 0
+            || flags & Frontend::YIELDS_TO_HOST != 0 && self.skb.finds_a_listener(frontend)
     }
 
     /// TC remembers nothing, because conntrack keeps each flow on its backend.
@@ -85,14 +93,18 @@ pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
         return;
     }
     let sender = Sender {
+        skb,
         address: &packet.tuple.source,
         flow: packet.tuple.flow_hash(kernel::seed()),
         is_outside: device.faces_pods == 0,
         is_by_affinity: Cell::new(false),
+        flags: Cell::new(0),
     };
     let choice = &mut Choice::default();
     choice.frontend = packet.tuple.destination;
     let tag = match pick(choice, &sender) {
+        // Without a verdict, nftables would decide again, and it knows less about the device.
+        Pick::NoService if sender.flags.get() & MAY_SKIP != 0 => Tag::verdict(Verdict::NotDiverted),
         Pick::NoService => return,
         Pick::NoBackend => Tag::verdict(Verdict::NoBackend),
         Pick::NoLocalBackend => Tag::verdict(Verdict::NoLocalBackend),
@@ -112,5 +124,6 @@ pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
                 .with(Tag::BY_AFFINITY, sender.is_by_affinity.get())
         }
     };
-    skb.set_priority(tag.0);
+    let is_only_outside = sender.flags.get() & Frontend::ONLY_OUTSIDE != 0;
+    skb.set_priority(tag.with(Tag::ONLY_OUTSIDE, is_only_outside).0);
 }

@@ -8,6 +8,7 @@ use crate::{
         control::{AgentStatus, Owner, PendingRequest, Request, ServiceName},
         metrics::Sample,
     },
+    cluster::Service,
     util::memory,
 };
 
@@ -57,6 +58,10 @@ impl Agent {
             ServingFrom::Snapshot => "snapshot",
             ServingFrom::List => "list",
         };
+        // A refused Service stays on the list, however many problems have been reported since.
+        let recent = &self.admin.recorder.problems;
+        let refused = self.inputs.state.services().filter_map(Service::size_problem);
+        let problems = recent.iter().cloned().chain(refused.filter(|p| !recent.contains(p)));
         AgentStatus {
             version: env!("CARGO_PKG_VERSION").into(),
             node: node.into(),
@@ -77,7 +82,7 @@ impl Agent {
                 .map(|failure| failure.message.clone()),
             warnings: self.kernel.packet_path.iter().flat_map(PacketPath::warnings).collect(),
             ejected: self.inputs.state.ejected().iter().map(ToString::to_string).collect(),
-            problems: self.admin.recorder.problems.iter().map(ToString::to_string).collect(),
+            problems: problems.map(|problem| problem.to_string()).collect(),
             peers: self.inputs.pool.as_ref().map(Pool::status),
             history: self.admin.recorder.history.incidents().into(),
         }

@@ -61,9 +61,18 @@ impl Inputs {
         self.first_list.is_none()
     }
 
-    pub fn take_snapshot(&mut self, Snapshot { header, objects }: Snapshot) {
+    pub fn take_snapshot(&mut self, Snapshot { header, mut objects }: Snapshot) {
         let predates_reboot = !header.is_of_this_boot() && !self.has_stable_pod_addresses;
         self.state.note(Observation::ObjectsPredateReboot(predates_reboot), &mut self.dirty);
+        // Release 0.1.0 stored Services of any size.
+        for object in &mut objects {
+            if let Object::Service(service) = object {
+                if let Some(refused) = service.refused_for_its_size() {
+                    *service = refused.into();
+                }
+                service.size_problem().inspect(|problem| tracing::error!("{problem}"));
+            }
+        }
         self.state.apply_all(objects.into_iter().map(Change::Put), &mut self.dirty);
         self.state.set_known_peers(header.peers);
     }

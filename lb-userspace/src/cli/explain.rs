@@ -35,6 +35,7 @@ fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
         name,
         affinity_seconds,
         routes,
+        omitted_frontends,
         from_outside,
         addresses,
         problems,
@@ -56,7 +57,11 @@ fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
             write!(text, "\n{}", describe(route, unreachable_nodes.is_some()))?;
         }
         let mut notes = Table::default();
-        if from_outside.is_empty() {
+        if *omitted_frontends > 0 {
+            let rest = format!("{omitted_frontends} more frontends; to see one, give its IP:PORT");
+            notes.add([&"Not shown:", &rest]);
+        }
+        if from_outside.is_empty() && !routes.is_empty() {
             notes.add([
                 &"From outside:",
                 &"no way in; that takes a NodePort, a LoadBalancer address or an external IP",

@@ -201,6 +201,9 @@ pub struct Retire {
 pub struct Plan {
     #[command(flatten)]
     pub input: Input,
+    /// The agent's --announce-ranges, in which Services may list addresses
+    #[arg(long, env = "NEARSIDE_ANNOUNCE_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
+    pub announce_ranges: Vec<IpNet>,
     /// Output format
     #[arg(short, long, env = "NEARSIDE_OUTPUT", default_value = "table")]
     pub output: Output,

@@ -53,7 +53,8 @@ pub struct Input {
     /// Serve NodePorts only at the node's addresses in these ranges [default: all addresses]
     #[arg(long, env = "NEARSIDE_NODEPORT_ADDRESSES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
     nodeport_addresses: Vec<IpNet>,
-    /// Serve externalIPs only in these ranges [default: any]
+    /// Serve externalIPs and nearside/addresses in these ranges, to pods and the host too, and
+    /// nowhere else
     #[arg(long, env = "NEARSIDE_EXTERNAL_IP_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
     external_ip_ranges: Vec<IpNet>,
     /// In these namespaces, translate a headless Service's port to its targetPort at each
@@ -92,6 +93,7 @@ impl Input {
             proxy_name: self.service_proxy_name.map(Box::from),
             node_port_ranges: self.nodeport_addresses,
             external_ip_ranges: self.external_ip_ranges,
+            announce_ranges: Vec::new(),
             headless_namespaces: self.headless_ports,
         };
         Ok((source, planner))

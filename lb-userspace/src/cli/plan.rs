@@ -26,7 +26,8 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Prints the plan, and returns false if any object has an error.
 pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
-    let (source, planner) = flags.input.resolve(false).await?;
+    let (source, mut planner) = flags.input.resolve(false).await?;
+    planner.announce_ranges = flags.announce_ranges;
     let Scan { changes, mut problems } = match source {
         Source::Manifests(path) => manifests::read(&path),
         Source::Api(config, scope) => list(&config, scope)
@@ -43,6 +44,9 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
     let entries = planner.entries(&state);
     problems
         .extend(state.frontends().iter().flat_map(|frontend| planner.problems(&state, frontend)));
+    let mut services = Vec::from_iter(state.services());
+    services.sort_by_key(|service| &service.name);
+    problems.extend(services.into_iter().flat_map(|service| planner.unused_parts(&state, service)));
     if !problems.iter().any(Problem::is_error) {
         problems.extend(planner.unknown_node(&state));
     }

@@ -33,7 +33,8 @@ pub async fn run(flags: Run) -> anyhow::Result<()> {
         flags.announce_ranges.is_empty() || flags.packet_path != PacketPath::Off,
         "--announce-ranges draws outside clients, which --packet-path off does not serve"
     );
-    let (source, planner) = flags.input.resolve(flags.peer_key_file.is_some()).await?;
+    let (source, mut planner) = flags.input.resolve(flags.peer_key_file.is_some()).await?;
+    planner.announce_ranges.clone_from(&flags.announce_ranges);
     let settings = Settings {
         planner,
         cgroup: flags.machine.cgroup.map_or_else(cgroup_root, Ok)?,

@@ -57,7 +57,8 @@ impl Row<'_> {
     fn clients(&self) -> &'static str {
         clients(
             &self.frontend,
-            self.entry.flags & (Frontend::HAS_OUTSIDE | Frontend::ONLY_INSIDE) != 0,
+            self.entry.flags & Frontend::ONLY_OUTSIDE == 0,
+            self.entry.flags & (Frontend::HAS_OUTSIDE | Frontend::ONLY_INSIDE) == 0,
         )
     }
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use lb_common::Address;
 
-use super::{Kind, Port, Service};
+use super::{Indexed, Kind, Port, Service};
 
 /// Why a Service has a frontend. Where two claim the same one, the earlier kind wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,6 +53,13 @@ impl<'a> Claim<'a> {
     ) -> Self {
         Self { frontend: Address::new(ip, port.number, port.protocol), kind, service, port }
     }
+
+    /// Whether the address comes from the annotation `nearside/addresses`.
+    pub fn is_annotated(&self) -> bool {
+        let ip = self.frontend.ip_addr();
+        self.kind == FrontendKind::ExternalIp
+            && self.service.external.as_ref().is_some_and(|external| external.annotated_ips.has(ip))
+    }
 }
 
 pub(super) fn unspecified_like(ip: IpAddr) -> IpAddr {
@@ -63,53 +70,60 @@ impl Service {
     /// The frontends that the Service asks for. A headless Service has none here, since its
     /// frontends depend on its slices.
     pub fn claims(&self) -> impl Iterator<Item = Claim<'_>> {
-        self.claims_where(|_| true, |_| true)
+        let own = self.cluster_ips.iter().map(|&ip| (self.own_kind(), ip));
+        let external =
+            self.external_lists().flat_map(|(kind, ips)| ips.iter().map(move |&ip| (kind, ip)));
+        let at_addresses = own.chain(external.filter(|&(_, ip)| self.has_family_of(ip))).flat_map(
+            move |(kind, ip)| self.ports.iter().map(move |port| Claim::new(kind, ip, self, port)),
+        );
+        let node_ports = self.cluster_ips.iter().flat_map(move |&ip| {
+            (0..self.ports.len()).filter_map(move |at| self.node_port_claim(ip, at))
+        });
+        at_addresses.chain(node_ports)
     }
 
+    /// Those of [`Self::claims`] that are on one frontend. It walks none of the Service's lists.
     pub(super) fn claims_on(&self, frontend: Address) -> impl Iterator<Item = Claim<'_>> {
-        let at_its_ip = move |ip| frontend.at(ip) == frontend;
-        let near = self.claims_where(at_its_ip, move |port| port == frontend.port);
-        near.filter(move |claim| claim.frontend == frontend)
+        let ip = frontend.ip_addr();
+        let own = self.cluster_ips.contains(&ip).then(|| self.own_kind());
+        let external = self.external_lists().filter(move |(_, ips)| ips.has(ip));
+        let at_the_address =
+            own.into_iter().chain(external.map(|(kind, _)| kind)).flat_map(move |kind| {
+                let ports = self.ports.positions_of(frontend.port);
+                ports.map(move |at| Claim::new(kind, ip, self, &self.ports[at]))
+            });
+        let node_ports = self.external.iter().filter(move |_| ip.is_unspecified());
+        let node_ports = node_ports
+            .flat_map(move |external| external.node_ports.positions_of(Some(frontend.port)))
+            .filter_map(move |at| self.node_port_claim(ip, at));
+        at_the_address
+            .chain(node_ports)
+            .filter(move |claim| claim.frontend == frontend && self.has_family_of(ip))
     }
 
-    /// Applies the filters before it builds each claim, as a Service can have thousands of ports.
-    fn claims_where(
-        &self,
-        wants_ip: impl Fn(IpAddr) -> bool + Copy,
-        wants_port: impl Fn(u16) -> bool + Copy,
-    ) -> impl Iterator<Item = Claim<'_>> {
-        let ports_at = move |ip| if wants_ip(ip) { &*self.ports } else { &[] };
-        let at = move |kind, ip| {
-            let ports = ports_at(ip).iter().filter(move |port| wants_port(port.number));
-            ports.map(move |port| Claim::new(kind, ip, self, port))
-        };
-        let own_kind = if self.kind() == Kind::Import {
-            FrontendKind::Import
-        } else {
-            FrontendKind::ClusterIp
-        };
-        self.cluster_ips.iter().flat_map(move |&cluster_ip| {
-            let outside = self.external.iter().flat_map(move |external| {
-                let anywhere = unspecified_like(cluster_ip);
-                let node_ports = ports_at(anywhere).iter().zip(&external.node_ports);
-                let node_ports = node_ports.filter_map(move |(port, number)| {
-                    let number = number.filter(|&number| wants_port(number))?;
-                    let claim = Claim::new(FrontendKind::NodePort, anywhere, self, port);
-                    Some(Claim { frontend: Address { port: number, ..claim.frontend }, ..claim })
-                });
-                let balancers =
-                    external.load_balancer_ips.iter().map(|&ip| (FrontendKind::LoadBalancer, ip));
-                let others = external
-                    .external_ips
-                    .iter()
-                    .chain(&external.annotated_ips)
-                    .map(|&ip| (FrontendKind::ExternalIp, ip));
-                let in_family = balancers
-                    .chain(others)
-                    .filter(move |(_, ip)| ip.is_ipv4() == cluster_ip.is_ipv4());
-                node_ports.chain(in_family.flat_map(move |(kind, ip)| at(kind, ip)))
-            });
-            at(own_kind, cluster_ip).chain(outside)
+    fn own_kind(&self) -> FrontendKind {
+        if self.kind() == Kind::Import { FrontendKind::Import } else { FrontendKind::ClusterIp }
+    }
+
+    fn has_family_of(&self, ip: IpAddr) -> bool {
+        self.cluster_ips.iter().any(|own| own.is_ipv4() == ip.is_ipv4())
+    }
+
+    fn external_lists(&self) -> impl Iterator<Item = (FrontendKind, &Indexed<IpAddr>)> {
+        self.external.iter().flat_map(|external| {
+            [
+                (FrontendKind::LoadBalancer, &external.load_balancer_ips),
+                (FrontendKind::ExternalIp, &external.external_ips),
+                (FrontendKind::ExternalIp, &external.annotated_ips),
+            ]
         })
+    }
+
+    /// The claim on the NodePort of the port at this position, in the address family of `ip`.
+    fn node_port_claim(&self, ip: IpAddr, at: usize) -> Option<Claim<'_>> {
+        let number = (*self.external.as_ref()?.node_ports.get(at)?)?;
+        let claim =
+            Claim::new(FrontendKind::NodePort, unspecified_like(ip), self, self.ports.get(at)?);
+        Some(Claim { frontend: Address { port: number, ..claim.frontend }, ..claim })
     }
 }

@@ -13,8 +13,9 @@ mod topology;
 pub use claim::{Claim, FrontendKind};
 pub use listing::Listing;
 pub use objects::{
-    Annotation, BackendHealth, Endpoint, External, Hints, Imported, Kind, Locality, MAX_TIERS,
-    Name, Node, Object, PodId, Port, Presence, Service, ServiceCidr, ServiceKind, Slice, Tier,
+    Annotation, BackendHealth, Endpoint, External, Hints, Imported, Indexed, Kind, Locality,
+    MAX_TIERS, Name, Node, Object, PodId, Port, Presence, Service, ServiceCidr, ServiceKind, Slice,
+    Tier, Unserved,
 };
 pub use problem::{Problem, Severity};
 pub use state::{

@@ -22,10 +22,8 @@ impl Planner {
         is_on_a_subnet: impl Fn(IpAddr) -> bool,
     ) -> (BTreeMap<IpAddr, u16>, Vec<Problem>) {
         // k3s gives its LoadBalancers the nodes' own addresses.
-        let is_a_nodes = |ip| {
-            state.addresses().contains(&ip)
-                || state.nodes().any(|node| node.addresses.contains(&ip))
-        };
+        let is_a_nodes =
+            |ip| state.addresses().contains(&ip) || state.nodes_at(ip).next().is_some();
         let frontends = ranges.iter().flat_map(|&range| state.claimed_within(range));
         let frontends =
             frontends.filter(|f| is_on_a_subnet(f.ip_addr()) && !is_a_nodes(f.ip_addr()));

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use lb_common::{Address, Scope};
 
-use super::{Planner, endpoints};
+use super::{Planner, access, endpoints};
 use crate::cluster::{
     API_SERVICE, Claim, FrontendKind, Kind, Problem, Service, Severity, Slice, State, Tier,
 };
@@ -24,12 +24,8 @@ pub fn problems(planner: &Planner, state: &State, frontend: &Address) -> Vec<Pro
     let problems = eligible(planner, state, frontend).filter_map(|claim| {
         let (severity, field, message) = match owner {
             Some(owner) if owner.name == claim.service.name || is_import_of(&claim, owner) => {
-                let (_, locality) = claim.service.locality.as_ref()?;
-                let is_lost = claim.kind == FrontendKind::Import
-                    && planner.topology.cluster.is_none()
-                    && locality.tiers().contains(&Tier::Cluster);
-                let message = "the tier cluster is empty without --cluster-name";
-                is_lost.then(|| (Severity::Warning, "metadata.annotations", message.into()))?
+                let (field, message) = needs_the_cluster_name(planner, &claim)?;
+                (Severity::Warning, field, message.into())
             }
             Some(owner) => {
                 (Severity::Error, field(&claim), format!("{frontend} belongs to {}", owner.title()))
@@ -51,15 +47,31 @@ pub fn problems(planner: &Planner, state: &State, frontend: &Address) -> Vec<Pro
     problems
 }
 
+/// Without `--cluster-name`, every imported endpoint counts as another cluster's.
+fn needs_the_cluster_name(
+    planner: &Planner,
+    claim: &Claim,
+) -> Option<(&'static str, &'static str)> {
+    if claim.kind != FrontendKind::Import || planner.topology.cluster.is_some() {
+        return None;
+    }
+    if claim.service.internal_local {
+        return Some(("spec.internalTrafficPolicy", "no endpoint is local without --cluster-name"));
+    }
+    let (_, locality) = claim.service.locality.as_ref()?;
+    let message = "the tier cluster is empty without --cluster-name";
+    locality.tiers().contains(&Tier::Cluster).then_some(("metadata.annotations", message))
+}
+
 fn field(claim: &Claim) -> &'static str {
-    let mut annotated = claim.service.external.iter().flat_map(|external| &external.annotated_ips);
-    let is_annotated = annotated.any(|&ip| ip == claim.frontend.ip_addr());
     match claim.kind {
         FrontendKind::ClusterIp => "spec.clusterIP",
         FrontendKind::NodePort | FrontendKind::Headless => "spec.ports",
         FrontendKind::Import => "spec.ips",
         FrontendKind::LoadBalancer => "status.loadBalancer.ingress",
-        FrontendKind::ExternalIp if is_annotated => "metadata.annotations.nearside/addresses",
+        FrontendKind::ExternalIp if claim.is_annotated() => {
+            "metadata.annotations.nearside/addresses"
+        }
         FrontendKind::ExternalIp => "spec.externalIPs",
     }
 }
@@ -115,9 +127,6 @@ fn refusal(planner: &Planner, state: &State, claim: &Claim) -> Option<&'static s
     };
     match claim.kind {
         FrontendKind::ClusterIp | FrontendKind::NodePort => None,
-        FrontendKind::ExternalIp if !allows(&planner.external_ip_ranges, ip) => {
-            Some("is outside --external-ip-ranges")
-        }
         _ if state.cluster_ip_owners(ip).any(|owner| !is_import_of(claim, owner)) => {
             Some("is at a ClusterIP")
         }
@@ -125,7 +134,9 @@ fn refusal(planner: &Planner, state: &State, claim: &Claim) -> Option<&'static s
         FrontendKind::Headless if state.slices_at(ip).any(has_port) => {
             Some("is a Service's backend")
         }
-        _ => is_api_server().then_some("is the API server's"),
+        _ => is_api_server()
+            .then_some("is the API server's")
+            .or_else(|| access::refusal(planner, state, claim)),
     }
 }
 

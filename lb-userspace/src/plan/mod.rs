@@ -3,7 +3,9 @@
 //! [`Planner::entry`] plans one frontend: `claims` decides which Service owns it, `endpoints`
 //! gathers that Service's candidates, and `select` chooses among them by the rules and `tiers`.
 //! `selections` lets the frontends of one Service port share that work.
+//! `access` says which clients the frontend is for.
 
+mod access;
 mod announce;
 mod claims;
 mod endpoints;
@@ -14,9 +16,11 @@ mod slice_ports;
 #[cfg(test)]
 mod tests;
 mod tiers;
+mod unused;
 
 use std::{collections::BTreeSet, hash::Hasher, net::IpAddr, rc::Rc};
 
+pub use access::Reach;
 pub use endpoints::{Candidate, Reason};
 use ipnet::IpNet;
 use lb_common::{Address, Scope};
@@ -38,6 +42,8 @@ pub struct Planner {
     /// The ranges in which NodePorts and external IPs are served. An empty list allows all addresses.
     pub node_port_ranges: Vec<IpNet>,
     pub external_ip_ranges: Vec<IpNet>,
+    /// Without `external_ip_ranges`, the operator is taken to have allowed the addresses in these.
+    pub announce_ranges: Vec<IpNet>,
     /// The namespaces in which headless Services get frontends.
     pub headless_namespaces: Vec<String>,
 }
@@ -52,6 +58,7 @@ pub struct Entry<'a> {
     pub selection: Rc<Selection<'a>>,
     /// Whether outside clients have a separate entry, in [`Scope::Outside`].
     pub has_outside: bool,
+    pub reach: Reach,
     /// The ranges that clients must be in. An empty list admits every client.
     pub source_ranges: Vec<IpNet>,
     pub admits_host: bool,
@@ -66,17 +73,20 @@ pub enum ServedBy {
 }
 
 /// Names the clients that a frontend's backends are for, as the commands print it.
-pub fn clients(frontend: &Address, is_not_for_outside: bool) -> &'static str {
-    if frontend.has_scope(Scope::Outside) {
-        "outside"
-    } else if frontend.has_scope(Scope::Host) || is_not_for_outside {
-        "inside"
-    } else {
-        "all"
+pub fn clients(frontend: &Address, is_for_inside: bool, is_for_outside: bool) -> &'static str {
+    match (is_for_inside, is_for_outside) {
+        _ if frontend.has_scope(Scope::Outside) => "outside",
+        _ if frontend.has_scope(Scope::Host) => "inside",
+        (true, true) => "all",
+        (true, false) => "inside",
+        (false, true) => "outside",
+        (false, false) => "none",
     }
 }
 
 impl Planner {
+    const HEADLESS_FLAG: &str = "--headless-ports";
+
     pub fn empty_state(&self) -> State {
         State::new(self.topology.node.clone(), self.topology.cluster.clone())
     }
@@ -88,7 +98,7 @@ impl Planner {
         }
         let namespace = service.name.parts().0;
         if service.is_headless() && !self.headless_namespaces.iter().any(|n| n == namespace) {
-            return Some("--headless-ports");
+            return Some(Self::HEADLESS_FLAG);
         }
         let (presence, own) =
             (service.presence.as_ref()?, state.node(self.topology.node.as_str())?);
@@ -120,10 +130,7 @@ impl Planner {
         if frontend.has_scope(Scope::Outside) && !is_split {
             return None;
         }
-        let guarded = external.filter(|_| kind == FrontendKind::LoadBalancer && is_inside);
-        let ranges = guarded.into_iter().flat_map(|external| &external.source_ranges);
-        let source_ranges: Vec<_> =
-            ranges.filter(|range| range.addr().is_ipv4() == frontend.is_ipv4()).copied().collect();
+        let source_ranges = access::source_ranges(&claim, frontend);
         Some(Entry {
             frontend: *frontend,
             kind,
@@ -131,6 +138,7 @@ impl Planner {
             port,
             selection: selections.select(self, state, &claim, frontend),
             has_outside: is_split && is_inside,
+            reach: access::reach(self, state, &claim, frontend),
             admits_host: source_ranges
                 .iter()
                 .any(|range| state.addresses().iter().any(|ip| range.contains(ip))),
@@ -213,7 +221,8 @@ impl Planner {
 
 impl Entry<'_> {
     pub fn clients(&self) -> &'static str {
-        clients(&self.frontend, self.has_outside || self.kind == FrontendKind::Headless)
+        let is_for_outside = !self.has_outside && self.kind != FrontendKind::Headless;
+        clients(&self.frontend, self.reach != Reach::OnlyOutside, is_for_outside)
     }
 
     /// Identifies the Service port in one address family, and stays the same across restarts.

@@ -174,13 +174,15 @@ fn rule_for<'a>(
     if frontend.has_scope(Scope::Outside) {
         return (Rule::ExternalPolicy, &[Tier::Node]);
     }
-    if service.internal_local && kind == FrontendKind::ClusterIp {
+    let has_imported = state.slices_of(&service.name).any(|slice| slice.imported.is_some());
+    let import = has_imported.then(|| claims::import_behind(state, claim)).flatten();
+    let is_local = service.internal_local || import.is_some_and(|import| import.internal_local);
+    if is_local && matches!(kind, FrontendKind::ClusterIp | FrontendKind::Import) {
         return (Rule::InternalPolicy, &[Tier::Node]);
     }
-    let has_imported = || state.slices_of(&service.name).any(|slice| slice.imported.is_some());
-    let of_its_import =
-        || has_imported().then(|| claims::import_behind(state, claim))??.locality.as_ref();
-    if let Some((annotation, locality)) = service.locality.as_ref().or_else(of_its_import) {
+    if let Some((annotation, locality)) =
+        service.locality.as_ref().or_else(|| import?.locality.as_ref())
+    {
         return (Rule::Annotation(annotation.key()), locality.tiers());
     }
     // Hints apply only if every ready endpoint has them and they give this node a backend.

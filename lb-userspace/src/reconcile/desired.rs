@@ -9,7 +9,7 @@ use lb_common::{Address, Frontend, Protocol};
 use crate::{
     cluster::FrontendKind,
     datapath::{OldFrontend, SourceRange},
-    plan::{Entry, Selection},
+    plan::{Entry, Reach, Selection},
 };
 
 /// What the kernel should hold for one frontend.
@@ -112,6 +112,8 @@ impl<'a> Converter<'a> {
             flags: flag(entry.has_outside, Frontend::HAS_OUTSIDE)
                 | flag(entry.selection.only_elsewhere, Frontend::ONLY_ELSEWHERE)
                 | flag(entry.kind == FrontendKind::Headless, Frontend::ONLY_INSIDE)
+                | flag(entry.reach == Reach::OnlyOutside, Frontend::ONLY_OUTSIDE)
+                | flag(entry.reach == Reach::UnlessHostListens, Frontend::YIELDS_TO_HOST)
                 | flag(entry.admits_host, Frontend::ADMITS_HOST)
                 | flag(entry.is_held_by_node, Frontend::HELD_BY_NODE),
             tier: entry.selection.tier_code(),

@@ -35,6 +35,19 @@ struct Target<'a> {
     old: Option<Frontend>,
 }
 
+/// What decides whether a UDP flow to a frontend is translated at all.
+#[derive(PartialEq)]
+struct Usage {
+    has_backends: bool,
+    is_only_for_outside: bool,
+}
+
+impl Usage {
+    fn new(count: usize, flags: u8) -> Self {
+        Self { has_backends: count > 0, is_only_for_outside: flags & Frontend::ONLY_OUTSIDE != 0 }
+    }
+}
+
 /// The table is a type parameter so that tests can put one in memory in place of nftables.
 pub struct Reconciler<T = Table> {
     frontends: Box<dyn ScanMap<Address, Frontend>>,
@@ -171,9 +184,10 @@ impl<T: Elements> Reconciler<T> {
             Some(set) => Ok(set),
             None => self.change_or_create_set(new, targets)?,
         };
-        for Target { address, old, .. } in &*targets {
+        for Target { address, old, desired } in &*targets {
             let loses_a_backend = old.is_some_and(|old| !keeps_all[&old.set]);
-            self.note_stale_flows(address, old.as_ref(), loses_a_backend, Some(new));
+            let usage = Usage::new(new.active.len(), desired.flags);
+            self.note_stale_flows(address, old.as_ref(), loses_a_backend, Some(usage));
         }
         let set = match set {
             Ok(set) => set,
@@ -273,12 +287,13 @@ impl<T: Elements> Reconciler<T> {
         address: &Address,
         old: Option<&Frontend>,
         loses_a_backend: bool,
-        new: Option<&Backends>,
+        new: Option<Usage>,
     ) {
         let is_udp = address.has_protocol(Protocol::Udp);
-        let is_served = new.map(|new| !new.active.is_empty());
         let may_be_stale = match old {
-            Some(old) if is_udp => loses_a_backend || Some(old.count != 0) != is_served,
+            Some(old) if is_udp => {
+                loses_a_backend || Some(Usage::new(old.count as usize, old.flags)) != new
+            }
             // Only a recent SYN can be stale, and the hooks' connections have no DNAT to go stale.
             Some(_) => loses_a_backend && self.may_have_connections(address),
             // A SYN that nftables has refused leaves no entry, so a new TCP frontend in the Service

@@ -1,6 +1,7 @@
 //! Scenarios that run against a real etcd and kube-apiserver.
 
 mod access;
+mod addresses;
 mod behind_platforms;
 mod churn;
 mod crashes;

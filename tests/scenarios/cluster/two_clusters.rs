@@ -69,6 +69,12 @@ fn a_service_import_prefers_its_own_cluster_fails_over_and_returns() {
         (&json!("west"), &json!("outsideTiers"))
     );
     import["metadata"]["annotations"]["nearside/locality"] = "node,pool,any".into();
+    let mut local = import.clone();
+    site.apply(import.clone());
+    reach("east");
+    local["spec"]["internalTrafficPolicy"] = "Local".into();
+    site.apply(local);
+    client.is_refused(at(CLUSTER_SET_IP));
     site.apply(import);
     reach("east");
 

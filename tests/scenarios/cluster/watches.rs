@@ -127,7 +127,7 @@ fn a_watch_or_a_list_that_goes_silent_without_closing_is_given_up() {
         (now < highest).then_some(()).ok_or(now)
     });
     stage.client.reaches(at(VIP), &["b"]);
-    stage.client.reaches(at("192.0.2.80:80"), &["b"]);
+    stage.node.wait_for_backends("192.0.2.80:80/6", 1);
     stage.node.wait_for_log(&["WARN", "cannot watch EndpointSlices", "silent"]);
     stage.node.wait_for_log(&["WARN", "cannot watch Services", "silent"]);
 }

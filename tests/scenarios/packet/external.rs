@@ -6,7 +6,7 @@ use nearside_lab::{Host, Service, Udp, at, eventually, eventually_eq};
 use serde_json::json;
 
 use super::{Edge, NODE_PORT, ask_both};
-use crate::{TARGET_PORT, VIP, VIP6};
+use crate::{TARGET_PORT, VIP, VIP6, tools};
 
 /// Waits until a connection times out and `counter` rises, which shows that nearside dropped the
 /// SYN.
@@ -27,6 +27,7 @@ fn is_dropped(edge: &Edge, client: &Host, frontend: SocketAddr, counter: &str) {
 #[test]
 fn every_client_reaches_every_kind_of_backend_at_every_kind_of_address() {
     let mut edge = Edge::new();
+    edge.n1.start_agent(&["--external-ip-ranges", "192.0.2.0/24,2001:db8::/64"]);
     edge.service = (edge.service.clone())
         .balanced(json!([{ "ip": "192.0.2.1" }, { "ip": "2001:db8::1" }]))
         .with("externalIPs", json!(["192.0.2.2", "2001:db8::2"]));
@@ -175,6 +176,47 @@ fn source_ranges_guard_the_balancers_address_against_every_client() {
 }
 
 #[test]
+fn source_ranges_close_every_address_and_family_that_they_do_not_list() {
+    const LEGACY: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
+    let mut edge = Edge::new();
+    edge.n1.start_agent(&["--external-ip-ranges", "192.0.2.0/24,2001:db8::/64"]);
+    edge.set_backend(&edge.local);
+    let service = (edge.service.clone())
+        .balanced(json!([{ "ip": "192.0.2.1" }, { "ip": "2001:db8::1" }]))
+        .annotated("nearside/addresses", "192.0.2.2, 2001:db8::2");
+    let ipv4 = ["192.0.2.1:80", "192.0.2.2:80"].map(at);
+    let ipv6 = ["[2001:db8::1]:80", "[2001:db8::2]:80"].map(at);
+    for (service, open, closed) in [
+        (service.clone().with("loadBalancerSourceRanges", ["::/0"]), ipv6, ipv4),
+        (service.annotated(LEGACY, "10.0.0.0/24, 172.16.0.0/12"), ipv4, ipv6),
+    ] {
+        edge.site.apply(&service);
+        open.into_iter().for_each(|frontend| edge.outside.reaches(frontend, &["local"]));
+        for frontend in closed {
+            is_dropped(&edge, &edge.outside, frontend, "dropped_source_range");
+        }
+        is_dropped(&edge, &edge.n1, closed[1], "dropped_source_range");
+    }
+    tools::has_row(&tools::table(&edge.n1, "explain s"), "closed, since no valid source range");
+}
+
+#[test]
+fn an_address_whose_source_ranges_do_not_fit_in_nftables_stays_closed() {
+    let edge = Edge::new();
+    edge.set_backend(&edge.local);
+    let others = (0..999).map(|n| format!("172.{}.{}.1/32", 16 + n / 256, n % 256));
+    let ranges = others.chain([format!("{}/32", edge.outside.ipv4)]);
+    let service =
+        edge.service.clone().balanced(json!([{ "ip": "192.0.2.1" }, { "ip": "192.0.2.2" }]));
+    edge.site.apply(&service.with("loadBalancerSourceRanges", Vec::from_iter(ranges)));
+    edge.n1.wait_for_backends("192.0.2.2:80/17", 1);
+    for frontend in ["192.0.2.1:80", "192.0.2.2:80"].map(at) {
+        edge.outside.reaches(frontend, &["local"]);
+        is_dropped(&edge, &edge.n1, frontend, "dropped_source_range");
+    }
+}
+
+#[test]
 fn addresses_that_are_not_a_services_to_take_are_left_alone() {
     let mut edge = Edge::new();
     edge.set_backend(&edge.local);
@@ -195,7 +237,8 @@ fn addresses_that_are_not_a_services_to_take_are_left_alone() {
         "belongs to Service default/s",
     ]);
 
-    assert_eq!(edge.local.ask((edge.outside.ipv4, 80).into()).unwrap(), "remote");
+    edge.n1.start_agent(&["--external-ip-ranges", "10.0.0.0/24"]);
+    edge.local.reaches((edge.outside.ipv4, 80).into(), &["remote"]);
     edge.n1.start_agent(&[
         "--external-ip-ranges",
         "192.0.2.0/24",

@@ -9,6 +9,7 @@ mod ipv4_only;
 mod kernel_tunnel;
 mod nat;
 mod networks;
+pub mod node_addresses;
 mod real_world;
 mod table;
 

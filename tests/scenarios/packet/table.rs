@@ -251,7 +251,8 @@ fn a_syn_with_ip_options_gets_a_backend_like_any_other() {
 
 #[test]
 fn a_backend_that_a_hook_has_chosen_is_not_taken_for_a_frontend() {
-    let edge = Edge::new();
+    let mut edge = Edge::new();
+    edge.n1.start_agent(&["--external-ip-ranges", "10.244.0.0/16"]);
     edge.set_backend(&edge.local);
     let other = Service::new("other", "10.96.0.81").tcp(TARGET_PORT, TARGET_PORT);
     let other = other.with("externalIPs", json!([edge.local.ipv4]));

@@ -23,6 +23,7 @@ const FOR_NEARSIDE: &[&str] = &[
     "nft_nat",
     "nft_reject",
     "nft_reject_inet",
+    "nft_socket",
 ];
 const DEVICES_AND_PROTOCOLS: &[&str] = &[
     "veth",

@@ -89,6 +89,9 @@ pub struct ServiceView {
     pub name: String,
     pub affinity_seconds: u32,
     pub routes: Vec<Route>,
+    /// The number of frontends that `routes` leaves out because the Service has so many.
+    #[serde(default)]
+    pub omitted_frontends: usize,
     pub from_outside: Vec<String>,
     /// The Service's outside addresses that the pool announces.
     pub addresses: Vec<Holder>,

@@ -12,8 +12,11 @@ use crate::{
         EndpointView, Explanation, FrontendView, Responder, Route, ServiceView, Subject, Why,
     },
     cluster::{FrontendKind, Name, Service},
-    plan::{Candidate, Entry, Reason},
+    plan::{Candidate, Entry, Reach, Reason, Selections},
 };
+
+/// Each frontend costs a selection and a read of the maps, during which the event loop waits.
+const MAX_FRONTENDS: usize = 64;
 
 impl Agent {
     /// Answers from a task of its own, since lookups and probes would hold up the event loop.
@@ -95,9 +98,21 @@ impl Agent {
     fn view(&self, service: &Service, is_shown: impl Fn(&Address) -> bool) -> ServiceView {
         let (planner, state) = (&self.planner, &self.inputs.state);
         let frontends: BTreeSet<_> = state.frontends_claimed_by(&service.name).collect();
-        let entries = frontends.iter().filter_map(|frontend| planner.entry(state, frontend));
-        let mut entries: Vec<_> =
-            entries.filter(|entry| entry.service.name == service.name).collect();
+        let owned = frontends.iter().filter_map(|frontend| {
+            let claim = planner.owner(state, frontend)?;
+            let is_elsewhere = !state.addresses().contains(&frontend.ip_addr());
+            let rank = (!is_shown(frontend), claim.kind, is_elsewhere);
+            let is_main = !frontend.has_scope(Scope::Outside);
+            (claim.service.name == service.name && is_main).then_some((rank, *frontend))
+        });
+        let mut owned = Vec::from_iter(owned);
+        owned.sort();
+        let omitted = owned.split_off(MAX_FRONTENDS.min(owned.len()));
+        let scopes = owned.iter().flat_map(|(_, main)| [*main, main.with_scope(Scope::Outside)]);
+        let entries = scopes.filter(|frontend| frontends.contains(frontend));
+        let mut selections = Selections::default();
+        let mut entries =
+            Vec::from_iter(entries.filter_map(|f| planner.entry_among(state, &f, &mut selections)));
         entries.sort_by_key(|entry| (entry.kind, entry.frontend));
         let mut routes = Vec::<Route>::new();
         for entry in entries.iter().filter(|entry| is_shown(&entry.frontend)) {
@@ -114,6 +129,8 @@ impl Agent {
         let object = Some(service.title());
         let lost = frontends.iter().flat_map(|frontend| planner.problems(state, frontend));
         let problems = lost
+            .chain(service.size_problem())
+            .chain(planner.unused_parts(state, service))
             .chain(
                 self.applier
                     .reported
@@ -139,6 +156,7 @@ impl Agent {
             name: name.into(),
             affinity_seconds: service.affinity_seconds,
             routes,
+            omitted_frontends: omitted.iter().filter(|(_, frontend)| is_shown(frontend)).count(),
             from_outside: entries.iter().filter_map(|entry| way_in(entry, &entries)).collect(),
             addresses: outside
                 .into_iter()
@@ -215,7 +233,16 @@ fn way_in(entry: &Entry, all: &[Entry]) -> Option<String> {
         FrontendKind::NodePort => format!("{frontend}, a NodePort"),
         _ => format!("{frontend}, if the network leads that address to a node"),
     };
-    if !source_ranges.is_empty() {
+    way += match entry.reach {
+        Reach::All => "",
+        Reach::OnlyOutside => {
+            "; pods and the host are diverted only in --external-ip-ranges, and never at a Node's address"
+        }
+        Reach::UnlessHostListens => "; not while the host itself listens on that port",
+    };
+    if matches!(source_ranges[..], [only] if only.broadcast().is_unspecified()) {
+        way += "; closed, since no valid source range is of its address family";
+    } else if !source_ranges.is_empty() {
         let ranges: Vec<_> = source_ranges.iter().map(ToString::to_string).collect();
         way += &format!("; only from {}", ranges.join(", "));
     }

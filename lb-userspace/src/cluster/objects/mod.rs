@@ -2,6 +2,8 @@
 //!
 //! The snapshot stores these types under their field names, so renaming a field changes its format.
 
+mod indexed;
+mod limits;
 mod locality;
 mod name;
 mod node;
@@ -12,12 +14,13 @@ mod slice;
 
 use std::sync::Arc;
 
+pub use indexed::Indexed;
 pub use locality::{Annotation, Locality, MAX_TIERS, Tier};
 pub use name::{Kind, Name};
 pub use node::Node;
 pub use presence::Presence;
 use serde::{Deserialize, Serialize};
-pub use service::{BackendHealth, External, Port, Service, ServiceKind};
+pub use service::{BackendHealth, External, Port, Service, ServiceKind, Unserved};
 pub use service_cidr::ServiceCidr;
 pub use slice::{Endpoint, Hints, Imported, PodId, Slice};
 

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use lb_common::Protocol;
 use serde::{Deserialize, Serialize};
 
-use super::{Annotation, Kind, Locality, Name, Presence};
+use super::{Annotation, Indexed, Kind, Locality, Name, Presence, indexed::Keyed};
 
 /// A ServiceImport is served like a Service, so one type holds both.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -29,7 +29,7 @@ pub struct Service {
     pub created: Option<i64>,
     /// Empty if the Service is headless.
     pub cluster_ips: Box<[IpAddr]>,
-    pub ports: Box<[Port]>,
+    pub ports: Indexed<Port>,
     /// The timeout of ClientIP affinity, or zero if the Service has no affinity.
     pub affinity_seconds: u32,
     /// Whether the Service has `internalTrafficPolicy: Local`.
@@ -43,9 +43,27 @@ pub struct Service {
     /// `None` if the Service is served on every node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub presence: Option<Box<Presence>>,
+    /// This is set in a [placeholder](Self::placeholder).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unserved: Option<Box<Unserved>>,
+}
+
+/// Why only a placeholder is kept of a Service.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub enum Unserved {
+    /// Holds the message that names the limit.
+    TooLarge(Box<str>),
+    /// The Service is headless and maps a port, but `--headless-ports` does not list its namespace.
+    Headless,
 }
 
 impl Service {
+    /// A copy with no ports, and so no frontends, from which the commands can say why.
+    pub fn placeholder(&self, why: Unserved) -> Self {
+        let (ports, unserved) = (Indexed::default(), Some(why.into()));
+        Self { ports, unserved, external: None, locality: None, ..self.clone() }
+    }
+
     pub fn kind(&self) -> Kind {
         match self.kind {
             ServiceKind::Service => Kind::Service,
@@ -82,12 +100,12 @@ pub enum BackendHealth {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct External {
     /// There is one entry for each of the Service's ports, in the same order.
-    pub node_ports: Box<[Option<u16>]>,
-    pub load_balancer_ips: Box<[IpAddr]>,
-    pub external_ips: Box<[IpAddr]>,
+    pub node_ports: Indexed<Option<u16>>,
+    pub load_balancer_ips: Indexed<IpAddr>,
+    pub external_ips: Indexed<IpAddr>,
     /// Further external IPs, from the annotation [`External::ADDRESSES`].
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
-    pub annotated_ips: Box<[IpAddr]>,
+    pub annotated_ips: Indexed<IpAddr>,
     pub source_ranges: Box<[IpNet]>,
     /// Whether the Service has `externalTrafficPolicy: Local`.
     pub local: bool,
@@ -103,6 +121,14 @@ pub struct Port {
     pub name: Box<str>,
     pub number: u16,
     pub protocol: Protocol,
+}
+
+impl Keyed for Port {
+    type Key = u16;
+
+    fn key(&self) -> u16 {
+        self.number
+    }
 }
 
 impl Port {

@@ -17,6 +17,10 @@ pub struct Slice {
     /// Whether the slice has the headless label. Such a slice is used only by a headless Service.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_headless: bool,
+    /// Whether the slice lists host names. It then has no ports or endpoints here, and is kept so
+    /// that the commands can say why.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_fqdn: bool,
 }
 
 /// The labels that tie a slice to a ServiceImport and to the cluster that it comes from.

@@ -107,20 +107,18 @@ impl State {
         if let Some(old) = self.services.get(name).cloned() {
             dirty.service_now(self, &old);
             old.claims().for_each(|claim| self.claims.remove(&claim.frontend, &old));
-            old.cluster_ips.iter().for_each(|ip| self.cluster_ips.remove(ip, &old));
+            old.cluster_ips.iter().for_each(|ip| self.by_cluster_ip.remove(ip, &old));
             self.with_health_check_port.remove(name);
             self.with_trusted_health.remove(name);
             self.services.remove(name);
         }
         if let Some(new) = new {
-            if new.is_headless() {
+            if new.is_headless() && new.unserved.is_none() {
                 self.slices_by_ip.start(self.slices.values());
             }
             let claimed: BTreeSet<_> = new.claims().map(|claim| claim.frontend).collect();
             claimed.into_iter().for_each(|frontend| self.claims.add(frontend, &new));
-            if new.kind() == Kind::Service {
-                new.cluster_ips.iter().for_each(|&ip| self.cluster_ips.add(ip, &new));
-            }
+            new.cluster_ips.iter().for_each(|&ip| self.by_cluster_ip.add(ip, &new));
             if new.external.as_ref().is_some_and(|external| external.health_check_port.is_some()) {
                 self.with_health_check_port.insert(name.clone());
             }
@@ -149,6 +147,19 @@ impl State {
     }
 
     fn set_node(&mut self, name: &Name, new: Option<Arc<Node>>, dirty: &mut Marks) {
+        let old = self.nodes.get(name).cloned();
+        if let Some(node) = &old {
+            node.addresses.iter().for_each(|ip| self.nodes_by_ip.remove(ip, node));
+        }
+        if let Some(node) = &new {
+            node.addresses.iter().for_each(|&ip| self.nodes_by_ip.add(ip, node));
+        }
+        // Local clients are not diverted at a Node's address.
+        let [before, after] =
+            [&old, &new].map(|node| node.as_ref().map_or(&[][..], |n| &n.addresses));
+        for &ip in before.iter().chain(after).filter(|ip| before != after && !ip.is_unspecified()) {
+            dirty.address(self, ip);
+        }
         match new {
             Some(new) => self.nodes.insert(name.clone(), new),
             None => self.nodes.remove(name),

@@ -38,14 +38,14 @@ pub struct State {
     services: HashMap<Name, Arc<Service>>,
     slices: HashMap<Name, Arc<Slice>>,
     nodes: HashMap<Name, Arc<Node>>,
+    nodes_by_ip: Index<IpAddr, Node>,
     service_cidrs: HashMap<Name, Arc<ServiceCidr>>,
     claims: Index<Address, Service>,
+    by_cluster_ip: Index<IpAddr, Service>,
     slices_by_service: Index<Name, Slice>,
     /// The key is a hash of the node's name, since a collision only marks too much as dirty.
     slices_by_node: Index<u64, Slice>,
     slices_by_ip: SlicesByIp,
-    /// Services, but not ServiceImports, by their ClusterIPs.
-    cluster_ips: Index<IpAddr, Service>,
 }
 
 impl State {
@@ -60,12 +60,13 @@ impl State {
             services: HashMap::new(),
             slices: HashMap::new(),
             nodes: HashMap::new(),
+            nodes_by_ip: Index::new(),
             service_cidrs: HashMap::new(),
             claims: Index::new(),
+            by_cluster_ip: Index::new(),
             slices_by_service: Index::new(),
             slices_by_node: Index::new(),
             slices_by_ip: SlicesByIp::default(),
-            cluster_ips: Index::new(),
         }
     }
 
@@ -144,7 +145,7 @@ impl State {
 
     /// The Services that have `ip` as a ClusterIP.
     pub fn cluster_ip_owners(&self, ip: IpAddr) -> impl Iterator<Item = &Service> {
-        self.cluster_ips.get(&ip)
+        self.by_cluster_ip.get(&ip).filter(|s| s.kind() == Kind::Service && !s.ports.is_empty())
     }
 
     pub fn addresses(&self) -> &BTreeSet<IpAddr> {
@@ -173,6 +174,15 @@ impl State {
 
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.nodes.values().map(Arc::as_ref)
+    }
+
+    /// The known Nodes that list `ip` among their addresses.
+    pub fn nodes_at(&self, ip: IpAddr) -> impl Iterator<Item = &Node> {
+        self.nodes_by_ip.get(&ip)
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        self.services.values().map(Arc::as_ref)
     }
 
     /// The ranges of all ServiceCIDRs, in order and merged so that none overlaps another.

@@ -62,6 +62,8 @@ pub enum Field {
     OriginalPort,
     /// The type of the destination's route, such as `RTN_LOCAL`.
     DestinationType,
+    /// Whether the host's socket for the packet is transparent. With no such socket, the rule ends.
+    SocketIsTransparent,
 }
 
 impl Field {
@@ -69,6 +71,7 @@ impl Field {
         match self {
             Self::Source | Self::Destination | Self::OriginalDestination => family.address_length(),
             Self::Family | Self::Protocol | Self::ConnectionProtocol | Self::TcpFlags => 1,
+            Self::SocketIsTransparent => 1,
             Self::SourcePort | Self::DestinationPort | Self::OriginalPort => 2,
             Self::InputDeviceKind => libc::IFNAMSIZ as u32,
             _ => 4,

@@ -180,6 +180,14 @@ fn has_table(socket: &Socket, name: &str) -> bool {
     socket.execute(&request).is_ok()
 }
 
+/// Whether the kernel has `CONFIG_NFT_SOCKET`.
+fn can_find_sockets(socket: &Socket) -> bool {
+    let mut batch = Batch::new("nearside_probe");
+    batch.add_table();
+    batch.add_chains(&[ruleset::socket_probe()]);
+    batch.dry_run(socket).is_ok()
+}
+
 fn remove_table(name: &'static str) -> io::Result<()> {
     let Some(socket) = Socket::netfilter(0).ok().filter(|socket| has_table(socket, name)) else {
         return Ok(());
@@ -199,6 +207,7 @@ impl Elements for Table {
 
     fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
         self.variant.refuses_ahead_of_others = has_kube_proxy_rules();
+        self.variant.finds_sockets = self.variant.finds_sockets || can_find_sockets(&self.socket);
         let outcome = self.replacement(Some(elements))?.commit(&self.socket);
         self.is_written = outcome.is_ok();
         // Another release or an operator may have left a chain or a set of a different shape. The

@@ -243,6 +243,9 @@ impl Rule {
             Field::DestinationType => self.add("fib", |fib| {
                 fib.number(1, register).number(2, FIB_ADDRESS_TYPE).number(3, FIB_BY_DESTINATION);
             }),
+            Field::SocketIsTransparent => {
+                self.add("socket", |socket| _ = socket.number(1, 0).number(2, register))
+            }
             _ => self.meta(field, 1, register),
         }
     }

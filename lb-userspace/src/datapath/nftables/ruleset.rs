@@ -62,6 +62,8 @@ pub struct Variant {
     /// address.
     pub refuses_ahead_of_others: bool,
     pub is_tracing: bool,
+    /// Whether a rule can look up the host's socket for a packet.
+    pub finds_sockets: bool,
     /// With `None`, the kernel chooses from its usual range of ports.
     pub lowest_masquerade_port: Option<u16>,
 }
@@ -108,6 +110,10 @@ impl Rule {
     fn set_flag(self, field: Field, flag: u32) -> Self {
         self.set_bits(field, flag, flag)
     }
+
+    fn leave_untouched(self) -> Self {
+        self.set(Field::Priority, 0).accept()
+    }
 }
 
 pub fn chains(variant: Variant) -> Vec<Chain> {
@@ -149,8 +155,8 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
     ];
     chains.extend(variant.is_tracing.then(trace));
     for family in Family::BOTH {
-        chains.extend([arriving, untagged, look_up, unserved].map(|chain| chain(family)));
-        chains.extend([leaving, own, translate].map(|chain| chain(family, variant)));
+        chains.extend([arriving, look_up, unserved].map(|chain| chain(family)));
+        chains.extend([untagged, leaving, own, translate].map(|chain| chain(family, variant)));
     }
     chains
 }
@@ -159,40 +165,68 @@ fn arriving(family: Family) -> Chain {
     let (mask, prefix) = (Tag::PREFIX_MASK.to_ne_bytes(), Tag::PREFIX.to_ne_bytes());
     let rules = [
         Rule::any().masked_is_not(Field::Priority, &mask, &prefix).jump(&family.name("untagged")),
+        spare_local_pods(family),
         Rule::any().goto(&family.name("translate")),
     ];
     chain(family.name("arriving"), rules)
 }
 
+/// Another node's pods arrive as outside clients, so listing a pod's address as an external IP would
+/// otherwise take their traffic to that pod.
+fn spare_local_pods(family: Family) -> Rule {
+    Rule::of(family)
+        .has(Field::Priority, Tag::ONLY_OUTSIDE)
+        .has_key_in(&[Field::Destination, Field::Destination], Set::Hairpins)
+        .leave_untouched()
+}
+
 /// Tags a packet that passed no TC program. It gets the tag that TC would have given it, except
 /// that the backend is the one that the agent has chosen for the frontend.
-fn untagged(family: Family) -> Chain {
+fn untagged(family: Family, variant: Variant) -> Chain {
     let from_pods = POD_DEVICE_KINDS.map(|kind| {
         let mut name = [0; libc::IFNAMSIZ];
         name[..kind.len()].copy_from_slice(kind.as_bytes());
-        Rule::any().is(Field::InputDeviceKind, &name).missing_from(Set::Uplinks).return_to_caller()
+        Rule::any().is(Field::InputDeviceKind, &name).missing_from(Set::Uplinks)
     });
-    let for_all = [
-        Rule::any().jump(&family.name("look_up")),
-        Rule::any().has_verdict(Verdict::OutOfRange).return_to_caller(),
-    ];
-    let from_outside = [
-        Rule::of(family).set_from(Field::Priority, Set::UntaggedOutside).return_to_caller(),
-        Rule::any().set_flag(Field::Priority, Tag::MASQUERADE),
-    ];
-    chain(family.name("untagged"), for_all.into_iter().chain(from_pods).chain(from_outside))
+    let mut rules = vec![Rule::any().jump(&family.name("look_up")), spare_local_pods(family)];
+    let yields = Rule::any().has(Field::Priority, Tag::YIELDS_TO_HOST);
+    // If the kernel cannot tell whether the host listens, the host is given the packet.
+    let to_the_host = if variant.finds_sockets { with_a_socket(&yields) } else { vec![yields] };
+    let only_outside = from_pods.clone().map(|rule| rule.has(Field::Priority, Tag::ONLY_OUTSIDE));
+    rules.extend(to_the_host.into_iter().chain(only_outside).map(Rule::leave_untouched));
+    rules.push(check_source_ranges(family));
+    rules.push(Rule::any().has_verdict(Verdict::OutOfRange).return_to_caller());
+    rules.extend(from_pods.map(Rule::return_to_caller));
+    rules.push(Rule::of(family).set_from(Field::Priority, Set::UntaggedOutside).return_to_caller());
+    rules.push(Rule::any().set_flag(Field::Priority, Tag::MASQUERADE));
+    chain(family.name("untagged"), rules)
+}
+
+/// nftables has no match for any socket at all, so there is a rule for each value of a property.
+fn with_a_socket(rule: &Rule) -> Vec<Rule> {
+    [0, 1].map(|value| rule.clone().is(Field::SocketIsTransparent, &[value])).into()
+}
+
+/// A chain that the kernel accepts only if [`Variant::finds_sockets`] may be set.
+pub fn socket_probe() -> Chain {
+    chain("probe", with_a_socket(&Rule::any()))
 }
 
 fn look_up(family: Family) -> Chain {
-    let has_source_ranges = Rule::of(family).has(Field::Priority, Tag::CHECK_SOURCE_RANGES);
     let rules = [
         // The tag starts as a verdict, because the lookup can miss during an update, and the
         // packet's own priority must not then be read as a tag.
         Rule::any().set_verdict(Verdict::Invalid),
         Rule::of(family).set_from(Field::Priority, Set::Untagged),
-        has_source_ranges.missing_from(Set::SourceRanges).set_verdict(Verdict::OutOfRange),
     ];
     chain(family.name("look_up"), rules)
+}
+
+fn check_source_ranges(family: Family) -> Rule {
+    Rule::of(family)
+        .has(Field::Priority, Tag::CHECK_SOURCE_RANGES)
+        .missing_from(Set::SourceRanges)
+        .set_verdict(Verdict::OutOfRange)
 }
 
 /// Handles the host's own traffic that the socket hooks do not see: SCTP, kernel tunnels, and
@@ -204,6 +238,10 @@ fn own(family: Family, variant: Variant) -> Chain {
         // must not be translated twice.
         is_backend.missing_from(Set::ClusterIps).accept(),
         Rule::any().jump(&family.name("look_up")),
+        // No rule in this chain can see who listens, so only the hooks divert the host's traffic to
+        // its own address.
+        Rule::any().has(Field::Priority, Tag::ONLY_OUTSIDE | Tag::YIELDS_TO_HOST).leave_untouched(),
+        check_source_ranges(family),
     ];
     // On kernels where a hook cannot refuse a datagram, the hook leaves that to these rules.
     // Rejecting the datagram here would fail its `send` with `EPERM`, on which the kernel's NFS
@@ -257,8 +295,9 @@ fn is_refusal(&(_, counter): &(Verdict, &str)) -> bool {
 }
 
 fn verdicts(variant: Variant) -> Chain {
+    let passes = [Verdict::NotForOutside, Verdict::NotDiverted];
     let mut rules =
-        vec![Rule::any().has_verdict(Verdict::NotForOutside).set(Field::Priority, 0).accept()];
+        Vec::from(passes.map(|verdict| Rule::any().has_verdict(verdict).leave_untouched()));
     let (refusals, drops): (Vec<_>, Vec<_>) = VERDICTS.into_iter().partition(is_refusal);
     rules.extend(
         drops.iter().map(|&(verdict, _)| Rule::any().has_verdict(verdict).goto("dropping")),

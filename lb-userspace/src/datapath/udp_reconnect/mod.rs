@@ -160,10 +160,13 @@ impl Worker {
 
         let frontend = self.connections.frontend(&dialled)?;
         match frontend {
+            Some(Frontend { flags, .. })
+                if flags & Frontend::ONLY_OUTSIDE != 0 && stored.is_some() => {}
             // In these two cases the hooks have deliberately left the socket to the packet path.
             Some(Frontend { ranges: 1.., .. }) if stored.is_none() => return Ok(()),
             Some(Frontend { flags, .. })
-                if flags & Frontend::HELD_BY_NODE != 0 && stored.is_none() =>
+                if flags & (Frontend::HELD_BY_NODE | Frontend::ONLY_OUTSIDE) != 0
+                    && stored.is_none() =>
             {
                 return Ok(());
             }

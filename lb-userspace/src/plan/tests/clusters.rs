@@ -26,6 +26,7 @@ pub fn planner() -> Planner {
         proxy_name: None,
         node_port_ranges: Vec::new(),
         external_ip_ranges: Vec::new(),
+        announce_ranges: vec!["10.96.0.6/31".parse().unwrap()],
         headless_namespaces: vec!["ns".into()],
     }
 }
@@ -61,7 +62,8 @@ pub fn object(random: &mut Rng) -> Object {
                     .then_some(cluster_ip)
                     .into_iter()
                     .collect(),
-                ports: ports(random, 80),
+                ports: ports(random, 80).into_iter().collect(),
+                unserved: None,
                 affinity_seconds: 0,
                 internal_local: random.u8(..8) == 0,
                 locality: match random.u8(..8) {
@@ -94,7 +96,7 @@ pub fn object(random: &mut Rng) -> Object {
                 labels: labels.collect(),
                 is_leaving: false,
                 is_unreachable: random.bool(),
-                addresses: [[10, 244, number, 0].into()].into(),
+                addresses: [[10, 244, number, 0].into(), [10, 96, 0, 4 + number].into()].into(),
                 boot_id: None,
             }))
         }
@@ -102,6 +104,7 @@ pub fn object(random: &mut Rng) -> Object {
             name: Name::namespaced("ns", &random.u8(..8).to_string()),
             service,
             is_headless: random.u8(..10) == 0,
+            is_fqdn: false,
             imported: (random.u8(..4) == 0).then(|| {
                 Imported { import, cluster: Some(pick(random, &["home", "away"]).into()) }.into()
             }),
@@ -120,10 +123,10 @@ fn external(random: &mut Rng) -> External {
         (0..random.u8(..3)).map(|_| [10, 96, 0, random.u8(2..8)].into()).collect()
     };
     External {
-        node_ports: [(); 2].map(|()| random.bool().then(|| pick(random, &[80, 30_080]))).into(),
+        node_ports: (0..2).map(|_| random.bool().then(|| pick(random, &[80, 30_080]))).collect(),
         load_balancer_ips: ips(random),
         external_ips: ips(random),
-        annotated_ips: [].into(),
+        annotated_ips: ips(random),
         source_ranges: random.bool().then(|| "10.96.0.7/32".parse().unwrap()).into_iter().collect(),
         local: random.bool(),
         health_check_port: None,

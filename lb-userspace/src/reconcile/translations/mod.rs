@@ -236,6 +236,8 @@ impl<T: Elements> Translations<T> {
                 None => Tag::verdict(Verdict::NoBackend),
             };
             tag.with(Tag::CHECK_SOURCE_RANGES, !desired.ranges.is_empty())
+                .with(Tag::ONLY_OUTSIDE, desired.flags & Frontend::ONLY_OUTSIDE != 0)
+                .with(Tag::YIELDS_TO_HOST, desired.flags & Frontend::YIELDS_TO_HOST != 0)
                 .with(Tag::OUTSIDE_SET, frontend.has_scope(Scope::Outside))
         });
         let is_inside_only =

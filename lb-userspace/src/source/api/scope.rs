@@ -4,7 +4,7 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use crate::{
-    cluster::{API_SERVICE, Endpoint, Locality, Object, Topology},
+    cluster::{API_SERVICE, Endpoint, Locality, Object, Topology, Unserved},
     source::decode::Decoded,
 };
 
@@ -32,7 +32,13 @@ impl Scope {
     pub(super) fn apply(&self, decoded: &mut Decoded) {
         let namespace = decoded.name.as_ref().map_or("", |name| name.parts().0);
         if decoded.is_headless && !self.headless_namespaces.iter().any(|kept| kept == namespace) {
-            (decoded.object, decoded.problems) = (None, Vec::new());
+            decoded.problems.clear();
+            decoded.object = match decoded.object.take() {
+                Some(Object::Service(service)) if decoded.maps_a_port => {
+                    Some(Object::Service(service.placeholder(Unserved::Headless).into()))
+                }
+                _ => None,
+            };
         }
         if let Some(Object::Slice(slice)) = &mut decoded.object
             && let Some(backend) = self.kubernetes_backend

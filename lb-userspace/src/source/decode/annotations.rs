@@ -10,7 +10,8 @@ use super::{
 };
 use crate::{
     cluster::{
-        Annotation, BackendHealth, External, Locality, MAX_TIERS, Name, Presence, Severity, Tier,
+        Annotation, BackendHealth, External, Indexed, Locality, MAX_TIERS, Name, Presence,
+        Severity, Tier,
     },
     util::names::{is_label_key, label_value},
 };
@@ -23,7 +24,7 @@ const BACKEND_HEALTH: &str = "nearside/backend-health";
 const TRUST_LOCAL_HEALTH: &str = "nearside/trust-local-health";
 const NEARSIDE_KEYS: [&str; 4] =
     [LOCALITY, BACKEND_HEALTH, TRUST_LOCAL_HEALTH, External::ADDRESSES];
-const MAX_ADDRESSES: usize = 1000;
+const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const PLATFORM_KEYS: [&str; 5] =
     [OPENYURT_TOPOLOGY, KUBEEDGE_TOPOLOGY, SUPEREDGE_TOPOLOGY, Presence::LISTEN, Presence::DISCARD];
 
@@ -148,12 +149,12 @@ impl<'a> Annotations<'a> {
 
     /// Decodes `nearside/addresses`. An address is reported and left out if it is invalid, or if
     /// none of `cluster_ips` is of its IP family.
-    pub fn addresses(&self, cluster_ips: &[IpAddr], report: &mut Problems) -> Box<[IpAddr]> {
+    pub fn addresses(&self, cluster_ips: &[IpAddr], report: &mut Problems) -> Indexed<IpAddr> {
         let (text, field) =
             (self.text(External::ADDRESSES).unwrap_or_default(), field(External::ADDRESSES));
-        let mut items =
+        let items =
             text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty());
-        let ips = items.by_ref().take(MAX_ADDRESSES).filter_map(|item| {
+        let ips = items.filter_map(|item| {
             let ip = unicast_ip(item).and_then(|ip| {
                 let has_family = cluster_ips.iter().any(|own| own.is_ipv4() == ip.is_ipv4());
                 has_family
@@ -162,11 +163,12 @@ impl<'a> Annotations<'a> {
             });
             report.check(&field, ip)
         });
-        let ips = ips.collect();
-        if items.next().is_some() {
-            report.add(Severity::Error, field, format!("only the first {MAX_ADDRESSES} are used"));
-        }
-        ips
+        ips.collect()
+    }
+
+    /// The path and the text of the annotation that preceded `loadBalancerSourceRanges`.
+    pub fn source_ranges(&self) -> Option<(String, String)> {
+        Some((field(SOURCE_RANGES), self.text(SOURCE_RANGES)?))
     }
 
     fn boolean(&self, key: &str, report: &mut Problems) -> Option<bool> {

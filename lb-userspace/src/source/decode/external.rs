@@ -9,11 +9,10 @@ use serde_json::Value;
 
 use super::{
     Problems,
+    annotations::Annotations,
     fields::{non_empty, one_of, port_number, unicast_ip},
 };
-use crate::cluster::External;
-
-const MAX_SOURCE_RANGES: usize = 1000;
+use crate::cluster::{External, Indexed};
 
 #[derive(Deserialize)]
 struct Fields<'a> {
@@ -64,9 +63,11 @@ struct Ingress<'a> {
 pub fn decode(
     r#type: &str,
     value: &Value,
-    annotated_ips: Box<[IpAddr]>,
+    annotations: &Annotations,
+    cluster_ips: &[IpAddr],
     report: &mut Problems,
 ) -> Option<Option<Box<External>>> {
+    let annotated_ips = annotations.addresses(cluster_ips, report);
     let Fields { spec, status } = report.read(value)?;
     let policy = one_of(spec.external_traffic_policy, &[("Cluster", false), ("Local", true)]);
     let local = report.check("spec.externalTrafficPolicy", policy)?;
@@ -81,14 +82,14 @@ pub fn decode(
             fields.node_port.filter(|_| r#type != "ClusterIP"),
         )
     });
-    let node_ports: Box<[_]> = node_ports.collect();
+    let node_ports: Indexed<_> = node_ports.collect();
     let health_check_port = port("spec.healthCheckNodePort".into(), spec.health_check_node_port);
 
     let external_ips =
         spec.external_ips.iter().flatten().enumerate().filter_map(|(index, text)| {
             report.check(format_args!("spec.externalIPs[{index}]"), unicast_ip(text))
         });
-    let external_ips: Box<[IpAddr]> = external_ips.collect();
+    let external_ips: Indexed<_> = external_ips.collect();
     let ingress =
         status.and_then(|status| status.load_balancer?.ingress).filter(|_| is_load_balancer);
     let load_balancer_ips = ingress.iter().flatten().enumerate().filter_map(|(index, ingress)| {
@@ -99,7 +100,11 @@ pub fn decode(
     });
     let external = External {
         load_balancer_ips: load_balancer_ips.collect(),
-        source_ranges: source_ranges(spec.load_balancer_source_ranges.unwrap_or_default(), report),
+        source_ranges: source_ranges(
+            spec.load_balancer_source_ranges.unwrap_or_default(),
+            annotations,
+            report,
+        ),
         health_check_port: health_check_port.filter(|_| is_load_balancer && local),
         node_ports,
         external_ips,
@@ -110,13 +115,19 @@ pub fn decode(
     Some((r#type != "ClusterIP" || has_addresses).then(|| external.into()))
 }
 
-fn source_ranges(texts: Vec<&str>, report: &mut Problems) -> Box<[IpNet]> {
-    let field = "spec.loadBalancerSourceRanges";
-    if texts.len() > MAX_SOURCE_RANGES {
-        report.fail::<()>(field, format!("only the first {MAX_SOURCE_RANGES} are used"));
-    }
+/// As in Kubernetes, the annotation counts only if the field lists nothing.
+fn source_ranges(
+    listed: Vec<&str>,
+    annotations: &Annotations,
+    report: &mut Problems,
+) -> Box<[IpNet]> {
+    let annotation = annotations.source_ranges().filter(|_| listed.is_empty());
+    let (field, texts) = match &annotation {
+        Some((field, text)) => (field.as_str(), text.split(',').collect()),
+        None => ("spec.loadBalancerSourceRanges", listed),
+    };
     let mut ranges = Vec::new();
-    for (index, text) in texts.iter().take(MAX_SOURCE_RANGES).enumerate() {
+    for (index, text) in texts.iter().enumerate() {
         let range = text
             .trim()
             .parse::<IpNet>()

@@ -1,7 +1,7 @@
 //! Decodes a ServiceImport of the Multi-Cluster Services API (KEP-1645). It becomes a Service whose
 //! kind is [`ServiceKind::Import`].
 
-use std::{net::IpAddr, sync::Arc};
+use std::net::IpAddr;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -10,7 +10,7 @@ use super::{
     Problems,
     annotations::Annotations,
     fields::{non_empty, one_of, unicast_ip},
-    service::CommonFields,
+    service::{CommonFields, within_limits},
 };
 use crate::cluster::{Name, Object, Service, ServiceKind, Severity};
 
@@ -45,5 +45,5 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     }
     let annotations = Annotations::of(&value["metadata"], report);
     let service = common.into_service(name, &annotations, report)?;
-    Some(Object::Service(Arc::new(Service { kind: ServiceKind::Import, cluster_ips, ..service })))
+    Some(within_limits(Service { kind: ServiceKind::Import, cluster_ips, ..service }, report))
 }

@@ -33,6 +33,8 @@ pub struct Decoded {
     pub problems: Vec<Problem>,
     /// Whether the object is a headless Service or a slice of one.
     pub is_headless: bool,
+    /// Whether the object is a headless Service with a `targetPort` that differs from its port.
+    pub maps_a_port: bool,
     /// The object's UID, which an Event about it needs. It is kept only if there are problems.
     pub uid: Option<Box<str>>,
     /// The time of the pod or Service change that caused this version of a slice, from the
@@ -41,6 +43,8 @@ pub struct Decoded {
 }
 
 const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
+/// An object can have a problem in each of thousands of items, and only the first few are listed.
+const MAX_PROBLEMS: usize = 32;
 
 /// Decodes one object. `file` is the manifest that it came from, or `None` if it came from the API
 /// server.
@@ -62,7 +66,9 @@ pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
         Kind::Slice => slice::is_headless(value),
         Kind::Import | Kind::ServiceCidr | Kind::Node => false,
     };
-    Decoded { name: report.name, object, problems: report.problems, is_headless, uid, triggered_at }
+    let maps_a_port = is_headless && service::maps_a_port(value);
+    let Problems { name, problems, .. } = report;
+    Decoded { name, object, problems, is_headless, maps_a_port, uid, triggered_at }
 }
 
 /// Collects the problems that are found while one object is decoded.
@@ -75,6 +81,13 @@ struct Problems<'a> {
 
 impl Problems<'_> {
     fn add(&mut self, severity: Severity, field: impl Display, message: impl Display) {
+        if let Some(last) = self.problems.get_mut(MAX_PROBLEMS) {
+            (last.field, last.message) = (None, "has more problems, which are not listed".into());
+            if severity == Severity::Error {
+                last.severity = severity;
+            }
+            return;
+        }
         let object = match &self.name {
             Some(name) => format!("{} {name}", self.kind.name()),
             None => self.kind.name().into(),

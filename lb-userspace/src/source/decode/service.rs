@@ -1,6 +1,6 @@
 //! Decodes a Service, including the fields that a ServiceImport shares with it.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{collections::HashMap, net::IpAddr};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -11,7 +11,7 @@ use super::{
     external,
     fields::{PortFields, non_empty, one_of, unicast_ip},
 };
-use crate::cluster::{Name, Object, Port, Service, ServiceKind};
+use crate::cluster::{Indexed, Name, Object, Port, Service, ServiceKind};
 
 const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 const DEFAULT_AFFINITY_SECONDS: i64 = 10_800;
@@ -30,7 +30,6 @@ struct Spec<'a> {
     cluster_ip: Option<&'a str>,
     #[serde(rename = "clusterIPs")]
     cluster_ips: Option<Vec<&'a str>>,
-    internal_traffic_policy: Option<&'a str>,
 }
 
 /// The fields that both a Service and a ServiceImport have.
@@ -45,6 +44,7 @@ pub struct CommonFields<'a> {
 struct CommonSpec<'a> {
     #[serde(borrow)]
     ports: Option<Vec<PortFields<'a>>>,
+    internal_traffic_policy: Option<&'a str>,
     session_affinity: Option<&'a str>,
     session_affinity_config: Option<AffinityConfig>,
 }
@@ -66,6 +66,24 @@ pub fn is_headless(value: &Value) -> bool {
     non_empty(spec["clusterIP"].as_str()).or(spec["clusterIPs"][0].as_str()) == Some("None")
 }
 
+/// Only a number counts, since a named `targetPort` may well stand for the port itself.
+pub fn maps_a_port(value: &Value) -> bool {
+    value["spec"]["ports"].as_array().into_iter().flatten().any(|port| {
+        // Protobuf wraps the number in an `IntOrString` message.
+        let target = port["targetPort"].as_i64().or(port["targetPort"]["intVal"].as_i64());
+        target.is_some_and(|target| target != 0 && port["port"] != target)
+    })
+}
+
+/// Returns the Service, or reports that it is too large and returns its placeholder.
+pub fn within_limits(service: Service, report: &mut Problems) -> Object {
+    let Some(refused) = service.refused_for_its_size() else {
+        return Object::Service(service.into());
+    };
+    report.problems = Vec::from_iter(refused.size_problem());
+    Object::Service(refused.into())
+}
+
 pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
     let common = CommonFields::read(value, report)?;
     let spec: Spec = report.read_at("spec", &value["spec"])?;
@@ -77,23 +95,17 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     }
     let annotations = Annotations::of(&value["metadata"], report);
     if is_headless(value) {
-        return Some(Object::Service(common.into_service(name, &annotations, report)?.into()));
+        return Some(within_limits(common.into_service(name, &annotations, report)?, report));
     }
     let cluster_ips = spec.cluster_ips(report)?;
     let service = common.into_service(name, &annotations, report)?;
-    let policy = one_of(spec.internal_traffic_policy, &[("Cluster", false), ("Local", true)]);
-    Some(Object::Service(Arc::new(Service {
-        internal_local: report.check("spec.internalTrafficPolicy", policy)?,
+    let service = Service {
         presence: annotations.presence(&service.name, r#type, report),
-        external: external::decode(
-            r#type,
-            value,
-            annotations.addresses(&cluster_ips, report),
-            report,
-        )?,
+        external: external::decode(r#type, value, &annotations, &cluster_ips, report)?,
         cluster_ips,
         ..service
-    })))
+    };
+    Some(within_limits(service, report))
 }
 
 impl<'a> CommonFields<'a> {
@@ -112,6 +124,8 @@ impl<'a> CommonFields<'a> {
         annotations: &Annotations,
         report: &mut Problems,
     ) -> Option<Service> {
+        let policy =
+            one_of(self.spec.internal_traffic_policy, &[("Cluster", false), ("Local", true)]);
         Some(Service {
             kind: ServiceKind::Service,
             name,
@@ -120,12 +134,13 @@ impl<'a> CommonFields<'a> {
             cluster_ips: [].into(),
             ports: self.spec.ports(report)?,
             affinity_seconds: self.spec.affinity_seconds(report)?,
-            internal_local: false,
+            internal_local: report.check("spec.internalTrafficPolicy", policy)?,
             locality: annotations.locality(report),
             health: annotations.health(report),
             proxy_name: self.proxy_name.map(|name| name.as_str().unwrap_or_default().into()),
             external: None,
             presence: None,
+            unserved: None,
         })
     }
 }
@@ -160,16 +175,14 @@ impl Spec<'_> {
 }
 
 impl CommonSpec<'_> {
-    fn ports(&self, report: &mut Problems) -> Option<Box<[Port]>> {
-        let mut ports: Vec<Port> = Vec::new();
+    fn ports(&self, report: &mut Problems) -> Option<Indexed<Port>> {
+        let (mut ports, mut numbers, mut names) = (Vec::new(), HashMap::new(), HashMap::new());
         for (index, fields) in self.ports.iter().flatten().enumerate() {
             let field = format!("spec.ports[{index}]");
             let port = fields.decode(&field, report)?;
-            let clashes = |other: &Port| {
-                other.protocol == port.protocol
-                    && (other.number == port.number || other.name == port.name)
-            };
-            if let Some(earlier) = ports.iter().position(clashes) {
+            let by_number = numbers.insert((port.protocol, port.number), index);
+            let by_name = names.insert((port.protocol, port.name.clone()), index);
+            if let Some(earlier) = by_number.or(by_name) {
                 return report
                     .fail(field, format!("has the name or number of spec.ports[{earlier}]"));
             }
@@ -178,7 +191,7 @@ impl CommonSpec<'_> {
         if ports.is_empty() {
             return report.fail("spec.ports", "missing");
         }
-        Some(ports.into())
+        Some(ports.into_iter().collect())
     }
 
     fn affinity_seconds(&self, report: &mut Problems) -> Option<u32> {

@@ -121,9 +121,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     let types =
         [("IPv4", AddressType::Ipv4), ("IPv6", AddressType::Ipv6), ("FQDN", AddressType::Fqdn)];
     let address_type = report.check("addressType", one_of(fields.address_type, &types))?;
-    if address_type == AddressType::Fqdn {
-        return None;
-    }
+    let is_fqdn = address_type == AddressType::Fqdn;
     let (labels, namespace) = (fields.metadata.labels.unwrap_or_default(), name.parts().0);
     let cluster =
         report.check(CLUSTER_FIELD, non_empty(labels.cluster).map(label_value).transpose())?;
@@ -144,7 +142,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     };
     let read_ip = if name.as_str() == API_SERVICE { api_server_ip } else { unicast_ip };
 
-    let items = |key| value[key].as_array().into_iter().flatten().enumerate();
+    let items = |key| value[key].as_array().filter(|_| !is_fqdn).into_iter().flatten().enumerate();
     let ports = items("ports").filter_map(|(index, port)| {
         let field = format!("ports[{index}]");
         let port: PortFields = report.read_at(&field, port)?;
@@ -171,6 +169,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
         endpoints,
         imported,
         is_headless: is_headless(value),
+        is_fqdn,
     })))
 }
 

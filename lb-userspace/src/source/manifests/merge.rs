@@ -71,6 +71,9 @@ fn dangling_reference(slice: &Slice, service: Option<&Object>) -> Option<(&'stat
     let Some(Object::Service(service)) = service else {
         return Some((Slice::SERVICE_FIELD, format!("no Service {name} is served")));
     };
+    if service.unserved.is_some() {
+        return None;
+    }
     let port = slice.ports.iter().find(|port| !service.ports.iter().any(|own| own.joins(port)))?;
     let (protocol, port) = (port.protocol.name(), &port.name);
     Some(("ports", format!("Service {name} has no {protocol} port named {port:?}")))

@@ -27,8 +27,9 @@ const SERVICES: usize = 50;
 fn nearside_answers_as_kube_proxy_does() {
     let wanted = std::env::var("LAB_CASES").map_or(100, |cases| cases.parse::<usize>().unwrap());
     let site = Site::with_api_server();
-    let sides =
-        [site.bare_node("theirs"), site.node("ours", "site")].map(|node| Side::new(&site, node));
+    let (theirs, mut ours) = (site.bare_node("theirs"), site.node("ours", "site"));
+    ours.start_agent(&["--external-ip-ranges", "192.0.2.0/24,2001:db8::/64"]);
+    let sides = [theirs, ours].map(|node| Side::new(&site, node));
     let _kube_proxy = sides[0].node.start_kube_proxy(&site);
     let far_node = site.bare_node("far");
     let far = far_node.pod("far-backend");

@@ -51,6 +51,7 @@ fn overrides_replace_the_runtime_until_the_cluster_lists_another_address() {
     let slice = Slice {
         imported: None,
         is_headless: false,
+        is_fqdn: false,
         name: "ns/a".into(),
         service: "ns/a".into(),
         ports: [].into(),

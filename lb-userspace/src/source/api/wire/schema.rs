@@ -74,6 +74,7 @@ const SERVICE_PORT: Type = Message(&[
     (1, "name", Text),
     (2, "protocol", Text),
     (3, "port", Integer),
+    (4, "targetPort", Message(&[(2, "intVal", Integer)])),
     (5, "nodePort", Integer),
 ]);
 const CLIENT_IP: Type = Message(&[(1, "timeoutSeconds", Integer)]);
