@@ -1,6 +1,14 @@
 # Rendered from deploy/chart by `UPDATE_GOLDEN=1 cargo xtask test --deploy`.
-# Fill in NEARSIDE_API_SERVER before you apply it. To remove it, follow docs/install.md:
-# deleting it leaves the programs on every node.
+# Replace the API server's address in both places before you apply it. To remove it, follow
+# docs/install.md: deleting it leaves the programs on every node.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: nearside-peer-key
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: nearside-peer-key
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -46,6 +54,36 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: nearside
+    namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: nearside-peer-key
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: nearside-peer-key
+rules:
+  # The Job uses server-side apply, for which even `create` can be confined to one name.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [nearside-peers]
+    verbs: [get, create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: nearside-peer-key
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: nearside-peer-key
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: nearside-peer-key
+subjects:
+  - kind: ServiceAccount
+    name: nearside-peer-key
     namespace: kube-system
 ---
 apiVersion: apps/v1
@@ -99,6 +137,10 @@ spec:
               value: "/run/runtime/containerd.sock"
             - name: NEARSIDE_HEALTHZ_BIND_ADDRESS
               value: "[::]:10256,127.0.0.1:10356"
+            - name: NEARSIDE_PEER_KEY_FILE
+              value: /run/peers/keys
+            - name: NEARSIDE_PEERS_WITHOUT_POOL
+              value: nearby
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
@@ -140,7 +182,16 @@ spec:
             - name: runtime
               mountPath: /run/runtime
               readOnly: true
+            - name: peers
+              mountPath: /run/peers
+              readOnly: true
       volumes:
+        - name: peers
+          secret:
+            secretName: "nearside-peers"
+            defaultMode: 0400
+            # The agent serves without the key, and finds it when the kubelet adds it.
+            optional: true
         - name: bpf
           hostPath:
             path: /sys/fs/bpf
@@ -158,3 +209,57 @@ spec:
           hostPath:
             path: "/run/containerd"
             type: DirectoryOrCreate
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  # A Job's pod cannot be changed, so each version of it has a name of its own.
+  name: nearside-peer-key-d1e01584
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: nearside-peer-key
+  annotations:
+    # Each sync runs the Job again, in case the Secret has gone.
+    argocd.argoproj.io/sync-options: Force=true,Replace=true
+spec:
+  # This outlasts days without the API server.
+  backoffLimit: 1000
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: nearside-peer-key
+    spec:
+      serviceAccountName: nearside-peer-key
+      restartPolicy: OnFailure
+      # The Job needs no Service, and reaches the API server as the agents do. Where they run on
+      # edge nodes only, it runs in the cloud and uses the ClusterIP.
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      # Not every taint, or it could be sent to a node that is offline.
+      tolerations:
+        - key: node-role.kubernetes.io/control-plane
+          operator: Exists
+        - key: node.kubernetes.io/not-ready
+          operator: Exists
+        - key: CriticalAddonsOnly
+          operator: Exists
+      containers:
+        - name: create-peer-key
+          image: "localhost/nearside:0.2.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - create-peer-key
+            - --secret=kube-system/nearside-peers
+            - "--api-server=https://api-server.invalid"
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]

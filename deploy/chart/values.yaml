@@ -18,8 +18,10 @@ flags: {}
 
 # Whether the agents of a pool talk to each other, on UDP and TCP port 10357.
 peers:
-  enabled: false
-  # A Secret of your own, with the item `keys`. Empty has the chart make one.
+  # auto, true or false. With true, all nodes without a pool are peers too. With auto, they are
+  # peers only if they share a subnet and there are at most 33 of them.
+  enabled: auto
+  # A Secret of your own, with the item `keys`. Empty has a Job make one.
   existingSecret: ""
 
 image:

@@ -94,6 +94,23 @@ impl ApiServer {
         file
     }
 
+    /// Writes a copy of the agent's kubeconfig, in which `change` has edited the cluster and the
+    /// user.
+    pub fn kubeconfig_with(
+        &self,
+        name: &str,
+        change: impl FnOnce(&mut Value, &mut Value),
+    ) -> PathBuf {
+        let text = fs::read_to_string(self.agent_kubeconfig()).unwrap();
+        let mut config: Value = serde_json::from_str(&text).unwrap();
+        let mut user = config["users"][0]["user"].take();
+        change(&mut config["clusters"][0]["cluster"], &mut user);
+        config["users"][0]["user"] = user;
+        let file = path(format!("{name}.kubeconfig"));
+        fs::write(&file, config.to_string()).unwrap();
+        file
+    }
+
     pub fn admin_kubeconfig(&self) -> PathBuf {
         path("admin.kubeconfig")
     }

@@ -1,10 +1,13 @@
 //! A pool of nodes whose agents are peers. Each pod is the only endpoint of its own Service.
 
-use std::{fs, net::SocketAddr, path::PathBuf};
+use std::{fs, net::SocketAddr, path::PathBuf, process::Command};
 
 use serde_json::{Value, json};
 
-use crate::{Host, Node, Server, Service, Site, eventually, eventually_eq, node, runtime::Runtime};
+use crate::{
+    Chart, Host, Node, Server, Service, Site, container_command, eventually, eventually_eq,
+    nearside, node, runtime::Runtime,
+};
 
 const TARGET_PORT: u16 = 8080;
 
@@ -20,6 +23,7 @@ pub struct Member {
     pub node: Node,
     runtime: Runtime,
     number: usize,
+    follows_the_manifest: bool,
 }
 
 impl Pool {
@@ -29,14 +33,30 @@ impl Pool {
     /// Starts one node with `labels` for each entry of `pods`, with that many pods. Returns once
     /// every agent sees all of its peers alive.
     pub fn start(pods: &[usize], labels: &[(&str, &str)]) -> Self {
-        let site = Site::with_api_server();
-        let members =
-            (1..).zip(pods).map(|(number, &pods)| Member::new(&site, number, pods, labels));
-        let mut pool = Self { members: members.collect(), site };
+        let mut pool = Self::without_agents(pods, labels);
         pool.publish_addresses();
         pool.members.iter_mut().for_each(Member::start_agent);
         pool.wait_for_peers();
         pool
+    }
+
+    /// Makes the same nodes, but starts no agent. The agents will get their flags from the plain
+    /// manifest and have no key yet, and the Services use pods in any pool.
+    pub fn of_the_manifest(pods: &[usize], labels: &[(&str, &str)]) -> Self {
+        let mut pool = Self::without_agents(pods, labels);
+        for member in &mut pool.members {
+            member.follows_the_manifest = true;
+            fs::remove_file(member.key_file()).unwrap();
+        }
+        pool.publish_addresses();
+        pool
+    }
+
+    fn without_agents(pods: &[usize], labels: &[(&str, &str)]) -> Self {
+        let site = Site::with_api_server();
+        let members =
+            (1..).zip(pods).map(|(number, &pods)| Member::new(&site, number, pods, labels));
+        Self { members: members.collect(), site }
     }
 
     /// Tells the API server where the pods are now.
@@ -45,8 +65,10 @@ impl Pool {
             self.members.iter().flat_map(|m| m.places.iter().map(move |p| (m, p)))
         {
             let ip = member.frontend_of(uid).ip().to_string();
-            let service =
-                Service::new(uid, &ip).tcp(80, TARGET_PORT).annotated("nearside/locality", "pool");
+            let locality = if member.follows_the_manifest { "any" } else { "pool" };
+            let service = Service::new(uid, &ip)
+                .tcp(80, TARGET_PORT)
+                .annotated("nearside/locality", locality);
             self.site.apply(&service);
             self.site.apply(service.slice(&[]).and(host, pod_reference(uid)));
         }
@@ -91,7 +113,8 @@ impl Member {
             (host, server, uid)
         });
         let runtime = Runtime::start(site.file(&format!("{name}.sock")));
-        let member = Self { places: places.collect(), node, runtime, number };
+        let member =
+            Self { places: places.collect(), node, runtime, number, follows_the_manifest: false };
         fs::write(member.key_file(), Pool::KEY).unwrap();
         member.tell_runtime();
         member
@@ -102,6 +125,9 @@ impl Member {
     }
 
     pub fn launch_agent(&mut self) {
+        if self.follows_the_manifest {
+            return self.node.launch_agent(&mut self.command_of_the_manifest());
+        }
         let mut command = self.node.agent_command();
         command
             .arg("--peer-key-file")
@@ -110,6 +136,23 @@ impl Member {
             .arg(self.runtime.socket());
         self.node
             .launch_agent(command.arg("--announce-ranges=10.0.0.240/28,fd00::f0/124,192.0.2.0/24"));
+    }
+
+    /// Returns the DaemonSet's command, with the lab's files in place of those that it mounts.
+    pub fn command_of_the_manifest(&self) -> Command {
+        let daemonset = Chart::manifest().into_iter().find(|object| object["kind"] == "DaemonSet");
+        let mut command =
+            container_command(&daemonset.unwrap(), self.node.with_agent_settings(nearside()));
+        for (variable, file) in [
+            ("NEARSIDE_PEER_KEY_FILE", self.key_file()),
+            ("NEARSIDE_RUNTIME_SOCKET", self.runtime.socket().into()),
+        ] {
+            if command.get_envs().any(|(name, _)| name == variable) {
+                command.env(variable, file);
+            }
+        }
+        command.env("NEARSIDE_KUBECONFIG", &self.node.source.1);
+        command
     }
 
     #[track_caller]

@@ -17,14 +17,15 @@ const WORKFLOW: &str = ".github/workflows/ci.yaml";
 const PLACEHOLDER: &str = "--set=apiServer=https://api-server.invalid";
 const HEADER: &str = "\
 # Rendered from deploy/chart by `UPDATE_GOLDEN=1 cargo xtask test --deploy`.
-# Fill in NEARSIDE_API_SERVER before you apply it. To remove it, follow docs/install.md:
-# deleting it leaves the programs on every node.
+# Replace the API server's address in both places before you apply it. To remove it, follow
+# docs/install.md: deleting it leaves the programs on every node.
 ";
 const EXAMPLE_VALUES: [&str; 4] =
     ["openyurt/values", "kubeedge/values", "kubeedge/values-authorized", "site-address/values"];
 /// Pairs of chart values and a text that the chart must render for them.
 const RENDERED: &[(&str, &str)] = &[
-    (r#"peers.enabled=true"#, "kind: Secret"),
+    (r#"peers.enabled="auto""#, "value: nearby"),
+    (r#"peers.enabled=true"#, "- create-peer-key"),
     (r#"peers.enabled=true"#, "value: /run/peers/keys"),
     (r#"peers.enabled=true,peers.existingSecret="ours""#, r#"secretName: "ours""#),
     (r#"preset="openyurt",apiServer="""#, "http://127.0.0.1:10261"),
@@ -44,9 +45,19 @@ const RENDERED: &[(&str, &str)] = &[
     (r#"flags={"healthz-bind-address":"0.0.0.0:9"}"#, "0.0.0.0:9,127.0.0.1:10356"),
     (r#"podLabels={"team":"edge"}"#, "team: edge"),
 ];
+/// Pairs of chart values and a text that the chart must not render for them.
+const LEFT_OUT: &[(&str, &str)] = &[
+    (r#"peers.enabled="auto""#, "kind: Secret"),
+    (r#"peers.enabled=true"#, "kind: Secret"),
+    (r#"peers.enabled=true"#, "value: nearby"),
+    (r#"peers.enabled=false"#, "peer"),
+    (r#"peers.existingSecret="ours""#, "nearside-peer-key"),
+    (r#"preset="kubeedge""#, "--api-server"),
+];
 /// Pairs of invalid chart values and a text that the chart's error must contain.
 const REFUSED: &[(&str, &str)] = &[
-    (r#"flags={"announce-ranges":"192.0.2.0/28"}"#, "peers.enabled"),
+    (r#"peers.enabled=false,flags={"announce-ranges":"192.0.2.0/28"}"#, "peers.enabled"),
+    (r#"peers.enabled="false""#, "enabled"),
     (r#"preset="kubeedge",edgeOnly=false,apiServer="""#, "only edge nodes"),
     (r#"apiServer="""#, "--set apiServer="),
     (r#"apiServer="192.0.2.1:6443""#, "apiServer"),
@@ -92,6 +103,9 @@ fn check_values() -> anyhow::Result<()> {
     };
     for (values, wanted) in RENDERED {
         ensure!(with(values).read()?.contains(wanted), "{values} does not render {wanted}");
+    }
+    for (values, unwanted) in LEFT_OUT {
+        ensure!(!with(values).read()?.contains(unwanted), "{values} renders {unwanted}");
     }
     for (values, wanted) in REFUSED {
         let output = with(values).output()?;

@@ -73,6 +73,10 @@ spec:
             - name: NEARSIDE_PEER_KEY_FILE
               value: /run/peers/keys
           {{- end }}
+          {{- if eq (toString .Values.peers.enabled) "auto" }}
+            - name: NEARSIDE_PEERS_WITHOUT_POOL
+              value: nearby
+          {{- end }}
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
@@ -113,6 +117,8 @@ spec:
           secret:
             secretName: {{ .Values.peers.existingSecret | default "nearside-peers" | quote }}
             defaultMode: 0400
+            # The agent serves without the key, and finds it when the kubelet adds it.
+            optional: true
         {{- end }}
         - name: bpf
           hostPath:

@@ -56,54 +56,15 @@ spec:
     spec:
       serviceAccountName: nearside-retire
       restartPolicy: Never
-      # It outlasts the Services, and reaches the API server as the agents do. Where they run on edge
-      # nodes only, it runs in the cloud and uses the ClusterIP.
-      hostNetwork: true
-      dnsPolicy: Default
-      enableServiceLinks: false
-      {{- $edge := include "nearside.edgeLabel" . | fromYaml }}
-      {{- range $key := concat (list "priorityClassName" "imagePullSecrets") (empty $edge | ternary (list "nodeSelector" "affinity") list) }}
-      {{- with get $.Values $key }}
-      {{- dict $key . | toYaml | nindent 6 }}
-      {{- end }}
-      {{- end }}
-      {{- range $key, $value := $edge }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: {{ $key }}, operator: NotIn, values: [{{ quote $value }}]}
-                  - {key: kubernetes.io/os, operator: In, values: [linux]}
-      {{- end }}
-      # Not every taint, or it could be sent to a node that is offline.
-      tolerations:
-        - key: node-role.kubernetes.io/control-plane
-          operator: Exists
-        - key: node.kubernetes.io/not-ready
-          operator: Exists
-        - key: CriticalAddonsOnly
-          operator: Exists
-        {{- range .Values.tolerations }}
-        {{- if .key }}
-        {{- list . | toYaml | nindent 8 }}
-        {{- end }}
-        {{- end }}
+      {{- include "nearside.job.placement" . | nindent 6 }}
       containers:
         - name: retire
           {{- include "nearside.image" . | nindent 10 }}
           args:
             - retire
             - --daemonset={{ .Release.Namespace }}/nearside
-            {{- if not $edge }}
+            {{- if not (include "nearside.edgeLabel" .) }}
             - {{ printf "--api-server=%s" (include "nearside.apiServer" .) | quote }}
             {{- end }}
             - --timeout-seconds={{ int64 .Values.uninstallTimeoutSeconds }}
-          terminationMessagePolicy: FallbackToLogsOnError
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 65534
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
+          {{- include "nearside.job.container" . | nindent 10 }}

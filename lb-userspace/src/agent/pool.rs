@@ -12,9 +12,12 @@ use tracing::{error, info, warn};
 
 use crate::{
     admin::control::{Holder, PeerStatus, PoolStatus},
-    cluster::{Name, Node, Observation, PeerReport, Problem, State},
+    cluster::{Name, Node, Observation, PeerReport, PodReport, Problem, State},
     network::Network,
-    peers::{Contact, Interface, Link, LocalState, PeerState, ReportExpiry, View},
+    peers::{
+        Contact, Interface, Link, LocalState, MAX_NEARBY_PEERS, PeerState, PeersWithoutPool,
+        ReportExpiry, View,
+    },
     plan::Planner,
 };
 
@@ -23,11 +26,13 @@ const MAX_PEERS: usize = 250;
 pub struct Settings {
     pub key_file: PathBuf,
     pub port: u16,
+    pub without_pool: PeersWithoutPool,
     pub announce_ranges: Vec<IpNet>,
 }
 
 pub struct Pool {
     pub link: Link,
+    without_pool: PeersWithoutPool,
     announce_ranges: Vec<IpNet>,
     view: View,
     /// For each peer, when its report expires, and the report that the cluster state has now.
@@ -41,10 +46,11 @@ pub struct Pool {
 
 impl Pool {
     pub fn start(node: &Name, settings: Settings) -> anyhow::Result<Self> {
-        let Settings { key_file, port, announce_ranges } = settings;
+        let Settings { key_file, port, without_pool, announce_ranges } = settings;
         let link = Link::start(node.clone(), &key_file, port)?;
         Ok(Self {
             link,
+            without_pool,
             announce_ranges,
             view: View::default(),
             expiries: BTreeMap::new(),
@@ -131,7 +137,20 @@ impl Pool {
         if !std::mem::take(&mut self.has_news) {
             return;
         }
-        let peers = self.nodes(planner, state).into_iter().map(|node| {
+        let mut nodes = self.nodes(planner, state);
+        if self.takes_only_nearby_peers(planner, state) {
+            // The others may be behind a slow or metered link. A known peer stays, so that it is
+            // not forgotten while this node's own device has no address.
+            nodes.retain(|node| {
+                state.known_peers().contains(&node.name)
+                    || node
+                        .addresses
+                        .iter()
+                        .any(|&ip| network.device_on_the_subnet_of(ip).is_some())
+            });
+        }
+        let report = if nodes.is_empty() { PodReport::default() } else { state.report() };
+        let peers = nodes.into_iter().map(|node| {
             let mut addresses = node.addresses.to_vec();
             addresses.sort_by_key(|&ip| network.device_on_the_subnet_of(ip).is_none());
             (node.name.clone(), addresses)
@@ -151,7 +170,13 @@ impl Pool {
         }
         self.left_out = left_out;
         let places = shortfalls.keys().filter_map(|&ip| Some((ip, place(ip)?))).collect();
-        self.link.set_own(LocalState { peers, report: state.report().into(), shortfalls, places });
+        self.link.set_own(LocalState { peers, report: report.into(), shortfalls, places });
+    }
+
+    fn takes_only_nearby_peers(&self, planner: &Planner, state: &State) -> bool {
+        let own = state.node(state.own_node().as_str());
+        self.without_pool == PeersWithoutPool::Nearby
+            && own.is_none_or(|own| planner.topology.pool_of(own).is_none())
     }
 
     /// The other nodes of this pool. All nodes that have no pool count as one pool.
@@ -160,10 +185,12 @@ impl Pool {
         let pool_of = |node| planner.topology.pool_of(node);
         let peers =
             state.nodes().filter(|node| node.name != own.name && pool_of(node) == pool_of(own));
-        let peers: Vec<_> = peers.take(MAX_PEERS + 1).collect();
-        if !std::mem::replace(&mut self.is_too_large, peers.len() > MAX_PEERS) && self.is_too_large
-        {
-            error!("this node has over {MAX_PEERS} peers, so it talks to none; split its pool");
+        let is_nearby = self.takes_only_nearby_peers(planner, state);
+        let limit = if is_nearby { MAX_NEARBY_PEERS } else { MAX_PEERS };
+        let peers: Vec<_> = peers.take(limit + 1).collect();
+        let was_too_large = std::mem::replace(&mut self.is_too_large, peers.len() > limit);
+        if self.is_too_large && !was_too_large && !is_nearby {
+            warn!("this node has over {MAX_PEERS} peers, so it talks to none; split its pool");
         }
         if self.is_too_large { Vec::new() } else { peers }
     }

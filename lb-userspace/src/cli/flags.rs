@@ -14,6 +14,7 @@ use crate::{
     admin::control::Subject,
     cluster::Name,
     datapath::{PacketPath, SocketScope},
+    peers::PeersWithoutPool,
 };
 
 /// An eBPF Service load balancer for Kubernetes at the edge
@@ -39,6 +40,8 @@ pub enum Command {
     /// Disable a DaemonSet's agents and wait until their nodes are clean; run it before you delete
     /// the DaemonSet
     Retire(Retire),
+    /// Put a random key for the peers in a Secret, unless it has one
+    CreatePeerKey(super::peer_key::Flags),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Detach the programs and remove what a stopped agent left on this node
@@ -94,6 +97,10 @@ pub struct Run {
     /// Talk to the pool's other agents, using the shared keys in this file, one on each line
     #[arg(long, env = "NEARSIDE_PEER_KEY_FILE", value_name = "FILE")]
     pub peer_key_file: Option<PathBuf>,
+    /// Which other nodes without a pool are peers, if this node has none; --announce-ranges implies
+    /// all
+    #[arg(long, env = "NEARSIDE_PEERS_WITHOUT_POOL", value_name = "NODES", default_value = "all")]
+    pub peers_without_pool: PeersWithoutPool,
     /// The port on which the pool's agents talk to each other; it must be the same on every node
     #[arg(long, env = "NEARSIDE_PEER_PORT", value_name = "PORT", default_value_t = 10_357, value_parser = clap::value_parser!(u16).range(1..))]
     pub peer_port: u16,

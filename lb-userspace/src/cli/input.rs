@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use super::values::{api_backend, label_key, namespace, range, server_url};
 use crate::{
     cluster::{DEFAULT_POOL_LABELS, Locality, Topology},
+    peers::PeersWithoutPool,
     plan::Planner,
     source::{Source, api},
 };
@@ -70,7 +71,10 @@ pub struct Input {
 }
 
 impl Input {
-    pub async fn resolve(self, has_peers: bool) -> anyhow::Result<(Source, Planner)> {
+    pub async fn resolve(
+        self,
+        peers: Option<PeersWithoutPool>,
+    ) -> anyhow::Result<(Source, Planner)> {
         let topology = Topology {
             node: self.node_name.trim().into(),
             cluster: self.cluster_name.map(|name| name.trim().into()),
@@ -79,7 +83,7 @@ impl Input {
         let scope = api::Scope {
             topology: topology.clone(),
             default_locality: self.default_locality.clone(),
-            has_peers,
+            peers,
             headless_namespaces: self.headless_ports.clone(),
             kubernetes_backend: self.kubernetes_backend,
         };

@@ -1,8 +1,9 @@
 //! The command line.
 //!
 //! `flags`, `input` and `values` parse the arguments, and `output` prints tables and JSON. Each
-//! command has a module of its own name, except that `nearside check` is `preflight`. `disabled` is
-//! what `nearside run` does on a node where nearside is turned off.
+//! command has a module of its own name, except that `nearside check` is `preflight` and
+//! `create-peer-key` is `peer_key`. `disabled` is what `nearside run` does on a node where nearside
+//! is turned off.
 
 mod cleanup;
 mod disabled;
@@ -11,6 +12,7 @@ mod flags;
 mod flows;
 mod input;
 mod output;
+mod peer_key;
 mod plan;
 mod preflight;
 mod retire;
@@ -57,6 +59,7 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         Command::Flows(flags) => flows::print(&flags)?,
         Command::Trace(flags) => trace::print(&flags)?,
         Command::Retire(flags) => block_on(retire::run(flags))?,
+        Command::CreatePeerKey(flags) => block_on(peer_key::run(flags))?,
         Command::Cleanup(folders) => cleanup::run(&folders)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

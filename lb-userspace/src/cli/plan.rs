@@ -26,7 +26,7 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Prints the plan, and returns false if any object has an error.
 pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
-    let (source, mut planner) = flags.input.resolve(false).await?;
+    let (source, mut planner) = flags.input.resolve(None).await?;
     planner.announce_ranges = flags.announce_ranges;
     let Scan { changes, mut problems } = match source {
         Source::Manifests(path) => manifests::read(&path),

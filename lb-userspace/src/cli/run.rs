@@ -13,6 +13,7 @@ use super::{
 use crate::{
     agent::{self, Ending, PoolSettings, Settings},
     datapath::{Options, PacketPath, SocketScope, cgroup_root},
+    peers::PeersWithoutPool,
     util::disk,
 };
 
@@ -33,7 +34,13 @@ pub async fn run(flags: Run) -> anyhow::Result<()> {
         flags.announce_ranges.is_empty() || flags.packet_path != PacketPath::Off,
         "--announce-ranges draws outside clients, which --packet-path off does not serve"
     );
-    let (source, mut planner) = flags.input.resolve(flags.peer_key_file.is_some()).await?;
+    // A node that left a peer out could not tell whether that peer holds an address.
+    let without_pool = match flags.announce_ranges.is_empty() {
+        true => flags.peers_without_pool,
+        false => PeersWithoutPool::All,
+    };
+    let peers = flags.peer_key_file.is_some().then_some(without_pool);
+    let (source, mut planner) = flags.input.resolve(peers).await?;
     planner.announce_ranges.clone_from(&flags.announce_ranges);
     let settings = Settings {
         planner,
@@ -58,6 +65,7 @@ pub async fn run(flags: Run) -> anyhow::Result<()> {
         pool: flags.peer_key_file.map(|key_file| PoolSettings {
             key_file,
             port: flags.peer_port,
+            without_pool,
             announce_ranges: IpNet::aggregate(&flags.announce_ranges),
         }),
     };

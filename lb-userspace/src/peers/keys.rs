@@ -5,7 +5,7 @@
 
 use std::{
     fs::File,
-    io::Read,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
@@ -69,11 +69,18 @@ pub struct KeyFile {
 }
 
 impl KeyFile {
-    pub fn open(path: &Path) -> anyhow::Result<(Self, Keys)> {
+    /// Returns no keys if the file does not exist yet.
+    pub fn open(path: &Path) -> anyhow::Result<(Self, Option<Keys>)> {
         let context = || format!("cannot use --peer-key-file {}", path.display());
-        let content = read(path).with_context(context)?;
-        let keys = Keys::parse(&content).with_context(context)?;
-        Ok((Self { path: path.into(), content: Some(content) }, keys))
+        let content = match read(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                tracing::info!("serving without peers until {} exists", path.display());
+                None
+            }
+            outcome => Some(outcome.with_context(context)?),
+        };
+        let keys = content.as_deref().map(Keys::parse).transpose().with_context(context)?;
+        Ok((Self { path: path.into(), content }, keys))
     }
 
     /// Returns the new keys if the file has changed and is valid. An invalid file is logged once.
@@ -83,16 +90,17 @@ impl KeyFile {
             return None;
         }
         self.content = content.as_ref().ok().cloned();
-        let (path, keys) = (self.path.display(), content.and_then(|bytes| Keys::parse(&bytes)));
+        let keys = content.map_err(Into::into).and_then(|bytes| Keys::parse(&bytes));
+        let path = self.path.display();
         match &keys {
             Ok(Keys(keys)) => tracing::info!("{path} now has {} of the peers' keys", keys.len()),
-            Err(error) => tracing::error!("cannot use {path}, so its earlier keys stay: {error}"),
+            Err(error) => tracing::error!("cannot use {path}, so any earlier keys stay: {error}"),
         }
         keys.ok()
     }
 }
 
-fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     Ok(bytes)

@@ -11,23 +11,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
 use futures::{StreamExt, stream::FuturesUnordered};
-use lb_common::{Address, BYPASS_PRIORITY, Protocol};
+use lb_common::BYPASS_PRIORITY;
 use socket2::{Domain, Socket, Type};
-use tokio::{net::UdpSocket, sync::watch, time::sleep_until};
+use tokio::{
+    net::UdpSocket,
+    sync::watch,
+    time::{sleep_until, timeout},
+};
 
 use super::{
     LocalState, PeerState, View,
-    keys::KeyFile,
+    keys::{KeyFile, Keys},
     protocol::{Action, PeerProtocol},
+    tcp_probe::{MAX_PROBED_PODS, is_node_up},
     wire::{MAX_DATAGRAM_BYTES, NodeId, Rejection},
 };
 use crate::{
-    cluster::Name,
-    health::{Reply, dial},
+    cluster::{Name, PodReport},
     peers::l2_announce::Announcer,
-    plan::Target,
 };
 
 const KEY_RELOAD_INTERVAL: Duration = Duration::from_secs(2);
@@ -47,35 +49,28 @@ pub struct Link {
 
 impl Link {
     pub fn start(node: Name, key_file: &Path, port: u16) -> anyhow::Result<Self> {
-        let (key_file, keys) = KeyFile::open(key_file)?;
-        let socket =
-            bind(Ipv6Addr::UNSPECIFIED.into(), port).or_else(|error| match error.raw_os_error() {
-                Some(libc::EAFNOSUPPORT) => bind(Ipv4Addr::UNSPECIFIED.into(), port),
-                _ => Err(error),
-            });
-        let socket = socket.with_context(|| format!("cannot listen on --peer-port {port}"))?;
+        let (mut key_file, keys) = KeyFile::open(key_file)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let socket = {
-            let _context = runtime.enter();
-            UdpSocket::from_std(socket.into())?
-        };
         let ((own, own_updates), (sender, view)) =
             (watch::channel(LocalState::default()), watch::channel(View::default()));
         let rejections = Rejections::default();
         let counts = rejections.clone();
         let thread = thread::Builder::new().name("peers".into()).spawn(move || {
-            let protocol = PeerProtocol::new(node.clone(), keys, fastrand::u64(..), Instant::now());
-            let announcer = Announcer::default();
-            let worker = Worker {
-                node,
-                protocol,
-                socket,
-                port,
-                announcer,
-                view: sender,
-                rejections: counts,
-            };
-            runtime.block_on(worker.run(own_updates, key_file));
+            runtime.block_on(async {
+                let ready = until_ready(&mut key_file, keys, port, own_updates.clone());
+                let Some((keys, socket)) = ready.await else { return };
+                let seed = fastrand::u64(..);
+                let worker = Worker {
+                    protocol: PeerProtocol::new(node.clone(), keys, seed, Instant::now()),
+                    node,
+                    socket,
+                    port,
+                    announcer: Announcer::default(),
+                    view: sender,
+                    rejections: counts,
+                };
+                worker.run(own_updates, key_file).await;
+            });
         })?;
         Ok(Self { own, view, rejections, thread })
     }
@@ -95,6 +90,40 @@ impl Link {
         drop(self.own);
         let _ = self.thread.join();
     }
+}
+
+/// Waits until there are keys and the port is free, since the agent serves without either. Returns
+/// `None` if the agent stops first.
+async fn until_ready(
+    key_file: &mut KeyFile,
+    mut keys: Option<Keys>,
+    port: u16,
+    mut own_updates: watch::Receiver<LocalState>,
+) -> Option<(Keys, UdpSocket)> {
+    let mut has_warned = false;
+    loop {
+        match keys.is_some().then(|| listen(port)) {
+            Some(Ok(socket)) => return keys.zip(Some(socket)),
+            Some(Err(error)) if !std::mem::replace(&mut has_warned, true) => {
+                tracing::warn!("serving without peers until --peer-port {port} is free: {error}");
+            }
+            Some(Err(_)) | None => {}
+        }
+        if timeout(KEY_RELOAD_INTERVAL, own_updates.wait_for(|_| false)).await.is_ok() {
+            return None;
+        }
+        keys = key_file.reload().or(keys);
+    }
+}
+
+fn listen(port: u16) -> io::Result<UdpSocket> {
+    let socket = match bind(Ipv6Addr::UNSPECIFIED.into(), port) {
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
+            bind(Ipv4Addr::UNSPECIFIED.into(), port)
+        }
+        outcome => outcome,
+    };
+    UdpSocket::from_std(socket?.into())
 }
 
 fn bind(ip: IpAddr, port: u16) -> io::Result<Socket> {
@@ -147,8 +176,11 @@ impl Worker {
                 keys_due = Instant::now() + KEY_RELOAD_INTERVAL;
                 key_file.reload().into_iter().for_each(|keys| self.protocol.keys = keys);
             }
-            tcp_probes
-                .extend(self.step(&own).into_iter().map(|(node, ip)| tcp_probe(node, ip, port)));
+            for (node, ip) in self.step(&own) {
+                let report = self.protocol.report_of(node).into_iter();
+                let pods = report.flat_map(PodReport::pod_ips).take(MAX_PROBED_PODS).collect();
+                tcp_probes.push(async move { is_node_up(ip, port, pods).await.then_some(node) });
+            }
         }
         own.shortfalls.clear();
         self.protocol.set_own(&own, Instant::now());
@@ -194,10 +226,4 @@ fn may_have_had_a_second_holder(before: &View, now: &View) -> bool {
         let earlier = before.peers.get(name).filter(|earlier| earlier.state == PeerState::Alive);
         earlier.is_none_or(|earlier| !earlier.held.is_subset(&peer.held))
     })
-}
-
-/// Returns `node` if its kernel answers a TCP connection attempt, even with a refusal.
-async fn tcp_probe(node: NodeId, ip: IpAddr, port: u16) -> Option<NodeId> {
-    let target = Target { address: Address::new(ip, port, Protocol::Tcp), ..Target::default() };
-    matches!(dial(target).await, Reply::Refuses | Reply::Answers).then_some(node)
 }

@@ -6,7 +6,8 @@
 //!
 //! - `wire` and `keys` encode and authenticate datagrams, and `session` rejects replays.
 //! - `transfer` splits a node's record into datagrams and reassembles it.
-//! - `membership` (SWIM) suspects lost peers, and `peer` confirms each loss.
+//! - `membership` (SWIM) suspects lost peers, and `peer` confirms each loss. `tcp_probe` tells a
+//!   lost agent from a lost node.
 //! - `election` picks the holder of each address, for which `l2_announce` then answers.
 //!
 //! The agent uses `report_expiry` to decide how long to trust what it knows of a silent peer.
@@ -20,6 +21,7 @@ mod peer;
 mod protocol;
 mod report_expiry;
 mod session;
+mod tcp_probe;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -37,6 +39,19 @@ pub use peer::PeerState;
 pub use report_expiry::{Contact, ReportExpiry};
 
 use crate::cluster::{Name, PodReport};
+
+/// The limit of [`PeersWithoutPool::Nearby`]. It is about as many Nodes as a large pool has, so
+/// watching them costs no more than being in such a pool.
+pub const MAX_NEARBY_PEERS: usize = 32;
+
+/// Which of the other nodes without a pool are the peers of a node that has none.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum PeersWithoutPool {
+    /// All of them
+    All,
+    /// Those on this node's subnets, and none if over 32 other nodes have no pool
+    Nearby,
+}
 
 /// This node's input to the protocol.
 #[derive(Clone, Default, PartialEq)]

@@ -2,6 +2,10 @@
 //!
 //! SWIM only makes a peer a suspect. The peer counts as lost once it also fails to answer this
 //! node's own pings, so outdated gossip from a node that was cut off does no harm.
+//!
+//! SWIM is content if a peer can be reached through a third node, but records travel only directly.
+//! So each peer must also answer a direct ping now and then. Otherwise a firewall between two nodes
+//! would leave each with an old record, which would override the API server for ever.
 
 use std::{
     net::IpAddr,
@@ -22,6 +26,12 @@ const MAX_TCP_PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// Missed pings are counted rather than timed, so that a stall of this agent does not make a peer
 /// look dead.
 const MAX_MISSED_PINGS: u8 = 4;
+/// The same for a peer that SWIM has no doubt about, or whose packets still arrive. Every peer is
+/// tested like this again and again, so the limit must be out of reach of a merely lossy network.
+const MAX_UNANSWERED_PINGS: u8 = 16;
+/// The interval between one peer's confirmations is this times the number of peers, so that the
+/// traffic does not grow with the pool.
+const CONFIRMATION_INTERVAL: Duration = Duration::from_millis(2500);
 const MAX_MISSED_TCP_PROBES: u8 = 4;
 /// Each address of a new peer is tried this many times in quick succession. After that, the peer
 /// takes turns with the other absent peers.
@@ -52,6 +62,16 @@ impl PeerState {
             Self::Dead => "dead",
         }
     }
+}
+
+/// Whether datagrams are known to travel directly to the peer and back.
+#[derive(Clone, Copy)]
+enum Confirmation {
+    /// They just have, and the next test is not scheduled yet.
+    Fresh,
+    ValidUntil(Instant),
+    /// A `Pong` is needed.
+    Due,
 }
 
 /// The checks that are due for a peer.
@@ -85,6 +105,9 @@ pub struct Peer {
     checked_at: Option<Instant>,
     /// The pings sent to this suspected peer since its last packet.
     missed_pings: u8,
+    /// The pings sent to this suspected peer since its last `Pong`.
+    unanswered_pings: u8,
+    confirmation: Confirmation,
     /// The TCP probes sent to this agentless peer since its kernel or its agent last answered.
     missed_tcp_probes: u8,
     /// Whether a TCP probe has been answered since the peer's last packet.
@@ -109,6 +132,8 @@ impl Peer {
             contact_attempts: 0,
             checked_at: None,
             missed_pings: 0,
+            unanswered_pings: 0,
+            confirmation: Confirmation::Fresh,
             missed_tcp_probes: 0,
             has_kernel_answered: false,
         }
@@ -141,7 +166,19 @@ impl Peer {
     }
 
     pub fn is_suspected(&self) -> bool {
-        self.is_alive() && !self.is_member
+        self.is_alive() && (!self.is_member || matches!(self.confirmation, Confirmation::Due))
+    }
+
+    pub fn note_two_way_contact(&mut self) {
+        (self.confirmation, self.unanswered_pings) = (Confirmation::Fresh, 0);
+    }
+
+    pub fn schedule_confirmation(&mut self, peers: u32, now: Instant) {
+        self.confirmation = match self.confirmation {
+            Confirmation::Fresh => Confirmation::ValidUntil(now + CONFIRMATION_INTERVAL * peers),
+            Confirmation::ValidUntil(end) if end <= now => Confirmation::Due,
+            unchanged => unchanged,
+        };
     }
 
     pub fn note_packet_from(&mut self, from: IpAddr) {
@@ -171,12 +208,15 @@ impl Peer {
     }
 
     fn check_suspected(&mut self) -> Checks {
-        if self.missed_pings < MAX_MISSED_PINGS {
+        let is_silent = self.missed_pings >= MAX_MISSED_PINGS;
+        if self.unanswered_pings < MAX_UNANSWERED_PINGS && (self.is_member || !is_silent) {
             self.missed_pings += 1;
+            self.unanswered_pings += 1;
             return Checks { ping: true, tcp_probe: self.missed_pings > 1 };
         }
         self.session.revoke_tokens();
-        self.state = if self.has_kernel_answered { PeerState::Agentless } else { PeerState::Dead };
+        let is_up = self.has_kernel_answered || !is_silent;
+        self.state = if is_up { PeerState::Agentless } else { PeerState::Dead };
         Checks { ping: false, tcp_probe: self.state == PeerState::Agentless }
     }
 

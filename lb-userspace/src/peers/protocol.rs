@@ -131,7 +131,8 @@ impl PeerProtocol {
             }
             Content::Part(part) => self.take_part(sender, part)?,
             Content::Ack(version) => peer.acked_version = peer.acked_version.max(Some(version)),
-            Content::Membership(_) | Content::Pong | Content::Hello | Content::Offer(_) => {}
+            Content::Pong => peer.note_two_way_contact(),
+            Content::Membership(_) | Content::Hello | Content::Offer(_) => {}
         }
         Ok(())
     }
@@ -139,12 +140,19 @@ impl PeerProtocol {
     fn take_part(&mut self, sender: NodeId, part: Part) -> Result<(), Rejection> {
         let Some(peer) = self.peers.get_mut(&sender) else { return Ok(()) };
         if let Some(record) = peer.assembly.add(part)? {
+            if !peer.is_alive() {
+                peer.note_two_way_contact();
+            }
             (peer.record, peer.state, self.is_dirty) = (record.into(), PeerState::Alive, true);
         }
         if let Some(version) = peer.assembly.complete_version() {
             self.send(sender, None, Content::Ack(version));
         }
         Ok(())
+    }
+
+    pub fn report_of(&self, node: NodeId) -> Option<&PodReport> {
+        Some(&self.peers.get(&node)?.record.report)
     }
 
     pub fn kernel_answered(&mut self, node: NodeId) {
@@ -227,6 +235,8 @@ impl PeerProtocol {
     }
 
     fn check_suspected_peers(&mut self, now: Instant) {
+        let pool_size = self.peers.len() as u32;
+        self.peers.values_mut().for_each(|peer| peer.schedule_confirmation(pool_size, now));
         let is_agentless = |peer: &Peer| peer.state == PeerState::Agentless;
         let agentless = self.peers_where(is_agentless).len() as u32;
         for id in self.peers_where(|peer| peer.is_suspected() || is_agentless(peer)) {

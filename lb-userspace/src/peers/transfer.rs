@@ -51,7 +51,7 @@ impl Assembly {
         }
         let bytes: Vec<u8> =
             std::mem::take(&mut self.pieces).into_iter().flatten().flatten().collect();
-        let record = postcard::from_bytes::<Record>(&bytes).ok().filter(|r| r.report.is_valid());
+        let record = postcard::from_bytes::<Record>(&bytes).ok();
         self.is_complete = record.is_some();
         record.ok_or(Rejection::Malformed).map(Some)
     }

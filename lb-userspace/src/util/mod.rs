@@ -2,6 +2,7 @@
 //! nothing about Services.
 
 pub mod disk;
+pub mod ip;
 pub mod memory;
 pub mod names;
 pub mod resolver;

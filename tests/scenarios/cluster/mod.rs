@@ -7,6 +7,7 @@ mod churn;
 mod crashes;
 mod differential;
 mod dns;
+mod kubeconfig;
 mod kubeedge;
 mod late_lists;
 mod locality;

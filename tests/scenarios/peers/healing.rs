@@ -15,7 +15,7 @@ use crate::{TARGET_PORT, VIP, tools};
 
 /// Runs `work` while each node sends requests to every Service on both paths. A request may fail,
 /// but a wrong pod must never answer it.
-fn without_wrong_answers(pool: &mut Pool, work: impl FnOnce(&mut Pool)) {
+pub fn without_wrong_answers(pool: &mut Pool, work: impl FnOnce(&mut Pool)) {
     let pods =
         Vec::from_iter(pool.members.iter().map(|m| m.node.pod(&format!("on-{}", m.node.name))));
     let unhooked = Vec::from_iter(pods.iter().map(|pod| pool.site.unhooked(pod)));

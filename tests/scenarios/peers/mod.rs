@@ -1,7 +1,10 @@
 //! Scenarios for a pool whose agents are peers. `cargo xtask bench peers` measures their timings.
 
 mod addresses;
+mod by_default;
+mod firewalls;
 mod healing;
+mod key_job;
 mod trust;
 
 use nearside_lab::Pool;

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, thread, time::Duration};
 
-use nearside_lab::{Cluster, at, eventually_with_backoff};
+use nearside_lab::{Cluster, Pool, at, eventually_with_backoff};
 use serde_json::Value;
 
 use super::{
@@ -13,6 +13,7 @@ use super::{
 };
 
 const NOTHING: [&str; 0] = [];
+const PEER_SECRET: &str = "/api/v1/namespaces/kube-system/secrets/nearside-peers";
 
 /// This is one long test because booting the cluster takes minutes.
 #[test]
@@ -49,9 +50,26 @@ fn install_where_no_service_works(cluster: &Cluster) {
     assert!(log.contains("pod addresses come from the runtime"), "{log}");
     assert!(!log.contains("forbidden"), "{log}");
     fits_its_request(cluster);
+    gets_its_peer_key(cluster);
+}
+
+/// Waits until the Job has made the key, and the agent listens for peers.
+fn gets_its_peer_key(cluster: &Cluster) {
+    eventually_with_backoff("the peers' Secret", || cluster.get(PEER_SECRET));
+    // The kubelet adds the file at its next sync of the pod. A changed annotation causes one now.
+    let pod = agent(cluster)["metadata"]["name"].take();
+    let pod = pod.as_str().unwrap();
+    cluster.kubectl(&format!("--namespace kube-system annotate --overwrite pod/{pod} sync=now"));
+    let port = format!(":{:04X} ", Pool::PORT);
+    eventually_with_backoff("the agent listen for peers", || {
+        let read = || fs::read_to_string("/proc/thread-self/net/udp6").unwrap();
+        let sockets = cluster.node.within(read);
+        sockets.contains(&port).then_some(()).ok_or(sockets)
+    });
 }
 
 fn update(cluster: &Cluster) {
+    let key = cluster.get(PEER_SECRET).unwrap()["data"].take();
     let lost = under_load(cluster, "updating", || {
         let before = agent(cluster);
         follow(cluster, INSTALL, "Changing a flag or the version");
@@ -70,6 +88,7 @@ fn update(cluster: &Cluster) {
         });
     });
     assert_eq!(lost, NOTHING);
+    assert_eq!(cluster.get(PEER_SECRET).unwrap()["data"], key);
 }
 
 fn disable_the_node(cluster: &Cluster) {
@@ -113,6 +132,10 @@ fn go_back(cluster: &Cluster) {
 fn use_the_plain_manifest(cluster: &Cluster) {
     follow(cluster, INSTALL, "Without Helm");
     assert!(Path::new("/sys/fs/bpf/nearside/links/connect4").exists());
+    gets_its_peer_key(cluster);
+    let key = cluster.get(PEER_SECRET).unwrap()["data"].take();
+    follow(cluster, INSTALL, "Without Helm");
+    assert_eq!(cluster.get(PEER_SECRET).unwrap()["data"], key);
     follow(cluster, INSTALL, "The plain manifest");
     wait_until_clean();
     leaves_no_object(cluster);
@@ -142,7 +165,8 @@ fn fits_its_request(cluster: &Cluster) {
 fn leaves_no_object(cluster: &Cluster) {
     let kinds =
         "pods,jobs,daemonsets,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings";
-    let ours = "--selector=app.kubernetes.io/name in (nearside,nearside-retire)";
+    let ours = "--selector=app.kubernetes.io/name in (nearside,nearside-retire,nearside-peer-key)";
+    assert!(cluster.get(PEER_SECRET).is_err());
     eventually_with_backoff("the objects go", || {
         let mut kubectl = cluster.command("kubectl");
         let left = nearside_lab::output(kubectl.args(["get", kinds, "-A", "-o", "name", ours]));

@@ -86,14 +86,8 @@ fn a_corrupted_record_decodes_to_a_valid_record_or_an_error() {
         part.bytes = mutated(&mut random, &part.bytes);
         let outcome = Assembly::default().add(part);
         outcomes[usize::from(outcome.is_ok())] += 1;
-        assert!(
-            outcome.into_iter().flatten().all(|record| record
-                .report
-                .pods
-                .values()
-                .flatten()
-                .all(|ip| !ip.is_loopback()))
-        );
+        let mut records = outcome.into_iter().flatten();
+        assert!(records.all(|record| record.report.pod_ips().all(|ip| !ip.is_loopback())));
         membership.receive(&bytes(&mut random, 60));
     }
     assert!(outcomes.iter().all(|&count| count > 100), "{outcomes:?}");

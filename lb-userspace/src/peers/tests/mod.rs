@@ -164,3 +164,22 @@ fn keys_rotate_node_by_node_with_no_message_lost() {
     }
     assert!((0..3).all(|node| network.protocol(node).rejections.is_empty()));
 }
+
+#[test]
+fn two_nodes_with_a_firewall_between_them_stop_trusting_each_others_records() {
+    for (seed, size) in (0..6).zip([2, 3, 6].into_iter().cycle()) {
+        let mut network = Network::settled(size, seed);
+        network.blocked = if seed < 3 { vec![(0, 1)] } else { vec![(0, 1), (1, 0)] };
+        network.run_checking(20 * SECOND, |network| {
+            assert!(
+                network.state(0, 1) != PeerState::Dead && network.state(1, 0) != PeerState::Dead
+            );
+            assert!((2..size).all(|other| network.state(other, 0) == PeerState::Alive));
+        });
+        let states = [network.state(0, 1), network.state(1, 0)];
+        assert_eq!(states, [PeerState::Agentless; 2], "seed {seed}");
+        network.blocked.clear();
+        network.run(5 * SECOND);
+        assert!(network.is_fully_connected(), "seed {seed}");
+    }
+}

@@ -44,6 +44,8 @@ pub struct Network {
     random: fastrand::Rng,
     pub now: Instant,
     pub loss_percent: u8,
+    /// The senders and receivers between which a firewall drops datagrams.
+    pub blocked: Vec<(usize, usize)>,
     pub bytes_sent: usize,
     /// Every datagram that node 0 has received, with its sender.
     pub recording: Vec<(usize, Vec<u8>)>,
@@ -60,6 +62,7 @@ impl Network {
             random,
             now: Instant::now(),
             loss_percent,
+            blocked: Vec::new(),
             bytes_sent,
             recording,
         };
@@ -157,6 +160,7 @@ impl Network {
                 Action::TcpProbe(..) => {}
                 Action::Send(_, datagram) => {
                     self.bytes_sent += HEADER_BYTES + datagram.len();
+                    let arrives = arrives && !self.blocked.contains(&(node, to));
                     if let Some(receiver) = self.agents[to].as_mut().filter(|_| arrives) {
                         receiver.protocol.receive(ip(node), &datagram);
                         self.recording.extend((to == 0).then_some((node, datagram)));

@@ -1,73 +1,96 @@
-//! The HTTP client for the API server: its credentials, its connections and its timeouts.
+//! The HTTP client for the API server: its credentials and its timeouts.
 
-use std::{
-    io,
-    path::Path,
-    sync::{
-        Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{fs, path::Path, sync::Arc, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use http::{HeaderValue, Request, Response, StatusCode, Uri, header::USER_AGENT};
 use hyper_util::{
     client::legacy,
-    rt::{TokioExecutor, TokioIo, TokioTimer},
+    rt::{TokioExecutor, TokioTimer},
 };
+use jiff::Timestamp;
 use kube::{
     Config,
     client::{Body, ConfigExt},
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{AuthInfo, KubeConfigOptions, Kubeconfig},
 };
-use socket2::SockRef;
-use tokio::net::{TcpSocket, TcpStream, lookup_host};
+use tokio::{sync::Mutex, task::spawn_blocking, time::Instant};
 use tower::{BoxError, ServiceBuilder};
 
-use super::ApiError;
+use super::{ApiError, connector::Connector, exec_plugin};
 
 /// How long to wait for a response's headers, and then for each further piece of a list. It is
 /// longer than the 15 s for which a busy API server may queue a request.
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(20);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long an unused connection is kept. That is enough for the next watch to reuse the connection
 /// of the last, and a connection that is kept longer may have been dropped by the network
 /// unnoticed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a failure to load the credentials answers for further requests. Without it, each watch
+/// in turn would wait for a plugin that hangs.
+const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+/// Credentials are kept for at least this long, since a node with a wrong clock may take every
+/// fresh token for an expired one.
+const MIN_LIFETIME: Duration = Duration::from_secs(60);
 
+/// A client with loaded credentials, and the time at which those expire.
+type Loaded = (kube::Client, Option<Timestamp>);
+
+/// The credentials are loaded by the first request that needs them. If they are unavailable, only
+/// that request fails, and the agent goes on serving and retrying as it does on any other outage.
 #[derive(Clone)]
 pub struct Client {
-    current: Arc<Mutex<kube::Client>>,
-    was_unauthorized: Arc<AtomicBool>,
-    build: Arc<dyn Fn() -> anyhow::Result<kube::Client> + Send + Sync>,
+    session: Arc<Mutex<Option<Session>>>,
+    load: Arc<dyn Fn() -> anyhow::Result<Loaded> + Send + Sync>,
+}
+
+/// The outcome of loading the credentials.
+struct Session {
+    client: Result<kube::Client, String>,
+    ends_at: Option<Instant>,
 }
 
 impl Client {
-    pub(super) fn new(
-        build: impl Fn() -> anyhow::Result<kube::Client> + Send + Sync + 'static,
-    ) -> anyhow::Result<Self> {
-        let current = Arc::new(Mutex::new(build()?));
-        Ok(Self { current, was_unauthorized: Arc::default(), build: Arc::new(build) })
+    /// `load` may block.
+    pub(super) fn new(load: impl Fn() -> anyhow::Result<Loaded> + Send + Sync + 'static) -> Self {
+        Self { session: Arc::default(), load: Arc::new(load) }
     }
 
-    /// Sends a request. After a 401 response, the next request reads the credentials again, because
+    /// Sends a request. After a 401 response, the next request loads the credentials again, because
     /// kube would otherwise keep a stale token for up to a minute.
     pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<Body>, ApiError> {
-        let current = || self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.was_unauthorized.swap(false, Ordering::Relaxed) {
-            match (self.build)() {
-                Ok(renewed) => *current() = renewed,
-                Err(error) => tracing::warn!("cannot read the credentials again: {error}"),
-            }
-        }
-        let client = current().clone();
+        let client = self.current().await.map_err(ApiError::Connection)?;
         let response = tokio::time::timeout(RESPONSE_TIMEOUT, client.send(request)).await;
         let response = response.map_err(|_| ApiError::Timeout)?.map_err(ApiError::connection)?;
-        self.was_unauthorized
-            .fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
+        // If the lock is taken, another request is loading the credentials already.
+        if response.status() == StatusCode::UNAUTHORIZED
+            && let Ok(mut session) = self.session.try_lock()
+        {
+            *session = None;
+        }
         Ok(response)
     }
+
+    async fn current(&self) -> Result<kube::Client, String> {
+        let mut session = self.session.lock().await;
+        session.take_if(|session| session.ends_at.is_some_and(|end| end <= Instant::now()));
+        if let Some(session) = &*session {
+            return session.client.clone();
+        }
+        let load = self.load.clone();
+        let loaded = spawn_blocking(move || load()).await.unwrap_or_else(|error| Err(error.into()));
+        let (client, lifetime) = match loaded {
+            Ok((client, expiry)) => (Ok(client), expiry.map(lifetime_until)),
+            Err(error) => (Err(format!("no credentials: {error:#}")), Some(RELOAD_INTERVAL)),
+        };
+        let ends_at = lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime));
+        session.insert(Session { client, ends_at }).client.clone()
+    }
+}
+
+fn lifetime_until(expiry: Timestamp) -> Duration {
+    let left = Duration::try_from(expiry.duration_since(Timestamp::now()));
+    left.unwrap_or_default().max(MIN_LIFETIME)
 }
 
 /// Reads the kubeconfig if one is given, and otherwise the pod's service account. If `api_server`
@@ -80,7 +103,13 @@ pub async fn configure(
         Some(path) => {
             let read = async {
                 let kubeconfig = Kubeconfig::read_from(path)?;
-                Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await
+                let has_proxy = names_a_proxy(&kubeconfig);
+                let options = KubeConfigOptions::default();
+                let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await?;
+                // kube falls back to HTTPS_PROXY and ignores NO_PROXY. Nodes often have that
+                // variable for pulling images, from a proxy that cannot reach the API server.
+                config.proxy_url.take_if(|_| !has_proxy);
+                anyhow::Ok(config)
             };
             read.await.with_context(|| format!("cannot use the kubeconfig {}", path.display()))?
         }
@@ -98,16 +127,49 @@ pub async fn configure(
     Ok(config)
 }
 
-/// Builds a client like kube's own, except that its sockets get `priority` as their `SO_PRIORITY`.
-pub fn client(config: &Config, priority: Option<u32>) -> anyhow::Result<Client> {
-    let config = config.clone();
-    Client::new(move || build(&config, priority))
+fn names_a_proxy(kubeconfig: &Kubeconfig) -> bool {
+    let proxy_url = || {
+        let current = kubeconfig.current_context.as_ref()?;
+        let context = kubeconfig.contexts.iter().find(|context| context.name == *current)?;
+        let name = &context.context.as_ref()?.cluster;
+        let cluster = kubeconfig.clusters.iter().find(|cluster| cluster.name == *name)?;
+        cluster.cluster.as_ref()?.proxy_url.as_ref()
+    };
+    proxy_url().is_some_and(|url| !url.is_empty())
 }
 
-fn build(config: &Config, priority: Option<u32>) -> anyhow::Result<kube::Client> {
-    let connector = tower::service_fn(move |url: Uri| {
-        Box::pin(async move { connect(&url, priority).await.map(TokioIo::new) })
-    });
+/// Builds a client like kube's own, except that its sockets get `priority` as their `SO_PRIORITY`.
+pub fn client(config: &Config, priority: Option<u32>) -> anyhow::Result<Client> {
+    let (config, connector) =
+        (config.clone(), Connector::new(config.proxy_url.as_ref(), priority)?);
+    Ok(Client::new(move || {
+        let mut config = config.clone();
+        let expiry = exec_plugin::resolve(&mut config.auth_info)?;
+        check_token(&mut config.auth_info)?;
+        // kube's errors repeat their causes in their own text, so the causes are dropped.
+        let client =
+            build(&config, connector.clone()).map_err(|error| anyhow::anyhow!("{error}"))?;
+        Ok((client, expiry))
+    }))
+}
+
+/// Makes up for two differences from client-go. kube does not trim a token file, and it panics on
+/// a token that cannot be sent in a header.
+fn check_token(user: &mut AuthInfo) -> anyhow::Result<()> {
+    if let (None, Some(file)) = (&user.token, &user.token_file)
+        && let Ok(token) = fs::read_to_string(file)
+        && token != token.trim()
+    {
+        user.token = Some(token.trim().into());
+    }
+    let user = serde_json::to_value(&*user)?;
+    let is_valid = HeaderValue::from_str(user["token"].as_str().unwrap_or_default()).is_ok();
+    ensure!(is_valid, "the token has a line break or another control character");
+    Ok(())
+}
+
+fn build(config: &Config, connector: Connector) -> kube::Result<kube::Client> {
+    let connector = tower::service_fn(move |url: Uri| Box::pin(connector.clone().connect(url)));
     let connector = config.rustls_https_connector_with_connector(connector)?;
     let connections = legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
@@ -120,22 +182,4 @@ fn build(config: &Config, priority: Option<u32>) -> anyhow::Result<kube::Client>
         .map_err(BoxError::from)
         .service(connections);
     Ok(kube::Client::new(service, "default"))
-}
-
-async fn connect(url: &Uri, priority: Option<u32>) -> io::Result<TcpStream> {
-    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
-    let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
-    let mut outcome = Err(io::Error::other(format!("{host} has no address")));
-    for address in lookup_host((host, port)).await? {
-        let attempt = async {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            priority.map_or(Ok(()), |priority| SockRef::from(&socket).set_priority(priority))?;
-            tokio::time::timeout(CONNECT_TIMEOUT, socket.connect(address)).await?
-        };
-        outcome = attempt.await;
-        if outcome.is_ok() {
-            break;
-        }
-    }
-    outcome
 }

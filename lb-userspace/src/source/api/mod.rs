@@ -8,8 +8,10 @@
 
 mod backoff;
 mod client;
+mod connector;
 mod error;
 mod events;
+mod exec_plugin;
 mod imports;
 mod nodes;
 mod object;
@@ -36,14 +38,14 @@ use futures::{
 };
 use imports::Imports;
 use nodes::{Nodes, Selector};
-pub use object::{get, patch};
+pub use object::{apply, get, patch};
 use request::Query;
 pub use scope::Scope;
 use tokio::time::{Instant, timeout_at};
 use watch::{Event, SyncedAt};
 
 use super::{Update, Updates, decode::Decoded};
-use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Tier};
+use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object};
 
 /// How long changes are held back while the Nodes of a new tier are listed, since that tier would
 /// look empty until then. The first plan waits for ServiceImports for the same time.
@@ -115,7 +117,7 @@ impl ApiSource {
     pub fn new(client: Client, scope: Scope) -> Self {
         let mut nodes = Nodes::new(scope.topology.clone());
         nodes.add_tiers(scope.default_locality.tiers());
-        nodes.add_tiers(scope.has_peers.then_some(Tier::NodeGroup).as_slice());
+        scope.peers.into_iter().for_each(|choice| nodes.add_peers(choice));
         Self {
             client,
             scope,
@@ -306,7 +308,13 @@ impl ApiSource {
                 (Some(label.clone()), Some(format!("metadata.name!={own}")), None)
             }
         };
-        let query = Query::new(self.client.clone(), watched.kind(), labels, fields);
+        let mut query = Query::new(self.client.clone(), watched.kind(), labels, fields);
+        if let Watched::Nodes(selector) = &watched
+            && let Some(limit) = self.nodes.limit_of(selector)
+        {
+            // One more Node is enough to show that there are too many.
+            query.page_size = limit as u32 + 1;
+        }
         let (events, abort) = abortable(watch::watch(query, sentinel));
         let watch = WatchHandle { abort, listed: HashSet::new(), synced_at: None };
         self.watches.insert(watched.clone(), watch);

@@ -6,9 +6,18 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
-use crate::cluster::{Change, Kind, Name, Node, Object, Tier, Topology};
+use tokio::time::Instant;
+
+use crate::{
+    cluster::{Change, Kind, Name, Node, Object, Tier, Topology},
+    peers::{MAX_NEARBY_PEERS, PeersWithoutPool},
+};
+
+/// How long to wait before counting the Nodes without a pool again, after finding too many.
+const RECOUNT_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Selector {
@@ -23,6 +32,9 @@ pub struct Nodes {
     /// Every tier that a Service or a flag has used. A tier that falls out of use stays until the
     /// agent restarts.
     tiers: BTreeSet<Tier>,
+    /// The time from which the other Nodes without a pool are watched as possible peers, for as
+    /// long as they are few. It is `None` unless the peers are [`PeersWithoutPool::Nearby`].
+    nearby_peers_from: Option<Instant>,
     /// The Nodes that each watch has reported. They are kept apart because a Node can match several
     /// selectors, and the watches report in any order.
     views: BTreeMap<Selector, HashMap<Name, Arc<Node>>>,
@@ -30,7 +42,12 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn new(topology: Topology) -> Self {
-        Self { topology, tiers: BTreeSet::from([Tier::Pool]), views: BTreeMap::new() }
+        Self {
+            topology,
+            tiers: BTreeSet::from([Tier::Pool]),
+            nearby_peers_from: None,
+            views: BTreeMap::new(),
+        }
     }
 
     pub fn add_tiers(&mut self, tiers: &[Tier]) {
@@ -38,23 +55,53 @@ impl Nodes {
         self.tiers.extend(known.cloned());
     }
 
+    pub fn add_peers(&mut self, choice: PeersWithoutPool) {
+        match choice {
+            PeersWithoutPool::All => self.add_tiers(&[Tier::NodeGroup]),
+            PeersWithoutPool::Nearby => self.nearby_peers_from = Some(Instant::now()),
+        }
+    }
+
+    fn own(&self) -> Option<&Arc<Node>> {
+        self.views.get(&Selector::Own)?.get(&self.topology.node)
+    }
+
+    /// The selector of the Nodes without a pool, if only the search for nearby peers needs them.
+    fn nearby_peers(&self) -> Option<Selector> {
+        self.nearby_peers_from.filter(|&from| from <= Instant::now())?;
+        let own = self.own().filter(|own| self.topology.pool_of(own).is_none())?;
+        let label = self.topology.selectors(&Tier::NodeGroup, own).pop()?;
+        (!self.tiers.contains(&Tier::NodeGroup)).then_some(Selector::Label(label))
+    }
+
+    /// The number of Nodes beyond which this watch is given up.
+    pub fn limit_of(&self, selector: &Selector) -> Option<usize> {
+        (self.nearby_peers().as_ref() == Some(selector)).then_some(MAX_NEARBY_PEERS)
+    }
+
     pub fn selectors(&self) -> BTreeSet<Selector> {
-        let own = self.views.get(&Selector::Own).and_then(|view| view.get(&self.topology.node));
-        let labels = own.into_iter().flat_map(|own| {
+        let labels = self.own().into_iter().flat_map(|own| {
             self.tiers.iter().flat_map(move |tier| self.topology.selectors(tier, own))
         });
-        labels.map(Selector::Label).chain([Selector::Own]).collect()
+        labels.map(Selector::Label).chain([Selector::Own]).chain(self.nearby_peers()).collect()
     }
 
     /// Applies one watch's change, and returns the resulting changes to the union of all watches. A
     /// Node is removed only when no watch has it any more.
     pub fn merge(&mut self, selector: &Selector, change: Change) -> Vec<Change> {
+        let limit = self.limit_of(selector);
         let view = self.views.entry(selector.clone()).or_default();
         let mut removed = Vec::new();
         match change {
             Change::Put(object) => {
                 if let Object::Node(node) = &object {
                     view.insert(node.name.clone(), node.clone());
+                }
+                if let Some(limit) = limit.filter(|&limit| view.len() > limit) {
+                    tracing::info!(
+                        "over {limit} other Nodes have no pool, so this node has no peers"
+                    );
+                    self.nearby_peers_from = Some(Instant::now() + RECOUNT_INTERVAL);
                 }
                 return vec![Change::Put(object)];
             }
@@ -117,6 +164,23 @@ mod tests {
 
         nodes.add_tiers(&[Tier::Label("x/rack".into()), Tier::Label("x/absent".into()), Tier::Any]);
         assert_eq!(nodes.selectors(), pool.into_iter().chain([label("x/Rack=7")]).collect());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn nodes_without_a_pool_are_watched_for_nearby_peers_only_while_they_are_few() {
+        let (mut nodes, unpooled) = (nodes(), label("!a/p,!b/p"));
+        nodes.add_peers(PeersWithoutPool::Nearby);
+        nodes.merge(&Selector::Own, Change::Put(node("here", &[])));
+        for number in 0..=MAX_NEARBY_PEERS {
+            assert!(nodes.selectors().contains(&unpooled));
+            nodes.merge(&unpooled, Change::Put(node(&format!("n{number}"), &[])));
+        }
+        assert_eq!(nodes.selectors(), [Selector::Own].into());
+        tokio::time::advance(RECOUNT_INTERVAL).await;
+        assert!(nodes.selectors().contains(&unpooled));
+
+        nodes.add_tiers(&[Tier::NodeGroup]);
+        assert_eq!(nodes.limit_of(&unpooled), None, "a Service needs them all");
     }
 
     #[test]

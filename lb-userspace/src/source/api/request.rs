@@ -36,6 +36,7 @@ pub struct Query {
     pub kind: Kind,
     labels: Option<String>,
     fields: Option<String>,
+    pub page_size: u32,
     accept: &'static str,
     /// The index, in [`Kind::api_versions`], of the API version to request.
     api_version: usize,
@@ -47,7 +48,16 @@ pub struct Query {
 impl Query {
     pub fn new(client: Client, kind: Kind, labels: Option<String>, fields: Option<String>) -> Self {
         let accept = "application/vnd.kubernetes.protobuf,application/json";
-        Self { client, kind, labels, fields, accept, api_version: 0, from_api_server: true }
+        Self {
+            client,
+            kind,
+            labels,
+            fields,
+            page_size: PAGE_SIZE,
+            accept,
+            api_version: 0,
+            from_api_server: true,
+        }
     }
 
     /// Fetches one page of the list. After a 404, it tries the kind's other API versions.
@@ -56,7 +66,7 @@ impl Query {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
             continue_token,
-            ..ListParams::default().limit(PAGE_SIZE)
+            ..ListParams::default().limit(self.page_size)
         };
         let versions = self.kind.api_versions().len();
         for _ in 1..versions {

@@ -5,15 +5,15 @@ use std::{net::SocketAddr, sync::Arc};
 
 use crate::{
     cluster::{API_SERVICE, Endpoint, Locality, Object, Topology, Unserved},
+    peers::PeersWithoutPool,
     source::decode::Decoded,
 };
 
 pub struct Scope {
     pub topology: Topology,
     pub default_locality: Locality,
-    /// Whether peers are on. The agent then watches its pool's Nodes, or all Nodes without a pool
-    /// if its own has none.
-    pub has_peers: bool,
+    /// Which Nodes to watch as peers if this one has no pool. It is `None` with peers off.
+    pub peers: Option<PeersWithoutPool>,
     /// The namespaces whose headless Services are kept. All other headless Services are dropped.
     pub headless_namespaces: Vec<String>,
     /// The address that replaces the endpoints of `default/kubernetes`.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::Problems;
 use crate::{
     cluster::{Kind, Name, Port},
-    util::names::object_name,
+    util::{ip::is_routable_unicast, names::object_name},
 };
 
 /// Returns the name under which the cluster state keeps the object, which includes the namespace if
@@ -57,11 +57,7 @@ pub fn one_of<T: Copy>(text: Option<&str>, choices: &[(&str, T)]) -> Result<T, S
 /// Parses an address that traffic can be sent to from any network namespace.
 pub fn unicast_ip(text: &str) -> Result<IpAddr, String> {
     let ip = any_ip(text)?;
-    let is_link_only = match ip {
-        IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast(),
-        IpAddr::V6(ip) => ip.is_unicast_link_local(),
-    };
-    if is_link_only || ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() {
+    if !is_routable_unicast(ip) {
         return Err(format!("{ip} is a loopback, link-local, multicast or unspecified address"));
     }
     Ok(ip)

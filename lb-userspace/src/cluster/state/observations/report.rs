@@ -10,7 +10,10 @@ use lb_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
 use super::{Observed, Pods, address_in};
-use crate::cluster::{Endpoint, PodId, State};
+use crate::{
+    cluster::{Endpoint, PodId, State},
+    util::ip::is_routable_unicast,
+};
 
 /// A node's report. Its fields are sent in this order, so they are part of the peers' protocol.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -24,8 +27,9 @@ pub struct PodReport {
 }
 
 impl PodReport {
-    pub fn is_valid(&self) -> bool {
-        self.pods.values().flatten().all(|&ip| usable(ip) == Some(ip))
+    /// The first usable address of each pod that has one.
+    pub fn pod_ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.pods.values().filter_map(|ips| routable(ips).next())
     }
 
     /// `None` if the report says nothing about the endpoint.
@@ -33,10 +37,7 @@ impl PodReport {
         let is_held_by_another_pod =
             || pod != PodId::UNKNOWN && self.pods.values().flatten().any(|&ip| ip == endpoint.ip);
         match self.pods.get(&pod) {
-            Some(ips) => Some(match address_in(ips, endpoint) {
-                Observed::At(ip) if is_link_local(ip) => Observed::Gone,
-                observed => observed,
-            }),
+            Some(ips) => Some(address_in(&Vec::from_iter(routable(ips)), endpoint)),
             None => {
                 (self.excludes_unlisted_pods || is_held_by_another_pod()).then_some(Observed::Gone)
             }
@@ -72,7 +73,7 @@ impl State {
             }
             None => self.overridden_pods(),
         };
-        pods.values_mut().for_each(|ips| *ips = ips.iter().copied().filter_map(usable).collect());
+        pods.values_mut().for_each(|ips| *ips = routable(ips).collect());
         // Peers ignore the ejections of endpoints that are not on this node, so those are left out.
         let own = self.node(self.own_node().as_str());
         let is_local = |ip| {
@@ -119,19 +120,10 @@ impl State {
     }
 }
 
-/// Filters out addresses that no pod has. A loopback one would lead a peer's clients to that peer.
-fn usable(ip: IpAddr) -> Option<IpAddr> {
-    Some(ip.to_canonical())
-        .filter(|ip| !ip.is_loopback() && !ip.is_unspecified() && !ip.is_multicast())
-}
-
-/// Kubernetes allows no such address in an EndpointSlice, since a cloud's metadata service has one.
-/// A peer must not be able to send this node's clients there either.
-fn is_link_local(ip: IpAddr) -> bool {
-    match ip {
-        IpAddr::V4(ip) => ip.is_link_local(),
-        IpAddr::V6(ip) => ip.is_unicast_link_local(),
-    }
+/// The addresses that a pod's clients may be sent to. A received report is filtered too, because a
+/// peer can claim any address, and 0.1.0 includes its pods' link-local ones.
+fn routable(ips: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
+    ips.iter().map(IpAddr::to_canonical).filter(|&ip| is_routable_unicast(ip))
 }
 
 fn key(probed: &Address) -> Option<(SocketAddr, Protocol)> {

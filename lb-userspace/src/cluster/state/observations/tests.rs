@@ -130,21 +130,26 @@ fn an_inherited_set_keeps_an_overridden_address_while_its_pod_is_there() {
 #[test]
 fn a_report_leaves_out_addresses_that_its_receivers_would_refuse() {
     let mut state = State::new("here".into(), None);
-    let ips = ["127.0.0.1", "::ffff:10.244.0.1"].map(|ip| ip.parse().unwrap());
+    let ips = ["127.0.0.1", "fe80::1", "::ffff:10.244.0.1"].map(|ip| ip.parse().unwrap());
     state
         .note(Observation::Pods(Some([(PodId::of("a"), ips.into())].into())), &mut BTreeSet::new());
-    assert!(state.report().is_valid());
     assert_eq!(*state.report().pods[&PodId::of("a")], [ip(1)]);
 }
 
 #[test]
-fn a_peer_cannot_move_its_pod_to_a_link_local_address() {
-    for addresses in [["10.244.0.1", "169.254.1.1"], ["fd00::1", "fe80::1"]] {
-        let [listed, claimed] = addresses.map(|ip| ip.parse().unwrap());
+fn a_peers_pod_is_used_at_its_first_routable_address_or_not_at_all() {
+    let parse = |ip: &str| ip.parse::<IpAddr>().unwrap();
+    for (listed, claimed, used) in [
+        ("10.244.0.1", "169.254.1.1 255.255.255.255 127.0.0.1 0.0.0.0 224.0.0.1", None),
+        ("fd00::1", "fe80::1 ::1 :: ff02::1 ::ffff:127.0.0.1 ::ffff:10.244.0.5", None),
+        ("fd00::1", "fe80::1 fd00::5", Some("fd00::5")),
+        ("10.244.0.1", "169.254.1.1 fd00::5 10.244.0.5", Some("10.244.0.5")),
+    ] {
         let mut state = State::new("here".into(), None);
-        let pods = [(PodId::of("a"), [claimed].into())].into();
+        let pods = [(PodId::of("a"), claimed.split(' ').map(parse).collect())].into();
         let report = PeerReport::Received(PodReport { pods, ..PodReport::default() }.into());
         state.note(Observation::Peers(vec![("n1".into(), Some(report))]), &mut BTreeSet::new());
-        assert_eq!(state.address_of(&endpoint(listed, Some(PodId::of("a")), "n1")), None);
+        let endpoint = endpoint(parse(listed), Some(PodId::of("a")), "n1");
+        assert_eq!(state.address_of(&endpoint), used.map(parse), "{claimed}");
     }
 }

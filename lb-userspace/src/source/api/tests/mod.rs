@@ -60,16 +60,16 @@ async fn run(
     });
     let client = Client::new(move || {
         let serve = serve.clone();
-        Ok(kube::Client::new(tower::service_fn(move |request| serve(request)), "default"))
+        Ok((kube::Client::new(tower::service_fn(move |request| serve(request)), "default"), None))
     });
     let scope = Scope {
         topology: Topology { node: "here".into(), cluster: None, pool_labels: vec!["pool".into()] },
         default_locality: "any".parse().unwrap(),
-        has_peers: false,
+        peers: None,
         headless_namespaces: Vec::new(),
         kubernetes_backend: None,
     };
-    let source = ApiSource::new(client.unwrap(), scope);
+    let source = ApiSource::new(client, scope);
     let (sender, mut updates) = mpsc::channel(16);
     tokio::spawn(source.run(sender));
     while let Ok(update) = timeout_at(started + length, updates.recv()).await {

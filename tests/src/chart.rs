@@ -1,0 +1,51 @@
+//! The chart and the plain manifest, for scenarios that have an API server but no kubelet.
+
+use std::{path::Path, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{ApiServer, Site, nearside, objects_in};
+
+pub struct Chart;
+
+impl Chart {
+    pub const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
+
+    /// The objects of the plain manifest, with the lab's API server filled in.
+    pub fn manifest() -> Vec<Value> {
+        let objects = json!(objects_in(&Path::new(Self::FOLDER).with_file_name("nearside.yaml")));
+        let text = objects.to_string().replace("https://api-server.invalid", ApiServer::URL);
+        serde_json::from_str(&text).unwrap()
+    }
+}
+
+/// Gives `command` the arguments and the literal variables of a workload's container.
+pub fn container_command(workload: &Value, mut command: Command) -> Command {
+    let container = &workload["spec"]["template"]["spec"]["containers"][0];
+    let list = |field| container[field].as_array().into_iter().flatten();
+    let variables =
+        list("env").filter_map(|entry| entry["name"].as_str().zip(entry["value"].as_str()));
+    command.args(list("args").map(|word| word.as_str().unwrap())).envs(variables);
+    command
+}
+
+impl Site {
+    /// Returns a token of the service account that a workload's pods run under.
+    fn token_of(&self, workload: &Value) -> String {
+        let account = workload["spec"]["template"]["spec"]["serviceAccountName"].as_str().unwrap();
+        let route = format!("/api/v1/namespaces/kube-system/serviceaccounts/{account}/token");
+        let request = json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest" });
+        let granted = self.api_server().request("POST", &route, request.to_string()).unwrap();
+        serde_json::from_str::<Value>(&granted).unwrap()["status"]["token"].as_str().unwrap().into()
+    }
+
+    /// Returns the command of a Job's pod, with the rights of the pod's service account.
+    pub fn job_command(&self, job: &Value) -> Command {
+        let token = self.token_of(job);
+        let kubeconfig =
+            self.api_server().kubeconfig_with("job", |_, user| user["token"] = token.into());
+        let mut command = container_command(job, self.switch.command(nearside()));
+        command.env("NEARSIDE_KUBECONFIG", kubeconfig);
+        command
+    }
+}
