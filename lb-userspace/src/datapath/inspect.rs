@@ -23,6 +23,9 @@ use super::{
     sys::each,
 };
 
+/// A frontend's entry, and the active backends of its set.
+type WithBackends = (Frontend, Rc<[Address]>);
+
 pub struct Inspector {
     frontends: MapData,
     shortcuts: MapData,
@@ -82,7 +85,7 @@ impl Inspector {
     }
 
     /// Returns each frontend with the active backends of its set.
-    pub fn frontends(&self) -> io::Result<BTreeMap<Address, (Frontend, Rc<[Address]>)>> {
+    pub fn frontends(&self) -> io::Result<BTreeMap<Address, WithBackends>> {
         // The frontends are read first. Each set was written before its frontend pointed at it, and
         // stays for a while after it is replaced, so it is still there when the backends are read.
         let (mut frontends, mut sets) = (Vec::new(), HashMap::<SetId, (u32, Vec<_>)>::new());

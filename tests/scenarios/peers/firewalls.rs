@@ -42,10 +42,10 @@ fn a_firewall_or_another_key_takes_no_working_pod_out_of_use() {
         give_key(&pool.members[1], Pool::KEY);
         pool.wait_for_peers();
         serves_all(&pool);
-        let written = pool.members[0].node.generations();
+        let written = pool.members[0].node.set_ids();
         obstruct(&mut pool);
         serves_all(&pool);
-        assert_eq!(pool.members[0].node.generations(), written);
+        assert_eq!(pool.members[0].node.set_ids(), written);
     };
     for chains in [&["input"][..], &["output"], &["input", "output"]] {
         goes_unnoticed(&|pool| {

@@ -7,7 +7,7 @@ mod report;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     net::{IpAddr, Ipv6Addr},
 };
 
@@ -103,7 +103,9 @@ impl State {
             }
             Observation::PodIpOverrides(pod_ip_overrides) => {
                 observations.pod_ip_overrides = pod_ip_overrides;
-                return self.mark_endpoints(|e| e.pod.is_some() && self.is_overridden(e), dirty);
+                let is_hit = |e: &Endpoint| e.pod.is_some() && self.is_overridden(e);
+                let slices = self.observed_slices().filter(|s| s.endpoints.iter().any(is_hit));
+                return self.mark_slices(slices, dirty);
             }
             Observation::Peers(reports) => {
                 let names: BTreeSet<_> = reports.iter().map(|(name, _)| name.clone()).collect();
@@ -136,6 +138,13 @@ impl State {
             let ip = Some(probed.ip_addr());
             self.mark_endpoints(|endpoint| self.address_of(endpoint) == ip, dirty);
         }
+    }
+
+    /// The slices that have an endpoint on this node or on a peer, each listed once.
+    fn observed_slices(&self) -> impl Iterator<Item = &Slice> {
+        let nodes = self.observations.peers.keys().chain([self.own_node()]);
+        let mut seen = HashSet::new();
+        nodes.flat_map(|node| self.slices_on(node.as_str())).filter(move |&s| seen.insert(&s.name))
     }
 
     fn mark_local_pods(&self, dirty: &mut BTreeSet<Address>) {
@@ -209,11 +218,11 @@ impl State {
         }
     }
 
-    /// Works the overrides out from the current observations, by reading every slice. Returns all
-    /// of them, and then as many as can be stored for the next agent.
+    /// Works the overrides out from the current observations. Returns all of them, and then as many
+    /// as can be stored for the next agent.
     pub fn pod_ip_overrides(&self) -> (PodIpOverrides, PodIpOverrides) {
         let (mut local, mut remote) = (PodIpOverrides::new(), Vec::new());
-        for (_, endpoint) in self.endpoints() {
+        for endpoint in self.observed_slices().flat_map(|slice| &slice.endpoints) {
             let Some((pod, observed)) = endpoint.pod.zip(self.observed_ip(endpoint)) else {
                 continue;
             };
