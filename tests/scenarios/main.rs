@@ -6,6 +6,7 @@ mod health;
 mod host_names;
 mod lifecycle;
 mod limits;
+mod nodes;
 mod packet;
 mod peers;
 mod reboot;

@@ -14,7 +14,10 @@ const MAP_LOOKUP: u32 = 1;
 const MAP_UPDATE: u32 = 2;
 const PROGRAM_LOAD: u32 = 5;
 const PIN: u32 = 6;
-const LINK_CREATE: u32 = 28;
+const ATTACH: u32 = 8;
+const DETACH: u32 = 9;
+const QUERY: u32 = 16;
+pub const LINK_CREATE: u32 = 28;
 const ARRAY: u32 = 2;
 /// The type of a program for TC.
 pub const CLASSIFIER: u32 = 3;
@@ -74,9 +77,16 @@ pub fn without_memlock_limit<T>(work: impl FnOnce() -> T) -> T {
 }
 
 pub fn load(kind: u32, hook: u32, instructions: &[Instruction]) -> OwnedFd {
+    load_as("", kind, hook, instructions)
+}
+
+pub fn load_as(name: &str, kind: u32, hook: u32, instructions: &[Instruction]) -> OwnedFd {
     let ([a, b], [c, d]) = (halves(instructions.as_ptr()), halves(c"MIT".as_ptr()));
     let mut attribute = [0; 18];
     attribute[..6].copy_from_slice(&[kind, instructions.len() as u32, a, b, c, d]);
+    let name = format!("{name:\0<16}");
+    let words = name.as_bytes().as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word));
+    attribute[12..16].copy_from_slice(&Vec::from_iter(words));
     attribute[17] = hook;
     create(PROGRAM_LOAD, &attribute).unwrap()
 }
@@ -84,6 +94,18 @@ pub fn load(kind: u32, hook: u32, instructions: &[Instruction]) -> OwnedFd {
 /// Attaches a program with a BPF link. `target` is a cgroup's descriptor or a device's index.
 pub fn link(program: &OwnedFd, target: u32, hook: u32) -> io::Result<OwnedFd> {
     create(LINK_CREATE, &[number(program), target, hook])
+}
+
+/// Attaches a program to a cgroup without a link and without sharing the hook, or detaches it.
+pub fn set_attached(program: &OwnedFd, cgroup: u32, hook: u32, is_attached: bool) {
+    bpf(if is_attached { ATTACH } else { DETACH }, &[cgroup, number(program), hook]).unwrap();
+}
+
+/// Counts the programs on a hook. `target` is a cgroup's descriptor or a device's index.
+pub fn count_programs(target: u32, hook: u32) -> io::Result<usize> {
+    let mut attribute = [0; 16];
+    attribute[..2].copy_from_slice(&[target, hook]);
+    call(QUERY, attribute.as_mut_ptr(), attribute.len()).map(|_| attribute[6] as usize)
 }
 
 /// Attaches a program to a device, and returns the TCX link. On a kernel without TCX it pins the
@@ -103,13 +125,25 @@ pub fn attach_to_tc(
     let path = format!("{}\0", pin.display());
     let [low, high] = halves(path.as_ptr());
     bpf(PIN, &[low, high, number(program)]).unwrap();
-    let _ = host.command("tc").args(["qdisc", "add", "dev", device, "clsact"]).output();
+    host.add_clsact(device);
     let filter = format!("filter add dev {device} {direction} prio 1 bpf da object-pinned");
     output(host.command("tc").args(filter.split(' ')).arg(pin));
     None
 }
 
 impl Host {
+    /// Does nothing if the device has the qdisc already, as it does once an agent has added it.
+    pub fn add_clsact(&self, device: &str) {
+        self.command("tc").args(["qdisc", "add", "dev", device, "clsact"]).output().unwrap();
+    }
+
+    /// Counts the TCX programs on both directions of a device. A kernel without TCX has none.
+    pub fn tcx_programs(&self, device: &str) -> usize {
+        let index = self.device_index(device);
+        let count = |hook| count_programs(index, hook as u32).unwrap_or(0);
+        self.within(|| count(TcHook::Ingress) + count(TcHook::Egress))
+    }
+
     pub fn device_index(&self, device: &str) -> u32 {
         let shown = output(self.command("ip").args(["-o", "link", "show", device]));
         shown.split(':').next().unwrap().parse().unwrap()
@@ -131,12 +165,15 @@ fn create(command: u32, attribute: &[u32]) -> io::Result<OwnedFd> {
     bpf(command, attribute).map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
-#[expect(unsafe_code, reason = "a raw system call")]
 fn bpf(command: u32, attribute: &[u32]) -> io::Result<i32> {
-    // SAFETY: the callers above keep what their attributes point at alive, and large enough.
-    match unsafe {
-        libc::syscall(libc::SYS_bpf, command, attribute.as_ptr(), size_of_val(attribute))
-    } {
+    call(command, attribute.as_ptr().cast_mut(), attribute.len())
+}
+
+#[expect(unsafe_code, reason = "a raw system call")]
+fn call(command: u32, attribute: *mut u32, words: usize) -> io::Result<i32> {
+    // SAFETY: the callers above keep what their attributes point at alive, and large enough. The
+    // kernel writes only to the attribute of a query, which is mutable.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, attribute, 4 * words) } {
         ..0 => Err(io::Error::last_os_error()),
         result => Ok(result as i32),
     }

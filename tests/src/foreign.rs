@@ -37,6 +37,37 @@ impl ForeignPrograms {
     }
 }
 
+const RELEASE_HOOK: u32 = 34;
+
+/// A program that has a node's `sock_release` hook to itself, and so keeps links off it.
+pub struct ExclusiveProgram {
+    program: OwnedFd,
+    cgroup: File,
+}
+
+impl ExclusiveProgram {
+    pub fn attach(node: &Node, name: &str) -> Self {
+        // The instructions are `r0 = 1; exit`.
+        let load = || bpf::load_as(name, 9, RELEASE_HOOK, &[[0x00b7, 1], [0x0095, 0]]);
+        let (program, cgroup) =
+            (bpf::without_memlock_limit(load), File::open(&node.cgroup).unwrap());
+        bpf::set_attached(&program, bpf::number(&cgroup), RELEASE_HOOK, true);
+        Self { program, cgroup }
+    }
+
+    /// Panics if the program is no longer attached.
+    pub fn detach(self) {
+        bpf::set_attached(&self.program, bpf::number(&self.cgroup), RELEASE_HOOK, false);
+    }
+}
+
+impl Node {
+    /// Counts the programs on the `sock_release` hook of the node's cgroup, with or without links.
+    pub fn release_programs(&self) -> usize {
+        bpf::count_programs(bpf::number(&File::open(&self.cgroup).unwrap()), RELEASE_HOOK).unwrap()
+    }
+}
+
 fn load(counters: &Memory, counter: u32, kind: u32, hook: u32, verdict: i32) -> OwnedFd {
     // The instructions are `r2 = 1; lock *r1 += r2; r0 = verdict; exit`.
     let count = [[0x02b7, 1], [0x21db, 0], [0x00b7, verdict as u32], [0x0095, 0]];

@@ -197,11 +197,7 @@ impl Node {
         // The agent would add this qdisc ten seconds later, for lack of a runtime that reports the
         // pod. The kernel drops packets while it does so, which would fail a running scenario.
         if lacks_tcx() {
-            // This fails if release 0.1.0 is running and has added the qdisc first.
-            self.command("tc")
-                .args(["qdisc", "add", "dev", &format!("pod{number}"), "clsact"])
-                .output()
-                .unwrap();
+            self.add_clsact(&format!("pod{number}"));
         }
         self.ip(&format!(
             "link set pod{number} up

@@ -1,10 +1,15 @@
 //! The HTTP health endpoints. `/healthz`, `/livez` and each Service's `healthCheckNodePort` answer
 //! as kube-proxy's do, and `/readyz` is for the agent's own readiness probe.
+//!
+//! They are served on a thread of their own, so that a busy event loop cannot delay an answer.
 
 use std::{
     collections::BTreeMap,
     future::ready,
+    io,
     net::{Ipv6Addr, SocketAddr},
+    sync::mpsc,
+    thread,
     time::Duration,
 };
 
@@ -12,7 +17,11 @@ use http::{Response, StatusCode};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    runtime::{self, Handle},
+    sync::{oneshot, watch},
+    time::Instant,
+};
 
 use crate::{
     admin::http_server::{self, Server, not_found},
@@ -22,14 +31,16 @@ use crate::{
 /// kube-proxy's health port. A disabled agent leaves it free, so that kube-proxy can take over.
 pub const KUBE_PROXY_PORT: u16 = 10_256;
 
-/// How long a change may stay unapplied before the agent counts as stuck.
+/// How long a change may stay unapplied, or the event loop may stay on one event, before the agent
+/// counts as stuck.
 const STUCK_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Default)]
 pub struct Condition {
     /// Whether a change is still waiting because it could not be written to the maps.
     pub is_behind: bool,
-    pub lacks_an_uplink: bool,
+    /// Whether the kernel lacks a program, a pin or the table, and the agent has not mended that.
+    pub is_damaged: bool,
     pub node_is_leaving: bool,
 }
 
@@ -54,7 +65,9 @@ struct Status {
     phase: Phase,
     /// When the last pass over the maps ended. It is the Unix epoch until the first pass.
     last_updated: Timestamp,
-    lacks_an_uplink: bool,
+    /// When the event loop last came round. It is `None` if there is no event loop yet.
+    heartbeat: Option<Instant>,
+    is_damaged: bool,
     node_is_leaving: bool,
     /// A moment on the monotonic clock, and the age that the cluster state had at that moment.
     /// The current age follows from these, so a later step of the wall clock does not affect it.
@@ -65,18 +78,29 @@ struct Status {
 
 pub struct Healthz {
     status: watch::Sender<Status>,
+    runtime: Handle,
+    _keeps_thread: oneshot::Sender<()>,
     _servers: Vec<Server>,
     check_servers: BTreeMap<u16, Server>,
     node_port_ranges: Vec<IpNet>,
 }
 
 impl Healthz {
-    pub fn start(addresses: &[SocketAddr], node_port_ranges: Vec<IpNet>) -> Self {
+    pub fn start(addresses: &[SocketAddr], node_port_ranges: Vec<IpNet>) -> io::Result<Self> {
         let (status, current) = watch::channel(Status::default());
+        let (_keeps_thread, alive) = oneshot::channel();
+        let runtime = start_thread(alive)?;
+        let _on_that_thread = runtime.enter();
         let answer = move |path: &str| ready(current.borrow().probe(path));
         let serve = |&address| Server::start(address, Vec::new(), answer.clone());
         let _servers = addresses.iter().map(serve).collect();
-        Self { status, _servers, check_servers: BTreeMap::new(), node_port_ranges }
+        let (runtime, check_servers) = (runtime.clone(), BTreeMap::new());
+        Ok(Self { status, runtime, _keeps_thread, _servers, check_servers, node_port_ranges })
+    }
+
+    /// After the first call, the agent is live only while the calls keep coming.
+    pub fn note_heartbeat(&self) {
+        self.status.send_modify(|status| status.heartbeat = Some(Instant::now()));
     }
 
     /// Records the result of a pass over the maps.
@@ -88,7 +112,7 @@ impl Healthz {
                 (true, _) => Phase::Behind { since: Instant::now() },
             };
             status.last_updated = Timestamp::now();
-            status.lacks_an_uplink = condition.lacks_an_uplink;
+            status.is_damaged = condition.is_damaged;
             status.node_is_leaving = condition.node_is_leaving;
         });
     }
@@ -121,6 +145,7 @@ impl Healthz {
         let checks: BTreeMap<_, _> =
             checks.map(|(port, service, count)| (port, (service.name.clone(), count))).collect();
         self.check_servers.retain(|port, _| checks.contains_key(port));
+        let _on_the_servers_thread = self.runtime.enter();
         for &port in checks.keys() {
             self.check_servers.entry(port).or_insert_with(|| {
                 let (current, ranges) = (self.status.subscribe(), self.node_port_ranges.clone());
@@ -132,14 +157,30 @@ impl Healthz {
     }
 }
 
+/// Starts a runtime on a new thread, which ends when the sender of `alive` is dropped.
+fn start_thread(alive: oneshot::Receiver<()>) -> io::Result<Handle> {
+    let (sender, handle) = mpsc::channel();
+    let run = move || match runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => {
+            let _ = sender.send(Ok(runtime.handle().clone()));
+            let _ = runtime.block_on(alive);
+        }
+        Err(error) => drop(sender.send(Err(error))),
+    };
+    thread::Builder::new().name("healthz".into()).spawn(run)?;
+    handle.recv().map_err(io::Error::other)?
+}
+
 impl Status {
     fn is_live(&self) -> bool {
-        !matches!(self.phase, Phase::Behind { since } if since.elapsed() >= STUCK_TIMEOUT)
+        let is_too_old = |moment: Instant| moment.elapsed() >= STUCK_TIMEOUT;
+        !self.heartbeat.is_some_and(is_too_old)
+            && !matches!(self.phase, Phase::Behind { since } if is_too_old(since))
     }
 
     fn is_healthy(&self) -> bool {
         let has_synced = matches!(self.phase, Phase::InSync | Phase::Behind { .. });
-        has_synced && self.is_live() && !self.lacks_an_uplink
+        has_synced && self.is_live() && !self.is_damaged
     }
 
     fn data_age(&self) -> Option<Duration> {
@@ -172,9 +213,9 @@ impl Status {
         let body = json!({
             "service": { "namespace": namespace, "name": name },
             "localEndpoints": count,
-            "serviceProxyHealthy": self.is_live(),
+            "serviceProxyHealthy": self.is_healthy(),
         });
-        let mut response = respond(*count > 0 && self.is_live(), &body);
+        let mut response = respond(*count > 0 && self.is_healthy(), &body);
         response.headers_mut().insert("x-load-balancing-endpoint-weight", (*count).into());
         response
     }
@@ -187,14 +228,47 @@ fn respond(is_ok: bool, body: &Value) -> Response<String> {
 
 #[cfg(test)]
 mod tests {
+    use std::{
+        io::{Read, Write},
+        net::{TcpListener, TcpStream},
+    };
+
     use super::*;
+
+    fn codes(health: &Healthz) -> [u16; 2] {
+        ["/livez", "/healthz"].map(|path| health.status.borrow().probe(path).status().as_u16())
+    }
+
+    /// The request blocks the test's runtime, as a long pass blocks the event loop's.
+    #[tokio::test]
+    async fn livez_answers_while_the_event_loop_is_busy() {
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let _health = Healthz::start(&[address], Vec::new()).unwrap();
+        let connect = |_| {
+            thread::sleep(Duration::from_millis(10));
+            TcpStream::connect(address).ok()
+        };
+        let (mut stream, mut answer) = ((0..3000).find_map(connect).unwrap(), String::new());
+        stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        stream.write_all(b"GET /livez HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut answer).unwrap();
+        assert!(answer.starts_with("HTTP/1.0 200"), "{answer}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_agent_is_stuck_once_the_event_loop_has_not_come_round_for_a_minute() {
+        let health = Healthz::start(&[], Vec::new()).unwrap();
+        health.set_condition(Condition::default());
+        for (seconds, expected) in [(59, 200), (60, 503), (0, 200)] {
+            health.note_heartbeat();
+            tokio::time::advance(Duration::from_secs(seconds)).await;
+            assert_eq!(codes(&health), [expected; 2]);
+        }
+    }
 
     #[tokio::test(start_paused = true)]
     async fn the_agent_is_stuck_once_a_change_has_waited_a_minute() {
-        let health = Healthz::start(&[], Vec::new());
-        let codes = |health: &Healthz| {
-            ["/livez", "/healthz"].map(|path| health.status.borrow().probe(path).status().as_u16())
-        };
+        let health = Healthz::start(&[], Vec::new()).unwrap();
         assert_eq!(codes(&health), [200, 503]);
         for (is_behind, seconds, expected) in
             [(false, 600, 200), (true, 59, 200), (true, 1, 503), (false, 0, 200)]

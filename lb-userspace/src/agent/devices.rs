@@ -1,12 +1,12 @@
 //! Keeps the TC programs attached to the node's network devices, and retries when that fails.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::time::Instant;
 
 use tracing::error;
 
 use super::RETRY_AFTER;
 use crate::{
-    cluster::{PodId, Pods},
+    cluster::Pods,
     datapath::{Datapath, DeviceFailure, Table},
     network::Network,
 };
@@ -17,26 +17,25 @@ pub struct Devices {
     /// The outcome of the last attempt to attach, if it failed.
     pub failure: Option<DeviceFailure>,
     next_attach: Option<Instant>,
-    /// When the container runtime first reported each running pod.
-    reported_at: BTreeMap<PodId, Instant>,
 }
 
 impl Devices {
     pub fn set_network(&mut self, network: Network) {
-        (self.network, self.next_attach) = (network, Some(Instant::now()));
+        self.network = network;
+        self.attach_soon();
+    }
+
+    pub fn attach_soon(&mut self) {
+        self.next_attach = Some(Instant::now());
     }
 
     /// A device that waits for its pod's CNI plugins can be attached once the runtime has the pod.
     pub fn set_pods(&mut self, datapath: &mut Datapath, pods: Option<&Pods>) {
-        let (earlier, mut started) = (std::mem::take(&mut self.reported_at), BTreeMap::new());
-        for (&pod, addresses) in pods.into_iter().flatten() {
-            let reported_at = earlier.get(&pod).copied().unwrap_or_else(Instant::now);
-            self.reported_at.extend((!addresses.is_empty()).then_some((pod, reported_at)));
-            started.extend(addresses.iter().map(|&ip| (ip, reported_at)));
-        }
-        datapath.set_started_pods(started);
+        let pods = pods.into_iter().flatten();
+        datapath
+            .set_started_pods(pods.flat_map(|(&pod, ips)| ips.iter().map(move |&ip| (ip, pod))));
         if datapath.next_device_due().is_some() {
-            self.next_attach = Some(Instant::now());
+            self.attach_soon();
         }
     }
 

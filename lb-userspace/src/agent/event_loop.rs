@@ -42,6 +42,7 @@ impl Agent {
     ) -> anyhow::Result<Ending> {
         let (mut ending, mut batch) = (std::pin::pin!(ending), Vec::new());
         loop {
+            self.admin.healthz.note_heartbeat();
             let timer = self.next_timer().map(Instant::from);
             let history_due = self.admin.recorder.history.next_save();
             tokio::select! {
@@ -94,6 +95,12 @@ impl Agent {
                 } => saver.save(&self.inputs.state),
                 () = sleep_until_some(history_due) => drop(self.admin.recorder.history.save()),
                 () = sleep_until_some(timer) => {}
+                // This timer always runs, so it also keeps the heartbeat going.
+                () = sleep_until(self.kernel.audit.due.into()) => {
+                    if !self.audit()? {
+                        continue;
+                    }
+                }
             }
             self.reconcile();
         }

@@ -80,6 +80,7 @@ impl Agent {
                 .failure
                 .as_ref()
                 .map(|failure| failure.message.clone()),
+            damage: self.kernel.damage().map(Into::into).collect(),
             warnings: self.kernel.packet_path.iter().flat_map(PacketPath::warnings).collect(),
             ejected: self.inputs.state.ejected().iter().map(ToString::to_string).collect(),
             problems: problems.map(|problem| problem.to_string()).collect(),

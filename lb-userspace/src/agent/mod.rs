@@ -3,6 +3,7 @@
 //! `event_loop` hands each event to a part of the [`Agent`], and then calls [`Agent::reconcile`],
 //! which writes every dirty frontend to the kernel.
 
+mod audit;
 mod devices;
 mod event_loop;
 mod explain;
@@ -17,6 +18,7 @@ mod tracer;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use audit::Audit;
 use devices::Devices;
 pub use event_loop::Ending;
 use inputs::Inputs;
@@ -66,6 +68,7 @@ enum ServingFrom {
 struct Kernel {
     datapath: Datapath,
     devices: Devices,
+    audit: Audit,
     /// `None` with `--packet-path off`.
     packet_path: Option<PacketPath>,
     /// `None` with `--follow-udp false`.
@@ -213,18 +216,24 @@ impl Agent {
             path.repair_if_due(translations);
         }
         self.apply_plan().unwrap_or_else(report_table_failure);
+        if let Some(path) = self.kernel.packet_path.as_mut().filter(|_| !self.applier.is_behind()) {
+            path.note_table_written();
+        }
 
-        let Kernel { datapath, devices, packet_path, udp_reconnector } = &mut self.kernel;
-        if devices.attach_if_due(datapath) {
+        let has_attached = self.kernel.devices.attach_if_due(&mut self.kernel.datapath);
+        let can_serve = self.kernel.can_serve();
+        let is_damaged = !can_serve || self.kernel.damage().next().is_some();
+        let Kernel { devices, audit, packet_path, udp_reconnector, .. } = &mut self.kernel;
+        if std::mem::replace(&mut audit.could_serve, can_serve) != can_serve || has_attached {
             self.inputs.note_news_for_peers();
         }
         let Inputs { state, pool, .. } = &mut self.inputs;
         if let Some(pool) = pool {
-            pool.publish_news(&self.planner, state, &devices.network, !devices.lacks_an_uplink());
+            pool.publish_news(&self.planner, state, &devices.network, can_serve);
         }
         self.admin.healthz.set_condition(Condition {
             is_behind: self.applier.is_behind(),
-            lacks_an_uplink: devices.lacks_an_uplink(),
+            is_damaged,
             node_is_leaving: state.node(state.own_node().as_str()).is_some_and(|n| n.is_leaving),
         });
         let stale = self.applier.reconciler.take_stale();

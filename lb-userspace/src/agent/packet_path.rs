@@ -1,6 +1,9 @@
 //! Looks after what the packet path needs from the node: its nftables table, and conntrack's limits.
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
 use ipnet::IpNet;
@@ -16,6 +19,14 @@ use crate::{
     reconcile::Translations,
 };
 
+/// If the table needs this many repairs with less than [`CALM_AFTER`] between them, another tool is
+/// undoing each one.
+const MAX_REPAIRS_IN_A_ROW: u32 = 3;
+const CALM_AFTER: Duration = Duration::from_secs(3);
+/// A table that looks whole after notifications were lost may still lack elements, so it is written
+/// again. But another tool's large changes can lose notifications all the time.
+const PRECAUTION_INTERVAL: Duration = Duration::from_secs(30);
+
 pub struct PacketPath {
     pub sweeper: Sweeper,
     pub watch: Watch,
@@ -23,6 +34,12 @@ pub struct PacketPath {
     damage: Option<Notice>,
     /// Repairs are spaced out, so that a tool that keeps removing the table does not cost a core.
     earliest_repair: Instant,
+    /// Whether a repair has begun, and the table has not been written since.
+    is_repairing: bool,
+    /// The number of repairs in a row, and the time at which that row ends unless another comes.
+    repairs: Option<(u32, Instant)>,
+    needs_precaution: bool,
+    earliest_precaution: Instant,
     service_ranges: Vec<IpNet>,
     serves_ipv6: bool,
     options: Options,
@@ -48,6 +65,10 @@ impl PacketPath {
             watch: Watch::new(&table).context("cannot watch nftables")?,
             damage: None,
             earliest_repair: Instant::now(),
+            is_repairing: false,
+            repairs: None,
+            needs_precaution: false,
+            earliest_precaution: Instant::now(),
             service_ranges: Vec::new(),
             serves_ipv6: false,
             options,
@@ -89,18 +110,50 @@ impl PacketPath {
         }
     }
 
+    /// When [`Self::repair_if_due`] next has something to do.
     pub fn next_repair(&self) -> Option<Instant> {
-        self.damage.as_ref().map(|_| self.earliest_repair)
+        let repair = self.damage.as_ref().map(|_| self.earliest_repair);
+        let precaution = self.needs_precaution.then_some(self.earliest_precaution);
+        [repair, precaution, self.repairs.map(|(_, end)| end)].into_iter().flatten().min()
     }
 
     /// If the table is damaged, makes the next pass over the maps write all of it again.
     pub fn repair_if_due(&mut self, translations: &mut Translations<Table>) {
-        if self.next_repair().is_some_and(|due| due <= Instant::now()) {
-            self.earliest_repair = Instant::now() + RETRY_AFTER;
-            if self.damage.take() == Some(Notice::Changed) || !translations.table.has_all_rules() {
+        let now = Instant::now();
+        self.repairs.take_if(|(_, end)| *end <= now);
+        if let Some(notice) = self.damage.take_if(|_| self.earliest_repair <= now) {
+            self.earliest_repair = now + RETRY_AFTER;
+            self.needs_precaution = notice == Notice::Unknown && translations.table.has_all_rules();
+            if !self.needs_precaution {
                 warn!("something else has changed the nftables table; writing it again");
+                let count = self.repairs.map_or(0, |(count, _)| count).saturating_add(1);
+                (self.is_repairing, self.repairs) = (true, Some((count, now + CALM_AFTER)));
                 translations.request_table_rewrite();
             }
+        }
+        if self.needs_precaution && self.earliest_precaution <= now {
+            (self.needs_precaution, self.earliest_precaution) = (false, now + PRECAUTION_INTERVAL);
+            translations.request_table_rewrite();
+        }
+    }
+
+    /// Call it after a pass that has left nothing unwritten.
+    pub fn note_table_written(&mut self) {
+        self.is_repairing = false;
+    }
+
+    /// Whether a repair has failed, or another tool undoes every repair.
+    pub fn cannot_keep_table(&self) -> bool {
+        self.is_repairing || self.repairs.is_some_and(|(count, _)| count >= MAX_REPAIRS_IN_A_ROW)
+    }
+
+    pub fn table_damage(&self) -> Option<&'static str> {
+        if self.is_repairing {
+            Some("something else has changed the nftables table, and it cannot be written again")
+        } else if self.cannot_keep_table() || self.damage == Some(Notice::Changed) {
+            Some("something else keeps changing the nftables table")
+        } else {
+            None
         }
     }
 

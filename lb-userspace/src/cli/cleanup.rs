@@ -2,34 +2,41 @@
 //!
 //! A disabled agent takes the same two steps when it starts.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use super::flags::Folders;
+use super::flags::{Cleanup, Folders};
 use crate::{
     admin::{control, history},
-    datapath::{Pins, Table, remove_filters},
+    datapath::{Pins, Table, cgroup_root, open_cgroup, remove_filters, remove_leftovers},
     network::Network,
     snapshot::Store,
     source::manifests::LastGood,
     util::disk,
 };
 
-pub fn run(Folders { pin_dir, state_dir }: &Folders) -> anyhow::Result<()> {
-    remove_datapath(pin_dir)?;
-    remove_saved_state(state_dir)
+pub fn run(
+    Cleanup { folders: Folders { pin_dir, state_dir }, cgroup }: Cleanup,
+) -> anyhow::Result<()> {
+    remove_datapath(&pin_dir, cgroup)?;
+    remove_saved_state(&state_dir)
 }
 
 /// Detaches the programs, and removes the pinned maps and the nftables table.
-pub fn remove_datapath(pin_dir: &Path) -> anyhow::Result<()> {
-    if pin_dir.try_exists().context("cannot look at --pin-dir; nearside needs root")? {
-        let pins = Pins::open(pin_dir)?;
-        Network::read()?.devices.iter().try_for_each(|device| remove_filters(&device.name))?;
-        pins.remove_all()?;
+pub fn remove_datapath(pin_dir: &Path, cgroup: Option<PathBuf>) -> anyhow::Result<()> {
+    let has_pins = pin_dir.try_exists().context("cannot look at --pin-dir; nearside needs root")?;
+    let pins = has_pins.then(|| Pins::open(pin_dir)).transpose()?;
+    // Filters and the table can exist without any pins, for example if the BPF file system was
+    // unmounted.
+    Network::read()?.devices.iter().try_for_each(|device| remove_filters(&device.name))?;
+    pins.map(Pins::remove_all).transpose()?;
+    Table::remove().context("cannot remove the nftables table")?;
+    // Nothing can be attached to a cgroup that does not exist.
+    match cgroup.or_else(|| cgroup_root().ok()).filter(|cgroup| cgroup.exists()) {
+        Some(cgroup) => remove_leftovers(&open_cgroup(&cgroup)?),
+        None => Ok(()),
     }
-    // The table can exist without any pins, for example if the BPF file system was unmounted.
-    Table::remove().context("cannot remove the nftables table")
 }
 
 /// Removes every file that an agent has saved. The disable file stays, since the operator made it.

@@ -3,7 +3,7 @@
 //! The process cleans the node and then stays up to answer health probes, so that its pod is not
 //! restarted again and again.
 
-use std::{env, net::SocketAddr, os::unix::process::CommandExt, process::Command};
+use std::{env, net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
 use anyhow::Context;
 use tracing::warn;
@@ -27,15 +27,16 @@ pub enum DisabledBy {
 
 pub async fn run(
     Folders { pin_dir, state_dir }: &Folders,
+    cgroup: Option<PathBuf>,
     disabled_by: DisabledBy,
     mut health_addresses: Vec<SocketAddr>,
 ) -> anyhow::Result<()> {
     let stop = stop_signal()?;
-    cleanup::remove_datapath(pin_dir)?;
+    cleanup::remove_datapath(pin_dir, cgroup)?;
     // This is only a warning, because files left on a read-only disk do not affect traffic.
     cleanup::remove_saved_state(state_dir).unwrap_or_else(|error| warn!("{error:#}"));
     health_addresses.retain(|address| address.port() != KUBE_PROXY_PORT);
-    let healthz = Healthz::start(&health_addresses, Vec::new());
+    let healthz = Healthz::start(&health_addresses, Vec::new())?;
     healthz.set_disabled();
     let cause = match disabled_by {
         DisabledBy::Flag => "--disabled".into(),

@@ -45,7 +45,7 @@ pub enum Command {
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Detach the programs and remove what a stopped agent left on this node
-    Cleanup(Folders),
+    Cleanup(Cleanup),
 }
 
 #[derive(Args)]
@@ -136,13 +136,22 @@ pub enum LogFormat {
 
 #[derive(Args)]
 pub struct Machine {
-    /// The cgroup whose processes are served [default: the cgroup v2 root]
+    /// The cgroup whose processes are served [default: the node's cgroup]
     #[arg(long, env = "NEARSIDE_CGROUP", value_name = "DIR")]
     pub cgroup: Option<PathBuf>,
     /// The container runtime's CRI socket [default: the usual paths of containerd, CRI-O and
     /// cri-dockerd]
     #[arg(long, env = "NEARSIDE_RUNTIME_SOCKET", value_name = "PATH", value_parser = socket_path)]
     pub runtime_socket: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Cleanup {
+    #[command(flatten)]
+    pub folders: Folders,
+    /// The cgroup whose processes were served [default: the node's cgroup]
+    #[arg(long, env = "NEARSIDE_CGROUP", value_name = "DIR")]
+    pub cgroup: Option<PathBuf>,
 }
 
 #[derive(Args)]

@@ -60,7 +60,7 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         Command::Trace(flags) => trace::print(&flags)?,
         Command::Retire(flags) => block_on(retire::run(flags))?,
         Command::CreatePeerKey(flags) => block_on(peer_key::run(flags))?,
-        Command::Cleanup(folders) => cleanup::run(&folders)?,
+        Command::Cleanup(flags) => cleanup::run(flags)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "nearside", &mut script);

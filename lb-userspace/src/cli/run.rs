@@ -23,7 +23,8 @@ pub async fn run(flags: Run) -> anyhow::Result<()> {
     health_addresses.retain(|address| address.port() != 0);
     if flags.disabled || disk::disable_file(&flags.folders.state_dir).exists() {
         let disabled_by = if flags.disabled { DisabledBy::Flag } else { DisabledBy::File };
-        return disabled::run(&flags.folders, disabled_by, health_addresses).await;
+        return disabled::run(&flags.folders, flags.machine.cgroup, disabled_by, health_addresses)
+            .await;
     }
     let Folders { pin_dir, state_dir } = flags.folders;
     anyhow::ensure!(

@@ -77,6 +77,7 @@ fn describe(agent: &AgentStatus, head: &mut Table) {
     head.add([&"Runtime:", if agent.runtime_connected { &"connected" } else { &"none" }]);
     head.add([&"Devices:", &list(&agent.devices)]);
     agent.device_failure.iter().for_each(|failure| head.add([&"", failure]));
+    agent.damage.iter().for_each(|damage| head.add([&"Damage:", damage]));
     agent.warnings.iter().for_each(|warning| head.add([&"Warning:", warning]));
     head.add([&"Ejected:", &list(&agent.ejected)]);
     if let Some(PoolStatus { peers, addresses, rejected }) = &agent.peers {

@@ -5,8 +5,10 @@
 //! typed access to their maps, and `devices` attaches the TC programs. `nftables` and `conntrack`
 //! do the packet path's NAT. `flow_cache` approves busy flows for TC to forward, and
 //! `udp_reconnect` moves connected UDP sockets off backends that have gone. `inspect` reads the
-//! kernel's state for the commands, and `migration` takes over the flows of release 0.1.0.
+//! kernel's state for the commands, and `migration` takes over the flows of release 0.1.0. `audit`
+//! restores the pins and programs that something else has removed.
 
+mod audit;
 mod conntrack;
 mod devices;
 mod flow_cache;
@@ -21,15 +23,15 @@ pub mod udp_reconnect;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    fs::File,
     net::IpAddr,
     os::fd::AsFd,
-    path::Path,
+    path::{Path, PathBuf},
     thread,
     time::Instant,
 };
 
 use anyhow::Context;
+pub use audit::{Damage, Findings};
 use aya::{
     Ebpf,
     maps::{Array, MapData},
@@ -47,9 +49,16 @@ pub use devices::{
 use flow_cache::FlowCache;
 pub use inspect::{Inspector, Usage};
 use lb_common::{Address, HealthEvent, Ip, ListedPod, TraceEvent, Tracing, layout_version};
-use loader::{Loaded, hooks, host};
+use loader::{
+    Loaded,
+    hooks::{self, Hook},
+    host,
+    pins::Pin,
+};
 pub use loader::{
-    cgroup::{cgroup_root, open as open_cgroup},
+    cgroup::{cgroup_root, is_in_the_machines_pid_namespace, open as open_cgroup},
+    exclusive::remove_leftovers,
+    hooks::probe_hooks,
     lift_memory_limit, load,
     pins::Pins,
 };
@@ -74,6 +83,7 @@ use rustix::{
 use tokio::sync::watch;
 
 use crate::{
+    cluster::PodId,
     network::{Device, Network},
     util::disk,
 };
@@ -84,7 +94,10 @@ pub struct Datapath {
     ebpf: Ebpf,
     agent_maps: AgentMaps,
     pins: Pins,
-    cgroup: File,
+    /// The pin of each map that has one, by name. It and `hooks` are empty until the activation.
+    map_pins: BTreeMap<String, Pin>,
+    hooks: Vec<Hook>,
+    cgroup: PathBuf,
     options: Options,
     adopted: BTreeSet<String>,
     fresh: BTreeSet<String>,
@@ -95,14 +108,16 @@ pub struct Datapath {
 impl Datapath {
     /// Does every step that is likely to fail, without affecting any traffic.
     pub fn load(pins: Pins, cgroup: &Path, options: Options) -> anyhow::Result<Self> {
-        let cgroup = open_cgroup(cgroup)?;
+        open_cgroup(cgroup)?;
         let Loaded { ebpf, agent_maps, adopted, fresh } = load(options, Some(&pins))?;
         let devices = Devices::new(options.packet_path, program_map(&ebpf, "devices")?)?;
         Ok(Self {
             ebpf,
             agent_maps,
             pins,
-            cgroup,
+            map_pins: BTreeMap::new(),
+            hooks: Vec::new(),
+            cgroup: cgroup.into(),
             options,
             adopted,
             fresh,
@@ -148,10 +163,16 @@ impl Datapath {
             }
         }
         self.pins.remove_exporters()?;
-        self.fresh.iter().try_for_each(|name| self.pin(name))?;
+        for name in &self.adopted {
+            self.map_pins.insert(name.clone(), Pin::found_at(self.pins.map(name)));
+        }
+        self.fresh.clone().iter().try_for_each(|name| self.pin(name))?;
+        let cgroup = open_cgroup(&self.cgroup)?;
         host::identify(self.map("host")?, || {
-            hooks::attach_all(&mut self.ebpf, &self.pins, &self.cgroup, self.options)
+            self.hooks = hooks::attach_all(&mut self.ebpf, &self.pins, &cgroup, self.options)?;
+            Ok(())
         })?;
+        tracing::info!("attached the socket hooks to {}", self.cgroup.display());
         if !self.options.has_packet_path() {
             Table::remove().context("cannot remove the nftables table")?;
         }
@@ -166,9 +187,11 @@ impl Datapath {
         Ok(self.sync_devices(network))
     }
 
-    fn pin(&self, name: &str) -> anyhow::Result<()> {
-        let map = self.map(name)?;
-        Pins::replace(&self.pins.map(name), |draft| Ok(map.pin(draft)?))
+    fn pin(&mut self, name: &str) -> anyhow::Result<()> {
+        let (map, path) = (self.map(name)?, self.pins.map(name));
+        Pins::replace(&path, |draft| Ok(map.pin(draft)?))?;
+        self.map_pins.insert(name.into(), Pin::found_at(path));
+        Ok(())
     }
 
     /// Attaches the TC programs to new devices, and replaces a previous agent's programs on the
@@ -187,10 +210,10 @@ impl Datapath {
         failure
     }
 
-    /// Takes each pod's address with the time at which the container runtime first reported the pod.
-    /// The devices of these pods need not wait any longer for their programs.
-    pub fn set_started_pods(&mut self, addresses: BTreeMap<IpAddr, Instant>) {
-        self.devices.started_pods = addresses;
+    /// Takes each address of each pod that the container runtime reports. The devices of these pods
+    /// need not wait any longer for their programs.
+    pub fn set_started_pods(&mut self, addresses: impl Iterator<Item = (IpAddr, PodId)>) {
+        self.devices.set_started_pods(addresses);
     }
 
     /// Returns the time at which [`Self::sync_devices`] has a deferred device to attach to.

@@ -15,7 +15,7 @@ use std::{collections::BTreeSet, fs, net::IpAddr};
 pub use firewall::{forward_policy_warning, has_kube_proxy_rules};
 use ipnet::IpNet;
 pub use monitor::watch;
-pub use rtnetlink::{devices_with_qdiscs, has_qdisc, ingress_filters};
+pub use rtnetlink::{devices_with_qdiscs, filters, ingress_qdisc};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {

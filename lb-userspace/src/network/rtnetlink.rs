@@ -3,7 +3,7 @@
 use std::io;
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::{NLM_F_DUMP, NLM_F_ECHO, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
@@ -16,7 +16,7 @@ use netlink_packet_route::{
 
 use super::{
     Device, Kind,
-    netlink::{HEADER, Socket},
+    netlink::{Attribute, HEADER, Socket, none_if_missing},
 };
 
 pub(super) fn links(request: Message) -> io::Result<Vec<LinkMessage>> {
@@ -132,12 +132,19 @@ fn address(message: &AddressMessage) -> Option<IpNet> {
     IpNet::new(ips.min()?.1, header.prefix_len).ok()
 }
 
-/// Whether the device has a qdisc of this kind, such as `clsact`.
-pub fn has_qdisc(index: u32, kind: &str) -> io::Result<bool> {
-    let kind = TcAttribute::Kind(kind.into());
-    Ok(dump(Message::GetQueueDiscipline(TcMessage::default()))?.iter().any(|message| {
-        matches!(message, Message::NewQueueDiscipline(qdisc) if qdisc.header.index as u32 == index && qdisc.attributes.contains(&kind))
-    }))
+/// Returns the kind of the qdisc that holds the device's ingress filters, which is `clsact` or
+/// `ingress`. The kernel is asked for that one qdisc, since a dump lists those of every device.
+pub fn ingress_qdisc(index: u32) -> io::Result<Option<String>> {
+    const TCMSG: usize = 20;
+    let (mut request, mut kind) = (TcMessage::with_index(index as i32), None);
+    request.header.parent = TcHandle::CLSACT;
+    // Older kernels answer with a notification, which reaches the sender only as an echo.
+    let request = encode(Message::GetQueueDiscipline(request), NLM_F_ECHO);
+    none_if_missing(Socket::route(0)?.exchange(&request, |message| {
+        let attributes = Attribute(message.get(HEADER + TCMSG..).unwrap_or_default());
+        kind = attributes.text(libc::TCA_KIND).map(String::from);
+    }))?;
+    Ok(kind)
 }
 
 /// Returns the indexes of the devices that have any qdisc other than `noqueue`.
@@ -153,27 +160,31 @@ pub fn devices_with_qdiscs() -> io::Result<Vec<u32>> {
     Ok(devices.collect())
 }
 
-/// Returns the handle of each ingress filter on the device's `ingress` or `clsact` qdisc.
-pub fn ingress_filters(index: u32) -> io::Result<Vec<u32>> {
+/// Returns the handle of each ingress or egress filter on the device's `ingress` or `clsact` qdisc.
+pub fn filters(index: u32, is_ingress: bool) -> io::Result<Vec<u32>> {
     let mut request = TcMessage::with_index(index as i32);
-    request.header.parent =
-        TcHandle { major: TcHandle::CLSACT.major, minor: TcHandle::MIN_INGRESS };
+    let minor = if is_ingress { TcHandle::MIN_INGRESS } else { TcHandle::MIN_EGRESS };
+    request.header.parent = TcHandle { major: TcHandle::CLSACT.major, minor };
     let mut handles = Vec::new();
     // Only the header is parsed, because the library cannot parse every kind of filter.
-    Socket::route(0)?.exchange(&dump_request(Message::GetTrafficFilter(request)), |message| {
-        let handle = message.get(HEADER + 8..).and_then(|rest| rest.first_chunk());
-        // The kernel starts each priority with an entry whose handle is zero, which is not a
-        // filter.
-        handles
-            .extend(handle.map(|&handle| u32::from_ne_bytes(handle)).filter(|&handle| handle != 0));
-    })?;
+    Socket::route(0)?.exchange(
+        &encode(Message::GetTrafficFilter(request), NLM_F_DUMP),
+        |message| {
+            let handle = message.get(HEADER + 8..).and_then(|rest| rest.first_chunk());
+            // The kernel starts each priority with an entry whose handle is zero, which is not a
+            // filter.
+            handles.extend(
+                handle.map(|&handle| u32::from_ne_bytes(handle)).filter(|&handle| handle != 0),
+            );
+        },
+    )?;
     Ok(handles)
 }
 
 /// Runs a dump, and repeats it if a concurrent change has interrupted it, because such a dump can
 /// be incomplete.
 fn dump(request: Message) -> io::Result<Vec<Message>> {
-    let (socket, request) = (Socket::route(0)?, dump_request(request));
+    let (socket, request) = (Socket::route(0)?, encode(request, NLM_F_DUMP));
     // Without strict checking, the kernel ignores the namespace that a dump of addresses asks for.
     socket.enable_option(libc::NETLINK_GET_STRICT_CHK)?;
     for _ in 0..10 {
@@ -193,9 +204,9 @@ fn dump(request: Message) -> io::Result<Vec<Message>> {
     Err(io::Error::other("changes keep interrupting the netlink dump"))
 }
 
-fn dump_request(request: Message) -> Vec<u8> {
+fn encode(request: Message, flags: u16) -> Vec<u8> {
     let mut request = NetlinkMessage::from(request);
-    request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
+    request.header.flags = NLM_F_REQUEST | flags;
     request.finalize();
     let mut bytes = vec![0; request.buffer_len()];
     request.serialize(&mut bytes);

@@ -129,7 +129,7 @@ fn an_uplink_that_cannot_be_served_fails_healthz_until_it_can() {
     edge.n1.wipe_datapath();
     // Block both ways to attach: other filters take every priority that ours may use, and a folder
     // takes the path of the TCX link's pin.
-    let _ = edge.n1.command("tc").args("qdisc add dev eth0 clsact".split(' ')).output();
+    edge.n1.add_clsact("eth0");
     let tc = |words: String| output(edge.n1.command("tc").args(words.split(' ')));
     for priority in 1..=8 {
         tc(format!(
@@ -199,7 +199,7 @@ fn the_packet_path_can_be_narrowed_and_is_cleaned_up_around_other_tools_filters(
     let unhooked = edge.site.unhooked(&edge.local);
     // This classic BPF filter lets every packet through.
     let theirs = "filter add dev eth0 ingress prio 1 bpf bytecode";
-    let _ = edge.n1.command("tc").args("qdisc add dev eth0 clsact".split(' ')).output();
+    edge.n1.add_clsact("eth0");
     output(edge.n1.command("tc").args(theirs.split(' ')).arg("1,6 0 0 0"));
 
     let works = |client: &nearside_lab::Host, frontend| {

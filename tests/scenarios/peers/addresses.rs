@@ -188,3 +188,21 @@ fn only_an_address_in_the_ranges_and_on_the_subnet_is_announced() {
     assert!(client.connect_within(at(SITE[0]), Duration::from_millis(300)).is_err());
     assert_eq!(leads_to(&pool, &client, at(SITE[0])), None);
 }
+
+#[test]
+fn a_node_that_cannot_mend_its_datapath_gives_up_the_address() {
+    let pool = Pool::start(&[1, 1], &SHOP);
+    let service = Service::new("s", "10.96.0.80").tcp(80, TARGET_PORT);
+    let service = service.with("externalIPs", json!(["10.0.0.240"]));
+    pool.site.apply(&service);
+    pool.site.apply(service.slice(&Vec::from_iter(pool.members.iter().map(|m| &m.places[0].0))));
+    let (client, frontend) = (trusting_client(&pool), at(SITE[0]));
+    let mut holder = settles(&pool, &[0, 1], &client, frontend);
+    // The second round shows that the first node can hold the address again once it is mended.
+    for _ in 0..2 {
+        let theirs = crate::nodes::displace_a_hook(&pool.members[holder].node);
+        holder = 1 - holder;
+        eventually_eq(|| settles(&pool, &[0, 1], &client, frontend), holder);
+        theirs.detach();
+    }
+}

@@ -11,7 +11,7 @@ use crate::{
     tools::json,
 };
 
-fn released() -> PathBuf {
+pub fn released() -> PathBuf {
     env::var_os("LAB_RELEASED_NEARSIDE").expect("`cargo xtask test` builds that release").into()
 }
 

@@ -1,6 +1,6 @@
 //! Restarts and upgrades, including failed ones, under load on both paths.
 
-mod from_0_1_0;
+pub mod from_0_1_0;
 
 use std::{net::SocketAddr, time::Duration};
 

@@ -65,6 +65,9 @@ pub struct AgentStatus {
     pub runtime_connected: bool,
     pub devices: Vec<String>,
     pub device_failure: Option<String>,
+    /// What something else has damaged in the kernel, and the agent has not mended yet.
+    #[serde(default)]
+    pub damage: Vec<String>,
     /// The node's settings that keep something from working, each with its fix.
     #[serde(default)]
     pub warnings: Vec<String>,

@@ -28,6 +28,10 @@ impl Check {
         let result = if outcome.is_ok() { Verdict::Ok } else { on_failure };
         Self { name, result, detail: outcome.unwrap_or_else(|fix| fix) }
     }
+
+    pub fn skipped(name: &'static str) -> Self {
+        Self::new(name, Verdict::Skipped, Err("it depends on a check that failed above".into()))
+    }
 }
 
 pub fn ok_if(is_ok: bool, found: &str, fix: &str) -> Result<String, String> {

@@ -1,7 +1,7 @@
 //! Checks the kernel's features by trying each one, since a version number or a config file can
 //! mislead.
 
-use std::{fs, thread};
+use std::{fs, path::Path, thread};
 
 use aya::{
     maps::MapType,
@@ -32,18 +32,14 @@ const WITHOUT_PACKET_PATH: &str =
     "--packet-path off does not need this, but serves no outside client";
 
 /// Runs the kernel's checks in order. Each depends on those before it, so the checks after a
-/// failure are skipped.
-pub fn features(is_privileged: bool) -> Vec<Check> {
+/// failure are skipped. `cgroup` is `None` if the node's cgroup cannot be used.
+pub fn features(is_privileged: bool, cgroup: Option<&Path>) -> Vec<Check> {
     datapath::lift_memory_limit();
     let (mut checks, mut can_continue) = (Vec::new(), is_privileged);
     let mut require = |name, probe: &mut dyn FnMut() -> Result<String, String>| {
         let outcome = match can_continue {
             true => Check::new(name, Verdict::Fail, probe()),
-            false => Check::new(
-                name,
-                Verdict::Skipped,
-                Err("it depends on a check that failed above".into()),
-            ),
+            false => Check::skipped(name),
         };
         can_continue = outcome.result == Verdict::Ok;
         checks.push(outcome);
@@ -78,7 +74,7 @@ pub fn features(is_privileged: bool) -> Vec<Check> {
         Ok("the kernel accepts them".into())
     });
     require("traffic-control", &mut || {
-        let way = loaded.as_mut().map(|ebpf| in_a_new_namespace(|| datapath::probe_tc_attach(ebpf, "lo"))).transpose().map_err(|error| {
+        let way = loaded.as_mut().map(|ebpf| in_a_new_namespace(|| datapath::probe_tc_attach(ebpf))).transpose().map_err(|error| {
             format!("{error:#}; the kernel needs CONFIG_NET_XGRESS, or CONFIG_NET_SCH_INGRESS and CONFIG_NET_CLS_BPF. {WITHOUT_PACKET_PATH}")
         })?;
         Ok(format!("attaches through {}", way.unwrap_or_default()))
@@ -95,6 +91,15 @@ pub fn features(is_privileged: bool) -> Vec<Check> {
             format!("{error:#}; the kernel needs {NFTABLES_OPTIONS}. {WITHOUT_PACKET_PATH}")
         })?;
         Ok("the kernel accepts the table".into())
+    });
+    // The hooks do not depend on the packet path, so they are tried even if it has failed.
+    checks.push(match loaded.as_mut().zip(cgroup) {
+        Some((ebpf, cgroup)) => {
+            let outcome = datapath::probe_hooks(ebpf, cgroup, OPTIONS);
+            let outcome = outcome.map(|()| "attach through links".into());
+            Check::new("socket-hooks", Verdict::Fail, outcome.map_err(|e| format!("{e:#}")))
+        }
+        None => Check::skipped("socket-hooks"),
     });
     // This sysctl exists only in the host's network namespace, so the check is left out elsewhere.
     if let Ok(setting) = fs::read_to_string("/proc/sys/net/core/bpf_jit_enable") {

@@ -21,9 +21,10 @@ use super::{
 pub async fn print(flags::Check { machine, inspection }: flags::Check) -> anyhow::Result<bool> {
     let privileges = node::privileges();
     let is_privileged = privileges.result == Verdict::Ok;
-    let mut checks = vec![privileges];
-    checks.extend(kernel::features(is_privileged));
-    checks.extend(node::setup(machine, inspection.folders).await);
+    let (cgroup_check, cgroup) = node::cgroup(machine.cgroup);
+    let mut checks = vec![privileges, cgroup_check];
+    checks.extend(kernel::features(is_privileged, cgroup.as_deref()));
+    checks.extend(node::setup(machine.runtime_socket, inspection.folders).await);
     checks.extend(kube_proxy::checks());
 
     let is_ok = checks.iter().all(|check| check.result != Verdict::Fail);

@@ -1,6 +1,6 @@
 //! Checks the process's privileges, and the node's mounts, container runtime and network settings.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::path::{Path, PathBuf};
 
 use rustix::{
     fs::{Access, access},
@@ -11,15 +11,12 @@ use rustix::{
 
 use super::check::{Check, Verdict, ok_if};
 use crate::{
-    cli::flags::{Folders, Machine},
-    datapath::{Inspector, Pins, cgroup_root, open_cgroup},
+    cli::flags::Folders,
+    datapath::{Inspector, Pins, cgroup_root, is_in_the_machines_pid_namespace, open_cgroup},
     network::{Network, forward_policy_warning, forwarding_warning, sysctl},
     source::cri::Runtime,
     util::disk::disable_file,
 };
-
-/// The fixed inode number of the host's PID namespace (`PROC_PID_INIT_INO` in the kernel).
-const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 pub fn privileges() -> Check {
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
@@ -34,15 +31,18 @@ pub fn privileges() -> Check {
     Check::new("privileges", Verdict::Fail, ok_if(missing.is_empty(), "sufficient", &fix))
 }
 
+/// Also returns the cgroup that `run` would use, if it can be opened.
+pub fn cgroup(given: Option<PathBuf>) -> (Check, Option<PathBuf>) {
+    let path = given.map_or_else(cgroup_root, Ok).and_then(|path| open_cgroup(&path).map(|_| path));
+    let found = path.as_ref().map(|path| path.display().to_string());
+    (Check::new("cgroup", Verdict::Fail, found.map_err(|error| format!("{error:#}"))), path.ok())
+}
+
 pub async fn setup(
-    Machine { cgroup, runtime_socket }: Machine,
+    runtime_socket: Option<PathBuf>,
     Folders { pin_dir, state_dir }: Folders,
 ) -> Vec<Check> {
-    let shown = |path: &Path| path.display().to_string();
-    let cgroup = cgroup
-        .map_or_else(cgroup_root, Ok)
-        .and_then(|path| open_cgroup(&path).map(|_| shown(&path)));
-    let pins = Pins::check_mount(&pin_dir).map(|()| shown(&pin_dir));
+    let pins = Pins::check_mount(&pin_dir).map(|()| pin_dir.display().to_string());
     let runtime = ok_if(
         Runtime::is_reachable(runtime_socket).await,
         "answers",
@@ -57,7 +57,6 @@ pub async fn setup(
     let forwarding = forwarding_warning(serves_ipv6).map_or(Ok("on".into()), Err);
     let policy = forward_policy_warning().map_or(Ok("does not drop Services' packets".into()), Err);
     vec![
-        Check::new("cgroup", Verdict::Fail, cgroup.map_err(|error| format!("{error:#}"))),
         Check::new("pin-dir", Verdict::Fail, pins.map_err(|error| format!("{error:#}"))),
         Check::new("state-dir", Verdict::Warn, state_folder(&state_dir)),
         Check::new("udp-sockets", Verdict::Warn, udp_reconnect()),
@@ -93,9 +92,10 @@ fn udp_reconnect() -> Result<String, String> {
             "connected UDP sockets cannot be moved to a new backend; allow pidfd_getfd: {error}"
         ));
     }
-    let namespace = fs::metadata("/proc/self/ns/pid").map_or(HOST_PID_NAMESPACE, |link| link.ino());
+    // Process 1 of a node that is a container is in another cgroup than the agent's pod.
+    let [init, own] = ["1", "self"].map(|pid| std::fs::read(format!("/proc/{pid}/cgroup")).ok());
     ok_if(
-        namespace == HOST_PID_NAMESPACE,
+        is_in_the_machines_pid_namespace() || init != own,
         "connected UDP sockets can be moved to a new backend",
         "connected UDP sockets outside this PID namespace cannot be moved to a new backend; set hostPID",
     )

@@ -1,9 +1,10 @@
 //! Keeps the TC programs attached to the right network devices as devices come and go.
 //!
 //! This file decides which devices need the programs, and what the `devices` map and nftables must
-//! know about each one. `tc` does the attaching.
+//! know about each one. `tc` does the attaching, and `watch` hears of deleted filters.
 
 pub mod tc;
+mod watch;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,6 +18,7 @@ use aya::{
     maps::{HashMap, MapData},
 };
 use tc::Attachment;
+use watch::FilterWatch;
 
 use super::{
     loader::pins::Pins,
@@ -24,7 +26,10 @@ use super::{
     nftables::Element,
     options::PacketPath,
 };
-use crate::network::{Device, Network};
+use crate::{
+    cluster::PodId,
+    network::{Device, Network},
+};
 
 /// Without TCX, attaching a program needs a qdisc, and the CNI `bandwidth` plugin fails on a device
 /// that already has one. So a new pod's device is left alone until its plugins have run, and
@@ -42,27 +47,22 @@ pub struct DeviceFailure {
     pub affects_uplink: bool,
 }
 
-/// Whether nearside's TC programs are on a device.
-#[derive(Clone, Copy, PartialEq)]
-enum Programs {
-    Attached,
-    Detached,
-}
-
 pub struct Devices {
     path: PacketPath,
     map: HashMap<MapData, u32, lb_common::Device>,
-    /// The devices that this agent has finished setting up, by interface index.
-    configured: BTreeMap<u32, Programs>,
+    /// The devices that this agent has finished setting up, by interface index, each with how its
+    /// programs are attached if it needs any.
+    configured: BTreeMap<u32, Option<Attachment>>,
+    filter_watch: FilterWatch,
     /// The devices whose attachment has been deferred, each with the time from which it may get a
     /// qdisc.
     deferred: BTreeMap<u32, Instant>,
     /// This is false until the first pass is over. The devices of that pass are not deferred,
     /// because they may have existed for a long time.
     has_seen_devices: bool,
-    /// The address of each pod that the container runtime has set up, with the time at which the
-    /// runtime first reported that pod.
-    pub started_pods: BTreeMap<IpAddr, Instant>,
+    /// The address of each pod that the container runtime has set up, with the pod and the time at
+    /// which the runtime first reported it there.
+    started_pods: BTreeMap<IpAddr, (PodId, Instant)>,
 }
 
 impl Devices {
@@ -71,6 +71,7 @@ impl Devices {
             path,
             map: hash_map(map)?,
             configured: BTreeMap::new(),
+            filter_watch: FilterWatch::new()?,
             deferred: BTreeMap::new(),
             has_seen_devices: false,
             started_pods: BTreeMap::new(),
@@ -107,7 +108,50 @@ impl Devices {
     }
 
     pub fn is_attached_to(&self, device: &Device) -> bool {
-        self.configured.get(&device.index) == Some(&Programs::Attached)
+        matches!(self.configured.get(&device.index), Some(Some(_)))
+    }
+
+    pub fn set_started_pods(&mut self, addresses: impl Iterator<Item = (IpAddr, PodId)>) {
+        let earlier = std::mem::take(&mut self.started_pods);
+        self.started_pods.extend(addresses.map(|(ip, pod)| {
+            let known = earlier.get(&ip).filter(|(known, _)| *known == pod);
+            (ip, known.copied().unwrap_or_else(|| (pod, Instant::now())))
+        }));
+    }
+
+    /// Finds the devices that have lost their programs, and returns whether there are any. The next
+    /// call of [`Self::follow`] attaches to them again.
+    pub fn audit(&mut self, network: &Network) -> bool {
+        let suspects = self.filter_watch.take_suspects();
+        let is_damaged = |device: &&Device| {
+            let is_suspect = suspects.as_ref().is_none_or(|all| all.contains(&device.index));
+            let attachment = self.configured.get(&device.index).copied().flatten();
+            attachment.is_some_and(|attachment| attachment.is_lost(device.index, is_suspect))
+        };
+        let damaged = Vec::from_iter(network.devices.iter().filter(is_damaged));
+        if let Some(first) = damaged.first() {
+            let (name, others) = (&first.name, damaged.len() - 1);
+            let others = if others > 0 { format!(" and {others} more") } else { String::new() };
+            tracing::warn!(
+                "something else has taken programs off {name:?}{others}; attaching again"
+            );
+        }
+        damaged.iter().for_each(|device| self.forget_attachment(device.index));
+        !damaged.is_empty()
+    }
+
+    /// Makes the next call of [`Self::follow`] attach and pin on every device again.
+    pub fn forget_attachments(&mut self) {
+        let attached = self.configured.iter().filter(|(_, attachment)| attachment.is_some());
+        for index in Vec::from_iter(attached.map(|(&index, _)| index)) {
+            self.forget_attachment(index);
+        }
+    }
+
+    /// The device has had its wait for the CNI plugins, so it may get a qdisc at once.
+    fn forget_attachment(&mut self, index: u32) {
+        self.configured.remove(&index);
+        self.deferred.insert(index, Instant::now());
     }
 
     fn forget_absent(&mut self, pins: &Pins, network: &Network) -> io::Result<()> {
@@ -143,25 +187,25 @@ impl Devices {
                 PacketPath::Uplinks => !faces_pods,
                 PacketPath::Off => false,
             };
-        let wanted = if needs_programs { Programs::Attached } else { Programs::Detached };
         let due = self.deferred.remove(&device.index).unwrap_or(Instant::now() + QDISC_DELAY);
-        if self.configured.get(&device.index) == Some(&wanted) {
+        if self.configured.get(&device.index).map(Option::is_some) == Some(needs_programs) {
             return Ok(());
         }
         let mut pod_ips = device.pod.iter().flat_map(|pod| &pod.addresses);
         // A report from before the device appeared is of an earlier pod with the same address.
-        let is_after_the_device = |&reported: &Instant| reported + QDISC_DELAY >= due;
+        let is_after_the_device = |&(_, reported): &(PodId, Instant)| reported + QDISC_DELAY >= due;
         let has_started =
             pod_ips.any(|ip| self.started_pods.get(ip).is_some_and(is_after_the_device));
         let may_add_qdisc =
             !faces_pods || has_started || !self.has_seen_devices || due <= Instant::now();
-        if wanted == Programs::Detached {
+        if !needs_programs {
             tc::detach(pins, device)?;
-        } else if tc::attach(ebpf, pins, device, may_add_qdisc)? == Attachment::Deferred {
+            self.configured.insert(device.index, None);
+        } else if let Some(attachment) = tc::attach(ebpf, pins, device, may_add_qdisc)? {
+            self.configured.insert(device.index, Some(attachment));
+        } else {
             self.deferred.insert(device.index, due);
-            return Ok(());
         }
-        self.configured.insert(device.index, wanted);
         Ok(())
     }
 }

@@ -6,11 +6,11 @@ use std::{collections::BTreeSet, io, os::fd::AsFd};
 use aya::{
     Ebpf,
     programs::{
-        LinkOrder, ProgramError, ProgramInfo, SchedClassifier, TcAttachType,
-        links::FdLink,
+        ProgramInfo, SchedClassifier, TcAttachType,
         tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcError, TcHandle},
     },
 };
+use aya_obj::generated::bpf_attach_type::{BPF_TCX_EGRESS, BPF_TCX_INGRESS};
 
 use crate::{
     datapath::{
@@ -18,9 +18,9 @@ use crate::{
             pins::{self, Pins, device_of_link},
             programs::{TC_HOOKS, load_program},
         },
-        sys::Link,
+        sys::{Link, Target},
     },
-    network::{Device, has_qdisc, ingress_filters},
+    network::{Device, filters, ingress_qdisc},
     util::disk,
 };
 
@@ -29,56 +29,93 @@ use crate::{
 const PRIORITIES: std::ops::RangeInclusive<u16> = 1..=8;
 const HANDLE: TcHandle = TcHandle::new(0, 0x6e73);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Attachment {
-    Done,
-    /// Attaching would need a `clsact` qdisc, which the caller has not allowed yet.
-    Deferred,
+/// How a device's programs are attached, in the order of [`TC_HOOKS`].
+#[derive(Clone, Copy)]
+pub struct Attachment([Mechanism; 2]);
+
+#[derive(Clone, Copy)]
+enum Mechanism {
+    Tcx {
+        program_id: u32,
+    },
+    Filter,
+    /// The older `ingress` qdisc keeps `clsact` off the device, and would run an egress filter on
+    /// incoming packets. So such a device gets only the ingress program.
+    LeftOut,
 }
 
+impl Attachment {
+    /// Whether a program is missing from a device that still exists. Filters are slow to read, so
+    /// they are read only if `reads_filters` is true.
+    pub fn is_lost(self, index: u32, reads_filters: bool) -> bool {
+        let is_there = |(mechanism, (hook, _))| match mechanism {
+            Mechanism::Tcx { program_id } => {
+                tcx(index, hook).query().is_ok_and(|found| found.program_ids.contains(&program_id))
+            }
+            Mechanism::Filter if reads_filters => filters(index, hook == TcAttachType::Ingress)
+                .is_ok_and(|handles| handles.contains(&HANDLE.into())),
+            Mechanism::Filter | Mechanism::LeftOut => true,
+        };
+        !self.0.into_iter().zip(TC_HOOKS).all(is_there)
+            && !ingress_qdisc(index).is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV))
+    }
+}
+
+/// Returns `None` if attaching would need a `clsact` qdisc, and `may_add_qdisc` is false.
 pub fn attach(
     ebpf: &mut Ebpf,
     pins: &Pins,
     device: &Device,
     may_add_qdisc: bool,
-) -> anyhow::Result<Attachment> {
-    for (hook, names) in TC_HOOKS {
+) -> anyhow::Result<Option<Attachment>> {
+    let mut mechanisms = [Mechanism::LeftOut; 2];
+    for (mechanism, (hook, names)) in mechanisms.iter_mut().zip(TC_HOOKS) {
         let program = load_program(ebpf, names[usize::from(!device.is_ethernet)])?;
         let program: &mut SchedClassifier = program.try_into()?;
         let pin = pins.device_link(names[0], device.index);
-        // A previous agent's link is reused if possible. The update fails if the link's device has
-        // gone, even when a new device has the same index.
-        if Link::open(&pin)
-            .is_ok_and(|link| program.fd().is_ok_and(|fd| link.update(fd.as_fd()).is_ok()))
+        // A previous agent's link is reused if possible. The update fails if the link is detached
+        // or its device has gone, even when a new device has the same index.
+        if let Ok(link) = Link::open(&pin)
+            && link.update(program.fd()?.as_fd()).is_ok()
         {
-            continue;
-        }
-        match program.attach_with_options(
-            &device.name,
-            hook,
-            TcAttachOptions::TcxOrder(LinkOrder::first()),
-        ) {
-            Ok(id) => {
-                let link = FdLink::try_from(program.take_link(id)?)?;
-                Pins::replace(&pin, |draft| Ok(link.pin(draft).map(drop)?))?;
+            *mechanism = Mechanism::Tcx { program_id: link.info()?.program_id };
+        } else if let Some(link) = attach_tcx(program, device.index, hook)? {
+            Pins::replace(&pin, |draft| Ok(link.pin(draft)?))?;
+            *mechanism = Mechanism::Tcx { program_id: link.info()?.program_id };
+        } else {
+            let qdisc = ingress_qdisc(device.index)?;
+            if !may_add_qdisc && qdisc.as_deref() != Some("clsact") {
+                return Ok(None);
             }
-            // `EINVAL` means that the kernel does not have TCX.
-            Err(ProgramError::SyscallError(error))
-                if error.io_error.raw_os_error() == Some(libc::EINVAL) =>
-            {
-                if !may_add_qdisc && !has_qdisc(device.index, "clsact")? {
-                    return Ok(Attachment::Deferred);
-                }
-                // The older `ingress` qdisc keeps `clsact` off the device, and would run an egress
-                // filter on incoming packets. So such a device gets only the ingress program.
-                if hook == TcAttachType::Ingress || !has_qdisc(device.index, "ingress")? {
-                    attach_filter(program, &device.name, hook)?;
-                }
+            if hook == TcAttachType::Ingress || qdisc.as_deref() != Some("ingress") {
+                attach_filter(program, &device.name, hook)?;
+                *mechanism = Mechanism::Filter;
             }
-            Err(error) => return Err(error.into()),
         }
     }
-    Ok(Attachment::Done)
+    Ok(Some(Attachment(mechanisms)))
+}
+
+fn tcx(index: u32, hook: TcAttachType) -> Target<'static> {
+    Target::Tcx(index, if hook == TcAttachType::Ingress { BPF_TCX_INGRESS } else { BPF_TCX_EGRESS })
+}
+
+/// Returns `None` if the kernel does not have TCX.
+fn attach_tcx(
+    program: &SchedClassifier,
+    index: u32,
+    hook: TcAttachType,
+) -> anyhow::Result<Option<Link>> {
+    match Link::create(program.fd()?.as_fd(), tcx(index, hook)) {
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(None),
+        // The link has outlived its pin, as it does if the pin folder is moved or mounted over.
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            let (found, id) = (tcx(index, hook).query()?, program.info()?.id());
+            let position = found.program_ids.iter().position(|&other| other == id).ok_or(error)?;
+            Ok(Some(Link::with_id(found.link_ids[position])?))
+        }
+        outcome => Ok(Some(outcome?)),
+    }
 }
 
 /// Whether another tool has an ingress filter on the device, such as the one with which the CNI
@@ -89,18 +126,22 @@ pub fn has_other_ingress_filters(device: &Device) -> io::Result<bool> {
     let is_ours =
         |program: &ProgramInfo| TC_HOOKS[1].1.iter().any(|name| name.as_bytes() == program.name());
     Ok(programs.is_ok_and(|(_, programs)| !programs.iter().all(is_ours))
-        || ingress_filters(device.index)?.into_iter().any(|handle| handle != u32::from(HANDLE)))
+        || filters(device.index, true)?.into_iter().any(|handle| handle != u32::from(HANDLE)))
 }
 
-/// Tests attaching on a device that the caller has made for the purpose, and returns the name of
-/// the mechanism that worked.
-pub fn probe_tc_attach(ebpf: &mut Ebpf, device: &str) -> anyhow::Result<&'static str> {
-    let (hook, [name, _]) = TC_HOOKS[0];
-    let program: &mut SchedClassifier = load_program(ebpf, name)?.try_into()?;
-    match program.attach_with_options(device, hook, TcAttachOptions::TcxOrder(LinkOrder::first())) {
-        Ok(_) => Ok("TCX"),
-        Err(_) => attach_filter(program, device, hook).map(|()| "clsact"),
+/// Tests attaching on the loopback device, and returns the name of the mechanism that worked. Call
+/// it only in a network namespace that was made for the purpose.
+pub fn probe_tc_attach(ebpf: &mut Ebpf) -> anyhow::Result<&'static str> {
+    const LOOPBACK_INDEX: u32 = 1;
+    let mut mechanism = "TCX";
+    for (hook, [name, _]) in TC_HOOKS {
+        let program: &mut SchedClassifier = load_program(ebpf, name)?.try_into()?;
+        if attach_tcx(program, LOOPBACK_INDEX, hook)?.is_none() {
+            attach_filter(program, "lo", hook)?;
+            mechanism = "clsact";
+        }
     }
+    Ok(mechanism)
 }
 
 fn attach_filter(

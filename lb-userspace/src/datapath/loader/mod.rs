@@ -3,9 +3,11 @@
 //! `programs` lists the programs, `pins` manages the folder that keeps maps and links alive without
 //! an agent, and `adopt` decides which pinned maps can be reused. Later, `hooks` attaches the
 //! socket hooks to the `cgroup`, and `host` tells them which network namespace is the node's.
+//! `exclusive` deals with programs that keep the hooks off the cgroup.
 
 mod adopt;
 pub mod cgroup;
+pub mod exclusive;
 pub mod hooks;
 pub mod host;
 pub mod pins;
@@ -113,7 +115,7 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
     let adopted_pin = |name: &str| Some(pins?.map(name)).filter(|_| adopted.contains(name));
     let agent_maps = AgentMaps::open(adopted_pin).context("cannot create the BPF maps")?;
     let packet_path = tc_programs(options.packet_path);
-    for name in socket_hooks(options).chain(packet_path) {
+    for name in socket_hooks(options).map(|hook| hook.name).chain(packet_path) {
         load_program(&mut ebpf, name)?;
     }
     let fresh = definitions.into_keys().filter(|name| !adopted.contains(name)).collect();

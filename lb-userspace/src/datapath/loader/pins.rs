@@ -2,7 +2,9 @@
 //! N is the map's layout version.
 
 use std::{
+    fmt,
     fs::{self, File, TryLockError},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -19,7 +21,48 @@ const DRAFT: &str = "draft";
 
 pub struct Pins {
     root: PathBuf,
-    _lock: File,
+    lock: File,
+}
+
+/// The error for a pin folder that another process has locked.
+#[derive(Debug)]
+pub struct InUse(PathBuf);
+
+impl fmt::Display for InUse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "an agent is running on {}; stop it first", self.0.display())
+    }
+}
+
+/// A pin that the agent keeps in place. Its inode number tells it from another of the same name.
+pub struct Pin {
+    path: PathBuf,
+    inode: Option<u64>,
+}
+
+impl Pin {
+    pub fn found_at(path: PathBuf) -> Self {
+        Self { inode: inode_at(&path), path }
+    }
+
+    pub fn is_intact(&self) -> bool {
+        self.inode.is_some() && inode_at(&self.path) == self.inode
+    }
+
+    /// Notes that the pinned object is no longer the right one.
+    pub fn disown(&mut self) {
+        self.inode = None;
+    }
+
+    pub fn restore(&mut self, pin: impl FnOnce(&Path) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        Pins::replace(&self.path, pin)?;
+        self.inode = inode_at(&self.path);
+        Ok(())
+    }
+}
+
+fn inode_at(path: &Path) -> Option<u64> {
+    Some(fs::metadata(path).ok()?.ino())
 }
 
 impl Pins {
@@ -30,7 +73,7 @@ impl Pins {
         create_private(&root)?;
         let lock = File::open(&root).with_context(|| format!("cannot open {shown}"))?;
         match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => bail!("an agent is running on {shown}; stop it first"),
+            Err(TryLockError::WouldBlock) => bail!(InUse(root)),
             outcome => outcome.with_context(|| format!("cannot lock {shown}"))?,
         }
         // An agent that was killed while pinning a link leaves a draft, which would stay attached
@@ -40,7 +83,19 @@ impl Pins {
             detach(&draft)?;
             disk::remove(&draft)?;
         }
-        Ok(Self { root, _lock: lock })
+        Ok(Self { root, lock })
+    }
+
+    /// Makes and locks the folder again if the locked one is no longer at its path, and returns
+    /// whether it had to.
+    pub(in crate::datapath) fn restore_folder(&mut self) -> anyhow::Result<bool> {
+        let identity = |folder: fs::Metadata| (folder.dev(), folder.ino());
+        let is_lost =
+            fs::metadata(&self.root).ok().map(identity) != Some(identity(self.lock.metadata()?));
+        if is_lost {
+            *self = Self::open(&self.root)?;
+        }
+        Ok(is_lost)
     }
 
     pub fn check_mount(root: &Path) -> anyhow::Result<()> {

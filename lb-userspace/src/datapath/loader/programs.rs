@@ -1,32 +1,55 @@
 //! Lists the kernel programs by name, and loads each one into the kernel when it is first needed.
 
+use std::{fs::File, os::fd::AsFd};
+
 use anyhow::Context;
 use aya::{
     Ebpf,
     programs::{CgroupSockAddr, Program, TcAttachType},
 };
+use aya_obj::generated::bpf_attach_type::{self, *};
 
-use crate::datapath::options::{Options, PacketPath};
+use crate::datapath::{
+    options::{Options, PacketPath},
+    sys::Target,
+};
+
+#[derive(Clone, Copy)]
+pub struct SocketHook {
+    /// The name of the program, and of its link's pin.
+    pub name: &'static str,
+    attach_type: bpf_attach_type,
+}
+
+impl SocketHook {
+    const fn new(name: &'static str, attach_type: bpf_attach_type) -> Self {
+        Self { name, attach_type }
+    }
+
+    pub fn on(self, cgroup: &File) -> Target<'_> {
+        Target::Cgroup(cgroup.as_fd(), self.attach_type)
+    }
+}
 
 /// The socket hooks, in the order in which they are attached. The hooks that do reverse NAT come
 /// first, so that no translation is ever made without them.
-const SOCKET_HOOKS: [&str; 9] = [
-    "sock_release",
-    "getpeername4",
-    "getpeername6",
-    "recvmsg4",
-    "recvmsg6",
-    "sendmsg4",
-    "sendmsg6",
-    "connect4",
-    "connect6",
+pub const SOCKET_HOOKS: [SocketHook; 9] = [
+    SocketHook::new("sock_release", BPF_CGROUP_INET_SOCK_RELEASE),
+    SocketHook::new("getpeername4", BPF_CGROUP_INET4_GETPEERNAME),
+    SocketHook::new("getpeername6", BPF_CGROUP_INET6_GETPEERNAME),
+    SocketHook::new("recvmsg4", BPF_CGROUP_UDP4_RECVMSG),
+    SocketHook::new("recvmsg6", BPF_CGROUP_UDP6_RECVMSG),
+    SocketHook::new("sendmsg4", BPF_CGROUP_UDP4_SENDMSG),
+    SocketHook::new("sendmsg6", BPF_CGROUP_UDP6_SENDMSG),
+    SocketHook::new("connect4", BPF_CGROUP_INET4_CONNECT),
+    SocketHook::new("connect6", BPF_CGROUP_INET6_CONNECT),
 ];
 
 /// The `sock_ops` program, which watches TCP handshakes for passive health where the packet path
 /// cannot.
-const CONNECTS: &str = "connects";
+const CONNECTS: SocketHook = SocketHook::new("connects", BPF_CGROUP_SOCK_OPS);
 
-pub fn socket_hooks(options: Options) -> impl Iterator<Item = &'static str> {
+pub fn socket_hooks(options: Options) -> impl Iterator<Item = SocketHook> {
     let needs_connects = options.watches_backends && options.packet_path != PacketPath::All;
     SOCKET_HOOKS.into_iter().chain(needs_connects.then_some(CONNECTS))
 }

@@ -1,63 +1,18 @@
 //! The `bpf` commands and other system calls that aya and rustix do not offer.
 #![expect(unsafe_code, reason = "raw system calls")]
 
+mod attach;
+
 use std::{
-    ffi::CString,
     io,
-    os::{
-        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
-        unix::ffi::OsStrExt,
-    },
-    path::Path,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
 };
 
+pub use attach::{Link, LinkInfo, Target, open_program, read_btf};
 use aya::maps::MapData;
 use aya_obj::generated::bpf_cmd;
 use bytemuck::Pod;
 use rustix::time::{ClockId, clock_gettime};
-
-pub struct Link(OwnedFd);
-
-impl Link {
-    pub fn open(pin: &Path) -> io::Result<Self> {
-        let path = CString::new(pin.as_os_str().as_bytes())?;
-        // SAFETY: the attribute holds a pointer to the path, which outlives the call, and zero
-        // flags. The result is a new descriptor that nothing else owns.
-        unsafe {
-            let fd = bpf(bpf_cmd::BPF_OBJ_GET, &mut [path.as_ptr() as u64, 0])?;
-            Ok(Self(OwnedFd::from_raw_fd(fd)))
-        }
-    }
-
-    /// Returns the id of the link's cgroup, or zero if the link is detached or the cgroup is gone.
-    pub fn cgroup_id(&self) -> io::Result<u64> {
-        #[repr(C)]
-        struct Attribute {
-            fd: RawFd,
-            length: u32,
-            info: u64,
-        }
-        // These words are the start of `bpf_link_info`: the type and id, the program id and
-        // padding, and the cgroup id.
-        let mut info = [0_u64; 3];
-        let (fd, length) = (self.0.as_raw_fd(), size_of_val(&info) as u32);
-        let mut attribute = Attribute { fd, length, info: info.as_mut_ptr() as u64 };
-        // SAFETY: the kernel writes at most `length` bytes to `info`.
-        unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attribute) }?;
-        Ok(info[2])
-    }
-
-    pub fn update(&self, program: BorrowedFd) -> io::Result<()> {
-        let mut attribute = [self.0.as_raw_fd(), program.as_raw_fd()];
-        // SAFETY: the attribute is two open descriptors, and holds no pointer.
-        unsafe { bpf(bpf_cmd::BPF_LINK_UPDATE, &mut attribute) }.map(drop)
-    }
-
-    pub fn detach(&self) -> io::Result<()> {
-        // SAFETY: the attribute is one open descriptor, and holds no pointer.
-        unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut self.0.as_raw_fd()) }.map(drop)
-    }
-}
 
 /// Reads a whole map with `BPF_MAP_LOOKUP_BATCH`. Unlike a walk from key to key, it does not start
 /// over when an entry is deleted meanwhile.
