@@ -18,6 +18,8 @@ mod agent;
 mod cli;
 mod cluster;
 mod datapath;
+#[cfg(feature = "fuzzing")]
+pub mod fuzz;
 mod health;
 mod network;
 mod peers;
@@ -27,4 +29,5 @@ mod snapshot;
 mod source;
 mod util;
 
+#[cfg(not(fuzzing))]
 pub use cli::main;

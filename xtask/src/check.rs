@@ -5,7 +5,7 @@ use crate::{
     toolchain, tools,
 };
 
-const SHELL_SCRIPTS: [&str; 2] = [".ci/run", "xtask/src/vm/init.sh"];
+const SHELL_SCRIPTS: [&str; 3] = [".ci/run", "fuzz/instrument.sh", "xtask/src/vm/init.sh"];
 
 pub fn run() -> anyhow::Result<()> {
     prepare()?;

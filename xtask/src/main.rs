@@ -7,6 +7,7 @@ mod build;
 mod check;
 mod deploy;
 mod dist;
+mod fuzz;
 mod reboot;
 mod released;
 mod scenarios;
@@ -49,6 +50,8 @@ enum Task {
     Check,
     /// Run all that CI runs, or only the scenarios that the filters or flags select
     Test(test::Selection),
+    /// Fuzz the parsers, which CI does not do
+    Fuzz(fuzz::Options),
     /// Measure nearside beside kube-proxy
     Bench(bench_options::Options),
 }
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
         Task::Run { shell, kernel } => run(shell, kernel),
         Task::Check => check::run(),
         Task::Test(selection) => test::run(&selection),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Bench(_) => bench(),
     };
     match outcome {

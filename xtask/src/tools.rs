@@ -41,6 +41,7 @@ pub const CROSS_ARM64: [Tool; 2] = [
     debian("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
 ];
 pub const CURL: Tool = debian("curl", "curl");
+pub const CXX: Tool = debian("c++", "build-essential");
 pub const DIG: Tool = debian("dig", "bind9-dnsutils");
 pub const ETCD: Tool = conda("etcd", "etcd");
 pub const ETHTOOL: Tool = debian("ethtool", "ethtool");

@@ -13,6 +13,8 @@
 //! The agent uses `report_expiry` to decide how long to trust what it knows of a silent peer.
 
 mod election;
+#[cfg(feature = "fuzzing")]
+pub mod fuzz;
 mod keys;
 mod l2_announce;
 mod link;
@@ -34,6 +36,8 @@ use std::{
 };
 
 pub use l2_announce::Interface;
+#[cfg(feature = "fuzzing")]
+pub use l2_announce::fuzz as fuzz_frames;
 pub use link::Link;
 pub use peer::PeerState;
 pub use report_expiry::{Contact, ReportExpiry};

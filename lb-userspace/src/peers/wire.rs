@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::keys::{Keys, MAX_KEYS, Tag};
 use crate::cluster::{Name, PodReport};
 
-const VERSION: u8 = 1;
+pub const VERSION: u8 = 1;
 /// The largest UDP payload that fits IPv6's minimum MTU of 1280 bytes (RFC 8200), so that no
 /// datagram is fragmented.
 pub const MAX_DATAGRAM_BYTES: usize = 1232;

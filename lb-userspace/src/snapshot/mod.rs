@@ -5,6 +5,8 @@
 //! write it.
 
 mod format;
+#[cfg(feature = "fuzzing")]
+pub mod fuzz;
 mod saver;
 #[cfg(test)]
 mod tests;

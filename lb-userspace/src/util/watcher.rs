@@ -44,10 +44,6 @@ impl Watcher {
         Ok(())
     }
 
-    pub fn is_watching(&self, directory: &Path) -> bool {
-        self.directories.values().any(|watched| watched == directory)
-    }
-
     /// Blocks until there may be events to take. Returns false if `timeout` passes first.
     pub fn wait(&self, timeout: Duration) -> bool {
         let timeout = Timespec::try_from(timeout).unwrap_or_default();
@@ -117,7 +113,7 @@ mod tests {
         let (directory, path) = (folder.path().to_owned(), folder.path().join("file"));
         let mut watcher = Watcher::new(WatchMask::MODIFY | WatchMask::CLOSE_WRITE).unwrap();
         watcher.add(&directory).unwrap();
-        assert!(watcher.is_watching(&directory) && !watcher.wait(Duration::ZERO));
+        assert!(watcher.directories.len() == 1 && !watcher.wait(Duration::ZERO));
 
         let mut file = fs::File::create_new(&path).unwrap();
         file.write_all(b"text").unwrap();
@@ -129,7 +125,7 @@ mod tests {
         drop(folder);
         assert!(watcher.wait(Duration::from_secs(5)));
         assert_eq!(watcher.take_events(), []);
-        assert!(!watcher.is_watching(&directory));
+        assert!(watcher.directories.is_empty());
     }
 
     #[tokio::test]

@@ -85,7 +85,8 @@ fn deleted_pins_are_restored_with_the_folders_lock() {
     let (node, folder) = (&stage.node, stage.node.pin_dir());
     eventually_eq(|| programs_on(node, "pod4"), 2);
     let whole = pins(node);
-    let damages: [&dyn Fn(&Path) -> std::io::Result<()>; 3] = [
+    type Damage<'a> = &'a dyn Fn(&Path) -> std::io::Result<()>;
+    let damages: [Damage; 3] = [
         &|folder| {
             fs::remove_file(node.pinned_map("frontends"))?;
             fs::remove_file(folder.join("links/connect4"))

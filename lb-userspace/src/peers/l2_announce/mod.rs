@@ -5,6 +5,8 @@
 //! `socket`, and replies with the frames that `frames` builds.
 
 mod frames;
+#[cfg(feature = "fuzzing")]
+pub mod fuzz;
 mod socket;
 
 use std::{

@@ -12,6 +12,8 @@ mod connector;
 mod error;
 mod events;
 mod exec_plugin;
+#[cfg(feature = "fuzzing")]
+pub mod fuzz;
 mod imports;
 mod nodes;
 mod object;

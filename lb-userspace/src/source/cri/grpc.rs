@@ -141,7 +141,7 @@ fn frame(message: &impl Message) -> Bytes {
     framed.into()
 }
 
-fn unframe(body: &[u8]) -> Option<&[u8]> {
+pub fn unframe(body: &[u8]) -> Option<&[u8]> {
     let (&[compressed, length @ ..], message) = body.split_first_chunk::<PREFIX_BYTES>()?;
     (compressed == 0 && u32::from_be_bytes(length) as usize == message.len()).then_some(message)
 }

@@ -4,6 +4,8 @@
 //! `poll` runs the loop that asks the runtime, and `sockets` finds the runtime's socket. `messages`
 //! and `grpc` make the calls, and `inventory` turns the responses into pods.
 
+#[cfg(feature = "fuzzing")]
+pub mod fuzz;
 mod grpc;
 mod inventory;
 mod messages;

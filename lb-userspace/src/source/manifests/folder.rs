@@ -2,16 +2,20 @@
 //! objects.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::BTreeMap,
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
-use walkdir::WalkDir;
-
-use super::{file, last_good::LastGood, merge::merge, revisions::Revisions};
+use super::{
+    file,
+    last_good::LastGood,
+    merge::Merged,
+    revisions::Revisions,
+    walk::{Effect, Tree},
+};
 use crate::cluster::{Change, Problem};
 
 /// How long a missing file's objects are kept, because editors and git replace a file by removing
@@ -30,7 +34,8 @@ pub enum Activity {
     BeingWritten,
 }
 
-/// Tells a scan what other processes are doing to the folder's files.
+/// Tells a scan what other processes are doing to the folder's files. The paths that it is given
+/// have no links in them.
 pub trait Observer {
     /// The scan calls this before it reads a directory, so that the observer can start watching
     /// there.
@@ -60,18 +65,29 @@ struct File {
     missing_since: Option<Instant>,
 }
 
+impl File {
+    fn merge_into(&self, merged: &mut Merged, path: &Path) {
+        let Revisions { objects, retained, .. } = &self.revisions;
+        match self.missing_since {
+            None => merged.set_file(path, objects, retained),
+            Some(_) => merged.set_file(path, &[], &[&objects[..], retained].concat()),
+        }
+    }
+}
+
 pub struct Folder {
     root: PathBuf,
     last_good: Option<LastGood>,
     files: BTreeMap<PathBuf, File>,
-    walk_problems: Vec<Problem>,
-    merge_problems: HashSet<Problem>,
+    tree: Tree,
+    merged: Merged,
     has_scanned: bool,
+    awaits_missing_files: bool,
 }
 
 #[derive(Default)]
 pub struct Scan {
-    /// The complete content of the folder as changes, or nothing if no file has changed.
+    /// The changes since the last scan. An object may be put again although it is the same.
     pub changes: Vec<Change>,
     /// The problems that earlier scans have not reported.
     pub problems: Vec<Problem>,
@@ -81,137 +97,129 @@ impl Folder {
     /// Starts from the copies in `last_good`, if that is given. `root` may be a folder or a single
     /// file.
     pub fn new(root: &Path, last_good: Option<LastGood>) -> Self {
-        let copies = last_good.iter().flat_map(|last_good| last_good.load(root));
-        let files = copies.map(|(path, bytes)| {
+        let (mut files, mut merged) = (BTreeMap::new(), Merged::default());
+        for (path, bytes) in last_good.iter().flat_map(|last_good| last_good.load(root)) {
             let mut file = File::default();
-            file.revisions.restore(&path, &bytes);
-            (path, file)
-        });
-        let (files, (walk_problems, merge_problems)) = (files.collect(), Default::default());
+            file.revisions.restore(&path, bytes);
+            file.merge_into(&mut merged, &path);
+            files.insert(path, file);
+        }
+        let (tree, has_scanned, awaits_missing_files) = Default::default();
         Self {
             root: root.into(),
             last_good,
             files,
-            walk_problems,
-            merge_problems,
-            has_scanned: false,
+            tree,
+            merged,
+            has_scanned,
+            awaits_missing_files,
         }
     }
 
     pub fn awaits_missing_files(&self) -> bool {
-        self.files.values().any(|file| file.missing_since.is_some())
+        self.awaits_missing_files
     }
 
+    /// Looks at every file, and reads those that have changed.
     pub fn scan(&mut self, observer: &mut impl Observer) -> Scan {
-        let mut scan = Scan::default();
-        let (present, walk_problems) = self.walk(observer);
-        let unreported = walk_problems.iter().filter(|p| !self.walk_problems.contains(p));
-        scan.problems.extend(unreported.cloned());
-        self.walk_problems = walk_problems;
+        let tree = Tree::walk(&self.root, |directory| observer.watch_directory(directory));
+        let unreported = tree.problems.iter().filter(|p| !self.tree.problems.contains(p));
+        let (problems, present) = (unreported.cloned().collect(), tree.files());
+        self.tree = tree;
 
-        let mut changed = self.drop_missing(&present) || !self.has_scanned;
-        for path in &present {
-            changed |= self.refresh(path, observer, &mut scan.problems);
+        let has_changed = self.drop_missing(&present) || !self.has_scanned;
+        if let Some(last_good) = self.last_good.as_ref().filter(|_| !self.has_scanned) {
+            last_good.keep_only(|path| self.files.contains_key(path));
         }
         self.has_scanned = true;
-        if changed {
-            self.merge_into(&mut scan);
-            if let Some(last_good) = &self.last_good {
-                last_good.keep_only(|path| self.files.contains_key(path));
-            }
-        }
-        scan
+        self.refresh_all(&present, observer, problems, has_changed)
     }
 
-    fn walk(&self, observer: &mut impl Observer) -> (Vec<PathBuf>, Vec<Problem>) {
-        let is_hidden = |path: &Path| {
-            path != self.root && path.file_name().is_some_and(|n| n.as_encoded_bytes()[0] == b'.')
-        };
-        let is_manifest = |path: &Path| {
-            let extension = path.extension().unwrap_or_default();
-            ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known))
-        };
-        let (mut files, mut problems) = (Vec::new(), Vec::new());
-        let walk = WalkDir::new(&self.root).follow_links(true).sort_by_file_name().into_iter();
-        for entry in walk.filter_entry(|entry| !is_hidden(entry.path())) {
-            match entry {
-                Ok(entry) if entry.file_type().is_dir() => observer.watch_directory(entry.path()),
-                Ok(entry) if entry.depth() == 0 => files.push(entry.into_path()),
-                Ok(entry) if entry.file_type().is_file() && is_manifest(entry.path()) => {
-                    files.push(entry.into_path());
+    /// Looks only at the real paths in `changed`, unless one of them calls for a whole scan.
+    pub fn scan_changed(&mut self, changed: &[PathBuf], observer: &mut impl Observer) -> Scan {
+        let mut files = BTreeMap::new();
+        for real in changed {
+            match self.tree.note_change(real) {
+                Effect::None => {}
+                Effect::File(path) if !self.awaits_missing_files => {
+                    files.insert(path, real.clone());
                 }
-                Ok(_) => {}
-                Err(error) => {
-                    let path = error.path().unwrap_or(&self.root);
-                    let why =
-                        error.io_error().map_or("a loop of links".into(), ToString::to_string);
-                    problems.extend((!is_hidden(path)).then(|| Problem::in_file(path, why)));
-                }
+                Effect::File(_) | Effect::Unknown => return self.scan(observer),
             }
         }
-        (files, problems)
+        self.refresh_all(&files, observer, Vec::new(), false)
     }
 
-    /// Forgets the files that have been missing for [`MISSING_GRACE`], and returns whether there
-    /// were any. A file below an unreadable path does not count as missing.
-    fn drop_missing(&mut self, present: &[PathBuf]) -> bool {
-        let present: HashSet<_> = present.iter().collect();
-        let unreadable: Vec<_> = self.walk_problems.iter().flat_map(|p| &p.file).collect();
-        let before = self.files.len();
+    /// Forgets the files that have been missing for [`MISSING_GRACE`]. Returns whether there were
+    /// any, or a missing file is back. A file below an unreadable path does not count as missing.
+    fn drop_missing(&mut self, present: &BTreeMap<PathBuf, PathBuf>) -> bool {
+        let mut has_changed = false;
+        self.awaits_missing_files = false;
         self.files.retain(|path, file| {
-            if present.contains(path) || unreadable.iter().any(|above| path.starts_with(above)) {
-                file.missing_since = None;
+            let is_missing = !present.contains_key(path) && !self.tree.is_unreadable(path);
+            if is_missing != file.missing_since.is_some() {
+                file.missing_since = is_missing.then(Instant::now);
+                file.merge_into(&mut self.merged, path);
+                has_changed |= !is_missing;
+            }
+            let Some(since) = file.missing_since else { return true };
+            if self.has_scanned && since.elapsed() < MISSING_GRACE {
+                self.awaits_missing_files = true;
                 return true;
             }
-            let since = file.missing_since.get_or_insert_with(Instant::now);
-            self.has_scanned && since.elapsed() < MISSING_GRACE
+            self.merged.set_file(path, &[], &[]);
+            self.last_good.iter().for_each(|last_good| last_good.remove(path));
+            has_changed = true;
+            false
         });
-        self.files.len() != before
+        has_changed
     }
 
-    /// Reads the file if it has changed and its writer has finished. Returns whether its content is
-    /// new.
+    fn refresh_all(
+        &mut self,
+        files: &BTreeMap<PathBuf, PathBuf>,
+        observer: &mut impl Observer,
+        mut problems: Vec<Problem>,
+        mut has_changed: bool,
+    ) -> Scan {
+        for (path, real) in files {
+            if let Some(found) = self.refresh(path, real, observer) {
+                problems.extend(found);
+                has_changed = true;
+            }
+        }
+        let changes =
+            if has_changed { self.merged.take_changes(&mut problems) } else { Vec::new() };
+        Scan { changes, problems }
+    }
+
+    /// Reads the file if it has changed and its writer has finished. Returns its problems if its
+    /// content is new.
     fn refresh(
         &mut self,
         path: &Path,
+        real: &Path,
         observer: &mut impl Observer,
-        problems: &mut Vec<Problem>,
-    ) -> bool {
-        let before = fingerprint(path);
+    ) -> Option<Vec<Problem>> {
+        // If a link has been changed since the walk, the two fingerprints differ.
+        let before = fingerprint(real);
         let is_known = self.files.get(path).is_some_and(|file| file.fingerprint == before);
-        if observer.activity(path) == Activity::None && before.is_some() && is_known {
-            return false;
+        if observer.activity(real) == Activity::None && before.is_some() && is_known {
+            return None;
         }
-        let bytes = file::read(path);
-        if observer.activity(path) == Activity::BeingWritten || fingerprint(path) != before {
-            return false;
+        let bytes = if path == self.root { file::read_named(path) } else { file::read(path) };
+        if observer.activity(real) == Activity::BeingWritten || fingerprint(path) != before {
+            return None;
         }
         let file = self.files.entry(path.into()).or_default();
         file.fingerprint = before;
-        let Some(found) = file.revisions.update(path, &bytes) else { return false };
-        problems.extend(found);
+        let problems = file.revisions.update(path, &bytes)?;
+        file.merge_into(&mut self.merged, path);
         if let (Some(last_good), Ok(bytes)) = (&self.last_good, &bytes)
             && file.revisions.retained.is_empty()
         {
             last_good.save(path, bytes);
         }
-        true
-    }
-
-    fn merge_into(&mut self, scan: &mut Scan) {
-        let (mut current, mut retained) = (Vec::new(), Vec::new());
-        for (path, File { revisions, missing_since, .. }) in &self.files {
-            match missing_since {
-                None => {
-                    current.extend(revisions.objects.iter().map(|object| (path.as_path(), object)))
-                }
-                Some(_) => retained.extend(&revisions.objects),
-            }
-            retained.extend(&revisions.retained);
-        }
-        let (changes, problems) = merge(&current, &retained);
-        scan.changes = changes;
-        scan.problems.extend(problems.iter().filter(|p| !self.merge_problems.contains(p)).cloned());
-        self.merge_problems = problems.into_iter().collect();
+        Some(problems)
     }
 }

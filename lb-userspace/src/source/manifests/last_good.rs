@@ -33,7 +33,7 @@ impl LastGood {
 
     /// Saves a copy. A failure, as on a full or read-only disk, is only logged.
     pub fn save(&self, manifest: &Path, bytes: &[u8]) {
-        let copy = self.directory.join(manifest.strip_prefix("/").unwrap_or(manifest));
+        let copy = self.copy_of(manifest);
         if fs::read(&copy).is_ok_and(|saved| saved == bytes) {
             return;
         }
@@ -43,12 +43,16 @@ impl LastGood {
         }
     }
 
-    pub fn keep_only(&self, should_keep: impl Fn(&Path) -> bool) {
-        for (_, copy) in self.copies().filter(|(manifest, _)| !should_keep(manifest)) {
-            if let Err(error) = fs::remove_file(&copy) {
-                tracing::warn!("cannot remove {copy:?}: {error}");
-            }
+    pub fn remove(&self, manifest: &Path) {
+        let copy = self.copy_of(manifest);
+        if let Err(error) = disk::remove(&copy) {
+            tracing::warn!("cannot remove {copy:?}: {error}");
         }
+    }
+
+    pub fn keep_only(&self, should_keep: impl Fn(&Path) -> bool) {
+        let unwanted = self.copies().filter(|(manifest, _)| !should_keep(manifest));
+        unwanted.for_each(|(manifest, _)| self.remove(&manifest));
     }
 
     pub fn remove_all(&self) -> io::Result<()> {
@@ -56,6 +60,10 @@ impl LastGood {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             outcome => outcome,
         }
+    }
+
+    fn copy_of(&self, manifest: &Path) -> PathBuf {
+        self.directory.join(manifest.strip_prefix("/").unwrap_or(manifest))
     }
 
     /// Returns the path of each manifest that has a copy, together with the path of that copy.

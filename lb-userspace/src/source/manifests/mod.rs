@@ -1,22 +1,32 @@
 //! Reads the cluster state from Kubernetes YAML or JSON files, for sites that have no cluster.
 //!
-//! `folder` scans the files whenever `notify` reports a change. `file` parses one file, `revisions`
-//! keeps that file's earlier objects through a bad edit, and `last_good` keeps them through a
-//! restart. `merge` then combines all files into one set of changes.
+//! `folder` reads the files that `walk` finds, whenever `notify` reports a change. `revisions` keeps
+//! a file's earlier objects through a bad edit, and `last_good` keeps them through a restart.
+//! `merge` then combines all files, and says which objects have changed.
+//!
+//! `file` parses one file in bounded time and memory. `yaml` turns it into JSON text if `yaml_cost`
+//! allows that, `objects` decodes that text piece by piece with `json`, and `problems` keeps the
+//! report short.
 
 mod file;
 mod folder;
+mod json;
 mod last_good;
 mod merge;
 mod notify;
+mod objects;
+mod problems;
 mod revisions;
 #[cfg(test)]
 mod tests;
+mod walk;
+mod yaml;
+mod yaml_cost;
 
 use std::{
     path::{Component, Path},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Context;
@@ -51,16 +61,25 @@ pub fn watch(path: &Path, last_good: LastGood, updates: Updates) -> anyhow::Resu
     let mut folder = Folder::new(&root, Some(last_good));
     let follow = move || {
         let mut synced = Some(Update::FirstListEnded);
+        let (mut changed, mut next_poll) = (Vec::new(), Instant::now());
         loop {
-            let Scan { changes, problems } = folder.scan(&mut notifier);
+            let Scan { changes, problems } = if next_poll <= Instant::now() {
+                let scan = folder.scan(&mut notifier);
+                next_poll = Instant::now() + POLL_INTERVAL;
+                scan
+            } else {
+                folder.scan_changed(&changed, &mut notifier)
+            };
             let changes = (!changes.is_empty()).then_some(Update::Changes(changes));
             let all = problems.into_iter().map(Update::Problem).chain(changes).chain(synced.take());
             all.for_each(|update| drop(updates.blocking_send(update)));
             if updates.is_closed() {
                 return;
             }
-            let timeout = if folder.awaits_missing_files() { MISSING_GRACE } else { POLL_INTERVAL };
-            notifier.wait(timeout);
+            if folder.awaits_missing_files() {
+                next_poll = next_poll.min(Instant::now() + MISSING_GRACE);
+            }
+            changed = notifier.wait(next_poll);
         }
     };
     thread::Builder::new().name("manifests".into()).spawn(follow)?;

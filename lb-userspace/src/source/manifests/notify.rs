@@ -38,9 +38,9 @@ impl Notifier {
         Ok(Self { watcher: Watcher::new(mask)?, open_writes, changed, scanning })
     }
 
-    /// Blocks until a change has finished, or for `timeout` at most.
-    pub fn wait(&mut self, timeout: Duration) {
-        let deadline = Instant::now() + timeout;
+    /// Blocks until a change has finished, or until `deadline` at most. Returns the real paths that
+    /// have changed.
+    pub fn wait(&mut self, deadline: Instant) -> Vec<PathBuf> {
         while self.changed.is_empty()
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
@@ -50,6 +50,7 @@ impl Notifier {
             self.read_events();
         }
         self.scanning = std::mem::take(&mut self.changed);
+        self.scanning.iter().cloned().collect()
     }
 
     fn read_events(&mut self) {
@@ -69,23 +70,16 @@ impl Notifier {
 
 impl Observer for Notifier {
     fn watch_directory(&mut self, directory: &Path) {
-        let Ok(directory) = directory.canonicalize() else { return };
-        if let Err(error) = self.watcher.add(&directory) {
+        if let Err(error) = self.watcher.add(directory) {
             tracing::debug!("cannot watch {directory:?}, so it is polled instead: {error}");
         }
     }
 
-    /// Resolves symbolic links first, and watches the real file's directory. That directory may
-    /// be one that the scan never enters.
     fn activity(&mut self, file: &Path) -> Activity {
-        let Ok(file) = file.canonicalize() else { return Activity::None };
-        if let Some(folder) = file.parent().filter(|folder| !self.watcher.is_watching(folder)) {
-            self.watch_directory(folder);
-        }
         self.read_events();
-        if self.open_writes.get(&file).is_some_and(|since| since.elapsed() < OPEN_WRITE_TIMEOUT) {
+        if self.open_writes.get(file).is_some_and(|since| since.elapsed() < OPEN_WRITE_TIMEOUT) {
             Activity::BeingWritten
-        } else if self.scanning.contains(&file) {
+        } else if self.scanning.contains(file) {
             Activity::Written
         } else {
             Activity::None

@@ -13,6 +13,7 @@ pub struct Revisions {
     /// version.
     pub retained: Vec<Object>,
     problems: Vec<Problem>,
+    errors: HashSet<u64>,
     /// A hash of the content, or of the read error, at the last update.
     digest: Option<u64>,
     is_reported: bool,
@@ -21,8 +22,8 @@ pub struct Revisions {
 impl Revisions {
     /// Starts from a saved copy. The copy's problems are reported later, if the real file turns out
     /// to have the same content.
-    pub fn restore(&mut self, path: &Path, bytes: &[u8]) {
-        self.update(path, &Ok(bytes.to_vec()));
+    pub fn restore(&mut self, path: &Path, bytes: Vec<u8>) {
+        self.update(path, &Ok(bytes));
         self.is_reported = false;
     }
 
@@ -51,12 +52,7 @@ impl Revisions {
         // A new error may mean that the file was truncated, so every missing object is retained. An
         // error that was there before retains only its own object, or else nothing could be removed
         // from the file until that error was fixed.
-        let known: HashSet<_> = self.problems.iter().collect();
-        let may_be_truncated = content.is_unreadable
-            || content
-                .problems
-                .iter()
-                .any(|problem| problem.is_error() && !known.contains(problem));
+        let may_be_truncated = content.is_unreadable || !content.errors.is_subset(&self.errors);
         let defined: HashSet<_> = content.objects.iter().map(Object::id).collect();
         let stays = |old: &Object| {
             let (kind, name) = old.id();
@@ -64,7 +60,8 @@ impl Revisions {
                 && (may_be_truncated || content.broken.contains(&(kind, name.clone())))
         };
         self.retained = before.into_iter().filter(stays).collect();
-        (self.objects, self.problems) = (content.objects, content.problems);
+        (self.objects, self.problems, self.errors) =
+            (content.objects, content.problems, content.errors);
 
         let note = self.retained.first().map(|first| {
             let ((kind, name), others) = (first.id(), self.retained.len() - 1);

@@ -1,5 +1,7 @@
 //! How `--manifests` copes with untidy, half-written and broken files.
 
+mod costly;
+
 use std::{
     fs::{self, File},
     io::Write,
@@ -120,4 +122,18 @@ fn services_stay_when_the_manifest_folder_vanishes() {
 
     fs::rename(&aside, &folder).unwrap();
     stage.set_backends(&[&stage.b]);
+}
+
+#[test]
+fn files_in_a_folder_that_is_moved_away_are_removed_and_return_with_it() {
+    let stage = Stage::new();
+    let (folder, aside) = (stage.site.manifests().join("apps"), stage.site.file("aside"));
+    fs::create_dir(&aside).unwrap();
+    fs::write(aside.join("web.yaml"), web(&[&stage.a])).unwrap();
+    for _ in 0..2 {
+        fs::rename(&aside, &folder).unwrap();
+        stage.client.reaches(at(WEB), &["a"]);
+        fs::rename(&folder, &aside).unwrap();
+        eventually_eq(|| stage.node.kernel_view().contains_key("10.96.0.81:80/6"), false);
+    }
 }

@@ -1,9 +1,16 @@
 //! Tests of how a folder of manifests behaves through edits, errors and restarts.
 
-use std::{collections::BTreeSet, fs};
+mod changes;
+mod limits;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::PathBuf,
+};
 
 use super::*;
-use crate::cluster::{Change, Object, State};
+use crate::cluster::{Change, Kind, Name, Object, Problem, State};
 
 fn service(name: &str, ip: &str) -> String {
     format!(
@@ -12,15 +19,12 @@ fn service(name: &str, ip: &str) -> String {
     )
 }
 
-/// Returns each Service in the scan as the text `NAME IP`.
-fn services(scan: &Scan) -> BTreeSet<String> {
-    let services = scan.changes.iter().filter_map(|change| match change {
-        Change::Put(Object::Service(s)) => {
-            Some(format!("{} {}", s.name.parts().1, s.cluster_ips[0]))
-        }
-        _ => None,
-    });
-    services.collect()
+/// The result of a scan.
+struct Outcome {
+    changes: Vec<Change>,
+    problems: Vec<Problem>,
+    /// Each Service that this scan and the earlier ones leave, as the text `NAME IP`.
+    services: BTreeSet<String>,
 }
 
 fn set<const N: usize>(items: [&str; N]) -> BTreeSet<String> {
@@ -30,19 +34,45 @@ fn set<const N: usize>(items: [&str; N]) -> BTreeSet<String> {
 struct Files {
     directory: tempfile::TempDir,
     folder: Folder,
+    served: BTreeMap<Name, Object>,
 }
 
 impl Files {
     fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
-        Self { folder: Folder::new(directory.path(), None), directory }
+        Self { folder: Folder::new(directory.path(), None), directory, served: BTreeMap::new() }
     }
 
-    fn save(&mut self, name: &str, text: &str) -> Scan {
-        let path = self.directory.path().join(name);
-        fs::write(&path, text).unwrap();
-        self.folder.scan(&mut Activity::Written)
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().canonicalize().unwrap().join(name)
     }
+
+    fn save(&mut self, name: &str, text: &str) -> Outcome {
+        fs::write(self.path(name), text).unwrap();
+        self.scan()
+    }
+
+    fn scan(&mut self) -> Outcome {
+        let scan = self.folder.scan(&mut Activity::Written);
+        apply(scan, &mut self.served)
+    }
+}
+
+fn apply(Scan { changes, problems }: Scan, served: &mut BTreeMap<Name, Object>) -> Outcome {
+    for change in &changes {
+        match change {
+            Change::Put(object @ Object::Service(s)) => {
+                served.insert(s.name.clone(), object.clone())
+            }
+            Change::Remove(Kind::Service, name) => served.remove(name),
+            _ => None,
+        };
+    }
+    let services = served.values().filter_map(|object| match object {
+        Object::Service(s) => Some(format!("{} {}", s.name.parts().1, s.cluster_ips[0])),
+        _ => None,
+    });
+    Outcome { changes, problems, services: services.collect() }
 }
 
 #[test]
@@ -53,14 +83,14 @@ fn an_edit_that_introduces_an_error_removes_no_object() {
     files.save("s.yaml", &(a + &b + &c));
 
     let scan = files.save("s.yaml", &(service("a", "10.0.0.9") + &service("b", "10.0.")));
-    assert_eq!(services(&scan), set(["a 10.0.0.9", "b 10.0.0.2", "c 10.0.0.3"]));
+    assert_eq!(scan.services, set(["a 10.0.0.9", "b 10.0.0.2", "c 10.0.0.3"]));
     assert!(scan.problems[1].message.contains("and 1 more keep their last good content"));
     let again = files.folder.scan(&mut Activity::Written);
     assert!(again.changes.is_empty() && again.problems.is_empty());
 
-    assert_eq!(services(&files.save("s.yaml", &b)), set(["b 10.0.0.2"]));
+    assert_eq!(files.save("s.yaml", &b).services, set(["b 10.0.0.2"]));
     let commented_out = files.save("s.yaml", "# nothing\n");
-    assert!(!commented_out.changes.is_empty() && services(&commented_out).is_empty());
+    assert!(!commented_out.changes.is_empty() && commented_out.services.is_empty());
 }
 
 #[test]
@@ -70,11 +100,11 @@ fn a_lasting_error_does_not_freeze_the_rest_of_its_file() {
     files.save("s.yaml", &(service("a", "10.0.0.1") + &service("dns", "10.0.0.53")));
     files.save("s.yaml", &(service("a", "10.0.0.1") + &placeholder));
     let scan = files.save("s.yaml", &(service("b", "10.0.0.2") + &placeholder));
-    assert_eq!(services(&scan), set(["b 10.0.0.2", "dns 10.0.0.53"]));
+    assert_eq!(scan.services, set(["b 10.0.0.2", "dns 10.0.0.53"]));
 
     // Even after a new error, an old Service is dropped if a current Service has taken its address.
     let scan = files.save("s.yaml", &(service("c", "10.0.0.2") + &service("new", "?")));
-    assert_eq!(services(&scan), set(["c 10.0.0.2", "dns 10.0.0.53"]));
+    assert_eq!(scan.services, set(["c 10.0.0.2", "dns 10.0.0.53"]));
 }
 
 #[test]
@@ -85,7 +115,7 @@ fn a_file_that_is_unreadable_at_the_start_is_served_from_its_copy() {
     std::os::unix::fs::symlink(&target, &link).unwrap();
     let start = || {
         let mut folder = Folder::new(manifests.path(), Some(LastGood::new(state.path())));
-        services(&folder.scan(&mut Activity::None))
+        apply(folder.scan(&mut Activity::None), &mut BTreeMap::new()).services
     };
     assert_eq!(start(), set(["a 10.0.0.1"]));
     fs::remove_file(&target).unwrap();
@@ -100,11 +130,11 @@ fn a_current_definition_beats_a_retained_one() {
     files.save("1.yaml", &service("a", "10.0.0.1"));
     files.save("1.yaml", "{");
     let scan = files.save("2.yaml", &service("a", "10.0.0.2"));
-    assert_eq!((services(&scan), scan.problems), (set(["a 10.0.0.2"]), vec![]));
+    assert_eq!((scan.services, scan.problems), (set(["a 10.0.0.2"]), vec![]));
 
     fs::remove_file(files.directory.path().join("2.yaml")).unwrap();
     fs::remove_file(files.directory.path().join("1.yaml")).unwrap();
-    assert_eq!(services(&files.save("3.yaml", &service("a", "10.0.0.3"))), set(["a 10.0.0.3"]));
+    assert_eq!(files.save("3.yaml", &service("a", "10.0.0.3")).services, set(["a 10.0.0.3"]));
 }
 
 #[test]
@@ -113,7 +143,7 @@ fn only_a_differing_redefinition_is_an_error() {
     files.save("1.yaml", &service("a", "10.0.0.1"));
     assert_eq!(files.save("2.yaml", &service("a", "10.0.0.1")).problems, []);
     let scan = files.save("2.yaml", &service("a", "10.0.0.2"));
-    assert_eq!(services(&scan), set(["a 10.0.0.1"]));
+    assert_eq!(scan.services, set(["a 10.0.0.1"]));
     let problem = scan.problems[0].to_string();
     assert!(
         problem.contains("2.yaml: Service default/a") && problem.contains("1.yaml"),
@@ -173,7 +203,7 @@ fn backups_and_hidden_files_are_ignored() {
     for name in ["s.yaml~", ".s.yaml.swp", ".#s.yaml", "._s.yaml", "s.yaml.bak", "README.md"] {
         assert_eq!(files.save(name, "{").problems, []);
     }
-    assert_eq!(services(&files.save("S.YML", &service("a", "10.0.0.1"))), set(["a 10.0.0.1"]));
+    assert_eq!(files.save("S.YML", &service("a", "10.0.0.1")).services, set(["a 10.0.0.1"]));
 }
 
 #[test]
@@ -191,21 +221,8 @@ fn a_no_break_space_is_named_where_it_may_be_the_cause() {
 }
 
 #[test]
-fn oversized_files_and_yaml_bombs_are_refused() {
-    let mut files = Files::new();
-    let problem = &files.save("big.yaml", &"#".repeat((16 << 20) + 1)).problems[0];
-    assert!(problem.message.contains("larger than 16 MiB"));
-
-    let levels = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
-    let bomb = String::from("a0: &a0 x\n") + &levels.collect::<String>();
-    for text in [bomb, "[".repeat(100_000)] {
-        assert!(files.save("bad.yaml", &text).problems[0].is_error());
-    }
-}
-
-#[test]
 fn a_corrupted_manifest_never_panics_or_prints_control_characters() {
-    let clean = include_bytes!("../../../tests/golden/standard.yaml");
+    let clean = include_bytes!("../../../../tests/golden/standard.yaml");
     let mut random = fastrand::Rng::with_seed(3);
     for _ in 0..300 {
         let mut bytes = clean[..random.usize(1..clean.len())].to_vec();
