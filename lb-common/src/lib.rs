@@ -3,14 +3,15 @@
 //! These types are a stored format, because pinned maps outlive the agent that wrote them. Their
 //! field names are visible too, since `bpftool` prints them from the maps' BTF.
 //!
-//! `service` and `shortcut` describe Services, and `socket` holds the state of the socket hooks.
-//! `packet`, `tag` and `flow_cache` belong to the packet path. `events` and `passive_health` are
-//! what the programs report, and `observations` is what one agent leaves for the next.
+//! `service` and `shortcut` describe Services, and `socket` and `namespace` are for the socket
+//! hooks. `packet`, `tag` and `flow_cache` belong to the packet path. `events` and `passive_health`
+//! are what the programs report, and `observations` is what one agent leaves for the next.
 #![no_std]
 
 mod address;
 mod events;
 mod flow_cache;
+mod namespace;
 mod observations;
 mod packet;
 mod passive_health;
@@ -25,6 +26,7 @@ pub use flow_cache::{
     Approval, Arrival, CACHE_FILTER_WORDS, CachedFlow, DeviceUse, Direction, FLOW_CACHE_ENTRIES,
     Meter, NextHop, Sequence, Tuple, cache_filter_bit,
 };
+pub use namespace::{Namespace, Path};
 pub use observations::{ListedPod, verdict};
 pub use packet::{
     Device, FILTER_WORDS, FRONTEND_FILTER_WORDS, Host, RangeKey, RecentPick, block_bit, filter_bit,

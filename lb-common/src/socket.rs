@@ -9,7 +9,8 @@ pub const BYPASS_PRIORITY: u32 = 0x6e73_0000;
 
 /// A connected UDP socket with no backend is parked, which means that it is connected to this port
 /// of its own address. That needs no route, keeps the socket's source address, and makes the kernel
-/// refuse what the socket sends. Port 9 is the discard port.
+/// refuse what the socket sends. A socket that finds no backend when it connects is parked on
+/// loopback instead, since it may have no address yet. Port 9 is the discard port.
 pub const PARKING_PORT: u16 = 9;
 
 map_type! {
@@ -17,7 +18,7 @@ map_type! {
     /// socket dialled and the backend that it got.
     pub struct Connection, 40 bytes {
         pub frontend: Address,
-        /// While the socket is parked, this is the socket's own address with [`PARKING_PORT`].
+        /// While the socket is parked, this is a local address with [`PARKING_PORT`].
         pub backend: Address,
     }
 }

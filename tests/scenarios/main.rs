@@ -1,11 +1,13 @@
 //! Scenarios with real sockets on a real kernel. Run them with `cargo xtask test [FILTER]`.
 
 mod cluster;
+mod doubts;
 mod files;
 mod health;
 mod host_names;
 mod lifecycle;
 mod limits;
+mod namespaces;
 mod nodes;
 mod packet;
 mod peers;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, io::ErrorKind, net::SocketAddr};
 
-use nearside_lab::{Service, Udp, at, eventually, eventually_eq};
+use nearside_lab::{Host, Service, Udp, at, eventually, eventually_eq};
 use serde_json::json;
 use socket2::{Domain, Type};
 
@@ -67,6 +67,35 @@ fn udp_sockets_follow_a_service_that_loses_and_regains_its_backends() {
         unconnected.wait_for_answer(name, |socket| socket.ask_at(at(VIP)));
         assert_eq!(connected.peer_addr().unwrap(), at(VIP));
     }
+}
+
+#[test]
+fn a_udp_socket_that_connects_before_there_is_an_endpoint_is_refused_and_later_heard() {
+    let stage = Stage::new();
+    stage.set_backends(&[]);
+    let hosts = [&stage.client, &*stage.node].into_iter();
+    let sockets = Vec::from_iter(hosts.flat_map(connect_in_every_form));
+    are_refused_and_later_heard(&stage, &sockets);
+}
+
+fn connect_in_every_form(host: &Host) -> [(Udp, SocketAddr); 3] {
+    [VIP, VIP6, VIP_MAPPED].map(|v| (host.connect_udp(at(v)), at(v)))
+}
+
+#[track_caller]
+fn are_refused_and_later_heard(stage: &Stage, sockets: &[(Udp, SocketAddr)]) {
+    let ports = || Vec::from_iter(sockets.iter().map(|(s, _)| s.local_addr().unwrap().port()));
+    let before = ports();
+    for (socket, frontend) in sockets {
+        assert_eq!(socket.peer_addr().unwrap(), *frontend);
+        assert_eq!(socket.ask().unwrap_err().kind(), ErrorKind::ConnectionRefused);
+    }
+    stage.set_backends(&[&stage.a]);
+    for (socket, frontend) in sockets {
+        socket.wait_for_answer(Some("a"), Udp::ask);
+        assert_eq!(socket.ask().unwrap(), ("a".into(), *frontend));
+    }
+    assert_eq!(ports(), before);
 }
 
 #[test]
@@ -252,6 +281,32 @@ mod hooks_only {
         connected.wait_for_answer(Some("b"), Udp::ask);
         opened_later.wait_for_answer(Some("b"), Udp::ask);
         assert_eq!(unconnected.ask_at(at(VIP)).unwrap(), ("b".into(), at(VIP)));
+    }
+
+    #[test]
+    fn an_early_udp_socket_is_refused_and_later_heard_with_no_packet_path_or_default_route() {
+        let mut stage = Stage::new();
+        stage.node.start_agent(&["--packet-path", "off"]);
+        stage.node.ip("route delete 0.0.0.0/0\nroute delete ::/0");
+        stage.set_backends(&[]);
+        let hosts = [&stage.client, &*stage.node].into_iter();
+        let mut sockets = Vec::from_iter(hosts.flat_map(connect_in_every_form));
+        for source in [at("0.0.0.0:4000"), (stage.client.ipv4, 0).into()] {
+            let bound = stage.client.udp(source);
+            nearside_lab::bind(&*bound, source);
+            bound.connect(VIP).unwrap();
+            sockets.push((bound, at(VIP)));
+        }
+        are_refused_and_later_heard(&stage, &sockets);
+    }
+
+    #[test]
+    fn with_follow_udp_off_an_early_udp_socket_is_still_heard_later() {
+        let mut stage = Stage::new();
+        stage.node.start_agent(&["--follow-udp", "false"]);
+        stage.set_backends(&[]);
+        let sockets = [&stage.client, &*stage.node].map(|h| (h.connect_udp(at(VIP)), at(VIP)));
+        are_refused_and_later_heard(&stage, &sockets);
     }
 
     #[test]

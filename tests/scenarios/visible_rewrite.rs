@@ -145,15 +145,13 @@ mod hooks_only {
                 let blocking = host.socket(Domain::for_address(v), Type::STREAM);
                 assert_eq!(blocking.connect(&v.into()).map_err(|e| e.kind()), refused);
 
-                let sent = host.udp(v).send_to(b"?", v).map(drop);
-                for outcome in [sent, host.udp(v).connect(v)].map(|o| o.map_err(|e| e.kind())) {
-                    // Before Linux 6.1 a socket hook may be unable to choose its error. It must then
-                    // let the call succeed instead of returning EPERM.
-                    assert!(
-                        outcome == refused || outcome.is_ok() && release.starts_with("5."),
-                        "{outcome:?}"
-                    );
-                }
+                let outcome = host.udp(v).send_to(b"?", v).map(drop).map_err(|e| e.kind());
+                // Before Linux 6.1 a socket hook may be unable to choose its error. It must then
+                // let the call succeed instead of returning EPERM.
+                assert!(
+                    outcome == refused || outcome.is_ok() && release.starts_with("5."),
+                    "{outcome:?}"
+                );
             }
         }
     }

@@ -94,6 +94,12 @@ impl Udp {
     }
 }
 
+impl From<socket2::Socket> for Udp {
+    fn from(socket: socket2::Socket) -> Self {
+        Self(socket.into())
+    }
+}
+
 impl Deref for Udp {
     type Target = UdpSocket;
 

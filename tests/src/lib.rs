@@ -22,6 +22,7 @@ mod host_network;
 mod kube_proxy;
 mod kubernetes;
 mod load;
+mod nested;
 mod netfilter;
 mod objects;
 mod platform;

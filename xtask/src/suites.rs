@@ -65,6 +65,8 @@ pub const SMOKE: Suite = &[
 pub const CORE: Suite = &[
     Includes(SMOKE),
     Includes(ONLY_IN_THE_VM),
+    Path("doubts"),
+    Path("namespaces"),
     Path("packet::cache::guards"),
     Path("packet::devices::other_tools_programs_run_through_our_start_restart_and_cleanup"),
     Path("packet::kernel_tunnel"),
@@ -109,6 +111,7 @@ pub const NOT_ON_ARM64: Suite = &[
     Includes(WITH_THEIR_OWN_VM),
     Includes(FROM_0_1_0),
     Includes(FIREWALLD),
+    Path("namespaces::bypassing_the_node"),
     Path("packet::in_vm::bandwidth"),
     Path("packet::in_vm::policy"),
 ];

@@ -90,12 +90,24 @@ pub fn seconds_since_boot() -> u32 {
     (unsafe { bpf_ktime_get_boot_ns() } / 1_000_000_000) as u32
 }
 
-/// Returns a coarse time from the kernel's tick counter, which the verifier turns into a single
-/// load. The value wraps and has no fixed start, so only differences mean anything.
+/// Reads the kernel's tick counter, which the verifier turns into a single load.
+#[inline(always)]
+fn jiffies() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_jiffies64() }
+}
+
+/// Returns a number that goes up by one every 1 to 10 ms, and wraps.
+#[inline(always)]
+pub fn ticks() -> u32 {
+    jiffies() as u32
+}
+
+/// Returns a coarse time. The value wraps and has no fixed start, so only differences mean
+/// anything.
 #[inline(always)]
 pub fn milliseconds() -> u32 {
-    // SAFETY: the helper takes no arguments.
-    (unsafe { bpf_jiffies64() }.wrapping_mul(TICK_LENGTH.load().into()) >> 10) as u32
+    (jiffies().wrapping_mul(TICK_LENGTH.load().into()) >> 10) as u32
 }
 
 #[inline(always)]

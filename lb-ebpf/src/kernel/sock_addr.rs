@@ -109,15 +109,22 @@ impl Socket {
 
     #[inline(always)]
     pub fn has_source(&self, family: Family, address: &Address) -> bool {
-        let (socket, [a, b, c, d]) = (self.kernel_socket(), address.ip_words());
-        // SAFETY: the pointers come from references. The reads are volatile because the verifier
+        let socket = self.kernel_socket();
+        is_ip_of(address, family, &socket.src_ip4, &socket.src_ip6)
+    }
+
+    #[inline(always)]
+    pub fn has_destination(&self, family: Family, address: &Address) -> bool {
+        let socket = self.kernel_socket();
+        is_ip_of(address, family, &socket.dst_ip4, &socket.dst_ip6)
+    }
+
+    /// Returns zero if the socket has no port yet. A `connect` picks one only after the hook.
+    #[inline(always)]
+    pub fn source_port(&self) -> u32 {
+        // SAFETY: the pointer comes from a reference. The read is volatile because the verifier
         // accepts only whole words.
-        let differs = |word: &u32, other| unsafe { core::ptr::read_volatile(word) } ^ other;
-        let [e, f, g, h] = &socket.src_ip6;
-        0 == match family {
-            Family::V4 => differs(&socket.src_ip4, d),
-            Family::V6 => differs(e, a) | differs(f, b) | differs(g, c) | differs(h, d),
-        }
+        unsafe { core::ptr::read_volatile(&self.kernel_socket().src_port) }
     }
 
     /// Whether a socket in this socket's network namespace listens on `address`.
@@ -181,5 +188,18 @@ impl Socket {
     pub fn stored_or_new<T>(&self, storage: &SkStorage<T>) -> Option<&mut T> {
         // SAFETY: the reasons given in `stored` apply here too.
         unsafe { storage.get_or_insert_ptr_mut(&self.context, None).as_mut() }
+    }
+}
+
+/// Compares an IP address with a pair of the kernel socket's fields.
+#[inline(always)]
+fn is_ip_of(address: &Address, family: Family, ipv4: &u32, [e, f, g, h]: &[u32; 4]) -> bool {
+    let [a, b, c, d] = address.ip_words();
+    // SAFETY: the pointers come from references. The reads are volatile because the verifier
+    // accepts only whole words.
+    let differs = |word: &u32, other| unsafe { core::ptr::read_volatile(word) } ^ other;
+    0 == match family {
+        Family::V4 => differs(ipv4, d),
+        Family::V6 => differs(e, a) | differs(f, b) | differs(g, c) | differs(h, d),
     }
 }

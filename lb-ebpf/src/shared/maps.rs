@@ -12,8 +12,8 @@ use aya_ebpf::{
 use lb_common::{
     Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, CheckedBackend, Connection,
     Counters, Datagrams, Device, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS, Frontend, Host,
-    MemberKey, Meter, RangeKey, RecentPick, Shortcut, SlotKey, SpillKey, Stream, Tracing, Tuple,
-    WatchSlot,
+    MemberKey, Meter, Namespace, RangeKey, RecentPick, Shortcut, SlotKey, SpillKey, Stream,
+    Tracing, Tuple, WatchSlot,
 };
 
 /// A hash map that allocates each entry when it is added, so that unused capacity costs little
@@ -65,6 +65,21 @@ pub static DATAGRAM_SPILL: LruHashMap<SpillKey, Address, 2048> = LruHashMap::new
 
 #[btf_map(name = "host")]
 pub static HOST: Array<Host, 1> = Array::new();
+
+#[btf_map(name = "namespaces")]
+pub static NAMESPACES: HashMap<u64, Namespace, 4096, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
+
+pub const PLAIN_SLOTS: usize = 512;
+
+#[btf_map(name = "plain_namespaces")]
+pub static PLAIN_NAMESPACES: Array<u64, PLAIN_SLOTS> = Array::new();
+
+#[map(name = "new_namespaces")]
+pub static NEW_NAMESPACES: RingBuf = RingBuf::with_byte_size(4 << 10, 0);
+
+#[btf_map(name = "namespace_cookies")]
+pub static NAMESPACE_COOKIES: SkStorage<u64> = SkStorage::new();
 
 #[btf_map(name = "source_ranges")]
 pub static SOURCE_RANGES: LpmTrie<RangeKey, u32, 1> = LpmTrie::new();

@@ -3,8 +3,11 @@
 //! This file has the hooks' entry points, and the DNAT that `connect` and `sendmsg` do. `shortcut`
 //! is the fast path of a TCP `connect`. `streams` and `datagrams` remember each translation, so
 //! that `reverse_nat` can undo it. `sock_ops` is an optional hook for passive health.
+//! `namespaces` and `doubts` decide which sockets are left to the packet path.
 
 mod datagrams;
+mod doubts;
+mod namespaces;
 mod reverse_nat;
 mod shortcut;
 mod sock_ops;
@@ -19,8 +22,9 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use datagrams::Table;
+use doubts::Handling;
 use lb_common::{
-    Address, BYPASS_PRIORITY, Connection, Counter, Frontend, Ip, PARKING_PORT, PickMethod,
+    Address, BYPASS_PRIORITY, Connection, Counter, Frontend, Ip, PARKING_PORT, Path, PickMethod,
     Protocol, Scope, SetId,
 };
 use reverse_nat::{leave_as_dialled, peer_name, receive};
@@ -28,7 +32,7 @@ use reverse_nat::{leave_as_dialled, peer_name, receive};
 use crate::{
     kernel::{self, Entries, Family, Shared, Socket},
     shared::{
-        maps::{CONNECTIONS, HOST},
+        maps::{CONNECTIONS, HOST, NAMESPACE_COOKIES},
         passive_health,
         picker::{Choice, Client, Pick, is_in_a_frontend_block, pick},
         reports,
@@ -143,6 +147,11 @@ fn is_out_of_scope(socket: &Socket) -> bool {
     kernel::hooks_host_only() && !is_on_the_host(socket)
 }
 
+#[inline(always)]
+fn may_translate(socket: &Socket, dialled: &Address) -> bool {
+    is_in_a_frontend_block(dialled) && !namespaces::is_left_alone(socket, dialled)
+}
+
 /// Handles most TCP connects in a short stretch of code, which the processor can fetch quickly, and
 /// leaves the rest to the slow path.
 #[inline(always)]
@@ -151,9 +160,12 @@ fn connect(socket: &Socket, family: Family) -> i32 {
     let is_done = dialled.has_protocol(Protocol::Tcp)
         && socket.priority() != BYPASS_PRIORITY
         && !is_out_of_scope(socket)
-        && match is_in_a_frontend_block(dialled) {
-            true => shortcut::try_connect(socket, family, dialled).is_some(),
-            // The address is not a frontend. Only a socket that has connected before can have a
+        && match may_translate(socket, dialled) {
+            true => {
+                !doubts::may_apply(socket, dialled)
+                    && shortcut::try_connect(socket, family, dialled).is_some()
+            }
+            // The address stays as it is. Only a socket that has connected before can have a
             // translation to forget.
             false => !socket.has_dialled(family),
         };
@@ -187,14 +199,66 @@ fn connect_slow_path(socket: &Socket, family: Family) -> i32 {
         {
             host.write(|host| &host.namespace_cookie, socket.namespace_cookie());
         }
+        // It learns the cookie of any other namespace from the storage of a socket in there.
+        if choice.frontend.port == PARKING_PORT
+            && let Some(cookie) = socket.stored_or_new(&NAMESPACE_COOKIES)
+        {
+            *cookie = socket.namespace_cookie();
+        }
         ALLOW
-    } else if is_out_of_scope(socket) {
+    } else if is_out_of_scope(socket) || is_parking(socket, family, &choice.frontend) {
         ALLOW
+    } else if !translates_connect(socket, choice) {
+        leave_connect(socket, &choice.frontend)
     } else if choice.frontend.has_protocol(Protocol::Udp) {
         connect_udp(socket, family, choice)
     } else {
         connect_tcp(socket, family, choice)
     }
+}
+
+/// Retires the translation of a UDP socket that connects again, and returns whether this `connect`
+/// is the agent parking the socket.
+#[inline(always)]
+fn is_parking(socket: &Socket, family: Family, dialled: &Address) -> bool {
+    if dialled.has_protocol(Protocol::Udp)
+        && let Some(connection) = socket.stored(&CONNECTIONS)
+        && connection.frontend.port != 0
+    {
+        // Datagrams from the previous backend may still be queued on the socket, and will need
+        // reverse NAT.
+        Table::Replies.put(socket, &connection.backend, &connection.frontend);
+        if dialled.port == PARKING_PORT
+            && (socket.has_source(family, dialled) || dialled.is_localhost())
+        {
+            connection.backend = *dialled;
+            return true;
+        }
+    }
+    false
+}
+
+#[inline(always)]
+fn translates_connect(socket: &Socket, choice: &mut Choice) -> bool {
+    match doubts::at_connect(socket, &choice.frontend) {
+        Handling::Translate => return true,
+        Handling::LeaveWithAffinity if pick(choice, socket) == Pick::Backend => {
+            doubts::share_affinity(socket, choice);
+        }
+        Handling::LeaveWithAffinity | Handling::Leave => {}
+    }
+    false
+}
+
+/// Lets the socket connect to the address that it has dialled, and forgets any earlier translation.
+#[inline(never)]
+fn leave_connect(socket: &Socket, dialled: &Address) -> i32 {
+    forget_connection(socket);
+    if dialled.has_protocol(Protocol::Udp) {
+        return leave_as_dialled(socket, dialled);
+    }
+    streams::forget(socket.cookie());
+    ALLOW
 }
 
 #[inline(always)]
@@ -213,40 +277,37 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut Choice) -> i32 {
         reason @ (Pick::NoBackend | Pick::NoLocalBackend) => {
             refuse(socket, family, &choice.frontend, reason)
         }
-        Pick::NoService | Pick::OutOfRange => {
-            streams::forget(cookie);
-            forget_connection(socket);
-            ALLOW
-        }
+        Pick::NoService | Pick::OutOfRange => leave_connect(socket, &choice.frontend),
     }
 }
 
 #[inline(always)]
 fn connect_udp(socket: &Socket, family: Family, choice: &mut Choice) -> i32 {
-    let dialled = &choice.frontend;
-    if let Some(connection) = socket.stored(&CONNECTIONS)
-        && connection.frontend.port != 0
-    {
-        // Datagrams from the previous backend may still be queued on the socket, and will need
-        // reverse NAT.
-        Table::Replies.put(socket, &connection.backend, &connection.frontend);
-        if dialled.port == PARKING_PORT && socket.has_source(family, dialled) {
-            connection.backend = *dialled;
-            return ALLOW;
-        }
-    }
     match pick(choice, socket) {
-        Pick::Backend => {}
+        Pick::Backend => {
+            passive_health::watch(&choice.backend);
+            return store_connection(socket, family, choice);
+        }
+        // Clients such as statsd's give up if a UDP `connect` fails, so it succeeds wherever the
+        // socket can get a backend later. On a pod's packet path that happens by itself, and a
+        // parked socket needs the agent.
         reason @ (Pick::NoBackend | Pick::NoLocalBackend) => {
-            return refuse(socket, family, &choice.frontend, reason);
+            log_refusal(socket, &choice.frontend);
+            let path = doubts::packet_path(socket, &choice.frontend);
+            let parks = path != Path::Pod && namespaces::may_park();
+            if parks || path == Path::HooksOnly {
+                count_refusal(socket, &choice.frontend, reason);
+                if !parks {
+                    return deny(socket, family, &choice.frontend);
+                }
+                choice.backend =
+                    loopback(choice.frontend.is_ipv4(), PARKING_PORT, Protocol::Udp as u8);
+                return store_connection(socket, family, choice);
+            }
         }
-        Pick::NoService | Pick::OutOfRange => {
-            forget_connection(socket);
-            return leave_as_dialled(socket, &choice.frontend);
-        }
+        Pick::NoService | Pick::OutOfRange => {}
     }
-    passive_health::watch(&choice.backend);
-    store_connection(socket, family, choice)
+    leave_connect(socket, &choice.frontend)
 }
 
 #[inline(always)]
@@ -274,7 +335,12 @@ fn send(socket: &Socket, family: Family) -> i32 {
     }
     let choice = &mut Choice::default();
     choice.frontend = socket.address(family);
-    let outcome = pick(choice, socket);
+    let dialled = &choice.frontend;
+    let outcome =
+        match may_translate(socket, dialled) && !is_left_connected(socket, family, dialled) {
+            true => pick(choice, socket),
+            false => Pick::NoService,
+        };
     let (frontend, backend) = (&choice.frontend, &choice.backend);
     match outcome {
         Pick::Backend => {}
@@ -294,21 +360,37 @@ fn send(socket: &Socket, family: Family) -> i32 {
     if !Table::Choices.put(socket, frontend, backend) {
         return out_of_memory(socket, frontend);
     }
+    // The choice has been stored, so later datagrams get here too and the flow keeps to one path.
+    if doubts::shares_its_backend(socket, choice) {
+        doubts::share_affinity(socket, choice);
+        return leave_as_dialled(socket, frontend);
+    }
     Table::Replies.put(socket, backend, frontend);
     passive_health::on_request(backend);
     socket.set_address(family, backend);
     ALLOW
 }
 
-/// Refuses a client with `ECONNREFUSED`. A plain denial would give `EPERM`, on which the kernel's
-/// NFS client retries in a busy loop.
+/// Whether the socket's `connect` to this IP address was left untranslated. Such a socket would not
+/// receive a reply that came straight from a backend.
+#[inline(always)]
+fn is_left_connected(socket: &Socket, family: Family, dialled: &Address) -> bool {
+    socket.is_connected()
+        && socket.has_destination(family, dialled)
+        && socket.stored(&CONNECTIONS).is_none_or(|connection| connection.frontend.port == 0)
+}
+
 #[inline(always)]
 fn refuse(socket: &Socket, family: Family, dialled: &Address, reason: Pick) -> i32 {
     log_refusal(socket, dialled);
-    match reason {
-        Pick::NoLocalBackend => reports::failure(Counter::RefusedNoLocalBackend, socket, dialled),
-        _ => reports::failure(Counter::NoBackend, socket, dialled),
-    }
+    count_refusal(socket, dialled, reason);
+    deny(socket, family, dialled)
+}
+
+/// Fails the call with `ECONNREFUSED`. A plain denial would give `EPERM`, on which the kernel's NFS
+/// client retries in a busy loop.
+#[inline(always)]
+fn deny(socket: &Socket, family: Family, dialled: &Address) -> i32 {
     if socket.set_error(ECONNREFUSED) {
         return DENY;
     }
@@ -316,13 +398,26 @@ fn refuse(socket: &Socket, family: Family, dialled: &Address, reason: Pick) -> i
     // where nothing can listen. A UDP socket is left untranslated, and the packet path refuses its
     // datagrams.
     if dialled.has_protocol(Protocol::Tcp) {
-        let mut closed = Address { ip: Ipv6Addr::LOCALHOST.octets(), ..Address::default() };
-        if dialled.is_ipv4() {
-            closed.set_ip_words(Address::mapped(Ipv4Addr::LOCALHOST.to_bits().to_be()));
-        }
-        socket.set_address(family, &closed);
+        socket.set_address(family, &loopback(dialled.is_ipv4(), 0, dialled.protocol));
     }
     ALLOW
+}
+
+#[inline(always)]
+fn loopback(is_ipv4: bool, port: u16, protocol: u8) -> Address {
+    let mut address = Address { ip: Ipv6Addr::LOCALHOST.octets(), port, protocol, scope: 0 };
+    if is_ipv4 {
+        address.set_ip_words(Address::mapped(Ipv4Addr::LOCALHOST.to_bits().to_be()));
+    }
+    address
+}
+
+#[inline(always)]
+fn count_refusal(socket: &Socket, dialled: &Address, reason: Pick) {
+    match reason {
+        Pick::NoLocalBackend => reports::failure(Counter::RefusedNoLocalBackend, socket, dialled),
+        _ => reports::failure(Counter::NoBackend, socket, dialled),
+    }
 }
 
 #[cold]

@@ -32,7 +32,9 @@ use tracing::{error, info, warn};
 use crate::{
     admin::healthz::{Condition, Healthz},
     cluster::Observation,
-    datapath::{Datapath, Inspector, NFTABLES_OPTIONS, udp_reconnect::UdpReconnector},
+    datapath::{
+        Datapath, Inspector, NFTABLES_OPTIONS, NamespacePaths, udp_reconnect::UdpReconnector,
+    },
     health::HealthMonitor,
     network::Network,
     plan::Planner,
@@ -73,6 +75,8 @@ struct Kernel {
     packet_path: Option<PacketPath>,
     /// `None` with `--follow-udp false`.
     udp_reconnector: Option<UdpReconnector>,
+    /// `None` once its thread has started, which is when the hooks are attached.
+    namespace_paths: Option<NamespacePaths>,
 }
 
 /// What answers operators and their tools.
@@ -166,6 +170,7 @@ impl Agent {
         self.follow_cluster();
         if std::mem::replace(&mut self.serving_from, from) == ServingFrom::Nothing {
             self.activate()?;
+            self.kernel.namespace_paths.take().map(NamespacePaths::start).transpose()?;
         } else {
             self.apply_plan().unwrap_or_else(report_table_failure);
         }

@@ -85,6 +85,7 @@ async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent,
 
     let Settings { planner, cgroup, state_dir, .. } = settings;
     datapath.forward_log()?;
+    let namespace_paths = Some(datapath.namespace_paths(cgroup.clone(), settings.follow_udp)?);
     let udp_reconnector = match settings.follow_udp {
         true => Some(UdpReconnector::start(cgroup, options.socket_scope, datapath.connections()?)?),
         false => None,
@@ -137,6 +138,7 @@ async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent,
             audit: Audit::default(),
             packet_path,
             udp_reconnector,
+            namespace_paths,
         },
         serving_from: ServingFrom::Nothing,
         health,

@@ -16,6 +16,7 @@ mod inspect;
 mod loader;
 mod maps;
 mod migration;
+mod namespaces;
 mod nftables;
 mod options;
 mod sys;
@@ -71,6 +72,7 @@ pub use maps::{
 };
 use migration::Migration;
 pub use migration::OldFrontend;
+pub use namespaces::NamespacePaths;
 pub use nftables::{
     Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Notice, Table,
     TraceEvent as TableTraceEvent, Watch,

@@ -19,7 +19,7 @@ pub struct Options {
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum SocketScope {
     All,
-    /// Pods use the packet path, so that a sidecar sees the Service address
+    /// All pods use the packet path
     Host,
 }
 

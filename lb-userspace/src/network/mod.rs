@@ -6,6 +6,7 @@
 
 mod firewall;
 mod monitor;
+pub mod namespaces;
 pub mod netlink;
 mod pods;
 mod rtnetlink;

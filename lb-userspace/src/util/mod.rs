@@ -1,6 +1,7 @@
 //! Small helpers that the other modules share. They are independent of the agent's stages and know
 //! nothing about Services.
 
+pub mod cgroups;
 pub mod disk;
 pub mod ip;
 pub mod memory;

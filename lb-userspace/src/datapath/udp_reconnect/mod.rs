@@ -20,9 +20,13 @@ use std::{
 };
 
 use lb_common::{Address, Frontend, MemberKey, PARKING_PORT, Protocol};
+use socket2::SockRef;
 use sockets::Descriptors;
 
-use crate::datapath::{Connections, SocketScope};
+use crate::{
+    datapath::{Connections, SocketScope},
+    util::cgroups,
+};
 
 /// The number of one cgroup's descriptors that are examined before the next cgroup gets its turn.
 const DESCRIPTORS_PER_TURN: usize = 256;
@@ -131,7 +135,7 @@ impl Worker {
     fn add_scans(&self, scans: &mut VecDeque<CgroupScan>) {
         scans.iter_mut().for_each(|scan| scan.needs_repeat = true);
         let begun: HashSet<_> = scans.iter().map(|scan| scan.cgroup.clone()).collect();
-        let cgroups = sockets::cgroups(&self.cgroup).filter(|cgroup| !begun.contains(cgroup));
+        let cgroups = cgroups::below(&self.cgroup).filter(|cgroup| !begun.contains(cgroup));
         scans.extend(cgroups.map(|cgroup| self.scan(cgroup)));
     }
 
@@ -151,12 +155,13 @@ impl Worker {
         // The stored frontend is preferred because it has the scope, which differs for a NodePort
         // on loopback.
         let dialled = stored.map_or(dialled, |connection| connection.frontend);
-        // A socket that connected before its Service existed was never translated, so its peer is
-        // the dialled address.
+        // A socket that connected before its Service existed, or that the hooks have left to the
+        // packet path, was never translated. Its peer is the dialled address.
         let backend = stored.map_or(dialled, |connection| connection.backend);
         let mut parking = socket.local_addr()?;
         parking.set_port(PARKING_PORT);
-        let is_parked = backend == Address::new(parking.ip(), PARKING_PORT, Protocol::Udp);
+        let is_parked = backend.port == PARKING_PORT
+            && (backend.is_localhost() || backend.ip_addr() == parking.ip().to_canonical());
 
         let frontend = self.connections.frontend(&dialled)?;
         match frontend {
@@ -172,24 +177,46 @@ impl Worker {
             }
             Some(Frontend { count: 0, .. }) if is_parked || stored.is_none() => return Ok(()),
             Some(Frontend { count: 0, .. }) => return socket.connect(parking),
-            Some(Frontend { set, .. }) => {
-                if self.connections.is_member(&MemberKey { set, backend })? {
-                    return Ok(());
-                }
+            Some(Frontend { set, .. })
+                if self.connections.is_member(&MemberKey { set, backend })? =>
+            {
+                return Ok(());
             }
             None if stored.is_none() => return Ok(()),
-            None => {}
+            Some(_) | None => {}
         }
         tracing::debug!("moving a UDP socket of {dialled} off {backend}");
+        if is_parked && parking.ip().to_canonical().is_loopback() {
+            forget_source_address(socket)?;
+        }
         let Err(error) = socket.connect(peer) else { return Ok(()) };
         // The hook has recorded a backend that the socket did not get, so the record is restored.
         // The socket is then parked, because its old backend's address may now belong to another
         // pod.
         self.connections.set(socket.as_fd(), stored.unwrap_or_default())?;
-        if stored.is_some() && !is_parked {
+        if stored.is_some() {
             socket.connect(parking)?;
         }
         self.needs_retry |= frontend.is_some();
         Err(io::Error::new(error.kind(), format!("cannot reconnect to {dialled}: {error}")))
     }
+}
+
+/// Frees a socket that was parked on loopback from the source address that it got there, from which
+/// no backend can be reached. Only disconnecting does that. It also takes away the socket's device
+/// and a port that the kernel has chosen, so both are restored.
+fn forget_source_address(socket: &UdpSocket) -> io::Result<()> {
+    let (options, port) = (SockRef::from(socket), socket.local_addr()?.port());
+    let device = options.device()?;
+    rustix::net::connect_unspec(socket)?;
+    let mut address = socket.local_addr()?;
+    // Failures are ignored, because the socket must get connected again whatever happens.
+    if device.is_some() {
+        let _ = options.bind_device(device.as_deref());
+    }
+    if address.port() == 0 {
+        address.set_port(port);
+        let _ = options.bind(&address.into());
+    }
+    Ok(())
 }

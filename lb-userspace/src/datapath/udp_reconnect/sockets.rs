@@ -1,19 +1,14 @@
 //! Finds the UDP sockets of other processes, and borrows them with `pidfd_getfd`.
 
-use std::{
-    fmt::Display,
-    fs, io,
-    net::UdpSocket,
-    os::fd::RawFd,
-    path::{Path, PathBuf},
-};
+use std::{fmt::Display, fs, io, net::UdpSocket, os::fd::RawFd, path::PathBuf};
 
 use rustix::{
     io::Errno,
     net::{ipproto, sockopt},
     process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
 };
-use walkdir::WalkDir;
+
+use crate::util::cgroups;
 
 pub type Descriptors = Box<dyn Iterator<Item = io::Result<Descriptor>>>;
 
@@ -22,20 +17,11 @@ pub struct Descriptor {
     fd: RawFd,
 }
 
-/// Lists `root` and every cgroup below it.
-pub fn cgroups(root: &Path) -> impl Iterator<Item = PathBuf> {
-    let folders = WalkDir::new(root).into_iter().filter_entry(|entry| entry.file_type().is_dir());
-    folders.flatten().map(walkdir::DirEntry::into_path)
-}
-
 /// Lazily lists the open descriptors of one cgroup's processes. Cgroups, processes and descriptors
 /// that disappear meanwhile are skipped.
 pub fn descriptors(cgroup: PathBuf, host_only: bool) -> Descriptors {
     let network = |process: &dyn Display| fs::read_link(format!("/proc/{process}/ns/net")).ok();
-    let pids = std::iter::once(cgroup).flat_map(|cgroup| {
-        let list = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-        list.lines().filter_map(|line| line.parse().ok()).collect::<Vec<i32>>()
-    });
+    let pids = std::iter::once(cgroup).flat_map(|cgroup| cgroups::processes(&cgroup));
     Box::new(pids.flat_map(move |pid| -> Descriptors {
         // The kernel lists a process outside the agent's PID namespace as 0.
         let Some(pid) = Pid::from_raw(pid.max(0)) else {
