@@ -147,6 +147,9 @@ fn sockets_like_a_kernel_mounts_keep_the_service_address_and_reconnect_after_a_m
     }
 
     // With no route for the Service's address, only the hooks can serve the node.
-    stage.node.ip("route delete 0.0.0.0/0");
+    // The kernel removes that route without a word when the uplink loses its address.
+    stage.node.ip(&format!("address delete {}/24 dev eth0", stage.node.ipv4));
+    let pod = stage.b.ipv4;
+    stage.node.ip(&format!("route replace {pod} dev pod{}", pod.octets()[3]));
     stage.node.reaches(nfs, &["b"]);
 }

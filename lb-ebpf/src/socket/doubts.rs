@@ -72,8 +72,8 @@ pub fn at_connect(socket: &Socket, dialled: &Address) -> Handling {
     }
 }
 
-/// Whether the socket already uses this backend under another name, which is another frontend or
-/// the backend's own address. Its replies could then not be told apart.
+/// Whether the socket already uses this backend under another name. Its replies could then not be
+/// told apart.
 #[inline(never)]
 pub fn shares_its_backend(socket: &Socket, choice: &Choice) -> bool {
     let frontend = &choice.frontend;
@@ -87,13 +87,15 @@ pub fn shares_its_backend(socket: &Socket, choice: &Choice) -> bool {
 pub fn packet_path(socket: &Socket, frontend: &Address) -> Path {
     // Only the hooks serve a NodePort on loopback. The frontends that are only for inside clients
     // are at pods' own addresses, and a packet to those need not pass through the node.
-    let is_reachable = !frontend.is_localhost()
-        && FRONTENDS.lookup(frontend).is_some_and(|frontend| {
-            frontend.read(|frontend| &frontend.flags) & Frontend::ONLY_INSIDE == 0
-        });
+    let Some(found) = FRONTENDS.lookup(frontend) else { return Path::HooksOnly };
+    let flags = found.read(|frontend| &frontend.flags);
+    let is_reachable = !frontend.is_localhost() && flags & Frontend::ONLY_INSIDE == 0;
     let entry = namespaces::entry(socket, frontend).filter(|_| is_reachable);
     match entry.map(|entry| entry.read(|entry| &entry.path)) {
-        Some(path) if path == Path::Node as u16 => Path::Node,
+        // nftables cannot look for a listener on behalf of the host's own packets, so it leaves them.
+        Some(path) if path == Path::Node as u16 && flags & Frontend::YIELDS_TO_HOST == 0 => {
+            Path::Node
+        }
         Some(path) if path == Path::Pod as u16 => Path::Pod,
         _ => Path::HooksOnly,
     }

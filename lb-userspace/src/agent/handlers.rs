@@ -81,7 +81,13 @@ impl Agent {
                 .as_ref()
                 .map(|failure| failure.message.clone()),
             damage: self.kernel.damage().map(Into::into).collect(),
-            warnings: self.kernel.packet_path.iter().flat_map(PacketPath::warnings).collect(),
+            warnings: self
+                .kernel
+                .packet_path
+                .iter()
+                .flat_map(PacketPath::warnings)
+                .chain(self.inputs.pool.iter().filter_map(Pool::missing_key_warning))
+                .collect(),
             ejected: self.inputs.state.ejected().iter().map(ToString::to_string).collect(),
             problems: problems.map(|problem| problem.to_string()).collect(),
             peers: self.inputs.pool.as_ref().map(Pool::status),

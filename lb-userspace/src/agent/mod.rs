@@ -169,6 +169,7 @@ impl Agent {
         }
         self.follow_cluster();
         if std::mem::replace(&mut self.serving_from, from) == ServingFrom::Nothing {
+            self.kernel.namespace_paths.iter_mut().try_for_each(NamespacePaths::prepare)?;
             self.activate()?;
             self.kernel.namespace_paths.take().map(NamespacePaths::start).transpose()?;
         } else {

@@ -32,6 +32,7 @@ pub struct Settings {
 
 pub struct Pool {
     pub link: Link,
+    key_file: PathBuf,
     without_pool: PeersWithoutPool,
     announce_ranges: Vec<IpNet>,
     view: View,
@@ -50,6 +51,7 @@ impl Pool {
         let link = Link::start(node.clone(), &key_file, port)?;
         Ok(Self {
             link,
+            key_file,
             without_pool,
             announce_ranges,
             view: View::default(),
@@ -205,6 +207,13 @@ impl Pool {
         let is_ours =
             node.is_some() || self.announce_ranges.iter().any(|range| range.contains(&ip));
         is_ours.then_some(Holder { address: ip, node })
+    }
+
+    /// The Job that creates the key can be stuck, for example for lack of the image on its node.
+    pub fn missing_key_warning(&self) -> Option<String> {
+        let path = self.key_file.display();
+        let advice = "in a cluster, look at the Job nearside-peer-key";
+        (!self.key_file.exists()).then(|| format!("the peers' key {path} is missing; {advice}"))
     }
 
     pub fn status(&self) -> PoolStatus {

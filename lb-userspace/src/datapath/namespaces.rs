@@ -32,6 +32,13 @@ const TIME_PER_WORK: u32 = 5;
 /// Unused time is saved up to this much, so that the few changes of a pod's start see no pause.
 const MAX_SAVED_TIME: Duration = Duration::from_secs(5);
 
+/// Whether a list of findings has every namespace, so that the map's other entries can go.
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    All,
+    Part,
+}
+
 pub struct NamespacePaths {
     map: HashMap<MapData, u64, Namespace>,
     cookies: SkStorage<MapData, u64>,
@@ -64,11 +71,16 @@ impl Datapath {
 }
 
 impl NamespacePaths {
+    /// Says how to treat the namespaces that no survey has seen. Call it before the hooks are attached.
+    pub fn prepare(&mut self) -> io::Result<()> {
+        self.write(&[], Extent::Part)
+    }
+
     /// Fills the map, and starts a thread that follows changes. Call it once the hooks are
     /// attached.
     pub fn start(mut self) -> io::Result<()> {
         if !self.has_packet_path {
-            return self.write(&[]);
+            return self.write(&[], Extent::All);
         }
         let (changes, surveyor) = (Changes::listen()?, Surveyor::new()?);
         let (pending, done) = mpsc::channel();
@@ -84,8 +96,10 @@ impl NamespacePaths {
         let mut paid_until = Instant::now().checked_sub(MAX_SAVED_TIME).unwrap_or(Instant::now());
         loop {
             let started = Instant::now();
-            let findings = surveyor.survey(self.cgroup.as_deref(), || self.cookie());
-            let failure = findings.and_then(|findings| self.write(&findings)).err();
+            let mut findings = Vec::new();
+            let outcome = surveyor.survey(self.cgroup.as_deref(), || self.cookie(), &mut findings);
+            let extent = if outcome.is_ok() { Extent::All } else { Extent::Part };
+            let failure = outcome.and(self.write(&findings, extent)).err();
             first_survey.take();
             let oldest_saved = started.checked_sub(MAX_SAVED_TIME).unwrap_or(started);
             paid_until = paid_until.max(oldest_saved) + TIME_PER_WORK * started.elapsed();
@@ -126,8 +140,8 @@ impl NamespacePaths {
         self.cookies.get(&socket, 0).map_err(|_| io::Error::new(io::ErrorKind::Unsupported, why))
     }
 
-    /// Makes the map hold these findings and no others. If they do not all fit, the first ones win.
-    fn write(&mut self, findings: &[Finding]) -> io::Result<()> {
+    /// Makes the map hold these findings. If they do not all fit, the first ones win.
+    fn write(&mut self, findings: &[Finding], extent: Extent) -> io::Result<()> {
         let path = if self.cgroup.is_some() { Path::Unknown } else { Path::HooksOnly };
         let unlisted =
             Namespace { source: [0; 16], path: path as u16, may_park: self.may_park.into() };
@@ -141,7 +155,7 @@ impl NamespacePaths {
         }
         let wanted = BTreeMap::from_iter(entries.iter().copied());
         for key in Map::keys(&self.map).collect::<io::Result<Vec<_>>>()? {
-            if !wanted.contains_key(&key) {
+            if extent == Extent::All && !wanted.contains_key(&key) {
                 self.map.delete(&key)?;
             }
         }

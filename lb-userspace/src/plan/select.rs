@@ -174,7 +174,9 @@ fn rule_for<'a>(
     if frontend.has_scope(Scope::Outside) {
         return (Rule::ExternalPolicy, &[Tier::Node]);
     }
-    let has_imported = state.slices_of(&service.name).any(|slice| slice.imported.is_some());
+    // With no candidates, the slices may be too many to look at.
+    let has_imported = !candidates.is_empty()
+        && state.slices_of(&service.name).any(|slice| slice.imported.is_some());
     let import = has_imported.then(|| claims::import_behind(state, claim)).flatten();
     let is_local = service.internal_local || import.is_some_and(|import| import.internal_local);
     if is_local && matches!(kind, FrontendKind::ClusterIp | FrontendKind::Import) {

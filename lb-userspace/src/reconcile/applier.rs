@@ -13,7 +13,7 @@ use super::{
     FULL,
     admission::{Admission, Capacity},
     desired::{Converter, Desired},
-    frozen::Frozen,
+    frozen::{Frozen, ValidSets},
     reconciler::Reconciler,
     retry::Retries,
 };
@@ -115,13 +115,14 @@ impl Applier {
         dirty.sort_by_cached_key(|frontend| {
             let may_grow =
                 !self.admission.truncates(frontend) && state.claims_on(frontend).next().is_some();
-            (may_grow, frontend.has_scope(Scope::Inside))
+            (may_grow, !frontend.has_scope(Scope::Outside))
         });
         let mut changes = Vec::with_capacity(dirty.len());
         let (mut selections, mut converter) = (Selections::default(), Converter::default());
+        let mut valid_sets = ValidSets::default();
         for frontend in dirty {
             let desired = if self.frozen.contains(&frontend) {
-                self.frozen.desired(&self.reconciler, state, frontend)
+                self.frozen.desired(&self.reconciler, state, frontend, &mut valid_sets)
             } else {
                 self.problems.extend(planner.problems(state, &frontend));
                 let entry = planner.entry_among(state, &frontend, &mut selections);

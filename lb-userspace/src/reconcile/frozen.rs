@@ -5,14 +5,17 @@
 //! them.
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::{BTreeMap, HashMap, btree_map::Entry},
     io,
     rc::Rc,
 };
 
-use lb_common::Address;
+use lb_common::{Address, SetId};
 
-use super::{desired::Desired, reconciler::Reconciler};
+use super::{
+    desired::{Backends, Desired},
+    reconciler::Reconciler,
+};
 use crate::{
     cluster::{PodIpOverrides, State},
     datapath::{FrontendBitmap, OldFrontend},
@@ -25,7 +28,12 @@ pub struct Frozen {
     overrides: PodIpOverrides,
     /// What the kernel held for each frozen frontend when this agent first looked at it.
     inherited: BTreeMap<Address, Option<Desired>>,
+    inherited_sets: HashMap<SetId, Rc<Backends>>,
 }
+
+/// For each inherited set, its backends that are valid in the current state.
+#[derive(Default)]
+pub struct ValidSets(HashMap<*const Backends, Rc<Backends>>);
 
 impl Frozen {
     /// `overrides` were in force when the previous agent wrote the frontends in `marks`. If that
@@ -33,7 +41,7 @@ impl Frozen {
     pub fn new(marks: FrontendBitmap, overrides: PodIpOverrides, old: Vec<OldFrontend>) -> Self {
         let old = old.into_iter().filter(|old| marks.contains(&old.address));
         let inherited = old.map(|old| (old.address, Some(old.into()))).collect();
-        Self { marks, overrides, inherited }
+        Self { marks, overrides, inherited, inherited_sets: HashMap::new() }
     }
 
     /// The frontends that must be written even if the snapshot and the maps both lack them.
@@ -52,15 +60,22 @@ impl Frozen {
         reconciler: &Reconciler,
         state: &State,
         frontend: Address,
+        valid: &mut ValidSets,
     ) -> io::Result<Option<Desired>> {
         let mut desired = match self.inherited.entry(frontend) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(unknown) => unknown.insert(reconciler.current(&frontend)?).clone(),
+            Entry::Vacant(unknown) => unknown
+                .insert(reconciler.current_among(&frontend, &mut self.inherited_sets)?)
+                .clone(),
         };
         if let Some(Desired { backends, .. }) = &mut desired {
-            let backends = Rc::make_mut(backends);
-            state.retain_valid(&mut backends.active, &self.overrides);
-            state.retain_valid(&mut backends.draining, &self.overrides);
+            let filter = || {
+                let mut backends = Backends::clone(backends);
+                state.retain_valid(&mut backends.active, &self.overrides);
+                state.retain_valid(&mut backends.draining, &self.overrides);
+                Rc::new(backends)
+            };
+            *backends = valid.0.entry(Rc::as_ptr(backends)).or_insert_with(filter).clone();
         }
         Ok(desired)
     }

@@ -4,7 +4,7 @@
 //! those backends, and then each frontend is switched to it with one update. A set that has lost its
 //! last frontend is deleted later.
 
-use std::{collections::HashMap, io, time::Instant};
+use std::{collections::HashMap, io, rc::Rc, time::Instant};
 
 use lb_common::{Address, CheckedBackend, Frontend, Protocol, Scope, SetId};
 
@@ -84,8 +84,19 @@ impl<T: Elements> Reconciler<T> {
     }
 
     pub fn current(&self, address: &Address) -> io::Result<Option<Desired>> {
+        self.current_among(address, &mut HashMap::new())
+    }
+
+    /// Works like [`Self::current`], but shares the backends of a set that has been read before.
+    pub(super) fn current_among(
+        &self,
+        address: &Address,
+        read: &mut HashMap<SetId, Rc<Backends>>,
+    ) -> io::Result<Option<Desired>> {
+        let mut backends =
+            |set| read.entry(set).or_insert_with(|| self.sets.contents(set).into()).clone();
         Ok(self.frontends.get(address)?.map(|entry| Desired {
-            backends: self.sets.contents(entry.set).into(),
+            backends: backends(entry.set),
             ranges: self.range_sets.ranges(entry.range_set).into(),
             affinity_seconds: entry.affinity_seconds,
             flags: entry.flags,
@@ -290,18 +301,17 @@ impl<T: Elements> Reconciler<T> {
         new: Option<Usage>,
     ) {
         let is_udp = address.has_protocol(Protocol::Udp);
-        let may_be_stale = match old {
-            Some(old) if is_udp => {
-                loses_a_backend || Some(Usage::new(old.count as usize, old.flags)) != new
-            }
-            // Only a recent SYN can be stale, and the hooks' connections have no DNAT to go stale.
-            Some(_) => loses_a_backend && self.may_have_connections(address),
+        let has_new_use = match old {
+            Some(old) => is_udp && Some(Usage::new(old.count as usize, old.flags)) != new,
             // A SYN that nftables has refused leaves no entry, so a new TCP frontend in the Service
             // range needs no sweep.
             None => is_udp || !self.translations.as_ref().is_some_and(|t| t.refuses(address)),
         };
-        if may_be_stale {
-            self.stale.frontends.insert(address.with_scope(Scope::Inside));
+        // Of TCP, only a recent SYN can be stale, and the hooks' connections have no DNAT at all.
+        if has_new_use || loses_a_backend && (is_udp || self.may_have_connections(address)) {
+            let frontend = address.with_scope(Scope::Inside);
+            self.stale.frontends.insert(frontend);
+            self.stale.with_new_use.extend(has_new_use.then_some(frontend));
         }
     }
 

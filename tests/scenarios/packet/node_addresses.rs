@@ -1,11 +1,11 @@
 //! External IPs and LoadBalancer addresses that belong to nodes, as k3s's ServiceLB lists them.
 
-use std::net::SocketAddr;
+use std::{fs, net::SocketAddr};
 
-use nearside_lab::{Host, Node, Service, eventually_eq, output};
+use nearside_lab::{Host, Node, Service, eventually, eventually_eq, output};
 use serde_json::{Value, json};
 
-use super::Edge;
+use super::{Edge, connect_from};
 use crate::{TARGET_PORT, tools};
 
 const KUBELET: u16 = 10_250;
@@ -82,6 +82,37 @@ fn a_port_of_the_nodes_own_address_is_the_hosts_whenever_the_host_listens_on_it(
         eventually_eq(bound, "");
         all_reach(&clients, &own, "local");
     }
+}
+
+#[test]
+fn the_host_can_mount_a_service_at_its_own_address() {
+    let edge = Edge::new();
+    let own = SocketAddr::from((edge.n1.ipv4, KUBELET));
+    edge.offer(&tenant().with("externalIPs", [own.ip().to_string()]), &edge.local, &[own]);
+    assert_eq!(connect_from(&edge.n1, 700, own).ask().unwrap(), "local");
+}
+
+#[test]
+fn a_change_of_backends_leaves_the_flows_that_a_service_does_not_take() {
+    let edge = Edge::new();
+    edge.report_addresses(&edge.n2);
+    let (theirs, _kubelet) = (kubelet_of(&edge.n2)[0], edge.n2.serve(KUBELET));
+    let service = tenant().with("externalIPs", [theirs.ip().to_string()]);
+    edge.offer(&service, &edge.local, &[theirs]);
+    let (pod, mut backends) = (edge.n1.pod("pod"), [&edge.remote, &edge.local].into_iter().cycle());
+    edge.outside.ip(&format!("route add {} via {}", edge.n2.ipv4, edge.n1.ipv4));
+    let (taken, left) = (edge.outside.udp(theirs), pod.udp(theirs));
+    // The sweeps for the new frontend may still be to come, so the first rounds can fail.
+    eventually("an untranslated flow outlive a sweep", || {
+        left.wait_for_answer(Some("n2"), |socket| socket.ask_at(theirs));
+        taken.ask_at(theirs).unwrap();
+        let backend = backends.next().unwrap();
+        edge.site.apply(service.slice(&[backend]));
+        taken.wait_for_answer(Some(&backend.name), |socket| socket.ask_at(theirs));
+        let table = edge.n1.within(|| fs::read_to_string("/proc/thread-self/net/nf_conntrack"));
+        let table = table.unwrap();
+        table.contains(&format!("src={} dst={}", pod.ipv4, theirs.ip())).then_some(()).ok_or(table)
+    });
 }
 
 #[test]

@@ -25,6 +25,8 @@ fn agents_serve_until_the_key_comes_and_then_never_use_a_rebooted_nodes_old_addr
         let mut pool = install(labels);
         serves_all(&pool);
         assert!(pool.members.iter().all(|member| member.peer_states().is_empty()));
+        let status = crate::tools::json(&pool.members[0].node, "status");
+        assert!(status["agent"]["warnings"].to_string().contains("nearside-peer-key"));
 
         // Another program that has the port only delays the peers, too.
         let squatter =

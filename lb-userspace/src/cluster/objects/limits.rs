@@ -7,7 +7,7 @@ const MAX_PORTS: usize = 4096;
 const MAX_ADDRESSES: usize = 4096;
 const MAX_FRONTENDS: usize = 16_384;
 const MAX_SOURCE_RANGES: usize = 1000;
-/// Each frontend has its own copy of its source ranges in the kernel.
+/// The agent goes over the source ranges once for each frontend that has them.
 const MAX_RANGE_COPIES: usize = 65_536;
 
 impl Service {

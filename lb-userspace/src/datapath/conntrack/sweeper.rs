@@ -33,6 +33,9 @@ const FULL_SWEEP_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Stale {
     /// The frontends that are new, have been removed, or have lost a backend.
     pub frontends: HashSet<Address>,
+    /// Those of them that take traffic that they did not take before. Only there can a flow be stale
+    /// that has not been translated.
+    pub with_new_use: HashSet<Address>,
     /// This is set if flows of any frontend and protocol may be stale, as they can be after a time
     /// with no agent or no nftables table.
     pub covers_everything: bool,
@@ -49,6 +52,7 @@ impl Stale {
 
     fn add(&mut self, more: Self) {
         self.frontends.extend(more.frontends);
+        self.with_new_use.extend(more.with_new_use);
         self.covers_everything |= more.covers_everything;
     }
 }
@@ -106,7 +110,11 @@ impl Worker {
             // Only UDP frontends are swept at once. TCP and SCTP wait for the second sweep, so that
             // a handshake in progress can finish.
             let udp = fresh.frontends.iter().filter(|f| f.has_protocol(Protocol::Udp));
-            to_sweep.add(Stale { frontends: udp.copied().collect(), ..fresh });
+            to_sweep.add(Stale {
+                frontends: udp.copied().collect(),
+                with_new_use: fresh.with_new_use.clone(),
+                ..fresh
+            });
             match self.sweep(&to_sweep) {
                 Ok(()) => to_sweep = fresh,
                 Err(error) => {
@@ -152,6 +160,10 @@ impl Worker {
         let is_movable =
             entry.has_protocol(Protocol::Udp) || entry.progress() == Progress::Unreplied;
         if !is_movable || !has_changed && !stale.covers_everything {
+            return Ok(false);
+        }
+        // Such a flow may be a client's that the frontend leaves alone on purpose.
+        if !entry.is_dnat() && !stale.covers_everything && !stale.with_new_use.contains(&dialled) {
             return Ok(false);
         }
         if self.services.frontend(&dialled)?.is_none() {

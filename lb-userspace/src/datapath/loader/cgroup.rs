@@ -22,6 +22,8 @@ const MACHINES_PID_NAMESPACE: u64 = 0xefff_fffc;
 const INIT_CGROUPS: [&str; 2] = ["init.scope", "init"];
 const OUT_OF_SIGHT: &str = "the node's cgroup is not mounted here, as in a private cgroup \
     namespace; mount the node's /sys/fs/cgroup into this container, or give --cgroup";
+const NOT_APART: &str = "this node is a container, and no cgroup holds just its processes; if it \
+    is the only node on this machine, give the root of cgroup v2 as --cgroup";
 
 /// Returns the folder of the node's cgroup. On a system that also has cgroup v1, the root is not
 /// `/sys/fs/cgroup`.
@@ -44,7 +46,7 @@ pub fn cgroup_root() -> anyhow::Result<PathBuf> {
         // Such a container is the agent's own, and the node is the machine around it.
         (!has_machines_network || node != own).then(|| node.to_owned())
     };
-    mounts.iter().find_map(in_mount).context(OUT_OF_SIGHT)
+    mounts.iter().find_map(in_mount).context(if root.is_some() { NOT_APART } else { OUT_OF_SIGHT })
 }
 
 pub fn is_in_the_machines_pid_namespace() -> bool {

@@ -13,7 +13,9 @@ use rustix::{
 
 use crate::network::netlink::{HEADER, Socket};
 
+/// Addresses matter because IPv4 routes disappear unannounced with the address that they use.
 const ROUTE_GROUPS: u32 = (libc::RTMGRP_LINK
+    | libc::RTMGRP_IPV4_IFADDR
     | libc::RTMGRP_IPV6_IFADDR
     | libc::RTMGRP_IPV4_ROUTE
     | libc::RTMGRP_IPV6_ROUTE) as u32;

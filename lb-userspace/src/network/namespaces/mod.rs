@@ -51,37 +51,38 @@ impl Surveyor {
         Ok(Self { node_inode: node.metadata()?.ino(), node })
     }
 
-    /// Inspects the node's own namespace, which comes first in the result, and the namespaces of
-    /// the processes in `cgroup`. `cookie` must return the cookie of the calling thread's
-    /// namespace.
+    /// Inspects the node's own namespace, which comes first in `findings`, and the namespaces of the
+    /// processes in `cgroup`. `cookie` must return the cookie of the calling thread's namespace.
+    ///
+    /// An error in one namespace leaves out only that one and those nested in it.
     pub fn survey(
         &self,
         cgroup: Option<&std::path::Path>,
         cookie: impl Fn() -> io::Result<u64>,
-    ) -> io::Result<Vec<Finding>> {
+        findings: &mut Vec<Finding>,
+    ) -> io::Result<()> {
         enter(&self.node)?;
-        let on_the_node = Socket::route(0)?;
+        // Listing the devices waits for the kernel to finish the change that it has announced.
+        let (on_the_node, pairs) = (Socket::route(0)?, queries::pairs()?);
         let routes = queries::default_routes(&on_the_node);
         // Without a route, the node's packets to a Service never reach nftables.
         let paths =
             routes.each_ref().map(|r| if r.is_some() { Path::Node } else { Path::HooksOnly });
-        let mut findings = vec![Finding { cookie: cookie()?, paths, sources: sources(&routes) }];
-        if let Some(cgroup) = cgroup {
-            let outcome = self.survey_others(cgroup, &on_the_node, cookie, &mut findings);
-            // A thread that stayed in a pod's namespace would keep it alive.
-            enter(&self.node).and(outcome)?;
-        }
-        Ok(findings)
+        findings.push(Finding { cookie: cookie()?, paths, sources: sources(&routes) });
+        let Some(cgroup) = cgroup else { return Ok(()) };
+        let outcome = self.survey_others(cgroup, (&on_the_node, &pairs), cookie, findings);
+        // A thread that stayed in a pod's namespace would keep it alive.
+        enter(&self.node).and(outcome)
     }
 
     fn survey_others(
         &self,
         cgroup: &std::path::Path,
-        on_the_node: &Socket,
+        (on_the_node, pairs): (&Socket, &BTreeMap<u32, i32>),
         cookie: impl Fn() -> io::Result<u64>,
         findings: &mut Vec<Finding>,
     ) -> io::Result<()> {
-        let (pairs, network) = (queries::pairs()?, Network::read()?);
+        let (network, mut outcome) = (Network::read()?, Ok(()));
         let behind_the_node =
             network.devices.iter().filter(|device| network.faces_pods(network.routed_by(device)));
         let ids = behind_the_node.filter_map(|device| pairs.get(&device.index).copied());
@@ -93,29 +94,22 @@ impl Surveyor {
         while let Some((inode, place)) = linked.pop_front() {
             let Some(namespace) = handles.open(inode) else { continue };
             queries::assign_id(on_the_node, &namespace);
-            enter(&namespace)?;
-            let (pairs, socket) = (queries::pairs()?, Socket::route(0)?);
-            let node = queries::id_of(&socket, &self.node);
-            let others =
-                BTreeSet::from_iter(pairs.values().copied().filter(|&id| Some(id) != node));
-            let routes = queries::default_routes(&socket);
-            let paths = match place {
-                Place::Pod => {
-                    let has_own_nat = !others.is_empty() || queries::has_output_nat()?;
-                    routes
-                        .each_ref()
-                        .map(|route| pod_path(route.as_ref(), &pairs, node, has_own_nat))
+            match self.inspect_linked(&namespace, place, &cookie) {
+                Ok((finding, socket, others)) => {
+                    let nested = find(&mut handles, inode, &socket, others).into_iter();
+                    let place = Place::Nested(finding.paths);
+                    linked.extend(nested.filter(|&n| seen.insert(n)).map(|n| (n, place)));
+                    findings.push(finding);
                 }
-                Place::Nested(paths) => paths,
-            };
-            findings.push(Finding { cookie: cookie()?, paths, sources: sources(&routes) });
-            let nested = find(&mut handles, inode, &socket, others).into_iter();
-            linked.extend(nested.filter(|&n| seen.insert(n)).map(|n| (n, Place::Nested(paths))));
+                Err(error) => outcome = Err(error),
+            }
         }
 
-        // The rest reach the network some other way, as ipvlan pods do, or have no network yet.
+        // The rest reach the network some other way, as ipvlan pods do, or have no network yet. After
+        // an error, they may also be nested in the namespace that could not be inspected.
+        outcome?;
         let unlinked = handles.in_use().into_iter().filter(|inode| !seen.contains(inode));
-        for namespace in unlinked.filter_map(|inode| handles.open(inode)) {
+        let inspect = |namespace: File| {
             enter(&namespace)?;
             let socket = Socket::route(0)?;
             let has_a_route = queries::default_routes(&socket).iter().any(Option::is_some);
@@ -128,8 +122,35 @@ impl Surveyor {
                 let paths = [Path::HooksOnly; 2];
                 findings.push(Finding { cookie: cookie()?, paths, sources: [None; 2] });
             }
-        }
-        Ok(())
+            Ok(())
+        };
+        unlinked
+            .filter_map(|inode| handles.open(inode))
+            .map(inspect)
+            .reduce(Result::and)
+            .unwrap_or(Ok(()))
+    }
+
+    /// Also returns a socket in the namespace, and the ids of the others that it has a pair to.
+    fn inspect_linked(
+        &self,
+        namespace: &File,
+        place: Place,
+        cookie: impl Fn() -> io::Result<u64>,
+    ) -> io::Result<(Finding, Socket, BTreeSet<i32>)> {
+        enter(namespace)?;
+        let (pairs, socket) = (queries::pairs()?, Socket::route(0)?);
+        let node = queries::id_of(&socket, &self.node);
+        let others = BTreeSet::from_iter(pairs.values().copied().filter(|&id| Some(id) != node));
+        let routes = queries::default_routes(&socket);
+        let paths = match place {
+            Place::Pod => {
+                let has_own_nat = !others.is_empty() || queries::has_output_nat()?;
+                routes.each_ref().map(|route| pod_path(route.as_ref(), &pairs, node, has_own_nat))
+            }
+            Place::Nested(paths) => paths,
+        };
+        Ok((Finding { cookie: cookie()?, paths, sources: sources(&routes) }, socket, others))
     }
 }
 

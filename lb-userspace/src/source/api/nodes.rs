@@ -99,7 +99,7 @@ impl Nodes {
                 }
                 if let Some(limit) = limit.filter(|&limit| view.len() > limit) {
                     tracing::info!(
-                        "over {limit} other Nodes have no pool, so this node has no peers"
+                        "over {limit} other Nodes have no pool, so they are not watched as peers"
                     );
                     self.nearby_peers_from = Some(Instant::now() + RECOUNT_INTERVAL);
                 }

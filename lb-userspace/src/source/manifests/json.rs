@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{
     Deserialize, Deserializer,
-    de::{Error, SeqAccess, Visitor},
+    de::{Error, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::value::RawValue;
 
@@ -13,16 +13,44 @@ use serde_json::value::RawValue;
 const MAX_OBJECT_MIB: usize = 4;
 const MAX_VALUES: usize = 100_000;
 const MAX_MAPS: usize = 30_000;
+/// serde_json parses the string under this key as further JSON, which would escape the limits.
+const NESTED_JSON_KEY: &str = "$serde_json::private::RawValue";
 
 /// The fields that say what an object is. They may have any type.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Default)]
 pub struct Head<'a> {
-    #[serde(borrow)]
     pub api_version: Option<&'a RawValue>,
     pub kind: Option<&'a RawValue>,
     pub metadata: Option<&'a RawValue>,
     pub items: Option<&'a RawValue>,
+}
+
+/// This is not derived, because the last of two equal keys must win, as it does in the other fields.
+impl<'de> Deserialize<'de> for Head<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Head<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) = fields.next_entry::<String, _>()? {
+            match key.as_str() {
+                "apiVersion" => self.api_version = value,
+                "kind" => self.kind = value,
+                "metadata" => self.metadata = value,
+                "items" => self.items = value,
+                _ => {}
+            }
+        }
+        Ok(self)
+    }
 }
 
 impl Head<'_> {
@@ -82,14 +110,23 @@ pub fn check_size(object: &str) -> Result<(), String> {
     if object.len() > MAX_OBJECT_MIB << 20 {
         return Err(format!("larger than {MAX_OBJECT_MIB} MiB"));
     }
-    let (mut values, mut maps, mut is_in_string) = (0, 0, false);
-    let mut bytes = object.bytes();
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'\\' => _ = bytes.next(),
-            b'"' => is_in_string = !is_in_string,
-            b'{' if !is_in_string => (values, maps) = (values + 1, maps + 1),
-            b'[' | b',' if !is_in_string => values += 1,
+    let (mut values, mut maps, mut open_quote) = (0, 0, None);
+    let mut bytes = object.bytes().enumerate();
+    while let Some((position, byte)) = bytes.next() {
+        match (byte, open_quote) {
+            (b'\\', _) => _ = bytes.next(),
+            (b'"', None) => open_quote = Some(position),
+            (b'"', Some(start)) => {
+                let string = &object[start..=position];
+                if string[1..].starts_with(['$', '\\'])
+                    && serde_json::from_str::<String>(string).is_ok_and(|s| s == NESTED_JSON_KEY)
+                {
+                    return Err(format!("has the reserved key {NESTED_JSON_KEY}"));
+                }
+                open_quote = None;
+            }
+            (b'{', None) => (values, maps) = (values + 1, maps + 1),
+            (b'[' | b',', None) => values += 1,
             _ => {}
         }
     }
@@ -97,4 +134,23 @@ pub fn check_size(object: &str) -> Result<(), String> {
         return Err(format!("has more than {MAX_VALUES} values or {MAX_MAPS} maps; split it"));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_of_two_equal_keys_wins() {
+        let head: Head = serde_json::from_str(r#"{"kind": "A", "x": [], "kind": "B"}"#).unwrap();
+        assert_eq!(text(head.kind).as_deref(), Some("B"));
+    }
+
+    #[test]
+    fn json_cannot_be_hidden_from_the_limits_in_a_string() {
+        assert_eq!(check_size(r#"{"$ref": "\"{[", "\n": "$"}"#), Ok(()));
+        for key in [NESTED_JSON_KEY.into(), NESTED_JSON_KEY.replace('$', r"\u0024")] {
+            assert!(check_size(&format!(r#"{{"a": {{"{key}": "[]"}}}}"#)).is_err(), "{key}");
+        }
+    }
 }
