@@ -3,46 +3,42 @@
 //! This file has the hooks' entry points, and the DNAT that `connect` and `sendmsg` do. `shortcut`
 //! is the fast path of a TCP `connect`. `streams` and `datagrams` remember each translation, so
 //! that `reverse_nat` can undo it. `sock_ops` is an optional hook for passive health.
-//! `namespaces` and `doubts` decide which sockets are left to the packet path.
+//! `namespaces` and `doubts` decide which sockets are left to the packet path. `client` describes a
+//! socket to the picker, and `refusal` fails the calls that cannot be served.
 
+mod client;
 mod datagrams;
 mod doubts;
 mod namespaces;
+mod refusal;
 mod reverse_nat;
 mod shortcut;
 mod sock_ops;
 mod streams;
-
-use core::net::{Ipv4Addr, Ipv6Addr};
 
 use aya_ebpf::{
     bindings::{BPF_TCP_CLOSE, BPF_TCP_SYN_SENT},
     macros::{cgroup_sock, cgroup_sock_addr},
     programs::{SockAddrContext, SockContext},
 };
-use aya_log_ebpf::debug;
+use client::is_on_the_host;
 use datagrams::Table;
 use doubts::Handling;
-use lb_common::{
-    Address, BYPASS_PRIORITY, Connection, Counter, Frontend, Ip, PARKING_PORT, Path, PickMethod,
-    Protocol, Scope, SetId,
-};
+use lb_common::{Address, BYPASS_PRIORITY, Connection, PARKING_PORT, Path, Protocol};
+use refusal::{count_refusal, deny, log_refusal, loopback, out_of_memory, refuse};
 use reverse_nat::{leave_as_dialled, peer_name, receive};
 
 use crate::{
-    kernel::{self, Entries, Family, Shared, Socket},
+    kernel::{self, Entries, Family, Socket},
     shared::{
         maps::{CONNECTIONS, HOST, NAMESPACE_COOKIES},
         passive_health,
-        picker::{Choice, Client, Pick, is_in_a_frontend_block, pick},
-        reports,
+        picker::{Choice, Pick, is_in_a_frontend_block, pick},
     },
 };
 
 const DENY: i32 = 0;
 const ALLOW: i32 = 1;
-const ENOMEM: i32 = 12;
-const ECONNREFUSED: i32 = 111;
 
 macro_rules! hooks {
     ($($hook:ident: $family:ident => $handler:ident,)+) => {$(
@@ -72,74 +68,6 @@ pub fn sock_release(context: SockContext) -> i32 {
         passive_health::on_close(tag, state == BPF_TCP_CLOSE || state == BPF_TCP_SYN_SENT);
     }
     ALLOW
-}
-
-impl Client for Socket {
-    /// A socket has no source address before it connects, so its network namespace identifies the
-    /// pod.
-    #[inline(always)]
-    fn identity(&self) -> Ip {
-        let mut identity = [0xff; 16];
-        identity[8..].copy_from_slice(&self.namespace_cookie().to_be_bytes());
-        identity
-    }
-
-    #[inline(always)]
-    fn is_outside(&self) -> bool {
-        false
-    }
-
-    #[inline(always)]
-    fn scope_at(&self, frontend: &Address) -> Scope {
-        if frontend.is_localhost() && is_on_the_host(self) { Scope::Host } else { Scope::Inside }
-    }
-
-    /// A socket has no source address before it connects, so only the host's sockets can be allowed
-    /// here. A pod's socket stays untranslated, and the packet path checks its packets.
-    #[inline(always)]
-    fn is_in_range(&self, _: &SetId, flags: u8) -> bool {
-        flags & Frontend::ADMITS_HOST != 0 && is_on_the_host(self)
-    }
-
-    /// A pod's hook cannot see the host's listeners, so it leaves that check to the packet path.
-    #[inline(always)]
-    fn skips(&self, frontend: &Address, flags: u8) -> bool {
-        flags & (Frontend::HELD_BY_NODE | Frontend::ONLY_OUTSIDE) != 0
-            || flags & Frontend::YIELDS_TO_HOST != 0
-                && (!is_on_the_host(self) || self.finds_a_listener(frontend))
-    }
-
-    #[inline(always)]
-    fn remembered(&self, frontend: &Address) -> Option<Shared<Address>> {
-        if !frontend.has_protocol(Protocol::Udp) {
-            return None;
-        }
-        // A connected socket receives only from its peer, so `sendto` must use the backend that
-        // `connect` chose.
-        match self.stored(&CONNECTIONS) {
-            Some(connection) if connection.frontend.same(frontend) => {
-                Some(Shared::of(&mut connection.backend))
-            }
-            _ => Table::Choices.get(self, frontend),
-        }
-    }
-
-    #[inline(always)]
-    fn random_number(&self) -> u32 {
-        kernel::random()
-    }
-
-    #[inline(always)]
-    fn on_pick(&self, method: PickMethod, choice: &Choice, frontend: Shared<Frontend>) {
-        frontend.at(|frontend| &frontend.connections).increment();
-        reports::choice(method, self, &choice.frontend, &choice.backend);
-    }
-}
-
-#[inline(always)]
-fn is_on_the_host(socket: &Socket) -> bool {
-    HOST.lookup(&0)
-        .is_some_and(|host| host.read(|host| &host.namespace_cookie) == socket.namespace_cookie())
 }
 
 #[inline(always)]
@@ -378,63 +306,4 @@ fn is_left_connected(socket: &Socket, family: Family, dialled: &Address) -> bool
     socket.is_connected()
         && socket.has_destination(family, dialled)
         && socket.stored(&CONNECTIONS).is_none_or(|connection| connection.frontend.port == 0)
-}
-
-#[inline(always)]
-fn refuse(socket: &Socket, family: Family, dialled: &Address, reason: Pick) -> i32 {
-    log_refusal(socket, dialled);
-    count_refusal(socket, dialled, reason);
-    deny(socket, family, dialled)
-}
-
-/// Fails the call with `ECONNREFUSED`. A plain denial would give `EPERM`, on which the kernel's NFS
-/// client retries in a busy loop.
-#[inline(always)]
-fn deny(socket: &Socket, family: Family, dialled: &Address) -> i32 {
-    if socket.set_error(ECONNREFUSED) {
-        return DENY;
-    }
-    // This kernel does not let the hook set an error. A TCP socket is sent to port 0 of loopback,
-    // where nothing can listen. A UDP socket is left untranslated, and the packet path refuses its
-    // datagrams.
-    if dialled.has_protocol(Protocol::Tcp) {
-        socket.set_address(family, &loopback(dialled.is_ipv4(), 0, dialled.protocol));
-    }
-    ALLOW
-}
-
-#[inline(always)]
-fn loopback(is_ipv4: bool, port: u16, protocol: u8) -> Address {
-    let mut address = Address { ip: Ipv6Addr::LOCALHOST.octets(), port, protocol, scope: 0 };
-    if is_ipv4 {
-        address.set_ip_words(Address::mapped(Ipv4Addr::LOCALHOST.to_bits().to_be()));
-    }
-    address
-}
-
-#[inline(always)]
-fn count_refusal(socket: &Socket, dialled: &Address, reason: Pick) {
-    match reason {
-        Pick::NoLocalBackend => reports::failure(Counter::RefusedNoLocalBackend, socket, dialled),
-        _ => reports::failure(Counter::NoBackend, socket, dialled),
-    }
-}
-
-#[cold]
-#[inline(always)]
-fn log_refusal(socket: &Socket, dialled: &Address) {
-    if dialled.is_ipv4() {
-        let ip = u32::from_be(dialled.ip_words()[3]);
-        debug!(&socket.context, "{:i}:{} has no backend", ip, dialled.port);
-    } else {
-        debug!(&socket.context, "[{:i}]:{} has no backend", dialled.ip, dialled.port);
-    }
-}
-
-/// Handles a failure to allocate socket storage. Reverse NAT would be impossible without the
-/// storage, so the call fails or, where the hook cannot set an error, stays untranslated.
-#[inline(always)]
-fn out_of_memory(socket: &Socket, dialled: &Address) -> i32 {
-    reports::failure(Counter::NoMemory, socket, dialled);
-    if socket.set_error(ENOMEM) { DENY } else { ALLOW }
 }
