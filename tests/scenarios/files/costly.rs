@@ -48,7 +48,7 @@ const FILES: [Case; 9] = [
     ("has more than", |folder| {
         write(folder, "x.json", slice_with(&r#"{"":{"":0}},"#.repeat(100_000)))
     }),
-    ("10000 errors or more", |folder| write(folder, "x.json", slice_with(&"1,".repeat(99_000)))),
+    ("has more problems", |folder| write(folder, "x.json", slice_with(&"1,".repeat(99_000)))),
     ("more errors", |folder| write(folder, "x.yaml", "---\na: 1\n".repeat(5000))),
     (r"\u{1b}[2J", |folder| {
         let name = r"\u001b[2J\n".repeat(100_000);

@@ -44,7 +44,7 @@ pub struct Decoded {
 
 const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 /// An object can have a problem in each of thousands of items, and only the first few are listed.
-const MAX_PROBLEMS: usize = 32;
+const MAX_PROBLEMS: usize = 64;
 
 /// Decodes one object. `file` is the manifest that it came from, or `None` if it came from the API
 /// server.

@@ -153,9 +153,10 @@ impl Case {
         (ip, self.port(target)).into()
     }
 
-    /// No two cases share a port, so that a firewall rule can tell the cases apart.
+    /// No two cases share a port, so that a firewall rule can tell the cases apart. None has a
+    /// port of NFS or SMB, at which the host deliberately gets a single backend.
     pub fn port(&self, target: Target) -> u16 {
-        self.index as u16 + if target == Target::NodePort { 30_100 } else { 100 }
+        self.index as u16 + if target == Target::NodePort { 30_100 } else { 5100 }
     }
 
     pub fn ip_of(&self, host: &Host) -> IpAddr {
