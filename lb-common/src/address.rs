@@ -1,6 +1,7 @@
 //! The address type that every map uses, for IPv4 and IPv6 alike.
 
 use core::{
+    cmp::Ordering,
     fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
@@ -51,7 +52,7 @@ pub enum Scope {
 map_type! {
     /// The IP address, port and protocol of a frontend or a backend. The port is in host byte
     /// order, so that `bpftool` prints it readably.
-    #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+    #[derive(Eq)]
     #[repr(align(4))]
     pub struct Address, 20 bytes {
         pub ip: Ip,
@@ -153,8 +154,8 @@ impl Address {
         mix(mix(mix(mix(mix(seed, a), b), c), d), last_word)
     }
 
-    /// Compares everything but the scope. It compares whole words, because `==` compiles to a loop
-    /// over bytes in a kernel program.
+    /// Compares everything but the scope. It compares whole words, because a comparison of arrays
+    /// compiles to a loop over bytes in a kernel program.
     #[inline(always)]
     pub fn same(&self, other: &Self) -> bool {
         self.difference(other) == 0
@@ -179,6 +180,49 @@ impl Address {
 pub(crate) fn mix(hash: u32, word: u32) -> u32 {
     let product = (hash ^ word).wrapping_mul(0x9e37_79b1);
     product ^ (product >> 15)
+}
+
+// The agent sorts and hashes thousands of addresses for one change. The derived versions would call
+// `memcmp`, and feed the hasher field by field.
+impl Address {
+    #[inline(always)]
+    fn as_numbers(&self) -> (u128, u32) {
+        let rest =
+            u32::from(self.port) << 16 | u32::from(self.protocol) << 8 | u32::from(self.scope);
+        (u128::from_be_bytes(self.ip), rest)
+    }
+}
+
+impl PartialEq for Address {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.same(other) && self.scope == other.scope
+    }
+}
+
+impl Ord for Address {
+    #[inline(always)]
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.as_numbers().cmp(&other.as_numbers())
+    }
+}
+
+impl PartialOrd for Address {
+    #[inline(always)]
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+#[cfg(feature = "user")]
+impl core::hash::Hash for Address {
+    fn hash<H: core::hash::Hasher>(&self, state: &mut H) {
+        state.write(bytemuck::bytes_of(self));
+    }
+
+    fn hash_slice<H: core::hash::Hasher>(addresses: &[Self], state: &mut H) {
+        state.write(bytemuck::cast_slice(addresses));
+    }
 }
 
 impl fmt::Display for Address {

@@ -20,7 +20,8 @@ map_type! {
     /// The source and destination of a packet. As the key of `flow_cache`, it describes the packet
     /// before NAT. As a record in the ring `busy_flows`, it asks the agent to consider the flow for
     /// the cache.
-    #[derive(PartialEq, Eq, Hash)]
+    #[derive(PartialEq, Eq)]
+    #[cfg_attr(feature = "user", derive(Hash))]
     pub struct Tuple, 40 bytes {
         pub source: Address,
         pub destination: Address,

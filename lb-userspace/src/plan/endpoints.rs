@@ -151,7 +151,10 @@ pub(super) fn candidates<'a>(
         }));
     }
     // The slice's name comes last, so that the order in which slices arrived does not matter.
-    candidates.sort_by_key(|c| (c.address, &c.endpoint.node, &c.slice.name));
+    candidates.sort_by(|a, b| {
+        let tie_breaker = |c: &Candidate<'a>| (&c.endpoint.node, &c.slice.name);
+        a.address.cmp(&b.address).then_with(|| tie_breaker(a).cmp(&tie_breaker(b)))
+    });
     candidates
 }
 

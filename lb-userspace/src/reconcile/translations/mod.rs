@@ -135,31 +135,29 @@ impl<T: Elements> Translations<T> {
 
     /// Gives the backend an id if it has none. Ids are handed out in sequence, so millions of
     /// others are used before one is reused.
-    fn assign_id(&mut self, backend: Address) -> &mut Backend {
-        if !self.backends.contains_key(&backend) {
-            let ids = (self.last_id + 1..=Tag::TARGET_MASK).chain(0..=self.last_id);
-            let mut free =
-                ids.filter(|id| *id >= Tag::FIRST_BACKEND_ID && !self.by_id.contains_key(id));
-            // If all ids are taken, the backend gets a verdict's number, so its packets are
-            // refused.
-            self.last_id = free.next().unwrap_or(Verdict::NoBackend as u32);
-            self.by_id.insert(self.last_id, backend);
-            self.change([], elements_of(self.last_id, backend));
-            self.unpublished.push(backend);
+    fn assign_id(&mut self, backend: Address) {
+        if self.backends.contains_key(&backend) {
+            return;
         }
-        self.backends.entry(backend).or_insert(Backend {
-            id: self.last_id,
-            users: 0,
-            keep_until: None,
-        })
+        let ids = (self.last_id + 1..=Tag::TARGET_MASK).chain(0..=self.last_id);
+        let mut free =
+            ids.filter(|id| *id >= Tag::FIRST_BACKEND_ID && !self.by_id.contains_key(id));
+        // If all ids are taken, the backend gets a verdict's number, so its packets are refused.
+        self.last_id = free.next().unwrap_or(Verdict::NoBackend as u32);
+        self.by_id.insert(self.last_id, backend);
+        self.backends.insert(backend, Backend { id: self.last_id, users: 0, keep_until: None });
+        self.change([], elements_of(self.last_id, backend));
+        self.unpublished.push(backend);
     }
 
     /// Counts one more user of the backend, and returns its id. The id stays until every user has
     /// called [`Self::release`].
     pub fn hold(&mut self, backend: Address) -> u32 {
-        let backend = self.assign_id(backend);
-        backend.users += 1;
-        backend.id
+        self.assign_id(backend);
+        self.backends.get_mut(&backend).map_or(Verdict::NoBackend as u32, |backend| {
+            backend.users += 1;
+            backend.id
+        })
     }
 
     pub fn release(&mut self, backend: Address) {
@@ -176,7 +174,7 @@ impl<T: Elements> Translations<T> {
         match group {
             Group::Removal(frontend) => self.stage_frontend(*frontend, None, None),
             Group::Sharing(backends, frontends) => {
-                backends.all().for_each(|&backend| _ = self.assign_id(backend));
+                backends.all().for_each(|&backend| self.assign_id(backend));
                 let default = self.default_backend(backends);
                 for &(frontend, desired) in frontends {
                     self.stage_frontend(frontend, Some(desired), default);
