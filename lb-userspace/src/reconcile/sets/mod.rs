@@ -1,10 +1,11 @@
 //! The sets of backends in the kernel, each of which is shared by all frontends that need it.
 //!
 //! A small set never changes, so a change writes a new one. A large set is changed in place, which
-//! takes a few writes for each backend that has come or gone. `load` takes over the previous agent's
-//! sets.
+//! takes a few writes for each backend that has come or gone. `slots` works out which, and `load`
+//! takes over the previous agent's sets.
 
 mod load;
+mod slots;
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -14,6 +15,8 @@ use std::{
 };
 
 use lb_common::{Address, CheckedBackend, Frontend, MemberKey, Membership, SetId, SlotKey};
+
+use slots::{Arrangement, Search, arrange};
 
 use super::{GRACE_PERIOD, desired::Backends};
 use crate::datapath::SetMaps;
@@ -105,7 +108,9 @@ impl Sets {
     /// Whether every backend that the set can lead to is also in `new`.
     pub fn is_within(&self, id: SetId, new: &Backends) -> bool {
         self.sets.get(&id).is_none_or(|set| {
-            set.backends.iter().chain(&set.leftovers).all(|backend| new.contains(backend))
+            let mut active = Search::new(&new.active);
+            let mut all = set.backends.iter().chain(&set.leftovers);
+            all.all(|backend| active.position(backend).is_some() || new.contains(backend))
         })
     }
 
@@ -287,38 +292,4 @@ pub(super) fn next_free_id(last: &mut SetId, is_used: impl Fn(&SetId) -> bool) -
             return *last;
         }
     }
-}
-
-struct Arrangement {
-    slots: Vec<Address>,
-    /// The backends that had no slot before.
-    activated: Vec<Address>,
-    /// The backends that have lost their slot.
-    removed: Vec<Address>,
-}
-
-/// Puts the sorted backends `new` into slots, so that as few slots as possible differ from `old`.
-fn arrange(old: &[Address], new: &[Address]) -> Arrangement {
-    let (mut has_slot, mut removed) = (vec![false; new.len()], Vec::new());
-    let (mut slots, mut holes, mut displaced) = (Vec::from(new), Vec::new(), Vec::new());
-    for (slot, &backend) in old.iter().enumerate() {
-        match new.binary_search(&backend) {
-            Ok(position) => {
-                has_slot[position] = true;
-                match slots.get_mut(slot) {
-                    Some(kept) => *kept = backend,
-                    None => displaced.push(backend),
-                }
-            }
-            Err(_) => {
-                removed.push(backend);
-                holes.extend((slot < new.len()).then_some(slot));
-            }
-        }
-    }
-    let unplaced = new.iter().zip(has_slot).filter(|(_, has_slot)| !has_slot);
-    let activated = Vec::from_iter(unplaced.map(|(&backend, _)| backend));
-    let free = holes.into_iter().chain(old.len()..new.len());
-    free.zip(activated.iter().chain(&displaced)).for_each(|(slot, &backend)| slots[slot] = backend);
-    Arrangement { slots, activated, removed }
 }

@@ -44,7 +44,8 @@ pub struct Translations<T> {
     pub table: T,
     /// The `backend_ids` map, from which TC reads the ids.
     ids: Box<dyn WriteMap<Address, u32>>,
-    backends: HashMap<Address, Backend>,
+    /// Every backend of a changed set is looked up here, so this map has a faster hasher.
+    backends: HashMap<Address, Backend, foldhash::fast::RandomState>,
     by_id: HashMap<u32, Address>,
     last_id: u32,
     /// A hash of the node's name, which makes different nodes choose different backends for their
