@@ -99,18 +99,19 @@ impl<'a> Lane<'a> {
 
     /// Returns a lane for backends that change. It has no connected UDP socket, because moving
     /// such a socket to another backend loses the reply that is on its way. Deleting a flow's
-    /// conntrack entry does the same, so the lane's other UDP sockets may ask a second time.
+    /// conntrack entry loses that reply too, or lets it arrive without reverse NAT, so the lane's other
+    /// UDP sockets may ask a second time.
     pub fn churning(client: &'a Host, frontend: SocketAddr, answer: &'a str) -> Self {
         Self { backends_change: true, ..Self::steady(client, frontend, answer) }
     }
 
     fn ask_by_udp(&self, socket: &Udp) -> io::Result<(String, SocketAddr)> {
-        match socket.ask_at(self.frontend) {
-            Err(error) if self.backends_change && error.kind() == io::ErrorKind::WouldBlock => {
-                socket.ask_at(self.frontend)
-            }
-            outcome => outcome,
-        }
+        let outcome = socket.ask_at(self.frontend);
+        let may_have_moved = match &outcome {
+            Ok((name, sender)) => name == self.answer && *sender != self.frontend,
+            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+        };
+        if self.backends_change && may_have_moved { socket.ask_at(self.frontend) } else { outcome }
     }
 
     fn connect(&self) -> Http {
