@@ -11,7 +11,7 @@ const VXLAN_PORT: u16 = 4789;
 fn a_vxlan_tunnel_on_the_host_can_have_a_cluster_ip_as_its_far_end() {
     let edge = Edge::new();
     for (number, backend) in [(1, &edge.local), (2, &edge.remote)] {
-        let cluster_ips = [format!("10.96.1.{number}"), format!("fd00:96::1:{number}")];
+        let cluster_ips = [format!("10.96.1.{number}"), format!("fd00:96::10{number}")];
         let service =
             Service::new(&backend.name, &cluster_ips.join(",")).udp(VXLAN_PORT, VXLAN_PORT);
         edge.site.apply(&service);
