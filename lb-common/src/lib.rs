@@ -4,7 +4,7 @@
 //! field names are visible too, since `bpftool` prints them from the maps' BTF.
 //!
 //! `service` and `shortcut` describe Services, and `socket` and `namespace` are for the socket
-//! hooks. `packet`, `tag` and `flow_cache` belong to the packet path. `events` and `passive_health`
+//! hooks. `packet`, `tag`, `flow_cache` and `spread` belong to the packet path. `events` and `passive_health`
 //! are what the programs report, and `observations` is what one agent leaves for the next.
 #![no_std]
 
@@ -18,6 +18,7 @@ mod passive_health;
 mod service;
 mod shortcut;
 mod socket;
+mod spread;
 mod tag;
 
 pub use address::{Address, Ip, Protocol, Scope};
@@ -34,11 +35,13 @@ pub use packet::{
 pub use passive_health::{HealthEvent, HealthEventKind, WatchSlot};
 pub use service::{
     Affinity, AffinityKey, CheckedBackend, Frontend, MemberKey, Membership, SetId, SlotKey,
+    TierPercentages,
 };
 pub use shortcut::Shortcut;
 pub use socket::{
     BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,
 };
+pub use spread::{MacWords, NodeMac, NodeNumber, OfferKey, Rows, RowsKey, Spread, StoredOffer};
 pub use tag::{Tag, Verdict};
 
 /// This lists each map whose layout has changed since version 1, with its current version. Add a

@@ -5,6 +5,9 @@ use crate::{Address, Ip, address::mix, map_type};
 /// Identifies a set of backends or a set of source ranges. Many frontends can point at one set.
 pub type SetId = u32;
 
+/// A percentage for each of [`Frontend::TIERS`] but the last, which stands for a mixture of them.
+pub type TierPercentages = [u8; Frontend::TIERS.len() - 1];
+
 map_type! {
     /// The value of `frontends`, whose key is the frontend's [`Address`].
     #[derive(PartialEq, Eq)]
@@ -37,8 +40,8 @@ map_type! {
 impl Frontend {
     /// A set with no more backends than this is small. Only larger sets are changed in place.
     pub const COPIES: usize = 4;
-    pub const TIERS: [&str; 8] =
-        ["none", "node", "pool", "zone", "cluster", "any", "label", "hints"];
+    pub const TIERS: [&str; 9] =
+        ["none", "node", "pool", "zone", "cluster", "any", "label", "hints", "mixed"];
 
     /// This flag means that outside clients use a separate entry, with the scope
     /// [`Scope::Outside`].
@@ -61,6 +64,9 @@ impl Frontend {
     /// This flag means that the address is the node's own, and that all traffic is left untouched
     /// while a socket of the host listens on the port.
     pub const YIELDS_TO_HOST: u8 = 64;
+    /// This flag means that the entry for outside clients can have backends on other nodes, which
+    /// need SNAT. That is so at a pool's address, unless the traffic policy is Local.
+    pub const OUTSIDE_MAY_BE_REMOTE: u8 = 128;
 
     /// The kernel reuses a replaced entry's memory at once, so a program can find another frontend's
     /// bytes in the entry that it has just looked up. The checksum shows whose ids it has read.

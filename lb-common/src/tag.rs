@@ -1,7 +1,9 @@
 //! The tag by which TC tells nftables what to do with a packet that turns out to open a connection.
 
-/// A value of `skb->priority` that consists of a prefix, six flags, and a backend's id or a
-/// [`Verdict`].
+use crate::NodeNumber;
+
+/// A value of `skb->priority` that consists of a prefix, six flags, and a target. The target is a
+/// backend's id, a [`Verdict`], or another node of the pool.
 ///
 /// The priority is used because it reaches the NAT hook, survives reassembly, and leaves all bits
 /// of the packet mark to the CNI.
@@ -46,8 +48,25 @@ impl Tag {
     pub const ONLY_OUTSIDE: u32 = 1 << 23;
     pub const YIELDS_TO_HOST: u32 = 1 << 22;
     pub const TARGET_MASK: u32 = (1 << 22) - 1;
-    /// The targets below this number are verdicts.
-    pub const FIRST_BACKEND_ID: u32 = 16;
+    /// The targets below this number are verdicts, or name another node of the pool in their low
+    /// byte.
+    pub const FIRST_BACKEND_ID: u32 = 1024;
+    /// A target below [`Self::FIRST_BACKEND_ID`] names a node if it has one of these bits.
+    pub const NODE_BITS: u32 = Self::PASS_ON | Self::HAND_OVER;
+    const PASS_ON: u32 = 1 << 8;
+    const HAND_OVER: u32 = 1 << 9;
+
+    /// Asks nftables to send the packet to a node if conntrack does not know its connection.
+    #[inline(always)]
+    pub const fn pass_on(node: NodeNumber) -> Self {
+        Self(Self::PREFIX | Self::PASS_ON | node as u32)
+    }
+
+    /// Asks nftables to send the packet to a node in any case.
+    #[inline(always)]
+    pub const fn hand_over(node: NodeNumber) -> Self {
+        Self(Self::PREFIX | Self::HAND_OVER | node as u32)
+    }
 
     #[inline(always)]
     pub const fn backend(id: u32) -> Self {

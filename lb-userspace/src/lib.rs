@@ -27,6 +27,7 @@ mod plan;
 mod reconcile;
 mod snapshot;
 mod source;
+mod spread;
 mod util;
 
 #[cfg(not(fuzzing))]

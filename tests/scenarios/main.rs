@@ -16,6 +16,7 @@ mod semantics;
 mod shared_sets;
 mod shipped;
 mod shortcuts;
+mod spread;
 mod stale_choice;
 mod tools;
 mod upgrade;

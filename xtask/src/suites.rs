@@ -73,6 +73,8 @@ pub const CORE: Suite = &[
     Path("packet::table::nft_can_list_the_table_and_load_that_listing"),
     Path("semantics::hooks_only"),
     Path("shortcuts::shortcuts_follow_each_change_of_a_service"),
+    Path("spread::changes::connections_and_sessions_stay_when_their_nodes_share_changes"),
+    Path("spread::packets"),
     Path("stale_choice::affinity_leaves_a_terminating_backend_and_open_connections_stay"),
     Path("tools::check::check_passes_a_suitable_machine_and_names_the_fix_for_what_is_missing"),
     Path("tools::lists::flows_shows_each_end_as_the_sockets_see_it"),

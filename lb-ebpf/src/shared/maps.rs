@@ -12,8 +12,8 @@ use aya_ebpf::{
 use lb_common::{
     Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, CheckedBackend, Connection,
     Counters, Datagrams, Device, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS, Frontend, Host,
-    MemberKey, Meter, Namespace, RangeKey, RecentPick, Shortcut, SlotKey, SpillKey, Stream,
-    Tracing, Tuple, WatchSlot,
+    MemberKey, Meter, Namespace, NodeMac, RangeKey, RecentPick, Rows, RowsKey, Shortcut, SlotKey,
+    SpillKey, Spread, Stream, Tracing, Tuple, WatchSlot,
 };
 
 /// A hash map that allocates each entry when it is added, so that unused capacity costs little
@@ -108,6 +108,36 @@ pub static CACHE_FILTER: Array<u64, { CACHE_FILTER_WORDS as usize }> = Array::ne
 /// The keys are interface indexes, and each value holds a [`DeviceUse`](lb_common::DeviceUse).
 #[btf_map(name = "cache_devices")]
 pub static CACHE_DEVICES: HashMap<u32, u32, 4096, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+
+#[btf_map(name = "spreads")]
+pub static SPREADS: HashMap<
+    Address,
+    Spread,
+    { Spread::MAX_FRONTENDS },
+    { BPF_F_NO_PREALLOC as usize },
+> = HashMap::new();
+
+#[btf_map(name = "spread_rows")]
+pub static SPREAD_ROWS: HashMap<
+    RowsKey,
+    Rows,
+    { Spread::MAX_TABLES * Spread::CHUNKS },
+    { BPF_F_NO_PREALLOC as usize },
+> = HashMap::new();
+
+#[btf_map(name = "spread_nodes")]
+pub static SPREAD_NODES: Array<NodeMac, 256> = Array::new();
+
+/// Each value is the node's number.
+#[btf_map(name = "spread_senders")]
+pub static SPREAD_SENDERS: HashMap<NodeMac, u32, 256, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
+
+pub const SPREAD_MEMORY_BUCKETS: usize = 4096;
+pub const SPREAD_MEMORY_WAYS: usize = 4;
+
+#[btf_map(name = "spread_memory")]
+pub static SPREAD_MEMORY: Array<[u64; SPREAD_MEMORY_WAYS], SPREAD_MEMORY_BUCKETS> = Array::new();
 
 pub const METER_SLOTS: usize = 8192;
 

@@ -2,7 +2,7 @@
 
 use lb_common::{Address, Protocol, RecentPick, Tuple};
 
-use super::parse::{ACK, Packet, RST, SYN, TCP};
+use super::parse::{ACK, Packet, RST, SYN, Shape, TCP};
 use crate::{
     kernel::{self, Entries, Shared, Skb},
     shared::{
@@ -75,6 +75,9 @@ pub fn observe_segment(tag: u32, flags: u8) {
 /// is either the backend or the frontend.
 #[inline(never)]
 pub fn observe_icmp_error(packet: &Packet) {
+    if packet.shape != Shape::Unreachable {
+        return;
+    }
     let tag = picked_for(&packet.tuple);
     passive_health::on_icmp_error(tag.unwrap_or(passive_health::tag_of(&packet.tuple.destination)));
 }

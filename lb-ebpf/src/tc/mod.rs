@@ -2,13 +2,14 @@
 //!
 //! `prefilter` lets most packets pass at once, and `parse` reads the headers of the rest. At
 //! ingress, `tag` picks a backend and tags the packet, and nftables then sets up the DNAT that the
-//! tag asks for. `flow_cache` forwards the packets of busy flows past the stack, and `health` feeds
-//! passive health.
+//! tag asks for. `flow_cache` forwards the packets of busy flows past the stack, `spread` hands
+//! those to a pool's address to other nodes, and `health` feeds passive health.
 
 mod flow_cache;
 mod health;
 mod parse;
 mod prefilter;
+mod spread;
 mod tag;
 
 use aya_ebpf::{
@@ -25,6 +26,7 @@ use lb_common::Tag;
 use network_types::eth::EthHdr;
 use parse::{Packet, parse};
 use prefilter::FilterKey;
+use spread::Outcome;
 
 use crate::kernel::Skb;
 
@@ -79,8 +81,7 @@ fn ingress(skb: Skb, link_header: u32) -> i32 {
         return PASS;
     }
     if packet.is_error() {
-        health::observe_icmp_error(packet);
-        return PASS;
+        return error_at_ingress(skb, link_header != 0, packet);
     }
     let is_known = match flow_cache::look_up(skb, packet) {
         Lookup::Unknown => false,
@@ -88,13 +89,33 @@ fn ingress(skb: Skb, link_header: u32) -> i32 {
         Lookup::Dropped => return TC_ACT_SHOT,
         Lookup::Redirected => return TC_ACT_REDIRECT,
     };
-    if FilterKey::of(&packet.tuple.destination).may_be_frontend() {
-        meter::count(packet);
-        if packet.may_open_a_connection() {
-            tag::choose(skb, packet, is_known);
+    if !FilterKey::of(&packet.tuple.destination).may_be_frontend() {
+        return PASS;
+    }
+    // A cached flow is one that this node serves already.
+    if !is_known && packet.network != 0 {
+        match spread::place(skb, packet) {
+            Outcome::Stays => {}
+            Outcome::Tagged => return PASS,
+            Outcome::Redirected => return TC_ACT_REDIRECT,
         }
     }
+    meter::count(packet);
+    if packet.may_open_a_connection() {
+        tag::choose(skb, packet, is_known);
+    }
     PASS
+}
+
+#[inline(never)]
+fn error_at_ingress(skb: Skb, is_ethernet: bool, packet: &mut Packet) -> i32 {
+    health::observe_icmp_error(packet);
+    // An error about a reply must reach the node that has sent that reply.
+    packet.tuple = packet.tuple.reversed();
+    match is_ethernet && spread::place(skb, packet) == Outcome::Redirected {
+        true => TC_ACT_REDIRECT,
+        false => PASS,
+    }
 }
 
 #[inline(never)]

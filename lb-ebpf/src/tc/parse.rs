@@ -87,9 +87,14 @@ pub enum Shape {
     #[default]
     Plain,
     Unusual,
-    /// The packet is an ICMP "destination unreachable" error. The other fields of [`Packet`]
-    /// describe the packet that it quotes.
+    /// The packet is the first of several fragments.
+    Fragment,
+    /// The packet is an ICMP "destination unreachable" error. The other fields of [`Packet`], except
+    /// for the hop limit, describe the packet that it quotes.
     Unreachable,
+    /// The same for any other ICMP error, which says nothing about a backend's health. IPv4's
+    /// "fragmentation needed" is one.
+    OtherError,
 }
 
 #[derive(Default)]
@@ -122,7 +127,7 @@ impl Packet {
 
     #[inline(always)]
     pub fn is_error(&self) -> bool {
-        self.shape == Shape::Unreachable
+        matches!(self.shape, Shape::Unreachable | Shape::OtherError)
     }
 
     /// Whether the packet could be the first of a connection. Only conntrack knows whether it
@@ -218,15 +223,15 @@ fn set_header_length(packet: &mut Packet, length: u32) -> Result<(), Unusable> {
 fn read_error(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
     let icmp = &mut Start::default();
     load(skb, packet.transport, icmp)?;
-    // Only "destination unreachable" counts. IPv4's code 4, "fragmentation needed", is left out
-    // because it says nothing about the backend's health.
-    let [kind, code] = icmp.bytes;
-    if !if packet.is_ipv4 { kind == 3 && code != 4 } else { kind == 1 } {
-        return Err(Unusable::Other);
-    }
+    let shape = match (packet.is_ipv4, icmp.bytes) {
+        (true, [3, 4] | [11 | 12, _]) | (false, [2..=4, _]) => Shape::OtherError,
+        (true, [3, _]) | (false, [1, _]) => Shape::Unreachable,
+        _ => return Err(Unusable::Other),
+    };
+    let hop_limit = packet.hop_limit;
     packet.network = packet.transport + size_of::<Start>() as u32;
     read_ip(skb, packet)?;
-    packet.shape = Shape::Unreachable;
+    (packet.shape, packet.hop_limit) = (shape, hop_limit);
     read_ports(skb, packet)
 }
 
@@ -249,7 +254,9 @@ fn read_ipv4(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
     packet.transport = packet.network + size;
     packet.length = length_or_all(skb, packet, ip.length, 0);
     (packet.is_ipv4, packet.hop_limit, packet.dscp) = (true, ip.hop_limit, ip.tos >> 2);
-    if ip.version_and_length != NO_OPTIONS || ip.fragment & FRAGMENT_BITS != 0 {
+    if ip.fragment & FRAGMENT_BITS != 0 {
+        packet.shape = Shape::Fragment;
+    } else if ip.version_and_length != NO_OPTIONS {
         packet.shape = Shape::Unusual;
     }
     if ip.version_and_length >> 4 != 4 || size < size_of::<Ipv4>() as u32 || packet.length < size {
@@ -285,7 +292,9 @@ fn read_ipv6(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
         }
         let [next, more_units] = header.bytes;
         packet.transport += if protocol == FRAGMENT { 8 } else { (u32::from(more_units) + 1) * 8 };
-        (protocol, packet.shape) = (next, Shape::Unusual);
+        let is_fragment = protocol == FRAGMENT || packet.shape == Shape::Fragment;
+        (protocol, packet.shape) =
+            (next, if is_fragment { Shape::Fragment } else { Shape::Unusual });
     }
     set_protocol(packet, protocol);
     Ok(())

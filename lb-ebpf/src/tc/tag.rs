@@ -18,7 +18,7 @@ use crate::{
     },
 };
 
-const PACKET_HOST: u32 = 0;
+pub const PACKET_HOST: u32 = 0;
 const MAY_SKIP: u8 = Frontend::ONLY_OUTSIDE | Frontend::YIELDS_TO_HOST;
 
 struct Sender<'a> {
@@ -116,11 +116,13 @@ pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
             }
             // With a Local policy all backends are on this node, so the client's address can be
             // kept without SNAT.
-            let is_local_policy = choice.frontend.has_scope(Scope::Outside);
+            let is_outside_set = choice.frontend.has_scope(Scope::Outside);
+            let is_local_policy =
+                is_outside_set && sender.flags.get() & Frontend::OUTSIDE_MAY_BE_REMOTE == 0;
             let is_hairpin = choice.backend.has_ip_of(sender.address);
             Tag::backend(id)
                 .with(Tag::MASQUERADE, sender.is_outside && !is_local_policy || is_hairpin)
-                .with(Tag::OUTSIDE_SET, is_local_policy)
+                .with(Tag::OUTSIDE_SET, is_outside_set)
                 .with(Tag::BY_AFFINITY, sender.is_by_affinity.get())
         }
     };

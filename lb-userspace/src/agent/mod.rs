@@ -12,6 +12,7 @@ mod inputs;
 mod packet_path;
 mod pool;
 mod recorder;
+mod spreading;
 mod start;
 mod tracer;
 
@@ -40,6 +41,7 @@ use crate::{
     plan::Planner,
     reconcile::Applier,
     source::{Update, api::Client},
+    spread::Spreader,
     util::memory,
 };
 
@@ -73,6 +75,8 @@ struct Kernel {
     audit: Audit,
     /// `None` with `--packet-path off`.
     packet_path: Option<PacketPath>,
+    /// `None` with `--packet-path off`.
+    spreader: Option<Spreader>,
     /// `None` with `--follow-udp false`.
     udp_reconnector: Option<UdpReconnector>,
     /// `None` once its thread has started, which is when the hooks are attached.
@@ -207,7 +211,8 @@ impl Agent {
     /// When [`Self::reconcile`] has work to do even if no event comes.
     fn next_timer(&self) -> Option<Instant> {
         let repair = self.kernel.packet_path.as_ref().and_then(PacketPath::next_repair);
-        let timers = [self.applier.next_timer(), self.kernel.devices.next_attach(), repair];
+        let spread = self.kernel.spreader.as_ref().and_then(Spreader::next_timer);
+        let timers = [self.applier.next_timer(), self.kernel.devices.next_attach(), repair, spread];
         timers.into_iter().flatten().min().filter(|_| self.is_serving())
     }
 
@@ -225,17 +230,24 @@ impl Agent {
         if let Some(path) = self.kernel.packet_path.as_mut().filter(|_| !self.applier.is_behind()) {
             path.note_table_written();
         }
+        self.write_spreads();
 
         let has_attached = self.kernel.devices.attach_if_due(&mut self.kernel.datapath);
         let can_serve = self.kernel.can_serve();
         let is_damaged = !can_serve || self.kernel.damage().next().is_some();
-        let Kernel { devices, audit, packet_path, udp_reconnector, .. } = &mut self.kernel;
+        let Kernel { devices, audit, packet_path, spreader, udp_reconnector, .. } =
+            &mut self.kernel;
         if std::mem::replace(&mut audit.could_serve, can_serve) != can_serve || has_attached {
             self.inputs.note_news_for_peers();
         }
         let Inputs { state, pool, .. } = &mut self.inputs;
         if let Some(pool) = pool {
-            pool.publish_news(&self.planner, state, &devices.network, can_serve);
+            pool.publish_news(
+                &self.planner,
+                state,
+                &devices.network,
+                spreader.as_ref().filter(|_| can_serve),
+            );
         }
         self.admin.healthz.set_condition(Condition {
             is_behind: self.applier.is_behind(),
@@ -253,7 +265,8 @@ impl Agent {
 
     /// Plans the dirty frontends and writes them. An error means that nftables refused its part.
     fn apply_plan(&mut self) -> std::io::Result<()> {
-        let Self { inputs, planner, applier, admin: Admin { healthz, recorder, .. }, .. } = self;
+        self.follow_announced_addresses();
+        let Self { inputs, planner, applier, admin: Admin { healthz, .. }, .. } = self;
         let (started, mut ejections) = (Instant::now(), Vec::new());
         applier.dirty.append(&mut inputs.dirty);
         if !applier.dirty.is_empty() {
@@ -269,6 +282,8 @@ impl Agent {
                 inputs.state.note(observation, &mut applier.dirty);
             }
         }
+        self.plan_offers();
+        let Self { inputs, planner, applier, admin: Admin { recorder, .. }, .. } = self;
         let has_changes = !applier.dirty.is_empty();
         let outcome = applier.apply(planner, &inputs.state);
         if has_changes {

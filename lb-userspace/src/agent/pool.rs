@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     path::PathBuf,
+    sync::Arc,
 };
 
 use ipnet::IpNet;
@@ -19,6 +20,7 @@ use crate::{
         ReportExpiry, View,
     },
     plan::Planner,
+    spread::{Offer, Place, Spreader},
 };
 
 const MAX_PEERS: usize = 250;
@@ -127,14 +129,52 @@ impl Pool {
         self.has_news = true;
     }
 
+    /// Returns the addresses that this node could hold, each with its device, if they may have changed.
+    pub fn new_places(
+        &mut self,
+        planner: &Planner,
+        state: &State,
+        network: &Network,
+    ) -> Option<BTreeMap<IpAddr, Place>> {
+        if !self.has_news {
+            return None;
+        }
+        // A node that does not know its peers cannot tell whether one of them holds an address.
+        let knows_its_pool = !self.is_too_large && state.node(state.own_node().as_str()).is_some();
+        let place = |ip| {
+            let device = network.device_on_the_subnet_of(ip).filter(|_| knows_its_pool)?;
+            let node_ip = device.addresses.iter().find(|net| net.contains(&ip))?.addr();
+            Some(Place { device: device.index, mac: device.mac?, node_ip })
+        };
+        let (ips, left_out) =
+            planner.announceable(state, &self.announce_ranges, |ip| place(ip).is_some());
+        for problem in left_out.iter().filter(|problem| !self.left_out.contains(problem)) {
+            error!("{problem}");
+        }
+        self.left_out = left_out;
+        Some(ips.into_iter().filter_map(|ip| Some((ip, place(ip)?))).collect())
+    }
+
+    /// The peers that can be handed connections, each with its offers if it has been heard.
+    pub fn offers_of_peers(&self) -> impl Iterator<Item = (&Name, Option<&Arc<[Offer]>>)> {
+        let trusted = self.expiries.iter().filter(|(_, (expiry, _))| !expiry.has_expired);
+        trusted.filter_map(|(name, _)| match self.view.peers.get(name) {
+            Some(peer) if peer.state == PeerState::Dead => None,
+            peer => Some((
+                name,
+                peer.filter(|peer| peer.state != PeerState::Unheard).map(|peer| &peer.offers),
+            )),
+        })
+    }
+
     /// Tells the peers of this node's pods and of the addresses that it could hold. Call it only
-    /// once the maps serve those addresses.
+    /// once the maps serve those addresses. `spreader` is `None` if it can serve no outside client.
     pub fn publish_news(
         &mut self,
         planner: &Planner,
         state: &State,
         network: &Network,
-        takes_outside_clients: bool,
+        spreader: Option<&Spreader>,
     ) {
         if !std::mem::take(&mut self.has_news) {
             return;
@@ -158,21 +198,14 @@ impl Pool {
             (node.name.clone(), addresses)
         });
         let peers = peers.collect();
-        // A node that does not know its peers cannot tell whether one of them holds an address.
-        let knows_its_pool = !self.is_too_large && state.node(state.own_node().as_str()).is_some();
+        let shortfalls = spreader.map(Spreader::shortfalls).unwrap_or_default();
         let place = |ip| {
-            let device = network.device_on_the_subnet_of(ip);
-            let device = device.filter(|_| knows_its_pool && takes_outside_clients)?;
+            let device = network.device_on_the_subnet_of(ip)?;
             Some(Interface { device: device.index, mac: device.mac? })
         };
-        let (shortfalls, left_out) =
-            planner.announceable(state, &self.announce_ranges, |ip| place(ip).is_some());
-        for problem in left_out.iter().filter(|problem| !self.left_out.contains(problem)) {
-            error!("{problem}");
-        }
-        self.left_out = left_out;
         let places = shortfalls.keys().filter_map(|&ip| Some((ip, place(ip)?))).collect();
-        self.link.set_own(LocalState { peers, report: report.into(), shortfalls, places });
+        let offers = spreader.map(Spreader::own_offers).unwrap_or_default();
+        self.link.set_own(LocalState { peers, report: report.into(), shortfalls, places, offers });
     }
 
     fn takes_only_nearby_peers(&self, planner: &Planner, state: &State) -> bool {

@@ -32,6 +32,7 @@ use crate::{
         cri::Runtime,
         manifests::{self, LastGood},
     },
+    spread::Spreader,
     util::{memory, stop},
 };
 
@@ -97,6 +98,14 @@ async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent,
     let start_packet_path = || PacketPath::start(&mut datapath, options, &planner, &networks);
     let (packet_path, translations) =
         options.has_packet_path().then(start_packet_path).transpose()?.unzip();
+    let spreader = match options.has_packet_path() {
+        true => Some(Spreader::new(
+            &planner.topology.node,
+            datapath.spread_maps()?,
+            datapath.peer_offers()?,
+        )?),
+        false => None,
+    };
 
     let (overrides, unsaved) = (datapath.pod_ip_overrides()?, datapath.unsaved()?);
     // The previous agent may have made changes that its snapshot lacks. Serving the snapshot would
@@ -137,6 +146,7 @@ async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent,
             devices: Devices::default(),
             audit: Audit::default(),
             packet_path,
+            spreader,
             udp_reconnector,
             namespace_paths,
         },

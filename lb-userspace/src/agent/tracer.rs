@@ -192,10 +192,12 @@ impl<'a> Decision<'a> {
             |(selection, backend)| {
                 let index =
                     selection.backends.binary_search_by_key(&backend, |b| b.address).ok()?;
-                Some((selection.tier, selection.backends[index].node))
+                Some((selection.backends[index].tier, selection.backends[index].node))
             },
         );
         let (outcome, cause) = self.event.split_once('_').unwrap_or_default();
+        let is_hashed = entry.is_some_and(|entry| !entry.selection.balance.is_random());
+        let cause = if is_hashed && cause == "random" { "client_hash" } else { cause };
         let command = self.process.and_then(|(_, name)| CStr::from_bytes_until_nul(name).ok());
         TraceLine {
             outcome: outcome.into(),

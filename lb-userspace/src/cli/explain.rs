@@ -9,7 +9,8 @@ use super::{
 };
 use crate::{
     admin::control::{
-        self, EndpointView, Explanation, FrontendView, Request, Route, ServiceView, Why,
+        self, EndpointView, Explanation, FrontendView, NodeShare, Request, Route, ServiceView,
+        SpreadView, Why,
     },
     cluster::Origin,
     health::Reply,
@@ -38,6 +39,7 @@ fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
         omitted_frontends,
         from_outside,
         addresses,
+        spread,
         problems,
     } in services
     {
@@ -69,6 +71,12 @@ fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
         }
         from_outside.iter().for_each(|way| notes.add([&"From outside:", way]));
         addresses.iter().for_each(|holder| notes.add([&"Announced:", &output::holder(holder)]));
+        for SpreadView { frontend, nodes } in spread {
+            let share =
+                |NodeShare { node, share }: &NodeShare| format!("{node} {:.0}%", share * 100.0);
+            let shares = Vec::from_iter(nodes.iter().map(share)).join(", ");
+            notes.add([&"Spread:", &format!("{frontend} over {shares}")]);
+        }
         problems.iter().for_each(|problem| notes.add([&"Problem:", problem]));
         write!(text, "\n{notes}")?;
     }
@@ -143,6 +151,8 @@ fn reason(why: Why) -> &'static str {
         Why::Planned(Reason::NotHinted) => "hinted for another node or zone",
         Why::Planned(Reason::OutsideTiers) => "in none of the rule's tiers",
         Why::Planned(Reason::FartherTier) => "an earlier tier has backends",
+        Why::Planned(Reason::ZeroWeight) => "its weight is 0, so it only keeps its clients",
+        Why::Planned(Reason::ZeroPercent) => "its tier takes 0% while a later tier has backends",
     }
 }
 

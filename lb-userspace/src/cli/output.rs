@@ -5,11 +5,13 @@ use std::{
     io::{self, Write},
 };
 
+use lb_common::Address;
 use serde::Serialize;
 use tabwriter::TabWriter;
 
 use crate::{
     admin::control::Holder,
+    plan::fractions,
     util::text::{Printable, printable_json},
 };
 
@@ -75,6 +77,22 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 pub fn list(values: impl IntoIterator<Item = impl Display>) -> String {
     let values: Vec<_> = values.into_iter().map(|value| value.to_string()).collect();
     or_dash(Some(values.join(",")).filter(|joined| !joined.is_empty()))
+}
+
+/// Shows a fraction as a percentage with at most two decimals, and a tiny one as more than nothing.
+pub fn percent(fraction: f64) -> String {
+    match (fraction * 10_000.0).round() as u32 {
+        0 if fraction > 0.0 => "<0.01%".into(),
+        hundredths => format!("{}%", f64::from(hundredths) / 100.0),
+    }
+}
+
+/// Shows backends, each with its share unless `shares` is empty because all are equal.
+pub fn backends(all: &[Address], shares: &[u32]) -> impl Iterator<Item = String> {
+    all.iter().zip(fractions(shares, all.len())).map(|(backend, share)| match shares.is_empty() {
+        true => backend.socket_addr().to_string(),
+        false => format!("{}={}", backend.socket_addr(), percent(share)),
+    })
 }
 
 pub fn kind(kind: &str, clients: &str) -> String {

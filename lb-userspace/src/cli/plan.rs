@@ -13,8 +13,8 @@ use super::{
 };
 use crate::{
     admin::control::ServiceName,
-    cluster::{Change, Problem, State, Tier},
-    plan::{Entry, Planner},
+    cluster::{Change, Problem, State, Step},
+    plan::{Entry, Planner, fractions},
     source::{
         Source, Update,
         api::{self, ApiSource},
@@ -82,10 +82,14 @@ async fn list(config: &kube::Config, scope: api::Scope) -> anyhow::Result<Scan> 
 fn table(entries: &[Entry]) -> String {
     let mut table = Table::new(["SERVICE", "TYPE", "FRONTEND", "RULE", "TIER", "BACKENDS"]);
     for entry @ Entry { frontend, service, selection, .. } in entries {
-        let rule = output::rule(selection.rule.name(), &tier_names(selection.tiers));
-        let tier = output::or_dash(selection.tier);
-        let backends = selection.backends.iter().map(|b| b.address.socket_addr().to_string());
-        let backends = backends.collect::<Vec<_>>().join(",");
+        let rule = output::rule(selection.rule.name(), &tier_names(&selection.tiers));
+        let tier = output::or_dash(selection.tiers_in_use());
+        let backends = Vec::from_iter(selection.backends.iter().map(|backend| backend.address));
+        let shares = selection.relative_shares();
+        let mut backends = Vec::from_iter(output::backends(&backends, &shares)).join(",");
+        if !backends.is_empty() && !selection.balance.is_random() {
+            backends += &format!(" ({})", selection.balance.name());
+        }
         let note = match (backends.is_empty(), selection.terminating) {
             (true, _) if selection.only_elsewhere => "none (only on other nodes)",
             (true, _) => "none (refused)",
@@ -100,9 +104,16 @@ fn table(entries: &[Entry]) -> String {
 
 fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Problem]) -> Value {
     let frontends = entries.iter().map(|entry @ Entry { frontend, service, port, selection, .. }| {
-        let backends = selection.backends.iter().map(|backend| {
-            let (address, port) = (backend.address.ip_addr(), backend.address.port);
-            json!({ "address": address, "port": port, "node": backend.node })
+        let shares = selection.relative_shares();
+        let shares = fractions(&shares, selection.backends.len());
+        let backends = selection.backends.iter().zip(shares).map(|(backend, share)| {
+            json!({
+                "address": backend.address.ip_addr(),
+                "port": backend.address.port,
+                "node": backend.node,
+                "tier": backend.tier.map(ToString::to_string),
+                "share": share,
+            })
         });
         json!({
             "address": frontend.ip_addr(),
@@ -114,8 +125,9 @@ fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Prob
             "service": ServiceName::new(service, port),
             "affinitySeconds": service.affinity_seconds,
             "rule": selection.rule.name(),
-            "tiers": tier_names(selection.tiers),
-            "tier": selection.tier.map(Tier::to_string),
+            "balance": selection.balance.name(),
+            "tiers": tier_names(&selection.tiers),
+            "tier": selection.tiers_in_use(),
             "terminating": selection.terminating,
             "backends": Value::from_iter(backends),
         })
@@ -138,6 +150,6 @@ fn to_json(planner: &Planner, state: &State, entries: &[Entry], problems: &[Prob
     })
 }
 
-fn tier_names(tiers: &[Tier]) -> Vec<String> {
-    tiers.iter().map(Tier::to_string).collect()
+fn tier_names(tiers: &[Step]) -> Vec<String> {
+    tiers.iter().map(Step::to_string).collect()
 }

@@ -17,6 +17,7 @@ pub use objects::{
     MAX_TIERS, Name, Node, Object, PodId, Port, Presence, Service, ServiceCidr, ServiceKind, Slice,
     Tier, Unserved,
 };
+pub use objects::{Balance, Step, Weight};
 pub use problem::{Problem, Severity};
 pub use state::{
     API_SERVICE, Change, Observation, Origin, PeerReport, PodIpOverrides, PodReport, Pods, State,

@@ -49,7 +49,9 @@ pub use devices::{
 };
 use flow_cache::FlowCache;
 pub use inspect::{Inspector, Usage};
-use lb_common::{Address, HealthEvent, Ip, ListedPod, TraceEvent, Tracing, layout_version};
+use lb_common::{
+    Address, HealthEvent, Ip, ListedPod, OfferKey, StoredOffer, TraceEvent, Tracing, layout_version,
+};
 use loader::{
     Loaded,
     hooks::{self, Hook},
@@ -68,14 +70,14 @@ use maps::{AgentMaps, CachedFlows};
 pub use maps::{ArrayMap, Scan, Stores};
 pub use maps::{
     Connections, FrontendBitmap, Map, PinnedStore, ScanMap, ServiceMaps, SetMaps, SourceRange,
-    Unsaved, WriteMap, ring::Ring,
+    SpreadMaps, Unsaved, WriteMap, ring::Ring,
 };
 use migration::Migration;
 pub use migration::OldFrontend;
 pub use namespaces::NamespacePaths;
 pub use nftables::{
-    Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Notice, Table,
-    TraceEvent as TableTraceEvent, Watch,
+    Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Neighbour, Notice, PASSING_OPTIONS,
+    Passing, Table, TraceEvent as TableTraceEvent, Watch,
 };
 pub use options::{Options, PacketPath, SocketScope};
 use rustix::{
@@ -268,6 +270,14 @@ impl Datapath {
 
     pub fn probe_verdicts(&self) -> anyhow::Result<PinnedStore<Address, u32>> {
         PinnedStore::new(self.map(AgentMaps::PROBE_VERDICTS)?)
+    }
+
+    pub fn spread_maps(&self) -> anyhow::Result<SpreadMaps> {
+        SpreadMaps::new(|name| self.map(name))
+    }
+
+    pub fn peer_offers(&self) -> anyhow::Result<PinnedStore<OfferKey, StoredOffer>> {
+        PinnedStore::new(self.map(AgentMaps::PEER_OFFERS)?)
     }
 
     pub fn health_events(&mut self) -> anyhow::Result<Ring<HealthEvent>> {

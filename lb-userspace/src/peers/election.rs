@@ -91,8 +91,7 @@ impl Candidacy {
                 false => self.due = self.due.into_iter().chain([since + HOLD_OFF]).min(),
             }
         }
-        let mut next =
-            Record { report: last.report.clone(), bids, partition_size: self.partition_size };
+        let mut next = Record { bids, partition_size: self.partition_size, ..last.clone() };
         let winners = winners(alive.iter().copied().chain([(node, &next)]));
         for bid in &mut next.bids {
             bid.is_held = winners.get(&bid.ip).is_some_and(|&(winner, _)| winner == node);

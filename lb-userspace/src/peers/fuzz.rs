@@ -96,7 +96,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ejected: [(([10, 244, 0, 7], 8080).into(), Protocol::Tcp)].into(),
     };
     let bids = vec![Bid { ip: ADDRESS, shortfall: 0, is_held: true }];
-    let record = Record { report: report.into(), bids, partition_size: 2 };
+    let record = Record { report: report.into(), bids, partition_size: 2, extension: None };
     let [own_id, first, second] = names().each_ref().map(NodeId::of);
     let conversation = |(sender, from): (NodeId, u8)| {
         let mut membership = Membership::new(sender, 0);

@@ -42,7 +42,10 @@ pub use link::Link;
 pub use peer::PeerState;
 pub use report_expiry::{Contact, ReportExpiry};
 
-use crate::cluster::{Name, PodReport};
+use crate::{
+    cluster::{Name, PodReport},
+    spread::Offer,
+};
 
 /// The limit of [`PeersWithoutPool::Nearby`]. It is about as many Nodes as a large pool has, so
 /// watching them costs no more than being in such a pool.
@@ -68,6 +71,7 @@ pub struct LocalState {
     pub shortfalls: BTreeMap<IpAddr, u16>,
     /// The device on which this node would answer for each of those addresses.
     pub places: BTreeMap<IpAddr, Interface>,
+    pub offers: Arc<[Offer]>,
 }
 
 /// The state of the pool as this agent sees it.
@@ -87,4 +91,6 @@ pub struct PeerView {
     pub report: Arc<PodReport>,
     /// The outside addresses that the peer held, according to its last record.
     pub held: BTreeSet<IpAddr>,
+    /// The connections that the peer takes, according to its last record.
+    pub offers: Arc<[Offer]>,
 }

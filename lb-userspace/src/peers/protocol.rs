@@ -18,7 +18,7 @@ use super::{
     peer::{Peer, PeerState},
     session::Verdict,
     transfer::{self, Assembly},
-    wire::{self, Content, NodeId, Part, Record, Rejection},
+    wire::{self, Content, Extension, NodeId, Part, Record, Rejection},
 };
 use crate::cluster::{Name, PodReport};
 
@@ -91,7 +91,8 @@ impl PeerProtocol {
         }
         self.note_members();
         self.candidacy.set_addresses(&own.shortfalls, now);
-        self.publish(Record { report: own.report.clone(), ..self.record.clone() });
+        let extension = Some(Extension { offers: own.offers.clone() });
+        self.publish(Record { report: own.report.clone(), extension, ..self.record.clone() });
         self.is_dirty = true;
     }
 
@@ -307,7 +308,12 @@ impl PeerProtocol {
             let held_ips = peer.record.bids.iter().filter(|bid| bid.is_held).map(|bid| bid.ip);
             let (address, state, report) =
                 (peer.address(), peer.state, Arc::clone(&peer.record.report));
-            (peer.name.clone(), PeerView { address, state, report, held: held_ips.collect() })
+            let offers =
+                peer.record.extension.as_ref().map(|e| e.offers.clone()).unwrap_or_default();
+            (
+                peer.name.clone(),
+                PeerView { address, state, report, held: held_ips.collect(), offers },
+            )
         });
         View { peers: peers.collect(), holders: held.collect() }
     }

@@ -1,11 +1,11 @@
 //! Splits a record into parts that each fit in a datagram, and reassembles a peer's record from its
 //! parts.
 
-use super::wire::{self, MAX_PARTS, MAX_PAYLOAD_BYTES, Part, Record, Rejection};
+use super::wire::{MAX_PARTS, MAX_PAYLOAD_BYTES, Part, Record, Rejection};
 
 /// Returns the parts of a record, or `None` if it needs more than [`MAX_PARTS`].
 pub fn split(record: &Record, version: u64) -> Option<Vec<Part>> {
-    let bytes = wire::encode(record);
+    let bytes = record.encode();
     let pieces = bytes.chunks(MAX_PAYLOAD_BYTES);
     let count = Some(pieces.len()).filter(|&count| count <= MAX_PARTS)? as u8;
     Some(
@@ -51,7 +51,7 @@ impl Assembly {
         }
         let bytes: Vec<u8> =
             std::mem::take(&mut self.pieces).into_iter().flatten().flatten().collect();
-        let record = postcard::from_bytes::<Record>(&bytes).ok();
+        let record = Record::decode(&bytes);
         self.is_complete = record.is_some();
         record.ok_or(Rejection::Malformed).map(Some)
     }

@@ -9,7 +9,10 @@ use std::{hash::Hasher, net::IpAddr, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::keys::{Keys, MAX_KEYS, Tag};
-use crate::cluster::{Name, PodReport};
+use crate::{
+    cluster::{Name, PodReport},
+    spread::Offer,
+};
 
 pub const VERSION: u8 = 1;
 /// The largest UDP payload that fits IPv6's minimum MTU of 1280 bytes (RFC 8200), so that no
@@ -80,6 +83,28 @@ pub struct Record {
     /// How many alive peers the node has had recently, or zero if it holds no address. When a
     /// partition heals, the holder with the larger number keeps the address.
     pub partition_size: u16,
+    /// This is encoded after the other fields, where release 0.1.0 ignores it. It is `None` in the
+    /// records of that release.
+    #[serde(skip)]
+    pub extension: Option<Extension>,
+}
+
+impl Record {
+    pub fn encode(&self) -> Vec<u8> {
+        [encode(self), self.extension.as_ref().map(encode).unwrap_or_default()].concat()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (record, rest) = postcard::take_from_bytes::<Self>(bytes).ok()?;
+        let extension = (!rest.is_empty()).then(|| postcard::from_bytes(rest)).transpose().ok()?;
+        Some(Self { extension, ..record })
+    }
+}
+
+/// The part of a [`Record`] that release 0.1.0 neither sends nor reads.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct Extension {
+    pub offers: Arc<[Offer]>,
 }
 
 /// A node's offer to answer for an outside address.

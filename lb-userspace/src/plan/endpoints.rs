@@ -29,6 +29,9 @@ pub enum Reason {
     NotHinted,
     OutsideTiers,
     FartherTier,
+    ZeroWeight,
+    /// Its tier's percentage is zero, and a later tier has backends.
+    ZeroPercent,
 }
 
 /// Whether an endpoint could take traffic, apart from where it is.
@@ -53,6 +56,8 @@ pub struct Candidate<'a> {
     /// Where traffic would go. The port is 0 if the slice has none.
     pub address: Address,
     pub(super) condition: Condition,
+    /// The product of its slice's and its Node's weights.
+    pub weight: u32,
     /// The first of the rule's tiers that holds the endpoint. The selection fills it in.
     pub tier: Option<&'a Tier>,
     /// The selection fills it in.
@@ -147,7 +152,8 @@ pub(super) fn candidates<'a>(
             let number = port.map_or(0, |port| port.number);
             let address = Address::new(ip.unwrap_or(endpoint.ip), number, service_port.protocol);
             let (tier, reason) = (None, Reason::NotReady);
-            Candidate { slice, endpoint, port, address, condition, tier, reason }
+            let weight = state.weight_of(slice, endpoint);
+            Candidate { slice, endpoint, port, address, condition, weight, tier, reason }
         }));
     }
     // The slice's name comes last, so that the order in which slices arrived does not matter.

@@ -2,16 +2,20 @@
 //!
 //! [`Planner::entry`] plans one frontend: `claims` decides which Service owns it, `endpoints`
 //! gathers that Service's candidates, and `select` chooses among them by the rules and `tiers`.
+//! `shares` divides the connections among the chosen ones.
 //! `selections` lets the frontends of one Service port share that work.
-//! `access` says which clients the frontend is for.
+//! `access` says which clients the frontend is for. `announce` lists the addresses that the pool
+//! answers for, and `own_endpoints` plans this node's part of their connections.
 
 mod access;
 mod announce;
 mod claims;
 mod endpoints;
+mod own_endpoints;
 mod probes;
 mod select;
 mod selections;
+mod shares;
 mod slice_ports;
 #[cfg(test)]
 mod tests;
@@ -27,6 +31,7 @@ use lb_common::{Address, Scope};
 pub use probes::Target;
 pub use select::Selection;
 pub use selections::Selections;
+pub use shares::{fractions, reduced};
 #[cfg(test)]
 pub use tests::clusters;
 
@@ -58,6 +63,8 @@ pub struct Entry<'a> {
     pub selection: Rc<Selection<'a>>,
     /// Whether outside clients have a separate entry, in [`Scope::Outside`].
     pub has_outside: bool,
+    /// Whether the entry for outside clients can have backends on other nodes.
+    pub outside_may_be_remote: bool,
     pub reach: Reach,
     /// The ranges that clients must be in. An empty list admits every client.
     pub source_ranges: Vec<IpNet>,
@@ -125,7 +132,8 @@ impl Planner {
         let claim = claims::winner(self, state, frontend)?;
         let Claim { kind, service, port, .. } = claim;
         let external = service.external.as_deref().filter(|_| kind.is_external());
-        let is_split = external.is_some_and(|external| external.local);
+        let is_local = external.is_some_and(|external| external.local);
+        let is_split = is_local || external.is_some() && state.is_announced(frontend.ip_addr());
         let is_inside = frontend.has_scope(Scope::Inside);
         if frontend.has_scope(Scope::Outside) && !is_split {
             return None;
@@ -138,6 +146,7 @@ impl Planner {
             port,
             selection: selections.select(self, state, &claim, frontend),
             has_outside: is_split && is_inside,
+            outside_may_be_remote: is_split && !is_local,
             reach: access::reach(self, state, &claim, frontend),
             admits_host: source_ranges
                 .iter()
@@ -192,7 +201,9 @@ impl Planner {
             .with_health_check_port()
             .filter(|service| self.left_out_by(state, service).is_none())
             .filter_map(|service| {
-                let endpoints = state.slices_of(&service.name).flat_map(|slice| &slice.endpoints);
+                let endpoints = state.slices_of(&service.name).flat_map(|slice| {
+                    slice.endpoints.iter().filter(|endpoint| state.weight_of(slice, endpoint) > 0)
+                });
                 let here = endpoints.filter(|e| e.ready && state.is_here(e));
                 // A dual-stack pod has an endpoint in each family.
                 let (ipv4, ipv6): (BTreeSet<IpAddr>, BTreeSet<_>) =

@@ -2,21 +2,26 @@
 //!
 //! A new balancing rule is a variant of [`Rule`] and a case in [`rule_for`].
 
-use lb_common::{Address, Frontend, Scope};
+use lb_common::{Address, Frontend, Scope, TierPercentages};
 
 use super::{
     Planner, claims,
     endpoints::{self, Candidate, Condition, Reason},
+    shares::{self, Split},
     slice_ports::SlicePorts,
     tiers::TierMatcher,
 };
-use crate::cluster::{API_SERVICE, Claim, FrontendKind, Hints, State, Tier};
+use crate::cluster::{
+    API_SERVICE, Balance, Claim, FrontendKind, Hints, Service, State, Step, Tier,
+};
 
 /// What decides a frontend's backends, in order of precedence.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
     Headless,
     ExternalPolicy,
+    /// Outside clients at an announced address get this node's own endpoints.
+    PoolAddress,
     InternalPolicy,
     /// Holds the annotation's key.
     Annotation(&'static str),
@@ -34,6 +39,7 @@ impl Rule {
             Self::Headless => "headless-ports",
             Self::InternalPolicy => "internalTrafficPolicy",
             Self::ExternalPolicy => "externalTrafficPolicy",
+            Self::PoolAddress => "pool-address",
             Self::Annotation(key) => key,
             Self::NodeHints => "hints.forNodes",
             Self::ZoneHints => "hints.forZones",
@@ -47,22 +53,30 @@ impl Rule {
 pub struct Backend<'a> {
     pub address: Address,
     pub node: Option<&'a str>,
+    /// The product of its slice's and its Node's weights, before any percentage. It is never zero.
+    pub weight: u32,
+    /// The tier that it came from. The rules for hints have none.
+    pub tier: Option<&'a Tier>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Selection<'a> {
     pub rule: Rule,
     /// The tiers that the rule lists. The rules for hints and headless Services list none.
-    pub tiers: &'a [Tier],
-    /// The tier that the backends came from.
-    pub tier: Option<&'a Tier>,
+    pub tiers: Vec<Step<'a>>,
+    /// The tiers that the backends came from, nearest first. Only percentages make it more than one.
+    pub split: Split<'a>,
+    pub balance: Balance,
     /// Whether the backends are terminating endpoints, because no listed tier had a ready one.
     pub terminating: bool,
     /// Sorted, with each address once. If there are none, clients are refused.
     pub backends: Vec<Backend<'a>>,
-    /// The terminating endpoints in any listed tier that still serve and are not backends, sorted.
-    /// They keep their UDP flows.
+    /// The endpoints in any listed tier that still serve but get no new clients, because they are
+    /// terminating or `paused`. They keep their UDP flows, and are sorted.
     pub draining: Vec<Address>,
+    /// Those of `draining` that are ready, but have a weight or a percentage of zero. They also keep
+    /// the clients that have affinity to them.
+    pub paused: Vec<Address>,
     /// Whether a Local policy has left no backend, though other nodes have some. Packets are then
     /// dropped, so that an outside balancer tries another node.
     pub only_elsewhere: bool,
@@ -73,13 +87,34 @@ pub struct Selection<'a> {
 impl Selection<'_> {
     /// An index into [`Frontend::TIERS`].
     pub fn tier_code(&self) -> u8 {
-        let name = match self.tier {
-            None if self.backends.is_empty() => "none",
-            None => "hints",
-            Some(tier) => tier.name().unwrap_or("label"),
-        };
-        Frontend::TIERS.iter().position(|&known| known == name).unwrap_or_default() as u8
+        code_of(match self.split[..] {
+            [] if self.backends.is_empty() => "none",
+            [] => "hints",
+            [(tier, _)] => tier.name().unwrap_or("label"),
+            _ => "mixed",
+        })
     }
+
+    /// The percentage for each of [`Frontend::TIERS`]. All are zero unless several tiers are in use.
+    pub fn percentages(&self) -> TierPercentages {
+        let mut percentages = TierPercentages::default();
+        for (tier, percent) in self.split.iter().filter(|_| self.split.len() > 1) {
+            percentages[usize::from(code_of(tier.name().unwrap_or("label")))] += percent;
+        }
+        percentages
+    }
+
+    /// The tier in use, or several of them with their percentages, as in `node=70,pool=30`.
+    pub fn tiers_in_use(&self) -> Option<String> {
+        let step = |&(tier, percent)| {
+            Step { tier, percent: Some(percent).filter(|_| self.split.len() > 1) }.to_string()
+        };
+        self.split.iter().map(step).reduce(|all, next| all + "," + &next)
+    }
+}
+
+fn code_of(name: &str) -> u8 {
+    Frontend::TIERS.iter().position(|&known| known == name).unwrap_or_default() as u8
 }
 
 /// Which candidates one attempt at finding backends accepts.
@@ -99,7 +134,8 @@ impl Attempt {
     ];
 
     fn accepts(self, candidate: &Candidate) -> bool {
-        (self.takes_ejected || !candidate.is_ejected())
+        candidate.weight > 0
+            && (self.takes_ejected || !candidate.is_ejected())
             && if self.takes_terminating { candidate.is_draining() } else { candidate.is_ready() }
     }
 }
@@ -111,104 +147,142 @@ pub fn select<'a>(
     frontend: &Address,
     slice_ports: &mut SlicePorts<'a>,
 ) -> Selection<'a> {
+    select_with(planner, state, claim, frontend, slice_ports, |rule, tiers| (rule, tiers))
+}
+
+/// Works like [`select`], but with the rule and tiers that `derive` makes from the frontend's own.
+pub fn select_with<'a>(
+    planner: &'a Planner,
+    state: &'a State,
+    claim: &Claim<'a>,
+    frontend: &Address,
+    slice_ports: &mut SlicePorts<'a>,
+    derive: impl FnOnce(Rule, Vec<Step<'a>>) -> (Rule, Vec<Step<'a>>),
+) -> Selection<'a> {
     let matcher = TierMatcher::new(state, &planner.topology);
     let mut candidates =
         endpoints::candidates(state, &matcher, claim.service, claim.port, frontend, slice_ports);
-    let (rule, tiers) = rule_for(planner, state, claim, frontend, &matcher, &candidates);
+    settle_weights(&mut candidates, claim);
+    // With no candidates, the slices may be too many to look at.
+    let has_imported = !candidates.is_empty()
+        && state.slices_of(&claim.service.name).any(|slice| slice.imported.is_some());
+    let import = has_imported.then(|| claims::import_behind(state, claim)).flatten();
+    let (rule, tiers) = rule_for(planner, claim, import, frontend, &matcher, &candidates);
+    let (rule, tiers) = derive(rule, tiers);
     for candidate in &mut candidates {
-        candidate.tier = tiers.iter().find(|tier| matcher.contains(tier, candidate.endpoint));
+        let mut listed = tiers.iter().map(|step| step.tier);
+        candidate.tier = listed.find(|tier| matcher.contains(tier, candidate.endpoint));
     }
-    let (attempt, nearest_tier) = nearest_tier(tiers, &candidates).unzip();
-    let attempt = attempt.unwrap_or_default();
+    let (attempt, mut split) = tiers_to_use(&tiers, &candidates).unwrap_or_default();
     for candidate in &mut candidates {
         let is_chosen = match rule {
             // The client has dialled this very endpoint, so its readiness does not matter.
             Rule::Headless => candidate.is_usable(),
             Rule::NodeHints | Rule::ZoneHints => is_chosen_by_hints(rule, &matcher, candidate),
             _ => {
-                nearest_tier.is_some()
-                    && candidate.tier == nearest_tier
+                split.iter().any(|&(tier, _)| candidate.tier == Some(tier))
                     && attempt.accepts(candidate)
             }
         };
         candidate.reason =
-            if is_chosen { Reason::Chosen } else { why_not(candidate, tiers, attempt) };
+            if is_chosen { Reason::Chosen } else { why_not(candidate, &tiers, attempt) };
     }
-    let backends = merge_duplicates(&mut candidates);
-    let mut draining = Vec::from_iter(candidates.iter().filter_map(|c| {
-        let is_in_a_tier = tiers.is_empty() || c.tier.is_some();
-        (c.is_draining() && !c.is_ejected() && c.reason != Reason::Chosen && is_in_a_tier)
-            .then_some(c.address)
-    }));
-    draining.dedup();
+    let mut backends = merge_duplicates(&mut candidates, &split);
+    if rule == Rule::Headless && !backends.is_empty() {
+        split.push((&Tier::Any, 100));
+        backends.iter_mut().for_each(|backend| backend.tier = Some(&Tier::Any));
+    }
+    let has_no_share = |c: &Candidate| matches!(c.reason, Reason::ZeroWeight | Reason::ZeroPercent);
+    let passed_over = |is_wanted: &dyn Fn(&Candidate) -> bool| {
+        let mut addresses = Vec::from_iter(candidates.iter().filter_map(|c| {
+            let is_in_a_tier = tiers.is_empty() || c.tier.is_some();
+            (c.reason != Reason::Chosen && !c.is_ejected() && is_in_a_tier && is_wanted(c))
+                .then_some(c.address)
+        }));
+        addresses.dedup();
+        addresses
+    };
     Selection {
         rule,
-        tiers,
-        tier: match rule {
-            Rule::Headless if !backends.is_empty() => Some(&Tier::Any),
-            _ => nearest_tier,
+        split,
+        balance: match claim.service.balance {
+            Balance::Random => import.map_or(Balance::Random, |import| import.balance),
+            own => own,
         },
         terminating: attempt.takes_terminating,
         only_elsewhere: backends.is_empty()
             && matches!(rule, Rule::InternalPolicy | Rule::ExternalPolicy)
-            && candidates.iter().any(|c| c.is_ready() || c.is_draining()),
+            && candidates.iter().any(|c| c.weight > 0 && (c.is_ready() || c.is_draining())),
         backends,
-        draining,
+        draining: passed_over(&|c| c.is_draining() || has_no_share(c)),
+        paused: passed_over(&|c| c.is_ready() && has_no_share(c)),
+        tiers,
         candidates,
+    }
+}
+
+/// An address that several slices list gets the lowest of their weights, so that one slice is enough
+/// to drain it. A headless frontend stands for one endpoint, so weights mean nothing there.
+fn settle_weights(candidates: &mut [Candidate], claim: &Claim) {
+    for same in candidates.chunk_by_mut(|a, b| a.address == b.address) {
+        let lowest = same.iter().map(|candidate| candidate.weight).min().unwrap_or_default();
+        let weight = if claim.kind == FrontendKind::Headless { lowest.max(1) } else { lowest };
+        same.iter_mut().for_each(|candidate| candidate.weight = weight);
     }
 }
 
 /// The first rule that applies to the frontend, and its tiers.
 fn rule_for<'a>(
     planner: &'a Planner,
-    state: &'a State,
     claim: &Claim<'a>,
+    import: Option<&'a Service>,
     frontend: &Address,
     matcher: &TierMatcher,
     candidates: &[Candidate],
-) -> (Rule, &'a [Tier]) {
+) -> (Rule, Vec<Step<'a>>) {
     let Claim { service, kind, .. } = *claim;
+    let only = |tier: &'a Tier| vec![tier.into()];
     if kind == FrontendKind::Headless {
-        return (Rule::Headless, &[]);
+        return (Rule::Headless, Vec::new());
     }
-    if frontend.has_scope(Scope::Outside) {
-        return (Rule::ExternalPolicy, &[Tier::Node]);
+    if frontend.has_scope(Scope::Outside) && service.external.as_ref().is_some_and(|e| e.local) {
+        return (Rule::ExternalPolicy, only(&Tier::Node));
     }
-    // With no candidates, the slices may be too many to look at.
-    let has_imported = !candidates.is_empty()
-        && state.slices_of(&service.name).any(|slice| slice.imported.is_some());
-    let import = has_imported.then(|| claims::import_behind(state, claim)).flatten();
     let is_local = service.internal_local || import.is_some_and(|import| import.internal_local);
     if is_local && matches!(kind, FrontendKind::ClusterIp | FrontendKind::Import) {
-        return (Rule::InternalPolicy, &[Tier::Node]);
+        return (Rule::InternalPolicy, only(&Tier::Node));
     }
     if let Some((annotation, locality)) =
         service.locality.as_ref().or_else(|| import?.locality.as_ref())
     {
-        return (Rule::Annotation(annotation.key()), locality.tiers());
+        return (Rule::Annotation(annotation.key()), locality.steps().collect());
     }
     // Hints apply only if every ready endpoint has them and they give this node a backend.
     for rule in [Rule::NodeHints, Rule::ZoneHints] {
         if candidates.iter().all(|c| !c.is_ready() || !hints(rule, c).is_empty())
             && candidates.iter().any(|c| is_chosen_by_hints(rule, matcher, c))
         {
-            return (rule, &[]);
+            return (rule, Vec::new());
         }
     }
     let mut usable = candidates.iter().filter(|c| c.is_usable()).peekable();
     let names_no_node = usable.peek().is_some() && usable.all(|c| c.endpoint.node.is_none());
     if names_no_node || service.name.as_str() == API_SERVICE {
-        return (Rule::Unplaced, &[Tier::Any]);
+        return (Rule::Unplaced, only(&Tier::Any));
     }
-    (Rule::Default, planner.default_locality.tiers())
+    (Rule::Default, planner.default_locality.steps().collect())
 }
 
-/// The first attempt that finds a backend, and the nearest tier in which it finds one.
-fn nearest_tier<'a>(tiers: &'a [Tier], candidates: &[Candidate]) -> Option<(Attempt, &'a Tier)> {
+/// The first attempt that finds a backend, and the tiers in which it uses them.
+fn tiers_to_use<'a>(tiers: &[Step<'a>], candidates: &[Candidate]) -> Option<(Attempt, Split<'a>)> {
     Attempt::IN_ORDER.into_iter().find_map(|attempt| {
-        let has_a_backend =
-            |tier: &&Tier| candidates.iter().any(|c| c.tier == Some(tier) && attempt.accepts(c));
-        Some((attempt, tiers.iter().find(has_a_backend)?))
+        // A tier that is listed again has no endpoints at its second place.
+        let has_a_backend = |&(place, step): &(usize, &Step)| {
+            tiers[..place].iter().all(|earlier| earlier.tier != step.tier)
+                && candidates.iter().any(|c| c.tier == Some(step.tier) && attempt.accepts(c))
+        };
+        let split = shares::split(tiers.iter().enumerate().filter(has_a_backend).map(|(_, &s)| s));
+        (!split.is_empty()).then_some((attempt, split))
     })
 }
 
@@ -232,26 +306,31 @@ fn is_chosen_by_hints(rule: Rule, matcher: &TierMatcher, candidate: &Candidate) 
 }
 
 /// Of all that keeps a candidate from being chosen, the reason that an operator should hear first.
-fn why_not(candidate: &Candidate, tiers: &[Tier], attempt: Attempt) -> Reason {
+fn why_not(candidate: &Candidate, tiers: &[Step], attempt: Attempt) -> Reason {
+    let step = tiers.iter().find(|step| Some(step.tier) == candidate.tier);
     match candidate.condition {
         Condition::Unusable(reason) => reason,
         _ if !candidate.is_ready() && !candidate.is_draining() => Reason::NotReady,
         _ if candidate.tier.is_none() && !tiers.is_empty() => Reason::OutsideTiers,
         Condition::Usable { ejection: Some(reason), .. } => reason,
         _ if !candidate.is_ready() && !attempt.takes_terminating => Reason::Terminating,
+        _ if candidate.weight == 0 => Reason::ZeroWeight,
         _ if tiers.is_empty() => Reason::NotHinted,
+        _ if step.is_some_and(|step| step.percent == Some(0)) => Reason::ZeroPercent,
         _ => Reason::FartherTier,
     }
 }
 
 /// Returns one backend for each chosen address. Several slices can list the same address, and all
 /// of its usable candidates count as chosen if one is.
-fn merge_duplicates<'a>(candidates: &mut [Candidate<'a>]) -> Vec<Backend<'a>> {
+fn merge_duplicates<'a>(candidates: &mut [Candidate<'a>], split: &Split) -> Vec<Backend<'a>> {
+    let nearness = |c: &Candidate| split.iter().position(|&(tier, _)| c.tier == Some(tier));
     let backends = candidates.chunk_by_mut(|a, b| a.address == b.address).filter_map(|same| {
         let chosen = same.iter().filter(|c| c.reason == Reason::Chosen);
-        let node = chosen.map(|c| c.endpoint.node_name()).min()?;
+        let &Candidate { address, endpoint, weight, tier, .. } =
+            chosen.min_by_key(|c| (nearness(c), c.endpoint.node_name()))?;
         same.iter_mut().filter(|c| c.is_usable()).for_each(|c| c.reason = Reason::Chosen);
-        Some(Backend { address: same[0].address, node })
+        Some(Backend { address, node: endpoint.node_name(), weight, tier })
     });
     backends.collect()
 }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, ptr, rc::Rc};
 use lb_common::{Address, Scope};
 
 use super::{
-    Planner, claims,
+    Planner, claims, own_endpoints,
     select::{Selection, select},
     slice_ports::SlicePorts,
 };
@@ -38,6 +38,9 @@ impl<'a> Selections<'a> {
         frontend: &Address,
     ) -> Rc<Selection<'a>> {
         let Claim { service, port, kind, .. } = *claim;
+        let is_spread = frontend.has_scope(Scope::Outside)
+            && service.external.as_ref().is_some_and(|e| !e.local);
+        let select = if is_spread { own_endpoints::select } else { select };
         let mut select = || Rc::new(select(planner, state, claim, frontend, &mut self.slice_ports));
         // Any other Service has a selection for each frontend, and keeping those would only cost
         // memory.

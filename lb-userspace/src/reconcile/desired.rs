@@ -114,6 +114,7 @@ impl<'a> Converter<'a> {
                 | flag(entry.kind == FrontendKind::Headless, Frontend::ONLY_INSIDE)
                 | flag(entry.reach == Reach::OnlyOutside, Frontend::ONLY_OUTSIDE)
                 | flag(entry.reach == Reach::UnlessHostListens, Frontend::YIELDS_TO_HOST)
+                | flag(entry.outside_may_be_remote, Frontend::OUTSIDE_MAY_BE_REMOTE)
                 | flag(entry.admits_host, Frontend::ADMITS_HOST)
                 | flag(entry.is_held_by_node, Frontend::HELD_BY_NODE),
             tier: entry.selection.tier_code(),

@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{Stage, VIP};
 
-/// The agent has one watch each for Services, ServiceCIDRs, slices and its Node, and one per pool
-/// label.
-const WATCHES: usize = 8;
+/// The agent has one watch each for Services, ServiceCIDRs, slices, its Node and the weighted
+/// Nodes, and one per pool label.
+const WATCHES: usize = 9;
 
 /// Returns a stage whose agent watches through an API proxy, with pod A as the backend.
 pub fn behind_a_proxy() -> (Stage, ApiProxy) {

@@ -74,7 +74,7 @@ fn is_selected(exchange: &Exchange, object: &Value) -> bool {
                 Some(key) => values[key] != value,
                 None => values[key] == value,
             },
-            None => values[term.strip_prefix('!').unwrap()].is_null(),
+            None => values[term.trim_start_matches('!')].is_null() == term.starts_with('!'),
         })
     })
 }

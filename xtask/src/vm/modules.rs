@@ -18,6 +18,8 @@ const FOR_NEARSIDE: &[&str] = &[
     "nf_tables",
     "nft_chain_nat",
     "nft_ct",
+    "nft_dup_ipv4",
+    "nft_dup_ipv6",
     "nft_fib_inet",
     "nft_masq",
     "nft_nat",

@@ -95,6 +95,7 @@ pub struct ServiceView {
     pub from_outside: Vec<String>,
     /// The Service's outside addresses that the pool announces.
     pub addresses: Vec<Holder>,
+    pub spread: Vec<SpreadView>,
     pub problems: Vec<String>,
 }
 
@@ -175,4 +176,18 @@ mod tests {
             assert!(text.parse::<Subject>().is_err(), "{text:?}");
         }
     }
+}
+
+/// The nodes that take the new connections of outside clients to a frontend at an announced address.
+#[derive(Deserialize, Serialize)]
+pub struct SpreadView {
+    pub frontend: String,
+    pub nodes: Vec<NodeShare>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct NodeShare {
+    pub node: String,
+    /// A fraction of one.
+    pub share: f64,
 }

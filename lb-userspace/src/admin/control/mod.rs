@@ -20,7 +20,10 @@ use std::{
 };
 
 pub use client::{Connection, NoAgent, ask};
-pub use explanation::{EndpointView, Explanation, FrontendView, Route, ServiceView, Subject, Why};
+pub use explanation::{
+    EndpointView, Explanation, FrontendView, NodeShare, Route, ServiceView, SpreadView, Subject,
+    Why,
+};
 pub use reports::{AgentStatus, Holder, Owner, PeerStatus, PoolStatus, ServiceName, TraceLine};
 use serde::{Deserialize, Serialize};
 pub use server::{PendingRequest, Responder, serve};

@@ -158,6 +158,9 @@ impl Agent {
             routes,
             omitted_frontends: omitted.iter().filter(|(_, frontend)| is_shown(frontend)).count(),
             from_outside: entries.iter().filter_map(|entry| way_in(entry, &entries)).collect(),
+            spread: self.spread_views(
+                entries.iter().map(|entry| entry.frontend).filter(is_shown).collect(),
+            ),
             addresses: outside
                 .into_iter()
                 .filter_map(|ip| self.inputs.pool.as_ref()?.holder_of(ip))
@@ -217,7 +220,7 @@ impl Agent {
             }],
             rule: selection.rule.name().into(),
             tiers: selection.tiers.iter().map(ToString::to_string).collect(),
-            tier: selection.tier.map(ToString::to_string),
+            tier: selection.tiers_in_use(),
             endpoints: listed.chain(held.difference(&known).map(bare)).collect(),
         }
     }

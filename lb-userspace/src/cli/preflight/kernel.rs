@@ -12,8 +12,8 @@ use rustix::thread::UnshareFlags;
 
 use super::check::{Check, Verdict, ok_if};
 use crate::datapath::{
-    self, CONNTRACK_OPTIONS, Conntrack, Element, Elements, NFTABLES_OPTIONS, Options, PacketPath,
-    SocketScope, Table,
+    self, CONNTRACK_OPTIONS, Conntrack, Element, Elements, NFTABLES_OPTIONS, Options,
+    PASSING_OPTIONS, PacketPath, SocketScope, Table,
 };
 
 /// The options for a test load of the programs: every feature is on, and the maps are tiny.
@@ -92,6 +92,14 @@ pub fn features(is_privileged: bool, cgroup: Option<&Path>) -> Vec<Check> {
         })?;
         Ok("the kernel accepts the table".into())
     });
+    if can_continue {
+        let probe = || Ok(Table::open()?.can_pass_on());
+        let fix = format!(
+            "connections to a pool's address break when its nodes change; the kernel needs {PASSING_OPTIONS}"
+        );
+        let outcome = ok_if(in_a_new_namespace(probe).unwrap_or(false), "supported", &fix);
+        checks.push(Check::new("passing-on", Verdict::Warn, outcome));
+    }
     // The hooks do not depend on the packet path, so they are tried even if it has failed.
     checks.push(match loaded.as_mut().zip(cgroup) {
         Some((ebpf, cgroup)) => {

@@ -2,6 +2,7 @@
 //!
 //! The snapshot stores these types under their field names, so renaming a field changes its format.
 
+mod balance;
 mod indexed;
 mod limits;
 mod locality;
@@ -14,8 +15,9 @@ mod slice;
 
 use std::sync::Arc;
 
+pub use balance::{Balance, Weight};
 pub use indexed::Indexed;
-pub use locality::{Annotation, Locality, MAX_TIERS, Tier};
+pub use locality::{Annotation, Locality, MAX_TIERS, Step, Tier};
 pub use name::{Kind, Name};
 pub use node::Node;
 pub use presence::Presence;

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use lb_common::Protocol;
 use serde::{Deserialize, Serialize};
 
-use super::{Annotation, Indexed, Kind, Locality, Name, Presence, indexed::Keyed};
+use super::{Annotation, Balance, Indexed, Kind, Locality, Name, Presence, indexed::Keyed};
 
 /// A ServiceImport is served like a Service, so one type holds both.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -36,6 +36,8 @@ pub struct Service {
     pub internal_local: bool,
     /// The annotation that decides locality, and what it asks for.
     pub locality: Option<(Annotation, Locality)>,
+    #[serde(default, skip_serializing_if = "Balance::is_random")]
+    pub balance: Balance,
     pub health: BackendHealth,
     /// The value of `service.kubernetes.io/service-proxy-name`.
     pub proxy_name: Option<Box<str>>,

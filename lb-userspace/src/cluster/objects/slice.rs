@@ -4,7 +4,7 @@ use std::{hash::Hasher, net::IpAddr, num::NonZeroU64};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Name, Port};
+use super::{Name, Port, Weight};
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Slice {
@@ -12,6 +12,8 @@ pub struct Slice {
     pub service: Name,
     pub ports: Box<[Port]>,
     pub endpoints: Box<[Endpoint]>,
+    #[serde(default, skip_serializing_if = "Weight::is_default")]
+    pub weight: Weight,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub imported: Option<Box<Imported>>,
     /// Whether the slice has the headless label. Such a slice is used only by a headless Service.

@@ -11,7 +11,7 @@ use fnv::FnvBuildHasher;
 use lb_common::Address;
 
 use super::{State, dirty::Marks};
-use crate::cluster::{BackendHealth, Endpoint, Kind, Name, Node, Object, Service, Slice};
+use crate::cluster::{BackendHealth, Endpoint, Kind, Name, Node, Object, Service, Slice, Weight};
 
 #[derive(Clone, Debug)]
 pub enum Change {
@@ -154,6 +154,10 @@ impl State {
         if let Some(node) = &new {
             node.addresses.iter().for_each(|&ip| self.nodes_by_ip.add(ip, node));
         }
+        match new.as_deref().map(Weight::of_node).filter(|weight| !weight.is_default()) {
+            Some(weight) => self.node_weights.insert(name.clone(), weight),
+            None => self.node_weights.remove(name),
+        };
         // Local clients are not diverted at a Node's address.
         let [before, after] =
             [&old, &new].map(|node| node.as_ref().map_or(&[][..], |n| &n.addresses));

@@ -1,5 +1,6 @@
 //! All objects and observations, with the indexes that find frontends and endpoints quickly.
 
+mod announced;
 mod change;
 mod dirty;
 mod headless;
@@ -21,7 +22,7 @@ use observations::Observations;
 pub use observations::{Observation, Origin, PeerReport, PodIpOverrides, PodReport, Pods};
 
 use super::{
-    Claim, Endpoint, FrontendKind, Kind, Name, Node, Object, Service, ServiceCidr, Slice,
+    Claim, Endpoint, FrontendKind, Kind, Name, Node, Object, Service, ServiceCidr, Slice, Weight,
     claim::unspecified_like,
 };
 
@@ -33,12 +34,15 @@ pub struct State {
     own_cluster: Option<Box<str>>,
     addresses: BTreeSet<IpAddr>,
     observations: Observations,
+    announced: BTreeSet<IpAddr>,
     with_health_check_port: BTreeSet<Name>,
     with_trusted_health: BTreeSet<Name>,
     services: HashMap<Name, Arc<Service>>,
     slices: HashMap<Name, Arc<Slice>>,
     nodes: HashMap<Name, Arc<Node>>,
     nodes_by_ip: Index<IpAddr, Node>,
+    /// The weights that differ from the default. Most clusters have none, and then pay no lookup.
+    node_weights: HashMap<Name, Weight>,
     service_cidrs: HashMap<Name, Arc<ServiceCidr>>,
     claims: Index<Address, Service>,
     by_cluster_ip: Index<IpAddr, Service>,
@@ -55,12 +59,14 @@ impl State {
             own_cluster,
             addresses: BTreeSet::new(),
             observations: Observations::default(),
+            announced: BTreeSet::new(),
             with_health_check_port: BTreeSet::new(),
             with_trusted_health: BTreeSet::new(),
             services: HashMap::new(),
             slices: HashMap::new(),
             nodes: HashMap::new(),
             nodes_by_ip: Index::new(),
+            node_weights: HashMap::new(),
             service_cidrs: HashMap::new(),
             claims: Index::new(),
             by_cluster_ip: Index::new(),
@@ -170,6 +176,12 @@ impl State {
 
     pub fn node(&self, name: &str) -> Option<&Node> {
         self.nodes.get(name).map(Arc::as_ref)
+    }
+
+    /// The product of the weights of an endpoint's slice and of its Node.
+    pub fn weight_of(&self, slice: &Slice, endpoint: &Endpoint) -> u32 {
+        let of_node = endpoint.node_name().and_then(|node| self.node_weights.get(node));
+        slice.weight.times(of_node.copied().unwrap_or_default())
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {

@@ -11,7 +11,7 @@ use aya_obj::generated::{
     BPF_F_NO_PREALLOC,
     bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_HASH},
 };
-use lb_common::{Address, FILTER_WORDS, Ip, ListedPod};
+use lb_common::{Address, FILTER_WORDS, Ip, ListedPod, OfferKey, StoredOffer};
 
 use super::btf::Btf;
 use crate::datapath::sys;
@@ -27,20 +27,24 @@ impl AgentMaps {
     pub const PROBE_VERDICTS: &str = "verdicts";
     /// Marks the frontends that are newer in the kernel than in the snapshot.
     pub const UNSAVED: &str = "unsaved";
+    /// Holds what the peers have offered at the pool's addresses.
+    pub const PEER_OFFERS: &str = "peer_offers";
 
     pub fn includes(name: &str) -> bool {
-        [Self::POD_IP_OVERRIDES, Self::PROBE_VERDICTS, Self::UNSAVED].contains(&name)
+        [Self::POD_IP_OVERRIDES, Self::PROBE_VERDICTS, Self::UNSAVED, Self::PEER_OFFERS]
+            .contains(&name)
     }
 
     /// Returns the name and shape of each map, in the form in which aya describes the programs'
     /// maps.
-    pub fn definitions() -> [(String, aya_obj::Map); 3] {
+    pub fn definitions() -> [(String, aya_obj::Map); 4] {
         let bitmap =
             aya_obj::Map::new_from_params(BPF_MAP_TYPE_ARRAY as u32, 4, 8, FILTER_WORDS, 0);
         [
             (Self::POD_IP_OVERRIDES.into(), hash_of::<ListedPod, Ip>()),
             (Self::PROBE_VERDICTS.into(), hash_of::<Address, u32>()),
             (Self::UNSAVED.into(), bitmap),
+            (Self::PEER_OFFERS.into(), hash_of::<OfferKey, StoredOffer>()),
         ]
     }
 
@@ -77,12 +81,21 @@ fn hash_of<K, V>() -> aya_obj::Map {
 /// Returns the BTF, and the type ids of each map's key and value in the order of
 /// [`AgentMaps::definitions`]. The kernel refuses to create a map whose sizes differ from its
 /// types'.
-fn describe_types() -> (Btf, [[u32; 2]; 3]) {
+fn describe_types() -> (Btf, [[u32; 2]; 4]) {
     let mut btf = Btf::new();
     let [u8, u16, u32, u64] = [8, 16, 32, 64].map(|bits| btf.unsigned(bits));
     let ip = btf.array(u8, u32, 16);
     let listed_pod = btf.structure("ListedPod", &[("pod", u64), ("ip", ip)]);
     let address =
         btf.structure("Address", &[("ip", ip), ("port", u16), ("protocol", u8), ("scope", u8)]);
-    (btf, [[listed_pod.id, ip.id], [address.id, u32.id], [u32.id, u64.id]])
+    let offer_key = btf.structure("OfferKey", &[("frontend", address), ("node", u32)]);
+    let mac = btf.array(u8, u32, 6);
+    let offer = btf.structure(
+        "StoredOffer",
+        &[("node_ip", ip), ("weight", u32), ("mac", mac), ("grade", u8), ("keeps", u8)],
+    );
+    (
+        btf,
+        [[listed_pod.id, ip.id], [address.id, u32.id], [u32.id, u64.id], [offer_key.id, offer.id]],
+    )
 }

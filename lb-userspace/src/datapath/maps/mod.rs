@@ -3,7 +3,7 @@
 //! `access` has the traits that everything else is written against, so that tests can put maps in
 //! memory in place of the kernel's. `service` bundles the maps that the reconciler writes, and is
 //! built from `frontends`, `shortcuts`, `members` and `source_ranges`. `connections` and `cached_flows`
-//! serve the helper threads, and `ring` reads the programs' events. `agent_only` creates the maps
+//! serve the helper threads, `spreads` is for a pool's address, and `ring` reads the programs' events. `agent_only` creates the maps
 //! that no program uses, with types from `btf`, and `pinned_store` and `unsaved` wrap them.
 
 mod access;
@@ -18,6 +18,7 @@ pub mod ring;
 mod service;
 pub mod shortcuts;
 mod source_ranges;
+mod spreads;
 mod unsaved;
 
 #[cfg(test)]
@@ -31,4 +32,5 @@ pub use pinned_store::PinnedStore;
 pub use service::Stores;
 pub use service::{ServiceMaps, SetMaps};
 pub use source_ranges::SourceRange;
+pub use spreads::SpreadMaps;
 pub use unsaved::{FrontendBitmap, Unsaved};

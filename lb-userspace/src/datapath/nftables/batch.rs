@@ -37,6 +37,8 @@ const MAX_ELEMENT_BYTES: usize = 48 << 10;
 /// counted as lost.
 const MAX_DECISIONS: u32 = 1024;
 
+pub const INET: u8 = libc::NFPROTO_INET as u8;
+
 /// Adds one message about a table of the `inet` family.
 pub fn message(
     to: &mut Writer,
@@ -45,8 +47,18 @@ pub fn message(
     flags: u16,
     fill: impl FnOnce(&mut Writer),
 ) {
+    message_of_family(to, (table, INET), command, flags, fill);
+}
+
+pub fn message_of_family(
+    to: &mut Writer,
+    (table, family): (&str, u8),
+    command: i32,
+    flags: u16,
+    fill: impl FnOnce(&mut Writer),
+) {
     let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | command) as u16;
-    to.message(kind, flags, libc::NFPROTO_INET as u8, |message| fill(message.text(TABLE, table)));
+    to.message(kind, flags, family, |message| fill(message.text(TABLE, table)));
 }
 
 pub fn write_key(element: &mut Writer, kind: u16, key: &Words) {
@@ -54,15 +66,20 @@ pub fn write_key(element: &mut Writer, kind: u16, key: &Words) {
 }
 
 pub struct Batch {
-    table: &'static str,
+    /// The table's name and netfilter's number for its family.
+    table: (&'static str, u8),
     messages: Writer,
 }
 
 impl Batch {
     pub fn new(table: &'static str) -> Self {
+        Self::of_family(table, INET)
+    }
+
+    pub fn of_family(table: &'static str, family: u8) -> Self {
         let mut messages = Writer::default();
         messages.message(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, 0, |_| {});
-        Self { table, messages }
+        Self { table: (table, family), messages }
     }
 
     pub fn commit(mut self, socket: &Socket) -> io::Result<()> {
@@ -76,14 +93,14 @@ impl Batch {
     }
 
     pub fn delete(&mut self, command: i32, fill: impl FnOnce(&mut Writer)) {
-        message(&mut self.messages, self.table, command, 0, fill);
+        message_of_family(&mut self.messages, self.table, command, 0, fill);
     }
 
     /// Adds a message that creates something, and that succeeds if the thing exists already.
     fn create(&mut self, command: i32, fill: impl FnOnce(&mut Writer)) {
         let flags =
             if command == NFT_MSG_NEWRULE { NLM_F_CREATE | NLM_F_APPEND } else { NLM_F_CREATE };
-        message(&mut self.messages, self.table, command, flags, fill);
+        message_of_family(&mut self.messages, self.table, command, flags, fill);
     }
 
     /// Creates the table with no flags. That also reactivates the table if someone has made it
@@ -168,7 +185,7 @@ impl Batch {
     fn change_elements(&mut self, command: i32, elements: impl Iterator<Item = Encoded>) {
         let mut send = |(set, family): (Set, Family), list: Writer| {
             let flags = if command == NFT_MSG_NEWSETELEM { NLM_F_CREATE } else { 0 };
-            message(&mut self.messages, self.table, command, flags, |message| {
+            message_of_family(&mut self.messages, self.table, command, flags, |message| {
                 message.text(NAME, &set.name(family)).nest(ELEMENTS, |all| all.0.extend(list.0));
             });
         };

@@ -1,6 +1,6 @@
 //! The address families and packet fields that both the rules and the keys of sets are made of.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Family {
@@ -20,6 +20,13 @@ impl Family {
         match self {
             Self::V4 => libc::NFPROTO_IPV4 as u8,
             Self::V6 => libc::NFPROTO_IPV6 as u8,
+        }
+    }
+
+    pub fn loopback(self) -> IpAddr {
+        match self {
+            Self::V4 => Ipv4Addr::LOCALHOST.into(),
+            Self::V6 => Ipv6Addr::LOCALHOST.into(),
         }
     }
 
@@ -49,6 +56,7 @@ pub enum Field {
     InputDeviceKind,
     Source,
     Destination,
+    HopLimit,
     SourcePort,
     DestinationPort,
     TcpFlags,
@@ -71,7 +79,7 @@ impl Field {
         match self {
             Self::Source | Self::Destination | Self::OriginalDestination => family.address_length(),
             Self::Family | Self::Protocol | Self::ConnectionProtocol | Self::TcpFlags => 1,
-            Self::SocketIsTransparent => 1,
+            Self::SocketIsTransparent | Self::HopLimit => 1,
             Self::SourcePort | Self::DestinationPort | Self::OriginalPort => 2,
             Self::InputDeviceKind => libc::IFNAMSIZ as u32,
             _ => 4,

@@ -3,11 +3,12 @@
 //!
 //! `ruleset` lists the chains, built with `rule`, and `sets` defines the sets and their elements.
 //! Both are made of `fields`. `batch` encodes a transaction, `read` reads the table back, and
-//! `watch` notices when another tool changes it. `untracked` is a second table that exists only
-//! during an upgrade. Everything goes over netlink, because the container image has no `nft`.
+//! `watch` notices when another tool changes it. `passing` has the tables that send a packet to
+//! another node, and `untracked` one that exists only during an upgrade. Everything goes over netlink, because the container image has no `nft`.
 
 mod batch;
 mod fields;
+mod passing;
 mod read;
 mod rule;
 mod ruleset;
@@ -21,6 +22,7 @@ use batch::{Batch, CHAIN_NAME, NAME};
 pub use fields::Family;
 use lb_common::Address;
 use libc::{NFT_MSG_GETCHAIN, NFT_MSG_GETOBJ, NFT_MSG_GETRULE, NFT_MSG_GETSET};
+pub use passing::{KERNEL_OPTIONS as PASSING_OPTIONS, Neighbour, Passing};
 use read::MapElement;
 pub use read::TraceEvent;
 use ruleset::{LOST_DECISIONS, Variant};
@@ -54,12 +56,19 @@ pub struct Table {
     socket: Socket,
     variant: Variant,
     is_written: bool,
+    /// `None` until this agent knows the pool's nodes. A previous agent's rules stay until then.
+    passing: Option<Passing>,
 }
 
 impl Table {
     /// Opens a netlink socket, and changes nothing in the kernel.
     pub fn open() -> io::Result<Self> {
-        Ok(Self { socket: Socket::netfilter(0)?, variant: Variant::default(), is_written: false })
+        Ok(Self {
+            socket: Socket::netfilter(0)?,
+            variant: Variant::default(),
+            is_written: false,
+            passing: None,
+        })
     }
 
     /// Adds or removes the rules that record each decision for [`Self::take_decisions`].
@@ -74,6 +83,25 @@ impl Table {
         self.replace_rules()
     }
 
+    /// Sets the nodes that a tag can send a packet to. Returns false if the kernel cannot do that.
+    pub fn set_passing(&mut self, passing: Passing) -> io::Result<bool> {
+        if self.passing.as_ref() != Some(&passing) {
+            let lacks_support =
+                |n: &Neighbour| !Passing::is_supported(&self.socket, Family::of(n.ip));
+            match passing.write(&self.socket) {
+                Ok(()) => self.passing = Some(passing),
+                Err(_) if passing.neighbours.iter().any(lacks_support) => return Ok(false),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(true)
+    }
+
+    /// Whether the kernel has [`PASSING_OPTIONS`].
+    pub fn can_pass_on(&self) -> bool {
+        Family::BOTH.into_iter().all(|family| Passing::is_supported(&self.socket, family))
+    }
+
     fn replace_rules(&self) -> io::Result<()> {
         if self.is_written { self.replacement(None)?.commit(&self.socket) } else { Ok(()) }
     }
@@ -81,11 +109,13 @@ impl Table {
     /// Removes nearside's tables. Conntrack keeps translating the open connections for as long as
     /// any other NAT rule keeps it active.
     pub fn remove() -> io::Result<()> {
-        Untracked::remove().and_then(|()| remove_table(TABLE))
+        Untracked::remove()?;
+        Socket::netfilter(0).map_or(Ok(()), |socket| Passing::default().write(&socket))?;
+        remove_table(TABLE)
     }
 
     pub fn exists(&self) -> bool {
-        has_table(&self.socket, TABLE)
+        has_table(&self.socket, TABLE, batch::INET)
     }
 
     /// Compares only the number of rules. This is a quick check for when notifications of changes
@@ -174,9 +204,9 @@ impl Table {
 }
 
 /// Any error counts as no table, which is also right for a kernel without nftables.
-fn has_table(socket: &Socket, name: &str) -> bool {
+fn has_table(socket: &Socket, name: &str, family: u8) -> bool {
     let mut request = Writer::default();
-    batch::message(&mut request, name, libc::NFT_MSG_GETTABLE, 0, |_| {});
+    batch::message_of_family(&mut request, (name, family), libc::NFT_MSG_GETTABLE, 0, |_| {});
     socket.execute(&request).is_ok()
 }
 
@@ -189,7 +219,9 @@ fn can_find_sockets(socket: &Socket) -> bool {
 }
 
 fn remove_table(name: &'static str) -> io::Result<()> {
-    let Some(socket) = Socket::netfilter(0).ok().filter(|socket| has_table(socket, name)) else {
+    let Some(socket) =
+        Socket::netfilter(0).ok().filter(|socket| has_table(socket, name, batch::INET))
+    else {
         return Ok(());
     };
     let mut batch = Batch::new(name);
@@ -208,6 +240,7 @@ impl Elements for Table {
     fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
         self.variant.refuses_ahead_of_others = has_kube_proxy_rules();
         self.variant.finds_sockets = self.variant.finds_sockets || can_find_sockets(&self.socket);
+        self.passing.iter().try_for_each(|passing| passing.write(&self.socket))?;
         let outcome = self.replacement(Some(elements))?.commit(&self.socket);
         self.is_written = outcome.is_ok();
         // Another release or an operator may have left a chain or a set of a different shape. The

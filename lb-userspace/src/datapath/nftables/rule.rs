@@ -1,7 +1,7 @@
 //! Builds a rule out of the kernel's expressions. It uses only forms that `nft` can list and load
 //! again, so that saving and restoring the ruleset keeps working.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use libc::{NFT_CMP_EQ, NFT_CMP_NEQ, NFT_REG_VERDICT, NFT_REG32_00};
 
@@ -31,6 +31,11 @@ impl Rule {
 
     pub fn of(family: Family) -> Self {
         Self { family, ..Self::any() }.is(Field::Family, &[family.number()])
+    }
+
+    /// Starts a rule for a table that sees only one family.
+    pub fn in_table_of(family: Family) -> Self {
+        Self { family, ..Self::any() }
     }
 
     pub fn is(self, field: Field, value: &[u8]) -> Self {
@@ -109,12 +114,42 @@ impl Rule {
     /// Applies DNAT to port 0 of loopback, where nothing can listen, so that the kernel refuses the
     /// packet.
     pub fn dnat_to_a_closed_port(self) -> Self {
-        let loopback: &[u8] = match self.family {
-            Family::V4 => &Ipv4Addr::LOCALHOST.octets(),
-            Family::V6 => &Ipv6Addr::LOCALHOST.octets(),
-        };
-        let port = self.register_after_an_address();
-        self.immediate(FIRST_REGISTER, loopback).immediate(port, &[0; 2]).dnat_to_registers()
+        let (loopback, port) = (self.family.loopback(), self.register_after_an_address());
+        self.address(loopback).immediate(port, &[0; 2]).dnat_to_registers()
+    }
+
+    /// Sends a copy of the packet to a neighbour on the device that the packet came in on. The copy
+    /// has the same addresses, and a hop limit that is one lower.
+    pub fn duplicate_to(self, neighbour: IpAddr) -> Self {
+        let device = self.register_after_an_address();
+        let loaded = self.address(neighbour).meta(Field::InputDevice, 1, device);
+        loaded.add("dup", |dup| _ = dup.number(1, FIRST_REGISTER).number(2, device))
+    }
+
+    pub fn lower_hop_limit_to(self, limit: u8) -> Self {
+        const IPV4_CHECKSUM_OFFSET: u32 = 10;
+        let (offset, is_ipv4) = (self.hop_limit_offset(), self.family == Family::V4);
+        let is_higher = self.load(&[Field::HopLimit]).compare(libc::NFT_CMP_GT, &[limit]);
+        is_higher.immediate(FIRST_REGISTER, &[limit]).add("payload", |payload| {
+            payload.number(5, FIRST_REGISTER).number(2, libc::NFT_PAYLOAD_NETWORK_HEADER as u32);
+            payload.number(3, offset).number(4, 1);
+            if is_ipv4 {
+                payload
+                    .number(6, libc::NFT_PAYLOAD_CSUM_INET as u32)
+                    .number(7, IPV4_CHECKSUM_OFFSET);
+            }
+        })
+    }
+
+    fn hop_limit_offset(&self) -> u32 {
+        if self.family == Family::V4 { 8 } else { 7 }
+    }
+
+    fn address(self, ip: IpAddr) -> Self {
+        match ip {
+            IpAddr::V4(ip) => self.immediate(FIRST_REGISTER, &ip.octets()),
+            IpAddr::V6(ip) => self.immediate(FIRST_REGISTER, &ip.octets()),
+        }
     }
 
     fn register_after_an_address(&self) -> u32 {
@@ -232,6 +267,10 @@ impl Rule {
         match field {
             Field::Source => payload(self, NETWORK, source),
             Field::Destination => payload(self, NETWORK, source + length),
+            Field::HopLimit => {
+                let offset = self.hop_limit_offset();
+                payload(self, NETWORK, offset)
+            }
             Field::SourcePort => payload(self, TRANSPORT, 0),
             Field::DestinationPort => payload(self, TRANSPORT, 2),
             Field::TcpFlags => payload(self, TRANSPORT, 13),

@@ -26,9 +26,9 @@ const EARLY_SNAT: i32 = 99;
 /// priority sees only what no other tool has translated.
 const AFTER_ALL_DNAT: i32 = 100;
 /// This priority comes after conntrack and before all NAT.
-const BEFORE_DNAT: i32 = -110;
+pub const BEFORE_DNAT: i32 = -110;
 
-const STATE_INVALID: u32 = 1;
+pub const STATE_INVALID: u32 = 1;
 const STATUS_DNAT: u32 = 0x20;
 const FIN_SYN_RST_ACK: u8 = 0x17;
 const SYN: u8 = 0x02;
@@ -80,12 +80,12 @@ pub struct Hook {
     pub priority: i32,
 }
 
-fn chain(name: impl Into<String>, rules: impl IntoIterator<Item = Rule>) -> Chain {
+pub fn chain(name: impl Into<String>, rules: impl IntoIterator<Item = Rule>) -> Chain {
     Chain { name: name.into(), hook: None, rules: rules.into_iter().collect() }
 }
 
 impl Chain {
-    fn on(self, kind: &'static str, number: i32, priority: i32) -> Self {
+    pub fn on(self, kind: &'static str, number: i32, priority: i32) -> Self {
         Self { hook: Some(Hook { kind, number, priority }), ..self }
     }
 }
@@ -298,6 +298,8 @@ fn verdicts(variant: Variant) -> Chain {
     let passes = [Verdict::NotForOutside, Verdict::NotDiverted];
     let mut rules =
         Vec::from(passes.map(|verdict| Rule::any().has_verdict(verdict).leave_untouched()));
+    // This packet is for another node, and gets here only if the table that sends it there has gone.
+    rules.push(Rule::any().has(Field::Priority, Tag::NODE_BITS).drop());
     let (refusals, drops): (Vec<_>, Vec<_>) = VERDICTS.into_iter().partition(is_refusal);
     rules.extend(
         drops.iter().map(|&(verdict, _)| Rule::any().has_verdict(verdict).goto("dropping")),

@@ -29,7 +29,7 @@ fn record() -> Record {
         ejected: [(([10, 244, 0, 7], 8080).into(), Protocol::Tcp)].into(),
     };
     let bids = vec![Bid { ip: ADDRESS, shortfall: 0, is_held: true }];
-    Record { report: report.into(), bids, partition_size: 2 }
+    Record { report: report.into(), bids, partition_size: 2, extension: None }
 }
 
 #[test]

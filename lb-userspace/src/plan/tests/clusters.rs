@@ -12,6 +12,7 @@ use lb_common::{Address, Protocol};
 use crate::{cluster::*, plan::Planner};
 
 const NODES: [&str; 4] = ["here", "n1", "n2", "n3"];
+const WEIGHTS: [&str; 8] = ["0", "5", "1000", "100", "100", "100", "100", "100"];
 pub const STRICT_POOL: &str = "pool";
 
 pub fn planner() -> Planner {
@@ -53,6 +54,7 @@ pub fn object(random: &mut Rng) -> Object {
                 random,
                 &["", "", STRICT_POOL, "node,pool,any", "zone", "x/rack,node", "cluster,any"],
             );
+            let tiers = pick(random, &[tiers, tiers, tiers, "node=70,pool=0,any"]);
             Object::Service(Arc::new(Service {
                 kind: if is_import { ServiceKind::Import } else { ServiceKind::Service },
                 name: if is_import { import } else { service },
@@ -65,6 +67,7 @@ pub fn object(random: &mut Rng) -> Object {
                 ports: ports(random, 80).into_iter().collect(),
                 unserved: None,
                 affinity_seconds: 0,
+                balance: pick(random, &Balance::ALL),
                 internal_local: random.u8(..8) == 0,
                 locality: match random.u8(..8) {
                     0 => Some((Annotation::KubeEdge, Locality::only(Tier::NodeGroup))),
@@ -88,12 +91,13 @@ pub fn object(random: &mut Rng) -> Object {
         }
         1 => {
             let name = pick(random, &NODES).into();
+            let weight = (Weight::KEY.into(), pick(random, &WEIGHTS).into());
             let labels = ["x/pool", "x/rack", ZONE_LABEL].into_iter().filter_map(|key| {
                 Some((key.into(), pick(random, &[Some("a"), Some("a"), Some("b"), None])?.into()))
             });
             Object::Node(Arc::new(Node {
                 name,
-                labels: labels.collect(),
+                labels: labels.chain([weight]).collect(),
                 is_leaving: false,
                 is_unreachable: random.bool(),
                 addresses: [[10, 244, number, 0].into(), [10, 96, 0, 4 + number].into()].into(),
@@ -105,6 +109,7 @@ pub fn object(random: &mut Rng) -> Object {
             service,
             is_headless: random.u8(..10) == 0,
             is_fqdn: false,
+            weight: pick(random, &WEIGHTS).parse().unwrap(),
             imported: (random.u8(..4) == 0).then(|| {
                 Imported { import, cluster: Some(pick(random, &["home", "away"]).into()) }.into()
             }),

@@ -110,7 +110,7 @@ fn a_service_with_many_addresses_crowds_out_no_other() {
     }
     let (addresses, problems) =
         planner().announceable(&state, &["192.0.2.0/24".parse().unwrap()], |_| true);
-    assert!(addresses.len() == 17 && addresses.contains_key(&[192, 0, 2, 250].into()));
+    assert!(addresses.len() == 17 && addresses.contains(&[192, 0, 2, 250].into()));
     assert!(
         matches!(&problems[..], [one] if one.to_string().starts_with("Service ns/greedy: 192.0.2.17 "))
     );

@@ -226,6 +226,7 @@ impl<T: Elements> Translations<T> {
         desired: Option<&Desired>,
         default: Option<Address>,
     ) {
+        let is_outside = frontend.has_scope(Scope::Outside);
         let tag = desired.map(|desired| {
             let tag = match default {
                 Some(backend) => Tag::backend(self.hold(backend)),
@@ -237,7 +238,11 @@ impl<T: Elements> Translations<T> {
             tag.with(Tag::CHECK_SOURCE_RANGES, !desired.ranges.is_empty())
                 .with(Tag::ONLY_OUTSIDE, desired.flags & Frontend::ONLY_OUTSIDE != 0)
                 .with(Tag::YIELDS_TO_HOST, desired.flags & Frontend::YIELDS_TO_HOST != 0)
-                .with(Tag::OUTSIDE_SET, frontend.has_scope(Scope::Outside))
+                .with(Tag::OUTSIDE_SET, is_outside)
+                .with(
+                    Tag::MASQUERADE,
+                    is_outside && desired.flags & Frontend::OUTSIDE_MAY_BE_REMOTE != 0,
+                )
         });
         let is_inside_only =
             self.untagged.get(&frontend) == Some(&Tag::verdict(Verdict::NotForOutside));

@@ -47,7 +47,7 @@ use tokio::time::{Instant, timeout_at};
 use watch::{Event, SyncedAt};
 
 use super::{Update, Updates, decode::Decoded};
-use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object};
+use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Tier, Weight};
 
 /// How long changes are held back while the Nodes of a new tier are listed, since that tier would
 /// look empty until then. The first plan waits for ServiceImports for the same time.
@@ -61,6 +61,8 @@ enum Watched {
     Slices,
     Nodes(Selector),
 }
+
+const WEIGHTS: Watched = Watched::Nodes(Selector::Weighted);
 
 impl Watched {
     fn kind(&self) -> Kind {
@@ -81,6 +83,7 @@ struct WatchHandle {
     listed: HashSet<Name>,
     /// When this watch was last known to be up to date. It is `None` until the first list ends.
     synced_at: Option<SyncedAt>,
+    has_failed: bool,
 }
 
 /// Fetches one Node, whether or not it is watched. Returns `None` if there is no such Node or the
@@ -194,6 +197,16 @@ impl ApiSource {
     /// them has not finished its first list.
     fn oldest_sync(&self) -> Option<SyncedAt> {
         let needed = self.watches.iter().filter(|(watched, _)| !watched.kind().is_optional());
+        // An offline API proxy may have cached every list but that of the weights, which is no
+        // reason to serve nothing.
+        let is_from_a_cache =
+            needed.clone().any(|(_, watch)| watch.synced_at.is_some_and(|at| !at.from_api_server));
+        let needed = needed.filter(|&(watched, watch)| {
+            !(*watched == WEIGHTS
+                && is_from_a_cache
+                && watch.has_failed
+                && watch.synced_at.is_none())
+        });
         let syncs: Vec<_> = needed.map(|(_, watch)| watch.synced_at).collect::<Option<_>>()?;
         let from_api_server = syncs.iter().all(|sync| sync.from_api_server);
         Some(SyncedAt { from_api_server, ..syncs.into_iter().min()? })
@@ -243,6 +256,7 @@ impl ApiSource {
                 return self.note_optional_error(kind, reason);
             }
             Event::Failed(reason) => {
+                watch.has_failed = true;
                 let failure = anyhow::anyhow!("cannot watch {}s: {reason}", kind.name());
                 return self.outbox.push(Update::Failure(failure));
             }
@@ -269,6 +283,12 @@ impl ApiSource {
         {
             self.nodes.add_tiers(locality.tiers());
         }
+        // Hints can lead to any Node, whatever the default locality is.
+        if let Some(Object::Slice(slice)) = &decoded.object
+            && slice.endpoints.iter().any(|endpoint| endpoint.hints.is_some())
+        {
+            self.nodes.add_tiers(&[Tier::Any]);
+        }
         match decoded.object {
             Some(object) => Some(Change::Put(object)),
             None => decoded.name.map(|name| Change::Remove(kind, name)),
@@ -280,10 +300,18 @@ impl ApiSource {
     fn adjust_watches(&mut self) -> bool {
         let nodes = self.nodes.selectors().into_iter().map(Watched::Nodes);
         let imports = self.imports.should_watch().then_some(Watched::Imports);
-        let desired: BTreeSet<_> = nodes
+        let mut desired: BTreeSet<_> = nodes
             .chain([Watched::Services, Watched::ServiceCidrs, Watched::Slices])
             .chain(imports)
             .collect();
+        // YurtHub caches the Nodes of the first selector that it sees, so the tiers' go first.
+        let is_listed = |watched| self.watches.get(watched).is_some_and(|w| w.synced_at.is_some());
+        if self.watches.contains_key(&WEIGHTS)
+            || self.nodes.needs_all_weights()
+                && desired.iter().filter(|watched| watched.kind() == Kind::Node).all(is_listed)
+        {
+            desired.insert(WEIGHTS);
+        }
         for (watched, watch) in self.watches.extract_if(.., |watched, _| !desired.contains(watched))
         {
             watch.abort.abort();
@@ -306,6 +334,9 @@ impl ApiSource {
             Watched::Nodes(Selector::Own) => {
                 (None, Some(format!("metadata.name={own}")), Some(own.clone()))
             }
+            Watched::Nodes(Selector::Weighted) => {
+                (Some(Weight::selector()), Some(format!("metadata.name!={own}")), None)
+            }
             Watched::Nodes(Selector::Label(label)) => {
                 (Some(label.clone()), Some(format!("metadata.name!={own}")), None)
             }
@@ -318,7 +349,8 @@ impl ApiSource {
             query.page_size = limit as u32 + 1;
         }
         let (events, abort) = abortable(watch::watch(query, sentinel));
-        let watch = WatchHandle { abort, listed: HashSet::new(), synced_at: None };
+        let watch =
+            WatchHandle { abort, listed: HashSet::new(), synced_at: None, has_failed: false };
         self.watches.insert(watched.clone(), watch);
         self.events.push(events.map(move |event| (watched.clone(), event)).boxed());
     }

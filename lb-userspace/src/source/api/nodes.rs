@@ -1,7 +1,7 @@
 //! Decides which Nodes to watch, and merges the results of those watches.
 //!
 //! Updates for every Node of a large fleet would fill a metered uplink, so the agent watches only
-//! its own Node and the Nodes that share one of its tiers.
+//! its own Node, the Nodes that share one of its tiers, and those that have a weight.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -25,6 +25,8 @@ pub enum Selector {
     Own,
     /// Selects other Nodes with a label selector such as `key=value`.
     Label(String),
+    /// Selects the other Nodes that have a weight, wherever they are.
+    Weighted,
 }
 
 pub struct Nodes {
@@ -77,6 +79,11 @@ impl Nodes {
     /// The number of Nodes beyond which this watch is given up.
     pub fn limit_of(&self, selector: &Selector) -> Option<usize> {
         (self.nearby_peers().as_ref() == Some(selector)).then_some(MAX_NEARBY_PEERS)
+    }
+
+    /// Whether a tier in use can hold any Node, so that [`Selector::Weighted`] is needed too.
+    pub fn needs_all_weights(&self) -> bool {
+        self.tiers.contains(&Tier::Any) || self.tiers.contains(&Tier::Cluster)
     }
 
     pub fn selectors(&self) -> BTreeSet<Selector> {
@@ -162,7 +169,10 @@ mod tests {
         let pool = [Selector::Own, label("a/p=shop"), label("b/p=shop")];
         assert_eq!(nodes.selectors(), pool.clone().into());
 
-        nodes.add_tiers(&[Tier::Label("x/rack".into()), Tier::Label("x/absent".into()), Tier::Any]);
+        nodes.add_tiers(&[Tier::Label("x/rack".into()), Tier::Label("x/absent".into())]);
+        assert!(!nodes.needs_all_weights());
+        nodes.add_tiers(&[Tier::Any]);
+        assert!(nodes.needs_all_weights());
         assert_eq!(nodes.selectors(), pool.into_iter().chain([label("x/Rack=7")]).collect());
     }
 

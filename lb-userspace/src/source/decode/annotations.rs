@@ -1,4 +1,5 @@
-//! Decodes a Service's annotations. A bad annotation is reported, but the Service is still served.
+//! Decodes a Service's annotations, and the weights of slices and Nodes. A bad value is reported,
+//! but the object is still used.
 
 use std::net::IpAddr;
 
@@ -10,8 +11,8 @@ use super::{
 };
 use crate::{
     cluster::{
-        Annotation, BackendHealth, External, Indexed, Locality, MAX_TIERS, Name, Presence,
-        Severity, Tier,
+        Annotation, BackendHealth, Balance, External, Indexed, Locality, MAX_TIERS, Name, Presence,
+        Severity, Tier, Weight,
     },
     util::names::{is_label_key, label_value},
 };
@@ -22,8 +23,8 @@ const KUBEEDGE_TOPOLOGY: &str = Annotation::KubeEdge.key();
 const SUPEREDGE_TOPOLOGY: &str = Annotation::SuperEdge.key();
 const BACKEND_HEALTH: &str = "nearside/backend-health";
 const TRUST_LOCAL_HEALTH: &str = "nearside/trust-local-health";
-const NEARSIDE_KEYS: [&str; 4] =
-    [LOCALITY, BACKEND_HEALTH, TRUST_LOCAL_HEALTH, External::ADDRESSES];
+const NEARSIDE_KEYS: [&str; 5] =
+    [LOCALITY, Balance::KEY, BACKEND_HEALTH, TRUST_LOCAL_HEALTH, External::ADDRESSES];
 const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const PLATFORM_KEYS: [&str; 5] =
     [OPENYURT_TOPOLOGY, KUBEEDGE_TOPOLOGY, SUPEREDGE_TOPOLOGY, Presence::LISTEN, Presence::DISCARD];
@@ -46,11 +47,11 @@ impl<'a> Annotations<'a> {
         let is_ours = |key: &str| key.get(..8).is_some_and(|s| s.eq_ignore_ascii_case("nearside"));
         let keys = annotations.0.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
         for key in keys.filter(|key| is_ours(key) && !NEARSIDE_KEYS.contains(key)) {
-            report.add(
-                Severity::Warning,
-                field(key),
-                format!("unknown; there are {}", NEARSIDE_KEYS.join(", ")),
-            );
+            let why = match key {
+                Weight::KEY => "works only on an EndpointSlice, or as a label of a Node".into(),
+                _ => format!("unknown; there are {}", NEARSIDE_KEYS.join(", ")),
+            };
+            report.add(Severity::Warning, field(key), why);
         }
         annotations
     }
@@ -81,6 +82,8 @@ impl<'a> Annotations<'a> {
         if let Some(locality) = self.text(LOCALITY).and_then(|text| Locality::read(&text)) {
             if let Some(complaint) = locality.complaint() {
                 report.add(Severity::Error, field(LOCALITY), complaint);
+            } else if let Some(remark) = locality.remark() {
+                report.add(Severity::Warning, field(LOCALITY), remark);
             }
             return Some((Annotation::Nearside, locality));
         }
@@ -105,6 +108,13 @@ impl<'a> Annotations<'a> {
                 Some((annotation, Locality::only(report.check(field(annotation.key()), tier)??)))
             },
         )
+    }
+
+    /// Decodes `nearside/balance`. A bad value counts as absent.
+    pub fn balance(&self, report: &mut Problems) -> Balance {
+        let text = self.text(Balance::KEY).map(|text| text.to_lowercase());
+        let choices = Balance::ALL.map(|balance| (balance.name(), balance));
+        report.check(field(Balance::KEY), one_of(text.as_deref(), &choices)).unwrap_or_default()
     }
 
     /// Decodes OpenYurt's annotations that limit where a Service is served. As in OpenYurt, each
@@ -192,6 +202,37 @@ impl<'a> Annotations<'a> {
             (Some(false), _) => BackendHealth::Ignored,
             (_, Some(true)) => BackendHealth::Trusted,
             _ => BackendHealth::Watched,
+        }
+    }
+}
+
+/// Decodes the weight in a slice's `metadata`. A bad value counts as absent.
+pub fn slice_weight(metadata: &Value, report: &mut Problems) -> Weight {
+    check_weight_keys(metadata, ("annotations", "an annotation"), report);
+    let text = Annotations(&metadata["annotations"]).text(Weight::KEY);
+    text.and_then(|text| report.check(field(Weight::KEY), text.parse())).unwrap_or_default()
+}
+
+/// Reports what is wrong with the weight in a Node's `metadata`. The label itself is kept with the
+/// others.
+pub fn check_node_weight(metadata: &Value, report: &mut Problems) {
+    check_weight_keys(metadata, ("labels", "a label"), report);
+    // Text that is no label value at all has been reported already.
+    let text = non_empty(metadata["labels"][Weight::KEY].as_str());
+    if let Some(text) = text.filter(|text| label_value(text).is_ok()) {
+        report.check(format_args!("metadata.labels.{}", Weight::KEY), text.parse::<Weight>());
+    }
+}
+
+/// Warns of a weight that is not in the right `place`, or whose key is in the wrong case.
+fn check_weight_keys(metadata: &Value, (place, noun): (&str, &str), report: &mut Problems) {
+    for part in ["labels", "annotations"] {
+        let keys = metadata[part].as_object().into_iter().flat_map(|map| map.keys());
+        for key in keys.filter(|key| key.eq_ignore_ascii_case(Weight::KEY)) {
+            if part != place || key != Weight::KEY {
+                let why = format!("works only as {noun} named {}", Weight::KEY);
+                report.add(Severity::Warning, format_args!("metadata.{part}.{key}"), why);
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Problems, fields::non_empty};
+use super::{Problems, annotations::check_node_weight, fields::non_empty};
 use crate::{
     cluster::{Name, Node, Object},
     util::names::label_value,
@@ -31,6 +31,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     // The list also holds host names, which do not parse and so are skipped.
     let addresses = status("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok());
     let (labels, addresses) = (labels.collect(), addresses.collect());
+    check_node_weight(&value["metadata"], report);
     let boot_id = non_empty(value["status"]["nodeInfo"]["bootID"].as_str()).map(Box::from);
     Some(Object::Node(Arc::new(Node {
         name,

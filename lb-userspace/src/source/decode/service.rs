@@ -136,6 +136,7 @@ impl<'a> CommonFields<'a> {
             affinity_seconds: self.spec.affinity_seconds(report)?,
             internal_local: report.check("spec.internalTrafficPolicy", policy)?,
             locality: annotations.locality(report),
+            balance: annotations.balance(report),
             health: annotations.health(report),
             proxy_name: self.proxy_name.map(|name| name.as_str().unwrap_or_default().into()),
             external: None,

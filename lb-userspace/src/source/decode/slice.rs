@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{
     Problems,
+    annotations::slice_weight,
     fields::{PortFields, api_server_ip, non_empty, one_of, unicast_ip},
 };
 use crate::{
@@ -167,6 +168,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
         service,
         ports,
         endpoints,
+        weight: slice_weight(&value["metadata"], report),
         imported,
         is_headless: is_headless(value),
         is_fqdn,

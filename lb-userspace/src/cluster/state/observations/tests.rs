@@ -49,6 +49,7 @@ fn overrides_replace_the_runtime_until_the_cluster_lists_another_address() {
     let (mut state, dirty) = (State::new("here".into(), Some("home".into())), &mut BTreeSet::new());
     let at = |host| endpoint(ip(host), Some(PodId::of("a")), "here");
     let slice = Slice {
+        weight: Default::default(),
         imported: None,
         is_headless: false,
         is_fqdn: false,

@@ -168,7 +168,7 @@ impl Run {
 #[tokio::test(start_paused = true)]
 async fn a_quiet_cluster_is_listed_once_and_its_data_stays_under_a_minute_old() {
     let run = run(60 * MINUTE, |_, _| Reply::Usual).await;
-    assert_eq!(run.times(|target| lists(target, "")).len(), 5 + 2, "two for ServiceImports");
+    assert_eq!(run.times(|target| lists(target, "")).len(), 6 + 2, "two for ServiceImports");
     assert!(run.failures().is_empty());
     let syncs = run.syncs();
     assert!((60..60 * 6).contains(&syncs.len()));
@@ -202,8 +202,8 @@ async fn a_long_outage_is_reported_once_and_over_within_a_minute_of_its_end() {
             false => Reply::Usual,
         };
         let run = run(end + MINUTE, script).await;
-        assert_eq!(run.failures().len(), 4, "one for each watch");
-        assert_eq!(run.times(|target| lists(target, "")).len(), 5 + 2, "two for ServiceImports");
+        assert_eq!(run.failures().len(), 5, "one for each watch");
+        assert_eq!(run.times(|target| lists(target, "")).len(), 6 + 2, "two for ServiceImports");
         assert!(run.syncs().iter().all(|(_, moment)| !(2 * MINUTE..end).contains(moment)));
         assert!(run.syncs().last().unwrap().1 >= end);
     }

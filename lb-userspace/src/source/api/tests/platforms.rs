@@ -77,6 +77,22 @@ async fn a_cached_list_without_its_sentinel_is_ignored() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_weights_are_listed_after_the_pool_and_only_an_offline_proxy_may_lack_them() {
+    for is_offline in [false, true] {
+        let script = move |time, target: &str| match target {
+            _ if target.contains("weight") && time < MINUTE => Reply::Refuse(500),
+            _ if lists(target, "shop") && time.is_zero() => Reply::Refuse(500),
+            _ if lists(target, "shop") && is_offline => Reply::Cached(list(&[object("7", "shop")])),
+            _ => Reply::Usual,
+        };
+        let run = run(2 * MINUTE, script).await;
+        let [pool, weights] = ["shop", "weight"].map(|part| run.times(|t| lists(t, part)));
+        assert!(weights[0] >= pool[1]);
+        assert_eq!(run.synced_at().unwrap() < MINUTE, is_offline);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn service_imports_neither_hold_up_the_sync_nor_count_as_an_outage() {
     for reply in [Reply::Never, Reply::Refuse(403), Reply::Refuse(500)] {
         let script = move |_, target: &str| {

@@ -14,6 +14,7 @@ mod options;
 mod packets;
 mod page;
 mod peers;
+mod pool_address;
 mod race;
 mod report;
 mod sizes;

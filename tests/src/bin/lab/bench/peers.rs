@@ -46,6 +46,7 @@ pub fn measure(effort: &Effort, report: &mut Report) {
             bytes(3, idle_bytes),
         ]);
     });
+    super::pool_address::measure(effort, report);
     in_a_lab_of_its_own(|| {
         let (spreads, idle_bytes) = large(LARGE, effort.trials);
         let what = format!("A pod's new address is in use on all of {LARGE} nodes");

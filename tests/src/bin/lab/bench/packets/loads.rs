@@ -71,7 +71,10 @@ impl Load for BusyUdp {
         let clients = (0..FLOWS).map(|flow| SocketAddrV4::new(wire.client, FIRST_PORT + flow));
         let flows = Flows::new(wire, clients.map(|from| datagram(from, wire.frontend)).collect());
         let replies = flows.sources[..FLOWS.into()].iter().map(|&to| datagram(wire.backend, to));
-        wire.send(&Batch::new(Direction::Reply, replies));
+        // The replies to a pool's address do not pass its holder.
+        if wire.peer.is_none() {
+            wire.send(&Batch::new(Direction::Reply, replies));
+        }
         Self(flows)
     }
 
@@ -80,9 +83,10 @@ impl Load for BusyUdp {
     }
 
     fn verify(self, wire: &Wire) {
+        let backend = wire.peer.as_ref().map_or(&wire.contender.cluster.far, |peer| &peer.backend);
         for (packet, &source) in self.0.packets.iter().zip(&self.0.sources) {
             wire.deliver(packet);
-            assert_eq!(wire.contender.cluster.far.next_sender(), source.into());
+            assert_eq!(backend.next_sender(), source.into());
         }
     }
 }

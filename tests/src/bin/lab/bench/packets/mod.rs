@@ -6,6 +6,7 @@
 mod frame;
 mod loads;
 mod packet_socket;
+mod peer;
 mod stopwatch;
 mod wire;
 
@@ -34,31 +35,42 @@ const BUSY_RATE: f64 = 32.0;
 /// The sending thread's nice value. On Linux it applies to that thread alone.
 const SENDER_PRIORITY: i32 = -10;
 /// The column headings of the table.
-pub const HEAD: &str = "nearside|nftables|iptables|nearside, cache off|Plain routing";
-const COLUMNS: [Role; 5] = [
+pub const HEAD: &str =
+    "nearside|nftables|iptables|nearside, cache off|nearside, as a holder|Plain routing";
+const COLUMNS: [Role; 6] = [
     Role::Balance(Balancer::Nearside),
     Role::Balance(Balancer::Nftables),
     Role::Balance(Balancer::Iptables),
     Role::Uncached,
+    Role::Hold,
     Role::Route,
 ];
 
 pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     cluster.grow_to(100);
     let balancers = effort.balancers.iter().copied().map(Role::Balance);
-    let roles = [Role::Drop, Role::Route, Role::Uncached].into_iter().chain(balancers);
+    let roles =
+        [Role::Drop, Role::Route, Role::Uncached].into_iter().chain(balancers).chain([Role::Hold]);
     let wires = Vec::from_iter(roles.map(|role| Wire::new(cluster, role)));
-    wires.last().unwrap().contender.settle();
+    // Only datagrams are sent through the holder. They cost it more than segments, since it remembers
+    // their flows.
+    let without_holder = &wires[..wires.len() - 1];
+    without_holder.last().unwrap().contender.settle();
     let rounds = effort.rounds.div_ceil(5).max(3);
     // A sender that had to share its processor could not keep the flows busy.
     let usual_priority = getpriority_process(None).unwrap();
     setpriority_process(None, SENDER_PRIORITY).unwrap();
-    for (measure, limit, race) in [
-        ("A packet of a busy UDP flow", 0.5, race::<BusyUdp> as fn(&[Wire], usize) -> Race),
-        ("A packet of a busy TCP connection", 0.5, race::<BusyTcp>),
-        ("A new NodePort connection", 1.0, race::<NewConnections>),
+    for (measure, limit, wires, race) in [
+        (
+            "A packet of a busy UDP flow",
+            0.5,
+            &wires[..],
+            race::<BusyUdp> as fn(&[Wire], usize) -> Race,
+        ),
+        ("A packet of a busy TCP connection", 0.5, without_holder, race::<BusyTcp>),
+        ("A new NodePort connection", 1.0, without_holder, race::<NewConnections>),
     ] {
-        race(&wires, rounds).report((measure, cluster.services()), limit, report);
+        race(wires, rounds).report((measure, cluster.services()), limit, report);
     }
     setpriority_process(None, usual_priority).unwrap();
 }
@@ -155,11 +167,22 @@ impl Race {
         let kube_proxies = balanced.clone().skip(1);
         if let Some(better) = kube_proxies.min_by(|a, b| total(a).value.total_cmp(&total(b).value))
         {
-            let ratios = balanced.map(|cost| {
+            let ratio = |cost: &Cost| {
                 Figure::median(cost.total.iter().zip(&better.total).map(|(own, base)| own / base))
-            });
+            };
             let measure = format!("{measure}, to the better kube-proxy");
-            report.add((&measure, services), Unit::Ratio, ratios, Some(Target::AtMost(limit)));
+            report.add(
+                (&measure, services),
+                Unit::Ratio,
+                balanced.clone().map(ratio),
+                Some(Target::AtMost(limit)),
+            );
+            if let Some(holder) = self.costs.iter().find(|cost| cost.role == Role::Hold) {
+                let ratios = [holder].into_iter().chain(balanced.skip(1)).map(ratio);
+                let measure =
+                    "A packet at the holder of a pool's address, to the better kube-proxy";
+                report.add((measure, services), Unit::Ratio, ratios, Some(Target::AtMost(0.35)));
+            }
         }
     }
 }

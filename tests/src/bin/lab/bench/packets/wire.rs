@@ -20,6 +20,7 @@ use super::{
     },
     frame::{END_MAC, NODE_MAC, Packet},
     packet_socket::PacketSocket,
+    peer::Peer,
 };
 
 /// The TTL with which a packet passes the sink and reaches a socket.
@@ -35,6 +36,8 @@ pub enum Role {
     Balance(Balancer),
     /// Runs nearside with its flow cache off.
     Uncached,
+    /// Runs nearside, which hands each packet for a pool's address to a peer on the client's link.
+    Hold,
 }
 
 #[derive(Clone, Copy)]
@@ -48,6 +51,7 @@ pub struct Wire<'a> {
     pub client: Ipv4Addr,
     /// The address that the client sends to.
     pub frontend: SocketAddrV4,
+    /// The destination of the packets that leave the node.
     pub backend: SocketAddrV4,
     /// The client's address as the backend must see it.
     seen_as: Ipv4Addr,
@@ -55,6 +59,8 @@ pub struct Wire<'a> {
     device: String,
     /// The sender and the sink for each [`Direction`].
     lanes: [(PacketSocket, Sink); 2],
+    /// Only [`Role::Hold`] has one.
+    pub peer: Option<Peer>,
     pub contender: Contender<'a>,
 }
 
@@ -79,7 +85,7 @@ impl<'a> Wire<'a> {
         let balancer = match role {
             Role::Drop | Role::Route => None,
             Role::Balance(balancer) => Some(balancer),
-            Role::Uncached => Some(Balancer::Nearside),
+            Role::Uncached | Role::Hold => Some(Balancer::Nearside),
         };
         let mut contender = Contender::new(cluster, balancer);
         let (node, ends): (&Host, [&Host; 2]) =
@@ -104,6 +110,7 @@ impl<'a> Wire<'a> {
         }
         let (client, backend) = (address(1, 2), SocketAddrV4::new(ends[1].ipv4, PORT));
         let (frontend, seen_as) = match balancer {
+            Some(_) if role == Role::Hold => (SocketAddrV4::new(address(1, 240), PORT), client),
             Some(_) => (SocketAddrV4::new(node.ipv4, NODE_PORT), address(2, 1)),
             None => (backend, client),
         };
@@ -120,16 +127,22 @@ impl<'a> Wire<'a> {
         let lanes = [0, 1].map(|from| {
             let sink = match role {
                 Role::Drop => Sink::attach(node, &format!("link{}", from + 1)),
+                Role::Hold => Sink::attach(ends[from], &device),
                 _ => Sink::attach(ends[1 - from], &device),
             };
             (PacketSocket::sender(ends[from], &device), sink)
         });
+        let peer =
+            (role == Role::Hold).then(|| Peer::start(&contender, &device, address(1, 3), frontend));
         if balancer.is_some() {
             let mut command = contender.command();
+            command.args(peer.iter().flat_map(|peer| &peer.flags));
             command.envs((role == Role::Uncached).then_some(("NEARSIDE_FLOW_CACHE", "false")));
             contender.start(&mut command);
         }
-        Self { role, client, frontend, backend, seen_as, device, lanes, contender }
+        peer.iter().for_each(|peer| peer.wait_until_used_by(&contender.node));
+        let backend = if peer.is_some() { frontend } else { backend };
+        Self { role, client, frontend, backend, seen_as, device, lanes, peer, contender }
     }
 
     /// Sends a batch, and returns how long that took and each packet's source address on arrival.
