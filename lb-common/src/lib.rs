@@ -3,19 +3,22 @@
 //! These types are a stored format, because pinned maps outlive the agent that wrote them. Their
 //! field names are visible too, since `bpftool` prints them from the maps' BTF.
 //!
-//! `service` and `shortcut` describe Services, and `socket` and `namespace` are for the socket
-//! hooks. `packet`, `tag`, `flow_cache` and `spread` belong to the packet path. `events` and `passive_health`
-//! are what the programs report, and `observations` is what one agent leaves for the next.
+//! `service`, `shares` and `shortcut` describe Services, and `socket` and `namespace` are for the
+//! socket hooks. `packet`, `tag`, `flow_cache` and `spread` belong to the packet path. `events` and
+//! `passive_health` are what the programs report, and `observations` is what one agent leaves for the
+//! next.
 #![no_std]
 
 mod address;
 mod events;
 mod flow_cache;
+mod lease;
 mod namespace;
 mod observations;
 mod packet;
 mod passive_health;
 mod service;
+mod shares;
 mod shortcut;
 mod socket;
 mod spread;
@@ -27,6 +30,7 @@ pub use flow_cache::{
     Approval, Arrival, CACHE_FILTER_WORDS, CachedFlow, DeviceUse, Direction, FLOW_CACHE_ENTRIES,
     Meter, NextHop, Sequence, Tuple, cache_filter_bit,
 };
+pub use lease::Lease;
 pub use namespace::{Namespace, Path};
 pub use observations::{ListedPod, verdict};
 pub use packet::{
@@ -37,6 +41,7 @@ pub use service::{
     Affinity, AffinityKey, CheckedBackend, Frontend, MemberKey, Membership, SetId, SlotKey,
     TierPercentages,
 };
+pub use shares::{Chunk, ChunkKey, Column, hash_of_ip};
 pub use shortcut::Shortcut;
 pub use socket::{
     BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,
@@ -56,6 +61,7 @@ const LAYOUTS: &[(&str, u32)] = &[
     ("backends", 2),
     ("members", 2),
     ("member_spill", 2),
+    ("shares", 2),
     ("source_ranges", 2),
 ];
 

@@ -27,7 +27,8 @@ map_type! {
     #[derive(PartialEq, Eq)]
     #[repr(align(4))]
     pub struct Namespace, 20 bytes {
-        /// The source address of a pod's packets, by which TC remembers its affinity.
+        /// The source address of a pod's packets, by which TC remembers its affinity and which
+        /// `client-hash` hashes.
         pub source: Ip,
         /// This holds a [`Path`].
         pub path: u16,

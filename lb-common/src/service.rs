@@ -11,7 +11,7 @@ pub type TierPercentages = [u8; Frontend::TIERS.len() - 1];
 map_type! {
     /// The value of `frontends`, whose key is the frontend's [`Address`].
     #[derive(PartialEq, Eq)]
-    pub struct Frontend, 136 bytes {
+    pub struct Frontend, 152 bytes {
         /// A hash that identifies the Service port, so that all of its frontends share their
         /// affinity entries. The upper 32 bits identify the Service's namespace.
         pub service_port: u64,
@@ -32,8 +32,14 @@ map_type! {
         pub flags: u8,
         /// The tier that the backends come from, as an index into [`Frontend::TIERS`].
         pub tier: u8,
+        /// The table in `shares` that gives each slot its share, or zero if picks are even and random.
+        pub share_table: SetId,
+        /// This is 1 if that table is for `client-hash`.
+        pub is_hashed: u32,
         /// Copies of the backends of a small set, which save a pick the lookup in `backends`.
         pub copies: [CheckedBackend; Frontend::COPIES],
+        /// If the backends come from several tiers, each tier's percentage. Only the agent reads it.
+        pub tier_percentages: TierPercentages,
     }
 }
 
@@ -125,6 +131,9 @@ pub enum Membership {
     Active = 1,
     /// The backend is terminating. It keeps its UDP flows, and has no slot.
     Draining = 2,
+    /// The backend has a share of zero. It keeps its UDP flows and the clients that have affinity to
+    /// it, and has no slot.
+    Paused = 3,
 }
 
 impl MemberKey {

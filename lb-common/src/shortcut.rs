@@ -54,6 +54,7 @@ impl Shortcut {
                 .all(|(slot, checked)| shortcut.backend(frontend, slot) == Some(checked.backend));
         let is_plain = entry.affinity_seconds == 0
             && entry.ranges == 0
+            && entry.share_table == 0
             && entry.flags
                 & (Frontend::HELD_BY_NODE | Frontend::ONLY_OUTSIDE | Frontend::YIELDS_TO_HOST)
                 == 0;
@@ -183,6 +184,7 @@ mod tests {
             entry(&["[fd10::1]:80"]),
             Frontend { affinity_seconds: 1, ..plain },
             Frontend { ranges: 1, ..plain },
+            Frontend { share_table: 1, ..plain },
             Frontend { flags: Frontend::HELD_BY_NODE, ..plain },
             Frontend { flags: Frontend::ONLY_OUTSIDE, ..plain },
             Frontend { flags: Frontend::YIELDS_TO_HOST, ..plain },

@@ -21,6 +21,7 @@ mod stale_choice;
 mod tools;
 mod upgrade;
 mod visible_rewrite;
+mod weights;
 
 use nearside_lab::{Host, Node, Server, Service, Site};
 

@@ -1,6 +1,11 @@
 //! A pool of nodes whose agents are peers. Each pod is the only endpoint of its own Service.
 
-use std::{fs, net::SocketAddr, path::PathBuf, process::Command};
+use std::{
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use serde_json::{Value, json};
 
@@ -100,12 +105,17 @@ pub fn pod_reference(uid: &str) -> Value {
     json!({ "targetRef": { "kind": "Pod", "name": uid, "uid": uid } })
 }
 
+fn node_object(of: &Node, labels: &[(&str, &str)]) -> Value {
+    let mut object = node(&of.name, labels);
+    object["status"]["addresses"] = json!([{ "type": "InternalIP", "address": of.ipv4 }]);
+    object
+}
+
 impl Member {
     fn new(site: &Site, number: usize, pods: usize, labels: &[(&str, &str)]) -> Self {
         let name = format!("n{number}");
-        let (mut object, node) = (node(&name, labels), site.bare_node(&name));
-        object["status"]["addresses"] = json!([{ "type": "InternalIP", "address": node.ipv4 }]);
-        site.apply(object);
+        let node = site.bare_node(&name);
+        site.apply(node_object(&node, labels));
         let places = (1..=pods).map(|index| {
             let uid = format!("pod-{number}-{index}");
             let host = node.pod(&uid);
@@ -120,6 +130,13 @@ impl Member {
         member
     }
 
+    /// Applies the member's Node object again, with other labels and another `spec`.
+    pub fn change_node(&self, site: &Site, labels: &[(&str, &str)], spec: Value) {
+        let mut object = node_object(&self.node, labels);
+        object["spec"] = spec;
+        site.apply(object);
+    }
+
     pub fn key_file(&self) -> PathBuf {
         self.runtime.socket().with_extension("keys")
     }
@@ -128,8 +145,15 @@ impl Member {
         if self.follows_the_manifest {
             return self.node.launch_agent(&mut self.command_of_the_manifest());
         }
-        let mut command = self.node.agent_command();
+        self.launch_build(&nearside());
+    }
+
+    /// Starts an agent from this binary, which may be of another release.
+    pub fn launch_build(&mut self, binary: &Path) {
+        let mut command = self.node.with_agent_settings(binary);
         command
+            .args(["run", self.node.source.0])
+            .arg(&self.node.source.1)
             .arg("--peer-key-file")
             .arg(self.key_file())
             .arg("--runtime-socket")

@@ -83,6 +83,7 @@ pub const CORE: Suite = &[
     Path("upgrade::from_0_1_0::no_connection_is_lost_where_conntrack_has_clashing_entries"),
     Path("upgrade::open_flows_outlive_restarts_that_change_the_maps_and_the_cache"),
     Path("visible_rewrite"),
+    Path("weights::a_client_gets_one_backend_on_either_path_at_every_port_and_from_every_node"),
 ];
 
 /// What a pod's sockets observe, which must be the same on the socket path and the packet path.

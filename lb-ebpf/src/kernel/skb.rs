@@ -5,8 +5,8 @@ use core::mem::MaybeUninit;
 use aya_ebpf::{
     bindings::{__sk_buff, bpf_xfrm_state},
     helpers::generated::{
-        bpf_l4_csum_replace, bpf_redirect, bpf_skb_change_head, bpf_skb_get_xfrm_state,
-        bpf_skb_load_bytes, bpf_skb_store_bytes,
+        bpf_l4_csum_replace, bpf_redirect, bpf_skb_change_head, bpf_skb_change_tail,
+        bpf_skb_get_xfrm_state, bpf_skb_load_bytes, bpf_skb_store_bytes,
     },
     programs::TcContext,
 };
@@ -135,6 +135,12 @@ impl Skb {
     pub fn push_header(self, size: u32) -> bool {
         // SAFETY: the helper takes this context and plain integers.
         unsafe { bpf_skb_change_head(self.0, size, 0) == 0 }
+    }
+
+    #[inline(always)]
+    pub fn set_length(self, length: u32) -> bool {
+        // SAFETY: the helper takes this context and plain integers.
+        unsafe { bpf_skb_change_tail(self.0, length, 0) == 0 }
     }
 
     /// Sets the device by which the packet leaves. It takes effect only if the program then returns

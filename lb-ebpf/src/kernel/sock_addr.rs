@@ -113,6 +113,21 @@ impl Socket {
         is_ip_of(address, family, &socket.src_ip4, &socket.src_ip6)
     }
 
+    /// Returns the words of the socket's own IP address, which is unspecified until the socket is
+    /// bound or connected.
+    #[inline(always)]
+    pub fn source(&self, is_ipv4: bool) -> [u32; 4] {
+        let socket = self.kernel_socket();
+        // SAFETY: the pointers come from references. The reads are volatile because the verifier
+        // accepts only whole words.
+        let read = |word: &u32| unsafe { core::ptr::read_volatile(word) };
+        // Both are read first, or the compiler would read through a pointer that it has selected,
+        // which the verifier rejects.
+        let [a, b, c, d] = &socket.src_ip6;
+        let (ipv4, ipv6) = (read(&socket.src_ip4), [read(a), read(b), read(c), read(d)]);
+        if is_ipv4 { Address::mapped(ipv4) } else { ipv6 }
+    }
+
     #[inline(always)]
     pub fn has_destination(&self, family: Family, address: &Address) -> bool {
         let socket = self.kernel_socket();

@@ -10,10 +10,10 @@ use aya_ebpf::{
     maps::RingBuf,
 };
 use lb_common::{
-    Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, CheckedBackend, Connection,
-    Counters, Datagrams, Device, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS, Frontend, Host,
-    MemberKey, Meter, Namespace, NodeMac, RangeKey, RecentPick, Rows, RowsKey, Shortcut, SlotKey,
-    SpillKey, Spread, Stream, Tracing, Tuple, WatchSlot,
+    Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, CheckedBackend, Chunk,
+    ChunkKey, Connection, Counters, Datagrams, Device, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS,
+    Frontend, Host, Ip, Lease, MemberKey, Meter, Namespace, NodeMac, RangeKey, RecentPick, Rows,
+    RowsKey, Shortcut, SlotKey, SpillKey, Spread, Stream, Tracing, Tuple, WatchSlot,
 };
 
 /// A hash map that allocates each entry when it is added, so that unused capacity costs little
@@ -37,6 +37,9 @@ pub static SHORTCUT_MASK: Array<u32, 1> = Array::new();
 
 #[btf_map(name = "backends")]
 pub static BACKENDS: Sparse<SlotKey, CheckedBackend> = HashMap::new();
+
+#[btf_map(name = "shares")]
+pub static SHARES: Sparse<ChunkKey, Chunk> = HashMap::new();
 
 #[btf_map(name = "members")]
 pub static MEMBERS: Sparse<MemberKey, u32> = HashMap::new();
@@ -93,6 +96,10 @@ pub static DEVICES: HashMap<u32, Device, 4096, { BPF_F_NO_PREALLOC as usize }> =
 /// This maps each backend to the id that stands for it in a tag and in nftables.
 #[btf_map(name = "backend_ids")]
 pub static BACKEND_IDS: Sparse<Address, u32> = HashMap::new();
+
+#[btf_map(name = "leases")]
+pub static LEASES: HashMap<Ip, Lease, { Lease::CAPACITY }, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
 
 #[btf_map(name = "flow_cache")]
 pub static FLOW_CACHE: HashMap<

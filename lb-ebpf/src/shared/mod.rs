@@ -8,3 +8,4 @@ pub mod maps;
 pub mod passive_health;
 pub mod picker;
 pub mod reports;
+mod shares;

@@ -1,17 +1,20 @@
 //! The backend picker, which both the socket hooks and TC use.
 //!
-//! The agent has already applied locality and traffic policies, so all backends in a set are equal
-//! here.
+//! The agent has already applied locality and traffic policies. All backends in a set are equal here,
+//! unless the frontend has a share table.
 
 use core::hint::black_box;
 
 use aya_ebpf::{bindings::BPF_ANY, maps::lpm_trie::Key};
 use lb_common::{
-    Address, Affinity, AffinityKey, CheckedBackend, Frontend, Ip, MemberKey, Membership,
+    Address, Affinity, AffinityKey, CheckedBackend, Column, Frontend, Ip, MemberKey, Membership,
     PickMethod, Scope, SetId, SlotKey,
 };
 
-use super::maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBER_SPILL, MEMBERS};
+use super::{
+    maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBER_SPILL, MEMBERS},
+    shares,
+};
 use crate::kernel::{self, Entries, Shared};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +59,10 @@ pub trait Client {
 
     /// Returns the number that selects one of the backends.
     fn random_number(&self) -> u32;
+
+    /// Returns the [`hash_of_ip`](lb_common::hash_of_ip) of the address from which the client
+    /// reaches the frontend. It takes the place of the random number under `client-hash`.
+    fn address_hash(&self, frontend: &Address) -> u32;
 
     /// The picker calls this for each pick, except when it keeps a remembered backend.
     fn on_pick(&self, method: PickMethod, choice: &Choice, frontend: Shared<Frontend>);
@@ -161,7 +168,11 @@ fn take_if_member(choice: &mut Choice, backend: Shared<Address>) -> u32 {
 #[inline(always)]
 fn at_random(choice: &mut Choice, frontend: Shared<Frontend>, client: &impl Client) -> bool {
     let count = frontend.read(|frontend| &frontend.count);
-    let Some(slot) = client.random_number().checked_rem(count) else { return false };
+    let slot = match frontend.read(|frontend| &frontend.share_table) {
+        0 => client.random_number().checked_rem(count),
+        _ => Some(by_shares(choice, frontend, client)),
+    };
+    let Some(slot) = slot else { return false };
     let checked = match count as usize <= Frontend::COPIES {
         // The compiler would drop the bounds check, and the verifier cannot follow a remainder.
         true => frontend.at(|frontend| &frontend.copies).element(black_box(slot as usize)),
@@ -170,6 +181,16 @@ fn at_random(choice: &mut Choice, frontend: Shared<Frontend>, client: &impl Clie
     let Some(checked) = checked else { return false };
     checked.at(|checked| &checked.backend).copy_to(&mut choice.backend);
     checked.read(|checked| &checked.seal) == CheckedBackend::checksum(choice.set, &choice.backend)
+}
+
+/// Whatever this reads from a torn entry, the caller still checks that the slot is of the right set.
+#[inline(always)]
+fn by_shares(choice: &Choice, frontend: Shared<Frontend>, client: &impl Client) -> u32 {
+    let (number, columns) = match frontend.read(|frontend| &frontend.is_hashed) {
+        0 => (client.random_number(), frontend.read(|frontend| &frontend.count)),
+        _ => (client.address_hash(&choice.frontend), Column::HASHED),
+    };
+    shares::slot(frontend.read(|frontend| &frontend.share_table), columns, number)
 }
 
 #[inline(always)]
@@ -185,8 +206,8 @@ fn by_affinity(
         // The subtraction saturates, because another CPU may have stored a time later than `now`.
         && now.saturating_sub(affinity.read(|affinity| &affinity.last_used))
             <= frontend.read(|frontend| &frontend.affinity_seconds)
-        && take_if_member(choice, affinity.at(|affinity| &affinity.backend))
-            == Membership::Active as u32
+        && let membership = take_if_member(choice, affinity.at(|affinity| &affinity.backend))
+        && (membership == Membership::Active as u32 || membership == Membership::Paused as u32)
     {
         // The time is updated in place, because replacing the entry could briefly hide it from
         // another CPU.

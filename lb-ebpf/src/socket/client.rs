@@ -1,8 +1,8 @@
 //! Describes a socket to the backend picker.
 
-use lb_common::{Address, Frontend, Ip, PickMethod, Protocol, Scope, SetId};
+use lb_common::{Address, Frontend, Ip, PickMethod, Protocol, Scope, SetId, hash_of_ip};
 
-use super::datagrams::Table;
+use super::{datagrams::Table, namespaces};
 use crate::{
     kernel::{self, Entries, Shared, Socket},
     shared::{
@@ -65,6 +65,26 @@ impl Client for Socket {
     #[inline(always)]
     fn random_number(&self) -> u32 {
         kernel::random()
+    }
+
+    /// The address is the one that TC would see: the one that the socket is bound to, or else the
+    /// source of its namespace's default route. Until the agent has found that, the namespace's
+    /// cookie keeps a pod on one backend.
+    #[inline(never)]
+    fn address_hash(&self, frontend: &Address) -> u32 {
+        let mut source = Address::default();
+        source.set_ip_words(self.source(frontend.is_ipv4()));
+        // A parked UDP socket has a loopback address that it is about to lose.
+        if matches!(source.ip_words(), [0, 0, _, 0]) || source.is_localhost() {
+            source.set_ip_words(match namespaces::entry(self, frontend) {
+                Some(entry) => entry.at(|entry| &entry.source).words::<4>().get(),
+                None => [0; 4],
+            });
+        }
+        hash_of_ip(match source.ip_words() {
+            [0, 0, 0, 0] => [self.namespace_cookie() as u32, 0, 0, 0],
+            words => words,
+        })
     }
 
     #[inline(always)]

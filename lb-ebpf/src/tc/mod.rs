@@ -4,9 +4,11 @@
 //! ingress, `tag` picks a backend and tags the packet, and nftables then sets up the DNAT that the
 //! tag asks for. `flow_cache` forwards the packets of busy flows past the stack, `spread` hands
 //! those to a pool's address to other nodes, and `health` feeds passive health.
+//! `lease` answers ARP and neighbour discovery for floating IPs.
 
 mod flow_cache;
 mod health;
+mod lease;
 mod parse;
 mod prefilter;
 mod spread;
@@ -65,6 +67,13 @@ fn run(skb: Skb, hook: Hook, link_header: usize) -> i32 {
     }
     if Tag::is_tag(skb.priority()) {
         skb.set_priority(0);
+    }
+    if hook == Hook::Ingress
+        && link_header != 0
+        && skb.protocol() != parse::IPV4
+        && lease::answer(skb)
+    {
+        return TC_ACT_REDIRECT;
     }
     let may_be_ours = prefilter::may_be_ours(skb, hook, link_header);
     match hook {

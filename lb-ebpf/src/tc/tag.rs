@@ -7,7 +7,9 @@
 use core::cell::Cell;
 
 use aya_ebpf::maps::lpm_trie::Key;
-use lb_common::{Address, Frontend, Ip, PickMethod, RangeKey, Scope, SetId, Tag, Verdict};
+use lb_common::{
+    Address, Frontend, Ip, PickMethod, RangeKey, Scope, SetId, Tag, Verdict, hash_of_ip,
+};
 
 use super::{health, parse::Packet};
 use crate::{
@@ -74,6 +76,11 @@ impl Client for Sender<'_> {
     #[inline(always)]
     fn random_number(&self) -> u32 {
         self.flow
+    }
+
+    #[inline(always)]
+    fn address_hash(&self, _: &Address) -> u32 {
+        hash_of_ip(self.address.ip_words())
     }
 
     #[inline(always)]

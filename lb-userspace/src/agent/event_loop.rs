@@ -13,6 +13,7 @@ use super::Agent;
 use crate::{
     admin::{control::PendingRequest, metrics::Scrape},
     network::Network,
+    peers::Departure,
     source::Update,
 };
 
@@ -108,7 +109,11 @@ impl Agent {
 
     /// Leaves the pool, and saves what the next agent needs unless the node is being disabled.
     pub(super) async fn stop(&mut self, ending: Ending) {
-        self.inputs.pool.take().into_iter().for_each(|pool| pool.link.leave());
+        let departure = match ending {
+            Ending::Signal => Departure::Restart,
+            Ending::DisableFile => Departure::Withdrawal,
+        };
+        self.inputs.pool.take().into_iter().for_each(|pool| pool.link.leave(departure));
         if ending == Ending::DisableFile {
             return;
         }

@@ -86,7 +86,7 @@ impl Agent {
                 .packet_path
                 .iter()
                 .flat_map(PacketPath::warnings)
-                .chain(self.inputs.pool.iter().filter_map(Pool::missing_key_warning))
+                .chain(self.inputs.pool.iter().flat_map(Pool::warnings))
                 .collect(),
             ejected: self.inputs.state.ejected().iter().map(ToString::to_string).collect(),
             problems: problems.map(|problem| problem.to_string()).collect(),

@@ -162,7 +162,9 @@ impl Agent {
         if let (Some(path), Some(translations)) =
             (packet_path, &mut self.applier.reconciler.translations)
         {
-            translations.set_node_elements(path.node_elements(&devices.network));
+            let mut elements = path.node_elements(&devices.network);
+            elements.extend(self.inputs.pool.iter().flat_map(|p| p.elements(&devices.network)));
+            translations.set_node_elements(elements);
         }
     }
 
@@ -220,6 +222,9 @@ impl Agent {
     fn reconcile(&mut self) {
         if !self.is_serving() {
             return;
+        }
+        if self.inputs.pool.as_mut().is_some_and(pool::Pool::take_new_holders) {
+            self.update_node_elements();
         }
         if let (Some(path), Some(translations)) =
             (&mut self.kernel.packet_path, &mut self.applier.reconciler.translations)

@@ -4,7 +4,6 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     path::PathBuf,
-    sync::Arc,
 };
 
 use ipnet::IpNet;
@@ -14,16 +13,20 @@ use tracing::{error, info, warn};
 use crate::{
     admin::control::{Holder, PeerStatus, PoolStatus},
     cluster::{Name, Node, Observation, PeerReport, PodReport, Problem, State},
+    datapath::Element,
     network::Network,
     peers::{
-        Contact, Interface, Link, LocalState, MAX_NEARBY_PEERS, PeerState, PeersWithoutPool,
-        ReportExpiry, View,
+        Contact, Interface, Leases, Link, LocalState, MAX_NEARBY_PEERS, Mac, PeerState,
+        PeersWithoutPool, ReportExpiry, View,
     },
     plan::Planner,
-    spread::{Offer, Place, Spreader},
+    spread::{PeerOffers, Place, Spreader},
 };
 
 const MAX_PEERS: usize = 250;
+/// A cordoned node adds this to its shortfalls. It then loses to any node that serves the address as
+/// well, and still holds an address that no other node would serve.
+const CORDON_SHORTFALL: u16 = 1;
 
 pub struct Settings {
     pub key_file: PathBuf,
@@ -34,6 +37,7 @@ pub struct Settings {
 
 pub struct Pool {
     pub link: Link,
+    node: Name,
     key_file: PathBuf,
     without_pool: PeersWithoutPool,
     announce_ranges: Vec<IpNet>,
@@ -45,22 +49,31 @@ pub struct Pool {
     is_too_large: bool,
     /// Whether what this node tells its peers may have changed.
     has_news: bool,
+    /// Whether the holders have changed since nftables was last told of them.
+    has_new_holders: bool,
+    /// The addresses that the previous agent held, until the source has listed everything. That
+    /// agent's maps may serve some that its snapshot lacks.
+    inherited: Vec<IpAddr>,
 }
 
 impl Pool {
-    pub fn start(node: &Name, settings: Settings) -> anyhow::Result<Self> {
+    pub fn start(node: &Name, settings: Settings, leases: Leases) -> anyhow::Result<Self> {
         let Settings { key_file, port, without_pool, announce_ranges } = settings;
-        let link = Link::start(node.clone(), &key_file, port)?;
+        let link = Link::start(node.clone(), &key_file, port, leases)?;
+        let view = link.view.borrow().clone();
         Ok(Self {
             link,
+            node: node.clone(),
             key_file,
             without_pool,
             announce_ranges,
-            view: View::default(),
+            inherited: view.holders.keys().copied().collect(),
+            view,
             expiries: BTreeMap::new(),
             left_out: Vec::new(),
             is_too_large: false,
             has_news: true,
+            has_new_holders: false,
         })
     }
 
@@ -79,10 +92,32 @@ impl Pool {
             }
             self.expiries.entry(name.clone()).and_modify(|(expiry, _)| expiry.note_new_state());
         }
+        for (&ip, mac) in &view.conflicts {
+            if !self.view.conflicts.contains_key(&ip) {
+                error!("{}", conflict_warning(&view, ip, mac));
+            }
+        }
+        for ip in self.view.conflicts.keys().filter(|ip| !view.conflicts.contains_key(ip)) {
+            info!("this node no longer sees another device answer for {ip}");
+        }
+        self.has_new_holders |= view.holders != self.view.holders;
         self.view = view;
     }
 
+    /// Returns whether [`Self::elements`] may have changed since the last call.
+    pub fn take_new_holders(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_holders)
+    }
+
+    /// The nftables elements that make the held addresses answer pings and refuse unserved ports.
+    pub fn elements(&self, network: &Network) -> impl Iterator<Item = Element> {
+        let held = self.view.holders.iter().filter(|(_, node)| node.as_ref() == Some(&self.node));
+        let held = held.filter_map(|(&ip, _)| Some((ip, Interface::facing(ip, network)?.own_ip)));
+        held.flat_map(|(ip, own_ip)| [Element::HeldAddress(ip), Element::PingTarget(ip, own_ip)])
+    }
+
     pub fn note_contact(&mut self, contact: Contact) {
+        self.has_news |= !std::mem::take(&mut self.inherited).is_empty();
         for (name, (expiry, _)) in &mut self.expiries {
             let state = self.view.peers.get(name).map(|peer| peer.state);
             expiry.note_contact(state.unwrap_or(PeerState::Unheard), contact);
@@ -142,9 +177,8 @@ impl Pool {
         // A node that does not know its peers cannot tell whether one of them holds an address.
         let knows_its_pool = !self.is_too_large && state.node(state.own_node().as_str()).is_some();
         let place = |ip| {
-            let device = network.device_on_the_subnet_of(ip).filter(|_| knows_its_pool)?;
-            let node_ip = device.addresses.iter().find(|net| net.contains(&ip))?.addr();
-            Some(Place { device: device.index, mac: device.mac?, node_ip })
+            let Interface { device, mac, own_ip, .. } = Interface::facing(ip, network)?;
+            knows_its_pool.then_some(Place { device, mac, node_ip: own_ip })
         };
         let (ips, left_out) =
             planner.announceable(state, &self.announce_ranges, |ip| place(ip).is_some());
@@ -156,14 +190,14 @@ impl Pool {
     }
 
     /// The peers that can be handed connections, each with its offers if it has been heard.
-    pub fn offers_of_peers(&self) -> impl Iterator<Item = (&Name, Option<&Arc<[Offer]>>)> {
-        let trusted = self.expiries.iter().filter(|(_, (expiry, _))| !expiry.has_expired);
-        trusted.filter_map(|(name, _)| match self.view.peers.get(name) {
-            Some(peer) if peer.state == PeerState::Dead => None,
-            peer => Some((
-                name,
-                peer.filter(|peer| peer.state != PeerState::Unheard).map(|peer| &peer.offers),
-            )),
+    pub fn offers_of_peers(&self) -> impl Iterator<Item = PeerOffers<'_>> {
+        self.expiries.iter().filter_map(|(name, (expiry, _))| {
+            let offers = match self.view.peers.get(name).map(|peer| (peer.state, &peer.offers)) {
+                Some((PeerState::Dead, _)) => return None,
+                None | Some((PeerState::Unheard, _)) => None,
+                Some((PeerState::Alive | PeerState::Agentless, offers)) => Some(offers),
+            };
+            Some(PeerOffers { name, offers, is_trusted: !expiry.has_expired })
         })
     }
 
@@ -198,14 +232,27 @@ impl Pool {
             (node.name.clone(), addresses)
         });
         let peers = peers.collect();
-        let shortfalls = spreader.map(Spreader::shortfalls).unwrap_or_default();
-        let place = |ip| {
-            let device = network.device_on_the_subnet_of(ip)?;
-            Some(Interface { device: device.index, mac: device.mac? })
-        };
+        let mut shortfalls = spreader.map(Spreader::shortfalls).unwrap_or_default();
+        let place = |ip| Interface::facing(ip, network).filter(|_| spreader.is_some());
+        let own = state.node(state.own_node().as_str());
+        let is_unsaved = |ip: IpAddr| state.claimed_within(ip.into()).next().is_none();
+        let unsaved = self.inherited.iter().filter(|&&ip| is_unsaved(ip) && place(ip).is_some());
+        shortfalls.extend(unsaved.map(|&ip| (ip, 0)));
+        if own.is_some_and(|own| own.is_cordoned || own.is_leaving) {
+            shortfalls.values_mut().for_each(|sum| *sum = sum.saturating_add(CORDON_SHORTFALL));
+        }
+        let subnets = network.devices.iter().flat_map(|device| &device.addresses);
+        let subnets =
+            subnets.filter_map(|&net| Some((net, Interface::facing(net.addr(), network)?)));
         let places = shortfalls.keys().filter_map(|&ip| Some((ip, place(ip)?))).collect();
-        let offers = spreader.map(Spreader::own_offers).unwrap_or_default();
-        self.link.set_own(LocalState { peers, report: report.into(), shortfalls, places, offers });
+        self.link.set_own(LocalState {
+            peers,
+            report: report.into(),
+            shortfalls,
+            places,
+            subnets: subnets.collect(),
+            offers: spreader.map(Spreader::own_offers).unwrap_or_default(),
+        });
     }
 
     fn takes_only_nearby_peers(&self, planner: &Planner, state: &State) -> bool {
@@ -242,8 +289,14 @@ impl Pool {
         is_ours.then_some(Holder { address: ip, node })
     }
 
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let conflicts = self.view.conflicts.iter();
+        let conflicts = conflicts.map(|(&ip, mac)| conflict_warning(&self.view, ip, mac));
+        self.missing_key_warning().into_iter().chain(conflicts)
+    }
+
     /// The Job that creates the key can be stuck, for example for lack of the image on its node.
-    pub fn missing_key_warning(&self) -> Option<String> {
+    fn missing_key_warning(&self) -> Option<String> {
         let path = self.key_file.display();
         let advice = "in a cluster, look at the Job nearside-peer-key";
         (!self.key_file.exists()).then(|| format!("the peers' key {path} is missing; {advice}"))
@@ -263,4 +316,15 @@ impl Pool {
             rejected: self.link.rejections().map(|(cause, count)| (cause.into(), count)).into(),
         }
     }
+}
+
+fn conflict_warning(view: &View, ip: IpAddr, mac: &Mac) -> String {
+    let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
+    let outcome = match view.holders.get(&ip) {
+        Some(Some(_)) => {
+            "the pool had the address first and keeps it, but clients may reach either"
+        }
+        _ => "the pool does not announce the address until that device stops",
+    };
+    format!("another device, {mac}, answers for {ip}; {outcome}")
 }

@@ -23,6 +23,7 @@ use crate::{
     datapath::{Datapath, FrontendBitmap, Options, Pins, udp_reconnect::UdpReconnector},
     health::HealthMonitor,
     network,
+    peers::Leases,
     plan::Planner,
     reconcile::{Applier, Capacity, Frozen, Reconciler},
     snapshot::{Saver, Snapshot, Store},
@@ -72,8 +73,11 @@ async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent,
     let options = settings.options;
     let mut datapath = Datapath::load(Pins::open(&settings.pin_dir)?, &settings.cgroup, options)?;
     memory::release_unused();
-    let start_pool = |pool| Pool::start(&settings.planner.topology.node, pool);
-    let pool = settings.pool.take().map(start_pool).transpose()?;
+    let mut leases = Leases::new(datapath.leases()?);
+    let pool = match settings.pool.take() {
+        Some(pool) => Some(Pool::start(&settings.planner.topology.node, pool, leases)?),
+        None => leases.end_all().map(|()| None).context("cannot give up the floating IPs")?,
+    };
 
     // Manifests need no snapshot, since they are on this disk already.
     let store = matches!(source, Source::Api(..)).then(|| Store::new(&settings.state_dir));

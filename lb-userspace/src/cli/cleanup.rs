@@ -10,7 +10,7 @@ use super::flags::{Cleanup, Folders};
 use crate::{
     admin::{control, history},
     datapath::{Pins, Table, cgroup_root, open_cgroup, remove_filters, remove_leftovers},
-    network::Network,
+    network::{Network, keep_solicited_groups},
     snapshot::Store,
     source::manifests::LastGood,
     util::disk,
@@ -32,6 +32,7 @@ pub fn remove_datapath(pin_dir: &Path, cgroup: Option<PathBuf>) -> anyhow::Resul
     Network::read()?.devices.iter().try_for_each(|device| remove_filters(&device.name))?;
     pins.map(Pins::remove_all).transpose()?;
     Table::remove().context("cannot remove the nftables table")?;
+    keep_solicited_groups([].into()).context("cannot remove the proxy neighbour entries")?;
     // Nothing can be attached to a cgroup that does not exist.
     match cgroup.or_else(|| cgroup_root().ok()).filter(|cgroup| cgroup.exists()) {
         Some(cgroup) => remove_leftovers(&open_cgroup(&cgroup)?),

@@ -12,7 +12,7 @@ use crate::{
         self, EndpointView, Explanation, FrontendView, NodeShare, Request, Route, ServiceView,
         SpreadView, Why,
     },
-    cluster::Origin,
+    cluster::{Balance, Origin},
     health::Reply,
     plan::Reason,
     util::text::Printable,
@@ -93,7 +93,8 @@ fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
     Ok(text)
 }
 
-fn describe(Route { frontends, rule, tiers, tier, endpoints }: &Route, is_probed: bool) -> String {
+fn describe(route: &Route, is_probed: bool) -> String {
+    let Route { frontends, rule, balance, tiers, tier, endpoints } = route;
     let mut head = Table::default();
     for FrontendView { address, port, protocol, kind, clients } in frontends {
         let frontend = SocketAddr::new(*address, *port);
@@ -103,6 +104,7 @@ fn describe(Route { frontends, rule, tiers, tier, endpoints }: &Route, is_probed
         ]);
     }
     let outcome = match tier {
+        Some(tiers) if tiers.contains('=') => format!("tiers {tiers} are in use"),
         Some(tier) => format!("tier {tier} is in use"),
         None if endpoints.iter().any(|endpoint| endpoint.used) => {
             "the hinted endpoints are in use".into()
@@ -111,9 +113,16 @@ fn describe(Route { frontends, rule, tiers, tier, endpoints }: &Route, is_probed
         None => "no endpoint can be used, so clients get none".into(),
     };
     head.add([&"Rule:", &format!("{}; {outcome}", output::rule(rule, tiers))]);
+    if balance != Balance::Random.name() {
+        head.add([&"Balance:", &format!("{balance}; a client's address decides its backend")]);
+    }
     let probe_head = if is_probed { "PROBE" } else { "" };
+    // Weights and shares are left out where they are all the usual ones.
+    let is_usual = |endpoint: &EndpointView| endpoint.weight.is_none_or(|weight| weight == 100.0);
+    let is_even = endpoints.iter().all(is_usual) && !tier.as_ref().is_some_and(|t| t.contains('='));
+    let used_heads = if is_even { "USED" } else { "USED\tWEIGHT\tSHARE" };
     let mut table =
-        Table::new(["ENDPOINT", "NODE", "POOL", "TIER", "FROM", "USED", "WHY", probe_head]);
+        Table::new(["ENDPOINT", "NODE", "POOL", "TIER", "FROM", used_heads, "WHY", probe_head]);
     for endpoint @ EndpointView { node, pool, tier, .. } in endpoints {
         let [node, pool, tier] = [node, pool, tier].map(|cell| or_dash(cell.as_ref()));
         let node = match &endpoint.cluster {
@@ -132,7 +141,13 @@ fn describe(Route { frontends, rule, tiers, tier, endpoints }: &Route, is_probed
         let address = SocketAddr::new(endpoint.address, endpoint.port);
         let used = if endpoint.used { "yes" } else { "no" };
         let probe = if is_probed { reply(endpoint.probe) } else { "" };
-        table.add([&address, &node, &pool, &tier, &origin, &used, &why, &probe]);
+        let (weight, share) = (or_dash(endpoint.weight), output::percent(endpoint.share));
+        match is_even {
+            true => table.add([&address, &node, &pool, &tier, &origin, &used, &why, &probe]),
+            false => table.add([
+                &address, &node, &pool, &tier, &origin, &used, &weight, &share, &why, &probe,
+            ]),
+        }
     }
     if endpoints.is_empty() { head.to_string() } else { format!("{head}{table}") }
 }

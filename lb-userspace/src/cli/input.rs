@@ -42,7 +42,7 @@ pub struct Input {
     /// Read YAML or JSON from this folder or file, instead of an API server
     #[arg(long, env = "NEARSIDE_MANIFESTS", value_name = "PATH", conflicts_with_all = ["kubeconfig", "api_server"])]
     manifests: Option<PathBuf>,
-    /// The tiers for Services that set no locality of their own, such as node,pool,any
+    /// The tiers for Services that set no locality of their own, such as node,pool,any or node=70,any
     #[arg(long, env = "NEARSIDE_DEFAULT_LOCALITY", value_name = "TIERS", default_value = "any")]
     default_locality: Locality,
     /// The Node labels that name a node's pool; the first one that a Node has is used

@@ -11,8 +11,9 @@ use super::{
 };
 use crate::{
     admin::control::{self, NoAgent, Owner, Request, ServiceName},
-    datapath::Inspector,
-    plan::clients,
+    cluster::Balance,
+    datapath::{ActiveBackends, Inspector},
+    plan::{clients, fractions},
     reconcile::Tally,
 };
 
@@ -46,7 +47,7 @@ struct Row<'a> {
     owner: Option<&'a Owner>,
     frontend: Address,
     entry: Frontend,
-    backends: Rc<[Address]>,
+    backends: Rc<ActiveBackends>,
 }
 
 impl Row<'_> {
@@ -62,8 +63,17 @@ impl Row<'_> {
         )
     }
 
-    fn tier(&self) -> Option<&'static str> {
-        Frontend::TIERS.get(usize::from(self.entry.tier)).copied().filter(|_| self.entry.count > 0)
+    fn tier(&self) -> Option<String> {
+        let name =
+            Frontend::TIERS.get(usize::from(self.entry.tier)).filter(|_| self.entry.count > 0)?;
+        let parts = Frontend::TIERS.into_iter().zip(self.entry.tier_percentages);
+        let parts = parts.filter(|&(_, percent)| percent > 0);
+        let parts = parts.map(|(tier, percent)| format!("{tier}={percent}"));
+        Some(parts.reduce(|all, next| all + "," + &next).unwrap_or(name.to_string()))
+    }
+
+    fn balance(&self) -> Balance {
+        if self.entry.is_hashed == 0 { Balance::Random } else { Balance::ClientHash }
     }
 
     fn connections(&self) -> impl Iterator<Item = (&'static str, u64)> {
@@ -73,8 +83,10 @@ impl Row<'_> {
     }
 
     fn to_json(&self) -> Value {
-        let backends =
-            self.backends.iter().map(|b| json!({ "address": b.ip_addr(), "port": b.port }));
+        let ActiveBackends { addresses, shares } = &*self.backends;
+        let backends = addresses.iter().zip(fractions(shares, addresses.len()));
+        let backends = backends
+            .map(|(b, share)| json!({ "address": b.ip_addr(), "port": b.port, "share": share }));
         json!({
             "address": self.frontend.ip_addr(),
             "port": self.frontend.port,
@@ -83,6 +95,7 @@ impl Row<'_> {
             "clients": self.clients(),
             "service": self.service(),
             "affinitySeconds": self.entry.affinity_seconds,
+            "balance": self.balance().name(),
             "tier": self.tier(),
             "connections": Map::from_iter(self.connections().map(|(tier, count)| (tier.into(), count.into()))),
             "backends": Value::from_iter(backends),
@@ -101,7 +114,9 @@ pub fn print(flags: &Filtered) -> anyhow::Result<()> {
         backends,
     });
     let mut rows: Vec<_> = rows
-        .filter(|row| flags.shows(row.service(), row.backends.iter().chain([&row.frontend])))
+        .filter(|row| {
+            flags.shows(row.service(), row.backends.addresses.iter().chain([&row.frontend]))
+        })
         .collect();
     rows.sort_by_key(|row| {
         row.owner.map(|o| (&o.service.namespace, &o.service.name, o.kind != "ClusterIP"))
@@ -113,10 +128,13 @@ pub fn print(flags: &Filtered) -> anyhow::Result<()> {
     }
     let mut table = Table::new(["SERVICE", "TYPE", "FRONTEND", "TIER", "CONNECTIONS", "BACKENDS"]);
     for row in &rows {
-        let mut backends =
-            list(row.backends.iter().take(MAX_BACKENDS_SHOWN).map(Address::socket_addr));
-        if row.backends.len() > MAX_BACKENDS_SHOWN {
-            backends += &format!(" + {} more", row.backends.len() - MAX_BACKENDS_SHOWN);
+        let ActiveBackends { addresses, shares } = &*row.backends;
+        let mut backends = list(output::backends(addresses, shares).take(MAX_BACKENDS_SHOWN));
+        if addresses.len() > MAX_BACKENDS_SHOWN {
+            backends += &format!(" + {} more", addresses.len() - MAX_BACKENDS_SHOWN);
+        }
+        if !row.balance().is_random() {
+            backends += &format!(" ({})", row.balance().name());
         }
         table.add([
             &or_dash(row.service()),

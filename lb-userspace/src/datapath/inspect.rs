@@ -10,27 +10,37 @@ use std::{
 use anyhow::Context;
 use aya::maps::{Map, MapData, PerCpuArray};
 use lb_common::{
-    Address, Affinity, AffinityKey, CheckedBackend, Counter, Counters, Frontend, SetId, SlotKey,
+    Address, Affinity, AffinityKey, CheckedBackend, Chunk, ChunkKey, Counter, Counters, Frontend,
+    SetId, SlotKey,
 };
 use serde::Serialize;
 
 use super::{
     conntrack::{self, Conntrack, Entry},
     loader::pins,
-    maps::shortcuts,
+    maps::{hash_map, shortcuts},
     nftables::Table,
     options::backends_in,
     sys::each,
 };
+use crate::{plan::sort_with_shares, reconcile::read_recipe};
 
-/// A frontend's entry, and the active backends of its set.
-type WithBackends = (Frontend, Rc<[Address]>);
+/// The backends of a set that take new connections.
+pub struct ActiveBackends {
+    /// These are sorted.
+    pub addresses: Vec<Address>,
+    /// Each backend's share, relative to the others. It is empty if all are equal.
+    pub shares: Vec<u32>,
+}
+
+type WithBackends = (Frontend, Rc<ActiveBackends>);
 
 pub struct Inspector {
     frontends: MapData,
     shortcuts: MapData,
     shortcut_mask: MapData,
     backends: MapData,
+    shares: aya::maps::HashMap<MapData, ChunkKey, Chunk>,
     affinity: MapData,
     /// This is `None` on a kernel without netfilter, where the packet path is off.
     netfilter: Option<(Table, Conntrack)>,
@@ -51,6 +61,7 @@ impl Inspector {
             shortcuts: open("shortcuts")?,
             shortcut_mask: open("shortcut_mask")?,
             backends: open("backends")?,
+            shares: hash_map(open("shares")?)?,
             affinity: open("affinity")?,
             netfilter: Table::open().ok().zip(Conntrack::open().ok()),
             counters: Map::PerCpuArray(open("counters")?).try_into()?,
@@ -88,22 +99,28 @@ impl Inspector {
     pub fn frontends(&self) -> io::Result<BTreeMap<Address, WithBackends>> {
         // The frontends are read first. Each set was written before its frontend pointed at it, and
         // stays for a while after it is replaced, so it is still there when the backends are read.
-        let (mut frontends, mut sets) = (Vec::new(), HashMap::<SetId, (u32, Vec<_>)>::new());
+        let (mut frontends, mut found) = (Vec::new(), HashMap::<SetId, (Frontend, Vec<_>)>::new());
         self.each_frontend(|frontend, entry| {
             frontends.push((frontend, entry));
-            sets.insert(entry.set, (entry.count, Vec::new()));
+            found.insert(entry.set, (entry, Vec::new()));
         })?;
         each(&self.backends, |SlotKey { set, slot }, checked: CheckedBackend| {
-            if let Some((_, backends)) = sets.get_mut(&set).filter(|(count, _)| slot < *count) {
-                backends.push(checked.backend);
+            if let Some((_, slots)) = found.get_mut(&set).filter(|(entry, _)| slot < entry.count) {
+                slots.push((slot, checked.backend));
             }
         })?;
-        let sets =
-            HashMap::<SetId, Rc<[_]>>::from_iter(sets.into_iter().map(|(id, (_, mut set))| {
-                set.sort_unstable();
-                set.dedup();
-                (id, set.into())
-            }));
+        let mut sets = HashMap::new();
+        for (id, (entry, mut slots)) in found {
+            slots.sort_unstable();
+            let mut addresses = Vec::from_iter(slots.into_iter().map(|(_, backend)| backend));
+            let recipe = (entry.share_table != 0).then(|| read_recipe(&self.shares, &entry));
+            let shares = recipe.transpose()?.flatten().map_or(Vec::new(), |recipe| recipe.shares);
+            let mut shares = sort_with_shares(&mut addresses, &shares);
+            // A backend that is being moved to another slot is listed twice.
+            addresses.dedup();
+            shares.truncate(addresses.len());
+            sets.insert(id, Rc::new(ActiveBackends { addresses, shares }));
+        }
         let with_backends =
             |(frontend, entry): (_, Frontend)| (frontend, (entry, sets[&entry.set].clone()));
         Ok(frontends.into_iter().map(with_backends).collect())

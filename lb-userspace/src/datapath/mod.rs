@@ -48,7 +48,7 @@ pub use devices::{
     tc::{probe_tc_attach, remove_filters},
 };
 use flow_cache::FlowCache;
-pub use inspect::{Inspector, Usage};
+pub use inspect::{ActiveBackends, Inspector, Usage};
 use lb_common::{
     Address, HealthEvent, Ip, ListedPod, OfferKey, StoredOffer, TraceEvent, Tracing, layout_version,
 };
@@ -79,7 +79,7 @@ pub use nftables::{
     Element, Elements, KERNEL_OPTIONS as NFTABLES_OPTIONS, Neighbour, Notice, PASSING_OPTIONS,
     Passing, Table, TraceEvent as TableTraceEvent, Watch,
 };
-pub use options::{Options, PacketPath, SocketScope};
+pub use options::{Options, PacketPath, SocketScope, max_chunks};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
@@ -227,6 +227,10 @@ impl Datapath {
 
     pub fn backend_ids(&self) -> anyhow::Result<Box<dyn WriteMap<Address, u32>>> {
         Ok(Box::new(maps::hash_map(self.map("backend_ids")?)?))
+    }
+
+    pub fn leases(&self) -> anyhow::Result<Box<dyn Map<Ip, lb_common::Lease>>> {
+        Ok(Box::new(maps::hash_map(self.map("leases")?)?))
     }
 
     /// Returns the backend ids that the currently attached programs put into tags. They are read

@@ -36,19 +36,27 @@ pub(super) fn backends_in(slots: u32) -> u32 {
     slots - slots.div_ceil(5)
 }
 
+/// Returns how many chunks of `shares` may be in use. Even the smallest maps have room for a few
+/// tables for `client-hash`.
+pub fn max_chunks(max_backends: usize) -> usize {
+    (max_backends / 8).max(1024)
+}
+
 impl Options {
     pub fn has_packet_path(self) -> bool {
         self.packet_path != PacketPath::Off
     }
 
-    pub(super) fn capacities(self) -> [(&'static str, u32); 7] {
+    pub(super) fn capacities(self) -> [(&'static str, u32); 8] {
         // The extra quarter is for updates, during which a set and its replacement both exist.
         let slots = self.max_backends + self.max_backends.div_ceil(4);
+        let chunks = max_chunks(self.max_backends as usize) as u32;
         [
             ("frontends", self.max_frontends),
             ("backends", slots),
             ("members", slots.div_ceil(SLOTS_PER_MEMBER)),
             ("member_spill", slots),
+            ("shares", chunks + chunks / 4),
             ("source_ranges", slots),
             ("affinity", self.max_affinity),
             ("backend_ids", slots),

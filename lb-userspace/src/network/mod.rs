@@ -1,12 +1,14 @@
 //! Describes the node's network devices and addresses, and works out the role of each device.
 //!
 //! `monitor` keeps a [`Network`] up to date, from what `rtnetlink` reads and from what `pods` finds
-//! in each pod's namespace. `firewall` inspects other tools' rules. `netlink` is the socket and the
-//! message format underneath, which the nftables and conntrack code use too.
+//! in each pod's namespace. `firewall` inspects other tools' rules, and `neighbours` the neighbour
+//! tables. `netlink` is the socket and the message format underneath, which the nftables and
+//! conntrack code use too.
 
 mod firewall;
 mod monitor;
 pub mod namespaces;
+mod neighbours;
 pub mod netlink;
 mod pods;
 mod rtnetlink;
@@ -16,6 +18,7 @@ use std::{collections::BTreeSet, fs, net::IpAddr};
 pub use firewall::{forward_policy_warning, has_kube_proxy_rules};
 use ipnet::IpNet;
 pub use monitor::watch;
+pub use neighbours::{keep_solicited_groups, neighbours};
 pub use rtnetlink::{devices_with_qdiscs, filters, ingress_qdisc};
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -21,6 +21,9 @@ use super::{
 const GROUPS: u32 =
     (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// An uplink's carrier that returns within this time is not reported as lost, so that the node keeps
+/// its floating IPs. It is shorter than the time after which the peers take them over.
+const CARRIER_GRACE: Duration = Duration::from_millis(600);
 
 /// Starts a thread that publishes every change to the network, until the receiver is dropped.
 pub fn watch() -> io::Result<watch::Receiver<Network>> {
@@ -36,22 +39,33 @@ pub fn watch() -> io::Result<watch::Receiver<Network>> {
             let _ = recv(&notifications, &mut [0; 1], RecvFlags::empty());
             while recv(&notifications, &mut [0; 1], RecvFlags::DONTWAIT).is_ok() {}
             let started = Instant::now();
-            let new = loop {
+            let mut new = loop {
                 match Network::read() {
                     Ok(network) => break network,
                     Err(error) => tracing::warn!("cannot list the network devices: {error}"),
                 }
                 thread::sleep(RETRY_AFTER);
             };
+            let pause = (4 * started.elapsed()).min(RETRY_AFTER);
+            if new.lacks_a_carrier_of(&sender.borrow()) {
+                thread::sleep(CARRIER_GRACE);
+                new = Network::read().unwrap_or(new);
+            }
             sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
             // The pause keeps a pod that constantly changes its devices from using up a whole core.
-            thread::sleep((4 * started.elapsed()).min(RETRY_AFTER));
+            thread::sleep(pause);
         }
     })?;
     Ok(receiver)
 }
 
 impl Network {
+    fn lacks_a_carrier_of(&self, earlier: &Self) -> bool {
+        let uplinks = earlier.devices.iter().filter(|d| d.mac.is_some() && !d.addresses.is_empty());
+        let mut uplinks = uplinks.filter(|device| !earlier.faces_pods(device));
+        uplinks.any(|old| self.devices.iter().any(|d| d.index == old.index && d.mac.is_none()))
+    }
+
     pub fn read() -> io::Result<Self> {
         let links = links(Message::GetLink(LinkMessage::default()))?;
         let mut network = Self { devices: links.iter().map(device).collect() };

@@ -183,7 +183,7 @@ pub fn filters(index: u32, is_ingress: bool) -> io::Result<Vec<u32>> {
 
 /// Runs a dump, and repeats it if a concurrent change has interrupted it, because such a dump can
 /// be incomplete.
-fn dump(request: Message) -> io::Result<Vec<Message>> {
+pub(super) fn dump(request: Message) -> io::Result<Vec<Message>> {
     let (socket, request) = (Socket::route(0)?, encode(request, NLM_F_DUMP));
     // Without strict checking, the kernel ignores the namespace that a dump of addresses asks for.
     socket.enable_option(libc::NETLINK_GET_STRICT_CHK)?;
@@ -204,7 +204,7 @@ fn dump(request: Message) -> io::Result<Vec<Message>> {
     Err(io::Error::other("changes keep interrupting the netlink dump"))
 }
 
-fn encode(request: Message, flags: u16) -> Vec<u8> {
+pub(super) fn encode(request: Message, flags: u16) -> Vec<u8> {
     let mut request = NetlinkMessage::from(request);
     request.header.flags = NLM_F_REQUEST | flags;
     request.finalize();

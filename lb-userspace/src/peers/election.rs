@@ -24,9 +24,23 @@ const PARTITION_SIZE_DELAY: Duration = Duration::from_secs(3);
 pub fn winners<'a>(
     records: impl Iterator<Item = (NodeId, &'a Record)>,
 ) -> BTreeMap<IpAddr, (NodeId, Bid)> {
+    best_of(records, |_| true)
+}
+
+/// Returns the node that holds each address, or the one with the best bid if there are several.
+pub fn holders<'a>(
+    records: impl Iterator<Item = (NodeId, &'a Record)>,
+) -> BTreeMap<IpAddr, NodeId> {
+    best_of(records, |bid| bid.is_held).into_iter().map(|(ip, (node, _))| (ip, node)).collect()
+}
+
+fn best_of<'a>(
+    records: impl Iterator<Item = (NodeId, &'a Record)>,
+    counts: fn(&&Bid) -> bool,
+) -> BTreeMap<IpAddr, (NodeId, Bid)> {
     let mut best = BTreeMap::new();
     for (node, record) in records {
-        for &bid in &record.bids {
+        for &bid in record.bids.iter().filter(counts) {
             let partition_size = bid.is_held.then_some(record.partition_size);
             let rank =
                 (Reverse(bid.shortfall), partition_size, rendezvous_hash(node, bid.ip), node);
@@ -74,6 +88,7 @@ impl Candidacy {
         (node, last): (NodeId, &Record),
         alive: &[(NodeId, &Record)],
         are_all_peers_alive: bool,
+        may_take: impl Fn(IpAddr) -> bool,
         now: Instant,
     ) -> Record {
         let holds = |ip| last.bids.iter().any(|bid| bid.ip == ip && bid.is_held);
@@ -92,9 +107,12 @@ impl Candidacy {
             }
         }
         let mut next = Record { bids, partition_size: self.partition_size, ..last.clone() };
-        let winners = winners(alive.iter().copied().chain([(node, &next)]));
+        let records = || alive.iter().copied().chain([(node, &next)]);
+        let (winners, holders) = (winners(records()), holders(records()));
         for bid in &mut next.bids {
-            bid.is_held = winners.get(&bid.ip).is_some_and(|&(winner, _)| winner == node);
+            let wins = winners.get(&bid.ip).is_some_and(|&(winner, _)| winner == node);
+            // A holder that loses goes on until the winner has taken over, so there is no gap.
+            bid.is_held = holders.get(&bid.ip) == Some(&node) || wins && may_take(bid.ip);
         }
         // A node that holds nothing reports zero. Otherwise every node would have to resend its
         // record whenever a peer came or went.

@@ -16,67 +16,87 @@ use lb_common::BYPASS_PRIORITY;
 use socket2::{Domain, Socket, Type};
 use tokio::{
     net::UdpSocket,
-    sync::watch,
+    sync::{oneshot, watch},
     time::{sleep_until, timeout},
 };
 
 use super::{
     LocalState, PeerState, View,
     keys::{KeyFile, Keys},
+    l2_announce::{Announcer, Claim, Leases, Mac},
+    occupancy::Claimant,
     protocol::{Action, PeerProtocol},
     tcp_probe::{MAX_PROBED_PODS, is_node_up},
     wire::{MAX_DATAGRAM_BYTES, NodeId, Rejection},
 };
 use crate::{
     cluster::{Name, PodReport},
-    peers::l2_announce::Announcer,
+    network::neighbours,
 };
 
 const KEY_RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 /// The buffer is large enough for every peer's record to arrive at once, as happens when a
 /// partition heals.
 const RECEIVE_BUFFER: usize = 1 << 20;
+/// An agent with peers wakes several times a second. After a longer pause than this it has stalled,
+/// and its peers may have taken its addresses.
+const STALL: Duration = Duration::from_secs(1);
+/// How long a copy of the kernel's neighbour table is used, so that a flood of claims costs little.
+const NEIGHBOURS_LIFETIME: Duration = Duration::from_millis(500);
+
+/// What happens to the node when its agent leaves the pool.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Departure {
+    /// The datapath stays, so the node keeps its addresses and its offers for the next agent.
+    Restart,
+    /// The datapath is about to be removed, so the peers must take over at once.
+    Withdrawal,
+}
 
 type Rejections = Arc<Mutex<BTreeMap<Rejection, u64>>>;
 
 /// The agent's handle to the peers' thread.
 pub struct Link {
-    own: watch::Sender<LocalState>,
+    /// This is `None` until the agent serves.
+    own: watch::Sender<Option<LocalState>>,
+    departure: oneshot::Sender<Departure>,
     pub view: watch::Receiver<View>,
     rejections: Rejections,
     thread: thread::JoinHandle<()>,
 }
 
 impl Link {
-    pub fn start(node: Name, key_file: &Path, port: u16) -> anyhow::Result<Self> {
+    pub fn start(node: Name, key_file: &Path, port: u16, leases: Leases) -> anyhow::Result<Self> {
         let (mut key_file, keys) = KeyFile::open(key_file)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let holders = leases.valid().into_iter().map(|ip| (ip, Some(node.clone()))).collect();
         let ((own, own_updates), (sender, view)) =
-            (watch::channel(LocalState::default()), watch::channel(View::default()));
+            (watch::channel(None), watch::channel(View { holders, ..View::default() }));
+        let (departure, departed) = oneshot::channel();
         let rejections = Rejections::default();
         let counts = rejections.clone();
         let thread = thread::Builder::new().name("peers".into()).spawn(move || {
             runtime.block_on(async {
                 let ready = until_ready(&mut key_file, keys, port, own_updates.clone());
                 let Some((keys, socket)) = ready.await else { return };
-                let seed = fastrand::u64(..);
                 let worker = Worker {
-                    protocol: PeerProtocol::new(node.clone(), keys, seed, Instant::now()),
-                    node,
+                    protocol: PeerProtocol::new(node, keys, fastrand::u64(..), Instant::now()),
+                    own: LocalState::default(),
                     socket,
                     port,
-                    announcer: Announcer::default(),
+                    announcer: Announcer::new(leases),
+                    neighbours: None,
                     view: sender,
                     rejections: counts,
                 };
-                worker.run(own_updates, key_file).await;
+                worker.run(own_updates, key_file, departed).await;
             });
         })?;
-        Ok(Self { own, view, rejections, thread })
+        Ok(Self { own, departure, view, rejections, thread })
     }
 
     pub fn set_own(&self, own: LocalState) {
-        self.own.send_if_modified(|old| std::mem::replace(old, own) != *old);
+        self.own.send_if_modified(|old| old.replace(own) != *old);
     }
 
     pub fn rejections(&self) -> [(&'static str, u64); 5] {
@@ -84,9 +104,9 @@ impl Link {
         Rejection::ALL.map(|cause| (cause.name(), counts.get(&cause).copied().unwrap_or(0)))
     }
 
-    /// Withdraws this node's bids and stops the thread, so that the peers take over its addresses
-    /// at once instead of after a timeout.
-    pub fn leave(self) {
+    /// Sends the peers a last record, and stops the thread.
+    pub fn leave(self, departure: Departure) {
+        let _ = self.departure.send(departure);
         drop(self.own);
         let _ = self.thread.join();
     }
@@ -98,7 +118,7 @@ async fn until_ready(
     key_file: &mut KeyFile,
     mut keys: Option<Keys>,
     port: u16,
-    mut own_updates: watch::Receiver<LocalState>,
+    mut own_updates: watch::Receiver<Option<LocalState>>,
 ) -> Option<(Keys, UdpSocket)> {
     let mut has_warned = false;
     loop {
@@ -138,62 +158,106 @@ fn bind(ip: IpAddr, port: u16) -> io::Result<Socket> {
 }
 
 struct Worker {
-    node: Name,
     protocol: PeerProtocol,
+    own: LocalState,
     socket: UdpSocket,
     port: u16,
     announcer: Announcer,
+    /// The kernel's neighbour table, and when it was read.
+    neighbours: Option<(Instant, Vec<(IpAddr, Mac)>)>,
     view: watch::Sender<View>,
     rejections: Rejections,
 }
 
 impl Worker {
-    async fn run(mut self, mut own_updates: watch::Receiver<LocalState>, mut key_file: KeyFile) {
+    async fn run(
+        mut self,
+        mut own_updates: watch::Receiver<Option<LocalState>>,
+        mut key_file: KeyFile,
+        departed: oneshot::Receiver<Departure>,
+    ) {
+        // Until the agent serves, the earlier agent's leases stay and the peers hear nothing. So the
+        // first record is complete, and already holds what the last one held.
+        if own_updates.wait_for(Option::is_some).await.is_err() {
+            return;
+        }
+        self.protocol.resume(&self.announcer.leases.valid());
+        self.take_own(&mut own_updates);
         let (mut buffer, mut tcp_probes) = ([0; MAX_DATAGRAM_BYTES + 1], FuturesUnordered::new());
-        let (mut own, mut keys_due, port) =
-            (LocalState::default(), Instant::now() + KEY_RELOAD_INTERVAL, self.port);
+        let (mut woke_at, port) = (Instant::now(), self.port);
+        let mut keys_due = woke_at + KEY_RELOAD_INTERVAL;
         loop {
-            let timer =
-                self.protocol.next_timer(Instant::now()).map_or(keys_due, |due| due.min(keys_due));
+            for (node, ip) in self.step() {
+                let report = self.protocol.report_of(node).into_iter();
+                let pods = report.flat_map(PodReport::pod_ips).take(MAX_PROBED_PODS).collect();
+                tcp_probes.push(async move { is_node_up(ip, port, pods).await.then_some(node) });
+            }
+            let timers = [self.protocol.next_timer(Instant::now()), self.announcer.next_timer()];
+            let (timer, mut frame) = (timers.into_iter().flatten().fold(keys_due, Ord::min), None);
             tokio::select! {
-                changed = own_updates.changed() => {
-                    if changed.is_err() {
-                        break;
-                    }
-                    own = own_updates.borrow_and_update().clone();
-                    self.protocol.set_own(&own, Instant::now());
-                }
+                changed = own_updates.changed() => match changed {
+                    Ok(()) => self.take_own(&mut own_updates),
+                    Err(_) => break,
+                },
                 Ok((length, from)) = self.socket.recv_from(&mut buffer) => {
                     self.protocol.receive(from.ip().to_canonical(), &buffer[..length]);
                 }
                 Some(answered) = tcp_probes.next() => {
                     Option::into_iter(answered).for_each(|node| self.protocol.kernel_answered(node));
                 }
-                () = self.announcer.serve() => {}
+                received = self.announcer.receive() => frame = Some(received),
                 () = sleep_until(timer.into()) => {}
             }
-            if keys_due <= Instant::now() {
-                keys_due = Instant::now() + KEY_RELOAD_INTERVAL;
+            // This comes before the frame is handled, which could write an ended lease again.
+            let now = Instant::now();
+            if std::mem::replace(&mut woke_at, now) + STALL < now && !self.own.peers.is_empty() {
+                self.protocol.resume(&self.announcer.leases.valid());
+                self.hold();
+            }
+            if let Some(claim) = frame.and_then(|(device, f)| self.announcer.handle(device, &f)) {
+                self.note_claim(claim, now);
+            }
+            if keys_due <= now {
+                keys_due = now + KEY_RELOAD_INTERVAL;
                 key_file.reload().into_iter().for_each(|keys| self.protocol.keys = keys);
             }
-            for (node, ip) in self.step(&own) {
-                let report = self.protocol.report_of(node).into_iter();
-                let pods = report.flat_map(PodReport::pod_ips).take(MAX_PROBED_PODS).collect();
-                tcp_probes.push(async move { is_node_up(ip, port, pods).await.then_some(node) });
-            }
         }
-        own.shortfalls.clear();
-        self.protocol.set_own(&own, Instant::now());
-        self.step(&own);
+        if departed.await == Ok(Departure::Withdrawal) {
+            let LocalState { peers, report, .. } = std::mem::take(&mut self.own);
+            let own = LocalState { peers, report, ..LocalState::default() };
+            self.protocol.set_own(&own, Instant::now());
+        } else {
+            self.protocol.stop();
+        }
+        self.step();
     }
 
-    /// Advances the protocol and sends its datagrams. Returns the peers that need a TCP probe.
-    fn step(&mut self, own: &LocalState) -> Vec<(NodeId, IpAddr)> {
+    fn take_own(&mut self, updates: &mut watch::Receiver<Option<LocalState>>) {
+        self.own = updates.borrow_and_update().clone().unwrap_or_default();
+        self.protocol.set_own(&self.own, Instant::now());
+        self.announcer.set_places(&self.own.places);
+    }
+
+    fn hold(&mut self) {
+        self.announcer.hold(|ip| self.protocol.holds(ip), self.protocol.lease_term());
+    }
+
+    /// The kernel knows the MAC address of every peer on the link, since the agent keeps sending to
+    /// them all. That includes the peers that have sent no record.
+    fn note_claim(&mut self, Claim { ip, mac, .. }: Claim, now: Instant) {
+        self.neighbours.take_if(|(read_at, _)| *read_at + NEIGHBOURS_LIFETIME <= now);
+        let (_, table) =
+            self.neighbours.get_or_insert_with(|| (now, neighbours().unwrap_or_default()));
+        let mut its_ips = table.iter().filter(|&&(_, other)| other == mac);
+        let peer = its_ips.find_map(|&(ip, _)| self.protocol.peer_at(ip));
+        self.protocol.note_claim(ip, Claimant { mac, peer }, now);
+    }
+
+    /// Advances the protocol and sends its datagrams and frames. Returns the peers that need a TCP
+    /// probe.
+    fn step(&mut self) -> Vec<(NodeId, IpAddr)> {
         if let Some(view) = self.protocol.advance(Instant::now()) {
-            let held = own.places.iter().filter(|(ip, _)| {
-                view.holders.get(ip).is_some_and(|holder| holder.as_ref() == Some(&self.node))
-            });
-            self.announcer.hold(held.map(|(&ip, &place)| (ip, place)).collect());
+            self.hold();
             if may_have_had_a_second_holder(&self.view.borrow(), &view) {
                 self.announcer.repeat();
             }
@@ -213,8 +277,14 @@ impl Worker {
                     _ = socket.send_to(&datagram, &SocketAddr::new(ip, self.port).into());
                 }
                 Action::TcpProbe(node, ip) => tcp_probes.push((node, ip)),
+                Action::Solicit(ip) => {
+                    let subnet = self.own.subnets.iter().find(|(net, _)| net.contains(&ip));
+                    subnet.into_iter().for_each(|(_, place)| self.announcer.solicit(ip, place));
+                }
+                Action::Emit(ip, frame) => self.announcer.send(ip, frame),
             }
         }
+        self.announcer.advance(Instant::now());
         tcp_probes
     }
 }

@@ -9,6 +9,7 @@
 //! - `membership` (SWIM) suspects lost peers, and `peer` confirms each loss. `tcp_probe` tells a
 //!   lost agent from a lost node.
 //! - `election` picks the holder of each address, for which `l2_announce` then answers.
+//!   `occupancy` holds the winner back while another machine answers for the address.
 //!
 //! The agent uses `report_expiry` to decide how long to trust what it knows of a silent peer.
 
@@ -19,6 +20,7 @@ mod keys;
 mod l2_announce;
 mod link;
 mod membership;
+mod occupancy;
 mod peer;
 mod protocol;
 mod report_expiry;
@@ -35,10 +37,10 @@ use std::{
     sync::Arc,
 };
 
-pub use l2_announce::Interface;
 #[cfg(feature = "fuzzing")]
 pub use l2_announce::fuzz as fuzz_frames;
-pub use link::Link;
+pub use l2_announce::{Interface, Leases, Mac};
+pub use link::{Departure, Link};
 pub use peer::PeerState;
 pub use report_expiry::{Contact, ReportExpiry};
 
@@ -71,6 +73,8 @@ pub struct LocalState {
     pub shortfalls: BTreeMap<IpAddr, u16>,
     /// The device on which this node would answer for each of those addresses.
     pub places: BTreeMap<IpAddr, Interface>,
+    /// The subnets on which this node can reach a peer without a router.
+    pub subnets: Vec<(ipnet::IpNet, Interface)>,
     pub offers: Arc<[Offer]>,
 }
 
@@ -81,6 +85,8 @@ pub struct View {
     /// The holder of each outside address, or `None` while the winner has not taken the address
     /// yet.
     pub holders: BTreeMap<IpAddr, Option<Name>>,
+    /// The addresses for which a device outside the pool answers, each with that device.
+    pub conflicts: BTreeMap<IpAddr, Mac>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -6,6 +6,10 @@
 //! SWIM is content if a peer can be reached through a third node, but records travel only directly.
 //! So each peer must also answer a direct ping now and then. Otherwise a firewall between two nodes
 //! would leave each with an old record, which would override the API server for ever.
+//!
+//! SWIM takes two seconds, which is too long for the connections to a floating IP. So in a small
+//! pool that has one, each peer is also *watched*: a short silence is enough to start the pings.
+//! Only a node whose kernel is silent too is lost that way, so a slow agent raises no alarm.
 
 use std::{
     net::IpAddr,
@@ -33,6 +37,14 @@ const MAX_UNANSWERED_PINGS: u8 = 16;
 /// traffic does not grow with the pool.
 const CONFIRMATION_INTERVAL: Duration = Duration::from_millis(2500);
 const MAX_MISSED_TCP_PROBES: u8 = 4;
+/// A watched peer is pinged after this much silence, which SWIM's own messages mostly prevent. With
+/// the next two values, a node is dead 1.1 s after its last packet. That is in time for a TCP
+/// client's third retransmission, at 1.4 s.
+const MAX_SILENCE: Duration = Duration::from_millis(500);
+const WATCH_PING_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_WATCH_PINGS: u8 = 6;
+/// The interval after an unanswered TCP probe of a watched peer that is agentless.
+const WATCH_TCP_PROBE_INTERVAL: Duration = Duration::from_millis(150);
 /// Each address of a new peer is tried this many times in quick succession. After that, the peer
 /// takes turns with the other absent peers.
 const INITIAL_CONTACT_ATTEMPTS: usize = 3;
@@ -80,6 +92,8 @@ pub struct Checks {
     pub ping: bool,
     /// Whether to try a TCP connection, which the peer's kernel refuses even when no agent runs.
     pub tcp_probe: bool,
+    /// Whether to ask for the peer's MAC address, in case either node has lost the other's.
+    pub solicit: bool,
 }
 
 pub struct Peer {
@@ -112,6 +126,11 @@ pub struct Peer {
     missed_tcp_probes: u8,
     /// Whether a TCP probe has been answered since the peer's last packet.
     has_kernel_answered: bool,
+    pub is_watched: bool,
+    /// When the peer's silence calls for a ping, or `None` if a packet has just arrived.
+    watch_due: Option<Instant>,
+    /// The pings that its silence has caused since its last packet.
+    watch_pings: u8,
 }
 
 impl Peer {
@@ -136,6 +155,9 @@ impl Peer {
             confirmation: Confirmation::Fresh,
             missed_tcp_probes: 0,
             has_kernel_answered: false,
+            is_watched: false,
+            watch_due: None,
+            watch_pings: 0,
         }
     }
 
@@ -184,6 +206,7 @@ impl Peer {
     pub fn note_packet_from(&mut self, from: IpAddr) {
         self.last_seen_address = Some(from);
         (self.missed_pings, self.missed_tcp_probes, self.has_kernel_answered) = (0, 0, false);
+        (self.watch_due, self.watch_pings) = (None, 0);
         self.seen_since_record_sent = true;
     }
 
@@ -192,19 +215,66 @@ impl Peer {
         self.missed_tcp_probes = 0;
     }
 
-    /// Returns the checks that are due for a suspected or an agentless peer, and changes its state
-    /// if it has missed too many. `agentless_peers` is the number of such peers in the pool.
+    /// Notes that the peer's agent has said that it stops.
+    pub fn note_stop(&mut self) {
+        self.lose(PeerState::Agentless);
+    }
+
+    /// When a watched peer's next check is due. Other peers' checks may run a little late.
+    pub fn next_timer(&self) -> Option<Instant> {
+        match self.state {
+            PeerState::Alive if self.is_silence_watched() => self.watch_due,
+            PeerState::Agentless if self.is_watched => {
+                Some(self.checked_at? + self.check_interval(1))
+            }
+            _ => None,
+        }
+    }
+
+    /// Returns the checks that are due, and changes the peer's state if it has missed too many.
+    /// `agentless_peers` is the number of such peers in the pool.
     pub fn check(&mut self, agentless_peers: u32, now: Instant) -> Checks {
-        let interval = match (self.is_alive(), self.missed_tcp_probes) {
-            (true, _) => PING_INTERVAL,
-            (false, 0) => MAX_TCP_PROBE_INTERVAL.min(TCP_PROBE_INTERVAL * agentless_peers),
-            (false, _) => TCP_PROBE_INTERVAL,
-        };
-        if self.checked_at.is_some_and(|at| now < at + interval) {
-            return Checks::default();
+        let for_silence = self.check_silence(now);
+        let interval = self.check_interval(agentless_peers);
+        if !(self.is_suspected() || self.state == PeerState::Agentless)
+            || self.checked_at.is_some_and(|at| now < at + interval)
+        {
+            return for_silence;
         }
         self.checked_at = Some(now);
-        if self.is_alive() { self.check_suspected() } else { self.check_agentless() }
+        let checks = if self.is_alive() { self.check_suspected() } else { self.check_agentless() };
+        Checks {
+            ping: checks.ping || for_silence.ping,
+            tcp_probe: checks.tcp_probe || for_silence.tcp_probe,
+            solicit: checks.solicit || for_silence.solicit,
+        }
+    }
+
+    fn check_interval(&self, agentless_peers: u32) -> Duration {
+        match (self.is_alive(), self.missed_tcp_probes, self.is_watched) {
+            (true, ..) => PING_INTERVAL,
+            (false, 0, false) => MAX_TCP_PROBE_INTERVAL.min(TCP_PROBE_INTERVAL * agentless_peers),
+            (false, 1.., true) => WATCH_TCP_PROBE_INTERVAL,
+            (false, ..) => TCP_PROBE_INTERVAL,
+        }
+    }
+
+    /// Once the kernel has answered, it is left to SWIM to find out whether the agent has gone.
+    fn is_silence_watched(&self) -> bool {
+        self.is_watched && self.is_alive() && !self.has_kernel_answered
+    }
+
+    fn check_silence(&mut self, now: Instant) -> Checks {
+        if !self.is_silence_watched() || now < *self.watch_due.get_or_insert(now + MAX_SILENCE) {
+            return Checks::default();
+        }
+        if self.watch_pings >= MAX_WATCH_PINGS {
+            self.lose(PeerState::Dead);
+            return Checks::default();
+        }
+        (self.watch_due, self.watch_pings) =
+            (Some(now + WATCH_PING_INTERVAL), self.watch_pings + 1);
+        Checks { ping: true, tcp_probe: self.watch_pings > 1, solicit: self.watch_pings > 1 }
     }
 
     fn check_suspected(&mut self) -> Checks {
@@ -212,12 +282,11 @@ impl Peer {
         if self.unanswered_pings < MAX_UNANSWERED_PINGS && (self.is_member || !is_silent) {
             self.missed_pings += 1;
             self.unanswered_pings += 1;
-            return Checks { ping: true, tcp_probe: self.missed_pings > 1 };
+            return Checks { ping: true, tcp_probe: self.missed_pings > 1, solicit: false };
         }
-        self.session.revoke_tokens();
         let is_up = self.has_kernel_answered || !is_silent;
-        self.state = if is_up { PeerState::Agentless } else { PeerState::Dead };
-        Checks { ping: false, tcp_probe: self.state == PeerState::Agentless }
+        self.lose(if is_up { PeerState::Agentless } else { PeerState::Dead });
+        Checks { tcp_probe: is_up, ..Checks::default() }
     }
 
     fn check_agentless(&mut self) -> Checks {
@@ -225,6 +294,12 @@ impl Peer {
         if self.missed_tcp_probes > MAX_MISSED_TCP_PROBES {
             self.state = PeerState::Dead;
         }
-        Checks { ping: false, tcp_probe: true }
+        let solicit = self.is_watched && self.missed_tcp_probes > 1;
+        Checks { ping: false, tcp_probe: true, solicit }
+    }
+
+    fn lose(&mut self, state: PeerState) {
+        self.session.revoke_tokens();
+        self.state = state;
     }
 }

@@ -14,11 +14,13 @@ use super::{
     LocalState, PeerView, View,
     election::{self, Candidacy},
     keys::Keys,
+    l2_announce::Term,
     membership::Membership,
+    occupancy::{Claimant, Frame, Occupancy},
     peer::{Peer, PeerState},
     session::Verdict,
     transfer::{self, Assembly},
-    wire::{self, Content, Extension, NodeId, Part, Record, Rejection},
+    wire::{self, Bid, Content, Extension, NodeId, Part, Record, Rejection},
 };
 use crate::cluster::{Name, PodReport};
 
@@ -30,10 +32,16 @@ const RESEND_INTERVAL: Duration = Duration::from_millis(300);
 const CONTACT_INTERVAL: Duration = Duration::from_millis(250);
 const CONTACT_INTERVAL_PER_PEER: Duration = Duration::from_millis(750);
 const JOIN_INTERVAL: Duration = Duration::from_millis(500);
+/// With more peers, SWIM's messages to each are so rare that watching them would double the traffic.
+const MAX_WATCHED_PEERS: usize = 4;
 
 pub enum Action {
     Send(IpAddr, Vec<u8>),
     TcpProbe(NodeId, IpAddr),
+    /// Asks for the MAC address of a peer.
+    Solicit(IpAddr),
+    /// Sends a frame about an outside address.
+    Emit(IpAddr, Frame),
 }
 
 pub struct PeerProtocol {
@@ -43,6 +51,8 @@ pub struct PeerProtocol {
     peers: BTreeMap<NodeId, Peer>,
     membership: Membership,
     candidacy: Candidacy,
+    /// One entry for each address that this node could hold.
+    occupancy: BTreeMap<IpAddr, Occupancy>,
     /// This node's current record. `version` counts its changes, and `parts` is its encoded form.
     record: Record,
     version: u64,
@@ -70,6 +80,7 @@ impl PeerProtocol {
             peers,
             membership,
             candidacy,
+            occupancy: BTreeMap::new(),
             record,
             version,
             parts,
@@ -91,9 +102,58 @@ impl PeerProtocol {
         }
         self.note_members();
         self.candidacy.set_addresses(&own.shortfalls, now);
-        let extension = Some(Extension { offers: own.offers.clone() });
+        self.occupancy.retain(|ip, _| own.shortfalls.contains_key(ip));
+        own.shortfalls.keys().for_each(|&ip| _ = self.occupancy.entry(ip).or_default());
+        let extension = Some(Extension { offers: own.offers.clone(), is_stopping: false });
         self.publish(Record { report: own.report.clone(), extension, ..self.record.clone() });
         self.is_dirty = true;
+    }
+
+    /// Makes this node hold exactly the addresses that its kernel has leases on. Call it when the
+    /// agent has started or has stalled, since a peer may have taken an address meanwhile.
+    pub fn resume(&mut self, leased: &BTreeSet<IpAddr>) {
+        let mut bids = BTreeMap::from_iter(self.record.bids.iter().map(|&bid| (bid.ip, bid)));
+        for bid in bids.values_mut().filter(|bid| bid.is_held && !leased.contains(&bid.ip)) {
+            bid.is_held = false;
+            self.occupancy.entry(bid.ip).and_modify(|found| *found = Occupancy::default());
+        }
+        for &ip in leased {
+            bids.entry(ip).or_insert(Bid { ip, shortfall: 0, is_held: true });
+        }
+        self.publish(Record { bids: bids.into_values().collect(), ..self.record.clone() });
+        self.is_dirty = true;
+    }
+
+    /// Tells the peers that the agent stops, while its kernel goes on serving and answering.
+    pub fn stop(&mut self) {
+        let mut record = self.record.clone();
+        record.extension.get_or_insert_default().is_stopping = true;
+        self.publish(record);
+    }
+
+    pub fn holds(&self, ip: IpAddr) -> bool {
+        self.record.bids.iter().any(|bid| bid.ip == ip && bid.is_held)
+    }
+
+    pub fn lease_term(&self) -> Term {
+        let are_all_new = self.peers.values().all(|peer| peer.record.extension.is_some());
+        if are_all_new { Term::Endless } else { Term::Short }
+    }
+
+    /// Returns the peer that has this IP address.
+    pub fn peer_at(&self, ip: IpAddr) -> Option<NodeId> {
+        let is_there =
+            |peer: &Peer| peer.address() == Some(ip) || peer.node_addresses.contains(&ip);
+        self.peers_where(is_there).first().copied()
+    }
+
+    /// Notes that another machine has answered for an outside address, or has used it.
+    pub fn note_claim(&mut self, ip: IpAddr, claimant: Claimant, now: Instant) {
+        let Some(occupancy) = self.occupancy.get_mut(&ip) else { return };
+        let before = occupancy.finding();
+        let frame = occupancy.note_claim(claimant, |node| state_of(&self.peers, node), now);
+        self.actions.extend(frame.map(|frame| Action::Emit(ip, frame)));
+        self.is_dirty |= occupancy.finding() != before;
     }
 
     pub fn receive(&mut self, from: IpAddr, datagram: &[u8]) {
@@ -145,6 +205,9 @@ impl PeerProtocol {
                 peer.note_two_way_contact();
             }
             (peer.record, peer.state, self.is_dirty) = (record.into(), PeerState::Alive, true);
+            if peer.record.extension.as_ref().is_some_and(|extension| extension.is_stopping) {
+                peer.note_stop();
+            }
         }
         if let Some(version) = peer.assembly.complete_version() {
             self.send(sender, None, Content::Ack(version));
@@ -171,19 +234,16 @@ impl PeerProtocol {
         if has_changed {
             self.note_members();
         }
-        self.check_suspected_peers(now);
+        self.check_peers(now);
         let is_dirty =
             std::mem::take(&mut self.is_dirty) || self.candidacy.due.is_some_and(|due| due <= now);
         if is_dirty {
-            let alive = Vec::from_iter(alive(&self.peers));
-            let are_all_peers_alive = alive.len() == self.peers.len();
-            let record = self.candidacy.next_record(
-                (self.id, &self.record),
-                &alive,
-                are_all_peers_alive,
-                now,
-            );
-            self.publish(record);
+            self.follow_holders(now);
+        }
+        let is_dirty = self.probe_addresses(now) || is_dirty;
+        if is_dirty {
+            self.elect(now);
+            self.follow_holders(now);
         }
         self.send_record(now);
         is_dirty.then(|| self.view())
@@ -195,10 +255,42 @@ impl PeerProtocol {
         let tick = self.peers.values().any(is_busy).then_some(now + TICK);
         let has_absent = self.peers.values().any(|peer| !peer.is_alive());
         let contact = has_absent.then_some(self.next_contact.max(now + TICK));
-        [tick, contact, self.membership.next_timer(), self.candidacy.due]
-            .into_iter()
-            .flatten()
-            .min()
+        let probes = self.occupancy.values().map(|occupancy| occupancy.next_timer(now));
+        let others = [tick, contact, self.membership.next_timer(), self.candidacy.due];
+        self.peers.values().map(Peer::next_timer).chain(probes).chain(others).flatten().min()
+    }
+
+    fn elect(&mut self, now: Instant) {
+        let alive = Vec::from_iter(alive(&self.peers));
+        let are_all_peers_alive = alive.len() == self.peers.len();
+        let may_take = |ip| self.occupancy.get(&ip).is_some_and(|o| o.finding().may_be_taken);
+        let own = (self.id, &self.record);
+        let record = self.candidacy.next_record(own, &alive, are_all_peers_alive, may_take, now);
+        self.publish(record);
+    }
+
+    /// Returns the records that count in the election.
+    fn records(&self) -> impl Iterator<Item = (NodeId, &Record)> {
+        alive(&self.peers).chain([(self.id, &self.record)])
+    }
+
+    fn follow_holders(&mut self, now: Instant) {
+        let holders = election::holders(self.records());
+        for (ip, occupancy) in &mut self.occupancy {
+            let state_of = |node| state_of(&self.peers, node);
+            occupancy.follow(holders.get(ip).copied(), self.id, state_of, now);
+        }
+    }
+
+    /// Returns whether the finding for any address has changed.
+    fn probe_addresses(&mut self, now: Instant) -> bool {
+        let mut has_changed = false;
+        for (&ip, occupancy) in &mut self.occupancy {
+            let before = occupancy.finding();
+            self.actions.extend(occupancy.advance(now).into_iter().map(|f| Action::Emit(ip, f)));
+            has_changed |= occupancy.finding() != before;
+        }
+        has_changed
     }
 
     fn note_members(&mut self) {
@@ -235,22 +327,22 @@ impl PeerProtocol {
         }
     }
 
-    fn check_suspected_peers(&mut self, now: Instant) {
-        let pool_size = self.peers.len() as u32;
-        self.peers.values_mut().for_each(|peer| peer.schedule_confirmation(pool_size, now));
-        let is_agentless = |peer: &Peer| peer.state == PeerState::Agentless;
-        let agentless = self.peers_where(is_agentless).len() as u32;
-        for id in self.peers_where(|peer| peer.is_suspected() || is_agentless(peer)) {
-            let Some(peer) = self.peers.get_mut(&id) else { continue };
+    fn check_peers(&mut self, now: Instant) {
+        let pool_size = self.peers.len();
+        let agentless = self.peers_where(|peer| peer.state == PeerState::Agentless).len() as u32;
+        let mut to_ping = Vec::new();
+        for (&id, peer) in &mut self.peers {
+            let has_floating_ips = !self.record.bids.is_empty() || !peer.record.bids.is_empty();
+            peer.is_watched = has_floating_ips && pool_size <= MAX_WATCHED_PEERS;
+            peer.schedule_confirmation(pool_size as u32, now);
             let (before, checks) = (peer.state, peer.check(agentless, now));
             self.is_dirty |= peer.state != before;
-            self.actions.extend(
-                peer.address().filter(|_| checks.tcp_probe).map(|ip| Action::TcpProbe(id, ip)),
-            );
-            if checks.ping {
-                self.send(id, None, Content::Ping);
-            }
+            let Some(ip) = peer.address() else { continue };
+            self.actions.extend(checks.solicit.then_some(Action::Solicit(ip)));
+            self.actions.extend(checks.tcp_probe.then_some(Action::TcpProbe(id, ip)));
+            to_ping.extend(checks.ping.then_some(id));
         }
+        to_ping.into_iter().for_each(|id| self.send(id, None, Content::Ping));
     }
 
     /// Makes `record` this node's current record, to be sent to every peer, unless it is unchanged.
@@ -299,11 +391,17 @@ impl PeerProtocol {
     }
 
     fn view(&self) -> View {
-        let records = alive(&self.peers).chain([(self.id, &self.record)]);
-        let held = election::winners(records).into_iter().map(|(ip, (node, bid))| {
-            let name = self.peers.get(&node).map_or(&self.name, |peer| &peer.name);
-            (ip, bid.is_held.then(|| name.clone()))
-        });
+        let findings = || self.occupancy.iter().map(|(&ip, occupancy)| (ip, occupancy.finding()));
+        let name_of = |node| match self.peers.get(&node) {
+            Some(peer) => Some(peer.name.clone()),
+            None => (node == self.id).then(|| self.name.clone()),
+        };
+        let bids = self.records().flat_map(|(_, record)| &record.bids);
+        let mut holders = BTreeMap::from_iter(bids.map(|bid| (bid.ip, None)));
+        let leased = findings().filter_map(|(ip, found)| Some((ip, found.leaseholder?)));
+        let held = leased.chain(election::holders(self.records()));
+        holders.extend(held.map(|(ip, node)| (ip, name_of(node))));
+        let conflicts = findings().filter_map(|(ip, found)| Some((ip, found.conflict?))).collect();
         let peers = self.peers.values().map(|peer| {
             let held_ips = peer.record.bids.iter().filter(|bid| bid.is_held).map(|bid| bid.ip);
             let (address, state, report) =
@@ -315,10 +413,15 @@ impl PeerProtocol {
                 PeerView { address, state, report, held: held_ips.collect(), offers },
             )
         });
-        View { peers: peers.collect(), holders: held.collect() }
+        View { peers: peers.collect(), holders, conflicts }
     }
 }
 
 fn alive(peers: &BTreeMap<NodeId, Peer>) -> impl Iterator<Item = (NodeId, &Record)> {
     peers.iter().filter(|(_, peer)| peer.is_alive()).map(|(&id, peer)| (id, &*peer.record))
+}
+
+/// A node that has left the pool counts as dead.
+fn state_of(peers: &BTreeMap<NodeId, Peer>, node: NodeId) -> PeerState {
+    peers.get(&node).map_or(PeerState::Dead, |peer| peer.state)
 }

@@ -105,6 +105,8 @@ impl Record {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Extension {
     pub offers: Arc<[Offer]>,
+    /// Whether this is the last record of an agent that leaves its datapath running.
+    pub is_stopping: bool,
 }
 
 /// A node's offer to answer for an outside address.

@@ -31,7 +31,7 @@ use lb_common::{Address, Scope};
 pub use probes::Target;
 pub use select::Selection;
 pub use selections::Selections;
-pub use shares::{fractions, reduced};
+pub use shares::{fractions, reduced, sort_with_shares};
 #[cfg(test)]
 pub use tests::clusters;
 

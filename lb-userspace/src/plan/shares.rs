@@ -2,6 +2,8 @@
 //!
 //! All arithmetic is on whole numbers, so that every node comes to exactly the same result.
 
+use lb_common::Address;
+
 use super::select::Selection;
 use crate::cluster::{Step, Tier};
 
@@ -53,6 +55,19 @@ pub fn reduced(mut shares: Vec<u32>) -> Vec<u32> {
     let divisor = shares.iter().copied().fold(0, greatest_common_divisor);
     shares.iter_mut().for_each(|share| *share /= divisor);
     shares
+}
+
+/// Sorts backends that are in the order of their `shares`, and returns their [`reduced`] shares in
+/// the new order. Shares that do not match the backends in number count as equal.
+pub fn sort_with_shares(backends: &mut Vec<Address>, shares: &[u32]) -> Vec<u32> {
+    if shares.len() != backends.len() {
+        backends.sort_unstable();
+        return Vec::new();
+    }
+    let mut pairs = Vec::from_iter(backends.drain(..).zip(shares.iter().copied()));
+    pairs.sort_unstable();
+    backends.extend(pairs.iter().map(|&(backend, _)| backend));
+    reduced(pairs.into_iter().map(|(_, share)| share).collect())
 }
 
 fn greatest_common_divisor(a: u32, b: u32) -> u32 {

@@ -1,16 +1,20 @@
 //! Admission, which decides who gets the room in the maps when not every Service fits.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     rc::Rc,
     time::{Duration, Instant},
 };
 
 use lb_common::Address;
 
-use super::desired::{Converter, Desired, Numbering};
+use super::{
+    desired::{Backends, Converter, Desired, Numbering},
+    share_tables::Recipe,
+};
 use crate::{
     cluster::{API_SERVICE, Problem, Service, State},
+    datapath::max_chunks,
     plan::{Planner, Selections},
 };
 
@@ -33,6 +37,8 @@ type Truncations = BTreeMap<Address, Option<usize>>;
 pub struct Admission {
     limits: Capacity,
     truncations: Truncations,
+    /// The frontends whose share table does not fit. Their picks are even and random.
+    without_table: BTreeSet<Address>,
     last_run: Option<Instant>,
     is_requested: bool,
 }
@@ -40,7 +46,8 @@ pub struct Admission {
 impl Admission {
     /// The first run is due at once.
     pub fn new(limits: Capacity) -> Self {
-        Self { limits, truncations: Truncations::new(), last_run: None, is_requested: true }
+        let (truncations, without_table) = Default::default();
+        Self { limits, truncations, without_table, last_run: None, is_requested: true }
     }
 
     pub fn next_run(&self, now: Instant) -> Option<Instant> {
@@ -50,12 +57,17 @@ impl Admission {
     /// Call this before writing changes. While some frontend is cut short, any change may free
     /// room.
     pub fn before_changes(&mut self) {
-        self.is_requested |= !self.truncations.is_empty();
+        self.is_requested |= !self.truncations.is_empty() || !self.without_table.is_empty();
     }
 
     /// Call this after writing changes, which may have exceeded the limits.
     pub fn after_changes(&mut self, live_slots: usize, has_hit_a_full_map: bool) {
         self.is_requested |= has_hit_a_full_map || live_slots > self.limits.backends;
+    }
+
+    /// Works like [`Self::after_changes`], for the share tables.
+    pub fn after_table_changes(&mut self, live_chunks: usize) {
+        self.is_requested |= live_chunks > max_chunks(self.limits.backends);
     }
 
     /// Shares out the capacity again. Returns the frontends whose share has changed, and a problem
@@ -66,8 +78,15 @@ impl Admission {
         state: &State,
         now: Instant,
     ) -> (Vec<Address>, Vec<Problem>) {
-        let (truncations, problems) = admit(planner, state, self.limits);
-        (self.record_run(truncations, now), problems)
+        let (mut demands, shares) = demands(planner, state);
+        let (without_table, of_tables) =
+            admit_tables(&mut demands, &shares, max_chunks(self.limits.backends));
+        let (truncations, mut problems) = admit(demands, shares, self.limits);
+        let mut changed = self.record_run(truncations, now);
+        changed.extend(self.without_table.symmetric_difference(&without_table));
+        self.without_table = without_table;
+        problems.extend(of_tables);
+        (changed, problems)
     }
 
     fn record_run(&mut self, new: Truncations, now: Instant) -> Vec<Address> {
@@ -79,7 +98,7 @@ impl Admission {
     }
 
     pub fn truncates(&self, frontend: &Address) -> bool {
-        self.truncations.contains_key(frontend)
+        self.truncations.contains_key(frontend) || self.without_table.contains(frontend)
     }
 
     /// Cuts each frontend down to its share, and removes those for which there is no room at all.
@@ -89,7 +108,14 @@ impl Admission {
         is_exempt: impl Fn(&Address) -> bool,
     ) {
         let (mut numbering, mut truncated) = (Numbering::new(), HashMap::new());
+        let mut evened = HashMap::new();
         for (frontend, change) in changes.iter_mut().filter(|(frontend, _)| !is_exempt(frontend)) {
+            if let Some(Desired { backends, .. }) = change
+                && self.without_table.contains(frontend)
+            {
+                let known = evened.entry(numbering.number(backends));
+                *backends = known.or_insert_with(|| Rc::new(backends.without_table())).clone();
+            }
             match (self.truncations.get(frontend), change.as_mut()) {
                 (Some(&Some(share)), Some(Desired { backends, .. })) => {
                     let known = truncated.entry((numbering.number(backends), share));
@@ -128,6 +154,8 @@ struct Share {
 struct Shares {
     sets: Vec<Share>,
     range_sets: Vec<Share>,
+    /// For each set that needs a share table, the number of that table and its size in chunks.
+    tables: HashMap<usize, (usize, usize)>,
 }
 
 fn demands<'a>(planner: &'a Planner, state: &'a State) -> (Vec<Demand<'a>>, Shares) {
@@ -138,14 +166,23 @@ fn demands<'a>(planner: &'a Planner, state: &'a State) -> (Vec<Demand<'a>>, Shar
         shares.extend((number == shares.len()).then_some(Share { wanted, granted: 0 }));
         number
     };
+    let mut recipes = HashMap::new();
+    let mut table_of = |backends: &Backends| {
+        let next = recipes.len();
+        (*recipes.entry(Recipe::new(backends, &backends.active)).or_insert(next), backends.chunks())
+    };
     for frontend in state.frontends() {
         let Some(entry) = planner.entry_among(state, &frontend, &mut selections) else { continue };
         let Desired { backends, ranges, .. } = converter.convert(&entry);
         let (range_count, ranges) = (ranges.len(), Rc::new(ranges));
+        let set = note(&mut shares.sets, sets.number(&backends), backends.active.len());
+        if backends.needs_a_table() {
+            shares.tables.entry(set).or_insert_with(|| table_of(&backends));
+        }
         demands.push(Demand {
             frontend,
             service: entry.service,
-            set: note(&mut shares.sets, sets.number(&backends), backends.active.len()),
+            set,
             range_set: note(&mut shares.range_sets, range_sets.number(&ranges), range_count),
             is_granted: false,
         });
@@ -179,21 +216,69 @@ impl Demand<'_> {
     }
 }
 
-/// Shares out the capacity in two rounds. In the first, a Service gets at most a quarter of it and
-/// a namespace at most half. The second round hands what is left to those that still need more, so
-/// the caps waste no room.
-fn admit(planner: &Planner, state: &State, limits: Capacity) -> (Truncations, Vec<Problem>) {
-    let (mut demands, mut shares) = demands(planner, state);
-    let slots: usize = shares.sets.iter().chain(&shares.range_sets).map(|set| set.wanted).sum();
-    if demands.len() <= limits.frontends && slots <= limits.backends {
-        return Default::default();
-    }
+fn sort_by_priority(demands: &mut [Demand]) {
     demands.sort_by_key(|&Demand { service, .. }| {
         let is_ordinary =
             (service.name.as_str() != API_SERVICE, service.name.parts().0 != "kube-system");
         (is_ordinary, service.age_order())
     });
-    let same_service = |a: &Demand, b: &Demand| a.service.name == b.service.name;
+}
+
+fn same_service(a: &Demand, b: &Demand) -> bool {
+    a.service.name == b.service.name
+}
+
+/// Shares out the room for share tables in the same rounds as [`admit`], and returns the frontends
+/// that get none. A table fits whole or not at all.
+fn admit_tables(
+    demands: &mut [Demand],
+    shares: &Shares,
+    limit: usize,
+) -> (BTreeSet<Address>, Vec<Problem>) {
+    let mut waiting = HashMap::<_, _>::from_iter(shares.tables.values().copied());
+    if waiting.values().sum::<usize>() <= limit {
+        return Default::default();
+    }
+    sort_by_priority(demands);
+    let table_of = |demand: &Demand| shares.tables.get(&demand.set).map(|&(table, _)| table);
+    let mut room = limit;
+    for (per_service, per_namespace) in [(limit / 4, limit / 2), (limit, limit)] {
+        let mut namespaces = HashMap::new();
+        for demands in demands.chunk_by(same_service) {
+            let namespace = namespaces.entry(demands[0].service.name.parts().0);
+            let (namespace, mut own) = (namespace.or_insert(per_namespace), per_service);
+            for table in demands.iter().filter_map(table_of) {
+                let fits = |chunks: &usize| *chunks <= room.min(own).min(*namespace);
+                let Some(chunks) = waiting.get(&table).copied().filter(fits) else { continue };
+                waiting.remove(&table);
+                (room, own, *namespace) = (room - chunks, own - chunks, *namespace - chunks);
+            }
+        }
+    }
+    let is_left_out = |d: &&Demand| table_of(d).is_some_and(|table| waiting.contains_key(&table));
+    let problems = demands.chunk_by(same_service).filter_map(|demands| {
+        let Demand { frontend, service, .. } = demands.iter().find(is_left_out)?;
+        let message = format!(
+            "no room for the shares of {frontend}, so it picks evenly at random; raise --max-backends"
+        );
+        Some(Problem::of_service(service, message))
+    });
+    (demands.iter().filter(is_left_out).map(|demand| demand.frontend).collect(), problems.collect())
+}
+
+/// Shares out the capacity in two rounds. In the first, a Service gets at most a quarter of it and
+/// a namespace at most half. The second round hands what is left to those that still need more, so
+/// the caps waste no room.
+fn admit(
+    mut demands: Vec<Demand>,
+    mut shares: Shares,
+    limits: Capacity,
+) -> (Truncations, Vec<Problem>) {
+    let slots: usize = shares.sets.iter().chain(&shares.range_sets).map(|set| set.wanted).sum();
+    if demands.len() <= limits.frontends && slots <= limits.backends {
+        return Default::default();
+    }
+    sort_by_priority(&mut demands);
 
     let (mut room, mut namespaces) = (limits, HashMap::new());
     for demands in demands.chunk_by_mut(same_service) {
@@ -232,10 +317,7 @@ mod tests {
     use lb_common::Protocol;
 
     use super::*;
-    use crate::{
-        plan::clusters::{for_each_history, planner},
-        reconcile::desired::Backends,
-    };
+    use crate::plan::clusters::{for_each_history, planner};
 
     const LIMITS: Capacity = Capacity { frontends: 4, backends: 10 };
 
@@ -300,7 +382,8 @@ mod tests {
         let (planner, mut truncated_runs) = (planner(), 0);
         for_each_history(|state, _, _, random| {
             let limits = Capacity { frontends: random.usize(1..16), backends: random.usize(1..8) };
-            let (truncations, problems) = admit(&planner, state, limits);
+            let (demands, shares) = demands(&planner, state);
+            let (truncations, problems) = admit(demands, shares, limits);
             assert_eq!(truncations.is_empty(), problems.is_empty());
             let (mut left, mut converter) = (limits, Converter::default());
             let (mut sets, mut range_sets) = (HashSet::new(), HashSet::new());

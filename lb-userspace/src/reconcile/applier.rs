@@ -92,6 +92,7 @@ impl Applier {
         if has_changes {
             self.admission
                 .after_changes(self.reconciler.live_slots(), self.retries.has_hit_a_full_map());
+            self.admission.after_table_changes(self.reconciler.live_chunks());
         }
         if let Err(error) = outcome.collection {
             error!("cannot delete replaced backends: {error}");

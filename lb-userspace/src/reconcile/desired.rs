@@ -1,15 +1,16 @@
 //! The state that the kernel should have for one frontend, in a form that can be compared with what
 //! the kernel has.
 
-use std::{collections::HashMap, hash::Hash, rc::Rc};
+use std::{cmp::Reverse, collections::HashMap, hash::Hash, rc::Rc};
 
 use ipnet::IpNet;
-use lb_common::{Address, Frontend, Protocol};
+use lb_common::{Address, Frontend, Protocol, TierPercentages};
 
+use super::share_tables::Recipe;
 use crate::{
     cluster::FrontendKind,
     datapath::{OldFrontend, SourceRange},
-    plan::{Entry, Reach, Selection},
+    plan::{Entry, Reach, Selection, reduced},
 };
 
 /// What the kernel should hold for one frontend.
@@ -21,6 +22,7 @@ pub struct Desired {
     pub affinity_seconds: u32,
     pub flags: u8,
     pub tier: u8,
+    pub tier_percentages: TierPercentages,
 }
 
 /// The contents of a set. Frontends for which these are equal share one set in the kernel.
@@ -31,8 +33,14 @@ pub struct Backends {
     pub needs_members: bool,
     /// The backends that take new connections, in sorted order.
     pub active: Vec<Address>,
-    /// The terminating backends that keep their UDP flows and get no new ones, in sorted order.
+    /// Each active backend's share, relative to the others. It is empty if all are equal.
+    pub shares: Vec<u32>,
+    /// Whether picks go by the client's address. It is false with fewer than two active backends.
+    pub is_hashed: bool,
+    /// The backends that keep their UDP flows and get no new ones, in sorted order.
     pub draining: Vec<Address>,
+    /// Those of `draining` that also keep the clients that have affinity to them, in sorted order.
+    pub paused: Vec<Address>,
 }
 
 impl Backends {
@@ -53,10 +61,41 @@ impl Backends {
         [&self.active, &self.draining].iter().any(|list| list.binary_search(backend).is_ok())
     }
 
-    /// Keeps at most `count` active backends, and none that drain.
+    /// The relative share of the active backend at `index`.
+    pub(super) fn share(&self, index: usize) -> u32 {
+        self.shares.get(index).copied().unwrap_or(1)
+    }
+
+    pub(super) fn needs_a_table(&self) -> bool {
+        self.is_hashed || !self.shares.is_empty()
+    }
+
+    /// How much of the map `shares` the set's table takes.
+    pub(super) fn chunks(&self) -> usize {
+        if self.needs_a_table() { Recipe::chunks(self.active.len(), self.is_hashed) } else { 0 }
+    }
+
+    /// The same backends with even, random picks, which need no table.
+    pub(super) fn without_table(&self) -> Self {
+        Self { shares: Vec::new(), is_hashed: false, ..self.clone() }
+    }
+
+    /// Keeps only the backends that `retain` leaves in each list, with their shares.
+    pub(super) fn filtered(&self, retain: impl Fn(&mut Vec<Address>)) -> Self {
+        let mut kept = self.clone();
+        [&mut kept.active, &mut kept.draining, &mut kept.paused].into_iter().for_each(retain);
+        let share = |backend| self.shares.get(self.active.binary_search(backend).ok()?).copied();
+        kept.shares = reduced(kept.active.iter().filter_map(share).collect());
+        kept.is_hashed &= kept.active.len() > 1;
+        kept
+    }
+
+    /// Keeps the `count` active backends that have the largest shares, and none that drain.
     pub(super) fn truncated(&self, count: usize) -> Self {
-        let active = self.active.iter().take(count).copied().collect();
-        Self { active, draining: Vec::new(), ..*self }
+        let mut indexes = Vec::from_iter(0..self.active.len());
+        indexes.sort_by_key(|&index| Reverse(self.share(index)));
+        let kept = sorted(indexes.into_iter().take(count).map(|index| self.active[index]));
+        self.filtered(|list| list.retain(|backend| kept.binary_search(backend).is_ok()))
     }
 }
 
@@ -77,7 +116,7 @@ impl From<OldFrontend> for Desired {
             service_port,
             needs_members: Backends::are_remembered(&address, affinity_seconds),
             active: sorted(old.backends),
-            draining: Vec::new(),
+            ..Backends::default()
         };
         Self {
             backends: backends.into(),
@@ -85,6 +124,7 @@ impl From<OldFrontend> for Desired {
             affinity_seconds,
             flags,
             tier,
+            ..Self::default()
         }
     }
 }
@@ -118,6 +158,7 @@ impl<'a> Converter<'a> {
                 | flag(entry.admits_host, Frontend::ADMITS_HOST)
                 | flag(entry.is_held_by_node, Frontend::HELD_BY_NODE),
             tier: entry.selection.tier_code(),
+            tier_percentages: entry.selection.percentages(),
             affinity_seconds: entry.service.affinity_seconds,
             backends: self.backends(entry),
         }
@@ -130,7 +171,13 @@ impl<'a> Converter<'a> {
                 service_port: entry.service_port_id(),
                 needs_members: Backends::are_remembered(frontend, service.affinity_seconds),
                 active: selection.backends.iter().map(|backend| backend.address).collect(),
+                shares: selection.relative_shares(),
+                is_hashed: !selection.balance.is_random() && selection.backends.len() > 1,
                 draining: selection.draining.clone(),
+                paused: match service.affinity_seconds {
+                    0 => Vec::new(),
+                    _ => selection.paused.clone(),
+                },
             })
         };
         if Rc::strong_count(selection) == 1 {

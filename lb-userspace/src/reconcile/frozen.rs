@@ -69,12 +69,8 @@ impl Frozen {
                 .clone(),
         };
         if let Some(Desired { backends, .. }) = &mut desired {
-            let filter = || {
-                let mut backends = Backends::clone(backends);
-                state.retain_valid(&mut backends.active, &self.overrides);
-                state.retain_valid(&mut backends.draining, &self.overrides);
-                Rc::new(backends)
-            };
+            let filter =
+                || Rc::new(backends.filtered(|list| state.retain_valid(list, &self.overrides)));
             *backends = valid.0.entry(Rc::as_ptr(backends)).or_insert_with(filter).clone();
         }
         Ok(desired)

@@ -3,9 +3,10 @@
 //! `applier` is the entry point. It plans each dirty frontend, and turns the result into a
 //! `desired` state. `admission` cuts that state down if the maps are too small, and `frozen` keeps
 //! an old snapshot from overwriting newer entries. `groups` gathers the frontends that want the same
-//! backends. `reconciler` then writes the difference to the maps, with `sets` for the backends and
-//! `range_sets` for the source ranges, while `translations` keeps nftables in step. `retry` schedules
-//! another attempt for whatever has failed, and `tally` keeps the connection counts of earlier tiers.
+//! backends. `reconciler` then writes the difference to the maps, with `sets` for the backends,
+//! `share_tables` for their shares and `range_sets` for the source ranges, while `translations` keeps
+//! nftables in step. `retry` schedules another attempt for whatever has failed, and `tally` keeps the
+//! connection counts of earlier tiers.
 
 mod admission;
 mod applier;
@@ -16,6 +17,7 @@ mod range_sets;
 mod reconciler;
 mod retry;
 mod sets;
+mod share_tables;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -27,6 +29,7 @@ pub use admission::Capacity;
 pub use applier::Applier;
 pub use frozen::Frozen;
 pub use reconciler::Reconciler;
+pub use share_tables::read_recipe;
 pub use tally::{ByTier, Tally};
 pub use translations::Translations;
 

@@ -14,6 +14,7 @@ use super::{
     groups::{Group, group_by_backends},
     range_sets::RangeSets,
     sets::Sets,
+    share_tables::ShareTables,
     tally::Tally,
     translations::Translations,
 };
@@ -67,9 +68,10 @@ impl<T: Elements> Reconciler<T> {
     pub fn new(maps: ServiceMaps, mut translations: Option<Translations<T>>) -> io::Result<Self> {
         let mut entries = Vec::new();
         maps.frontends.scan(&mut |address, entry| entries.push((address, entry)))?;
+        let tables = ShareTables::load(maps.shares, entries.iter().map(|(_, entry)| entry))?;
         Ok(Self {
             frontends: maps.frontends,
-            sets: Sets::load(maps.sets, &entries, &mut translations)?,
+            sets: Sets::load(maps.sets, tables, &entries, &mut translations)?,
             range_sets: RangeSets::load(maps.ranges, &entries)?,
             stale: Stale { covers_everything: true, ..Stale::default() },
             translations,
@@ -101,6 +103,7 @@ impl<T: Elements> Reconciler<T> {
             affinity_seconds: entry.affinity_seconds,
             flags: entry.flags,
             tier: entry.tier,
+            tier_percentages: entry.tier_percentages,
         }))
     }
 
@@ -160,6 +163,11 @@ impl<T: Elements> Reconciler<T> {
     /// A set that does not fit is written in part. Keeping the old set instead would be unsafe,
     /// because its backends' addresses may be given to other pods.
     fn write_what_fits(&mut self, new: &Backends, targets: &mut [Target]) -> Vec<io::Result<()>> {
+        if !self.makes_room_for_table(new) {
+            self.write_what_fits(&new.without_table(), targets);
+            let error = io::Error::new(FULL, "no room for its shares; raise --max-backends");
+            return for_each_target(targets, &error);
+        }
         if let Some(outcomes) = self.write(new, targets) {
             return outcomes;
         }
@@ -180,6 +188,15 @@ impl<T: Elements> Reconciler<T> {
         outcomes
             .take_if(|_| fitted.active.len() == count)
             .unwrap_or_else(|| for_each_target(targets, &io::Error::new(FULL, message)))
+    }
+
+    fn makes_room_for_table(&mut self, new: &Backends) -> bool {
+        let fits = |sets: &Sets| new.chunks() <= sets.tables.room();
+        fits(&self.sets) || self.sets.find(new).is_some() || {
+            // If the deletion fails, there is less room, and the next pass deletes the rest.
+            let _ = self.sets.tables.collect(Instant::now() + GRACE_PERIOD);
+            fits(&self.sets)
+        }
     }
 
     /// Points the targets at a set with these backends. Returns `None`, and changes nothing, if there
@@ -241,9 +258,10 @@ impl<T: Elements> Reconciler<T> {
             self.range_sets.acquire(&desired.ranges)
         })?;
         let mut new = entry(&address, desired, (set, backends), range_set);
-        // The count goes on for as long as it is for the same tier of the same Service port.
-        let counted =
-            old.filter(|old| (old.service_port, old.tier) == (new.service_port, new.tier));
+        new.share_table = self.sets.share_table(set);
+        // The count goes on for as long as it is for the same tiers of the same Service port.
+        let counted = old
+            .filter(|old| old.service_port == new.service_port && Tally::counts_alike(old, &new));
         new.connections = counted.map_or(0, |old| old.connections);
         if old != Some(new) {
             // The change goes live with this one update.
@@ -257,7 +275,7 @@ impl<T: Elements> Reconciler<T> {
                 }
             })?;
         }
-        self.sets.add_user(set);
+        self.sets.add_user(&new);
         if let Some(old) = target.old.replace(new) {
             self.release(&address, &old, Some(&new));
         }
@@ -274,14 +292,14 @@ impl<T: Elements> Reconciler<T> {
 
     /// Does the bookkeeping for an entry that has been replaced or removed.
     fn release(&mut self, address: &Address, old: &Frontend, new: Option<&Frontend>) {
-        self.sets.remove_user(old.set);
+        self.sets.remove_user(old);
         self.range_sets.release(old.range_set);
         let has_no_backend = new.is_some_and(|new| new.count == 0);
         if has_no_backend != (old.count == 0) {
             self.outages.push((*address, has_no_backend));
         }
         let is_same_service = new.is_some_and(|new| new.service_port == old.service_port);
-        if !is_same_service || new.is_some_and(|new| new.tier != old.tier) {
+        if !is_same_service || new.is_some_and(|new| !Tally::counts_alike(old, new)) {
             // An error here is ignored. It only loses a count, and must not make the change look as
             // if it had failed.
             let table = self.translations.as_mut().map(|translations| &mut translations.table);
@@ -325,6 +343,11 @@ impl<T: Elements> Reconciler<T> {
         self.sets.live_size() + self.range_sets.live_size()
     }
 
+    /// The number of chunks in the share tables that are in use.
+    pub fn live_chunks(&self) -> usize {
+        self.sets.tables.live_size()
+    }
+
     /// Returns and clears the frontends at which a socket or a flow may have lost its backend, or
     /// could now get one.
     pub fn take_stale(&mut self) -> Stale {
@@ -365,7 +388,10 @@ fn entry(
         ranges: desired.ranges.len().try_into().unwrap_or(u16::MAX),
         flags: desired.flags,
         tier: desired.tier,
+        share_table: 0,
+        is_hashed: backends.is_hashed.into(),
         copies,
+        tier_percentages: desired.tier_percentages,
     }
 }
 

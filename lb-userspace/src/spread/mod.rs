@@ -66,10 +66,20 @@ pub struct Spreader {
     has_failed: bool,
 }
 
+/// What the pool knows of a peer whose node is up.
+pub struct PeerOffers<'a> {
+    pub name: &'a Name,
+    /// `None` until the peer is heard.
+    pub offers: Option<&'a Arc<[Offer]>>,
+    /// False once its agent has been away for so long that its endpoints may have changed.
+    pub is_trusted: bool,
+}
+
 struct Peer {
     name: Name,
     /// `None` until the peer is heard.
     offers: Option<Arc<[Offer]>>,
+    is_trusted: bool,
     is_newcomer_until: Option<Instant>,
 }
 
@@ -113,22 +123,22 @@ impl Spreader {
         old != port
     }
 
-    /// Takes the peers that are in use, each with its offers or with `None` if it has not been heard
-    /// yet. Returns whether any offer has changed.
-    pub fn set_peers<'a>(
-        &mut self,
-        peers: impl Iterator<Item = (&'a Name, Option<&'a Arc<[Offer]>>)>,
-    ) -> bool {
+    /// Returns whether what any peer offers has changed.
+    pub fn set_peers<'a>(&mut self, peers: impl Iterator<Item = PeerOffers<'a>>) -> bool {
         let (mut old, now) = (std::mem::take(&mut self.peers), Instant::now());
-        let mut is_stale = old.is_empty();
-        for (name, offers) in peers {
+        let (mut is_stale, mut has_changed) = (old.is_empty(), false);
+        for PeerOffers { name, offers, is_trusted } in peers {
             let (seed, offers) = (seed_of(name), offers.cloned());
             let earlier = old.remove(&seed);
             let is_newcomer_until = earlier.as_ref().and_then(|peer| peer.is_newcomer_until);
+            has_changed |= earlier.as_ref().is_some_and(|earlier| earlier.is_trusted != is_trusted);
             is_stale |= earlier.is_none_or(|earlier| earlier.offers != offers);
-            self.peers.insert(seed, Peer { name: name.clone(), offers, is_newcomer_until });
+            self.peers
+                .insert(seed, Peer { name: name.clone(), offers, is_trusted, is_newcomer_until });
         }
-        (is_stale || !old.is_empty()) && self.store_offers(now)
+        has_changed |= (is_stale || !old.is_empty()) && self.store_offers(now);
+        self.due = has_changed.then_some(now).or(self.due);
+        has_changed
     }
 
     fn store_offers(&mut self, now: Instant) -> bool {
@@ -148,7 +158,6 @@ impl Spreader {
         let has_changed = offers != *stored;
         if has_changed {
             self.offers.set_all(&offers);
-            self.due = Some(now);
         }
         has_changed
     }
@@ -173,6 +182,21 @@ impl Spreader {
     fn offers_for(&self, &frontend: &Address) -> impl Iterator<Item = (u32, &StoredOffer)> {
         let all = OfferKey { frontend, node: 0 }..=OfferKey { frontend, node: u32::MAX };
         self.offers.entries().range(all).map(|(key, offer)| (key.node, offer))
+    }
+
+    /// A peer that is no longer trusted keeps its connections. It gets new ones only as a last resort,
+    /// under a policy that lets no other node reach its endpoints.
+    fn endpoints_of(&self, seed: u32, offer: &StoredOffer, port: &OwnPort) -> Endpoints {
+        let offered = Endpoints::from(offer);
+        if self.peers.get(&seed).is_some_and(|peer| peer.is_trusted) {
+            return offered;
+        }
+        let at_best = if port.is_local { Grade::Ejected } else { Grade::None };
+        Endpoints {
+            grade: offered.grade.max(at_best),
+            keeps: offered.keeps.min(Keeps::Flows),
+            ..offered
+        }
     }
 
     pub fn own_offers(&self) -> Arc<[Offer]> {
@@ -200,7 +224,8 @@ impl Spreader {
     pub fn shortfalls(&self) -> BTreeMap<IpAddr, u16> {
         let mut shortfalls = BTreeMap::from_iter(self.places.keys().map(|&ip| (ip, 0_u16)));
         for (frontend, port) in self.ports.iter().filter(|(_, port)| port.is_local) {
-            let others = self.offers_for(frontend).map(|(_, offer)| Endpoints::from(offer));
+            let others =
+                self.offers_for(frontend).map(|(seed, offer)| self.endpoints_of(seed, offer, port));
             let shortfall = others.chain([port.endpoints]).map(|endpoints| match endpoints.grade {
                 Grade::Ready => 0,
                 Grade::Ejected => 1,
@@ -228,7 +253,7 @@ impl Spreader {
                 seed,
                 number: self.writer.number_of(offer.mac).filter(|_| offer.mac != place.mac)?,
                 mac: offer.mac,
-                endpoints: offer.into(),
+                endpoints: self.endpoints_of(seed, offer, port),
                 is_newcomer: self.peers.get(&seed)?.is_newcomer_until.is_some(),
             })
         });

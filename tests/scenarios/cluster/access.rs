@@ -89,7 +89,7 @@ fn plan_reads_a_live_cluster_without_privileges() {
     assert_eq!([&frontend["rule"], &frontend["tier"]], ["nearside/locality", "pool"]);
     assert_eq!(
         frontend["backends"],
-        json!([{ "address": "10.0.0.12", "port": 8080, "node": "n2" }])
+        json!([{ "address": "10.0.0.12", "port": 8080, "node": "n2", "tier": "pool", "share": 1.0 }])
     );
 
     let fails_with = |text: &str| {

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use super::SHOP;
 use crate::{TARGET_PORT, VIP, tools};
 
-const SITE: [&str; 2] = ["10.0.0.240:80", "[fd00::f0]:80"];
+pub const SITE: [&str; 2] = ["10.0.0.240:80", "[fd00::f0]:80"];
 
 /// Returns a client that resolves an address once, and then updates its neighbour table only on
 /// announcements.
-fn trusting_client(pool: &Pool) -> Node {
+pub fn trusting_client(pool: &Pool) -> Node {
     let client = pool.site.bare_node("outside");
     for family in ["ipv4", "ipv6"] {
         client.sysctl(&format!("{family}/neigh/eth0/base_reachable_time_ms"), "3600000");
@@ -26,7 +26,7 @@ fn ip_json(node: &Node, words: &[&str]) -> Value {
 }
 
 /// Returns the member whose MAC address the client's neighbour table has for `frontend`.
-fn leads_to(pool: &Pool, client: &Node, frontend: SocketAddr) -> Option<usize> {
+pub fn leads_to(pool: &Pool, client: &Node, frontend: SocketAddr) -> Option<usize> {
     let mac =
         ip_json(client, &["neighbour", "show", &frontend.ip().to_string()])[0]["lladdr"].take();
     pool.members
@@ -35,7 +35,7 @@ fn leads_to(pool: &Pool, client: &Node, frontend: SocketAddr) -> Option<usize> {
 }
 
 /// Returns the member that holds the address, according to `member`.
-fn holder(member: &Member, frontend: SocketAddr) -> Option<usize> {
+pub fn holder(member: &Member, frontend: SocketAddr) -> Option<usize> {
     let addresses = member.status()["addresses"].take();
     let held =
         addresses.as_array()?.iter().find(|held| held["address"] == frontend.ip().to_string())?;
@@ -44,7 +44,7 @@ fn holder(member: &Member, frontend: SocketAddr) -> Option<usize> {
 
 /// Waits until `members` agree on a holder, and the client resolves to that holder and is answered.
 #[track_caller]
-fn settles(pool: &Pool, members: &[usize], client: &Node, frontend: SocketAddr) -> usize {
+pub fn settles(pool: &Pool, members: &[usize], client: &Node, frontend: SocketAddr) -> usize {
     eventually("one holder", || {
         let holders = Vec::from_iter(members.iter().map(|&n| holder(&pool.members[n], frontend)));
         let answer =
@@ -55,7 +55,7 @@ fn settles(pool: &Pool, members: &[usize], client: &Node, frontend: SocketAddr) 
     })
 }
 
-fn times_taken(member: &Member, frontend: SocketAddr) -> usize {
+pub fn times_taken(member: &Member, frontend: SocketAddr) -> usize {
     member.node.agent().log().matches(&format!("INFO answering for {}\n", frontend.ip())).count()
 }
 
@@ -110,7 +110,7 @@ fn a_node_that_is_cut_off_loses_its_endpoints_and_its_address_and_rejoins_withou
 }
 
 #[test]
-fn an_ingress_keeps_its_site_address_on_a_node_that_has_a_ready_pod() {
+fn the_site_address_of_an_ingress_leads_to_its_ready_pods_which_see_the_client() {
     let mut pool = Pool::start(&[1, 1, 1], &SHOP);
     example("site-address/ingress.yaml").into_iter().for_each(|object| pool.site.apply(object));
     let ingress = Service::new("ingress", "10.96.0.80").tcp(80, TARGET_PORT);
@@ -123,40 +123,45 @@ fn an_ingress_keeps_its_site_address_on_a_node_that_has_a_ready_pod() {
         }
     };
     let client = trusting_client(&pool);
-    let is_served_by = |pool: &Pool, running: &[usize], member: usize| {
+    let is_served_by = |pool: &Pool, running: &[usize], pods: &[&str]| {
         for (frontend, own) in SITE.map(at).into_iter().zip(client.addresses()) {
-            eventually_eq(|| settles(pool, running, &client, frontend), member);
+            settles(pool, running, &client, frontend);
+            client.reaches(frontend, pods);
             let answer = client.connect(frontend).unwrap().ask_for_client().unwrap();
-            assert_eq!(answer, format!("pod-{}-1 {own}", member + 1));
+            assert!(pods.iter().any(|pod| answer == format!("{pod} {own}")), "{answer}");
         }
     };
-    for member in [0, 1] {
+    for (member, pod) in [(0, "pod-1-1"), (1, "pod-2-1")] {
         place_on(&pool, &[member]);
-        is_served_by(&pool, &[0, 1, 2], member);
+        is_served_by(&pool, &[0, 1, 2], &[pod]);
     }
     place_on(&pool, &[1, 2]);
     pool.members[2].node.wait_for_backends(&format!("{}/6 outside", SITE[1]), 1);
     pool.site.api_server().stop();
-    is_served_by(&pool, &[0, 1, 2], 1);
+    is_served_by(&pool, &[0, 1, 2], &["pod-2-1", "pod-3-1"]);
+    let [ipv4, ipv6] =
+        SITE.map(|frontend| format!("n{}", settles(&pool, &[0, 1, 2], &client, at(frontend)) + 1));
     let explained = tools::json(&pool.members[0].node, "explain ingress");
     assert_eq!(
         explained["services"][0]["addresses"][0],
-        json!({ "address": "10.0.0.240", "node": "n2" })
+        json!({ "address": "10.0.0.240", "node": ipv4 })
     );
     let status = tools::table(&pool.members[0].node, "status");
-    ["Announced: fd00::f0, by n2", "n3 10.0.0.13 1 alive"]
+    [&format!("Announced: fd00::f0, by {ipv6}"), "n3 10.0.0.13 1 alive"]
         .iter()
         .for_each(|row| tools::has_row(&status, row));
 
-    assert!(pool.members[1].node.take_agent().terminate().success());
-    is_served_by(&pool, &[0, 2], 2);
+    pool.members[1].power_off();
+    pool.set_cut_off(1, true);
+    is_served_by(&pool, &[0, 2], &["pod-3-1"]);
+    pool.set_cut_off(1, false);
     pool.members[1].start_agent();
     pool.wait_for_peers();
-    is_served_by(&pool, &[0, 1, 2], 2);
-    // The holder's pod dies. With the API server down, only the pod's own node can notice.
+    is_served_by(&pool, &[0, 1, 2], &["pod-2-1", "pod-3-1"]);
+    // A pod dies. With the API server down, only the pod's own node can notice.
     let (_host, server, _) = pool.members[2].places.remove(0);
     drop(server);
-    is_served_by(&pool, &[0, 1, 2], 1);
+    is_served_by(&pool, &[0, 1, 2], &["pod-2-1"]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod addresses;
 mod by_default;
 mod firewalls;
 mod healing;
+mod holding;
 mod key_job;
 mod trust;
 

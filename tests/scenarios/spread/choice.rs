@@ -171,19 +171,26 @@ fn source_ranges_hold_on_the_node_that_is_handed_the_connection() {
 fn a_node_whose_address_is_on_a_bridge_spreads_and_is_spread_to() {
     let fixture = Fixture::new(&[0]);
     let (shop, node) = (&fixture.shop, &fixture.shop.nodes[1]);
+    // A bridge with only veth ports would lead to pods, so its port is a tunnel to the switch.
+    shop.site.switch.ip("link set node3 nomaster
+        address add 192.0.2.1/30 dev node3
+        link add tunnel master site up type vxlan id 9 remote 192.0.2.2 dstport 4789");
     node.ip(&format!(
-        "link add br0 type bridge
-        address flush dev eth0
-        link set eth0 master br0
-        link set br0 up
+        "address flush dev eth0
+        address add 192.0.2.2/30 dev eth0
+        link add br0 address 02:00:00:00:0b:01 up type bridge
+        link add tunnel master br0 up type vxlan id 9 remote 192.0.2.1 dstport 4789
         address add {}/24 dev br0
         address add {}/64 dev br0
         route replace default via 10.0.0.1
         route replace default via fd00::1",
         node.ipv4, node.ipv6
     ));
+    shop.nodes.iter().for_each(|other| other.ip("neighbour flush all"));
     fixture.set_endpoints(&[0, 1], &[]);
-    shop.enter_by(1);
+    for ip in Shop::IPS {
+        shop.client.ip(&format!("neighbour replace {ip} lladdr 02:00:00:00:0b:01 dev eth0"));
+    }
     let flows = fixture.open();
     assert_eq!(pods_of(&flows), ["pod-0", "pod-1"]);
     fixture.set_endpoints(&[1], &[0]);

@@ -28,8 +28,8 @@ fn services_counts_by_tier_and_shows_the_kernel_even_with_no_agent() {
     let expected = json!({
         "address": "10.96.0.80", "port": 80, "protocol": "TCP", "type": "ClusterIP", "clients": "all",
         "service": { "namespace": "default", "name": "s", "portName": "tcp-80" },
-        "affinitySeconds": 0, "tier": "pool", "connections": { "node": 3, "pool": 3 },
-        "backends": [{ "address": "10.244.2.2", "port": 8080 }],
+        "affinitySeconds": 0, "balance": "random", "tier": "pool", "connections": { "node": 3, "pool": 3 },
+        "backends": [{ "address": "10.244.2.2", "port": 8080, "share": 1.0 }],
     });
     assert_eq!(first(&edge), expected);
     let rows = table(&edge.n1, "services default/s");

@@ -105,6 +105,7 @@ pub struct ServiceView {
 pub struct Route {
     pub frontends: Vec<FrontendView>,
     pub rule: String,
+    pub balance: String,
     pub tiers: Vec<String>,
     pub tier: Option<String>,
     pub endpoints: Vec<EndpointView>,
@@ -138,6 +139,10 @@ pub struct EndpointView {
     pub tier: Option<String>,
     /// Whether the kernel's maps have the endpoint as a backend.
     pub used: bool,
+    /// The product of the weights of its slice and its Node, divided by 100.
+    pub weight: Option<f64>,
+    /// The fraction of new connections that the kernel's maps give its address.
+    pub share: f64,
     pub reason: Why,
     pub probe: Option<Reply>,
     #[serde(skip)]

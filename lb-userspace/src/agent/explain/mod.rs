@@ -2,7 +2,7 @@
 
 mod probe;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use lb_common::{Address, Scope};
 
@@ -12,7 +12,7 @@ use crate::{
         EndpointView, Explanation, FrontendView, Responder, Route, ServiceView, Subject, Why,
     },
     cluster::{FrontendKind, Name, Service},
-    plan::{Candidate, Entry, Reach, Reason, Selections},
+    plan::{Candidate, Entry, Reach, Reason, Selections, fractions},
 };
 
 /// Each frontend costs a selection and a read of the maps, during which the event loop waits.
@@ -172,7 +172,8 @@ impl Agent {
     fn route(&self, entry: &Entry) -> Route {
         let Entry { frontend, selection, .. } = entry;
         let held = self.applier.reconciler.current(frontend).ok().flatten().unwrap_or_default();
-        let held: BTreeSet<_> = held.backends.active.iter().copied().collect();
+        let shares = fractions(&held.backends.shares, held.backends.active.len());
+        let held = BTreeMap::from_iter(held.backends.active.iter().copied().zip(shares));
         let known: BTreeSet<_> = selection.candidates.iter().map(|c| c.address).collect();
         let bare = |address: &Address| EndpointView {
             address: address.ip_addr(),
@@ -184,13 +185,15 @@ impl Agent {
             pool: None,
             cluster: None,
             tier: None,
-            used: held.contains(address),
+            used: held.contains_key(address),
+            weight: None,
+            share: held.get(address).copied().unwrap_or_default(),
             reason: Why::OnlyInKernel,
             probe: None,
             target: None,
         };
         let listed = selection.candidates.iter().map(|candidate| {
-            let &Candidate { slice, endpoint, address, tier, reason, .. } = candidate;
+            let &Candidate { slice, endpoint, address, weight, tier, reason, .. } = candidate;
             EndpointView {
                 listed_address: Some(endpoint.ip).filter(|&ip| ip != address.ip_addr()),
                 address_from: Some(self.inputs.state.origin_of(endpoint)),
@@ -201,7 +204,8 @@ impl Agent {
                 pool: endpoint.node_name().and_then(|node| self.pool_of(node)),
                 cluster: slice.imported.as_ref().and_then(|i| i.cluster.as_deref()).map(Into::into),
                 tier: tier.map(ToString::to_string),
-                reason: match (reason == Reason::Chosen, held.contains(&address)) {
+                weight: Some(f64::from(weight) / 100.0),
+                reason: match (reason == Reason::Chosen, held.contains_key(&address)) {
                     (true, false) => Why::NotInKernel,
                     (false, true) => Why::OnlyInKernel,
                     _ => Why::Planned(reason),
@@ -219,9 +223,12 @@ impl Agent {
                 clients: entry.clients().into(),
             }],
             rule: selection.rule.name().into(),
+            balance: selection.balance.name().into(),
             tiers: selection.tiers.iter().map(ToString::to_string).collect(),
             tier: selection.tiers_in_use(),
-            endpoints: listed.chain(held.difference(&known).map(bare)).collect(),
+            endpoints: listed
+                .chain(held.keys().filter(|held| !known.contains(held)).map(bare))
+                .collect(),
         }
     }
 }

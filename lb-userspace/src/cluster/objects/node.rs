@@ -13,6 +13,9 @@ pub struct Node {
     pub labels: BTreeMap<Box<str>, Box<str>>,
     /// Whether the Node is being deleted, so that outside balancers should stop using it.
     pub is_leaving: bool,
+    /// Whether the Node is cordoned, or is labelled as excluded from external load balancers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_cordoned: bool,
     /// Whether its `Ready` condition is `Unknown`, which means that the control plane has lost it.
     pub is_unreachable: bool,
     pub addresses: Box<[IpAddr]>,

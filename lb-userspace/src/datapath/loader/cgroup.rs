@@ -13,7 +13,8 @@ use std::{
 
 use anyhow::{Context, ensure};
 use procfs_core::{FromRead, process::MountInfos};
-use walkdir::WalkDir;
+
+use crate::util::cgroups;
 
 const CGROUP2_MAGIC: u32 = 0x6367_7270;
 /// The fixed inode number of the machine's own PID namespace (`PROC_PID_INIT_INO` in the kernel).
@@ -63,11 +64,7 @@ fn mounts() -> anyhow::Result<Vec<PathBuf>> {
 /// Searches for the cgroup that lists a process. `/proc` gives only a path within the reader's
 /// cgroup namespace, which does not say where that namespace is in the mount.
 fn cgroup_of(pid: u32, mount: &Path) -> Option<PathBuf> {
-    let folders = WalkDir::new(mount).into_iter().filter_entry(|entry| entry.file_type().is_dir());
-    folders.flatten().map(walkdir::DirEntry::into_path).find(|folder| {
-        let members = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-        members.lines().any(|member| member.parse() == Ok(pid))
-    })
+    cgroups::below(mount).find(|cgroup| cgroups::processes(cgroup).contains(&pid.cast_signed()))
 }
 
 /// Returns a container's cgroup, given those of its first process and of the agent. That process is

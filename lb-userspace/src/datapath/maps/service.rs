@@ -3,7 +3,9 @@
 use std::io;
 
 use aya::maps::MapData;
-use lb_common::{Address, CheckedBackend, Frontend, MemberKey, SetId, Shortcut, SlotKey};
+use lb_common::{
+    Address, CheckedBackend, Chunk, ChunkKey, Frontend, MemberKey, SetId, Shortcut, SlotKey,
+};
 
 use super::{
     access::{ArrayMap, Map, ScanMap, array, hash_map},
@@ -18,6 +20,8 @@ use super::{
 pub struct ServiceMaps {
     pub frontends: Box<dyn ScanMap<Address, Frontend>>,
     pub sets: SetMaps,
+    /// The map `shares`, and the number of chunks that fit in it.
+    pub shares: (Box<dyn ScanMap<ChunkKey, Chunk>>, usize),
     pub ranges: Box<dyn Map<(SetId, SourceRange), u32>>,
 }
 
@@ -39,11 +43,13 @@ pub struct Stores {
     pub members: Box<dyn Map<MemberKey, u32>>,
     pub member_spill: Box<dyn Map<MemberKey, u32>>,
     pub source_ranges: Box<dyn Map<(SetId, SourceRange), u32>>,
+    pub shares: Box<dyn ScanMap<ChunkKey, Chunk>>,
     pub backend_capacity: usize,
+    pub chunk_capacity: usize,
 }
 
 impl ServiceMaps {
-    pub(in crate::datapath) const NAMES: [&str; 8] = [
+    pub(in crate::datapath) const NAMES: [&str; 9] = [
         "frontends",
         "frontend_filter",
         "shortcuts",
@@ -52,14 +58,15 @@ impl ServiceMaps {
         "members",
         "member_spill",
         "source_ranges",
+        "shares",
     ];
 
     pub(in crate::datapath) fn new(
         open: impl Fn(&str) -> anyhow::Result<MapData>,
     ) -> anyhow::Result<Self> {
-        let [frontends, filter, shortcuts, mask, backends, members, spill, ranges] =
+        let [frontends, filter, shortcuts, mask, backends, members, spill, ranges, shares] =
             Self::NAMES.map(open);
-        let backends = backends?;
+        let (backends, shares) = (backends?, shares?);
         Ok(Self::from_stores(Stores {
             frontends: Box::new(hash_map(frontends?)?),
             frontend_filter: Box::new(array(filter?)?),
@@ -70,6 +77,8 @@ impl ServiceMaps {
             members: Box::new(hash_map(members?)?),
             member_spill: Box::new(Spill::new(spill?)?),
             source_ranges: Box::new(RangeTrie::new(ranges?)?),
+            chunk_capacity: shares.info()?.max_entries() as usize,
+            shares: Box::new(hash_map(shares)?),
         })?)
     }
 
@@ -87,6 +96,7 @@ impl ServiceMaps {
                 members: Box::new(Members::new(stores.members, stores.member_spill)),
                 capacity: stores.backend_capacity,
             },
+            shares: (stores.shares, stores.chunk_capacity),
             ranges: stores.source_ranges,
         })
     }

@@ -111,6 +111,11 @@ impl Rule {
         found.dnat_to_registers()
     }
 
+    /// Applies DNAT to the address that the map has for the packet.
+    pub fn dnat_to_address_in(self, map: Set) -> Self {
+        self.load(map.key()).map(map).nat(libc::NFT_NAT_DNAT, |_| {})
+    }
+
     /// Applies DNAT to port 0 of loopback, where nothing can listen, so that the kernel refuses the
     /// packet.
     pub fn dnat_to_a_closed_port(self) -> Self {

@@ -141,12 +141,13 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
             NF_INET_LOCAL_OUT,
             EARLY_DNAT,
         ),
-        chain("prerouting_last", to_unserved()).on("nat", NF_INET_PRE_ROUTING, AFTER_ALL_DNAT),
-        chain("output_last", bypass().into_iter().chain(to_unserved())).on(
+        chain("prerouting_last", to_unserved().chain(to_held_addresses())).on(
             "nat",
-            NF_INET_LOCAL_OUT,
+            NF_INET_PRE_ROUTING,
             AFTER_ALL_DNAT,
         ),
+        chain("output_last", bypass().into_iter().chain(to_unserved()).chain(to_held_addresses()))
+            .on("nat", NF_INET_LOCAL_OUT, AFTER_ALL_DNAT),
         chain("postrouting", [is_translated]).on("nat", NF_INET_POST_ROUTING, EARLY_SNAT),
         unplaced(),
         translated(),
@@ -159,6 +160,20 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
         chains.extend([untagged, leaving, own, translate].map(|chain| chain(family, variant)));
     }
     chains
+}
+
+/// No device has a floating IP, so the kernel would forward whatever no Service has taken there. A
+/// ping goes to the node's own address instead, and everything else is refused.
+fn to_held_addresses() -> impl Iterator<Item = Rule> {
+    let icmp = [libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6];
+    Family::BOTH.into_iter().zip(icmp).flat_map(|(family, icmp)| {
+        [
+            Rule::of(family)
+                .is(Field::Protocol, &[icmp as u8])
+                .dnat_to_address_in(Set::PingTargets),
+            Rule::of(family).found_in(Set::HeldAddresses).goto(&family.name("unserved")),
+        ]
+    })
 }
 
 fn arriving(family: Family) -> Chain {

@@ -30,6 +30,10 @@ pub enum Set {
     /// Holds the ClusterIPs of the Services that are left to another service proxy.
     ForeignIps,
     ServiceRanges,
+    /// Holds the floating IPs that this node answers for.
+    HeldAddresses,
+    /// Maps each of those to the node's own address on the same subnet, which answers its pings.
+    PingTargets,
     Uplinks,
     /// Holds each device that faces pods, paired with itself, to match a packet that leaves by the
     /// device it came in on.
@@ -54,7 +58,7 @@ pub enum Set {
 }
 
 impl Set {
-    const ALL: [(Self, &str); 19] = [
+    const ALL: [(Self, &str); 21] = [
         (Self::Frontends, "frontends"),
         (Self::Untagged, "untagged"),
         (Self::UntaggedOutside, "untagged_outside"),
@@ -64,6 +68,8 @@ impl Set {
         (Self::ClusterIps, "cluster_ips"),
         (Self::ForeignIps, "foreign_ips"),
         (Self::ServiceRanges, "service_ranges"),
+        (Self::HeldAddresses, "held_addresses"),
+        (Self::PingTargets, "ping_targets"),
         (Self::Uplinks, "uplinks"),
         (Self::PodDevices, "pod_devices"),
         (Self::Hairpins, "hairpins"),
@@ -122,6 +128,7 @@ impl Set {
             Self::Backends => &[Priority],
             Self::Endpoints => &[Source, Protocol, SourcePort],
             Self::ClusterIps | Self::ForeignIps | Self::ServiceRanges => &[Destination],
+            Self::HeldAddresses | Self::PingTargets => &[Destination],
             Self::Uplinks => &[InputDevice],
             Self::PodDevices => &[InputDevice, OutputDevice],
             Self::Hairpins => &[Source, Destination],
@@ -138,6 +145,7 @@ impl Set {
         match self {
             Self::Untagged | Self::UntaggedOutside => &[Priority],
             Self::Backends => &[Destination, DestinationPort],
+            Self::PingTargets => &[Destination],
             _ => &[],
         }
     }
@@ -171,6 +179,8 @@ pub enum Element {
     ClusterIp(IpAddr),
     ForeignIp(IpAddr),
     ServiceRange(IpNet),
+    HeldAddress(IpAddr),
+    PingTarget(IpAddr, IpAddr),
     Uplink(u32),
     PodDevice(u32),
     Hairpin(IpAddr),
@@ -292,6 +302,10 @@ impl Element {
                 let end = following(range.broadcast())
                     .map_or(none, |ip| Extra::EndsBefore(words().ip(ip)));
                 at(Set::ServiceRanges, range.addr(), words().ip(range.network()), end)
+            }
+            Self::HeldAddress(ip) => at(Set::HeldAddresses, ip, words().ip(ip), none),
+            Self::PingTarget(ip, own) => {
+                at(Set::PingTargets, ip, words().ip(ip), Extra::Value(words().ip(own)))
             }
             Self::Uplink(device) => by_device(Set::Uplinks, words().number(device)),
             Self::PodDevice(device) => {

@@ -176,12 +176,12 @@ impl Worker {
                 return Ok(());
             }
             Some(Frontend { count: 0, .. }) if is_parked || stored.is_none() => return Ok(()),
-            Some(Frontend { count: 0, .. }) => return socket.connect(parking),
             Some(Frontend { set, .. })
                 if self.connections.is_member(&MemberKey { set, backend })? =>
             {
                 return Ok(());
             }
+            Some(Frontend { count: 0, .. }) => return socket.connect(parking),
             None if stored.is_none() => return Ok(()),
             Some(_) | None => {}
         }

@@ -112,7 +112,8 @@ impl Surveyor {
         let inspect = |namespace: File| {
             enter(&namespace)?;
             let socket = Socket::route(0)?;
-            let has_a_route = queries::default_routes(&socket).iter().any(Option::is_some);
+            let routes = queries::default_routes(&socket);
+            let has_a_route = routes.iter().any(Option::is_some);
             // A pod that got its pair during this survey must not be taken for one without any.
             let node = queries::id_of(&socket, &self.node);
             let is_new_pod = queries::pairs()?.values().any(|&id| Some(id) == node)
@@ -120,7 +121,7 @@ impl Surveyor {
                     .is_none_or(|id| !pairs.values().any(|&known| known == id));
             if has_a_route && !is_new_pod {
                 let paths = [Path::HooksOnly; 2];
-                findings.push(Finding { cookie: cookie()?, paths, sources: [None; 2] });
+                findings.push(Finding { cookie: cookie()?, paths, sources: sources(&routes) });
             }
             Ok(())
         };

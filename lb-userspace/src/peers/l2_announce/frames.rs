@@ -8,10 +8,17 @@ pub const ARP: u16 = 0x0806;
 pub const IPV6: u16 = 0x86dd;
 pub const ICMPV6: u8 = 58;
 pub const SOLICITATION: u8 = 135;
-/// The offset in an Ethernet frame of the IPv6 header's Next Header field.
+/// These are offsets in an Ethernet frame: of its type, and of an ARP packet's two IP addresses.
+pub const ETHER_TYPE: usize = 12;
+pub const ARP_SENDER: usize = 28;
+pub const ARP_TARGET: usize = 38;
+/// The offset of the IPv6 header's Next Header field.
 pub const NEXT_HEADER: usize = 20;
 /// The offset of the ICMPv6 type, in a frame without IPv6 extension headers.
 pub const ICMP_TYPE: usize = 54;
+/// The offset of the address that a solicitation or an advertisement is about.
+pub const TARGET: usize = 62;
+const FIRST_OPTION: usize = TARGET + 16;
 
 const BROADCAST: Mac = [0xff; 6];
 /// The start of an ARP packet for IPv4 over Ethernet: the hardware type, the protocol type and the
@@ -27,6 +34,7 @@ const OVERRIDE: u8 = 0x20;
 /// Neighbour discovery requires this hop limit, which proves that no router has forwarded the
 /// packet (RFC 4861, section 7.1).
 const HOP_LIMIT: u8 = 255;
+const SOURCE_ADDRESS_OPTION: [u8; 2] = [1, 1];
 const TARGET_ADDRESS_OPTION: [u8; 2] = [2, 1];
 
 /// An ARP request or a neighbour solicitation, which asks for the MAC address of `target`.
@@ -38,9 +46,10 @@ pub struct Request {
 
 impl Request {
     pub fn read(frame: &[u8]) -> Option<Self> {
-        match u16::from_be_bytes(at(frame, 12)?) {
+        match u16::from_be_bytes(at(frame, ETHER_TYPE)?) {
             ARP => {
-                let (sender, target): ([u8; 4], [u8; 4]) = (at(frame, 28)?, at(frame, 38)?);
+                let (sender, target): ([u8; 4], [u8; 4]) =
+                    (at(frame, ARP_SENDER)?, at(frame, ARP_TARGET)?);
                 // A request for the sender's own address is an announcement, and gets no reply.
                 let is_request = (at(frame, 14)?, at(frame, 20)?) == (ARP_FORMAT, ARP_REQUEST)
                     && sender != target;
@@ -50,7 +59,7 @@ impl Request {
                 })
             }
             IPV6 => {
-                let (sender, target): ([u8; 16], [u8; 16]) = (at(frame, 22)?, at(frame, 62)?);
+                let (sender, target): ([u8; 16], [u8; 16]) = (at(frame, 22)?, at(frame, TARGET)?);
                 let is_request = at(frame, NEXT_HEADER)? == [ICMPV6, HOP_LIMIT]
                     && at(frame, ICMP_TYPE)? == [SOLICITATION, 0];
                 is_request.then_some(Self {
@@ -73,6 +82,71 @@ impl Request {
             (ip, _) => announcement(ip, own),
         }
     }
+}
+
+/// A frame in which a machine says that it has `ip`: any ARP packet from that address, or a
+/// neighbour advertisement.
+#[derive(Debug, PartialEq)]
+pub struct Claim {
+    pub ip: IpAddr,
+    pub mac: Mac,
+    /// Whether the frame is an announcement to one machine, as [`eviction`] builds it.
+    pub is_eviction: bool,
+}
+
+impl Claim {
+    pub fn read(frame: &[u8]) -> Option<Self> {
+        let is_unicast = frame.first()? & 1 == 0;
+        match u16::from_be_bytes(at(frame, ETHER_TYPE)?) {
+            ARP if at(frame, 14)? == ARP_FORMAT => {
+                let [sender, target] = [at::<4>(frame, ARP_SENDER)?, at(frame, ARP_TARGET)?];
+                let is_eviction = is_unicast && sender == target && at(frame, 20)? == ARP_REQUEST;
+                Some(Self { ip: sender.into(), mac: at(frame, 22)?, is_eviction })
+            }
+            IPV6 if at(frame, NEXT_HEADER)? == [ICMPV6, HOP_LIMIT] => {
+                let [ADVERTISEMENT, 0, _, _, flags] = at(frame, ICMP_TYPE)? else { return None };
+                let has_option = at(frame, FIRST_OPTION) == Some(TARGET_ADDRESS_OPTION);
+                Some(Self {
+                    ip: at::<16>(frame, TARGET)?.into(),
+                    mac: at(frame, if has_option { FIRST_OPTION + 2 } else { 6 })?,
+                    is_eviction: is_unicast && flags & SOLICITED == 0,
+                })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Builds an ARP request or a neighbour solicitation for `ip`, to one machine or else to all.
+pub fn request(ip: IpAddr, (own, own_ip): (Mac, IpAddr), to: Option<Mac>) -> Vec<u8> {
+    match (ip, own_ip) {
+        (IpAddr::V4(ip), IpAddr::V4(own_ip)) => {
+            arp(ARP_REQUEST, (own, own_ip), (to.unwrap_or(BROADCAST), ip))
+        }
+        _ => {
+            let [ip, own_ip] = [ip, own_ip].map(|ip| match ip {
+                IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+                IpAddr::V6(ip) => ip,
+            });
+            let group = solicited_group(ip);
+            let [.., a, b, c, d] = group.octets();
+            let head = [SOLICITATION, 0, 0, 0, 0, 0, 0, 0];
+            let message = [&head[..], &ip.octets(), &SOURCE_ADDRESS_OPTION, &own].concat();
+            icmpv6(message, (own, own_ip), (to.unwrap_or([0x33, 0x33, a, b, c, d]), group))
+        }
+    }
+}
+
+/// Builds a request that tests whether `ip` is in use. An ARP probe has no sender address (RFC 5227,
+/// section 2.1.1), so routers with proxy ARP leave it unanswered. IPv6's duplicate address detection
+/// would not do, because its answer goes to all nodes and overwrites their caches.
+pub fn probe(ip: IpAddr, (own, own_ip): (Mac, IpAddr), to: Option<Mac>) -> Vec<u8> {
+    request(ip, (own, if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { own_ip }), to)
+}
+
+/// Builds an announcement that only one machine gets.
+pub fn eviction(ip: IpAddr, own: Mac, to: Mac) -> Vec<u8> {
+    [&to, &announcement(ip, own)[to.len()..]].concat()
 }
 
 /// Builds a gratuitous ARP request (RFC 5227, section 3) or an unsolicited neighbour advertisement
@@ -99,9 +173,12 @@ fn arp(operation: [u8; 2], (own, ip): (Mac, Ipv4Addr), (mac, to): (Mac, Ipv4Addr
     [&ethernet[..], &ARP_FORMAT, &operation, &own, &ip.octets(), &mac, &to.octets()].concat()
 }
 
-fn advertisement(flags: u8, (own, ip): (Mac, Ipv6Addr), (mac, to): (Mac, Ipv6Addr)) -> Vec<u8> {
+fn advertisement(flags: u8, (own, ip): (Mac, Ipv6Addr), to: (Mac, Ipv6Addr)) -> Vec<u8> {
     let head = [ADVERTISEMENT, 0, 0, 0, flags, 0, 0, 0];
-    let mut message = [&head[..], &ip.octets(), &TARGET_ADDRESS_OPTION, &own].concat();
+    icmpv6([&head[..], &ip.octets(), &TARGET_ADDRESS_OPTION, &own].concat(), (own, ip), to)
+}
+
+fn icmpv6(mut message: Vec<u8>, (own, ip): (Mac, Ipv6Addr), (mac, to): (Mac, Ipv6Addr)) -> Vec<u8> {
     let (length, ends) = (message.len() as u8, [ip.octets(), to.octets()].concat());
     // The ICMPv6 checksum also covers a pseudo-header with both addresses (RFC 4443, section 2.3).
     let covered = [&ends[..], &[0, length, 0, ICMPV6], &message].concat();
@@ -130,6 +207,22 @@ mod tests {
             [target.into(), Ipv6Addr::LOCALHOST.into()].map(|ip| announcement(ip, [4; 6]));
         for frame in announcements.into_iter().chain([request.answer([4; 6])]) {
             assert_eq!(Request::read(&frame), None);
+        }
+    }
+
+    #[test]
+    fn answers_and_announcements_are_claims_and_a_probe_claims_nothing() {
+        let (own, other) = ([2; 6], [4; 6]);
+        for [ip, own_ip] in [["10.0.0.240", "10.0.0.1"], ["fd00::f0", "fd00::1"]] {
+            let [ip, own_ip] = [ip, own_ip].map(|ip| ip.parse().unwrap());
+            let claim = |is_eviction| Some(Claim { ip, mac: other, is_eviction });
+            let probe = probe(ip, (own, own_ip), None);
+            assert!(Claim::read(&probe).is_none_or(|claim| claim.ip.is_unspecified()));
+            let answer = Request::read(&probe).unwrap().answer(other);
+            assert_eq!(Claim::read(&answer), claim(false));
+            assert_eq!(Claim::read(&announcement(ip, other)), claim(false));
+            assert_eq!(Claim::read(&eviction(ip, other, own)), claim(true));
+            assert!((0..ARP_TARGET).all(|length| Claim::read(&answer[..length]).is_none()));
         }
     }
 }

@@ -2,12 +2,13 @@
 
 use std::net::Ipv6Addr;
 
-use super::frames::{self, ICMP_TYPE, Mac, Request, SOLICITATION};
+use super::frames::{self, Claim, ICMP_TYPE, Mac, Request, SOLICITATION};
 
 const OWN: Mac = [2, 0, 0, 0, 0, 1];
 
 pub fn run(frame: &[u8]) -> bool {
-    let Some(request) = Request::read(frame) else { return false };
+    let is_claim = Claim::read(frame).is_some();
+    let Some(request) = Request::read(frame) else { return is_claim };
     let answer = request.answer(OWN);
     assert_eq!(Request::read(&answer), None, "two nodes would answer each other for ever");
     assert_eq!(answer[6..12], OWN);

@@ -12,8 +12,9 @@ use crate::{
         election::winners,
         membership::Membership,
         transfer::{Assembly, split},
-        wire::{Bid, Content, NodeId, Packet, Record, open, seal},
+        wire::{Bid, Content, Extension, NodeId, Packet, Record, open, seal},
     },
+    spread::{Endpoints, Grade, Keeps, Offer, PortOffer},
 };
 
 const SPECIFICATION: &str = include_str!("../../../../docs/peer-protocol.md");
@@ -102,6 +103,22 @@ fn each_kind_of_message_has_the_bytes_in_the_specification() {
         assert!(without_whitespace(SPECIFICATION).contains(&hex), "the page lacks {hex}");
         assert_eq!(open(&datagram, receiver, &keys(KEY)), Ok(packet));
     }
+}
+
+#[test]
+fn the_extension_follows_a_record_that_release_0_1_0_can_read() {
+    let (node_ip, mac) = ([192, 0, 2, 11].into(), [2, 0, 0, 0, 0, 11]);
+    let endpoints = Endpoints { grade: Grade::Ready, weight: 100, keeps: Keeps::Clients };
+    let ports = vec![PortOffer { number: 80, protocol: Protocol::Tcp, endpoints }];
+    let offers = [Offer { ip: ADDRESS, node_ip, mac, ports }].into();
+    let extended = Record { extension: Some(Extension { offers, is_stopping: true }), ..record() };
+    let bytes = extended.encode();
+    let added = bytes.strip_prefix(&record().encode()[..]).unwrap();
+    let hex: String = added.iter().map(|byte| format!("{byte:02x}")).collect();
+    assert_eq!(hex, without_whitespace("01 00c0000201 00c000020b 02000000000b 01 5000006402 01"));
+    assert!(without_whitespace(SPECIFICATION).contains(&hex), "the page lacks {hex}");
+    assert_eq!(postcard::from_bytes(&bytes), Ok(record()));
+    assert_eq!(Record::decode(&[&bytes[..], b"a later field"].concat()), Some(extended));
 }
 
 /// Two releases that broke a tie differently would both answer for the address, or neither would.

@@ -1,6 +1,7 @@
 //! Tests whole pools on a simulated network and clock.
 
 mod golden;
+mod holding;
 mod hostile;
 mod network;
 

@@ -1,4 +1,5 @@
 //! A simulated network of agents, with packet loss, partitions and a clock that the test advances.
+//! Each node's kernel answers for [`ADDRESS`] under a lease, as the TC programs do.
 
 use std::{
     collections::VecDeque,
@@ -7,7 +8,9 @@ use std::{
 
 use crate::peers::{
     keys::Keys,
+    occupancy::{Claimant, Frame},
     protocol::{Action, PeerProtocol},
+    wire::NodeId,
     *,
 };
 
@@ -17,6 +20,8 @@ const STEP: Duration = Duration::from_millis(10);
 /// The size of the Ethernet, IPv4 and UDP headers, which count toward the traffic.
 const HEADER_BYTES: usize = 42;
 const SYN_BYTES: usize = 74;
+const ARP_BYTES: usize = 42;
+pub const STRANGER: Mac = [0xfe; 6];
 
 pub fn keys(text: &str) -> Keys {
     Keys::parse(text.as_bytes()).unwrap()
@@ -41,6 +46,12 @@ struct Agent {
 pub struct Network {
     agents: Vec<Option<Agent>>,
     cut_off: Vec<usize>,
+    /// The nodes whose kernels answer for the address.
+    pub leases: BTreeSet<usize>,
+    /// The nodes that have taken the address, in order.
+    pub takers: Vec<usize>,
+    /// Whether a device outside the pool answers for the address.
+    pub has_stranger: bool,
     random: fastrand::Rng,
     pub now: Instant,
     pub loss_percent: u8,
@@ -54,11 +65,21 @@ pub struct Network {
 impl Network {
     /// Starts a pool and runs it until all peers are alive. Every node bids for [`ADDRESS`].
     pub fn settled(size: usize, seed: u64) -> Self {
+        let mut network = Self::new(size, seed);
+        network.run(Duration::from_secs(6));
+        assert!(network.is_fully_connected());
+        network
+    }
+
+    pub fn new(size: usize, seed: u64) -> Self {
         let (agents, random) = ((0..size).map(|_| None).collect(), fastrand::Rng::with_seed(seed));
         let (cut_off, loss_percent, bytes_sent, recording) = Default::default();
         let mut network = Self {
             agents,
             cut_off,
+            leases: BTreeSet::new(),
+            takers: Vec::new(),
+            has_stranger: false,
             random,
             now: Instant::now(),
             loss_percent,
@@ -67,13 +88,12 @@ impl Network {
             recording,
         };
         (0..size).for_each(|node| network.restart(node));
-        network.run(Duration::from_secs(6));
-        assert!(network.is_fully_connected());
         network
     }
 
     pub fn restart(&mut self, node: usize) {
-        let protocol = PeerProtocol::new(name(node), keys(KEY), self.random.u64(..), self.now);
+        let mut protocol = PeerProtocol::new(name(node), keys(KEY), self.random.u64(..), self.now);
+        protocol.resume(&self.leased(node));
         let peers = (0..self.agents.len()).filter(|&other| other != node);
         let peers = peers.map(|other| (name(other), vec![ip(other)])).collect();
         let own = LocalState { peers, shortfalls: [(ADDRESS, 0)].into(), ..LocalState::default() };
@@ -83,6 +103,28 @@ impl Network {
 
     pub fn stop(&mut self, node: usize) {
         self.agents[node] = None;
+    }
+
+    /// Stops the agent as a signal does, which lets it send a last record.
+    pub fn terminate(&mut self, node: usize) {
+        self.protocol(node).stop();
+        for receiver in self.wake(node) {
+            self.agents[receiver].as_mut().unwrap().due = Some(self.now);
+        }
+        self.stop(node);
+    }
+
+    /// Runs the network while the agent does nothing.
+    pub fn stall(&mut self, node: usize, length: Duration, check: impl Fn(&Self)) {
+        let mut agent = self.agents[node].take().unwrap();
+        self.run_checking(length, check);
+        agent.protocol.resume(&self.leased(node));
+        agent.due = Some(self.now);
+        self.agents[node] = Some(agent);
+    }
+
+    fn leased(&self, node: usize) -> BTreeSet<IpAddr> {
+        self.leases.contains(&node).then_some(ADDRESS).into_iter().collect()
     }
 
     pub fn partition(&mut self, nodes: &[usize]) {
@@ -148,19 +190,33 @@ impl Network {
         let agent = self.agents[node].as_mut().unwrap();
         agent.protocol.advance(self.now).into_iter().for_each(|view| agent.view = view);
         agent.due = agent.protocol.next_timer(self.now);
-        let mut receivers = BTreeSet::new();
-        for action in std::mem::take(&mut agent.protocol.actions) {
-            let (Action::Send(to, _) | Action::TcpProbe(_, to)) = action;
-            let to = (0..self.agents.len()).find(|&other| ip(other) == to).unwrap();
-            let arrives = self.cut_off.contains(&node) == self.cut_off.contains(&to)
-                && self.random.u8(..100) >= self.loss_percent;
-            self.bytes_sent += if matches!(action, Action::TcpProbe(..)) { SYN_BYTES } else { 0 };
+        let (actions, mut receivers) =
+            (std::mem::take(&mut agent.protocol.actions), BTreeSet::new());
+        if !agent.protocol.holds(ADDRESS) {
+            self.leases.remove(&node);
+        } else if self.leases.insert(node) {
+            self.takers.push(node);
+            self.emit(node, Frame::Announcement);
+        }
+        let node_at = |to| (0..=u8::MAX.into()).find(|&other| ip(other) == to).unwrap();
+        for action in actions {
             match action {
-                Action::TcpProbe(peer, _) if arrives => self.protocol(node).kernel_answered(peer),
-                Action::TcpProbe(..) => {}
-                Action::Send(_, datagram) => {
+                Action::TcpProbe(peer, to) => {
+                    self.bytes_sent += SYN_BYTES;
+                    if self.arrives(node, node_at(to)) {
+                        self.protocol(node).kernel_answered(peer);
+                        receivers.insert(node);
+                    }
+                }
+                Action::Solicit(_) => self.bytes_sent += ARP_BYTES,
+                Action::Emit(_, frame) => {
+                    self.emit(node, frame);
+                    receivers.insert(node);
+                }
+                Action::Send(to, datagram) => {
                     self.bytes_sent += HEADER_BYTES + datagram.len();
-                    let arrives = arrives && !self.blocked.contains(&(node, to));
+                    let to = node_at(to);
+                    let arrives = self.arrives(node, to) && !self.blocked.contains(&(node, to));
                     if let Some(receiver) = self.agents[to].as_mut().filter(|_| arrives) {
                         receiver.protocol.receive(ip(node), &datagram);
                         self.recording.extend((to == 0).then_some((node, datagram)));
@@ -170,5 +226,34 @@ impl Network {
             }
         }
         receivers
+    }
+
+    fn arrives(&mut self, from: usize, to: usize) -> bool {
+        self.cut_off.contains(&from) == self.cut_off.contains(&to)
+            && self.random.u8(..100) >= self.loss_percent
+    }
+
+    /// Delivers a frame to the nodes that have a lease, and their answers to the sender.
+    fn emit(&mut self, sender: usize, frame: Frame) {
+        self.bytes_sent += ARP_BYTES;
+        let is_probe = matches!(frame, Frame::Probe(_));
+        let stranger = Claimant { mac: STRANGER, peer: None };
+        let mut claimants =
+            Vec::from_iter((self.has_stranger && frame == Frame::Probe(None)).then_some(stranger));
+        for node in self.leases.clone() {
+            let mac = [node as u8; 6];
+            let is_for_another =
+                matches!(frame, Frame::Probe(Some(to)) | Frame::Eviction(to) if to != mac);
+            if node == sender || is_for_another || !self.arrives(sender, node) {
+                continue;
+            }
+            if is_probe {
+                claimants.push(Claimant { mac, peer: Some(NodeId::of(&name(node))) });
+            } else if self.agents[node].is_none() {
+                self.leases.remove(&node);
+            }
+        }
+        let now = self.now;
+        claimants.into_iter().for_each(|c| self.protocol(sender).note_claim(ADDRESS, c, now));
     }
 }

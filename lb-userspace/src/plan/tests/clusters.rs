@@ -99,6 +99,7 @@ pub fn object(random: &mut Rng) -> Object {
                 name,
                 labels: labels.chain([weight]).collect(),
                 is_leaving: false,
+                is_cordoned: false,
                 is_unreachable: random.bool(),
                 addresses: [[10, 244, number, 0].into(), [10, 96, 0, 4 + number].into()].into(),
                 boot_id: None,

@@ -9,7 +9,13 @@ use std::{
 use lb_common::{Address, Frontend, MemberKey, Membership, SetId, SlotKey};
 
 use super::{BackendIds, Set, Sets};
-use crate::{datapath::SetMaps, reconcile::desired::Backends};
+use crate::{
+    datapath::SetMaps,
+    reconcile::{
+        desired::Backends,
+        share_tables::{Recipe, ShareTables},
+    },
+};
 
 /// Everything that the maps say about one set.
 #[derive(Default)]
@@ -17,8 +23,10 @@ struct Found {
     slots: Vec<(u32, Address)>,
     active_members: Vec<Address>,
     draining_members: Vec<Address>,
-    /// Each user's count, Service port, and need for members.
-    users: Vec<(u32, u64, bool)>,
+    /// These are among the draining members too.
+    paused_members: Vec<Address>,
+    /// Each user's count, Service port, need for members, and share table.
+    users: Vec<(u32, u64, bool, SetId)>,
 }
 
 impl Sets {
@@ -26,6 +34,7 @@ impl Sets {
     /// scheduled for deletion. Those that it was changing in place serve until their frontends move.
     pub fn load(
         maps: SetMaps,
+        tables: ShareTables,
         frontends: &[(Address, Frontend)],
         ids: &mut impl BackendIds,
     ) -> io::Result<Self> {
@@ -39,14 +48,18 @@ impl Sets {
                 true => found.active_members.push(backend),
                 false => found.draining_members.push(backend),
             }
+            found
+                .paused_members
+                .extend((membership == Membership::Paused as u32).then_some(backend));
         })?;
         for (address, entry) in frontends {
             let needs_members = Backends::are_remembered(address, entry.affinity_seconds);
-            let user = (entry.count, entry.service_port, needs_members);
+            let user = (entry.count, entry.service_port, needs_members, entry.share_table);
             found.entry(entry.set).or_default().users.push(user);
         }
         let mut sets = Self {
             maps,
+            tables,
             sets: HashMap::with_capacity(found.len()),
             by_hash: HashMap::with_capacity(found.len()),
             hasher: RandomState::new(),
@@ -57,10 +70,17 @@ impl Sets {
         let mut found = Vec::from_iter(found);
         found.sort_unstable_by_key(|&(id, _)| id);
         for (id, found) in found {
-            let (set, is_whole) = found.into_set();
+            let (mut set, mut is_whole) = found.into_set();
+            let recipe = sets.tables.recipe(set.share_table);
+            let contents = set.contents(recipe);
+            // The agent may have changed the slots, and not yet switched to their new table.
+            is_whole &= set.share_table == 0
+                || recipe.is_some() && Recipe::new(&contents, set.active()).as_ref() == recipe;
+            set.share_table = if is_whole { set.share_table } else { 0 };
+            sets.tables.add_user(set.share_table);
             set.backends.iter().chain(&set.leftovers).for_each(|&backend| ids.hold(backend));
             sets.used += set.size();
-            let (users, contents) = (set.users, set.contents());
+            let users = set.users;
             sets.sets.insert(id, set);
             if users == 0 {
                 sets.retire(id);
@@ -78,7 +98,8 @@ impl Found {
         self.slots.sort_unstable();
         self.active_members.sort_unstable();
         self.draining_members.sort_unstable();
-        let user @ (count, service_port, needs_members) =
+        self.paused_members.sort_unstable();
+        let user @ (count, service_port, needs_members, share_table) =
             self.users.iter().min().copied().unwrap_or_default();
         let (in_use, beyond) = self.slots.split_at(self.slots.partition_point(|s| s.0 < count));
         let mut backends = Vec::from_iter(in_use.iter().map(|&(_, backend)| backend));
@@ -109,6 +130,8 @@ impl Found {
             has_members: has_members || needs_members,
             backends,
             active,
+            paused: self.paused_members.into_iter().filter(|b| !has_a_slot(b)).collect(),
+            share_table,
             end_of_slots: self.slots.last().map_or(0, |&(slot, _)| slot.saturating_add(1)),
             leftovers,
             users: self.users.len() as u32,

@@ -18,8 +18,12 @@ use lb_common::{Address, CheckedBackend, Frontend, MemberKey, Membership, SetId,
 
 use slots::{Arrangement, Search, arrange};
 
-use super::{GRACE_PERIOD, desired::Backends};
-use crate::datapath::SetMaps;
+use super::{
+    GRACE_PERIOD,
+    desired::Backends,
+    share_tables::{Recipe, ShareTables},
+};
+use crate::{datapath::SetMaps, plan::sort_with_shares};
 
 /// Keeps each backend's id for as long as some set may lead to that backend.
 pub trait BackendIds {
@@ -34,6 +38,10 @@ struct Set {
     /// The active backends in the order of their slots, and then the draining ones.
     backends: Vec<Address>,
     active: u32,
+    /// The draining backends whose membership is [`Membership::Paused`], in sorted order.
+    paused: Box<[Address]>,
+    /// The table whose recipe gives the slots their shares, or zero.
+    share_table: SetId,
     /// The kernel has no slot of this set with this number or a higher one.
     end_of_slots: u32,
     /// The backends that are not in the set, but that the kernel may still have in it.
@@ -58,20 +66,24 @@ impl Set {
         self.backends.len() + self.leftovers.len()
     }
 
-    fn contents(&self) -> Backends {
+    fn contents(&self, recipe: Option<&Recipe>) -> Backends {
         let (mut active, draining) = (self.active().to_vec(), self.draining().to_vec());
-        active.sort_unstable();
+        let shares = sort_with_shares(&mut active, recipe.map_or(&[], |recipe| &recipe.shares));
         Backends {
             service_port: self.service_port,
             needs_members: self.has_members,
             active,
+            shares,
+            is_hashed: recipe.is_some_and(Recipe::is_hashed),
             draining,
+            paused: self.paused.to_vec(),
         }
     }
 }
 
 pub struct Sets {
     maps: SetMaps,
+    pub tables: ShareTables,
     sets: HashMap<SetId, Set>,
     by_hash: HashMap<u64, SetId>,
     hasher: RandomState,
@@ -84,7 +96,12 @@ pub struct Sets {
 
 impl Sets {
     pub fn contents(&self, id: SetId) -> Backends {
-        self.sets.get(&id).map(Set::contents).unwrap_or_default()
+        let contents = |set: &Set| set.contents(self.tables.recipe(set.share_table));
+        self.sets.get(&id).map(contents).unwrap_or_default()
+    }
+
+    pub fn share_table(&self, id: SetId) -> SetId {
+        self.sets.get(&id).map_or(0, |set| set.share_table)
     }
 
     pub fn users(&self, id: SetId) -> u32 {
@@ -159,6 +176,9 @@ impl Sets {
         self.forget_hash(id);
         let (maps, set) = (&mut self.maps, self.sets.entry(id).or_default());
         let Arrangement { slots, activated, mut removed } = arrange(set.active(), &new.active);
+        // Each frontend keeps the old table alive until it is switched.
+        let share_table = self.tables.acquire(Recipe::new(new, &slots))?;
+        self.tables.release(std::mem::replace(&mut set.share_table, share_table));
         let was_draining = |backend: &Address| set.draining().binary_search(backend).is_ok();
         let drained = Vec::from_iter(new.draining.iter().copied().filter(|b| !was_draining(b)));
         removed.extend(set.draining().iter().filter(|b| new.draining.binary_search(b).is_err()));
@@ -174,14 +194,22 @@ impl Sets {
         };
         if set.has_members {
             put_members(&activated, Membership::Active)?;
-            put_members(&drained, Membership::Draining)?;
+            for backend in &new.draining {
+                let [was_paused, is_paused] =
+                    [&set.paused, &new.paused[..]].map(|list| list.binary_search(backend).is_ok());
+                if was_paused != is_paused || drained.binary_search(backend).is_ok() {
+                    let membership =
+                        if is_paused { Membership::Paused } else { Membership::Draining };
+                    put_members(&[*backend], membership)?;
+                }
+            }
         }
         for (slot, backend) in (0..).zip(&slots) {
             if set.active().get(slot as usize) != Some(backend) {
                 maps.backends.put(&SlotKey { set: id, slot }, &CheckedBackend::new(id, backend))?;
             }
         }
-        set.active = slots.len() as u32;
+        (set.active, set.paused) = (slots.len() as u32, new.paused[..].into());
         (set.backends, set.leftovers) = ([&slots[..], &new.draining].concat(), removed);
         Ok(())
     }
@@ -243,11 +271,13 @@ impl Sets {
         }
     }
 
-    pub fn add_user(&mut self, id: SetId) {
-        self.sets.entry(id).and_modify(|set| set.users += 1);
+    pub fn add_user(&mut self, user: &Frontend) {
+        self.sets.entry(user.set).and_modify(|set| set.users += 1);
+        self.tables.add_user(user.share_table);
     }
 
-    pub fn remove_user(&mut self, id: SetId) {
+    pub fn remove_user(&mut self, &Frontend { set: id, share_table, .. }: &Frontend) {
+        self.tables.release(share_table);
         let Some(set) = self.sets.get_mut(&id) else { return };
         set.users = set.users.saturating_sub(1);
         if set.users == 0 {
@@ -257,6 +287,9 @@ impl Sets {
 
     fn retire(&mut self, id: SetId) {
         self.forget_hash(id);
+        if let Some(set) = self.sets.get_mut(&id) {
+            self.tables.release(std::mem::take(&mut set.share_table));
+        }
         match self.size(id) {
             0 => _ = self.sets.remove(&id),
             _ => self.retired.push_back((id, Instant::now() + GRACE_PERIOD)),
@@ -264,10 +297,11 @@ impl Sets {
     }
 
     pub fn next_collection(&self) -> Option<Instant> {
-        self.retired.front().map(|&(_, due)| due)
+        let of_sets = self.retired.front().map(|&(_, due)| due);
+        of_sets.into_iter().chain(self.tables.next_collection()).min()
     }
 
-    /// Deletes the retired sets whose grace period is over by `now`.
+    /// Deletes the retired sets and tables whose grace period is over by `now`.
     pub fn collect(&mut self, now: Instant, ids: &mut impl BackendIds) -> io::Result<()> {
         while let Some(&(id, due)) = self.retired.front()
             && due <= now
@@ -280,7 +314,7 @@ impl Sets {
             self.sets.remove(&id);
             self.retired.pop_front();
         }
-        Ok(())
+        self.tables.collect(now)
     }
 }
 

@@ -11,17 +11,19 @@ use std::{
 };
 
 use lb_common::{
-    Address, CheckedBackend, FRONTEND_FILTER_WORDS, Frontend, MemberKey, Membership, SetId,
-    Shortcut, SlotKey, Tag,
+    Address, CheckedBackend, Chunk, ChunkKey, Column, FRONTEND_FILTER_WORDS, Frontend, MemberKey,
+    Membership, SetId, Shortcut, SlotKey, Tag,
 };
 
 use crate::{
     datapath::{
         ArrayMap, Element, Elements, Map, Scan, ServiceMaps, SourceRange, Stores, WriteMap,
     },
+    plan::sort_with_shares,
     reconcile::{
         Reconciler, Translations,
         desired::{Backends, Desired},
+        share_tables::Recipe,
     },
 };
 
@@ -41,6 +43,8 @@ pub struct Kernel {
     pub backends: BTreeMap<SlotKey, CheckedBackend>,
     members: BTreeMap<MemberKey, u32>,
     member_spill: BTreeMap<MemberKey, u32>,
+    pub shares: BTreeMap<ChunkKey, Chunk>,
+    pub chunk_capacity: Option<usize>,
     ranges: BTreeMap<(SetId, SourceRange), u32>,
     backend_ids: BTreeMap<Address, u32>,
     table: BTreeSet<Element>,
@@ -87,26 +91,55 @@ impl Kernel {
     /// members must agree with the slots.
     pub fn view(&self) -> BTreeMap<Address, Desired> {
         let view = |(address, entry): (&Address, &Frontend)| {
-            let Frontend { service_port, affinity_seconds, flags, tier, .. } = *entry;
+            let Frontend { service_port, affinity_seconds, flags, tier, tier_percentages, .. } =
+                *entry;
             let needs_members = Backends::are_remembered(address, affinity_seconds);
             let mut active = Vec::from_iter(self.slots(entry).map(|slot| slot.unwrap().backend));
-            active.sort();
+            let (slots, is_hashed) = (active.clone(), entry.is_hashed != 0);
+            let recipe = Recipe::from_cells(&self.cells_of(entry), entry.count, is_hashed);
+            let shares = sort_with_shares(&mut active, recipe.as_ref().map_or(&[], |r| &r.shares));
             let with = |wanted| {
                 let members =
                     self.members_of(entry.set).filter(|&(_, value)| value == wanted as u32);
                 Vec::from_iter(BTreeSet::from_iter(members.map(|(backend, _)| backend)))
             };
             assert_eq!(with(Membership::Active), if needs_members { &active[..] } else { &[] });
-            let draining = with(Membership::Draining);
-            let backends = Backends { service_port, needs_members, active, draining }.into();
+            let paused = with(Membership::Paused);
+            let mut draining = [with(Membership::Draining), paused.clone()].concat();
+            draining.sort();
+            let backends = Backends {
+                service_port,
+                needs_members,
+                active,
+                shares,
+                is_hashed,
+                draining,
+                paused,
+            };
+            let expected = Recipe::new(&backends, &slots);
+            assert_eq!(expected, recipe.filter(|_| entry.share_table != 0), "a stale table");
+            let backends = backends.into();
             let ranges = self.ranges_of(entry.range_set).collect();
-            (*address, Desired { backends, ranges, affinity_seconds, flags, tier })
+            (
+                *address,
+                Desired { backends, ranges, affinity_seconds, flags, tier, tier_percentages },
+            )
         };
         self.frontends.iter().map(view).collect()
     }
 
     fn slots(&self, entry: &Frontend) -> impl Iterator<Item = Option<&CheckedBackend>> {
         (0..entry.count).map(|slot| self.backends.get(&SlotKey { set: entry.set, slot }))
+    }
+
+    fn chunks_of(&self, entry: &Frontend) -> impl Iterator<Item = &Chunk> {
+        let first = |table| ChunkKey { table, chunk: 0 };
+        let table = entry.share_table;
+        self.shares.range(first(table)..first(table + 1)).map(|(_, chunk)| chunk)
+    }
+
+    fn cells_of(&self, entry: &Frontend) -> Vec<u32> {
+        Vec::from_iter(self.chunks_of(entry).map(|chunk| chunk.cells.as_flattened())).concat()
     }
 
     fn members_of(&self, set: SetId) -> impl Iterator<Item = (Address, u32)> {
@@ -130,6 +163,16 @@ impl Kernel {
         }
         assert_eq!(entry.seal, Frontend::checksum(address, entry.set, entry.range_set));
         assert_eq!(self.ranges_of(entry.range_set).count(), usize::from(entry.ranges));
+        if entry.share_table != 0 {
+            let chunks = Recipe::chunks(entry.count as usize, entry.is_hashed != 0);
+            assert_eq!(
+                self.chunks_of(entry).count(),
+                chunks,
+                "the table of {address} is incomplete"
+            );
+            let first = Column(self.chunks_of(entry).next().unwrap().cells[0][0]);
+            assert!(first.slot(0, Column::PARTS - 1) < entry.count);
+        }
         let is_small = entry.count as usize <= Frontend::COPIES;
         for (index, slot) in self.slots(entry).enumerate() {
             let Some(slot @ CheckedBackend { backend, .. }) = slot else {
@@ -217,9 +260,19 @@ impl Kernel {
     }
 
     /// Returns the number of entries in each store in which garbage could pile up.
-    pub fn sizes(&self) -> [usize; 5] {
+    pub fn sizes(&self) -> [usize; 6] {
         let members = self.members.len() + self.member_spill.len();
-        [self.backends.len(), members, self.ranges.len(), self.backend_ids.len(), self.table.len()]
+        // Whether two sets share a table depends on the order of their slots, and so on history.
+        let tables = BTreeSet::from_iter(self.frontends.values().map(|entry| entry.share_table));
+        let stray_chunks = self.shares.keys().filter(|key| !tables.contains(&key.table)).count();
+        [
+            self.backends.len(),
+            members,
+            self.ranges.len(),
+            self.backend_ids.len(),
+            self.table.len(),
+            stray_chunks,
+        ]
     }
 }
 
@@ -249,6 +302,7 @@ impl Shared {
     /// again.
     fn service_maps(&self) -> ServiceMaps {
         let backend_capacity = self.kernel().backend_capacity.unwrap_or(usize::MAX);
+        let chunk_capacity = self.kernel().chunk_capacity.unwrap_or(usize::MAX);
         let stores = || Stores {
             frontends: self.store(|k| &mut k.frontends, usize::MAX, |_| {}),
             frontend_filter: self.store(|k| &mut k.filter, FRONTEND_FILTER_WORDS as usize, |_| {}),
@@ -258,7 +312,9 @@ impl Shared {
             members: self.store(|k| &mut k.members, MEMBER_CAPACITY, Kernel::check_sets),
             member_spill: self.store(|k| &mut k.member_spill, usize::MAX, Kernel::check_sets),
             source_ranges: self.store(|k| &mut k.ranges, usize::MAX, |_| {}),
+            shares: self.store(|k| &mut k.shares, chunk_capacity, |_| {}),
             backend_capacity,
+            chunk_capacity,
         };
         (0..1000)
             .find_map(|_| ServiceMaps::from_stores(stores()).ok())
@@ -369,7 +425,7 @@ macro_rules! impl_scan {
         }
     )+};
 }
-impl_scan!(Address => Frontend, SlotKey => CheckedBackend);
+impl_scan!(Address => Frontend, SlotKey => CheckedBackend, ChunkKey => Chunk);
 
 impl<V: Copy + Default + PartialEq> Scan<u32, V> for Store<u32, V> {
     fn scan(&self, visit: &mut dyn FnMut(u32, V)) -> io::Result<()> {

@@ -17,6 +17,7 @@ use super::{
     GRACE_PERIOD, Reconciler,
     desired::{Backends, Desired},
 };
+use crate::plan::reduced;
 
 type Plan = BTreeMap<Address, Desired>;
 
@@ -43,6 +44,7 @@ fn desired_with(
         needs_members: Backends::are_remembered(frontend, affinity_seconds),
         active: backends(frontend, active),
         draining: backends(frontend, draining),
+        ..Backends::default()
     };
     Desired { backends: backends.into(), affinity_seconds, ..Desired::default() }
 }
@@ -67,6 +69,20 @@ fn random_with_any_features(address: &Address, random: &mut fastrand::Rng) -> De
         ranges: (0..random.u8(..3)).map(range).collect(),
         ..desired_with(address, affinity_seconds, active, draining)
     }
+}
+
+fn with_shares(desired: Desired, shares: Vec<u32>, is_hashed: bool) -> Desired {
+    let is_hashed = is_hashed && desired.backends.active.len() > 1;
+    let backends = Backends { shares: reduced(shares), is_hashed, ..(*desired.backends).clone() };
+    Desired { backends: backends.into(), ..desired }
+}
+
+fn random_with_shares(address: &Address, random: &mut fastrand::Rng) -> Desired {
+    let mut desired = random_with_any_features(address, random);
+    let backends = std::rc::Rc::make_mut(&mut desired.backends);
+    backends.paused = backends.draining.iter().copied().filter(|_| random.bool()).collect();
+    let shares = backends.active.iter().map(|_| 1 + u32::from(random.u8(..4) == 0)).collect();
+    with_shares(desired, shares, false)
 }
 
 /// Writes one frontend, and deletes nothing that is still in its grace period.
@@ -180,6 +196,65 @@ fn no_pick_fails_at_any_instant_of_a_change() {
     for seed in 0..30 {
         run_random_changes(seed, &sharing_frontends(), (60, false), random_with_any_features);
     }
+}
+
+#[test]
+fn shares_survive_changes_in_place_failed_writes_and_crashes() {
+    for seed in 0..24 {
+        run_random_changes(seed, &sharing_frontends(), (60, seed % 2 == 0), random_with_shares);
+    }
+}
+
+#[test]
+fn a_crash_between_a_slot_and_its_hash_table_is_mended_by_the_next_agent() {
+    let (maps, web) = (Shared::default(), frontend(80, Protocol::Tcp));
+    let hashed = |hosts| with_shares(desired(&web, hosts), Vec::new(), true);
+    apply(&mut maps.start_agent(), web, hashed(1..=6)).unwrap();
+    let (key, _) = maps.kernel().backends.pop_first().unwrap();
+    let slot = lb_common::CheckedBackend::new(key.set, &backends(&web, [7])[0]);
+    maps.kernel().backends.insert(key, slot);
+    apply(&mut maps.start_agent(), web, hashed(2..=7)).unwrap();
+    assert_eq!(maps.kernel().view()[&web], hashed(2..=7));
+}
+
+#[test]
+fn ports_share_a_table_and_a_new_weight_rewrites_no_slot_of_a_large_set() {
+    let (maps, ports) = (Shared::default(), [80, 81].map(|port| frontend(port, Protocol::Tcp)));
+    let writes_for = |first_share| {
+        let (mut reconciler, before) = (maps.start_agent(), maps.kernel().writes);
+        for port in ports {
+            let shares = [vec![first_share], vec![100; 199]].concat();
+            let wanted = with_shares(desired(&port, 1..=200), shares, false);
+            apply(&mut reconciler, port, wanted.clone()).unwrap();
+            assert_eq!(maps.kernel().view()[&port], wanted);
+        }
+        maps.kernel().writes - before
+    };
+    writes_for(5);
+    assert_eq!(writes_for(5), 0);
+    assert_eq!(writes_for(6), 4 + 2, "four chunks and two frontends");
+}
+
+#[test]
+fn a_frontend_whose_table_does_not_fit_still_gets_its_new_backends() {
+    let (maps, web) = (Shared::default(), frontend(80, Protocol::Tcp));
+    maps.kernel().chunk_capacity = Some(2);
+    let mut reconciler = maps.start_agent();
+    for share in 2..6 {
+        apply(&mut reconciler, web, with_shares(desired(&web, [1, 2]), vec![1, share], false))
+            .unwrap();
+    }
+    let error = apply(&mut reconciler, web, with_shares(desired(&web, [3, 4]), Vec::new(), true));
+    assert!(error.unwrap_err().to_string().contains("--max-backends"));
+    assert_eq!(maps.kernel().view()[&web], desired(&web, [3, 4]));
+}
+
+#[test]
+fn a_truncated_set_keeps_the_backends_with_the_largest_shares() {
+    let web = frontend(80, Protocol::Tcp);
+    let all = with_shares(desired(&web, 1..=4), vec![1, 40, 5, 20], false);
+    let kept = with_shares(desired(&web, [2, 4]), vec![2, 1], false);
+    assert_eq!(all.backends.truncated(2), *kept.backends);
 }
 
 #[test]

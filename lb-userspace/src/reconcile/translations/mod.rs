@@ -215,9 +215,18 @@ impl<T: Elements> Translations<T> {
     /// seldom as possible.
     fn default_backend(&self, backends: &Backends) -> Option<Address> {
         // The seed depends on the Service port and not on the frontend, because all frontends of a
-        // port share their affinity.
-        let seed = self.seed ^ backends.service_port as u32;
-        backends.active.iter().copied().max_by_key(|backend| backend.hash_with(seed))
+        // port share their affinity. Under `client-hash`, all nodes must make the same choice.
+        let of_node = if backends.is_hashed { 0 } else { self.seed };
+        let hash = |backend: &Address| backend.hash_with(of_node ^ backends.service_port as u32);
+        if backends.shares.is_empty() {
+            return backends.active.iter().copied().max_by_key(hash);
+        }
+        // With this score, each backend is the choice of as many nodes as its share says.
+        let scores = backends.active.iter().zip(&backends.shares).map(|(backend, &share)| {
+            let uniform = (f64::from(hash(backend)) + 1.0) / (f64::from(u32::MAX) + 1.0);
+            (uniform.ln() / f64::from(share), *backend)
+        });
+        scores.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, backend)| backend)
     }
 
     fn set_untagged(

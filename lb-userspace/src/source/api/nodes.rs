@@ -141,6 +141,7 @@ mod tests {
             name: name.into(),
             labels,
             is_leaving: false,
+            is_cordoned: false,
             is_unreachable: false,
             addresses: [].into(),
             boot_id: None,

@@ -11,6 +11,9 @@ use crate::{
     util::names::label_value,
 };
 
+/// This label counts with any value but `false`, and usually has an empty one.
+const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+
 /// Decodes a Node. A bad label is reported and left out.
 pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object> {
     let labels = &value["metadata"]["labels"];
@@ -25,6 +28,11 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     let mut taints = value["spec"]["taints"].as_array().into_iter().flatten();
     let is_leaving = !value["metadata"]["deletionTimestamp"].is_null()
         || taints.any(|taint| taint["key"] == "ToBeDeletedByClusterAutoscaler");
+    let is_false = |value: &Value| {
+        *value == false || value.as_str().is_some_and(|v| v.trim().eq_ignore_ascii_case("false"))
+    };
+    let is_cordoned = value["spec"]["unschedulable"] == true
+        || value["metadata"]["labels"].get(EXCLUDED).is_some_and(|value| !is_false(value));
     let status = |key| value["status"][key].as_array().into_iter().flatten();
     let is_unreachable =
         status("conditions").any(|entry| entry["type"] == "Ready" && entry["status"] == "Unknown");
@@ -37,6 +45,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
         name,
         labels,
         is_leaving,
+        is_cordoned,
         is_unreachable,
         addresses,
         boot_id,

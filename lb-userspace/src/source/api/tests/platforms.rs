@@ -79,7 +79,7 @@ async fn a_cached_list_without_its_sentinel_is_ignored() {
 #[tokio::test(start_paused = true)]
 async fn the_weights_are_listed_after_the_pool_and_only_an_offline_proxy_may_lack_them() {
     for is_offline in [false, true] {
-        let script = move |time, target: &str| match target {
+        let script = move |time: Duration, target: &str| match target {
             _ if target.contains("weight") && time < MINUTE => Reply::Refuse(500),
             _ if lists(target, "shop") && time.is_zero() => Reply::Refuse(500),
             _ if lists(target, "shop") && is_offline => Reply::Cached(list(&[object("7", "shop")])),

@@ -106,7 +106,14 @@ const NAMED: Type = Message(&[(1, "name", Text)]);
 
 const NODE: Schema = &[
     (1, "metadata", METADATA),
-    (2, "spec", Message(&[(5, "taints", Repeated(&Message(&[(1, "key", Text)])))])),
+    (
+        2,
+        "spec",
+        Message(&[
+            (4, "unschedulable", Flag),
+            (5, "taints", Repeated(&Message(&[(1, "key", Text)]))),
+        ]),
+    ),
     (3, "status", Message(NODE_STATUS)),
 ];
 const NODE_STATUS: Schema = &[
