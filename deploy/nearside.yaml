@@ -1,6 +1,14 @@
 # Rendered from deploy/chart by `UPDATE_GOLDEN=1 cargo xtask test --deploy`.
-# Replace the API server's address in both places before you apply it. To remove it, follow
+# Replace the API server's address everywhere before you apply it. To remove it, follow
 # docs/install.md: deleting it leaves the programs on every node.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: nearside-controller
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: nearside-controller
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -17,6 +25,23 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: nearside
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: nearside-controller
+  labels:
+    app.kubernetes.io/name: nearside-controller
+rules:
+  - apiGroups: [""]
+    resources: [nodes, services]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [services/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -40,6 +65,21 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: nearside-controller
+  labels:
+    app.kubernetes.io/name: nearside-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: nearside-controller
+subjects:
+  - kind: ServiceAccount
+    name: nearside-controller
+    namespace: kube-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -209,6 +249,66 @@ spec:
           hostPath:
             path: "/run/containerd"
             type: DirectoryOrCreate
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: nearside-controller
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: nearside-controller
+spec:
+  # No traffic depends on the controller, so one is enough.
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: nearside-controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: nearside-controller
+    spec:
+      serviceAccountName: nearside-controller
+      affinity:
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - preference:
+              matchExpressions:
+              - key: node-role.kubernetes.io/control-plane
+                operator: Exists
+            weight: 100
+      dnsPolicy: Default
+      enableServiceLinks: false
+      hostNetwork: true
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: system-node-critical
+      tolerations:
+      - key: node-role.kubernetes.io/control-plane
+        operator: Exists
+      - key: node.kubernetes.io/not-ready
+        operator: Exists
+      - key: CriticalAddonsOnly
+        operator: Exists
+      containers:
+        - name: controller
+          image: "localhost/nearside:0.2.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - controller
+            - "--api-server=https://api-server.invalid"
+          resources:
+            requests:
+              cpu: 5m
+              memory: 24Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
 ---
 apiVersion: batch/v1
 kind: Job

@@ -24,6 +24,12 @@ peers:
   # A Secret of your own, with the item `keys`. Empty has a Job make one.
   existingSecret: ""
 
+# The controller writes the status of the LoadBalancer Services that the pools serve.
+controller:
+  enabled: true
+  # Empty prefers a control-plane node. Keep it off nodes that could be stolen.
+  nodeSelector: {}
+
 image:
   # The name in the image archive. Change it when you push the image to a registry.
   repository: localhost/nearside

@@ -10,6 +10,7 @@
 //!
 //! `health` and `peers` add observations to `cluster`, `snapshot` keeps it on disk, and `admin`
 //! answers operators. `agent` is the event loop that drives them all, and only `cli` imports it.
+//! `controller` is a process of its own, which writes the status of LoadBalancer Services.
 //!
 //! The supported interface is the command line. These modules are private so that they can change.
 
@@ -17,6 +18,7 @@ mod admin;
 mod agent;
 mod cli;
 mod cluster;
+mod controller;
 mod datapath;
 #[cfg(feature = "fuzzing")]
 pub mod fuzz;

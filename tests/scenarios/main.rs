@@ -7,6 +7,7 @@ mod health;
 mod host_names;
 mod lifecycle;
 mod limits;
+mod load_balancer;
 mod namespaces;
 mod nodes;
 mod packet;

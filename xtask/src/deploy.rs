@@ -17,7 +17,7 @@ const WORKFLOW: &str = ".github/workflows/ci.yaml";
 const PLACEHOLDER: &str = "--set=apiServer=https://api-server.invalid";
 const HEADER: &str = "\
 # Rendered from deploy/chart by `UPDATE_GOLDEN=1 cargo xtask test --deploy`.
-# Replace the API server's address in both places before you apply it. To remove it, follow
+# Replace the API server's address everywhere before you apply it. To remove it, follow
 # docs/install.md: deleting it leaves the programs on every node.
 ";
 const EXAMPLE_VALUES: [&str; 4] =
@@ -43,6 +43,8 @@ const RENDERED: &[(&str, &str)] = &[
     (r#"flags={"follow-udp":false}"#, "--follow-udp=false"),
     (r#"flags={"default-locality":["node","any"]}"#, "--default-locality=node,any"),
     (r#"flags={"healthz-bind-address":"0.0.0.0:9"}"#, "0.0.0.0:9,127.0.0.1:10356"),
+    (r#"controller.nodeSelector={"site":"cloud"}"#, "site: cloud"),
+    (r#"flags={"pool-address-hosts":"240-243"}"#, "=240-243\"\n          resources:"),
     (r#"podLabels={"team":"edge"}"#, "team: edge"),
 ];
 /// Pairs of chart values and a text that the chart must not render for them.
@@ -51,6 +53,7 @@ const LEFT_OUT: &[(&str, &str)] = &[
     (r#"peers.enabled=true"#, "kind: Secret"),
     (r#"peers.enabled=true"#, "value: nearby"),
     (r#"peers.enabled=false"#, "peer"),
+    (r#"controller.enabled=false"#, "services/status"),
     (r#"peers.existingSecret="ours""#, "nearside-peer-key"),
     (r#"preset="kubeedge""#, "--api-server"),
 ];

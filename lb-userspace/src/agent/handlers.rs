@@ -90,7 +90,7 @@ impl Agent {
                 .collect(),
             ejected: self.inputs.state.ejected().iter().map(ToString::to_string).collect(),
             problems: problems.map(|problem| problem.to_string()).collect(),
-            peers: self.inputs.pool.as_ref().map(Pool::status),
+            peers: self.inputs.pool.as_ref().filter(|pool| pool.is_in_use()).map(Pool::status),
             history: self.admin.recorder.history.incidents().into(),
         }
     }
@@ -107,6 +107,7 @@ impl Agent {
                 .inputs
                 .pool
                 .as_ref()
+                .filter(|pool| pool.is_in_use())
                 .map(|pool| (pool.status(), self.inputs.state.own_node().as_str())),
         };
         self.admin.recorder.metrics.render(&self.admin.inspector, &sample)

@@ -10,7 +10,7 @@ use crate::{
     datapath::PinnedStore,
     peers::Contact,
     plan::Planner,
-    snapshot::{self, Saver, Snapshot},
+    snapshot::{self, AssignmentFile, Saver, Snapshot},
     source::cri::Runtime,
 };
 
@@ -27,10 +27,11 @@ pub struct Inputs {
     pub runtime: Runtime,
     /// Keeps the pod IP overrides for the next agent of this boot.
     stored_overrides: PinnedStore<ListedPod, Ip>,
-    /// `None` with peers off.
+    /// `None` once the agent has left the pool, as it stops.
     pub pool: Option<Pool>,
     /// `None` with manifests, which need no snapshot.
     pub saver: Option<Saver>,
+    assignment_file: AssignmentFile,
 }
 
 impl Inputs {
@@ -41,7 +42,9 @@ impl Inputs {
         stored_overrides: PinnedStore<ListedPod, Ip>,
         pool: Option<Pool>,
         saver: Option<Saver>,
+        assignment_file: AssignmentFile,
     ) -> Self {
+        state.restore_assignments(assignment_file.saved());
         let mut dirty = BTreeSet::new();
         state.note(Observation::PodIpOverrides(stored_overrides.entries().clone()), &mut dirty);
         Self {
@@ -54,6 +57,7 @@ impl Inputs {
             stored_overrides,
             pool,
             saver,
+            assignment_file,
         }
     }
 
@@ -98,6 +102,7 @@ impl Inputs {
     pub fn end_first_list(&mut self, planner: &Planner) -> bool {
         let Some(listing) = self.first_list.take() else { return false };
         self.apply_changes(planner, listing.into_changes(), true);
+        self.state.thaw_assignments(&mut self.dirty);
         self.note_contact(planner, self.from_api_server);
         true
     }
@@ -207,6 +212,12 @@ impl Inputs {
         self.state.apply(Change::Addresses(addresses), &mut self.dirty);
         self.runtime.refresh();
         self.note_news_for_peers();
+    }
+
+    pub fn save_assignments(&mut self) {
+        if self.assignment_file.save(self.state.assignments()) {
+            self.note_news_for_peers();
+        }
     }
 
     pub fn note_news_for_peers(&mut self) {

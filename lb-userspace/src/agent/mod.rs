@@ -143,6 +143,7 @@ impl Agent {
 
     fn set_network(&mut self, network: Network) {
         self.inputs.set_addresses(network.addresses());
+        self.inputs.state.set_subnets(network.subnets(), &mut self.inputs.dirty);
         self.kernel.devices.set_network(network);
         self.update_node_elements();
     }
@@ -274,6 +275,8 @@ impl Agent {
         let Self { inputs, planner, applier, admin: Admin { healthz, .. }, .. } = self;
         let (started, mut ejections) = (Instant::now(), Vec::new());
         applier.dirty.append(&mut inputs.dirty);
+        applier.problems.extend(inputs.state.take_pool_problems());
+        inputs.save_assignments();
         if !applier.dirty.is_empty() {
             healthz.set_checks(planner.health_checks(&inputs.state));
             self.health.iter_mut().for_each(|health| health.follow(planner, &inputs.state));

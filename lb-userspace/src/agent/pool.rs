@@ -28,18 +28,20 @@ const MAX_PEERS: usize = 250;
 /// well, and still holds an address that no other node would serve.
 const CORDON_SHORTFALL: u16 = 1;
 
+#[derive(Clone)]
 pub struct Settings {
-    pub key_file: PathBuf,
+    /// `None` with peers off. Only a node that is alone in its pool then holds addresses.
+    pub key_file: Option<PathBuf>,
     pub port: u16,
     pub without_pool: PeersWithoutPool,
-    pub announce_ranges: Vec<IpNet>,
 }
 
 pub struct Pool {
     pub link: Link,
     node: Name,
-    key_file: PathBuf,
+    key_file: Option<PathBuf>,
     without_pool: PeersWithoutPool,
+    /// The ranges that the pool announced at the last look.
     announce_ranges: Vec<IpNet>,
     view: View,
     /// For each peer, when its report expires, and the report that the cluster state has now.
@@ -58,15 +60,15 @@ pub struct Pool {
 
 impl Pool {
     pub fn start(node: &Name, settings: Settings, leases: Leases) -> anyhow::Result<Self> {
-        let Settings { key_file, port, without_pool, announce_ranges } = settings;
-        let link = Link::start(node.clone(), &key_file, port, leases)?;
+        let Settings { key_file, port, without_pool } = settings;
+        let link = Link::start(node.clone(), key_file.as_deref(), port, leases)?;
         let view = link.view.borrow().clone();
         Ok(Self {
             link,
             node: node.clone(),
             key_file,
             without_pool,
-            announce_ranges,
+            announce_ranges: Vec::new(),
             inherited: view.holders.keys().copied().collect(),
             view,
             expiries: BTreeMap::new(),
@@ -153,6 +155,9 @@ impl Pool {
                 changes.push((name, report.clone()));
             }
         }
+        let alive = self.view.peers.iter().filter(|(_, peer)| peer.state == PeerState::Alive);
+        let assignments = alive.map(|(name, peer)| (name.clone(), peer.assignments.clone()));
+        self.has_news |= state.set_peers_assignments(assignments.collect(), dirty);
         let has_changed = !changes.is_empty();
         if has_changed {
             state.note(Observation::Peers(changes), dirty);
@@ -180,6 +185,7 @@ impl Pool {
             let Interface { device, mac, own_ip, .. } = Interface::facing(ip, network)?;
             knows_its_pool.then_some(Place { device, mac, node_ip: own_ip })
         };
+        self.announce_ranges = planner.announced_ranges(state);
         let (ips, left_out) =
             planner.announceable(state, &self.announce_ranges, |ip| place(ip).is_some());
         for problem in left_out.iter().filter(|problem| !self.left_out.contains(problem)) {
@@ -252,6 +258,7 @@ impl Pool {
             places,
             subnets: subnets.collect(),
             offers: spreader.map(Spreader::own_offers).unwrap_or_default(),
+            assignments: state.assignments().for_peers(),
         });
     }
 
@@ -268,10 +275,14 @@ impl Pool {
         let peers =
             state.nodes().filter(|node| node.name != own.name && pool_of(node) == pool_of(own));
         let is_nearby = self.takes_only_nearby_peers(planner, state);
-        let limit = if is_nearby { MAX_NEARBY_PEERS } else { MAX_PEERS };
+        let limit = match (self.has_peers_on(), is_nearby) {
+            (false, _) => 0,
+            (true, true) => MAX_NEARBY_PEERS,
+            (true, false) => MAX_PEERS,
+        };
         let peers: Vec<_> = peers.take(limit + 1).collect();
         let was_too_large = std::mem::replace(&mut self.is_too_large, peers.len() > limit);
-        if self.is_too_large && !was_too_large && !is_nearby {
+        if self.is_too_large && !was_too_large && limit == MAX_PEERS {
             warn!("this node has over {MAX_PEERS} peers, so it talks to none; split its pool");
         }
         if self.is_too_large { Vec::new() } else { peers }
@@ -297,9 +308,22 @@ impl Pool {
 
     /// The Job that creates the key can be stuck, for example for lack of the image on its node.
     fn missing_key_warning(&self) -> Option<String> {
-        let path = self.key_file.display();
+        let Some(key_file) = &self.key_file else {
+            let text = "the pool has several nodes, so its addresses are not announced without --peer-key-file";
+            return (self.is_too_large && !self.announce_ranges.is_empty()).then(|| text.into());
+        };
+        let path = key_file.display();
         let advice = "in a cluster, look at the Job nearside-peer-key";
-        (!self.key_file.exists()).then(|| format!("the peers' key {path} is missing; {advice}"))
+        (!key_file.exists()).then(|| format!("the peers' key {path} is missing; {advice}"))
+    }
+
+    fn has_peers_on(&self) -> bool {
+        self.key_file.is_some()
+    }
+
+    /// Whether there is anything to show of peers or addresses.
+    pub fn is_in_use(&self) -> bool {
+        self.has_peers_on() || !self.view.holders.is_empty()
     }
 
     pub fn status(&self) -> PoolStatus {

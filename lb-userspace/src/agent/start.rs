@@ -26,7 +26,7 @@ use crate::{
     peers::Leases,
     plan::Planner,
     reconcile::{Applier, Capacity, Frozen, Reconciler},
-    snapshot::{Saver, Snapshot, Store},
+    snapshot::{AssignmentFile, Saver, Snapshot, Store},
     source::{
         Source, Updates,
         api::{self, ApiSource, Client},
@@ -51,7 +51,7 @@ pub struct Settings {
     pub follow_udp: bool,
     pub runtime_socket: Option<PathBuf>,
     pub has_stable_pod_addresses: bool,
-    pub pool: Option<pool::Settings>,
+    pub pool: pool::Settings,
 }
 
 /// Runs the agent. The datapath goes on serving after it returns.
@@ -69,15 +69,12 @@ pub async fn run(source: Source, settings: Settings) -> anyhow::Result<Ending> {
     Ok(ending)
 }
 
-async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent, Events)> {
+async fn start(source: Source, settings: Settings) -> anyhow::Result<(Agent, Events)> {
     let options = settings.options;
     let mut datapath = Datapath::load(Pins::open(&settings.pin_dir)?, &settings.cgroup, options)?;
     memory::release_unused();
-    let mut leases = Leases::new(datapath.leases()?);
-    let pool = match settings.pool.take() {
-        Some(pool) => Some(Pool::start(&settings.planner.topology.node, pool, leases)?),
-        None => leases.end_all().map(|()| None).context("cannot give up the floating IPs")?,
-    };
+    let leases = Leases::new(datapath.leases()?);
+    let pool = Some(Pool::start(&settings.planner.topology.node, settings.pool.clone(), leases)?);
 
     // Manifests need no snapshot, since they are on this disk already.
     let store = matches!(source, Source::Api(..)).then(|| Store::new(&settings.state_dir));
@@ -144,6 +141,7 @@ async fn start(source: Source, mut settings: Settings) -> anyhow::Result<(Agent,
             overrides,
             pool,
             store.map(|store| Saver::new(store, unsaved)),
+            AssignmentFile::open(&state_dir, &planner.topology.node),
         ),
         kernel: Kernel {
             datapath,

@@ -17,12 +17,16 @@ use crate::{
     peers::PeersWithoutPool,
 };
 
+const STATE_DIR: &str = "/var/lib/nearside";
+
 /// An eBPF Service load balancer for Kubernetes at the edge
 #[derive(Parser)]
 #[command(name = "nearside", version)]
 pub enum Command {
     /// Run the agent, which serves this node's Services
     Run(Box<Run>),
+    /// Write the status of the LoadBalancer Services that the pools serve; one runs in a cluster
+    Controller(Box<Controller>),
     /// Print each frontend, its backends and the rule that chose them; needs no privileges
     Plan(Box<Plan>),
     /// List the frontends and backends in the kernel's maps, with their connection counts
@@ -220,9 +224,28 @@ pub struct Plan {
     /// The agent's --announce-ranges, in which Services may list addresses
     #[arg(long, env = "NEARSIDE_ANNOUNCE_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
     pub announce_ranges: Vec<IpNet>,
+    /// The agent's --state-dir, which says which of the pool's addresses each Service has had so far
+    #[arg(long, env = "NEARSIDE_STATE_DIR", value_name = "DIR", default_value = STATE_DIR)]
+    pub state_dir: PathBuf,
     /// Output format
     #[arg(short, long, env = "NEARSIDE_OUTPUT", default_value = "table")]
     pub output: Output,
+}
+
+#[derive(Args)]
+#[command(mut_arg("node_name", |name| name.required(false).default_value("none").hide(true)))]
+pub struct Controller {
+    #[command(flatten)]
+    pub input: Input,
+    /// The agents' --announce-ranges, in which Services may ask for addresses
+    #[arg(long, env = "NEARSIDE_ANNOUNCE_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
+    pub announce_ranges: Vec<IpNet>,
+    /// How much to log: error, warn, info or debug
+    #[arg(long, env = "NEARSIDE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    pub log_level: LevelFilter,
+    /// Format of the log
+    #[arg(long, env = "NEARSIDE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -246,7 +269,7 @@ pub struct Folders {
         long,
         env = "NEARSIDE_STATE_DIR",
         value_name = "DIR",
-        default_value = "/var/lib/nearside"
+        default_value = STATE_DIR
     )]
     pub state_dir: PathBuf,
 }

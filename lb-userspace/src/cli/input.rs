@@ -3,11 +3,11 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use clap::{Args, builder::NonEmptyStringValueParser};
+use clap::{ArgAction, Args, builder::NonEmptyStringValueParser};
 use http::Uri;
 use ipnet::IpNet;
 
-use super::values::{api_backend, label_key, namespace, range, server_url};
+use super::values::{Hosts, api_backend, hosts, label_key, namespace, range, server_url};
 use crate::{
     cluster::{DEFAULT_POOL_LABELS, Locality, Topology},
     peers::PeersWithoutPool,
@@ -58,6 +58,13 @@ pub struct Input {
     /// nowhere else
     #[arg(long, env = "NEARSIDE_EXTERNAL_IP_RANGES", value_name = "CIDRS", value_delimiter = ',', value_parser = range)]
     external_ip_ranges: Vec<IpNet>,
+    /// Give each pool the addresses with these host numbers in its nodes' subnet, such as 240-243,
+    /// unless a Node of the pool has the annotation nearside/pool-addresses
+    #[arg(long, env = "NEARSIDE_POOL_ADDRESS_HOSTS", value_name = "NUMBERS", value_parser = hosts)]
+    pub pool_address_hosts: Option<Hosts>,
+    /// Also serve LoadBalancer Services that have no loadBalancerClass at the pool's addresses
+    #[arg(long, env = "NEARSIDE_DEFAULT_LOAD_BALANCER", default_value_t = false, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    default_load_balancer: bool,
     /// In these namespaces, translate a headless Service's port to its targetPort at each
     /// endpoint's address
     #[arg(long, env = "NEARSIDE_HEADLESS_PORTS", value_name = "NAMESPACES", value_delimiter = ',', value_parser = namespace)]
@@ -98,6 +105,8 @@ impl Input {
             node_port_ranges: self.nodeport_addresses,
             external_ip_ranges: self.external_ip_ranges,
             announce_ranges: Vec::new(),
+            is_default_load_balancer: self.default_load_balancer,
+            pool_address_hosts: self.pool_address_hosts.map(|hosts| hosts.0).unwrap_or_default(),
             headless_namespaces: self.headless_ports,
         };
         Ok((source, planner))

@@ -6,6 +6,7 @@
 //! is turned off.
 
 mod cleanup;
+mod controller;
 mod disabled;
 mod explain;
 mod flags;
@@ -54,6 +55,7 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         Command::Status(flags) => return status::print(&flags),
         Command::Check(flags) => return block_on(preflight::print(flags)),
         Command::Run(flags) => block_on(run::run(*flags))?,
+        Command::Controller(flags) => block_on(controller::run(*flags))?,
         Command::Services(flags) => services::print(&flags)?,
         Command::Explain(flags) => explain::print(flags)?,
         Command::Flows(flags) => flows::print(&flags)?,

@@ -4,6 +4,7 @@
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use anyhow::{Context, bail};
+use ipnet::IpNet;
 use serde_json::{Value, json};
 use tokio::{sync::mpsc, time::timeout};
 
@@ -14,7 +15,10 @@ use super::{
 use crate::{
     admin::control::ServiceName,
     cluster::{Change, Problem, State, Step},
+    network::Network,
+    peers::PeersWithoutPool,
     plan::{Entry, Planner, fractions},
+    snapshot::AssignmentFile,
     source::{
         Source, Update,
         api::{self, ApiSource},
@@ -26,7 +30,7 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Prints the plan, and returns false if any object has an error.
 pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
-    let (source, mut planner) = flags.input.resolve(None).await?;
+    let (source, mut planner) = flags.input.resolve(Some(PeersWithoutPool::Nearby)).await?;
     planner.announce_ranges = flags.announce_ranges;
     let Scan { changes, mut problems } = match source {
         Source::Manifests(path) => manifests::read(&path),
@@ -36,10 +40,16 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
     };
     let mut state = planner.empty_state();
     let mut dirty = BTreeSet::new();
+    state.restore_assignments(
+        AssignmentFile::open(&flags.state_dir, &planner.topology.node).saved(),
+    );
     // The command may run on another machine, so the unspecified addresses stand in for the node's
     // own.
     let any = Change::Addresses([IpAddr::from([0; 4]), IpAddr::from([0; 16])].into());
     state.apply_all(changes.into_iter().chain([any]), &mut dirty);
+    if let Some(subnets) = subnets_if_on_the_node(&state) {
+        state.set_subnets(subnets, &mut dirty);
+    }
 
     let entries = planner.entries(&state);
     problems
@@ -49,6 +59,7 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
     problems.extend(services.into_iter().flat_map(|service| planner.unused_parts(&state, service)));
     if !problems.iter().any(Problem::is_error) {
         problems.extend(planner.unknown_node(&state));
+        problems.extend(planner.assumed_subnet_warning(&state));
     }
     let written = match flags.output {
         Output::Table => output::text(&table(&entries)),
@@ -59,6 +70,13 @@ pub async fn print(flags: flags::Plan) -> anyhow::Result<bool> {
         eprintln!("{}: {problem}", problem.severity.name());
     }
     Ok(!problems.iter().any(Problem::is_error))
+}
+
+/// This machine's subnets, if it has one of the Node's addresses.
+fn subnets_if_on_the_node(state: &State) -> Option<Vec<IpNet>> {
+    let own = state.node(state.own_node().as_str()).filter(|own| !own.addresses.is_empty())?;
+    let subnets = Network::read().ok()?.subnets();
+    subnets.iter().any(|subnet| own.addresses.contains(&subnet.addr())).then_some(subnets)
 }
 
 /// Lists the cluster as the agent does, but fails on the first error instead of retrying.

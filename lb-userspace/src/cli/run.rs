@@ -2,7 +2,6 @@
 
 use std::io;
 
-use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
@@ -35,12 +34,18 @@ pub async fn run(flags: Run) -> anyhow::Result<()> {
         flags.announce_ranges.is_empty() || flags.packet_path != PacketPath::Off,
         "--announce-ranges draws outside clients, which --packet-path off does not serve"
     );
+    let has_hosts =
+        flags.input.pool_address_hosts.as_ref().is_some_and(|hosts| !hosts.0.is_empty());
+    anyhow::ensure!(
+        !has_hosts || flags.packet_path != PacketPath::Off,
+        "--pool-address-hosts draws outside clients, which --packet-path off does not serve"
+    );
     // A node that left a peer out could not tell whether that peer holds an address.
-    let without_pool = match flags.announce_ranges.is_empty() {
+    let without_pool = match flags.announce_ranges.is_empty() && !has_hosts {
         true => flags.peers_without_pool,
         false => PeersWithoutPool::All,
     };
-    let peers = flags.peer_key_file.is_some().then_some(without_pool);
+    let peers = (flags.peer_key_file.is_some() || has_hosts).then_some(without_pool);
     let (source, mut planner) = flags.input.resolve(peers).await?;
     planner.announce_ranges.clone_from(&flags.announce_ranges);
     let settings = Settings {
@@ -63,12 +68,7 @@ pub async fn run(flags: Run) -> anyhow::Result<()> {
         follow_udp: flags.follow_udp,
         runtime_socket: flags.machine.runtime_socket,
         has_stable_pod_addresses: flags.stable_pod_addresses,
-        pool: flags.peer_key_file.map(|key_file| PoolSettings {
-            key_file,
-            port: flags.peer_port,
-            without_pool,
-            announce_ranges: IpNet::aggregate(&flags.announce_ranges),
-        }),
+        pool: PoolSettings { key_file: flags.peer_key_file, port: flags.peer_port, without_pool },
     };
     match agent::run(source, settings).await? {
         Ending::Signal => Ok(()),
@@ -77,7 +77,7 @@ pub async fn run(flags: Run) -> anyhow::Result<()> {
 }
 
 /// Logs only nearside's own messages. The agent reports its libraries' errors itself, with context.
-fn start_logging(level: LevelFilter, format: LogFormat) {
+pub(super) fn start_logging(level: LevelFilter, format: LogFormat) {
     let ours = Targets::new().with_target("lb_userspace", level).with_target("lb_ebpf", level);
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
     let lines = match format {

@@ -6,7 +6,12 @@ use clap::value_parser;
 use http::Uri;
 use ipnet::IpNet;
 
-use crate::{admin::control::Subject, cluster::Name, source::api_server_ip, util::names};
+use crate::{
+    admin::control::Subject,
+    cluster::{MAX_POOL_ADDRESSES, Name},
+    source::api_server_ip,
+    util::{names, text::list_items},
+};
 
 pub fn capacity() -> clap::builder::RangedI64ValueParser<u32> {
     value_parser!(u32).range(1..=1 << 24)
@@ -36,6 +41,26 @@ pub fn namespaced_name(text: &str) -> Result<Name, &'static str> {
 
 pub fn range(text: &str) -> Result<IpNet, &'static str> {
     text.trim().parse().map_err(|_| "write a range such as 192.0.2.0/24")
+}
+
+/// The host numbers of `--pool-address-hosts`.
+#[derive(Clone)]
+pub struct Hosts(pub Vec<u32>);
+
+pub fn hosts(text: &str) -> Result<Hosts, String> {
+    let mut numbers = Vec::new();
+    for item in list_items(text) {
+        let (first, last) = item.split_once('-').unwrap_or((&item, &item));
+        let range = match (first.parse::<u32>(), last.parse()) {
+            (Ok(first @ 1..), Ok(last)) if first <= last => first..=last,
+            _ => return Err(format!("{item:?} is not a host number, or a range such as 240-243")),
+        };
+        numbers.extend(range.take(MAX_POOL_ADDRESSES + 1));
+        if numbers.len() > MAX_POOL_ADDRESSES {
+            return Err(format!("a pool has at most {MAX_POOL_ADDRESSES} addresses"));
+        }
+    }
+    Ok(Hosts(numbers))
 }
 
 pub fn label_key(text: &str) -> Result<String, &'static str> {

@@ -33,6 +33,11 @@ impl FrontendKind {
     pub fn is_external(self) -> bool {
         matches!(self, Self::NodePort | Self::LoadBalancer | Self::ExternalIp)
     }
+
+    /// The same, without the NodePorts.
+    pub fn is_at_an_outside_address(self) -> bool {
+        matches!(self, Self::LoadBalancer | Self::ExternalIp)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

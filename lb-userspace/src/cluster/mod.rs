@@ -6,6 +6,7 @@
 mod claim;
 mod listing;
 mod objects;
+mod pool;
 mod problem;
 mod state;
 mod topology;
@@ -18,6 +19,13 @@ pub use objects::{
     Tier, Unserved,
 };
 pub use objects::{Balance, Step, Weight};
+pub use objects::{Place, PoolRequest, Recorded};
+#[cfg(test)]
+pub use pool::tests as pool_tests;
+pub use pool::{
+    Allocator, Applicant, Assignments, MAX_POOL_ADDRESSES, Outcome, PoolAddresses, PoolPolicy,
+    Refusal, assumed_subnets, is_announced_elsewhere,
+};
 pub use problem::{Problem, Severity};
 pub use state::{
     API_SERVICE, Change, Observation, Origin, PeerReport, PodIpOverrides, PodReport, Pods, State,

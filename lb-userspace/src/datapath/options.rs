@@ -36,10 +36,10 @@ pub(super) fn backends_in(slots: u32) -> u32 {
     slots - slots.div_ceil(5)
 }
 
-/// Returns how many chunks of `shares` may be in use. Even the smallest maps have room for a few
-/// tables for `client-hash`.
+/// Returns how many chunks of `shares` may be in use. Even in the smallest maps, a Service's quarter
+/// holds a `client-hash` table for each address family.
 pub fn max_chunks(max_backends: usize) -> usize {
-    (max_backends / 8).max(1024)
+    (max_backends / 8).max(1280)
 }
 
 impl Options {

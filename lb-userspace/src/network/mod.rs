@@ -118,12 +118,20 @@ impl Network {
         let has_host = |net: &IpNet| {
             net.contains(&ip) && ip != net.network() && (ip.is_ipv6() || ip != net.broadcast())
         };
-        self.devices.iter().find(|device| {
-            device.addresses.iter().any(has_host)
-                && device.is_ethernet
-                && device.kind != Kind::Dummy
-                && !self.faces_pods(device)
-        })
+        self.devices
+            .iter()
+            .find(|device| device.addresses.iter().any(has_host) && self.is_on_a_lan(device))
+    }
+
+    /// The addresses of the Ethernet uplinks, with their prefix lengths.
+    pub fn subnets(&self) -> Vec<IpNet> {
+        let with_addresses = self.devices.iter().filter(|device| !device.addresses.is_empty());
+        let uplinks = with_addresses.filter(|device| self.is_on_a_lan(device));
+        uplinks.flat_map(|device| device.addresses.iter().copied()).collect()
+    }
+
+    fn is_on_a_lan(&self, device: &Device) -> bool {
+        device.is_ethernet && device.kind != Kind::Dummy && !self.faces_pods(device)
     }
 
     fn controller_of(&self, device: &Device) -> Option<&Device> {

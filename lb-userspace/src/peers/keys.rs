@@ -20,6 +20,8 @@ const MAX_FILE_BYTES: u64 = 4096;
 /// An HMAC-SHA-256 (RFC 2104), truncated to its first 16 bytes.
 pub type Tag = [u8; 16];
 
+/// With no keys, no datagram is accepted.
+#[derive(Default)]
 pub struct Keys(Vec<hmac::Key>);
 
 impl Keys {

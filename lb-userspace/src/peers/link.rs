@@ -66,8 +66,14 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn start(node: Name, key_file: &Path, port: u16, leases: Leases) -> anyhow::Result<Self> {
-        let (mut key_file, keys) = KeyFile::open(key_file)?;
+    pub fn start(
+        node: Name,
+        key_file: Option<&Path>,
+        port: u16,
+        leases: Leases,
+    ) -> anyhow::Result<Self> {
+        let (mut key_file, keys) = key_file.map(KeyFile::open).transpose()?.unzip();
+        let has_leases = !leases.valid().is_empty();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let holders = leases.valid().into_iter().map(|ip| (ip, Some(node.clone()))).collect();
         let ((own, own_updates), (sender, view)) =
@@ -77,7 +83,13 @@ impl Link {
         let counts = rejections.clone();
         let thread = thread::Builder::new().name("peers".into()).spawn(move || {
             runtime.block_on(async {
-                let ready = until_ready(&mut key_file, keys, port, own_updates.clone());
+                let ready = until_ready(
+                    key_file.as_mut(),
+                    keys.flatten(),
+                    port,
+                    has_leases,
+                    own_updates.clone(),
+                );
                 let Some((keys, socket)) = ready.await else { return };
                 let worker = Worker {
                     protocol: PeerProtocol::new(node, keys, fastrand::u64(..), Instant::now()),
@@ -114,23 +126,35 @@ impl Link {
 
 /// Waits until there are keys and the port is free, since the agent serves without either. Returns
 /// `None` if the agent stops first.
+///
+/// A node that has no peers needs no key to hold an address. Without a key file it has no socket.
 async fn until_ready(
-    key_file: &mut KeyFile,
+    key_file: Option<&mut KeyFile>,
     mut keys: Option<Keys>,
     port: u16,
+    has_leases: bool,
     mut own_updates: watch::Receiver<Option<LocalState>>,
-) -> Option<(Keys, UdpSocket)> {
+) -> Option<(Keys, Option<UdpSocket>)> {
+    let has_work_alone = |own: &Option<LocalState>| {
+        own.as_ref()
+            .is_some_and(|own| own.peers.is_empty() && (has_leases || !own.shortfalls.is_empty()))
+    };
+    let Some(key_file) = key_file else {
+        return own_updates.wait_for(has_work_alone).await.ok().map(|_| (Keys::default(), None));
+    };
     let mut has_warned = false;
     loop {
         match keys.is_some().then(|| listen(port)) {
-            Some(Ok(socket)) => return keys.zip(Some(socket)),
+            Some(Ok(socket)) => return keys.map(|keys| (keys, Some(socket))),
             Some(Err(error)) if !std::mem::replace(&mut has_warned, true) => {
                 tracing::warn!("serving without peers until --peer-port {port} is free: {error}");
             }
             Some(Err(_)) | None => {}
         }
-        if timeout(KEY_RELOAD_INTERVAL, own_updates.wait_for(|_| false)).await.is_ok() {
-            return None;
+        let alone = own_updates.wait_for(|own| keys.is_none() && has_work_alone(own));
+        if let Ok(outcome) = timeout(KEY_RELOAD_INTERVAL, alone).await {
+            outcome.ok()?;
+            keys = Some(Keys::default());
         }
         keys = key_file.reload().or(keys);
     }
@@ -160,7 +184,7 @@ fn bind(ip: IpAddr, port: u16) -> io::Result<Socket> {
 struct Worker {
     protocol: PeerProtocol,
     own: LocalState,
-    socket: UdpSocket,
+    socket: Option<UdpSocket>,
     port: u16,
     announcer: Announcer,
     /// The kernel's neighbour table, and when it was read.
@@ -173,7 +197,7 @@ impl Worker {
     async fn run(
         mut self,
         mut own_updates: watch::Receiver<Option<LocalState>>,
-        mut key_file: KeyFile,
+        mut key_file: Option<KeyFile>,
         departed: oneshot::Receiver<Departure>,
     ) {
         // Until the agent serves, the earlier agent's leases stay and the peers hear nothing. So the
@@ -199,7 +223,9 @@ impl Worker {
                     Ok(()) => self.take_own(&mut own_updates),
                     Err(_) => break,
                 },
-                Ok((length, from)) = self.socket.recv_from(&mut buffer) => {
+                Some((length, from)) = async {
+                    self.socket.as_ref()?.recv_from(&mut buffer).await.ok()
+                } => {
                     self.protocol.receive(from.ip().to_canonical(), &buffer[..length]);
                 }
                 Some(answered) = tcp_probes.next() => {
@@ -219,7 +245,10 @@ impl Worker {
             }
             if keys_due <= now {
                 keys_due = now + KEY_RELOAD_INTERVAL;
-                key_file.reload().into_iter().for_each(|keys| self.protocol.keys = keys);
+                key_file
+                    .iter_mut()
+                    .filter_map(KeyFile::reload)
+                    .for_each(|keys| self.protocol.keys = keys);
             }
         }
         if departed.await == Ok(Departure::Withdrawal) {
@@ -273,7 +302,9 @@ impl Worker {
                 // An error is ignored. The protocol resends what is lost, and reports a peer that
                 // stays unreachable.
                 Action::Send(ip, datagram) => {
-                    let socket = socket2::SockRef::from(&self.socket);
+                    let Some(socket) = self.socket.as_ref().map(socket2::SockRef::from) else {
+                        continue;
+                    };
                     _ = socket.send_to(&datagram, &SocketAddr::new(ip, self.port).into());
                 }
                 Action::TcpProbe(node, ip) => tcp_probes.push((node, ip)),

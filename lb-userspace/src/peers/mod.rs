@@ -45,7 +45,7 @@ pub use peer::PeerState;
 pub use report_expiry::{Contact, ReportExpiry};
 
 use crate::{
-    cluster::{Name, PodReport},
+    cluster::{Assignments, Name, PodReport},
     spread::Offer,
 };
 
@@ -76,6 +76,7 @@ pub struct LocalState {
     /// The subnets on which this node can reach a peer without a router.
     pub subnets: Vec<(ipnet::IpNet, Interface)>,
     pub offers: Arc<[Offer]>,
+    pub assignments: Assignments,
 }
 
 /// The state of the pool as this agent sees it.
@@ -99,4 +100,6 @@ pub struct PeerView {
     pub held: BTreeSet<IpAddr>,
     /// The connections that the peer takes, according to its last record.
     pub offers: Arc<[Offer]>,
+    /// Which Service has which of the pool's addresses, according to the peer's last record.
+    pub assignments: Assignments,
 }

@@ -104,7 +104,11 @@ impl PeerProtocol {
         self.candidacy.set_addresses(&own.shortfalls, now);
         self.occupancy.retain(|ip, _| own.shortfalls.contains_key(ip));
         own.shortfalls.keys().for_each(|&ip| _ = self.occupancy.entry(ip).or_default());
-        let extension = Some(Extension { offers: own.offers.clone(), is_stopping: false });
+        let extension = Some(Extension {
+            offers: own.offers.clone(),
+            is_stopping: false,
+            assignments: own.assignments.clone(),
+        });
         self.publish(Record { report: own.report.clone(), extension, ..self.record.clone() });
         self.is_dirty = true;
     }
@@ -406,11 +410,11 @@ impl PeerProtocol {
             let held_ips = peer.record.bids.iter().filter(|bid| bid.is_held).map(|bid| bid.ip);
             let (address, state, report) =
                 (peer.address(), peer.state, Arc::clone(&peer.record.report));
-            let offers =
-                peer.record.extension.as_ref().map(|e| e.offers.clone()).unwrap_or_default();
+            let Extension { offers, assignments, .. } =
+                peer.record.extension.clone().unwrap_or_default();
             (
                 peer.name.clone(),
-                PeerView { address, state, report, held: held_ips.collect(), offers },
+                PeerView { address, state, report, held: held_ips.collect(), offers, assignments },
             )
         });
         View { peers: peers.collect(), holders, conflicts }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::{Keys, MAX_KEYS, Tag};
 use crate::{
-    cluster::{Name, PodReport},
+    cluster::{Assignments, Name, PodReport},
     spread::Offer,
 };
 
@@ -107,6 +107,7 @@ pub struct Extension {
     pub offers: Arc<[Offer]>,
     /// Whether this is the last record of an agent that leaves its datapath running.
     pub is_stopping: bool,
+    pub assignments: Assignments,
 }
 
 /// A node's offer to answer for an outside address.

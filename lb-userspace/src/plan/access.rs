@@ -31,7 +31,7 @@ pub fn reach(planner: &Planner, state: &State, claim: &Claim, frontend: &Address
         if frontend.has_protocol(Protocol::Sctp) { Reach::All } else { Reach::UnlessHostListens }
     } else if state.nodes_at(ip).next().is_some() {
         Reach::OnlyOutside
-    } else if is_allowed(planner, claim) {
+    } else if is_allowed(planner, claim) || state.pool_ips(claim.service).contains(&ip) {
         Reach::All
     } else if claim.kind == FrontendKind::ExternalIp || lists_nodes(state, claim) {
         Reach::OnlyOutside
@@ -42,12 +42,22 @@ pub fn reach(planner: &Planner, state: &State, claim: &Claim, frontend: &Address
 
 /// Says why no client at all is served at the claim's address, if so.
 pub fn refusal(planner: &Planner, state: &State, claim: &Claim) -> Option<&'static str> {
+    let ip = claim.frontend.ip_addr();
+    let is_the_pools = || state.pool_addresses().usable().contains(&ip);
+    // A ClusterSetIP outranks a LoadBalancer address, so it could take any Service's port there.
+    let is_given = |other: Claim| state.pool_ips(other.service).contains(&ip);
+    if claim.kind == FrontendKind::Import
+        && (is_the_pools() || state.claims_on(&claim.frontend).any(is_given))
+    {
+        return Some("is at one of the pool's addresses");
+    }
     if !has_a_chosen_address(claim) || is_allowed(planner, claim) {
         return None;
     }
-    let ip = claim.frontend.ip_addr();
     let is_an_external_ip = || claim.service.external.iter().any(|e| e.external_ips.has(ip));
-    if claim.kind == FrontendKind::ExternalIp && !planner.external_ip_ranges.is_empty() {
+    if claim.kind == FrontendKind::ExternalIp && is_the_pools() {
+        Some("is at one of the pool's addresses; ask for it with loadBalancerClass: nearside/pool")
+    } else if claim.kind == FrontendKind::ExternalIp && !planner.external_ip_ranges.is_empty() {
         Some("is outside --external-ip-ranges")
     } else if claim.is_annotated() && !is_an_external_ip() {
         Some("is ignored, as neither --external-ip-ranges nor --announce-ranges covers it")

@@ -109,6 +109,7 @@ fn eligible<'a>(
     state.claims_on(frontend).filter(move |claim| {
         planner.left_out_by(state, claim.service).is_none()
             && (claim.kind != FrontendKind::NodePort || has_node_ports)
+            && !(claim.kind.is_at_an_outside_address() && planner.is_another_pools(state, ip))
             && (claim.kind != FrontendKind::Headless || is_still_there(claim))
     })
 }

@@ -12,6 +12,7 @@ mod announce;
 mod claims;
 mod endpoints;
 mod own_endpoints;
+mod pool_addresses;
 mod probes;
 mod select;
 mod selections;
@@ -49,6 +50,10 @@ pub struct Planner {
     pub external_ip_ranges: Vec<IpNet>,
     /// Without `external_ip_ranges`, the operator is taken to have allowed the addresses in these.
     pub announce_ranges: Vec<IpNet>,
+    /// Whether LoadBalancer Services without a class get a pool's address too.
+    pub is_default_load_balancer: bool,
+    /// The host numbers of a pool's addresses, if none of its Nodes declares them.
+    pub pool_address_hosts: Vec<u32>,
     /// The namespaces in which headless Services get frontends.
     pub headless_namespaces: Vec<String>,
 }
@@ -96,6 +101,7 @@ impl Planner {
 
     pub fn empty_state(&self) -> State {
         State::new(self.topology.node.clone(), self.topology.cluster.clone())
+            .with_pool_policy(self.pool_policy())
     }
 
     /// The label, annotation or flag that keeps this node from serving the Service, if there is one.

@@ -27,7 +27,10 @@ impl Planner {
                 slice.name
             )
         }));
+        messages.extend(self.other_pools_note(state, service));
         messages.sort();
-        messages.into_iter().map(|why| Problem::of_service(service, why).into_warning()).collect()
+        let warnings =
+            messages.into_iter().map(|why| Problem::of_service(service, why).into_warning());
+        warnings.chain(state.pool_problems(service)).collect()
     }
 }

@@ -4,6 +4,7 @@
 //! [`Store`] loads and replaces the file, `format` defines its bytes, and [`Saver`] decides when to
 //! write it.
 
+mod assignments;
 mod format;
 #[cfg(feature = "fuzzing")]
 pub mod fuzz;
@@ -17,6 +18,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use assignments::AssignmentFile;
 use format::Unreadable;
 pub use format::{Header, boot_id};
 pub use saver::Saver;
@@ -82,6 +84,9 @@ impl Store {
     pub fn remove_all(&self) -> io::Result<()> {
         let files = ["", "draft", "damaged", "newer", "foreign"]
             .map(|s| self.folder.join(FILE_NAME).with_extension(s));
-        files.iter().try_for_each(|file| disk::remove(file))
+        files
+            .iter()
+            .try_for_each(|file| disk::remove(file))
+            .and(AssignmentFile::remove(&self.folder))
     }
 }

@@ -10,6 +10,8 @@ mod decode;
 pub mod manifests;
 
 pub use decode::api_server_ip;
+#[cfg(test)]
+pub use decode::decode;
 
 use crate::cluster::{Change, Problem};
 

@@ -1,5 +1,5 @@
 //! Escapes text that comes from cluster objects, so that it cannot send commands to a terminal or
-//! forge a log line.
+//! forge a log line. Also splits the lists that people type.
 
 use std::fmt::{self, Display, Write};
 
@@ -26,6 +26,13 @@ pub fn printable_json(json: &str) -> String {
         }
     }
     printable
+}
+
+/// Splits a list at commas and white space. Spaces around a hyphen belong to a range, and are dropped.
+pub fn list_items(text: &str) -> impl Iterator<Item = String> + use<> {
+    let text = Vec::from_iter(text.split('-').map(str::trim)).join("-");
+    let items = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty());
+    Vec::from_iter(items.map(String::from)).into_iter()
 }
 
 /// Whether `c` is a control character, a Unicode line or paragraph separator, or a character that

@@ -14,7 +14,7 @@ pub fn follow(sh: &mut Command, page: &str, heading: &str) {
     assert!(status.success(), "{page}: {heading}: {status}");
 }
 
-fn commands(page: &str, heading: &str) -> String {
+pub fn commands(page: &str, heading: &str) -> String {
     let text =
         fs::read_to_string(format!("{}/../docs/{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let is_ours = |section: &&str| {

@@ -2,7 +2,7 @@
 
 mod cluster;
 mod kube_proxy;
-mod manual;
+pub mod manual;
 mod systemd;
 mod workload;
 

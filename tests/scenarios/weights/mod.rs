@@ -86,6 +86,18 @@ fn weight_zero_takes_no_new_clients_and_keeps_its_sessions_on_either_path() {
 }
 
 #[test]
+fn a_node_whose_endpoints_have_weight_zero_fails_its_health_check() {
+    let stage = Stage::new();
+    let service = stage.service.clone().balanced(json!([])).with("externalTrafficPolicy", "Local");
+    stage.site.apply(&service.with("healthCheckNodePort", 31_000));
+    let status = || stage.node.get((stage.node.ipv4, 31_000).into(), "/").ok().map(|reply| reply.0);
+    for (weight, expected) in [("1", 200), ("0", 503)] {
+        apply_slices(&stage.site, &stage.service, "a", &[&stage.a], weight);
+        eventually_eq(status, Some(expected));
+    }
+}
+
+#[test]
 fn a_client_with_affinity_stays_on_a_backend_of_weight_zero() {
     let stage = Stage::new();
     stage.site.apply(&stage.service.clone().with("sessionAffinity", "ClientIP"));
@@ -154,7 +166,7 @@ fn percentages_spill_over_only_while_a_later_tier_has_backends() {
         "10.96.0.80:80/TCP node=60,pool=40 node=6,pool=4 10.244.1.2:8080=60%,10.244.2.2:8080=40%";
     has_row(&table(&edge.n1, "services"), row);
 
-    // The kernel keeps the shares without an agent, and the snapshot keeps them without a source.
+    // The kernel keeps the shares while no agent runs.
     edge.site.apply(&edge.service.clone().annotated("nearside/locality", "node=25,pool"));
     wait_for_shares(&edge.n1, &[250, 750]);
     drop(edge.n1.take_agent());
@@ -232,6 +244,6 @@ fn a_service_with_too_many_tables_loses_only_its_own_shares() {
     eventually("the room go back", || {
         let rows = table(&stage.node, "services hog/s");
         let hashed = rows.iter().filter(|row| row.contains("client-hash")).count();
-        if hashed == 6 { Ok(()) } else { Err(rows) }
+        if hashed == 8 { Ok(()) } else { Err(rows) }
     });
 }

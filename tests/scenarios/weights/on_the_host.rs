@@ -1,6 +1,8 @@
 //! Counts where many real connections go, which would take too long under emulation.
 
 use std::{
+    io::Read,
+    iter,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
 };
@@ -9,7 +11,10 @@ use nearside_lab::{Host, Node, Service, Site, at, eventually, node};
 use socket2::{Domain, Socket, Type};
 
 use super::{BALANCE, WEIGHT, apply_slices, wait_for_shares};
-use crate::{TARGET_PORT, VIP, VIP6};
+use crate::{
+    TARGET_PORT, VIP, VIP6,
+    tools::{has_row, table},
+};
 
 const NODE_PORT: u16 = 30_080;
 
@@ -26,7 +31,8 @@ impl Listeners {
             let socket = pod.socket(Domain::IPV6, Type::STREAM);
             socket.set_nonblocking(true).unwrap();
             socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, TARGET_PORT)).into()).unwrap();
-            socket.listen(16).unwrap();
+            socket.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+            socket.listen(1024).unwrap();
             socket
         };
         Self(pods.iter().map(listen).collect())
@@ -38,7 +44,13 @@ impl Listeners {
         socket.set_linger(Some(Duration::ZERO)).unwrap();
         from.inspect(|&ip| socket.bind(&SocketAddr::new(ip, 0).into()).unwrap());
         socket.connect_timeout(&to.into(), Duration::from_secs(20)).unwrap();
-        let accepted = || self.0.iter().position(|listener| listener.accept().is_ok()).ok_or(());
+        // The byte tells this connection from the agent's probes, which send nothing.
+        socket.send(b"!").unwrap();
+        let has_it = |listener: &Socket| {
+            let mut waiting = iter::from_fn(|| listener.accept().ok());
+            waiting.any(|(mut stream, _)| stream.read(&mut [0]).is_ok_and(|length| length == 1))
+        };
+        let accepted = || self.0.iter().position(has_it).ok_or(());
         eventually("a backend accept", accepted)
     }
 
@@ -106,7 +118,7 @@ fn shares_follow_weights_and_percentages_over_100_000_connections_on_each_path()
 #[test]
 fn a_canary_gets_five_percent_from_every_node_of_every_pool() {
     let site = Site::with_api_server();
-    let nodes = [("n1", "shop"), ("n2", "plant"), ("n3", "depot")]
+    let mut nodes = [("n1", "shop"), ("n2", "plant"), ("n3", "depot")]
         .map(|(name, pool)| site.node(name, pool));
     let pods = [0, 1, 2].map(|index| nodes[index].pod(["a", "b", "canary"][index]));
     let listeners = Listeners::in_each(&pods);
@@ -133,6 +145,19 @@ fn a_canary_gets_five_percent_from_every_node_of_every_pool() {
     set_label("half");
     nodes[0].wait_for_log(&["Node n3", "metadata.labels.nearside/weight", "\"half\""]);
     wait_for_shares(&nodes[0], &[452, 452, 95]);
+
+    // The snapshot keeps both kinds of weight, the percentages and the way of picking.
+    set_label("950");
+    let hashed = service().annotated(BALANCE, "client-hash");
+    site.apply(&hashed.annotated("nearside/locality", "node=40,any"));
+    let n1 = &mut nodes[0];
+    wait_for_shares(n1, &[400, 200, 400]);
+    assert!(n1.take_agent().terminate().success());
+    site.api_server().stop();
+    n1.wipe_datapath();
+    n1.start_agent(&[]);
+    wait_for_shares(n1, &[400, 200, 400]);
+    has_row(&table(n1, "services default/s"), "(client-hash)");
 }
 
 #[test]

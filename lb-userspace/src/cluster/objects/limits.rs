@@ -28,7 +28,10 @@ impl Service {
     fn sizes(&self) -> [(usize, usize, &'static str); 5] {
         let (mut addresses, mut ranges, mut ranges_at_addresses) = (0, 0, 0_usize);
         if let Some(external) = &self.external {
-            let guarded = || external.load_balancer_ips.iter().chain(&*external.annotated_ips);
+            // A pool may give the Service an address in the family of each ClusterIP.
+            let may_get = self.pool_request.is_some() && external.load_balancer_ips.is_empty();
+            let balanced = if may_get { &*self.cluster_ips } else { &*external.load_balancer_ips };
+            let guarded = || balanced.iter().chain(&*external.annotated_ips);
             addresses = guarded().count() + external.external_ips.len();
             ranges = external.source_ranges.len();
             let ipv4 = external.source_ranges.iter().filter(|range| range.addr().is_ipv4()).count();

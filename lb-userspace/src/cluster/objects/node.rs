@@ -19,6 +19,9 @@ pub struct Node {
     /// Whether its `Ready` condition is `Unknown`, which means that the control plane has lost it.
     pub is_unreachable: bool,
     pub addresses: Box<[IpAddr]>,
+    /// The addresses in the annotation `nearside/pool-addresses`, if the Node has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool_addresses: Option<Box<[IpAddr]>>,
     /// The boot id that the node's kubelet last reported.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub boot_id: Option<Box<str>>,

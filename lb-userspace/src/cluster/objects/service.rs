@@ -6,7 +6,9 @@ use ipnet::IpNet;
 use lb_common::Protocol;
 use serde::{Deserialize, Serialize};
 
-use super::{Annotation, Balance, Indexed, Kind, Locality, Name, Presence, indexed::Keyed};
+use super::{
+    Annotation, Balance, Indexed, Kind, Locality, Name, PoolRequest, Presence, indexed::Keyed,
+};
 
 /// A ServiceImport is served like a Service, so one type holds both.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -42,6 +44,8 @@ pub struct Service {
     /// The value of `service.kubernetes.io/service-proxy-name`.
     pub proxy_name: Option<Box<str>>,
     pub external: Option<Box<External>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool_request: Option<Box<PoolRequest>>,
     /// `None` if the Service is served on every node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub presence: Option<Box<Presence>>,

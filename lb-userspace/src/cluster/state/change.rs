@@ -40,6 +40,7 @@ impl State {
         let mut marks = Marks::new(dirty);
         let has_changed =
             changes.into_iter().fold(false, |any, one| any | self.take(one, &mut marks));
+        self.share_out_addresses(&mut marks, true);
         marks.finish(self);
         has_changed
     }
@@ -103,10 +104,17 @@ impl State {
         }
     }
 
-    fn set_service(&mut self, name: &Name, new: Option<Arc<Service>>, dirty: &mut Marks) {
+    pub(super) fn set_service(
+        &mut self,
+        name: &Name,
+        new: Option<Arc<Service>>,
+        dirty: &mut Marks,
+    ) {
         if let Some(old) = self.services.get(name).cloned() {
             dirty.service_now(self, &old);
-            old.claims().for_each(|claim| self.claims.remove(&claim.frontend, &old));
+            let claimed = Vec::from_iter(self.indexed_claims_of(&old).map(|claim| claim.frontend));
+            claimed.iter().for_each(|frontend| self.claims.remove(frontend, &old));
+            self.pool.note_service(&old, false);
             old.cluster_ips.iter().for_each(|ip| self.by_cluster_ip.remove(ip, &old));
             self.with_health_check_port.remove(name);
             self.with_trusted_health.remove(name);
@@ -116,7 +124,9 @@ impl State {
             if new.is_headless() && new.unserved.is_none() {
                 self.slices_by_ip.start(self.slices.values());
             }
-            let claimed: BTreeSet<_> = new.claims().map(|claim| claim.frontend).collect();
+            let claimed: BTreeSet<_> =
+                self.indexed_claims_of(&new).map(|claim| claim.frontend).collect();
+            self.pool.note_service(&new, true);
             claimed.into_iter().for_each(|frontend| self.claims.add(frontend, &new));
             new.cluster_ips.iter().for_each(|&ip| self.by_cluster_ip.add(ip, &new));
             if new.external.as_ref().is_some_and(|external| external.health_check_port.is_some()) {
@@ -158,6 +168,9 @@ impl State {
             Some(weight) => self.node_weights.insert(name.clone(), weight),
             None => self.node_weights.remove(name),
         };
+        for node in old.iter().chain(&new) {
+            self.pool.note_node(node, *name == self.own_node);
+        }
         // Local clients are not diverted at a Node's address.
         let [before, after] =
             [&old, &new].map(|node| node.as_ref().map_or(&[][..], |n| &n.addresses));

@@ -92,8 +92,8 @@ impl<'a> Marks<'a> {
             Extent::ExternalServices => self.external_now(state),
             Extent::NamedServices => {}
         }
-        let claims =
-            self.services.iter().filter_map(|name| state.service(name)).flat_map(Service::claims);
+        let services = self.services.iter().filter_map(|name| state.service(name));
+        let claims = services.flat_map(|service| state.indexed_claims_of(service));
         self.frontends.extend(claims.flat_map(|claim| state.frontends_of(claim)));
     }
 }

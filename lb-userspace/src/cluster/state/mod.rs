@@ -6,6 +6,7 @@ mod dirty;
 mod headless;
 mod index;
 mod observations;
+mod pool;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -20,6 +21,7 @@ use ipnet::IpNet;
 use lb_common::{Address, Scope};
 use observations::Observations;
 pub use observations::{Observation, Origin, PeerReport, PodIpOverrides, PodReport, Pods};
+use pool::Pool;
 
 use super::{
     Claim, Endpoint, FrontendKind, Kind, Name, Node, Object, Service, ServiceCidr, Slice, Weight,
@@ -50,6 +52,7 @@ pub struct State {
     /// The key is a hash of the node's name, since a collision only marks too much as dirty.
     slices_by_node: Index<u64, Slice>,
     slices_by_ip: SlicesByIp,
+    pool: Pool,
 }
 
 impl State {
@@ -73,6 +76,7 @@ impl State {
             slices_by_service: Index::new(),
             slices_by_node: Index::new(),
             slices_by_ip: SlicesByIp::default(),
+            pool: Pool::default(),
         }
     }
 
@@ -140,13 +144,20 @@ impl State {
         let is_own = frontend.has_scope(Scope::Host) || self.addresses.contains(&ip);
         let node_port = (is_own && !ip.is_unspecified()).then(|| exact.at(unspecified_like(ip)));
         let claims = [exact].into_iter().chain(node_port).flat_map(move |claimed| {
-            self.claims.get(&claimed).flat_map(move |service| service.claims_on(claimed))
+            self.claims.get(&claimed).flat_map(move |service| {
+                service.claims_on(claimed).chain(self.pool_claim_on(service, claimed))
+            })
         });
         claims.chain(self.headless_claims_at(ip).filter(move |claim| claim.frontend == exact))
     }
 
+    /// The claims on a frontend by Services that list its address themselves.
+    pub(super) fn listed_claims_on(&self, frontend: Address) -> impl Iterator<Item = Claim<'_>> {
+        self.claims.get(&frontend).flat_map(move |service| service.claims_on(frontend))
+    }
+
     fn claims_of<'a>(&'a self, service: &'a Service) -> impl Iterator<Item = Claim<'a>> {
-        service.claims().chain(self.headless_claims_of(service))
+        self.indexed_claims_of(service).chain(self.headless_claims_of(service))
     }
 
     /// The Services that have `ip` as a ClusterIP.

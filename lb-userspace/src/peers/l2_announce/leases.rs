@@ -55,10 +55,6 @@ impl Leases {
         keep_solicited_groups(ipv6.collect())
     }
 
-    pub fn end_all(&mut self) -> io::Result<()> {
-        self.set_all(&BTreeMap::new(), Term::Short)
-    }
-
     pub(super) fn set(&mut self, ip: IpAddr, place: &Interface, term: Term) -> io::Result<()> {
         let expires = match term {
             Term::Short => seconds_since_boot() + SHORT_TERM_SECONDS,

@@ -28,6 +28,8 @@ pub fn planner() -> Planner {
         node_port_ranges: Vec::new(),
         external_ip_ranges: Vec::new(),
         announce_ranges: vec!["10.96.0.6/31".parse().unwrap()],
+        is_default_load_balancer: false,
+        pool_address_hosts: Vec::new(),
         headless_namespaces: vec!["ns".into()],
     }
 }
@@ -66,6 +68,7 @@ pub fn object(random: &mut Rng) -> Object {
                     .collect(),
                 ports: ports(random, 80).into_iter().collect(),
                 unserved: None,
+                pool_request: None,
                 affinity_seconds: 0,
                 balance: pick(random, &Balance::ALL),
                 internal_local: random.u8(..8) == 0,
@@ -102,6 +105,7 @@ pub fn object(random: &mut Rng) -> Object {
                 is_cordoned: false,
                 is_unreachable: random.bool(),
                 addresses: [[10, 244, number, 0].into(), [10, 96, 0, 4 + number].into()].into(),
+                pool_addresses: None,
                 boot_id: None,
             }))
         }

@@ -1,5 +1,5 @@
-//! Posts a Kubernetes Event for each bad annotation of a Service, so that the Service's author sees
-//! the mistake in `kubectl describe`.
+//! Posts a Kubernetes Event for each bad annotation of a Service, or for an address that it cannot
+//! get, so that the Service's author sees the mistake in `kubectl describe`.
 //!
 //! Every node finds the same mistake. An Event's name is therefore a hash of the mistake, so the
 //! API server stores the first node's Event and refuses the others with 409 Conflict.
@@ -19,9 +19,9 @@ use crate::{
     util::text::Printable,
 };
 
-/// The rate limit allows this many requests at once, and one per [`POST_INTERVAL`] on average.
+/// The rate limit allows this many requests at once.
 const BURST: usize = 5;
-const POST_INTERVAL: Duration = Duration::from_secs(10);
+const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// An API server keeps an Event for an hour by default, so the same one is not posted sooner.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(3600);
 const MAX_ATTEMPTS: usize = 3;
@@ -61,70 +61,91 @@ struct ObjectReference {
     uid: Option<Box<str>>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 struct EventSource {
     component: &'static str,
-    host: Name,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host: Option<Name>,
 }
 
 pub struct EventRecorder {
-    node: Name,
+    source: EventSource,
     queue: mpsc::Sender<Event>,
     /// When each recent Event was queued, by the hash in its name.
     queued_at: HashMap<u64, Instant>,
 }
 
 impl EventRecorder {
-    pub fn start(client: Client, node: Name) -> Self {
+    /// On average, one Event is posted in each `interval`.
+    pub fn start(
+        client: Client,
+        component: &'static str,
+        host: Option<Name>,
+        interval: Duration,
+    ) -> Self {
         let (queue, events) = mpsc::channel(MAX_QUEUED);
-        tokio::spawn(post_events(client, events));
-        Self { node, queue, queued_at: HashMap::new() }
+        tokio::spawn(post_events(client, events, interval));
+        Self { source: EventSource { component, host }, queue, queued_at: HashMap::new() }
     }
 
     /// Queues an Event for each problem in a Service's metadata. A full queue drops the Event.
-    pub fn note(&mut self, Decoded { name, problems, uid, .. }: &Decoded) {
-        let Some((namespace, name)) = name.as_ref().map(Name::parts) else { return };
+    pub(super) fn note(&mut self, Decoded { name, problems, uid, .. }: &Decoded) {
+        let Some(name) = name else { return };
         for Problem { field, message, .. } in problems {
-            let Some(field) = field.as_ref().filter(|field| field.starts_with("metadata.")) else {
-                continue;
-            };
-            let message = Printable(format!("{field}: {message}")).to_string();
-            let message: String = message.chars().take(MAX_MESSAGE_CHARS).collect();
-            let mut hasher = fnv::FnvHasher::default();
-            hasher.write(format!("{namespace}/{name} {uid:?} {message}").as_bytes());
-            let id = hasher.finish();
-            let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
-            self.queued_at.retain(|_, at| at.elapsed() < REPEAT_INTERVAL);
-            let event = Event {
-                api_version: "v1",
-                kind: "Event",
-                metadata: ObjectMeta {
-                    namespace: namespace.into(),
-                    name: format!("{name}.{id:016x}"),
-                },
-                involved_object: ObjectReference {
-                    api_version: "v1",
-                    kind: "Service",
-                    namespace: namespace.into(),
-                    name: name.into(),
-                    uid: uid.clone(),
-                },
-                r#type: "Warning",
-                reason: "BadAnnotation",
-                message,
-                source: EventSource { component: "nearside", host: self.node.clone() },
-                first_timestamp: now.clone(),
-                last_timestamp: now,
-                count: 1,
-            };
-            if !self.queued_at.contains_key(&id) && self.queue.try_send(event).is_ok() {
-                self.queued_at.insert(id, Instant::now());
+            if let Some(field) = field.as_ref().filter(|field| field.starts_with("metadata.")) {
+                self.warn(name, uid.as_deref(), "BadAnnotation", &format!("{field}: {message}"));
             }
         }
     }
+
+    /// Queues a warning about a Service, unless the same one is recent. Returns false if the queue is
+    /// full.
+    pub fn warn(
+        &mut self,
+        service: &Name,
+        uid: Option<&str>,
+        reason: &'static str,
+        message: &str,
+    ) -> bool {
+        let (namespace, name) = service.parts();
+        let message = Printable(message).to_string();
+        let message: String = message.chars().take(MAX_MESSAGE_CHARS).collect();
+        let mut hasher = fnv::FnvHasher::default();
+        hasher.write(format!("{namespace}/{name} {uid:?} {message}").as_bytes());
+        let id = hasher.finish();
+        if self.queued_at.get(&id).is_some_and(|at| at.elapsed() < REPEAT_INTERVAL) {
+            return true;
+        }
+        let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
+        let event = Event {
+            api_version: "v1",
+            kind: "Event",
+            metadata: ObjectMeta { namespace: namespace.into(), name: format!("{name}.{id:016x}") },
+            involved_object: ObjectReference {
+                api_version: "v1",
+                kind: "Service",
+                namespace: namespace.into(),
+                name: name.into(),
+                uid: uid.map(Box::from),
+            },
+            r#type: "Warning",
+            reason,
+            message,
+            source: self.source.clone(),
+            first_timestamp: now.clone(),
+            last_timestamp: now,
+            count: 1,
+        };
+        let is_queued = self.queue.try_send(event).is_ok();
+        if is_queued {
+            self.queued_at.retain(|_, at| at.elapsed() < REPEAT_INTERVAL);
+            self.queued_at.insert(id, Instant::now());
+        }
+        is_queued
+    }
 }
 
-async fn post_events(client: Client, mut events: mpsc::Receiver<Event>) {
+async fn post_events(client: Client, mut events: mpsc::Receiver<Event>, interval: Duration) {
     // The times of the latest requests are kept oldest first, for the rate limit.
     let mut request_times = [None::<Instant>; BURST];
     let mut is_failing = false;
@@ -132,7 +153,7 @@ async fn post_events(client: Client, mut events: mpsc::Receiver<Event>) {
         let route = format!("/api/v1/namespaces/{}/events", event.metadata.namespace);
         for _ in 0..MAX_ATTEMPTS {
             if let Some(oldest) = request_times[0] {
-                sleep((POST_INTERVAL * BURST as u32).saturating_sub(oldest.elapsed())).await;
+                sleep((interval * BURST as u32).saturating_sub(oldest.elapsed())).await;
             }
             request_times[0] = Some(Instant::now());
             request_times.rotate_left(1);
@@ -147,7 +168,7 @@ async fn post_events(client: Client, mut events: mpsc::Receiver<Event>) {
             if matches!(error, ApiError::Refused { code: 400..429, .. }) {
                 break;
             }
-            sleep(POST_INTERVAL.max(error.retry_after())).await;
+            sleep(RETRY_INTERVAL.max(error.retry_after())).await;
         }
     }
 }

@@ -4,7 +4,7 @@
 //! events into one stream of updates. `scope`, `nodes` and `imports` decide what is watched. Below
 //! each loop, `request` makes single requests through `client`, `wire` decodes the responses, and
 //! `replay` copes with proxies that resend old objects. `object` and `events` make the few requests
-//! that are not lists or watches.
+//! that are not lists or watches. `fleet` has the controller's watches.
 
 mod backoff;
 mod client;
@@ -12,6 +12,7 @@ mod connector;
 mod error;
 mod events;
 mod exec_plugin;
+mod fleet;
 #[cfg(feature = "fuzzing")]
 pub mod fuzz;
 mod imports;
@@ -33,14 +34,15 @@ use std::{
 
 pub use client::{Client, client, configure};
 pub use error::ApiError;
-use events::EventRecorder;
+pub use events::EventRecorder;
+pub use fleet::watch_fleet;
 use futures::{
     StreamExt,
     stream::{AbortHandle, BoxStream, SelectAll, abortable},
 };
 use imports::Imports;
 use nodes::{Nodes, Selector};
-pub use object::{apply, get, patch};
+pub use object::{apply, force_apply, get, patch};
 use request::Query;
 pub use scope::Scope;
 use tokio::time::{Instant, timeout_at};
@@ -52,6 +54,8 @@ use crate::cluster::{API_SERVICE, Change, Kind, Name, Node, Object, Tier, Weight
 /// How long changes are held back while the Nodes of a new tier are listed, since that tier would
 /// look empty until then. The first plan waits for ServiceImports for the same time.
 const LIST_WAIT: Duration = Duration::from_secs(5);
+/// Agents post few Events, since every one of them finds the same mistakes.
+const AGENT_EVENT_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Watched {
@@ -144,7 +148,9 @@ impl ApiSource {
         Self {
             event_recorder: Some(EventRecorder::start(
                 self.client.clone(),
-                self.scope.topology.node.clone(),
+                "nearside",
+                Some(self.scope.topology.node.clone()),
+                AGENT_EVENT_INTERVAL,
             )),
             ..self
         }

@@ -144,6 +144,7 @@ mod tests {
             is_cordoned: false,
             is_unreachable: false,
             addresses: [].into(),
+            pool_addresses: None,
             boot_id: None,
         }))
     }

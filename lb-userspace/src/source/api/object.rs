@@ -39,6 +39,16 @@ pub async fn apply(
     send(client, Method::PATCH, &route, APPLY, Some(object.clone())).await.map(drop)
 }
 
+/// Works like [`apply`], but takes over the fields that another manager has set.
+pub async fn force_apply(
+    client: &Client,
+    route: &str,
+    manager: &str,
+    object: &Value,
+) -> Result<(), ApiError> {
+    apply(client, route, &format!("{manager}&force=true"), object).await
+}
+
 async fn send(
     client: &Client,
     method: Method,

@@ -12,7 +12,7 @@ use super::{
     annotations::Annotations,
     fields::{non_empty, one_of, port_number, unicast_ip},
 };
-use crate::cluster::{External, Indexed};
+use crate::cluster::{External, Indexed, PoolRequest};
 
 #[derive(Deserialize)]
 struct Fields<'a> {
@@ -90,8 +90,10 @@ pub fn decode(
             report.check(format_args!("spec.externalIPs[{index}]"), unicast_ip(text))
         });
     let external_ips: Indexed<_> = external_ips.collect();
-    let ingress =
-        status.and_then(|status| status.load_balancer?.ingress).filter(|_| is_load_balancer);
+    // The status of a Service of nearside's class lists the addresses of other pools too.
+    let has_class = value["spec"]["loadBalancerClass"] == PoolRequest::CLASS;
+    let ingress = status.and_then(|status| status.load_balancer?.ingress);
+    let ingress = ingress.filter(|_| is_load_balancer && !has_class);
     let load_balancer_ips = ingress.iter().flatten().enumerate().filter_map(|(index, ingress)| {
         let field = format!("status.loadBalancer.ingress[{index}]");
         let is_ours = one_of(ingress.ip_mode, &[("VIP", true), ("Proxy", false)]);

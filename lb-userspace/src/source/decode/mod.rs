@@ -10,6 +10,7 @@ mod external;
 mod fields;
 mod import;
 mod node;
+mod pool;
 mod service;
 mod service_cidr;
 mod slice;

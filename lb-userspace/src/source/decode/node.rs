@@ -48,6 +48,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
         is_cordoned,
         is_unreachable,
         addresses,
+        pool_addresses: super::pool::addresses(&value["metadata"], report),
         boot_id,
     })))
 }

@@ -10,8 +10,9 @@ use super::{
     annotations::Annotations,
     external,
     fields::{PortFields, non_empty, one_of, unicast_ip},
+    pool,
 };
-use crate::cluster::{Indexed, Name, Object, Port, Service, ServiceKind};
+use crate::cluster::{Indexed, Name, Object, PoolRequest, Port, Service, ServiceKind, Severity};
 
 const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 const DEFAULT_AFFINITY_SECONDS: i64 = 10_800;
@@ -99,7 +100,14 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     }
     let cluster_ips = spec.cluster_ips(report)?;
     let service = common.into_service(name, &annotations, report)?;
+    let is_balanced = r#type == "LoadBalancer";
+    let pool_request = is_balanced.then(|| pool::request(value, &cluster_ips, report)).flatten();
+    if !is_balanced && value["spec"]["loadBalancerClass"] == PoolRequest::CLASS {
+        let message = "works only for the type LoadBalancer";
+        report.add(Severity::Warning, "spec.loadBalancerClass", message);
+    }
     let service = Service {
+        pool_request,
         presence: annotations.presence(&service.name, r#type, report),
         external: external::decode(r#type, value, &annotations, &cluster_ips, report)?,
         cluster_ips,
@@ -140,6 +148,7 @@ impl<'a> CommonFields<'a> {
             health: annotations.health(report),
             proxy_name: self.proxy_name.map(|name| name.as_str().unwrap_or_default().into()),
             external: None,
+            pool_request: None,
             presence: None,
             unserved: None,
         })

@@ -63,11 +63,13 @@ const SERVICE_SPEC: Schema = &[
     (4, "type", Text),
     (5, "externalIPs", Repeated(&Text)),
     (7, "sessionAffinity", Text),
+    (8, "loadBalancerIP", Text),
     (9, "loadBalancerSourceRanges", Repeated(&Text)),
     (11, "externalTrafficPolicy", Text),
     (12, "healthCheckNodePort", Integer),
     (14, "sessionAffinityConfig", Message(&[(1, "clientIP", CLIENT_IP)])),
     (18, "clusterIPs", Repeated(&Text)),
+    (21, "loadBalancerClass", Text),
     (22, "internalTrafficPolicy", Text),
 ];
 const SERVICE_PORT: Type = Message(&[
@@ -78,7 +80,12 @@ const SERVICE_PORT: Type = Message(&[
     (5, "nodePort", Integer),
 ]);
 const CLIENT_IP: Type = Message(&[(1, "timeoutSeconds", Integer)]);
-const INGRESS: Type = Message(&[(1, "ip", Text), (3, "ipMode", Text)]);
+const INGRESS: Type = Message(&[
+    (1, "ip", Text),
+    (2, "hostname", Text),
+    (3, "ipMode", Text),
+    (4, "ports", Repeated(&Message(&[(1, "port", Integer), (2, "protocol", Text)]))),
+]);
 
 const SERVICE_CIDR: Schema =
     &[(1, "metadata", METADATA), (2, "spec", Message(&[(1, "cidrs", Repeated(&Text))]))];
