@@ -36,7 +36,7 @@ pub use observations::{ListedPod, verdict};
 pub use packet::{
     Device, FILTER_WORDS, FRONTEND_FILTER_WORDS, Host, RangeKey, RecentPick, block_bit, filter_bit,
 };
-pub use passive_health::{HealthEvent, HealthEventKind, WatchSlot};
+pub use passive_health::{HealthEvent, HealthEventKind, WATCH_SLOT_COUNT, WatchSlot};
 pub use service::{
     Affinity, AffinityKey, CheckedBackend, Frontend, MemberKey, Membership, SetId, SlotKey,
     TierPercentages,

@@ -57,11 +57,15 @@ const BLOCK_WORDS: u32 = 256;
 /// Service.
 #[inline(always)]
 pub fn filter_bit(last_ip_word: u32, port: u16) -> u32 {
+    filter_hash(last_ip_word, port) >> 16
+}
+
+#[inline(always)]
+pub(crate) fn filter_hash(last_ip_word: u32, port: u16) -> u32 {
     // A multiplication spreads a change only toward the higher bits. So the address is converted to
     // host order, which puts the byte that varies most at the low end.
     (u32::from_be(last_ip_word).wrapping_mul(0x9e37_79b1) ^ u32::from(port))
         .wrapping_mul(0x85eb_ca6b)
-        >> 16
 }
 
 /// Returns one bit for a whole block of addresses that differ only in the last two bytes of the IP.

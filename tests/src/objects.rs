@@ -95,6 +95,13 @@ impl Service {
         self
     }
 
+    /// Sets fields of the port that was added last, such as `name` or `appProtocol`.
+    #[track_caller]
+    pub fn with_port(mut self, fields: Value) -> Self {
+        set_fields(self.spec().ports.iter_mut().flatten().last().unwrap(), fields);
+        self
+    }
+
     pub fn annotated(mut self, key: &str, value: &str) -> Self {
         self.0.metadata.annotations.get_or_insert_default().insert(key.into(), value.into());
         self

@@ -13,7 +13,8 @@ use lb_common::{
     Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, CheckedBackend, Chunk,
     ChunkKey, Connection, Counters, Datagrams, Device, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS,
     Frontend, Host, Ip, Lease, MemberKey, Meter, Namespace, NodeMac, RangeKey, RecentPick, Rows,
-    RowsKey, Shortcut, SlotKey, SpillKey, Spread, Stream, Tracing, Tuple, WatchSlot,
+    RowsKey, Shortcut, SlotKey, SpillKey, Spread, Stream, Tracing, Tuple, WATCH_SLOT_COUNT,
+    WatchSlot,
 };
 
 /// A hash map that allocates each entry when it is added, so that unused capacity costs little
@@ -161,8 +162,6 @@ pub const RECENT_PICK_SLOTS: usize = 1024;
 
 #[btf_map(name = "recent_picks")]
 pub static RECENT_PICKS: Array<RecentPick, RECENT_PICK_SLOTS> = Array::new();
-
-pub const WATCH_SLOT_COUNT: usize = 2048;
 
 #[btf_map(name = "watch_slots")]
 pub static WATCH_SLOTS: Array<WatchSlot, WATCH_SLOT_COUNT> = Array::new();

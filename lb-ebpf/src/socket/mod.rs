@@ -63,9 +63,8 @@ hooks! {
 #[cgroup_sock(sock_release)]
 pub fn sock_release(context: SockContext) -> i32 {
     if let Some(backend) = streams::release(kernel::socket_cookie(&context)) {
-        let tag = passive_health::tag(backend.into(), Protocol::Tcp as u8);
         let state = kernel::tcp_state(&context);
-        passive_health::on_close(tag, state == BPF_TCP_CLOSE || state == BPF_TCP_SYN_SENT);
+        passive_health::on_close(backend, state == BPF_TCP_CLOSE || state == BPF_TCP_SYN_SENT);
     }
     ALLOW
 }

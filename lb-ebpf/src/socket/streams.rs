@@ -4,7 +4,7 @@
 //! borrows the slot that its cookie selects until it is closed, and allocates storage only if
 //! another socket has that slot.
 
-use lb_common::{Address, Stream};
+use lb_common::{Address, Stream, WatchSlot};
 
 use crate::{
     kernel::{Entries, Shared},
@@ -31,7 +31,7 @@ pub fn record(cookie: u64, frontend: &Address, backend: &Address) -> bool {
     }
     slot.at(|slot| &slot.ip).words::<4>().set(&frontend.ip_words());
     slot.write(|slot| &slot.port, frontend.port);
-    slot.write(|slot| &slot.backend, backend.filter_bit() as u16);
+    slot.write(|slot| &slot.backend, WatchSlot::short_tag(WatchSlot::tag_of(backend)));
     true
 }
 
@@ -40,7 +40,10 @@ pub fn frontend(cookie: u64, peer: &Address) -> Option<Address> {
     let slot = owned(cookie)?;
     let mut frontend = Address { port: slot.read(|slot| &slot.port), ..*peer };
     frontend.set_ip_words(slot.at(|slot| &slot.ip).words::<4>().get());
-    let is_current = slot.read(|slot| &slot.backend) == peer.filter_bit() as u16;
+    // Release 0.1.0 stored the filter bit, which differs from the short tag over IPv6.
+    let backend = slot.read(|slot| &slot.backend);
+    let is_current = backend == WatchSlot::short_tag(WatchSlot::tag_of(peer))
+        || backend == peer.filter_bit() as u16;
     (frontend.port != 0 && is_current).then_some(frontend)
 }
 
@@ -53,7 +56,7 @@ pub fn forget(cookie: u64) {
     }
 }
 
-/// Frees the socket's slot, and returns the filter bit of its backend. The cookie can stay in the
+/// Frees the socket's slot, and returns the short tag of its backend. The cookie can stay in the
 /// slot, because the kernel never gives the same cookie to another socket.
 #[inline(always)]
 pub fn release(cookie: u64) -> Option<u16> {

@@ -1,13 +1,13 @@
-//! Tells passive health how backends reply to the clients of the packet path.
+//! Tells passive health how backends reply, as far as TC can see it.
 
-use lb_common::{Address, Protocol, RecentPick, Tuple};
+use lb_common::{Address, BYPASS_PRIORITY, Protocol, RecentPick, Tuple, WatchSlot};
 
-use super::parse::{ACK, Packet, RST, SYN, Shape, TCP};
+use super::parse::{ACK, Packet, RST, SYN, Shape, TCP, Tcp};
 use crate::{
     kernel::{self, Entries, Shared, Skb},
     shared::{
         maps::{RECENT_PICK_SLOTS, RECENT_PICKS},
-        passive_health,
+        passive_health::{self, Status},
     },
 };
 
@@ -63,11 +63,35 @@ fn match_reply_to_pick(packet: &Packet) {
 }
 
 #[inline(always)]
-pub fn observe_segment(tag: u32, flags: u8) {
+fn observe_segment(tag: u32, flags: u8) {
     if flags == SYN | ACK {
         passive_health::on_reply(tag);
     } else if flags == RST | ACK {
-        passive_health::on_close(tag, true);
+        passive_health::on_close(WatchSlot::short_tag(tag), true);
+    }
+}
+
+/// Observes a TCP segment that ends a write. Either of its ends may be a backend, and `transport` is
+/// the offset of its header.
+#[inline(never)]
+pub fn observe_data(skb: Skb, source_tag: u32, destination_tag: u32, transport: u32) {
+    passive_health::on_data_from(source_tag, || http_status(skb, transport));
+    if skb.priority() != BYPASS_PRIORITY {
+        passive_health::on_data_to(destination_tag);
+    }
+}
+
+/// Reads the status of data that starts like `HTTP/1.1 503`.
+#[inline(never)]
+fn http_status(skb: Skb, transport: u32) -> Status {
+    let (tcp, words) = (&mut Tcp::default(), &mut [0_u32; 3]);
+    let is_http = skb.load(transport, tcp)
+        && skb.load(transport + u32::from(tcp.header_length >> 4) * 4, words)
+        && words[0] == u32::from_ne_bytes(*b"HTTP");
+    match &words[2].to_ne_bytes() {
+        b" 503" if is_http => Status::Unavailable,
+        [b' ', b'5', ..] if is_http => Status::ServerError,
+        _ => Status::Other,
     }
 }
 

@@ -22,6 +22,7 @@ const MAX_EXTENSION_HEADERS: usize = 3;
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
+pub const PSH: u8 = 0x08;
 pub const ACK: u8 = 0x10;
 
 pub const NO_OPTIONS: u8 = 0x45;
@@ -63,7 +64,7 @@ pub struct Tcp {
     ports: [u16; 2],
     sequence: u32,
     acknowledgement: u32,
-    header_length: u8,
+    pub header_length: u8,
     pub flags: u8,
     _window: u16,
 }

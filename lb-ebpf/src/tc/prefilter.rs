@@ -6,11 +6,11 @@
 
 use core::mem::offset_of;
 
-use lb_common::{Address, BYPASS_PRIORITY, block_bit, cache_filter_bit, filter_bit};
+use lb_common::{Address, BYPASS_PRIORITY, WatchSlot, block_bit, cache_filter_bit, filter_bit};
 
 use super::{
     Hook, health,
-    parse::{ACK, FRAGMENT_BITS, IPV4, IPV6, Ipv4, Ipv6, NO_OPTIONS, RST, SYN, TCP, Tcp, UDP},
+    parse::{ACK, FRAGMENT_BITS, IPV4, IPV6, Ipv4, Ipv6, NO_OPTIONS, PSH, RST, SYN, TCP, Tcp, UDP},
 };
 use crate::{
     kernel::{self, Entries, Skb},
@@ -44,6 +44,11 @@ impl FilterKey {
         filter_bit(self.0 as u32, self.port())
     }
 
+    #[inline(always)]
+    fn watch_tag(self, protocol: u8) -> u32 {
+        WatchSlot::tag(self.0 as u32, self.port(), protocol)
+    }
+
     /// The coarse block bit is tested first, because that part of the filter stays in the
     /// processor's cache.
     #[inline(always)]
@@ -70,7 +75,7 @@ struct WithPorts<Ip> {
 }
 
 /// Returns false for a plain TCP or UDP packet that certainly needs no more work, and true for
-/// anything that must be parsed in full. On the way, it shows handshakes and datagrams to passive
+/// anything that must be parsed in full. On the way, it shows segments and datagrams to passive
 /// health.
 #[inline(always)]
 pub fn may_be_ours(skb: Skb, hook: Hook, offset: usize) -> bool {
@@ -88,7 +93,7 @@ pub fn may_be_ours(skb: Skb, hook: Hook, offset: usize) -> bool {
             if ip.version_and_length == NO_OPTIONS && ip.fragment & FRAGMENT_BITS == 0 =>
         {
             let keys = [FilterKey::new(ip.ips[0], ports[0]), FilterKey::new(ip.ips[1], ports[1])];
-            transport_may_be_ours(skb, hook, ip.protocol, keys, offset + size_of::<Ipv4>())
+            transport_may_be_ours(skb, hook, ip.protocol, keys, keys, offset + size_of::<Ipv4>())
         }
         _ => true,
     }
@@ -98,26 +103,36 @@ pub fn may_be_ours(skb: Skb, hook: Hook, offset: usize) -> bool {
 fn ipv6_may_be_ours(skb: Skb, hook: Hook, offset: usize) -> bool {
     let Some(WithPorts { ip, ports }) = skb.peek::<WithPorts<Ipv6>>(offset) else { return true };
     let keys = [FilterKey::new(ip.ips[0][3], ports[0]), FilterKey::new(ip.ips[1][3], ports[1])];
-    transport_may_be_ours(skb, hook, ip.protocol, keys, offset + size_of::<Ipv6>())
+    let folded = |end: usize| FilterKey::new(WatchSlot::fold(ip.ips[end]), ports[end]);
+    transport_may_be_ours(
+        skb,
+        hook,
+        ip.protocol,
+        keys,
+        [folded(0), folded(1)],
+        offset + size_of::<Ipv6>(),
+    )
 }
 
+/// `folded` holds the same ends as `keys`, as [`WatchSlot::fold`] gives them.
 #[inline(always)]
 fn transport_may_be_ours(
     skb: Skb,
     hook: Hook,
     protocol: u8,
     keys: [FilterKey; 2],
+    folded: [FilterKey; 2],
     at: usize,
 ) -> bool {
     let [source, destination] = keys;
     // Passive health is fed here even for sockets that the hooks have translated, because no hook
-    // sees a TCP handshake or what a UDP socket sends after `connect`.
+    // sees TCP segments or what a UDP socket sends after `connect`.
     match protocol {
         TCP => match skb.peek::<u8>(at + offset_of!(Tcp, flags)) {
-            Some(flags) => watch_handshake(skb, source, destination, flags & (SYN | RST | ACK)),
+            Some(flags) => watch_segment(skb, folded, flags & (SYN | RST | PSH | ACK), at),
             None => return true,
         },
-        UDP => watch_datagram(skb, source, destination),
+        UDP => watch_datagram(skb, folded[0], folded[1]),
         _ => return true,
     }
     match hook {
@@ -129,18 +144,25 @@ fn transport_may_be_ours(
 }
 
 #[inline(always)]
-fn watch_handshake(skb: Skb, source: FilterKey, destination: FilterKey, flags: u8) {
-    if flags == SYN {
+fn watch_segment(skb: Skb, [source, destination]: [FilterKey; 2], flags: u8, at: usize) {
+    let tag = |key: FilterKey| key.watch_tag(TCP);
+    if flags == ACK {
+        // Most segments of a bulk transfer end here.
+    } else if flags == PSH | ACK {
+        health::observe_data(skb, tag(source), tag(destination), at as u32);
+    } else if flags == SYN {
         watch_request(skb, destination, TCP);
-    } else if flags != ACK {
-        health::observe_segment(passive_health::tag(source.filter_bit(), TCP), flags);
+    } else if flags == SYN | ACK {
+        passive_health::on_reply_packet(tag(source));
+    } else if flags == RST | ACK {
+        passive_health::on_close(WatchSlot::short_tag(tag(source)), true);
     }
 }
 
 #[inline(always)]
 fn watch_datagram(skb: Skb, source: FilterKey, destination: FilterKey) {
     core::hint::cold_path();
-    passive_health::on_reply(passive_health::tag(source.filter_bit(), UDP));
+    passive_health::on_reply_packet(source.watch_tag(UDP));
     watch_request(skb, destination, UDP);
 }
 
@@ -149,9 +171,6 @@ fn watch_request(skb: Skb, destination: FilterKey, protocol: u8) {
     // The agent's own probes are not counted, or a probe of a suspect backend would trigger more
     // probes.
     if skb.priority() != BYPASS_PRIORITY {
-        passive_health::on_request_if_watched(passive_health::tag(
-            destination.filter_bit(),
-            protocol,
-        ));
+        passive_health::on_request_packet(destination.watch_tag(protocol));
     }
 }

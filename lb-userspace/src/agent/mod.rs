@@ -99,6 +99,7 @@ impl Agent {
     }
 
     fn take_update(&mut self, update: Update) -> anyhow::Result<()> {
+        self.health.iter_mut().for_each(|health| health.note_update(&update));
         let Self { inputs, planner, admin: Admin { healthz, recorder, .. }, .. } = self;
         let has_changed = match update {
             Update::Changes(changes) => inputs.take_changes(planner, changes),

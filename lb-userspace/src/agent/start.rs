@@ -93,7 +93,7 @@ async fn start(source: Source, settings: Settings) -> anyhow::Result<(Agent, Eve
         false => None,
     };
     let health = match options.watches_backends {
-        true => Some(HealthMonitor::new(datapath.health_events()?, datapath.probe_verdicts()?)),
+        true => Some(HealthMonitor::new(&mut datapath, api_client.is_some())?),
         false => None,
     };
     let start_packet_path = || PacketPath::start(&mut datapath, options, &planner, &networks);

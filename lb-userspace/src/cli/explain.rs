@@ -129,7 +129,14 @@ fn describe(route: &Route, is_probed: bool) -> String {
             Some(cluster) if endpoint.node.is_none() => format!("in cluster {cluster}"),
             _ => node.to_string(),
         };
-        let mut why = reason(endpoint.reason).to_string();
+        let mut why = match endpoint.reason {
+            Why::Planned(Reason::Chosen) if endpoint.health.is_some() => "no other is better",
+            other => reason(other),
+        }
+        .to_string();
+        if let Some(health) = &endpoint.health {
+            why += &format!(": {}", Printable(&health.message));
+        }
         let origin = match endpoint.address_from {
             Some(Origin::Runtime) => "runtime",
             Some(Origin::Peer) => "peer",
@@ -161,7 +168,8 @@ fn reason(why: Why) -> &'static str {
         Why::Planned(Reason::Unconfirmed) => "another pod may have its address by now",
         Why::Planned(Reason::NotReady) => "not ready",
         Why::Planned(Reason::Terminating) => "terminating",
-        Why::Planned(Reason::Ejected) => "clients and a probe have failed",
+        Why::Planned(Reason::Ejected) => "ejected",
+        Why::Planned(Reason::Degraded) => "gets no new clients",
         Why::Planned(Reason::NodeDead) => "its node does not answer this one",
         Why::Planned(Reason::NotHinted) => "hinted for another node or zone",
         Why::Planned(Reason::OutsideTiers) => "in none of the rule's tiers",
@@ -176,6 +184,8 @@ fn reply(reply: Option<Reply>) -> &'static str {
         Some(Reply::Answers) => "answers",
         Some(Reply::Refuses) => "refuses",
         Some(Reply::Unreachable) => "unreachable",
+        Some(Reply::Hangs) => "hangs",
+        Some(Reply::Fails) => "fails",
         Some(Reply::Silent) => "silent",
         Some(Reply::Unknown) | None => "not dialled",
     }

@@ -18,6 +18,7 @@ pub use objects::{
     MAX_TIERS, Name, Node, Object, PodId, Port, Presence, Service, ServiceCidr, ServiceKind, Slice,
     Tier, Unserved,
 };
+pub use objects::{AppProtocol, HealthCheck};
 pub use objects::{Balance, Step, Weight};
 pub use objects::{Place, PoolRequest, Recorded};
 #[cfg(test)]

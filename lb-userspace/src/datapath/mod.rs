@@ -288,6 +288,10 @@ impl Datapath {
         Ring::new(self.take_map("health_events")?)
     }
 
+    pub fn watch_slots(&self) -> anyhow::Result<Array<MapData, lb_common::WatchSlot>> {
+        maps::array(self.map("watch_slots")?)
+    }
+
     /// Returns the ring of trace events, and the map that turns them on.
     pub fn trace_events(&mut self) -> anyhow::Result<(Ring<TraceEvent>, Array<MapData, Tracing>)> {
         let switch = maps::array(self.map("tracing")?)?;

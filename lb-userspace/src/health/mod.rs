@@ -1,12 +1,24 @@
 //! Backend health: takes failing backends out of use (ejects them), and returns them when they
 //! recover.
 //!
-//! The kernel programs report when a client's connection to a backend fails or succeeds. A failure
-//! only makes the backend a suspect, and a probe then decides. [`HealthMonitor`] does the I/O and
-//! keeps the timers, `record` holds the state machine of one address, and `dial` sends one probe.
+//! The kernel programs report when clients fail or succeed, and `evidence` says what that proves. A
+//! failure only makes the backend a suspect, and a probe then decides. [`HealthMonitor`] does the I/O
+//! and keeps the timers. `record` and `degradation` are the state machines of one backend, and `dial`
+//! sends one probe. `readiness` says when this node's pods need probes without a failure. `sweep` and
+//! `outages` treat unreachable backends as a group.
 
+mod degradation;
+mod diagnosis;
 mod dial;
+mod dns;
+mod evidence;
+mod http;
+mod outages;
+mod readiness;
 mod record;
+mod slots;
+mod sweep;
+mod targets;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,10 +27,14 @@ use std::{
     time::Duration,
 };
 
-use dial::Outcome;
+pub use diagnosis::Diagnosis;
+use dial::{Finding, LOSS_TEST_PROBES, Probe};
 pub use dial::{Reply, dial};
 use lb_common::{Address, HealthEvent, HealthEventKind};
-use record::Health;
+use outages::Outages;
+use readiness::{Readiness, Source};
+use record::{Cause, Health};
+use slots::Slots;
 use tokio::{
     sync::Semaphore,
     task::JoinSet,
@@ -27,30 +43,39 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use crate::{
-    cluster::{Observation, State},
-    datapath::{PinnedStore, Ring},
-    plan::{Planner, Target},
+    cluster::{Name, Observation, State},
+    datapath::{Datapath, PinnedStore, Ring},
+    plan::{Check, Planner},
+    source::Update,
 };
 
-/// The limit applies separately to urgent probes and to routine ones, so that urgent probes never
-/// wait behind the others. A probe is urgent if its backend is local or is a suspect.
-const MAX_CONCURRENT_PROBES: usize = 256;
+/// The limits bound the agent's sockets. Urgent probes have their own, so that they never wait behind
+/// the others, and can each have several sockets open.
+const MAX_URGENT_PROBES: usize = 64;
+const MAX_OTHER_PROBES: usize = 256;
 /// Finding a backend's probe target reads every slice, so events that are not failures are
 /// collected for this long and looked up together.
 const LOOKUP_DELAY: Duration = Duration::from_millis(200);
-/// How long after a change of the cluster state the backends that have gone are forgotten.
-const PRUNE_DELAY: Duration = Duration::from_secs(5);
+/// Backends that become unreachable within this time share one sweep.
+const SWEEP_DELAY: Duration = Duration::from_millis(50);
 
-#[derive(Default)]
-struct Backend {
-    /// The address to probe for this backend, or `None` if the backend is not probed.
-    target: Option<Target>,
-    /// Whether any client has ever got an answer from this backend.
-    has_answered: bool,
+/// Doubles `first` for each earlier time, up to `longest`.
+fn backoff(first: Duration, times: u32, longest: Duration) -> Duration {
+    first.saturating_mul(2_u32.saturating_pow(times)).min(longest)
+}
+
+enum Input {
+    Event(HealthEvent),
+    Probed(Address, Finding),
+    /// Holds the number of probes that were answered.
+    LossTested(Address, u32),
 }
 
 pub struct HealthMonitor {
     events: Ring<HealthEvent>,
+    slots: Slots,
+    /// What has arrived since the last call of [`Self::observations`].
+    inputs: Vec<Input>,
     /// The verdict of each address, kept in a pinned map so that it survives a restart of the
     /// agent.
     verdicts: PinnedStore<Address, u32>,
@@ -60,135 +85,159 @@ pub struct HealthMonitor {
     unresolved: Vec<HealthEvent>,
     lookup_at: Option<Instant>,
     prune_at: Option<Instant>,
-    backends: BTreeMap<Address, Backend>,
-    targets_on_lost_nodes: BTreeSet<Target>,
-    /// The health of each probed address. Several backends can share one, since a UDP port is
-    /// probed through a TCP port of the same endpoint if there is one.
+    /// The backends that have had events, but have no probe target.
+    unprobed: BTreeSet<Address>,
+    on_lost_nodes: BTreeSet<Address>,
+    source: Source,
+    readiness: (Readiness, Option<Instant>),
+    /// When to find out again which of this node's pods need routine probes.
+    routine_at: Option<Instant>,
     records: BTreeMap<Address, Health>,
+    outages: Outages,
+    /// When a backend on each node has last answered a client or a probe.
+    nodes_seen_at: BTreeMap<Name, Instant>,
+    /// The backends whose neighbours are to be probed at `sweep_at`.
+    failed: BTreeSet<Address>,
+    sweep_at: Option<Instant>,
     timers: BTreeSet<(Instant, Address)>,
-    probes: JoinSet<(Address, Outcome)>,
+    probes: JoinSet<Input>,
     urgent_permits: Arc<Semaphore>,
-    routine_permits: Arc<Semaphore>,
+    other_permits: Arc<Semaphore>,
     observations: Vec<Observation>,
     pub probes_sent: u64,
 }
 
 impl HealthMonitor {
-    pub fn new(events: Ring<HealthEvent>, verdicts: PinnedStore<Address, u32>) -> Self {
-        Self {
-            events,
+    pub fn new(datapath: &mut Datapath, has_api_server: bool) -> anyhow::Result<Self> {
+        let verdicts = datapath.probe_verdicts()?;
+        Ok(Self {
+            events: datapath.health_events()?,
+            slots: Slots::new(datapath.watch_slots()?),
+            inputs: Vec::new(),
             inherited: verdicts.entries().clone(),
             verdicts,
             unresolved: Vec::new(),
             lookup_at: None,
             prune_at: None,
-            backends: BTreeMap::new(),
-            targets_on_lost_nodes: BTreeSet::new(),
+            unprobed: BTreeSet::new(),
+            on_lost_nodes: BTreeSet::new(),
+            source: Source::new(has_api_server, Instant::now()),
+            readiness: (Readiness::Reported, None),
+            routine_at: None,
             records: BTreeMap::new(),
+            outages: Outages::default(),
+            nodes_seen_at: BTreeMap::new(),
+            failed: BTreeSet::new(),
+            sweep_at: None,
             timers: BTreeSet::new(),
             probes: JoinSet::new(),
-            urgent_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_PROBES)),
-            routine_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_PROBES)),
+            urgent_permits: Arc::new(Semaphore::new(MAX_URGENT_PROBES)),
+            other_permits: Arc::new(Semaphore::new(MAX_OTHER_PROBES)),
             observations: Vec::new(),
             probes_sent: 0,
-        }
+        })
     }
 
     /// Waits until [`Self::observations`] may have something new. It is safe to cancel.
     pub async fn wait(&mut self) -> io::Result<()> {
-        let timer = self.timers.first().map(|&(due, _)| due);
-        let due = [timer, self.lookup_at, self.prune_at].into_iter().flatten().min();
+        let timers = [
+            self.timers.first().map(|&(due, _)| due),
+            self.lookup_at,
+            self.prune_at,
+            self.readiness.1,
+            self.routine_at,
+            self.sweep_at,
+            self.slots.next_poll,
+            self.outages.next_trial(),
+        ];
+        let due = timers.into_iter().flatten().min();
         tokio::select! {
-            events = self.events.next() => events?.into_iter().for_each(|event| self.handle_event(event)),
-            Some(Ok((address, outcome))) = self.probes.join_next() => {
-                debug!("probed {address}: {outcome:?}");
-                self.update(address, |record| record.probe_ended(outcome, Instant::now()));
-            }
+            // Clients' successes come first, since they may overrule a probe that has just ended.
+            biased;
+            events = self.events.next() => self.inputs.extend(events?.into_iter().map(Input::Event)),
+            Some(Ok(input)) = self.probes.join_next() => self.inputs.push(input),
             () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
         }
+        self.inputs.extend(std::iter::from_fn(|| self.probes.try_join_next()).flatten());
         Ok(())
     }
 
-    /// Updates which backends need probing. Call it whenever the cluster state has changed.
-    pub fn follow(&mut self, planner: &Planner, state: &State) {
-        if !self.backends.is_empty() || !self.records.is_empty() {
-            self.prune_at.get_or_insert_with(|| Instant::now() + PRUNE_DELAY);
-        }
-        let new = planner.targets_on_lost_nodes(state);
-        let old = std::mem::replace(&mut self.targets_on_lost_nodes, new.clone());
-        for target in old.difference(&new) {
-            self.update(target.address, |r| {
-                (r.requires_probe, r.has_passed_probe) = (false, false)
-            });
-        }
-        for &target in new.difference(&old) {
-            self.update_target(target, |record| record.requires_probe = true);
-        }
+    /// Call it for each update from the source, which shows whether the API server can be reached.
+    pub fn note_update(&mut self, update: &Update) {
+        self.source.note(update, Instant::now());
     }
 
-    /// Restores the previous agent's verdicts. A verdict for an address that the snapshot lacks is
-    /// kept until the full list has arrived.
-    pub fn resume(&mut self, planner: &Planner, state: &State, is_full_list: bool) {
-        let targets = planner.targets(state, &self.inherited.keys().copied().collect());
-        for (address, verdict) in std::mem::take(&mut self.inherited) {
-            match targets.get(&address).filter(|target| target.address == address) {
-                Some(&target) => {
-                    self.backends.entry(address).or_default().target = Some(target);
-                    self.update_target(target, |record| record.resume(verdict, Instant::now()));
-                }
-                None if is_full_list => self.verdicts.set(address, None),
-                None => _ = self.inherited.insert(address, verdict),
-            }
-        }
+    /// Says why the backend is ejected or degraded, if it is.
+    pub fn diagnosis(&self, backend: &Address) -> Option<Diagnosis> {
+        let record = self.records.get(backend)?;
+        let ejection = record
+            .ejection()
+            .map(|(cause, failure)| Diagnosis::of_ejection(&record.target, cause, failure));
+        ejection.or_else(|| record.degradation.symptom().map(Diagnosis::of_degradation))
     }
 
     pub fn observations(&mut self, planner: &Planner, state: &State) -> Vec<Observation> {
+        for input in std::mem::take(&mut self.inputs) {
+            match input {
+                Input::Event(event) => self.handle_event(state, event),
+                Input::Probed(address, finding) => self.handle_finding(state, address, finding),
+                Input::LossTested(address, answers) => self.update(state, address, |record| {
+                    record.degradation.test_ended(
+                        answers,
+                        record.target.must_answer(),
+                        Instant::now(),
+                    );
+                }),
+            }
+        }
         let now = Instant::now();
-        if self.prune_at.take_if(|due| *due <= now).is_some() {
+        let is_due = |timer: &mut Option<Instant>| timer.take_if(|due| *due <= now).is_some();
+        if is_due(&mut self.prune_at) {
             self.prune(planner, state);
         }
-        if self.lookup_at.take_if(|due| *due <= now).is_some() {
+        self.follow_readiness(state, now);
+        if is_due(&mut self.routine_at) {
+            self.choose_routine(planner, state);
+        }
+        for backend in self.slots.poll(now) {
+            self.handle_event(state, HealthEvent { backend, kind: HealthEventKind::Silent as u32 });
+        }
+        if is_due(&mut self.lookup_at) {
             let events = std::mem::take(&mut self.unresolved);
-            let targets =
-                planner.targets(state, &events.iter().map(|event| event.backend).collect());
-            for event in events {
-                self.backends.entry(event.backend).or_default().target =
-                    targets.get(&event.backend).copied();
-                self.handle_event(event);
-            }
+            self.look_up(planner, state, events.iter().map(|event| event.backend).collect());
+            events.into_iter().for_each(|event| self.handle_event(state, event));
+        }
+        if is_due(&mut self.sweep_at) {
+            let found = sweep::neighbours(
+                planner,
+                state,
+                &self.records,
+                &std::mem::take(&mut self.failed),
+                now,
+            );
+            self.look_up(planner, state, found.keys().copied().collect());
+            found
+                .into_iter()
+                .for_each(|(backend, cause)| self.update(state, backend, |r| r.sweep(cause)));
+        }
+        for backend in self.outages.take_trials(now) {
+            self.update(state, backend, Health::expire);
         }
         while let Some(&(due, address)) = self.timers.first()
             && due <= now
         {
             self.timers.pop_first();
-            self.update(address, |_| {});
+            self.update(state, address, |_| {});
         }
         std::mem::take(&mut self.observations)
     }
 
-    /// Forgets the backends that no endpoint has any more, and withdraws their ejections.
-    fn prune(&mut self, planner: &Planner, state: &State) {
-        let targets = planner.targets(state, &self.backends.keys().copied().collect());
-        self.backends.retain(|address, backend| {
-            backend.target = targets.get(address).copied();
-            backend.target.is_some()
-        });
-        let kept: BTreeSet<_> =
-            targets.values().chain(&self.targets_on_lost_nodes).map(|t| t.address).collect();
-        let gone = self.records.extract_if(.., |address, _| !kept.contains(address));
-        for (address, _) in gone.filter(|(_, record)| record.verdict() != 0) {
-            self.observations.extend([
-                Observation::Ejected(address, false),
-                Observation::PassedProbe(address, false),
-            ]);
-            self.verdicts.set(address, None);
-        }
-    }
-
-    fn handle_event(&mut self, event: HealthEvent) {
-        let now = Instant::now();
-        let Some(backend) = self.backends.get_mut(&event.backend) else {
-            let due = if event.kind() == Some(HealthEventKind::Answered) {
+    fn handle_event(&mut self, state: &State, event: HealthEvent) {
+        use HealthEventKind::{Answered, Requested, Served};
+        let (now, backend) = (Instant::now(), event.backend);
+        let Some(kind) = event.kind().filter(|_| !self.unprobed.contains(&backend)) else { return };
+        let Some(record) = self.records.get(&backend) else {
+            let due = if matches!(kind, Answered | Served | Requested) {
                 now + LOOKUP_DELAY
             } else {
                 now
@@ -196,56 +245,131 @@ impl HealthMonitor {
             self.lookup_at = Some(self.lookup_at.map_or(due, |earlier| earlier.min(due)));
             return self.unresolved.push(event);
         };
-        let Some(target) = backend.target else { return };
-        if event.kind() == Some(HealthEventKind::Answered) {
-            backend.has_answered = true;
-            return self.update_target(target, Health::client_succeeded);
+        if kind == Requested && record.target.check == Check::Dns {
+            return self.slots.time_requests(backend, now);
         }
-        // Some UDP servers, such as collectors of logs or metrics, never answer. Their silence is
-        // no failure, and must not cause a stream of empty probe datagrams.
-        if target.must_answer()
-            || backend.has_answered
-            || event.kind() == Some(HealthEventKind::Refused)
-        {
-            self.update_target(target, |record| record.client_failed(now));
+        if matches!(kind, Answered | Served) {
+            self.nodes_seen_at.extend(record.target.node.clone().map(|node| (node, now)));
+        }
+        let (was_out, mut has_overruled) = (record.is_ejected() || record.expiries > 0, false);
+        self.update(state, backend, |record| has_overruled = evidence::weigh(record, kind, now));
+        if was_out && has_overruled {
+            self.end_outage_around(state, backend);
         }
     }
 
-    fn update_target(&mut self, target: Target, change: impl FnOnce(&mut Health)) {
-        self.records.entry(target.address).or_default().target = target;
-        self.update(target.address, change);
+    fn handle_finding(&mut self, state: &State, address: Address, finding: Finding) {
+        debug!("probed {address}: {finding:?}");
+        let (Some(record), now) = (self.records.get(&address), Instant::now()) else { return };
+        if matches!(finding.reply, Reply::Answers | Reply::Hangs | Reply::Fails) {
+            self.nodes_seen_at.extend(record.target.node.clone().map(|node| (node, now)));
+        }
+        let was_unreachable = record.is_unreachable();
+        self.update(state, address, |record| record.probe_ended(finding, now));
+        if was_unreachable {
+            self.end_outage_around(state, address);
+        }
     }
 
-    /// Applies `change` to an address's record, and then acts on the result: starts a probe if one
-    /// is due, stores the verdict, sets the next timer and reports any ejection.
-    fn update(&mut self, address: Address, change: impl FnOnce(&mut Health)) {
-        let Some(record) = self.records.get_mut(&address) else { return };
-        let (was_ejected, had_passed_probe) = (record.is_ejected(), record.has_passed_probe);
-        change(record);
-        let now = Instant::now();
-        if record.advance(now) {
-            let target = record.target;
-            let permits = match target.is_local || record.is_suspected() {
-                true => self.urgent_permits.clone(),
-                false => self.routine_permits.clone(),
+    /// Once one unreachable backend is back, those of its Service and its node are probed at once. If
+    /// only clients could reach it, they get the Service's other backends too.
+    fn end_outage_around(&mut self, state: &State, backend: Address) {
+        let Some(record) = self.records.get(&backend).filter(|record| !record.is_ejected()) else {
+            return;
+        };
+        let (back, is_probe_blocked) = (record.target.clone(), record.is_probe_blocked());
+        for other in Vec::from_iter(self.outages.backends()) {
+            let Some(target) = self.records.get(&other).map(|record| &record.target) else {
+                continue;
             };
-            self.probes_sent += 1;
-            self.probes.spawn(async move {
-                let _permit = permits.acquire().await;
-                (address, dial::probe(target).await)
-            });
-        }
-        self.verdicts.set(address, Some(record.verdict()).filter(|&verdict| verdict != 0));
-        self.timers.extend(record.next_step(now).map(|due| (due, address)));
-        if record.is_ejected() != was_ejected {
-            self.observations.push(Observation::Ejected(address, !was_ejected));
-            match was_ejected {
-                false => warn!("backend {address} is out: clients and a probe have failed"),
-                true => info!("backend {address} is back"),
+            let is_same_service = target.service() == back.service();
+            if is_same_service && is_probe_blocked {
+                self.update(state, other, Health::expire);
+            } else if is_same_service || target.node.is_some() && target.node == back.node {
+                self.update(state, other, Health::recheck);
             }
         }
-        if record.has_passed_probe != had_passed_probe {
-            self.observations.push(Observation::PassedProbe(address, record.has_passed_probe));
+    }
+
+    /// Applies `change` to a backend's record, and then acts on the result: starts a probe if one
+    /// is due, stores the verdict, sets the next timer and reports what has changed.
+    fn update(&mut self, state: &State, address: Address, change: impl FnOnce(&mut Health)) {
+        let Some(record) = self.records.get_mut(&address) else { return };
+        let now = Instant::now();
+        let flags = |r: &Health| {
+            [
+                r.is_ejected(),
+                r.is_unreachable(),
+                r.degradation.symptom().is_some(),
+                r.has_passed_probe,
+            ]
+        };
+        let [was_ejected, was_unreachable, was_degraded, had_passed_probe] = flags(record);
+        record.outage_size = self.outages.size_of(record.target.service());
+        record.node_seen_at =
+            record.target.node.as_ref().and_then(|node| match state.is_live_peer(node.as_str()) {
+                true => Some(now),
+                false => self.nodes_seen_at.get(node).copied(),
+            });
+        change(record);
+        let (probe, test) = (record.advance(now), record.degradation.advance(now));
+        let [is_ejected, is_unreachable, is_degraded, has_passed_probe] = flags(record);
+        self.verdicts.set(address, Some(record.verdict()).filter(|&verdict| verdict != 0));
+        let timers = [record.next_step(now), record.degradation.next_step()];
+        self.timers.extend(timers.into_iter().flatten().min().map(|due| (due, address)));
+
+        if is_unreachable && !was_unreachable {
+            self.outages.add(record, now);
+        } else if was_unreachable && !is_unreachable {
+            self.outages.remove(&address);
         }
+        // A network policy may be all that has silenced another Service's backend on the same node,
+        // so the search goes no further from there.
+        let is_a_lead = record.is_probe_allowed()
+            || record.ejection().is_some_and(|(cause, _)| cause != Cause::SameNode);
+        // The backends that stand in for a degraded one may be worse, and had better be tried first.
+        if is_unreachable && !was_unreachable && is_a_lead
+            || is_degraded && !was_degraded && record.target.must_answer()
+        {
+            self.failed.insert(address);
+            self.sweep_at.get_or_insert(now + SWEEP_DELAY);
+        }
+        if test {
+            let (target, permits) = (record.target.clone(), self.other_permits.clone());
+            self.probes_sent += u64::from(LOSS_TEST_PROBES);
+            self.probes.spawn(async move {
+                let _permits = permits.acquire_many(LOSS_TEST_PROBES).await;
+                Input::LossTested(address, dial::count_answers(&target).await)
+            });
+        }
+        probe.into_iter().for_each(|probe| self.start(probe));
+
+        if is_ejected != was_ejected {
+            self.observations.push(Observation::Ejected(address, is_ejected));
+        }
+        if is_degraded != was_degraded {
+            self.observations.push(Observation::Degraded(address, is_degraded));
+        }
+        if has_passed_probe != had_passed_probe {
+            self.observations.push(Observation::PassedProbe(address, has_passed_probe));
+        }
+        if is_ejected != was_ejected || !is_ejected && is_degraded != was_degraded {
+            let verdict = if is_ejected { "out" } else { "degraded" };
+            match self.diagnosis(&address) {
+                Some(diagnosis) => warn!("backend {address} is {verdict}: {}", diagnosis.message),
+                None => info!("backend {address} is back"),
+            }
+        }
+    }
+
+    fn start(&mut self, probe: Probe) {
+        let permits =
+            if probe.is_urgent { &self.urgent_permits } else { &self.other_permits }.clone();
+        self.slots.report_replies(&probe.target.address);
+        self.probes_sent += 1;
+        self.probes.spawn(async move {
+            let _permit = permits.acquire().await;
+            Input::Probed(probe.target.address, probe.send().await)
+        });
     }
 }

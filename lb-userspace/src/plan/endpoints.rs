@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{probes, slice_ports::SlicePorts, tiers::TierMatcher};
 use crate::cluster::{
-    BackendHealth, Endpoint, PeerReport, Port, Problem, Service, Slice, State, Tier,
+    BackendHealth, Endpoint, PeerReport, Port, Problem, Service, Slice, State, Step, Tier,
 };
 
 /// The most pairs of an endpoint and a port that one Service may have. The agent goes over all of them
@@ -24,6 +24,8 @@ pub enum Reason {
     NotReady,
     Terminating,
     Ejected,
+    /// It loses or ignores requests, so it keeps its clients but gets no new ones.
+    Degraded,
     /// The pool has lost contact with its node.
     NodeDead,
     NotHinted,
@@ -58,6 +60,8 @@ pub struct Candidate<'a> {
     pub(super) condition: Condition,
     /// The product of its slice's and its Node's weights.
     pub weight: u32,
+    /// Whether [`settle_degraded`] has taken its weight away.
+    pub(super) is_degraded: bool,
     /// The first of the rule's tiers that holds the endpoint. The selection fills it in.
     pub tier: Option<&'a Tier>,
     /// The selection fills it in.
@@ -137,6 +141,7 @@ pub(super) fn candidates<'a>(
     }
     for (slice, endpoints) in of_frontend(state, service, frontend) {
         let (port, probed_port) = slice_ports.find(slice, service_port).map(Into::into).unzip();
+        let number = port.map_or(0, |port| port.number);
         candidates.extend(endpoints.map(|endpoint| {
             let ip = port.and(state.address_of(endpoint));
             let condition = match (probed_port, ip) {
@@ -146,14 +151,24 @@ pub(super) fn candidates<'a>(
                 }
                 (Some(probed), Some(ip)) => {
                     let probed = Address::new(ip, probed.number, probed.protocol);
-                    health(state, matcher, service, endpoint, &probed)
+                    let backend = Address::new(ip, number, service_port.protocol);
+                    health(state, matcher, service, endpoint, &backend, &probed)
                 }
             };
-            let number = port.map_or(0, |port| port.number);
             let address = Address::new(ip.unwrap_or(endpoint.ip), number, service_port.protocol);
             let (tier, reason) = (None, Reason::NotReady);
             let weight = state.weight_of(slice, endpoint);
-            Candidate { slice, endpoint, port, address, condition, weight, tier, reason }
+            Candidate {
+                slice,
+                endpoint,
+                port,
+                address,
+                condition,
+                weight,
+                is_degraded: false,
+                tier,
+                reason,
+            }
         }));
     }
     // The slice's name comes last, so that the order in which slices arrived does not matter.
@@ -164,19 +179,47 @@ pub(super) fn candidates<'a>(
     candidates
 }
 
-/// The condition of an endpoint whose health is judged at the address `probed`.
+/// Gives the degraded candidates no new clients, provided that a healthy one can take them. If there is
+/// none, the load may be too much for any one tier, so all share it as members of the farthest. Call
+/// it once the candidates have their `tiers`.
+pub(super) fn settle_degraded<'a>(
+    state: &State,
+    service: &Service,
+    tiers: &[Step<'a>],
+    candidates: &mut [Candidate<'a>],
+) {
+    let is_usable =
+        |c: &Candidate| c.is_ready() && !c.is_ejected() && c.weight > 0 && c.tier.is_some();
+    let is_degraded = |c: &Candidate| is_usable(c) && state.is_degraded(&c.address);
+    if service.health == BackendHealth::Ignored || !candidates.iter().any(is_degraded) {
+        return;
+    }
+    let has_a_healthy_one = candidates.iter().any(|c| is_usable(c) && !is_degraded(c));
+    let is_in_use = |tier: &&Tier| candidates.iter().any(|c| is_usable(c) && c.tier == Some(tier));
+    let farthest = tiers.iter().map(|step| step.tier).rfind(is_in_use);
+    for candidate in candidates.iter_mut().filter(|c| is_degraded(c)) {
+        match has_a_healthy_one {
+            true => (candidate.weight, candidate.is_degraded) = (0, true),
+            false => candidate.tier = farthest,
+        }
+    }
+}
+
+/// The condition of an endpoint at the address `backend`. If the control plane has lost its node,
+/// the probes of `probed` can stand in for its readiness.
 fn health(
     state: &State,
     matcher: &TierMatcher,
     service: &Service,
     endpoint: &Endpoint,
+    backend: &Address,
     probed: &Address,
 ) -> Condition {
     let is_kept_by_probes = service.health == BackendHealth::Trusted
         && state.has_passed_probe(probed)
         && probes::is_on_a_lost_node(state, matcher, endpoint);
     let is_ejected = service.health != BackendHealth::Ignored
-        && (state.is_ejected(probed) || state.is_ejected_by_its_node(endpoint, probed));
+        && (state.is_ejected(backend) || state.is_ejected_by_its_node(endpoint, backend));
     Condition::Usable {
         is_ready: endpoint.ready || is_kept_by_probes,
         ejection: is_ejected.then(|| unless_node_is_dead(state, endpoint, Reason::Ejected)),

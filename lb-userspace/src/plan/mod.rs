@@ -9,6 +9,7 @@
 
 mod access;
 mod announce;
+mod checks;
 mod claims;
 mod endpoints;
 mod own_endpoints;
@@ -26,6 +27,7 @@ mod unused;
 use std::{collections::BTreeSet, hash::Hasher, net::IpAddr, rc::Rc};
 
 pub use access::Reach;
+pub use checks::Check;
 pub use endpoints::{Candidate, Reason};
 use ipnet::IpNet;
 use lb_common::{Address, Scope};

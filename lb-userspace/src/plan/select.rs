@@ -173,6 +173,7 @@ pub fn select_with<'a>(
         let mut listed = tiers.iter().map(|step| step.tier);
         candidate.tier = listed.find(|tier| matcher.contains(tier, candidate.endpoint));
     }
+    endpoints::settle_degraded(state, claim.service, &tiers, &mut candidates);
     let (attempt, mut split) = tiers_to_use(&tiers, &candidates).unwrap_or_default();
     for candidate in &mut candidates {
         let is_chosen = match rule {
@@ -192,7 +193,9 @@ pub fn select_with<'a>(
         split.push((&Tier::Any, 100));
         backends.iter_mut().for_each(|backend| backend.tier = Some(&Tier::Any));
     }
-    let has_no_share = |c: &Candidate| matches!(c.reason, Reason::ZeroWeight | Reason::ZeroPercent);
+    let has_no_share = |c: &Candidate| {
+        matches!(c.reason, Reason::ZeroWeight | Reason::ZeroPercent | Reason::Degraded)
+    };
     let passed_over = |is_wanted: &dyn Fn(&Candidate) -> bool| {
         let mut addresses = Vec::from_iter(candidates.iter().filter_map(|c| {
             let is_in_a_tier = tiers.is_empty() || c.tier.is_some();
@@ -314,6 +317,7 @@ fn why_not(candidate: &Candidate, tiers: &[Step], attempt: Attempt) -> Reason {
         _ if candidate.tier.is_none() && !tiers.is_empty() => Reason::OutsideTiers,
         Condition::Usable { ejection: Some(reason), .. } => reason,
         _ if !candidate.is_ready() && !attempt.takes_terminating => Reason::Terminating,
+        _ if candidate.is_degraded => Reason::Degraded,
         _ if candidate.weight == 0 => Reason::ZeroWeight,
         _ if tiers.is_empty() => Reason::NotHinted,
         _ if step.is_some_and(|step| step.percent == Some(0)) => Reason::ZeroPercent,

@@ -1,4 +1,4 @@
-//! Finds the port of a slice that serves a Service port, and the port at which to probe it.
+//! Finds the port of a slice that serves a Service port, and the port whose probe vouches for it.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -63,6 +63,7 @@ mod tests {
         let mut port = |_| Port {
             name: random.u8(..12).to_string().into(),
             number: random.u16(1..40),
+            app_protocol: None,
             protocol: Protocol::ALL[random.usize(..Protocol::ALL.len())],
         };
         for _ in 0..50 {

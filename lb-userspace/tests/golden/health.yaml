@@ -22,3 +22,17 @@ metadata:
   name: both
   annotations: {nearside/backend-health: "false", nearside/trust-local-health: "true"}
 spec: {clusterIP: 10.96.0.3, ports: [{port: 80}]}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: url
+  annotations: {nearside/health-check: "http://web/ready"}
+spec: {clusterIP: 10.96.0.4, ports: [{port: 80}]}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: no-port-for-it
+  annotations: {nearside/health-check: " HTTP: /ready"}
+spec: {clusterIP: 10.96.0.5, ports: [{port: 443, appProtocol: https}]}

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Holder, ServiceName};
 use crate::{
     cluster::{Name, Origin},
-    health::Reply,
+    health::{Diagnosis, Reply},
     peers::PeerState,
     plan::{Reason, Target},
     util::names::looks_like_a_name,
@@ -144,6 +144,8 @@ pub struct EndpointView {
     /// The fraction of new connections that the kernel's maps give its address.
     pub share: f64,
     pub reason: Why,
+    /// What has ejected or degraded the endpoint, if anything has.
+    pub health: Option<Diagnosis>,
     pub probe: Option<Reply>,
     #[serde(skip)]
     pub target: Option<Target>,

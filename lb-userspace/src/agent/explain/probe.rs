@@ -1,4 +1,4 @@
-//! The parts of an explanation that need the network: looking up Nodes, and probing endpoints.
+//! The parts of an explanation that come from the network: Nodes that are looked up, and probes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,8 +10,9 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     admin::control::{EndpointView, Explanation},
-    cluster::{State, Topology},
-    health::{Reply, dial},
+    cluster::{BackendHealth, State, Topology},
+    health::{Diagnosis, HealthMonitor, Reply, dial},
+    plan::Candidate,
     source::api::{self, Client},
 };
 
@@ -54,10 +55,27 @@ pub async fn find_pools(
     }
 }
 
+/// What this node's probes, or else those of the endpoint's own node, have found wrong with it.
+pub fn diagnosis(
+    monitor: Option<&HealthMonitor>,
+    state: &State,
+    candidate: &Candidate,
+) -> Option<Diagnosis> {
+    let Candidate { endpoint, address, .. } = candidate;
+    let own = || monitor?.diagnosis(address);
+    let by_its_node = || {
+        let node = endpoint.node_name().filter(|&node| state.is_live_peer(node))?;
+        state.is_ejected_by_its_node(endpoint, address).then(|| Diagnosis::reported_by(node))
+    };
+    let is_watched = state.service_of(candidate.slice)?.health != BackendHealth::Ignored;
+    own().or_else(by_its_node).filter(|_| is_watched)
+}
+
 /// Probes every endpoint once, and sums up which nodes could not be reached.
 pub async fn probe(explanation: &mut Explanation) {
-    let targets: BTreeSet<_> = endpoints(explanation).filter_map(|e| e.target).collect();
-    let probes = stream::iter(targets).map(|target| async move { (target, dial(target).await) });
+    let targets: BTreeSet<_> = endpoints(explanation).filter_map(|e| e.target.clone()).collect();
+    let probes =
+        stream::iter(targets).map(|target| async move { (target.clone(), dial(target).await) });
     let mut replies = BTreeMap::new();
     let probes = probes.buffer_unordered(PROBES_AT_ONCE).for_each(|(target, reply)| {
         replies.insert(target, reply);
@@ -68,10 +86,10 @@ pub async fn probe(explanation: &mut Explanation) {
     let [mut reached, mut missed, mut untested] = [(); 3].map(|()| BTreeSet::new());
     reached.insert(explanation.node.clone());
     for endpoint in endpoints(explanation) {
-        endpoint.probe = endpoint.target.and_then(|target| replies.get(&target).copied());
-        let must_answer = endpoint.target.is_some_and(|target| target.must_answer());
+        endpoint.probe = endpoint.target.as_ref().and_then(|target| replies.get(target).copied());
+        let must_answer = endpoint.target.as_ref().is_some_and(|target| target.must_answer());
         let nodes = match endpoint.probe {
-            Some(Reply::Answers | Reply::Refuses) => &mut reached,
+            Some(Reply::Answers | Reply::Refuses | Reply::Hangs | Reply::Fails) => &mut reached,
             Some(Reply::Unreachable) => &mut missed,
             Some(Reply::Silent) if must_answer => &mut missed,
             Some(Reply::Silent | Reply::Unknown) | None => &mut untested,

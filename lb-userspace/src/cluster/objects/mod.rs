@@ -3,6 +3,7 @@
 //! The snapshot stores these types under their field names, so renaming a field changes its format.
 
 mod balance;
+mod health_check;
 mod indexed;
 mod limits;
 mod locality;
@@ -17,6 +18,7 @@ mod slice;
 use std::sync::Arc;
 
 pub use balance::{Balance, Weight};
+pub use health_check::{AppProtocol, HealthCheck};
 pub use indexed::Indexed;
 pub use locality::{Annotation, Locality, MAX_TIERS, Step, Tier};
 pub use name::{Kind, Name};

@@ -7,7 +7,8 @@ use lb_common::Protocol;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Annotation, Balance, Indexed, Kind, Locality, Name, PoolRequest, Presence, indexed::Keyed,
+    Annotation, AppProtocol, Balance, HealthCheck, Indexed, Kind, Locality, Name, PoolRequest, Presence,
+    indexed::Keyed,
 };
 
 /// A ServiceImport is served like a Service, so one type holds both.
@@ -41,6 +42,8 @@ pub struct Service {
     #[serde(default, skip_serializing_if = "Balance::is_random")]
     pub balance: Balance,
     pub health: BackendHealth,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health_check: Option<Arc<HealthCheck>>,
     /// The value of `service.kubernetes.io/service-proxy-name`.
     pub proxy_name: Option<Box<str>>,
     pub external: Option<Box<External>>,
@@ -127,6 +130,8 @@ pub struct Port {
     pub name: Box<str>,
     pub number: u16,
     pub protocol: Protocol,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub app_protocol: Option<AppProtocol>,
 }
 
 impl Keyed for Port {

@@ -188,7 +188,7 @@ impl State {
     }
 
     /// The slices that have an endpoint on the node, and very rarely others too.
-    pub(super) fn slices_on(&self, node: &str) -> impl Iterator<Item = &Slice> {
+    pub fn slices_on(&self, node: &str) -> impl Iterator<Item = &Slice> {
         self.slices_by_node.get(&node_key(node))
     }
 }

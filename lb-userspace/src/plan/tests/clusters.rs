@@ -40,7 +40,9 @@ fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
 
 fn ports(random: &mut Rng, number: u16) -> Box<[Port]> {
     let protocols = [Protocol::Tcp, Protocol::Udp].into_iter().filter(|_| random.u8(..4) > 0);
-    protocols.map(|protocol| Port { name: "".into(), number, protocol }).collect()
+    protocols
+        .map(|protocol| Port { name: "".into(), number, protocol, app_protocol: None })
+        .collect()
 }
 
 /// Names and addresses come from small ranges, so that objects replace and collide with each other.
@@ -80,6 +82,7 @@ pub fn object(random: &mut Rng) -> Object {
                     )),
                     _ => Locality::read(tiers).map(|locality| (Annotation::Nearside, locality)),
                 },
+                health_check: None,
                 health: pick(
                     random,
                     &[BackendHealth::Ignored, BackendHealth::Watched, BackendHealth::Trusted],
@@ -185,6 +188,7 @@ fn observation(random: &mut Rng) -> Observation {
             )])
         }
         2..5 => Observation::Ejected(probed, random.u8(..4) > 0),
+        5 => Observation::Degraded(probed, random.u8(..4) > 0),
         _ => Observation::PassedProbe(probed, random.u8(..4) > 0),
     }
 }

@@ -1,7 +1,7 @@
 //! Decodes a Service's annotations, and the weights of slices and Nodes. A bad value is reported,
 //! but the object is still used.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use serde_json::Value;
 
@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     cluster::{
-        Annotation, BackendHealth, Balance, External, Indexed, Locality, MAX_TIERS, Name, Presence,
-        Severity, Tier, Weight,
+        Annotation, BackendHealth, Balance, External, HealthCheck, Indexed, Locality, MAX_TIERS,
+        Name, Port, Presence, Severity, Tier, Weight,
     },
     util::names::{is_label_key, label_value},
 };
@@ -23,8 +23,9 @@ const KUBEEDGE_TOPOLOGY: &str = Annotation::KubeEdge.key();
 const SUPEREDGE_TOPOLOGY: &str = Annotation::SuperEdge.key();
 const BACKEND_HEALTH: &str = "nearside/backend-health";
 const TRUST_LOCAL_HEALTH: &str = "nearside/trust-local-health";
-const NEARSIDE_KEYS: [&str; 5] =
-    [LOCALITY, Balance::KEY, BACKEND_HEALTH, TRUST_LOCAL_HEALTH, External::ADDRESSES];
+const HEALTH_CHECK: &str = "nearside/health-check";
+const NEARSIDE_KEYS: [&str; 6] =
+    [LOCALITY, Balance::KEY, BACKEND_HEALTH, HEALTH_CHECK, TRUST_LOCAL_HEALTH, External::ADDRESSES];
 const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const PLATFORM_KEYS: [&str; 5] =
     [OPENYURT_TOPOLOGY, KUBEEDGE_TOPOLOGY, SUPEREDGE_TOPOLOGY, Presence::LISTEN, Presence::DISCARD];
@@ -184,6 +185,20 @@ impl<'a> Annotations<'a> {
     fn boolean(&self, key: &str, report: &mut Problems) -> Option<bool> {
         let text = self.text(key)?.to_lowercase();
         report.check(field(key), one_of(Some(&text), &[("true", true), ("false", false)]))
+    }
+
+    /// Decodes `nearside/health-check`. A bad value counts as absent, so the probes are inferred.
+    pub fn health_check(&self, ports: &[Port], report: &mut Problems) -> Option<Arc<HealthCheck>> {
+        let check = HealthCheck::read(&self.text(HEALTH_CHECK)?);
+        let check = report.check(field(HEALTH_CHECK), check)?;
+        if self.text(BACKEND_HEALTH).is_some_and(|text| text.eq_ignore_ascii_case("false")) {
+            let why = format!("has no effect while {BACKEND_HEALTH} is false");
+            report.add(Severity::Warning, field(HEALTH_CHECK), why);
+        } else if !ports.iter().any(|port| check.fits(port)) {
+            let why = "has no effect, since it fits none of the Service's ports";
+            report.add(Severity::Warning, field(HEALTH_CHECK), why);
+        }
+        Some(check.into())
     }
 
     /// Decodes the two annotations about backend health. A bad value counts as absent.

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::Problems;
 use crate::{
-    cluster::{Kind, Name, Port},
+    cluster::{AppProtocol, Kind, Name, Port},
     util::{ip::is_routable_unicast, names::object_name},
 };
 
@@ -99,6 +99,8 @@ pub fn port_number(number: i64) -> Result<u16, String> {
 pub struct PortFields<'a> {
     name: Option<&'a str>,
     protocol: Option<&'a str>,
+    #[serde(rename = "appProtocol")]
+    app_protocol: Option<&'a str>,
     pub port: Option<i64>,
 }
 
@@ -107,6 +109,7 @@ impl PortFields<'_> {
         let name = object_name(self.name.unwrap_or_default());
         let protocol = one_of(self.protocol, &Protocol::ALL.map(|known| (known.name(), known)));
         Some(Port {
+            app_protocol: self.app_protocol.and_then(AppProtocol::read),
             name: report.check(format_args!("{field}.name"), name)?.into(),
             protocol: report.check(format_args!("{field}.protocol"), protocol)?,
             number: report

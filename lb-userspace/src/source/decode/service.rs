@@ -134,13 +134,15 @@ impl<'a> CommonFields<'a> {
     ) -> Option<Service> {
         let policy =
             one_of(self.spec.internal_traffic_policy, &[("Cluster", false), ("Local", true)]);
+        let ports = self.spec.ports(report)?;
         Some(Service {
+            health_check: annotations.health_check(&ports, report),
             kind: ServiceKind::Service,
             name,
             file: report.file.cloned(),
             created: self.metadata.creation_timestamp.map(|created| created.as_second()),
             cluster_ips: [].into(),
-            ports: self.spec.ports(report)?,
+            ports,
             affinity_seconds: self.spec.affinity_seconds(report)?,
             internal_local: report.check("spec.internalTrafficPolicy", policy)?,
             locality: annotations.locality(report),

@@ -11,7 +11,7 @@ use std::{
     net::{IpAddr, Ipv6Addr},
 };
 
-use lb_common::{Address, Ip, ListedPod, Protocol};
+use lb_common::{Address, Ip, ListedPod};
 
 pub use report::{PeerReport, PodReport};
 use serde::{Deserialize, Serialize};
@@ -40,8 +40,10 @@ pub enum Observation {
     Peers(Vec<(Name, Option<PeerReport>)>),
     /// Whether the objects are from before this node's last reboot, after which pods get new addresses.
     ObjectsPredateReboot(bool),
-    /// Whether the backends that are probed at this address are ejected.
+    /// Whether this backend is ejected.
     Ejected(Address, bool),
+    /// Whether this backend loses or ignores its clients' requests, though no probe has failed.
+    Degraded(Address, bool),
     /// Whether this address has passed a probe while the control plane has lost its node.
     PassedProbe(Address, bool),
 }
@@ -82,6 +84,7 @@ pub(super) struct Observations {
     pod_ips: BTreeSet<IpAddr>,
     objects_predate_reboot: bool,
     ejected: BTreeSet<Address>,
+    degraded: BTreeSet<Address>,
     vouched: BTreeSet<Address>,
 }
 
@@ -129,6 +132,9 @@ impl State {
             }
             Observation::Ejected(probed, is_ejected) => {
                 (probed, &mut observations.ejected, is_ejected)
+            }
+            Observation::Degraded(backend, is_degraded) => {
+                (backend, &mut observations.degraded, is_degraded)
             }
             Observation::PassedProbe(probed, has_passed_probe) => {
                 (probed, &mut observations.vouched, has_passed_probe)
@@ -271,10 +277,7 @@ impl State {
             Some((listed, _)) => now.get(listed).is_none_or(|ip| *ip == backend.ip),
             None => now.iter().all(|(listed, ip)| listed.ip != backend.ip || *ip == backend.ip),
         });
-        let is_in = |backend: &Address| {
-            let by_tcp = Address { protocol: Protocol::Tcp as u8, ..*backend };
-            !self.is_ejected(backend) && !self.is_ejected(&by_tcp)
-        };
+        let is_in = |backend: &Address| !self.is_ejected(backend);
         if backends.iter().any(is_in) {
             backends.retain(is_in);
         }
@@ -295,6 +298,10 @@ impl State {
 
     pub fn is_ejected(&self, probed: &Address) -> bool {
         self.observations.ejected.contains(probed)
+    }
+
+    pub fn is_degraded(&self, backend: &Address) -> bool {
+        self.observations.degraded.contains(backend)
     }
 
     pub fn ejected(&self) -> &BTreeSet<Address> {

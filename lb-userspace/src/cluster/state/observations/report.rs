@@ -108,6 +108,11 @@ impl State {
         self.observations.peers.get(endpoint.node_name()?)
     }
 
+    /// Whether the node is a peer whose agent is in touch with this one.
+    pub fn is_live_peer(&self, node: &str) -> bool {
+        matches!(self.observations.peers.get(node), Some(PeerReport::Received(_)))
+    }
+
     /// Whether the endpoint's own node is dead, or reports that it has ejected the address `probed`.
     pub fn is_ejected_by_its_node(&self, endpoint: &Endpoint, probed: &Address) -> bool {
         match self.peer_report(endpoint) {

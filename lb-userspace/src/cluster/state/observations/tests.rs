@@ -1,5 +1,7 @@
 //! Tests of how observations overrule the addresses that the cluster lists.
 
+use lb_common::Protocol;
+
 use super::*;
 use crate::cluster::{Change, Object, Slice};
 

@@ -78,6 +78,7 @@ const SERVICE_PORT: Type = Message(&[
     (3, "port", Integer),
     (4, "targetPort", Message(&[(2, "intVal", Integer)])),
     (5, "nodePort", Integer),
+    (6, "appProtocol", Text),
 ]);
 const CLIENT_IP: Type = Message(&[(1, "timeoutSeconds", Integer)]);
 const INGRESS: Type = Message(&[
@@ -96,7 +97,12 @@ const SLICE: Schema = &[
     (3, "ports", Repeated(&SLICE_PORT)),
     (4, "addressType", Text),
 ];
-const SLICE_PORT: Type = Message(&[(1, "name", Text), (2, "protocol", Text), (3, "port", Integer)]);
+const SLICE_PORT: Type = Message(&[
+    (1, "name", Text),
+    (2, "protocol", Text),
+    (3, "port", Integer),
+    (4, "appProtocol", Text),
+]);
 const ENDPOINT: Type = Message(&[
     (1, "addresses", Repeated(&Text)),
     (

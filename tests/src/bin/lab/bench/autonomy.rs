@@ -78,6 +78,9 @@ pub fn measure(effort: &Effort, report: &mut Report) {
     });
     add("A backend that recovers is back", &returns, 5.0);
 
+    // Offline, a node probes its own pods. Only a node that is online must be quiet.
+    site.api_server().resume(&site.switch);
+    node.wait_for_log(&["from a full list"]);
     let heard = || -> u64 {
         let heard =
             |pod: &Host| pod.statistic("Tcp", "PassiveOpens") + pod.statistic("Udp", "InDatagrams");
@@ -88,7 +91,7 @@ pub fn measure(effort: &Effort, report: &mut Report) {
     thread::sleep(effort.idle_time.min(MAX_IDLE_TIME));
     let probes = heard() - before;
     let cells = [
-        "Probes while idle after that".into(),
+        "Probes while idle after that, online".into(),
         probes.to_string(),
         "0".into(),
         yes_or_no(probes == 0),

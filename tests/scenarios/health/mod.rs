@@ -1,12 +1,20 @@
-//! Passive health checking: backends that die while the cluster still lists them as ready.
+//! Backend health: backends that fail while the cluster still lists them as ready.
+
+mod on_the_host;
+mod outages;
+mod ports;
 
 use std::{
+    io::{self, Write},
     net::SocketAddr,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
-use nearside_lab::{Host, Service, Udp, at, eventually, eventually_eq, repeat_during};
+use nearside_lab::{
+    Host, Node, Service, Udp, at, eventually, eventually_eq, output, repeat_during,
+};
+use serde_json::Value;
 
 use crate::{TARGET_PORT, VIP, VIP6, packet::Edge};
 
@@ -15,7 +23,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(100);
 /// Returns a site whose Service prefers the pod `local`, and has `remote` in the next tier.
 fn tiered(change: impl FnOnce(Service) -> Service) -> Edge {
     let mut edge = Edge::new();
-    edge.service = change(edge.service.clone().annotated("nearside/locality", "node,pool"));
+    edge.service = change(edge.service.clone()).annotated("nearside/locality", "node,pool");
     edge.site.apply(&edge.service);
     edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote]));
     edge.site.apply(edge.service.slice6(&[&edge.local, &edge.remote]));
@@ -33,6 +41,41 @@ fn tiered(change: impl FnOnce(Service) -> Service) -> Edge {
 /// Counts the agent's probes, which are the only TCP connections that the node itself opens.
 fn probes(edge: &Edge) -> u64 {
     edge.n1.statistic("Tcp", "ActiveOpens")
+}
+
+/// Runs a command of nearside, such as `explain s`, and returns its JSON.
+fn json(node: &Node, command: &str) -> Value {
+    let mut words = command.split(' ');
+    let printed = node.nearside(words.next().unwrap()).args(words).args(["-o", "json"]).output();
+    serde_json::from_slice(&printed.unwrap().stdout).unwrap()
+}
+
+/// Returns what `explain` says about the endpoint `backend` of `frontend`.
+fn explained(node: &Node, frontend: &str, backend: &Host) -> Value {
+    let explanation = json(node, &format!("explain {frontend}"));
+    let mut endpoints =
+        explanation["services"][0]["routes"][0]["endpoints"].as_array().unwrap().iter();
+    endpoints.find(|endpoint| endpoint["address"] == backend.ipv4.to_string()).unwrap().clone()
+}
+
+#[track_caller]
+fn assert_explains(node: &Node, frontend: &str, sentence: &str) {
+    let text = output(node.nearside("explain").arg(frontend));
+    assert!(text.contains(sentence), "{text}");
+}
+
+#[track_caller]
+fn assert_never_ejected(node: &Node) {
+    let log = node.agent().log();
+    assert!(!log.contains(" is out"), "{log}");
+}
+
+fn probes_sent(node: &Node) -> u64 {
+    let connection = node.connect(at("127.0.0.1:10249")).unwrap();
+    write!(&connection.0, "GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    let metrics = io::read_to_string(&connection.0).unwrap();
+    let count = metrics.lines().find_map(|line| line.strip_prefix("nearside_probes_total "));
+    count.unwrap().parse().unwrap()
 }
 
 #[test]
@@ -106,6 +149,8 @@ fn a_silent_backend_is_ejected_under_udp_load_alone() {
         (edge.outside.udp(node_port), Some(node_port)),
     ] {
         let ask = |socket: &Udp| to.map_or_else(|| socket.ask(), |to| socket.ask_at(to));
+        // Until it has answered once, it could be a one-way server.
+        socket.wait_for_answer(Some("local"), ask);
         for (is_silent, answer) in [(true, "remote"), (false, "local")] {
             edge.local.set_silent(is_silent);
             socket.wait_for_answer(Some(answer), ask);

@@ -1,0 +1,210 @@
+//! Decides when a backend is degraded: it fails some of its clients, but no probe shows it to be down.
+//! It does no I/O and reads no clock.
+//!
+//! The evidence is weaker than for an ejection, so a degraded backend only gets no new clients. It
+//! keeps its UDP flows, and the clients that have affinity to it.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{backoff, dial::LOSS_TEST_PROBES};
+
+/// One lost probe may be chance.
+const MIN_LOST_PROBES: u32 = 2;
+/// The pause after a loss test that finds nothing. It doubles with each such test.
+const TEST_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_TEST_INTERVAL: Duration = Duration::from_secs(60);
+/// How many reports of silence in a row degrade a backend. They come at least 0.7 s apart.
+const MIN_SILENCES: u32 = 3;
+const MAX_TOLERATED_SILENCES: u32 = 64;
+/// How long a backend stays degraded at first. An overloaded one recovers as soon as it is left
+/// alone, so the time doubles with each relapse.
+const DEGRADED_TIME: Duration = Duration::from_secs(20);
+const MAX_DEGRADED_TIME: Duration = Duration::from_secs(300);
+/// How long relapses, pauses that the backend has come back from, and clean tests are remembered.
+const MEMORY: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Symptom {
+    /// Holds the number of probes that the latest test has lost.
+    Loss(u32),
+    /// A backend whose protocol no probe speaks has answered before, and has stopped.
+    Silence,
+    /// It turns a good part of its HTTP clients away with the status 503.
+    Shedding,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Test {
+    #[default]
+    Idle,
+    Due,
+    Running,
+    /// The backend has answered no probe of a test, so tests say nothing about it.
+    Useless,
+}
+
+/// A count that returns to zero once it has not been set for [`MEMORY`].
+#[derive(Clone, Copy, Debug, Default)]
+struct Recent(Option<(u32, Instant)>);
+
+impl Recent {
+    fn get(self, now: Instant) -> u32 {
+        self.0.filter(|&(_, at)| now < at + MEMORY).map_or(0, |(count, _)| count)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Degradation {
+    /// The symptom, and when to look at the backend again.
+    current: Option<(Symptom, Instant)>,
+    test: Test,
+    clean_tests: Recent,
+    relapses: Recent,
+    /// The reports of silence since the backend last answered.
+    silences: u32,
+    /// Twice the longest run of those that has ended with an answer, as those of a slow server do.
+    tolerated_silences: Recent,
+}
+
+impl Degradation {
+    pub fn symptom(&self) -> Option<Symptom> {
+        self.current.map(|(symptom, _)| symptom)
+    }
+
+    /// One client can make a backend look lossy, so a test by probes decides.
+    pub fn clients_lost_requests(&mut self, now: Instant) {
+        let pause = |count: u32| backoff(TEST_INTERVAL, count, MAX_TEST_INTERVAL);
+        let has_paused = self.clean_tests.0.is_none_or(|(count, at)| at + pause(count) <= now);
+        if self.test == Test::Idle && self.current.is_none() && has_paused {
+            self.test = Test::Due;
+        }
+    }
+
+    /// A backend that is degraded still gets clients if all others are too, and then stays degraded.
+    pub fn clients_were_turned_away(&mut self, now: Instant) {
+        match &mut self.current {
+            Some((_, due)) => *due = (now + DEGRADED_TIME).max(*due),
+            None => self.begin(Symptom::Shedding, now),
+        }
+    }
+
+    pub fn clients_got_no_answer(&mut self, now: Instant) {
+        self.silences += 1;
+        if self.current.is_none()
+            && self.silences >= MIN_SILENCES.max(self.tolerated_silences.get(now))
+        {
+            self.begin(Symptom::Silence, now);
+        }
+    }
+
+    pub fn client_got_an_answer(&mut self, now: Instant) {
+        let tolerated = (2 * std::mem::take(&mut self.silences)).min(MAX_TOLERATED_SILENCES);
+        if tolerated > self.tolerated_silences.get(now) / 2 {
+            self.tolerated_silences =
+                Recent(Some((tolerated.max(self.tolerated_silences.get(now)), now)));
+        }
+        if self.symptom() == Some(Symptom::Silence) {
+            self.end(now);
+        }
+    }
+
+    /// `must_answer` says whether the backend's protocol obliges it to answer the test's probes.
+    pub fn test_ended(&mut self, answers: u32, must_answer: bool, now: Instant) {
+        self.test = Test::Idle;
+        match (LOSS_TEST_PROBES - answers, self.symptom()) {
+            (0 | LOSS_TEST_PROBES, Some(Symptom::Loss(_))) => self.end(now),
+            (lost, Some(Symptom::Loss(_))) => {
+                self.current = Some((Symptom::Loss(lost), now + DEGRADED_TIME))
+            }
+            (LOSS_TEST_PROBES, _) if !must_answer => self.test = Test::Useless,
+            // A backend that answers nothing is down or behind a network policy, which is not for
+            // this test to tell.
+            (lost @ MIN_LOST_PROBES..LOSS_TEST_PROBES, None) => {
+                self.begin(Symptom::Loss(lost), now)
+            }
+            _ => self.clean_tests = Recent(Some((self.clean_tests.get(now) + 1, now))),
+        }
+    }
+
+    fn begin(&mut self, symptom: Symptom, now: Instant) {
+        let relapses = self.relapses.get(now);
+        self.current = Some((symptom, now + backoff(DEGRADED_TIME, relapses, MAX_DEGRADED_TIME)));
+        (self.relapses, self.clean_tests) = (Recent(Some((relapses + 1, now))), Recent::default());
+    }
+
+    fn end(&mut self, now: Instant) {
+        self.current = None;
+        self.relapses.0 = self.relapses.0.map(|(count, _)| (count, now));
+    }
+
+    /// Makes the transitions that are due at `now`. Returns true if the caller must start a test.
+    pub fn advance(&mut self, now: Instant) -> bool {
+        match self.symptom().filter(|_| self.next_step().is_some_and(|due| due <= now)) {
+            Some(Symptom::Loss(_)) => self.test = Test::Due,
+            // No probe can tell whether it has recovered, so clients have to try.
+            Some(Symptom::Silence | Symptom::Shedding) => self.end(now),
+            None => {}
+        }
+        let starts_test = self.test == Test::Due;
+        if starts_test {
+            self.test = Test::Running;
+        }
+        starts_test
+    }
+
+    pub fn next_step(&self) -> Option<Instant> {
+        self.current.filter(|_| self.test != Test::Running).map(|(_, due)| due)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_overloaded_backend_is_left_alone_for_longer_after_each_relapse() {
+        let (mut degradation, mut now) = (Degradation::default(), Instant::now());
+        for seconds in [20, 40, 80, 160, 300, 300] {
+            degradation.clients_lost_requests(now);
+            assert!(degradation.advance(now));
+            degradation.test_ended(10, true, now);
+            assert_eq!(degradation.symptom(), Some(Symptom::Loss(6)));
+            now += Duration::from_secs(seconds);
+            assert_eq!(degradation.next_step(), Some(now));
+            assert!(degradation.advance(now));
+            degradation.test_ended(LOSS_TEST_PROBES, true, now);
+            assert_eq!((degradation.symptom(), degradation.next_step()), (None, None));
+        }
+    }
+
+    #[test]
+    fn one_clients_losses_degrade_nothing_and_cause_few_tests() {
+        for (answers, must_answer, most_tests) in [(15, true, 20), (0, true, 20), (0, false, 1)] {
+            let (mut degradation, start, mut tests) = (Degradation::default(), Instant::now(), 0);
+            for now in (0..600).map(|second| start + Duration::from_secs(second)) {
+                degradation.clients_lost_requests(now);
+                if degradation.advance(now) {
+                    tests += 1;
+                    degradation.test_ended(answers, must_answer, now);
+                }
+                assert_eq!(degradation.symptom(), None);
+            }
+            assert!((1..=most_tests).contains(&tests), "{tests}");
+        }
+    }
+
+    #[test]
+    fn a_server_that_answers_only_now_and_then_is_degraded_only_once() {
+        let (mut degradation, mut now) = (Degradation::default(), Instant::now());
+        for round in 0..100 {
+            for _ in 0..14 {
+                now += Duration::from_millis(700);
+                degradation.clients_got_no_answer(now);
+            }
+            assert_eq!(degradation.symptom(), (round == 0).then_some(Symptom::Silence));
+            degradation.client_got_an_answer(now);
+        }
+    }
+}

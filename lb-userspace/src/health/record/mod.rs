@@ -1,0 +1,505 @@
+//! The state machine that ejects and restores one backend. It does no I/O and reads no clock.
+//!
+//! A failed probe may be the probe's own fault: a network policy may block it, or the server may ignore
+//! it. So a client's success overrules a failure of its own [`Layer`], and an ejection that no probe
+//! could ever end expires.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use lb_common::verdict::{EJECTED, PROVEN, VOUCHED};
+use tokio::time::Instant;
+
+use super::{
+    backoff,
+    degradation::Degradation,
+    dial::{Depth, Finding, Layer, PROBE_TIMEOUT, Probe, Reply, Request},
+};
+use crate::plan::{Check, Target};
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest pause between the probes that clients' failures cause, while those settle nothing.
+const MAX_COOLDOWN: Duration = Duration::from_secs(30);
+/// How often a backend on an unreachable node is probed while it keeps passing.
+const PASSING_PROBE_INTERVAL: Duration = Duration::from_secs(10);
+/// An ejected backend on another node is probed less and less often, until its Service as a whole
+/// gets one probe in this time.
+const OUTAGE_PROBE_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(300);
+/// A backend that has been probed within this time is not probed again for a neighbour's failure.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+/// The timeout doubles up to this while a server does not answer, in case it is only slow.
+const MAX_PROBE_TIMEOUT: Duration = Duration::from_secs(6);
+/// How long after a client's failure other clients have to reach a remote backend before it is
+/// ejected.
+const VETO_WINDOW: Duration = Duration::from_millis(100);
+/// A server that does not answer may only be slow. Counted from the suspicion, these give it about
+/// 2.4 s from the first request that it left waiting, a client's or a routine probe's.
+const VETO_WINDOW_IF_SILENT: Duration = Duration::from_millis(1700);
+const VETO_WINDOW_AFTER_SILENT_ROUTINE: Duration = Duration::from_millis(900);
+/// The window is longer if an earlier ejection has expired and no probe has passed since.
+const VETO_WINDOW_AFTER_EXPIRY: Duration = Duration::from_secs(1);
+/// The window is longest if clients keep overruling the probes.
+const VETO_WINDOW_IF_DENIED: Duration = Duration::from_secs(10);
+/// How long a remote backend first stays ejected if a network policy could explain its failed probes.
+pub const EJECTION_TIME: Duration = Duration::from_secs(3);
+/// The same, if the server has never answered a probe that it may simply ignore.
+const EJECTION_TIME_IF_PROBE_IGNORED: Duration = Duration::from_secs(30);
+/// The same, if probes are known to be able to reach it.
+pub const EJECTION_TIME_IF_PROBE_ALLOWED: Duration = Duration::from_secs(60);
+pub const MAX_EJECTION_TIME: Duration = Duration::from_secs(600);
+
+/// What has put a backend under suspicion.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    Client(Layer),
+    /// A probe that was sent because nothing reports the pod's readiness.
+    Routine,
+    /// A probe that was sent because another backend of the Service is unreachable.
+    SameService,
+    /// A probe that was sent because another backend on the node is unreachable.
+    SameNode,
+    PreviousAgent,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Phase {
+    /// The backend is in use, and no failure is being investigated.
+    #[default]
+    Healthy,
+    /// The backend stays in use until a probe has failed and the veto window has passed.
+    Suspected { since: Instant, cause: Cause },
+    /// The backend is out of use until a probe passes, a client overrules the probe, or the ejection
+    /// expires.
+    Ejected { since: Instant, cause: Cause },
+}
+
+/// Why a probe is sent, apart from the phase and the routine.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Errand {
+    /// A client has just reached the backend, so a probe now shows whether a network policy blocks
+    /// this node.
+    PolicyCheck,
+    Sweep(Cause),
+    /// Something suggests that the last probe's result no longer holds.
+    Recheck,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Running {
+    since: Instant,
+    depth: Depth,
+    errand: Option<Errand>,
+    is_for_a_suspect: bool,
+    /// The highest layer at which a client has reached the backend since the probe became due.
+    reached: Option<Layer>,
+}
+
+#[derive(Debug, Default)]
+pub struct Health {
+    pub target: Target,
+    /// Whether the endpoint is on a node that the control plane has lost, so that it stays in use
+    /// only while it passes probes.
+    pub requires_probe: bool,
+    /// Whether the endpoint meets that requirement now.
+    pub has_passed_probe: bool,
+    /// How often to probe a pod of this node while nothing reports its readiness.
+    pub routine_interval: Option<Duration>,
+    /// When something last showed that the backend's node can be reached.
+    pub node_seen_at: Option<Instant>,
+    /// How many backends of the Service are unreachable.
+    pub outage_size: usize,
+    /// Whether the server has ever sent something to a client.
+    pub has_answered: bool,
+    pub degradation: Degradation,
+    /// How many ejections have expired since the last probe that passed.
+    pub expiries: u32,
+    phase: Phase,
+    errand: Option<Errand>,
+    running: Option<Running>,
+    last_probe_ended_at: Option<Instant>,
+    /// A client's failure starts no probe before this time, which limits the rate of probes.
+    cooldown_until: Option<Instant>,
+    /// The latest probe, if it has failed and no client has overruled it since.
+    failure: Option<Finding>,
+    /// The highest layer at which probes are known to get an answer.
+    proven: Option<Layer>,
+    /// How long the server may take to answer a probe, if that is more than usual.
+    slow_timeout: Option<Duration>,
+    /// How many times clients have reached the backend although a probe could not.
+    vetoes: u32,
+    /// How many empty datagrams in a row have had neither an answer nor an error.
+    unanswered_datagrams: u32,
+}
+
+impl Health {
+    pub fn new(target: Target) -> Self {
+        Self { target, ..Self::default() }
+    }
+
+    pub fn set_target(&mut self, target: Target) {
+        if (target.check, &target.declared) != (self.target.check, &self.target.declared) {
+            (self.proven, self.vetoes) = (self.proven.min(Some(Layer::Transport)), 0);
+        }
+        self.target = target;
+    }
+
+    /// Returns the bits that the next agent needs to restore this record, or zero if there is
+    /// nothing to restore.
+    pub fn verdict(&self) -> u32 {
+        let bit = |is_set, bit| if is_set { bit } else { 0 };
+        bit(self.is_ejected(), EJECTED | bit(self.is_probe_allowed(), PROVEN))
+            | bit(self.has_passed_probe, VOUCHED)
+    }
+
+    /// Restores the previous agent's [`Self::verdict`].
+    pub fn resume(&mut self, verdict: u32, now: Instant) {
+        if verdict & EJECTED != 0 {
+            self.phase = Phase::Ejected { since: now, cause: Cause::PreviousAgent };
+        }
+        self.proven = (verdict & PROVEN != 0).then_some(Layer::Transport);
+        self.has_passed_probe = verdict & VOUCHED != 0;
+    }
+
+    pub fn client_failed(&mut self, layer: Layer, now: Instant) {
+        let cause = Cause::Client(layer);
+        match &mut self.phase {
+            Phase::Healthy => {
+                (self.phase, self.failure) = (Phase::Suspected { since: now, cause }, None)
+            }
+            Phase::Suspected { cause: Cause::Client(earlier), .. } => {
+                *earlier = layer.max(*earlier)
+            }
+            Phase::Suspected { cause: earlier, .. } if self.failure.is_none() => *earlier = cause,
+            Phase::Suspected { .. } | Phase::Ejected { .. } => {}
+        }
+    }
+
+    /// Returns true if the success overrules a probe.
+    pub fn client_succeeded(&mut self, layer: Layer) -> bool {
+        self.unanswered_datagrams = 0;
+        if let Some(running) = &mut self.running {
+            running.reached = running.reached.max(Some(layer));
+        }
+        // While a probe runs, the success may be its own, so the decision waits for its result.
+        let overruled =
+            self.failure.take_if(|failure| self.running.is_none() && failure.layer() <= layer);
+        overruled.inspect(|&failure| self.veto(failure));
+        if let Phase::Suspected { cause: Cause::Client(failed), .. } = self.phase
+            && failed <= layer
+            && self.failure.is_none()
+        {
+            self.phase = Phase::Healthy;
+        }
+        let is_policy_unknown = !self.target.is_local
+            && self.target.must_answer()
+            && self.proven.is_none()
+            && self.vetoes == 0;
+        if is_policy_unknown && self.running.is_none() && self.phase == Phase::Healthy {
+            self.errand = Some(Errand::PolicyCheck);
+        }
+        overruled.is_some()
+    }
+
+    fn veto(&mut self, failure: Finding) {
+        // A more patient probe shows whether the server is slow, or ignores probes.
+        if failure.layer() == Layer::Application && self.vetoes == 0 {
+            self.double_timeout();
+            self.errand = Some(Errand::Recheck);
+        }
+        self.proven = (failure.reply == Reply::Hangs).then_some(Layer::Transport);
+        (self.phase, self.vetoes, self.expiries) =
+            (Phase::Healthy, self.vetoes.saturating_add(1), 0);
+    }
+
+    /// Whether a neighbour's failure is a reason to probe this backend now.
+    pub fn can_be_swept(&self, now: Instant) -> bool {
+        self.phase == Phase::Healthy
+            && self.running.is_none()
+            && !self.is_probe_blocked()
+            && self.last_probe_ended_at.is_none_or(|ended| ended + SWEEP_INTERVAL <= now)
+    }
+
+    pub fn sweep(&mut self, cause: Cause) {
+        self.errand.get_or_insert(Errand::Sweep(cause));
+    }
+
+    /// Cuts the pause before the next probe short.
+    pub fn recheck(&mut self) {
+        self.errand = self.running.is_none().then_some(Errand::Recheck);
+    }
+
+    /// Ends an ejection although no probe has passed, so that clients can try the backend.
+    pub fn expire(&mut self) {
+        if self.is_ejected() {
+            (self.phase, self.expiries) = (Phase::Healthy, self.expiries.saturating_add(1));
+        }
+    }
+
+    pub fn probe_ended(&mut self, finding: Finding, now: Instant) {
+        let Some(running) = self.running.take() else { return };
+        self.last_probe_ended_at = Some(now);
+        if let Phase::Suspected { cause, .. } = self.phase
+            && running.depth != self.depth_for(Some(cause), None)
+            && running.depth != Depth::Full
+            && finding.has_passed()
+        {
+            // The suspicion arose while a probe was running that could not settle it.
+            self.proven =
+                self.proven.max((finding.reply == Reply::Answers).then_some(Layer::Transport));
+            return;
+        }
+        if self.is_suspected() || !finding.has_passed() {
+            self.cooldown_until =
+                Some(now + backoff(PROBE_INTERVAL, self.unanswered_datagrams, MAX_COOLDOWN));
+        }
+        if finding.has_passed() {
+            self.pass(finding, running, now);
+        } else if running.reached >= Some(finding.layer()) && finding.reply != Reply::Unknown {
+            self.failure = None;
+            self.veto(finding);
+        } else if finding.reply != Reply::Unknown {
+            self.fail(finding, running, now);
+        }
+    }
+
+    fn pass(&mut self, finding: Finding, running: Running, now: Instant) {
+        // A handshake does not show that the server has stopped ignoring the probe's request.
+        if running.depth != Depth::Reach || self.is_shallow() || self.proven.is_none() {
+            self.vetoes = 0;
+        }
+        if finding.reply != Reply::Answers {
+            self.unanswered_datagrams = self.unanswered_datagrams.saturating_add(1);
+        } else {
+            self.proven = self.proven.max(Some(finding.layer()));
+        }
+        if finding.reply == Reply::Answers && finding.layer() == Layer::Application {
+            let needed = (2 * (now - running.since)).min(MAX_PROBE_TIMEOUT);
+            self.slow_timeout = (needed > PROBE_TIMEOUT).then_some(needed);
+            // The probe may have waited for the server to wake, so a second one measures its speed.
+            if self.slow_timeout.is_some() && running.is_for_a_suspect {
+                self.errand = Some(Errand::Recheck);
+            }
+        }
+        (self.phase, self.failure, self.expiries) = (Phase::Healthy, None, 0);
+        self.has_passed_probe = self.requires_probe;
+    }
+
+    fn fail(&mut self, finding: Finding, running: Running, now: Instant) {
+        (self.failure, self.has_passed_probe) = (Some(finding), false);
+        if finding.layer() == Layer::Application && self.phase != Phase::Healthy {
+            self.double_timeout();
+        }
+        if self.phase != Phase::Healthy || self.vetoes > 0 && finding.layer() != Layer::Status {
+            return;
+        }
+        let cause = match running.errand {
+            // If the node answers, or the pod refuses, a network policy is the likelier explanation.
+            Some(Errand::Sweep(cause)) => Some(cause).filter(|_| {
+                self.is_probe_allowed()
+                    || finding.is_unreachable() && self.node_seen_at < Some(running.since)
+            }),
+            _ if self.routine_interval.is_none() => None,
+            _ if self.may_be_ignored(finding) => Some(Cause::Routine)
+                .filter(|_| self.target.check == Check::Http && self.expiries == 0),
+            _ => Some(Cause::Routine),
+        };
+        if let Some(cause) = cause {
+            self.phase = Phase::Suspected { since: now, cause };
+            // A silent probe has tried several times already, but one bad answer needs a second.
+            self.failure.take_if(|failure| failure.reply == Reply::Fails);
+        }
+    }
+
+    /// Whether a healthy server could have left this probe unanswered, for all that is known.
+    fn may_be_ignored(&self, failure: Finding) -> bool {
+        matches!(failure.reply, Reply::Silent | Reply::Hangs | Reply::Unreachable)
+            && self.target.declared.is_none()
+            && self.proven < Some(failure.layer())
+    }
+
+    fn is_shallow(&self) -> bool {
+        self.target.check == Check::Plain && self.target.health_page().is_none()
+    }
+
+    pub fn is_probe_allowed(&self) -> bool {
+        self.proven.is_some()
+    }
+
+    /// Whether clients reach the backend, but no probe does.
+    pub fn is_probe_blocked(&self) -> bool {
+        self.vetoes > 0 && self.proven.is_none()
+    }
+
+    pub fn is_suspected(&self) -> bool {
+        matches!(self.phase, Phase::Suspected { .. })
+    }
+
+    pub fn is_ejected(&self) -> bool {
+        matches!(self.phase, Phase::Ejected { .. })
+    }
+
+    /// The cause of the ejection and the latest probe, if the backend is ejected.
+    pub fn ejection(&self) -> Option<(Cause, Option<Finding>)> {
+        let Phase::Ejected { cause, .. } = self.phase else { return None };
+        Some((cause, self.failure))
+    }
+
+    /// Whether the backend is on another node, and is ejected because nothing comes back from it.
+    pub fn is_unreachable(&self) -> bool {
+        !self.target.is_local
+            && self.is_ejected()
+            && self.failure.is_some_and(Finding::is_unreachable)
+    }
+
+    /// Makes the transitions that are due at `now`. Returns the probe that the caller must start.
+    pub fn advance(&mut self, now: Instant) -> Option<Probe> {
+        let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
+        if let Phase::Suspected { cause, .. } = self.phase
+            && is_due(self.ejection_starts_at())
+        {
+            self.phase = Phase::Ejected { since: now, cause };
+        }
+        if is_due(self.ejection_expires_at()) {
+            self.expire();
+        }
+        if !is_due(self.next_probe(now)) {
+            return None;
+        }
+        let (errand, cause) = match self.phase {
+            Phase::Healthy => (self.errand.take(), None),
+            Phase::Suspected { cause, .. } | Phase::Ejected { cause, .. } => {
+                self.errand = None;
+                (None, Some(cause))
+            }
+        };
+        let depth = self.depth_for(cause, errand);
+        let reached = (errand == Some(Errand::PolicyCheck)).then_some(Layer::Transport);
+        // A datagram's answer is the only success that there is over UDP.
+        let reached =
+            reached.map(|layer| if self.target.is_tcp() { layer } else { Layer::Application });
+        self.running =
+            Some(Running { since: now, depth, errand, is_for_a_suspect: cause.is_some(), reached });
+        let is_urgent = self.is_suspected() || self.target.is_local && !self.is_ejected();
+        Some(Probe { target: self.target.clone(), depth, timeout: self.timeout(), is_urgent })
+    }
+
+    fn timeout(&self) -> Duration {
+        self.slow_timeout.unwrap_or(PROBE_TIMEOUT)
+    }
+
+    fn double_timeout(&mut self) {
+        self.slow_timeout = Some((2 * self.timeout()).min(MAX_PROBE_TIMEOUT));
+    }
+
+    fn depth_for(&self, cause: Option<Cause>, errand: Option<Errand>) -> Depth {
+        let has_stalled =
+            matches!(cause, Some(Cause::Client(Layer::Application) | Cause::PreviousAgent));
+        match (errand, cause) {
+            (Some(Errand::PolicyCheck | Errand::Sweep(_)), _) => Depth::Reach,
+            (Some(Errand::Recheck), _) if self.target.must_answer() => Depth::Full,
+            _ if self.target.check == Check::GuessedHttp && !has_stalled => Depth::Reach,
+            // A server that was down must not be kept out by a request that it may never answer.
+            (_, Some(Cause::Client(Layer::Transport) | Cause::SameService | Cause::SameNode))
+                if self.may_be_ignored(Request::Dns.ended(Reply::Hangs))
+                    && self.target.check == Check::Dns
+                    && self.target.is_tcp() =>
+            {
+                Depth::Reach
+            }
+            (_, None | Some(Cause::Routine)) if !self.target.must_answer() => Depth::HealthPage,
+            _ if self.is_shallow() => Depth::Reach,
+            _ => Depth::Full,
+        }
+    }
+
+    /// Returns when [`Self::advance`] next has something to do.
+    pub fn next_step(&self, now: Instant) -> Option<Instant> {
+        let times = [self.ejection_starts_at(), self.ejection_expires_at(), self.next_probe(now)];
+        times.into_iter().flatten().min()
+    }
+
+    fn ejection_starts_at(&self) -> Option<Instant> {
+        let (Phase::Suspected { since, cause }, Some(failure)) = (self.phase, self.failure) else {
+            return None;
+        };
+        let window = match self.vetoes {
+            _ if failure.layer() == Layer::Status => Duration::ZERO,
+            // A single veto may come from an answer that was in flight when the backend died.
+            2.. => VETO_WINDOW_IF_DENIED,
+            _ if failure.layer() == Layer::Application => match cause {
+                Cause::Client(_) => VETO_WINDOW_IF_SILENT,
+                _ => VETO_WINDOW_AFTER_SILENT_ROUTINE,
+            },
+            _ if self.target.is_local => Duration::ZERO,
+            _ if self.expiries > 0 => VETO_WINDOW_AFTER_EXPIRY,
+            _ => VETO_WINDOW,
+        };
+        Some(since + window)
+    }
+
+    /// An unreachable backend whose node shows no sign of life has no expiry of its own. `Outages`
+    /// decides when clients try it.
+    fn ejection_expires_at(&self) -> Option<Instant> {
+        let (Phase::Ejected { since, cause }, Some(failure)) = (self.phase, self.failure) else {
+            return None;
+        };
+        let (first, longest) = if self.is_unreachable() && self.node_seen_at <= Some(since) {
+            return None;
+        } else if self.target.is_local
+            || failure.layer() != Layer::Transport && !self.is_unreachable()
+        {
+            // Where clients have failed to connect too, the probe is not to blame.
+            let is_confirmed = failure.layer() == Layer::Transport && cause != Cause::Routine;
+            (self.may_be_ignored(failure) && !is_confirmed)
+                .then_some((EJECTION_TIME_IF_PROBE_IGNORED, MAX_EJECTION_TIME))?
+        } else if self.is_probe_allowed() {
+            (EJECTION_TIME_IF_PROBE_ALLOWED, MAX_EJECTION_TIME)
+        } else {
+            (EJECTION_TIME, EJECTION_TIME_IF_PROBE_ALLOWED)
+        };
+        Some(since + backoff(first, self.expiries, longest))
+    }
+
+    fn next_probe(&self, now: Instant) -> Option<Instant> {
+        let after = |interval| Some(self.last_probe_ended_at.map_or(now, |ended| ended + interval));
+        match self.phase {
+            _ if self.running.is_some() => None,
+            Phase::Suspected { .. } if self.failure.is_none() => {
+                Some(self.cooldown_until.unwrap_or(now))
+            }
+            Phase::Ejected { since, .. } if self.errand.is_none() => {
+                after(self.retry_interval(since))
+            }
+            Phase::Ejected { .. } => after(PROBE_INTERVAL),
+            Phase::Healthy if self.errand.is_some() => Some(self.cooldown_until.unwrap_or(now)),
+            _ if self.requires_probe && !self.has_passed_probe => after(PROBE_INTERVAL),
+            _ if self.requires_probe => after(PASSING_PROBE_INTERVAL),
+            // Probes that the server seems to ignore can eject nothing, so few are sent.
+            _ if self.vetoes > 1
+                || self.failure.is_some_and(|failure| self.may_be_ignored(failure)) =>
+            {
+                after(self.routine_interval?.max(MAX_COOLDOWN))
+            }
+            _ => after(self.routine_interval?),
+        }
+    }
+
+    /// The pause grows with the age of the ejection, so a short outage ends quickly and a long one
+    /// costs little. Backends that were ejected together get different limits, which spreads their
+    /// probes out.
+    fn retry_interval(&self, ejected_at: Instant) -> Duration {
+        if self.target.is_local || self.requires_probe {
+            return PROBE_INTERVAL;
+        }
+        let age =
+            self.last_probe_ended_at.unwrap_or(ejected_at).saturating_duration_since(ejected_at);
+        let limit =
+            (OUTAGE_PROBE_INTERVAL * self.outage_size.max(1) as u32).min(MAX_PROBE_INTERVAL);
+        let spread =
+            0.5 + f64::from(self.target.address.filter_bit()) / f64::from(2 * u32::from(u16::MAX));
+        (age / 4).min(limit).mul_f64(spread).max(PROBE_INTERVAL)
+    }
+}

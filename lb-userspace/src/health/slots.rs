@@ -1,0 +1,89 @@
+//! The agent's side of the map `watch_slots`, through which it asks the programs for reports.
+//!
+//! The programs write to a slot while the agent replaces it. Whichever write is lost, the worst result
+//! is one probe more, or a report that waits for the next request.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use aya::maps::{Array, MapData};
+use lb_common::{Address, Protocol, WatchSlot};
+use tokio::time::Instant;
+
+/// A request that waits through a whole interval counts as unanswered.
+const POLL_INTERVAL: Duration = Duration::from_millis(600);
+
+pub struct Slots {
+    map: Array<MapData, WatchSlot>,
+    /// The backends whose requests are being timed, each with the `waiting_since` last read.
+    timed: BTreeMap<Address, u32>,
+    pub next_poll: Option<Instant>,
+}
+
+impl Slots {
+    pub fn new(map: Array<MapData, WatchSlot>) -> Self {
+        Self { map, timed: BTreeMap::new(), next_poll: None }
+    }
+
+    /// Makes the programs report the backend's next replies, which may overrule a probe.
+    pub fn report_replies(&mut self, backend: &Address) {
+        let slot = match self.read(backend) {
+            Ok(slot) => slot,
+            Err(other) if other.waiting_since != 0 && other.is_silent == 0 => return,
+            Err(_) => {
+                let reports_next_request = backend.has_protocol(Protocol::Udp).into();
+                WatchSlot {
+                    backend: *backend,
+                    tag: WatchSlot::tag_of(backend),
+                    reports_next_request,
+                    ..WatchSlot::default()
+                }
+            }
+        };
+        self.write(&WatchSlot { reports_next_reply: 1, reports_next_data: 1, ..slot });
+    }
+
+    /// Starts to time the backend's requests. The programs notice an unanswered one only when the
+    /// next is sent, and a resolver waits for seconds before it asks again.
+    pub fn time_requests(&mut self, backend: Address, now: Instant) {
+        let waiting_since = self.read(&backend).map_or(0, |slot| slot.waiting_since);
+        // Other backends' poll may be about to come, and then this one must wait for the next.
+        self.timed.insert(backend, if self.next_poll.is_some() { 0 } else { waiting_since });
+        self.next_poll.get_or_insert(now + POLL_INTERVAL);
+    }
+
+    /// Returns the timed backends that have left a request unanswered. The timing of a backend ends
+    /// when nothing more is to be learned before its next request, so an idle node has no timer.
+    pub fn poll(&mut self, now: Instant) -> Vec<Address> {
+        let mut silent = Vec::new();
+        if self.next_poll.take_if(|due| *due <= now).is_none() {
+            return silent;
+        }
+        for (backend, before) in std::mem::take(&mut self.timed) {
+            let Ok(slot) = self.read(&backend) else { continue };
+            if slot.waiting_since != 0 && slot.waiting_since != before {
+                self.timed.insert(backend, slot.waiting_since);
+                self.next_poll = Some(now + POLL_INTERVAL);
+                continue;
+            }
+            silent.extend((slot.waiting_since != 0).then_some(backend));
+            self.write(&WatchSlot { reports_next_request: 1, ..slot });
+        }
+        silent
+    }
+
+    /// The error holds the slot if it watches another backend.
+    fn read(&self, backend: &Address) -> Result<WatchSlot, WatchSlot> {
+        let tag = WatchSlot::tag_of(backend);
+        let slot = self.map.get(&index(tag), 0).unwrap_or_default();
+        if slot.tag == tag { Ok(slot) } else { Err(slot) }
+    }
+
+    fn write(&mut self, slot: &WatchSlot) {
+        // Writing to an array fails only for an index that is out of range.
+        let _ = self.map.set(index(slot.tag), slot, 0);
+    }
+}
+
+fn index(tag: u32) -> u32 {
+    WatchSlot::index(WatchSlot::short_tag(tag))
+}

@@ -1,0 +1,157 @@
+//! Keeps the monitor's records in step with the cluster: which backends exist, how each is probed, and
+//! which need probes although no client has failed.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use lb_common::Address;
+use tokio::time::Instant;
+use tracing::info;
+
+use super::{HealthMonitor, readiness::Readiness, record::Health};
+use crate::{
+    cluster::{Observation, State},
+    plan::{Check, Planner, Target},
+};
+
+/// How long after a change of the cluster state the backends that have gone are forgotten.
+const PRUNE_DELAY: Duration = Duration::from_secs(5);
+/// How long after a change this node's pods are listed again. It also gives a new pod time to listen.
+const ROUTINE_DELAY: Duration = Duration::from_secs(1);
+const ROUTINE_INTERVAL: Duration = Duration::from_secs(2);
+/// With many ports the interval grows, so that a node sends at most one routine probe in this time.
+const MIN_ROUTINE_SPACING: Duration = Duration::from_millis(10);
+
+impl HealthMonitor {
+    /// Updates which backends need probing. Call it whenever the cluster state has changed.
+    pub fn follow(&mut self, planner: &Planner, state: &State) {
+        let now = Instant::now();
+        if !self.unprobed.is_empty() || !self.records.is_empty() {
+            self.prune_at.get_or_insert(now + PRUNE_DELAY);
+        }
+        if self.readiness.0 != Readiness::Reported {
+            self.routine_at.get_or_insert(now + ROUTINE_DELAY);
+        }
+        let new =
+            BTreeSet::from_iter(planner.targets_on_lost_nodes(state).iter().map(|t| t.address));
+        let old = std::mem::replace(&mut self.on_lost_nodes, new.clone());
+        for &address in old.difference(&new) {
+            self.update(state, address, |r| {
+                (r.requires_probe, r.has_passed_probe) = (false, false)
+            });
+        }
+        self.look_up(planner, state, &new - &old);
+        for &address in new.difference(&old) {
+            self.update(state, address, |record| record.requires_probe = true);
+        }
+    }
+
+    /// Restores the previous agent's verdicts. A verdict for an address that the snapshot lacks is
+    /// kept until the full list has arrived.
+    pub fn resume(&mut self, planner: &Planner, state: &State, is_full_list: bool) {
+        self.look_up(planner, state, self.inherited.keys().copied().collect());
+        for (address, verdict) in std::mem::take(&mut self.inherited) {
+            if self.records.contains_key(&address) {
+                self.update(state, address, |record| record.resume(verdict, Instant::now()));
+            } else if is_full_list {
+                self.verdicts.set(address, None);
+            } else {
+                self.inherited.insert(address, verdict);
+            }
+        }
+    }
+
+    /// Gives each of `backends` a record with its current probe target, if it has a target.
+    pub(super) fn look_up(
+        &mut self,
+        planner: &Planner,
+        state: &State,
+        backends: BTreeSet<Address>,
+    ) {
+        let mut targets = planner.targets(state, &backends);
+        for backend in backends {
+            match targets.remove(&backend) {
+                Some(target) => {
+                    self.unprobed.remove(&backend);
+                    self.records
+                        .entry(backend)
+                        .or_insert_with(|| Health::new(target.clone()))
+                        .set_target(target);
+                }
+                None => _ = self.unprobed.insert(backend),
+            }
+        }
+    }
+
+    /// Forgets the backends that no endpoint has any more, and withdraws what was said about them.
+    pub(super) fn prune(&mut self, planner: &Planner, state: &State) {
+        self.unprobed.clear();
+        self.look_up(planner, state, self.records.keys().copied().collect());
+        for address in std::mem::take(&mut self.unprobed) {
+            let Some(record) = self.records.remove(&address) else { continue };
+            if record.verdict() != 0 || record.degradation.symptom().is_some() {
+                self.observations.extend([
+                    Observation::Ejected(address, false),
+                    Observation::Degraded(address, false),
+                    Observation::PassedProbe(address, false),
+                ]);
+                self.verdicts.set(address, None);
+                self.outages.remove(&address);
+            }
+        }
+        let nodes =
+            BTreeSet::from_iter(self.records.values().filter_map(|r| r.target.node.as_ref()));
+        self.nodes_seen_at.retain(|node, _| nodes.contains(node));
+    }
+
+    pub(super) fn follow_readiness(&mut self, state: &State, now: Instant) {
+        let before = self.readiness.0;
+        self.readiness = self.source.readiness(now);
+        // The agent may reach the API server while the kubelet does not.
+        if state.node(state.own_node().as_str()).is_some_and(|own| own.is_unreachable) {
+            self.readiness = (Readiness::Interrupted, None);
+        }
+        if self.readiness.0 == before {
+            return;
+        }
+        self.routine_at = Some(now);
+        if self.readiness.0 == Readiness::Reported {
+            info!("the cluster reports readiness again, so routine probes end");
+            // Other sites are likely to have come back together with the API server.
+            for backend in Vec::from_iter(self.outages.backends()) {
+                self.update(state, backend, Health::recheck);
+            }
+        } else if self.readiness.0 == Readiness::Interrupted {
+            info!("the cluster cannot report readiness, so this node probes its own pods");
+        }
+    }
+
+    /// Decides which of this node's pods are probed although no client has failed.
+    pub(super) fn choose_routine(&mut self, planner: &Planner, state: &State) {
+        let readiness = self.readiness.0;
+        let is_wanted = |target: &Target| {
+            let knows_protocol =
+                target.declared.is_some() || matches!(target.check, Check::Http | Check::Dns);
+            target.is_local
+                && match readiness {
+                    Readiness::Reported => false,
+                    // This may last for ever, so only probes that see more than clients do are sent.
+                    Readiness::Unconfirmed => knows_protocol,
+                    Readiness::Interrupted => knows_protocol || target.is_tcp(),
+                }
+        };
+        let own = planner.targets_on(state, state.own_node().as_str()).filter(is_wanted);
+        let mut wanted = BTreeSet::from_iter(own.map(|target| target.address));
+        self.look_up(planner, state, wanted.clone());
+        wanted.retain(|address| {
+            self.records.get(address).is_some_and(|record| is_wanted(&record.target))
+        });
+        let interval = ROUTINE_INTERVAL.max(MIN_ROUTINE_SPACING * wanted.len() as u32);
+        let changes = self.records.iter().filter_map(|(&address, record)| {
+            let interval = wanted.contains(&address).then_some(interval);
+            (interval != record.routine_interval).then_some((address, interval))
+        });
+        for (address, interval) in Vec::from_iter(changes) {
+            self.update(state, address, |record| record.routine_interval = interval);
+        }
+    }
+}
