@@ -13,15 +13,18 @@ pub struct Controllers<'a> {
 
 impl<'a> Controllers<'a> {
     pub fn start(site: &'a Site) -> Self {
-        let (api_server, program) = (site.api_server(), "kube-controller-manager");
-        let mut command = site.switch.command(program);
-        command.arg("--kubeconfig").arg(api_server.admin_kubeconfig());
-        command.args(["--leader-elect=false", "--secure-port=0"]);
-        command.arg("--controllers=daemonset,endpointslice,serviceaccount");
-        let _manager = site.switch.spawn(program, &mut command);
+        let api_server = site.api_server();
+        let _manager = start_manager(site, "daemonset,endpointslice,serviceaccount", &[]);
         let account = "/api/v1/namespaces/default/serviceaccounts/default";
         eventually_with_backoff(account, || api_server.get(account));
         Self { api_server, _manager }
+    }
+
+    /// Starts the node lifecycle controller. The lab sends no heartbeats, so within seconds it finds
+    /// every Node lost.
+    pub fn start_node_lifecycle(site: &Site) -> Process {
+        let flags = ["--node-monitor-grace-period=2s", "--node-monitor-period=500ms"];
+        start_manager(site, "nodelifecycle", &flags)
     }
 
     /// Returns the Pods that are bound to `node` or have an affinity for it.
@@ -61,4 +64,11 @@ impl<'a> Controllers<'a> {
         let route = format!("{}?gracePeriodSeconds=0", crate::api_server::route(pod));
         self.api_server.request("DELETE", &route, String::new()).unwrap();
     }
+}
+
+fn start_manager(site: &Site, controllers: &str, flags: &[&str]) -> Process {
+    let mut command = site.switch.command("kube-controller-manager");
+    command.arg("--kubeconfig").arg(site.api_server().admin_kubeconfig());
+    command.args(["--leader-elect=false", "--secure-port=0", "--controllers", controllers]);
+    site.switch.spawn(controllers, command.args(flags))
 }

@@ -54,6 +54,9 @@ impl Agent {
                     anyhow::ensure!(received > 0, "the source of the cluster state has stopped");
                     batch.drain(..).try_for_each(|update| self.take_update(update))?;
                 }
+                Some(answer) = self.inputs.node_reader.next(&self.inputs.state) => {
+                    self.inputs.take_node(&self.planner, answer);
+                }
                 Ok(()) = self.inputs.runtime.pods.changed() => self.take_pods(),
                 Some(changed) = async {
                     Some(self.inputs.pool.as_mut()?.link.view.changed().await)

@@ -4,11 +4,13 @@ use std::{collections::BTreeSet, net::IpAddr, time::Instant};
 
 use lb_common::{Address, Ip, ListedPod};
 
-use super::pool::Pool;
+use super::{
+    node_reader::{Answer, NodeReader},
+    pool::Pool,
+};
 use crate::{
-    cluster::{Change, Listing, Object, Observation, Pods, State},
+    cluster::{Change, Contact, Listing, Object, Observation, OutageEvent, Pods, State},
     datapath::PinnedStore,
-    peers::Contact,
     plan::Planner,
     snapshot::{self, AssignmentFile, Saver, Snapshot},
     source::cri::Runtime,
@@ -32,6 +34,7 @@ pub struct Inputs {
     /// `None` with manifests, which need no snapshot.
     pub saver: Option<Saver>,
     assignment_file: AssignmentFile,
+    pub node_reader: NodeReader,
 }
 
 impl Inputs {
@@ -41,8 +44,8 @@ impl Inputs {
         runtime: Runtime,
         stored_overrides: PinnedStore<ListedPod, Ip>,
         pool: Option<Pool>,
-        saver: Option<Saver>,
-        assignment_file: AssignmentFile,
+        (saver, assignment_file): (Option<Saver>, AssignmentFile),
+        node_reader: NodeReader,
     ) -> Self {
         state.restore_assignments(assignment_file.saved());
         let mut dirty = BTreeSet::new();
@@ -58,6 +61,7 @@ impl Inputs {
             pool,
             saver,
             assignment_file,
+            node_reader,
         }
     }
 
@@ -79,6 +83,7 @@ impl Inputs {
         }
         self.state.apply_all(objects.into_iter().map(Change::Put), &mut self.dirty);
         self.state.set_known_peers(header.peers);
+        self.state.resume_outages(header.outages);
     }
 
     /// Works out where the snapshot's pods are now. Call it before the snapshot is served.
@@ -108,12 +113,31 @@ impl Inputs {
     }
 
     /// Notes that the source has confirmed that nothing is missing from what it has sent.
-    pub fn note_current(&mut self, planner: &Planner, from_api_server: bool) {
+    pub fn note_current(&mut self, planner: &Planner, moment: Instant, from_api_server: bool) {
         self.from_api_server = from_api_server;
         if self.has_full_list() {
             // With no changes, this only decides again whether the objects predate a reboot.
             self.apply_changes(planner, [], false);
             self.note_contact(planner, from_api_server);
+            if from_api_server {
+                self.follow_outages(planner, OutageEvent::Current(moment));
+            }
+        }
+    }
+
+    /// After a failure, the watches will settle the question, unless they end at an API proxy.
+    pub fn take_node(&mut self, planner: &Planner, Answer { name, node, asked_at }: Answer) {
+        if node.is_some() || !self.from_api_server {
+            self.follow_outages(planner, OutageEvent::NodeRead(&name, node.as_deref(), asked_at));
+        }
+    }
+
+    fn follow_outages(&mut self, planner: &Planner, event: OutageEvent) {
+        let mut dirty = BTreeSet::new();
+        if self.state.follow_outages(event, &planner.topology, Instant::now(), &mut dirty) {
+            self.saver.iter_mut().for_each(|saver| saver.note_change(&dirty));
+            self.note_news_for_peers();
+            self.dirty.append(&mut dirty);
         }
     }
 
@@ -133,7 +157,11 @@ impl Inputs {
                 has_disputed |= slice.endpoints.iter().any(|e| self.state.is_disputed(e));
             }
         }
+        self.follow_outages(planner, OutageEvent::Changes(&changes));
         has_changed |= self.state.apply_all(changes, &mut dirty);
+        if is_first_list || !self.node_reader.has_client() {
+            self.follow_outages(planner, OutageEvent::Current(Instant::now()));
+        }
         let predates_reboot = self.list_predates_reboot();
         if predates_reboot != self.state.objects_predate_reboot() {
             self.state.note(Observation::ObjectsPredateReboot(predates_reboot), &mut dirty);
@@ -162,11 +190,13 @@ impl Inputs {
             && listed_boot.is_some_and(|id| id != snapshot::boot_id())
     }
 
-    /// Contact with the API server is what makes the reports of silent peers expire.
+    /// Contact with the API server is what makes kept endpoints and silent peers' reports expire.
     fn note_contact(&mut self, planner: &Planner, is_proven: bool) {
+        let contact =
+            Contact { is_proven, from_api_server: self.from_api_server, at: Instant::now() };
+        self.follow_outages(planner, OutageEvent::Contact(contact));
         if let Some(pool) = self.pool.as_mut().filter(|_| !self.state.objects_predate_reboot()) {
-            let from_api_server = self.from_api_server;
-            pool.note_contact(Contact { is_proven, from_api_server, at: Instant::now() });
+            pool.note_contact(contact);
             self.take_peers(planner);
         }
     }

@@ -9,6 +9,7 @@ mod event_loop;
 mod explain;
 mod handlers;
 mod inputs;
+mod node_reader;
 mod packet_path;
 mod pool;
 mod recorder;
@@ -112,7 +113,7 @@ impl Agent {
                 false
             }
             Update::Current { moment, from_api_server } => {
-                inputs.note_current(planner, from_api_server);
+                inputs.note_current(planner, moment, from_api_server);
                 healthz.set_synced_at(moment);
                 recorder.source_is_current(moment);
                 false

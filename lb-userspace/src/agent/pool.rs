@@ -12,12 +12,12 @@ use tracing::{error, info, warn};
 
 use crate::{
     admin::control::{Holder, PeerStatus, PoolStatus},
-    cluster::{Name, Node, Observation, PeerReport, PodReport, Problem, State},
+    cluster::{Contact, Name, Node, Observation, PeerReport, PodReport, Problem, State},
     datapath::Element,
     network::Network,
     peers::{
-        Contact, Interface, Leases, Link, LocalState, MAX_NEARBY_PEERS, Mac, PeerState,
-        PeersWithoutPool, ReportExpiry, View,
+        Interface, Leases, Link, LocalState, MAX_NEARBY_PEERS, Mac, PeerState, PeersWithoutPool,
+        ReportExpiry, View,
     },
     plan::Planner,
     spread::{PeerOffers, Place, Spreader},
@@ -258,6 +258,7 @@ impl Pool {
             places,
             subnets: subnets.collect(),
             offers: spreader.map(Spreader::own_offers).unwrap_or_default(),
+            awaited: spreader.map(Spreader::awaited_peers).unwrap_or_default(),
             assignments: state.assignments().for_peers(),
         });
     }

@@ -13,6 +13,7 @@ use super::{
     devices::Devices,
     event_loop::{Ending, Events, MAX_UPDATES},
     inputs::Inputs,
+    node_reader::NodeReader,
     packet_path::PacketPath,
     pool::{self, Pool},
     recorder::Recorder,
@@ -132,7 +133,7 @@ async fn start(source: Source, settings: Settings) -> anyhow::Result<(Agent, Eve
             tracer: Tracer::new(datapath.trace_events()?),
             healthz: Healthz::start(&settings.health_addresses, planner.node_port_ranges.clone())?,
             inspector,
-            api_client,
+            api_client: api_client.clone(),
         },
         inputs: Inputs::new(
             planner.empty_state(),
@@ -140,8 +141,11 @@ async fn start(source: Source, settings: Settings) -> anyhow::Result<(Agent, Eve
             Runtime::start(settings.runtime_socket),
             overrides,
             pool,
-            store.map(|store| Saver::new(store, unsaved)),
-            AssignmentFile::open(&state_dir, &planner.topology.node),
+            (
+                store.map(|store| Saver::new(store, unsaved)),
+                AssignmentFile::open(&state_dir, &planner.topology.node),
+            ),
+            NodeReader::new(api_client),
         ),
         kernel: Kernel {
             datapath,

@@ -12,7 +12,7 @@ use crate::{
         self, EndpointView, Explanation, FrontendView, NodeShare, Request, Route, ServiceView,
         SpreadView, Why,
     },
-    cluster::{Balance, Origin},
+    cluster::{Balance, KeptBecause, Origin},
     health::Reply,
     plan::Reason,
     util::text::Printable,
@@ -129,9 +129,10 @@ fn describe(route: &Route, is_probed: bool) -> String {
             Some(cluster) if endpoint.node.is_none() => format!("in cluster {cluster}"),
             _ => node.to_string(),
         };
-        let mut why = match endpoint.reason {
-            Why::Planned(Reason::Chosen) if endpoint.health.is_some() => "no other is better",
-            other => reason(other),
+        let mut why = match (endpoint.reason, endpoint.kept_because) {
+            (Why::Planned(Reason::Chosen), Some(because)) => kept(because),
+            (Why::Planned(Reason::Chosen), _) if endpoint.health.is_some() => "no other is better",
+            (other, _) => reason(other),
         }
         .to_string();
         if let Some(health) = &endpoint.health {
@@ -176,6 +177,15 @@ fn reason(why: Why) -> &'static str {
         Why::Planned(Reason::FartherTier) => "an earlier tier has backends",
         Why::Planned(Reason::ZeroWeight) => "its weight is 0, so it only keeps its clients",
         Why::Planned(Reason::ZeroPercent) => "its tier takes 0% while a later tier has backends",
+    }
+}
+
+fn kept(because: KeptBecause) -> &'static str {
+    match because {
+        KeptBecause::NodeLost => "not ready only since the control plane lost its node",
+        KeptBecause::NodeReturned => "its node is back, and the kubelet has yet to report the pod",
+        KeptBecause::NodeUnchecked => "just marked as not ready, and its Node is being read again",
+        KeptBecause::TrustLocalHealth => "not ready, but passes probes under trust-local-health",
     }
 }
 

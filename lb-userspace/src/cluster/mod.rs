@@ -4,6 +4,7 @@
 //! planned again.
 
 mod claim;
+mod contact;
 mod listing;
 mod objects;
 mod pool;
@@ -12,11 +13,12 @@ mod state;
 mod topology;
 
 pub use claim::{Claim, FrontendKind};
+pub use contact::{Connected, Contact};
 pub use listing::Listing;
 pub use objects::{
     Annotation, BackendHealth, Endpoint, External, Hints, Imported, Indexed, Kind, Locality,
-    MAX_TIERS, Name, Node, Object, PodId, Port, Presence, Service, ServiceCidr, ServiceKind, Slice,
-    Tier, Unserved,
+    MAX_TIERS, Name, Node, Object, PodId, Port, Presence, Readiness, Service, ServiceCidr,
+    ServiceKind, Slice, Tier, Unserved,
 };
 pub use objects::{AppProtocol, HealthCheck};
 pub use objects::{Balance, Step, Weight};
@@ -29,6 +31,7 @@ pub use pool::{
 };
 pub use problem::{Problem, Severity};
 pub use state::{
-    API_SERVICE, Change, Observation, Origin, PeerReport, PodIpOverrides, PodReport, Pods, State,
+    API_SERVICE, Change, Kept, KeptBecause, Observation, Origin, OutageEvent, Outages, PeerReport,
+    PodIpOverrides, PodReport, Pods, State,
 };
 pub use topology::{DEFAULT_POOL_LABELS, Topology, ZONE_LABEL};

@@ -88,6 +88,7 @@ pub struct HealthMonitor {
     /// The backends that have had events, but have no probe target.
     unprobed: BTreeSet<Address>,
     on_lost_nodes: BTreeSet<Address>,
+    kept_without_a_peer: BTreeSet<Address>,
     source: Source,
     readiness: (Readiness, Option<Instant>),
     /// When to find out again which of this node's pods need routine probes.
@@ -121,6 +122,7 @@ impl HealthMonitor {
             prune_at: None,
             unprobed: BTreeSet::new(),
             on_lost_nodes: BTreeSet::new(),
+            kept_without_a_peer: BTreeSet::new(),
             source: Source::new(has_api_server, Instant::now()),
             readiness: (Readiness::Reported, None),
             routine_at: None,

@@ -7,7 +7,11 @@ use lb_common::Address;
 use tokio::time::Instant;
 use tracing::info;
 
-use super::{HealthMonitor, readiness::Readiness, record::Health};
+use super::{
+    HealthMonitor,
+    readiness::Readiness,
+    record::{Cause, Health},
+};
 use crate::{
     cluster::{Observation, State},
     plan::{Check, Planner, Target},
@@ -42,6 +46,15 @@ impl HealthMonitor {
         self.look_up(planner, state, &new - &old);
         for &address in new.difference(&old) {
             self.update(state, address, |record| record.requires_probe = true);
+        }
+        // The control plane may be right that such a node is down, and no client should have to
+        // find that out.
+        let kept = planner.kept_without_a_peer(state);
+        let newly_kept = &kept - &self.kept_without_a_peer;
+        self.kept_without_a_peer = kept;
+        self.look_up(planner, state, newly_kept.clone());
+        for address in newly_kept {
+            self.update(state, address, |record| record.sweep(Cause::SameNode));
         }
     }
 
@@ -107,7 +120,8 @@ impl HealthMonitor {
         let before = self.readiness.0;
         self.readiness = self.source.readiness(now);
         // The agent may reach the API server while the kubelet does not.
-        if state.node(state.own_node().as_str()).is_some_and(|own| own.is_unreachable) {
+        let own = state.node(state.own_node().as_str());
+        if own.is_some_and(|own| own.is_unreachable) || state.keeps_own_pods() {
             self.readiness = (Readiness::Interrupted, None);
         }
         if self.readiness.0 == before {

@@ -42,7 +42,7 @@ pub use l2_announce::fuzz as fuzz_frames;
 pub use l2_announce::{Interface, Leases, Mac};
 pub use link::{Departure, Link};
 pub use peer::PeerState;
-pub use report_expiry::{Contact, ReportExpiry};
+pub use report_expiry::ReportExpiry;
 
 use crate::{
     cluster::{Assignments, Name, PodReport},
@@ -76,6 +76,8 @@ pub struct LocalState {
     /// The subnets on which this node can reach a peer without a router.
     pub subnets: Vec<(ipnet::IpNet, Interface)>,
     pub offers: Arc<[Offer]>,
+    /// The peers that get connections on the strength of what a previous agent had heard.
+    pub awaited: BTreeSet<Name>,
     pub assignments: Assignments,
 }
 

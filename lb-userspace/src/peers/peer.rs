@@ -127,6 +127,8 @@ pub struct Peer {
     /// Whether a TCP probe has been answered since the peer's last packet.
     has_kernel_answered: bool,
     pub is_watched: bool,
+    /// Whether a previous agent of this boot knew the peer to be up, and left connections to it.
+    pub is_awaited: bool,
     /// When the peer's silence calls for a ping, or `None` if a packet has just arrived.
     watch_due: Option<Instant>,
     /// The pings that its silence has caused since its last packet.
@@ -156,6 +158,7 @@ impl Peer {
             missed_tcp_probes: 0,
             has_kernel_answered: false,
             is_watched: false,
+            is_awaited: false,
             watch_due: None,
             watch_pings: 0,
         }
@@ -185,6 +188,11 @@ impl Peer {
 
     pub fn has_waited(&self, interval: Duration, now: Instant) -> bool {
         self.last_contact_attempt.is_none_or(|at| at + interval <= now)
+    }
+
+    /// Whether only TCP probes can show that the peer's node is still up.
+    pub fn is_probed(&self) -> bool {
+        self.state == PeerState::Agentless || self.state == PeerState::Unheard && self.is_awaited
     }
 
     pub fn is_suspected(&self) -> bool {
@@ -224,7 +232,7 @@ impl Peer {
     pub fn next_timer(&self) -> Option<Instant> {
         match self.state {
             PeerState::Alive if self.is_silence_watched() => self.watch_due,
-            PeerState::Agentless if self.is_watched => {
+            _ if self.is_probed() && self.is_watched => {
                 Some(self.checked_at? + self.check_interval(1))
             }
             _ => None,
@@ -236,7 +244,7 @@ impl Peer {
     pub fn check(&mut self, agentless_peers: u32, now: Instant) -> Checks {
         let for_silence = self.check_silence(now);
         let interval = self.check_interval(agentless_peers);
-        if !(self.is_suspected() || self.state == PeerState::Agentless)
+        if !(self.is_suspected() || self.is_probed())
             || self.checked_at.is_some_and(|at| now < at + interval)
         {
             return for_silence;

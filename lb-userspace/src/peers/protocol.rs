@@ -99,6 +99,7 @@ impl PeerProtocol {
             let peer =
                 self.peers.entry(NodeId::of(name)).or_insert_with(|| Peer::new(name.clone()));
             peer.node_addresses.clone_from(addresses);
+            peer.is_awaited = own.awaited.contains(name);
         }
         self.note_members();
         self.candidacy.set_addresses(&own.shortfalls, now);
@@ -333,7 +334,7 @@ impl PeerProtocol {
 
     fn check_peers(&mut self, now: Instant) {
         let pool_size = self.peers.len();
-        let agentless = self.peers_where(|peer| peer.state == PeerState::Agentless).len() as u32;
+        let agentless = self.peers_where(Peer::is_probed).len() as u32;
         let mut to_ping = Vec::new();
         for (&id, peer) in &mut self.peers {
             let has_floating_ips = !self.record.bids.is_empty() || !peer.record.bids.is_empty();

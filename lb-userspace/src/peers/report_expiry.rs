@@ -4,10 +4,10 @@
 //! endpoints for that peer become current. After that the report expires, and those endpoints are
 //! used again.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::{
-    cluster::PeerReport,
+    cluster::{Connected, Contact, PeerReport},
     peers::{PeerState, PeerView},
 };
 
@@ -17,29 +17,6 @@ const UNHEARD_GRACE: Duration = Duration::from_secs(30);
 /// How long the cluster must be reachable before a dead or agentless peer's report expires. That is
 /// enough for the control plane to notice a dead node.
 const LOST_GRACE: Duration = Duration::from_secs(120);
-/// A longer interval between two contacts means that the cluster was unreachable, and the count
-/// starts again.
-const MAX_CONTACT_INTERVAL: Duration = Duration::from_secs(60);
-/// Behind an API proxy only a changed object counts as a contact. In a quiet cluster, the only
-/// change is a kubelet's status report, every five minutes by default.
-const MAX_CONTACT_INTERVAL_BEHIND_A_PROXY: Duration = Duration::from_secs(360);
-
-/// A moment at which the source delivered or confirmed the cluster state.
-#[derive(Clone, Copy)]
-pub struct Contact {
-    pub at: Instant,
-    pub from_api_server: bool,
-    /// Whether the contact proves that the cluster is reachable, because an API proxy that is cut
-    /// off could not have produced it.
-    pub is_proven: bool,
-}
-
-/// A period in which the cluster has been reachable without a break.
-#[derive(Clone, Copy)]
-struct Connected {
-    since: Instant,
-    last_contact: Instant,
-}
 
 /// The expiry of one peer's report.
 #[derive(Default)]
@@ -49,7 +26,7 @@ pub struct ReportExpiry {
     /// Whether the peer may have rebooted together with this node, as after a power cut.
     may_have_rebooted: bool,
     /// How long the cluster has been reachable while the peer has not been alive.
-    connected: Option<Connected>,
+    connected: Connected,
     /// Whether the report has expired. It stays expired until the peer's state changes.
     pub has_expired: bool,
 }
@@ -65,11 +42,8 @@ impl ReportExpiry {
         *self = Self { is_known: true, ..Self::default() };
     }
 
-    pub fn note_contact(
-        &mut self,
-        state: PeerState,
-        Contact { at, from_api_server, is_proven }: Contact,
-    ) {
+    pub fn note_contact(&mut self, state: PeerState, contact: Contact) {
+        let is_proven = contact.is_proven;
         let grace = match state {
             PeerState::Alive => return,
             // After a reboot, contacts are noted only once the objects are from this boot, which
@@ -78,15 +52,7 @@ impl ReportExpiry {
             PeerState::Agentless | PeerState::Dead if is_proven => LOST_GRACE,
             _ => return,
         };
-        let interval = if from_api_server {
-            MAX_CONTACT_INTERVAL
-        } else {
-            MAX_CONTACT_INTERVAL_BEHIND_A_PROXY
-        };
-        let unbroken = self.connected.filter(|connected| at <= connected.last_contact + interval);
-        let since = unbroken.map_or(at, |connected| connected.since);
-        self.connected = Some(Connected { since, last_contact: at });
-        self.has_expired |= since + grace <= at;
+        self.has_expired |= self.connected.note(contact) >= grace;
     }
 
     /// Returns the report that the cluster state should use for the peer, or `None` if that report
@@ -108,6 +74,8 @@ impl ReportExpiry {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Instant;
+
     use super::*;
 
     /// Notes a contact at each of `seconds`, and returns the first of them at which the report has

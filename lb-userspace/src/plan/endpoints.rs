@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{probes, slice_ports::SlicePorts, tiers::TierMatcher};
 use crate::cluster::{
-    BackendHealth, Endpoint, PeerReport, Port, Problem, Service, Slice, State, Step, Tier,
+    BackendHealth, Endpoint, Kept, KeptBecause, PeerReport, Port, Problem, Service, Slice, State,
+    Step, Tier,
 };
 
 /// The most pairs of an endpoint and a port that one Service may have. The agent goes over all of them
@@ -43,6 +44,8 @@ pub(super) enum Condition {
     Unusable(Reason),
     Usable {
         is_ready: bool,
+        is_draining: bool,
+        kept_because: Option<KeptBecause>,
         /// Why health has taken it out of use, if it has.
         ejection: Option<Reason>,
     },
@@ -85,7 +88,15 @@ impl Candidate<'_> {
 
     /// Whether it is terminating and still serves.
     pub(super) fn is_draining(&self) -> bool {
-        self.is_usable() && self.endpoint.draining
+        matches!(self.condition, Condition::Usable { is_draining: true, .. })
+    }
+
+    /// Why it counts as serving, if the cluster says that it does not.
+    pub fn kept_because(&self) -> Option<KeptBecause> {
+        match self.condition {
+            Condition::Usable { kept_because, .. } => kept_because,
+            Condition::Unusable(_) => None,
+        }
     }
 
     pub(super) fn is_ejected(&self) -> bool {
@@ -152,7 +163,7 @@ pub(super) fn candidates<'a>(
                 (Some(probed), Some(ip)) => {
                     let probed = Address::new(ip, probed.number, probed.protocol);
                     let backend = Address::new(ip, number, service_port.protocol);
-                    health(state, matcher, service, endpoint, &backend, &probed)
+                    health(state, matcher, service, slice, endpoint, &backend, &probed)
                 }
             };
             let address = Address::new(ip.unwrap_or(endpoint.ip), number, service_port.protocol);
@@ -211,6 +222,7 @@ fn health(
     state: &State,
     matcher: &TierMatcher,
     service: &Service,
+    slice: &Slice,
     endpoint: &Endpoint,
     backend: &Address,
     probed: &Address,
@@ -220,8 +232,15 @@ fn health(
         && probes::is_on_a_lost_node(state, matcher, endpoint);
     let is_ejected = service.health != BackendHealth::Ignored
         && (state.is_ejected(backend) || state.is_ejected_by_its_node(endpoint, backend));
+    let kept = match is_kept_by_probes {
+        _ if endpoint.ready => None,
+        true => Some(Kept { because: KeptBecause::TrustLocalHealth, is_draining: false }),
+        false => state.kept(slice, endpoint).filter(|_| !is_ejected),
+    };
     Condition::Usable {
-        is_ready: endpoint.ready || is_kept_by_probes,
+        is_ready: endpoint.ready || kept.is_some_and(|kept| !kept.is_draining),
+        is_draining: endpoint.draining || kept.is_some_and(|kept| kept.is_draining),
+        kept_because: kept.map(|kept| kept.because),
         ejection: is_ejected.then(|| unless_node_is_dead(state, endpoint, Reason::Ejected)),
     }
 }

@@ -210,9 +210,11 @@ impl Planner {
             .filter(|service| self.left_out_by(state, service).is_none())
             .filter_map(|service| {
                 let endpoints = state.slices_of(&service.name).flat_map(|slice| {
-                    slice.endpoints.iter().filter(|endpoint| state.weight_of(slice, endpoint) > 0)
+                    let is_kept = |e| state.kept(slice, e).is_some_and(|kept| !kept.is_draining);
+                    let ready = slice.endpoints.iter().filter(move |&e| e.ready || is_kept(e));
+                    ready.filter(|endpoint| state.weight_of(slice, endpoint) > 0)
                 });
-                let here = endpoints.filter(|e| e.ready && state.is_here(e));
+                let here = endpoints.filter(|e| state.is_here(e));
                 // A dual-stack pod has an endpoint in each family.
                 let (ipv4, ipv6): (BTreeSet<IpAddr>, BTreeSet<_>) =
                     here.filter_map(|e| state.address_of(e)).partition(IpAddr::is_ipv4);

@@ -8,7 +8,9 @@ use std::{
 use lb_common::{Address, Protocol};
 
 use super::{Check, Planner, Reason, Selections, tiers::TierMatcher};
-use crate::cluster::{BackendHealth, Endpoint, HealthCheck, Name, Port, Slice, State, Tier};
+use crate::cluster::{
+    BackendHealth, Endpoint, HealthCheck, KeptBecause, Name, Port, Slice, State, Tier,
+};
 
 /// Of one slice, at most this many backends on one node are probed unasked, so that a huge slice
 /// cannot crowd out the others.
@@ -159,7 +161,7 @@ impl Planner {
         targets
     }
 
-    /// The ports of the ready endpoints on a node, each as its own Service would probe it.
+    /// The ports of the ready or kept endpoints on a node, each as its own Service would probe it.
     pub fn targets_on<'a>(
         &self,
         state: &'a State,
@@ -168,8 +170,9 @@ impl Planner {
         let slices =
             state.slices_on(node).filter(|slice| !slice.is_headless && is_watched(state, slice));
         slices.flat_map(move |slice| {
-            let endpoints =
-                slice.endpoints.iter().filter(move |e| e.ready && e.node_name() == Some(node));
+            let endpoints = slice.endpoints.iter().filter(move |e| {
+                e.node_name() == Some(node) && (e.ready || state.kept(slice, e).is_some())
+            });
             let pairs = endpoints.flat_map(|e| probeable_ports(slice).map(move |port| (e, port)));
             pairs
                 .take(MAX_PER_SLICE)
@@ -194,6 +197,19 @@ impl Planner {
             backends.extend(chosen.filter(|c| !state.is_here(c.endpoint)).map(|c| c.address));
         }
         backends
+    }
+
+    /// The kept backends on lost nodes that nothing shows to be alive.
+    pub fn kept_without_a_peer(&self, state: &State) -> BTreeSet<Address> {
+        let doubtful = state.kept_endpoints().filter(|&(slice, endpoint)| {
+            state.kept(slice, endpoint).is_some_and(|kept| kept.because == KeptBecause::NodeLost)
+                && !state.is_here(endpoint)
+                && !endpoint.node_name().is_some_and(|node| state.is_live_peer(node))
+        });
+        let targets = doubtful.flat_map(|(slice, endpoint)| {
+            probeable_ports(slice).filter_map(move |port| target(state, slice, endpoint, port))
+        });
+        targets.map(|target| target.address).collect()
     }
 
     /// The endpoints on lost nodes that stay in use for as long as they pass probes. Ready ones are

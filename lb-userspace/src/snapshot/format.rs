@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
-use crate::cluster::{Name, Object, ServiceCidr, ServiceKind, State};
+use crate::cluster::{Name, Object, Outages, ServiceCidr, ServiceKind, State};
 
 /// The format's version. Raise it only if an older release would misread the file, which a new
 /// field with a default does not cause.
@@ -29,6 +29,9 @@ pub struct Header {
     /// The peers that this node has ever received a record from.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub peers: BTreeSet<Name>,
+    /// The endpoints that are kept although they are not ready, by node.
+    #[serde(default, skip_serializing_if = "Outages::is_empty")]
+    pub outages: Outages,
 }
 
 impl Header {
@@ -42,6 +45,7 @@ impl Header {
             boot_id: if state.objects_predate_reboot() { "" } else { boot_id() }.into(),
             saved_at: Timestamp::now(),
             peers: state.known_peers().clone(),
+            outages: state.outages().clone(),
         }
     }
 

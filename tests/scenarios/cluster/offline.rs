@@ -239,8 +239,9 @@ fn trust_local_health_keeps_the_live_endpoints_of_a_node_whose_status_is_unknown
         edge.site.apply(n2);
     };
     let unready = || json!({ "conditions": { "ready": false, "serving": false } });
-    edge.set_backend(&edge.remote);
+    edge.set_backend(&edge.local);
     set_readiness(&edge, "Unknown");
+    // The agent has never seen these two ready, so only the annotation can keep them.
     edge.site.apply(edge.service.slice(&[]).and(&edge.remote, unready()).and(&dead, unready()));
     edge.n1.is_refused(at(VIP));
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Holder, ServiceName};
 use crate::{
-    cluster::{Name, Origin},
+    cluster::{KeptBecause, Name, Origin},
     health::{Diagnosis, Reply},
     peers::PeerState,
     plan::{Reason, Target},
@@ -144,6 +144,8 @@ pub struct EndpointView {
     /// The fraction of new connections that the kernel's maps give its address.
     pub share: f64,
     pub reason: Why,
+    /// Why the endpoint counts as serving, if the cluster lists it as not ready.
+    pub kept_because: Option<KeptBecause>,
     /// What has ejected or degraded the endpoint, if anything has.
     pub health: Option<Diagnosis>,
     pub probe: Option<Reply>,

@@ -189,6 +189,7 @@ impl Agent {
             weight: None,
             share: held.get(address).copied().unwrap_or_default(),
             reason: Why::OnlyInKernel,
+            kept_because: None,
             health: None,
             probe: None,
             target: None,
@@ -211,6 +212,7 @@ impl Agent {
                     (false, true) => Why::OnlyInKernel,
                     _ => Why::Planned(reason),
                 },
+                kept_because: candidate.kept_because(),
                 health: probe::diagnosis(self.health.as_ref(), &self.inputs.state, candidate),
                 target: candidate.probe_target(&self.inputs.state),
                 ..bare(&address)

@@ -22,7 +22,7 @@ pub use health_check::{AppProtocol, HealthCheck};
 pub use indexed::Indexed;
 pub use locality::{Annotation, Locality, MAX_TIERS, Step, Tier};
 pub use name::{Kind, Name};
-pub use node::Node;
+pub use node::{Node, Readiness};
 pub use pool_request::{Place, PoolRequest, Recorded};
 pub use presence::Presence;
 use serde::{Deserialize, Serialize};

@@ -1,7 +1,8 @@
 //! Nodes.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Name;
@@ -18,6 +19,8 @@ pub struct Node {
     pub is_cordoned: bool,
     /// Whether its `Ready` condition is `Unknown`, which means that the control plane has lost it.
     pub is_unreachable: bool,
+    #[serde(default, skip_serializing_if = "Readiness::is_empty")]
+    pub readiness: Readiness,
     pub addresses: Box<[IpAddr]>,
     /// The addresses in the annotation `nearside/pool-addresses`, if the Node has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -25,6 +28,26 @@ pub struct Node {
     /// The boot id that the node's kubelet last reported.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub boot_id: Option<Box<str>>,
+}
+
+/// What the kubelet last wrote in the Node's `Ready` condition. It is empty while that is `Unknown`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct Readiness {
+    pub is_false: bool,
+    /// When the condition became `True`, by the kubelet's clock.
+    pub since: Option<Timestamp>,
+    /// Whether the kubelet has reported again, at least [`Self::SETTLING_TIME`] after that.
+    pub is_settled: bool,
+}
+
+impl Readiness {
+    /// How long a kubelet may take to report its pods after its Node. Its watch of pods backs off
+    /// for up to 60 s, it compares their status every 10 s, and then it sends them one by one.
+    pub const SETTLING_TIME: Duration = Duration::from_secs(90);
+
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 impl Node {

@@ -7,8 +7,8 @@ use lb_common::Protocol;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Annotation, AppProtocol, Balance, HealthCheck, Indexed, Kind, Locality, Name, PoolRequest, Presence,
-    indexed::Keyed,
+    Annotation, AppProtocol, Balance, HealthCheck, Indexed, Kind, Locality, Name, PoolRequest,
+    Presence, indexed::Keyed,
 };
 
 /// A ServiceImport is served like a Service, so one type holds both.

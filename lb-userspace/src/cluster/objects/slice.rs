@@ -48,6 +48,9 @@ pub struct Endpoint {
     pub ready: bool,
     /// Whether it is terminating and still serves. It is then used only if no endpoint is ready.
     pub draining: bool,
+    /// Whether its pod is being deleted, whether or not it still serves.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub terminating: bool,
     pub pod: Option<PodId>,
     pub node: Option<Box<str>>,
     pub zone: Option<Box<str>>,
@@ -59,8 +62,8 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn ready_at(ip: IpAddr) -> Self {
-        let (pod, node, zone, hints) = Default::default();
-        Self { ip, ready: true, draining: false, pod, node, zone, hints, is_foreign: false }
+        let (draining, terminating, pod, node, zone, hints) = Default::default();
+        Self { ip, ready: true, draining, terminating, pod, node, zone, hints, is_foreign: false }
     }
 
     /// The endpoint's Node, unless it is in another cluster, whose node names may clash with ours.

@@ -20,7 +20,10 @@ use index::Index;
 use ipnet::IpNet;
 use lb_common::{Address, Scope};
 use observations::Observations;
-pub use observations::{Observation, Origin, PeerReport, PodIpOverrides, PodReport, Pods};
+pub use observations::{
+    Kept, KeptBecause, Observation, Origin, OutageEvent, Outages, PeerReport, PodIpOverrides,
+    PodReport, Pods,
+};
 use pool::Pool;
 
 use super::{

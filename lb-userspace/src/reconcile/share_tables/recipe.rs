@@ -191,7 +191,7 @@ mod tests {
         let pods = |count| hashed((0..count).map(pod));
         let numbers = evenly_spaced();
         for (all, limit) in
-            [(pods(10), 0.01), (hashed(ports), 0.01), (pods(100), 0.02), (pods(1000), 0.05)]
+            [(pods(10), 0.01), (hashed(ports), 0.01), (pods(100), 0.02), (pods(1000), 0.02)]
         {
             let before = picks(&all, &all.active, &numbers);
             for gone in [all.active[0], all.active[7]] {
@@ -199,7 +199,6 @@ mod tests {
                 let pairs = before.iter().zip(picks(&rest, &rest.active, &numbers));
                 let moved = pairs.filter(|&(&old, new)| old != gone && old != new).count();
                 let moved = moved as f64 / numbers.len() as f64;
-                println!("{} backends: {moved}", all.active.len());
                 assert!(moved < limit, "{moved} of the clients of {} moved", all.active.len());
             }
         }

@@ -143,6 +143,7 @@ mod tests {
             is_leaving: false,
             is_cordoned: false,
             is_unreachable: false,
+            readiness: Default::default(),
             addresses: [].into(),
             pool_addresses: None,
             boot_id: None,

@@ -1,13 +1,14 @@
-//! Decodes a Node: its labels, addresses and boot ID, and whether it is unreachable or being
+//! Decodes a Node: its labels, addresses and boot ID, its readiness, and whether it is being
 //! removed.
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{Problems, annotations::check_node_weight, fields::non_empty};
 use crate::{
-    cluster::{Name, Node, Object},
+    cluster::{Name, Node, Object, Readiness},
     util::names::label_value,
 };
 
@@ -34,8 +35,7 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
     let is_cordoned = value["spec"]["unschedulable"] == true
         || value["metadata"]["labels"].get(EXCLUDED).is_some_and(|value| !is_false(value));
     let status = |key| value["status"][key].as_array().into_iter().flatten();
-    let is_unreachable =
-        status("conditions").any(|entry| entry["type"] == "Ready" && entry["status"] == "Unknown");
+    let ready = status("conditions").find(|entry| entry["type"] == "Ready").unwrap_or(&Value::Null);
     // The list also holds host names, which do not parse and so are skipped.
     let addresses = status("addresses").filter_map(|entry| entry["address"].as_str()?.parse().ok());
     let (labels, addresses) = (labels.collect(), addresses.collect());
@@ -46,9 +46,23 @@ pub fn decode(name: Name, value: &Value, report: &mut Problems) -> Option<Object
         labels,
         is_leaving,
         is_cordoned,
-        is_unreachable,
+        is_unreachable: ready["status"] == "Unknown",
+        readiness: readiness(ready),
         addresses,
         pool_addresses: super::pool::addresses(&value["metadata"], report),
         boot_id,
     })))
+}
+
+/// The heartbeat's time is not kept, since the Node would then change with every report.
+fn readiness(condition: &Value) -> Readiness {
+    let time = |key| condition[key].as_str()?.parse::<Timestamp>().ok();
+    let since = time("lastTransitionTime").filter(|_| condition["status"] == "True");
+    let age = since.zip(time("lastHeartbeatTime")).map(|(since, last)| last.duration_since(since));
+    Readiness {
+        is_false: condition["status"] == "False",
+        since,
+        is_settled: age
+            .is_some_and(|age| age.as_secs() >= Readiness::SETTLING_TIME.as_secs() as i64),
+    }
 }

@@ -202,6 +202,7 @@ impl EndpointFields<'_> {
             pod: self.target_ref.as_ref().and_then(|target| target.pod(node, is_primary)),
             ready: ready.unwrap_or(true),
             draining: serving.unwrap_or(true) && terminating.unwrap_or(false),
+            terminating: terminating.unwrap_or(false),
             node: node.map(Box::from),
             zone: non_empty(self.zone).map(Box::from),
             hints: self.hints.as_ref().map(|hints| {

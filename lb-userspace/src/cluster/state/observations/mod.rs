@@ -2,6 +2,7 @@
 //!
 //! Observations take precedence over the API server's objects, which go stale while it is away.
 
+mod kept;
 mod report;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ use std::{
 
 use lb_common::{Address, Ip, ListedPod};
 
+pub use kept::{Kept, KeptBecause, OutageEvent, Outages};
 pub use report::{PeerReport, PodReport};
 use serde::{Deserialize, Serialize};
 
@@ -86,6 +88,7 @@ pub(super) struct Observations {
     ejected: BTreeSet<Address>,
     degraded: BTreeSet<Address>,
     vouched: BTreeSet<Address>,
+    outages: Outages,
 }
 
 impl State {
@@ -113,10 +116,12 @@ impl State {
             Observation::Peers(reports) => {
                 let names: BTreeSet<_> = reports.iter().map(|(name, _)| name.clone()).collect();
                 for (name, report) in reports {
-                    match report {
-                        Some(report) => observations.peers.insert(name, report),
-                        None => observations.peers.remove(&name),
-                    };
+                    if let Some(report) = report {
+                        observations.peers.insert(name, report);
+                    } else if observations.peers.remove(&name) == Some(PeerReport::Dead) {
+                        // The API server now decides about a dead node's endpoints.
+                        observations.outages.remove(&name);
+                    }
                 }
                 let slices = names.iter().flat_map(|name| self.slices_on(name.as_str()));
                 return self.mark_slices(slices, dirty);

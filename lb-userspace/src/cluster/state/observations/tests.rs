@@ -17,6 +17,7 @@ fn endpoint(ip: IpAddr, pod: Option<PodId>, node: &str) -> Endpoint {
         node: Some(node.into()),
         ready: true,
         draining: false,
+        terminating: false,
         zone: None,
         hints: None,
     }

@@ -130,7 +130,13 @@ const NODE: Schema = &[
     (3, "status", Message(NODE_STATUS)),
 ];
 const NODE_STATUS: Schema = &[
-    (4, "conditions", Repeated(&Message(&[(1, "type", Text), (2, "status", Text)]))),
+    (4, "conditions", Repeated(&NODE_CONDITION)),
     (5, "addresses", Repeated(&Message(&[(1, "type", Text), (2, "address", Text)]))),
     (7, "nodeInfo", Message(&[(3, "bootID", Text)])),
 ];
+const NODE_CONDITION: Type = Message(&[
+    (1, "type", Text),
+    (2, "status", Text),
+    (3, "lastHeartbeatTime", Time),
+    (4, "lastTransitionTime", Time),
+]);

@@ -47,7 +47,7 @@ impl Peer {
         ];
         node.start_agent(&flags.each_ref().map(String::as_str));
         let own = (pod.ipv4, PORT).into();
-        Self { backend: Backend::on(pod, [own].into_iter()), flags, node }
+        Self { backend: Backend::on(pod, [own]), flags, node }
     }
 
     pub fn wait_until_used_by(&self, holder: &Node) {
