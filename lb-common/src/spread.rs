@@ -10,7 +10,7 @@ pub type MacWords = [u16; 3];
 map_type! {
     /// The value of `spreads`, whose key is a frontend at a pool's address.
     #[derive(PartialEq)]
-    pub struct Spread, 88 bytes {
+    pub struct Spread, 96 bytes {
         /// A bit for each node that takes new connections from the clients with affinity to it.
         pub keeps_clients: [u64; 4],
         /// A bit for each node that keeps the flows that it has.
@@ -30,7 +30,11 @@ map_type! {
         /// A packet's hop limit is lowered to this when the packet is first passed on.
         pub passing_hop_limit: u8,
         pub flags: u8,
-        pub unused: u16,
+        /// The next four fields are this node's own offer, which only a later agent reads.
+        pub own_grade: u8,
+        pub own_keeps: u8,
+        pub own_weight: u32,
+        pub is_local: u32,
     }
 }
 

@@ -14,8 +14,9 @@ pub fn slot(table: SetId, columns: u32, number: u32) -> u32 {
     let column = || {
         let chunk = SHARES.lookup(&ChunkKey { table, chunk: index / Chunk::CELLS })?;
         // The compiler would drop the bounds check, and the verifier cannot follow a remainder.
-        let cell = black_box((index % Chunk::CELLS) as usize);
-        Some(Column(chunk.at(|chunk| &chunk.cells).element(cell / 16)?.element(cell % 16)?.get()))
+        let cell = (index % Chunk::CELLS) as usize;
+        let group = chunk.at(|chunk| &chunk.cells).element(black_box(cell / 16))?;
+        Some(Column(group.element(black_box(cell % 16))?.get()))
     };
     column().map_or(u32::MAX, |column| column.slot(index, part))
 }

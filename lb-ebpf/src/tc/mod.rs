@@ -101,8 +101,8 @@ fn ingress(skb: Skb, link_header: u32) -> i32 {
     if !FilterKey::of(&packet.tuple.destination).may_be_frontend() {
         return PASS;
     }
-    // A cached flow is one that this node serves already.
-    if !is_known && packet.network != 0 {
+    // A cached connection is this node's already. A cached UDP flow must still renew its memory.
+    if packet.network != 0 && !(is_known && packet.protocol() == parse::TCP) {
         match spread::place(skb, packet) {
             Outcome::Stays => {}
             Outcome::Tagged => return PASS,

@@ -53,9 +53,6 @@ pub struct Pool {
     has_news: bool,
     /// Whether the holders have changed since nftables was last told of them.
     has_new_holders: bool,
-    /// The addresses that the previous agent held, until the source has listed everything. That
-    /// agent's maps may serve some that its snapshot lacks.
-    inherited: Vec<IpAddr>,
 }
 
 impl Pool {
@@ -69,7 +66,6 @@ impl Pool {
             key_file,
             without_pool,
             announce_ranges: Vec::new(),
-            inherited: view.holders.keys().copied().collect(),
             view,
             expiries: BTreeMap::new(),
             left_out: Vec::new(),
@@ -119,7 +115,6 @@ impl Pool {
     }
 
     pub fn note_contact(&mut self, contact: Contact) {
-        self.has_news |= !std::mem::take(&mut self.inherited).is_empty();
         for (name, (expiry, _)) in &mut self.expiries {
             let state = self.view.peers.get(name).map(|peer| peer.state);
             expiry.note_contact(state.unwrap_or(PeerState::Unheard), contact);
@@ -175,6 +170,7 @@ impl Pool {
         planner: &Planner,
         state: &State,
         network: &Network,
+        inherited: impl Iterator<Item = IpAddr>,
     ) -> Option<BTreeMap<IpAddr, Place>> {
         if !self.has_news {
             return None;
@@ -192,18 +188,16 @@ impl Pool {
             error!("{problem}");
         }
         self.left_out = left_out;
-        Some(ips.into_iter().filter_map(|ip| Some((ip, place(ip)?))).collect())
+        Some(ips.into_iter().chain(inherited).filter_map(|ip| Some((ip, place(ip)?))).collect())
     }
 
     /// The peers that can be handed connections, each with its offers if it has been heard.
     pub fn offers_of_peers(&self) -> impl Iterator<Item = PeerOffers<'_>> {
-        self.expiries.iter().filter_map(|(name, (expiry, _))| {
-            let offers = match self.view.peers.get(name).map(|peer| (peer.state, &peer.offers)) {
-                Some((PeerState::Dead, _)) => return None,
-                None | Some((PeerState::Unheard, _)) => None,
-                Some((PeerState::Alive | PeerState::Agentless, offers)) => Some(offers),
-            };
-            Some(PeerOffers { name, offers, is_trusted: !expiry.has_expired })
+        self.expiries.keys().filter_map(|name| {
+            let state = self.state_of(name.as_str()).unwrap_or(PeerState::Unheard);
+            let heard = self.view.peers.get(name).filter(|_| state != PeerState::Unheard);
+            let (offers, has_agent) = (heard.map(|peer| &peer.offers), state == PeerState::Alive);
+            (state != PeerState::Dead).then_some(PeerOffers { name, offers, has_agent })
         })
     }
 
@@ -241,9 +235,6 @@ impl Pool {
         let mut shortfalls = spreader.map(Spreader::shortfalls).unwrap_or_default();
         let place = |ip| Interface::facing(ip, network).filter(|_| spreader.is_some());
         let own = state.node(state.own_node().as_str());
-        let is_unsaved = |ip: IpAddr| state.claimed_within(ip.into()).next().is_none();
-        let unsaved = self.inherited.iter().filter(|&&ip| is_unsaved(ip) && place(ip).is_some());
-        shortfalls.extend(unsaved.map(|&ip| (ip, 0)));
         if own.is_some_and(|own| own.is_cordoned || own.is_leaving) {
             shortfalls.values_mut().for_each(|sum| *sum = sum.saturating_add(CORDON_SHORTFALL));
         }

@@ -8,6 +8,7 @@ use super::{Agent, Inputs};
 use crate::{
     admin::control::{NodeShare, SpreadView},
     plan::Selections,
+    spread::{Grade, Keeps},
 };
 
 impl Agent {
@@ -15,8 +16,13 @@ impl Agent {
     pub(super) fn follow_announced_addresses(&mut self) {
         let Inputs { state, pool: Some(pool), dirty, .. } = &mut self.inputs else { return };
         let Some(spreader) = &mut self.kernel.spreader else { return };
-        if let Some(places) = pool.new_places(&self.planner, state, &self.kernel.devices.network) {
+        // The previous agent's maps may serve addresses that its snapshot lacks.
+        let frozen = spreader.ports().keys().filter(|frontend| self.applier.is_frozen(frontend));
+        let (network, frozen) = (&self.kernel.devices.network, frozen.map(Address::ip_addr));
+        if let Some(places) = pool.new_places(&self.planner, state, network, frozen) {
             state.set_announced(places.keys().copied().collect(), dirty);
+            let inherited = spreader.ports().iter().filter(|(_, port)| port.service.is_none());
+            dirty.extend(inherited.map(|(frontend, _)| frontend));
             spreader.set_places(places);
         }
     }
@@ -25,10 +31,26 @@ impl Agent {
     pub(super) fn plan_offers(&mut self) {
         let Some(spreader) = &mut self.kernel.spreader else { return };
         let (state, mut selections) = (&self.inputs.state, Selections::default());
+        let is_of_interest = |frontend: &&Address| {
+            frontend.has_scope(Scope::Inside)
+                && (state.is_announced(frontend.ip_addr())
+                    || spreader.ports().contains_key(frontend))
+        };
         let mut has_changed = false;
-        for frontend in self.applier.dirty.iter().filter(|dirty| dirty.has_scope(Scope::Inside)) {
-            let port = self.planner.own_port(state, frontend, &mut selections);
-            has_changed |= spreader.set_port(*frontend, port);
+        for frontend in Vec::from_iter(self.applier.dirty.iter().filter(is_of_interest).copied()) {
+            let port = match self.applier.is_frozen(&frontend) {
+                // A frozen frontend keeps its backends, and so its offer, unless they fail.
+                true => spreader.ports().get(&frontend).cloned().map(|mut port| {
+                    if !self.applier.has_frozen_backends(state, frontend.with_scope(Scope::Outside))
+                    {
+                        (port.endpoints.grade, port.endpoints.keeps) =
+                            (Grade::None, Keeps::Nothing);
+                    }
+                    port
+                }),
+                false => self.planner.own_port(state, &frontend, &mut selections),
+            };
+            has_changed |= spreader.set_port(frontend, port);
         }
         if has_changed {
             self.inputs.note_news_for_peers();

@@ -16,6 +16,9 @@ const HOLD_OFF: Duration = Duration::from_secs(2);
 /// How long a holder waits before it reports a larger partition. When a partition heals, the
 /// holders of both sides must compare the sizes that their sides had while they were apart.
 const PARTITION_SIZE_DELAY: Duration = Duration::from_secs(3);
+/// How long a node must outbid an alive holder before it takes the address. A node learns of a change
+/// to its own endpoints first, and the holder's bid follows as soon as it has that node's offer.
+const TAKEOVER_DELAY: Duration = Duration::from_secs(1);
 
 /// Returns the winning node and its bid for each address.
 ///
@@ -70,6 +73,8 @@ pub struct Candidacy {
     partition_size: u16,
     /// When the number of alive peers rose above `partition_size`.
     grown_at: Option<Instant>,
+    /// Since when this node has outbid the alive holder of each address.
+    outbids: BTreeMap<IpAddr, Instant>,
     /// When a delay ends, so that the election must be run again even if nothing else has changed.
     pub due: Option<Instant>,
 }
@@ -109,8 +114,16 @@ impl Candidacy {
         let mut next = Record { bids, partition_size: self.partition_size, ..last.clone() };
         let records = || alive.iter().copied().chain([(node, &next)]);
         let (winners, holders) = (winners(records()), holders(records()));
+        let outbids = std::mem::take(&mut self.outbids);
         for bid in &mut next.bids {
-            let wins = winners.get(&bid.ip).is_some_and(|&(winner, _)| winner == node);
+            let mut wins = winners.get(&bid.ip).is_some_and(|&(winner, _)| winner == node);
+            if wins && holders.get(&bid.ip).is_some_and(|&holder| holder != node) {
+                let since = outbids.get(&bid.ip).copied().unwrap_or(now);
+                self.outbids.insert(bid.ip, since);
+                wins = since + TAKEOVER_DELAY <= now;
+                self.due =
+                    self.due.into_iter().chain((!wins).then_some(since + TAKEOVER_DELAY)).min();
+            }
             // A holder that loses goes on until the winner has taken over, so there is no gap.
             bid.is_held = holders.get(&bid.ip) == Some(&node) || wins && may_take(bid.ip);
         }

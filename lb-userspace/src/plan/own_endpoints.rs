@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     cluster::{Balance, Claim, State, Step, Tier},
-    spread::{Endpoints, Grade, Keeps, OwnPort},
+    spread::{Endpoints, Grade, Keeps, OwnPort, seed_of},
 };
 
 /// Selects the backends for outside clients, under the Cluster policy.
@@ -78,7 +78,19 @@ impl Planner {
             Keeps::Nothing
         };
         let weight = chosen().fold(0, |sum: u32, candidate| sum.saturating_add(candidate.weight));
+        let serving = selection
+            .candidates
+            .iter()
+            .filter(|c| (c.is_ready() || c.is_draining()) && !c.is_ejected());
+        let absent = serving.filter_map(|c| c.endpoint.node_name()).filter(|node| {
+            let is_peer = state.node(node).zip(state.node(state.own_node().as_str()));
+            is_peer.is_some_and(|(it, own)| self.topology.pool_of(it) == self.topology.pool_of(own))
+                && !state.is_live_peer(node)
+        });
+        let (created, name) = entry.service.age_order();
         Some(OwnPort {
+            service: Some((created, name.clone())),
+            absent_peers_with_endpoints: absent.map(seed_of).collect(),
             endpoints: Endpoints { grade, weight, keeps },
             is_local: selection.rule == Rule::ExternalPolicy,
             affinity_seconds: entry.service.affinity_seconds,

@@ -55,6 +55,18 @@ impl Applier {
         self.dirty.extend(self.frozen.thaw());
     }
 
+    /// Whether the frontend is newer in the kernel than in the state, and so is not planned.
+    pub fn is_frozen(&self, frontend: &Address) -> bool {
+        self.frozen.contains(frontend)
+    }
+
+    /// Whether a frozen frontend has any backend left that takes new connections.
+    pub fn has_frozen_backends(&mut self, state: &State, frontend: Address) -> bool {
+        let desired =
+            self.frozen.desired(&self.reconciler, state, frontend, &mut ValidSets::default());
+        desired.ok().flatten().is_some_and(|desired| !desired.backends.active.is_empty())
+    }
+
     /// Whether a write has failed for another reason than a full map, and has not succeeded since.
     pub fn is_behind(&self) -> bool {
         self.retries.is_behind()

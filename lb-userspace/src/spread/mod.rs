@@ -1,18 +1,21 @@
 //! Spreads the connections to a pool's address over the pool's nodes.
 //!
-//! Each node tells its peers what its own endpoints can do for each port there, in an `offer`. From
-//! the offers alone, `members` decides which nodes take new connections, `table` hashes flows to
-//! them, and `writer` puts the result into the kernel. So the nodes agree even while their copies of
-//! the cluster state differ.
+//! Each node plans its own `ports` there, and tells its `peers` in an `offer` what its endpoints can do
+//! for each. From the offers alone, `members` decides which nodes take new connections, `table` hashes
+//! flows to them, and `writer` puts the result into the kernel. So the nodes agree even while their
+//! copies of the cluster state differ.
 
 mod members;
 mod offer;
+mod peers;
+mod ports;
 mod table;
 mod writer;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::Hasher,
+    io,
     net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -21,6 +24,9 @@ use std::{
 use lb_common::{Address, OfferKey, Protocol, Spread, StoredOffer};
 use members::Member;
 pub use offer::{Endpoints, Grade, Keeps, Mac, Offer, PortOffer};
+pub use peers::PeerOffers;
+use peers::Peers;
+pub use ports::OwnPort;
 use tracing::error;
 use writer::Writer;
 
@@ -29,8 +35,6 @@ use crate::{
     datapath::{PinnedStore, SpreadMaps, Table},
 };
 
-/// A peer that has just appeared is a newcomer for this long, in which it hears from all the others.
-const NEWCOMER_PERIOD: Duration = Duration::from_secs(2);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
 /// This node's device on the subnet of an announced address.
@@ -41,70 +45,51 @@ pub struct Place {
     pub node_ip: IpAddr,
 }
 
-/// The plan for one frontend at an announced address.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct OwnPort {
-    pub endpoints: Endpoints,
-    /// Whether the Service's external traffic policy is Local.
-    pub is_local: bool,
-    pub affinity_seconds: u32,
-    pub hashes_clients: bool,
-}
-
 pub struct Spreader {
     own_seed: u32,
     places: BTreeMap<IpAddr, Place>,
     ports: BTreeMap<Address, OwnPort>,
-    /// Each peer that is in use, by the hash of its name.
-    peers: BTreeMap<u32, Peer>,
-    /// The peers' offers. They are pinned, because a new agent may have to wait for a peer whose
-    /// agent is restarting too, and must keep that peer's connections meanwhile.
-    offers: PinnedStore<OfferKey, StoredOffer>,
+    /// The frontends that are spread. Any others are served by the node that gets their packets.
+    admitted: Vec<Address>,
+    /// The Services that have such other frontends.
+    left_out: BTreeSet<Name>,
+    peers: Peers,
     writer: Writer,
     /// When the kernel must next be brought up to date.
     due: Option<Instant>,
     has_failed: bool,
 }
 
-/// What the pool knows of a peer whose node is up.
-pub struct PeerOffers<'a> {
-    pub name: &'a Name,
-    /// `None` until the peer is heard.
-    pub offers: Option<&'a Arc<[Offer]>>,
-    /// False once its agent has been away for so long that its endpoints may have changed.
-    pub is_trusted: bool,
-}
-
-struct Peer {
-    name: Name,
-    /// `None` until the peer is heard.
-    offers: Option<Arc<[Offer]>>,
-    is_trusted: bool,
-    is_newcomer_until: Option<Instant>,
-}
-
-fn seed_of(name: &Name) -> u32 {
+/// The hash by which tables and offers name a node.
+pub fn seed_of(name: &str) -> u32 {
     let mut hasher = fnv::FnvHasher::default();
-    hasher.write(name.as_str().as_bytes());
+    hasher.write(name.as_bytes());
     (hasher.finish() ^ hasher.finish() >> 32) as u32
 }
 
 impl Spreader {
+    /// It starts with the ports that a previous agent has left in the kernel.
     pub fn new(
         node: &Name,
         maps: SpreadMaps,
         offers: PinnedStore<OfferKey, StoredOffer>,
-    ) -> std::io::Result<Self> {
+    ) -> io::Result<Self> {
+        let writer = Writer::new(maps)?;
         Ok(Self {
-            own_seed: seed_of(node),
+            own_seed: seed_of(node.as_str()),
             places: BTreeMap::new(),
-            ports: BTreeMap::new(),
-            peers: BTreeMap::new(),
-            offers,
-            writer: Writer::new(maps)?,
+            ports: writer.inherited_ports(),
+            admitted: Vec::new(),
+            left_out: BTreeSet::new(),
+            peers: Peers::new(offers),
+            writer,
             due: Some(Instant::now()),
             has_failed: false,
         })
+    }
+
+    pub fn ports(&self) -> &BTreeMap<Address, OwnPort> {
+        &self.ports
     }
 
     pub fn set_places(&mut self, places: BTreeMap<IpAddr, Place>) {
@@ -115,107 +100,59 @@ impl Spreader {
 
     /// Returns whether the frontend's plan has changed.
     pub fn set_port(&mut self, frontend: Address, port: Option<OwnPort>) -> bool {
-        let old = match port {
+        let has_changed = self.ports.get(&frontend) != port.as_ref();
+        match port {
             Some(port) => self.ports.insert(frontend, port),
             None => self.ports.remove(&frontend),
         };
-        self.due = (old != port).then(Instant::now).or(self.due);
-        old != port
-    }
-
-    /// Returns whether what any peer offers has changed.
-    pub fn set_peers<'a>(&mut self, peers: impl Iterator<Item = PeerOffers<'a>>) -> bool {
-        let (mut old, now) = (std::mem::take(&mut self.peers), Instant::now());
-        let (mut is_stale, mut has_changed) = (old.is_empty(), false);
-        for PeerOffers { name, offers, is_trusted } in peers {
-            let (seed, offers) = (seed_of(name), offers.cloned());
-            let earlier = old.remove(&seed);
-            let is_newcomer_until = earlier.as_ref().and_then(|peer| peer.is_newcomer_until);
-            has_changed |= earlier.as_ref().is_some_and(|earlier| earlier.is_trusted != is_trusted);
-            is_stale |= earlier.is_none_or(|earlier| earlier.offers != offers);
-            self.peers
-                .insert(seed, Peer { name: name.clone(), offers, is_trusted, is_newcomer_until });
-        }
-        has_changed |= (is_stale || !old.is_empty()) && self.store_offers(now);
-        self.due = has_changed.then_some(now).or(self.due);
+        self.due = has_changed.then(Instant::now).or(self.due);
         has_changed
     }
 
-    fn store_offers(&mut self, now: Instant) -> bool {
-        let (stored, mut offers) = (self.offers.entries(), BTreeMap::new());
-        for (&node, peer) in &mut self.peers {
-            let mut earlier = stored.iter().filter(|(key, _)| key.node == node);
-            let Some(heard) = &peer.offers else {
-                offers.extend(earlier);
-                continue;
-            };
-            if earlier.next().is_none() && !heard.is_empty() {
-                peer.is_newcomer_until = Some(now + NEWCOMER_PERIOD);
-            }
-            let ports = heard.iter().flat_map(Offer::stored).take(Spread::MAX_FRONTENDS);
-            offers.extend(ports.map(|(frontend, offer)| (OfferKey { frontend, node }, offer)));
-        }
-        let has_changed = offers != *stored;
-        if has_changed {
-            self.offers.set_all(&offers);
-        }
+    /// Returns whether anything about the peers has changed.
+    pub fn set_peers<'a>(&mut self, peers: impl Iterator<Item = PeerOffers<'a>>) -> bool {
+        let now = Instant::now();
+        let has_changed = self.peers.update(peers, now);
+        self.due = has_changed.then_some(now).or(self.due);
         has_changed
     }
 
     /// The peers that have not been heard, and whose offers are those that a previous agent had.
     pub fn awaited_peers(&self) -> BTreeSet<Name> {
-        let has_offers = |&seed: &u32| self.offers.entries().keys().any(|key| key.node == seed);
-        let awaited =
-            self.peers.iter().filter(|(seed, peer)| peer.offers.is_none() && has_offers(seed));
-        awaited.map(|(_, peer)| peer.name.clone()).collect()
+        self.peers.unheard().0
     }
 
-    /// The frontends that are spread, in a fixed order. Any further ones are served by the node that
-    /// gets their packets.
+    /// Says so if some of a Service's frontends are not spread.
+    pub fn complaint(&self, service: &Name) -> Option<String> {
+        let (one, all) = (ports::MAX_PER_SERVICE, Spread::MAX_FRONTENDS);
+        self.left_out.contains(service).then(|| {
+            format!("Service {service}: not all of its frontends are spread over the pool: a Service gets {one}, and a pool {all}")
+        })
+    }
+
     fn spread_ports(&self) -> impl Iterator<Item = (&Address, &OwnPort, &Place)> {
-        let placed = self.ports.iter().filter_map(|(frontend, port)| {
-            Some((frontend, port, self.places.get(&frontend.ip_addr())?))
-        });
-        placed.take(Spread::MAX_FRONTENDS)
-    }
-
-    fn offers_for(&self, &frontend: &Address) -> impl Iterator<Item = (u32, &StoredOffer)> {
-        let all = OfferKey { frontend, node: 0 }..=OfferKey { frontend, node: u32::MAX };
-        self.offers.entries().range(all).map(|(key, offer)| (key.node, offer))
-    }
-
-    /// A peer that is no longer trusted keeps its connections. It gets new ones only as a last resort,
-    /// under a policy that lets no other node reach its endpoints.
-    fn endpoints_of(&self, seed: u32, offer: &StoredOffer, port: &OwnPort) -> Endpoints {
-        let offered = Endpoints::from(offer);
-        if self.peers.get(&seed).is_some_and(|peer| peer.is_trusted) {
-            return offered;
-        }
-        let at_best = if port.is_local { Grade::Ejected } else { Grade::None };
-        Endpoints {
-            grade: offered.grade.max(at_best),
-            keeps: offered.keeps.min(Keeps::Flows),
-            ..offered
-        }
+        self.admitted.iter().filter_map(|frontend| {
+            Some((frontend, self.ports.get(frontend)?, self.places.get(&frontend.ip_addr())?))
+        })
     }
 
     pub fn own_offers(&self) -> Arc<[Offer]> {
-        let mut offers = Vec::<Offer>::new();
+        let mut offers = BTreeMap::new();
         for (frontend, port, &Place { mac, node_ip, .. }) in self.spread_ports() {
             let ip = frontend.ip_addr();
-            if offers.last().is_none_or(|last| last.ip != ip) {
-                offers.push(Offer { ip, node_ip, mac, ports: Vec::new() });
-            }
+            let empty = || Offer { ip, node_ip, mac, ports: Vec::new(), unheard: Vec::new() };
             let protocol = Protocol::ALL.into_iter().find(|&known| frontend.has_protocol(known));
-            if let Some((offer, protocol)) = offers.last_mut().zip(protocol) {
-                offer.ports.push(PortOffer {
-                    number: frontend.port,
-                    protocol,
-                    endpoints: port.endpoints,
-                });
-            }
+            let port = protocol.map(|protocol| PortOffer {
+                number: frontend.port,
+                protocol,
+                endpoints: port.endpoints,
+            });
+            offers.entry(ip).or_insert_with(empty).ports.extend(port);
         }
-        offers.into()
+        if let Some(mut first) = offers.first_entry() {
+            first.get_mut().unheard = self.peers.unheard().1;
+        }
+        offers.into_values().collect()
     }
 
     /// Measures the traffic to each address that would go unserved if this node held it. Only a
@@ -224,8 +161,8 @@ impl Spreader {
     pub fn shortfalls(&self) -> BTreeMap<IpAddr, u16> {
         let mut shortfalls = BTreeMap::from_iter(self.places.keys().map(|&ip| (ip, 0_u16)));
         for (frontend, port) in self.ports.iter().filter(|(_, port)| port.is_local) {
-            let others =
-                self.offers_for(frontend).map(|(seed, offer)| self.endpoints_of(seed, offer, port));
+            let others = self.peers.offers_for(frontend);
+            let others = others.map(|(seed, offer)| self.peers.endpoints_of(seed, offer, port));
             let shortfall = others.chain([port.endpoints]).map(|endpoints| match endpoints.grade {
                 Grade::Ready => 0,
                 Grade::Ejected => 1,
@@ -248,13 +185,13 @@ impl Spreader {
             endpoints: port.endpoints,
             is_newcomer: false,
         };
-        let others = self.offers_for(frontend).filter_map(|(seed, offer)| {
+        let others = self.peers.offers_for(frontend).filter_map(|(seed, offer)| {
             Some(Member {
                 seed,
                 number: self.writer.number_of(offer.mac).filter(|_| offer.mac != place.mac)?,
                 mac: offer.mac,
-                endpoints: self.endpoints_of(seed, offer, port),
-                is_newcomer: self.peers.get(&seed)?.is_newcomer_until.is_some(),
+                endpoints: self.peers.endpoints_of(seed, offer, port),
+                is_newcomer: self.peers.is_newcomer(seed, frontend),
             })
         });
         [own].into_iter().chain(others).collect()
@@ -270,26 +207,28 @@ impl Spreader {
         contenders.retain(|contender| contender.takes_new);
         let total: f64 = contenders.iter().map(|contender| f64::from(contender.weight)).sum();
         let share = |contender: &table::Contender| {
-            let name = self.peers.get(&contender.seed).map(|peer| &peer.name);
-            (name, f64::from(contender.weight) / total)
+            (self.peers.name_of(contender.seed), f64::from(contender.weight) / total)
         };
         let mut shares = Vec::from_iter(contenders.iter().map(share));
         shares.sort_by_key(|&(name, _)| name);
         shares
     }
 
-    /// When [`Self::write_if_due`] next has something to do.
+    /// When [`Self::set_peers`] and [`Self::write_if_due`] next have something to do.
     pub fn next_timer(&self) -> Option<Instant> {
-        self.peers.values().filter_map(|peer| peer.is_newcomer_until).chain(self.due).min()
+        self.peers.next_timer().into_iter().chain(self.due).min()
     }
 
     pub fn write_if_due(&mut self, table: &mut Table) {
         let now = Instant::now();
-        if self.next_timer().is_none_or(|due| now < due) {
+        if self.due.is_none_or(|due| now < due) {
             return;
         }
-        for peer in self.peers.values_mut() {
-            peer.is_newcomer_until.take_if(|until| *until <= now);
+        let reported = std::mem::take(&mut self.left_out);
+        (self.admitted, self.left_out) = ports::admit(&self.ports);
+        for complaint in self.left_out.difference(&reported).filter_map(|name| self.complaint(name))
+        {
+            error!("{complaint}");
         }
         let outcome = self.write(table);
         self.due = outcome.is_err().then_some(now + RETRY_INTERVAL);
@@ -300,16 +239,16 @@ impl Spreader {
         }
     }
 
-    fn write(&mut self, table: &mut Table) -> std::io::Result<()> {
+    fn write(&mut self, table: &mut Table) -> io::Result<()> {
         let neighbours = self.spread_ports().flat_map(|(frontend, _, place)| {
-            self.offers_for(frontend).map(|(_, offer)| {
+            self.peers.offers_for(frontend).map(|(_, offer)| {
                 let ip = Address { ip: offer.node_ip, ..Address::default() }.ip_addr();
                 ((offer.mac, place.device, ip.is_ipv4()), ip)
             })
         });
         self.writer.add_nodes(neighbours.collect(), table)?;
         let frontends = self.spread_ports().map(|(&frontend, port, place)| {
-            (frontend, *port, *place, self.members(&frontend, port, place))
+            (frontend, port.clone(), *place, self.members(&frontend, port, place))
         });
         self.writer.set_frontends(frontends.collect())
     }

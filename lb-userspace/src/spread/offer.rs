@@ -16,6 +16,8 @@ pub struct Offer {
     pub node_ip: IpAddr,
     pub mac: Mac,
     pub ports: Vec<PortOffer>,
+    /// The hashes of the peers' names of which the node knows nothing. Only its first offer lists them.
+    pub unheard: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -74,11 +76,12 @@ impl Offer {
     }
 }
 
-impl From<&StoredOffer> for Endpoints {
-    fn from(offer: &StoredOffer) -> Self {
-        let grades = [Grade::Ready, Grade::Terminating, Grade::Ejected];
-        let grade = grades.get(usize::from(offer.grade)).copied().unwrap_or(Grade::None);
-        let keeps = [Keeps::Nothing, Keeps::Flows].get(usize::from(offer.keeps)).copied();
-        Self { grade, weight: offer.weight, keeps: keeps.unwrap_or(Keeps::Clients) }
+impl Endpoints {
+    /// Takes the grade and what is kept as the numbers under which they are stored.
+    pub(super) fn from_stored(grade: u8, weight: u32, keeps: u8) -> Self {
+        let grade =
+            [Grade::Ready, Grade::Terminating, Grade::Ejected].get(usize::from(grade)).copied();
+        let keeps = [Keeps::Nothing, Keeps::Flows].get(usize::from(keeps)).copied();
+        Self { grade: grade.unwrap_or(Grade::None), weight, keeps: keeps.unwrap_or(Keeps::Clients) }
     }
 }

@@ -150,7 +150,7 @@ mod tests {
             weight: 100,
             takes_new: true,
         };
-        assert_eq!(columns(&[0, 1, 2].map(node))[..4], [[0, 0]; 4]);
+        assert_eq!(columns(&[0, 1, 2].map(node))[..4], [[1, 2], [0, 2], [2, 1], [2, 1]]);
         let tuple = Tuple {
             source: Address::new([10, 0, 0, 9].into(), 40_000, Protocol::Udp),
             destination: Address::new([10, 0, 0, 240].into(), 53, Protocol::Udp),

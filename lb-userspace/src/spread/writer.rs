@@ -12,7 +12,7 @@ use lb_common::{Address, MacWords, NodeMac, NodeNumber, Protocol, RowsKey, Sprea
 use tracing::warn;
 
 use super::{
-    Mac, OwnPort, Place,
+    Endpoints, Mac, OwnPort, Place,
     members::{self, Member},
     table,
 };
@@ -63,6 +63,26 @@ impl Writer {
             spreads,
             tables,
         })
+    }
+
+    /// Reads back the plans from which a previous agent wrote its frontends.
+    pub fn inherited_ports(&self) -> BTreeMap<Address, OwnPort> {
+        let port = |spread: &Spread| OwnPort {
+            service: None,
+            endpoints: Endpoints::from_stored(
+                spread.own_grade,
+                spread.own_weight,
+                spread.own_keeps,
+            ),
+            is_local: spread.is_local != 0,
+            affinity_seconds: match spread.flags & Spread::REMEMBERS_CLIENTS {
+                0 => 0,
+                _ => spread.memory_seconds,
+            },
+            hashes_clients: spread.flags & Spread::HASHES_CLIENTS != 0,
+            absent_peers_with_endpoints: BTreeSet::new(),
+        };
+        self.spreads.iter().map(|(&frontend, spread)| (frontend, port(spread))).collect()
     }
 
     /// `None` for a node that has come after all numbers were taken.
@@ -132,6 +152,10 @@ impl Writer {
                 flags: flag(has_affinity || port.hashes_clients, Spread::HASHES_CLIENTS)
                     | flag(has_affinity, Spread::REMEMBERS_CLIENTS)
                     | flag(self.can_pass_on && members.len() > 1, Spread::CAN_PASS_ON),
+                own_grade: port.endpoints.grade as u8,
+                own_keeps: port.endpoints.keeps as u8,
+                own_weight: port.endpoints.weight,
+                is_local: port.is_local.into(),
                 ..members::describe(&members, &contenders)
             };
             if self.spreads.get(&frontend) != Some(&spread) {

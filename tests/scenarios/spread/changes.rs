@@ -5,6 +5,7 @@ use std::{fs, io::ErrorKind};
 use nearside_lab::{Shop, Wiretap, eventually, eventually_eq, output};
 
 use super::{Fixture, Socket, all_stay, pods_of};
+use crate::TARGET_PORT;
 
 const ALL_PODS: [&str; 3] = ["pod-0", "pod-1", "pod-2"];
 
@@ -158,4 +159,58 @@ fn a_node_that_is_disabled_gets_no_more_connections() {
         if holders.contains(&2) { Err(holders) } else { Ok(()) }
     });
     assert_eq!(pods_of(&fixture.open()), ["pod-0", "pod-1"]);
+}
+
+#[test]
+fn a_node_without_an_agent_gets_no_more_connections_once_its_pod_has_gone() {
+    let mut fixture = Fixture::new(&[0, 1, 2]);
+    fixture.shop.enter_by(0);
+    let flows = fixture.open();
+    assert!(fixture.shop.nodes[2].take_agent().terminate().success());
+    fixture.shop.publish(&fixture.service, &[0, 1], &[]);
+    fixture.shop.wait_for_spread(&[0, 1], "s", &[0, 1]);
+    assert_eq!(pods_of(&fixture.open()), ["pod-0", "pod-1"]);
+    all_stay(flows.iter().filter(|flow| flow.is_tcp()));
+}
+
+#[test]
+fn a_node_that_joins_while_another_has_no_agent_waits_for_that_one() {
+    let mut fixture = Fixture::new(&[0, 1, 2]);
+    fixture.shop.enter_by(0);
+    let flows = fixture.open();
+    assert!(fixture.shop.nodes[2].take_agent().terminate().success());
+    let shop = &mut fixture.shop;
+    shop.add_node();
+    let _server = shop.pods[3].serve(TARGET_PORT);
+    shop.publish(&fixture.service, &[0, 1, 2, 3], &[]);
+    shop.start_agent(3);
+    // The new node has got over its own wait by the time that it spreads to the others.
+    shop.wait_for_spread(&[3], "s", &[0, 1, 3]);
+    all_stay(&flows);
+    assert!(!pods_of(&fixture.open()).contains(&"pod-3"));
+
+    fixture.shop.start_agent(2);
+    fixture.shop.wait_for_spread(&[0, 1, 2], "s", &[0, 1, 2, 3]);
+    all_stay(&flows);
+}
+
+#[test]
+fn the_address_stays_when_a_local_services_only_pod_moves() {
+    let fixture = Fixture::with(Shop::LABELS, &[0], |s| s.with("externalTrafficPolicy", "Local"));
+    let takings = || {
+        Vec::from_iter(
+            fixture
+                .shop
+                .nodes
+                .iter()
+                .map(|node| node.agent().log().matches("INFO answering for").count()),
+        )
+    };
+    let before = takings();
+    for pod in [1, 2, 0] {
+        fixture.shop.publish(&fixture.service, &[], &[]);
+        fixture.shop.nodes.iter().for_each(|node| node.wait_for_backends("[fd00::f0]:80/6", 0));
+        fixture.set_endpoints(&[pod], &[]);
+    }
+    assert_eq!(takings(), before);
 }

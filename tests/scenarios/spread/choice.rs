@@ -176,12 +176,12 @@ fn a_node_whose_address_is_on_a_bridge_spreads_and_is_spread_to() {
         address add 192.0.2.1/30 dev node3
         link add tunnel master site up type vxlan id 9 remote 192.0.2.2 dstport 4789");
     node.ip(&format!(
-        "address flush dev eth0
-        address add 192.0.2.2/30 dev eth0
-        link add br0 address 02:00:00:00:0b:01 up type bridge
+        "link add br0 address 02:00:00:00:0b:01 up type bridge
         link add tunnel master br0 up type vxlan id 9 remote 192.0.2.1 dstport 4789
         address add {}/24 dev br0
         address add {}/64 dev br0
+        address flush dev eth0
+        address add 192.0.2.2/30 dev eth0
         route replace default via 10.0.0.1
         route replace default via fd00::1",
         node.ipv4, node.ipv6

@@ -1,6 +1,7 @@
 //! A shop with real nginx and mosquitto behind its address, and 300 open connections to them.
 
 use std::{
+    fs,
     io::{self, ErrorKind},
     time::Duration,
 };
@@ -41,7 +42,10 @@ impl Connection {
 
 impl Servers {
     fn start(policy: &str) -> Self {
-        let shop = Shop::on(Site::with_api_server(), 3, Shop::LABELS);
+        Self::on(Shop::on(Site::with_api_server(), 3, Shop::LABELS), policy)
+    }
+
+    fn on(shop: Shop, policy: &str) -> Self {
         let service = Shop::service("s", 80)
             .tcp(80, 8080)
             .tcp(Mqtt::PORT, Mqtt::PORT)
@@ -145,12 +149,6 @@ fn a_rolling_restart_of_all_agents_loses_no_connection_and_moves_no_address() {
     let connections = servers.open();
     let holders = |shop: &Shop| Shop::IPS.map(|ip| shop.holder(0, ip));
     let before = holders(&servers.shop);
-    for node in &servers.shop.nodes {
-        eventually("a current snapshot", || {
-            let unsaved = node.dump("unsaved").iter().filter(|word| word["value"] != 0).count();
-            if unsaved == 0 { Ok(()) } else { Err(unsaved) }
-        });
-    }
     servers.shop.site.api_server().stop();
     in_use(connections.iter(), |wait_for_a_round| {
         for node in servers.all() {
@@ -186,4 +184,26 @@ fn a_drain_of_the_holder_ends_only_the_connections_of_its_evicted_pod() {
         servers.shop.wait_for_spread(&others, "s", &others);
     });
     assert!(evicted.iter().all(|connection| connection.exchange().is_err()));
+}
+
+#[test]
+fn agents_that_crash_offline_before_they_have_saved_the_service_keep_its_connections() {
+    let shop = Shop::on(Site::with_api_server(), 3, Shop::LABELS);
+    // An agent saves its first snapshot at once, and the next one a minute later.
+    for node in &shop.nodes {
+        eventually("a snapshot", || fs::metadata(node.state_dir().join("snapshot")));
+    }
+    let mut servers = Servers::on(shop, "Local");
+    let connections = servers.open();
+    servers.shop.site.api_server().stop();
+    for node in servers.all() {
+        drop(servers.shop.nodes[node].take_agent());
+        servers.shop.start_agent(node);
+    }
+    for node in servers.all() {
+        servers.shop.nodes[node].wait_for_log(&["peer n", "is alive"]);
+        servers.shop.enter_by(node);
+        connections.iter().for_each(|connection| connection.exchange().unwrap());
+    }
+    servers.open();
 }

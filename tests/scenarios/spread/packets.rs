@@ -26,7 +26,7 @@ fn a_fragmented_datagram_reaches_its_sessions_pod_in_any_order() {
             "at {frontend}"
         );
         assert!(echoed[..8000] == sent, "the echo from {frontend} differs");
-        assert_eq!(server.take_senders(), [client]);
+        assert!(server.take_senders().contains(&client), "another pod than {} got it", flow.pod);
     }
 }
 

@@ -140,6 +140,9 @@ impl Agent {
             )
             .filter(|p| p.object == object);
         let mut problems: Vec<_> = problems.map(|problem| problem.to_string()).collect();
+        problems.extend(
+            self.kernel.spreader.as_ref().and_then(|spreader| spreader.complaint(&service.name)),
+        );
         problems.extend(service.locality.as_ref().and_then(|(_, locality)| locality.complaint()));
         problems.extend(
             planner

@@ -110,7 +110,7 @@ fn the_extension_follows_a_record_that_release_0_1_0_can_read() {
     let (node_ip, mac) = ([192, 0, 2, 11].into(), [2, 0, 0, 0, 0, 11]);
     let endpoints = Endpoints { grade: Grade::Ready, weight: 100, keeps: Keeps::Clients };
     let ports = vec![PortOffer { number: 80, protocol: Protocol::Tcp, endpoints }];
-    let offers = [Offer { ip: ADDRESS, node_ip, mac, ports }].into();
+    let offers = [Offer { ip: ADDRESS, node_ip, mac, ports, unheard: Vec::new() }].into();
     let extended = Record {
         extension: Some(Extension { offers, is_stopping: true, ..Extension::default() }),
         ..record()
@@ -120,7 +120,7 @@ fn the_extension_follows_a_record_that_release_0_1_0_can_read() {
     let hex: String = added.iter().map(|byte| format!("{byte:02x}")).collect();
     assert_eq!(
         hex,
-        without_whitespace("01 00c0000201 00c000020b 02000000000b 01 5000006402 01 00 00")
+        without_whitespace("01 00c0000201 00c000020b 02000000000b 01 5000006402 00 01 00 00")
     );
     assert!(without_whitespace(SPECIFICATION).contains(&hex), "the page lacks {hex}");
     assert_eq!(postcard::from_bytes(&bytes), Ok(record()));

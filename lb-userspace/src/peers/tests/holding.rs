@@ -103,7 +103,13 @@ fn the_address_stays_while_the_holders_agent_or_every_agent_is_away() {
 #[test]
 fn a_stopping_agents_last_record_keeps_its_offers() {
     let mut network = Network::settled(2, 0);
-    let offer = Offer { ip: ADDRESS, node_ip: ADDRESS, mac: [2; 6], ports: Vec::new() };
+    let offer = Offer {
+        ip: ADDRESS,
+        node_ip: ADDRESS,
+        mac: [2; 6],
+        ports: Vec::new(),
+        unheard: Vec::new(),
+    };
     network.change(1, |own| own.offers = [offer.clone()].into());
     network.terminate(1);
     network.run(SECOND / 100);
