@@ -89,6 +89,7 @@ pub fn check() -> anyhow::Result<()> {
         template().arg(PLACEHOLDER).arg(format!("--values=examples/{values}.yaml")).read()?;
     }
     check_values()?;
+    check_controller_placement()?;
     check_manifest()
 }
 
@@ -115,6 +116,21 @@ fn check_values() -> anyhow::Result<()> {
         let said = String::from_utf8_lossy(&output.stderr);
         ensure!(!output.status.success(), "the chart takes {values}");
         ensure!(said.contains(wanted), "the refusal of {values} lacks {wanted:?}: {said}");
+    }
+    Ok(())
+}
+
+/// The controller must not follow the agents to the nodes that they are confined to.
+fn check_controller_placement() -> anyhow::Result<()> {
+    let term = r#"{"matchExpressions":[{"key":"board","operator":"Exists"}]}"#;
+    let required = "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution";
+    let values = format!(r#"nodeSelector.board="yes",{required}.nodeSelectorTerms=[{term}]"#);
+    for (preset, wanted) in [("k3s", "kubernetes.io/os: linux"), ("kubeedge", "operator: NotIn")] {
+        let mut helm = template();
+        helm.args(["--show-only=templates/controller.yaml", "--set-json", &values]);
+        let rendered = helm.arg(format!("--set=preset={preset}")).read()?;
+        ensure!(!rendered.contains("board"), "the controller is placed like the agents");
+        ensure!(rendered.contains(wanted), "the controller lacks {wanted} with {preset}");
     }
     Ok(())
 }

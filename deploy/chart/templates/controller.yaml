@@ -5,11 +5,11 @@
 {{- $role := dict "key" "node-role.kubernetes.io/control-plane" "operator" "Exists" }}
 {{- $preference := dict "weight" 100 "preference" (dict "matchExpressions" (list $role)) }}
 {{- $affinity := dict "nodeAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" (list $preference)) }}
-{{- $placement := include "nearside.job.placement" . | fromYaml }}
-{{- $placement = mergeOverwrite $placement (dict "affinity" $affinity) }}
-{{- with $values.nodeSelector }}
-{{- $_ := set $placement "nodeSelector" . }}
-{{- end }}
+{{- /* The agents' nodeSelector and affinity may name just those boards, so it takes neither. */}}
+{{- $job := dict "Files" .Files "Values" (omit .Values "nodeSelector" "affinity") }}
+{{- $placement := include "nearside.job.placement" $job | fromYaml }}
+{{- $selector := merge (dict) ($values.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") }}
+{{- $placement = mergeOverwrite $placement (dict "affinity" $affinity "nodeSelector" $selector) }}
 {{- $shared := list "announce-ranges" "default-load-balancer" "external-ip-ranges" "log-format" "log-level" "pool-address-hosts" "pool-label" "service-proxy-name" -}}
 apiVersion: v1
 kind: ServiceAccount

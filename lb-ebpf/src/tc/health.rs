@@ -57,17 +57,28 @@ pub fn observe_reply(skb: Skb, packet: &Packet) {
 fn match_reply_to_pick(packet: &Packet) {
     let Some(tag) = picked_for(&packet.tuple) else { return };
     match packet.protocol() {
-        TCP => observe_segment(tag, packet.flags & (SYN | RST | ACK)),
+        TCP => observe_segment(tag, packet.flags & (SYN | RST | ACK), packet.sequence),
         _ => passive_health::on_reply(tag),
     }
 }
 
 #[inline(always)]
-fn observe_segment(tag: u32, flags: u8) {
+fn observe_segment(tag: u32, flags: u8, sequence: u32) {
     if flags == SYN | ACK {
         passive_health::on_reply(tag);
-    } else if flags == RST | ACK {
+    } else if flags == RST | ACK && sequence == 0 {
+        // Only the reset that answers a SYN has this number (RFC 9293, 3.10.7.1). Any other ends an
+        // open connection, and says nothing about one that is just being opened.
         passive_health::on_close(WatchSlot::short_tag(tag), true);
+    }
+}
+
+/// Observes a reset, whose source may be a backend. `transport` is the offset of its header.
+#[inline(never)]
+pub fn observe_reset(skb: Skb, source_tag: u32, transport: u32) {
+    let tcp = &mut Tcp::default();
+    if skb.load(transport, tcp) {
+        observe_segment(source_tag, RST | ACK, tcp.sequence);
     }
 }
 

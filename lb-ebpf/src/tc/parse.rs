@@ -62,7 +62,7 @@ pub struct Ipv6 {
 #[repr(C)]
 pub struct Tcp {
     ports: [u16; 2],
-    sequence: u32,
+    pub sequence: u32,
     acknowledgement: u32,
     pub header_length: u8,
     pub flags: u8,

@@ -155,7 +155,7 @@ fn watch_segment(skb: Skb, [source, destination]: [FilterKey; 2], flags: u8, at:
     } else if flags == SYN | ACK {
         passive_health::on_reply_packet(tag(source));
     } else if flags == RST | ACK {
-        passive_health::on_close(WatchSlot::short_tag(tag(source)), true);
+        health::observe_reset(skb, tag(source), at as u32);
     }
 }
 

@@ -281,7 +281,7 @@ impl Agent {
         inputs.save_assignments();
         if !applier.dirty.is_empty() {
             healthz.set_checks(planner.health_checks(&inputs.state));
-            self.health.iter_mut().for_each(|health| health.follow(planner, &inputs.state));
+            self.health.iter_mut().for_each(|h| h.follow(planner, &inputs.state, &applier.dirty));
         }
         if let Some(health) = &mut self.health {
             for observation in health.observations(planner, &inputs.state) {

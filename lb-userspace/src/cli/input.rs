@@ -108,6 +108,7 @@ impl Input {
             is_default_load_balancer: self.default_load_balancer,
             pool_address_hosts: self.pool_address_hosts.map(|hosts| hosts.0).unwrap_or_default(),
             headless_namespaces: self.headless_ports,
+            watches_backends: true,
         };
         Ok((source, planner))
     }

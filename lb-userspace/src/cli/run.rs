@@ -48,6 +48,7 @@ pub async fn run(flags: Run) -> anyhow::Result<()> {
     let peers = (flags.peer_key_file.is_some() || has_hosts).then_some(without_pool);
     let (source, mut planner) = flags.input.resolve(peers).await?;
     planner.announce_ranges.clone_from(&flags.announce_ranges);
+    planner.watches_backends = flags.backend_health;
     let settings = Settings {
         planner,
         cgroup: flags.machine.cgroup.map_or_else(cgroup_root, Ok)?,

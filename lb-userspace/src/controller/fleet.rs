@@ -124,7 +124,10 @@ fn place_alike(
         let indexes = 0..pool.addresses.list(is_ipv4).len();
         indexes.filter(move |&index| free_at(pool, index).is_some())
     });
-    let index = commonest(allocators.iter().filter_map(held)).or_else(|| commonest(free))?;
+    let held = || allocators.iter().filter_map(held);
+    let recorded = applicant.position(is_ipv4).map(usize::from);
+    let index = held().find(|&index| Some(index) == recorded);
+    let index = index.or_else(|| commonest(held())).or_else(|| commonest(free))?;
     for pool in allocators {
         if let Some(ip) = free_at(pool, index) {
             pool.place(who, ip);
@@ -154,15 +157,25 @@ fn places(
         let mut listed = ips.intersection(pool.addresses.usable());
         listed.all(|ip| !pool.addresses.is_assumed && outcome.ips.contains(ip))
     };
-    // Where a pool has had to choose another position, only its agents know for sure which.
+    // Where a pool has had to choose another position, only its agents know for sure which. They may
+    // even have found room where the controller sees none, and a list would leave that address out.
+    let short = outcomes.iter().filter(|(_, outcome)| {
+        outcome
+            .refusals
+            .iter()
+            .any(|why| matches!(why, Refusal::Full(frontend, _) if frontend.is_ipv4() == is_ipv4))
+    });
+    let missed = short.filter_map(|(pool, _)| pool.addresses.list(is_ipv4).get(position?));
+    let missed = BTreeSet::from_iter(missed.copied());
     let is_in_line = |(pool, outcome): &(&Pool, &Outcome)| {
         let mut own = outcome.ips.iter().filter(|ip| ip.is_ipv4() == is_ipv4);
         own.all(|&ip| pool.addresses.position_of(ip) == position)
     };
-    let is_certain = applicant.position(is_ipv4).is_none() || outcomes.iter().all(is_in_line);
+    let is_certain = applicant.position(is_ipv4).is_none()
+        || missed.is_empty() && outcomes.iter().all(is_in_line);
     match position.and_then(|index| u8::try_from(index).ok()) {
         Some(index)
-            if ips.len() > Recorded::MAX_LISTED
+            if ips.union(&missed).count() > Recorded::MAX_LISTED
                 || !is_certain
                 || !outcomes.iter().all(is_clear) =>
         {

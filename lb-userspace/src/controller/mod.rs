@@ -21,7 +21,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use crate::{
-    cluster::{Name, PoolPolicy, Recorded, State},
+    cluster::{Change, Kind, Name, Object, PoolPolicy, Recorded, Service, State},
     source::{
         Update,
         api::{self, Client, EventRecorder},
@@ -72,7 +72,10 @@ pub async fn run(client: Client, policy: PoolPolicy) {
         while let Some(update) = next {
             match update {
                 Update::Changes(changes) => {
-                    has_changed |= state.apply_all(changes, &mut BTreeSet::new());
+                    for change in changes {
+                        let matters = matters(&controller.policy, &state, &change);
+                        has_changed |= state.apply(change, &mut BTreeSet::new()) && matters;
+                    }
                 }
                 Update::FirstListEnded => {
                     info!("watching {} Services", state.service_count());
@@ -89,6 +92,22 @@ pub async fn run(client: Client, policy: PoolPolicy) {
             due = Some(Instant::now() + if is_done { RESYNC_INTERVAL } else { RETRY_INTERVAL });
             sleep(PASS_INTERVAL).await;
         }
+    }
+}
+
+/// Whether a change can alter what a pass does. Most changes to Services cannot, and a pass over a
+/// large fleet is costly.
+fn matters(policy: &PoolPolicy, state: &State, change: &Change) -> bool {
+    let is_involved = |service: &Service| {
+        policy.covers(service)
+            || service.pool_request.as_ref().is_some_and(|r| !r.recorded.ports.is_empty())
+            || service.claims().any(|claim| claim.kind.is_at_an_outside_address())
+    };
+    let was_involved = |name| state.service(name).is_some_and(is_involved);
+    match change {
+        Change::Put(Object::Service(new)) => is_involved(new) || was_involved(&new.name),
+        Change::Remove(Kind::Service, name) => was_involved(name),
+        _ => true,
     }
 }
 

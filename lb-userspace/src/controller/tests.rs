@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::{fleet::Fleet, status};
+use super::{fleet::Fleet, matters, status};
 use crate::{
     cluster::{
-        Assignments, Kind, Name, Recorded, State,
-        pool_tests::{addresses, agent, name, node, put, random_change, service},
+        Assignments, Change, Kind, Name, Recorded, State,
+        pool_tests::{addresses, agent, name, node, node_at, put, random_change, service},
     },
     plan::clusters,
 };
@@ -53,7 +53,7 @@ fn no_change_moves_another_service_though_the_controller_restarts_each_time() {
             let now = addresses(&state);
             assert!(
                 before.iter().all(|(name, ip)| now.get(name) == Some(ip)),
-                "{before:?} to {now:?} with {}",
+                "seed {seed}: {before:?} to {now:?} with {}",
                 json!(services)
             );
             if usize::from(count) <= Recorded::MAX_LISTED {
@@ -102,4 +102,66 @@ fn ips_are_listed_only_where_every_supported_kube_proxy_honours_their_mode() {
     let emulating =
         json!({ "major": "1", "minor": "34", "emulationMajor": "1", "emulationMinor": "31" });
     assert!(!status::honours_ip_mode(&emulating));
+}
+
+#[test]
+fn a_restarted_controller_does_not_promise_a_displaced_services_address_to_a_newcomer() {
+    let (mut services, mut pools) = (BTreeMap::new(), shops(12));
+    pools[0] = "10.0.0.240-10.0.0.241".into();
+    let mut insisting = service(1, &[80]);
+    insisting["spec"]["loadBalancerIP"] = "10.0.0.240".into();
+    for (number, object) in [(1, insisting), (2, service(2, &[80]))] {
+        services.insert(name(number), object);
+    }
+    pass(&mut services, &pools, true);
+    // This position is taken in the first pool, where the Service then has the other address.
+    services.get_mut(&name(2)).unwrap()["status"]["loadBalancer"]["ingress"][0]["hostname"] =
+        "ipv4-address-1.pool.nearside.invalid".into();
+    services.insert(name(3), service(3, &[80]));
+    let mut state = State::new("none".into(), None);
+    let objects = services.values().map(|object| put(Kind::Service, object));
+    let nodes =
+        pools.iter().zip(0..).map(|(list, n)| node(&format!("n{n}"), &format!("p{n}"), list));
+    state.apply_all(nodes.chain(objects), &mut BTreeSet::new());
+    let decisions = Fleet::default().decide(&clusters::planner().pool_policy(), &state);
+    assert_eq!(
+        Vec::from_iter(decisions.iter().map(|d| d.complaint.is_some())),
+        [false, false, true]
+    );
+}
+
+#[test]
+fn a_node_of_another_shop_with_the_same_subnet_takes_no_address() {
+    let mut state = State::new("none".into(), None);
+    let objects = [
+        node("a", "shop", "192.168.1.240"),
+        node_at("b", "another-shop", "192.168.1.240"),
+        put(Kind::Service, &service(1, &[80])),
+    ];
+    state.apply_all(objects, &mut BTreeSet::new());
+    let decisions = Fleet::default().decide(&clusters::planner().pool_policy(), &state);
+    assert_eq!(status::summary(&decisions[0].recorded), "192.168.1.240");
+}
+
+#[test]
+fn only_a_service_that_is_or_was_involved_with_addresses_causes_a_pass() {
+    let (policy, mut state) = (clusters::planner().pool_policy(), State::new("none".into(), None));
+    let mut plain = service(1, &[80]);
+    (plain["spec"]["type"], plain["spec"]["loadBalancerClass"]) = ("ClusterIP".into(), Value::Null);
+    let mut listing = plain.clone();
+    listing["spec"]["externalIPs"] = json!(["10.0.0.240"]);
+    let [plain, listing, ours] =
+        [plain, listing, service(1, &[80])].map(|o| put(Kind::Service, &o));
+    let gone = Change::Remove(Kind::Service, name(1));
+    for (change, expected) in [
+        (&plain, false),
+        (&gone, false),
+        (&ours, true),
+        (&plain, true),
+        (&listing, true),
+        (&gone, true),
+    ] {
+        assert_eq!(matters(&policy, &state, change), expected, "{change:?}");
+        state.apply(change.clone(), &mut BTreeSet::new());
+    }
 }

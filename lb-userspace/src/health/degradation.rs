@@ -15,6 +15,8 @@ const MIN_LOST_PROBES: u32 = 2;
 /// The pause after a loss test that finds nothing. It doubles with each such test.
 const TEST_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_TEST_INTERVAL: Duration = Duration::from_secs(60);
+/// After this many clean tests, a server that need not answer is taken to ignore some requests by design.
+const MAX_CLEAN_TESTS: u32 = 8;
 /// How many reports of silence in a row degrade a backend. They come at least 0.7 s apart.
 const MIN_SILENCES: u32 = 3;
 const MAX_TOLERATED_SILENCES: u32 = 64;
@@ -41,7 +43,7 @@ enum Test {
     Idle,
     Due,
     Running,
-    /// The backend has answered no probe of a test, so tests say nothing about it.
+    /// Tests say nothing about the backend, because it ignores their probes or some of its requests.
     Useless,
 }
 
@@ -59,6 +61,8 @@ impl Recent {
 pub struct Degradation {
     /// The symptom, and when to look at the backend again.
     current: Option<(Symptom, Instant)>,
+    /// An overloaded backend looks well while it is left alone, so only time in use proves a recovery.
+    pub probation_until: Option<Instant>,
     test: Test,
     clean_tests: Recent,
     relapses: Recent,
@@ -124,6 +128,9 @@ impl Degradation {
             (lost @ MIN_LOST_PROBES..LOSS_TEST_PROBES, None) => {
                 self.begin(Symptom::Loss(lost), now)
             }
+            _ if !must_answer && self.clean_tests.get(now) >= MAX_CLEAN_TESTS => {
+                self.test = Test::Useless
+            }
             _ => self.clean_tests = Recent(Some((self.clean_tests.get(now) + 1, now))),
         }
     }
@@ -135,12 +142,13 @@ impl Degradation {
     }
 
     fn end(&mut self, now: Instant) {
-        self.current = None;
+        (self.current, self.probation_until) = (None, Some(now + MEMORY));
         self.relapses.0 = self.relapses.0.map(|(count, _)| (count, now));
     }
 
     /// Makes the transitions that are due at `now`. Returns true if the caller must start a test.
     pub fn advance(&mut self, now: Instant) -> bool {
+        self.probation_until.take_if(|until| *until <= now);
         match self.symptom().filter(|_| self.next_step().is_some_and(|due| due <= now)) {
             Some(Symptom::Loss(_)) => self.test = Test::Due,
             // No probe can tell whether it has recovered, so clients have to try.
@@ -176,12 +184,17 @@ mod tests {
             assert!(degradation.advance(now));
             degradation.test_ended(LOSS_TEST_PROBES, true, now);
             assert_eq!((degradation.symptom(), degradation.next_step()), (None, None));
+            assert_eq!(degradation.probation_until, Some(now + MEMORY));
         }
+        degradation.advance(now + MEMORY);
+        assert_eq!(degradation.probation_until, None);
     }
 
     #[test]
     fn one_clients_losses_degrade_nothing_and_cause_few_tests() {
-        for (answers, must_answer, most_tests) in [(15, true, 20), (0, true, 20), (0, false, 1)] {
+        for (answers, must_answer, most_tests) in
+            [(15, true, 20), (0, true, 20), (0, false, 1), (16, false, 9)]
+        {
             let (mut degradation, start, mut tests) = (Degradation::default(), Instant::now(), 0);
             for now in (0..600).map(|second| start + Duration::from_secs(second)) {
                 degradation.clients_lost_requests(now);

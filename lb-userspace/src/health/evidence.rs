@@ -16,6 +16,7 @@ pub fn weigh(record: &mut Health, kind: HealthEventKind, now: Instant) -> bool {
         Answered if target.is_tcp() => return record.client_succeeded(Layer::Transport),
         Answered | Served => {
             record.has_answered = true;
+            record.silence.end_with_an_answer();
             record.degradation.client_got_an_answer(now);
             return record.client_succeeded(Layer::Application);
         }
@@ -29,7 +30,11 @@ pub fn weigh(record: &mut Health, kind: HealthEventKind, now: Instant) -> bool {
         Silent | Stalled if !record.has_answered => {}
         Silent | Stalled => {
             // A handshake would only repeat what the stalled clients have shown.
-            if kind == Silent || target.health_page().is_some() {
+            let needs_a_probe = match kind {
+                Silent => record.silence.needs_a_probe(),
+                _ => target.health_page().is_some(),
+            };
+            if needs_a_probe {
                 record.client_failed(Layer::Application, now);
             }
             record.degradation.clients_got_no_answer(now);

@@ -7,6 +7,7 @@
 //! sends one probe. `readiness` says when this node's pods need probes without a failure. `sweep` and
 //! `outages` treat unreachable backends as a group.
 
+mod changes;
 mod degradation;
 mod diagnosis;
 mod dial;
@@ -16,6 +17,7 @@ mod http;
 mod outages;
 mod readiness;
 mod record;
+mod silence;
 mod slots;
 mod sweep;
 mod targets;
@@ -27,6 +29,8 @@ use std::{
     time::Duration,
 };
 
+use changes::Changes;
+use degradation::Symptom;
 pub use diagnosis::Diagnosis;
 use dial::{Finding, LOSS_TEST_PROBES, Probe};
 pub use dial::{Reply, dial};
@@ -45,7 +49,7 @@ use tracing::{debug, info, warn};
 use crate::{
     cluster::{Name, Observation, State},
     datapath::{Datapath, PinnedStore, Ring},
-    plan::{Check, Planner},
+    plan::{Check, Planner, Target},
     source::Update,
 };
 
@@ -83,12 +87,17 @@ pub struct HealthMonitor {
     inherited: BTreeMap<Address, u32>,
     /// The events of backends whose probe target has not been looked up yet.
     unresolved: Vec<HealthEvent>,
+    /// The TCP ports beside remote UDP ports that have just given their first answer.
+    to_introduce: BTreeSet<Address>,
     lookup_at: Option<Instant>,
+    /// What has changed since the records were last pruned.
+    changes: Changes,
     prune_at: Option<Instant>,
     /// The backends that have had events, but have no probe target.
     unprobed: BTreeSet<Address>,
     on_lost_nodes: BTreeSet<Address>,
-    kept_without_a_peer: BTreeSet<Address>,
+    /// See [`Planner::kept_backends`].
+    kept: BTreeMap<Address, bool>,
     source: Source,
     readiness: (Readiness, Option<Instant>),
     /// When to find out again which of this node's pods need routine probes.
@@ -118,11 +127,13 @@ impl HealthMonitor {
             inherited: verdicts.entries().clone(),
             verdicts,
             unresolved: Vec::new(),
+            to_introduce: BTreeSet::new(),
             lookup_at: None,
+            changes: Changes::default(),
             prune_at: None,
             unprobed: BTreeSet::new(),
             on_lost_nodes: BTreeSet::new(),
-            kept_without_a_peer: BTreeSet::new(),
+            kept: BTreeMap::new(),
             source: Source::new(has_api_server, Instant::now()),
             readiness: (Readiness::Reported, None),
             routine_at: None,
@@ -206,21 +217,14 @@ impl HealthMonitor {
         }
         if is_due(&mut self.lookup_at) {
             let events = std::mem::take(&mut self.unresolved);
-            self.look_up(planner, state, events.iter().map(|event| event.backend).collect());
+            let tcp_ports = std::mem::take(&mut self.to_introduce);
+            let backends = events.iter().map(|event| event.backend).chain(tcp_ports.clone());
+            self.look_up(planner, state, backends.collect());
+            tcp_ports.into_iter().for_each(|port| self.update(state, port, Health::introduce));
             events.into_iter().for_each(|event| self.handle_event(state, event));
         }
         if is_due(&mut self.sweep_at) {
-            let found = sweep::neighbours(
-                planner,
-                state,
-                &self.records,
-                &std::mem::take(&mut self.failed),
-                now,
-            );
-            self.look_up(planner, state, found.keys().copied().collect());
-            found
-                .into_iter()
-                .for_each(|(backend, cause)| self.update(state, backend, |r| r.sweep(cause)));
+            self.sweep(planner, state, now);
         }
         for backend in self.outages.take_trials(now) {
             self.update(state, backend, Health::expire);
@@ -232,6 +236,24 @@ impl HealthMonitor {
             self.update(state, address, |_| {});
         }
         std::mem::take(&mut self.observations)
+    }
+
+    fn sweep(&mut self, planner: &Planner, state: &State, now: Instant) {
+        let failed = std::mem::take(&mut self.failed);
+        let found = sweep::neighbours(planner, state, &self.records, &failed, now);
+        let failed = failed.iter().filter_map(|backend| self.records.get(backend));
+        let lossy = failed.filter(|r| matches!(r.degradation.symptom(), Some(Symptom::Loss(_))));
+        let lossy = BTreeSet::from_iter(lossy.map(|record| record.target.service_port.clone()));
+        self.look_up(planner, state, found.keys().copied().collect());
+        for (backend, cause) in found {
+            self.update(state, backend, |record| {
+                record.sweep(cause);
+                // If all are overloaded, leaving one of them out only wastes its capacity.
+                if lossy.contains(&record.target.service_port) {
+                    record.degradation.clients_lost_requests(now);
+                }
+            });
+        }
     }
 
     fn handle_event(&mut self, state: &State, event: HealthEvent) {
@@ -252,6 +274,16 @@ impl HealthMonitor {
         }
         if matches!(kind, Answered | Served) {
             self.nodes_seen_at.extend(record.target.node.clone().map(|node| (node, now)));
+        }
+        let Target { is_local, check, .. } = record.target;
+        if kind == Answered
+            && !record.has_answered
+            && !is_local
+            && check == Check::Plain
+            && let Some(tcp_port) = record.target.tcp_backend()
+        {
+            self.to_introduce.insert(tcp_port);
+            self.lookup_at.get_or_insert(now + LOOKUP_DELAY);
         }
         let (was_out, mut has_overruled) = (record.is_ejected() || record.expiries > 0, false);
         self.update(state, backend, |record| has_overruled = evidence::weigh(record, kind, now));
@@ -296,17 +328,25 @@ impl HealthMonitor {
     /// Applies `change` to a backend's record, and then acts on the result: starts a probe if one
     /// is due, stores the verdict, sets the next timer and reports what has changed.
     fn update(&mut self, state: &State, address: Address, change: impl FnOnce(&mut Health)) {
+        let beside = self.records.get(&address).and_then(|record| record.target.tcp_backend());
+        let has_tcp_port_answered =
+            beside.and_then(|port| self.records.get(&port)).is_some_and(Health::is_probe_allowed);
         let Some(record) = self.records.get_mut(&address) else { return };
         let now = Instant::now();
         let flags = |r: &Health| {
             [
                 r.is_ejected(),
                 r.is_unreachable(),
-                r.degradation.symptom().is_some(),
+                r.is_degraded(),
+                r.is_on_probation(),
                 r.has_passed_probe,
             ]
         };
-        let [was_ejected, was_unreachable, was_degraded, had_passed_probe] = flags(record);
+        let [was_ejected, was_unreachable, was_degraded, was_on_probation, had_passed_probe] =
+            flags(record);
+        let kept = self.kept.get(&address);
+        (record.is_kept, record.is_in_doubt) = (kept.is_some(), kept == Some(&true));
+        record.has_tcp_port_answered |= has_tcp_port_answered;
         record.outage_size = self.outages.size_of(record.target.service());
         record.node_seen_at =
             record.target.node.as_ref().and_then(|node| match state.is_live_peer(node.as_str()) {
@@ -315,9 +355,14 @@ impl HealthMonitor {
             });
         change(record);
         let (probe, test) = (record.advance(now), record.degradation.advance(now));
-        let [is_ejected, is_unreachable, is_degraded, has_passed_probe] = flags(record);
+        let [is_ejected, is_unreachable, is_degraded, is_on_probation, has_passed_probe] =
+            flags(record);
         self.verdicts.set(address, Some(record.verdict()).filter(|&verdict| verdict != 0));
-        let timers = [record.next_step(now), record.degradation.next_step()];
+        let timers = [
+            record.next_step(now),
+            record.degradation.next_step(),
+            record.degradation.probation_until,
+        ];
         self.timers.extend(timers.into_iter().flatten().min().map(|due| (due, address)));
 
         if is_unreachable && !was_unreachable {
@@ -351,6 +396,9 @@ impl HealthMonitor {
         }
         if is_degraded != was_degraded {
             self.observations.push(Observation::Degraded(address, is_degraded));
+        }
+        if is_on_probation != was_on_probation {
+            self.observations.push(Observation::OnProbation(address, is_on_probation));
         }
         if has_passed_probe != had_passed_probe {
             self.observations.push(Observation::PassedProbe(address, has_passed_probe));

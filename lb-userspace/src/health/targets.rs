@@ -9,6 +9,7 @@ use tracing::info;
 
 use super::{
     HealthMonitor,
+    changes::Changes,
     readiness::Readiness,
     record::{Cause, Health},
 };
@@ -26,10 +27,11 @@ const ROUTINE_INTERVAL: Duration = Duration::from_secs(2);
 const MIN_ROUTINE_SPACING: Duration = Duration::from_millis(10);
 
 impl HealthMonitor {
-    /// Updates which backends need probing. Call it whenever the cluster state has changed.
-    pub fn follow(&mut self, planner: &Planner, state: &State) {
+    /// Updates which backends need probing. Call it with the frontends that have become dirty.
+    pub fn follow(&mut self, planner: &Planner, state: &State, dirty: &BTreeSet<Address>) {
         let now = Instant::now();
         if !self.unprobed.is_empty() || !self.records.is_empty() {
+            self.changes.note(state, dirty);
             self.prune_at.get_or_insert(now + PRUNE_DELAY);
         }
         if self.readiness.0 != Readiness::Reported {
@@ -49,13 +51,16 @@ impl HealthMonitor {
         }
         // The control plane may be right that such a node is down, and no client should have to
         // find that out.
-        let kept = planner.kept_without_a_peer(state);
-        let newly_kept = &kept - &self.kept_without_a_peer;
-        self.kept_without_a_peer = kept;
-        self.look_up(planner, state, newly_kept.clone());
-        for address in newly_kept {
+        let kept = planner.kept_backends(state);
+        let old = std::mem::replace(&mut self.kept, kept.clone());
+        let changed = kept.keys().chain(old.keys()).filter(|&b| kept.get(b) != old.get(b));
+        let (in_doubt, others): (BTreeSet<Address>, _) =
+            changed.partition(|&b| kept.get(b) == Some(&true));
+        self.look_up(planner, state, in_doubt.clone());
+        for address in in_doubt {
             self.update(state, address, |record| record.sweep(Cause::SameNode));
         }
+        others.into_iter().for_each(|address| self.update(state, address, |_| {}));
     }
 
     /// Restores the previous agent's verdicts. A verdict for an address that the snapshot lacks is
@@ -73,38 +78,58 @@ impl HealthMonitor {
         }
     }
 
-    /// Gives each of `backends` a record with its current probe target, if it has a target.
+    /// Gives each of `backends` a record, if it has none yet and has a probe target. That reads every
+    /// slice, so from then on the record follows only the changes.
     pub(super) fn look_up(
         &mut self,
         planner: &Planner,
         state: &State,
-        backends: BTreeSet<Address>,
+        mut backends: BTreeSet<Address>,
     ) {
-        let mut targets = planner.targets(state, &backends);
+        backends.retain(|backend| !self.records.contains_key(backend));
+        let mut targets = planner.targets(state, state.endpoints(), &backends);
         for backend in backends {
             match targets.remove(&backend) {
-                Some(target) => {
+                Some((target, listed_by)) => {
                     self.unprobed.remove(&backend);
-                    self.records
-                        .entry(backend)
-                        .or_insert_with(|| Health::new(target.clone()))
-                        .set_target(target);
+                    self.records.entry(backend).or_insert(Health::new(target)).listed_by =
+                        listed_by;
                 }
                 None => _ = self.unprobed.insert(backend),
             }
         }
     }
 
+    /// Updates the probe targets that have changed. Returns the backends that have none any more.
+    fn follow_changes(&mut self, planner: &Planner, state: &State) -> Vec<Address> {
+        let known = self.records.iter().map(|(&backend, record)| (backend, &record.listed_by[..]));
+        let mut gone = Vec::new();
+        for (backend, found) in self.changes.look_up(planner, state, known) {
+            match self.records.get_mut(&backend).zip(found) {
+                Some((record, (target, listed_by))) => {
+                    record.listed_by = listed_by;
+                    if record.target != target {
+                        self.update(state, backend, |record| record.set_target(target));
+                    }
+                }
+                None => gone.push(backend),
+            }
+        }
+        gone
+    }
+
     /// Forgets the backends that no endpoint has any more, and withdraws what was said about them.
     pub(super) fn prune(&mut self, planner: &Planner, state: &State) {
         self.unprobed.clear();
-        self.look_up(planner, state, self.records.keys().copied().collect());
-        for address in std::mem::take(&mut self.unprobed) {
+        let gone = self.follow_changes(planner, state);
+        self.changes = Changes::default();
+        for address in gone {
             let Some(record) = self.records.remove(&address) else { continue };
-            if record.verdict() != 0 || record.degradation.symptom().is_some() {
+            if record.verdict() != 0 || record.is_degraded() || record.is_on_probation() {
                 self.observations.extend([
                     Observation::Ejected(address, false),
                     Observation::Degraded(address, false),
+                    Observation::OnProbation(address, false),
                     Observation::PassedProbe(address, false),
                 ]);
                 self.verdicts.set(address, None);
@@ -155,6 +180,7 @@ impl HealthMonitor {
         };
         let own = planner.targets_on(state, state.own_node().as_str()).filter(is_wanted);
         let mut wanted = BTreeSet::from_iter(own.map(|target| target.address));
+        self.follow_changes(planner, state);
         self.look_up(planner, state, wanted.clone());
         wanted.retain(|address| {
             self.records.get(address).is_some_and(|record| is_wanted(&record.target))

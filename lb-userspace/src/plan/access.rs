@@ -29,7 +29,7 @@ pub fn reach(planner: &Planner, state: &State, claim: &Claim, frontend: &Address
         Reach::All
     } else if is_own(state, claim) {
         if frontend.has_protocol(Protocol::Sctp) { Reach::All } else { Reach::UnlessHostListens }
-    } else if state.nodes_at(ip).next().is_some() {
+    } else if state.is_at_a_node(claim) {
         Reach::OnlyOutside
     } else if is_allowed(planner, claim) || state.pool_ips(claim.service).contains(&ip) {
         Reach::All

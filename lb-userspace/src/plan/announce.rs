@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 use ipnet::IpNet;
 
 use super::Planner;
-use crate::cluster::{FrontendKind, Problem, State};
+use crate::cluster::{Problem, State};
 
 /// Each address takes room in the record that peers get, and an IPv6 one also needs a socket.
 const MAX_ADDRESSES: usize = 256;
@@ -20,17 +20,13 @@ impl Planner {
         ranges: &[IpNet],
         is_on_a_subnet: impl Fn(IpAddr) -> bool,
     ) -> (BTreeSet<IpAddr>, Vec<Problem>) {
-        // k3s gives its LoadBalancers the nodes' own addresses.
-        let is_a_nodes =
-            |ip| state.addresses().contains(&ip) || state.nodes_at(ip).next().is_some();
         let frontends = ranges.iter().flat_map(|&range| state.claimed_within(range));
-        let frontends =
-            frontends.filter(|f| is_on_a_subnet(f.ip_addr()) && !is_a_nodes(f.ip_addr()));
+        let frontends = frontends
+            .filter(|f| is_on_a_subnet(f.ip_addr()) && !state.addresses().contains(&f.ip_addr()));
         let mut claims: Vec<_> =
             frontends.filter_map(|frontend| self.owner(state, frontend)).collect();
-        claims.retain(|claim| {
-            matches!(claim.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp)
-        });
+        // k3s gives its LoadBalancers the nodes' own addresses.
+        claims.retain(|claim| claim.kind.is_at_an_outside_address() && !state.is_at_a_node(claim));
         claims.sort_by_key(|claim| claim.service.age_order());
 
         let (mut addresses, mut problems) = (BTreeSet::new(), Vec::new());

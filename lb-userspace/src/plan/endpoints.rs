@@ -3,7 +3,7 @@
 use lb_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
-use super::{probes, slice_ports::SlicePorts, tiers::TierMatcher};
+use super::{Check, Planner, probes, slice_ports::SlicePorts, tiers::TierMatcher};
 use crate::cluster::{
     BackendHealth, Endpoint, Kept, KeptBecause, PeerReport, Port, Problem, Service, Slice, State,
     Step, Tier,
@@ -139,6 +139,7 @@ pub(super) fn size_problem(state: &State, service: &Service) -> Option<Problem> 
 
 /// A candidate for each endpoint of the frontend, sorted by address.
 pub(super) fn candidates<'a>(
+    planner: &Planner,
     state: &'a State,
     matcher: &TierMatcher,
     service: &Service,
@@ -153,6 +154,16 @@ pub(super) fn candidates<'a>(
     for (slice, endpoints) in of_frontend(state, service, frontend) {
         let (port, probed_port) = slice_ports.find(slice, service_port).map(Into::into).unzip();
         let number = port.map_or(0, |port| port.number);
+        let can_notice_death = || {
+            let must_answer = |(port, probed): (&Port, &Port)| {
+                probed.protocol == Protocol::Tcp
+                    || port.protocol == Protocol::Udp
+                        && Check::choose(service, service_port, port).0 == Check::Dns
+            };
+            planner.watches_backends
+                && service.health != BackendHealth::Ignored
+                && port.zip(probed_port).is_some_and(must_answer)
+        };
         candidates.extend(endpoints.map(|endpoint| {
             let ip = port.and(state.address_of(endpoint));
             let condition = match (probed_port, ip) {
@@ -163,7 +174,13 @@ pub(super) fn candidates<'a>(
                 (Some(probed), Some(ip)) => {
                     let probed = Address::new(ip, probed.number, probed.protocol);
                     let backend = Address::new(ip, number, service_port.protocol);
-                    health(state, matcher, service, slice, endpoint, &backend, &probed)
+                    // The control plane may be right that the node is down.
+                    let kept = (!endpoint.ready).then(|| state.kept(slice, endpoint)).flatten();
+                    let kept = kept.filter(|&kept| {
+                        !state.is_in_doubt(endpoint, kept)
+                            || can_notice_death() && !state.is_ejected(&probed)
+                    });
+                    health(state, matcher, service, endpoint, kept, &backend, &probed)
                 }
             };
             let address = Address::new(ip.unwrap_or(endpoint.ip), number, service_port.protocol);
@@ -222,8 +239,8 @@ fn health(
     state: &State,
     matcher: &TierMatcher,
     service: &Service,
-    slice: &Slice,
     endpoint: &Endpoint,
+    kept: Option<Kept>,
     backend: &Address,
     probed: &Address,
 ) -> Condition {
@@ -235,7 +252,7 @@ fn health(
     let kept = match is_kept_by_probes {
         _ if endpoint.ready => None,
         true => Some(Kept { because: KeptBecause::TrustLocalHealth, is_draining: false }),
-        false => state.kept(slice, endpoint).filter(|_| !is_ejected),
+        false => kept.filter(|_| !is_ejected),
     };
     Condition::Usable {
         is_ready: endpoint.ready || kept.is_some_and(|kept| !kept.is_draining),

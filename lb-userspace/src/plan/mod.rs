@@ -58,6 +58,8 @@ pub struct Planner {
     pub pool_address_hosts: Vec<u32>,
     /// The namespaces in which headless Services get frontends.
     pub headless_namespaces: Vec<String>,
+    /// The flag `--backend-health`.
+    pub watches_backends: bool,
 }
 
 /// The plan for one frontend, in one scope.

@@ -8,9 +8,7 @@ use std::{
 use lb_common::{Address, Protocol};
 
 use super::{Check, Planner, Reason, Selections, tiers::TierMatcher};
-use crate::cluster::{
-    BackendHealth, Endpoint, HealthCheck, KeptBecause, Name, Port, Slice, State, Tier,
-};
+use crate::cluster::{BackendHealth, Endpoint, HealthCheck, Name, Port, Slice, State, Tier};
 
 /// Of one slice, at most this many backends on one node are probed unasked, so that a huge slice
 /// cannot crowd out the others.
@@ -57,6 +55,11 @@ impl Target {
     /// Whether the annotation has chosen the probe of the port itself, so that a bad answer fails.
     pub fn is_strict(&self) -> bool {
         self.declared.is_some() && self.health_page().is_none()
+    }
+
+    /// The backend at [`Self::tcp_port`].
+    pub fn tcp_backend(&self) -> Option<Address> {
+        Some(Address::new(self.address.ip_addr(), self.tcp_port?, Protocol::Tcp))
     }
 
     pub fn service(&self) -> Option<&Name> {
@@ -108,7 +111,9 @@ pub(super) fn target(
 }
 
 fn is_watched(state: &State, slice: &Slice) -> bool {
-    state.service_of(slice).is_some_and(|service| service.health != BackendHealth::Ignored)
+    state.service_of(slice).is_some_and(|service| {
+        service.health != BackendHealth::Ignored && (service.is_headless() || !slice.is_headless)
+    })
 }
 
 fn probeable_ports(slice: &Slice) -> impl Iterator<Item = &Port> {
@@ -116,20 +121,22 @@ fn probeable_ports(slice: &Slice) -> impl Iterator<Item = &Port> {
 }
 
 impl Planner {
-    /// The probe target for each of `backends`, found by reading every slice. There is none for an
-    /// address that is no endpoint, for SCTP, or for a Service whose health is ignored.
+    /// The probe target for each of `backends`, and the Services that list it among `endpoints`. There
+    /// is none for an address that is no endpoint, for SCTP, or for a Service whose health is ignored.
     ///
     /// Several Services can list one backend. Within a namespace the strictest probe wins, so that it
     /// is enough to annotate one of them. Among namespaces the mildest wins, so that a tenant cannot
     /// get another's pod ejected by listing it with a probe that must fail.
-    pub fn targets(
+    pub fn targets<'a>(
         &self,
         state: &State,
+        endpoints: impl Iterator<Item = (&'a Slice, &'a Endpoint)>,
         backends: &BTreeSet<Address>,
-    ) -> BTreeMap<Address, Target> {
+    ) -> BTreeMap<Address, (Target, Vec<Name>)> {
+        let mut listed_by = BTreeMap::<_, BTreeSet<_>>::new();
         let ips: BTreeSet<_> = backends.iter().map(Address::ip_addr).collect();
         let mut by_namespace = BTreeMap::<_, Target>::new();
-        for (slice, endpoint) in state.endpoints().take_while(|_| !ips.is_empty()) {
+        for (slice, endpoint) in endpoints.take_while(|_| !ips.is_empty()) {
             let ip = state.address_of(endpoint).filter(|ip| ips.contains(ip));
             let Some(ip) = ip.filter(|_| is_watched(state, slice)) else { continue };
             for port in probeable_ports(slice) {
@@ -139,6 +146,7 @@ impl Planner {
                 {
                     let chosen = by_namespace.entry((backend, slice.name.parts().0)).or_default();
                     *chosen = target.max(std::mem::take(chosen));
+                    listed_by.entry(backend).or_default().extend(slice.services());
                 }
             }
         }
@@ -158,7 +166,11 @@ impl Planner {
             };
             targets.insert(backend, mildest);
         }
-        targets
+        let both = targets.into_iter().zip(listed_by.into_values());
+        both.map(|((backend, target), names)| {
+            (backend, (target, names.into_iter().cloned().collect()))
+        })
+        .collect()
     }
 
     /// The ports of the ready or kept endpoints on a node, each as its own Service would probe it.
@@ -199,17 +211,17 @@ impl Planner {
         backends
     }
 
-    /// The kept backends on lost nodes that nothing shows to be alive.
-    pub fn kept_without_a_peer(&self, state: &State) -> BTreeSet<Address> {
-        let doubtful = state.kept_endpoints().filter(|&(slice, endpoint)| {
-            state.kept(slice, endpoint).is_some_and(|kept| kept.because == KeptBecause::NodeLost)
-                && !state.is_here(endpoint)
-                && !endpoint.node_name().is_some_and(|node| state.is_live_peer(node))
-        });
-        let targets = doubtful.flat_map(|(slice, endpoint)| {
-            probeable_ports(slice).filter_map(move |port| target(state, slice, endpoint, port))
-        });
-        targets.map(|target| target.address).collect()
+    /// The backends of the kept endpoints, each with whether only a probe could show it to be alive.
+    pub fn kept_backends(&self, state: &State) -> BTreeMap<Address, bool> {
+        let mut backends = BTreeMap::new();
+        for (slice, endpoint) in state.kept_endpoints() {
+            let kept = state.kept(slice, endpoint);
+            let is_in_doubt = kept.is_some_and(|kept| state.is_in_doubt(endpoint, kept));
+            for target in probeable_ports(slice).filter_map(|p| target(state, slice, endpoint, p)) {
+                *backends.entry(target.address).or_default() |= is_in_doubt;
+            }
+        }
+        backends
     }
 
     /// The endpoints on lost nodes that stay in use for as long as they pass probes. Ready ones are

@@ -2,7 +2,7 @@
 //!
 //! A new balancing rule is a variant of [`Rule`] and a case in [`rule_for`].
 
-use lb_common::{Address, Frontend, Scope, TierPercentages};
+use lb_common::{Address, Frontend, Protocol, Scope, TierPercentages};
 
 use super::{
     Planner, claims,
@@ -12,7 +12,7 @@ use super::{
     tiers::TierMatcher,
 };
 use crate::cluster::{
-    API_SERVICE, Balance, Claim, FrontendKind, Hints, Service, State, Step, Tier,
+    API_SERVICE, BackendHealth, Balance, Claim, FrontendKind, Hints, Service, State, Step, Tier,
 };
 
 /// What decides a frontend's backends, in order of precedence.
@@ -74,8 +74,9 @@ pub struct Selection<'a> {
     /// The endpoints in any listed tier that still serve but get no new clients, because they are
     /// terminating or `paused`. They keep their UDP flows, and are sorted.
     pub draining: Vec<Address>,
-    /// Those of `draining` that are ready, but have a weight or a percentage of zero. They also keep
-    /// the clients that have affinity to them.
+    /// Those of `draining` that are ready, but are degraded, have a weight or a percentage of zero, or
+    /// have stood in for a backend that is on probation. They also keep the clients that have
+    /// affinity to them.
     pub paused: Vec<Address>,
     /// Whether a Local policy has left no backend, though other nodes have some. Packets are then
     /// dropped, so that an outside balancer tries another node.
@@ -160,8 +161,15 @@ pub fn select_with<'a>(
     derive: impl FnOnce(Rule, Vec<Step<'a>>) -> (Rule, Vec<Step<'a>>),
 ) -> Selection<'a> {
     let matcher = TierMatcher::new(state, &planner.topology);
-    let mut candidates =
-        endpoints::candidates(state, &matcher, claim.service, claim.port, frontend, slice_ports);
+    let mut candidates = endpoints::candidates(
+        planner,
+        state,
+        &matcher,
+        claim.service,
+        claim.port,
+        frontend,
+        slice_ports,
+    );
     settle_weights(&mut candidates, claim);
     // With no candidates, the slices may be too many to look at.
     let has_imported = !candidates.is_empty()
@@ -193,8 +201,11 @@ pub fn select_with<'a>(
         split.push((&Tier::Any, 100));
         backends.iter_mut().for_each(|backend| backend.tier = Some(&Tier::Any));
     }
-    let has_no_share = |c: &Candidate| {
-        matches!(c.reason, Reason::ZeroWeight | Reason::ZeroPercent | Reason::Degraded)
+    let stand_ins = stand_in_tiers(state, claim, &tiers, &candidates);
+    let has_no_share = |c: &Candidate| match c.reason {
+        Reason::ZeroWeight | Reason::ZeroPercent | Reason::Degraded => true,
+        Reason::FartherTier => stand_ins.iter().any(|step| c.tier == Some(step.tier)),
+        _ => false,
     };
     let passed_over = |is_wanted: &dyn Fn(&Candidate) -> bool| {
         let mut addresses = Vec::from_iter(candidates.iter().filter_map(|c| {
@@ -222,6 +233,32 @@ pub fn select_with<'a>(
         tiers,
         candidates,
     }
+}
+
+/// The tiers that may have taken sessions while the backends that are now on probation were out. Those
+/// sessions stay, because the nearer backends may still be broken. The set thus grows by no more than
+/// it held a moment ago.
+fn stand_in_tiers<'a, 'b>(
+    state: &State,
+    claim: &Claim,
+    tiers: &'b [Step<'a>],
+    candidates: &[Candidate],
+) -> &'b [Step<'a>] {
+    let has_sessions = claim.port.protocol == Protocol::Udp || claim.service.affinity_seconds > 0;
+    let is_unproven = |c: &Candidate| state.is_on_probation(&c.address);
+    if !has_sessions
+        || claim.service.health == BackendHealth::Ignored
+        || !candidates.iter().any(|c| c.reason == Reason::Chosen && is_unproven(c))
+    {
+        return &[];
+    }
+    let is_proven = |c: &Candidate| Attempt::default().accepts(c) && !is_unproven(c);
+    let has_a_proven_one =
+        |step: &Step| candidates.iter().any(|c| c.tier == Some(step.tier) && is_proven(c));
+    let without_them = shares::split(tiers.iter().copied().filter(has_a_proven_one));
+    let farthest =
+        without_them.last().and_then(|&(last, _)| tiers.iter().position(|step| step.tier == last));
+    farthest.map_or(tiers, |place| &tiers[..=place])
 }
 
 /// An address that several slices list gets the lowest of their weights, so that one slice is enough

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nearside_lab::{Site, Uplink, eventually, fleet, output};
+use nearside_lab::{Node, Site, Uplink, eventually, fleet, output};
 
 const NODES: usize = 500;
 const SERVICES: usize = 200;
@@ -93,4 +93,51 @@ fn the_agent_takes_about_kube_proxys_bytes_and_none_for_nodes_outside_its_pool()
     for [[ours, _], [theirs, _]] in [start, run] {
         assert!(ours * 2 <= theirs * 3, "{ours} bytes against {theirs}");
     }
+}
+
+#[test]
+#[ignore = "long"]
+fn weighted_nodes_cost_only_their_metadata_and_many_of_them_only_a_compressed_list() {
+    const FEW: usize = 20;
+    const MANY: usize = 300;
+    let site = Site::with_api_server();
+    let mut ours = site.bare_node(&fleet::node_name(0));
+    let uplink = Uplink::meter(&site, &[&ours]);
+    let weighted = |number, second| {
+        let mut node = fleet::node(number * fleet::POOL_SIZE, second);
+        node["metadata"]["labels"]["nearside/weight"] = "50".into();
+        node
+    };
+    let report = |number, second| site.api_server().report("kubelet", &weighted(number, second));
+    let register = |number| {
+        let mut node = weighted(number, 0);
+        node.as_object_mut().unwrap().remove("status");
+        site.apply(node);
+        report(number, 0);
+    };
+    // A Service that arrives later shows that the agent has read what came before.
+    let bytes_until_service = |ours: &Node, number: usize| {
+        site.apply(&fleet::service(number));
+        site.apply(fleet::slice(number, 1, 0));
+        ours.wait_for_backends(&format!("10.96.1.{}:80/6", number + 1), 1);
+        uplink.take_bytes(ours)[0]
+    };
+    (0..=FEW).for_each(register);
+    ours.start_agent(&[]);
+    let small_start = bytes_until_service(&ours, 0);
+    (1..=FEW).for_each(|number| report(number, 1));
+    let watched = bytes_until_service(&ours, 1);
+
+    drop(ours.take_agent());
+    (FEW + 1..=MANY).for_each(register);
+    uplink.take_bytes(&ours);
+    ours.start_agent(&[]);
+    let large_start = bytes_until_service(&ours, 2);
+    (1..=100).for_each(|number| report(number, 2));
+    let unwatched = bytes_until_service(&ours, 3);
+    println!(
+        "among {FEW}: start {small_start}, {FEW} reports {watched}; \
+         among {MANY}: start {large_start}, 100 reports {unwatched}"
+    );
+    assert!(watched < 80_000 && unwatched < 20_000 && large_start < small_start + 30_000);
 }

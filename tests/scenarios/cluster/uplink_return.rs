@@ -4,8 +4,9 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use k8s_openapi::jiff::Timestamp;
 use nearside_lab::{
-    ApiProxy, Controllers, Host, Lane, Node, Pool, Service, Site, Uplink, Verdict, at, eventually,
-    eventually_eq, eventually_with_backoff, node, pod_reference, repeat_during, under_load,
+    ApiProxy, ApiRequest, Controllers, Host, Lane, Node, Pool, Service, Site, Uplink, Verdict, at,
+    eventually, eventually_eq, eventually_with_backoff, node, pod_reference, repeat_during,
+    under_load,
 };
 use serde_json::{Value, json};
 
@@ -263,6 +264,53 @@ fn the_pods_of_a_node_that_really_is_down_are_left_before_any_client_tries_them(
     lose_both_nodes(&edge);
     eventually_eq(|| in_use(&edge.n1), ["nodeLost"]);
     edge.n1.reaches(at(VIP), &["shop"]);
+}
+
+#[test]
+fn a_lost_node_that_is_no_peer_keeps_only_the_pods_whose_death_a_probe_would_show() {
+    let mut edge = settled_edge();
+    let udp = |name, ip, port| Service::new(name, ip).udp(port, TARGET_PORT);
+    let unwatched = Service::new("unwatched", "10.96.0.83").tcp(80, TARGET_PORT);
+    let services = [
+        (udp("udp-only", "10.96.0.81", 80), "10.96.0.81:80/17", 1),
+        (udp("dns", "10.96.0.82", 53), "10.96.0.82:53/17", 2),
+        (unwatched.annotated("nearside/backend-health", "false"), "10.96.0.83:80/6", 1),
+    ];
+    for (service, frontend, _) in &services {
+        edge.site.apply(&service.clone().annotated("nearside/locality", "any"));
+        edge.site.apply(service.slice(&[&edge.local, &edge.remote]));
+        edge.n1.wait_for_backends(frontend, 2);
+    }
+    ["n1", "n2"].iter().for_each(|name| report_node(&edge.site, name, "Unknown", 0));
+    for (service, ..) in &services {
+        edge.site
+            .apply(service.slice(&[]).and(&edge.local, unready()).and(&edge.remote, unready()));
+    }
+    make_unready(&edge);
+    eventually_eq(|| in_use(&edge.n1), ["nodeLost"; 2]);
+    services.iter().for_each(|(_, frontend, count)| edge.n1.wait_for_backends(frontend, *count));
+
+    save_and_stop(&mut edge);
+    edge.n1.start_agent(&["--backend-health", "false"]);
+    eventually_eq(|| in_use(&edge.n1), ["nodeLost"]);
+}
+
+#[test]
+fn a_node_that_could_not_be_read_is_asked_for_again() {
+    let mut edge = settled_edge();
+    let proxy = ApiProxy::start(&edge.site);
+    edge.n1.start_agent(&ApiProxy::FLAGS);
+    edge.n1.wait_for_log(&["from a full list"]);
+    let reads_n2 =
+        |r: &ApiRequest| r.lists("nodes") && r.parameter("fieldSelector").ends_with("=n2");
+    proxy.set_rule(move |r| {
+        if reads_n2(r) { Verdict::Refuse("500 Internal Server Error") } else { Verdict::Pass }
+    });
+    proxy.forget_requests();
+    edge.site.apply(edge.service.slice(&[&edge.local]).and(&edge.remote, unready()));
+    proxy.wait_for_requests(3, reads_n2);
+    proxy.pass_all();
+    eventually_eq(|| in_use(&edge.n1), [Value::Null]);
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 use std::{
     fs, io,
+    net::SocketAddr,
     path::{Path, PathBuf},
     process::Command,
+    thread,
     time::Duration,
 };
 
@@ -13,9 +15,10 @@ use nearside_lab::{
 };
 use rustix::process::Signal;
 use serde_json::json;
+use socket2::{Domain, Type};
 
 use super::{assert_explains, assert_never_ejected, explained, probes_sent};
-use crate::{VIP, packet::Edge};
+use crate::{VIP, VIP6, packet::Edge};
 
 const DNS: &str = "10.96.0.10";
 const WEB_PORT: u16 = 7000;
@@ -152,7 +155,7 @@ fn serve(edge: &Edge, service: &Service) -> [Process; 2] {
 }
 
 /// Sends requests that give up soon, until one is answered by `name`.
-fn wait_for_answer(client: &Host, frontend: std::net::SocketAddr, name: &str) {
+fn wait_for_answer(client: &Host, frontend: SocketAddr, name: &str) {
     let ask = || -> io::Result<String> {
         let connection = client.connect_within(frontend, Duration::from_millis(300))?;
         connection.0.set_read_timeout(Some(Duration::from_millis(300)))?;
@@ -191,10 +194,11 @@ fn offline_a_local_nginx_that_hangs_or_answers_500_is_out_with_no_client_involve
 
     local.signal(Signal::STOP);
     edge.n1.wait_for_log(&[
-        "10.244.1.2:7000/TCP is out",
+        "10.244.1.2:7000/TCP is degraded",
         "(HTTP HEAD /) connected, but got no answer",
     ]);
-    wait_for_answer(&edge.n1, at(VIP), "remote");
+    eventually_eq(|| edge.n1.kernel_view()[&format!("{VIP}/6")].clone(), ["10.244.2.2:7000/6"]);
+    assert_eq!(edge.n1.ask(at(VIP)).unwrap(), "remote");
     local.signal(Signal::CONT);
     edge.n1.reaches(at(VIP), &["local"]);
 
@@ -230,8 +234,52 @@ fn a_port_named_http_is_probed_behind_an_api_proxy_that_answers_from_its_cache()
     assert!(edge.n1.take_agent().terminate().success());
     edge.n1.start_agent(&[]);
     local.signal(Signal::STOP);
-    edge.n1.wait_for_log(&["10.244.1.2:7000/TCP is out"]);
+    edge.n1.wait_for_log(&["10.244.1.2:7000/TCP is degraded"]);
     wait_for_answer(&edge.n1, at(VIP), "remote");
+}
+
+#[test]
+fn a_client_with_affinity_leaves_a_server_that_fails_a_guessed_probe_once_it_stalls_itself() {
+    let edge = Edge::new();
+    let service = web().with_port(json!({ "name": "http" })).with("sessionAffinity", "ClientIP");
+    let [local, _remote] = serve(&edge, &service);
+    local.signal(Signal::STOP);
+    edge.n1.wait_for_log(&["10.244.1.2:7000/TCP is degraded"]);
+    assert_never_ejected(&edge.n1);
+    wait_for_answer(&edge.n1, at(VIP), "remote");
+    edge.n1.wait_for_log(&["10.244.1.2:7000/TCP is out", "after a client had failed"]);
+}
+
+#[test]
+fn quick_connections_that_end_with_a_reset_cause_no_probes() {
+    let mut edge = super::tiered(|_| web().node_port(30_080));
+    edge.n1.start_agent(&["--log-level", "debug"]);
+    let pod = edge.n1.pod("pod");
+    let listener = edge.local.socket(Domain::IPV6, Type::STREAM);
+    listener.bind(&at(&format!("[::]:{WEB_PORT}")).into()).unwrap();
+    listener.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+    listener.listen(1024).unwrap();
+    let connect = |client: &Host, to: SocketAddr, server_resets: bool| {
+        for _ in 0..5000 {
+            let socket = client.socket(Domain::for_address(to), Type::STREAM);
+            socket.set_linger(Some(Duration::ZERO)).unwrap();
+            // Another thread may already have accepted and reset this connection.
+            let _ = socket.connect_timeout(&to.into(), Duration::from_secs(20));
+            let (accepted, _) = listener.accept().unwrap();
+            accepted.set_linger(Some(Duration::ZERO)).unwrap();
+            drop(if server_resets { [accepted, socket] } else { [socket, accepted] });
+        }
+    };
+    let node_port = edge.node_ports()[1];
+    // The socket path cannot tell a server's reset from a refusal, so only the packet path gets those.
+    for (client, to, threads, server_resets) in
+        [(&pod, at(VIP6), 1, false), (&*edge.outside, node_port, 4, true)]
+    {
+        thread::scope(|scope| {
+            (0..threads).for_each(|_| _ = scope.spawn(|| connect(client, to, server_resets)));
+        });
+    }
+    assert_eq!(probes_sent(&edge.n1), 0, "{}", edge.n1.agent().log());
 }
 
 #[test]

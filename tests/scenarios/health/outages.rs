@@ -123,3 +123,18 @@ fn a_policy_that_blocks_probes_does_not_make_one_dead_backend_look_like_an_outag
     edge.n1.wait_for_log(&["10.244.2.101:8080/TCP is back"]);
     assert_eq!(edge.n1.agent().log().matches(" is out").count(), 1);
 }
+
+#[test]
+fn a_silent_remote_udp_server_is_ejected_with_the_help_of_a_tcp_port_that_no_client_uses() {
+    let edge = Edge::new();
+    let (pod, spare) = (edge.n1.pod("pod"), edge.n2.pod("spare"));
+    let _server = spare.serve(TARGET_PORT);
+    edge.set_backend(&edge.remote);
+    let session = pod.connect_udp(at(VIP));
+    session.wait_for_answer(Some("remote"), |socket| socket.ask());
+    eventually_eq(|| probes_sent(&edge.n1), 1);
+    edge.site.apply(edge.service.slice(&[&edge.remote, &spare]));
+    edge.n1.wait_for_backends(&format!("{VIP}/17"), 2);
+    edge.remote.set_silent(true);
+    session.wait_for_answer(Some("spare"), |socket| socket.ask());
+}

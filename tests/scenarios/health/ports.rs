@@ -232,9 +232,16 @@ fn a_hung_server_of_an_unknown_protocol_gets_no_new_clients_until_it_answers_aga
             is_hung.store(true, Relaxed);
             wait_for_answers_from(&pod, VIP, "remote", 20);
             assert_explains(&edge.n1, VIP, "it has stopped answering its clients");
+            let later_session = pod.connect_udp(at(VIP));
+            assert_eq!(later_session.ask().unwrap().0, "remote");
             is_hung.store(false, Relaxed);
             assert_eq!(session.ask().unwrap().0, "local");
             wait_for_answers_from(&pod, VIP, "local", 20);
+            // The backend that stood in keeps the sessions that it took meanwhile.
+            for _ in 0..50 {
+                assert_eq!(later_session.ask().unwrap().0, "remote");
+                thread::sleep(REQUEST_INTERVAL);
+            }
         },
     );
     assert_never_ejected(&edge.n1);

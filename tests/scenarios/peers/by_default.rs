@@ -81,7 +81,11 @@ fn nodes_without_a_pool_are_neither_watched_nor_contacted_once_they_are_many() {
     proxy.wait_for_requests(1, |request| request.watches("nodes"));
     member.node.wait_for_log(&["from a full list"]);
     let is_for_others = |request: &nearside_lab::ApiRequest| {
-        request.resource() == "nodes" && !request.parameter("labelSelector").is_empty()
+        let labels = request.parameter("labelSelector");
+        // The Nodes that have a weight are watched for another reason, and there are none here.
+        request.resource() == "nodes"
+            && !labels.is_empty()
+            && !labels.starts_with("nearside/weight")
     };
     serves_all(&pool);
     assert_eq!(proxy.count(is_for_others), 1);

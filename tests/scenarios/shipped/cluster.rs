@@ -49,8 +49,19 @@ fn install_where_no_service_works(cluster: &Cluster) {
     let log = cluster.kubectl("--namespace kube-system logs daemonset/nearside");
     assert!(log.contains("pod addresses come from the runtime"), "{log}");
     assert!(!log.contains("forbidden"), "{log}");
-    fits_its_request(cluster);
+    fits_its_request(&agent(cluster));
     gets_its_peer_key(cluster);
+    the_controller_runs(cluster);
+}
+
+fn the_controller_runs(cluster: &Cluster) {
+    let log = eventually_with_backoff("the controller list the Services", || {
+        let log = cluster.kubectl("--namespace kube-system logs deployment/nearside-controller");
+        if log.contains("watching ") { Ok(log) } else { Err(log) }
+    });
+    assert!(!log.contains("forbidden"), "{log}");
+    let selector = "app.kubernetes.io/name%3Dnearside-controller";
+    fits_its_request(&pods(cluster, "kube-system", selector)[0]);
 }
 
 /// Waits until the Job has made the key, and the agent listens for peers.
@@ -143,8 +154,7 @@ fn use_the_plain_manifest(cluster: &Cluster) {
 }
 
 /// Checks the pod's memory against its request. The pod's cgroup is charged for the BPF maps too.
-fn fits_its_request(cluster: &Cluster) {
-    let pod = agent(cluster);
+fn fits_its_request(pod: &Value) {
     let uid = pod["metadata"]["uid"].as_str().unwrap();
     let cgroup = Path::new("/sys/fs/cgroup/kubepods/burstable").join(format!("pod{uid}"));
     let read = |file| fs::read_to_string(cgroup.join(file)).unwrap();
@@ -154,8 +164,9 @@ fn fits_its_request(cluster: &Cluster) {
     let [anonymous, files, kernel] = ["anon ", "file ", "kernel "]
         .map(|name| mebibytes(parts.lines().find_map(|line| line.strip_prefix(name)).unwrap()));
     println!(
-        "the agent's pod holds {now:.1} MiB ({anonymous:.1} anonymous, {files:.1} of files, \
-         {kernel:.1} in the kernel), and has peaked at {peak:.1}"
+        "pod {} holds {now:.1} MiB ({anonymous:.1} anonymous, {files:.1} of files, \
+         {kernel:.1} in the kernel), and has peaked at {peak:.1}",
+        pod["metadata"]["name"]
     );
     let request = pod["spec"]["containers"][0]["resources"]["requests"]["memory"].as_str().unwrap();
     assert!(now < request.trim_end_matches("Mi").parse().unwrap(), "it requests only {request}");
@@ -163,9 +174,10 @@ fn fits_its_request(cluster: &Cluster) {
 
 #[track_caller]
 fn leaves_no_object(cluster: &Cluster) {
-    let kinds =
-        "pods,jobs,daemonsets,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings";
-    let ours = "--selector=app.kubernetes.io/name in (nearside,nearside-retire,nearside-peer-key)";
+    let kinds = "pods,jobs,daemonsets,deployments,replicasets,serviceaccounts,roles,rolebindings,\
+        clusterroles,clusterrolebindings";
+    let ours = "--selector=app.kubernetes.io/name in \
+        (nearside,nearside-controller,nearside-retire,nearside-peer-key)";
     assert!(cluster.get(PEER_SECRET).is_err());
     eventually_with_backoff("the objects go", || {
         let mut kubectl = cluster.command("kubectl");

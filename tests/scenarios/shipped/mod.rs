@@ -11,7 +11,7 @@ use std::{path::Path, process::Command};
 use nearside_lab::{eventually_with_backoff, output};
 use serde_json::Value;
 
-/// Waits until no BPF pin, program or snapshot of nearside is left on the machine.
+/// Waits until no BPF pin, program or saved state of nearside is left on the machine.
 #[track_caller]
 fn wait_until_clean() {
     eventually_with_backoff("a clean node", || {
@@ -21,7 +21,8 @@ fn wait_until_clean() {
         programs.retain(|program| {
             !["cgroup_device", "cgroup_skb"].map(Value::from).contains(&program["type"])
         });
-        let files = ["/sys/fs/bpf/nearside", "/var/lib/nearside/snapshot"];
+        let files =
+            ["/sys/fs/bpf/nearside", "/var/lib/nearside/snapshot", "/var/lib/nearside/assignments"];
         let files = Vec::from_iter(files.into_iter().filter(|file| Path::new(file).exists()));
         (programs.is_empty() && files.is_empty()).then_some(()).ok_or((programs, files))
     });

@@ -17,7 +17,7 @@ pub const MAX_POOL_ADDRESSES: usize = 256;
 pub struct PoolAddresses {
     /// The IPv6 addresses and then the IPv4 ones, each in the order in which they are handed out.
     lists: [Vec<IpAddr>; 2],
-    /// The listed addresses that no Node has. The others stay in the lists, so that a position
+    /// The listed addresses that no Node of the pool has. The others stay in the lists, so that a position
     /// means the same in every pool.
     usable: BTreeSet<IpAddr>,
     /// Whether the addresses come from host numbers in [`assumed_subnets`].
@@ -47,18 +47,19 @@ impl PoolAddresses {
             counts.then_some((&node.name, ips))
         }));
         declared.sort();
+        let is_free = |ip| !policy.is_a_members(state, own, ip);
         if declared.is_empty() {
             let subnets = [true, false].map(|is_ipv4| main_subnet(own, subnets, is_ipv4));
             let ips = subnets.into_iter().flatten().flat_map(|subnet| {
                 policy.hosts.iter().filter_map(move |&number| host_in(subnet, number))
             });
-            let numbered = Self::listing(state, ips);
+            let numbered = Self::listing(ips, is_free);
             return Self { is_assumed: is_assumed && !numbered.usable.is_empty(), ..numbered };
         }
-        Self::listing(state, declared.into_iter().flat_map(|(_, ips)| ips).copied())
+        Self::listing(declared.into_iter().flat_map(|(_, ips)| ips).copied(), is_free)
     }
 
-    fn listing(state: &State, ips: impl Iterator<Item = IpAddr>) -> Self {
+    fn listing(ips: impl Iterator<Item = IpAddr>, is_free: impl Fn(IpAddr) -> bool) -> Self {
         let mut addresses = Self::default();
         for ip in ips {
             let list = &mut addresses.lists[usize::from(ip.is_ipv4())];
@@ -66,7 +67,7 @@ impl PoolAddresses {
                 list.push(ip);
             }
         }
-        addresses.usable.retain(|&ip| state.nodes_at(ip).next().is_none());
+        addresses.usable.retain(|&ip| is_free(ip));
         addresses
     }
 

@@ -3,13 +3,18 @@
 //! The steps run in this order, and none takes anything from a Service that an earlier one has placed:
 //!
 //! 1. A Service keeps the address in its status or its assignment, in the order of [`Standing`].
-//!    Those whose ports have changed come last, and stay only if all of their ports are free.
+//!    Those whose ports have changed come last, and stay only if all of their ports are free. Then each
+//!    Service whose recorded position is taken in this pool gets the first address that suits it.
 //! 2. A Service that insists on an address gets it, if its ports are free there.
 //! 3. Any other Service gets the first address at which its ports are free.
 //!
 //! So an edit can move only the Service that was edited. Within a step, older Services go first.
 
-use std::{cmp::Reverse, collections::HashMap, net::IpAddr};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+    net::IpAddr,
+};
 
 use ipnet::IpNet;
 use lb_common::{Address, Protocol};
@@ -24,7 +29,7 @@ pub struct Applicant<'a> {
     pub request: &'a PoolRequest,
     /// Sorted.
     pub ports: Vec<(u16, Protocol)>,
-    /// The ports that another applicant has too.
+    /// The ports that another applicant has too, sorted.
     contested: Vec<(u16, Protocol)>,
     has_only_recorded_ports: bool,
     name_hash: [u8; 8],
@@ -74,6 +79,19 @@ impl<'a> Applicant<'a> {
         })
     }
 
+    /// Whether this is the assignment of the Service as it is now, from before any status.
+    pub(super) fn awaits_a_status_for(&self, assignment: &Assignment) -> bool {
+        !assignment.is_recorded
+            && (assignment.service, assignment.ports) == (self.name_hash, self.ports_hash)
+    }
+
+    /// The lowest port that both applicants have.
+    fn shared_port(&self, other: &Self) -> Option<(u16, Protocol)> {
+        let mut lists = [&self.contested, &other.contested];
+        lists.sort_by_key(|list| list.len());
+        lists[0].iter().copied().find(|port| lists[1].binary_search(port).is_ok())
+    }
+
     fn fault(&self) -> Option<&str> {
         match self.service.unserved.as_deref() {
             Some(Unserved::TooLarge(why)) => Some(why),
@@ -98,13 +116,16 @@ fn hash(bytes: &[u8]) -> [u8; 8] {
 /// The grounds on which a Service keeps an address, the strongest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Standing {
-    /// The status names a position, and the pool has served the address since it was recorded. The
-    /// two differ if that position was taken in this pool, or if the pool's list has changed.
+    /// The status names the address or a position, and the pool has served the address since that
+    /// was recorded. A position may be another address's, if it was taken in this pool or if the
+    /// pool's list has changed.
     Settled,
     RecordedAddress,
     RecordedPosition,
     /// The pool assigned the address, and the controller has yet to record it, if there is one.
     Assigned,
+    /// The Service was settled at the address with other ports, and its status names a position.
+    Edited,
     /// The Service had the address with other ports, or from another balancer.
     Changed,
 }
@@ -127,8 +148,9 @@ pub struct Allocator<'a> {
     applicants: &'a [Applicant<'a>],
     /// Each applicant's IPv6 and IPv4 address so far.
     placed: Vec<[Option<IpAddr>; 2]>,
-    /// The owners of the contested ports.
-    taken: HashMap<Address, &'a Name>,
+    /// The applicants with contested ports at each address. The controller has an allocator for
+    /// every pool at once, so none of them may hold a copy of the ports.
+    holders: HashMap<IpAddr, Vec<usize>>,
     /// The assignments of the applicants, the most authoritative first.
     remembered: Vec<(usize, Assignment)>,
 }
@@ -159,45 +181,75 @@ impl<'a> Allocator<'a> {
             subnets,
             applicants,
             placed: vec![[None; 2]; applicants.len()],
-            taken: HashMap::new(),
+            holders: HashMap::new(),
             remembered: assignments
                 .into_iter()
                 .map(|(_, who, assignment)| (who, assignment))
                 .collect(),
         };
         allocator.keep_addresses();
+        allocator.place_displaced();
         allocator
     }
 
     fn keep_addresses(&mut self) {
         let applicants = self.applicants;
-        let recorded = self.families().filter_map(|(who, is_ipv4)| {
-            let standing = match applicants[who].position(is_ipv4) {
-                _ if !applicants[who].has_only_recorded_ports => Standing::Changed,
-                Some(_) => Standing::RecordedPosition,
-                None => Standing::RecordedAddress,
-            };
-            Some((standing, who, self.recorded(&applicants[who], is_ipv4)?))
-        });
         let assigned =
             self.remembered.iter().map(|&(who, Assignment { ip, ports, is_recorded, .. })| {
-                let standing = match applicants[who].position(ip.is_ipv4()) {
-                    _ if ports != applicants[who].ports_hash => Standing::Changed,
-                    Some(_) if is_recorded => Standing::Settled,
-                    _ => Standing::Assigned,
+                let (applicant, is_ipv4) = (&applicants[who], ip.is_ipv4());
+                let has_position = applicant.position(is_ipv4).is_some();
+                let is_settled =
+                    is_recorded && (has_position || self.recorded(applicant, is_ipv4) == Some(ip));
+                let standing = match ports == applicant.ports_hash {
+                    true if is_settled => Standing::Settled,
+                    true => Standing::Assigned,
+                    false if is_settled && has_position => Standing::Edited,
+                    false => Standing::Changed,
                 };
                 (standing, who, ip)
             });
+        let assigned = Vec::from_iter(assigned);
+        let edited = assigned.iter().filter(|(standing, ..)| *standing == Standing::Edited);
+        let edited =
+            HashMap::<_, _>::from_iter(edited.map(|&(_, who, ip)| ((who, ip.is_ipv4()), ip)));
+        let recorded = self.families().filter_map(|(who, is_ipv4)| {
+            let ip = self.recorded(&applicants[who], is_ipv4)?;
+            let was_elsewhere = edited.get(&(who, is_ipv4)).is_some_and(|&old| old != ip);
+            let standing = match applicants[who].position(is_ipv4) {
+                _ if !applicants[who].has_only_recorded_ports || was_elsewhere => Standing::Changed,
+                Some(_) => Standing::RecordedPosition,
+                None => Standing::RecordedAddress,
+            };
+            Some((standing, who, ip))
+        });
         let mut earlier = Vec::from_iter(recorded.chain(assigned));
         earlier.sort_by_key(|&(standing, ..)| standing);
         for (standing, who, ip) in earlier {
             // Only a Service that arrives or changes gives way to another kind of claim.
             if self.may_have(who, ip)
                 && self.rival(who, ip).is_none()
-                && (standing != Standing::Changed || self.other_claim(who, ip).is_none())
+                && (standing < Standing::Edited || self.other_claim(who, ip).is_none())
             {
                 self.place(who, ip);
             }
+        }
+    }
+
+    /// A controller that has restarted knows only the position of such a Service. The pool has given
+    /// it another address already, which must not be promised to a newcomer.
+    fn place_displaced(&mut self) {
+        for (who, is_ipv4) in self.families() {
+            let applicant = &self.applicants[who];
+            if applicant.has_only_recorded_ports && applicant.position(is_ipv4).is_some() {
+                self.place_anywhere(who, is_ipv4);
+            }
+        }
+    }
+
+    fn place_anywhere(&mut self, who: usize, is_ipv4: bool) {
+        let list = if self.is_waiting(who, is_ipv4) { self.addresses.list(is_ipv4) } else { &[] };
+        if let Some(&ip) = list.iter().find(|&&ip| self.fits(who, ip)) {
+            self.place(who, ip);
         }
     }
 
@@ -239,10 +291,14 @@ impl<'a> Allocator<'a> {
     /// Whether the applicant still lacks an address of this family, and may have this one.
     fn may_have(&self, who: usize, ip: IpAddr) -> bool {
         let is_the_pools = self.addresses.usable().contains(&ip);
+        let is_a_nodes = || match self.policy.announce_ranges.iter().any(|net| net.contains(&ip)) {
+            true => self.policy.is_a_members(self.state, self.node, ip),
+            false => self.state.nodes_at(ip).next().is_some(),
+        };
         let is_in_a_range = || {
             self.policy.is_in_a_range(ip)
                 && !is_announced_elsewhere(ip, &self.policy.announce_ranges, self.subnets)
-                && self.state.nodes_at(ip).next().is_none()
+                && !is_a_nodes()
         };
         self.is_waiting(who, ip.is_ipv4())
             && match self.applicants[who].requested(ip.is_ipv4()) {
@@ -253,10 +309,13 @@ impl<'a> Allocator<'a> {
 
     /// A port of the applicant's that another applicant has at this address, with its owner.
     fn rival(&self, who: usize, ip: IpAddr) -> Option<(Address, &'a Name)> {
-        self.applicants[who].contested.iter().find_map(|&(number, protocol)| {
-            let frontend = Address::new(ip, number, protocol);
-            Some((frontend, *self.taken.get(&frontend)?))
-        })
+        let applicants = self.applicants;
+        let holders = self.holders.get(&ip).filter(|_| !applicants[who].contested.is_empty())?;
+        let shared = holders
+            .iter()
+            .filter_map(|&other| Some((applicants[who].shared_port(&applicants[other])?, other)));
+        let ((number, protocol), owner) = shared.min()?;
+        Some((Address::new(ip, number, protocol), &applicants[owner].service.name))
     }
 
     /// The same for a Service that lists the address itself, as the operator or a balancer allowed.
@@ -283,10 +342,10 @@ impl<'a> Allocator<'a> {
 
     /// Call it only for an address that [fits](Self::fits).
     pub fn place(&mut self, who: usize, ip: IpAddr) {
-        let Applicant { service, contested, .. } = &self.applicants[who];
         self.placed[who][usize::from(ip.is_ipv4())] = Some(ip);
-        let frontends = contested.iter().map(|&(port, protocol)| Address::new(ip, port, protocol));
-        self.taken.extend(frontends.map(|frontend| (frontend, &service.name)));
+        if !self.applicants[who].contested.is_empty() {
+            self.holders.entry(ip).or_default().push(who);
+        }
     }
 
     /// Takes the second step.
@@ -303,17 +362,20 @@ impl<'a> Allocator<'a> {
     /// Takes the last step. Returns each applicant's outcome, and the assignments to remember.
     pub fn finish(mut self) -> (Vec<Outcome>, Vec<Assignment>) {
         for (who, is_ipv4) in self.families() {
-            let list =
-                if self.is_waiting(who, is_ipv4) { self.addresses.list(is_ipv4) } else { &[] };
-            if let Some(&ip) = list.iter().find(|&&ip| self.fits(who, ip)) {
-                self.place(who, ip);
-            }
+            self.place_anywhere(who, is_ipv4);
         }
+        let recorded = self.remembered.iter().filter(|(_, assignment)| assignment.is_recorded);
+        let settled = HashSet::<_>::from_iter(recorded.map(|(who, earlier)| (*who, earlier.ip)));
         let mut assignments = Vec::from_iter(self.families().filter_map(|(who, is_ipv4)| {
             let (applicant, ip) = (&self.applicants[who], self.address_of(who, is_ipv4)?);
-            let is_recorded = applicant.has_only_recorded_ports
-                && (applicant.position(is_ipv4).is_some()
-                    || self.recorded(applicant, is_ipv4) == Some(ip));
+            let is_recorded = match applicant.position(is_ipv4) {
+                // An edit does not unsettle an address, since the position could not lead back to it.
+                Some(_) => applicant.has_only_recorded_ports || settled.contains(&(who, ip)),
+                None => {
+                    applicant.has_only_recorded_ports
+                        && self.recorded(applicant, is_ipv4) == Some(ip)
+                }
+            };
             Some(Assignment {
                 service: applicant.name_hash,
                 ip,

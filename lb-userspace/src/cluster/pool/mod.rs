@@ -4,7 +4,7 @@
 //! family. A Service keeps its address when others come and go, so the result depends on the past.
 //! Two things carry the past: the Service's status, which the controller writes, and the pool's
 //! `assignments`, which each agent keeps on disk and tells its peers. The agents and the controller run
-//! the same allocator.
+//! the same allocator, and `vetoes` keeps the agents from granting what the controller would refuse.
 
 mod addresses;
 mod allocator;
@@ -12,6 +12,7 @@ mod assignments;
 mod refusal;
 #[cfg(test)]
 pub mod tests;
+mod vetoes;
 
 use std::net::IpAddr;
 
@@ -20,8 +21,9 @@ pub use allocator::{Allocator, Applicant, Outcome};
 pub use assignments::{Assignment, Assignments};
 use ipnet::IpNet;
 pub use refusal::Refusal;
+pub(super) use vetoes::take_vetoed;
 
-use super::{Service, Topology};
+use super::{Node, Service, State, Topology};
 
 /// The flags that decide which Services get which of a pool's addresses.
 #[derive(Clone)]
@@ -43,7 +45,14 @@ impl PoolPolicy {
             && service.proxy_name == self.proxy_name
     }
 
-    fn is_in_a_range(&self, ip: IpAddr) -> bool {
+    /// Whether a Node in the pool of `own` has the address. Sites often use the same private subnet,
+    /// so the address of another pool's Node says nothing about this pool's LAN.
+    fn is_a_members(&self, state: &State, own: Option<&Node>, ip: IpAddr) -> bool {
+        let pool_of = |node| self.topology.pool_of(node);
+        state.nodes_at(ip).any(|node| own.is_none_or(|own| pool_of(own) == pool_of(node)))
+    }
+
+    pub fn is_in_a_range(&self, ip: IpAddr) -> bool {
         self.announce_ranges.iter().chain(&self.external_ip_ranges).any(|range| range.contains(&ip))
     }
 }

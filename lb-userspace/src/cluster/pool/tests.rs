@@ -6,11 +6,12 @@ use std::{
 };
 
 use fastrand::Rng;
+use lb_common::{Address, Protocol};
 use serde_json::{Value, json};
 
 use crate::{
     cluster::{Assignments, Change, Kind, Name, State},
-    plan::{Planner, clusters},
+    plan::{Planner, Reach, clusters},
     source::decode,
 };
 
@@ -23,6 +24,15 @@ pub fn node(name: &str, pool: &str, addresses: &str) -> Change {
     let metadata =
         json!({ "name": name, "labels": { "x/pool": pool }, "annotations": annotations });
     put(Kind::Node, &json!({ "metadata": metadata }))
+}
+
+/// A Node with an address of its own.
+pub fn node_at(name: &str, pool: &str, ip: &str) -> Change {
+    let metadata = json!({ "name": name, "labels": { "x/pool": pool } });
+    put(
+        Kind::Node,
+        &json!({ "metadata": metadata, "status": { "addresses": [{ "address": ip }] } }),
+    )
 }
 
 /// The name is `ns/sNUMBER`.
@@ -197,4 +207,63 @@ fn assignments_outlast_an_old_snapshot_and_a_spell_without_addresses() {
         let expected = (list != "none").then(|| (name(2), IpAddr::from([10, 0, 0, 241])));
         assert_eq!(addresses(&state), BTreeMap::from_iter(expected));
     }
+}
+
+#[test]
+fn only_a_node_of_the_pool_takes_an_address_from_it() {
+    let planner = clusters::planner();
+    // The second address is in `--announce-ranges`.
+    for text in ["10.0.0.240", "10.96.0.6"] {
+        let (ip, mut object) = (text.parse::<IpAddr>().unwrap(), service(1, &[80]));
+        object["spec"]["loadBalancerIP"] = text.into();
+        let mut state = agent(Assignments::default(), [&object].into_iter());
+        state.apply(node_at("other", "another-shop", text), &mut BTreeSet::new());
+        assert_eq!(addresses(&state), [(name(1), ip)].into());
+        let ranges = planner.announced_ranges(&state);
+        assert_eq!(planner.announceable(&state, &ranges, |_| true).0, [ip].into());
+        let entry = planner.entry(&state, &Address::new(ip, 80, Protocol::Tcp));
+        assert_eq!(entry.unwrap().reach, Reach::All);
+
+        state.apply(node_at("other", "shop", text), &mut BTreeSet::new());
+        assert_eq!(addresses(&state), [].into());
+    }
+}
+
+#[test]
+fn an_edit_of_free_ports_leaves_a_service_where_it_has_settled() {
+    let recorded = |ports: &[u16], in_status: &[u16]| {
+        let mut object = service(1, ports);
+        let ports =
+            Value::from_iter(in_status.iter().map(|p| json!({ "port": p, "protocol": "TCP" })));
+        object["status"]["loadBalancer"]["ingress"] =
+            json!([{ "hostname": "ipv4-address-1.pool.nearside.invalid", "ports": ports }]);
+        object
+    };
+    for ports in [&[80, 81, 82][..], &[80], &[82]] {
+        // A node that was offline sees the edit only together with the new status.
+        for statuses in [&[&[80, 81], ports][..], &[ports]] {
+            let mut state = agent(Assignments::default(), [recorded(&[80, 81], &[80, 81])].iter());
+            state.apply(node("here", "shop", "10.0.0.239-10.0.0.242"), &mut BTreeSet::new());
+            for in_status in statuses {
+                state.apply(put(Kind::Service, &recorded(ports, in_status)), &mut BTreeSet::new());
+                assert_eq!(addresses(&state)[&name(1)], IpAddr::from([10, 0, 0, 240]), "{ports:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_older_service_that_enters_a_pool_does_not_evict_the_one_at_its_address() {
+    let confined = |number, pools: &str| {
+        let mut object = service(number, &[80]);
+        object["metadata"]["annotations"] = json!({ "nodeport.openyurt.io/listen": pools });
+        object["spec"]["loadBalancerIP"] = "10.0.0.240".into();
+        let ports = json!([{ "port": 80, "protocol": "TCP" }]);
+        object["status"]["loadBalancer"]["ingress"] =
+            json!([{ "ip": "10.0.0.240", "ipMode": "Proxy", "ports": ports }]);
+        object
+    };
+    let mut state = agent(Assignments::default(), [confined(1, "y"), confined(2, "shop")].iter());
+    state.apply(put(Kind::Service, &confined(1, "y,shop")), &mut BTreeSet::new());
+    assert_eq!(addresses(&state), [(name(2), [10, 0, 0, 240].into())].into());
 }

@@ -12,7 +12,7 @@ use lb_common::Address;
 use super::{State, dirty::Marks};
 use crate::cluster::{
     Allocator, Applicant, Assignments, Claim, FrontendKind, Name, Node, Outcome, PoolAddresses,
-    PoolPolicy, Problem, Service,
+    PoolPolicy, Problem, Service, pool::take_vetoed,
 };
 
 #[derive(Default)]
@@ -52,6 +52,9 @@ impl Pool {
         let is_listed = |&ip| self.addresses.position_of(ip).is_some();
         self.are_addresses_stale |=
             is_own || node.pool_addresses.is_some() || node.addresses.iter().any(is_listed);
+        // A Service may insist on an address in a range.
+        let is_in_a_range = |&ip| self.policy.as_ref().is_some_and(|p| p.is_in_a_range(ip));
+        self.are_outcomes_stale |= node.addresses.iter().any(is_in_a_range);
     }
 }
 
@@ -73,6 +76,15 @@ impl State {
     /// The addresses that the pool has given to the Service.
     pub fn pool_ips(&self, service: &Service) -> &[IpAddr] {
         self.pool_outcome(service).map_or(&[], |outcome| &outcome.ips)
+    }
+
+    /// Whether the claim is at a known Node's address. If the pool has that address too, the Node is
+    /// at another site with the same subnet, and does not count.
+    pub fn is_at_a_node(&self, claim: &Claim) -> bool {
+        let ip = claim.frontend.ip_addr();
+        self.nodes_at(ip).next().is_some()
+            && !self.pool.addresses.usable().contains(&ip)
+            && !self.pool_ips(claim.service).contains(&ip)
     }
 
     /// The errors about Services that have been refused an address since the last call.
@@ -154,14 +166,19 @@ impl State {
         };
         let Pool { addresses, applicants, assignments, peers_assignments, .. } = &self.pool;
         let services = applicants.iter().filter_map(|name| self.service(name));
-        let applicants = Applicant::among(policy, services);
+        let mut applicants = Applicant::among(policy, services);
         let pool = (addresses, self.node(self.own_node.as_str()), self.subnets());
         let tables = peers_assignments.values().chain([assignments]);
+        let vetoed = take_vetoed(&mut applicants, tables.clone(), |applicants| {
+            let mut blank = Allocator::new((policy, self), pool, applicants, std::iter::empty());
+            blank.place_requests();
+            blank.finish().0
+        });
         let mut allocator = Allocator::new((policy, self), pool, &applicants, tables);
         allocator.place_requests();
         let (outcomes, granted) = allocator.finish();
         let names = applicants.iter().map(|applicant| applicant.service.name.clone());
-        let outcomes = HashMap::<_, _>::from_iter(names.zip(outcomes));
+        let outcomes = HashMap::<_, _>::from_iter(names.zip(outcomes).chain(vetoed));
         if !self.pool.are_assignments_frozen {
             self.pool.assignments =
                 assignments.succeeded_by(granted, peers_assignments.values(), have_objects_changed);

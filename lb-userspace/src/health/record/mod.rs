@@ -16,8 +16,12 @@ use super::{
     backoff,
     degradation::Degradation,
     dial::{Depth, Finding, Layer, PROBE_TIMEOUT, Probe, Reply, Request},
+    silence::Silence,
 };
-use crate::plan::{Check, Target};
+use crate::{
+    cluster::Name,
+    plan::{Check, Target},
+};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// The longest pause between the probes that clients' failures cause, while those settle nothing.
@@ -72,7 +76,7 @@ enum Phase {
     /// The backend stays in use until a probe has failed and the veto window has passed.
     Suspected { since: Instant, cause: Cause },
     /// The backend is out of use until a probe passes, a client overrules the probe, or the ejection
-    /// expires.
+    /// expires. See [`Health::is_set_aside`] for its milder form.
     Ejected { since: Instant, cause: Cause },
 }
 
@@ -82,6 +86,8 @@ enum Errand {
     /// A client has just reached the backend, so a probe now shows whether a network policy blocks
     /// this node.
     PolicyCheck,
+    /// A client has just reached a UDP port of the pod, whose probes will rely on this TCP port.
+    Introduction,
     Sweep(Cause),
     /// Something suggests that the last probe's result no longer holds.
     Recheck,
@@ -100,6 +106,15 @@ struct Running {
 #[derive(Debug, Default)]
 pub struct Health {
     pub target: Target,
+    /// The Services that list the backend.
+    pub listed_by: Vec<Name>,
+    /// Whether the cluster calls the endpoint not ready, so that no client should have to try it.
+    pub is_kept: bool,
+    /// Whether it is kept on a lost node that only probes can show to be alive.
+    pub is_in_doubt: bool,
+    /// Whether the TCP port beside this UDP port has ever answered a probe. Until then, a network
+    /// policy may be all that silences it.
+    pub has_tcp_port_answered: bool,
     /// Whether the endpoint is on a node that the control plane has lost, so that it stays in use
     /// only while it passes probes.
     pub requires_probe: bool,
@@ -113,10 +128,13 @@ pub struct Health {
     pub outage_size: usize,
     /// Whether the server has ever sent something to a client.
     pub has_answered: bool,
+    pub silence: Silence,
     pub degradation: Degradation,
     /// How many ejections have expired since the last probe that passed.
     pub expiries: u32,
     phase: Phase,
+    /// When a client failed on a backend that had failed only a guessed probe, if none has succeeded since.
+    stalled_at: Option<Instant>,
     errand: Option<Errand>,
     running: Option<Running>,
     last_probe_ended_at: Option<Instant>,
@@ -150,7 +168,8 @@ impl Health {
     /// nothing to restore.
     pub fn verdict(&self) -> u32 {
         let bit = |is_set, bit| if is_set { bit } else { 0 };
-        bit(self.is_ejected(), EJECTED | bit(self.is_probe_allowed(), PROVEN))
+        let is_proven = self.is_probe_allowed() || self.has_tcp_port_answered;
+        bit(self.is_ejected(), EJECTED | bit(is_proven, PROVEN))
             | bit(self.has_passed_probe, VOUCHED)
     }
 
@@ -160,10 +179,14 @@ impl Health {
             self.phase = Phase::Ejected { since: now, cause: Cause::PreviousAgent };
         }
         self.proven = (verdict & PROVEN != 0).then_some(Layer::Transport);
+        self.has_tcp_port_answered = verdict & PROVEN != 0;
         self.has_passed_probe = verdict & VOUCHED != 0;
     }
 
     pub fn client_failed(&mut self, layer: Layer, now: Instant) {
+        if self.has_failed_only_a_guess() {
+            self.stalled_at.get_or_insert(now);
+        }
         let cause = Cause::Client(layer);
         match &mut self.phase {
             Phase::Healthy => {
@@ -180,6 +203,7 @@ impl Health {
     /// Returns true if the success overrules a probe.
     pub fn client_succeeded(&mut self, layer: Layer) -> bool {
         self.unanswered_datagrams = 0;
+        self.stalled_at.take_if(|_| layer == Layer::Application);
         if let Some(running) = &mut self.running {
             running.reached = running.reached.max(Some(layer));
         }
@@ -226,6 +250,13 @@ impl Health {
         self.errand.get_or_insert(Errand::Sweep(cause));
     }
 
+    /// Finds out whether probes get through, unless one has been sent before.
+    pub fn introduce(&mut self) {
+        if self.running.is_none() && self.last_probe_ended_at.is_none() {
+            self.errand.get_or_insert(Errand::Introduction);
+        }
+    }
+
     /// Cuts the pause before the next probe short.
     pub fn recheck(&mut self) {
         self.errand = self.running.is_none().then_some(Errand::Recheck);
@@ -233,7 +264,7 @@ impl Health {
 
     /// Ends an ejection although no probe has passed, so that clients can try the backend.
     pub fn expire(&mut self) {
-        if self.is_ejected() {
+        if self.ejection().is_some() && !self.is_kept {
             (self.phase, self.expiries) = (Phase::Healthy, self.expiries.saturating_add(1));
         }
     }
@@ -338,10 +369,34 @@ impl Health {
     }
 
     pub fn is_ejected(&self) -> bool {
-        matches!(self.phase, Phase::Ejected { .. })
+        self.ejection().is_some() && !self.has_failed_only_a_guess()
     }
 
-    /// The cause of the ejection and the latest probe, if the backend is ejected.
+    /// Whether the backend would be ejected, but no client has failed. A server's `/` may hang while
+    /// its real routes work, so until then it is only degraded.
+    fn is_set_aside(&self) -> bool {
+        self.ejection().is_some() && self.has_failed_only_a_guess()
+    }
+
+    fn has_failed_only_a_guess(&self) -> bool {
+        let (Phase::Suspected { cause, .. } | Phase::Ejected { cause, .. }) = self.phase else {
+            return false;
+        };
+        cause == Cause::Routine
+            && self.target.declared.is_none()
+            && self.failure == Some(Request::Http.ended(Reply::Hangs))
+    }
+
+    pub fn is_degraded(&self) -> bool {
+        self.is_set_aside() || self.degradation.symptom().is_some()
+    }
+
+    /// Whether the backend has come back without proof that it has recovered.
+    pub fn is_on_probation(&self) -> bool {
+        self.expiries > 0 || self.degradation.probation_until.is_some()
+    }
+
+    /// The cause of the ejection and the latest probe, if the backend is ejected or set aside.
     pub fn ejection(&self) -> Option<(Cause, Option<Finding>)> {
         let Phase::Ejected { cause, .. } = self.phase else { return None };
         Some((cause, self.failure))
@@ -361,15 +416,25 @@ impl Health {
             && is_due(self.ejection_starts_at())
         {
             self.phase = Phase::Ejected { since: now, cause };
+            self.silence.forget();
         }
         if is_due(self.ejection_expires_at()) {
             self.expire();
+        }
+        if !self.has_failed_only_a_guess() {
+            self.stalled_at = None;
+        } else if is_due(self.stall_counts_at()) {
+            let cause = Cause::Client(Layer::Application);
+            (self.phase, self.stalled_at) = (Phase::Ejected { since: now, cause }, None);
         }
         if !is_due(self.next_probe(now)) {
             return None;
         }
         let (errand, cause) = match self.phase {
-            Phase::Healthy => (self.errand.take(), None),
+            Phase::Healthy => {
+                let sweep = self.is_in_doubt.then_some(Errand::Sweep(Cause::SameNode));
+                (self.errand.take().or(sweep.filter(|_| !self.requires_probe)), None)
+            }
             Phase::Suspected { cause, .. } | Phase::Ejected { cause, .. } => {
                 self.errand = None;
                 (None, Some(cause))
@@ -382,8 +447,10 @@ impl Health {
             reached.map(|layer| if self.target.is_tcp() { layer } else { Layer::Application });
         self.running =
             Some(Running { since: now, depth, errand, is_for_a_suspect: cause.is_some(), reached });
-        let is_urgent = self.is_suspected() || self.target.is_local && !self.is_ejected();
-        Some(Probe { target: self.target.clone(), depth, timeout: self.timeout(), is_urgent })
+        let is_urgent = self.is_suspected() || self.target.is_local && cause.is_none();
+        let mut target = self.target.clone();
+        target.tcp_port.take_if(|_| !self.target.is_local && !self.has_tcp_port_answered);
+        Some(Probe { target, depth, timeout: self.timeout(), is_urgent })
     }
 
     fn timeout(&self) -> Duration {
@@ -398,7 +465,9 @@ impl Health {
         let has_stalled =
             matches!(cause, Some(Cause::Client(Layer::Application) | Cause::PreviousAgent));
         match (errand, cause) {
-            (Some(Errand::PolicyCheck | Errand::Sweep(_)), _) => Depth::Reach,
+            (Some(Errand::PolicyCheck | Errand::Introduction | Errand::Sweep(_)), _) => {
+                Depth::Reach
+            }
             (Some(Errand::Recheck), _) if self.target.must_answer() => Depth::Full,
             _ if self.target.check == Check::GuessedHttp && !has_stalled => Depth::Reach,
             // A server that was down must not be kept out by a request that it may never answer.
@@ -417,8 +486,18 @@ impl Health {
 
     /// Returns when [`Self::advance`] next has something to do.
     pub fn next_step(&self, now: Instant) -> Option<Instant> {
-        let times = [self.ejection_starts_at(), self.ejection_expires_at(), self.next_probe(now)];
+        let times = [
+            self.ejection_starts_at(),
+            self.ejection_expires_at(),
+            self.stall_counts_at(),
+            self.next_probe(now),
+        ];
         times.into_iter().flatten().min()
+    }
+
+    /// The stalled client gets as long for its answer as it would if no probe had failed before.
+    fn stall_counts_at(&self) -> Option<Instant> {
+        Some(self.stalled_at? + VETO_WINDOW_IF_SILENT)
     }
 
     fn ejection_starts_at(&self) -> Option<Instant> {
@@ -446,20 +525,21 @@ impl Health {
         let (Phase::Ejected { since, cause }, Some(failure)) = (self.phase, self.failure) else {
             return None;
         };
-        let (first, longest) = if self.is_unreachable() && self.node_seen_at <= Some(since) {
-            return None;
-        } else if self.target.is_local
-            || failure.layer() != Layer::Transport && !self.is_unreachable()
-        {
-            // Where clients have failed to connect too, the probe is not to blame.
-            let is_confirmed = failure.layer() == Layer::Transport && cause != Cause::Routine;
-            (self.may_be_ignored(failure) && !is_confirmed)
-                .then_some((EJECTION_TIME_IF_PROBE_IGNORED, MAX_EJECTION_TIME))?
-        } else if self.is_probe_allowed() {
-            (EJECTION_TIME_IF_PROBE_ALLOWED, MAX_EJECTION_TIME)
-        } else {
-            (EJECTION_TIME, EJECTION_TIME_IF_PROBE_ALLOWED)
-        };
+        let (first, longest) =
+            if self.is_kept || self.is_unreachable() && self.node_seen_at <= Some(since) {
+                return None;
+            } else if self.target.is_local
+                || failure.layer() != Layer::Transport && !self.is_unreachable()
+            {
+                // Where clients have failed to connect too, the probe is not to blame.
+                let is_confirmed = failure.layer() == Layer::Transport && cause != Cause::Routine;
+                (self.may_be_ignored(failure) && !is_confirmed)
+                    .then_some((EJECTION_TIME_IF_PROBE_IGNORED, MAX_EJECTION_TIME))?
+            } else if self.is_probe_allowed() {
+                (EJECTION_TIME_IF_PROBE_ALLOWED, MAX_EJECTION_TIME)
+            } else {
+                (EJECTION_TIME, EJECTION_TIME_IF_PROBE_ALLOWED)
+            };
         Some(since + backoff(first, self.expiries, longest))
     }
 
@@ -476,7 +556,9 @@ impl Health {
             Phase::Ejected { .. } => after(PROBE_INTERVAL),
             Phase::Healthy if self.errand.is_some() => Some(self.cooldown_until.unwrap_or(now)),
             _ if self.requires_probe && !self.has_passed_probe => after(PROBE_INTERVAL),
-            _ if self.requires_probe => after(PASSING_PROBE_INTERVAL),
+            _ if self.requires_probe || self.is_in_doubt && self.target.must_answer() => {
+                after(PASSING_PROBE_INTERVAL)
+            }
             // Probes that the server seems to ignore can eject nothing, so few are sent.
             _ if self.vetoes > 1
                 || self.failure.is_some_and(|failure| self.may_be_ignored(failure)) =>

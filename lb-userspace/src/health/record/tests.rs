@@ -140,9 +140,9 @@ fn clients_overrule_a_probe_only_at_their_own_layer() {
                 simulation.record.client_succeeded(success);
                 simulation.record.probe_ended(finding, simulation.now);
             }
-            assert!(!stays || !simulation.record.is_ejected());
+            assert!(!stays || simulation.record.ejection().is_none());
         }
-        assert_eq!(simulation.record.is_ejected(), !stays, "{finding:?} and {success:?}");
+        assert_eq!(simulation.record.ejection().is_some(), !stays, "{finding:?} and {success:?}");
     }
 }
 
@@ -188,4 +188,65 @@ fn an_answer_that_comes_after_the_probes_timeout_keeps_a_slow_server_in_use() {
     assert!(simulation.record.client_succeeded(Application));
     let probe = simulation.record.advance(simulation.now + PROBE_INTERVAL).unwrap();
     assert_eq!((probe.timeout, simulation.record.is_ejected()), (2 * PROBE_TIMEOUT, false));
+}
+
+#[test]
+fn the_ejection_of_a_kept_backend_never_expires() {
+    for finding in [REFUSES, SILENT] {
+        let mut simulation = Simulation::new(false, Check::Plain);
+        simulation.record.is_kept = true;
+        assert!(simulation.run(200, finding, (10, Transport), NEVER) > 0);
+        simulation.record.node_seen_at = Some(simulation.now);
+        simulation.record.expire();
+        assert_eq!(simulation.run(100_000, finding, NEVER, NEVER), 100_000);
+        assert!(simulation.run(5000, CONNECTS, NEVER, NEVER) < 5000);
+    }
+}
+
+#[test]
+fn a_kept_backend_whose_node_dies_later_is_ejected_with_no_client_involved() {
+    let mut simulation = Simulation::new(false, Check::Plain);
+    (simulation.record.is_kept, simulation.record.is_in_doubt) = (true, true);
+    assert_eq!(simulation.run(30_000, CONNECTS, NEVER, NEVER), 0);
+    assert!(simulation.run(11_000, SILENT, NEVER, NEVER) > 0);
+}
+
+#[test]
+fn a_remote_tcp_port_speaks_for_the_udp_port_beside_it_only_once_it_has_answered() {
+    for (is_local, has_answered) in [(false, false), (false, true), (true, false)] {
+        let address = Address::new([10, 0, 0, 1].into(), 514, Protocol::Udp);
+        let target = Target { address, is_local, tcp_port: Some(80), ..Target::default() };
+        let mut record = Health { has_tcp_port_answered: has_answered, ..Health::new(target) };
+        record.sweep(Cause::SameService);
+        let probe = record.advance(Instant::now()).unwrap();
+        assert_eq!(probe.target.tcp_port.is_some(), is_local || has_answered);
+    }
+}
+
+#[test]
+fn an_expired_ejection_is_a_probation_until_a_client_succeeds() {
+    let mut simulation = Simulation::new(false, Check::Plain);
+    simulation.run(200, REFUSES, (10, Transport), NEVER);
+    simulation.run(10_000, REFUSES, NEVER, NEVER);
+    assert!(!simulation.record.is_ejected() && simulation.record.is_on_probation());
+    simulation.record.client_succeeded(Transport);
+    assert!(!simulation.record.is_on_probation());
+}
+
+#[test]
+fn a_hanging_inferred_routine_probe_only_degrades_until_a_client_stalls() {
+    for client_stalls in [false, true] {
+        let mut simulation = Simulation::new(true, Check::Http);
+        simulation.record.routine_interval = Some(Duration::from_secs(2));
+        simulation.run(3000, SERVES, NEVER, NEVER);
+        assert_eq!(simulation.run(60_000, HANGS, NEVER, NEVER), 0);
+        assert!(simulation.record.is_degraded());
+        match client_stalls {
+            true => simulation.record.client_failed(Application, simulation.now),
+            false => _ = simulation.record.client_succeeded(Application),
+        }
+        assert_eq!(simulation.run(1600, HANGS, NEVER, NEVER), 0, "the server may only be slow");
+        assert_eq!(simulation.run(60_000, HANGS, NEVER, NEVER) > 59_000, client_stalls);
+        assert!(!simulation.record.is_degraded());
+    }
 }

@@ -31,6 +31,7 @@ pub fn planner() -> Planner {
         is_default_load_balancer: false,
         pool_address_hosts: Vec::new(),
         headless_namespaces: vec!["ns".into()],
+        watches_backends: true,
     }
 }
 

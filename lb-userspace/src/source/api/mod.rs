@@ -67,6 +67,9 @@ enum Watched {
 }
 
 const WEIGHTS: Watched = Watched::Nodes(Selector::Weighted);
+/// A watch sends a Node's metadata with each of its status reports. From about this number of Nodes
+/// the API server compresses their list, which then costs far less.
+const MAX_WATCHED_WEIGHTS: usize = 64;
 
 impl Watched {
     fn kind(&self) -> Kind {
@@ -207,11 +210,10 @@ impl ApiSource {
         // reason to serve nothing.
         let is_from_a_cache =
             needed.clone().any(|(_, watch)| watch.synced_at.is_some_and(|at| !at.from_api_server));
+        // Once they are listed, the weights do not count, since they may not be watched at all.
         let needed = needed.filter(|&(watched, watch)| {
-            !(*watched == WEIGHTS
-                && is_from_a_cache
-                && watch.has_failed
-                && watch.synced_at.is_none())
+            *watched != WEIGHTS
+                || watch.synced_at.is_none() && !(is_from_a_cache && watch.has_failed)
         });
         let syncs: Vec<_> = needed.map(|(_, watch)| watch.synced_at).collect::<Option<_>>()?;
         let from_api_server = syncs.iter().all(|sync| sync.from_api_server);
@@ -353,6 +355,10 @@ impl ApiSource {
         {
             // One more Node is enough to show that there are too many.
             query.page_size = limit as u32 + 1;
+        }
+        if watched == WEIGHTS {
+            query.ask_only_for_metadata();
+            query.max_watched = MAX_WATCHED_WEIGHTS;
         }
         let (events, abort) = abortable(watch::watch(query, sentinel));
         let watch =

@@ -1,10 +1,10 @@
 //! Decides which Nodes to watch, and merges the results of those watches.
 //!
 //! Updates for every Node of a large fleet would fill a metered uplink, so the agent watches only
-//! its own Node, the Nodes that share one of its tiers, and those that have a weight.
+//! its own Node, the Nodes that share one of its tiers, and the labels of those with a weight.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
     time::Duration,
 };
@@ -25,7 +25,8 @@ pub enum Selector {
     Own,
     /// Selects other Nodes with a label selector such as `key=value`.
     Label(String),
-    /// Selects the other Nodes that have a weight, wherever they are.
+    /// Selects the other Nodes that have a weight, wherever they are. Only their labels are kept.
+    /// It sorts last, so any other watch's copy of a Node is preferred.
     Weighted,
 }
 
@@ -96,6 +97,22 @@ impl Nodes {
     /// Applies one watch's change, and returns the resulting changes to the union of all watches. A
     /// Node is removed only when no watch has it any more.
     pub fn merge(&mut self, selector: &Selector, change: Change) -> Vec<Change> {
+        match change {
+            Change::Put(Object::Node(node)) if *selector == Selector::Weighted => {
+                let node = Arc::new(only_labels(&node));
+                let mut others = self.views.iter().filter(|&(other, _)| other != selector);
+                let is_known = others.any(|(_, view)| view.contains_key(&node.name));
+                self.views
+                    .entry(Selector::Weighted)
+                    .or_default()
+                    .insert(node.name.clone(), node.clone());
+                Vec::from_iter((!is_known).then_some(Change::Put(Object::Node(node))))
+            }
+            change => self.merge_whole(selector, change),
+        }
+    }
+
+    fn merge_whole(&mut self, selector: &Selector, change: Change) -> Vec<Change> {
         let limit = self.limit_of(selector);
         let view = self.views.entry(selector.clone()).or_default();
         let mut removed = Vec::new();
@@ -118,6 +135,19 @@ impl Nodes {
                 removed.extend(view.extract_if(|n, _| !listed.contains(n)))
             }
         }
+        // The weighted Nodes can be minutes behind, and must not keep a Node in a tier that it has left.
+        if let Some(weighted) = self.views.get_mut(&Selector::Weighted) {
+            for (name, last) in &removed {
+                if weighted.get(name).is_some_and(|copy| copy.labels == last.labels) {
+                    weighted.remove(name);
+                }
+            }
+        }
+        self.fall_back(removed)
+    }
+
+    /// Replaces the Nodes that one watch has lost by another watch's copies, or else removes them.
+    fn fall_back(&mut self, removed: impl IntoIterator<Item = (Name, Arc<Node>)>) -> Vec<Change> {
         self.views.retain(|_, view| !view.is_empty());
         let fall_back = |(name, _)| match self.views.values().find_map(|view| view.get(&name)) {
             Some(node) => Change::Put(Object::Node(node.clone())),
@@ -127,7 +157,23 @@ impl Nodes {
     }
 
     pub fn forget(&mut self, selector: &Selector) -> Vec<Change> {
-        self.merge(selector, Change::KeepOnly(Kind::Node, HashSet::new()))
+        let removed = self.views.remove(selector).unwrap_or_default();
+        self.fall_back(removed)
+    }
+}
+
+/// An API proxy may send a whole Node, though only its metadata was asked for.
+fn only_labels(node: &Node) -> Node {
+    Node {
+        name: node.name.clone(),
+        labels: node.labels.clone(),
+        is_leaving: false,
+        is_cordoned: false,
+        is_unreachable: false,
+        readiness: Default::default(),
+        addresses: [].into(),
+        pool_addresses: None,
+        boot_id: None,
     }
 }
 
@@ -194,6 +240,23 @@ mod tests {
 
         nodes.add_tiers(&[Tier::NodeGroup]);
         assert_eq!(nodes.limit_of(&unpooled), None, "a Service needs them all");
+    }
+
+    #[test]
+    fn a_weighted_node_has_only_labels_and_neither_replaces_nor_outlasts_the_pools_copy() {
+        let (mut nodes, pool) = (nodes(), label("a/p=shop"));
+        let Object::Node(bare) = node("peer", &[("a/p", "shop")]) else { panic!() };
+        let whole = Node { addresses: [[10, 0, 0, 1].into()].into(), ..Node::clone(&bare) };
+        let put = Change::Put(Object::Node(whole.into()));
+        let is_bare = |changes: Vec<Change>| matches!(&changes[..], [Change::Put(Object::Node(node))] if *node == bare);
+        assert!(is_bare(nodes.merge(&Selector::Weighted, put.clone())));
+        nodes.merge(&pool, put.clone());
+        assert!(nodes.merge(&Selector::Weighted, put.clone()).is_empty());
+        assert!(is_bare(nodes.forget(&pool)));
+
+        nodes.merge(&pool, put);
+        let changes = nodes.merge(&pool, Change::Remove(Kind::Node, "peer".into()));
+        assert!(matches!(changes[..], [Change::Remove(Kind::Node, _)]));
     }
 
     #[test]

@@ -31,13 +31,27 @@ const MAX_PAGE_BYTES: usize = 128 << 20;
 /// The limit is far above any real object, since etcd by default stores none larger than 1.5 MiB.
 const MAX_EVENT_BYTES: usize = 16 << 20;
 
+const WHOLE_OBJECTS: &str = "application/vnd.kubernetes.protobuf,application/json";
+/// Each ends in plain JSON, for the API proxies that have only whole objects.
+const ONLY_METADATA: [&str; 2] = [
+    "application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,\
+     application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json",
+    "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,\
+     application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
+];
+
 pub struct Query {
     client: Client,
     pub kind: Kind,
     labels: Option<String>,
     fields: Option<String>,
     pub page_size: u32,
-    accept: &'static str,
+    /// With more objects than this, the list is repeated from time to time in place of a watch.
+    pub max_watched: usize,
+    /// Whether lists may come from the API server's cache, which spares etcd but is never paged.
+    pub may_be_cached: bool,
+    /// The `Accept` headers of lists and of watches.
+    accept: [&'static str; 2],
     /// The index, in [`Kind::api_versions`], of the API version to request.
     api_version: usize,
     /// Whether the last response came from an API server rather than from an API proxy's cache. An
@@ -47,26 +61,36 @@ pub struct Query {
 
 impl Query {
     pub fn new(client: Client, kind: Kind, labels: Option<String>, fields: Option<String>) -> Self {
-        let accept = "application/vnd.kubernetes.protobuf,application/json";
         Self {
             client,
             kind,
             labels,
             fields,
             page_size: PAGE_SIZE,
-            accept,
+            max_watched: usize::MAX,
+            may_be_cached: false,
+            accept: [WHOLE_OBJECTS; 2],
             api_version: 0,
             from_api_server: true,
         }
     }
 
+    /// Asks the server to leave out each object's spec and status.
+    pub fn ask_only_for_metadata(&mut self) {
+        self.accept = ONLY_METADATA;
+    }
+
     /// Fetches one page of the list. After a 404, it tries the kind's other API versions.
     pub async fn page(&mut self, continue_token: Option<String>) -> Result<Page, ApiError> {
+        let extent = match self.may_be_cached && continue_token.is_none() {
+            true => ListParams::default().match_any(),
+            false => ListParams::default().limit(self.page_size),
+        };
         let params = ListParams {
             label_selector: self.labels.clone(),
             field_selector: self.fields.clone(),
             continue_token,
-            ..ListParams::default().limit(self.page_size)
+            ..extent
         };
         let versions = self.kind.api_versions().len();
         for _ in 1..versions {
@@ -99,7 +123,7 @@ impl Query {
         let request = route(self.kind, self.api_version)
             .watch(&params, version)
             .map_err(ApiError::connection)?;
-        let response = self.send(request).await?;
+        let response = self.send(request, self.accept[1]).await?;
         let (format, body) = (format(&response), response.into_body());
         Ok(Stream { kind: self.kind, format, body, buffer: Vec::new(), due })
     }
@@ -108,12 +132,16 @@ impl Query {
         let version = if kind == self.kind { self.api_version } else { 0 };
         let mut request = route(kind, version).list(params).map_err(ApiError::connection)?;
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
-        let response = self.send(request).await?;
+        let response = self.send(request, self.accept[0]).await?;
         format(&response).page(kind, &read_whole(response).await?)
     }
 
-    async fn send(&mut self, mut request: Request<Vec<u8>>) -> Result<Response<Body>, ApiError> {
-        request.headers_mut().insert(ACCEPT, HeaderValue::from_static(self.accept));
+    async fn send(
+        &mut self,
+        mut request: Request<Vec<u8>>,
+        accept: &'static str,
+    ) -> Result<Response<Body>, ApiError> {
+        request.headers_mut().insert(ACCEPT, HeaderValue::from_static(accept));
         let response = self.client.send(request.map(Body::from)).await?;
         self.from_api_server = response.headers().contains_key("audit-id");
         let code = response.status();
@@ -121,7 +149,7 @@ impl Query {
             return Ok(response);
         }
         if code == StatusCode::NOT_ACCEPTABLE {
-            self.accept = "application/json";
+            self.accept = ["application/json"; 2];
         }
         let retry_after = response.headers().get(RETRY_AFTER);
         let retry_after = retry_after.and_then(|value| value.to_str().ok()?.parse().ok());

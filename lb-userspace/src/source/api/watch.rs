@@ -23,6 +23,9 @@ const WATCH_SECONDS: RangeInclusive<u64> = 40..=48;
 /// Watches of ServiceCIDRs are longer, because those objects hardly ever change and do not count
 /// toward the age of the data.
 const SERVICE_CIDR_WATCH_SECONDS: RangeInclusive<u64> = 240..=290;
+/// The pause between the lists of objects that are too many to watch. An idle kubelet reports about as
+/// often, so even an uncompressed list costs little more than the watch would.
+const RELIST_SECONDS: RangeInclusive<u64> = 240..=300;
 /// The duration of the first watch after an error. It is short, because only a watch that ends on
 /// time shows that the agent has caught up.
 const CATCH_UP_DURATION: Duration = Duration::from_secs(5);
@@ -96,6 +99,8 @@ struct Watch {
     /// lacks this object.
     sentinel: Option<Name>,
     replays: Replays,
+    /// How many objects the query selects.
+    count: usize,
     step: Step,
     /// The `resourceVersion` from which the next watch resumes.
     version: String,
@@ -115,6 +120,7 @@ pub fn watch(query: Query, sentinel: Option<Name>) -> BoxStream<'static, Event> 
         query,
         sentinel,
         replays: Replays::default(),
+        count: 0,
         step: Step::List,
         version: String::new(),
         progress: Progress::CatchingUp,
@@ -148,6 +154,13 @@ impl Watch {
             &mut Step::EndList { started } => {
                 (self.step, self.progress) = (Step::Resume, Progress::JustListed);
                 Ok(Some(Event::Listed(self.synced_at(started))))
+            }
+            Step::Resume if self.count > self.query.max_watched => {
+                (self.backoff, self.last_error) = (Backoff::new(), None);
+                self.query.may_be_cached = true;
+                (self.step, self.delay) =
+                    (Step::List, Duration::from_secs(fastrand::u64(RELIST_SECONDS)));
+                Ok(None)
             }
             Step::Resume => {
                 let durations = if self.query.kind == Kind::ServiceCidr {
@@ -202,7 +215,9 @@ impl Watch {
         }
         if is_first {
             self.replays.begin_list(&page.version);
+            self.count = 0;
         }
+        self.count += page.objects.len();
         let names = page.objects.iter().filter_map(|decoded| decoded.name.as_ref());
         names.for_each(|name| self.replays.listed(name));
         self.version = page.version;
@@ -265,9 +280,12 @@ impl Watch {
             Action::Add | Action::Change => {
                 let (decoded, is_added) = (decoded(), matches!(action, Action::Add));
                 let is_new = |name| self.replays.is_new(name, version.as_deref(), is_added);
-                decoded.name.as_ref().is_none_or(is_new).then_some(Event::Put(decoded))
+                let is_new = decoded.name.as_ref().is_none_or(is_new);
+                self.count += usize::from(is_new && is_added);
+                is_new.then_some(Event::Put(decoded))
             }
             Action::Delete => {
+                self.count = self.count.saturating_sub(1);
                 decoded().name.inspect(|n| self.replays.deleted(n)).map(Event::Deleted)
             }
             Action::Bookmark => None,

@@ -2,17 +2,18 @@
 
 use std::{
     io::{Read, Write},
-    net::{SocketAddr, UdpSocket},
+    net::{SocketAddr, TcpStream, UdpSocket},
     sync::atomic::{AtomicU32, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
 
 use nearside_lab::Host;
+use socket2::{Domain, Socket, Type};
 
 use super::{backend::Backend, cell::Protocol};
 
-/// Each method returns the node of the backend that served the request, or `None` if it failed.
+/// Each method that sends returns the node of the backend that served the request, or `None` if it failed.
 pub struct Request<'a> {
     pub protocol: Protocol,
     pub to: SocketAddr,
@@ -25,13 +26,23 @@ pub struct Request<'a> {
 
 impl Request<'_> {
     pub fn send_from(&self, client: &Host) -> Option<usize> {
+        self.send_from_new(self.new_socket(client))
+    }
+
+    pub fn new_socket(&self, client: &Host) -> Socket {
+        let kind = if self.protocol == Protocol::Http { Type::STREAM } else { Type::DGRAM };
+        client.socket(Domain::IPV4, kind)
+    }
+
+    pub fn send_from_new(&self, socket: Socket) -> Option<usize> {
         if self.protocol != Protocol::Http {
-            let socket = client.transient_udp(self.to, self.timeout);
-            socket.connect(self.to).ok()?;
-            return self.send_on(&socket);
+            socket.connect(&self.to.into()).ok()?;
+            return self.send_on(&socket.into());
         }
         let deadline = Instant::now() + self.timeout;
-        let mut stream = client.connect_within(self.to, self.timeout).ok()?.0;
+        socket.set_linger(Some(Duration::ZERO)).unwrap();
+        socket.connect_timeout(&self.to.into(), self.timeout).ok()?;
+        let mut stream = TcpStream::from(socket);
         stream.set_read_timeout(Some(deadline.checked_duration_since(Instant::now())?)).ok()?;
         let request = format!("GET /{} HTTP/1.1\r\nHost: lab\r\n\r\n", self.word);
         stream.write_all(request.as_bytes()).ok()?;

@@ -40,11 +40,12 @@ fn nearside_fails_no_more_requests_than_kube_proxy_and_moves_no_session() {
         }
         for layout in Layout::ALL {
             let is_due = |cell: &Cell| (cell.is_online, cell.layout) == (is_online, layout);
-            let (cells, start) =
-                (Vec::from_iter(cells.iter().copied().filter(is_due)), Instant::now());
+            let cells = Vec::from_iter(cells.iter().copied().filter(is_due));
+            let due = trials.iter().flatten().filter(|trial| is_due(&trial.cell));
+            let due = Vec::from_iter(due.map(|trial| (trial, trial.prepare(seed))));
+            let start = Instant::now();
             thread::scope(|scope| {
-                let due = trials.iter().flatten().filter(|trial| is_due(&trial.cell));
-                due.for_each(|trial| trial.spawn(scope, seed, start));
+                due.into_iter().for_each(|(trial, requests)| trial.spawn(scope, requests, start));
                 sleep_until(start + FAULT_AT);
                 for (node, member) in sides.iter().flat_map(|side| side.members.iter().enumerate())
                 {

@@ -10,6 +10,7 @@ use std::{
 
 use nearside_lab::{Site, eventually, pod_reference};
 use serde_json::{Value, json};
+use socket2::Socket;
 
 use super::{
     backend::{Backend, WORK},
@@ -102,13 +103,25 @@ impl<'a> Trial<'a> {
         }
     }
 
+    /// Returns the time and the socket of each request. A pod's process makes one socket at a time, so
+    /// requests would queue for it if they asked only when they are due.
+    pub fn prepare(&self, seed: u64) -> Vec<(Duration, Socket)> {
+        let socket = |node: usize| self.work().new_socket(&self.side.members[node].client);
+        let schedule = self.cell.schedule(seed, LENGTH).into_iter();
+        schedule.map(|(time, node)| (time, socket(node))).collect()
+    }
+
+    fn work(&self) -> Request<'_> {
+        self.request(self.cell.frontend(self.side.number, false), WORK, CLIENT_TIMEOUT)
+    }
+
     pub fn spawn<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
-        seed: u64,
+        requests: Vec<(Duration, Socket)>,
         start: Instant,
     ) {
-        scope.spawn(move || self.send_requests(scope, seed, start));
+        scope.spawn(move || self.send_requests(scope, requests, start));
         for node in 0..NODES {
             scope.spawn(move || self.hold_a_session(node, start));
             scope.spawn(move || {
@@ -125,20 +138,18 @@ impl<'a> Trial<'a> {
     fn send_requests<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
-        seed: u64,
+        requests: Vec<(Duration, Socket)>,
         start: Instant,
     ) {
-        let frontend = self.cell.frontend(self.side.number, false);
         let mut open = VecDeque::<(Duration, ScopedJoinHandle<()>)>::new();
-        for (time, node) in self.cell.schedule(seed, LENGTH) {
+        for (time, socket) in requests {
             sleep_until(start + time);
             // Requests that outlast their timeout would pile up, and fail on both sides alike.
             open.retain(|(_, request)| !request.is_finished());
             let age = start.elapsed() - open.front().map_or(time, |&(due, _)| due);
             assert!(age < 2 * CLIENT_TIMEOUT, "this machine is too busy for the matrix");
             let request = scope.spawn(move || {
-                let request = self.request(frontend, WORK, CLIENT_TIMEOUT);
-                let has_failed = request.send_from(&self.side.members[node].client).is_none();
+                let has_failed = self.work().send_from_new(socket).is_none();
                 if time >= COUNT_FROM {
                     let mut tally = self.tally.lock().unwrap();
                     tally.requests += 1;

@@ -2,7 +2,7 @@
 
 use std::{env, time::Duration};
 
-use nearside_lab::{Chart, Process, Service, Site, at, eventually, eventually_eq};
+use nearside_lab::{Chart, Process, Service, Site, at, eventually, eventually_eq, output};
 use serde_json::{Value, json};
 
 use super::shown;
@@ -83,6 +83,9 @@ fn the_status_records_each_address_and_an_event_says_why_there_is_none() {
 
     // A node with an empty disk has only the status to go by, and then only its snapshot.
     n1.wipe_datapath();
+    assert!(n1.state_dir().join("assignments").exists());
+    output(n1.nearside("cleanup").arg("--state-dir").arg(n1.state_dir()));
+    assert!(!n1.state_dir().join("assignments").exists());
     std::fs::remove_dir_all(n1.state_dir()).unwrap();
     n1.start_agent(&[]);
     n1.wait_for_backends("10.0.0.241:80/6", 1);
@@ -93,6 +96,37 @@ fn the_status_records_each_address_and_an_event_says_why_there_is_none() {
     n1.start_agent(&[]);
     client.reaches(at("10.0.0.241:80"), &["b"]);
     client.reaches(at("[fd00::f1]:80"), &["b"]);
+}
+
+#[test]
+fn contested_ports_cost_the_controller_no_memory_for_each_pool() {
+    let site = Site::with_api_server();
+    for shop in 0..100 {
+        let name = format!("shop-{shop}");
+        site.apply(pool_node(&name, &name, [10, 1, shop, 11], &format!("10.1.{shop}.240/31")));
+    }
+    let controller = start_controller(&site, &[]);
+    let peak_kilobytes_with = |ports: u16| {
+        for (name, host) in [("a", 80), ("b", 81)] {
+            let mut service = Value::from(&balanced(name, host, 80));
+            let port = |n| json!({ "name": format!("p{n}"), "port": 1000 + n, "protocol": "TCP" });
+            service["spec"]["ports"] = (0..ports).map(port).collect();
+            service["spec"]["allocateLoadBalancerNodePorts"] = false.into();
+            site.apply(service);
+            let route = format!("/api/v1/namespaces/default/services/{name}");
+            let recorded = || {
+                let status = site.api_server().get(&route).unwrap()["status"].take();
+                status["loadBalancer"]["ingress"][0]["ports"].as_array().map(Vec::len)
+            };
+            eventually_eq(recorded, Some(ports.into()));
+        }
+        let status = std::fs::read_to_string(format!("/proc/{}/status", controller.pid())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<u64>().unwrap()
+    };
+    let [few, many] = [1, 2000].map(peak_kilobytes_with);
+    println!("the controller's peak: {few} kB with one port, {many} kB with 2,000");
+    assert!(many < few + 16_000, "from {few} kB to {many} kB");
 }
 
 mod from_0_1_0 {

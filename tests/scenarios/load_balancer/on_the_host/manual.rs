@@ -1,7 +1,7 @@
 //! Runs the commands of `docs/load-balancer.md`. The scenarios start the pods' programs themselves, in
 //! place of a kubelet or systemd.
 
-use std::{fs, os::unix::fs::symlink, process::Command};
+use std::{fs, os::unix::fs::symlink, process::Command, thread};
 
 use nearside_lab::{
     Chart, Node, Pool, Process, Service, Site, at, container_command, eventually, eventually_eq,
@@ -30,24 +30,38 @@ fn follow(site: &Site, heading: &str) -> String {
     output(shell(site).arg(script.replace("/etc/nearside", site.file("etc").to_str().unwrap())))
 }
 
-/// Starts the agents and the controller as the installed release describes them.
-fn start_pods(site: &Site, nodes: &mut [Node]) -> Process {
-    let workload = |path| {
-        site.api_server().get(&format!("/apis/apps/v1/namespaces/kube-system/{path}")).unwrap()
-    };
-    for node in nodes {
-        let mut agent = container_command(
-            &workload("daemonsets/nearside"),
-            node.with_agent_settings(nearside()),
-        );
+fn workload(site: &Site, path: &str) -> Result<Value, String> {
+    site.api_server().get(&format!("/apis/apps/v1/namespaces/kube-system/{path}"))
+}
+
+/// Starts the controller as the installed release describes it, if the release has one.
+fn start_controller(site: &Site) -> Option<Process> {
+    let deployment = workload(site, "deployments/nearside-controller").ok()?;
+    Some(site.switch.spawn("controller", &mut site.job_command(&deployment)))
+}
+
+/// Replaces the agents one by one, and reports in the DaemonSet's status that the rollout is done.
+fn roll_out_agents(site: &Site, nodes: &mut [Node]) {
+    let daemon_set = workload(site, "daemonsets/nearside").unwrap();
+    for node in &mut *nodes {
+        let mut agent = container_command(&daemon_set, node.with_agent_settings(nearside()));
         agent
             .env("NEARSIDE_KUBECONFIG", &node.source.1)
             .env("NEARSIDE_PEER_KEY_FILE", site.file("keys"));
         node.launch_agent(agent.env("NEARSIDE_RUNTIME_SOCKET", site.file("no-runtime.sock")));
         assert!(node.wait_until_serving());
     }
-    site.switch
-        .spawn("controller", &mut site.job_command(&workload("deployments/nearside-controller")))
+    let count = nodes.len();
+    let report = json!({
+        "apiVersion": "apps/v1", "kind": "DaemonSet",
+        "metadata": { "namespace": "kube-system", "name": "nearside" },
+        "status": {
+            "observedGeneration": daemon_set["metadata"]["generation"], "numberMisscheduled": 0,
+            "desiredNumberScheduled": count, "currentNumberScheduled": count,
+            "updatedNumberScheduled": count, "numberReady": count, "numberAvailable": count,
+        },
+    });
+    site.api_server().report("daemon-set-controller", &report);
 }
 
 #[test]
@@ -71,7 +85,8 @@ fn a_shop_in_a_cluster_gets_an_ingress_and_leaves_metallb_and_servicelb() {
     };
 
     follow(&site, "Install nearside");
-    let controller = start_pods(&site, &mut nodes);
+    let controller = start_controller(&site).unwrap();
+    roll_out_agents(&site, &mut nodes);
     follow(&site, "Declare the shop's addresses");
     assert!(follow(&site, "Put an ingress behind the address").contains(" 10.0.0.240 "));
     site.apply(slice_of(&Service::new("ingress", "10.96.0.80").tcp(80, 80)));
@@ -101,6 +116,9 @@ fn a_shop_in_a_cluster_gets_an_ingress_and_leaves_metallb_and_servicelb() {
         site.apply(&service);
         site.apply(service.slice(&pods.each_ref()));
     }
+    let finalize = r#"kubectl patch service/servicelbs --patch \
+        '{"metadata":{"finalizers":["service.kubernetes.io/load-balancer-cleanup"]}}'"#;
+    output(shell(&site).arg(finalize));
     eventually("the speaker be noticed", || {
         let logs = nodes.each_ref().map(|node| node.agent().log()).concat();
         logs.contains("answers for 10.0.0.243").then_some(()).ok_or(logs)
@@ -109,9 +127,29 @@ fn a_shop_in_a_cluster_gets_an_ingress_and_leaves_metallb_and_servicelb() {
     speaker.ip("address delete 10.0.0.243/24 dev eth0");
     site.switch.reaches(at("10.0.0.243:80"), &["ingress"]);
 
-    follow(&site, "Become the default");
-    drop(controller);
-    let _controller = start_pods(&site, &mut nodes);
+    follow(&site, "From ServiceLB");
+
+    // A Deployment is replaced at once, while the DaemonSet's rollout can take hours.
+    let generation =
+        || workload(&site, "daemonsets/nearside").unwrap()["metadata"]["generation"].take();
+    let before = generation();
+    thread::scope(|scope| {
+        let steps = scope.spawn(|| follow(&site, "Become the default"));
+        eventually("the first upgrade", || {
+            let has_controller = workload(&site, "deployments/nearside-controller").is_ok();
+            (generation() != before && !has_controller).then_some(()).ok_or(has_controller)
+        });
+        drop(controller);
+        eventually("Helm finish it", || {
+            let status = output(shell(&site).arg("helm status nearside --namespace kube-system"));
+            status.contains("STATUS: deployed").then_some(()).ok_or(status)
+        });
+        site.switch.reaches(at("10.0.0.243:80"), &["ingress"]);
+        assert!(start_controller(&site).is_none() && !steps.is_finished());
+        roll_out_agents(&site, &mut nodes);
+        site.switch.reaches(at("10.0.0.243:80"), &["ingress"]);
+    });
+    let _controller = start_controller(&site).unwrap();
     eventually_eq(|| shown(&site, "servicelbs"), ["10.0.0.241"]);
     for (name, ip) in
         [("ingress", "10.0.0.240"), ("servicelbs", "10.0.0.241"), ("metallbs", "10.0.0.243")]
@@ -119,6 +157,7 @@ fn a_shop_in_a_cluster_gets_an_ingress_and_leaves_metallb_and_servicelb() {
         site.switch.reaches(at(&format!("{ip}:80")), &["ingress"]);
         assert_eq!(shown(&site, name), [ip]);
     }
+    output(shell(&site).arg("kubectl delete service/servicelbs --timeout 10s"));
 }
 
 #[test]

@@ -46,6 +46,8 @@ pub enum Observation {
     Ejected(Address, bool),
     /// Whether this backend loses or ignores its clients' requests, though no probe has failed.
     Degraded(Address, bool),
+    /// Whether this backend is in use again, and has yet to prove that it has recovered.
+    OnProbation(Address, bool),
     /// Whether this address has passed a probe while the control plane has lost its node.
     PassedProbe(Address, bool),
 }
@@ -87,6 +89,7 @@ pub(super) struct Observations {
     objects_predate_reboot: bool,
     ejected: BTreeSet<Address>,
     degraded: BTreeSet<Address>,
+    on_probation: BTreeSet<Address>,
     vouched: BTreeSet<Address>,
     outages: Outages,
 }
@@ -140,6 +143,9 @@ impl State {
             }
             Observation::Degraded(backend, is_degraded) => {
                 (backend, &mut observations.degraded, is_degraded)
+            }
+            Observation::OnProbation(backend, is_on_probation) => {
+                (backend, &mut observations.on_probation, is_on_probation)
             }
             Observation::PassedProbe(probed, has_passed_probe) => {
                 (probed, &mut observations.vouched, has_passed_probe)
@@ -307,6 +313,10 @@ impl State {
 
     pub fn is_degraded(&self, backend: &Address) -> bool {
         self.observations.degraded.contains(backend)
+    }
+
+    pub fn is_on_probation(&self, backend: &Address) -> bool {
+        self.observations.on_probation.contains(backend)
     }
 
     pub fn ejected(&self) -> &BTreeSet<Address> {

@@ -308,3 +308,28 @@ async fn no_sync_is_reported_until_a_new_pool_is_listed() {
     assert!(run.syncs().iter().all(|&(time, _)| time <= moved_at || time >= 3 * MINUTE));
     assert!(run.syncs().last().unwrap().1 > 3 * MINUTE);
 }
+
+#[tokio::test(start_paused = true)]
+async fn weighted_nodes_are_watched_while_they_are_few_and_then_listed_every_few_minutes() {
+    let node = |number: usize| json!({ "metadata": { "name": format!("n{number}"), "resourceVersion": "8" } });
+    let mut count = MAX_WATCHED_WEIGHTS;
+    let script = move |time, target: &str| {
+        if lists(target, "weight") {
+            Reply::Body(list(&Vec::from_iter((0..count).map(node))))
+        } else if watches(target, "weight") && time > 9 * MINUTE {
+            count += 1;
+            Reply::Events(vec![json!({ "type": "ADDED", "object": node(count - 1) })])
+        } else {
+            Reply::Usual
+        }
+    };
+    let run = run(60 * MINUTE, script).await;
+    let watched = run.times(|target| watches(target, "weight"));
+    assert!((9 * MINUTE..10 * MINUTE).contains(watched.last().unwrap()));
+    assert_eq!(run.times(|t| watches(t, "as=PartialObjectMetadata;")), watched);
+    let listed = run.times(|t| lists(t, "weight") && t.contains("as=PartialObjectMetadataList;"));
+    assert!((10..=13).contains(&listed.len()), "{listed:?}");
+    assert_eq!(run.times(|t| lists(t, "resourceVersion=0")), listed[1..]);
+    assert!(run.syncs().windows(2).all(|pair| pair[1].0 - pair[0].1 < MINUTE));
+    assert!(run.failures().is_empty() && run.syncs().last().unwrap().1 > 59 * MINUTE);
+}

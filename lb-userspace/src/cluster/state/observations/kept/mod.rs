@@ -22,7 +22,9 @@ use lb_common::Address;
 use outage::Outage;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Change, Contact, Endpoint, Kind, Name, Node, Object, Slice, State, Topology};
+use crate::cluster::{
+    Change, Contact, Endpoint, Kind, Name, Node, Object, PeerReport, Slice, State, Topology,
+};
 
 /// The outage of each node that has one.
 pub type Outages = BTreeMap<Name, Outage>;
@@ -213,6 +215,18 @@ impl State {
             because,
             is_draining: endpoint.terminating || is_passed_over && !has_affinity(),
         })
+    }
+
+    /// Whether a kept endpoint is on a lost node that nothing but a probe could show to be alive. A
+    /// peer that is still awaited will soon have reported, or be dead.
+    pub fn is_in_doubt(&self, endpoint: &Endpoint, kept: Kept) -> bool {
+        let is_known = |node| self.known_peers().contains(node);
+        let is_a_peer = match self.peer_report(endpoint) {
+            Some(PeerReport::Received(_)) => true,
+            Some(PeerReport::Awaited { .. }) => endpoint.node_name().is_some_and(is_known),
+            Some(PeerReport::Dead) | None => false,
+        };
+        kept.because == KeptBecause::NodeLost && !self.is_here(endpoint) && !is_a_peer
     }
 
     /// Every kept endpoint, with its slice.
