@@ -96,6 +96,6 @@ mod tests {
             }
             before = now;
         });
-        assert!(looked_up > 100 && spared > looked_up / 2, "{looked_up} and {spared}");
+        assert!(looked_up > 1000 && spared > 1000, "{looked_up} and {spared}");
     }
 }

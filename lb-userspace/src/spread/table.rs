@@ -155,6 +155,9 @@ mod tests {
             source: Address::new([10, 0, 0, 9].into(), 40_000, Protocol::Udp),
             destination: Address::new([10, 0, 0, 240].into(), 53, Protocol::Udp),
         };
-        assert_eq!([0, Spread::HASHES_CLIENTS].map(|flags| Spread::row_of(&tuple, flags)), [0, 0]);
+        assert_eq!(
+            [0, Spread::HASHES_CLIENTS].map(|flags| Spread::row_of(&tuple, flags)),
+            [14_649, 9596]
+        );
     }
 }

@@ -44,11 +44,12 @@ impl Listeners {
         socket.set_linger(Some(Duration::ZERO)).unwrap();
         from.inspect(|&ip| socket.bind(&SocketAddr::new(ip, 0).into()).unwrap());
         socket.connect_timeout(&to.into(), Duration::from_secs(20)).unwrap();
-        // The byte tells this connection from the agent's probes, which send nothing.
+        // The byte tells this connection from the agent's probes, which send HTTP or nothing.
         socket.send(b"!").unwrap();
         let has_it = |listener: &Socket| {
             let mut waiting = iter::from_fn(|| listener.accept().ok());
-            waiting.any(|(mut stream, _)| stream.read(&mut [0]).is_ok_and(|length| length == 1))
+            let mut first = [0];
+            waiting.any(|(mut stream, _)| stream.read_exact(&mut first).is_ok() && first == *b"!")
         };
         let accepted = || self.0.iter().position(has_it).ok_or(());
         eventually("a backend accept", accepted)

@@ -142,10 +142,13 @@ fn a_pool_that_has_lost_all_other_agents_costs_the_last_one_little() {
 fn an_address_goes_to_the_node_that_serves_most_of_it() {
     let mut network = Network::settled(3, 3);
     for best in [0, 1, 2] {
+        let before = network.holders();
         (0..3).for_each(|node| {
             network.change(node, |own| own.shortfalls = [(ADDRESS, u16::from(node != best))].into())
         });
-        network.run(SECOND / 10);
+        network.run(SECOND * 9 / 10);
+        assert_eq!(network.holders(), before, "a holder has a second in which to match the bid");
+        network.run(SECOND / 5);
         assert_eq!(network.holders(), [best]);
     }
     (0..3).for_each(|node| network.change(node, |own| own.shortfalls.clear()));

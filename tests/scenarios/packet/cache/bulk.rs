@@ -43,10 +43,12 @@ impl Transfer {
         edge.n1.wait_for_backends(&format!("{frontend}/6"), 1);
         let mut client = edge.outside.connect(frontend).unwrap().0;
         client.write_all(b"!").unwrap();
-        // The listener also gets the agent's health probes, which send no data.
+        // The listener also gets the agent's health probes, which send HTTP or nothing.
         let accepted = std::iter::repeat_with(|| TcpStream::from(listener.accept().unwrap().0));
-        let server =
-            accepted.take(8).find(|mut server| server.read(&mut [0]).is_ok_and(|n| n == 1));
+        let mut first = [0];
+        let server = accepted
+            .take(8)
+            .find(|mut server| server.read_exact(&mut first).is_ok() && first == *b"!");
         let transfer = Self { client, server: server.unwrap() };
         transfer.set_timeout(Duration::from_secs(20));
         transfer

@@ -37,17 +37,17 @@ fn dial(socket: Socket, frontend: SocketAddr, number: u16) -> TcpStream {
     let outcome = socket.connect_timeout(&frontend.into(), TIMEOUT);
     outcome.unwrap_or_else(|error| panic!("connection {number} to {frontend}: {error}"));
     let mut stream = TcpStream::from(socket);
-    stream.write_all(&number.to_be_bytes()).unwrap();
+    stream.write_all(&u32::from(number).to_be_bytes()).unwrap();
     stream
 }
 
 /// Returns the server's end of the next connection, and the number that its client sent.
 fn accept(listener: &TcpListener) -> (TcpStream, u16) {
     let mut numbered = listener.incoming().filter_map(|stream| {
-        let (mut stream, mut number) = (stream.expect("a connection"), [0; 2]);
-        // The agent's health probes close without sending data, and are skipped.
+        let (mut stream, mut number) = (stream.expect("a connection"), [0; 4]);
+        // The agent's health probes are skipped. They send nothing, or HTTP, which is no small number.
         stream.read_exact(&mut number).ok()?;
-        Some((stream, u16::from_be_bytes(number)))
+        Some((stream, u16::try_from(u32::from_be_bytes(number)).ok()?))
     });
     numbered.next().unwrap()
 }
