@@ -8,10 +8,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{backoff, dial::LOSS_TEST_PROBES};
+use super::{backoff, loss_test::Loss};
 
-/// One lost probe may be chance.
-const MIN_LOST_PROBES: u32 = 2;
 /// The pause after a loss test that finds nothing. It doubles with each such test.
 const TEST_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_TEST_INTERVAL: Duration = Duration::from_secs(60);
@@ -29,8 +27,8 @@ const MEMORY: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Symptom {
-    /// Holds the number of probes that the latest test has lost.
-    Loss(u32),
+    /// It loses requests, and has lost probes in a test.
+    Loss,
     /// A backend whose protocol no probe speaks has answered before, and has stopped.
     Silence,
     /// It turns a good part of its HTTP clients away with the status 503.
@@ -115,19 +113,13 @@ impl Degradation {
     }
 
     /// `must_answer` says whether the backend's protocol obliges it to answer the test's probes.
-    pub fn test_ended(&mut self, answers: u32, must_answer: bool, now: Instant) {
+    pub fn test_ended(&mut self, loss: Loss, must_answer: bool, now: Instant) {
         self.test = Test::Idle;
-        match (LOSS_TEST_PROBES - answers, self.symptom()) {
-            (0 | LOSS_TEST_PROBES, Some(Symptom::Loss(_))) => self.end(now),
-            (lost, Some(Symptom::Loss(_))) => {
-                self.current = Some((Symptom::Loss(lost), now + DEGRADED_TIME))
-            }
-            (LOSS_TEST_PROBES, _) if !must_answer => self.test = Test::Useless,
-            // A backend that answers nothing is down or behind a network policy, which is not for
-            // this test to tell.
-            (lost @ MIN_LOST_PROBES..LOSS_TEST_PROBES, None) => {
-                self.begin(Symptom::Loss(lost), now)
-            }
+        match (loss, self.symptom()) {
+            (Loss::None | Loss::All, Some(Symptom::Loss)) => self.end(now),
+            (_, Some(Symptom::Loss)) => self.current = Some((Symptom::Loss, now + DEGRADED_TIME)),
+            (Loss::All, _) if !must_answer => self.test = Test::Useless,
+            (Loss::Several, None) => self.begin(Symptom::Loss, now),
             _ if !must_answer && self.clean_tests.get(now) >= MAX_CLEAN_TESTS => {
                 self.test = Test::Useless
             }
@@ -150,7 +142,7 @@ impl Degradation {
     pub fn advance(&mut self, now: Instant) -> bool {
         self.probation_until.take_if(|until| *until <= now);
         match self.symptom().filter(|_| self.next_step().is_some_and(|due| due <= now)) {
-            Some(Symptom::Loss(_)) => self.test = Test::Due,
+            Some(Symptom::Loss) => self.test = Test::Due,
             // No probe can tell whether it has recovered, so clients have to try.
             Some(Symptom::Silence | Symptom::Shedding) => self.end(now),
             None => {}
@@ -177,12 +169,12 @@ mod tests {
         for seconds in [20, 40, 80, 160, 300, 300] {
             degradation.clients_lost_requests(now);
             assert!(degradation.advance(now));
-            degradation.test_ended(10, true, now);
-            assert_eq!(degradation.symptom(), Some(Symptom::Loss(6)));
+            degradation.test_ended(Loss::Several, true, now);
+            assert_eq!(degradation.symptom(), Some(Symptom::Loss));
             now += Duration::from_secs(seconds);
             assert_eq!(degradation.next_step(), Some(now));
             assert!(degradation.advance(now));
-            degradation.test_ended(LOSS_TEST_PROBES, true, now);
+            degradation.test_ended(Loss::None, true, now);
             assert_eq!((degradation.symptom(), degradation.next_step()), (None, None));
             assert_eq!(degradation.probation_until, Some(now + MEMORY));
         }
@@ -192,15 +184,18 @@ mod tests {
 
     #[test]
     fn one_clients_losses_degrade_nothing_and_cause_few_tests() {
-        for (answers, must_answer, most_tests) in
-            [(15, true, 20), (0, true, 20), (0, false, 1), (16, false, 9)]
-        {
+        for (loss, must_answer, most_tests) in [
+            (Loss::OneProbe, true, 20),
+            (Loss::All, true, 20),
+            (Loss::All, false, 1),
+            (Loss::None, false, 9),
+        ] {
             let (mut degradation, start, mut tests) = (Degradation::default(), Instant::now(), 0);
             for now in (0..600).map(|second| start + Duration::from_secs(second)) {
                 degradation.clients_lost_requests(now);
                 if degradation.advance(now) {
                     tests += 1;
-                    degradation.test_ended(answers, must_answer, now);
+                    degradation.test_ended(loss, must_answer, now);
                 }
                 assert_eq!(degradation.symptom(), None);
             }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     degradation::Symptom,
-    dial::{Finding, LOSS_TEST_PROBES, Reply, Request},
+    dial::{Finding, Reply, Request},
     http,
     record::Cause,
 };
@@ -66,9 +66,7 @@ impl Diagnosis {
 
     pub(super) fn of_degradation(symptom: Symptom) -> Self {
         Self::saying(match symptom {
-            Symptom::Loss(lost) => {
-                format!("it loses requests, and lost {lost} of {LOSS_TEST_PROBES} probes")
-            }
+            Symptom::Loss => "it loses requests, and some probes too".into(),
             Symptom::Shedding => "it turns clients away with status 503".into(),
             Symptom::Silence => "it has stopped answering its clients".into(),
         })

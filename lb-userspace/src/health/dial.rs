@@ -22,10 +22,6 @@ pub const PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
 const RESEND_INTERVAL: Duration = Duration::from_millis(300);
 const SLOW_RESEND_INTERVAL: Duration = Duration::from_secs(1);
 const URGENT_HANDSHAKES: u32 = 4;
-pub const LOSS_TEST_PROBES: u32 = 16;
-const LOSS_TEST_INTERVAL: Duration = Duration::from_millis(25);
-/// This ends before TCP would resend a lost SYN.
-const LOSS_TEST_TIMEOUT: Duration = Duration::from_millis(900);
 
 /// How much of a backend a piece of evidence is about. A success overrules failures up to its own
 /// layer, and none above it.
@@ -248,29 +244,7 @@ impl Probe {
     }
 }
 
-/// Sends [`LOSS_TEST_PROBES`] handshakes or datagrams, none of them twice, and counts the answers.
-pub async fn count_answers(target: &Target) -> u32 {
-    let address = target.address.socket_addr();
-    let probes = (0..LOSS_TEST_PROBES).map(|number| async move {
-        sleep(LOSS_TEST_INTERVAL * number).await;
-        match (target.is_tcp(), target.check) {
-            (true, _) => matches!(
-                timeout(LOSS_TEST_TIMEOUT, handshake(address, false)).await,
-                Ok(Ok(_) | Err(Reply::Unknown))
-            ),
-            (false, check) => {
-                let request = if check == Check::Dns { dns::QUERIES[0] } else { &[] };
-                matches!(
-                    exchange(address, request, LOSS_TEST_TIMEOUT).await,
-                    Reply::Answers | Reply::Unknown
-                )
-            }
-        }
-    });
-    FuturesUnordered::from_iter(probes).fold(0, async |sum, one| sum + u32::from(one)).await
-}
-
-async fn handshake(address: SocketAddr, sends_request: bool) -> Result<TcpStream, Reply> {
+pub async fn handshake(address: SocketAddr, sends_request: bool) -> Result<TcpStream, Reply> {
     let socket = open(address, Type::STREAM)?;
     // The last ACK of the handshake is delayed, and a reset takes its place. The server therefore
     // never gets the connection, which it might log, or count against this node as MySQL does.
@@ -283,7 +257,7 @@ async fn handshake(address: SocketAddr, sends_request: bool) -> Result<TcpStream
     Ok(TcpSocket::from_std_stream(socket.into()).connect(address).await?)
 }
 
-async fn exchange(address: SocketAddr, request: &[u8], limit: Duration) -> Reply {
+pub async fn exchange(address: SocketAddr, request: &[u8], limit: Duration) -> Reply {
     let exchange = async {
         let socket = connect_udp(address).await?;
         socket.send(request).await?;

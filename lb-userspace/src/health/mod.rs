@@ -3,9 +3,9 @@
 //!
 //! The kernel programs report when clients fail or succeed, and `evidence` says what that proves. A
 //! failure only makes the backend a suspect, and a probe then decides. [`HealthMonitor`] does the I/O
-//! and keeps the timers. `record` and `degradation` are the state machines of one backend, and `dial`
-//! sends one probe. `readiness` says when this node's pods need probes without a failure. `sweep` and
-//! `outages` treat unreachable backends as a group.
+//! and keeps the timers. `record` and `degradation` are the state machines of one backend, `dial`
+//! sends one probe, and `loss_test` a series. `readiness` says when this node's pods need probes without
+//! a failure. `sweep` and `outages` treat unreachable backends as a group.
 
 mod changes;
 mod degradation;
@@ -14,6 +14,7 @@ mod dial;
 mod dns;
 mod evidence;
 mod http;
+mod loss_test;
 mod outages;
 mod readiness;
 mod record;
@@ -32,7 +33,7 @@ use std::{
 use changes::Changes;
 use degradation::Symptom;
 pub use diagnosis::Diagnosis;
-use dial::{Finding, LOSS_TEST_PROBES, Probe};
+use dial::{Finding, Probe};
 pub use dial::{Reply, dial};
 use lb_common::{Address, HealthEvent, HealthEventKind};
 use outages::Outages;
@@ -71,8 +72,7 @@ fn backoff(first: Duration, times: u32, longest: Duration) -> Duration {
 enum Input {
     Event(HealthEvent),
     Probed(Address, Finding),
-    /// Holds the number of probes that were answered.
-    LossTested(Address, u32),
+    LossTested(Address, loss_test::Loss),
 }
 
 pub struct HealthMonitor {
@@ -194,9 +194,9 @@ impl HealthMonitor {
             match input {
                 Input::Event(event) => self.handle_event(state, event),
                 Input::Probed(address, finding) => self.handle_finding(state, address, finding),
-                Input::LossTested(address, answers) => self.update(state, address, |record| {
+                Input::LossTested(address, loss) => self.update(state, address, |record| {
                     record.degradation.test_ended(
-                        answers,
+                        loss,
                         record.target.must_answer(),
                         Instant::now(),
                     );
@@ -242,7 +242,7 @@ impl HealthMonitor {
         let failed = std::mem::take(&mut self.failed);
         let found = sweep::neighbours(planner, state, &self.records, &failed, now);
         let failed = failed.iter().filter_map(|backend| self.records.get(backend));
-        let lossy = failed.filter(|r| matches!(r.degradation.symptom(), Some(Symptom::Loss(_))));
+        let lossy = failed.filter(|r| r.degradation.symptom() == Some(Symptom::Loss));
         let lossy = BTreeSet::from_iter(lossy.map(|record| record.target.service_port.clone()));
         self.look_up(planner, state, found.keys().copied().collect());
         for (backend, cause) in found {
@@ -383,10 +383,10 @@ impl HealthMonitor {
         }
         if test {
             let (target, permits) = (record.target.clone(), self.other_permits.clone());
-            self.probes_sent += u64::from(LOSS_TEST_PROBES);
+            self.probes_sent += u64::from(loss_test::PROBES);
             self.probes.spawn(async move {
-                let _permits = permits.acquire_many(LOSS_TEST_PROBES).await;
-                Input::LossTested(address, dial::count_answers(&target).await)
+                let _permits = permits.acquire_many(loss_test::PROBES).await;
+                Input::LossTested(address, loss_test::run(&target).await)
             });
         }
         probe.into_iter().for_each(|probe| self.start(probe));

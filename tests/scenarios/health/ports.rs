@@ -209,7 +209,7 @@ fn a_lossy_backend_gets_no_new_clients_but_keeps_its_sessions() {
     });
     session.wait_for_answer(Some("local"), |socket| socket.ask());
     assert_eq!(explained(&edge.n1, VIP, &edge.local)["reason"], "degraded");
-    assert_explains(&edge.n1, VIP, "it loses requests, and lost");
+    assert_explains(&edge.n1, VIP, "it loses requests, and some probes");
     assert_never_ejected(&edge.n1);
 
     // It is still better than a backend that is down.
