@@ -1,11 +1,9 @@
-//! Keeps the nftables table in step with the maps, and gives each backend the id by which TC names
-//! it to nftables.
-//!
-//! An id is added to the table before any program can put it into a tag, and it stays there until
-//! no program can.
+//! Keeps the nftables table in step with the maps.
+
+mod ids;
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque, hash_map::Entry},
+    collections::{BTreeSet, HashMap, hash_map::Entry},
     hash::BuildHasher,
     io,
     net::IpAddr,
@@ -13,11 +11,11 @@ use std::{
 };
 
 use fnv::FnvBuildHasher;
+use ids::Ids;
 use ipnet::IpNet;
 use lb_common::{Address, Frontend, Scope, Tag, Verdict};
 
 use super::{
-    GRACE_PERIOD,
     desired::{Backends, Desired},
     groups::Group,
     sets::BackendIds,
@@ -32,22 +30,9 @@ use crate::{
 /// ranges are admitted only by TC.
 const MAX_RANGES: usize = 2048;
 
-struct Backend {
-    id: u32,
-    /// The number of sets, and of elements in the `untagged` maps, that lead to this backend.
-    users: u32,
-    /// The end of the grace period that began when the backend last lost a user.
-    keep_until: Option<Instant>,
-}
-
 pub struct Translations<T> {
     pub table: T,
-    /// The `backend_ids` map, from which TC reads the ids.
-    ids: Box<dyn WriteMap<Address, u32>>,
-    /// Every backend of a changed set is looked up here, so this map has a faster hasher.
-    backends: HashMap<Address, Backend, foldhash::fast::RandomState>,
-    by_id: HashMap<u32, Address>,
-    last_id: u32,
+    ids: Ids,
     /// A hash of the node's name, which makes different nodes choose different backends for their
     /// untagged packets.
     seed: u32,
@@ -59,10 +44,6 @@ pub struct Translations<T> {
     /// The elements that belong to no single Service: devices, pods and Service ranges.
     node_elements: BTreeSet<Element>,
     pending: Pending,
-    /// The backends whose ids have yet to be written to `backend_ids`.
-    unpublished: Vec<Address>,
-    /// The backends that may have lost their last user, each with the time at which to check.
-    unused: VecDeque<(Address, Instant)>,
 }
 
 /// What the next commit has to write to the table.
@@ -71,6 +52,19 @@ enum Pending {
     Rewrite,
     /// The table lacks only the changes since the last commit.
     Update { removed: Vec<Element>, added: Vec<Element> },
+}
+
+impl Pending {
+    fn change(
+        &mut self,
+        old: impl IntoIterator<Item = Element>,
+        new: impl IntoIterator<Item = Element>,
+    ) {
+        if let Self::Update { removed, added } = self {
+            removed.extend(old);
+            added.extend(new);
+        }
+    }
 }
 
 impl<T: Elements> Translations<T> {
@@ -84,15 +78,7 @@ impl<T: Elements> Translations<T> {
     ) -> Self {
         Self {
             table,
-            ids,
-            backends: inherited
-                .iter()
-                .map(|(&b, &id)| (b, Backend { id, users: 0, keep_until: None }))
-                .collect(),
-            by_id: inherited.iter().map(|(&backend, &id)| (id, backend)).collect(),
-            // A random start makes it very unlikely that an id which the previous agent has just
-            // released is reused soon.
-            last_id: fastrand::u32(..=Tag::TARGET_MASK),
+            ids: Ids::new(ids, inherited),
             seed: FnvBuildHasher::default().hash_one(node) as u32,
             untagged: HashMap::new(),
             ranges: HashMap::new(),
@@ -100,8 +86,6 @@ impl<T: Elements> Translations<T> {
             cluster_ips: HashMap::new(),
             node_elements: BTreeSet::new(),
             pending: Pending::Rewrite,
-            unpublished: BTreeSet::from_iter(inherited.into_keys()).into_iter().collect(),
-            unused: VecDeque::new(),
         }
     }
 
@@ -120,53 +104,7 @@ impl<T: Elements> Translations<T> {
     }
 
     pub fn backend_with(&self, id: u32) -> Option<Address> {
-        self.by_id.get(&id).copied()
-    }
-
-    fn change(
-        &mut self,
-        old: impl IntoIterator<Item = Element>,
-        new: impl IntoIterator<Item = Element>,
-    ) {
-        if let Pending::Update { removed, added } = &mut self.pending {
-            removed.extend(old);
-            added.extend(new);
-        }
-    }
-
-    /// Gives the backend an id if it has none. Ids are handed out in sequence, so millions of
-    /// others are used before one is reused.
-    fn assign_id(&mut self, backend: Address) {
-        if self.backends.contains_key(&backend) {
-            return;
-        }
-        let ids = (self.last_id + 1..=Tag::TARGET_MASK).chain(0..=self.last_id);
-        let mut free =
-            ids.filter(|id| *id >= Tag::FIRST_BACKEND_ID && !self.by_id.contains_key(id));
-        // If all ids are taken, the backend gets a verdict's number, so its packets are refused.
-        self.last_id = free.next().unwrap_or(Verdict::NoBackend as u32);
-        self.by_id.insert(self.last_id, backend);
-        self.backends.insert(backend, Backend { id: self.last_id, users: 0, keep_until: None });
-        self.change([], elements_of(self.last_id, backend));
-        self.unpublished.push(backend);
-    }
-
-    /// Counts one more user of the backend, and returns its id. The id stays until every user has
-    /// called [`Self::release`].
-    pub fn hold(&mut self, backend: Address) -> u32 {
-        self.assign_id(backend);
-        self.backends.get_mut(&backend).map_or(Verdict::NoBackend as u32, |backend| {
-            backend.users += 1;
-            backend.id
-        })
-    }
-
-    pub fn release(&mut self, backend: Address) {
-        if let Some(Backend { users, keep_until, .. }) = self.backends.get_mut(&backend) {
-            let due = Instant::now() + GRACE_PERIOD;
-            (*users, *keep_until) = (users.saturating_sub(1), Some(due));
-            self.unused.extend((*users == 0).then_some((backend, due)));
-        }
+        self.ids.backend_with(id)
     }
 
     /// Queues the table changes for a group. Call it at most once for each frontend between two
@@ -175,7 +113,7 @@ impl<T: Elements> Translations<T> {
         match group {
             Group::Removal(frontend) => self.stage_frontend(*frontend, None, None),
             Group::Sharing(backends, frontends) => {
-                backends.all().for_each(|&backend| self.assign_id(backend));
+                backends.all().for_each(|&backend| self.ids.assign(backend, &mut self.pending));
                 let default = self.default_backend(backends);
                 for &(frontend, desired) in frontends {
                     self.stage_frontend(frontend, Some(desired), default);
@@ -238,7 +176,7 @@ impl<T: Elements> Translations<T> {
         let is_outside = frontend.has_scope(Scope::Outside);
         let tag = desired.map(|desired| {
             let tag = match default {
-                Some(backend) => Tag::backend(self.hold(backend)),
+                Some(backend) => Tag::backend(self.ids.hold(backend, &mut self.pending)),
                 None if desired.flags & Frontend::ONLY_ELSEWHERE != 0 => {
                     Tag::verdict(Verdict::NoLocalBackend)
                 }
@@ -266,14 +204,14 @@ impl<T: Elements> Translations<T> {
             None => self.untagged.remove(&frontend),
         };
         if let Some(backend) = old.and_then(|old| self.backend_with(old.target())) {
-            self.release(backend);
+            self.ids.release(backend);
         }
         if old != new {
             let element = |tag| Element::Untagged(frontend, tag);
             let frontend_element =
                 (frontend.has_scope(Scope::Inside)).then_some(Element::Frontend(frontend));
-            self.change(old.map(element), new.map(element));
-            self.change(
+            self.pending.change(old.map(element), new.map(element));
+            self.pending.change(
                 frontend_element.filter(|_| new.is_none()),
                 frontend_element.filter(|_| old.is_none()),
             );
@@ -300,7 +238,7 @@ impl<T: Elements> Translations<T> {
             let ranges = one.iter().filter(|range| other.binary_search(range).is_err());
             Vec::from_iter(ranges.map(|&range| Element::SourceRange(frontend, range)))
         };
-        self.change(only_in(&old, &new), only_in(&new, &old));
+        self.pending.change(only_in(&old, &new), only_in(&new, &old));
         if !new.is_empty() {
             self.ranges.insert(frontend, (namespace, new));
         }
@@ -312,37 +250,24 @@ impl<T: Elements> Translations<T> {
             None => self.cluster_ips.remove(&ip),
         };
         if old != new {
-            self.change(old.map(|old| cluster_ip(ip, old)), new.map(|new| cluster_ip(ip, new)));
+            self.pending
+                .change(old.map(|old| cluster_ip(ip, old)), new.map(|new| cluster_ip(ip, new)));
         }
     }
 
     pub fn set_node_elements(&mut self, new: BTreeSet<Element>) {
         let old = std::mem::take(&mut self.node_elements);
-        self.change(old.difference(&new).copied(), new.difference(&old).copied());
+        self.pending.change(old.difference(&new).copied(), new.difference(&old).copied());
         self.node_elements = new;
     }
 
     pub fn next_collection(&self) -> Option<Instant> {
-        self.unused.front().map(|&(_, due)| due)
+        self.ids.next_collection()
     }
 
     /// Removes the ids that have no user and whose grace period is over by `now`.
     pub fn collect(&mut self, now: Instant) -> io::Result<()> {
-        while let Some(&(backend, due)) = self.unused.front()
-            && due <= now
-        {
-            if let Entry::Occupied(known) = self.backends.entry(backend)
-                && known.get().users == 0
-                && known.get().keep_until <= Some(now)
-            {
-                self.ids.delete(&backend)?;
-                let id = known.remove().id;
-                self.by_id.remove(&id);
-                self.change(elements_of(id, backend), []);
-            }
-            self.unused.pop_front();
-        }
-        Ok(())
+        self.ids.collect(now, &mut self.pending)
     }
 
     /// Writes the queued changes to the table, and then gives the new ids to the programs. Returns
@@ -359,28 +284,11 @@ impl<T: Elements> Translations<T> {
             self.rewrite().or_else(|_| self.rewrite())?;
         }
         self.pending = Pending::Update { removed: Vec::new(), added: Vec::new() };
-        self.publish().map(|()| !is_updated)
-    }
-
-    fn publish(&mut self) -> io::Result<()> {
-        let mut outcome = Ok(());
-        for backend in std::mem::take(&mut self.unpublished) {
-            let Some(&Backend { id, users, .. }) = self.backends.get(&backend) else { continue };
-            self.unused.extend((users == 0).then(|| (backend, Instant::now() + GRACE_PERIOD)));
-            // While the map is full, this backend's packets go untagged, and so reach their
-            // frontend's default backend.
-            if let Err(error) = self.ids.put(&backend, &id) {
-                self.unpublished.push(backend);
-                if error.kind() != io::ErrorKind::ArgumentListTooLong {
-                    outcome = Err(error);
-                }
-            }
-        }
-        outcome
+        self.ids.publish().map(|()| !is_updated)
     }
 
     fn rewrite(&mut self) -> io::Result<()> {
-        let backends = self.by_id.iter().flat_map(|(&id, &backend)| elements_of(id, backend));
+        let backends = self.ids.elements();
         let frontends = self.untagged.keys().filter(|frontend| frontend.has_scope(Scope::Inside));
         let ranges = self.ranges.iter().flat_map(|(&frontend, (_, ranges))| {
             ranges.iter().map(move |&range| Element::SourceRange(frontend, range))
@@ -401,16 +309,14 @@ impl<T: Elements> Translations<T> {
 /// With the packet path off, there are no ids to keep.
 impl<T: Elements> BackendIds for Option<Translations<T>> {
     fn hold(&mut self, backend: Address) {
-        self.iter_mut().for_each(|translations| _ = translations.hold(backend));
+        if let Some(Translations { ids, pending, .. }) = self {
+            ids.hold(backend, pending);
+        }
     }
 
     fn release(&mut self, backend: Address) {
-        self.iter_mut().for_each(|translations| translations.release(backend));
+        self.iter_mut().for_each(|translations| translations.ids.release(backend));
     }
-}
-
-fn elements_of(id: u32, backend: Address) -> [Element; 2] {
-    [Element::Backend(id, backend), Element::Endpoint(backend)]
 }
 
 fn cluster_ip(ip: IpAddr, owner: ServedBy) -> Element {

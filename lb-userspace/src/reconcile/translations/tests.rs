@@ -6,6 +6,7 @@ use lb_common::Protocol;
 
 use super::*;
 use crate::datapath::SourceRange;
+use crate::reconcile::GRACE_PERIOD;
 
 /// A model of the table and of `backend_ids`. Like nftables, it refuses a transaction that removes
 /// an absent element.
@@ -160,12 +161,12 @@ fn one_namespace_gets_only_its_share_of_source_ranges() {
 fn an_id_that_is_released_twice_gets_its_whole_grace_period_from_the_second_time() {
     let (_, mut translations) = start();
     let backend = Address::new([10, 0, 0, 1].into(), 80, Protocol::Tcp);
-    let id = translations.hold(backend);
-    translations.release(backend);
+    let id = translations.ids.hold(backend, &mut translations.pending);
+    translations.ids.release(backend);
     let between = Instant::now();
     while Instant::now() == between {}
-    translations.hold(backend);
-    translations.release(backend);
+    translations.ids.hold(backend, &mut translations.pending);
+    translations.ids.release(backend);
 
     translations.collect(between + GRACE_PERIOD).unwrap();
     assert_eq!(translations.backend_with(id), Some(backend));
