@@ -10,11 +10,14 @@ pub type MacWords = [u16; 3];
 map_type! {
     /// The value of `spreads`, whose key is a frontend at a pool's address.
     #[derive(PartialEq)]
-    pub struct Spread, 96 bytes {
+    pub struct Spread, 104 bytes {
         /// A bit for each node that takes new connections from the clients with affinity to it.
         pub keeps_clients: [u64; 4],
         /// A bit for each node that keeps the flows that it has.
         pub keeps_flows: [u64; 4],
+        /// Has the [`NodeMac::filter_bit`] of every other node, which spares most clients' frames the
+        /// lookup in `spread_senders`.
+        pub senders: u64,
         /// The frontend's table in `spread_rows`, or zero if every flow goes to `first`.
         pub table: u32,
         /// The index of this node's device on the address's subnet.
@@ -106,6 +109,14 @@ map_type! {
     pub struct NodeMac, 8 bytes {
         pub mac: MacWords,
         pub unused: u16,
+    }
+}
+
+impl NodeMac {
+    /// Boards of one make differ only in the last bytes of their addresses, so only those are used.
+    #[inline(always)]
+    pub fn filter_bit(&self) -> u64 {
+        1 << (u32::from(self.mac[2]).wrapping_mul(0x9e37_79b1) >> 26)
     }
 }
 

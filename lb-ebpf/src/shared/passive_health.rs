@@ -147,9 +147,16 @@ pub fn on_request_if_watched(tag: u32) {
 
 /// Records a SYN or a datagram that a device carries to the backend's own address. Its reply crosses
 /// the same devices, so only these packets are counted to measure loss.
-#[inline(never)]
+#[inline(always)]
 pub fn on_request_packet(tag: u32) {
-    let Some(slot) = slot_watching(tag) else { return };
+    // Most packets are to no watched backend, and a call would cost them more than this test.
+    if let Some(slot) = slot_watching(tag) {
+        count_request(slot);
+    }
+}
+
+#[inline(never)]
+fn count_request(slot: Shared<WatchSlot>) {
     let now = track_request(slot);
     let (requests, mut unanswered) =
         (slot.read(|w| &w.period_requests), slot.read(|w| &w.unanswered));
@@ -173,9 +180,15 @@ pub fn on_request_packet(tag: u32) {
 }
 
 /// Records a SYN-ACK or a datagram that a device carries from the backend's own address.
-#[inline(never)]
+#[inline(always)]
 pub fn on_reply_packet(tag: u32) {
-    let Some(slot) = slot_watching(tag) else { return };
+    if let Some(slot) = slot_watching(tag) {
+        count_reply(slot);
+    }
+}
+
+#[inline(never)]
+fn count_reply(slot: Shared<WatchSlot>) {
     let (before, floor) = (slot.read(|w| &w.unanswered), slot.read(|w| &w.period_floor));
     // Nothing is written for a stream of replies, so that CPUs do not fight over the slot.
     if before != 0 {

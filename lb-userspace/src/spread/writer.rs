@@ -129,6 +129,7 @@ impl Writer {
             self.spreads.remove(&frontend);
         }
         let mut tables = BTreeSet::new();
+        let senders = self.in_use.iter().fold(0, |bits, node| bits | node.filter_bit());
         for (frontend, port, place, members) in frontends {
             let contenders = members::contenders(&members);
             let id = table::id(&contenders);
@@ -141,6 +142,7 @@ impl Writer {
             let flag = |is_set, flag| if is_set { flag } else { 0 };
             let has_affinity = port.affinity_seconds != 0;
             let spread = Spread {
+                senders,
                 table: if has_table { id } else { 0 },
                 device: place.device,
                 memory_seconds: match port.affinity_seconds {

@@ -46,7 +46,7 @@ impl Slot {
 }
 
 /// Returns the packet's remembered node if that node may still have it, and otherwise its row's.
-#[inline(never)]
+#[inline(always)]
 pub fn node_for(packet: &Packet, spread: Shared<Spread>) -> NodeNumber {
     let key = Spread::memory_key(&packet.tuple, spread.read(|spread| &spread.flags));
     let now = kernel::milliseconds() >> 10;

@@ -43,7 +43,10 @@ pub fn place(skb: Skb, packet: &Packet) -> Outcome {
     }
     let can_pass_on = spread.read(|spread| &spread.flags) & Spread::CAN_PASS_ON != 0;
     // A frame that a peer has handed over is never handed over again, so none can circle.
-    if SPREAD_SENDERS.lookup(&NodeMac { mac: from, unused: 0 }).is_none() {
+    let sender = NodeMac { mac: from, unused: 0 };
+    if spread.read(|spread| &spread.senders) & sender.filter_bit() == 0
+        || SPREAD_SENDERS.lookup(&sender).is_none()
+    {
         let node = match spread.read(|spread| &spread.memory_seconds) {
             0 => row(packet, spread) as NodeNumber,
             _ => memory::node_for(packet, spread),
