@@ -2,14 +2,10 @@
 
 use std::{net::Ipv4Addr, time::Duration};
 
-use nearside_lab::{Host, Service, at, eventually_eq, repeat_during};
+use nearside_lab::{Host, Service, at, eventually_eq, nth_ip, repeat_during};
 use serde_json::{Value, json};
 
 use crate::{Stage, TARGET_PORT, VIP, tools};
-
-fn ip(first: [u8; 4], number: u32) -> Ipv4Addr {
-    Ipv4Addr::from_bits(Ipv4Addr::from(first).to_bits() + number)
-}
 
 /// Gives a pod a block of further addresses, each of which can be an endpoint of its own.
 fn add_addresses(stage: &Stage, pod: &Host, block: &str) {
@@ -33,7 +29,7 @@ fn a_large_set_that_keeps_changing_gives_every_client_a_backend_of_its_own_servi
     let mut change = || {
         for (service, _, network) in services {
             let hosts = Vec::from_iter((1..=30).filter(|&host| host <= 5 || random.bool()));
-            let ips = hosts.iter().map(|&host| ip([10, network, 0, 0], host));
+            let ips = hosts.iter().map(|&host| nth_ip([10, network, 0, 0], host));
             stage.site.apply(slice_with(service, ips));
             let vip = if network == 64 { VIP } else { "10.96.0.81:80" };
             let wanted = hosts.iter().map(|host| format!("10.{network}.0.{host}:{TARGET_PORT}/6"));
@@ -95,7 +91,7 @@ mod on_the_host {
         add_addresses(&stage, &stage.a, "10.64.0.0/16");
         let wide = Service::new("wide", "10.96.0.81");
         let wide = (1..=500).fold(wide, |wide, port| wide.tcp(port, TARGET_PORT));
-        let slice = |count| slice_with(&wide, (1..=count).map(|n| ip([10, 64, 0, 0], n)));
+        let slice = |count| slice_with(&wide, (1..=count).map(|n| nth_ip([10, 64, 0, 0], n)));
         stage.site.apply(&wide);
         stage.site.apply(slice(501));
         stage.node.wait_for_log(&["Service default/wide", "over 250000 pairs"]);
@@ -114,17 +110,19 @@ mod on_the_host {
         outside.ip(&format!("route add 172.16.0.0/16 via {}", stage.node.ipv4));
         add_addresses(&stage, &stage.a, "10.64.0.0/16");
         let _https = stage.a.serve_as(8443, "a, 443");
-        let others = (1..NODES).map(|number| ip([172, 16, 0, 0], number));
+        let others = (1..NODES).map(|number| nth_ip([172, 16, 0, 0], number));
         let status = others.chain([stage.node.ipv4]).map(|ip| json!({ "ip": ip })).collect();
         let ingress = Service::new("ingress", "10.96.0.81").tcp(80, TARGET_PORT).tcp(443, 8443);
         let ingress = ingress.balanced(status);
         stage.site.apply(&ingress);
         let used = || tools::json(&stage.node, "status")["maps"][1]["used"].take();
         for endpoints in [NODES, NODES - 1] {
-            stage.site.apply(slice_with(&ingress, (1..=endpoints).map(|n| ip([10, 64, 0, 0], n))));
+            stage
+                .site
+                .apply(slice_with(&ingress, (1..=endpoints).map(|n| nth_ip([10, 64, 0, 0], n))));
             // The other Service has one backend for each family and protocol.
             eventually_eq(used, json!(2 * endpoints + 4));
-            for address in [stage.node.ipv4, ip([172, 16, 0, 0], NODES - 1)] {
+            for address in [stage.node.ipv4, nth_ip([172, 16, 0, 0], NODES - 1)] {
                 outside.reaches((address, 80).into(), &["a"]);
                 outside.reaches((address, 443).into(), &["a, 443"]);
             }

@@ -226,3 +226,8 @@ fn set_fields<T: Serialize + DeserializeOwned>(object: &mut T, fields: Value) {
     *object = serde_json::from_value(wanted.clone()).unwrap();
     assert_eq!(json!(object), wanted, "Kubernetes has no such field");
 }
+
+/// Returns the address that comes `number` places after `first`.
+pub fn nth_ip(first: [u8; 4], number: u32) -> std::net::Ipv4Addr {
+    (u32::from_be_bytes(first) + number).into()
+}

@@ -94,7 +94,7 @@ fn run(shell: bool, kernel: Option<Kernel>) -> anyhow::Result<()> {
 
 fn bench() -> anyhow::Result<()> {
     tools::ensure(&[tools::IP, tools::ETCD, tools::KUBE_APISERVER, tools::KUBE_PROXY])?;
-    tools::ensure(&[tools::BPFTOOL, tools::NFT, tools::IPTABLES])?;
+    tools::ensure(&[tools::BPFTOOL, tools::NFT, tools::IPTABLES, tools::NGINX, tools::COREDNS])?;
     let mut bench = build::lab(&build::nearside_under_test()?, "lab")?;
     step("Measuring, in namespaces on this kernel");
     // The lab parses the same options, so it gets `bench` and what follows as they were typed.

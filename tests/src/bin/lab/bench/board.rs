@@ -14,7 +14,7 @@ use super::{
     figure::{Unit, count},
     kernel, lifecycle,
     race::race,
-    report::Report,
+    report::{Report, Target},
     sizes::{connect_to_any, connections_from_outside},
 };
 
@@ -56,19 +56,17 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     let rows = [
         ("Start until every Service answers", Unit::Seconds.show(start)),
         ("Memory charged at rest", mebibytes(at_rest)),
-        (
-            "TCP connect with masquerade, local backend",
-            samples[1].ratio_to(&samples[0]).show(Unit::Ratio),
-        ),
+        ("TCP connect, local backend", samples[1].ratio_to(&samples[0]).show(Unit::Ratio)),
         ("Conntrack entries after a flood of connections", count(tracked)),
         (
             "Kernel memory of all maps, after that",
             mebibytes(kernel::map_memory(nearside.process())),
         ),
         ("A new Service answers, after that", change.show(Unit::Seconds)),
-        ("Memory charged at the peak", mebibytes(limits.peak())),
         ("Kills for lack of memory", limits.kills().to_string()),
     ];
+    let peak = ("Memory charged at the peak, on a tenth of a core", cluster.services());
+    report.add(peak, Unit::Mebibytes, [limits.peak()], Some(Target::AtMost(28.0)));
     report.board.extend(rows.map(|(measure, figure)| vec![measure.into(), figure]));
 }
 

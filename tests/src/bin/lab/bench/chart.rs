@@ -1,17 +1,26 @@
-//! Draws a bar chart, with one panel for each row that has a target and kube-proxy's figures.
+//! Draws a bar chart, with one panel for each of the figures that matter most.
 
 use super::{contender::Balancer, figure::count, report::Row};
 
+/// The measure and the number of Services of each panel.
+const PANELS: [(&str, u32); 6] = [
+    ("Resident memory", 10_000),
+    ("Start until every Service answers", 10_000),
+    ("A new Service answers", 10_000),
+    ("TCP connect, local backend", 10_000),
+    ("A packet of a busy TCP connection, to the better kube-proxy", 100),
+    ("A packet at the holder of a pool's address, to the better kube-proxy", 100),
+];
 const COLUMNS: usize = 2;
-const PANEL_WIDTH: usize = 490;
+const PANEL_WIDTH: usize = 560;
 const PANEL_HEIGHT: usize = 100;
 const MARGIN: usize = 16;
 const BAR_START: usize = 64;
 const LONGEST_BAR: f64 = 280.0;
 
 pub fn draw(rows: &[Row]) -> String {
-    let rows =
-        Vec::from_iter(rows.iter().filter(|row| row.target.is_some() && row.figures.len() > 1));
+    let find = |case| rows.iter().find(|row| (&*row.measure, row.services) == case);
+    let rows = PANELS.map(|case| find(case).unwrap_or_else(|| panic!("no row has {case:?}")));
     let width = MARGIN + COLUMNS * PANEL_WIDTH;
     let height = MARGIN + rows.len().div_ceil(COLUMNS) * PANEL_HEIGHT;
     let panels = String::from_iter(rows.iter().enumerate().map(|(index, row)| panel(index, row)));

@@ -1,23 +1,24 @@
 //! The one API server that all contenders read, and the objects on it.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     ops::Range,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
     thread,
 };
 
 use nearside_lab::{Host, Node, Service, Site};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::traffic::{Backend, PORT};
+use super::{
+    shape::{self, ENDPOINT_RANGES, endpoint, frontend, slice},
+    traffic::{Backend, PORT},
+};
 
-/// Every backend pod owns all of these addresses, and a node's routes decide which pod the node
-/// reaches.
-pub const ENDPOINT_RANGE: &str = "10.244.128.0/18";
+/// The number of endpoints of the Services that are not part of the mix.
 pub const ENDPOINTS: u32 = 3;
 pub const NODE_PORT: u16 = 30_080;
-pub const UDP_FRONTEND: SocketAddr = at(Ipv4Addr::new(10, 96, 0, 53), 0, 53);
+pub const UDP_FRONTEND: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 96, 0, 53)), 53);
 /// Services that are added one at a time are numbered from here.
 const FIRST_EXTRA_SERVICE: u32 = 50_000;
 
@@ -32,33 +33,11 @@ pub struct Cluster {
     pub site: Site,
 }
 
-const fn at(first: Ipv4Addr, offset: u32, port: u16) -> SocketAddr {
-    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::from_bits(first.to_bits() + offset)), port)
-}
-
-pub fn frontend(number: u32) -> SocketAddr {
-    at(Ipv4Addr::new(10, 96, 1, 0), number, 80)
-}
-
-pub fn endpoint(number: u32) -> SocketAddr {
-    at(Ipv4Addr::new(10, 244, 128, 1), number, PORT)
-}
-
-pub fn service(number: u32) -> Service {
-    Service::new(&format!("service-{number}"), &frontend(number).ip().to_string()).tcp(80, PORT)
-}
-
-pub fn slice(service: &Service, endpoints: impl Iterator<Item = u32>) -> Value {
-    let mut slice = Value::from(service.slice(&[]));
-    let ready =
-        |number| json!({ "addresses": [endpoint(number).ip()], "conditions": { "ready": true } });
-    slice["endpoints"] = endpoints.map(ready).collect();
-    slice
-}
-
 pub fn backend(node: &Node, pod: Host) -> Backend {
-    node.ip(&format!("route add {ENDPOINT_RANGE} via {}", pod.ipv4));
-    pod.ip(&format!("route add local {ENDPOINT_RANGE} dev lo"));
+    for (range, hop) in ENDPOINT_RANGES.into_iter().zip(pod.addresses()) {
+        node.ip(&format!("route add {range} via {hop}"));
+        pod.ip(&format!("route add local {range} dev lo"));
+    }
     let own = (pod.ipv4, PORT).into();
     Backend::on(pod, (0..ENDPOINTS).map(endpoint).chain([own]))
 }
@@ -95,23 +74,24 @@ impl Cluster {
     pub fn grow_to(&self, count: u32) {
         let first = self.services.swap(count, Relaxed);
         if first < count {
-            in_parallel(first..count - 1, |number| self.add(number));
-            self.add(count - 1);
+            in_parallel(first..count - 1, |number| self.add(shape::objects(number)));
+            self.add(shape::objects(count - 1));
         }
     }
 
     /// Adds one more Service, which `services` does not count, and returns its frontend.
     pub fn add_extra_service(&self) -> SocketAddr {
         let number = self.extra_services.fetch_add(1, Relaxed);
-        self.add(number);
+        let service = shape::plain_service(number);
+        let slices = vec![slice(&service, 0..ENDPOINTS)];
+        self.add((service, slices));
         frontend(number)
     }
 
-    fn add(&self, number: u32) {
-        let service = service(number);
+    fn add(&self, (service, slices): (Service, Vec<Value>)) {
         self.create("/api/v1/namespaces/default/services", &Value::from(&service));
-        let slices = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
-        self.create(slices, &slice(&service, 0..ENDPOINTS));
+        let route = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+        slices.iter().for_each(|slice| self.create(route, slice));
     }
 
     /// Creates an object with POST, which takes the API server less time than server-side apply.

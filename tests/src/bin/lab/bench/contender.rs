@@ -12,7 +12,8 @@ use nearside_lab::{Host, Node, Process, output};
 use rustix::process::Signal;
 
 use super::{
-    cluster::{self, Cluster, ENDPOINT_RANGE, frontend},
+    cluster::{self, Cluster},
+    shape::{ENDPOINT_RANGES, dialled, frontend},
     traffic::Backend,
 };
 
@@ -62,7 +63,9 @@ impl<'a> Contender<'a> {
         let node = cluster.new_node(balancer.map_or("direct", Balancer::name));
         let [client, pod] = ["client", "backend"].map(|name| node.pod(name));
         let backend = cluster::backend(&node, pod);
-        cluster.far_node.ip(&format!("route add {} via {}", client.ipv4, node.ipv4));
+        for (client, hop) in client.addresses().into_iter().zip(node.addresses()) {
+            cluster.far_node.ip(&format!("route add {client} via {hop}"));
+        }
         let contender = Self { balancer, process: None, client, backend, node, cluster };
         contender.join("site");
         contender
@@ -73,9 +76,10 @@ impl<'a> Contender<'a> {
     }
 
     pub fn route_endpoints_to(&self, place: Place) {
-        let hop =
-            if place == Place::Local { self.backend.pod.ipv4 } else { self.cluster.far_node.ipv4 };
-        self.node.ip(&format!("route replace {ENDPOINT_RANGE} via {hop}"));
+        let hop = if place == Place::Local { &self.backend.pod } else { &*self.cluster.far_node };
+        for (range, hop) in ENDPOINT_RANGES.into_iter().zip(hop.addresses()) {
+            self.node.ip(&format!("route replace {range} via {hop}"));
+        }
     }
 
     pub fn backend_at(&self, place: Place) -> &Backend {
@@ -99,14 +103,15 @@ impl<'a> Contender<'a> {
     }
 
     /// Starts the balancer, and returns the seconds until every Service answers. Each balancer
-    /// applies its first rules in one step, so one Service is timed and the others must then answer
-    /// at once.
+    /// applies its first rules for a family in one step, so one Service is timed in both families,
+    /// and the others must then answer at once.
     pub fn start(&mut self, command: &mut Command) -> f64 {
         let (started, count) = (Instant::now(), self.cluster.services());
         self.launch(command);
-        let seconds = self.answers(frontend(count - 1), started);
+        self.answers(frontend(count - 1), started);
+        let seconds = self.answers(dialled(count - 1), started);
         for number in 0..count {
-            self.backend.connect(&self.client, frontend(number), Duration::from_secs(3)).unwrap();
+            self.backend.connect(&self.client, dialled(number), Duration::from_secs(3)).unwrap();
         }
         seconds
     }
@@ -169,8 +174,9 @@ impl<'a> Contender<'a> {
     /// Adds flannel's masquerade rule, which sends all of the node's traffic through conntrack.
     pub fn masquerade(&self) {
         output(self.node.command("nft").arg(
-            "table ip cni { chain postrouting { type nat hook postrouting priority 100; \
-             ip saddr 10.244.0.0/16 ip daddr != 10.244.0.0/16 masquerade; }; }",
+            "table inet cni { chain postrouting { type nat hook postrouting priority 100; \
+             ip saddr 10.244.0.0/16 ip daddr != 10.244.0.0/16 masquerade; \
+             ip6 saddr fd00:f4::/32 ip6 daddr != fd00:f4::/32 masquerade; }; }",
         ));
     }
 }

@@ -5,11 +5,12 @@ use serde_json::Value;
 
 use super::{
     Effort,
-    cluster::{self, Cluster, endpoint, frontend, in_parallel},
+    cluster::{Cluster, in_parallel},
     figure::{Figure, Unit, count},
     lifecycle::Contenders,
     race::race,
-    report::Report,
+    report::{Report, Target},
+    shape::{self, endpoint, frontend},
 };
 
 const SERVICES: u32 = 100;
@@ -26,10 +27,10 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
 }
 
 fn many_endpoints(cluster: &Cluster, effort: &Effort, report: &mut Report) {
-    let (site, service) = (&cluster.site, cluster::service(WIDE_SERVICE));
+    let (site, service) = (&cluster.site, shape::plain_service(WIDE_SERVICE));
     let slice = |number: u32, size: u32| {
         let first = number * SLICE_SIZE;
-        let mut slice = cluster::slice(&service, first..first + size);
+        let mut slice = shape::slice(&service, first..first + size);
         slice["metadata"]["name"] = format!("wide-{number}").into();
         slice
     };
@@ -47,7 +48,7 @@ fn many_endpoints(cluster: &Cluster, effort: &Effort, report: &mut Report) {
         [start.into(), contender.memory()[0].into(), cpu]
     });
     let case = format!("One Service has {} endpoints", count(ENDPOINTS));
-    add_costs(report, &case, &costs);
+    add_costs(report, &case, &costs, None);
     let samples = race(&contenders.0, effort.rounds, |contender, random| {
         contender.backend.connects(&contender.client, || match contender.balancer {
             Some(_) => frontend(WIDE_SERVICE),
@@ -66,17 +67,27 @@ fn many_nodes(cluster: &Cluster, effort: &Effort, report: &mut Report) {
         node["metadata"]["labels"]["nearside/pool"] = POOL.into();
         cluster.create("/api/v1/nodes", &node);
     });
-    let service = cluster::service(WIDE_SERVICE).annotated("nearside/locality", "pool,any");
+    let service = shape::plain_service(WIDE_SERVICE).annotated("nearside/locality", "pool,any");
     cluster.site.apply(&service);
     let mut contenders = Contenders::new(cluster, effort);
     contenders.nearside().join(POOL);
     let costs = contenders
         .start_in_turn(|contender, start| [start, contender.memory()[0]].map(Figure::from));
-    add_costs(report, &format!("{} Nodes", count(effort.nodes as u32)), &costs);
+    add_costs(
+        report,
+        &format!("{} Nodes", count(effort.nodes as u32)),
+        &costs,
+        Some(Target::Fraction(1)),
+    );
     cluster.site.delete(&service);
 }
 
-fn add_costs<const N: usize>(report: &mut Report, case: &str, costs: &[[Figure; N]]) {
+fn add_costs<const N: usize>(
+    report: &mut Report,
+    case: &str,
+    costs: &[[Figure; N]],
+    start_target: Option<Target>,
+) {
     let measures = [
         ("start", Unit::Seconds),
         ("resident memory", Unit::Mebibytes),
@@ -84,6 +95,11 @@ fn add_costs<const N: usize>(report: &mut Report, case: &str, costs: &[[Figure; 
     ];
     for (index, (measure, unit)) in measures.into_iter().take(N).enumerate() {
         let figures = costs.iter().map(|costs| costs[index]);
-        report.add((&format!("{case}: {measure}"), SERVICES), unit, figures, None);
+        report.add(
+            (&format!("{case}: {measure}"), SERVICES),
+            unit,
+            figures,
+            start_target.filter(|_| index == 0),
+        );
     }
 }

@@ -11,7 +11,7 @@ pub struct Figure {
 pub enum Unit {
     Ratio,
     Seconds,
-    /// Seconds, always written as nanoseconds so that a table's rows compare at a interval.
+    /// Seconds, always written as nanoseconds so that a table's rows compare at a glance.
     Nanoseconds,
     Mebibytes,
     /// A fraction from 0 to 1, written as a percentage.

@@ -1,8 +1,8 @@
 //! Measures how the agent's work grows when one thing about a site becomes ten times as large.
 
-use std::{fs, net::Ipv4Addr};
+use std::fs;
 
-use nearside_lab::{Node, Service, Site, eventually};
+use nearside_lab::{Node, Service, Site, eventually, nth_ip};
 use serde_json::{Value, json};
 
 use super::{
@@ -89,18 +89,14 @@ fn cost(site: &Site, node: &mut Node, case: &Case, size: u32) -> [f64; 2] {
     cost
 }
 
-fn ip(first: [u8; 4], number: u32) -> Ipv4Addr {
-    Ipv4Addr::from_bits(Ipv4Addr::from(first).to_bits() + number)
-}
-
 fn service(number: u32) -> Service {
-    Service::new(&format!("s{number}"), &ip([10, 97, 0, 1], number).to_string())
+    Service::new(&format!("s{number}"), &nth_ip([10, 97, 0, 1], number).to_string())
 }
 
 /// Returns the Service and its slices. Endpoint N is on the Node `node-N`.
 fn with_endpoints(service: &Service, numbers: std::ops::Range<u32>) -> Vec<Value> {
     let endpoint =
-        |n| json!({ "addresses": [ip([10, 64, 0, 1], n)], "nodeName": format!("node-{n}") });
+        |n| json!({ "addresses": [nth_ip([10, 64, 0, 1], n)], "nodeName": format!("node-{n}") });
     let endpoints = Vec::from_iter(numbers.clone().map(endpoint));
     let slices = endpoints.chunks(SLICE_SIZE).enumerate().map(|(number, endpoints)| {
         let mut slice =
@@ -122,7 +118,8 @@ fn ports(count: u32) -> Vec<Value> {
 
 /// Each address is a node that runs one of the endpoints, as with k3s's ServiceLB.
 fn addresses(count: u32) -> Vec<Value> {
-    let ingress = (0..count).map(|number| json!({ "ip": ip([172, 16, 0, 1], number) })).collect();
+    let ingress =
+        (0..count).map(|number| json!({ "ip": nth_ip([172, 16, 0, 1], number) })).collect();
     with_endpoints(&service(0).tcp(80, 8080).tcp(443, 8443).balanced(ingress), 0..count)
 }
 

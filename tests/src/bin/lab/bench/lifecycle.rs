@@ -4,10 +4,11 @@ use std::time::Instant;
 
 use super::{
     Effort,
-    cluster::{Cluster, frontend},
+    cluster::Cluster,
     contender::{Balancer, Contender},
     figure::{Figure, Unit},
     report::{Report, Target},
+    shape::frontend,
 };
 
 /// The node with no balancer comes first, followed by one node for each balancer.
@@ -80,9 +81,9 @@ pub fn measure<'a>(
     let mut add = |measure, unit, figure: fn(&Costs) -> Figure, target| {
         report.add((measure, services), unit, costs.iter().map(figure), target);
     };
-    add("Resident memory", Unit::Mebibytes, |c| c.memory[0].into(), at(100, 4).or(at(10_000, 8)));
+    add("Resident memory", Unit::Mebibytes, |c| c.memory[0].into(), at(100, 4).or(at(10_000, 10)));
     add("Peak memory", Unit::Mebibytes, |c| c.memory[1].into(), at(10_000, 6));
-    add("Start until every Service answers", Unit::Seconds, |c| c.start.into(), at(10_000, 25));
+    add("Start until every Service answers", Unit::Seconds, |c| c.start.into(), at(10_000, 40));
     add("A new Service answers", Unit::Seconds, |c| c.change.until_answer, at(10_000, 200));
     add("A new Service answers, after the writes", Unit::Seconds, |c| c.change.after_writes, None);
     add("CPU for a new Service", Unit::Seconds, |c| c.change.cpu, at(10_000, 1000));

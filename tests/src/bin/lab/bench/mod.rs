@@ -17,8 +17,10 @@ mod peers;
 mod pool_address;
 mod race;
 mod report;
+mod shape;
 mod sizes;
 mod traffic;
+mod work;
 
 use std::{
     thread,
@@ -80,6 +82,7 @@ pub fn run(options: &Options) {
             (Part::Small, sizes::small as fn(&Cluster, &Effort, &mut Report)),
             (Part::Board, board::measure),
             (Part::Packets, packets::measure),
+            (Part::Work, work::measure),
             (Part::Extremes, extremes::measure),
             (Part::Medium, sizes::medium),
             (Part::Large, sizes::large),
@@ -100,8 +103,8 @@ pub fn run(options: &Options) {
     }
     eprintln!("Done, after {} s", started.elapsed().as_secs());
     page::sections(&report).iter().for_each(|(_, text)| println!("\n{text}"));
-    if let Some(page) = &options.publish {
-        page::publish(&report, page);
+    if let Some(folder) = &options.publish {
+        page::publish(&report, folder);
     }
 }
 

@@ -15,12 +15,12 @@ pub struct Options {
     /// Leave kube-proxy out
     #[arg(long)]
     pub alone: bool,
-    /// Write the tables into this page, and the chart beside it [default: docs/performance.md]
+    /// Write the tables and the chart into the pages of this folder [default: docs]
     #[arg(
         long,
-        value_name = "PAGE",
+        value_name = "FOLDER",
         num_args = 0..=1,
-        default_missing_value = "docs/performance.md",
+        default_missing_value = "docs",
         conflicts_with_all = ["parts", "quick", "alone"]
     )]
     pub publish: Option<PathBuf>,
@@ -34,6 +34,8 @@ pub enum Part {
     Board,
     /// The node's own cost per packet and per NodePort connection
     Packets,
+    /// Requests to nginx and CoreDNS, and a bulk transfer, for one second of CPU
+    Work,
     /// A Service with very many endpoints, and a pool with very many Nodes
     Extremes,
     /// 1,000 Services, with UDP, idle CPU and the run time of each BPF program

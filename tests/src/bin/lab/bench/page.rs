@@ -29,6 +29,7 @@ pub fn sections(report: &Report) -> Vec<(&'static str, String)> {
         ("targets", format!("Measure|Services|{names}|Target|Holds"), &targets),
         ("others", format!("Measure|Services|{names}"), &others),
         ("latencies", format!("Median and p99, in µs|Services|direct|{names}"), &report.latencies),
+        ("work", format!("For one second of CPU|direct|{names}"), &report.work),
         ("packets", format!("The node's own cost|{}", packets::HEAD), &report.packets),
         (
             "programs",
@@ -46,17 +47,18 @@ pub fn sections(report: &Report) -> Vec<(&'static str, String)> {
 }
 
 /// Replaces what stands between `<!-- NAME -->` and `<!-- end -->`, and draws the chart.
-pub fn publish(report: &Report, page: &Path) {
-    let mut text = fs::read_to_string(page).unwrap();
+pub fn publish(report: &Report, folder: &Path) {
+    let pages = ["performance.md", "benchmark.md"].map(|name| folder.join(name));
+    let mut texts = pages.each_ref().map(|page| fs::read_to_string(page).unwrap());
     for (name, section) in sections(report) {
         let mark = format!("<!-- {name} -->\n");
-        let start =
-            text.find(&mark).unwrap_or_else(|| panic!("the page lacks {mark}")) + mark.len();
+        let place = texts.iter_mut().find_map(|text| Some((text.find(&mark)? + mark.len(), text)));
+        let (start, text) = place.unwrap_or_else(|| panic!("no page has {mark}"));
         let length = text[start..].find("<!-- end -->").expect("the page lacks an end mark");
         text.replace_range(start..start + length, &format!("\n{section}\n\n"));
     }
-    fs::write(page, text).unwrap();
-    fs::write(page.with_extension("svg"), chart::draw(&report.rows)).unwrap();
+    pages.iter().zip(texts).for_each(|(page, text)| fs::write(page, text).unwrap());
+    fs::write(folder.join("performance.svg"), chart::draw(&report.rows)).unwrap();
 }
 
 /// Sorts the rows so that all sizes of one measure are adjacent.

@@ -11,30 +11,37 @@ use nearside_lab::{Host, Member, Pool, Service, at, eventually, pod_reference};
 use serde_json::json;
 
 use super::{
-    Effort, in_a_lab_of_its_own,
+    Effort,
+    contender::cpu_of,
+    in_a_lab_of_its_own,
     report::{Report, slowest, yes_or_no},
 };
 
 const LARGE: usize = 50;
 const MAX_IDLE_BYTES: f64 = 2000.0;
+/// The target for an idle agent, as a share of one core.
+const MAX_IDLE_CPU: f64 = 0.001;
 const SHOP: [(&str, &str); 1] = [("nearside/pool", "shop")];
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(30);
 /// The pause that lets the membership gossip die down after a change.
 const SETTLE_TIME: Duration = Duration::from_secs(5);
 
 pub fn measure(effort: &Effort, report: &mut Report) {
-    let bytes = |size: usize, bytes: f64| {
-        let [shown, limit] =
-            [bytes, MAX_IDLE_BYTES].map(|bytes| format!("{:.2} kB/s", bytes / 1e3));
-        vec![
-            format!("An idle node sends, in a pool of {size}"),
-            shown,
-            limit,
-            yes_or_no(bytes < MAX_IDLE_BYTES),
+    let row = |what: String, [figure, limit]: [f64; 2], show: fn(f64) -> String| {
+        vec![what, show(figure), show(limit), yes_or_no(figure <= limit)]
+    };
+    let rows = |pool: &str, Idle { bytes, cpu }| {
+        [
+            row(format!("An idle node sends, in {pool}"), [bytes, MAX_IDLE_BYTES], |bytes| {
+                format!("{:.2} kB/s", bytes / 1e3)
+            }),
+            row(format!("An idle agent uses, in {pool}"), [cpu, MAX_IDLE_CPU], |cpu| {
+                format!("{:.2}% of a core", cpu * 100.0)
+            }),
         ]
     };
     in_a_lab_of_its_own(|| {
-        let Small { reboots, endpoints_left, takeovers, idle_bytes } = small(effort.trials);
+        let Small { reboots, endpoints_left, takeovers, idle } = small(effort.trials);
         report.peers.extend([
             slowest(
                 "Every Service answers from each of 3 nodes that have rebooted",
@@ -43,14 +50,15 @@ pub fn measure(effort: &Effort, report: &mut Report) {
             ),
             slowest("The endpoints of a node that is cut off are out", &endpoints_left, 3.0),
             slowest("Its address answers again", &takeovers, 3.0),
-            bytes(3, idle_bytes),
         ]);
+        report.peers.extend(rows("a pool of 3 with an address", idle));
     });
     super::pool_address::measure(effort, report);
     in_a_lab_of_its_own(|| {
-        let (spreads, idle_bytes) = large(LARGE, effort.trials);
+        let (spreads, idle) = large(LARGE, effort.trials);
         let what = format!("A pod's new address is in use on all of {LARGE} nodes");
-        report.peers.extend([slowest(&what, &spreads, 5.0), bytes(LARGE, idle_bytes)]);
+        report.peers.push(slowest(&what, &spreads, 5.0));
+        report.peers.extend(rows(&format!("a pool of {LARGE}"), idle));
     });
 }
 
@@ -58,7 +66,14 @@ struct Small {
     reboots: Vec<Duration>,
     endpoints_left: Vec<Duration>,
     takeovers: Vec<Duration>,
-    idle_bytes: f64,
+    idle: Idle,
+}
+
+/// What the busiest node spends in a second.
+struct Idle {
+    /// Whole Ethernet frames are counted.
+    bytes: f64,
+    cpu: f64,
 }
 
 fn small(trials: usize) -> Small {
@@ -107,12 +122,12 @@ fn small(trials: usize) -> Small {
         pool.set_cut_off(holder, false);
         pool.wait_for_peers();
     }
-    Small { reboots, endpoints_left, takeovers, idle_bytes: idle_bytes(&pool) }
+    Small { reboots, endpoints_left, takeovers, idle: idle(&pool) }
 }
 
 /// Returns the times from a change in one node's runtime until all nodes have it, and the idle
-/// traffic.
-fn large(size: usize, trials: usize) -> (Vec<Duration>, f64) {
+/// costs.
+fn large(size: usize, trials: usize) -> (Vec<Duration>, Idle) {
     let mut pods = vec![0; size];
     pods[0] = 2;
     let mut pool = Pool::start(&pods, &SHOP);
@@ -123,7 +138,7 @@ fn large(size: usize, trials: usize) -> (Vec<Duration>, f64) {
         until_all_answer(&pool);
         started.elapsed()
     }));
-    (spreads, idle_bytes(&pool))
+    (spreads, idle(&pool))
 }
 
 fn ask(client: &Host, frontend: SocketAddr) -> Option<String> {
@@ -138,8 +153,7 @@ fn until_all_answer(pool: &Pool) {
     }
 }
 
-/// Returns the highest rate at which any node sends, in bytes of Ethernet frames per second.
-fn idle_bytes(pool: &Pool) -> f64 {
+fn idle(pool: &Pool) -> Idle {
     let sent = || {
         let counters =
             pool.site.switch.within(|| fs::read_to_string("/proc/thread-self/net/dev")).unwrap();
@@ -149,8 +163,13 @@ fn idle_bytes(pool: &Pool) -> f64 {
         )
     };
     thread::sleep(SETTLE_TIME);
-    let (before, started) = (sent(), Instant::now());
+    let counts = || [sent(), Vec::from_iter(pool.members.iter().map(|m| cpu_of(&m.node)))];
+    let (before, started) = (counts(), Instant::now());
     thread::sleep(2 * SETTLE_TIME);
-    let most = sent().into_iter().zip(before).map(|(now, before)| now - before).fold(0.0, f64::max);
-    most / started.elapsed().as_secs_f64()
+    let (after, seconds) = (counts(), started.elapsed().as_secs_f64());
+    let [bytes, cpu] = [0, 1].map(|kind| {
+        let rises = after[kind].iter().zip(&before[kind]).map(|(after, before)| after - before);
+        rises.fold(0.0, f64::max) / seconds
+    });
+    Idle { bytes, cpu }
 }

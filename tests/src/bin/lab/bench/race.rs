@@ -27,6 +27,10 @@ pub fn race<T>(
 }
 
 impl Samples {
+    pub fn turns(&self) -> usize {
+        self.0.len() * TURNS_PER_ROUND
+    }
+
     pub fn quantile(&self, share: f64) -> f64 {
         quantile(self.0.concat().concat(), share)
     }

@@ -12,6 +12,7 @@ pub struct Report {
     pub rows: Vec<Row>,
     /// This field and those below hold the formatted cells of one table each.
     pub latencies: Vec<Vec<String>>,
+    pub work: Vec<Vec<String>>,
     pub packets: Vec<Vec<String>>,
     pub programs: Vec<Vec<String>>,
     pub board: Vec<Vec<String>>,
@@ -76,7 +77,9 @@ impl Row {
             Target::AtMost(limit) => (format!("≤ {}", self.unit.show(limit)), own <= limit),
             Target::Fraction(divisor) => {
                 let limit = others.reduce(f64::min)? / f64::from(divisor);
-                (format!("≤ 1/{}: {}", count(divisor), self.unit.show(limit)), own <= limit)
+                let part =
+                    if divisor == 1 { "1×".into() } else { format!("1/{}", count(divisor)) };
+                (format!("≤ {part}: {}", self.unit.show(limit)), own <= limit)
             }
         })
     }

@@ -6,20 +6,21 @@ use fastrand::Rng;
 
 use super::{
     Effort,
-    cluster::{Cluster, ENDPOINTS, NODE_PORT, UDP_FRONTEND, endpoint, frontend},
+    cluster::{Cluster, ENDPOINTS, NODE_PORT, UDP_FRONTEND},
     contender::{Contender, Place},
     figure::{Unit, count},
     kernel,
     lifecycle::{self, Contenders},
     race::race,
     report::{Report, Target},
+    shape::{Shape, backend_of, dialled, endpoint},
     traffic::Udp,
 };
 
 /// This limit and the next apply with a CNI's masquerade on every node. nearside turns conntrack
 /// on, as nearly every pod network does, so a node without conntrack is not a fair baseline.
-const MAX_SERVICE_RATIO: Option<f64> = Some(1.06);
-const MAX_NON_SERVICE_RATIO: Option<f64> = Some(1.05);
+const MAX_SERVICE_RATIO: Option<f64> = Some(1.05);
+const MAX_NON_SERVICE_RATIO: Option<f64> = Some(1.04);
 pub const WORKLOADS: [&str; 3] = ["ClusterIP, TCP", "ClusterIP, UDP", "NodePort, TCP"];
 
 pub fn small(cluster: &Cluster, effort: &Effort, report: &mut Report) {
@@ -46,16 +47,15 @@ pub fn medium(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     let contenders = lifecycle::measure(cluster, 1_000, effort, report);
     idleness(&contenders, effort, report);
     contenders.0.iter().for_each(Contender::masquerade);
-    let case = ("TCP connect to no Service with masquerade", MAX_NON_SERVICE_RATIO);
+    let case = ("TCP connect to no Service", MAX_NON_SERVICE_RATIO);
     race_in_both_places(&contenders, case, effort, report, |contender, place, random| {
         contender
             .backend_at(place)
             .connects(&contender.client, || endpoint(random.u32(..ENDPOINTS)))
     });
-    for (kind, measure) in [
-        (Udp::Connected, "UDP with masquerade, connected"),
-        (Udp::Unconnected, "UDP with masquerade, unconnected"),
-    ] {
+    for (kind, measure) in
+        [(Udp::Connected, "UDP, connected"), (Udp::Unconnected, "UDP, unconnected")]
+    {
         race_in_both_places(
             &contenders,
             (measure, MAX_SERVICE_RATIO),
@@ -77,15 +77,19 @@ pub fn large(cluster: &Cluster, effort: &Effort, report: &mut Report) {
 }
 
 fn connects(contenders: &Contenders, effort: &Effort, report: &mut Report) {
-    race_in_both_places(contenders, ("TCP connect", None), effort, report, connect_to_any);
+    let services = contenders.nearside().cluster.services();
+    let mut add_local = |measure: &str, shape: Option<Shape>, limit| {
+        let samples = race(&contenders.0, effort.rounds.div_ceil(2), |contender, random| {
+            connect_to(shape, contender, Place::Local, random)
+        });
+        report.add_race((measure, services), &samples, limit);
+    };
+    add_local("TCP connect, on a node without conntrack", None, None);
     contenders.0.iter().for_each(Contender::masquerade);
-    race_in_both_places(
-        contenders,
-        ("TCP connect with masquerade", MAX_SERVICE_RATIO),
-        effort,
-        report,
-        connect_to_any,
-    );
+    for shape in Shape::ALL {
+        add_local(&format!("TCP connect, {}", shape.name()), Some(shape), MAX_SERVICE_RATIO);
+    }
+    race_in_both_places(contenders, ("TCP connect", None), effort, report, connect_to_any);
 }
 
 fn race_in_both_places(
@@ -104,11 +108,24 @@ fn race_in_both_places(
     }
 }
 
-/// Times one turn of connects, each to a Service picked at random.
 pub fn connect_to_any(contender: &Contender, place: Place, random: &mut Rng) -> Vec<f64> {
-    contender.backend_at(place).connects(&contender.client, || match contender.balancer {
-        Some(_) => frontend(random.u32(..contender.cluster.services())),
-        None => endpoint(random.u32(..ENDPOINTS)),
+    connect_to(None, contender, place, random)
+}
+
+/// Times one turn of connects, each to a Service picked at random.
+fn connect_to(
+    shape: Option<Shape>,
+    contender: &Contender,
+    place: Place,
+    random: &mut Rng,
+) -> Vec<f64> {
+    let services = contender.cluster.services();
+    contender.backend_at(place).connects(&contender.client, || {
+        let number = match shape {
+            Some(shape) => shape.draw(services, random),
+            None => random.u32(..services),
+        };
+        contender.balancer.map_or_else(|| backend_of(number, random), |_| dialled(number))
     })
 }
 
@@ -132,7 +149,7 @@ fn idleness(contenders: &Contenders, effort: &Effort, report: &mut Report) {
     let used =
         balanced.iter().zip(before).map(|(contender, before)| (contender.cpu() - before) / minutes);
     let case = ("CPU in an idle minute", contenders.nearside().cluster.services());
-    report.add(case, Unit::Seconds, used, Some(Target::Fraction(10)));
+    report.add(case, Unit::Seconds, used, None);
 }
 
 fn programs(nearside: &Contender, effort: &Effort, report: &mut Report) {

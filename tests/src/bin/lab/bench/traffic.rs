@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{Ipv4Addr, SocketAddr, UdpSocket},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     ops::Range,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::{Duration, Instant},
@@ -13,7 +13,7 @@ use socket2::{Domain, Socket, Type};
 
 pub const PORT: u16 = 8080;
 /// How many exchanges a contender makes in one turn.
-const TURN: usize = 50;
+pub const TURN: usize = 50;
 pub const PAYLOAD: [u8; 32] = [0; 32];
 /// The source ports for polling, which are below the ephemeral range.
 const POLLING_PORTS: Range<u16> = 10_000..32_000;
@@ -21,7 +21,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A pod that listens for TCP on all of its addresses, and for UDP on some.
 pub struct Backend {
-    listener: Socket,
+    listeners: [Socket; 2],
     datagrams: Vec<UdpSocket>,
     tries: AtomicUsize,
     pub pod: Host,
@@ -36,27 +36,33 @@ pub enum Udp {
 impl Backend {
     pub fn on(pod: Host, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
         let bound = |kind, address: SocketAddr| {
-            let socket = pod.socket(Domain::IPV4, kind);
+            let socket = pod.socket(Domain::for_address(address), kind);
+            if address.is_ipv6() {
+                socket.set_only_v6(true).unwrap();
+            }
             socket.bind(&address.into()).unwrap();
             socket.set_read_timeout(Some(TIMEOUT)).unwrap();
             socket
         };
-        let listener = bound(Type::STREAM, (Ipv4Addr::UNSPECIFIED, PORT).into());
-        // The agent probes each new backend, and those connections wait in this queue between
-        // turns.
-        listener.listen(4096).unwrap();
-        listener.set_nonblocking(true).unwrap();
+        let listeners = [true, false].map(|is_ipv4| {
+            let listener = bound(Type::STREAM, (unspecified(is_ipv4), PORT).into());
+            // The agent probes each new backend, and those connections wait in this queue between
+            // turns.
+            listener.listen(4096).unwrap();
+            listener.set_nonblocking(true).unwrap();
+            listener
+        });
         let datagrams = addresses.into_iter().map(|at| bound(Type::DGRAM, at).into()).collect();
-        Self { listener, datagrams, tries: AtomicUsize::new(0), pod }
+        Self { listeners, datagrams, tries: AtomicUsize::new(0), pod }
     }
 
     /// Tries one untimed connection. An attempt before kube-proxy is ready leaves an untranslated
     /// conntrack entry for minutes, so each attempt uses a source port that no timed connect can
     /// get.
     pub fn connect(&self, client: &Host, to: SocketAddr, timeout: Duration) -> io::Result<()> {
-        let socket = stream(client);
+        let socket = stream(client, to);
         let turn = self.tries.fetch_add(1, Relaxed) % POLLING_PORTS.len();
-        let from = SocketAddr::from((Ipv4Addr::UNSPECIFIED, POLLING_PORTS.start + turn as u16));
+        let from = SocketAddr::from((unspecified(to.is_ipv4()), POLLING_PORTS.start + turn as u16));
         socket.bind(&from.into()).unwrap();
         let outcome = socket.connect_timeout(&to.into(), timeout);
         self.hang_up(socket);
@@ -64,25 +70,24 @@ impl Backend {
     }
 
     /// Times each blocking `connect` of a turn, in microseconds.
-    pub fn connects(&self, client: &Host, mut to: impl FnMut() -> SocketAddr) -> Vec<f64> {
-        let time = |socket: Socket| {
-            let to = to();
+    pub fn connects(&self, client: &Host, to: impl FnMut() -> SocketAddr) -> Vec<f64> {
+        let time = |(socket, to)| {
             let elapsed = microseconds(|| dial(client, &socket, to));
             self.hang_up(socket);
             elapsed
         };
-        streams(client).into_iter().map(time).collect()
+        streams(client, to).into_iter().map(time).collect()
     }
 
     /// Times each whole connection of a turn (connect, accept and close), in microseconds.
     pub fn connections(&self, client: &Host, to: SocketAddr) -> Vec<f64> {
-        let time = |socket: Socket| {
+        let time = |(socket, to)| {
             microseconds(|| {
                 dial(client, &socket, to);
                 self.hang_up(socket);
             })
         };
-        streams(client).into_iter().map(time).collect()
+        streams(client, || to).into_iter().map(time).collect()
     }
 
     fn hang_up(&self, socket: Socket) {
@@ -92,7 +97,8 @@ impl Backend {
 
     /// Accepts all waiting connections, which may include an agent's probes.
     pub fn accept_all(&self) -> Vec<Socket> {
-        std::iter::from_fn(|| Some(self.listener.accept().ok()?.0)).collect()
+        let accept = |listener: &Socket| Some(listener.accept().ok()?.0);
+        self.listeners.iter().flat_map(|one| std::iter::from_fn(move || accept(one))).collect()
     }
 
     /// Returns the sender of the next datagram that is not an agent's probe.
@@ -145,12 +151,16 @@ fn echo(server: &UdpSocket) -> bool {
 }
 
 /// Fetches a turn's sockets from the pod in advance, so that fetching is not timed.
-fn streams(client: &Host) -> Vec<Socket> {
-    (0..TURN).map(|_| stream(client)).collect()
+pub fn streams(client: &Host, to: impl FnMut() -> SocketAddr) -> Vec<(Socket, SocketAddr)> {
+    std::iter::repeat_with(to).take(TURN).map(|to| (stream(client, to), to)).collect()
 }
 
-pub fn stream(client: &Host) -> Socket {
-    let socket = client.socket(Domain::IPV4, Type::STREAM);
+fn unspecified(is_ipv4: bool) -> IpAddr {
+    if is_ipv4 { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+}
+
+pub fn stream(client: &Host, to: SocketAddr) -> Socket {
+    let socket = client.socket(Domain::for_address(to), Type::STREAM);
     // Closing by reset leaves no TIME_WAIT, which would use up the ports.
     socket.set_linger(Some(Duration::ZERO)).unwrap();
     socket.set_write_timeout(Some(TIMEOUT)).unwrap();
@@ -163,7 +173,7 @@ pub fn dial(client: &Host, socket: &Socket, to: SocketAddr) {
     }
 }
 
-fn microseconds(work: impl FnOnce()) -> f64 {
+pub fn microseconds(work: impl FnOnce()) -> f64 {
     let started = Instant::now();
     work();
     started.elapsed().as_secs_f64() * 1e6

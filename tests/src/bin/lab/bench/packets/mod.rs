@@ -34,6 +34,9 @@ const WARMING_ROUNDS: usize = 3;
 const BUSY_RATE: f64 = 32.0;
 /// The sending thread's nice value. On Linux it applies to that thread alone.
 const SENDER_PRIORITY: i32 = -10;
+/// The targets, as ratios to the better kube-proxy's cost.
+const MAX_PACKET_RATIO: f64 = 0.45;
+const MAX_HOLDER_RATIO: f64 = 0.3;
 /// The column headings of the table.
 pub const HEAD: &str =
     "nearside|nftables|iptables|nearside, cache off|nearside, as a holder|Plain routing";
@@ -63,11 +66,11 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     for (measure, limit, wires, race) in [
         (
             "A packet of a busy UDP flow",
-            0.5,
+            MAX_PACKET_RATIO,
             &wires[..],
             race::<BusyUdp> as fn(&[Wire], usize) -> Race,
         ),
-        ("A packet of a busy TCP connection", 0.5, without_holder, race::<BusyTcp>),
+        ("A packet of a busy TCP connection", MAX_PACKET_RATIO, without_holder, race::<BusyTcp>),
         ("A new NodePort connection", 1.0, without_holder, race::<NewConnections>),
     ] {
         race(wires, rounds).report((measure, cluster.services()), limit, report);
@@ -181,7 +184,12 @@ impl Race {
                 let ratios = [holder].into_iter().chain(balanced.skip(1)).map(ratio);
                 let measure =
                     "A packet at the holder of a pool's address, to the better kube-proxy";
-                report.add((measure, services), Unit::Ratio, ratios, Some(Target::AtMost(0.35)));
+                report.add(
+                    (measure, services),
+                    Unit::Ratio,
+                    ratios,
+                    Some(Target::AtMost(MAX_HOLDER_RATIO)),
+                );
             }
         }
     }

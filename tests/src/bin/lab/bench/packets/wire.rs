@@ -170,7 +170,7 @@ impl<'a> Wire<'a> {
     /// Opens a real connection from the client to the frontend.
     pub fn connect(&self) -> Socket {
         let client = &self.contender.cluster.outside;
-        let socket = traffic::stream(client);
+        let socket = traffic::stream(client, self.frontend.into());
         socket.bind_device(Some(self.device.as_bytes())).unwrap();
         traffic::dial(client, &socket, self.frontend.into());
         socket
