@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr, time::Instant};
 
+use jiff::Timestamp;
 use lb_common::{Address, Ip, ListedPod};
 
 use super::{
@@ -22,7 +23,7 @@ pub struct Inputs {
     pub dirty: BTreeSet<Address>,
     /// Collects what the source sends until its first list has ended.
     first_list: Option<Listing>,
-    /// False while an API proxy on this node answers from its own store.
+    /// False until the API server has confirmed the objects, which may be from an API proxy's cache.
     from_api_server: bool,
     /// The flag `--stable-pod-addresses`.
     has_stable_pod_addresses: bool,
@@ -54,7 +55,7 @@ impl Inputs {
             state,
             dirty,
             first_list: Some(Listing::default()),
-            from_api_server: true,
+            from_api_server: !node_reader.has_client(),
             has_stable_pod_addresses,
             runtime,
             stored_overrides,
@@ -72,6 +73,7 @@ impl Inputs {
     pub fn take_snapshot(&mut self, Snapshot { header, mut objects }: Snapshot) {
         let predates_reboot = !header.is_of_this_boot() && !self.has_stable_pod_addresses;
         self.state.note(Observation::ObjectsPredateReboot(predates_reboot), &mut self.dirty);
+        self.saver.iter_mut().for_each(|saver| saver.current_at = header.current_at());
         // Release 0.1.0 stored Services of any size.
         for object in &mut objects {
             if let Object::Service(service) = object {
@@ -115,6 +117,9 @@ impl Inputs {
     /// Notes that the source has confirmed that nothing is missing from what it has sent.
     pub fn note_current(&mut self, planner: &Planner, moment: Instant, from_api_server: bool) {
         self.from_api_server = from_api_server;
+        if let Some(saver) = &mut self.saver {
+            saver.current_at = Timestamp::now().checked_sub(moment.elapsed()).ok();
+        }
         if self.has_full_list() {
             // With no changes, this only decides again whether the objects predate a reboot.
             self.apply_changes(planner, [], false);
@@ -125,7 +130,7 @@ impl Inputs {
         }
     }
 
-    /// After a failure, the watches will settle the question, unless they end at an API proxy.
+    /// After a failure, the watches will settle the question, unless nothing confirms them.
     pub fn take_node(&mut self, planner: &Planner, Answer { name, node, asked_at }: Answer) {
         if node.is_some() || !self.from_api_server {
             self.follow_outages(planner, OutageEvent::NodeRead(&name, node.as_deref(), asked_at));

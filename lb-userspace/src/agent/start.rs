@@ -81,7 +81,8 @@ async fn start(source: Source, settings: Settings) -> anyhow::Result<(Agent, Eve
     let store = matches!(source, Source::Api(..)).then(|| Store::new(&settings.state_dir));
     let snapshot = store.as_ref().and_then(|store| store.load(&settings.planner.topology.node));
     let (update_sender, updates) = mpsc::channel(MAX_UPDATES);
-    let (source_name, api_client) = start_source(source, &settings, update_sender)?;
+    let (source_name, api_client) =
+        start_source(source, &settings, snapshot.is_some(), update_sender)?;
     let (question_sender, questions) = mpsc::channel(1);
     control::serve(settings.state_dir.clone(), question_sender);
     let mut networks = network::watch().context("cannot list the network devices")?;
@@ -173,6 +174,7 @@ async fn start(source: Source, settings: Settings) -> anyhow::Result<(Agent, Eve
 fn start_source(
     source: Source,
     settings: &Settings,
+    has_snapshot: bool,
     updates: Updates,
 ) -> anyhow::Result<(String, Option<Client>)> {
     match source {
@@ -183,7 +185,7 @@ fn start_source(
         Source::Api(config, scope) => {
             info!("listing from {}", config.cluster_url);
             let client = api::client(&config, Some(BYPASS_PRIORITY))?;
-            let source = ApiSource::new(client.clone(), scope);
+            let source = ApiSource::new(client.clone(), scope).with_snapshot(has_snapshot);
             tokio::spawn(source.with_events().run(updates));
             Ok((config.cluster_url.to_string(), Some(client)))
         }
@@ -192,7 +194,7 @@ fn start_source(
 
 impl Agent {
     fn start_from(&mut self, snapshot: Snapshot, can_serve_it: bool) -> anyhow::Result<()> {
-        self.admin.healthz.set_data_time(snapshot.header.saved_at);
+        snapshot.header.current_at().inspect(|&time| self.admin.healthz.set_data_time(time));
         self.inputs.take_snapshot(snapshot);
         if !can_serve_it {
             warn!("the earlier programs know more than the snapshot, and stay until all is listed");

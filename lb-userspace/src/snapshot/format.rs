@@ -5,6 +5,7 @@ use std::{
     collections::BTreeSet,
     io::{self, BufRead, BufReader, BufWriter, Read, Write},
     sync::{Arc, LazyLock},
+    time::Duration,
 };
 
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
@@ -26,6 +27,9 @@ pub struct Header {
     /// When the snapshot was saved. The clock may have been wrong, so this time never decides
     /// whether the snapshot is used.
     pub saved_at: Timestamp,
+    /// How old the objects were by then. It is `None` if that is unknown.
+    #[serde(default = "fresh", skip_serializing_if = "is_fresh")]
+    age_seconds: Option<u32>,
     /// The peers that this node has ever received a record from.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub peers: BTreeSet<Name>,
@@ -34,19 +38,35 @@ pub struct Header {
     pub outages: Outages,
 }
 
+fn fresh() -> Option<u32> {
+    Some(0)
+}
+
+fn is_fresh(age_seconds: &Option<u32>) -> bool {
+    *age_seconds == fresh()
+}
+
 impl Header {
     /// Builds the header for the current state. If the state's objects still date from before a
     /// reboot, the boot ID is left empty, so that the next agent does not take their pod addresses
     /// as current.
-    pub(super) fn of(state: &State) -> Self {
+    pub(super) fn of(state: &State, current_at: Option<Timestamp>) -> Self {
+        let saved_at = Timestamp::now();
+        let age = current_at.map(|time| saved_at.duration_since(time).as_secs());
         Self {
             version: VERSION,
             node: state.own_node().clone(),
             boot_id: if state.objects_predate_reboot() { "" } else { boot_id() }.into(),
-            saved_at: Timestamp::now(),
+            saved_at,
+            age_seconds: age.and_then(|seconds| seconds.try_into().ok()),
             peers: state.known_peers().clone(),
             outages: state.outages().clone(),
         }
+    }
+
+    /// When the objects were last known to be current.
+    pub fn current_at(&self) -> Option<Timestamp> {
+        self.saved_at.checked_sub(Duration::from_secs(self.age_seconds?.into())).ok()
     }
 
     pub fn is_of_this_boot(&self) -> bool {

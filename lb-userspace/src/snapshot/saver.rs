@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeSet, io, time::Duration};
 
+use jiff::Timestamp;
 use lb_common::Address;
 use tokio::{
     task::{JoinHandle, spawn_blocking},
@@ -41,6 +42,8 @@ impl Schedule {
 }
 
 pub struct Saver {
+    /// When the objects were last known to be current, if ever.
+    pub current_at: Option<Timestamp>,
     store: Store,
     schedule: Schedule,
     /// Marks, in a pinned map, the frontends that are newer in the kernel than in the snapshot on
@@ -57,8 +60,8 @@ pub struct Saver {
 
 impl Saver {
     pub fn new(store: Store, unsaved: Unsaved) -> Self {
-        let (schedule, changed_since_save) = Default::default();
-        Self { store, schedule, unsaved, changed_since_save, writing: None, last_error: None }
+        let (current_at, schedule, changed_since_save, writing, last_error) = Default::default();
+        Self { current_at, store, schedule, unsaved, changed_since_save, writing, last_error }
     }
 
     /// Schedules a save and marks `frontends` as unsaved. Call it before the change is written to
@@ -86,7 +89,7 @@ impl Saver {
     pub fn save(&mut self, state: &State) {
         self.schedule.note_save(Instant::now());
         self.changed_since_save = FrontendBitmap::default();
-        let header = Header::of(state);
+        let header = Header::of(state, self.current_at);
         let (store, snapshot) = (self.store.clone(), Snapshot { header, objects: state.objects() });
         self.writing = Some(spawn_blocking(move || store.save(&snapshot)));
     }

@@ -17,7 +17,7 @@ use kube::{
 use tokio::{sync::Mutex, task::spawn_blocking, time::Instant};
 use tower::{BoxError, ServiceBuilder};
 
-use super::{ApiError, connector::Connector, exec_plugin};
+use super::{ApiError, connector::Connector, exec_plugin, proxy::Server};
 
 /// How long to wait for a response's headers, and then for each further piece of a list. It is
 /// longer than the 15 s for which a busy API server may queue a request.
@@ -42,6 +42,7 @@ type Loaded = (kube::Client, Option<Timestamp>);
 pub struct Client {
     session: Arc<Mutex<Option<Session>>>,
     load: Arc<dyn Fn() -> anyhow::Result<Loaded> + Send + Sync>,
+    pub(super) server: Arc<Server>,
 }
 
 /// The outcome of loading the credentials.
@@ -53,7 +54,7 @@ struct Session {
 impl Client {
     /// `load` may block.
     pub(super) fn new(load: impl Fn() -> anyhow::Result<Loaded> + Send + Sync + 'static) -> Self {
-        Self { session: Arc::default(), load: Arc::new(load) }
+        Self { session: Arc::default(), load: Arc::new(load), server: Arc::default() }
     }
 
     /// Sends a request. After a 401 response, the next request loads the credentials again, because

@@ -25,8 +25,10 @@ pub enum ApiError {
     EmptyList,
     /// A list from an API proxy's cache lacks the named object, which every complete list has.
     PartialList(String),
-    /// A list of ServiceCIDRs does not prove that the cluster has that resource at all.
-    UnprovenList,
+    /// An API proxy has answered from its cache, which the agent does not want.
+    Offline,
+    /// The server is KubeEdge's MetaServer, which must be asked in another way.
+    MetaServer,
 }
 
 impl ApiError {
@@ -78,10 +80,11 @@ impl fmt::Display for ApiError {
             Self::Refused { code, message, .. } => write!(f, "{message} ({code})"),
             Self::Unreadable(reason) => write!(f, "unreadable answer: {reason}"),
             Self::PartialList(name) => write!(f, "the proxy's list lacks {name}, so it is ignored"),
-            Self::UnprovenList => f.write_str("the list is empty, or from a proxy's own store"),
-            Self::EmptyList => f.write_str(
-                "the list is empty and the server lacks even default/kubernetes, so it is ignored",
-            ),
+            Self::Offline => f.write_str("the API proxy cannot reach the cloud"),
+            Self::MetaServer => f.write_str("the server is KubeEdge's MetaServer"),
+            Self::EmptyList => {
+                f.write_str("the list is empty, which it is in no real cluster, so it is ignored")
+            }
         }
     }
 }

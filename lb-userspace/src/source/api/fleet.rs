@@ -7,11 +7,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 
-use super::{
-    Client,
-    request::Query,
-    watch::{Event, watch},
-};
+use super::{Client, proxy, request::Query, watch::Event};
 use crate::{
     cluster::{API_SERVICE, Change, Kind, Name},
     source::{Update, decode::Decoded},
@@ -23,8 +19,9 @@ pub fn watch_fleet(client: &Client) -> BoxStream<'static, Update> {
     let mut unlisted = HashSet::<Kind>::from_iter(kinds.iter().map(|&(kind, _)| kind));
     let watches = kinds.map(|(kind, sentinel)| {
         let mut pages = Vec::new();
-        let events = watch(Query::new(client.clone(), kind, None, None), sentinel);
-        events.map(move |event| {
+        let mut query = Query::new(client.clone(), kind, None, None);
+        query.sentinel = sentinel;
+        proxy::watch(query).map(move |event| {
             let listed = matches!(event, Event::Listed(_)).then_some(kind);
             (listed, updates_for(kind, event, &mut pages))
         })

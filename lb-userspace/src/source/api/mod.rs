@@ -2,8 +2,8 @@
 //!
 //! [`ApiSource`] runs one list-then-watch loop (`watch`) for each kind of object, and merges their
 //! events into one stream of updates. `scope`, `nodes` and `imports` decide what is watched. Below
-//! each loop, `request` makes single requests through `client`, `wire` decodes the responses, and
-//! `replay` copes with proxies that resend old objects. `object` and `events` make the few requests
+//! each loop, `request` makes single requests through `client`, and `wire` decodes the responses.
+//! `proxy` has all that is particular to API proxies. `object` and `events` make the few requests
 //! that are not lists or watches. `fleet` has the controller's watches.
 
 mod backoff;
@@ -18,7 +18,7 @@ pub mod fuzz;
 mod imports;
 mod nodes;
 mod object;
-mod replay;
+mod proxy;
 mod request;
 mod scope;
 #[cfg(test)]
@@ -43,6 +43,7 @@ use futures::{
 use imports::Imports;
 use nodes::{Nodes, Selector};
 pub use object::{apply, force_apply, get, patch};
+use proxy::Origin;
 use request::Query;
 pub use scope::Scope;
 use tokio::time::{Instant, timeout_at};
@@ -94,10 +95,10 @@ struct WatchHandle {
 }
 
 /// Fetches one Node, whether or not it is watched. Returns `None` if there is no such Node or the
-/// request fails.
+/// API server cannot be asked.
 pub async fn find_node(client: Client, name: &str) -> Option<Arc<Node>> {
-    let mut query = Query::new(client, Kind::Node, None, Some(format!("metadata.name={name}")));
-    query.page(None).await.ok()?.objects.into_iter().find_map(|decoded| match decoded.object {
+    let query = Query::new(client, Kind::Node, None, Some(format!("metadata.name={name}")));
+    proxy::read(query).await.ok()?.objects.into_iter().find_map(|decoded| match decoded.object {
         Some(Object::Node(node)) if node.name.as_str() == name => Some(node),
         _ => None,
     })
@@ -106,6 +107,8 @@ pub async fn find_node(client: Client, name: &str) -> Option<Arc<Node>> {
 pub struct ApiSource {
     client: Client,
     scope: Scope,
+    /// Whether the agent has a snapshot, which no API proxy's cache may replace.
+    has_snapshot: bool,
     nodes: Nodes,
     imports: Imports,
     /// The last logged reason why ServiceCIDRs cannot be watched.
@@ -133,6 +136,7 @@ impl ApiSource {
         Self {
             client,
             scope,
+            has_snapshot: false,
             nodes,
             imports: Imports::default(),
             service_cidr_error: None,
@@ -144,6 +148,10 @@ impl ApiSource {
             outbox: Vec::new(),
             event_recorder: None,
         }
+    }
+
+    pub fn with_snapshot(self, has_snapshot: bool) -> Self {
+        Self { has_snapshot, ..self }
     }
 
     /// Makes the source also post a Kubernetes Event for each bad annotation of a Service.
@@ -185,11 +193,15 @@ impl ApiSource {
                 self.outbox.push(Update::Changes(std::mem::take(&mut self.changes)));
                 self.outbox.append(&mut self.triggers);
             }
-            if let Some(SyncedAt { moment, from_api_server }) = synced_at
+            if let Some(SyncedAt { moment, origin }) = synced_at
                 && Some(moment) > self.synced_at
                 && !self.imports.is_pending()
             {
-                self.outbox.push(Update::Current { moment: moment.into_std(), from_api_server });
+                if origin != Origin::Cache {
+                    let (moment, from_api_server) =
+                        (moment.into_std(), origin == Origin::ApiServer);
+                    self.outbox.push(Update::Current { moment, from_api_server });
+                }
                 if self.synced_at.replace(moment).is_none() {
                     self.outbox.push(Update::FirstListEnded);
                 }
@@ -208,16 +220,17 @@ impl ApiSource {
         let needed = self.watches.iter().filter(|(watched, _)| !watched.kind().is_optional());
         // An offline API proxy may have cached every list but that of the weights, which is no
         // reason to serve nothing.
-        let is_from_a_cache =
-            needed.clone().any(|(_, watch)| watch.synced_at.is_some_and(|at| !at.from_api_server));
+        let is_from_a_cache = needed
+            .clone()
+            .any(|(_, watch)| watch.synced_at.is_some_and(|at| at.origin != Origin::ApiServer));
         // Once they are listed, the weights do not count, since they may not be watched at all.
         let needed = needed.filter(|&(watched, watch)| {
             *watched != WEIGHTS
                 || watch.synced_at.is_none() && !(is_from_a_cache && watch.has_failed)
         });
         let syncs: Vec<_> = needed.map(|(_, watch)| watch.synced_at).collect::<Option<_>>()?;
-        let from_api_server = syncs.iter().all(|sync| sync.from_api_server);
-        Some(SyncedAt { from_api_server, ..syncs.into_iter().min()? })
+        let origin = syncs.iter().map(|sync| sync.origin).min()?;
+        Some(SyncedAt { origin, ..syncs.into_iter().min()? })
     }
 
     fn note_optional_error(&mut self, kind: Kind, reason: String) {
@@ -307,7 +320,8 @@ impl ApiSource {
     /// started.
     fn adjust_watches(&mut self) -> bool {
         let nodes = self.nodes.selectors().into_iter().map(Watched::Nodes);
-        let imports = self.imports.should_watch().then_some(Watched::Imports);
+        let can_list_imports = self.client.server.is_identified();
+        let imports = (can_list_imports && self.imports.should_watch()).then_some(Watched::Imports);
         let mut desired: BTreeSet<_> = nodes
             .chain([Watched::Services, Watched::ServiceCidrs, Watched::Slices])
             .chain(imports)
@@ -350,17 +364,18 @@ impl ApiSource {
             }
         };
         let mut query = Query::new(self.client.clone(), watched.kind(), labels, fields);
+        (query.sentinel, query.accepts_cache) = (sentinel, !self.has_snapshot);
         if let Watched::Nodes(selector) = &watched
             && let Some(limit) = self.nodes.limit_of(selector)
         {
             // One more Node is enough to show that there are too many.
-            query.page_size = limit as u32 + 1;
+            (query.page_size, query.is_tentative) = (limit as u32 + 1, true);
         }
         if watched == WEIGHTS {
             query.ask_only_for_metadata();
             query.max_watched = MAX_WATCHED_WEIGHTS;
         }
-        let (events, abort) = abortable(watch::watch(query, sentinel));
+        let (events, abort) = abortable(proxy::watch(query));
         let watch =
             WatchHandle { abort, listed: HashSet::new(), synced_at: None, has_failed: false };
         self.watches.insert(watched.clone(), watch);

@@ -9,7 +9,7 @@ use http::{
 };
 use http_body_util::BodyExt;
 use kube::{
-    api::{ListParams, WatchParams},
+    api::{GetParams, ListParams, WatchParams},
     client::Body,
 };
 use tokio::time::{Instant, timeout_at};
@@ -19,7 +19,10 @@ use super::{
     error::ApiError,
     wire::{Format, Page, WatchEvent},
 };
-use crate::cluster::Kind;
+use crate::{
+    cluster::{Kind, Name},
+    source::decode::{Decoded, decode},
+};
 
 /// How long to wait for a silent watch after the time at which the server should have ended it.
 pub const WATCH_GRACE: Duration = Duration::from_secs(5);
@@ -31,6 +34,8 @@ const MAX_PAGE_BYTES: usize = 128 << 20;
 /// The limit is far above any real object, since etcd by default stores none larger than 1.5 MiB.
 const MAX_EVENT_BYTES: usize = 16 << 20;
 
+const JSON: &str = "application/json";
+const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 const WHOLE_OBJECTS: &str = "application/vnd.kubernetes.protobuf,application/json";
 /// Each ends in plain JSON, for the API proxies that have only whole objects.
 const ONLY_METADATA: [&str; 2] = [
@@ -40,23 +45,31 @@ const ONLY_METADATA: [&str; 2] = [
      application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
 ];
 
+#[derive(Clone)]
 pub struct Query {
-    client: Client,
+    pub client: Client,
     pub kind: Kind,
-    labels: Option<String>,
+    pub labels: Option<String>,
     fields: Option<String>,
+    /// An object that every complete list has.
+    pub sentinel: Option<Name>,
+    /// Whether a list from an API proxy's cache will do, because the agent has nothing better.
+    pub accepts_cache: bool,
     pub page_size: u32,
     /// With more objects than this, the list is repeated from time to time in place of a watch.
     pub max_watched: usize,
+    /// Whether the query is given up if its first list has too many objects.
+    pub is_tentative: bool,
     /// Whether lists may come from the API server's cache, which spares etcd but is never paged.
     pub may_be_cached: bool,
     /// The `Accept` headers of lists and of watches.
     accept: [&'static str; 2],
+    /// Whether to accept nothing but protobuf, whatever `accept` says.
+    pub insists_on_protobuf: bool,
     /// The index, in [`Kind::api_versions`], of the API version to request.
     api_version: usize,
-    /// Whether the last response came from an API server rather than from an API proxy's cache. An
-    /// API server puts an `Audit-Id` header in every response.
-    pub from_api_server: bool,
+    /// Whether the last response had an `Audit-Id` header, as all of an API server's do.
+    pub has_audit_id: bool,
 }
 
 impl Query {
@@ -66,12 +79,16 @@ impl Query {
             kind,
             labels,
             fields,
+            sentinel: None,
+            accepts_cache: false,
             page_size: PAGE_SIZE,
             max_watched: usize::MAX,
+            is_tentative: false,
             may_be_cached: false,
             accept: [WHOLE_OBJECTS; 2],
+            insists_on_protobuf: false,
             api_version: 0,
-            from_api_server: true,
+            has_audit_id: true,
         }
     }
 
@@ -80,33 +97,41 @@ impl Query {
         self.accept = ONLY_METADATA;
     }
 
+    pub fn wants_only_metadata(&self) -> bool {
+        self.accept == ONLY_METADATA
+    }
+
+    pub fn ask_only_for_json(&mut self) {
+        self.accept = [JSON; 2];
+    }
+
+    pub fn try_next_api_version(&mut self) {
+        self.api_version = (self.api_version + 1) % self.kind.api_versions().len();
+    }
+
     /// Fetches one page of the list. After a 404, it tries the kind's other API versions.
     pub async fn page(&mut self, continue_token: Option<String>) -> Result<Page, ApiError> {
         let extent = match self.may_be_cached && continue_token.is_none() {
             true => ListParams::default().match_any(),
             false => ListParams::default().limit(self.page_size),
         };
-        let params = ListParams {
-            label_selector: self.labels.clone(),
-            field_selector: self.fields.clone(),
-            continue_token,
-            ..extent
-        };
-        let versions = self.kind.api_versions().len();
-        for _ in 1..versions {
-            match self.list(self.kind, &params).await {
-                Err(ApiError::Refused { code: 404, .. }) => {
-                    self.api_version = (self.api_version + 1) % versions
-                }
+        let params = ListParams { continue_token, ..self.with_selectors(extent) };
+        for _ in 1..self.kind.api_versions().len() {
+            match self.list(&params).await {
+                Err(ApiError::Refused { code: 404, .. }) => self.try_next_api_version(),
                 outcome => return outcome,
             }
         }
-        self.list(self.kind, &params).await
+        self.list(&params).await
     }
 
-    pub async fn server_has_services(&mut self) -> Result<bool, ApiError> {
-        let page = self.list(Kind::Service, &ListParams::default().limit(1)).await?;
-        Ok(!page.objects.is_empty())
+    /// Fetches one object of a namespaced kind, as JSON.
+    pub async fn get(&mut self, name: &Name) -> Result<Decoded, ApiError> {
+        let (namespace, name) = name.parts();
+        let request = self.route(Some(namespace)).get(name, &GetParams::default());
+        let response = self.send(request.map_err(ApiError::connection)?, JSON).await?;
+        let object = serde_json::from_slice(&read_whole(response).await?);
+        Ok(decode(self.kind, &object.map_err(ApiError::unreadable)?, None))
     }
 
     /// Starts a watch, and asks the server to end it after `duration`.
@@ -119,21 +144,55 @@ impl Query {
             field_selector: self.fields.clone(),
             ..WatchParams::default().timeout(duration.as_secs() as u32)
         };
+        let request = self.route(None).watch(&params, version).map_err(ApiError::connection)?;
+        self.open(request, duration).await
+    }
+
+    /// Starts a watch that begins with every existing object. kube's own watch requests cannot last
+    /// for more than five minutes.
+    pub async fn watch_without_a_version(
+        &mut self,
+        duration: Duration,
+    ) -> Result<Stream, ApiError> {
+        let list = self.route(None).list(&self.with_selectors(ListParams::default()));
+        let (list, seconds) = (list.map_err(ApiError::connection)?, duration.as_secs());
+        let request = Request::get(format!("{}&watch=true&timeoutSeconds={seconds}", list.uri()));
+        self.open(request.body(Vec::new()).map_err(ApiError::connection)?, duration).await
+    }
+
+    async fn open(
+        &mut self,
+        request: Request<Vec<u8>>,
+        duration: Duration,
+    ) -> Result<Stream, ApiError> {
         let due = Instant::now() + duration;
-        let request = route(self.kind, self.api_version)
-            .watch(&params, version)
-            .map_err(ApiError::connection)?;
         let response = self.send(request, self.accept[1]).await?;
         let (format, body) = (format(&response), response.into_body());
         Ok(Stream { kind: self.kind, format, body, buffer: Vec::new(), due })
     }
 
-    async fn list(&mut self, kind: Kind, params: &ListParams) -> Result<Page, ApiError> {
-        let version = if kind == self.kind { self.api_version } else { 0 };
-        let mut request = route(kind, version).list(params).map_err(ApiError::connection)?;
+    async fn list(&mut self, params: &ListParams) -> Result<Page, ApiError> {
+        let mut request = self.route(None).list(params).map_err(ApiError::connection)?;
         request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
-        let response = self.send(request, self.accept[0]).await?;
-        format(&response).page(kind, &read_whole(response).await?)
+        let accept = if self.insists_on_protobuf { PROTOBUF } else { self.accept[0] };
+        let response = self.send(request, accept).await?;
+        format(&response).page(self.kind, &read_whole(response).await?)
+    }
+
+    fn with_selectors(&self, params: ListParams) -> ListParams {
+        ListParams {
+            label_selector: self.labels.clone(),
+            field_selector: self.fields.clone(),
+            ..params
+        }
+    }
+
+    fn route(&self, namespace: Option<&str>) -> kube::core::Request {
+        let root = if self.kind.group().is_empty() { "api" } else { "apis" };
+        let version = self.kind.api_versions()[self.api_version];
+        let scope = namespace.map(|name| format!("namespaces/{name}/")).unwrap_or_default();
+        let name = self.kind.name().to_lowercase();
+        kube::core::Request::new(format!("/{root}/{version}/{scope}{name}s"))
     }
 
     async fn send(
@@ -143,13 +202,13 @@ impl Query {
     ) -> Result<Response<Body>, ApiError> {
         request.headers_mut().insert(ACCEPT, HeaderValue::from_static(accept));
         let response = self.client.send(request.map(Body::from)).await?;
-        self.from_api_server = response.headers().contains_key("audit-id");
+        self.has_audit_id = has_audit_id(&response);
         let code = response.status();
         if code.is_success() {
             return Ok(response);
         }
         if code == StatusCode::NOT_ACCEPTABLE {
-            self.accept = ["application/json"; 2];
+            self.ask_only_for_json();
         }
         let retry_after = response.headers().get(RETRY_AFTER);
         let retry_after = retry_after.and_then(|value| value.to_str().ok()?.parse().ok());
@@ -188,15 +247,13 @@ impl Stream {
     }
 }
 
-fn route(kind: Kind, version: usize) -> kube::core::Request {
-    let root = if kind.group().is_empty() { "api" } else { "apis" };
-    let (version, name) = (kind.api_versions()[version], kind.name().to_lowercase());
-    kube::core::Request::new(format!("/{root}/{version}/{name}s"))
+pub fn has_audit_id(response: &Response<Body>) -> bool {
+    response.headers().contains_key("audit-id")
 }
 
 fn format(response: &Response<Body>) -> Format {
     match response.headers().get(CONTENT_TYPE).map(HeaderValue::as_bytes) {
-        Some(name) if name.starts_with(b"application/vnd.kubernetes.protobuf") => Format::Protobuf,
+        Some(name) if name.starts_with(PROTOBUF.as_bytes()) => Format::Protobuf,
         _ => Format::Json,
     }
 }

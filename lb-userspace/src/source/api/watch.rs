@@ -3,14 +3,14 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::{
     backoff::Backoff,
     error::ApiError,
-    replay::Replays,
+    proxy::{Guard, Origin},
     request::{Query, Stream, WATCH_GRACE},
-    wire::{Action, Page, WatchEvent},
+    wire::{Action, WatchEvent},
 };
 use crate::{
     cluster::{Kind, Name},
@@ -32,15 +32,18 @@ const CATCH_UP_DURATION: Duration = Duration::from_secs(5);
 /// How early a watch may end and still count as on time, since the server's clock may run faster
 /// than this node's.
 const MAX_CLOCK_DRIFT: Duration = Duration::from_secs(1);
-/// Nothing marks the end of a replay, so it counts as over after this long without an event.
-const REPLAY_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A time at which a watch was up to date, and whether an API server or an API proxy's cache said
-/// so.
+/// A time at which a watch was up to date, and who said so.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SyncedAt {
     pub moment: Instant,
-    pub from_api_server: bool,
+    pub origin: Origin,
+}
+
+impl SyncedAt {
+    pub fn by_api_server(moment: Instant) -> Self {
+        Self { moment, origin: Origin::ApiServer }
+    }
 }
 
 pub enum Event {
@@ -95,10 +98,7 @@ enum Progress {
 
 struct Watch {
     query: Query,
-    /// An object that every complete list has. A list from an API proxy's cache is ignored if it
-    /// lacks this object.
-    sentinel: Option<Name>,
-    replays: Replays,
+    guard: Guard,
     /// How many objects the query selects.
     count: usize,
     step: Step,
@@ -114,12 +114,12 @@ struct Watch {
     last_error: Option<String>,
 }
 
-/// Lists and watches what `query` selects. The stream never ends, because every error is retried.
-pub fn watch(query: Query, sentinel: Option<Name>) -> BoxStream<'static, Event> {
+/// Lists and watches what `query` selects, and retries after every error. The stream ends only if
+/// the server needs another loop.
+pub fn watch(query: Query) -> BoxStream<'static, Event> {
     let watch = Watch {
         query,
-        sentinel,
-        replays: Replays::default(),
+        guard: Guard::default(),
         count: 0,
         step: Step::List,
         version: String::new(),
@@ -129,16 +129,21 @@ pub fn watch(query: Query, sentinel: Option<Name>) -> BoxStream<'static, Event> 
         delay: Duration::ZERO,
         last_error: None,
     };
-    futures::stream::unfold(watch, |mut watch| async { Some((watch.next().await, watch)) }).boxed()
+    futures::stream::unfold(watch, |mut watch| async { Some((watch.next().await?, watch)) }).boxed()
 }
 
 impl Watch {
-    async fn next(&mut self) -> Event {
+    async fn next(&mut self) -> Option<Event> {
         loop {
             if !self.delay.is_zero() {
                 sleep(std::mem::take(&mut self.delay)).await;
             }
-            if let Some(event) = self.advance().await.unwrap_or_else(|error| self.recover(&error)) {
+            let event = match self.advance().await {
+                Ok(event) => event,
+                Err(ApiError::MetaServer) => return None,
+                Err(error) => self.recover(&error),
+            };
+            if event.is_some() {
                 return event;
             }
         }
@@ -153,6 +158,10 @@ impl Watch {
             }
             &mut Step::EndList { started } => {
                 (self.step, self.progress) = (Step::Resume, Progress::JustListed);
+                if self.guard.origin() == Origin::Cache {
+                    // No watch could supply what a cached list lacks.
+                    (self.step, self.delay) = (Step::List, self.backoff.next_delay());
+                }
                 Ok(Some(Event::Listed(self.synced_at(started))))
             }
             Step::Resume if self.count > self.query.max_watched => {
@@ -174,98 +183,31 @@ impl Watch {
                     }
                     Progress::CatchingUp => CATCH_UP_DURATION,
                 };
-                self.step = Step::Follow(self.query.watch(&self.version, duration).await?);
-                self.replays.begin_watch();
+                let stream = self.guard.watch(&mut self.query, &self.version, duration).await?;
+                self.step = Step::Follow(stream);
                 Ok(None)
             }
-            Step::Follow(stream) => {
-                let idle_timeout = if self.replays.is_replay_in_progress() {
-                    REPLAY_IDLE_TIMEOUT
-                } else {
-                    Duration::MAX
-                };
-                let event = match (stream.due, timeout(idle_timeout, stream.next()).await) {
-                    (_, Ok(Ok(Some(event)))) => return Ok(self.handle_event(event)),
-                    (_, Ok(Err(error))) => return Err(error),
-                    (due, Ok(Ok(None))) => self.end_watch(due),
-                    (_, Err(_elapsed)) => None,
-                };
-                if !self.replays.end_replay() {
-                    return Ok(event);
-                }
-                tracing::info!(
-                    "listing {}s again: the objects that the server replayed differ from the known ones",
-                    self.query.kind.name()
-                );
-                (self.step, self.delay) = (Step::List, self.backoff.next_delay());
-                Ok(None)
-            }
+            Step::Follow(stream) => Ok(match (stream.due, stream.next().await?) {
+                (_, Some(event)) => self.handle_event(event),
+                (due, None) => self.end_watch(due),
+            }),
         }
     }
 
     fn synced_at(&self, moment: Instant) -> SyncedAt {
-        SyncedAt { moment, from_api_server: self.query.from_api_server }
+        SyncedAt { moment, origin: self.guard.origin() }
     }
 
     async fn list(&mut self, token: Option<String>, started: Instant) -> Result<Event, ApiError> {
         let is_first = token.is_none();
-        let page = self.query.page(token).await?;
-        if is_first && page.next.is_none() {
-            self.check_complete(&page).await?;
-        }
-        if is_first {
-            self.replays.begin_list(&page.version);
-            self.count = 0;
-        }
-        self.count += page.objects.len();
-        let names = page.objects.iter().filter_map(|decoded| decoded.name.as_ref());
-        names.for_each(|name| self.replays.listed(name));
+        let page = self.guard.page(&mut self.query, token).await?;
+        self.count = page.objects.len() + if is_first { 0 } else { self.count };
         self.version = page.version;
         self.step = match page.next {
             Some(token) => Step::NextPage { token, started },
             None => Step::EndList { started },
         };
         Ok(Event::Page { objects: page.objects, is_first })
-    }
-
-    /// Rejects a one-page list that cannot be complete.
-    ///
-    /// Every cluster has the Service `default/kubernetes` and its slice. But an API proxy that has
-    /// lost its cache lists nothing, and one that has cached only the last page of a list returns
-    /// only that page.
-    async fn check_complete(&mut self, page: &Page) -> Result<(), ApiError> {
-        let from_api_server = self.query.from_api_server;
-        if self.query.kind == Kind::ServiceCidr {
-            // A cluster that has this resource has at least one ServiceCIDR. If the cluster lacks
-            // the resource, KubeEdge's MetaServer still answers from its cache, and a watch would
-            // then crash KubeEdge's cloudcore.
-            let is_from_cache = !from_api_server && (page.has_self_link || page.version.is_empty());
-            let is_proven = !is_from_cache && !page.objects.is_empty();
-            return if is_proven { Ok(()) } else { Err(ApiError::UnprovenList) };
-        }
-        let is_cache_lost = page.objects.is_empty()
-            && match self.query.kind {
-                Kind::Service | Kind::ServiceCidr | Kind::Slice => true,
-                // A list of these kinds can really be empty, so it is rejected only if the server
-                // has no Services either.
-                Kind::Node | Kind::Import => !self.query.server_has_services().await?,
-            };
-        if is_cache_lost {
-            return Err(ApiError::EmptyList);
-        }
-        match &self.sentinel {
-            Some(name)
-                if !from_api_server && page.objects.iter().all(|o| o.name != self.sentinel) =>
-            {
-                Err(ApiError::PartialList(name.to_string()))
-            }
-            // MetaServer answers with a list that has no version, instead of a 404, for a resource
-            // that does not exist.
-            None if self.query.kind == Kind::Import && page.version.is_empty() => {
-                Err(ApiError::refused(&Default::default(), Some(404), None))
-            }
-            _ => Ok(()),
-        }
     }
 
     fn handle_event(
@@ -278,15 +220,12 @@ impl Watch {
         let decoded = || decode(self.query.kind, &object, None);
         match action {
             Action::Add | Action::Change => {
-                let (decoded, is_added) = (decoded(), matches!(action, Action::Add));
-                let is_new = |name| self.replays.is_new(name, version.as_deref(), is_added);
-                let is_new = decoded.name.as_ref().is_none_or(is_new);
-                self.count += usize::from(is_new && is_added);
-                is_new.then_some(Event::Put(decoded))
+                self.count += usize::from(matches!(action, Action::Add));
+                Some(Event::Put(decoded()))
             }
             Action::Delete => {
                 self.count = self.count.saturating_sub(1);
-                decoded().name.inspect(|n| self.replays.deleted(n)).map(Event::Deleted)
+                decoded().name.map(Event::Deleted)
             }
             Action::Bookmark => None,
         }
@@ -319,7 +258,7 @@ impl Watch {
             (self.query.kind, error)
         {
             (self.step, self.delay) = (Step::List, self.backoff.next_delay());
-            let is_gone = code == 404 && self.query.from_api_server;
+            let is_gone = code == 404 && self.query.has_audit_id;
             // A watch can get a 404 just because its API version was removed, so only a refused
             // list shows that the resource is not served.
             return (!was_watching).then(|| Event::Unserved { is_gone, reason: error.to_string() });
@@ -331,7 +270,7 @@ impl Watch {
                 (Step::List, error.retry_after() + self.slow_backoff.next_delay());
             // A range that the agent cannot watch may later be used for something other than
             // Services, so the agent forgets it.
-            let is_gone = is_denied && self.query.from_api_server;
+            let is_gone = is_denied && self.query.has_audit_id;
             return (!was_watching).then(|| Event::Unserved { is_gone, reason: error.to_string() });
         }
         // After an unreadable event the loop lists again, because a resumed watch would get the

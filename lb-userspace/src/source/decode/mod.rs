@@ -32,6 +32,8 @@ pub struct Decoded {
     /// as an ExternalName Service.
     pub object: Option<Object>,
     pub problems: Vec<Problem>,
+    /// The object's `resourceVersion`, if that is a number.
+    pub version: Option<u64>,
     /// Whether the object is a headless Service or a slice of one.
     pub is_headless: bool,
     /// Whether the object is a headless Service with a `targetPort` that differs from its port.
@@ -62,6 +64,7 @@ pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
     let metadata = &value["metadata"];
     let uid = metadata["uid"].as_str().filter(|_| !report.problems.is_empty()).map(Box::from);
     let triggered_at = metadata["annotations"][TRIGGER_TIME].as_str().and_then(|t| t.parse().ok());
+    let version = metadata["resourceVersion"].as_str().and_then(|text| text.parse().ok());
     let is_headless = match kind {
         Kind::Service => service::is_headless(value),
         Kind::Slice => slice::is_headless(value),
@@ -69,7 +72,7 @@ pub fn decode(kind: Kind, value: &Value, file: Option<&Arc<Path>>) -> Decoded {
     };
     let maps_a_port = is_headless && service::maps_a_port(value);
     let Problems { name, problems, .. } = report;
-    Decoded { name, object, problems, is_headless, maps_a_port, uid, triggered_at }
+    Decoded { name, object, problems, version, is_headless, maps_a_port, uid, triggered_at }
 }
 
 /// Collects the problems that are found while one object is decoded.

@@ -1,5 +1,6 @@
 //! Tests [`ApiSource`] against a scripted API server, on a paused clock.
 
+mod meta_server;
 mod platforms;
 mod service_cidrs;
 
@@ -33,6 +34,10 @@ enum Reply {
     /// Sends these watch events, and ends the watch on time.
     Events(Vec<Value>),
     Refuse(u16),
+    /// Refuses without an `Audit-Id` header, as an API proxy does on its own.
+    ProxyRefuses(u16),
+    /// Sends the other reply after this time.
+    Late(Duration, Box<Reply>),
     /// Sends the headers and then nothing.
     Stall,
     /// Sends nothing, not even the headers.
@@ -45,9 +50,17 @@ struct Run {
     updates: Vec<(Duration, Update)>,
 }
 
-/// Runs the source for `length`. For each request, `script` gets the time since the start and a
-/// string with the request's path, query and `Accept` header.
+/// Runs the source of an agent that has a snapshot, for `length`. For each request, `script` gets the
+/// time since the start and a string with the request's path, query and `Accept` header.
 async fn run(
+    length: Duration,
+    script: impl FnMut(Duration, &str) -> Reply + Send + 'static,
+) -> Run {
+    run_from(true, length, script).await
+}
+
+async fn run_from(
+    has_snapshot: bool,
     length: Duration,
     script: impl FnMut(Duration, &str) -> Reply + Send + 'static,
 ) -> Run {
@@ -69,7 +82,7 @@ async fn run(
         headless_namespaces: Vec::new(),
         kubernetes_backend: None,
     };
-    let source = ApiSource::new(client, scope);
+    let source = ApiSource::new(client, scope).with_snapshot(has_snapshot);
     let (sender, mut updates) = mpsc::channel(16);
     tokio::spawn(source.run(sender));
     while let Ok(update) = timeout_at(started + length, updates.recv()).await {
@@ -80,26 +93,31 @@ async fn run(
 
 type Body = StreamBody<BoxStream<'static, Result<Frame<Bytes>, Infallible>>>;
 
-async fn respond(reply: Reply, target: String) -> Result<Response<Body>, Infallible> {
+async fn respond(mut reply: Reply, target: String) -> Result<Response<Body>, Infallible> {
+    if let Reply::Late(delay, late) = reply {
+        sleep(delay).await;
+        reply = *late;
+    }
     let duration =
-        target.split_once("timeoutSeconds=").and_then(|(_, rest)| rest.split('&').next());
+        target.split_once("timeoutSeconds=").and_then(|(_, rest)| rest.split(['&', ' ']).next());
     let duration = duration.map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
     let now = |value: Value| async move { value.to_string() }.boxed();
-    let from_api_server = !matches!(reply, Reply::Cached(_));
+    let from_api_server = !matches!(reply, Reply::Cached(_) | Reply::ProxyRefuses(_));
     let (status, body) = match (reply, duration) {
         (Reply::Usual, _) if target.contains(IMPORTS) => (404, now(Value::Null)),
         (Reply::Events(events), Some(duration)) => {
             let frames =
                 stream::iter(events).map(|event| Ok(Frame::data(event.to_string().into())));
-            return Ok(Response::new(StreamBody::new(
-                frames.chain(stream::pending()).take_until(sleep(duration)).boxed(),
-            )));
+            let frames = frames.chain(stream::pending()).take_until(sleep(duration)).boxed();
+            let response = Response::builder().header("audit-id", "1");
+            return Ok(response.body(StreamBody::new(frames)).unwrap());
         }
         (Reply::Events(_), None) => unreachable!("only a watch has events"),
         (Reply::Usual, Some(duration)) => (200, sleep(duration).map(|()| String::new()).boxed()),
         (Reply::Usual, None) => (200, now(list(&[object("7", "shop")]))),
         (Reply::Body(value) | Reply::Cached(value), _) => (200, now(value)),
-        (Reply::Refuse(status), _) => (status, now(Value::Null)),
+        (Reply::Late(..), _) => unreachable!("only one delay"),
+        (Reply::Refuse(status) | Reply::ProxyRefuses(status), _) => (status, now(Value::Null)),
         (Reply::Stall, _) => (200, pending().boxed()),
         (Reply::Never, _) => pending().await,
     };
@@ -122,6 +140,17 @@ fn object(version: &str, pool: &str) -> Value {
     })
 }
 
+fn service(name: &str, version: &str) -> Value {
+    json!({
+        "metadata": { "name": name, "resourceVersion": version },
+        "spec": { "clusterIP": "10.96.0.2", "ports": [{ "port": 80 }] },
+    })
+}
+
+fn added(object: Value) -> Value {
+    json!({ "type": "ADDED", "object": object })
+}
+
 fn list(items: &[Value]) -> Value {
     json!({ "kind": "Misspelt", "metadata": { "resourceVersion": "7" }, "items": items })
 }
@@ -138,6 +167,20 @@ impl Run {
     fn times(&self, is_match: impl Fn(&str) -> bool) -> Vec<Duration> {
         let requests = self.requests.lock().unwrap();
         requests.iter().filter(|(_, target)| is_match(target)).map(|&(time, _)| time).collect()
+    }
+
+    fn changes(&self) -> impl Iterator<Item = (Duration, &Change)> {
+        self.updates.iter().flat_map(|(time, update)| match update {
+            Update::Changes(changes) => changes.iter().map(|change| (*time, change)).collect(),
+            _ => Vec::new(),
+        })
+    }
+
+    /// Returns the times at which the named object was added or changed.
+    fn puts(&self, name: &str) -> Vec<Duration> {
+        let is_match =
+            |change: &Change| matches!(change, Change::Put(o) if o.id().1.as_str() == name);
+        self.changes().filter(|(_, change)| is_match(change)).map(|(time, _)| time).collect()
     }
 
     /// Returns, for each [`Update::Current`], when it arrived and the time that it carried.

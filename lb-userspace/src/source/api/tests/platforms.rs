@@ -1,78 +1,51 @@
-//! Tests with the edge platforms' caching API proxies, and tests of the optional ServiceImports.
+//! Tests with a caching API proxy such as YurtHub, and tests of the optional ServiceImports.
 
 use super::*;
 
-fn service(name: &str, version: &str) -> Value {
-    json!({
-        "metadata": { "name": name, "resourceVersion": version },
-        "spec": { "clusterIP": "10.96.0.2", "ports": [{ "port": 80 }] },
-    })
+/// Whether this is the request by which the agent asks a proxy if it can reach the cloud.
+fn asks_the_cloud(target: &str) -> bool {
+    target.starts_with("/api ")
 }
 
-fn added(object: Value) -> Value {
-    json!({ "type": "ADDED", "object": object })
-}
-
-impl Run {
-    /// Returns the times at which the named object was added or changed.
-    fn puts(&self, name: &str) -> Vec<Duration> {
-        let changes = self.updates.iter().flat_map(|(time, update)| match update {
-            Update::Changes(changes) => changes.iter().map(|change| (*time, change)).collect(),
-            _ => Vec::new(),
-        });
-        let is_match =
-            |change: &Change| matches!(change, Change::Put(o) if o.id().1.as_str() == name);
-        changes.filter(|(_, change)| is_match(change)).map(|(time, _)| time).collect()
+/// Answers as an offline YurtHub does, which has the list's objects in its cache.
+fn offline(target: &str, cached: Value) -> Reply {
+    match target {
+        _ if asks_the_cloud(target) || target.contains(IMPORTS) => Reply::ProxyRefuses(400),
+        _ => Reply::Cached(list(&[cached, object("7", "shop")])),
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_replay_applies_only_objects_newer_than_the_list() {
-    let script = |_, target: &str| match (lists(target, "services"), watches(target, "services")) {
-        (true, _) => Reply::Body(list(&[service("listed", "7")])),
-        (_, true) => Reply::Events(
-            [("listed", "5"), ("long-deleted", "3"), ("new", "8")]
-                .map(|(name, version)| added(service(name, version)))
-                .into(),
-        ),
-        _ => Reply::Usual,
-    };
-    let run = run(30 * MINUTE, script).await;
-    let lists = run.times(|target| lists(target, "services")).len();
-    assert_eq!(lists, 2, "the same difference causes only one more list");
-    let puts =
-        ["listed", "long-deleted", "new"].map(|name| run.puts(&format!("default/{name}")).len());
-    assert_eq!(puts, [lists, 0, lists]);
+fn api_service() -> Value {
+    service("kubernetes", "7")
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_object_missing_from_a_replay_causes_a_new_list_within_seconds() {
-    let script = |time, target: &str| {
-        let mut objects = vec![service("kept", "6"), service("deleted", "7")];
-        objects.truncate(if time < MINUTE { 2 } else { 1 });
-        match (lists(target, "services"), watches(target, "services")) {
-            (true, _) => Reply::Body(list(&objects)),
-            (_, true) => Reply::Events(objects.into_iter().map(added).collect()),
-            _ => Reply::Usual,
-        }
-    };
-    let run = run(10 * MINUTE, script).await;
-    let watches = run.times(|target| watches(target, "services"));
-    let replayed = watches.into_iter().find(|&time| time >= MINUTE).unwrap();
-    let [_, again] = run.times(|target| lists(target, "services"))[..] else { panic!() };
-    assert!((replayed..replayed + Duration::from_secs(4)).contains(&again));
+async fn a_proxys_cache_is_used_only_without_a_snapshot_and_is_never_called_current() {
+    for has_snapshot in [true, false] {
+        let script = |time, target: &str| match time < 5 * MINUTE {
+            true => offline(target, api_service()),
+            false => Reply::Usual,
+        };
+        let run = run_from(has_snapshot, 7 * MINUTE, script).await;
+        assert_eq!(run.synced_at().unwrap() >= 5 * MINUTE, has_snapshot);
+        assert_eq!(run.puts("default/kubernetes").is_empty(), has_snapshot);
+        assert!(run.syncs()[0].1 >= 5 * MINUTE && run.syncs()[0].0 < 6 * MINUTE);
+        assert!(run.times(|target| watches(target, "")).iter().all(|&time| time >= 5 * MINUTE));
+        assert!(run.failures().iter().all(|text| text.ends_with("cannot reach the cloud")));
+    }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_cached_list_without_its_sentinel_is_ignored() {
     for (resource, lacking) in [("services", "default/kubernetes"), ("name%3Dhere", "here")] {
-        let script = move |time, target: &str| match time < MINUTE && lists(target, resource) {
-            true => Reply::Cached(list(&[service("last-page", "7")])),
+        let script = move |time, target: &str| match time < MINUTE {
+            true if lists(target, resource) => Reply::Cached(list(&[service("last-page", "7")])),
+            true => offline(target, api_service()),
             false => Reply::Usual,
         };
-        let run = run(2 * MINUTE, script).await;
+        let run = run_from(false, 2 * MINUTE, script).await;
         assert!(run.synced_at().unwrap() >= MINUTE);
-        assert!(run.failures()[0].contains(&format!("lacks {lacking},")));
+        assert!(run.failures().iter().any(|text| text.contains(&format!("lacks {lacking},"))));
     }
 }
 
@@ -82,14 +55,39 @@ async fn the_weights_are_listed_after_the_pool_and_only_an_offline_proxy_may_lac
         let script = move |time: Duration, target: &str| match target {
             _ if target.contains("weight") && time < MINUTE => Reply::Refuse(500),
             _ if lists(target, "shop") && time.is_zero() => Reply::Refuse(500),
-            _ if lists(target, "shop") && is_offline => Reply::Cached(list(&[object("7", "shop")])),
+            _ if is_offline => offline(target, api_service()),
             _ => Reply::Usual,
         };
-        let run = run(2 * MINUTE, script).await;
+        let run = run_from(false, 2 * MINUTE, script).await;
         let [pool, weights] = ["shop", "weight"].map(|part| run.times(|t| lists(t, part)));
         assert!(weights[0] >= pool[1]);
         assert_eq!(run.synced_at().unwrap() < MINUTE, is_offline);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_multiplexer_may_start_slowly_and_send_no_audit_id() {
+    let script = |time: Duration, target: &str| match lists(target, "services") {
+        true if time.as_secs() < 3 => Reply::ProxyRefuses(429),
+        true => Reply::Cached(list(&[api_service()])),
+        false => Reply::Usual,
+    };
+    let run = run(MINUTE, script).await;
+    assert_eq!((run.synced_at(), run.failures()), (Some(Duration::from_secs(3)), vec![]));
+    let is_first_hand = |update| matches!(update, &Update::Current { from_api_server: true, .. });
+    assert!(run.updates.iter().any(|(_, update)| is_first_hand(update)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_proxy_that_drops_every_audit_id_is_followed_but_proves_no_contact() {
+    let script = |_, target: &str| match watches(target, "") || target.contains(IMPORTS) {
+        true => Reply::Usual,
+        false => Reply::Cached(list(&[api_service(), object("7", "shop")])),
+    };
+    let run = run(Duration::from_secs(10), script).await;
+    assert_eq!((run.synced_at(), run.failures()), (Some(Duration::ZERO), vec![]));
+    let is_unproven = |update| matches!(update, &Update::Current { from_api_server: false, .. });
+    assert!(run.updates.iter().any(|(_, update)| is_unproven(update)));
 }
 
 #[tokio::test(start_paused = true)]

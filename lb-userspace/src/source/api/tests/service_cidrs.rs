@@ -47,8 +47,8 @@ impl Run {
     }
 }
 
-/// The lists that KubeEdge's MetaServer gives when the cloud is unreachable, refuses the request or
-/// lacks the resource.
+/// The lists that an API proxy may give when the cloud is unreachable, refuses the request or lacks
+/// the resource.
 fn lists_from_a_cache() -> [Reply; 3] {
     let mut stored = list(&[object("7", "shop")]);
     stored["metadata"]["selfLink"] = CIDRS.into();

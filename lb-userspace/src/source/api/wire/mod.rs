@@ -31,6 +31,8 @@ pub struct Page {
     /// Whether the list has a `selfLink`. Kubernetes stopped setting that field in 1.24, so it
     /// marks a list from MetaServer's cache.
     pub has_self_link: bool,
+    /// The length of the uncompressed response.
+    pub bytes: usize,
 }
 
 pub struct WatchEvent {
@@ -55,7 +57,8 @@ impl Format {
         };
         let version = text(&metadata["resourceVersion"]).unwrap_or_default();
         let has_self_link = text(&metadata["selfLink"]).is_some();
-        Ok(Page { objects, version, has_self_link, next: text(&metadata["continue"]) })
+        let next = text(&metadata["continue"]);
+        Ok(Page { objects, version, has_self_link, next, bytes: bytes.len() })
     }
 
     /// Returns the first event in `bytes` and its length, or `None` if that event has not fully
