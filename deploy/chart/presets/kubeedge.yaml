@@ -1,4 +1,4 @@
-# MetaServer, on the node.
+# MetaServer, on the node. templates/kubeedge.yaml grants what CloudCore needs to feed it.
 apiServer: http://127.0.0.1:10550
 runtimeSocket: /run/containerd/containerd.sock
 edgeLabel:
