@@ -1,7 +1,7 @@
 //! Reads an agent's API requests and forwards them, for the lab's API proxies.
 
 use std::{
-    io::{self, BufRead, BufReader, Write},
+    io::{self, BufRead, BufReader, Read, Write},
     net::TcpStream,
     sync::Arc,
 };
@@ -15,12 +15,22 @@ use crate::ApiServer;
 
 #[derive(Clone, Debug)]
 pub struct ApiRequest {
+    pub method: String,
     /// The path and the query.
     pub target: String,
     headers: Vec<(String, String)>,
+    body: Vec<u8>,
 }
 
 impl ApiRequest {
+    pub(crate) fn get(target: &str) -> Self {
+        Self { method: "GET".into(), target: target.into(), headers: Vec::new(), body: Vec::new() }
+    }
+
+    pub fn path(&self) -> &str {
+        self.target.split('?').next().unwrap()
+    }
+
     /// Whether this is a list request for `resource`, such as `services`.
     pub fn lists(&self, resource: &str) -> bool {
         self.target.contains(&format!("/{resource}?")) && !self.is_watch()
@@ -35,7 +45,7 @@ impl ApiRequest {
     }
 
     pub fn resource(&self) -> &str {
-        self.target.split('?').next().and_then(|path| path.rsplit('/').next()).unwrap()
+        self.path().rsplit('/').next().unwrap()
     }
 
     /// Returns a query parameter, or an empty string if the request lacks it.
@@ -63,6 +73,7 @@ impl ApiRequest {
 }
 
 /// A TLS client for forwarding requests to the real API server.
+#[derive(Clone)]
 pub(crate) struct Upstream(Arc<ClientConfig>);
 
 impl Upstream {
@@ -85,17 +96,24 @@ impl Upstream {
         request.set_header("connection", "close");
         let headers = request.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n"));
         let headers = String::from_iter(headers);
-        let head = format!("GET {} HTTP/{http_version}\r\n{headers}\r\n", request.target);
-        server.write_all(head.as_bytes())?;
+        let ApiRequest { method, target, body, .. } = &request;
+        let head = format!("{method} {target} HTTP/{http_version}\r\n{headers}\r\n");
+        server.write_all(&[head.as_bytes(), body].concat())?;
         Ok(server)
     }
 }
 
-pub(crate) fn read_request(client: &TcpStream) -> io::Result<ApiRequest> {
-    let mut lines = BufReader::new(client).lines().map_while(Result::ok);
+pub(crate) fn read_request(client: impl Read) -> io::Result<ApiRequest> {
+    let mut reader = BufReader::new(client);
+    let mut lines = reader.by_ref().lines().map_while(Result::ok);
     let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)?;
     let headers = lines.map_while(|line| {
         line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.into()))
     });
-    Ok(ApiRequest { target: first.split(' ').nth(1).unwrap().into(), headers: headers.collect() })
+    let mut words = first.split(' ').map(String::from);
+    let (method, target) = (words.next().unwrap(), words.next().unwrap());
+    let mut request = ApiRequest { method, target, headers: headers.collect(), body: Vec::new() };
+    request.body = vec![0; request.header("content-length").map_or(0, |n| n.parse().unwrap())];
+    reader.read_exact(&mut request.body)?;
+    Ok(request)
 }

@@ -136,6 +136,14 @@ impl ApiServer {
         self.request("PATCH", &route, object.to_string()).unwrap();
     }
 
+    /// Returns a new token of a service account.
+    pub fn token_of(&self, namespace: &str, account: &str) -> String {
+        let route = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        let request = json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest" });
+        let granted = self.request("POST", &route, request.to_string()).unwrap();
+        serde_json::from_str::<Value>(&granted).unwrap()["status"]["token"].as_str().unwrap().into()
+    }
+
     pub fn get(&self, route: &str) -> Result<Value, String> {
         Ok(serde_json::from_str(&self.request("GET", route, String::new())?).unwrap())
     }

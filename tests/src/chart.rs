@@ -33,10 +33,7 @@ impl Site {
     /// Returns a token of the service account that a workload's pods run under.
     fn token_of(&self, workload: &Value) -> String {
         let account = workload["spec"]["template"]["spec"]["serviceAccountName"].as_str().unwrap();
-        let route = format!("/api/v1/namespaces/kube-system/serviceaccounts/{account}/token");
-        let request = json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest" });
-        let granted = self.api_server().request("POST", &route, request.to_string()).unwrap();
-        serde_json::from_str::<Value>(&granted).unwrap()["status"]["token"].as_str().unwrap().into()
+        self.api_server().token_of("kube-system", account)
     }
 
     /// Returns the command of a Job's pod, with the rights of the pod's service account.

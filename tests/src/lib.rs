@@ -63,7 +63,7 @@ pub use load::{Lane, Progress, repeat_during, under_load};
 pub use mosquitto::Mqtt;
 pub use netfilter::TrackedConnection;
 pub use objects::{Service, Slice, example, example_file, node, objects_in};
-pub use platform::{Platform, PlatformProxy};
+pub use platform::{CloudCore, EdgeCore, KubeEdge, Platform, PlatformProxy};
 pub use pool::{Member, Pool, pod_reference};
 pub use process::{Process, output};
 pub use raw_packet::{Fragmentation, IpFields, RawPacket, Tcp};

@@ -14,13 +14,13 @@ use std::{
 use serde_json::Value;
 
 use crate::{
-    ApiServer, Host, Platform, PlatformProxy, Process,
-    api_request::Upstream,
-    objects,
+    ApiServer, CloudCore, EdgeCore, Host, KubeEdge, Platform, PlatformProxy, Process, objects,
+    platform::{NodeProxy, YurtHub},
     sandbox::{self, Sandbox},
 };
 
 pub struct Site {
+    cloud_core: Option<CloudCore>,
     api_server: Option<ApiServer>,
     platform: Option<Platform>,
     pub switch: Host,
@@ -38,9 +38,20 @@ impl Site {
     /// Creates a site whose agents each reach the API server through a platform's API proxy on
     /// their node.
     pub fn behind(platform: Platform) -> Self {
-        let mut site = Self::with_api_server();
-        site.platform = Some(platform);
-        site
+        match platform {
+            Platform::MetaServer => Self::behind_kubeedge(KubeEdge::default()),
+            _ => Self { platform: Some(platform), ..Self::with_api_server() },
+        }
+    }
+
+    pub fn behind_kubeedge(settings: KubeEdge) -> Self {
+        let site = Self::with_api_server();
+        let cloud_core = Some(CloudCore::start(&site, settings));
+        Self { cloud_core, platform: Some(Platform::MetaServer), ..site }
+    }
+
+    pub fn cloud_core(&self) -> &CloudCore {
+        self.cloud_core.as_ref().expect("this site is not behind KubeEdge")
     }
 
     fn bare() -> Self {
@@ -58,8 +69,8 @@ impl Site {
             address add fd00::1/64 dev site
             route add blackhole 0.0.0.0/0
             route add blackhole ::/0");
-        let site =
-            Self { api_server: None, platform: None, switch, nodes: AtomicU8::new(0), sandbox };
+        let (cloud_core, api_server, platform, nodes) = Default::default();
+        let site = Self { cloud_core, api_server, platform, switch, nodes, sandbox };
         fs::create_dir(site.manifests()).unwrap();
         site
     }
@@ -143,8 +154,10 @@ impl Site {
             (Some(server), None) => ("--kubeconfig", server.agent_kubeconfig()),
             (None, _) => ("--manifests", self.manifests()),
         };
-        let start =
-            |platform| PlatformProxy::start(platform, &host, Upstream::new(self.api_server()));
+        let start = |platform| match platform {
+            Platform::MetaServer => NodeProxy::EdgeCore(self.cloud_core().join(self, &host)),
+            _ => NodeProxy::YurtHub(YurtHub::start(platform, &host, self.api_server())),
+        };
         Node {
             agent: None,
             platform: self.platform.map(start),
@@ -170,7 +183,7 @@ impl Site {
 
 pub struct Node {
     pub(crate) agent: Option<Process>,
-    platform: Option<PlatformProxy>,
+    platform: Option<NodeProxy>,
     host: Host,
     /// The cgroup that holds the node's own processes and all of its pods.
     pub cgroup: PathBuf,
@@ -181,8 +194,18 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn platform(&self) -> &PlatformProxy {
-        self.platform.as_ref().expect("this site is behind no platform")
+    pub fn platform(&self) -> &dyn PlatformProxy {
+        match self.platform.as_ref().expect("this site is behind no platform") {
+            NodeProxy::YurtHub(yurt_hub) => yurt_hub,
+            NodeProxy::EdgeCore(edge_core) => &**edge_core,
+        }
+    }
+
+    pub fn edge_core(&self) -> &dyn EdgeCore {
+        match &self.platform {
+            Some(NodeProxy::EdgeCore(edge_core)) => &**edge_core,
+            _ => panic!("this site is not behind KubeEdge"),
+        }
     }
 
     /// Adds a pod on a routed veth pair. The node's route to the pod uses the node's main address

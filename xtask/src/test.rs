@@ -13,6 +13,8 @@ use crate::{
     vm::{Kernel, Vm},
 };
 
+const PLATFORMS: [&str; 3] = ["yurthub-1.5", "yurthub-1.6", "metaserver"];
+
 /// Which scenarios to run, and where. With no filter and no flag, everything that CI checks runs.
 #[derive(clap::Args, Default, PartialEq)]
 pub struct Selection {
@@ -36,9 +38,12 @@ pub struct Selection {
     /// Run the long scenarios, and only those
     #[arg(long, conflicts_with = "kernel")]
     long: bool,
-    /// Run only the core scenarios, behind stand-ins for YurtHub and for MetaServer
-    #[arg(long, exclusive = true)]
+    /// Run the core scenarios, or those that the filters name, behind each platform's API proxy
+    #[arg(long, conflicts_with_all = ["kernel", "cases", "long", "kubelet", "arm64"])]
     platforms: bool,
+    /// With --platforms, use only this API proxy
+    #[arg(long, requires = "platforms", value_parser = PLATFORMS)]
+    behind: Option<String>,
     /// Run only the offline reboot, in the VM with containerd
     #[arg(long, exclusive = true)]
     reboot: bool,
@@ -65,7 +70,9 @@ pub struct Selection {
 pub fn run(selection: &Selection) -> anyhow::Result<()> {
     match selection {
         _ if *selection == Selection::default() => everything(),
-        Selection { platforms: true, .. } => behind_platforms(),
+        Selection { platforms: true, filters, behind, .. } => {
+            behind_platforms(filters, behind.as_deref())
+        }
         Selection { reboot: true, .. } => reboot::run(),
         Selection { deploy: true, .. } => deploy::check(),
         Selection { kubelet: true, shell, .. } => shipped::under_a_kubelet(*shell),
@@ -175,16 +182,24 @@ fn in_the_vm(
     Ok(())
 }
 
-fn behind_platforms() -> anyhow::Result<()> {
-    tools::ensure(&[tools::IP, tools::BPFTOOL, tools::ETHTOOL, tools::NFT])?;
-    tools::ensure(&[tools::ETCD, tools::KUBE_APISERVER])?;
-    let core = Scenarios::build()?.regular().only(suites::CORE).without(suites::ONLY_IN_THE_VM);
-    let mut command = core.command(&build::nearside_under_test()?)?;
-    command.envs(released::variable_for(&core)?);
-    for platform in ["YurtHub", "MetaServer"] {
-        step(&format!("The core scenarios, behind a stand-in for {platform}"));
-        as_root(command.env("LAB_PLATFORM", platform))?.run()?;
+fn behind_platforms(filters: &[String], only: Option<&str>) -> anyhow::Result<()> {
+    tools::ensure(&tools::FOR_ANY_SCENARIO)?;
+    tools::ensure(&[tools::ETCD, tools::KUBE_APISERVER, tools::HELM])?;
+    let possible = Scenarios::build()?.regular().without(suites::ONLY_IN_THE_VM);
+    let (scenarios, nearside) = match filters {
+        [] => (possible.only(suites::CORE), build::nearside_under_test()?),
+        _ => (possible.filtered(filters)?, build::dev_nearside_under_test()?),
+    };
+    let mut command = scenarios.command(&nearside)?;
+    command.envs(released::variable_for(&scenarios)?);
+    let mut failed = Vec::new();
+    for platform in PLATFORMS.into_iter().filter(|&name| only.is_none_or(|only| only == name)) {
+        step(&format!("Scenarios behind {platform}"));
+        if as_root(command.env("LAB_PLATFORM", platform))?.run().is_err() {
+            failed.push(platform);
+        }
     }
+    ensure!(failed.is_empty(), "scenarios have failed behind {}", failed.join(" and "));
     Ok(())
 }
 

@@ -2,10 +2,10 @@
 //!
 //! `cargo xtask test --platforms` also runs the core scenarios behind these stand-ins.
 
-use nearside_lab::{Node, Platform, Service, Site, at, eventually, eventually_eq, node};
-use serde_json::json;
+use nearside_lab::{Node, Platform, Service, Site, at, eventually, node, output};
+use serde_json::{Value, json};
 
-use super::offline::save_and_stop;
+use super::offline::{healthz, save_and_stop};
 use crate::{TARGET_PORT, VIP, VIP6, packet::Edge, tools};
 
 const API: &str = "10.96.0.1:443";
@@ -42,12 +42,6 @@ fn keeps_up_online_and_serves_offline(platform: Platform) {
     serves(&edge, &["remote"]);
     edge.servers[0] = Some(edge.local.serve(TARGET_PORT));
     serves(&edge, &["local", "remote"]);
-    edge.n1.platform().go_online();
-    serves(&edge, &["local"]);
-
-    edge.site.apply(second(&edge));
-    serves(&edge, &["local", "remote"]);
-    edge.n1.platform().go_offline();
     for loses_its_store in [false, true] {
         save_and_stop(&mut edge);
         edge.n1.wipe_datapath();
@@ -55,26 +49,80 @@ fn keeps_up_online_and_serves_offline(platform: Platform) {
             edge.n1.platform().lose_store();
         }
         edge.n1.start_agent(&[]);
-        match (platform, loses_its_store) {
-            (Platform::MetaServer, false) => edge.n1.wait_for_log(&["from a full list"]),
-            (Platform::YurtHub, false) => edge.n1.wait_for_log(&["cannot watch Nodes", "ignored"]),
-            (_, true) => edge.n1.wait_for_log(&["cannot watch Services", "the list is empty"]),
-        }
+        edge.n1.wait_for_log(&["cannot watch Services", "the cloud"]);
         serves(&edge, &["local", "remote"]);
     }
-    edge.site.delete(second(&edge));
     edge.n1.platform().go_online();
     serves(&edge, &["local"]);
+    edge.site.apply(second(&edge));
+    serves(&edge, &["local", "remote"]);
 }
 
 #[test]
-fn behind_yurthub_a_node_keeps_up_online_and_serves_offline() {
+fn behind_yurthub_1_5_a_node_keeps_up_online_and_serves_offline() {
     keeps_up_online_and_serves_offline(Platform::YurtHub);
 }
 
 #[test]
+fn behind_yurthub_1_6_a_node_keeps_up_online_and_serves_offline() {
+    keeps_up_online_and_serves_offline(Platform::YurtHubMultiplexer);
+}
+
+#[test]
+#[ignore = "long"]
 fn behind_metaserver_a_node_keeps_up_online_and_serves_offline() {
     keeps_up_online_and_serves_offline(Platform::MetaServer);
+}
+
+/// The weighted Nodes and the ServiceCIDRs each have a list of their own.
+fn has_weights_and_service_ranges_and_no_complaint(platform: Platform) {
+    let site = Site::behind(platform);
+    let [drained, far] = ["drained", "far"].map(|name| site.bare_node(name));
+    let _servers = [&drained, &far].map(|node| node.serve(TARGET_PORT));
+    site.apply(node("drained", &[("nearside/pool", "plant"), ("nearside/weight", "0")]));
+    site.apply(node("far", &[("nearside/pool", "plant")]));
+    let service = Service::new("s", "10.96.0.80").tcp(80, TARGET_PORT);
+    site.apply(&service.clone().annotated("nearside/locality", "any"));
+    site.apply(service.slice(&[&drained, &far]));
+    let node = site.node("n1", "shop");
+    node.reaches(at(VIP), &["far"]);
+    node.is_refused(at("10.96.9.9:80"));
+    let (log, status) = (node.agent().log(), tools::json(&node, "status"));
+    assert!(!log.contains("ERROR") && !log.contains("cannot watch"), "{log}");
+    assert_eq!(status["agent"]["problems"], json!([]));
+    assert!(status["agent"]["dataAgeSeconds"].is_number(), "{status}");
+}
+
+#[test]
+fn behind_yurthub_1_5_a_node_has_weights_and_service_ranges_and_no_complaint() {
+    has_weights_and_service_ranges_and_no_complaint(Platform::YurtHub);
+}
+
+#[test]
+fn behind_yurthub_1_6_a_node_has_weights_and_service_ranges_and_no_complaint() {
+    has_weights_and_service_ranges_and_no_complaint(Platform::YurtHubMultiplexer);
+}
+
+#[test]
+fn behind_metaserver_a_node_has_weights_and_service_ranges_and_no_complaint() {
+    has_weights_and_service_ranges_and_no_complaint(Platform::MetaServer);
+}
+
+#[test]
+fn yurthubs_cache_keeps_every_service_although_some_lists_of_nodes_are_empty() {
+    let mut edge = Edge::on(Site::behind(Platform::YurtHub), Node::pod);
+    edge.set_backend(&edge.local);
+    edge.n1.start_agent(&["--pool-label=nearside/pool", "--default-locality=pool"]);
+    edge.n1.wait_for_log(&["from a full list"]);
+    edge.site.apply(node("n1", &[("nearside/pool", "alone")]));
+    eventually("the new pool", || {
+        (tools::json(&edge.n1, "status")["agent"]["pool"] == "alone").then_some(()).ok_or(())
+    });
+    edge.n1.platform().go_offline();
+    let mut curl = edge.n1.command("curl");
+    curl.args(["--silent", "--noproxy", "*", "http://127.0.0.1:10261/api/v1/services"]);
+    let cached: Value = serde_json::from_str(&output(&mut curl)).unwrap();
+    assert_eq!(cached["items"].as_array().map(Vec::len), Some(2), "{cached}");
 }
 
 #[test]
@@ -90,7 +138,9 @@ fn pod_addresses_from_an_api_proxys_cache_are_not_trusted_after_a_reboot() {
     edge.site.apply(edge.service.slice(&[&edge.outside]).and(&edge.remote, pod));
     edge.n1.reaches(at(VIP), &["outside", "remote"]);
     report_boot(&edge, "an-earlier-one");
-    edge.n1.wait_for_backends(&format!("{VIP}/6"), 1);
+    // MetaServer delivers in order, so its store has the Node by the time that this has arrived.
+    edge.site.apply(&Service::new("later", "10.96.0.81").tcp(80, TARGET_PORT));
+    edge.n1.wait_for_backends("10.96.0.81:80/6", 0);
     save_and_stop(&mut edge);
     edge.n1.change_snapshot("boot_id", "an-earlier-one");
     edge.n1.platform().go_offline();
@@ -104,8 +154,9 @@ fn pod_addresses_from_an_api_proxys_cache_are_not_trusted_after_a_reboot() {
         }
         edge.n1.start_agent(&[]);
         assert_eq!(edge.n1.kernel_view()[&format!("{VIP}/6")].len(), 1);
-        edge.n1.wait_for_log(&["from a full list"]);
+        edge.n1.wait_for_log(&["cannot watch Services"]);
         assert_eq!(edge.n1.kernel_view()[&format!("{VIP}/6")].len(), 1);
+        assert_eq!(healthz(&edge).1.is_null(), !has_snapshot, "a cache's age is unknown");
         save_and_stop(&mut edge);
     }
     edge.n1.start_agent(&[]);
@@ -127,7 +178,7 @@ fn pods_reach_the_platforms_proxy_but_never_the_nodes_loopback() {
             let pod = node.pod("pod");
             let clients = [site.unhooked(&pod), pod];
             if platform == Platform::MetaServer {
-                node.wait_for_log(&["127.0.0.1", "set --kubernetes-backend"]);
+                node.wait_for_log(&["INFO", "127.0.0.1", "set --kubernetes-backend"]);
                 clients.iter().for_each(|client| client.is_refused(at(API)));
                 let refusal =
                     node.agent_command().arg("--kubernetes-backend=127.0.0.1:10550").output();
@@ -139,23 +190,4 @@ fn pods_reach_the_platforms_proxy_but_never_the_nodes_loopback() {
         };
         std::thread::spawn(on_its_own_thread).join().unwrap();
     }
-}
-
-#[test]
-fn metaservers_replayed_watches_change_nothing_and_cause_no_relist() {
-    let site = Site::behind(Platform::MetaServer);
-    site.apply(
-        &Service::new("s", "10.96.0.80").tcp(80, TARGET_PORT).annotated("nearside/locality", "pol"),
-    );
-    let node = site.node("n1", "shop");
-    for round in 1..=3 {
-        eventually_eq(|| node.platform().watches_begun() >= 7 * round, true);
-        node.platform().go_online();
-    }
-    let log = node.agent().log();
-    assert_eq!(
-        [log.matches("unknown tier").count(), log.matches("again").count()],
-        [1, 0],
-        "{log}"
-    );
 }

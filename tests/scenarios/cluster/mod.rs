@@ -12,6 +12,7 @@ mod kubeconfig;
 mod kubeedge;
 mod late_lists;
 mod locality;
+mod meta_server;
 mod offline;
 mod openyurt;
 mod platforms;

@@ -22,7 +22,7 @@ pub fn save_and_stop(edge: &mut Edge) {
     assert!(edge.n1.take_agent().terminate().success());
 }
 
-fn healthz(edge: &Edge) -> (u16, Value) {
+pub fn healthz(edge: &Edge) -> (u16, Value) {
     let (status, _, body) =
         eventually("/healthz", || edge.n1.get(at("127.0.0.1:10256"), "/healthz"));
     (status, body["dataAgeSeconds"].clone())

@@ -18,7 +18,7 @@ const CHURN_INTERVAL: usize = 5;
 const OUTAGES: [std::ops::Range<usize>; 2] = [60..70, 150..210];
 
 /// Returns how many pods a Service has. Most have few, some have 20, and a few fill a slice.
-fn pods(service: usize) -> usize {
+pub fn pods(service: usize) -> usize {
     match service % 20 {
         0 => 100,
         1..=3 => 20,

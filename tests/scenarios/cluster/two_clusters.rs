@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{TARGET_PORT, tools};
 
-const CLUSTER_SET_IP: &str = "10.112.0.1:80";
+pub const CLUSTER_SET_IP: &str = "10.112.0.1:80";
 
-fn definition(version: &str) -> Value {
+pub fn definition(version: &str) -> Value {
     let schema = json!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true });
     json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
@@ -22,7 +22,7 @@ fn definition(version: &str) -> Value {
     })
 }
 
-fn define(site: &Site, version: &str) {
+pub fn define(site: &Site, version: &str) {
     site.apply(definition(version));
     let route = format!("/apis/multicluster.x-k8s.io/{version}/serviceimports");
     eventually(&route, || site.api_server().get(&route));

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use k8s_openapi::jiff::Timestamp;
 use nearside_lab::{
-    ApiProxy, ApiRequest, Controllers, Host, Lane, Node, Pool, Service, Site, Uplink, Verdict, at,
-    eventually, eventually_eq, eventually_with_backoff, node, pod_reference, repeat_during,
-    under_load,
+    ApiProxy, ApiRequest, Controllers, Host, Lane, Node, Platform, Pool, Service, Site, Uplink,
+    Verdict, at, eventually, eventually_eq, eventually_with_backoff, node, pod_reference,
+    repeat_during, under_load,
 };
 use serde_json::{Value, json};
 
@@ -47,7 +47,11 @@ fn in_use(node: &Node) -> Vec<Value> {
 
 /// Two nodes without peers, whose Nodes have long been Ready and whose two pods are in use.
 fn settled_edge() -> Edge {
-    let edge = Edge::on(Site::with_api_server(), Node::pod);
+    settled_edge_on(Site::with_api_server())
+}
+
+fn settled_edge_on(site: Site) -> Edge {
+    let edge = Edge::on(site, Node::pod);
     ["n1", "n2"].iter().for_each(|name| report_node(&edge.site, name, "True", AN_HOUR));
     edge.servers.iter().flatten().for_each(|server| server.answer_as("shop"));
     make_ready(&edge);
@@ -311,6 +315,41 @@ fn a_node_that_could_not_be_read_is_asked_for_again() {
     proxy.wait_for_requests(3, reads_n2);
     proxy.pass_all();
     eventually_eq(|| in_use(&edge.n1), [Value::Null]);
+}
+
+fn pods_are_kept_when_the_uplink_returns_behind(platform: Platform) {
+    let edge = settled_edge_on(Site::behind(platform));
+    let pod = edge.n1.pod("pod");
+    under_load(&[Lane::steady(&pod, at(VIP), "shop")], || {
+        // The agent never sees the Nodes as Unknown, unless the API proxy replays their history.
+        edge.n1.platform().go_offline();
+        lose_both_nodes(&edge);
+        report_both_nodes(&edge, 0);
+        edge.n1.platform().go_online();
+        eventually_eq(|| in_use(&edge.n1), ["nodeReturned"; 2]);
+    });
+    make_ready(&edge);
+    report_both_nodes(&edge, AN_HOUR);
+    make_unready(&edge);
+    pod.is_refused(at(VIP));
+}
+
+#[test]
+#[ignore = "long"]
+fn behind_yurthub_1_5_pods_are_kept_when_the_uplink_returns() {
+    pods_are_kept_when_the_uplink_returns_behind(Platform::YurtHub);
+}
+
+#[test]
+#[ignore = "long"]
+fn behind_yurthub_1_6_pods_are_kept_when_the_uplink_returns() {
+    pods_are_kept_when_the_uplink_returns_behind(Platform::YurtHubMultiplexer);
+}
+
+#[test]
+#[ignore = "long"]
+fn behind_metaserver_pods_are_kept_when_the_uplink_returns() {
+    pods_are_kept_when_the_uplink_returns_behind(Platform::MetaServer);
 }
 
 #[test]

@@ -1,0 +1,62 @@
+//! What an agent costs on a slow or metered link between EdgeCore and CloudCore.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use nearside_lab::{Node, Platform, Site, eventually, fleet};
+
+use crate::cluster::thin_uplink::pods;
+
+const SERVICES: usize = 200;
+
+/// Returns a node in a pool of five, in a cluster with 200 Services.
+fn node_of_a_fleet(site: &Site) -> Node {
+    (0..fleet::POOL_SIZE).for_each(|number| site.apply(fleet::node(number, 0)));
+    for number in 0..SERVICES {
+        site.apply(&fleet::service(number));
+        site.apply(fleet::slice(number, pods(number), 0));
+    }
+    site.bare_node(&fleet::node_name(0))
+}
+
+#[test]
+#[ignore = "long"]
+fn two_hundred_services_are_served_within_a_minute_at_512_kbit() {
+    let site = Site::behind(Platform::MetaServer);
+    let mut node = node_of_a_fleet(&site);
+    node.edge_core().throttle(512_000);
+    node.edge_core().take_bytes();
+    let started = Instant::now();
+    node.start_agent(&[]);
+    let (time, bytes) = (started.elapsed(), node.edge_core().take_bytes());
+    println!("at 512 kbit/s, serving after {time:.0?} and {} kB", bytes / 1000);
+    let view = node.kernel_view();
+    assert_eq!(view.values().filter(|backends| !backends.is_empty()).count(), SERVICES);
+    assert!(time < Duration::from_secs(60) && bytes < 4_000_000);
+}
+
+#[test]
+#[ignore = "long"]
+fn an_idle_node_costs_under_15_mb_a_day() {
+    const MEASURED: Duration = Duration::from_secs(600);
+    let site = Site::behind(Platform::MetaServer);
+    let mut node = node_of_a_fleet(&site);
+    node.start_agent(&[]);
+    let bytes_in = |seconds| {
+        thread::sleep(Duration::from_secs(seconds));
+        node.edge_core().take_bytes()
+    };
+    // The first watches make CloudCore fill the store.
+    let mut startup = node.edge_core().take_bytes();
+    eventually("a quiet link", || {
+        let bytes = bytes_in(5);
+        startup += bytes;
+        if bytes < 10_000 { Ok(()) } else { Err(bytes) }
+    });
+    // The lists are repeated once a day, which costs less than the startup.
+    let daily = bytes_in(MEASURED.as_secs()) * 86_400 / MEASURED.as_secs();
+    println!("startup: {} kB, idle: {} kB a day", startup / 1000, daily / 1000);
+    assert!(daily + startup / 2 < 15_000_000);
+}
