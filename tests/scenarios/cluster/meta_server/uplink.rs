@@ -5,9 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nearside_lab::{Node, Platform, Site, eventually, fleet};
+use nearside_lab::{Node, Platform, Site, eventually_with_backoff, fleet};
 
-use crate::cluster::thin_uplink::pods;
+use crate::{cluster::thin_uplink::pods, tools};
 
 const SERVICES: usize = 200;
 
@@ -40,7 +40,11 @@ fn two_hundred_services_are_served_within_a_minute_at_512_kbit() {
 #[test]
 #[ignore = "long"]
 fn an_idle_node_costs_under_15_mb_a_day() {
-    const MEASURED: Duration = Duration::from_secs(600);
+    // This is a multiple of the agent's 27 s and of EdgeCore's 15 s. It ends before the agent lists
+    // the pool once more, which it does only because the lab's Nodes never report their status.
+    const MEASURED_SECONDS: u64 = 270;
+    /// The weighted Nodes and the ServiceCIDRs are listed too seldom for that time to show it.
+    const RARE_LISTS: u64 = (144 + 48) * 3000;
     let site = Site::behind(Platform::MetaServer);
     let mut node = node_of_a_fleet(&site);
     node.start_agent(&[]);
@@ -48,15 +52,14 @@ fn an_idle_node_costs_under_15_mb_a_day() {
         thread::sleep(Duration::from_secs(seconds));
         node.edge_core().take_bytes()
     };
-    // The first watches make CloudCore fill the store.
-    let mut startup = node.edge_core().take_bytes();
-    eventually("a quiet link", || {
-        let bytes = bytes_in(5);
-        startup += bytes;
-        if bytes < 10_000 { Ok(()) } else { Err(bytes) }
+    // The first watches make CloudCore fill the store, and the agent then lists again.
+    let first_lists = node.edge_core().take_bytes();
+    eventually_with_backoff("a quiet link", || {
+        let (bytes, status) = (bytes_in(10), tools::json(&node, "status"));
+        let is_current = status["agent"]["dataAgeSeconds"].as_u64().is_some_and(|age| age < 27);
+        if bytes < 6000 && is_current { Ok(()) } else { Err(bytes) }
     });
-    // The lists are repeated once a day, which costs less than the startup.
-    let daily = bytes_in(MEASURED.as_secs()) * 86_400 / MEASURED.as_secs();
-    println!("startup: {} kB, idle: {} kB a day", startup / 1000, daily / 1000);
-    assert!(daily + startup / 2 < 15_000_000);
+    let daily = bytes_in(MEASURED_SECONDS) * 86_400 / MEASURED_SECONDS;
+    println!("all lists: {} kB, idle: {} kB a day", first_lists / 1000, daily / 1000);
+    assert!(daily + first_lists + RARE_LISTS < 15_000_000, "all lists are repeated once a day");
 }

@@ -24,10 +24,13 @@ const RECONNECT_INTERVAL: Duration = Duration::from_secs(30);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 /// EdgeCore acknowledges at most 30 objects in a second.
 const DELIVERY_INTERVAL: Duration = Duration::from_millis(33);
+/// CloudCore writes to the API server twice before it first sends an object to a node, and answers
+/// nothing meanwhile. This is how long that takes on a busy machine.
+const RECORDING_TIME: Duration = Duration::from_millis(50);
 
 // What the messages cost in IP bytes, in both directions together and without their objects.
 const HEARTBEAT_BYTES: u64 = 700;
-const REQUEST_BYTES: u64 = 1900;
+const REQUEST_BYTES: u64 = 2200;
 const DELIVERY_BYTES: u64 = 900;
 /// When a watch ends, EdgeCore sends every other watch again, at this cost for each.
 const RESENT_WATCH_BYTES: u64 = 650;
@@ -169,7 +172,11 @@ impl Edge {
         let version = version(&event["object"]);
         self.cloud.filter(&self.node, &mut event["object"]);
         let mut state = self.state();
-        let sent = state.sent.entry((resource.into(), key(&event["object"]))).or_default();
+        let id = (resource.into(), key(&event["object"]));
+        if !state.sent.contains_key(&id) {
+            state.occupy(RECORDING_TIME);
+        }
+        let sent = state.sent.entry(id).or_default();
         if std::mem::replace(sent, version.max(*sent)) < version {
             state.queue.push_back((resource.into(), event));
         }
@@ -207,7 +214,11 @@ impl State {
     fn carry(&mut self, bytes: u64) -> Instant {
         self.bytes += bytes;
         let seconds = self.bits_per_second.map_or(0.0, |rate| 8.0 * bytes as f64 / f64::from(rate));
+        self.occupy(Duration::from_secs_f64(seconds))
+    }
+
+    fn occupy(&mut self, duration: Duration) -> Instant {
         let start = self.busy_until.map_or(Instant::now(), |until| until.max(Instant::now()));
-        *self.busy_until.insert(start + Duration::from_secs_f64(seconds))
+        *self.busy_until.insert(start + duration)
     }
 }

@@ -16,9 +16,15 @@ fn checks_the_link(target: &str) -> bool {
 /// ServiceImports, and lists one object of any other kind.
 async fn run_behind(
     length: Duration,
-    mut script: impl FnMut(Duration, &str) -> Option<Reply> + Send + 'static,
+    script: impl FnMut(Duration, &str) -> Option<Reply> + Send + 'static,
 ) -> Run {
-    run(length, move |time, target| {
+    run(length, meta_server(script)).await
+}
+
+fn meta_server(
+    mut script: impl FnMut(Duration, &str) -> Option<Reply>,
+) -> impl FnMut(Duration, &str) -> Reply {
+    move |time, target| {
         if !target.contains("json") {
             return Reply::ProxyRefuses(406);
         }
@@ -28,8 +34,7 @@ async fn run_behind(
             _ if checks_the_link(target) => Reply::Cached(list(&[])),
             _ => Reply::Cached(list(&[object("7", "shop")])),
         })
-    })
-    .await
+    }
 }
 
 impl Run {
@@ -56,7 +61,7 @@ async fn an_idle_day_has_few_requests_and_data_under_a_minute_old() {
 
 #[tokio::test(start_paused = true)]
 async fn every_loss_of_edgecores_connection_causes_a_list_within_seconds_of_its_return() {
-    for second in 0..25 {
+    for second in 0..27 {
         let start = MINUTE + Duration::from_secs(second);
         let outage = start..start + Duration::from_secs(30);
         let end = outage.end;
@@ -105,6 +110,18 @@ async fn a_change_during_a_list_outlasts_that_list() {
     };
     let changes = Vec::from_iter(run.changes().map(|(_, change)| change).filter(is_about_services));
     assert!(matches!(changes[..], [Change::KeepOnly(..), Change::Put(_)]), "{changes:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_a_snapshot_nothing_is_watched_until_the_agent_can_serve() {
+    let script = |_, target: &str| {
+        let slices = Reply::Cached(list(&[object("7", "shop")]));
+        lists(target, "slices").then(|| Reply::Late(Duration::from_secs(3), slices.into()))
+    };
+    let run = run_from(false, MINUTE, meta_server(script)).await;
+    assert_eq!(run.synced_at(), Some(Duration::from_secs(3)));
+    assert_eq!(run.times(|target| watches(target, ""))[0], Duration::from_secs(3));
+    assert_eq!(run.whole_lists("endpointslices").len(), 2);
 }
 
 #[tokio::test(start_paused = true)]

@@ -15,9 +15,9 @@ use crate::{
 
 /// EdgeCore waits for two heartbeats, 30 s by default, before it reconnects. Checks at this
 /// interval therefore see every loss of its connection. Each costs the uplink about 2 kB.
-const CHECK_INTERVAL: Duration = Duration::from_secs(25);
+const CHECK_INTERVAL: Duration = Duration::from_secs(27);
 /// A check that is later than this may have missed a loss.
-const MAX_LATENESS: Duration = Duration::from_secs(4);
+const MAX_LATENESS: Duration = Duration::from_millis(2500);
 /// While EdgeCore is disconnected, a check does not leave the node.
 const OFFLINE_CHECK_INTERVAL: Duration = Duration::from_secs(3);
 
@@ -40,6 +40,8 @@ pub struct Link {
     /// Held while a page is fetched. All answers share one connection to the cloud, so pages that
     /// were fetched at once would make each other time out.
     pub turn: Arc<Mutex<()>>,
+    /// Has a receiver for each list that no new watch may hold up.
+    pub first_lists: watch::Sender<()>,
     /// Changes when a Node joins this node's NodeGroup, or this node joins another.
     pub regrouped: watch::Sender<()>,
     /// Why the last check has failed, if MetaServer itself was unreachable or refused it.
@@ -49,8 +51,14 @@ pub struct Link {
 impl Link {
     /// Starts the checks, which go on for as long as the process runs.
     pub fn start(client: Client) -> Self {
-        let (turn, regrouped, local_error) = Default::default();
-        let link = Self { reach: watch::Sender::new(Reach::Unknown), turn, regrouped, local_error };
+        let (turn, first_lists, regrouped, local_error) = Default::default();
+        let link = Self {
+            reach: watch::Sender::new(Reach::Unknown),
+            turn,
+            first_lists,
+            regrouped,
+            local_error,
+        };
         tokio::spawn(link.clone().keep_checking(client));
         link
     }

@@ -204,11 +204,14 @@ impl Watch {
 
     /// Watches and lists, and then passes on changes until it is time to do both again.
     async fn follow(&mut self) -> Result<(), Failure> {
-        // A watch makes CloudCore send every object that it selects, however soon it is ended.
-        if self.query.is_tentative {
+        // A node's first watch makes CloudCore record and send every selected object, and it answers
+        // nothing else until they are recorded. So an agent that has nothing to serve lists first.
+        if self.query.is_tentative || self.query.accepts_cache {
+            let _in_progress = self.link.first_lists.subscribe();
             self.list().await?;
             self.query.is_tentative = false;
         }
+        self.link.first_lists.closed().await;
         // A watch that CloudCore may not make blocks it for every edge node, until it may.
         let version = self.pager.prove_access(&mut self.query).await?;
         let (asked_at, duration) =
