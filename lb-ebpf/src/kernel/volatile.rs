@@ -127,7 +127,18 @@ impl Shared<u32> {
 
 impl Shared<u64> {
     #[inline(always)]
+    #[expect(unexpected_cfgs, reason = "the agent's build script sets `bpf_target_arch`")]
     pub fn increment(self) {
+        // A 32-bit kernel aligns the values of a hash map without preallocation to only four bytes,
+        // and a 64-bit atomic instruction at such an address crashes it. So the halves are added to
+        // separately there. Two CPUs that race just as the lower half wraps can get the carry wrong.
+        if cfg!(bpf_target_arch = "arm") {
+            let lower = Shared(self.0.cast::<u32>());
+            if lower.add_then_read(1) == 0 {
+                Shared(lower.0.wrapping_add(1)).add_then_read(1);
+            }
+            return;
+        }
         // SAFETY: the entry stays mapped while the program runs.
         unsafe { core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) self.0, in(reg) 1_u64) };
     }
