@@ -1,9 +1,10 @@
 //! Checks the kernel's features by trying each one, since a version number or a config file can
 //! mislead.
 
-use std::{fs, path::Path, thread};
+use std::{path::Path, thread};
 
 use aya::{
+    Ebpf,
     maps::MapType,
     programs::ProgramType,
     sys::{BpfHelper, is_helper_supported, is_map_supported, is_program_supported},
@@ -31,32 +32,35 @@ const OPTIONS: Options = Options {
 const WITHOUT_PACKET_PATH: &str =
     "--packet-path off does not need this, but serves no outside client";
 
-/// Runs the kernel's checks in order. Each depends on those before it, so the checks after a
-/// failure are skipped. `cgroup` is `None` if the node's cgroup cannot be used.
+/// The JIT compiler for 32-bit ARM has neither calls between BPF functions nor atomic instructions.
+/// The programs use both, so there they need the kernel's interpreter.
+const NEEDS_INTERPRETER: bool = cfg!(target_arch = "arm");
+
+/// Runs the kernel's checks, and skips each one that depends on a failed one. `cgroup` is `None` if
+/// the node's cgroup cannot be used.
 pub fn features(is_privileged: bool, cgroup: Option<&Path>) -> Vec<Check> {
     datapath::lift_memory_limit();
-    let (mut checks, mut can_continue) = (Vec::new(), is_privileged);
-    let mut require = |name, probe: &mut dyn FnMut() -> Result<String, String>| {
-        let outcome = match can_continue {
+    let mut checks = Vec::new();
+    let mut require = |name, can_try, probe: &mut dyn FnMut() -> Result<String, String>| {
+        let outcome = match can_try {
             true => Check::new(name, Verdict::Fail, probe()),
             false => Check::skipped(name),
         };
-        can_continue = outcome.result == Verdict::Ok;
-        checks.push(outcome);
+        checks.push_mut(outcome).result == Verdict::Ok
     };
     let has_program = |kind| is_program_supported(kind).unwrap_or(false);
-    require("bpf", &mut || match is_map_supported(MapType::Hash) {
+    let has_bpf = require("bpf", is_privileged, &mut || match is_map_supported(MapType::Hash) {
         Ok(true) => Ok("the system call works".into()),
         outcome => Err(format!(
             "the system call fails ({}); the kernel needs CONFIG_BPF_SYSCALL, and seccomp or a security module must allow it",
             outcome.map_or_else(|error| error.io_error.to_string(), |_| "no hash maps".into())
         )),
     });
-    require("cgroup-hooks", &mut || {
+    let has_hooks = require("cgroup-hooks", has_bpf, &mut || {
         let kinds = [ProgramType::CgroupSockAddr, ProgramType::CgroupSock, ProgramType::SockOps];
         ok_if(kinds.into_iter().all(has_program), "supported", "the kernel needs CONFIG_CGROUP_BPF")
     });
-    require("maps-and-helpers", &mut || {
+    let has_helpers = require("maps-and-helpers", has_bpf, &mut || {
         let maps = [MapType::LruHash, MapType::LpmTrie, MapType::SkStorage, MapType::RingBuf];
         // `bpf_redirect_neigh` was added in Linux 5.10, and is the newest feature that the programs
         // need.
@@ -67,32 +71,37 @@ pub fn features(is_privileged: bool, cgroup: Option<&Path>) -> Vec<Check> {
         ok_if(has_all, "supported", "nearside needs Linux 5.10 or later")
     });
     let mut loaded = None;
-    require("programs", &mut || {
-        let failure =
-            |error: anyhow::Error| format!("{error}; `nearside run` prints the kernel's reason");
+    let has_programs = require("programs", has_hooks && has_helpers, &mut || {
+        let hint = match NEEDS_INTERPRETER {
+            true => ". A 32-bit ARM kernel must be built without CONFIG_BPF_JIT_ALWAYS_ON",
+            false => "",
+        };
+        let failure = |error: anyhow::Error| {
+            format!("{error}; `nearside run` prints the kernel's reason{hint}")
+        };
         loaded = Some(datapath::load(OPTIONS, None).map_err(failure)?.ebpf);
         Ok("the kernel accepts them".into())
     });
-    require("traffic-control", &mut || {
+    require("traffic-control", has_programs, &mut || {
         let way = loaded.as_mut().map(|ebpf| in_a_new_namespace(|| datapath::probe_tc_attach(ebpf))).transpose().map_err(|error| {
             format!("{error:#}; the kernel needs CONFIG_NET_XGRESS, or CONFIG_NET_SCH_INGRESS and CONFIG_NET_CLS_BPF. {WITHOUT_PACKET_PATH}")
         })?;
         Ok(format!("attaches through {}", way.unwrap_or_default()))
     });
-    require("conntrack", &mut || {
+    require("conntrack", is_privileged, &mut || {
         in_a_new_namespace(|| Ok(Conntrack::open()?.counters()?)).map_err(|error| {
             format!("{error:#}; the kernel needs {CONNTRACK_OPTIONS}. {WITHOUT_PACKET_PATH}")
         })?;
         Ok("answers over netlink".into())
     });
-    require("nftables", &mut || {
+    let has_nftables = require("nftables", is_privileged, &mut || {
         let write = || Ok(Table::open()?.rewrite(&mut [Element::Uplink(1)].into_iter())?);
         in_a_new_namespace(write).map_err(|error| {
             format!("{error:#}; the kernel needs {NFTABLES_OPTIONS}. {WITHOUT_PACKET_PATH}")
         })?;
         Ok("the kernel accepts the table".into())
     });
-    if can_continue {
+    if has_nftables {
         let probe = || Ok(Table::open()?.can_pass_on());
         let fix = format!(
             "connections to a pool's address break when its nodes change; the kernel needs {PASSING_OPTIONS}"
@@ -109,13 +118,21 @@ pub fn features(is_privileged: bool, cgroup: Option<&Path>) -> Vec<Check> {
         }
         None => Check::skipped("socket-hooks"),
     });
-    // This sysctl exists only in the host's network namespace, so the check is left out elsewhere.
-    if let Ok(setting) = fs::read_to_string("/proc/sys/net/core/bpf_jit_enable") {
-        let fix =
-            "programs are interpreted, which is slow; set the sysctl net.core.bpf_jit_enable=1";
-        checks.push(Check::new("jit", Verdict::Warn, ok_if(setting.trim() != "0", "on", fix)));
-    }
+    checks.push(loaded.as_ref().map_or(Check::skipped("jit"), jit));
     checks
+}
+
+/// Looks at the loaded programs, because a JIT compiler that is on still leaves to the interpreter
+/// any program that it cannot compile.
+fn jit(ebpf: &Ebpf) -> Check {
+    let mut programs = ebpf.programs().filter_map(|(_, program)| program.info().ok());
+    let fix = match NEEDS_INTERPRETER {
+        true => "a 32-bit ARM kernel cannot compile them, and a 64-bit one can",
+        false => "the kernel needs CONFIG_BPF_JIT, and the sysctl net.core.bpf_jit_enable=1",
+    };
+    let fix = format!("programs are interpreted, which is slow; {fix}");
+    let are_compiled = programs.all(|program| program.size_jitted() > 0);
+    Check::new("jit", Verdict::Warn, ok_if(are_compiled, "on", &fix))
 }
 
 /// Runs `work` on a thread in a new, empty network namespace, where it cannot affect the node's
