@@ -3,11 +3,13 @@ FROM --platform=$BUILDPLATFORM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
 ARG TARGETARCH
-RUN cargo xtask dist --arch "$TARGETARCH"
+# Docker calls 32-bit ARM "arm", and names the variant separately.
+RUN arch=$(echo "$TARGETARCH" | sed 's/^arm$/armv7/') && \
+    cargo xtask dist --arch "$arch" && \
+    mv "target/image/$arch" /image
 
 FROM scratch
-ARG TARGETARCH
-COPY --from=build /src/target/image/$TARGETARCH/ /
+COPY --from=build /image/ /
 ENV PATH=/usr/local/bin
 ENTRYPOINT ["nearside"]
 CMD ["run"]

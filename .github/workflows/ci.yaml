@@ -22,6 +22,7 @@ jobs:
           - test --kernel 5.10 --core
           - test --kubelet
           - test --arm64
+          - test --armv7
           - test --installed
           - test --systemd
           - test --reboot
@@ -46,7 +47,7 @@ jobs:
 
   dist:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     container: rust:1.95-bookworm
     steps:
       - uses: actions/checkout@v4

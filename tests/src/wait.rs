@@ -7,9 +7,13 @@ use std::{
 };
 
 /// Only a failing run waits this long, so the limit is generous enough for an emulated machine
-/// under load. The arm64 VM is several times slower still.
+/// under load. The ARM VMs are several times slower still.
 pub const WAIT_TIMEOUT: Duration =
-    Duration::from_secs(if cfg!(target_arch = "aarch64") { 360 } else { 90 });
+    Duration::from_secs(if cfg!(any(target_arch = "aarch64", target_arch = "arm")) {
+        360
+    } else {
+        90
+    });
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Polls until `probe` succeeds, or panics with its last error.

@@ -11,15 +11,23 @@ use crate::{
 pub enum Arch {
     Amd64,
     Arm64,
+    /// 32-bit ARM with hardware floating point
+    Armv7,
 }
 
 impl Arch {
-    /// Returns the name that Debian and OCI images use.
+    /// Returns the name in the release's files. It is an OCI image's architecture, followed by its
+    /// variant where that matters.
     pub fn name(self) -> &'static str {
         match self {
             Self::Amd64 => "amd64",
             Self::Arm64 => "arm64",
+            Self::Armv7 => "armv7",
         }
+    }
+
+    pub fn debian_name(self) -> &'static str {
+        if self == Self::Armv7 { "armhf" } else { self.name() }
     }
 
     /// Returns the name that Rust, GCC and QEMU use.
@@ -27,11 +35,16 @@ impl Arch {
         match self {
             Self::Amd64 => "x86_64",
             Self::Arm64 => "aarch64",
+            Self::Armv7 => "arm",
         }
     }
 
-    pub fn target(self) -> String {
-        format!("{}-unknown-linux-gnu", self.processor())
+    pub fn target(self) -> &'static str {
+        match self {
+            Self::Amd64 => "x86_64-unknown-linux-gnu",
+            Self::Arm64 => "aarch64-unknown-linux-gnu",
+            Self::Armv7 => "armv7-unknown-linux-gnueabihf",
+        }
     }
 
     pub fn is_native(self) -> bool {
@@ -42,7 +55,7 @@ impl Arch {
     pub fn static_cargo(self, arguments: &[&str]) -> anyhow::Result<Command> {
         toolchain::ensure_bpf_target()?;
         let mut cargo = command("cargo");
-        cargo.args(arguments).args(["--locked", "--target", &self.target()]);
+        cargo.args(arguments).args(["--locked", "--target", self.target()]);
         let mut flags = vec!["-Ctarget-feature=+crt-static".to_string()];
         // Without this, panic messages would contain paths of the build machine.
         let sysroot = PathBuf::from(command("rustc").args(["--print", "sysroot"]).read()?.trim());
@@ -50,11 +63,13 @@ impl Arch {
             flags.push(format!("--remap-path-prefix={}={name}", folder.display()));
         }
         if !self.is_native() {
-            tools::ensure(match self {
-                Self::Amd64 => &tools::CROSS_AMD64,
-                Self::Arm64 => &tools::CROSS_ARM64,
-            })?;
-            flags.push(format!("-Clinker={}-linux-gnu-gcc", self.processor()));
+            let [compiler, c_library] = match self {
+                Self::Amd64 => tools::CROSS_AMD64,
+                Self::Arm64 => tools::CROSS_ARM64,
+                Self::Armv7 => tools::CROSS_ARMV7,
+            };
+            tools::ensure(&[compiler, c_library])?;
+            flags.push(format!("-Clinker={}", compiler.program));
             // The standard library is built from rust-src, which the BPF target needs anyway.
             // `RUSTC_BOOTSTRAP` makes cargo rebuild the procedural macros, so this build has its
             // own target folder.

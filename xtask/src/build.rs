@@ -16,6 +16,7 @@ use crate::{
 };
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+const JSON_MESSAGES: &str = "--message-format=json-render-diagnostics";
 
 pub fn nearside() -> anyhow::Result<PathBuf> {
     toolchain::ensure_bpf_target()?;
@@ -65,8 +66,12 @@ pub fn scenarios() -> anyhow::Result<PathBuf> {
 /// Builds the scenarios' test binary for a VM that cannot run this machine's programs.
 pub fn static_scenarios(arch: Arch) -> anyhow::Result<PathBuf> {
     step(&format!("Building the scenarios for {}", arch.name()));
-    let mut cargo = arch.static_cargo(&["test", "--no-run", "--package", "nearside-lab"])?;
-    built_by(&mut cargo, "scenarios")
+    let arguments = ["rustc", "--profile=test", "--package=nearside-lab", "--test=scenarios"];
+    let mut cargo = arch.static_cargo(&arguments)?;
+    // In a 32-bit ARM program of over 16 MiB, GNU ld forgets that the function which selects glibc's
+    // `memcpy` is Thumb code, and the program crashes as it starts. Rust's own lld gets that right.
+    let lld = ["-Zunstable-options", "-Clinker-features=+lld", "-Clink-self-contained=+linker"];
+    find_executable(&cargo.args([JSON_MESSAGES, "--"]).args(lld).read()?, "scenarios")
 }
 
 /// Builds the `lab` program, and returns a command that runs it against the binary `nearside`.
@@ -84,7 +89,10 @@ fn executable(name: &str, arguments: &[&str]) -> anyhow::Result<PathBuf> {
 }
 
 pub fn built_by(cargo: &mut Command, name: &str) -> anyhow::Result<PathBuf> {
-    let messages = cargo.arg("--message-format=json-render-diagnostics").read()?;
+    find_executable(&cargo.arg(JSON_MESSAGES).read()?, name)
+}
+
+fn find_executable(messages: &str, name: &str) -> anyhow::Result<PathBuf> {
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let mut ours = messages.filter(|message| message["target"]["name"] == name);
     let path = ours.find_map(|message| message["executable"].as_str().map(PathBuf::from));

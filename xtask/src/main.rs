@@ -22,7 +22,7 @@ mod vm;
 use std::{env, process::ExitCode};
 
 use arch::Arch;
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use shell::{Run, as_root, step, workspace};
 use vm::{Kernel, Vm};
 
@@ -31,7 +31,7 @@ use vm::{Kernel, Vm};
 enum Task {
     /// Build target/release/nearside
     Build,
-    /// Put the archives, the image, the chart and their checksums in target/dist
+    /// Put the archives, the image, the chart, the manifests and their checksums in target/dist
     Dist {
         /// Build only for this architecture
         #[arg(long)]
@@ -76,7 +76,7 @@ fn main() -> ExitCode {
 }
 
 fn dist(arch: Option<Arch>) -> anyhow::Result<()> {
-    let architectures = arch.map_or(vec![Arch::Amd64, Arch::Arm64], |arch| vec![arch]);
+    let architectures = arch.map_or(Arch::value_variants().into(), |arch| vec![arch]);
     dist::build(&architectures).map(|folder| println!("{}", folder.display()))
 }
 

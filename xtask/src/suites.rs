@@ -39,7 +39,7 @@ pub const ALL: &[Suite] = &[
     HOOKS_ONLY,
     ONLY_IN_THE_VM,
     NOT_IN_THE_VM,
-    NOT_ON_ARM64,
+    NOT_ON_ARM,
     IPV4_ONLY,
     CONNTRACK_LIMITS,
     FIREWALLD,
@@ -108,8 +108,8 @@ pub const NOT_IN_THE_VM: Suite = &[
     Path("tools::disabling::the_disable_file_hands_the_node_to_kube_proxy_offline_and_for_good"),
 ];
 
-/// The arm64 VM lacks release 0.1.0, firewalld and the CNI plugins, and is booted only once.
-pub const NOT_ON_ARM64: Suite = &[
+/// The ARM VMs lack release 0.1.0, firewalld and the CNI plugins, and are booted only once.
+pub const NOT_ON_ARM: Suite = &[
     Includes(NOT_IN_THE_VM),
     Includes(WITH_THEIR_OWN_VM),
     Includes(FROM_0_1_0),

@@ -13,6 +13,8 @@ use crate::{
     vm::{Kernel, Vm},
 };
 
+const NOT_WITH_ARM: [&str; 4] = ["core", "hide_btf", "cases", "long"];
+
 /// Which scenarios to run, and where. With no filter and no flag, everything that CI checks runs.
 #[derive(clap::Args, Default, PartialEq)]
 pub struct Selection {
@@ -25,7 +27,7 @@ pub struct Selection {
     #[arg(long)]
     kernel: Option<Kernel>,
     /// Run only part I of N of the VM's scenarios
-    #[arg(long, value_name = "I/N", value_parser = Shard::parse, requires = "kernel", conflicts_with = "arm64")]
+    #[arg(long, value_name = "I/N", value_parser = Shard::parse, requires = "kernel")]
     shard: Option<Shard>,
     /// Hide the VM kernel's BTF from the agents
     #[arg(long, requires = "kernel")]
@@ -46,7 +48,7 @@ pub struct Selection {
     #[arg(long, exclusive = true)]
     deploy: bool,
     /// Run only the manual's commands for a cluster, in the VM with a control plane and a kubelet
-    #[arg(long, conflicts_with_all = ["filters", "kernel", "cases", "long", "arm64"])]
+    #[arg(long, conflicts_with_all = ["filters", "kernel", "cases", "long", "arm"])]
     kubelet: bool,
     /// If --kubelet fails, stay in the VM with the cluster running
     #[arg(long, requires = "kubelet")]
@@ -58,8 +60,11 @@ pub struct Selection {
     #[arg(long, exclusive = true)]
     installed: bool,
     /// Run the core scenarios, or those that the filters name, on the arm64 binary in an arm64 VM
-    #[arg(long, conflicts_with_all = ["core", "hide_btf", "cases", "long"])]
+    #[arg(long, group = "arm", conflicts_with_all = NOT_WITH_ARM)]
     arm64: bool,
+    /// Do the same for 32-bit ARM
+    #[arg(long, group = "arm", conflicts_with_all = NOT_WITH_ARM)]
+    armv7: bool,
 }
 
 pub fn run(selection: &Selection) -> anyhow::Result<()> {
@@ -71,7 +76,8 @@ pub fn run(selection: &Selection) -> anyhow::Result<()> {
         Selection { kubelet: true, shell, .. } => shipped::under_a_kubelet(*shell),
         Selection { systemd: true, .. } => shipped::under_systemd(),
         Selection { installed: true, .. } => shipped::installed(),
-        Selection { arm64: true, filters, kernel, .. } => on_arm64(filters, *kernel),
+        Selection { arm64: true, .. } => on_arm(Arch::Arm64, selection),
+        Selection { armv7: true, .. } => on_arm(Arch::Armv7, selection),
         Selection { kernel: Some(kernel), .. } => {
             let scenarios = select_for_the_vm(selection)?;
             in_the_vm(&scenarios, &build::nearside_under_test()?, *kernel, selection.hide_btf)
@@ -188,15 +194,20 @@ fn behind_platforms() -> anyhow::Result<()> {
     Ok(())
 }
 
-fn on_arm64(filters: &[String], kernel: Option<Kernel>) -> anyhow::Result<()> {
-    let possible = Scenarios::build()?.regular().without(suites::NOT_ON_ARM64);
-    let scenarios = match filters {
+fn on_arm(arch: Arch, selection: &Selection) -> anyhow::Result<()> {
+    let possible = Scenarios::build()?.regular().without(suites::NOT_ON_ARM);
+    let mut scenarios = match &selection.filters[..] {
         [] => possible.only(suites::CORE),
-        _ => possible.filtered(filters)?,
+        filters => possible.filtered(filters)?,
     };
-    let vm = Vm::prepare_for(Arch::Arm64, kernel)?;
-    let nearside = build::static_nearside(Arch::Arm64)?;
-    let scenarios = scenarios.with_binary(build::static_scenarios(Arch::Arm64)?);
-    // Two scenarios at once would starve an agent that starts under load.
-    vm.run(scenarios.command(&nearside)?.arg("--test-threads=1"), false)
+    if let Some(shard) = selection.shard {
+        scenarios = scenarios.shard(shard);
+    }
+    let vm = Vm::prepare_for(arch, selection.kernel)?;
+    let nearside = build::given_in("LAB_NEARSIDE");
+    let nearside = nearside.unwrap_or_else(|| build::static_nearside(arch))?;
+    let scenarios = scenarios.with_binary(build::static_scenarios(arch)?);
+    // Two scenarios at once would starve an agent that starts under load. The run is long, so a
+    // failure is shown at once.
+    vm.run(scenarios.command(&nearside)?.args(["--test-threads=1", "--nocapture"]), false)
 }

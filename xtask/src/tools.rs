@@ -12,7 +12,7 @@ use crate::shell::{Run, as_root, cache, command, conda_prefix, find, step};
 
 #[derive(Clone, Copy)]
 pub struct Tool {
-    program: &'static str,
+    pub program: &'static str,
     debian: Option<&'static str>,
     conda: Option<&'static str>,
 }
@@ -39,6 +39,10 @@ pub const CROSS_AMD64: [Tool; 2] = [
 pub const CROSS_ARM64: [Tool; 2] = [
     debian("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
     debian("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
+];
+pub const CROSS_ARMV7: [Tool; 2] = [
+    debian("arm-linux-gnueabihf-gcc", "gcc-arm-linux-gnueabihf"),
+    debian("/usr/arm-linux-gnueabihf/lib/libc.a", "libc6-dev-armhf-cross"),
 ];
 pub const CURL: Tool = debian("curl", "curl");
 pub const CXX: Tool = debian("c++", "build-essential");

@@ -40,20 +40,21 @@ fn add_manifest(blobs: &Blobs, arch: Arch, root: &Path) -> anyhow::Result<Value>
     let content = format!("sha256:{}", sha256(&blobs.draft())?);
     tar::pack_compressed(root, &blobs.draft())?;
     let layer = blobs.add_draft("layer.v1.tar+gzip")?;
-    let config = json!({
-        "architecture": arch.name(),
-        "os": "linux",
-        "config": {
-            "Env": [format!("PATH={PATH}")],
-            "Entrypoint": ["nearside"],
-            "Cmd": ["run"],
-            "Labels": {
-                "org.opencontainers.image.title": "nearside",
-                "org.opencontainers.image.version": VERSION,
-            },
+    let platform = match arch {
+        Arch::Armv7 => json!({ "architecture": "arm", "variant": "v7", "os": "linux" }),
+        _ => json!({ "architecture": arch.name(), "os": "linux" }),
+    };
+    let mut config = platform.clone();
+    config["config"] = json!({
+        "Env": [format!("PATH={PATH}")],
+        "Entrypoint": ["nearside"],
+        "Cmd": ["run"],
+        "Labels": {
+            "org.opencontainers.image.title": "nearside",
+            "org.opencontainers.image.version": VERSION,
         },
-        "rootfs": { "type": "layers", "diff_ids": [content] },
     });
+    config["rootfs"] = json!({ "type": "layers", "diff_ids": [content] });
     let manifest = json!({
         "schemaVersion": 2,
         "mediaType": media_type("manifest.v1+json"),
@@ -61,7 +62,7 @@ fn add_manifest(blobs: &Blobs, arch: Arch, root: &Path) -> anyhow::Result<Value>
         "layers": [layer],
     });
     let mut descriptor = blobs.add_json("manifest", &manifest)?;
-    descriptor["platform"] = json!({ "architecture": arch.name(), "os": "linux" });
+    descriptor["platform"] = platform;
     Ok(descriptor)
 }
 

@@ -27,7 +27,7 @@ pub fn collect(arch: Arch) -> anyhow::Result<String> {
     // use.
     let mut tree = command("cargo");
     tree.args(["tree", "--locked", "--package=lb-userspace", "--package=lb-ebpf", "--prefix=none"]);
-    let tree = tree.args(["--edges=normal,no-proc-macro", "--target", &arch.target()]).read()?;
+    let tree = tree.args(["--edges=normal,no-proc-macro", "--target", arch.target()]).read()?;
     let linked: BTreeSet<_> = tree.lines().map(|line| line.trim_end_matches(" (*)")).collect();
     let mut metadata = command("cargo");
     metadata.args(["metadata", "--locked", "--format-version=1", "--filter-platform"]);

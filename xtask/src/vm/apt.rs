@@ -45,7 +45,8 @@ impl Apt {
     }
 
     pub fn command(&self, program: &str) -> Command {
-        let (mut apt, work, arch) = (command(program), self.folder().display(), self.arch.name());
+        let (mut apt, work, arch) =
+            (command(program), self.folder().display(), self.arch.debian_name());
         let options = [
             format!("APT::Architecture={arch}"),
             format!("APT::Architectures={arch}"),

@@ -82,7 +82,11 @@ fn download(version: &str, suite: &str, arch: Arch, root: &Path) -> anyhow::Resu
     let apt = Apt::new(suite, arch)?;
     let prefix = format!("linux-image-{version}.");
     let names = apt.command("apt-cache").args(["pkgnames", &prefix]).read()?;
-    let ending = format!("-{}-unsigned", arch.name());
+    let ending = match arch {
+        // "armmp" is the kernel for multiple platforms, which Debian does not sign.
+        Arch::Armv7 => "-armmp".into(),
+        _ => format!("-{}-unsigned", arch.name()),
+    };
     let is_generic = |name: &&str| {
         name.strip_suffix(&ending).is_some_and(|rest| rest.ends_with(char::is_numeric))
     };

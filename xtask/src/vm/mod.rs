@@ -28,6 +28,8 @@ use crate::{
 
 /// The parameter `nearside.vm` tells the lab that it is in the VM.
 const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off nearside.vm";
+/// The `virt` board for ARM has only one serial port of its own.
+const SECOND_SERIAL_PORT: &str = "pci-serial,chardev=status";
 /// Under emulation, all scenarios together take about half an hour.
 const TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
@@ -57,7 +59,7 @@ impl Vm {
                 let busybox = find("busybox").context("busybox is not on PATH")?;
                 (busybox, "console=ttyS0 SHELL_TTY=ttyS0 STATUS_TTY=ttyS1".into())
             }
-            Arch::Arm64 => {
+            Arch::Arm64 | Arch::Armv7 => {
                 tools::ensure(&[tools::QEMU_ARM])?;
                 let usr = userland::obtain(arch)?;
                 let ttys = "console=ttyAMA0 SHELL_TTY=ttyAMA0 STATUS_TTY=ttyS0";
@@ -127,10 +129,11 @@ impl Vm {
             .arg(format!("file,id=status,path={}", status.display()));
         qemu.args::<&[&str], _>(match self.arch {
             Arch::Amd64 => &["-serial", "chardev:status"],
-            // This is a Raspberry Pi 4's processor. The `virt` board has only one serial port, so a
-            // second is added.
-            Arch::Arm64 => {
-                &["-M", "virt", "-cpu", "cortex-a72", "-device", "pci-serial,chardev=status"]
+            // This is a Raspberry Pi 4's processor.
+            Arch::Arm64 => &["-M", "virt", "-cpu", "cortex-a72", "-device", SECOND_SERIAL_PORT],
+            // This is a Raspberry Pi 2's. Its kernel cannot reach devices above 4 GiB.
+            Arch::Armv7 => {
+                &["-M", "virt,highmem=off", "-cpu", "cortex-a7", "-device", SECOND_SERIAL_PORT]
             }
         });
         qemu.args(self.disk.iter().flat_map(Disk::qemu_arguments));
