@@ -133,6 +133,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: nearside
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -157,6 +158,17 @@ spec:
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: kubernetes.io/arch
+                operator: In
+                values:
+                - amd64
+                - arm64
+                - arm
       priorityClassName: system-node-critical
       tolerations:
       - operator: Exists
@@ -213,7 +225,7 @@ spec:
               memory: 48Mi
           volumeMounts:
             - name: bpf
-              mountPath: /sys/fs/bpf
+              mountPath: /sys/fs
             - name: cgroup
               mountPath: /sys/fs/cgroup
               readOnly: true
@@ -232,9 +244,11 @@ spec:
             defaultMode: 0400
             # The agent serves without the key, and finds it when the kubelet adds it.
             optional: true
+        # A kernel without BPF has no /sys/fs/bpf. A pod that asked for that folder could never start
+        # there, not even to report that its node is clean.
         - name: bpf
           hostPath:
-            path: /sys/fs/bpf
+            path: /sys/fs
             type: Directory
         - name: cgroup
           hostPath:
@@ -277,6 +291,15 @@ spec:
               - key: node-role.kubernetes.io/control-plane
                 operator: Exists
             weight: 100
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: kubernetes.io/arch
+                operator: In
+                values:
+                - amd64
+                - arm64
+                - arm
       dnsPolicy: Default
       enableServiceLinks: false
       hostNetwork: true
@@ -314,7 +337,7 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   # A Job's pod cannot be changed, so each version of it has a name of its own.
-  name: nearside-peer-key-d1e01584
+  name: nearside-peer-key-597a9616
   namespace: kube-system
   labels:
     app.kubernetes.io/name: nearside-peer-key
@@ -339,6 +362,17 @@ spec:
       priorityClassName: system-node-critical
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: kubernetes.io/arch
+                operator: In
+                values:
+                - amd64
+                - arm64
+                - arm
       # Not every taint, or it could be sent to a node that is offline.
       tolerations:
         - key: node-role.kubernetes.io/control-plane

@@ -35,6 +35,10 @@ image:
   repository: localhost/nearside
   # Empty takes the chart's version.
   tag: ""
+  # Such as sha256:0123…, for an image in a registry. It is used instead of the tag.
+  digest: ""
+  # No pod goes to a node whose label kubernetes.io/arch is not one of these.
+  architectures: [amd64, arm64, arm]
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -58,3 +62,16 @@ tolerations:
   - operator: Exists
 podAnnotations: {}
 podLabels: {}
+
+# These are added to the agents' pods, in the form that a pod's spec has them.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# A PodMonitor for the Prometheus Operator. It opens port 10249 on all of each node's addresses.
+podMonitor:
+  enabled: false
+  # The labels by which your Prometheus selects its monitors.
+  labels: {}
+  # Such as 60s. Empty takes Prometheus's.
+  interval: ""

@@ -180,7 +180,8 @@ pub(crate) fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
 }
 
 fn write_credentials() -> Certificate<'static> {
-    let names = ["10.0.0.1", "10.96.0.1"].into_iter().chain(ApiServer::NAMES).map(String::from);
+    let names =
+        ["10.0.0.1", "10.96.0.1", "::1"].into_iter().chain(ApiServer::NAMES).map(String::from);
     let server = rcgen::generate_simple_self_signed(Vec::from_iter(names)).unwrap();
     fs::write(path("server.crt"), server.cert.pem()).unwrap();
     fs::write(path("server.key"), server.signing_key.serialize_pem()).unwrap();

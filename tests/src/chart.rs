@@ -30,6 +30,29 @@ pub fn container_command(workload: &Value, mut command: Command) -> Command {
 }
 
 impl Site {
+    /// Returns `helm VERB` for the release `nearside` on this site's API server.
+    pub fn helm(&self, verb: &str) -> Command {
+        let mut helm = self.switch.command("helm");
+        helm.args([verb, "nearside", "--namespace=kube-system"]);
+        helm.env("KUBECONFIG", self.api_server().admin_kubeconfig()).env("HOME", self.file("home"));
+        helm
+    }
+
+    /// Reports that a Job has succeeded, as the Job controller does.
+    pub fn complete_job(&self, name: &str) {
+        let (time, met) =
+            ("2030-01-01T00:00:00Z", |kind| json!({ "type": kind, "status": "True" }));
+        let status = json!({
+            "apiVersion": "batch/v1", "kind": "Job",
+            "metadata": { "name": name, "namespace": "kube-system" },
+            "status": {
+                "startTime": time, "completionTime": time, "succeeded": 1,
+                "conditions": [met("SuccessCriteriaMet"), met("Complete")],
+            },
+        });
+        self.api_server().report("job-controller", &status);
+    }
+
     /// Returns a token of the service account that a workload's pods run under.
     fn token_of(&self, workload: &Value) -> String {
         let account = workload["spec"]["template"]["spec"]["serviceAccountName"].as_str().unwrap();

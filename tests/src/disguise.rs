@@ -47,6 +47,11 @@ pub fn pretend_to_lack_tcx() {
     });
 }
 
+/// Refuses the `bpf` system call as a kernel without `CONFIG_BPF_SYSCALL` does.
+pub fn pretend_to_lack_bpf() {
+    intercept(libc::SYS_bpf, None, |_, _| Some(libc::ENOSYS));
+}
+
 /// `answer` gets the caller's memory and the arguments. It returns the error number, which is zero
 /// for success, or `None` to let the kernel run the call.
 fn intercept(

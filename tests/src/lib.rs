@@ -54,7 +54,7 @@ pub use client::{Http, Udp, at, bind};
 pub use cni::overlay;
 pub use containerd::{BUSYBOX_IMAGE, Containerd, Pod};
 pub use controllers::Controllers;
-pub use disguise::{pretend_to_be_raspberry_pi_os, pretend_to_lack_tcx};
+pub use disguise::{pretend_to_be_raspberry_pi_os, pretend_to_lack_bpf, pretend_to_lack_tcx};
 pub use firewalld::Firewalld;
 pub use foreign::{ExclusiveProgram, ForeignPrograms};
 pub use host::{Host, has_ipv6};

@@ -1,11 +1,13 @@
 //! `cargo xtask check`: the lints and the unit tests, which need no release build and no VM.
 
 use crate::{
+    deploy,
     shell::{Run, cargo, command, step},
     toolchain, tools,
 };
 
-const SHELL_SCRIPTS: [&str; 3] = [".ci/run", "fuzz/instrument.sh", "xtask/src/vm/init.sh"];
+const SHELL_SCRIPTS: [&str; 4] =
+    [".ci/run", deploy::CLEANUP_SCRIPT, "fuzz/instrument.sh", "xtask/src/vm/init.sh"];
 
 pub fn run() -> anyhow::Result<()> {
     prepare()?;

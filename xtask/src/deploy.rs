@@ -6,11 +6,13 @@ use anyhow::ensure;
 
 use crate::{
     build::VERSION,
+    dist::chart,
     shell::{Run, command, step, workspace},
     tools,
 };
 
 pub const CHART: &str = "deploy/chart";
+pub const CLEANUP_SCRIPT: &str = "deploy/nearside-cleanup.sh";
 pub const MANIFEST: &str = "deploy/nearside.yaml";
 pub const UNIT: &str = "deploy/nearside.service";
 const WORKFLOW: &str = ".github/workflows/ci.yaml";
@@ -34,7 +36,7 @@ const RENDERED: &[(&str, &str)] = &[
     (r#"preset="openyurt""#, r#"openyurt.io/is-edge-worker: "true""#),
     (r#"preset="kubeedge",apiServer="""#, "http://127.0.0.1:10550"),
     (r#"preset="kubeedge""#, r#"node-role.kubernetes.io/edge: """#),
-    (r#"preset="kubeedge""#, "{key: node-role.kubernetes.io/edge, operator: NotIn"),
+    (r#"preset="kubeedge""#, "operator: NotIn"),
     (r#"preset="kubeedge",edgeOnly=false"#, "--api-server=https://192.0.2.1"),
     (r#"preset="k3s",apiServer="""#, "https://127.0.0.1:6444"),
     (r#"preset="k3s""#, r#"path: "/run/k3s/containerd""#),
@@ -46,6 +48,18 @@ const RENDERED: &[(&str, &str)] = &[
     (r#"controller.nodeSelector={"site":"cloud"}"#, "site: cloud"),
     (r#"flags={"pool-address-hosts":"240-243"}"#, "=240-243\"\n          resources:"),
     (r#"podLabels={"team":"edge"}"#, "team: edge"),
+    (r#"flags={"packet-path":"off","max-flow":null}"#, "--packet-path=off"),
+    (r#"flags={"log-format":"$(FORMAT)"}"#, "--log-format=$(FORMAT)"),
+    (
+        r#"image.digest="sha256:0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef""#,
+        r#""localhost/nearside@sha256:0123"#,
+    ),
+    (r#"image.architectures=["riscv64"]"#, "- riscv64"),
+    (r#"image.architectures=null,podMonitor=null,extraEnv=null"#, "- arm64"),
+    (r#"podMonitor.enabled=true"#, r#"value: "[::]:10249""#),
+    (r#"podMonitor={"enabled":true,"labels":{"release":"ours"}}"#, "release: ours"),
+    (r#"podMonitor={"enabled":true,"interval":"1m30s"}"#, "interval: 1m30s"),
+    (r#"podMonitor.enabled=true,flags={"metrics-bind-address":"$(IP):9"}"#, "containerPort: 9\n"),
 ];
 /// Pairs of chart values and a text that the chart must not render for them.
 const LEFT_OUT: &[(&str, &str)] = &[
@@ -56,6 +70,7 @@ const LEFT_OUT: &[(&str, &str)] = &[
     (r#"controller.enabled=false"#, "services/status"),
     (r#"peers.existingSecret="ours""#, "nearside-peer-key"),
     (r#"preset="kubeedge""#, "--api-server"),
+    (r#"podMonitor.enabled=false"#, "metrics"),
 ];
 /// Pairs of invalid chart values and a text that the chart's error must contain.
 const REFUSED: &[(&str, &str)] = &[
@@ -69,6 +84,17 @@ const REFUSED: &[(&str, &str)] = &[
     (r#"flags={"--max-flows":1}"#, "--max-flows"),
     (r#"flags={"api-server":"https://192.0.2.1"}"#, "use the value apiServer"),
     (r#"flags={"pin-dir":"/elsewhere"}"#, "the chart decides this"),
+    (r#"flags={"max-flow":1}"#, "flags.max-flow: there is no such flag"),
+    // YAML reads an unquoted `off` as false.
+    (r#"flags={"packet-path":false}"#, r#"false is not one of ["all","uplinks","off"]"#),
+    (r#"flags={"disabled":"ture"}"#, "ture is not one of"),
+    (r#"resources.limit.memory="1Gi""#, "limit"),
+    (r#"affinity.nodeaffinity={}"#, "nodeaffinity"),
+    (r#"podMonitor.enable=true"#, "enable"),
+    (r#"image.digest="0123""#, "digest"),
+    (r#"extraEnv=[{"name":"NEARSIDE_DISABLED","value":"false"}]"#, "use the value flags"),
+    (r#"podMonitor.enabled=true,flags={"metrics-bind-address":"[::1]:9"}"#, "cannot reach"),
+    (r#"podMonitor.enabled=true,flags={"metrics-bind-address":"[::]:0"}"#, "cannot reach"),
 ];
 
 pub fn check() -> anyhow::Result<()> {
@@ -90,6 +116,7 @@ pub fn check() -> anyhow::Result<()> {
     }
     check_values()?;
     check_controller_placement()?;
+    check_k3s_manifest()?;
     check_manifest()
 }
 
@@ -132,6 +159,18 @@ fn check_controller_placement() -> anyhow::Result<()> {
         ensure!(!rendered.contains("board"), "the controller is placed like the agents");
         ensure!(rendered.contains(wanted), "the controller lacks {wanted} with {preset}");
     }
+    Ok(())
+}
+
+/// Unpacks the chart from the release's manifest as k3s's Helm job does, and renders it.
+fn check_k3s_manifest() -> anyhow::Result<()> {
+    let folder = tempfile::tempdir()?;
+    chart::write(folder.path())?;
+    let script = "sed -n 's/^  chartContent: //p' \"$0\" | base64 -d >unpacked.tgz && \
+        helm template nearside unpacked.tgz --set=preset=k3s";
+    let mut render = command("sh");
+    let rendered = render.args(["-c", script, chart::K3S_MANIFEST]).current_dir(&folder).read()?;
+    ensure!(rendered.contains("kind: DaemonSet"), "the chart for k3s renders no agents");
     Ok(())
 }
 

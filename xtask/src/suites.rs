@@ -77,6 +77,7 @@ pub const CORE: Suite = &[
     Path("spread::packets"),
     Path("stale_choice::affinity_leaves_a_terminating_backend_and_open_connections_stay"),
     Path("tools::check::check_passes_a_suitable_machine_and_names_the_fix_for_what_is_missing"),
+    Path("tools::cleanup_script::the_script_frees_a_node_whose_agent_has_gone_with_its_cluster"),
     Path("tools::lists::flows_shows_each_end_as_the_sockets_see_it"),
     Path("tools::trace::trace_counts_the_events_that_it_loses"),
     Path("upgrade::from_0_1_0::no_connection_is_lost_on_a_node_without_conntrack"),

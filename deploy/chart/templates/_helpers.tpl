@@ -4,8 +4,31 @@ app.kubernetes.io/name: nearside
 {{- end }}
 
 {{- define "nearside.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $version := printf ":%s" (.Values.image.tag | default .Chart.AppVersion) }}
+{{- with .Values.image.digest }}{{ $version = printf "@%s" . }}{{ end -}}
+image: {{ print .Values.image.repository $version | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/*
+Takes (list $ AFFINITY), and narrows that affinity to the nodes that can run the image. A pod on any
+other node would never be ready, and so would hold up every update and the uninstall.
+*/}}
+{{- define "nearside.affinity" -}}
+{{- $affinity := last . | default dict | deepCopy }}
+{{- /* `helm upgrade --reuse-values` leaves out the values that the earlier chart lacked. */}}
+{{- $architectures := (first .).Values.image.architectures | default (list "amd64" "arm64" "arm") }}
+{{- $runs := dict "key" "kubernetes.io/arch" "operator" "In" "values" $architectures }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $ofNodes := $affinity.nodeAffinity | default dict }}
+{{- $terms := (get $ofNodes $required | default dict).nodeSelectorTerms }}
+{{- /* A node needs to match only one term, so each gets the condition. An empty one matches none. */}}
+{{- range $term := compact ($terms | default list) }}
+  {{- $_ := set $term "matchExpressions" (append ($term.matchExpressions | default list) $runs) }}
+{{- end }}
+{{- $terms = $terms | default (list (dict "matchExpressions" (list $runs))) }}
+{{- $_ := set $ofNodes $required (dict "nodeSelectorTerms" $terms) }}
+{{- dict "affinity" (set $affinity "nodeAffinity" $ofNodes) | toYaml }}
 {{- end }}
 
 {{/* Takes (list $ KEY), and gives that value, or else the preset's. */}}
@@ -26,7 +49,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "nearside.apiServer" -}}
-{{- include "nearside.setting" (list . "apiServer")
+{{- $key := "apiServer" }}
+{{- if and (not .Values.apiServer) (include "nearside.setting" (list . "apiServerIPv6")) }}
+  {{- /* This Service's address is of the first family in the cluster's Service range. */}}
+  {{- if lookup "v1" "Service" "default" "kubernetes" | dig "spec" "clusterIP" "" | contains ":" }}
+    {{- $key = "apiServerIPv6" }}
+  {{- end }}
+{{- end }}
+{{- include "nearside.setting" (list . $key)
   | default (include "nearside.foundApiServer" .)
   | required "the cluster gives no single address for its API server; add --set apiServer=https://HOST:PORT" }}
 {{- end }}
@@ -56,9 +86,25 @@ One of several would be a hidden single point of failure.
 {{- end }}
 {{- end }}
 
+{{/* Takes (list $ NAME VALUE), and fails unless the agent would accept that name and that choice. */}}
+{{- define "nearside.checkFlag" -}}
+{{- $name := index . 1 }}
+{{- $word := include "nearside.word" (last .) }}
+{{- $known := (first .).Files.Get "flags.yaml" | fromYaml }}
+{{- if not (hasKey $known $name) }}
+  {{- fail (printf "flags.%s: there is no such flag; the flags are %s" $name (keys $known | sortAlpha | join ", ")) }}
+{{- end }}
+{{- $choices := get $known $name }}
+{{- /* The kubelet replaces $(NAME) with a variable of extraEnv. */}}
+{{- if and $choices (not (or (has $word $choices) (contains "$(" $word))) }}
+  {{- fail (printf "flags.%s: %s is not one of %s" $name $word (toJson $choices)) }}
+{{- end }}
+{{- end }}
+
 {{- define "nearside.args" -}}
 - run
 {{- range $name, $value := .Values.flags }}
+  {{- if not (kindIs "invalid" $value) }}{{ include "nearside.checkFlag" (list $ $name $value) }}{{ end }}
   {{- if has $name (list "api-server" "runtime-socket") }}
     {{- fail (printf "flags.%s: use the value %s" $name ($name | replace "-" "_" | camelcase | untitle)) }}
   {{- else if has $name (list "node-name" "pin-dir" "state-dir" "kubeconfig" "manifests") }}
@@ -73,6 +119,29 @@ One of several would be a hidden single point of failure.
   {{- else if not (or (kindIs "invalid" $value) (eq $name "healthz-bind-address")) }}
 - {{ printf "--%s=%s" $name (include "nearside.word" $value) | quote }}
   {{- end }}
+{{- end }}
+{{- end }}
+
+{{/*
+Since 0.2.0, a node's eBPF programs answer for its pool's addresses while its agent is replaced. Under
+0.1.0, whose DaemonSet has no version label, only the agent did, so those agents go one at a time.
+*/}}
+{{- define "nearside.maxUnavailable" -}}
+{{- $running := lookup "apps/v1" "DaemonSet" .Release.Namespace "nearside" }}
+{{- $version := dig "metadata" "labels" "app.kubernetes.io/version" "" $running }}
+{{- if and (not .Values.maxUnavailable) (not $version) (toJson $running | contains "--announce-ranges=") }}1
+{{- else }}{{ include "nearside.setting" (list . "maxUnavailable") }}
+{{- end }}
+{{- end }}
+
+{{/* The address at which Prometheus scrapes the agents, or nothing without a PodMonitor. */}}
+{{- define "nearside.metricsAddress" -}}
+{{- if (.Values.podMonitor | default dict).enabled }}
+  {{- $address := get (.Values.flags | default dict) "metrics-bind-address" | default "[::]:10249" | toString }}
+  {{- if or (regexMatch `^(127\.|\[::1\])` $address) (not (regexMatch ":[1-9][0-9]*$" $address)) }}
+    {{- fail (printf "podMonitor.enabled: Prometheus cannot reach flags.metrics-bind-address=%s" $address) }}
+  {{- end }}
+  {{- $address }}
 {{- end }}
 {{- end }}
 

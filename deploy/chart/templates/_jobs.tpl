@@ -6,20 +6,13 @@ hostNetwork: true
 dnsPolicy: Default
 enableServiceLinks: false
 {{- $edge := include "nearside.edgeLabel" . | fromYaml }}
-{{- range $key := concat (list "priorityClassName" "imagePullSecrets") (empty $edge | ternary (list "nodeSelector" "affinity") list) }}
+{{- range $key := concat (list "priorityClassName" "imagePullSecrets") (empty $edge | ternary (list "nodeSelector") list) }}
 {{- with get $.Values $key }}
 {{- dict $key . | toYaml | nindent 0 }}
 {{- end }}
 {{- end }}
-{{- range $key, $value := $edge }}
-affinity:
-  nodeAffinity:
-    requiredDuringSchedulingIgnoredDuringExecution:
-      nodeSelectorTerms:
-        - matchExpressions:
-            - {key: {{ $key }}, operator: NotIn, values: [{{ quote $value }}]}
-            - {key: kubernetes.io/os, operator: In, values: [linux]}
-{{- end }}
+{{- $affinity := empty $edge | ternary .Values.affinity (include "nearside.job.inTheCloud" $edge | fromYaml) }}
+{{ include "nearside.affinity" (list . $affinity) }}
 # Not every taint, or it could be sent to a node that is offline.
 tolerations:
   - key: node-role.kubernetes.io/control-plane
@@ -33,6 +26,18 @@ tolerations:
   {{- list . | toYaml | nindent 2 }}
   {{- end }}
   {{- end }}
+{{- end }}
+
+{{/* Takes the label of the edge nodes, and gives an affinity for the other nodes. */}}
+{{- define "nearside.job.inTheCloud" -}}
+{{- range $key, $value := . }}
+nodeAffinity:
+  requiredDuringSchedulingIgnoredDuringExecution:
+    nodeSelectorTerms:
+      - matchExpressions:
+          - {key: {{ $key }}, operator: NotIn, values: [{{ quote $value }}]}
+          - {key: kubernetes.io/os, operator: In, values: [linux]}
+{{- end }}
 {{- end }}
 
 {{/* The part of a container that the Jobs share. */}}

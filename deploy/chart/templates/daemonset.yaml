@@ -1,5 +1,6 @@
 {{- $socket := include "nearside.setting" (list . "runtimeSocket") | trimPrefix "unix://" }}
-{{- $unavailable := include "nearside.setting" (list . "maxUnavailable") }}
+{{- $unavailable := include "nearside.maxUnavailable" . }}
+{{- $metrics := include "nearside.metricsAddress" . }}
 {{- $byOpenYurt := eq (include "nearside.setting" (list . "updater")) "openyurt" }}
 {{- $healthz := get (.Values.flags | default dict) "healthz-bind-address" | default "[::]:10256" -}}
 apiVersion: apps/v1
@@ -9,6 +10,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "nearside.labels" . | nindent 4 }}
+    app.kubernetes.io/version: {{ quote .Chart.AppVersion }}
   {{- if $byOpenYurt }}
   annotations:
     apps.openyurt.io/update-strategy: AdvancedRollingUpdate
@@ -48,7 +50,8 @@ spec:
       nodeSelector:
         {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- range $key := list "priorityClassName" "affinity" "tolerations" "imagePullSecrets" }}
+      {{- include "nearside.affinity" (list . .Values.affinity) | nindent 6 }}
+      {{- range $key := list "priorityClassName" "tolerations" "imagePullSecrets" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
@@ -77,6 +80,20 @@ spec:
             - name: NEARSIDE_PEERS_WITHOUT_POOL
               value: nearby
           {{- end }}
+          {{- range .Values.extraEnv }}
+            {{- /* Flags also go to the controller, and uninstalling sets a variable of its own. */}}
+            {{- if hasPrefix "NEARSIDE_" .name }}
+              {{- fail (printf "extraEnv: instead of %s, use the value flags" .name) }}
+            {{- end }}
+            {{- list . | toYaml | nindent 12 }}
+          {{- end }}
+          {{- if $metrics }}
+            - name: NEARSIDE_METRICS_BIND_ADDRESS
+              value: {{ quote $metrics }}
+          ports:
+            - name: metrics
+              containerPort: {{ splitList ":" $metrics | last }}
+          {{- end }}
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
@@ -97,7 +114,7 @@ spec:
           {{- end }}
           volumeMounts:
             - name: bpf
-              mountPath: /sys/fs/bpf
+              mountPath: /sys/fs
             - name: cgroup
               mountPath: /sys/fs/cgroup
               readOnly: true
@@ -111,6 +128,9 @@ spec:
               mountPath: /run/peers
               readOnly: true
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         {{- if .Values.peers.enabled }}
         - name: peers
@@ -120,9 +140,11 @@ spec:
             # The agent serves without the key, and finds it when the kubelet adds it.
             optional: true
         {{- end }}
+        # A kernel without BPF has no /sys/fs/bpf. A pod that asked for that folder could never start
+        # there, not even to report that its node is clean.
         - name: bpf
           hostPath:
-            path: /sys/fs/bpf
+            path: /sys/fs
             type: Directory
         - name: cgroup
           hostPath:
@@ -137,3 +159,6 @@ spec:
           hostPath:
             path: {{ dir $socket | quote }}
             type: DirectoryOrCreate
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

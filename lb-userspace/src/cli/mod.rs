@@ -5,6 +5,8 @@
 //! `create-peer-key` is `peer_key`. `disabled` is what `nearside run` does on a node where nearside
 //! is turned off.
 
+#[cfg(test)]
+mod chart_flags;
 mod cleanup;
 mod controller;
 mod disabled;

@@ -80,7 +80,8 @@ fn a_chart_update_reaches_the_one_node_that_is_online() {
         objects.into_iter().for_each(|object| site.apply(object));
     };
     let names = ["online", "offline-1", "offline-2", "offline-3"];
-    names.iter().for_each(|name| site.apply(node(name, &[EDGE, ("kubernetes.io/os", "linux")])));
+    let labels = [EDGE, ("kubernetes.io/os", "linux"), ("kubernetes.io/arch", "arm64")];
+    names.iter().for_each(|name| site.apply(node(name, &labels)));
     site.apply(node("cloud", &[("kubernetes.io/os", "linux")]));
     install("old");
     for (number, name) in (1..).zip(names) {

@@ -1,10 +1,7 @@
 //! The Job that makes the peers' key, with the chart's own RBAC. The scenarios run its command in
 //! place of a kubelet.
 
-use std::{
-    fs,
-    process::{Command, Stdio},
-};
+use std::{fs, process::Stdio};
 
 use nearside_lab::{ApiServer, Chart, Site, eventually, eventually_eq, output};
 use serde_json::{Value, json};
@@ -75,13 +72,6 @@ fn the_manifests_job_makes_one_random_key_and_may_touch_no_other_secret() {
     }
 }
 
-fn helm(site: &Site, verb: &str) -> Command {
-    let mut helm = site.switch.command("helm");
-    helm.args([verb, "nearside", "--namespace=kube-system"]);
-    helm.env("KUBECONFIG", site.api_server().admin_kubeconfig()).env("HOME", site.file("home"));
-    helm
-}
-
 #[test]
 fn the_key_of_release_0_1_0_survives_helm_upgrades() {
     let site = Site::with_api_server();
@@ -95,24 +85,15 @@ fn the_key_of_release_0_1_0_survives_helm_upgrades() {
     fs::write(old_chart.join("Chart.yaml"), "apiVersion: v2\nname: nearside\nversion: 0.1.0")
         .unwrap();
     fs::write(old_chart.join("templates/peer-key.yaml"), secret.to_string()).unwrap();
-    output(helm(&site, "install").arg(old_chart));
+    output(site.helm("install").arg(old_chart));
 
-    let mut upgrade = helm(&site, "upgrade");
+    let mut upgrade = site.helm("upgrade");
     upgrade.args([Chart::FOLDER, "--timeout=60s", &format!("--set=apiServer={}", ApiServer::URL)]);
     let mut upgrading = site.switch.spawn("helm", &mut upgrade);
     let hook =
         eventually("the hook", || site.api_server().get(&format!("{JOBS}/nearside-keep-peer-key")));
     run(&site, &hook);
-    let (time, met) = ("2030-01-01T00:00:00Z", |kind| json!({ "type": kind, "status": "True" }));
-    let status = json!({
-        "apiVersion": "batch/v1", "kind": "Job",
-        "metadata": { "name": "nearside-keep-peer-key", "namespace": "kube-system" },
-        "status": {
-            "startTime": time, "completionTime": time, "succeeded": 1,
-            "conditions": [met("SuccessCriteriaMet"), met("Complete")],
-        },
-    });
-    site.api_server().report("job-controller", &status);
+    site.complete_job("nearside-keep-peer-key");
     eventually_eq(|| upgrading.has_exited(), true);
     assert!(upgrading.log().contains("STATUS: deployed"));
 

@@ -1,8 +1,10 @@
 //! Runs the manual's commands as they are written, on the files that `cargo xtask dist` makes.
+//! `on_the_host` has the scenarios of the chart that need no kubelet.
 
 mod cluster;
 mod kube_proxy;
 pub mod manual;
+mod on_the_host;
 mod systemd;
 mod workload;
 

@@ -1,5 +1,6 @@
 //! `cargo xtask dist`, which builds the files of a release.
 
+pub mod chart;
 mod image;
 mod notices;
 mod tar;
@@ -42,12 +43,10 @@ pub fn build(architectures: &[Arch]) -> anyhow::Result<PathBuf> {
         roots.push((arch, root));
     }
     image::write(&roots, &dist.join("nearside-image.tar"))?;
-
-    // `helm package` makes the same archive, but stamps it with today's date.
-    let stage = tempfile::tempdir()?;
-    command("cp").args(["-R", deploy::CHART]).arg(stage.path().join("nearside")).run()?;
-    tar::pack_compressed(stage.path(), &dist.join("nearside-chart.tgz"))?;
-    copy(&workspace().join(deploy::MANIFEST), &dist)?;
+    chart::write(&dist)?;
+    for file in [deploy::MANIFEST, deploy::CLEANUP_SCRIPT] {
+        copy(&workspace().join(file), &dist)?;
+    }
 
     let mut names: Vec<_> = fs::read_dir(&dist)?.flatten().map(|file| file.file_name()).collect();
     names.sort();
