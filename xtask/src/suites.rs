@@ -39,7 +39,7 @@ pub const ALL: &[Suite] = &[
     HOOKS_ONLY,
     ONLY_IN_THE_VM,
     NOT_IN_THE_VM,
-    NOT_ON_ARM64,
+    NOT_ON_ARM,
     IPV4_ONLY,
     CONNTRACK_LIMITS,
     FIREWALLD,
@@ -77,6 +77,7 @@ pub const CORE: Suite = &[
     Path("spread::packets"),
     Path("stale_choice::affinity_leaves_a_terminating_backend_and_open_connections_stay"),
     Path("tools::check::check_passes_a_suitable_machine_and_names_the_fix_for_what_is_missing"),
+    Path("tools::cleanup_script::the_script_frees_a_node_whose_agent_has_gone_with_its_cluster"),
     Path("tools::lists::flows_shows_each_end_as_the_sockets_see_it"),
     Path("tools::trace::trace_counts_the_events_that_it_loses"),
     Path("upgrade::from_0_1_0::no_connection_is_lost_on_a_node_without_conntrack"),
@@ -108,8 +109,8 @@ pub const NOT_IN_THE_VM: Suite = &[
     Path("tools::disabling::the_disable_file_hands_the_node_to_kube_proxy_offline_and_for_good"),
 ];
 
-/// The arm64 VM lacks release 0.1.0, firewalld and the CNI plugins, and is booted only once.
-pub const NOT_ON_ARM64: Suite = &[
+/// The ARM VMs lack release 0.1.0, firewalld and the CNI plugins, and are booted only once.
+pub const NOT_ON_ARM: Suite = &[
     Includes(NOT_IN_THE_VM),
     Includes(WITH_THEIR_OWN_VM),
     Includes(FROM_0_1_0),
