@@ -60,7 +60,10 @@ counters! {
 
 map_type! {
     /// A record in the ring `trace_events`, which says what a hook has done for a socket.
-    pub struct TraceEvent, 64 bytes {
+    pub struct TraceEvent, 72 bytes {
+        /// The cookie of the socket's network namespace. It still identifies the pod after the
+        /// process has exited.
+        pub namespace: u64,
         pub frontend: Address,
         pub backend: Address,
         /// This is the id of the calling process, and `command` is its name.

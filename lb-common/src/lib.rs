@@ -32,7 +32,7 @@ pub use flow_cache::{
 };
 pub use lease::Lease;
 pub use namespace::{Namespace, Path};
-pub use observations::{ListedPod, verdict};
+pub use observations::{Counts, ListedPod, verdict};
 pub use packet::{
     Device, FILTER_WORDS, FRONTEND_FILTER_WORDS, Host, RangeKey, RecentPick, block_bit, filter_bit,
 };

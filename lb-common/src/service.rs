@@ -5,8 +5,9 @@ use crate::{Address, Ip, address::mix, map_type};
 /// Identifies a set of backends or a set of source ranges. Many frontends can point at one set.
 pub type SetId = u32;
 
-/// A percentage for each of [`Frontend::TIERS`] but the last, which stands for a mixture of them.
-pub type TierPercentages = [u8; Frontend::TIERS.len() - 1];
+/// A percentage for each tier that a rule can list, which are `node` to `label` in
+/// [`Frontend::TIERS`].
+pub type TierPercentages = [u8; 6];
 
 map_type! {
     /// The value of `frontends`, whose key is the frontend's [`Address`].
@@ -15,7 +16,8 @@ map_type! {
         /// A hash that identifies the Service port, so that all of its frontends share their
         /// affinity entries. The upper 32 bits identify the Service's namespace.
         pub service_port: u64,
-        /// The number of connections that the hooks have counted since the tier last changed.
+        /// The number of connections that the hooks have counted since the tiers or
+        /// `outside_pool` last changed.
         pub connections: u64,
         /// The frontend's backends are in this set.
         pub set: SetId,
@@ -40,6 +42,9 @@ map_type! {
         pub copies: [CheckedBackend; Frontend::COPIES],
         /// If the backends come from several tiers, each tier's percentage. Only the agent reads it.
         pub tier_percentages: TierPercentages,
+        /// The part of [`Frontend::WHOLE`] that the backends outside this node's pool take of the new
+        /// connections. Only the agent reads it.
+        pub outside_pool: u16,
     }
 }
 
@@ -48,6 +53,8 @@ impl Frontend {
     pub const COPIES: usize = 4;
     pub const TIERS: [&str; 9] =
         ["none", "node", "pool", "zone", "cluster", "any", "label", "hints", "mixed"];
+    /// The value of `outside_pool` if every connection leaves the pool.
+    pub const WHOLE: u16 = 10_000;
 
     /// This flag means that outside clients use a separate entry, with the scope
     /// [`Scope::Outside`].

@@ -28,12 +28,13 @@ impl Runtime {
         &self.fake.socket
     }
 
-    /// Replaces all pods. Each is given as its UID and its address.
+    /// Replaces all pods. Each is given as its UID, which is also its name, and its address.
     pub fn set_pods(&self, pods: impl IntoIterator<Item = (String, IpAddr)>) {
         let sandboxes = pods.into_iter().map(|(uid, ip)| {
             let (mut sandbox, status) = fake_cri::ready(&uid, 0, &[&ip.to_string()]);
             // A real sandbox keeps its address for life, so a new address needs a new ID.
             sandbox.id = format!("{uid} {ip}");
+            (sandbox.metadata.namespace, sandbox.metadata.name) = ("default".into(), uid);
             (sandbox, status)
         });
         self.fake.script().sandboxes = sandboxes.collect();

@@ -40,6 +40,7 @@ fn send_trace_event(outcome: u32, socket: &Socket, frontend: &Address, backend: 
         if let Some(backend) = backend {
             event.backend = *backend;
         }
+        event.namespace = socket.namespace_cookie();
         event.process = socket.caller(&mut event.command);
     };
     if !kernel::send_record(&TRACE_EVENTS, fill)

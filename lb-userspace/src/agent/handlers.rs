@@ -95,9 +95,13 @@ impl Agent {
         }
     }
 
-    pub(super) fn scrape(&self) -> anyhow::Result<String> {
+    pub(super) fn scrape(&mut self) -> anyhow::Result<String> {
+        let (planner, state) = (&self.planner, &self.inputs.state);
         let sample = Sample {
-            tally: &self.applier.reconciler.tally,
+            service_of: &|frontend| Some(planner.owner(state, frontend)?.service.name.clone()),
+            pool_name: self.pool_of(state.own_node().as_str()),
+            is_serving: self.is_serving(),
+            tally: &mut self.applier.reconciler.tally,
             is_healthy: self.admin.healthz.is_healthy(),
             data_age: self.admin.healthz.data_age(),
             services: self.inputs.state.service_count(),
@@ -110,6 +114,6 @@ impl Agent {
                 .filter(|pool| pool.is_in_use())
                 .map(|pool| (pool.status(), self.inputs.state.own_node().as_str())),
         };
-        self.admin.recorder.metrics.render(&self.admin.inspector, &sample)
+        self.admin.recorder.metrics.render(&self.admin.inspector, sample)
     }
 }

@@ -11,6 +11,7 @@ mod handlers;
 mod inputs;
 mod node_reader;
 mod packet_path;
+mod pod_names;
 mod pool;
 mod recorder;
 mod spreading;

@@ -15,12 +15,18 @@ use super::{
     inputs::Inputs,
     node_reader::NodeReader,
     packet_path::PacketPath,
+    pod_names::PodNames,
     pool::{self, Pool},
     recorder::Recorder,
     tracer::Tracer,
 };
 use crate::{
-    admin::{control, healthz::Healthz, history::History, metrics::Metrics},
+    admin::{
+        control,
+        healthz::Healthz,
+        history::History,
+        metrics::{self, Metrics},
+    },
     datapath::{Datapath, FrontendBitmap, Options, Pins, udp_reconnect::UdpReconnector},
     health::HealthMonitor,
     network,
@@ -49,6 +55,7 @@ pub struct Settings {
     pub options: Options,
     pub health_addresses: Vec<SocketAddr>,
     pub metrics_address: Option<SocketAddr>,
+    pub metrics_names: metrics::Names,
     pub follow_udp: bool,
     pub runtime_socket: Option<PathBuf>,
     pub has_stable_pod_addresses: bool,
@@ -121,16 +128,20 @@ async fn start(source: Source, settings: Settings) -> anyhow::Result<(Agent, Eve
     let frozen =
         Frozen::new(unsaved.marks().clone(), overrides.entries().clone(), old.unwrap_or_default());
     let (frontends, backends) = (options.max_frontends as usize, options.max_backends as usize);
+    let tally = datapath.tally()?;
     let applier = Reconciler::new(datapath.service_maps()?, translations)
+        .and_then(|reconciler| reconciler.with_tally(tally))
         .and_then(|reconciler| Applier::new(reconciler, Capacity { frontends, backends }, frozen));
 
     let (inspector, (scrape_sender, scrapes)) = (datapath.inspector()?, mpsc::channel(1));
-    let metrics = Metrics::start(settings.metrics_address, scrape_sender, &inspector)?;
+    let metrics = Metrics::start(settings.metrics_address, settings.metrics_names, scrape_sender)?;
+    let runtime = Runtime::start(settings.runtime_socket);
+    let pod_names = PodNames::new(runtime.names.clone(), datapath.namespaces()?);
     let mut agent = Agent {
         applier: applier.context("cannot read the maps")?,
         admin: Admin {
             recorder: Recorder::new(source_name, History::load(&state_dir), metrics),
-            tracer: Tracer::new(datapath.trace_events()?),
+            tracer: Tracer::new(datapath.trace_events()?, pod_names),
             healthz: Healthz::start(&settings.health_addresses, planner.node_port_ranges.clone())?,
             inspector,
             api_client: api_client.clone(),
@@ -138,7 +149,7 @@ async fn start(source: Source, settings: Settings) -> anyhow::Result<(Agent, Eve
         inputs: Inputs::new(
             planner.empty_state(),
             settings.has_stable_pod_addresses,
-            Runtime::start(settings.runtime_socket),
+            runtime,
             overrides,
             pool,
             (

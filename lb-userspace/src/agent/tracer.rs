@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use lb_common::{Address, Counter, PickMethod, Scope, Tag, TraceEvent, Tracing};
 use tokio::time::{Instant, sleep_until};
 
+use super::pod_names::PodNames;
 use crate::{
     admin::control::{Responder, ServiceName, Subject, TraceLine},
     cluster::State,
@@ -30,6 +31,7 @@ struct Listener {
 pub struct Tracer {
     ring: Ring<TraceEvent>,
     switch: Array<MapData, Tracing>,
+    pods: PodNames,
     listeners: Vec<Listener>,
     /// How many events the hooks and nftables had lost in all, at the last read.
     lost_by_hooks: u32,
@@ -38,10 +40,14 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new((ring, switch): (Ring<TraceEvent>, Array<MapData, Tracing>)) -> Self {
+    pub fn new(
+        (ring, switch): (Ring<TraceEvent>, Array<MapData, Tracing>),
+        pods: PodNames,
+    ) -> Self {
         Self {
             ring,
             switch,
+            pods,
             listeners: Vec::new(),
             lost_by_hooks: 0,
             lost_by_table: 0,
@@ -116,7 +122,7 @@ impl Tracer {
             let entry = entries
                 .entry(seen.frontend)
                 .or_insert_with(|| planner.entry(state, &seen.frontend));
-            let traced = seen.describe(entry.as_ref(), time);
+            let traced = seen.describe(entry.as_ref(), &self.pods, time);
             let ends = [seen.client, Some(seen.frontend), seen.backend];
             let is_meant =
                 |only: &Subject| only.covers(traced.service.as_ref(), ends.iter().flatten());
@@ -150,6 +156,8 @@ struct Decision<'a> {
     client: Option<Address>,
     /// The id and the name of the process that has called a hook.
     process: Option<(u32, &'a [u8; 16])>,
+    /// The cookie of that process's network namespace.
+    namespace: Option<u64>,
     frontend: Address,
     backend: Option<Address>,
     /// The outcome and its cause, joined by an underscore, as in `refused_no_backend`.
@@ -167,6 +175,7 @@ impl<'a> Decision<'a> {
         Self {
             client: None,
             process: Some((decision.process, &decision.command)),
+            namespace: Some(decision.namespace),
             frontend: decision.frontend,
             backend: failure.is_none().then_some(decision.backend),
             event: failure.unwrap_or(sent(decision.outcome == PickMethod::ByAffinity as u32)),
@@ -180,6 +189,7 @@ impl<'a> Decision<'a> {
         Self {
             client: Some(client),
             process: None,
+            namespace: None,
             frontend: frontend.with_scope(scope),
             backend: translations.backend_with(tag.target()),
             event: decision.failure().unwrap_or(sent(tag.0 & Tag::BY_AFFINITY != 0)),
@@ -187,7 +197,7 @@ impl<'a> Decision<'a> {
         }
     }
 
-    fn describe(&self, entry: Option<&Entry>, time: Timestamp) -> TraceLine {
+    fn describe(&self, entry: Option<&Entry>, pods: &PodNames, time: Timestamp) -> TraceLine {
         let chosen = entry.map(|entry| &entry.selection).zip(self.backend).and_then(
             |(selection, backend)| {
                 let index =
@@ -199,16 +209,19 @@ impl<'a> Decision<'a> {
         let is_hashed = entry.is_some_and(|entry| !entry.selection.balance.is_random());
         let cause = if is_hashed && cause == "random" { "client_hash" } else { cause };
         let command = self.process.and_then(|(_, name)| CStr::from_bytes_until_nul(name).ok());
+        let pod_at = |end: Option<Address>| pods.at(end?.ip_addr());
         TraceLine {
             outcome: outcome.into(),
             cause: cause.into(),
             client: self.client.map(|client| client.socket_addr()),
             process: self.process.map(|(number, _)| number),
             command: command.map(|name| name.to_string_lossy().into()),
+            pod: pod_at(self.client).or_else(|| pods.in_namespace(self.namespace?)),
             frontend: Some(self.frontend.socket_addr()),
             protocol: Some(self.frontend.protocol_name().into()),
             service: entry.map(|entry| ServiceName::new(entry.service, entry.port)),
             backend: self.backend.map(|backend| backend.socket_addr()),
+            backend_pod: pod_at(self.backend),
             tier: chosen.and_then(|(tier, _)| tier).map(ToString::to_string),
             node: chosen.and_then(|(_, node)| node).map(Into::into),
             time,

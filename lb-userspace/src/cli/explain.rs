@@ -1,7 +1,11 @@
 //! `nearside explain`, which prints the endpoints that a Service's traffic goes to, and why. The
 //! agent works out the explanation, and this file only formats it.
 
-use std::{fmt::Write, net::SocketAddr};
+use std::{
+    collections::BTreeMap,
+    fmt::{Display, Write},
+    net::SocketAddr,
+};
 
 use super::{
     flags::{Explain, Output},
@@ -10,7 +14,7 @@ use super::{
 use crate::{
     admin::control::{
         self, EndpointView, Explanation, FrontendView, NodeShare, Request, Route, ServiceView,
-        SpreadView, Why,
+        SpreadView, Subject, Why,
     },
     cluster::{Balance, KeptBecause, Origin},
     health::Reply,
@@ -18,16 +22,34 @@ use crate::{
     util::text::Printable,
 };
 
-pub fn print(Explain { subject, probe, inspection }: Explain) -> anyhow::Result<()> {
+/// A summary has at most this many items of a list, and this many endpoints that fare alike.
+const MAX_SHOWN: usize = 8;
+
+pub fn print(flags: Explain) -> anyhow::Result<()> {
+    let Explain { target, namespace, probe, all, inspection } = flags;
+    let subject = Subject::read(&target, &namespace).map_err(anyhow::Error::msg)?;
     let request = Request::Explain { subject, probes: probe };
     let explanation: Explanation = control::ask(&inspection.folders.state_dir, &request)?;
     match inspection.output {
         Output::Json => output::json(&explanation),
+        Output::Table if all => output::text(&render_up_to(usize::MAX, &explanation)?),
         Output::Table => output::text(&render(&explanation)?),
     }
 }
 
-fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
+pub fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
+    render_up_to(MAX_SHOWN, explanation)
+}
+
+/// Adds a row for each of the first `limit` items, and one that counts the rest.
+fn add_rows(table: &mut Table, limit: usize, head: &str, items: &[impl Display]) {
+    items.iter().take(limit).for_each(|item| table.add([&head, item]));
+    if items.len() > limit {
+        table.add([&head, &format!("and {} more; --all lists them", items.len() - limit)]);
+    }
+}
+
+fn render_up_to(limit: usize, explanation: &Explanation) -> Result<String, std::fmt::Error> {
     let Explanation { node, pool, services, unreachable_nodes, untested_nodes } = explanation;
     let pool = pool.as_ref().map_or("no pool".into(), |pool| format!("pool {}", Printable(pool)));
     let mut text = String::new();
@@ -41,6 +63,7 @@ fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
         addresses,
         spread,
         problems,
+        warnings,
     } in services
     {
         let separator = if text.is_empty() { "" } else { "\n" };
@@ -49,16 +72,23 @@ fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
             "{separator}Service {namespace}/{name}, from node {} in {pool}",
             Printable(node)
         )?;
+        let mut first = Table::default();
+        add_rows(&mut first, limit, "Warning:", warnings);
+        write!(text, "{first}")?;
         if *affinity_seconds > 0 {
             writeln!(
                 text,
                 "A client keeps its backend for {affinity_seconds} s after each connection."
             )?;
         }
-        for route in routes {
-            write!(text, "\n{}", describe(route, unreachable_nodes.is_some()))?;
+        for route in routes.iter().take(limit) {
+            write!(text, "\n{}", describe(route, unreachable_nodes.is_some(), limit))?;
         }
         let mut notes = Table::default();
+        let left_out: usize = routes.iter().skip(limit).map(|route| route.frontends.len()).sum();
+        if left_out > 0 {
+            notes.add([&"Not shown:", &format!("{left_out} more frontends; --all lists them")]);
+        }
         if *omitted_frontends > 0 {
             let rest = format!("{omitted_frontends} more frontends; to see one, give its IP:PORT");
             notes.add([&"Not shown:", &rest]);
@@ -69,15 +99,20 @@ fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
                 &"no way in; that takes a NodePort, a LoadBalancer address or an external IP",
             ]);
         }
-        from_outside.iter().for_each(|way| notes.add([&"From outside:", way]));
-        addresses.iter().for_each(|holder| notes.add([&"Announced:", &output::holder(holder)]));
-        for SpreadView { frontend, nodes } in spread {
+        add_rows(&mut notes, limit, "From outside:", from_outside);
+        add_rows(
+            &mut notes,
+            limit,
+            "Announced:",
+            &Vec::from_iter(addresses.iter().map(output::holder)),
+        );
+        let spread = spread.iter().map(|SpreadView { frontend, nodes }| {
             let share =
                 |NodeShare { node, share }: &NodeShare| format!("{node} {:.0}%", share * 100.0);
-            let shares = Vec::from_iter(nodes.iter().map(share)).join(", ");
-            notes.add([&"Spread:", &format!("{frontend} over {shares}")]);
-        }
-        problems.iter().for_each(|problem| notes.add([&"Problem:", problem]));
+            format!("{frontend} over {}", Vec::from_iter(nodes.iter().map(share)).join(", "))
+        });
+        add_rows(&mut notes, limit, "Spread:", &Vec::from_iter(spread));
+        add_rows(&mut notes, limit, "Problem:", problems);
         write!(text, "\n{notes}")?;
     }
     if let (Some(unreachable), Some(untested)) = (unreachable_nodes, untested_nodes) {
@@ -93,15 +128,16 @@ fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
     Ok(text)
 }
 
-fn describe(route: &Route, is_probed: bool) -> String {
+fn describe(route: &Route, is_probed: bool, limit: usize) -> String {
     let Route { frontends, rule, balance, tiers, tier, endpoints } = route;
     let mut head = Table::default();
-    for FrontendView { address, port, protocol, kind, clients } in frontends {
-        let frontend = SocketAddr::new(*address, *port);
-        head.add([
-            &"Frontend:",
-            &format!("{frontend}/{protocol} ({})", output::kind(kind, clients)),
-        ]);
+    for of_one_kind in frontends.chunk_by(|a, b| a.kind == b.kind) {
+        let rows =
+            of_one_kind.iter().map(|FrontendView { address, port, protocol, kind, clients }| {
+                let frontend = SocketAddr::new(*address, *port);
+                format!("{frontend}/{protocol} ({})", output::kind(kind, clients))
+            });
+        add_rows(&mut head, limit, "Frontend:", &Vec::from_iter(rows));
     }
     let outcome = match tier {
         Some(tiers) if tiers.contains('=') => format!("tiers {tiers} are in use"),
@@ -123,18 +159,20 @@ fn describe(route: &Route, is_probed: bool) -> String {
     let used_heads = if is_even { "USED" } else { "USED\tWEIGHT\tSHARE" };
     let mut table =
         Table::new(["ENDPOINT", "NODE", "POOL", "TIER", "FROM", used_heads, "WHY", probe_head]);
+    // The limit is for each outcome, so that the few endpoints that differ from the rest are shown.
+    let mut outcomes = BTreeMap::<_, usize>::new();
     for endpoint @ EndpointView { node, pool, tier, .. } in endpoints {
+        let alike = outcomes.entry(outcome_of(endpoint, is_probed)).or_default();
+        *alike += 1;
+        if *alike > limit {
+            continue;
+        }
         let [node, pool, tier] = [node, pool, tier].map(|cell| or_dash(cell.as_ref()));
         let node = match &endpoint.cluster {
             Some(cluster) if endpoint.node.is_none() => format!("in cluster {cluster}"),
             _ => node.to_string(),
         };
-        let mut why = match (endpoint.reason, endpoint.kept_because) {
-            (Why::Planned(Reason::Chosen), Some(because)) => kept(because),
-            (Why::Planned(Reason::Chosen), _) if endpoint.health.is_some() => "no other is better",
-            (other, _) => reason(other),
-        }
-        .to_string();
+        let mut why = why(endpoint).to_string();
         if let Some(health) = &endpoint.health {
             why += &format!(": {}", Printable(&health.message));
         }
@@ -157,7 +195,29 @@ fn describe(route: &Route, is_probed: bool) -> String {
             ]),
         }
     }
-    if endpoints.is_empty() { head.to_string() } else { format!("{head}{table}") }
+    let mut rest = Table::default();
+    for (outcome, count) in outcomes.into_iter().filter(|&(_, count)| count > limit) {
+        rest.add([&format!("and {} more {outcome}; --all lists them", count - limit)]);
+    }
+    if endpoints.is_empty() { head.to_string() } else { format!("{head}{table}{rest}") }
+}
+
+/// Says what has become of an endpoint, in words that fit a whole group of them.
+fn outcome_of(endpoint: &EndpointView, is_probed: bool) -> String {
+    let tier = endpoint.tier.as_ref().map(|tier| format!("tier {tier}"));
+    let why = Some(why(endpoint).to_string()).filter(|why| why != "-");
+    let probe = is_probed.then(|| format!("probe: {}", reply(endpoint.probe)));
+    let details = Vec::from_iter([tier, why, probe].into_iter().flatten());
+    let used = if endpoint.used { "in use" } else { "not in use" };
+    if details.is_empty() { used.into() } else { format!("{used} ({})", details.join(", ")) }
+}
+
+fn why(endpoint: &EndpointView) -> &'static str {
+    match (endpoint.reason, endpoint.kept_because) {
+        (Why::Planned(Reason::Chosen), Some(because)) => kept(because),
+        (Why::Planned(Reason::Chosen), _) if endpoint.health.is_some() => "no other is better",
+        (other, _) => reason(other),
+    }
 }
 
 fn reason(why: Why) -> &'static str {

@@ -8,10 +8,10 @@ use tracing::level_filters::LevelFilter;
 
 use super::{
     input::{Credentials, Input},
-    values::{capacity, namespaced_name, range, socket_path},
+    values::{capacity, namespace, namespaced_name, range, socket_path},
 };
 use crate::{
-    admin::control::Subject,
+    admin::{control::Subject, metrics},
     cluster::Name,
     datapath::{PacketPath, SocketScope},
     peers::PeersWithoutPool,
@@ -83,6 +83,9 @@ pub struct Run {
         default_value = "127.0.0.1:10249"
     )]
     pub metrics_bind_address: SocketAddr,
+    /// Which names from the cluster the metrics hold; whoever can reach their address can read them
+    #[arg(long, env = "NEARSIDE_METRICS_NAMES", value_name = "NAMES", default_value = "none")]
+    pub metrics_names: metrics::Names,
     /// Remove nearside from the node and serve nothing, like the file `disabled` in --state-dir
     #[arg(long, env = "NEARSIDE_DISABLED", default_value_t = false, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub disabled: bool,
@@ -169,7 +172,7 @@ pub struct Inspection {
 
 #[derive(Args)]
 pub struct Filtered {
-    /// Show only this Service or address: NAMESPACE/NAME, IP or IP:PORT
+    /// Show only this Service or address: NAMESPACE/NAME, a DNS name, IP, IP:PORT or PORT
     #[arg(value_name = "TARGET")]
     pub only: Option<Subject>,
     #[command(flatten)]
@@ -178,9 +181,16 @@ pub struct Filtered {
 
 #[derive(Args)]
 pub struct Explain {
-    /// NAMESPACE/NAME, or the IP:PORT of a frontend or an endpoint
-    #[arg(value_name = "TARGET")]
-    pub subject: Subject,
+    /// A Service as NAME, NAMESPACE/NAME or its DNS name, a NodePort, or the IP:PORT of a frontend or
+    /// an endpoint
+    #[arg(value_name = "TARGET", value_parser = |text: &str| text.parse::<Subject>().map(|_| text.to_owned()))]
+    pub target: String,
+    /// The Service's namespace, unless TARGET names one
+    #[arg(short, long, env = "NEARSIDE_NAMESPACE", default_value = "default", value_parser = namespace)]
+    pub namespace: String,
+    /// List every endpoint and frontend, instead of summarising long lists
+    #[arg(long, env = "NEARSIDE_ALL")]
+    pub all: bool,
     /// Also probe each endpoint, and list the nodes that cannot be reached from this one
     #[arg(long, env = "NEARSIDE_PROBE")]
     pub probe: bool,

@@ -66,6 +66,7 @@ pub async fn run(flags: Run) -> anyhow::Result<()> {
         },
         health_addresses,
         metrics_address: Some(flags.metrics_bind_address).filter(|address| address.port() != 0),
+        metrics_names: flags.metrics_names,
         follow_udp: flags.follow_udp,
         runtime_socket: flags.machine.runtime_socket,
         has_stable_pod_addresses: flags.stable_pod_addresses,

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, path::Path, rc::Rc};
 
-use lb_common::{Address, Frontend};
+use lb_common::{Address, Counts, Frontend};
 use serde_json::{Map, Value, json};
 
 use super::{
@@ -47,6 +47,7 @@ struct Row<'a> {
     owner: Option<&'a Owner>,
     frontend: Address,
     entry: Frontend,
+    earlier: Counts,
     backends: Rc<ActiveBackends>,
 }
 
@@ -66,7 +67,7 @@ impl Row<'_> {
     fn tier(&self) -> Option<String> {
         let name =
             Frontend::TIERS.get(usize::from(self.entry.tier)).filter(|_| self.entry.count > 0)?;
-        let parts = Frontend::TIERS.into_iter().zip(self.entry.tier_percentages);
+        let parts = Frontend::TIERS.into_iter().skip(1).zip(self.entry.tier_percentages);
         let parts = parts.filter(|&(_, percent)| percent > 0);
         let parts = parts.map(|(tier, percent)| format!("{tier}={percent}"));
         Some(parts.reduce(|all, next| all + "," + &next).unwrap_or(name.to_string()))
@@ -77,9 +78,12 @@ impl Row<'_> {
     }
 
     fn connections(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        let mut counts = self.owner.and_then(|owner| owner.connections).unwrap_or_default();
+        // The agent also has the counts that did not fit in the pinned map.
+        let by_tier = self.owner.and_then(|owner| owner.connections);
+        let mut counts =
+            Counts { by_tier: by_tier.unwrap_or(self.earlier.by_tier), ..self.earlier };
         Tally::add(&mut counts, &self.entry);
-        Frontend::TIERS.into_iter().zip(counts).filter(|&(_, count)| count > 0)
+        Frontend::TIERS.into_iter().zip(counts.by_tier).filter(|&(_, count)| count > 0)
     }
 
     fn to_json(&self) -> Value {
@@ -107,10 +111,12 @@ pub fn print(flags: &Filtered) -> anyhow::Result<()> {
     let folders = &flags.inspection.folders;
     let kernel = Inspector::of_pins(&folders.pin_dir)?;
     let owners = owners(&folders.state_dir)?;
+    let earlier = kernel.earlier_counts()?;
     let rows = kernel.frontends()?.into_iter().map(|(frontend, (entry, backends))| Row {
         owner: owners.get(&frontend),
         frontend,
         entry,
+        earlier: earlier.get(&frontend).copied().unwrap_or_default(),
         backends,
     });
     let mut rows: Vec<_> = rows

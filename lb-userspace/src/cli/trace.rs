@@ -38,13 +38,15 @@ fn line(traced: &TraceLine) -> String {
     };
     let process = || format!("{}[{}]", or_dash(traced.command.as_ref()), or_dash(traced.process));
     let client = traced.client.map_or_else(process, |client| client.to_string());
+    let [pod, backend_pod] = [&traced.pod, &traced.backend_pod]
+        .map(|pod| pod.as_ref().map_or(String::new(), |pod| format!(" ({pod})")));
     let (protocol, service) = (or_dash(traced.protocol.as_ref()), or_dash(traced.service.as_ref()));
     let end = match traced.backend {
         Some(backend) => {
             let [node, tier] = [&traced.node, &traced.tier].map(|name| or_dash(name.as_ref()));
-            format!("to {backend} on {node}, tier {tier}, {cause}")
+            format!("to {backend}{backend_pod} on {node}, tier {tier}, {cause}")
         }
         None => format!("({cause})"),
     };
-    format!("{time}  {client} -> {frontend}/{protocol}  {service}  {outcome} {end}")
+    format!("{time}  {client}{pod} -> {frontend}/{protocol}  {service}  {outcome} {end}")
 }

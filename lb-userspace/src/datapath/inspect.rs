@@ -10,15 +10,15 @@ use std::{
 use anyhow::Context;
 use aya::maps::{Map, MapData, PerCpuArray};
 use lb_common::{
-    Address, Affinity, AffinityKey, CheckedBackend, Chunk, ChunkKey, Counter, Counters, Frontend,
-    SetId, SlotKey,
+    Address, Affinity, AffinityKey, CheckedBackend, Chunk, ChunkKey, Counter, Counters, Counts,
+    Frontend, SetId, SlotKey,
 };
 use serde::Serialize;
 
 use super::{
     conntrack::{self, Conntrack, Entry},
     loader::pins,
-    maps::{hash_map, shortcuts},
+    maps::{AgentMaps, hash_map, shortcuts},
     nftables::Table,
     options::backends_in,
     sys::each,
@@ -42,6 +42,7 @@ pub struct Inspector {
     backends: MapData,
     shares: aya::maps::HashMap<MapData, ChunkKey, Chunk>,
     affinity: MapData,
+    tally: MapData,
     /// This is `None` on a kernel without netfilter, where the packet path is off.
     netfilter: Option<(Table, Conntrack)>,
     counters: PerCpuArray<MapData, Counters>,
@@ -63,6 +64,7 @@ impl Inspector {
             backends: open("backends")?,
             shares: hash_map(open("shares")?)?,
             affinity: open("affinity")?,
+            tally: open(AgentMaps::TALLY)?,
             netfilter: Table::open().ok().zip(Conntrack::open().ok()),
             counters: Map::PerCpuArray(open("counters")?).try_into()?,
         })
@@ -93,6 +95,12 @@ impl Inspector {
             entry.connections += elsewhere.filter_map(|counts| counts.get(&frontend)).sum::<u64>();
             visit(frontend, entry);
         })
+    }
+
+    /// Returns the connections of each frontend from before its entry started its count.
+    pub fn earlier_counts(&self) -> io::Result<HashMap<Address, Counts>> {
+        let mut all = HashMap::new();
+        each(&self.tally, |frontend, counts| _ = all.insert(frontend, counts)).map(|()| all)
     }
 
     /// Returns each frontend with the active backends of its set.

@@ -50,7 +50,8 @@ pub use devices::{
 use flow_cache::FlowCache;
 pub use inspect::{ActiveBackends, Inspector, Usage};
 use lb_common::{
-    Address, HealthEvent, Ip, ListedPod, OfferKey, StoredOffer, TraceEvent, Tracing, layout_version,
+    Address, Counts, HealthEvent, Ip, ListedPod, OfferKey, StoredOffer, TraceEvent, Tracing,
+    layout_version,
 };
 use loader::{
     Loaded,
@@ -284,6 +285,10 @@ impl Datapath {
         PinnedStore::new(self.map(AgentMaps::PEER_OFFERS)?)
     }
 
+    pub fn tally(&self) -> anyhow::Result<PinnedStore<Address, Counts>> {
+        PinnedStore::new(self.map(AgentMaps::TALLY)?)
+    }
+
     pub fn health_events(&mut self) -> anyhow::Result<Ring<HealthEvent>> {
         Ring::new(self.take_map("health_events")?)
     }
@@ -296,6 +301,11 @@ impl Datapath {
     pub fn trace_events(&mut self) -> anyhow::Result<(Ring<TraceEvent>, Array<MapData, Tracing>)> {
         let switch = maps::array(self.map("tracing")?)?;
         Ok((Ring::new(self.take_map("trace_events")?)?, switch))
+    }
+
+    /// Returns the map that tells, among other things, the address of each pod's network namespace.
+    pub fn namespaces(&self) -> anyhow::Result<Box<dyn Map<u64, lb_common::Namespace>>> {
+        Ok(Box::new(maps::hash_map(self.map("namespaces")?)?))
     }
 
     /// Returns a new handle on one of the programs' maps or of the agent's own.

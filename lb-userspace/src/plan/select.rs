@@ -57,6 +57,8 @@ pub struct Backend<'a> {
     pub weight: u32,
     /// The tier that it came from. The rules for hints have none.
     pub tier: Option<&'a Tier>,
+    /// Whether it is in this node's pool, whichever tier it came from.
+    pub is_in_pool: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -71,6 +73,8 @@ pub struct Selection<'a> {
     pub terminating: bool,
     /// Sorted, with each address once. If there are none, clients are refused.
     pub backends: Vec<Backend<'a>>,
+    /// The part of [`Frontend::WHOLE`] that the backends outside this node's pool take.
+    pub outside_pool: u16,
     /// The endpoints in any listed tier that still serve but get no new clients, because they are
     /// terminating or `paused`. They keep their UDP flows, and are sorted.
     pub draining: Vec<Address>,
@@ -96,11 +100,11 @@ impl Selection<'_> {
         })
     }
 
-    /// The percentage for each of [`Frontend::TIERS`]. All are zero unless several tiers are in use.
+    /// The percentage for each tier. All are zero unless several tiers are in use.
     pub fn percentages(&self) -> TierPercentages {
         let mut percentages = TierPercentages::default();
         for (tier, percent) in self.split.iter().filter(|_| self.split.len() > 1) {
-            percentages[usize::from(code_of(tier.name().unwrap_or("label")))] += percent;
+            percentages[usize::from(code_of(tier.name().unwrap_or("label"))) - 1] += percent;
         }
         percentages
     }
@@ -196,7 +200,7 @@ pub fn select_with<'a>(
         candidate.reason =
             if is_chosen { Reason::Chosen } else { why_not(candidate, &tiers, attempt) };
     }
-    let mut backends = merge_duplicates(&mut candidates, &split);
+    let mut backends = merge_duplicates(&mut candidates, &split, &matcher);
     if rule == Rule::Headless && !backends.is_empty() {
         split.push((&Tier::Any, 100));
         backends.iter_mut().for_each(|backend| backend.tier = Some(&Tier::Any));
@@ -216,7 +220,7 @@ pub fn select_with<'a>(
         addresses.dedup();
         addresses
     };
-    Selection {
+    let selection = Selection {
         rule,
         split,
         balance: match claim.service.balance {
@@ -228,11 +232,13 @@ pub fn select_with<'a>(
             && matches!(rule, Rule::InternalPolicy | Rule::ExternalPolicy)
             && candidates.iter().any(|c| c.weight > 0 && (c.is_ready() || c.is_draining())),
         backends,
+        outside_pool: 0,
         draining: passed_over(&|c| c.is_draining() || has_no_share(c)),
         paused: passed_over(&|c| c.is_ready() && has_no_share(c)),
         tiers,
         candidates,
-    }
+    };
+    Selection { outside_pool: selection.share_outside_pool(), ..selection }
 }
 
 /// The tiers that may have taken sessions while the backends that are now on probation were out. Those
@@ -364,14 +370,19 @@ fn why_not(candidate: &Candidate, tiers: &[Step], attempt: Attempt) -> Reason {
 
 /// Returns one backend for each chosen address. Several slices can list the same address, and all
 /// of its usable candidates count as chosen if one is.
-fn merge_duplicates<'a>(candidates: &mut [Candidate<'a>], split: &Split) -> Vec<Backend<'a>> {
+fn merge_duplicates<'a>(
+    candidates: &mut [Candidate<'a>],
+    split: &Split,
+    matcher: &TierMatcher,
+) -> Vec<Backend<'a>> {
     let nearness = |c: &Candidate| split.iter().position(|&(tier, _)| c.tier == Some(tier));
     let backends = candidates.chunk_by_mut(|a, b| a.address == b.address).filter_map(|same| {
         let chosen = same.iter().filter(|c| c.reason == Reason::Chosen);
         let &Candidate { address, endpoint, weight, tier, .. } =
             chosen.min_by_key(|c| (nearness(c), c.endpoint.node_name()))?;
         same.iter_mut().filter(|c| c.is_usable()).for_each(|c| c.reason = Reason::Chosen);
-        Some(Backend { address, node: endpoint.node_name(), weight, tier })
+        let is_in_pool = tier == Some(&Tier::NodeGroup) || matcher.contains(&Tier::Pool, endpoint);
+        Some(Backend { address, node: endpoint.node_name(), weight, tier, is_in_pool })
     });
     backends.collect()
 }

@@ -2,7 +2,7 @@
 //!
 //! All arithmetic is on whole numbers, so that every node comes to exactly the same result.
 
-use lb_common::Address;
+use lb_common::{Address, Frontend};
 
 use super::select::Selection;
 use crate::cluster::{Step, Tier};
@@ -44,6 +44,23 @@ impl Selection<'_> {
             }
         }
         reduced(shares)
+    }
+
+    /// The part of [`Frontend::WHOLE`] that the backends outside this node's pool take. It is zero or
+    /// the whole only if all backends are on one side.
+    pub(super) fn share_outside_pool(&self) -> u16 {
+        match self.backends.iter().filter(|backend| !backend.is_in_pool).count() {
+            0 => return 0,
+            count if count == self.backends.len() => return Frontend::WHOLE,
+            _ => {}
+        }
+        let (shares, mut sums) = (self.relative_shares(), [0, 0]);
+        for (index, backend) in self.backends.iter().enumerate() {
+            sums[usize::from(backend.is_in_pool)] += shares.get(index).map_or(1, |&s| u64::from(s));
+        }
+        let (outside, total) = (sums[0], sums[0] + sums[1]);
+        let share = (outside * u64::from(Frontend::WHOLE) + total / 2) / total;
+        (share as u16).clamp(1, Frontend::WHOLE - 1)
     }
 }
 

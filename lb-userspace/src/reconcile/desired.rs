@@ -23,6 +23,7 @@ pub struct Desired {
     pub flags: u8,
     pub tier: u8,
     pub tier_percentages: TierPercentages,
+    pub outside_pool: u16,
 }
 
 /// The contents of a set. Frontends for which these are equal share one set in the kernel.
@@ -159,6 +160,7 @@ impl<'a> Converter<'a> {
                 | flag(entry.is_held_by_node, Frontend::HELD_BY_NODE),
             tier: entry.selection.tier_code(),
             tier_percentages: entry.selection.percentages(),
+            outside_pool: entry.selection.outside_pool,
             affinity_seconds: entry.service.affinity_seconds,
             backends: self.backends(entry),
         }

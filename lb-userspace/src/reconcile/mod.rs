@@ -6,7 +6,7 @@
 //! backends. `reconciler` then writes the difference to the maps, with `sets` for the backends,
 //! `share_tables` for their shares and `range_sets` for the source ranges, while `translations` keeps
 //! nftables in step. `retry` schedules another attempt for whatever has failed, and `tally` keeps the
-//! connection counts of earlier tiers.
+//! connection counts of earlier backends.
 
 mod admission;
 mod applier;

@@ -4,9 +4,14 @@
 //! those backends, and then each frontend is switched to it with one update. A set that has lost its
 //! last frontend is deleted later.
 
-use std::{collections::HashMap, io, rc::Rc, time::Instant};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    rc::Rc,
+    time::Instant,
+};
 
-use lb_common::{Address, CheckedBackend, Frontend, Protocol, Scope, SetId};
+use lb_common::{Address, CheckedBackend, Counts, Frontend, Protocol, Scope, SetId};
 
 use super::{
     FULL, GRACE_PERIOD,
@@ -18,7 +23,7 @@ use super::{
     tally::Tally,
     translations::Translations,
 };
-use crate::datapath::{Elements, ScanMap, ServiceMaps, Stale, Table};
+use crate::datapath::{Elements, PinnedStore, ScanMap, ServiceMaps, Stale, Table};
 
 /// What has come of each part of a [`Reconciler::sync`].
 pub struct SyncOutcome {
@@ -55,6 +60,9 @@ pub struct Reconciler<T = Table> {
     sets: Sets,
     range_sets: RangeSets,
     stale: Stale,
+    /// The frontends whose count has been taken from nftables since their last sweep, so that the
+    /// table no longer shows that they have had a connection.
+    taken_counts: HashSet<Address>,
     /// This is `None` if the packet path is off.
     pub translations: Option<Translations<T>>,
     pub tally: Tally,
@@ -74,10 +82,16 @@ impl<T: Elements> Reconciler<T> {
             sets: Sets::load(maps.sets, tables, &entries, &mut translations)?,
             range_sets: RangeSets::load(maps.ranges, &entries)?,
             stale: Stale { covers_everything: true, ..Stale::default() },
+            taken_counts: HashSet::new(),
             translations,
             tally: Tally::default(),
             outages: Vec::new(),
         })
+    }
+
+    /// Goes on from the counts that the previous agent has left in `store`, and keeps them there.
+    pub fn with_tally(self, store: PinnedStore<Address, Counts>) -> io::Result<Self> {
+        Ok(Self { tally: Tally::load(store, &*self.frontends)?, ..self })
     }
 
     /// Lists the frontends that the kernel holds.
@@ -104,6 +118,7 @@ impl<T: Elements> Reconciler<T> {
             flags: entry.flags,
             tier: entry.tier,
             tier_percentages: entry.tier_percentages,
+            outside_pool: entry.outside_pool,
         }))
     }
 
@@ -259,7 +274,7 @@ impl<T: Elements> Reconciler<T> {
         })?;
         let mut new = entry(&address, desired, (set, backends), range_set);
         new.share_table = self.sets.share_table(set);
-        // The count goes on for as long as it is for the same tiers of the same Service port.
+        // The count goes on for as long as it is divided in the same way, for the same Service port.
         let counted = old
             .filter(|old| old.service_port == new.service_port && Tally::counts_alike(old, &new));
         new.connections = counted.map_or(0, |old| old.connections);
@@ -305,6 +320,11 @@ impl<T: Elements> Reconciler<T> {
             let table = self.translations.as_mut().map(|translations| &mut translations.table);
             let table = table.filter(|_| !address.has_scope(Scope::Host));
             let by_packets = table.and_then(|table| table.take_connections(address).ok());
+            if new.is_none() {
+                self.taken_counts.remove(address);
+            } else if by_packets > Some(0) {
+                self.taken_counts.insert(*address);
+            }
             let connections = old.connections + by_packets.unwrap_or(0);
             self.tally.close(address, &Frontend { connections, ..*old }, is_same_service);
         }
@@ -328,6 +348,7 @@ impl<T: Elements> Reconciler<T> {
         // Of TCP, only a recent SYN can be stale, and the hooks' connections have no DNAT at all.
         if has_new_use || loses_a_backend && (is_udp || self.may_have_connections(address)) {
             let frontend = address.with_scope(Scope::Inside);
+            self.taken_counts.remove(address);
             self.stale.frontends.insert(frontend);
             self.stale.with_new_use.extend(has_new_use.then_some(frontend));
         }
@@ -335,7 +356,8 @@ impl<T: Elements> Reconciler<T> {
 
     fn may_have_connections(&self, address: &Address) -> bool {
         let table = self.translations.as_ref().map(|translations| &translations.table);
-        table.is_none_or(|table| table.has_connections(address).unwrap_or(true))
+        self.taken_counts.contains(address)
+            || table.is_none_or(|table| table.has_connections(address).unwrap_or(true))
     }
 
     /// The number of backends and source ranges in the sets that are in use.
@@ -392,6 +414,7 @@ fn entry(
         is_hashed: backends.is_hashed.into(),
         copies,
         tier_percentages: desired.tier_percentages,
+        outside_pool: desired.outside_pool,
     }
 }
 

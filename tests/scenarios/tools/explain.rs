@@ -1,6 +1,6 @@
 //! `nearside explain`, which gives the reason why each endpoint is used or not.
 
-use nearside_lab::{Node, Service, Site, at, eventually_eq, node};
+use nearside_lab::{Node, Pool, Service, Site, at, eventually_eq, node};
 use serde_json::{Value, json};
 
 use super::{has_row, json, run, table};
@@ -106,4 +106,52 @@ fn explain_reports_conflicts_invalid_services_and_full_maps() {
     let rows = table(&edge.n1, "explain s");
     has_row(&rows, "no chosen, but the maps are full");
     has_row(&rows, "raise --max-backends");
+}
+
+#[test]
+fn explain_finds_a_service_as_clients_name_it_and_summarises_long_lists() {
+    let edge = Edge::new();
+    let service = Service::new("shop/web", "10.96.0.81").tcp(80, TARGET_PORT).node_port(30_081);
+    let mut slice = Value::from(service.slice(&[]));
+    slice["endpoints"] = Value::from_iter((1..=100).map(|host| {
+        json!({ "addresses": [format!("10.244.2.{host}")], "conditions": { "ready": host != 99 } })
+    }));
+    edge.site.apply(slice);
+    edge.site.apply(&service);
+    edge.n1.wait_for_backends("10.0.0.11:30081/6", 99);
+    for target in
+        ["web -n shop", "shop/web -n x", "web.shop.svc.cluster.local", "30081", "30081/tcp"]
+    {
+        let explanation = json(&edge.n1, &format!("explain {target}"));
+        assert_eq!(explanation["services"][0]["name"], "web");
+        assert_eq!(endpoints(&explanation, &["address"]).len(), 100);
+    }
+    for (target, message) in [("web", "default/web does not exist"), ("80", "no NodePort 80")] {
+        let outcome = run(&edge.n1, &format!("explain {target}"));
+        assert!(outcome.0 == 1 && outcome.2.contains(message), "{outcome:?}");
+    }
+    let count = |rows: &[String]| rows.iter().filter(|row| row.starts_with("10.244.2.")).count();
+    let rows = table(&edge.n1, "explain web.shop");
+    has_row(&rows, "10.244.2.99:8080 - - any cluster no not ready");
+    has_row(&rows, "and 91 more in use (tier any); --all lists them");
+    assert_eq!([count(&rows), count(&table(&edge.n1, "explain web.shop --all"))], [9, 100]);
+}
+
+#[test]
+fn explain_warns_of_an_endpoint_in_use_on_a_dead_node() {
+    let pool = Pool::start(&[0, 1], &[("nearside/pool", "shop")]);
+    let (n1, pod) = (&pool.members[0].node, &pool.members[1].places[0].0);
+    // An endpoint that names no pod is not taken out with its node's pods.
+    let service = Service::new("s", "10.96.0.80").tcp(80, TARGET_PORT);
+    pool.site.apply(service.slice(&[pod]));
+    pool.site.apply(&service);
+    n1.wait_for_backends(&format!("{VIP}/6"), 1);
+    let warnings =
+        |name: &str| json(n1, &format!("explain {name}"))["services"][0]["warnings"].take();
+    assert_eq!(warnings("s"), json!([]));
+    pool.set_cut_off(1, true);
+    let warning = "node n2 is dead, and its endpoint 10.244.2.2 is still in use";
+    eventually_eq(|| warnings("s"), json!([warning]));
+    assert_eq!(table(n1, "explain s")[1], format!("Warning: {warning}"));
+    eventually_eq(|| warnings("pod-2-1"), json!([]));
 }

@@ -39,7 +39,10 @@ fn services_counts_by_tier_and_shows_the_kernel_even_with_no_agent() {
     assert_eq!(table(&edge.n1, "services default/other").len(), 1);
 
     drop(edge.n1.take_agent());
-    has_row(&table(&edge.n1, "services"), "- - 10.96.0.80:80/TCP pool pool=3 10.244.2.2:8080");
+    has_row(
+        &table(&edge.n1, "services"),
+        "- - 10.96.0.80:80/TCP pool node=3,pool=3 10.244.2.2:8080",
+    );
     assert!(run(&edge.n1, "services").2.contains("no agent listens"));
     edge.n1.wipe_datapath();
     let (code, _, error) = run(&edge.n1, "services");

@@ -1,4 +1,4 @@
-//! Prometheus metrics, the dashboard and alerts that use them, and Kubernetes Events.
+//! Prometheus metrics and Kubernetes Events.
 
 use std::{
     collections::BTreeMap,
@@ -7,14 +7,14 @@ use std::{
     process::Command,
 };
 
-use nearside_lab::{Node, Service, Site, at, eventually, eventually_eq, output};
+use nearside_lab::{Node, Service, Site, Slice, at, eventually, eventually_eq, output};
 use serde_json::{Value, json};
 
-use crate::{TARGET_PORT, VIP, packet::Edge};
+use crate::{Stage, TARGET_PORT, VIP, packet::Edge};
 
-const MONITORING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/monitoring");
+pub const MONITORING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/monitoring");
 
-fn page(node: &Node) -> String {
+pub fn page(node: &Node) -> String {
     let mut stream = eventually("the port", || node.connect(at("127.0.0.1:10249"))).0;
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
     let mut response = String::new();
@@ -22,11 +22,20 @@ fn page(node: &Node) -> String {
     response.split_once("\r\n\r\n").unwrap().1.into()
 }
 
-fn scrape(node: &Node) -> BTreeMap<String, f64> {
+pub fn scrape(node: &Node) -> BTreeMap<String, f64> {
     let page = page(node);
     let samples =
         page.lines().filter(|line| !line.starts_with('#')).flat_map(|line| line.rsplit_once(' '));
     samples.map(|(name, value)| (name.into(), value.parse().unwrap())).collect()
+}
+
+/// Gives a slice the annotation by which the controller says that it has just changed.
+pub fn just_changed(slice: Slice) -> Value {
+    let (mut slice, now) =
+        (Value::from(slice), output(Command::new("date").args(["-u", "+%FT%TZ"])));
+    slice["metadata"]["annotations"] =
+        json!({ "endpoints.kubernetes.io/last-change-trigger-time": now.trim() });
+    slice
 }
 
 #[test]
@@ -39,11 +48,7 @@ fn metrics_follow_events_and_the_set_of_series_stays_the_same() {
         edge.set_backend(backend);
         (0..4).for_each(|_| drop(edge.n1.ask(at(VIP)).unwrap()));
     }
-    let mut slice = Value::from(edge.service.slice(&[&edge.local, &edge.remote]));
-    let now = output(Command::new("date").args(["-u", "+%FT%TZ"]));
-    slice["metadata"]["annotations"] =
-        json!({ "endpoints.kubernetes.io/last-change-trigger-time": now.trim() });
-    edge.site.apply(slice);
+    edge.site.apply(just_changed(edge.service.slice(&[&edge.local, &edge.remote])));
     edge.n1.wait_for_backends(&format!("{VIP}/6"), 2);
     eventually_eq(|| scrape(&edge.n1)["kubeproxy_network_programming_duration_seconds_count"], 1.0);
     let second = scrape(&edge.n1);
@@ -67,52 +72,25 @@ fn metrics_follow_events_and_the_set_of_series_stays_the_same() {
     );
     assert!(first.keys().eq(third.keys()));
 
-    // Counters restart from zero. Resuming from the part that the maps hold would look like a
-    // burst.
     edge.n1.start_agent(&[]);
     edge.n1.ask(at(VIP)).unwrap();
-    assert_eq!(scrape(&edge.n1)[CONNECTIONS], 1.0);
+    assert_eq!(scrape(&edge.n1)[CONNECTIONS], third[CONNECTIONS] + 1.0);
 }
 
 #[test]
-fn promtool_passes_and_the_dashboard_and_alerts_use_only_metrics_that_exist() {
-    let site = Site::with_api_server();
-    let node = site.node("n1", "shop");
-    let (page, scraped, rules) = (page(&node), site.file("scraped"), site.file("dashboard.yaml"));
-    fs::write(&scraped, &page).unwrap();
+fn promtool_passes_the_metrics_and_the_alerts() {
+    let mut stage = Stage::new();
+    stage.node.start_agent(&["--metrics-names", "services"]);
+    let scraped = stage.site.file("scraped");
+    fs::write(&scraped, page(&stage.node)).unwrap();
     let promtool = |words: [&str; 2]| {
         let mut command = Command::new("promtool");
         command.args(words).current_dir(MONITORING);
         command
     };
     output(promtool(["check", "metrics"]).stdin(File::open(scraped).unwrap()));
+    output(promtool(["check", "rules"]).arg("alerts.yaml"));
     output(promtool(["test", "rules"]).arg("alerts.test.yaml"));
-
-    let [dashboard, alerts] = ["dashboard.json", "alerts.yaml"]
-        .map(|name| fs::read_to_string(format!("{MONITORING}/{name}")).unwrap());
-    let panels = serde_json::from_str::<Value>(&dashboard).unwrap()["panels"].take();
-    let targets =
-        panels.as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
-    let queries = targets.enumerate().map(|(number, target)| {
-        json!({ "record": format!("query{number}"), "expr": target["expr"].as_str().unwrap().replace("$__rate_interval", "5m") })
-    });
-    fs::write(
-        &rules,
-        json!({ "groups": [{ "name": "dashboard", "rules": Value::from_iter(queries) }] })
-            .to_string(),
-    )
-    .unwrap();
-    output(promtool(["check", "rules"]).arg("alerts.yaml").arg(rules));
-
-    let both = dashboard + &alerts;
-    let words = both.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    let names: Vec<_> = words
-        .filter(|word| ["nearside_", "kubeproxy_", "process_"].iter().any(|p| word.starts_with(p)))
-        .collect();
-    assert!(names.len() > 15);
-    for name in names {
-        assert!(page.lines().any(|line| line.split(['{', ' ']).next() == Some(name)), "no {name}");
-    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The commands and metrics by which an operator sees what a node does.
 
 mod check;
+mod counts;
 mod disabling;
 mod explain;
 mod lists;

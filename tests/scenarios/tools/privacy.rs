@@ -1,11 +1,12 @@
-//! Only root can read the agent's state, and text from objects cannot control a terminal.
+//! Only root can read the agent's state, the metrics hold only the names that the operator allows, and
+//! text from objects cannot control a terminal.
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use nearside_lab::{Host, Node, Site, at};
 use serde_json::{Value, json};
 
-use super::{json, run};
+use super::{json, metrics::page, run};
 use crate::{Stage, VIP, packet::Edge};
 
 pub fn as_nobody(site: &Site, node: &Node, words: &[&str]) -> Command {
@@ -44,6 +45,26 @@ fn only_root_can_ask_the_agent_or_read_what_it_saves() {
     }
     open(&edge.n1.state_dir().join("control.sock"), 0o666);
     refusal(&["explain", "s"]);
+}
+
+#[test]
+fn the_metrics_hold_only_the_names_that_the_operator_has_asked_for() {
+    let mut stage = Stage::new();
+    stage.set_backends(&[&stage.a]);
+    let names = ["shop", "default/s", "n1", "10.96.0.80", "10.244."];
+    for (flags, wanted) in [
+        (&[][..], &names[..0]),
+        (&["--metrics-names=pool"], &names[..1]),
+        (&["--metrics-names=services"], &names[..2]),
+    ] {
+        stage.node.start_agent(flags);
+        page(&stage.node);
+        stage.client.ask(at(VIP)).unwrap();
+        let page = page(&stage.node);
+        assert_eq!(Vec::from_iter(names.into_iter().filter(|name| page.contains(name))), wanted);
+        let mut series = page.lines().filter(|line| !line.starts_with('#'));
+        assert!(wanted.is_empty() || series.all(|line| line.contains("pool=\"shop\"")), "{page}");
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{process::Command, time::Duration};
 
-use nearside_lab::{Node, Process, at, eventually, eventually_eq, output};
+use nearside_lab::{Node, Pool, Process, at, eventually, eventually_eq, output};
 use serde_json::{Value, json};
 
 use crate::{VIP, packet::Edge};
@@ -91,4 +91,29 @@ fn trace_counts_the_events_that_it_loses() {
     let lines = || -> Vec<Value> { trace.log().lines().flat_map(serde_json::from_str).collect() };
     eventually_eq(|| lines().iter().flat_map(|line| line["count"].as_u64()).sum::<u64>(), refusals);
     assert!(refusals >= 2000 && lines().iter().any(|line| line["outcome"] == "lost"));
+}
+
+#[test]
+fn trace_names_the_pods_on_both_paths_even_after_the_client_has_exited() {
+    let pool = Pool::start(&[2], &[("nearside/pool", "shop")]);
+    let member = &pool.members[0];
+    let (node, client, frontend) =
+        (&member.node, &member.places[0].0, member.frontend_of("pod-1-2"));
+    client.reaches(frontend, &["pod-1-2"]);
+    let (trace, text) = (start(node, "json", &["-o", "json"]), start(node, "text", &[]));
+    node.agent().signal(rustix::process::Signal::STOP);
+    output(client.command("socat").args(["-u", "/dev/null", &format!("TCP:{frontend}")]));
+    node.agent().signal(rustix::process::Signal::CONT);
+    let pods = || {
+        let lines: Vec<Value> = trace.log().lines().flat_map(serde_json::from_str).collect();
+        Value::from_iter(lines.iter().map(|line| json!([line["pod"], line["backendPod"]])))
+    };
+    let both = json!(["default/pod-1-1", "default/pod-1-2"]);
+    eventually_eq(pods, json!([both]));
+    pool.site.unhooked(client).ask(frontend).unwrap();
+    eventually_eq(pods, json!([both, both]));
+    node.ask(frontend).unwrap();
+    eventually_eq(pods, json!([both, both, [null, "default/pod-1-2"]]));
+    let line = " (default/pod-1-1) -> 10.96.1.2:80/TCP  default/pod-1-2  sent to 10.244.1.3:8080 (default/pod-1-2) on n1";
+    eventually_eq(|| text.log().matches(line).count(), 2);
 }

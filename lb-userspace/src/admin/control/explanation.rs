@@ -24,6 +24,8 @@ pub enum Subject {
     Service(Name),
     /// An IP address, with an optional port and protocol. One that is absent matches any.
     Address(IpAddr, Option<u16>, Option<Protocol>),
+    /// A port at any address. `explain` takes it to be a NodePort.
+    Port(u16, Option<Protocol>),
 }
 
 impl Subject {
@@ -38,35 +40,72 @@ impl Subject {
             Self::Service(name) => {
                 service.is_some_and(|own| (&*own.namespace, &*own.name) == name.parts())
             }
-            Self::Address(..) => addresses.into_iter().any(|address| self.is_at(address)),
+            Self::Address(..) | Self::Port(..) => {
+                addresses.into_iter().any(|address| self.is_at(address))
+            }
         }
     }
 
     pub fn is_at(&self, address: &Address) -> bool {
-        matches!(*self, Self::Address(ip, port, protocol) if address.ip_addr() == ip
+        let (ip, port, protocol) = match *self {
+            Self::Service(_) => return false,
+            Self::Address(ip, port, protocol) => (Some(ip), port, protocol),
+            Self::Port(port, protocol) => (None, Some(port), protocol),
+        };
+        ip.is_none_or(|ip| address.ip_addr() == ip)
             && port.is_none_or(|port| port == address.port)
-            && protocol.is_none_or(|protocol| address.has_protocol(protocol)))
+            && protocol.is_none_or(|protocol| address.has_protocol(protocol))
     }
+
+    /// Reads a subject as it is typed. A Service's name is in `namespace`, unless it says otherwise.
+    pub fn read(text: &str, namespace: &str) -> Result<Self, &'static str> {
+        const USAGE: &str =
+            "write NAMESPACE/NAME, a Service's DNS name, a NodePort, IP:PORT or IP:PORT/PROTOCOL";
+        let text = text.trim().to_ascii_lowercase();
+        let (first, second) = text.split_once('/').map_or((&*text, None), |(a, b)| (a, Some(b)));
+        let named = |name| Protocol::ALL.into_iter().find(|p| p.name().eq_ignore_ascii_case(name));
+        let protocol = second.map(|name| named(name).ok_or("the protocol is TCP, UDP or SCTP"));
+        let socket = first.parse().map(|socket: SocketAddr| (socket.ip(), Some(socket.port())));
+        if let Ok((ip, port)) = socket.or_else(|_| first.parse().map(|ip: IpAddr| (ip, None))) {
+            return Ok(Self::Address(ip.to_canonical(), port, protocol.transpose()?));
+        }
+        // A number before a slash is a namespace, unless a protocol follows.
+        if let (Ok(port), Ok(protocol)) =
+            (first.strip_prefix(':').unwrap_or(first).parse::<u64>(), protocol.transpose())
+        {
+            let port = u16::try_from(port).ok().filter(|&port| port > 0);
+            return Ok(Self::Port(port.ok_or("a port is from 1 to 65535")?, protocol));
+        }
+        let name = match second {
+            Some(name) => Name::namespaced(first, name),
+            None => from_dns_name(first, namespace).ok_or(USAGE)?,
+        };
+        let (namespace, own) = name.parts();
+        let is_valid = looks_like_a_name(namespace) && looks_like_a_name(own);
+        is_valid.then_some(Self::Service(name)).ok_or(USAGE)
+    }
+}
+
+/// Finds the Service that a pod in `namespace` would mean by a DNS name, in any cluster domain.
+fn from_dns_name(text: &str, namespace: &str) -> Option<Name> {
+    let labels = Vec::from_iter(text.strip_suffix('.').unwrap_or(text).split('.'));
+    Some(match labels[..] {
+        [name] => Name::namespaced(namespace, name),
+        [name, "clusterset"] => Name::of_import(namespace, name),
+        [.., name, namespace, "svc", "clusterset", "local"] => Name::of_import(namespace, name),
+        // A headless Service's endpoint has its host name in front.
+        [name, namespace] | [name, namespace, "svc", ..] | [_, name, namespace, "svc", ..] => {
+            Name::namespaced(namespace, name)
+        }
+        _ => return None,
+    })
 }
 
 impl FromStr for Subject {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const USAGE: &str = "write NAMESPACE/NAME, IP:PORT or IP:PORT/PROTOCOL";
-        let text = text.trim().to_ascii_lowercase();
-        let (first, second) = text.split_once('/').map_or((&*text, None), |(a, b)| (a, Some(b)));
-        let socket = first.parse().map(|socket: SocketAddr| (socket.ip(), Some(socket.port())));
-        if let Ok((ip, port)) = socket.or_else(|_| first.parse().map(|ip: IpAddr| (ip, None))) {
-            let named =
-                |name| Protocol::ALL.into_iter().find(|p| p.name().eq_ignore_ascii_case(name));
-            let protocol = second.map(|name| named(name).ok_or("the protocol is TCP, UDP or SCTP"));
-            return Ok(Self::Address(ip.to_canonical(), port, protocol.transpose()?));
-        }
-        let (namespace, name) = second.map_or(("default", first), |name| (first, name));
-        (looks_like_a_name(namespace) && looks_like_a_name(name))
-            .then(|| Self::Service(Name::namespaced(namespace, name)))
-            .ok_or(USAGE)
+        Self::read(text, "default")
     }
 }
 
@@ -97,6 +136,9 @@ pub struct ServiceView {
     pub addresses: Vec<Holder>,
     pub spread: Vec<SpreadView>,
     pub problems: Vec<String>,
+    /// A sentence for each node that seems to be down, and still has an endpoint in use.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 /// A group of frontends that have the same backends for the same reason.
@@ -175,6 +217,17 @@ mod tests {
         for (text, subject) in [
             (" Shop/Web ", Subject::Service("shop/web".into())),
             ("web", Subject::Service("default/web".into())),
+            ("web.shop", Subject::Service("shop/web".into())),
+            ("web.shop.svc", Subject::Service("shop/web".into())),
+            ("web.shop.svc.cluster.local.", Subject::Service("shop/web".into())),
+            ("web-0.web.shop.svc.example.org", Subject::Service("shop/web".into())),
+            ("web.svc.svc", Subject::Service("svc/web".into())),
+            ("web.shop.svc.clusterset.local", Subject::Service("shop/web.clusterset".into())),
+            ("web.clusterset", Subject::Service("default/web.clusterset".into())),
+            ("shop/a.b", Subject::Service("shop/a.b".into())),
+            ("7/web", Subject::Service("7/web".into())),
+            ("30080", Subject::Port(30_080, None)),
+            (":30053/UDP", Subject::Port(30_053, Some(Protocol::Udp))),
             ("10.96.0.1", Subject::Address(v4, None, None)),
             ("[::ffff:10.96.0.1]:80", Subject::Address(v4, Some(80), None)),
             ("[fd00::1]:53/udp", Subject::Address(v6, Some(53), Some(Protocol::Udp))),
@@ -183,6 +236,16 @@ mod tests {
         }
         for text in ["", "a/", "a/b/c", "10.96.0.1:99999", "10.96.0.1:80/icmp", "web:80", "\x1b"] {
             assert!(text.parse::<Subject>().is_err(), "{text:?}");
+        }
+        for text in ["0", "99999", "10.96.0.999", "www.example.org", "web..svc", ".", ":"] {
+            assert!(text.parse::<Subject>().is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_namespace_applies_only_to_a_name_that_has_none() {
+        for (text, name) in [("web", "shop/web"), ("a/web", "a/web"), ("web.a", "a/web")] {
+            assert_eq!(Subject::read(text, "shop"), Ok(Subject::Service(name.into())));
         }
     }
 }

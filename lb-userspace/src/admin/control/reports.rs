@@ -119,10 +119,14 @@ pub struct TraceLine {
     pub client: Option<SocketAddr>,
     pub process: Option<u32>,
     pub command: Option<String>,
+    /// The client's pod as `namespace/name`, if it is on this node.
+    pub pod: Option<String>,
     pub frontend: Option<SocketAddr>,
     pub protocol: Option<String>,
     pub service: Option<ServiceName>,
     pub backend: Option<SocketAddr>,
+    /// The backend's pod, if it is on this node.
+    pub backend_pod: Option<String>,
     pub node: Option<String>,
     pub tier: Option<String>,
     pub count: u64,

@@ -2,7 +2,10 @@
 
 mod probe;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use lb_common::{Address, Scope};
 
@@ -12,6 +15,7 @@ use crate::{
         EndpointView, Explanation, FrontendView, Responder, Route, ServiceView, Subject, Why,
     },
     cluster::{FrontendKind, Name, Service},
+    peers::PeerState,
     plan::{Candidate, Entry, Reach, Reason, Selections, fractions},
 };
 
@@ -66,8 +70,10 @@ impl Agent {
         let frontends = self.inputs.state.frontends().into_iter().filter(|f| subject.is_at(f));
         let owners =
             frontends.filter_map(|frontend| self.planner.owner(&self.inputs.state, &frontend));
+        let is_node_port = matches!(subject, Subject::Port(..));
+        let owners = owners.filter(|claim| !is_node_port || claim.kind == FrontendKind::NodePort);
         let owners: BTreeSet<_> = owners.map(|claim| claim.service.name.clone()).collect();
-        if !owners.is_empty() {
+        if !owners.is_empty() || is_node_port {
             return (owners, true);
         }
         let users = self.inputs.state.backends().filter(|(_, backend)| subject.is_at(backend));
@@ -75,9 +81,13 @@ impl Agent {
     }
 
     fn why_unknown(&self, subject: &Subject) -> String {
-        let Subject::Service(name) = subject else {
-            return "no Service has that frontend or endpoint, so its traffic is left as it is"
-                .into();
+        let name = match subject {
+            Subject::Service(name) => name,
+            Subject::Port(port, _) => return format!("this node serves no NodePort {port}"),
+            Subject::Address(..) => {
+                return "no Service has that frontend or endpoint, so its traffic is left as it is"
+                    .into();
+            }
         };
         let is_about = |object: &str| {
             object
@@ -153,14 +163,20 @@ impl Agent {
             .iter()
             .filter(|e| matches!(e.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp));
         let outside: BTreeSet<_> = outside.map(|entry| entry.frontend.ip_addr()).collect();
+        // A summary shows only the first ways in, and a NodePort has one at each of the node's addresses.
+        let mut ways = Vec::from_iter(&entries);
+        ways.sort_by_key(|entry| {
+            (!is_shown(&entry.frontend), entry.kind == FrontendKind::NodePort)
+        });
         let (namespace, name) = service.name.parts();
         ServiceView {
             namespace: namespace.into(),
             name: name.into(),
             affinity_seconds: service.affinity_seconds,
+            warnings: self.dead_node_warnings(&routes),
             routes,
             omitted_frontends: omitted.iter().filter(|(_, frontend)| is_shown(frontend)).count(),
-            from_outside: entries.iter().filter_map(|entry| way_in(entry, &entries)).collect(),
+            from_outside: ways.into_iter().filter_map(|entry| way_in(entry, &entries)).collect(),
             spread: self.spread_views(
                 entries.iter().map(|entry| entry.frontend).filter(is_shown).collect(),
             ),
@@ -170,6 +186,31 @@ impl Agent {
                 .collect(),
             problems,
         }
+    }
+
+    /// An endpoint stays in use on such a node if it is the last one, or if nothing can confirm that
+    /// it has failed.
+    fn dead_node_warnings(&self, routes: &[Route]) -> Vec<String> {
+        let mut by_node = BTreeMap::<_, BTreeSet<_>>::new();
+        for endpoint in routes.iter().flat_map(|route| &route.endpoints).filter(|e| e.used) {
+            let Some(node) = endpoint.node.as_deref() else { continue };
+            let is_lost = self.inputs.state.node(node).is_some_and(|node| node.is_unreachable)
+                && node != self.planner.topology.node.as_str();
+            let evidence = match endpoint.peer {
+                Some(PeerState::Dead) => "is dead",
+                Some(PeerState::Unheard) | None if is_lost => "is lost to the control plane",
+                _ => continue,
+            };
+            by_node.entry((node, evidence)).or_default().insert(endpoint.address);
+        }
+        let warning = |((node, evidence), ips): ((&str, &str), BTreeSet<IpAddr>)| {
+            let endpoints = match ips.first() {
+                Some(ip) if ips.len() == 1 => format!("its endpoint {ip} is"),
+                _ => format!("{} of its endpoints are", ips.len()),
+            };
+            format!("node {node} {evidence}, and {endpoints} still in use")
+        };
+        by_node.into_iter().map(warning).collect()
     }
 
     fn route(&self, entry: &Entry) -> Route {

@@ -11,12 +11,14 @@ use aya_obj::generated::{
     BPF_F_NO_PREALLOC,
     bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_HASH},
 };
-use lb_common::{Address, FILTER_WORDS, Ip, ListedPod, OfferKey, StoredOffer};
+use lb_common::{Address, Counts, FILTER_WORDS, Frontend, Ip, ListedPod, OfferKey, StoredOffer};
 
 use super::btf::Btf;
 use crate::datapath::sys;
 
 const HASH_ENTRIES: u32 = 2048;
+/// Only the frontends that this node's clients use take an entry of `tally`.
+const TALLY_ENTRIES: u32 = 8192;
 
 pub struct AgentMaps(HashMap<String, MapData>);
 
@@ -29,22 +31,31 @@ impl AgentMaps {
     pub const UNSAVED: &str = "unsaved";
     /// Holds what the peers have offered at the pool's addresses.
     pub const PEER_OFFERS: &str = "peer_offers";
+    /// Holds the connection counts that the frontends' entries no longer have.
+    pub const TALLY: &str = "tally";
 
     pub fn includes(name: &str) -> bool {
-        [Self::POD_IP_OVERRIDES, Self::PROBE_VERDICTS, Self::UNSAVED, Self::PEER_OFFERS]
-            .contains(&name)
+        [
+            Self::POD_IP_OVERRIDES,
+            Self::PROBE_VERDICTS,
+            Self::UNSAVED,
+            Self::PEER_OFFERS,
+            Self::TALLY,
+        ]
+        .contains(&name)
     }
 
     /// Returns the name and shape of each map, in the form in which aya describes the programs'
     /// maps.
-    pub fn definitions() -> [(String, aya_obj::Map); 4] {
+    pub fn definitions() -> [(String, aya_obj::Map); 5] {
         let bitmap =
             aya_obj::Map::new_from_params(BPF_MAP_TYPE_ARRAY as u32, 4, 8, FILTER_WORDS, 0);
         [
-            (Self::POD_IP_OVERRIDES.into(), hash_of::<ListedPod, Ip>()),
-            (Self::PROBE_VERDICTS.into(), hash_of::<Address, u32>()),
+            (Self::POD_IP_OVERRIDES.into(), hash_of::<ListedPod, Ip>(HASH_ENTRIES)),
+            (Self::PROBE_VERDICTS.into(), hash_of::<Address, u32>(HASH_ENTRIES)),
             (Self::UNSAVED.into(), bitmap),
-            (Self::PEER_OFFERS.into(), hash_of::<OfferKey, StoredOffer>()),
+            (Self::PEER_OFFERS.into(), hash_of::<OfferKey, StoredOffer>(HASH_ENTRIES)),
+            (Self::TALLY.into(), hash_of::<Address, Counts>(TALLY_ENTRIES)),
         ]
     }
 
@@ -67,21 +78,15 @@ impl AgentMaps {
     }
 }
 
-fn hash_of<K, V>() -> aya_obj::Map {
+fn hash_of<K, V>(entries: u32) -> aya_obj::Map {
     let (key, value) = (size_of::<K>() as u32, size_of::<V>() as u32);
-    aya_obj::Map::new_from_params(
-        BPF_MAP_TYPE_HASH as u32,
-        key,
-        value,
-        HASH_ENTRIES,
-        BPF_F_NO_PREALLOC,
-    )
+    aya_obj::Map::new_from_params(BPF_MAP_TYPE_HASH as u32, key, value, entries, BPF_F_NO_PREALLOC)
 }
 
 /// Returns the BTF, and the type ids of each map's key and value in the order of
 /// [`AgentMaps::definitions`]. The kernel refuses to create a map whose sizes differ from its
 /// types'.
-fn describe_types() -> (Btf, [[u32; 2]; 4]) {
+fn describe_types() -> (Btf, [[u32; 2]; 5]) {
     let mut btf = Btf::new();
     let [u8, u16, u32, u64] = [8, 16, 32, 64].map(|bits| btf.unsigned(bits));
     let ip = btf.array(u8, u32, 16);
@@ -94,8 +99,20 @@ fn describe_types() -> (Btf, [[u32; 2]; 4]) {
         "StoredOffer",
         &[("node_ip", ip), ("weight", u32), ("mac", mac), ("grade", u8), ("keeps", u8)],
     );
+    let [by_tier, by_destination] = [Frontend::TIERS.len(), Counts::DESTINATIONS.len()]
+        .map(|length| btf.array(u64, u32, length as u32));
+    let counts = btf.structure(
+        "Counts",
+        &[("service_port", u64), ("by_tier", by_tier), ("by_destination", by_destination)],
+    );
     (
         btf,
-        [[listed_pod.id, ip.id], [address.id, u32.id], [u32.id, u64.id], [offer_key.id, offer.id]],
+        [
+            [listed_pod.id, ip.id],
+            [address.id, u32.id],
+            [u32.id, u64.id],
+            [offer_key.id, offer.id],
+            [address.id, counts.id],
+        ],
     )
 }

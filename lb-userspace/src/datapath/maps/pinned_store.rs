@@ -11,14 +11,21 @@ use aya::{
 use super::access::{WriteMap, hash_map};
 
 pub struct PinnedStore<K, V> {
-    map: HashMap<MapData, K, V>,
+    map: Option<HashMap<MapData, K, V>>,
     entries: BTreeMap<K, V>,
+}
+
+/// A store with no map behind it, whose entries end with the agent.
+impl<K, V> Default for PinnedStore<K, V> {
+    fn default() -> Self {
+        Self { map: None, entries: BTreeMap::new() }
+    }
 }
 
 impl<K: Pod + Ord + Send, V: Pod + PartialEq + Send> PinnedStore<K, V> {
     pub(in crate::datapath) fn new(map: MapData) -> anyhow::Result<Self> {
         let map = hash_map(map)?;
-        Ok(Self { entries: map.iter().collect::<Result<_, _>>()?, map })
+        Ok(Self { entries: map.iter().collect::<Result<_, _>>()?, map: Some(map) })
     }
 
     pub fn entries(&self) -> &BTreeMap<K, V> {
@@ -30,12 +37,14 @@ impl<K: Pod + Ord + Send, V: Pod + PartialEq + Send> PinnedStore<K, V> {
     pub fn set(&mut self, key: K, value: Option<V>) {
         let outcome = match value {
             Some(value) if self.entries.insert(key, value) != Some(value) => {
-                self.map.put(&key, &value)
+                self.map.as_mut().map(|map| map.put(&key, &value))
             }
-            None if self.entries.remove(&key).is_some() => self.map.delete(&key),
-            _ => Ok(()),
+            None if self.entries.remove(&key).is_some() => {
+                self.map.as_mut().map(|map| map.delete(&key))
+            }
+            _ => None,
         };
-        if let Err(error) = outcome {
+        if let Some(Err(error)) = outcome {
             tracing::debug!("cannot store an entry in a pinned map for the next agent: {error}");
         }
     }

@@ -63,6 +63,8 @@ pub struct Kernel {
     pub has_failed: bool,
     pub writes: usize,
     pub has_spilled: bool,
+    /// The table's count of each frontend that has had a connection on the packet path.
+    pub connections: BTreeMap<Address, u64>,
 }
 
 fn assert_belongs_to(backend: &Address, frontend: &Address, place: &str) {
@@ -91,8 +93,15 @@ impl Kernel {
     /// members must agree with the slots.
     pub fn view(&self) -> BTreeMap<Address, Desired> {
         let view = |(address, entry): (&Address, &Frontend)| {
-            let Frontend { service_port, affinity_seconds, flags, tier, tier_percentages, .. } =
-                *entry;
+            let Frontend {
+                service_port,
+                affinity_seconds,
+                flags,
+                tier,
+                tier_percentages,
+                outside_pool,
+                ..
+            } = *entry;
             let needs_members = Backends::are_remembered(address, affinity_seconds);
             let mut active = Vec::from_iter(self.slots(entry).map(|slot| slot.unwrap().backend));
             let (slots, is_hashed) = (active.clone(), entry.is_hashed != 0);
@@ -122,7 +131,15 @@ impl Kernel {
             let ranges = self.ranges_of(entry.range_set).collect();
             (
                 *address,
-                Desired { backends, ranges, affinity_seconds, flags, tier, tier_percentages },
+                Desired {
+                    backends,
+                    ranges,
+                    affinity_seconds,
+                    flags,
+                    tier,
+                    tier_percentages,
+                    outside_pool,
+                },
             )
         };
         self.frontends.iter().map(view).collect()
@@ -346,12 +363,12 @@ impl Elements for Shared {
         self.kernel().write_table(elements.collect())
     }
 
-    fn has_connections(&self, _: &Address) -> io::Result<bool> {
-        Ok(false)
+    fn has_connections(&self, frontend: &Address) -> io::Result<bool> {
+        Ok(self.kernel().connections.contains_key(frontend))
     }
 
-    fn take_connections(&mut self, _: &Address) -> io::Result<u64> {
-        Ok(0)
+    fn take_connections(&mut self, frontend: &Address) -> io::Result<u64> {
+        Ok(self.kernel().connections.remove(frontend).unwrap_or(0))
     }
 }
 

@@ -359,3 +359,19 @@ fn a_sweep_of_flows_is_requested_only_when_a_flow_could_be_stale() {
         assert_eq!(!reconciler.take_stale().is_empty(), expected, "{address} {next:?}");
     }
 }
+
+#[test]
+fn a_recent_syn_is_swept_even_if_its_frontends_count_has_been_taken_since() {
+    let (maps, web) = (Shared::default(), frontend(80, Protocol::Tcp));
+    let mut reconciler = maps.start_agent_with_table();
+    let mut is_swept = |hosts: &[u8], outside_pool| {
+        let next = Desired { outside_pool, ..desired(&web, hosts.iter().copied()) };
+        apply(&mut reconciler, web, next).unwrap();
+        !reconciler.take_stale().is_empty()
+    };
+    is_swept(&[1], 0);
+    maps.kernel().connections.insert(web, 1);
+    assert!(!is_swept(&[1, 2, 3], 5000) && maps.kernel().connections.is_empty());
+    assert!(is_swept(&[2, 3], 5000));
+    assert!(!is_swept(&[3], 5000));
+}

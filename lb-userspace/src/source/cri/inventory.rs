@@ -6,10 +6,10 @@ use std::{
 };
 
 use super::{
-    Pods,
+    Names, Pods,
     messages::{PodSandbox, PodSandboxStatus},
 };
-use crate::cluster::PodId;
+use crate::cluster::{Name, PodId};
 
 /// How many pods are remembered after their last sandbox was removed. Such pods are reported with
 /// no address, so that the agent stops using an endpoint that the cluster still lists.
@@ -46,6 +46,19 @@ impl Inventory {
             false => Network::Own(status.addresses()),
         };
         self.networks.insert(id.into(), network);
+    }
+
+    /// Only ready sandboxes count, since another pod may have a stopped one's address by now.
+    pub fn names(&self, sandboxes: &[PodSandbox]) -> Names {
+        let mut names = Names::new();
+        for PodSandbox { id, metadata, .. } in sandboxes.iter().filter(|sandbox| sandbox.is_ready())
+        {
+            if let Some(Network::Own(addresses)) = self.networks.get(id) {
+                let name = Name::namespaced(&metadata.namespace, &metadata.name);
+                names.extend(addresses.iter().map(|&ip| (ip, name.clone())));
+            }
+        }
+        names
     }
 
     /// Takes a complete list of the sandboxes, and returns each pod's current addresses.

@@ -50,8 +50,12 @@ impl PodSandbox {
 
 #[derive(Clone, Message)]
 pub struct PodSandboxMetadata {
+    #[prost(string, tag = "1")]
+    pub name: String,
     #[prost(string, tag = "2")]
     pub uid: String,
+    #[prost(string, tag = "3")]
+    pub namespace: String,
     #[prost(uint32, tag = "4")]
     pub attempt: u32,
 }

@@ -14,17 +14,22 @@ mod sockets;
 #[cfg(test)]
 mod tests;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, sync::Arc};
 
 use tokio::sync::{Notify, watch};
 
-use crate::cluster::Pods;
+use crate::cluster::{Name, Pods};
+
+/// The name of the pod at each address.
+pub type Names = BTreeMap<IpAddr, Name>;
 
 pub struct Runtime {
     /// Each pod's addresses, or `None` while the runtime is unreachable. The channel is marked as
     /// changed once soon after the start, even if there is no runtime, and after that only when the
     /// value changes.
     pub pods: watch::Receiver<Option<Pods>>,
+    /// The pods' names, as of the runtime's last answer.
+    pub names: watch::Receiver<Names>,
     wake: Arc<Notify>,
 }
 
@@ -44,9 +49,15 @@ impl Runtime {
 
     fn with_candidates(candidates: Vec<PathBuf>) -> Self {
         let (sender, pods) = watch::channel(None);
+        let (name_sender, names) = watch::channel(Names::new());
         let wake = Arc::new(Notify::new());
-        tokio::spawn(poll::run(sockets::Sockets::new(candidates), sender, wake.clone()));
-        Self { pods, wake }
+        tokio::spawn(poll::run(
+            sockets::Sockets::new(candidates),
+            sender,
+            name_sender,
+            wake.clone(),
+        ));
+        Self { pods, names, wake }
     }
 
     /// Polls the runtime now, and a few more times soon after, because a pod's network device

@@ -10,7 +10,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    Pods,
+    Names, Pods,
     grpc::{CALL_TIMEOUT, Error},
     inventory::Inventory,
     messages,
@@ -32,10 +32,16 @@ const MAX_CONCURRENT_CALLS: usize = 8;
 const NOT_FOUND: u32 = 5;
 
 /// Polls the runtime until every receiver of `sender` has been dropped.
-pub async fn run(sockets: Sockets, sender: watch::Sender<Option<Pods>>, wake: Arc<Notify>) {
+pub async fn run(
+    sockets: Sockets,
+    sender: watch::Sender<Option<Pods>>,
+    names: watch::Sender<Names>,
+    wake: Arc<Notify>,
+) {
     let mut poller = Poller {
         sockets,
         inventory: Inventory::default(),
+        names,
         answered_at: None,
         logged: Logged::None,
         statuses_are_failing: false,
@@ -83,6 +89,7 @@ enum Logged {
 struct Poller {
     sockets: Sockets,
     inventory: Inventory,
+    names: watch::Sender<Names>,
     answered_at: Option<Instant>,
     logged: Logged,
     statuses_are_failing: bool,
@@ -96,6 +103,7 @@ impl Poller {
         }
         self.answered_at = Some(Instant::now());
         self.fetch_statuses(&listing).await;
+        self.names.send_replace(self.inventory.names(&listing.sandboxes));
         Some(self.inventory.pods(listing.sandboxes))
     }
 

@@ -1,14 +1,24 @@
-//! The Prometheus metrics. No label holds a name from the cluster, so the number of series does not
-//! grow with the cluster.
+//! The Prometheus metrics, whose number of series does not grow with the cluster. They need no
+//! credentials, so they hold a name from the cluster only if the operator has asked for it.
+//!
+//! `page` writes the text, and `by_service` chooses the Services that get series of their own.
 
-use std::{net::SocketAddr, time::Duration};
+mod by_service;
+mod page;
 
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use by_service::ByService;
 use http::StatusCode;
 use jiff::Timestamp;
-use lb_common::Frontend;
+use lb_common::{Address, Counts, Frontend};
+use page::Page;
 use prometheus::{
-    CounterVec, GaugeVec, Histogram, HistogramOpts, Opts, Registry, TEXT_FORMAT, TextEncoder,
-    exponential_buckets, process_collector::ProcessCollector,
+    Histogram, HistogramOpts, TEXT_FORMAT, exponential_buckets, process_collector::ProcessCollector,
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -17,10 +27,10 @@ use crate::{
         control::PoolStatus,
         http_server::{Server, not_found, respond},
     },
-    cluster::Severity,
+    cluster::{Name, Severity},
     datapath::Inspector,
     peers::PeerState,
-    reconcile::{ByTier, Tally},
+    reconcile::Tally,
 };
 
 /// A pending scrape, to which the agent's event loop sends the rendered metrics.
@@ -31,9 +41,23 @@ pub type Scrape = oneshot::Sender<anyhow::Result<String>>;
 const PROGRAMMING_BUCKETS: [f64; 16] =
     [0.25, 0.5, 1., 2., 3., 5., 10., 20., 30., 45., 60., 90., 120., 180., 240., 300.];
 
+/// Which names from the cluster the metrics hold.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Names {
+    None,
+    /// The name of this node's pool, as a label of every series
+    Pool,
+    /// The pool's name, and counts for the busiest Services
+    Services,
+}
+
 /// The values that the agent supplies for each scrape.
 pub struct Sample<'a> {
-    pub tally: &'a Tally,
+    pub tally: &'a mut Tally,
+    /// Finds the Service that has a frontend.
+    pub service_of: &'a dyn Fn(&Address) -> Option<Name>,
+    pub pool_name: Option<String>,
+    pub is_serving: bool,
     pub is_healthy: bool,
     pub data_age: Option<Duration>,
     pub services: usize,
@@ -46,9 +70,8 @@ pub struct Sample<'a> {
 pub struct Metrics {
     _server: Option<Server>,
     pub started: Timestamp,
-    /// The connections that the maps had counted before this agent started. They are subtracted, so
-    /// that the counters start at zero.
-    inherited: ByTier,
+    names: Names,
+    by_service: ByService,
     syncs: Histogram,
     programming: Histogram,
     last_sync: Timestamp,
@@ -61,8 +84,8 @@ pub struct Metrics {
 impl Metrics {
     pub fn start(
         address: Option<SocketAddr>,
+        names: Names,
         scrapes: mpsc::Sender<Scrape>,
-        kernel: &Inspector,
     ) -> anyhow::Result<Self> {
         let answer = move |path: &str| {
             let scrapes = (path == "/metrics").then(|| scrapes.clone());
@@ -86,7 +109,8 @@ impl Metrics {
         Ok(Self {
             _server: address.map(|address| Server::start(address, Vec::new(), answer)),
             started: Timestamp::now(),
-            inherited: connections(kernel, ByTier::default())?,
+            names,
+            by_service: ByService::default(),
             syncs: histogram(
                 "kubeproxy_sync_proxy_rules_duration_seconds",
                 "Time taken to bring changes into the maps.",
@@ -122,11 +146,11 @@ impl Metrics {
         self.problems[usize::from(severity == Severity::Error)] += 1;
     }
 
-    pub fn render(&self, kernel: &Inspector, sample: &Sample) -> anyhow::Result<String> {
-        let page = Page(Registry::new());
-        page.0.register(Box::new(ProcessCollector::for_self()))?;
-        page.0.register(Box::new(self.syncs.clone()))?;
-        page.0.register(Box::new(self.programming.clone()))?;
+    pub fn render(&mut self, kernel: &Inspector, mut sample: Sample) -> anyhow::Result<String> {
+        let page = Page::new(sample.pool_name.as_deref().filter(|_| self.names != Names::None))?;
+        page.collect(ProcessCollector::for_self())?;
+        page.collect(self.syncs.clone())?;
+        page.collect(self.programming.clone())?;
         page.plain(
             "kubeproxy_sync_proxy_rules_last_timestamp_seconds",
             "When the maps last took a change.",
@@ -162,58 +186,99 @@ impl Metrics {
         page.plain("nearside_ejected_backends", "Backends that are out.", sample.ejected as u64)?;
         page.plain("nearside_probes_total", "Probes sent to backends.", sample.probes)?;
         sample.pool.iter().try_for_each(|(pool, node)| describe_pool(&page, pool, node))?;
-        self.describe_kernel(&page, kernel, sample.tally)?;
-        Ok(TextEncoder::new().encode_to_string(&page.0.gather())?)
+        self.describe_connections(&page, kernel, &mut sample)?;
+        describe_kernel(&page, kernel)?;
+        Ok(page.into_text()?)
     }
 
-    fn describe_kernel(
-        &self,
+    fn describe_connections(
+        &mut self,
         page: &Page,
         kernel: &Inspector,
-        tally: &Tally,
+        Sample { tally, service_of, is_serving, .. }: &mut Sample,
     ) -> anyhow::Result<()> {
-        let counts = connections(kernel, tally.total)?.into_iter().zip(self.inherited);
-        let by_tier =
-            Frontend::TIERS.into_iter().zip(counts.map(|(all, before)| all.saturating_sub(before)));
+        // Until the agent serves, the maps that it reads may be empty ones that no program uses.
+        let counts = if *is_serving {
+            let (mut current, mut used) = (Counts::default(), HashMap::new());
+            kernel.each_frontend(|frontend, entry| {
+                Tally::add(&mut current, &entry);
+                if self.names == Names::Services {
+                    let mut own = tally.earlier(&frontend);
+                    Tally::add(&mut own, &entry);
+                    if own != Counts::default() {
+                        used.insert((frontend, entry.service_port), own.by_destination);
+                    }
+                }
+            })?;
+            self.by_service.update(used, *service_of, Instant::now());
+            tally.report(current)
+        } else {
+            tally.reported()
+        };
         page.labelled(
             "nearside_connections_total",
             "Connections and UDP flows given a backend.",
             "tier",
-            by_tier.skip(1),
+            Frontend::TIERS.into_iter().zip(counts.by_tier).skip(1),
         )?;
-
-        let usage = kernel.usage()?;
-        page.labelled(
-            "nearside_map_entries",
-            "Entries in use.",
-            "map",
-            usage.iter().map(|u| (u.map, u.used.into())),
+        page.add(
+            "nearside_pool_connections_total",
+            "Connections and UDP flows, by whether their backend is in this node's pool.",
+            ["destination"],
+            destinations(counts.by_destination).map(|(label, count)| ([label], count)),
         )?;
-        page.labelled(
-            "nearside_map_capacity",
-            "Entries that fit.",
-            "map",
-            usage.iter().map(|u| (u.map, u.capacity.into())),
-        )?;
-
-        let counters = kernel.counters()?;
-        for (prefix, name, help, label) in [
-            ("refused_", "nearside_refusals_total", "Connections and datagrams refused.", "cause"),
-            ("dropped_", "nearside_drops_total", "Packets dropped.", "cause"),
-            (
-                "passed_",
-                "nearside_unreadable_packets_total",
-                "Packets passed on because they could not be read.",
-                "cause",
-            ),
-            ("flows_", "nearside_flows_total", "The packet path's flows.", "event"),
-        ] {
-            let own =
-                |(event, &count): (&&'static str, &u64)| Some((event.strip_prefix(prefix)?, count));
-            page.labelled(name, help, label, counters.iter().filter_map(own))?;
+        if self.names == Names::Services {
+            let series = self.by_service.series().flat_map(|(service, counts)| {
+                destinations(counts).map(move |(label, count)| ([service, label], count))
+            });
+            page.add(
+                "nearside_service_connections_total",
+                "Connections and UDP flows of the busiest Services, and of all others together.",
+                ["service_name", "destination"],
+                series,
+            )?;
         }
         Ok(())
     }
+}
+
+fn destinations(counts: by_service::ByDestination) -> impl Iterator<Item = (&'static str, f64)> {
+    let connections = counts.map(|count| count as f64 / f64::from(Frontend::WHOLE));
+    Counts::DESTINATIONS.into_iter().zip(connections)
+}
+
+fn describe_kernel(page: &Page, kernel: &Inspector) -> anyhow::Result<()> {
+    let usage = kernel.usage()?;
+    page.labelled(
+        "nearside_map_entries",
+        "Entries in use.",
+        "map",
+        usage.iter().map(|u| (u.map, u.used.into())),
+    )?;
+    page.labelled(
+        "nearside_map_capacity",
+        "Entries that fit.",
+        "map",
+        usage.iter().map(|u| (u.map, u.capacity.into())),
+    )?;
+
+    let counters = kernel.counters()?;
+    for (prefix, name, help, label) in [
+        ("refused_", "nearside_refusals_total", "Connections and datagrams refused.", "cause"),
+        ("dropped_", "nearside_drops_total", "Packets dropped.", "cause"),
+        (
+            "passed_",
+            "nearside_unreadable_packets_total",
+            "Packets passed on because they could not be read.",
+            "cause",
+        ),
+        ("flows_", "nearside_flows_total", "The packet path's flows.", "event"),
+    ] {
+        let own =
+            |(event, &count): (&&'static str, &u64)| Some((event.strip_prefix(prefix)?, count));
+        page.labelled(name, help, label, counters.iter().filter_map(own))?;
+    }
+    Ok(())
 }
 
 fn describe_pool(page: &Page, pool: &PoolStatus, node: &str) -> prometheus::Result<()> {
@@ -227,51 +292,12 @@ fn describe_pool(page: &Page, pool: &PoolStatus, node: &str) -> prometheus::Resu
         "cause",
         rejected,
     )?;
+    let unheld = pool.addresses.iter().filter(|holder| holder.node.is_none());
+    page.plain(
+        "nearside_unheld_addresses",
+        "The pool's outside addresses that no node holds.",
+        unheld.count() as u64,
+    )?;
     let held = pool.addresses.iter().filter(|holder| holder.node.as_deref() == Some(node));
     page.plain("nearside_announced_addresses", "Outside addresses held here.", held.count() as u64)
-}
-
-fn connections(kernel: &Inspector, mut counts: ByTier) -> std::io::Result<ByTier> {
-    kernel.each_frontend(|_, entry| Tally::add(&mut counts, &entry)).map(|()| counts)
-}
-
-/// The metrics of one scrape. A name that ends in `_total` is registered as a counter, and any
-/// other as a gauge.
-struct Page(Registry);
-
-impl Page {
-    fn plain(&self, name: &str, help: &str, value: u64) -> prometheus::Result<()> {
-        self.add(name, help, [], [([], value)])
-    }
-
-    fn labelled<'a>(
-        &self,
-        name: &str,
-        help: &str,
-        label: &str,
-        values: impl IntoIterator<Item = (&'a str, u64)>,
-    ) -> prometheus::Result<()> {
-        self.add(name, help, [label], values.into_iter().map(|(label, value)| ([label], value)))
-    }
-
-    fn add<'a, const N: usize>(
-        &self,
-        name: &str,
-        help: &str,
-        labels: [&str; N],
-        values: impl IntoIterator<Item = ([&'a str; N], u64)>,
-    ) -> prometheus::Result<()> {
-        let (options, values) = (Opts::new(name, help), values.into_iter());
-        if name.ends_with("_total") {
-            let counters = CounterVec::new(options, &labels)?;
-            values.for_each(|(labels, value)| {
-                counters.with_label_values(&labels).inc_by(value as f64)
-            });
-            self.0.register(Box::new(counters))
-        } else {
-            let gauges = GaugeVec::new(options, &labels)?;
-            values.for_each(|(labels, value)| gauges.with_label_values(&labels).set(value as f64));
-            self.0.register(Box::new(gauges))
-        }
-    }
 }
