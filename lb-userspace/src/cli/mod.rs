@@ -1,6 +1,7 @@
 //! The command line.
 //!
-//! `flags`, `input` and `values` parse the arguments, and `output` prints tables and JSON. Each
+//! `flags`, `input` and `values` parse the arguments, `help` adds headings and examples to `--help`,
+//! and `output` prints tables and JSON. Each
 //! command has a module of its own name, except that `nearside check` is `preflight` and
 //! `create-peer-key` is `peer_key`. `disabled` is what `nearside run` does on a node where nearside
 //! is turned off.
@@ -11,6 +12,7 @@ mod disabled;
 mod explain;
 mod flags;
 mod flows;
+mod help;
 mod input;
 mod output;
 mod peer_key;
@@ -25,7 +27,7 @@ mod values;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::FromArgMatches;
 use flags::Command;
 
 use crate::util::text::Printable;
@@ -33,7 +35,8 @@ use crate::util::text::Printable;
 /// Runs the `nearside` command with the process's arguments.
 pub fn main() -> ExitCode {
     crate::util::resolver::use_built_in_sources();
-    match execute(Command::parse()) {
+    let command = Command::from_arg_matches(&help::command().get_matches());
+    match execute(command.unwrap_or_else(|error| error.exit())) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         // It is not an error if a reader such as `head` closes the pipe early.
@@ -65,7 +68,7 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         Command::Cleanup(flags) => cleanup::run(flags)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "nearside", &mut script);
+            clap_complete::generate(shell, &mut help::command(), "nearside", &mut script);
             output::write(&script)?;
         }
     }
