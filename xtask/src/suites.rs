@@ -104,6 +104,7 @@ pub const NOT_IN_THE_VM: Suite = &[
     Path("host_names"),
     Path("packet::networks"),
     Path("peers"),
+    Path("tools::fleet"),
     // This one runs kube-proxy in nftables mode, which also needs Linux 5.13.
     Path("tools::disabling::the_disable_file_hands_the_node_to_kube_proxy_offline_and_for_good"),
 ];

@@ -123,7 +123,7 @@ fn on_this_kernel(
     tools::ensure(&[tools::DIG, tools::ETCD, tools::KUBE_APISERVER, tools::COREDNS])?;
     tools::ensure(&[tools::KUBE_PROXY, tools::IPTABLES, tools::CURL, tools::HELM])?;
     tools::ensure(&[tools::NGINX, tools::MOSQUITTO, tools::PING, tools::KUBECTL])?;
-    tools::ensure_promtool()?;
+    tools::ensure_prometheus()?;
     let mut command = scenarios.command(nearside)?;
     command.args(shows_output.then_some("--nocapture"));
     command.envs(cases.map(|cases| ("LAB_CASES", cases.to_string())));

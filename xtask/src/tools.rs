@@ -127,14 +127,18 @@ pub fn firewalld() -> anyhow::Result<PathBuf> {
     Ok(root)
 }
 
-/// Unpacks `promtool` from Debian's Prometheus package, which would start a service if it were
+/// Unpacks Prometheus and `promtool` from Debian's package, which would start a service if it were
 /// installed.
-pub fn ensure_promtool() -> anyhow::Result<()> {
-    if find("promtool").is_none() {
+pub fn ensure_prometheus() -> anyhow::Result<()> {
+    const PROGRAMS: [&str; 2] = ["prometheus", "promtool"];
+    if PROGRAMS.iter().any(|program| find(program).is_none()) {
         let (root, bin) = (cache().join("prometheus"), cache().join("bin"));
-        unpack_with_apt("prometheus", &root).context("put promtool on PATH and run this again")?;
+        unpack_with_apt("prometheus", &root)
+            .context("put prometheus and promtool on PATH and run this again")?;
         fs::create_dir_all(&bin)?;
-        fs::rename(root.join("usr/bin/promtool"), bin.join("promtool"))?;
+        for program in PROGRAMS {
+            fs::rename(root.join("usr/bin").join(program), bin.join(program))?;
+        }
         fs::remove_dir_all(root)?;
     }
     Ok(())

@@ -4,6 +4,7 @@ mod check;
 mod counts;
 mod disabling;
 mod explain;
+mod fleet;
 mod lists;
 mod metrics;
 mod privacy;
