@@ -31,6 +31,7 @@ mod platform;
 pub mod pod_process;
 mod pool;
 mod process;
+mod prometheus;
 mod raw_packet;
 mod runtime;
 mod sandbox;
@@ -66,6 +67,7 @@ pub use objects::{Service, Slice, example, example_file, node, nth_ip, objects_i
 pub use platform::{CloudCore, EdgeCore, KubeEdge, Platform, PlatformProxy};
 pub use pool::{Member, Pool, pod_reference};
 pub use process::{Process, output};
+pub use prometheus::Prometheus;
 pub use raw_packet::{Fragmentation, IpFields, RawPacket, Tcp};
 pub use runtime::Runtime;
 pub use sandbox::{must_be_in_a_vm_with, must_be_in_a_vm_with_a_disk};

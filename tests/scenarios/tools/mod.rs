@@ -2,8 +2,10 @@
 
 mod check;
 mod cleanup_script;
+mod counts;
 mod disabling;
 mod explain;
+mod fleet;
 mod lists;
 mod metrics;
 mod privacy;
