@@ -38,7 +38,12 @@ impl Pool {
     /// Starts one node with `labels` for each entry of `pods`, with that many pods. Returns once
     /// every agent sees all of its peers alive.
     pub fn start(pods: &[usize], labels: &[(&str, &str)]) -> Self {
-        let mut pool = Self::without_agents(pods, labels);
+        Self::on(Site::with_api_server(), pods, labels)
+    }
+
+    /// Works like [`Self::start`], on any kind of site.
+    pub fn on(site: Site, pods: &[usize], labels: &[(&str, &str)]) -> Self {
+        let mut pool = Self::without_agents(site, pods, labels);
         pool.publish_addresses();
         pool.members.iter_mut().for_each(Member::start_agent);
         pool.wait_for_peers();
@@ -48,7 +53,7 @@ impl Pool {
     /// Makes the same nodes, but starts no agent. The agents will get their flags from the plain
     /// manifest and have no key yet, and the Services use pods in any pool.
     pub fn of_the_manifest(pods: &[usize], labels: &[(&str, &str)]) -> Self {
-        let mut pool = Self::without_agents(pods, labels);
+        let mut pool = Self::without_agents(Site::with_api_server(), pods, labels);
         for member in &mut pool.members {
             member.follows_the_manifest = true;
             fs::remove_file(member.key_file()).unwrap();
@@ -57,8 +62,7 @@ impl Pool {
         pool
     }
 
-    fn without_agents(pods: &[usize], labels: &[(&str, &str)]) -> Self {
-        let site = Site::with_api_server();
+    fn without_agents(site: Site, pods: &[usize], labels: &[(&str, &str)]) -> Self {
         let members =
             (1..).zip(pods).map(|(number, &pods)| Member::new(&site, number, pods, labels));
         Self { members: members.collect(), site }

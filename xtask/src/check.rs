@@ -1,6 +1,7 @@
 //! `cargo xtask check`: the lints and the unit tests, which need no release build and no VM.
 
 use crate::{
+    page,
     shell::{Run, cargo, command, step},
     toolchain, tools,
 };
@@ -18,7 +19,7 @@ pub fn run() -> anyhow::Result<()> {
 /// Installs what the lints need, and fails unless the toolchain has the versions that CI has.
 pub fn prepare() -> anyhow::Result<()> {
     toolchain::ensure_linters()?;
-    tools::ensure(&[tools::SHELLCHECK, tools::CARGO_DENY])?;
+    tools::ensure(&[tools::SHELLCHECK, tools::CARGO_DENY, tools::BIOME, tools::TSC])?;
     toolchain::ensure_exact_versions()
 }
 
@@ -28,6 +29,7 @@ pub fn lints() -> anyhow::Result<()> {
     command("shellcheck").args(SHELL_SCRIPTS).run()?;
     // cargo-deny's other checks download a database of advisories, which would need the internet.
     command("cargo-deny").args(["--workspace", "--locked", "check", "licenses"]).run()?;
+    page::lint()?;
     step("clippy");
     let clippy = |arguments: &[&str]| {
         let mut cargo = cargo();

@@ -8,6 +8,7 @@ mod check;
 mod deploy;
 mod dist;
 mod fuzz;
+mod page;
 mod reboot;
 mod released;
 mod scenarios;
@@ -46,6 +47,8 @@ enum Task {
         #[arg(long)]
         kernel: Option<Kernel>,
     },
+    /// Draw docs/ui.png, the picture of `nearside ui`, from the demo's site
+    Screenshot,
     /// Run the lints and the unit tests, with no release build
     Check,
     /// Run all that CI runs, or only the scenarios that the filters or flags select
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
         Task::Build => build::nearside().map(|binary| println!("{}", binary.display())),
         Task::Dist { arch } => dist(arch),
         Task::Run { shell, kernel } => run(shell, kernel),
+        Task::Screenshot => page::screenshot(),
         Task::Check => check::run(),
         Task::Test(selection) => test::run(&selection),
         Task::Fuzz(options) => fuzz::run(&options),

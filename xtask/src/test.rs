@@ -120,11 +120,13 @@ fn on_this_kernel(
     shows_output: bool,
 ) -> anyhow::Result<()> {
     tools::ensure(&tools::FOR_ANY_SCENARIO)?;
+    tools::ensure(&tools::CHROMIUM)?;
     tools::ensure(&[tools::DIG, tools::ETCD, tools::KUBE_APISERVER, tools::COREDNS])?;
     tools::ensure(&[tools::KUBE_PROXY, tools::IPTABLES, tools::CURL, tools::HELM])?;
     tools::ensure(&[tools::NGINX, tools::MOSQUITTO, tools::PING, tools::KUBECTL])?;
     tools::ensure_promtool()?;
     let mut command = scenarios.command(nearside)?;
+    command.envs(std::env::var_os("LAB_SCREENSHOTS").map(|folder| ("LAB_SCREENSHOTS", folder)));
     command.args(shows_output.then_some("--nocapture"));
     command.envs(cases.map(|cases| ("LAB_CASES", cases.to_string())));
     command.envs(released::variable_for(scenarios)?);

@@ -26,10 +26,16 @@ const fn conda(program: &'static str, package: &'static str) -> Tool {
 }
 
 pub const ACTIONLINT: Tool = conda("actionlint", "actionlint");
+pub const BIOME: Tool = conda("biome", "biome=2.4.10");
 pub const BPFTOOL: Tool = debian("bpftool", "bpftool");
 pub const BUSYBOX: Tool = debian("busybox", "busybox-static");
 pub const CARGO_DENY: Tool = conda("cargo-deny", "cargo-deny=0.19.0");
 pub const CC: Tool = debian("cc", "build-essential");
+/// The package brings no font unless its recommendations are installed.
+pub const CHROMIUM: [Tool; 2] = [
+    debian("chromium", "chromium"),
+    debian("/usr/share/fonts/truetype/dejavu/DejaVuSans.ttf", "fonts-dejavu-core"),
+];
 pub const CNI_PLUGINS: Tool = debian("/usr/lib/cni/ptp", "containernetworking-plugins");
 pub const COREDNS: Tool = conda("coredns", "coredns");
 pub const CROSS_AMD64: [Tool; 2] = [
@@ -65,6 +71,7 @@ pub const RUNC: Tool = debian("runc", "runc");
 pub const SHELLCHECK: Tool =
     Tool { conda: Some("shellcheck"), ..debian("shellcheck", "shellcheck") };
 pub const SOCAT: Tool = debian("socat", "socat");
+pub const TSC: Tool = conda("tsc", "typescript=5.9.3");
 pub const WG: Tool = debian("wg", "wireguard-tools");
 pub const ZSTD: Tool = debian("zstd", "zstd");
 

@@ -3,6 +3,7 @@
 
 use std::{
     collections::HashSet,
+    fmt,
     fs::File,
     io::{self, Read, Write},
     path::{Path, PathBuf},
@@ -35,14 +36,23 @@ pub enum IncidentKind {
     NoBackend,
     /// The source of the cluster state could not be read.
     SourceLost,
+    /// A peer's node was dead.
+    PeerLost,
+    /// A peer's node was up, but its agent was not heard.
+    AgentLost,
+    /// A floating IP passed to another node. Such an incident ends as it begins.
+    AddressMoved,
+    /// A device outside the pool answered for a floating IP.
+    AddressConflict,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Incident {
     pub kind: IncidentKind,
-    /// The backend, frontend or source that was affected.
+    /// The backend, frontend, source, peer or floating IP that was affected.
     pub subject: String,
-    /// The Service that was affected, or the reason why the source was lost.
+    /// The Service that was affected, the reason why the source was lost, the peer's address, the
+    /// two holders of the last move, or the other device's MAC address.
     pub detail: String,
     pub since: Timestamp,
     /// When the incident ended, or `None` while it is open.
@@ -51,13 +61,31 @@ pub struct Incident {
     pub times: u32,
 }
 
+impl fmt::Display for Incident {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, subject, detail, .. } = self;
+        match kind {
+            IncidentKind::Ejection => write!(f, "backend {subject} of {detail} was out"),
+            IncidentKind::NoBackend => write!(f, "{detail} had no backend at {subject}"),
+            IncidentKind::SourceLost => write!(f, "{subject} was lost: {detail}"),
+            IncidentKind::PeerLost => write!(f, "node {subject} was down"),
+            IncidentKind::AgentLost => write!(f, "the agent on {subject} was silent"),
+            IncidentKind::AddressMoved => write!(f, "{subject} moved {detail}"),
+            IncidentKind::AddressConflict => write!(f, "device {detail} answered for {subject}"),
+        }
+    }
+}
+
 /// The content of the history file. Other releases read it too, so the stored names must not
 /// change.
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 struct Saved {
     at: Timestamp,
     #[serde(rename = "episodes")]
     incidents: Vec<Incident>,
+    /// The kinds that release 0.1.0 lacks. It would drop the whole file if they were among the rest.
+    #[serde(default)]
+    pool: Vec<Incident>,
 }
 
 pub struct History {
@@ -82,14 +110,21 @@ impl History {
     /// at that time.
     pub fn load(state_dir: &Path) -> Self {
         let file = File::open(&files(state_dir)[0]).map(io::BufReader::new).ok();
-        let saved = file.and_then(|file| serde_json::from_reader(file.take(MAX_FILE_BYTES)).ok());
-        let open =
-            saved.iter().flat_map(|saved: &Saved| &saved.incidents).filter(|e| e.until.is_none());
-        let interrupted = open.map(|incident| incident.subject.clone()).collect();
-        let incidents = saved.into_iter().flat_map(|Saved { at, incidents }| {
-            incidents.into_iter().map(move |e| Incident { until: e.until.or(Some(at)), ..e })
-        });
-        let incidents = incidents.collect();
+        let saved: Option<Saved> =
+            file.and_then(|file| serde_json::from_reader(file.take(MAX_FILE_BYTES)).ok());
+        let Saved { at, mut incidents, pool } = saved.unwrap_or_default();
+        // Each list keeps its own order, which the times do not give if the clock has stepped.
+        let mut place = 0;
+        for incident in pool {
+            place += incidents[place..].iter().take_while(|e| e.since <= incident.since).count();
+            incidents.insert(place, incident);
+            place += 1;
+        }
+        let mut interrupted = HashSet::new();
+        for incident in incidents.iter_mut().filter(|incident| incident.until.is_none()) {
+            interrupted.insert(incident.subject.clone());
+            incident.until = Some(at);
+        }
         Self {
             state_dir: state_dir.into(),
             incidents,
@@ -135,6 +170,16 @@ impl History {
         }
     }
 
+    /// Reopens the subject's incident that the previous agent left open, if there is one.
+    pub fn resume(&mut self, subject: &str) {
+        let of_subject = self.incidents.iter_mut().filter(|e| e.subject == subject);
+        if self.interrupted.remove(subject)
+            && let Some(incident) = of_subject.max_by_key(|incident| incident.until)
+        {
+            (incident.until, self.has_changed) = (None, true);
+        }
+    }
+
     fn latest(&mut self, kind: IncidentKind, subject: &str) -> Option<&mut Incident> {
         self.incidents.iter_mut().rfind(|e| e.kind == kind && e.subject == subject)
     }
@@ -164,7 +209,11 @@ impl History {
     /// with an older history.
     pub fn save(&mut self) -> JoinHandle<()> {
         (self.saved_at, self.has_changed) = (Some(Instant::now()), false);
-        let saved = Saved { at: Timestamp::now(), incidents: self.incidents.clone() };
+        let (incidents, pool) = self.incidents.iter().cloned().partition(|incident| {
+            use IncidentKind::{Ejection, NoBackend, SourceLost};
+            matches!(incident.kind, Ejection | NoBackend | SourceLost)
+        });
+        let saved = Saved { at: Timestamp::now(), incidents, pool };
         let [path, draft] = files(&self.state_dir);
         tokio::task::spawn_blocking(move || {
             let write = |mut file: &File| file.write_all(&serde_json::to_vec(&saved)?);
@@ -226,6 +275,22 @@ mod tests {
         history.end(IncidentKind::SourceLost, "API", minute(1));
         history.save().await.unwrap();
         assert_eq!(history.next_save(), None);
+    }
+
+    #[tokio::test]
+    async fn the_pools_incidents_are_saved_where_release_0_1_0_does_not_look() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut history = History::load(folder.path());
+        let kinds = [IncidentKind::PeerLost, IncidentKind::Ejection, IncidentKind::AddressMoved];
+        for (number, kind) in (0..).zip(kinds) {
+            history.begin(kind, "subject".into(), String::new(), minute(number));
+            history.end(kind, "subject", minute(number));
+        }
+        history.save().await.unwrap();
+        assert_eq!(History::load(folder.path()).incidents(), history.incidents());
+        let file = std::fs::read(folder.path().join("history")).unwrap();
+        let file: serde_json::Value = serde_json::from_slice(&file).unwrap();
+        assert_eq!(file["episodes"], serde_json::json!([history.incidents()[1]]));
     }
 
     #[test]

@@ -1,15 +1,16 @@
-//! A small HTTP server for the health and metrics ports. Anyone on the network may be able to reach
-//! it, so it limits the number, duration and size of requests.
+//! A small HTTP server for the health and metrics ports, and for `nearside ui`. Anyone on the network
+//! may be able to reach it, so it limits the number, duration and size of requests.
 
 use std::{
     convert::Infallible,
     io,
     net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
     time::Duration,
 };
 
-use futures::FutureExt;
-use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
+use futures::{FutureExt, future::BoxFuture};
+use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE, request::Parts};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use ipnet::IpNet;
@@ -23,6 +24,10 @@ const MAX_CONNECTIONS: usize = 32;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Answers a request, given its head. It is boxed so that the binary has only one copy of hyper's
+/// server.
+pub type Handler = Arc<dyn Fn(Parts) -> BoxFuture<'static, Response<String>> + Send + Sync>;
+
 /// A running server, which stops when this handle is dropped.
 pub struct Server(JoinHandle<()>);
 
@@ -33,40 +38,49 @@ impl Server {
     pub fn start<Responding: Future<Output = Response<String>> + Send + 'static>(
         address: SocketAddr,
         ranges: Vec<IpNet>,
-        handler: impl Fn(&str) -> Responding + Clone + Send + Sync + 'static,
+        handler: impl Fn(&str) -> Responding + Send + Sync + 'static,
     ) -> Self {
+        let handler: Handler = Arc::new(move |head| handler(head.uri.path()).boxed());
         Self(tokio::spawn(async move {
-            let listener = listen_when_free(address).await;
-            let mut connections = JoinSet::new();
-            let mut open = std::collections::VecDeque::new();
-            loop {
-                let Ok((stream, _)) = listener.accept().await else {
-                    sleep(RETRY_INTERVAL).await;
-                    continue;
-                };
-                let is_in = |own: SocketAddr| {
-                    ranges.iter().any(|range| range.contains(&own.ip().to_canonical()))
-                };
-                if !ranges.is_empty() && !stream.local_addr().is_ok_and(is_in) {
-                    continue;
-                }
-                while connections.try_join_next().is_some() {}
-                let handler = handler.clone();
-                let service = service_fn(move |request| {
-                    handler(request.uri().path()).map(Ok::<_, Infallible>)
-                });
-                let connection = http1::Builder::new()
-                    .keep_alive(false)
-                    .max_buf_size(16 << 10)
-                    .serve_connection(TokioIo::new(stream), service);
-                open.push_back(connections.spawn(timeout(CONNECTION_TIMEOUT, connection)));
-                // The oldest connection is closed, so that idle clients cannot lock out a health
-                // probe.
-                if open.len() > MAX_CONNECTIONS {
-                    open.pop_front().inspect(|oldest| oldest.abort());
-                }
-            }
+            serve(listen_when_free(address).await, ranges, CONNECTION_TIMEOUT, handler).await;
         }))
+    }
+}
+
+/// Serves until the future is dropped. A connection takes one request, and lasts at most `lifetime`.
+pub async fn serve(
+    listener: TcpListener,
+    ranges: Vec<IpNet>,
+    lifetime: Duration,
+    handler: Handler,
+) {
+    let mut connections = JoinSet::new();
+    let mut open = std::collections::VecDeque::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(RETRY_INTERVAL).await;
+            continue;
+        };
+        let is_in =
+            |own: SocketAddr| ranges.iter().any(|range| range.contains(&own.ip().to_canonical()));
+        if !ranges.is_empty() && !stream.local_addr().is_ok_and(is_in) {
+            continue;
+        }
+        while connections.try_join_next().is_some() {}
+        let handler = handler.clone();
+        let service = service_fn(move |request: http::Request<_>| {
+            handler(request.into_parts().0).map(Ok::<_, Infallible>)
+        });
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(16 << 10)
+            .serve_connection(TokioIo::new(stream), service);
+        open.push_back(connections.spawn(timeout(lifetime, connection)));
+        // The oldest connection is closed, so that idle clients cannot lock out a health
+        // probe.
+        if open.len() > MAX_CONNECTIONS {
+            open.pop_front().inspect(|oldest| oldest.abort());
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use super::Agent;
 use crate::{
     admin::{control::PendingRequest, metrics::Scrape},
     network::Network,
-    peers::Departure,
+    peers::{Departure, News},
     source::Update,
 };
 
@@ -58,11 +58,11 @@ impl Agent {
                     self.inputs.take_node(&self.planner, answer);
                 }
                 Ok(()) = self.inputs.runtime.pods.changed() => self.take_pods(),
-                Some(changed) = async {
-                    Some(self.inputs.pool.as_mut()?.link.view.changed().await)
-                } => {
-                    changed.context("the link to the peers has stopped")?;
-                    self.inputs.take_peers(&self.planner);
+                Some(news) = async { Some(self.inputs.pool.as_mut()?.link.news().await) } => {
+                    match news.context("the link to the peers has stopped")? {
+                        News::View => self.inputs.take_peers(&self.planner),
+                        News::Question => self.answer_peers(),
+                    }
                 }
 
                 // News from the kernel.

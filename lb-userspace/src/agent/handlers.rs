@@ -20,6 +20,7 @@ impl Agent {
                 memory::release_unused();
             }
             Request::Status => _ = answers.send(Ok(self.status())),
+            Request::Pool => self.survey_pool(answers),
             Request::Trace(only) => {
                 self.admin.tracer.add(answers, only, &mut self.applier.reconciler)
             }

@@ -23,7 +23,7 @@ pub struct Inputs {
     /// Collects what the source sends until its first list has ended.
     first_list: Option<Listing>,
     /// False while an API proxy on this node answers from its own store.
-    from_api_server: bool,
+    pub from_api_server: bool,
     /// The flag `--stable-pod-addresses`.
     has_stable_pod_addresses: bool,
     pub runtime: Runtime,

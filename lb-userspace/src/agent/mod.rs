@@ -10,8 +10,10 @@ mod explain;
 mod handlers;
 mod inputs;
 mod node_reader;
+mod overview;
 mod packet_path;
 mod pool;
+mod pool_history;
 mod recorder;
 mod spreading;
 mod start;
@@ -225,6 +227,9 @@ impl Agent {
     fn reconcile(&mut self) {
         if !self.is_serving() {
             return;
+        }
+        if let Some(view) = self.inputs.pool.as_mut().and_then(pool::Pool::take_unrecorded_view) {
+            self.admin.recorder.follow_pool(view);
         }
         if self.inputs.pool.as_mut().is_some_and(pool::Pool::take_new_holders) {
             self.update_node_elements();

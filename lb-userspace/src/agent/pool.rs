@@ -17,7 +17,7 @@ use crate::{
     network::Network,
     peers::{
         Interface, Leases, Link, LocalState, MAX_NEARBY_PEERS, Mac, PeerState, PeersWithoutPool,
-        ReportExpiry, View,
+        ReportExpiry, View, show_mac,
     },
     plan::Planner,
     spread::{PeerOffers, Place, Spreader},
@@ -53,6 +53,8 @@ pub struct Pool {
     has_news: bool,
     /// Whether the holders have changed since nftables was last told of them.
     has_new_holders: bool,
+    /// Whether the history has yet to follow `view`.
+    is_view_unrecorded: bool,
 }
 
 impl Pool {
@@ -72,6 +74,7 @@ impl Pool {
             is_too_large: false,
             has_news: true,
             has_new_holders: false,
+            is_view_unrecorded: true,
         })
     }
 
@@ -99,7 +102,17 @@ impl Pool {
             info!("this node no longer sees another device answer for {ip}");
         }
         self.has_new_holders |= view.holders != self.view.holders;
+        self.is_view_unrecorded |= view != self.view;
         self.view = view;
+    }
+
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    /// Returns the view if it has changed since the last call.
+    pub fn take_unrecorded_view(&mut self) -> Option<&View> {
+        std::mem::take(&mut self.is_view_unrecorded).then_some(&self.view)
     }
 
     /// Returns whether [`Self::elements`] may have changed since the last call.
@@ -299,7 +312,7 @@ impl Pool {
     }
 
     /// The Job that creates the key can be stuck, for example for lack of the image on its node.
-    fn missing_key_warning(&self) -> Option<String> {
+    pub fn missing_key_warning(&self) -> Option<String> {
         let Some(key_file) = &self.key_file else {
             let text = "the pool has several nodes, so its addresses are not announced without --peer-key-file";
             return (self.is_too_large && !self.announce_ranges.is_empty()).then(|| text.into());
@@ -309,7 +322,7 @@ impl Pool {
         (!key_file.exists()).then(|| format!("the peers' key {path} is missing; {advice}"))
     }
 
-    fn has_peers_on(&self) -> bool {
+    pub fn has_peers_on(&self) -> bool {
         self.key_file.is_some()
     }
 
@@ -335,7 +348,7 @@ impl Pool {
 }
 
 fn conflict_warning(view: &View, ip: IpAddr, mac: &Mac) -> String {
-    let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
+    let mac = show_mac(mac);
     let outcome = match view.holders.get(&ip) {
         Some(Some(_)) => {
             "the pool had the address first and keeps it, but clients may reach either"

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use lb_common::Address;
 use tracing::{error, warn};
 
+use super::pool_history::PoolHistory;
 use crate::{
     admin::{
         history::{History, IncidentKind},
@@ -13,6 +14,7 @@ use crate::{
     },
     cluster::{FrontendKind, Problem, Severity, State},
     datapath::Inspector,
+    peers::View,
     plan::Planner,
     util::text::Printable,
 };
@@ -24,6 +26,7 @@ pub struct Recorder {
     /// The API server's URL or the manifests' path.
     pub source: String,
     pub history: History,
+    pub pool: PoolHistory,
     pub metrics: Metrics,
     pub problems: VecDeque<Problem>,
     /// When the changes that the maps are about to get were triggered, by their slices' annotation.
@@ -37,6 +40,7 @@ impl Recorder {
         Self {
             source,
             history,
+            pool: PoolHistory::default(),
             metrics,
             problems: VecDeque::new(),
             trigger_times: Vec::new(),
@@ -75,6 +79,10 @@ impl Recorder {
         }
     }
 
+    pub fn follow_pool(&mut self, view: &View) {
+        self.pool.follow(view, &mut self.history, Timestamp::now());
+    }
+
     /// Call it once the maps have the changes, so that their latency can be measured.
     pub fn changes_programmed(&mut self) {
         self.trigger_times.drain(..).for_each(|time| self.metrics.note_programmed(time));
@@ -111,7 +119,7 @@ impl Recorder {
         planner: &Planner,
         state: &State,
     ) -> std::io::Result<()> {
-        let interrupted = std::mem::take(&mut self.history.interrupted);
+        let interrupted = self.history.interrupted.clone();
         if interrupted.is_empty() {
             return Ok(());
         }

@@ -27,7 +27,7 @@ pub fn print(Explain { subject, probe, inspection }: Explain) -> anyhow::Result<
     }
 }
 
-fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
+pub fn render(explanation: &Explanation) -> Result<String, std::fmt::Error> {
     let Explanation { node, pool, services, unreachable_nodes, untested_nodes } = explanation;
     let pool = pool.as_ref().map_or("no pool".into(), |pool| format!("pool {}", Printable(pool)));
     let mut text = String::new();

@@ -34,7 +34,9 @@ pub enum Command {
     /// Show which endpoints a Service's traffic goes to, and why
     Explain(Explain),
     /// Show the agent's state, how full the maps are, and past ejections and outages
-    Status(Inspection),
+    Status(super::status::Flags),
+    /// Serve a read-only page that draws the pool, at an address that it prints
+    Ui(super::ui::Flags),
     /// List the connections that the packet path has translated
     Flows(Filtered),
     /// Print each choice of a backend, refusal and drop as it happens

@@ -15,12 +15,14 @@ mod input;
 mod output;
 mod peer_key;
 mod plan;
+mod pool_status;
 mod preflight;
 mod retire;
 mod run;
 mod services;
 mod status;
 mod trace;
+mod ui;
 mod values;
 
 use std::process::ExitCode;
@@ -60,6 +62,7 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         Command::Explain(flags) => explain::print(flags)?,
         Command::Flows(flags) => flows::print(&flags)?,
         Command::Trace(flags) => trace::print(&flags)?,
+        Command::Ui(flags) => block_on(ui::run(flags))?,
         Command::Retire(flags) => block_on(retire::run(flags))?,
         Command::CreatePeerKey(flags) => block_on(peer_key::run(flags))?,
         Command::Cleanup(flags) => cleanup::run(flags)?,

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use clap::Args;
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -13,14 +14,28 @@ use super::{
 use crate::{
     admin::{
         control::{self, AgentStatus, NoAgent, PeerStatus, PoolStatus, Request},
-        history::{History, Incident, IncidentKind},
+        history::{History, Incident},
     },
     datapath::{Inspector, Usage},
     util::text::Printable,
 };
 
-/// Prints the status, and returns whether a healthy agent is running.
-pub fn print(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool> {
+#[derive(Args)]
+pub struct Flags {
+    /// Show every node of the pool and what is wrong there, by asking the peers
+    #[arg(long, env = "NEARSIDE_POOL")]
+    pool: bool,
+    #[command(flatten)]
+    inspection: Inspection,
+}
+
+/// Prints the status, and returns whether all is well enough for the command to succeed.
+pub fn print(Flags { pool, inspection }: &Flags) -> anyhow::Result<bool> {
+    if *pool { super::pool_status::print(inspection) } else { print_node(inspection) }
+}
+
+/// Returns whether a healthy agent is running.
+fn print_node(Inspection { folders, output }: &Inspection) -> anyhow::Result<bool> {
     let mut agent = match control::ask::<AgentStatus>(&folders.state_dir, &Request::Status) {
         Err(error) if !error.is::<NoAgent>() => return Err(error),
         outcome => outcome,
@@ -105,17 +120,12 @@ fn maps(usage: &[Usage]) -> Option<String> {
 
 fn incidents(history: &[Incident]) -> Option<String> {
     let mut table = Table::new(["SINCE", "UNTIL", "TIMES", "WHAT"]);
-    for Incident { kind, subject, detail, since, until, times } in history {
-        let what = match kind {
-            IncidentKind::Ejection => format!("backend {subject} of {detail} was out"),
-            IncidentKind::NoBackend => format!("{detail} had no backend at {subject}"),
-            IncidentKind::SourceLost => format!("{subject} was lost: {detail}"),
-        };
-        table.add([&time(*since), &until.map_or("now".into(), time), times, &what]);
+    for incident @ Incident { since, until, times, .. } in history {
+        table.add([&time(*since), &until.map_or("now".into(), time), times, incident]);
     }
     (!history.is_empty()).then(|| table.to_string())
 }
 
-fn time(time: Timestamp) -> String {
+pub fn time(time: Timestamp) -> String {
     format!("{time:.0}")
 }

@@ -8,17 +8,23 @@ use std::{
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
 use lb_common::Protocol;
 
 use super::{
-    LocalState, PeerState,
+    LocalState, PeerState, Summaries,
     keys::Keys,
     membership::Membership,
     protocol::{Action, PeerProtocol},
     transfer,
-    wire::{self, Bid, Content, MAX_DATAGRAM_BYTES, NodeId, Packet, Record, Token},
+    wire::{
+        self, Bid, Content, Extension, MAX_DATAGRAM_BYTES, NodeId, Packet, Part, Record, Token,
+    },
 };
-use crate::cluster::{Name, PodId, PodReport};
+use crate::{
+    admin::overview::{Facts, Member, Overview, Summary},
+    cluster::{Name, PodId, PodReport},
+};
 
 /// The step's bytes are a whole datagram. Without this bit they are a packet's counter and content,
 /// and get a valid token and tag, which a fuzzer could never guess.
@@ -29,7 +35,7 @@ const AGENTS_TOKEN: u8 = 4;
 const WAIT_SHIFT: u8 = 3;
 const WAIT_UNIT: Duration = Duration::from_millis(100);
 /// More steps would make each run slower without reaching more code.
-const MAX_STEPS: usize = 24;
+const MAX_STEPS: usize = 32;
 
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 const PEER_IPS: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 0, 0, 1), Ipv4Addr::new(10, 0, 0, 2)];
@@ -42,7 +48,7 @@ fn names() -> [Name; 3] {
     ["n0", "n1", "n2"].map(Name::from)
 }
 
-/// Returns whether a peer became alive, which takes a session and a complete record.
+/// Returns whether a peer has answered a survey, which takes a session and a complete record too.
 pub fn run(mut input: &[u8]) -> bool {
     let (keys, mut now) = (keys(), Instant::now());
     let [own_id, peer_ids @ ..] = names().each_ref().map(NodeId::of);
@@ -53,7 +59,7 @@ pub fn run(mut input: &[u8]) -> bool {
     agent.set_own(&LocalState { peers, shortfalls, ..LocalState::default() }, now);
 
     let (mut granted, mut agents) = ([Token::default(); 2], [Token::default(); 2]);
-    let mut has_a_live_peer = false;
+    let mut has_a_summary = false;
     for _ in 0..MAX_STEPS {
         let Some(&[control, length]) = input.split_off(..2) else { break };
         let Some(bytes) = input.split_off(..usize::from(length)) else { break };
@@ -63,13 +69,20 @@ pub fn run(mut input: &[u8]) -> bool {
             0 => sign(&[peer_ids[peer].bytes(), &token, bytes].concat(), own_id, &keys),
             _ => bytes.into(),
         };
+        agent.start_survey(now);
         agent.receive(PEER_IPS[peer].into(), &datagram);
         now += WAIT_UNIT * u32::from(control >> WAIT_SHIFT);
-        let mut views = agent.advance(now).into_iter().flat_map(|view| view.peers.into_values());
-        has_a_live_peer |= views.any(|peer| peer.state == PeerState::Alive);
+        agent.advance(now);
 
-        for action in agent.actions.drain(..) {
-            let Action::Send(_, datagram) = action else { continue };
+        for action in std::mem::take(&mut agent.actions) {
+            let Action::Send(_, datagram) = action else {
+                match action {
+                    Action::Summarise => agent.set_summary(&Summary::default().encode(), now),
+                    Action::EndSurvey(summaries) => has_a_summary |= diagnose(&summaries),
+                    _ => {}
+                }
+                continue;
+            };
             assert!(datagram.len() <= MAX_DATAGRAM_BYTES);
             let opened =
                 |peer: usize| Some((peer, wire::open(&datagram, peer_ids[peer], &keys).ok()?));
@@ -79,7 +92,19 @@ pub fn run(mut input: &[u8]) -> bool {
             }
         }
     }
-    has_a_live_peer
+    has_a_summary
+}
+
+/// Does with the peers' summaries what `nearside status --pool` does. Returns whether any was valid.
+fn diagnose(summaries: &Summaries) -> bool {
+    let nodes = summaries.iter().filter_map(|(name, bytes)| {
+        let mut node = Member::new(name.as_str(), PeerState::Alive);
+        node.set_summary(Summary::decode(bytes, Timestamp::UNIX_EPOCH)?);
+        Some(node)
+    });
+    let overview = Overview::of(Facts { nodes: nodes.collect(), ..Facts::default() });
+    serde_json::to_vec(&overview).expect("a peer has kept the overview from being printed");
+    !overview.facts.nodes.is_empty()
 }
 
 /// Does what [`wire::seal`] does, for a body that need not be a valid packet.
@@ -96,7 +121,18 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ejected: [(([10, 244, 0, 7], 8080).into(), Protocol::Tcp)].into(),
     };
     let bids = vec![Bid { ip: ADDRESS, shortfall: 0, is_held: true }];
-    let record = Record { report: report.into(), bids, partition_size: 2, extension: None };
+    let extension = Some(Extension::default());
+    let record = Record { report: report.into(), bids, partition_size: 2, extension };
+    let summary = [
+        r#"{"time":"2026-01-01T00:00:00Z","offline":{"since":"2025-01-01T00:00:00Z","error":"e"},
+            "faults":["f"],"warnings":["w"],"lostPeers":["n1"],"outages":["a/b"],"#,
+        r#""ejections":[{"backend":"b","service":"a/b","node":"n1","cause":"c"}],
+            "incidents":[{"kind":"k","since":"2025-01-01T00:00:00Z","until":"2025-02-01T00:00:00Z"}]}"#,
+    ];
+    let summary = |index: u8| {
+        let bytes = summary[usize::from(index)].into();
+        Content::Summary(Part { version: 1, index, count: 2, bytes })
+    };
     let [own_id, first, second] = names().each_ref().map(NodeId::of);
     let conversation = |(sender, from): (NodeId, u8)| {
         let mut membership = Membership::new(sender, 0);
@@ -110,6 +146,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
             (0, Content::Ack(1)),
             (0, Content::Ping),
             (0, Content::Pong),
+            (0, Content::Ask),
+            (0, summary(0)),
+            (0, summary(1)),
         ];
         let step = |control: u8, bytes: Vec<u8>| {
             [vec![1 << WAIT_SHIFT | from | control, bytes.len() as u8], bytes].concat()

@@ -16,12 +16,12 @@ use lb_common::BYPASS_PRIORITY;
 use socket2::{Domain, Socket, Type};
 use tokio::{
     net::UdpSocket,
-    sync::{oneshot, watch},
+    sync::{mpsc, oneshot, watch},
     time::{sleep_until, timeout},
 };
 
 use super::{
-    LocalState, PeerState, View,
+    LocalState, PeerState, Summaries, View,
     keys::{KeyFile, Keys},
     l2_announce::{Announcer, Claim, Leases, Mac},
     occupancy::Claimant,
@@ -53,6 +53,20 @@ pub enum Departure {
     Withdrawal,
 }
 
+/// What the peers' thread has to tell the agent.
+pub enum News {
+    /// [`Link::view`] has changed.
+    View,
+    /// A peer waits for [`Link::set_summary`].
+    Question,
+}
+
+/// What the agent wants of the peers' thread, apart from publishing its state.
+enum Errand {
+    Survey(oneshot::Sender<Summaries>),
+    Answer(Vec<u8>),
+}
+
 type Rejections = Arc<Mutex<BTreeMap<Rejection, u64>>>;
 
 /// The agent's handle to the peers' thread.
@@ -61,6 +75,8 @@ pub struct Link {
     own: watch::Sender<Option<LocalState>>,
     departure: oneshot::Sender<Departure>,
     pub view: watch::Receiver<View>,
+    errands: mpsc::UnboundedSender<Errand>,
+    questions: mpsc::Receiver<()>,
     rejections: Rejections,
     thread: thread::JoinHandle<()>,
 }
@@ -79,6 +95,8 @@ impl Link {
         let ((own, own_updates), (sender, view)) =
             (watch::channel(None), watch::channel(View { holders, ..View::default() }));
         let (departure, departed) = oneshot::channel();
+        let ((errands, errands_to_run), (question_sender, questions)) =
+            (mpsc::unbounded_channel(), mpsc::channel(1));
         let rejections = Rejections::default();
         let counts = rejections.clone();
         let thread = thread::Builder::new().name("peers".into()).spawn(move || {
@@ -99,12 +117,43 @@ impl Link {
                     announcer: Announcer::new(leases),
                     neighbours: None,
                     view: sender,
+                    errands: errands_to_run,
+                    questions: question_sender,
+                    surveyors: Vec::new(),
                     rejections: counts,
                 };
                 worker.run(own_updates, key_file, departed).await;
             });
         })?;
-        Ok(Self { own, departure, view, rejections, thread })
+        Ok(Self { own, departure, view, errands, questions, rejections, thread })
+    }
+
+    /// Waits for news. Returns `None` if the thread has stopped.
+    pub async fn news(&mut self) -> Option<News> {
+        tokio::select! {
+            changed = self.view.changed() => changed.ok().map(|()| News::View),
+            question = self.questions.recv() => question.map(|()| News::Question),
+        }
+    }
+
+    /// Asks the alive peers for their summaries. The result comes within a second, without those
+    /// that have not answered by then.
+    pub fn survey(&self) -> impl Future<Output = Summaries> + use<> {
+        let (sender, summaries) = oneshot::channel();
+        // A thread that still waits for its key or its port has no peers, and runs no errands.
+        if !self.view.borrow().peers.is_empty() {
+            let _ = self.errands.send(Errand::Survey(sender));
+        }
+        async { summaries.await.unwrap_or_default() }
+    }
+
+    pub fn set_summary(&self, bytes: Vec<u8>) {
+        let _ = self.errands.send(Errand::Answer(bytes));
+    }
+
+    pub fn has_seen_a_wrong_key(&self) -> bool {
+        let counts = self.rejections.lock().unwrap_or_else(PoisonError::into_inner);
+        counts.contains_key(&Rejection::WrongKey)
     }
 
     pub fn set_own(&self, own: LocalState) {
@@ -190,6 +239,10 @@ struct Worker {
     /// The kernel's neighbour table, and when it was read.
     neighbours: Option<(Instant, Vec<(IpAddr, Mac)>)>,
     view: watch::Sender<View>,
+    errands: mpsc::UnboundedReceiver<Errand>,
+    questions: mpsc::Sender<()>,
+    /// Those who wait for the survey that is under way.
+    surveyors: Vec<oneshot::Sender<Summaries>>,
     rejections: Rejections,
 }
 
@@ -231,6 +284,13 @@ impl Worker {
                 Some(answered) = tcp_probes.next() => {
                     Option::into_iter(answered).for_each(|node| self.protocol.kernel_answered(node));
                 }
+                Some(errand) = self.errands.recv() => match errand {
+                    Errand::Survey(surveyor) => {
+                        self.surveyors.push(surveyor);
+                        self.protocol.start_survey(Instant::now());
+                    }
+                    Errand::Answer(summary) => self.protocol.set_summary(&summary, Instant::now()),
+                },
                 received = self.announcer.receive() => frame = Some(received),
                 () = sleep_until(timer.into()) => {}
             }
@@ -313,6 +373,10 @@ impl Worker {
                     subnet.into_iter().for_each(|(_, place)| self.announcer.solicit(ip, place));
                 }
                 Action::Emit(ip, frame) => self.announcer.send(ip, frame),
+                Action::Summarise => _ = self.questions.try_send(()),
+                Action::EndSurvey(summaries) => {
+                    self.surveyors.drain(..).for_each(|to| _ = to.send(summaries.clone()));
+                }
             }
         }
         self.announcer.advance(Instant::now());

@@ -10,6 +10,7 @@
 //!   lost agent from a lost node.
 //! - `election` picks the holder of each address, for which `l2_announce` then answers.
 //!   `occupancy` holds the winner back while another machine answers for the address.
+//! - `survey` fetches the peers' summaries when an operator asks for them.
 //!
 //! The agent uses `report_expiry` to decide how long to trust what it knows of a silent peer.
 
@@ -25,6 +26,7 @@ mod peer;
 mod protocol;
 mod report_expiry;
 mod session;
+mod survey;
 mod tcp_probe;
 #[cfg(test)]
 mod tests;
@@ -40,9 +42,10 @@ use std::{
 #[cfg(feature = "fuzzing")]
 pub use l2_announce::fuzz as fuzz_frames;
 pub use l2_announce::{Interface, Leases, Mac};
-pub use link::{Departure, Link};
+pub use link::{Departure, Link, News};
 pub use peer::PeerState;
 pub use report_expiry::ReportExpiry;
+pub use survey::MAX_SUMMARY_BYTES;
 
 use crate::{
     cluster::{Assignments, Name, PodReport},
@@ -60,6 +63,13 @@ pub enum PeersWithoutPool {
     All,
     /// Those on this node's subnets, and none if over 32 other nodes have no pool
     Nearby,
+}
+
+/// The encoded summary of each peer that has answered a survey.
+pub type Summaries = BTreeMap<Name, Vec<u8>>;
+
+pub fn show_mac(mac: &Mac) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
 }
 
 /// This node's input to the protocol.
@@ -104,4 +114,6 @@ pub struct PeerView {
     pub offers: Arc<[Offer]>,
     /// Which Service has which of the pool's addresses, according to the peer's last record.
     pub assignments: Assignments,
+    /// False if the peer has sent no record, or runs release 0.1.0.
+    pub has_extension: bool,
 }

@@ -11,7 +11,7 @@ use std::{
 use tracing::error;
 
 use super::{
-    LocalState, PeerView, View,
+    LocalState, PeerView, Summaries, View,
     election::{self, Candidacy},
     keys::Keys,
     l2_announce::Term,
@@ -19,6 +19,7 @@ use super::{
     occupancy::{Claimant, Frame, Occupancy},
     peer::{Peer, PeerState},
     session::Verdict,
+    survey::{Respondent, Survey},
     transfer::{self, Assembly},
     wire::{self, Bid, Content, Extension, NodeId, Part, Record, Rejection},
 };
@@ -42,6 +43,10 @@ pub enum Action {
     Solicit(IpAddr),
     /// Sends a frame about an outside address.
     Emit(IpAddr, Frame),
+    /// Asks the agent for this node's summary, which it gives to [`PeerProtocol::set_summary`].
+    Summarise,
+    /// Hands over the result of [`PeerProtocol::start_survey`].
+    EndSurvey(Summaries),
 }
 
 pub struct PeerProtocol {
@@ -59,6 +64,8 @@ pub struct PeerProtocol {
     parts: Vec<Part>,
     next_contact: Instant,
     next_join: Instant,
+    survey: Option<Survey>,
+    respondent: Respondent,
     random: fastrand::Rng,
     /// Whether something has changed, so that the election and the view must be computed again.
     is_dirty: bool,
@@ -86,6 +93,8 @@ impl PeerProtocol {
             parts,
             next_contact,
             next_join,
+            survey: None,
+            respondent: Respondent::default(),
             random,
             is_dirty,
             actions,
@@ -134,6 +143,16 @@ impl PeerProtocol {
         let mut record = self.record.clone();
         record.extension.get_or_insert_default().is_stopping = true;
         self.publish(record);
+    }
+
+    /// Asks the alive peers for their summaries, unless that is under way already.
+    pub fn start_survey(&mut self, now: Instant) {
+        let peers = self.peers_where(|peer| peer.is_alive() && peer.record.extension.is_some());
+        self.survey.get_or_insert_with(|| Survey::new(peers, now));
+    }
+
+    pub fn set_summary(&mut self, bytes: &[u8], now: Instant) {
+        self.respondent.set_summary(bytes, now);
     }
 
     pub fn holds(&self, ip: IpAddr) -> bool {
@@ -198,6 +217,10 @@ impl PeerProtocol {
             Content::Part(part) => self.take_part(sender, part)?,
             Content::Ack(version) => peer.acked_version = peer.acked_version.max(Some(version)),
             Content::Pong => peer.note_two_way_contact(),
+            Content::Ask => _ = self.respondent.askers.insert(sender),
+            Content::Summary(part) => {
+                self.survey.as_mut().map_or(Ok(()), |survey| survey.take_part(sender, part))?;
+            }
             Content::Membership(_) | Content::Hello | Content::Offer(_) => {}
         }
         Ok(())
@@ -251,6 +274,7 @@ impl PeerProtocol {
             self.follow_holders(now);
         }
         self.send_record(now);
+        self.advance_surveys(now);
         is_dirty.then(|| self.view())
     }
 
@@ -261,8 +285,20 @@ impl PeerProtocol {
         let has_absent = self.peers.values().any(|peer| !peer.is_alive());
         let contact = has_absent.then_some(self.next_contact.max(now + TICK));
         let probes = self.occupancy.values().map(|occupancy| occupancy.next_timer(now));
-        let others = [tick, contact, self.membership.next_timer(), self.candidacy.due];
+        let survey = self.survey.as_ref().map(Survey::next_timer);
+        let others = [tick, contact, self.membership.next_timer(), self.candidacy.due, survey];
         self.peers.values().map(Peer::next_timer).chain(probes).chain(others).flatten().min()
+    }
+
+    fn advance_surveys(&mut self, now: Instant) {
+        if let Some(Survey { answers, .. }) = self.survey.take_if(|survey| survey.is_over(now)) {
+            let named = |(id, summary)| Some((self.peers.get(&id)?.name.clone(), summary));
+            self.actions.push(Action::EndSurvey(answers.into_iter().filter_map(named).collect()));
+        }
+        let (mut messages, needs_a_summary) = self.respondent.advance(now);
+        self.actions.extend(needs_a_summary.then_some(Action::Summarise));
+        messages.extend(self.survey.iter_mut().flat_map(|survey| survey.questions(now)));
+        messages.into_iter().for_each(|(to, content)| self.send(to, None, content));
     }
 
     fn elect(&mut self, now: Instant) {
@@ -413,9 +449,10 @@ impl PeerProtocol {
                 (peer.address(), peer.state, Arc::clone(&peer.record.report));
             let Extension { offers, assignments, .. } =
                 peer.record.extension.clone().unwrap_or_default();
+            let (held, has_extension) = (held_ips.collect(), peer.record.extension.is_some());
             (
                 peer.name.clone(),
-                PeerView { address, state, report, held: held_ips.collect(), offers, assignments },
+                PeerView { address, state, report, held, offers, assignments, has_extension },
             )
         });
         View { peers: peers.collect(), holders, conflicts }

@@ -1,13 +1,16 @@
-//! Splits a record into parts that each fit in a datagram, and reassembles a peer's record from its
-//! parts.
+//! Splits a record or a summary into parts that each fit in a datagram, and reassembles a peer's
+//! from its parts.
 
 use super::wire::{MAX_PARTS, MAX_PAYLOAD_BYTES, Part, Record, Rejection};
 
 /// Returns the parts of a record, or `None` if it needs more than [`MAX_PARTS`].
 pub fn split(record: &Record, version: u64) -> Option<Vec<Part>> {
-    let bytes = record.encode();
+    split_bytes(&record.encode(), version, MAX_PARTS)
+}
+
+pub fn split_bytes(bytes: &[u8], version: u64, max_parts: usize) -> Option<Vec<Part>> {
     let pieces = bytes.chunks(MAX_PAYLOAD_BYTES);
-    let count = Some(pieces.len()).filter(|&count| count <= MAX_PARTS)? as u8;
+    let count = Some(pieces.len()).filter(|&count| count <= max_parts)? as u8;
     Some(
         (0..)
             .zip(pieces)
@@ -16,7 +19,7 @@ pub fn split(record: &Record, version: u64) -> Option<Vec<Part>> {
     )
 }
 
-/// Collects the parts of the newest version of one peer's record.
+/// Collects the parts of the newest version of one peer's record or summary.
 #[derive(Default)]
 pub struct Assembly {
     version: u64,
@@ -32,11 +35,18 @@ impl Assembly {
     }
 
     /// Adds a part. Returns the record only once, when its last missing part arrives.
-    pub fn add(
+    pub fn add(&mut self, part: Part) -> Result<Option<Record>, Rejection> {
+        self.add_with(part, MAX_PARTS, |bytes| Record::decode(&bytes))
+    }
+
+    /// Works like [`Self::add`], for whatever `decode` makes of the joined parts.
+    pub fn add_with<T>(
         &mut self,
         Part { version, index, count, bytes }: Part,
-    ) -> Result<Option<Record>, Rejection> {
-        if index >= count || usize::from(count) > MAX_PARTS {
+        max_parts: usize,
+        decode: fn(Vec<u8>) -> Option<T>,
+    ) -> Result<Option<T>, Rejection> {
+        if index >= count || usize::from(count) > max_parts {
             return Err(Rejection::Malformed);
         }
         if version > self.version {
@@ -51,8 +61,8 @@ impl Assembly {
         }
         let bytes: Vec<u8> =
             std::mem::take(&mut self.pieces).into_iter().flatten().flatten().collect();
-        let record = Record::decode(&bytes);
-        self.is_complete = record.is_some();
-        record.ok_or(Rejection::Malformed).map(Some)
+        let decoded = decode(bytes);
+        self.is_complete = decoded.is_some();
+        decoded.ok_or(Rejection::Malformed).map(Some)
     }
 }

@@ -6,6 +6,7 @@ mod firewalls;
 mod healing;
 mod holding;
 mod key_job;
+mod overview;
 mod trust;
 
 use nearside_lab::Pool;

@@ -35,6 +35,8 @@ pub enum Request {
     /// Asks which Service each frontend belongs to. The response is a list of [`Owner`].
     Owners,
     Status,
+    /// Asks about the whole pool. The response is [`Facts`](super::overview::Facts).
+    Pool,
     Explain {
         subject: Subject,
         probes: bool,

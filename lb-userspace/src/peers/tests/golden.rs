@@ -12,7 +12,7 @@ use crate::{
         election::winners,
         membership::Membership,
         transfer::{Assembly, split},
-        wire::{Bid, Content, Extension, NodeId, Packet, Record, open, seal},
+        wire::{Bid, Content, Extension, NodeId, Packet, Part, Record, encode, open, seal},
     },
     spread::{Endpoints, Grade, Keeps, Offer, PortOffer},
 };
@@ -125,6 +125,14 @@ fn the_extension_follows_a_record_that_release_0_1_0_can_read() {
     assert!(without_whitespace(SPECIFICATION).contains(&hex), "the page lacks {hex}");
     assert_eq!(postcard::from_bytes(&bytes), Ok(record()));
     assert_eq!(Record::decode(&[&bytes[..], b"a later field"].concat()), Some(extended));
+}
+
+#[test]
+fn the_messages_of_a_survey_have_the_bytes_in_the_specification() {
+    let part = Part { version: 3, index: 0, count: 1, bytes: b"{}".into() };
+    assert_eq!(encode(&Content::Ask), [7]);
+    assert_eq!(encode(&Content::Summary(part)), [8, 3, 0, 1, 2, b'{', b'}']);
+    assert!(SPECIFICATION.contains("`08 03 00 01 02 7b7d`"));
 }
 
 /// Two releases that broke a tie differently would both answer for the address, or neither would.

@@ -4,6 +4,7 @@ mod golden;
 mod holding;
 mod hostile;
 mod network;
+mod surveys;
 
 use std::time::Duration;
 

@@ -60,6 +60,9 @@ pub struct Network {
     pub bytes_sent: usize,
     /// Every datagram that node 0 has received, with its sender.
     pub recording: Vec<(usize, Vec<u8>)>,
+    /// The nodes whose agents have been asked for a summary, and the results of the surveys so far.
+    pub questions: Vec<usize>,
+    pub surveys: Vec<Summaries>,
 }
 
 impl Network {
@@ -86,6 +89,8 @@ impl Network {
             blocked: Vec::new(),
             bytes_sent,
             recording,
+            questions: Vec::new(),
+            surveys: Vec::new(),
         };
         (0..size).for_each(|node| network.restart(node));
         network
@@ -208,6 +213,8 @@ impl Network {
                         receivers.insert(node);
                     }
                 }
+                Action::Summarise => self.questions.push(node),
+                Action::EndSurvey(summaries) => self.surveys.push(summaries),
                 Action::Solicit(_) => self.bytes_sent += ARP_BYTES,
                 Action::Emit(_, frame) => {
                     self.emit(node, frame);

@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod screenshot;
 
 use std::path::PathBuf;
 
@@ -18,6 +19,8 @@ enum Command {
         #[arg(long)]
         shell: bool,
     },
+    /// Run the same site through a failover, and save a picture of `nearside ui`
+    Screenshot { example: PathBuf, picture: PathBuf },
     /// Measure nearside beside kube-proxy
     Bench(bench::Options),
 }
@@ -26,6 +29,7 @@ fn main() {
     match Command::parse() {
         Command::PodProcess => nearside_lab::pod_process::serve(),
         Command::Demo { example, shell } => demo::run(&example, shell),
+        Command::Screenshot { example, picture } => screenshot::run(&example, &picture),
         Command::Bench(options) => bench::run(&options),
     }
 }

@@ -323,6 +323,10 @@ impl State {
         &self.observations.ejected
     }
 
+    pub fn degraded(&self) -> &BTreeSet<Address> {
+        &self.observations.degraded
+    }
+
     pub fn has_passed_probe(&self, probed: &Address) -> bool {
         self.observations.vouched.contains(probed)
     }

@@ -1,0 +1,75 @@
+//! Sums up the kernel's frontends by Service, for the page's list of where traffic goes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use lb_common::{Address, Frontend, Scope};
+use serde::Serialize;
+
+use crate::{
+    admin::control::{self, Owner, Request},
+    cli::flags::Folders,
+    cluster::FrontendKind,
+    datapath::Inspector,
+    reconcile::{ByTier, Tally},
+};
+
+#[derive(Serialize)]
+pub struct ServiceTraffic {
+    name: String,
+    /// The first frontend, and the number of all.
+    frontend: String,
+    frontends: usize,
+    backends: usize,
+    /// The tiers that new connections go to.
+    tiers: Vec<&'static str>,
+    connections: BTreeMap<&'static str, u64>,
+}
+
+#[derive(Default)]
+struct Sum {
+    /// The flag puts the ClusterIPs first.
+    frontends: BTreeSet<(bool, Address)>,
+    backends: BTreeSet<IpAddr>,
+    /// How the next hundred connections to each frontend would be counted.
+    next_connections: ByTier,
+    connections: ByTier,
+}
+
+/// Returns the Services that have a frontend on this node, in order of name.
+pub fn read(folders: &Folders) -> anyhow::Result<Vec<ServiceTraffic>> {
+    let owners: Vec<Owner> = control::ask(&folders.state_dir, &Request::Owners)?;
+    let frontends = Inspector::of_pins(&folders.pin_dir)?.frontends()?;
+    let mut sums = BTreeMap::<String, Sum>::new();
+    for owner in owners {
+        let frontend: Address = bytemuck::cast(owner.frontend);
+        let Some((entry, backends)) = frontends.get(&frontend) else { continue };
+        let sum = sums.entry(owner.service.to_string()).or_default();
+        let earlier = owner.connections.unwrap_or_default();
+        sum.connections.iter_mut().zip(earlier).for_each(|(sum, count)| *sum += count);
+        Tally::add(&mut sum.connections, entry);
+        // The other entries repeat a frontend for outside clients or for loopback.
+        if frontend.has_scope(Scope::Inside) {
+            sum.frontends.insert((owner.kind != FrontendKind::ClusterIp.name(), frontend));
+            sum.backends.extend(backends.addresses.iter().map(Address::ip_addr));
+            if entry.count > 0 {
+                Tally::add(&mut sum.next_connections, &Frontend { connections: 100, ..*entry });
+            }
+        }
+    }
+    let traffic = sums.into_iter().map(|(name, sum)| ServiceTraffic {
+        name,
+        frontend: sum.frontends.first().map(|(_, at)| at.to_string()).unwrap_or_default(),
+        frontends: sum.frontends.len(),
+        backends: sum.backends.len(),
+        tiers: named(sum.next_connections).map(|(tier, _)| tier).collect(),
+        connections: named(sum.connections).collect(),
+    });
+    Ok(traffic.collect())
+}
+
+fn named(counts: ByTier) -> impl Iterator<Item = (&'static str, u64)> {
+    Frontend::TIERS.into_iter().zip(counts).filter(|&(_, count)| count > 0)
+}
