@@ -24,7 +24,7 @@ pub struct Inputs {
     /// Collects what the source sends until its first list has ended.
     first_list: Option<Listing>,
     /// False until the API server has confirmed the objects, which may be from an API proxy's cache.
-    from_api_server: bool,
+    pub from_api_server: bool,
     /// The flag `--stable-pod-addresses`.
     has_stable_pod_addresses: bool,
     pub runtime: Runtime,
