@@ -57,6 +57,7 @@ const RENDERED: &[(&str, &str)] = &[
     (r#"image.architectures=["riscv64"]"#, "- riscv64"),
     (r#"image.architectures=null,podMonitor=null,extraEnv=null"#, "- arm64"),
     (r#"podMonitor.enabled=true"#, r#"value: "[::]:10249""#),
+    (r#"podMonitor.enabled=true"#, "value: pool"),
     (r#"podMonitor={"enabled":true,"labels":{"release":"ours"}}"#, "release: ours"),
     (r#"podMonitor={"enabled":true,"interval":"1m30s"}"#, "interval: 1m30s"),
     (r#"podMonitor.enabled=true,flags={"metrics-bind-address":"$(IP):9"}"#, "containerPort: 9\n"),

@@ -90,6 +90,9 @@ spec:
           {{- if $metrics }}
             - name: NEARSIDE_METRICS_BIND_ADDRESS
               value: {{ quote $metrics }}
+            # The dashboard and the alerts rank the pools by this label.
+            - name: NEARSIDE_METRICS_NAMES
+              value: pool
           ports:
             - name: metrics
               containerPort: {{ splitList ":" $metrics | last }}

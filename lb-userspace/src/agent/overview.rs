@@ -157,9 +157,10 @@ impl Agent {
 
     /// If the maps cannot be read, the summary only lacks their counts.
     fn connections(&self) -> BTreeMap<String, u64> {
-        let mut counts = self.applier.reconciler.tally.total;
+        let mut counts = self.applier.reconciler.tally.closed();
         let _ = self.admin.inspector.each_frontend(|_, entry| Tally::add(&mut counts, &entry));
-        let counted = Frontend::TIERS.into_iter().zip(counts).filter(|&(_, count)| count > 0);
+        let counted =
+            Frontend::TIERS.into_iter().zip(counts.by_tier).filter(|&(_, count)| count > 0);
         counted.map(|(tier, count)| (tier.into(), count)).collect()
     }
 

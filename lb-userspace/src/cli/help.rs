@@ -65,6 +65,8 @@ const EXAMPLES: &[Example] = &[
     ),
     common("See whether the agent is healthy, and what has gone wrong", "status"),
     example("Get the same for a script", "status -o json"),
+    common("See every node of the pool, and what is wrong", "status --pool"),
+    common("Draw the pool on a page for a browser", "ui"),
     common("See where a Service's traffic goes, and why", "explain web -n shop"),
     example("Name it as a client does", "explain web.shop.svc.cluster.local"),
     example("Find the Service behind a NodePort", "explain 30080"),

@@ -89,6 +89,11 @@ impl Tally {
         self.0.entries().get(frontend).copied().unwrap_or_default()
     }
 
+    /// All connections since the boot that no entry counts any longer.
+    pub fn closed(&self) -> Counts {
+        self.earlier(&TOTAL)
+    }
+
     pub fn of(&self, frontend: &Address) -> Option<&ByTier> {
         self.0.entries().get(frontend).map(|counts| &counts.by_tier)
     }
@@ -98,7 +103,7 @@ impl Tally {
     /// The kernel's counts can be lost, as when another tool flushes nftables. Prometheus would take
     /// the lower sum for a reset followed by a burst, so the loss is made up for here.
     pub fn report(&mut self, mut current: Counts) -> Counts {
-        let (mut total, mut reported) = (self.earlier(&TOTAL), self.reported());
+        let (mut total, mut reported) = (self.closed(), self.reported());
         for ((total, reported), current) in
             numbers(&mut total).zip(numbers(&mut reported)).zip(numbers(&mut current))
         {

@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
 };
 
-use lb_common::{Address, Frontend, Scope};
+use lb_common::{Address, Counts, Frontend, Scope};
 use serde::Serialize;
 
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     cli::flags::Folders,
     cluster::FrontendKind,
     datapath::Inspector,
-    reconcile::{ByTier, Tally},
+    reconcile::Tally,
 };
 
 #[derive(Serialize)]
@@ -34,8 +34,8 @@ struct Sum {
     frontends: BTreeSet<(bool, Address)>,
     backends: BTreeSet<IpAddr>,
     /// How the next hundred connections to each frontend would be counted.
-    next_connections: ByTier,
-    connections: ByTier,
+    next_connections: Counts,
+    connections: Counts,
 }
 
 /// Returns the Services that have a frontend on this node, in order of name.
@@ -48,7 +48,7 @@ pub fn read(folders: &Folders) -> anyhow::Result<Vec<ServiceTraffic>> {
         let Some((entry, backends)) = frontends.get(&frontend) else { continue };
         let sum = sums.entry(owner.service.to_string()).or_default();
         let earlier = owner.connections.unwrap_or_default();
-        sum.connections.iter_mut().zip(earlier).for_each(|(sum, count)| *sum += count);
+        sum.connections.by_tier.iter_mut().zip(earlier).for_each(|(sum, count)| *sum += count);
         Tally::add(&mut sum.connections, entry);
         // The other entries repeat a frontend for outside clients or for loopback.
         if frontend.has_scope(Scope::Inside) {
@@ -70,6 +70,6 @@ pub fn read(folders: &Folders) -> anyhow::Result<Vec<ServiceTraffic>> {
     Ok(traffic.collect())
 }
 
-fn named(counts: ByTier) -> impl Iterator<Item = (&'static str, u64)> {
-    Frontend::TIERS.into_iter().zip(counts).filter(|&(_, count)| count > 0)
+fn named(counts: Counts) -> impl Iterator<Item = (&'static str, u64)> {
+    Frontend::TIERS.into_iter().zip(counts.by_tier).filter(|&(_, count)| count > 0)
 }
