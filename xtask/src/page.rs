@@ -17,9 +17,12 @@ pub fn lint() -> anyhow::Result<()> {
 pub fn screenshot() -> anyhow::Result<()> {
     tools::ensure(&tools::FOR_ANY_SCENARIO)?;
     tools::ensure(&tools::CHROMIUM)?;
+    tools::ensure(&[tools::PNGQUANT])?;
     let mut lab = build::lab(&build::dev_nearside_under_test()?, "dev")?;
     lab.arg("screenshot");
     lab.args(["examples/two-pools", "docs/ui.png"].map(|path| workspace().join(path)));
     step("Drawing docs/ui.png, in namespaces on this kernel");
-    as_root(&lab)?.run()
+    as_root(&lab)?.run()?;
+    // A palette makes the file a third of the size.
+    command("pngquant").args(["--force", "--nofs", "--ext=.png", "docs/ui.png"]).run()
 }

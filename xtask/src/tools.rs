@@ -65,6 +65,7 @@ pub const NFT: Tool = debian("nft", "nftables");
 pub const NGINX: Tool = debian("nginx", "nginx-light");
 pub const NSENTER: Tool = debian("nsenter", "util-linux");
 pub const PING: Tool = debian("ping", "iputils-ping");
+pub const PNGQUANT: Tool = debian("pngquant", "pngquant");
 pub const QEMU: Tool = debian("qemu-system-x86_64", "qemu-system-x86");
 pub const QEMU_ARM: Tool = debian("qemu-system-aarch64", "qemu-system-arm");
 pub const RUNC: Tool = debian("runc", "runc");
