@@ -40,14 +40,15 @@ fn two_hundred_services_are_served_within_a_minute_at_512_kbit() {
 #[test]
 #[ignore = "long"]
 fn an_idle_node_costs_under_15_mb_a_day() {
-    // This is a multiple of the agent's 27 s and of EdgeCore's 15 s. It ends before the agent lists
-    // the pool once more, which it does only because the lab's Nodes never report their status.
+    // This is a multiple of the agent's 27 s and of EdgeCore's 15 s.
     const MEASURED_SECONDS: u64 = 270;
     /// The weighted Nodes and the ServiceCIDRs are listed too seldom for that time to show it.
     const RARE_LISTS: u64 = (144 + 48) * 3000;
     let site = Site::behind(Platform::MetaServer);
     let mut node = node_of_a_fleet(&site);
     node.start_agent(&[]);
+    // The lab's Nodes never report their status, so the agent would list them once more.
+    (1..fleet::POOL_SIZE).for_each(|number| site.delete(fleet::node(number, 0)));
     let bytes_in = |seconds| {
         thread::sleep(Duration::from_secs(seconds));
         node.edge_core().take_bytes()
