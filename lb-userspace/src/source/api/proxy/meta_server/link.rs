@@ -37,8 +37,8 @@ pub enum Reach {
 #[derive(Clone)]
 pub struct Link {
     pub reach: watch::Sender<Reach>,
-    /// Held while a page is fetched. All answers share one connection to the cloud, so pages that
-    /// were fetched at once would make each other time out.
+    /// Held while a page is fetched or a watch is opened. All answers share one connection to the
+    /// cloud, so requests that were made at once would make each other time out.
     pub turn: Arc<Mutex<()>>,
     /// Has a receiver for each list that no new watch may hold up.
     pub first_lists: watch::Sender<()>,

@@ -214,12 +214,18 @@ impl Watch {
         self.link.first_lists.closed().await;
         // A watch that CloudCore may not make blocks it for every edge node, until it may.
         let version = self.pager.prove_access(&mut self.query).await?;
+        let turn = self.link.turn.lock().await;
         let (asked_at, duration) =
             (Instant::now(), Duration::from_secs(fastrand::u64(RENEWAL_SECONDS)));
         let mut stream = self.query.watch_without_a_version(duration + RENEWAL_MARGIN).await?;
+        drop(turn);
         if has_timed_out(asked_at) {
-            // The watch is open, but CloudCore may not know of it.
-            return Err(Failure::TooSlow);
+            // The watch is open, but CloudCore may not know of it. Each new one makes EdgeCore send
+            // all the others again, so quick retries would keep a busy CloudCore from catching up.
+            drop(stream);
+            self.report(&Failure::TooSlow).await;
+            sleep(self.slow_backoff.next_delay()).await;
+            return Ok(());
         }
         let (mut reach, mut regrouped) =
             (self.link.reach.subscribe(), self.link.regrouped.subscribe());
