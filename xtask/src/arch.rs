@@ -3,7 +3,6 @@
 use std::{path::PathBuf, process::Command};
 
 use crate::{
-    build::NO_UNWIND_TABLES,
     shell::{Run, cargo_home, command, workspace},
     toolchain, tools,
 };
@@ -57,7 +56,7 @@ impl Arch {
         toolchain::ensure_bpf_target()?;
         let mut cargo = command("cargo");
         cargo.args(arguments).args(["--locked", "--target", self.target()]);
-        let mut flags = vec!["-Ctarget-feature=+crt-static".to_string(), NO_UNWIND_TABLES.into()];
+        let mut flags = vec!["-Ctarget-feature=+crt-static".to_string()];
         // Without this, panic messages would contain paths of the build machine.
         let sysroot = PathBuf::from(command("rustc").args(["--print", "sysroot"]).read()?.trim());
         for (folder, name) in [(cargo_home(), "cargo"), (sysroot, "rust")] {

@@ -16,16 +16,12 @@ use crate::{
 };
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// A release aborts on a panic and has no symbols for a backtrace, so nothing would read these tables.
-/// They would be an eighth of the binary.
-pub const NO_UNWIND_TABLES: &str = "-Cforce-unwind-tables=no";
 const JSON_MESSAGES: &str = "--message-format=json-render-diagnostics";
 
 pub fn nearside() -> anyhow::Result<PathBuf> {
     toolchain::ensure_bpf_target()?;
     step("Building nearside");
-    let flags = format!("--config=build.rustflags=[{NO_UNWIND_TABLES:?}]");
-    executable("nearside", &["build", "--release", "--package", "lb-userspace", &flags])
+    executable("nearside", &["build", "--release", "--package", "lb-userspace"])
 }
 
 /// Returns the binary that `LAB_NEARSIDE` names, or else a release build of this tree.

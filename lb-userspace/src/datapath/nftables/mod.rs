@@ -16,7 +16,7 @@ mod sets;
 mod untracked;
 mod watch;
 
-use std::{io, iter::empty};
+use std::io;
 
 use batch::{Batch, CHAIN_NAME, NAME};
 pub use fields::Family;
@@ -41,7 +41,8 @@ pub const KERNEL_OPTIONS: &str = "CONFIG_NF_TABLES, CONFIG_NF_TABLES_INET, CONFI
     CONFIG_NFT_NAT, CONFIG_NFT_MASQ, CONFIG_NFT_CT, CONFIG_NFT_REJECT, CONFIG_NFT_FIB_INET, and \
     before Linux 6.2 CONFIG_NFT_COUNTER and CONFIG_NFT_OBJREF";
 
-/// The operations that the reconciler needs on the table. Each call is one transaction.
+/// The operations that the reconciler needs on the table. Each call changes the elements in one
+/// transaction.
 pub trait Elements: Send {
     fn update(&mut self, removed: &[Element], added: &[Element]) -> io::Result<()>;
     /// Writes all rules and elements again, whatever the kernel currently has.
@@ -130,10 +131,7 @@ impl Table {
     /// the sets that the kernel fills are kept, so no packet or count is missed. The maps are kept
     /// too, because the kernel empties a deleted map while packets are still following the old
     /// rules. If `elements` is `None`, all sets are kept.
-    fn replacement(
-        &self,
-        elements: Option<&mut dyn Iterator<Item = Element>>,
-    ) -> io::Result<Batch> {
+    fn replacement(&self, elements: Option<Vec<Element>>) -> io::Result<Batch> {
         let objects = self.names(NFT_MSG_GETOBJ, NAME)?;
         let lacks = |name: &str| objects.iter().all(|object| object != name);
         let chains = ruleset::chains(self.variant);
@@ -171,11 +169,7 @@ impl Table {
 
     /// Adds the elements to a transaction. The plain sets are new and get all of theirs, while the
     /// maps have been kept and get only the differences.
-    fn replace_elements(
-        &self,
-        batch: &mut Batch,
-        elements: &mut dyn Iterator<Item = Element>,
-    ) -> io::Result<()> {
+    fn replace_elements(&self, batch: &mut Batch, mut elements: Vec<Element>) -> io::Result<()> {
         let mut surplus = self.map_elements()?;
         let is_missing = |element: &Element| {
             let Encoded { set, family, key, extra: Extra::Value(value) } = element.encode() else {
@@ -183,11 +177,11 @@ impl Table {
             };
             !surplus.remove(&MapElement { set, family, key, value })
         };
-        let missing = Vec::from_iter(elements.filter(is_missing));
+        elements.retain(is_missing);
         batch.delete_elements(surplus.into_iter().map(
             |MapElement { set, family, key, .. }| Encoded { set, family, key, extra: Extra::None },
         ));
-        batch.add_elements(missing.iter().map(Element::encode));
+        batch.add_elements(elements.iter().map(Element::encode));
         Ok(())
     }
 
@@ -229,8 +223,16 @@ fn remove_table(name: &'static str) -> io::Result<()> {
     batch.commit(&socket)
 }
 
+fn is_a_held_address(element: &Element) -> bool {
+    matches!(element, Element::HeldAddress(_))
+}
+
 impl Elements for Table {
     fn update(&mut self, removed: &[Element], added: &[Element]) -> io::Result<()> {
+        if !self.variant.holds_addresses && added.iter().any(is_a_held_address) {
+            self.variant.holds_addresses = true;
+            self.replace_rules()?;
+        }
         let mut batch = Batch::new(TABLE);
         batch.delete_elements(removed.iter().map(Element::encode));
         batch.add_elements(added.iter().map(Element::encode));
@@ -238,6 +240,8 @@ impl Elements for Table {
     }
 
     fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()> {
+        let elements = Vec::from_iter(elements);
+        self.variant.holds_addresses = elements.iter().any(is_a_held_address);
         self.variant.refuses_ahead_of_others = has_kube_proxy_rules();
         self.variant.finds_sockets = self.variant.finds_sockets || can_find_sockets(&self.socket);
         self.passing.iter().try_for_each(|passing| passing.write(&self.socket))?;
@@ -249,7 +253,7 @@ impl Elements for Table {
         let clashes = [libc::EEXIST, libc::EBUSY, libc::EOPNOTSUPP, libc::EINVAL];
         let is_clash = |error: io::Error| clashes.map(Some).contains(&error.raw_os_error());
         if outcome.is_err()
-            && self.replacement(Some(&mut empty()))?.dry_run(&self.socket).is_err_and(is_clash)
+            && self.replacement(Some(Vec::new()))?.dry_run(&self.socket).is_err_and(is_clash)
         {
             remove_table(TABLE)?;
         }

@@ -62,6 +62,9 @@ pub struct Variant {
     /// address.
     pub refuses_ahead_of_others: bool,
     pub is_tracing: bool,
+    /// Whether the node has held a floating IP since the table was written. Other nodes go without the
+    /// rules for those, which every new connection would have to pass.
+    pub holds_addresses: bool,
     /// Whether a rule can look up the host's socket for a packet.
     pub finds_sockets: bool,
     /// With `None`, the kernel chooses from its usual range of ports.
@@ -131,6 +134,7 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
             .into_iter()
             .chain(to_unserved().filter(|_| variant.refuses_ahead_of_others))
     };
+    let last = || to_unserved().chain(to_held_addresses().filter(|_| variant.holds_addresses));
     let is_invalid = Rule::any().has(Field::ConnectionState, STATE_INVALID).goto("unplaced");
     let is_translated = Rule::any().has(Field::ConnectionStatus, STATUS_DNAT).goto("translated");
     let mut chains = vec![
@@ -141,13 +145,12 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
             NF_INET_LOCAL_OUT,
             EARLY_DNAT,
         ),
-        chain("prerouting_last", to_unserved().chain(to_held_addresses())).on(
+        chain("prerouting_last", last()).on("nat", NF_INET_PRE_ROUTING, AFTER_ALL_DNAT),
+        chain("output_last", bypass().into_iter().chain(last())).on(
             "nat",
-            NF_INET_PRE_ROUTING,
+            NF_INET_LOCAL_OUT,
             AFTER_ALL_DNAT,
         ),
-        chain("output_last", bypass().into_iter().chain(to_unserved()).chain(to_held_addresses()))
-            .on("nat", NF_INET_LOCAL_OUT, AFTER_ALL_DNAT),
         chain("postrouting", [is_translated]).on("nat", NF_INET_POST_ROUTING, EARLY_SNAT),
         unplaced(),
         translated(),
