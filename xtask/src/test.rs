@@ -135,7 +135,7 @@ fn on_this_kernel(
     tools::ensure(&tools::CHROMIUM)?;
     tools::ensure(&[tools::DIG, tools::ETCD, tools::KUBE_APISERVER, tools::COREDNS])?;
     tools::ensure(&[tools::KUBE_PROXY, tools::IPTABLES, tools::CURL, tools::HELM])?;
-    tools::ensure(&[tools::NGINX, tools::MOSQUITTO, tools::PING, tools::KUBECTL])?;
+    tools::ensure(&[tools::NGINX, tools::MOSQUITTO, tools::PING, tools::KUBECTL, tools::MUSL])?;
     tools::ensure_prometheus()?;
     let mut command = scenarios.command(nearside)?;
     command.envs(std::env::var_os("LAB_SCREENSHOTS").map(|folder| ("LAB_SCREENSHOTS", folder)));

@@ -65,6 +65,7 @@ pub const KUBELET: Tool = conda("kubelet", "kubernetes-node=1.34.3");
 pub const MKFS_EXT4: Tool = debian("mkfs.ext4", "e2fsprogs");
 pub const MODPROBE: Tool = debian("modprobe", "kmod");
 pub const MOSQUITTO: Tool = debian("mosquitto", "mosquitto");
+pub const MUSL: Tool = debian("musl-gcc", "musl-tools");
 pub const NFT: Tool = debian("nft", "nftables");
 pub const NGINX: Tool = debian("nginx", "nginx-light");
 pub const NSENTER: Tool = debian("nsenter", "util-linux");

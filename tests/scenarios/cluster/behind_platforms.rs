@@ -138,7 +138,22 @@ fn pod_addresses_from_an_api_proxys_cache_are_not_trusted_after_a_reboot() {
     edge.site.apply(edge.service.slice(&[&edge.outside]).and(&edge.remote, pod));
     edge.n1.reaches(at(VIP), &["outside", "remote"]);
     report_boot(&edge, "an-earlier-one");
-    // MetaServer delivers in order, so its store has the Node by the time that this has arrived.
+    // The store fills only once the agent has opened its watches, and a watch replays it.
+    let remote = edge.remote.ipv4.to_string();
+    for (route, words) in [
+        ("api/v1/services", ["10.96.0.1", "10.96.0.80"]),
+        ("apis/discovery.k8s.io/v1/endpointslices", [r#""name":"kubernetes""#, &remote]),
+        ("api/v1/nodes", ["an-earlier-one", "n2"]),
+    ] {
+        // The term includes the time that the cloud takes to accept the watch.
+        let mut seconds = 1;
+        eventually(route, || {
+            seconds += 2;
+            let url = format!("http://127.0.0.1:10550/{route}?watch=true&timeoutSeconds={seconds}");
+            let replay = output(edge.n1.command("curl").args(["--silent", "--noproxy", "*", &url]));
+            words.iter().all(|word| replay.contains(word)).then_some(()).ok_or(replay)
+        });
+    }
     edge.site.apply(&Service::new("later", "10.96.0.81").tcp(80, TARGET_PORT));
     edge.n1.wait_for_backends("10.96.0.81:80/6", 0);
     save_and_stop(&mut edge);

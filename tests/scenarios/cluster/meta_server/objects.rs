@@ -1,5 +1,7 @@
 //! Objects that CloudCore spoils, filters or cannot watch.
 
+use std::collections::BTreeSet;
+
 use nearside_lab::{Service, at, eventually, eventually_eq, example, node};
 use serde_json::json;
 
@@ -58,11 +60,13 @@ fn shop_with_an_import() -> Shop {
 fn a_v1alpha1_import_is_served_and_no_resource_that_can_be_removed_is_watched() {
     let shop = shop_with_an_import();
     shop.n1.is_refused(at("10.96.9.9:80"));
-    let watches = shop.n1.edge_core().watches();
-    let mut resources = Vec::from_iter(watches.iter().filter_map(|path| path.rsplit('/').next()));
-    resources.sort();
-    resources.dedup();
-    assert_eq!(resources, ["endpointslices", "nodes", "services"]);
+    let watched = || {
+        let watches = shop.n1.edge_core().watches();
+        let resources = watches.iter().filter_map(|path| path.rsplit('/').next());
+        Vec::from_iter(BTreeSet::from_iter(resources)).join(" ")
+    };
+    // The agent serves from its first lists, and opens its watches afterwards.
+    eventually_eq(watched, "endpointslices nodes services");
 }
 
 #[test]

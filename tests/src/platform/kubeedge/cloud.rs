@@ -77,7 +77,10 @@ impl Cloud {
     /// Starts a watch of a whole resource. The real CloudCore exits if the resource does not exist,
     /// and serves no node any more while it may not read the resource.
     pub fn inform(&self, resource: &str) -> io::Result<Answer> {
-        let answer = self.ask(ApiRequest::get(&format!("{resource}?watch=true")))?;
+        // An informer starts from the API server's cache. With no version, the watch would send nothing
+        // until that cache was known to be current, which takes a change with the lab's etcd.
+        let answer =
+            self.ask(ApiRequest::get(&format!("{resource}?watch=true&resourceVersion=0")))?;
         if matches!(answer.code, 403 | 404) {
             *self.harm.lock().unwrap() = Some(format!("a watch of {resource} got {}", answer.code));
         }
