@@ -270,6 +270,11 @@ fn quick_connections_that_end_with_a_reset_cause_no_probes() {
             drop(if server_resets { [accepted, socket] } else { [socket, accepted] });
         }
     };
+    // Finding a new IPv6 neighbour can take a second, and a SYN that waits so long does call for a probe.
+    for client in [&pod, &*edge.outside] {
+        let _first = client.connect((edge.local.ipv6, WEB_PORT).into()).unwrap();
+        listener.accept().unwrap();
+    }
     let node_port = edge.node_ports()[1];
     // The socket path cannot tell a server's reset from a refusal, so only the packet path gets those.
     for (client, to, threads, server_resets) in

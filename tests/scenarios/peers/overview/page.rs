@@ -18,7 +18,7 @@ const ROW: &str = "[data-toggle='shop/till-150']";
 fn place(browser: &mut Browser) -> Value {
     browser.eval(
         "{ const row = document.activeElement;
-            [row.dataset.toggle, Math.round(row.getBoundingClientRect().top / 3),
+            [row.dataset.toggle, row.getBoundingClientRect().top,
                 row.parentNode.querySelector('.table').scrollLeft] }",
     )
 }
@@ -68,7 +68,11 @@ fn a_failover_shows_live_among_200_services_and_leaves_the_reader_in_place() {
     browser.wait_for(".incident", &[&format!("node {lost} was down"), "so far"]);
     browser.wait_on_screen(ROW, &["2 backends"]);
     browser.wait_for(".explain", &["its node does not answer this one"]);
-    assert_eq!(place(&mut browser), before);
+    let after = place(&mut browser);
+    assert_eq!([&after[0], &after[2]], [&before[0], &before[2]]);
+    // The browser keeps its scroll position in whole pixels, and rows have fractional heights.
+    let moved = after[1].as_f64().unwrap() - before[1].as_f64().unwrap();
+    assert!(moved.abs() <= 3.0, "the row has moved by {moved} pixels");
     inspect(&mut browser, "phone-explain");
     browser.set_screen(Screen::LAPTOP.dark());
     browser.eval("scrollTo(0, 0)");
