@@ -72,8 +72,6 @@ pub fn large(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     let maps = kernel::map_memory(contenders.nearside().process());
     report.add(("Kernel memory of all maps", cluster.services()), Unit::Mebibytes, [maps], None);
     connects(&contenders, effort, report);
-    drop(contenders);
-    lifecycle::measure_unbatched(cluster, effort, report);
 }
 
 fn connects(contenders: &Contenders, effort: &Effort, report: &mut Report) {

@@ -147,7 +147,7 @@ fn echo(server: &UdpSocket) -> bool {
     let (length, sender) = server.recv_from(&mut buffer).unwrap();
     // The send may fail, because the agent may have closed its probe's socket.
     let _ = server.send_to(&buffer[..length], sender);
-    length == PAYLOAD.len()
+    buffer[..length] == PAYLOAD
 }
 
 /// Fetches a turn's sockets from the pod in advance, so that fetching is not timed.
