@@ -185,7 +185,7 @@ mod tests {
     #[test]
     fn one_clients_losses_degrade_nothing_and_cause_few_tests() {
         for (loss, must_answer, most_tests) in [
-            (Loss::OneProbe, true, 20),
+            (Loss::Unclear, true, 20),
             (Loss::All, true, 20),
             (Loss::All, false, 1),
             (Loss::None, false, 9),

@@ -72,7 +72,7 @@ fn backoff(first: Duration, times: u32, longest: Duration) -> Duration {
 enum Input {
     Event(HealthEvent),
     Probed(Address, Finding),
-    LossTested(Address, loss_test::Loss),
+    LossTested(Address, (loss_test::Loss, u64)),
 }
 
 pub struct HealthMonitor {
@@ -194,13 +194,13 @@ impl HealthMonitor {
             match input {
                 Input::Event(event) => self.handle_event(state, event),
                 Input::Probed(address, finding) => self.handle_finding(state, address, finding),
-                Input::LossTested(address, loss) => self.update(state, address, |record| {
-                    record.degradation.test_ended(
-                        loss,
-                        record.target.must_answer(),
-                        Instant::now(),
-                    );
-                }),
+                Input::LossTested(address, (loss, probes)) => {
+                    self.probes_sent += probes;
+                    self.update(state, address, |record| {
+                        let must_answer = record.target.must_answer();
+                        record.degradation.test_ended(loss, must_answer, Instant::now());
+                    });
+                }
             }
         }
         let now = Instant::now();
@@ -383,7 +383,6 @@ impl HealthMonitor {
         }
         if test {
             let (target, permits) = (record.target.clone(), self.other_permits.clone());
-            self.probes_sent += u64::from(loss_test::PROBES);
             self.probes.spawn(async move {
                 let _permits = permits.acquire_many(loss_test::PROBES).await;
                 Input::LossTested(address, loss_test::run(&target).await)
@@ -391,6 +390,9 @@ impl HealthMonitor {
         }
         probe.into_iter().for_each(|probe| self.start(probe));
 
+        if was_ejected && !is_ejected {
+            self.slots.forget_unanswered(&address);
+        }
         if is_ejected != was_ejected {
             self.observations.push(Observation::Ejected(address, is_ejected));
         }

@@ -42,6 +42,13 @@ impl Slots {
         self.write(&WatchSlot { reports_next_reply: 1, reports_next_data: 1, ..slot });
     }
 
+    /// Keeps the requests that an outage has swallowed from counting as loss after it has ended.
+    pub fn forget_unanswered(&mut self, backend: &Address) {
+        if let Ok(slot) = self.read(backend) {
+            self.write(&WatchSlot { unanswered: 0, period_floor: 0, ..slot });
+        }
+    }
+
     /// Starts to time the backend's requests. The programs notice an unanswered one only when the
     /// next is sent, and a resolver waits for seconds before it asks again.
     pub fn time_requests(&mut self, backend: Address, now: Instant) {

@@ -125,6 +125,8 @@ pub struct Health {
     slow_timeout: Option<Duration>,
     /// How many times clients have reached the backend although a probe could not.
     vetoes: u32,
+    /// The lowest layer at which those probes have failed.
+    vetoed_layer: Option<Layer>,
     /// How many empty datagrams in a row have had neither an answer nor an error.
     unanswered_datagrams: u32,
 }
@@ -211,8 +213,16 @@ impl Health {
             self.errand = Some(Errand::Recheck);
         }
         self.proven = (failure.reply == Reply::Hangs).then_some(Layer::Transport);
+        let earlier = self.vetoed_layer.filter(|_| self.vetoes > 0);
+        self.vetoed_layer = Some(earlier.unwrap_or(Layer::Status).min(failure.layer()));
         (self.phase, self.vetoes, self.expiries) =
             (Phase::Healthy, self.vetoes.saturating_add(1), 0);
+    }
+
+    /// How many of the vetoes cast doubt on this failure. A server that ignores the probe's request
+    /// still cannot fail a handshake while it works.
+    fn vetoes_against(&self, failure: Finding) -> u32 {
+        if self.vetoed_layer <= Some(failure.layer()) { self.vetoes } else { 0 }
     }
 
     /// Whether a neighbour's failure is a reason to probe this backend now.
@@ -300,7 +310,8 @@ impl Health {
         if finding.layer() == Layer::Application && self.phase != Phase::Healthy {
             self.double_timeout();
         }
-        if self.phase != Phase::Healthy || self.vetoes > 0 && finding.layer() != Layer::Status {
+        let is_doubted = self.vetoes_against(finding) > 0 && finding.layer() != Layer::Status;
+        if self.phase != Phase::Healthy || is_doubted {
             return;
         }
         let cause = match running.errand {
@@ -441,6 +452,11 @@ impl Health {
     fn depth_for(&self, cause: Option<Cause>, errand: Option<Errand>) -> Depth {
         let has_stalled =
             matches!(cause, Some(Cause::Client(Layer::Application) | Cause::PreviousAgent));
+        let was_down = match cause {
+            Some(Cause::Client(Layer::Transport) | Cause::SameService | Cause::SameNode) => true,
+            Some(_) => self.failure.is_some_and(|failure| failure.layer() == Layer::Transport),
+            None => false,
+        };
         match (errand, cause) {
             (Some(Errand::PolicyCheck | Errand::Introduction | Errand::Sweep(_)), _) => {
                 Depth::Reach
@@ -448,10 +464,10 @@ impl Health {
             (Some(Errand::Recheck), _) if self.target.must_answer() => Depth::Full,
             _ if self.target.check == Check::GuessedHttp && !has_stalled => Depth::Reach,
             // A server that was down must not be kept out by a request that it may never answer.
-            (_, Some(Cause::Client(Layer::Transport) | Cause::SameService | Cause::SameNode))
-                if self.may_be_ignored(Request::Dns.ended(Reply::Hangs))
-                    && self.target.check == Check::Dns
-                    && self.target.is_tcp() =>
+            _ if was_down
+                && self.may_be_ignored(Request::Dns.ended(Reply::Hangs))
+                && (self.target.check == Check::Dns || self.vetoes > 0)
+                && self.target.is_tcp() =>
             {
                 Depth::Reach
             }

@@ -250,3 +250,17 @@ fn a_hanging_inferred_routine_probe_only_degrades_until_a_client_stalls() {
         assert!(!simulation.record.is_degraded());
     }
 }
+
+#[test]
+fn a_server_that_ignores_the_probes_request_is_out_and_back_as_fast_as_any_other() {
+    for (check, request) in [(Check::Dns, Request::Dns), (Check::Http, Request::Http)] {
+        for (down, failing) in [(REFUSES, Transport), (SILENT, Transport), (SILENT, Application)] {
+            let ignores = finding(request, Reply::Hangs);
+            let mut simulation = Simulation::new(true, check);
+            simulation.run(10_000, ignores, (10, Application), (101, Application));
+            assert!(simulation.record.vetoes > 1);
+            assert!(simulation.run(5000, down, (10, failing), NEVER) > 3900, "{down:?}");
+            assert!(simulation.run(10_000, ignores, NEVER, (10, Application)) <= 1000, "{down:?}");
+        }
+    }
+}
