@@ -20,8 +20,8 @@ map_type! {
         /// This does the same for the next data that the backend sends over TCP.
         pub reports_next_data: u16,
         /// This is nonzero if a TCP connection to the backend has been started since its last
-        /// reply.
-        pub is_connecting: u16,
+        /// reply, and says which socket has started the latest one.
+        pub connecting: u16,
         /// This is nonzero once a timeout has been reported. Another backend may then take over the
         /// slot.
         pub is_silent: u16,

@@ -102,27 +102,37 @@ fn assign(slot: Shared<WatchSlot>, backend: &Address, tag: u32) {
 #[inline(always)]
 fn stop_waiting(slot: Shared<WatchSlot>) {
     slot.write(|w| &w.waiting_since, 0);
-    slot.write(|w| &w.is_connecting, 0);
+    slot.write(|w| &w.connecting, 0);
     slot.write(|w| &w.is_silent, 0);
+}
+
+/// Stands for a connection that no socket of this node has opened.
+pub const FORWARDED: u16 = 1;
+
+/// Returns the nonzero number by which a slot remembers the socket that has connected last.
+#[inline(always)]
+pub fn opener(socket_cookie: u64) -> u16 {
+    socket_cookie as u16 | 1 << 15
 }
 
 /// Records that a TCP connection to the backend is about to be opened.
 #[inline(always)]
-pub fn on_connect(backend: &Address) {
+pub fn on_connect(backend: &Address, opener: u16) {
     if let Some(slot) = watch(backend) {
-        slot.write(|w| &w.is_connecting, 1);
+        slot.write(|w| &w.connecting, opener);
     }
 }
 
-/// Records that a TCP connection was reset or closed. That counts as a refusal only if the backend
-/// has not replied since the connection was started.
+/// Records that a TCP connection has ended. It counts only if the backend has not replied since a
+/// connection was started, and if `is_it` accepts that connection's opener.
 #[inline(always)]
-pub fn on_close(short_tag: u16, is_unconnected: bool) {
+pub fn on_close(short_tag: u16, is_unconnected: bool, is_it: impl FnOnce(u16) -> bool) {
     if let Some(slot) = slot_at(short_tag)
-        && slot.read(|w| &w.is_connecting) != 0
+        && let opener @ 1.. = slot.read(|w| &w.connecting)
+        && is_it(opener)
         && WatchSlot::short_tag(slot.read(|w| &w.tag)) == short_tag
     {
-        slot.write(|w| &w.is_connecting, 0);
+        slot.write(|w| &w.connecting, 0);
         if is_unconnected {
             report_failure(slot, HealthEventKind::Refused);
         }
@@ -293,12 +303,12 @@ pub fn on_reply(tag: u32) {
 #[inline(always)]
 fn track_reply(slot: Shared<WatchSlot>) {
     let reports_next_reply = slot.read(|w| &w.reports_next_reply);
-    let is_connecting = slot.read(|w| &w.is_connecting);
-    if slot.read(|w| &w.waiting_since) | u32::from(reports_next_reply | is_connecting) == 0 {
+    let connecting = slot.read(|w| &w.connecting);
+    if slot.read(|w| &w.waiting_since) | u32::from(reports_next_reply | connecting) == 0 {
         return;
     }
     // The handshakes of the kubelet's probes and of the agent's own do not count, as no request follows.
-    if is_connecting != 0 {
+    if connecting != 0 {
         slot.write(|w| &w.has_new_connection, 1);
     }
     stop_waiting(slot);

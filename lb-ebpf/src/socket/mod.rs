@@ -62,9 +62,15 @@ hooks! {
 
 #[cgroup_sock(sock_release)]
 pub fn sock_release(context: SockContext) -> i32 {
-    if let Some(backend) = streams::release(kernel::socket_cookie(&context)) {
+    let cookie = kernel::socket_cookie(&context);
+    if let Some(backend) = streams::release(cookie) {
         let state = kernel::tcp_state(&context);
-        passive_health::on_close(backend, state == BPF_TCP_CLOSE || state == BPF_TCP_SYN_SENT);
+        let is_waiting = state == BPF_TCP_SYN_SENT;
+        // A refusal and a later reset leave the same state. They differ in that a refused socket is
+        // still the one that the backend has not replied to.
+        passive_health::on_close(backend, is_waiting || state == BPF_TCP_CLOSE, |opener| {
+            is_waiting || opener == passive_health::opener(cookie)
+        });
     }
     ALLOW
 }
@@ -194,7 +200,7 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut Choice) -> i32 {
     streams::prefetch(cookie);
     match pick(choice, socket) {
         Pick::Backend => {
-            passive_health::on_connect(&choice.backend);
+            passive_health::on_connect(&choice.backend, passive_health::opener(cookie));
             if !streams::record(cookie, &choice.frontend, &choice.backend) {
                 return store_connection(socket, family, choice);
             }

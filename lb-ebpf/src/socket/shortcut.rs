@@ -26,7 +26,7 @@ pub fn try_connect(socket: &Socket, family: Family, frontend: &Address) -> Optio
     let backend = copy.backend(frontend, copy.random_for(cookie))?;
     streams::record(cookie, frontend, &backend).then_some(())?;
     shared.at(|shortcut| &shortcut.connections).increment();
-    passive_health::on_connect(&backend);
+    passive_health::on_connect(&backend, passive_health::opener(cookie));
     socket.set_address(family, &backend);
     Some(())
 }

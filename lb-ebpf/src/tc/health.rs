@@ -20,7 +20,7 @@ fn slot(flow: u32) -> Option<Shared<RecentPick>> {
 #[inline(never)]
 pub fn on_pick(flow: u32, backend: &Address) {
     if backend.has_protocol(Protocol::Tcp) {
-        passive_health::on_connect(backend);
+        passive_health::on_connect(backend, passive_health::FORWARDED);
     }
     // SCTP backends are not watched, because no program here recognises an SCTP reply.
     if !backend.has_protocol(Protocol::Sctp)
@@ -69,7 +69,7 @@ fn observe_segment(tag: u32, flags: u8, sequence: u32) {
     } else if flags == RST | ACK && sequence == 0 {
         // Only the reset that answers a SYN has this number (RFC 9293, 3.10.7.1). Any other ends an
         // open connection, and says nothing about one that is just being opened.
-        passive_health::on_close(WatchSlot::short_tag(tag), true);
+        passive_health::on_close(WatchSlot::short_tag(tag), true, |_| true);
     }
 }
 

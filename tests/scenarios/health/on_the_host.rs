@@ -252,15 +252,16 @@ fn a_client_with_affinity_leaves_a_server_that_fails_a_guessed_probe_once_it_sta
 
 #[test]
 fn quick_connections_that_end_with_a_reset_cause_no_probes() {
-    let mut edge = super::tiered(|_| web().node_port(30_080));
-    edge.n1.start_agent(&["--log-level", "debug"]);
+    let edge = super::tiered(|_| web().node_port(30_080));
+    let backend = format!("[{}]:{WEB_PORT}/6", edge.local.ipv6);
+    eventually_eq(|| edge.n1.kernel_view()[&format!("{VIP6}/6")].clone(), [backend.as_str()]);
     let pod = edge.n1.pod("pod");
     let listener = edge.local.socket(Domain::IPV6, Type::STREAM);
     listener.bind(&at(&format!("[::]:{WEB_PORT}")).into()).unwrap();
     listener.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
     listener.listen(1024).unwrap();
     let connect = |client: &Host, to: SocketAddr, server_resets: bool| {
-        for _ in 0..5000 {
+        for _ in 0..3000 {
             let socket = client.socket(Domain::for_address(to), Type::STREAM);
             socket.set_linger(Some(Duration::ZERO)).unwrap();
             // Another thread may already have accepted and reset this connection.
@@ -276,10 +277,11 @@ fn quick_connections_that_end_with_a_reset_cause_no_probes() {
         listener.accept().unwrap();
     }
     let node_port = edge.node_ports()[1];
-    // The socket path cannot tell a server's reset from a refusal, so only the packet path gets those.
-    for (client, to, threads, server_resets) in
-        [(&pod, at(VIP6), 1, false), (&*edge.outside, node_port, 4, true)]
-    {
+    for (client, to, threads, server_resets) in [
+        (&pod, at(VIP6), 1, false),
+        (&pod, at(VIP6), 2, true),
+        (&*edge.outside, node_port, 4, true),
+    ] {
         thread::scope(|scope| {
             (0..threads).for_each(|_| _ = scope.spawn(|| connect(client, to, server_resets)));
         });
