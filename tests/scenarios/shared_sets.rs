@@ -102,6 +102,7 @@ mod on_the_host {
     }
 
     #[test]
+    #[ignore = "long"]
     fn an_ingress_on_900_nodes_is_served_at_every_nodes_address_from_shared_sets() {
         const NODES: u32 = 900;
         let stage = Stage::new();

@@ -126,6 +126,7 @@ fn yurthubs_cache_keeps_every_service_although_some_lists_of_nodes_are_empty() {
 }
 
 #[test]
+#[ignore = "long"]
 fn pod_addresses_from_an_api_proxys_cache_are_not_trusted_after_a_reboot() {
     let mut edge = Edge::on(Site::behind(Platform::MetaServer), Node::pod);
     let report_boot = |edge: &Edge, id: &str| {

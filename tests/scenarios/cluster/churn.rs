@@ -8,11 +8,20 @@ use std::{
 
 use nearside_lab::{Host, Service, Site, at};
 
-const REQUESTS: usize = 100_000;
 const CHANGE_INTERVAL: Duration = Duration::from_millis(50);
 
 #[test]
 fn no_request_fails_or_reaches_another_service_while_backends_churn() {
+    ask_while_backends_churn(25_000);
+}
+
+#[test]
+#[ignore = "long"]
+fn none_of_100_000_requests_fails_or_reaches_another_service_while_backends_churn() {
+    ask_while_backends_churn(100_000);
+}
+
+fn ask_while_backends_churn(requests: usize) {
     let site = Site::with_api_server();
     let nodes = ["n1", "n2"].map(|name| site.node(name, "site"));
     let names = ["first", "second"];
@@ -47,7 +56,7 @@ fn no_request_fails_or_reaches_another_service_while_backends_churn() {
     let ask = |client: &Host| {
         let mut answers = BTreeSet::new();
         let socket = client.udp(frontends[0]);
-        for request in 0..REQUESTS / clients.len() {
+        for request in 0..requests / clients.len() {
             let index = request % 2;
             if request % 9 == 0 {
                 let (answer, sender) =

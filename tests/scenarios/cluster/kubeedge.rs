@@ -11,10 +11,19 @@ use super::dns::{DNS, start_coredns};
 
 const EDGE: (&str, &str) = ("node-role.kubernetes.io/edge", "");
 const PAGES: [(&str, u16); 3] = [("till", 12345), ("camera", 12346), ("reports", 12347)];
-const RUNS_PER_NODE: usize = 1667;
 
 #[test]
+fn requests_by_name_each_get_their_own_services_page() {
+    fetch_pages_by_name(300);
+}
+
+#[test]
+#[ignore = "long"]
 fn ten_thousand_requests_by_name_each_get_their_own_services_page() {
+    fetch_pages_by_name(10_000);
+}
+
+fn fetch_pages_by_name(requests: usize) {
     let site = Site::behind(Platform::MetaServer);
     let controllers = Controllers::start(&site);
     let edges = ["edge-1", "edge-2"].map(|name| {
@@ -51,9 +60,9 @@ fn ten_thousand_requests_by_name_each_get_their_own_services_page() {
         };
         edge.wait_for_backends(&format!("{DNS}:53/17"), 1);
         eventually_eq(fetch, &*pages);
-        assert_eq!((0..RUNS_PER_NODE).filter(|_| fetch() != pages).count(), 0);
+        let rounds = requests.div_ceil(edges.len() * PAGES.len());
+        assert_eq!((0..rounds).filter(|_| fetch() != pages).count(), 0);
     }
-    assert!(edges.len() * RUNS_PER_NODE * PAGES.len() >= 10_000);
 
     let (till, pod) = ((edges[0].ipv4, 12345).into(), edges[0].pod("pod"));
     site.unhooked(&pod).reaches(till, &["till"]);

@@ -154,6 +154,7 @@ fn a_bad_snapshot_or_disk_is_reported_and_does_not_stop_the_agent() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_kill_during_a_save_leaves_a_readable_snapshot() {
     let mut edge = online();
     // These endpoints only make the save slow enough to be interrupted.

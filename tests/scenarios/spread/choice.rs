@@ -231,7 +231,7 @@ fn weights_and_percentages_hold_at_a_pools_address() {
 }
 
 #[test]
-#[ignore = "it opens 100,000 connections"]
+#[ignore = "long"]
 fn weights_and_percentages_hold_within_one_percent_at_a_pools_address() {
     weights_and_percentages_hold(100_000, 1.0);
 }

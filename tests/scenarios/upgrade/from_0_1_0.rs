@@ -162,6 +162,7 @@ mod on_the_host {
     use crate::upgrade::on_the_host::fail_at_each_step;
 
     #[test]
+    #[ignore = "long"]
     fn an_upgrade_that_fails_at_any_step_loses_no_connection() {
         let mut edge = released_on(Site::with_manifests());
         add_a_pod_networks_masquerade(&edge.n1);

@@ -87,6 +87,7 @@ fn client_address(number: u16, like: IpAddr) -> Option<IpAddr> {
 }
 
 #[test]
+#[ignore = "long"]
 fn shares_follow_weights_and_percentages_over_100_000_connections_on_each_path() {
     let site = Site::with_manifests();
     let [n1, n2, n3, n4] = ["n1", "n2", "n3", "n4"].map(|name| site.bare_node(name));

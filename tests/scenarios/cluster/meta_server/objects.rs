@@ -27,6 +27,7 @@ fn a_service_with_a_port_named_https_is_served_after_a_restart() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_bad_annotation_gets_an_event_and_is_not_reported_again_for_a_replay() {
     let mut shop = Shop::new();
     shop.site.apply(&shop.service.clone().annotated("nearside/locality", "pol"));

@@ -31,6 +31,7 @@ fn delete_during_an_outage(shop: &mut Shop) {
 }
 
 #[test]
+#[ignore = "long"]
 fn what_is_deleted_during_an_outage_goes_within_a_minute_and_no_offline_restart_revives_it() {
     let mut shop = Shop::new();
     delete_during_an_outage(&mut shop);

@@ -155,7 +155,7 @@ fn a_node_whose_uplink_is_a_bridge_answers_without_its_agent() {
 }
 
 #[test]
-#[ignore = "waits for the peers to give up on the agent"]
+#[ignore = "long"]
 fn an_agent_that_stalls_for_long_loses_the_address_once_and_for_good() {
     let shop = Shop::start(3);
     let [first, _] = shop.holders(&shop.everyone());
