@@ -122,6 +122,8 @@ pub enum Depth {
 
 #[derive(Clone, Debug)]
 pub struct Probe {
+    /// This tells the probes of one backend apart.
+    pub number: u32,
     pub target: Target,
     pub depth: Depth,
     /// How long the server may take to answer a request.
@@ -133,7 +135,7 @@ pub struct Probe {
 
 /// Probes a backend in full, once.
 pub async fn dial(target: Target) -> Reply {
-    Probe { target, depth: Depth::Full, timeout: PROBE_TIMEOUT, is_urgent: false }
+    Probe { number: 0, target, depth: Depth::Full, timeout: PROBE_TIMEOUT, is_urgent: false }
         .send()
         .await
         .reply

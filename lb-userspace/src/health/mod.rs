@@ -71,7 +71,8 @@ fn backoff(first: Duration, times: u32, longest: Duration) -> Duration {
 
 enum Input {
     Event(HealthEvent),
-    Probed(Address, Finding),
+    /// The number is that of the [`Probe`].
+    Probed(Address, u32, Finding),
     LossTested(Address, (loss_test::Loss, u64)),
 }
 
@@ -193,7 +194,9 @@ impl HealthMonitor {
         for input in std::mem::take(&mut self.inputs) {
             match input {
                 Input::Event(event) => self.handle_event(state, event),
-                Input::Probed(address, finding) => self.handle_finding(state, address, finding),
+                Input::Probed(address, number, finding) => {
+                    self.handle_finding(state, address, number, finding)
+                }
                 Input::LossTested(address, (loss, probes)) => {
                     self.probes_sent += probes;
                     self.update(state, address, |record| {
@@ -292,14 +295,14 @@ impl HealthMonitor {
         }
     }
 
-    fn handle_finding(&mut self, state: &State, address: Address, finding: Finding) {
+    fn handle_finding(&mut self, state: &State, address: Address, number: u32, finding: Finding) {
         debug!("probed {address}: {finding:?}");
         let (Some(record), now) = (self.records.get(&address), Instant::now()) else { return };
         if matches!(finding.reply, Reply::Answers | Reply::Hangs | Reply::Fails) {
             self.nodes_seen_at.extend(record.target.node.clone().map(|node| (node, now)));
         }
         let was_unreachable = record.is_unreachable();
-        self.update(state, address, |record| record.probe_ended(finding, now));
+        self.update(state, address, |record| record.probe_ended(number, finding, now));
         if was_unreachable {
             self.end_outage_around(state, address);
         }
@@ -421,7 +424,7 @@ impl HealthMonitor {
         self.probes_sent += 1;
         self.probes.spawn(async move {
             let _permit = permits.acquire().await;
-            Input::Probed(probe.target.address, probe.send().await)
+            Input::Probed(probe.target.address, probe.number, probe.send().await)
         });
     }
 }

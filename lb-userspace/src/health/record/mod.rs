@@ -4,15 +4,18 @@
 //! it. So a client's success overrules a failure of its own [`Layer`], and an ejection that no probe
 //! could ever end expires.
 
+mod probing;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod vetoes;
 
 use std::time::Duration;
 
 use lb_common::verdict::{EJECTED, PROVEN, VOUCHED};
 pub use timing::{EJECTION_TIME, EJECTION_TIME_IF_PROBE_ALLOWED, MAX_EJECTION_TIME};
 use tokio::time::Instant;
+use vetoes::Vetoes;
 
 use super::{
     backoff,
@@ -123,10 +126,9 @@ pub struct Health {
     proven: Option<Layer>,
     /// How long the server may take to answer a probe, if that is more than usual.
     slow_timeout: Option<Duration>,
-    /// How many times clients have reached the backend although a probe could not.
-    vetoes: u32,
-    /// The lowest layer at which those probes have failed.
-    vetoed_layer: Option<Layer>,
+    vetoes: Vetoes,
+    /// How many probes have been started. The result of one that has been given up is told by this.
+    probes: u32,
     /// How many empty datagrams in a row have had neither an answer nor an error.
     unanswered_datagrams: u32,
 }
@@ -138,7 +140,8 @@ impl Health {
 
     pub fn set_target(&mut self, target: Target) {
         if (target.check, &target.declared) != (self.target.check, &self.target.declared) {
-            (self.proven, self.vetoes) = (self.proven.min(Some(Layer::Transport)), 0);
+            self.proven = self.proven.min(Some(Layer::Transport));
+            self.vetoes = Vetoes::default();
         }
         self.target = target;
     }
@@ -165,6 +168,9 @@ impl Health {
     pub fn client_failed(&mut self, layer: Layer, now: Instant) {
         if self.has_failed_only_a_guess() {
             self.stalled_at.get_or_insert(now);
+        }
+        if layer == Layer::Transport && !self.is_ejected() {
+            self.make_way_for_a_handshake();
         }
         let cause = Cause::Client(layer);
         match &mut self.phase {
@@ -199,7 +205,7 @@ impl Health {
         let is_policy_unknown = !self.target.is_local
             && self.target.must_answer()
             && self.proven.is_none()
-            && self.vetoes == 0;
+            && self.vetoes.total() == 0;
         if is_policy_unknown && self.running.is_none() && self.phase == Phase::Healthy {
             self.errand = Some(Errand::PolicyCheck);
         }
@@ -208,21 +214,13 @@ impl Health {
 
     fn veto(&mut self, failure: Finding) {
         // A more patient probe shows whether the server is slow, or ignores probes.
-        if failure.layer() == Layer::Application && self.vetoes == 0 {
+        if failure.layer() == Layer::Application && self.vetoes.total() == 0 {
             self.double_timeout();
             self.errand = Some(Errand::Recheck);
         }
         self.proven = (failure.reply == Reply::Hangs).then_some(Layer::Transport);
-        let earlier = self.vetoed_layer.filter(|_| self.vetoes > 0);
-        self.vetoed_layer = Some(earlier.unwrap_or(Layer::Status).min(failure.layer()));
-        (self.phase, self.vetoes, self.expiries) =
-            (Phase::Healthy, self.vetoes.saturating_add(1), 0);
-    }
-
-    /// How many of the vetoes cast doubt on this failure. A server that ignores the probe's request
-    /// still cannot fail a handshake while it works.
-    fn vetoes_against(&self, failure: Finding) -> u32 {
-        if self.vetoed_layer <= Some(failure.layer()) { self.vetoes } else { 0 }
+        self.vetoes.add(failure);
+        (self.phase, self.expiries) = (Phase::Healthy, 0);
     }
 
     /// Whether a neighbour's failure is a reason to probe this backend now.
@@ -256,8 +254,9 @@ impl Health {
         }
     }
 
-    pub fn probe_ended(&mut self, finding: Finding, now: Instant) {
-        let Some(running) = self.running.take() else { return };
+    /// `number` is the [`Probe::number`] of the probe that has ended.
+    pub fn probe_ended(&mut self, number: u32, finding: Finding, now: Instant) {
+        let Some(running) = self.running.take_if(|_| number == self.probes) else { return };
         self.last_probe_ended_at = Some(now);
         if let Phase::Suspected { cause, .. } = self.phase
             && running.depth != self.depth_for(Some(cause), None)
@@ -269,7 +268,10 @@ impl Health {
                 self.proven.max((finding.reply == Reply::Answers).then_some(Layer::Transport));
             return;
         }
-        if self.is_suspected() || !finding.has_passed() {
+        // A routine probe that the server may have ignored must not delay the next client's failure.
+        let is_routine = self.phase == Phase::Healthy && running.errand.is_none();
+        let is_ignored = finding.reply == Reply::Hangs && self.may_be_ignored(finding);
+        if self.is_suspected() || !(finding.has_passed() || is_routine && is_ignored) {
             self.cooldown_until =
                 Some(now + backoff(PROBE_INTERVAL, self.unanswered_datagrams, MAX_COOLDOWN));
         }
@@ -286,8 +288,9 @@ impl Health {
     fn pass(&mut self, finding: Finding, running: Running, now: Instant) {
         // A handshake does not show that the server has stopped ignoring the probe's request.
         if running.depth != Depth::Reach || self.is_shallow() || self.proven.is_none() {
-            self.vetoes = 0;
+            self.vetoes = Vetoes::default();
         }
+        self.vetoes.of_transport = 0;
         if finding.reply != Reply::Answers {
             self.unanswered_datagrams = self.unanswered_datagrams.saturating_add(1);
         } else {
@@ -310,8 +313,7 @@ impl Health {
         if finding.layer() == Layer::Application && self.phase != Phase::Healthy {
             self.double_timeout();
         }
-        let is_doubted = self.vetoes_against(finding) > 0 && finding.layer() != Layer::Status;
-        if self.phase != Phase::Healthy || is_doubted {
+        if self.phase != Phase::Healthy || self.vetoes.against(finding) > 0 {
             return;
         }
         let cause = match running.errand {
@@ -349,7 +351,7 @@ impl Health {
 
     /// Whether clients reach the backend, but no probe does.
     pub fn is_probe_blocked(&self) -> bool {
-        self.vetoes > 0 && self.proven.is_none()
+        self.vetoes.total() > 0 && self.proven.is_none()
     }
 
     pub fn is_suspected(&self) -> bool {
@@ -415,65 +417,6 @@ impl Health {
             let cause = Cause::Client(Layer::Application);
             (self.phase, self.stalled_at) = (Phase::Ejected { since: now, cause }, None);
         }
-        if !is_due(self.next_probe(now)) {
-            return None;
-        }
-        let (errand, cause) = match self.phase {
-            Phase::Healthy => {
-                let sweep = self.is_in_doubt.then_some(Errand::Sweep(Cause::SameNode));
-                (self.errand.take().or(sweep.filter(|_| !self.requires_probe)), None)
-            }
-            Phase::Suspected { cause, .. } | Phase::Ejected { cause, .. } => {
-                self.errand = None;
-                (None, Some(cause))
-            }
-        };
-        let depth = self.depth_for(cause, errand);
-        let reached = (errand == Some(Errand::PolicyCheck)).then_some(Layer::Transport);
-        // A datagram's answer is the only success that there is over UDP.
-        let reached =
-            reached.map(|layer| if self.target.is_tcp() { layer } else { Layer::Application });
-        self.running =
-            Some(Running { since: now, depth, errand, is_for_a_suspect: cause.is_some(), reached });
-        let is_urgent = self.is_suspected() || self.target.is_local && cause.is_none();
-        let mut target = self.target.clone();
-        target.tcp_port.take_if(|_| !self.target.is_local && !self.has_tcp_port_answered);
-        Some(Probe { target, depth, timeout: self.timeout(), is_urgent })
-    }
-
-    fn timeout(&self) -> Duration {
-        self.slow_timeout.unwrap_or(PROBE_TIMEOUT)
-    }
-
-    fn double_timeout(&mut self) {
-        self.slow_timeout = Some((2 * self.timeout()).min(MAX_PROBE_TIMEOUT));
-    }
-
-    fn depth_for(&self, cause: Option<Cause>, errand: Option<Errand>) -> Depth {
-        let has_stalled =
-            matches!(cause, Some(Cause::Client(Layer::Application) | Cause::PreviousAgent));
-        let was_down = match cause {
-            Some(Cause::Client(Layer::Transport) | Cause::SameService | Cause::SameNode) => true,
-            Some(_) => self.failure.is_some_and(|failure| failure.layer() == Layer::Transport),
-            None => false,
-        };
-        match (errand, cause) {
-            (Some(Errand::PolicyCheck | Errand::Introduction | Errand::Sweep(_)), _) => {
-                Depth::Reach
-            }
-            (Some(Errand::Recheck), _) if self.target.must_answer() => Depth::Full,
-            _ if self.target.check == Check::GuessedHttp && !has_stalled => Depth::Reach,
-            // A server that was down must not be kept out by a request that it may never answer.
-            _ if was_down
-                && self.may_be_ignored(Request::Dns.ended(Reply::Hangs))
-                && (self.target.check == Check::Dns || self.vetoes > 0)
-                && self.target.is_tcp() =>
-            {
-                Depth::Reach
-            }
-            (_, None | Some(Cause::Routine)) if !self.target.must_answer() => Depth::HealthPage,
-            _ if self.is_shallow() => Depth::Reach,
-            _ => Depth::Full,
-        }
+        is_due(self.next_probe(now)).then(|| self.start_probe(now))
     }
 }

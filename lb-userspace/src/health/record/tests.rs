@@ -56,7 +56,11 @@ impl Simulation {
                     self.record.client_succeeded(Transport);
                 }
                 let is_shallow = has_connected && probe.depth == Depth::Reach;
-                self.record.probe_ended(if is_shallow { CONNECTS } else { finding }, self.now);
+                self.record.probe_ended(
+                    probe.number,
+                    if is_shallow { CONNECTS } else { finding },
+                    self.now,
+                );
             }
         }
         ejected_ms
@@ -136,9 +140,9 @@ fn clients_overrule_a_probe_only_at_their_own_layer() {
         simulation.run(3000, SERVES, NEVER, NEVER);
         for _ in 0..20 {
             simulation.now += Duration::from_secs(1);
-            if simulation.record.advance(simulation.now).is_some() {
+            if let Some(probe) = simulation.record.advance(simulation.now) {
                 simulation.record.client_succeeded(success);
-                simulation.record.probe_ended(finding, simulation.now);
+                simulation.record.probe_ended(probe.number, finding, simulation.now);
             }
             assert!(!stays || simulation.record.ejection().is_none());
         }
@@ -258,9 +262,24 @@ fn a_server_that_ignores_the_probes_request_is_out_and_back_as_fast_as_any_other
             let ignores = finding(request, Reply::Hangs);
             let mut simulation = Simulation::new(true, check);
             simulation.run(10_000, ignores, (10, Application), (101, Application));
-            assert!(simulation.record.vetoes > 1);
+            assert!(simulation.record.vetoes.of_requests > 1);
             assert!(simulation.run(5000, down, (10, failing), NEVER) > 3900, "{down:?}");
             assert!(simulation.run(10_000, ignores, NEVER, (10, Application)) <= 1000, "{down:?}");
         }
     }
+}
+
+#[test]
+fn a_request_that_the_server_may_ignore_does_not_delay_the_probe_after_a_refusal() {
+    let mut simulation = Simulation::new(true, Check::Dns);
+    simulation.record.routine_interval = Some(Duration::from_secs(2));
+    let (record, now) = (&mut simulation.record, simulation.now);
+    let routine = record.advance(now).unwrap();
+    record.client_failed(Transport, now);
+    let handshake = record.advance(now).unwrap();
+    assert_eq!([routine.depth, handshake.depth], [Depth::Full, Depth::Reach]);
+    record.probe_ended(routine.number, Request::Dns.ended(Reply::Answers), now);
+    record.probe_ended(handshake.number, REFUSES, now);
+    record.advance(now);
+    assert!(record.is_ejected());
 }

@@ -53,7 +53,7 @@ impl Health {
         let (Phase::Suspected { since, cause }, Some(failure)) = (self.phase, self.failure) else {
             return None;
         };
-        let window = match self.vetoes_against(failure) {
+        let window = match self.vetoes.against(failure) {
             _ if failure.layer() == Layer::Status => Duration::ZERO,
             // A single veto may come from an answer that was in flight when the backend died.
             2.. => VETO_WINDOW_IF_DENIED,
@@ -109,7 +109,7 @@ impl Health {
                 after(PASSING_PROBE_INTERVAL)
             }
             // Probes that the server seems to ignore can eject nothing, so few are sent.
-            _ if self.vetoes > 1
+            _ if self.vetoes.total() > 1
                 || self.failure.is_some_and(|failure| self.may_be_ignored(failure)) =>
             {
                 after(self.routine_interval?.max(MAX_COOLDOWN))

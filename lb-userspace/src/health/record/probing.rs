@@ -1,0 +1,93 @@
+//! Chooses what a backend's next probe asks, and how long it waits.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Cause, Errand, Health, MAX_PROBE_TIMEOUT, Phase, Running};
+use crate::{
+    health::dial::{Depth, Layer, PROBE_TIMEOUT, Probe, Reply, Request},
+    plan::Check,
+};
+
+impl Health {
+    pub(super) fn start_probe(&mut self, now: Instant) -> Probe {
+        let (errand, cause) = match self.phase {
+            Phase::Healthy => {
+                let sweep = self.is_in_doubt.then_some(Errand::Sweep(Cause::SameNode));
+                (self.errand.take().or(sweep.filter(|_| !self.requires_probe)), None)
+            }
+            Phase::Suspected { cause, .. } | Phase::Ejected { cause, .. } => {
+                self.errand = None;
+                (None, Some(cause))
+            }
+        };
+        let depth = self.depth_for(cause, errand);
+        let reached = (errand == Some(Errand::PolicyCheck)).then_some(Layer::Transport);
+        // A datagram's answer is the only success that there is over UDP.
+        let reached =
+            reached.map(|layer| if self.target.is_tcp() { layer } else { Layer::Application });
+        self.running =
+            Some(Running { since: now, depth, errand, is_for_a_suspect: cause.is_some(), reached });
+        let is_urgent = self.is_suspected() || self.target.is_local && cause.is_none();
+        let mut target = self.target.clone();
+        target.tcp_port.take_if(|_| !self.target.is_local && !self.has_tcp_port_answered);
+        self.probes = self.probes.wrapping_add(1);
+        Probe { number: self.probes, target, depth, timeout: self.timeout(), is_urgent }
+    }
+
+    /// Gives up a request that may only be waiting for a server that ignores it, or that has failed
+    /// for that reason. A client could not connect, and a handshake settles that much sooner.
+    pub(super) fn make_way_for_a_handshake(&mut self) {
+        if !self.target.is_tcp() || !self.may_be_ignored(Request::Http.ended(Reply::Hangs)) {
+            return;
+        }
+        let is_known_to_ignore = self.vetoes.of_requests > 0;
+        self.running.take_if(|running| {
+            running.depth == Depth::Full && (is_known_to_ignore || !running.is_for_a_suspect)
+        });
+        let is_about_a_request = match self.failure {
+            Some(failure) => failure.reply == Reply::Hangs,
+            None => self.running.is_none(),
+        };
+        if is_known_to_ignore && is_about_a_request {
+            (self.phase, self.failure) = (Phase::Healthy, None);
+        }
+    }
+
+    fn timeout(&self) -> Duration {
+        self.slow_timeout.unwrap_or(PROBE_TIMEOUT)
+    }
+
+    pub(super) fn double_timeout(&mut self) {
+        self.slow_timeout = Some((2 * self.timeout()).min(MAX_PROBE_TIMEOUT));
+    }
+
+    pub(super) fn depth_for(&self, cause: Option<Cause>, errand: Option<Errand>) -> Depth {
+        let has_stalled =
+            matches!(cause, Some(Cause::Client(Layer::Application) | Cause::PreviousAgent));
+        let was_down = match cause {
+            Some(Cause::Client(Layer::Transport) | Cause::SameService | Cause::SameNode) => true,
+            Some(_) => self.failure.is_some_and(|failure| failure.layer() == Layer::Transport),
+            None => false,
+        };
+        match (errand, cause) {
+            (Some(Errand::PolicyCheck | Errand::Introduction | Errand::Sweep(_)), _) => {
+                Depth::Reach
+            }
+            (Some(Errand::Recheck), _) if self.target.must_answer() => Depth::Full,
+            _ if self.target.check == Check::GuessedHttp && !has_stalled => Depth::Reach,
+            // A server that was down must not be kept out by a request that it may never answer.
+            _ if was_down
+                && self.may_be_ignored(Request::Dns.ended(Reply::Hangs))
+                && (self.target.check == Check::Dns || self.vetoes.of_requests > 0)
+                && self.target.is_tcp() =>
+            {
+                Depth::Reach
+            }
+            (_, None | Some(Cause::Routine)) if !self.target.must_answer() => Depth::HealthPage,
+            _ if self.is_shallow() => Depth::Reach,
+            _ => Depth::Full,
+        }
+    }
+}
