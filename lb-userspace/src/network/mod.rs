@@ -3,13 +3,14 @@
 //! `monitor` keeps a [`Network`] up to date, from what `rtnetlink` reads and from what `pods` finds
 //! in each pod's namespace. `firewall` inspects other tools' rules, and `neighbours` the neighbour
 //! tables. `netlink` is the socket and the message format underneath, which the nftables and
-//! conntrack code use too.
+//! conntrack code use too. `nftables_listener` hears of changes to any table.
 
 mod firewall;
 mod monitor;
 pub mod namespaces;
 mod neighbours;
 pub mod netlink;
+mod nftables_listener;
 mod pods;
 mod rtnetlink;
 
@@ -19,6 +20,7 @@ pub use firewall::{forward_policy_warning, has_kube_proxy_rules};
 use ipnet::IpNet;
 pub use monitor::watch;
 pub use neighbours::{keep_solicited_groups, neighbours};
+pub use nftables_listener::NftablesListener;
 pub use rtnetlink::{devices_with_qdiscs, filters, ingress_qdisc};
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -30,7 +30,7 @@ pub fn watch() -> io::Result<watch::Receiver<Network>> {
     let notifications = Socket::route(GROUPS)?;
     // Changes in the pods' namespaces matter too, because a pod can get a second device at any
     // time.
-    notifications.enable_option(libc::NETLINK_LISTEN_ALL_NSID)?;
+    notifications.set_option(libc::NETLINK_LISTEN_ALL_NSID, 1)?;
     let (sender, receiver) = watch::channel(Network::read()?);
     thread::Builder::new().name("netlink".into()).spawn(move || {
         while !sender.is_closed() {

@@ -54,11 +54,11 @@ impl Socket {
     }
 
     #[expect(unsafe_code, reason = "no library here has netlink's socket options")]
-    pub fn enable_option(&self, option: libc::c_int) -> io::Result<()> {
-        let (on, size) = (1_u32, size_of::<u32>() as libc::socklen_t);
-        let (socket, on) = (self.0.as_raw_fd(), (&raw const on).cast());
+    pub fn set_option(&self, option: libc::c_int, value: u32) -> io::Result<()> {
+        let size = size_of::<u32>() as libc::socklen_t;
+        let (socket, value) = (self.0.as_raw_fd(), (&raw const value).cast());
         // SAFETY: the kernel reads `size` bytes.
-        match unsafe { libc::setsockopt(socket, libc::SOL_NETLINK, option, on, size) } {
+        match unsafe { libc::setsockopt(socket, libc::SOL_NETLINK, option, value, size) } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }

@@ -186,7 +186,7 @@ pub fn filters(index: u32, is_ingress: bool) -> io::Result<Vec<u32>> {
 pub(super) fn dump(request: Message) -> io::Result<Vec<Message>> {
     let (socket, request) = (Socket::route(0)?, encode(request, NLM_F_DUMP));
     // Without strict checking, the kernel ignores the namespace that a dump of addresses asks for.
-    socket.enable_option(libc::NETLINK_GET_STRICT_CHK)?;
+    socket.set_option(libc::NETLINK_GET_STRICT_CHK, 1)?;
     for _ in 0..10 {
         let mut messages = Vec::new();
         let is_whole = socket.exchange(&request, |message| {

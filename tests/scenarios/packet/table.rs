@@ -3,7 +3,7 @@
 use std::{fs, io::ErrorKind, net::SocketAddr, time::Duration};
 
 use lb_common::Tag;
-use nearside_lab::{Host, Service, Udp, at, eventually, eventually_eq, output};
+use nearside_lab::{Host, Service, Udp, at, eventually, eventually_eq, nth_ip, output};
 use serde_json::{Value, json};
 use socket2::SockRef;
 
@@ -77,6 +77,25 @@ fn a_table_that_another_tool_damages_is_rewritten() {
         edge.outside.reaches(edge.node_ports()[0], &["remote"]);
     }
     edge.n1.wait_for_log(&["something else has changed the nftables table"]);
+}
+
+/// The agent does not listen for others' changes while it makes a large one of its own.
+#[test]
+fn damage_is_still_noticed_after_a_large_change() {
+    let edge = Edge::new();
+    edge.set_backend(&edge.remote);
+    let large = Service::new("large", "10.96.0.81").tcp(80, TARGET_PORT);
+    let mut slice = Value::from(large.slice(&[]));
+    slice["endpoints"] =
+        (0..400).map(|n| json!({ "addresses": [nth_ip([10, 64, 0, 1], n)] })).collect();
+    edge.site.apply(&large);
+    edge.site.apply(slice);
+    edge.n1.wait_for_backends("10.96.0.81:80/6", 400);
+    let log = edge.n1.agent().log();
+    assert!(!log.contains("WARN"), "{log}");
+    edge.n1.nft("flush map inet nearside backends4");
+    edge.n1.wait_for_log(&["something else has changed the nftables table"]);
+    edge.outside.reaches(edge.node_ports()[0], &["remote"]);
 }
 
 /// Replacing a map would drop packets, because the kernel empties the old map while the old rules

@@ -14,7 +14,10 @@ use super::{
     ruleset::{Chain, Hook},
     sets::{Encoded, Extra, Set, Words},
 };
-use crate::network::netlink::{Socket, Writer};
+use crate::network::{
+    NftablesListener,
+    netlink::{Socket, Writer},
+};
 
 /// In every kind of message, attribute 1 names the table. Attribute 2 names the set or the object.
 pub const TABLE: u16 = 1;
@@ -33,6 +36,8 @@ const ELEMENT_LAST_KEY: u16 = 10;
 /// Elements are split over messages at this size, which is well within the 64 KiB that one netlink
 /// attribute can hold.
 const MAX_ELEMENT_BYTES: usize = 48 << 10;
+/// Listening costs a transaction with this many elements about 1 MiB of the kernel's memory.
+const MAX_HEARD_ELEMENTS: usize = 256;
 /// The size of each set of traced decisions. Any further decisions between two reads are only
 /// counted as lost.
 const MAX_DECISIONS: u32 = 1024;
@@ -69,6 +74,7 @@ pub struct Batch {
     /// The table's name and netfilter's number for its family.
     table: (&'static str, u8),
     messages: Writer,
+    elements: usize,
 }
 
 impl Batch {
@@ -79,11 +85,15 @@ impl Batch {
     pub fn of_family(table: &'static str, family: u8) -> Self {
         let mut messages = Writer::default();
         messages.message(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, 0, |_| {});
-        Self { table: (table, family), messages }
+        Self { table: (table, family), messages, elements: 0 }
     }
 
     pub fn commit(mut self, socket: &Socket) -> io::Result<()> {
-        socket.execute(self.messages.message(libc::NFNL_MSG_BATCH_END as u16, 0, 0, |_| {}))
+        self.messages.message(libc::NFNL_MSG_BATCH_END as u16, 0, 0, |_| {});
+        match self.elements {
+            ..=MAX_HEARD_ELEMENTS => socket.execute(&self.messages),
+            _ => NftablesListener::pause_all_for(socket, &self.messages),
+        }
     }
 
     /// Has the kernel check the transaction without applying it. The kernel rolls back a batch that
@@ -191,6 +201,7 @@ impl Batch {
         };
         let mut lists = BTreeMap::<_, Writer>::new();
         for Encoded { set, family, key, extra } in elements {
+            self.elements += 1;
             let list = lists.entry((set, family)).or_default();
             if list.0.len() > MAX_ELEMENT_BYTES {
                 send((set, family), std::mem::take(list));

@@ -3,6 +3,7 @@
 use std::{
     io::{self, IoSliceMut},
     os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
 };
 
 use netlink_packet_core::NetlinkBuffer;
@@ -11,7 +12,10 @@ use rustix::{
     net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, recvmsg},
 };
 
-use crate::network::netlink::{HEADER, Socket};
+use crate::network::{
+    NftablesListener,
+    netlink::{HEADER, Socket},
+};
 
 /// Addresses matter because IPv4 routes disappear unannounced with the address that they use.
 const ROUTE_GROUPS: u32 = (libc::RTMGRP_LINK
@@ -19,34 +23,39 @@ const ROUTE_GROUPS: u32 = (libc::RTMGRP_LINK
     | libc::RTMGRP_IPV6_IFADDR
     | libc::RTMGRP_IPV4_ROUTE
     | libc::RTMGRP_IPV6_ROUTE) as u32;
-const NFTABLES_GROUP: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
 /// The last message of every nftables transaction.
 const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
 /// One call reads at most this many messages from a socket, so that a flood cannot hold it up.
 const MAX_AT_ONCE: usize = 4096;
 
-pub struct Changes([Socket; 2]);
+pub struct Changes {
+    routes: Socket,
+    nftables: Arc<NftablesListener>,
+}
 
 impl Changes {
     pub fn listen() -> io::Result<Self> {
-        let sockets = [Socket::route(ROUTE_GROUPS)?, Socket::netfilter(NFTABLES_GROUP)?];
-        sockets.iter().try_for_each(|s| s.enable_option(libc::NETLINK_LISTEN_ALL_NSID))?;
-        Ok(Self(sockets))
+        let routes = Socket::route(ROUTE_GROUPS)?;
+        routes.set_option(libc::NETLINK_LISTEN_ALL_NSID, 1)?;
+        Ok(Self { routes, nftables: NftablesListener::open(true)? })
     }
 
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        self.0.each_ref().map(Socket::as_fd)
+        [self.routes.as_fd(), self.nftables.socket.as_fd()]
     }
 
     /// Reads the pending notifications, and returns whether any of them matters.
     pub fn take(&self) -> bool {
-        let [routes, nftables] = &self.0;
+        let Self { routes, nftables } = self;
         let in_the_network = drain(routes, |start, _| match kind(start) {
             // The second byte of `rtmsg` is the length of the prefix.
             libc::RTM_NEWROUTE | libc::RTM_DELROUTE => start[HEADER + 1] <= 1,
             _ => true,
         });
-        in_the_network | drain(nftables, |start, is_ours| kind(start) == NEW_GENERATION && !is_ours)
+        let in_nftables = drain(&nftables.socket, |start, is_ours| {
+            kind(start) == NEW_GENERATION && (!is_ours || nftables.tells_of_a_gap(start))
+        });
+        in_the_network || in_nftables
     }
 }
 
