@@ -33,6 +33,11 @@ map_type! {
 impl Counts {
     /// Where a connection's backend is, as seen from this node's pool.
     pub const DESTINATIONS: [&str; 3] = ["inside", "outside", "unknown"];
+
+    /// Returns each tier that has had connections, by name.
+    pub fn used_tiers(self) -> impl Iterator<Item = (&'static str, u64)> {
+        Frontend::TIERS.into_iter().zip(self.by_tier).filter(|&(_, count)| count > 0)
+    }
 }
 
 /// The bits in a value of `verdicts`, the map that holds the health state of each probed address.

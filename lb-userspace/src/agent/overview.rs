@@ -8,7 +8,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use lb_common::{Address, Frontend};
+use lb_common::Address;
 
 use super::{Agent, packet_path::PacketPath, pool::Pool};
 use crate::{
@@ -159,9 +159,7 @@ impl Agent {
     fn connections(&self) -> BTreeMap<String, u64> {
         let mut counts = self.applier.reconciler.tally.closed();
         let _ = self.admin.inspector.each_frontend(|_, entry| Tally::add(&mut counts, &entry));
-        let counted =
-            Frontend::TIERS.into_iter().zip(counts.by_tier).filter(|&(_, count)| count > 0);
-        counted.map(|(tier, count)| (tier.into(), count)).collect()
+        counts.used_tiers().map(|(tier, count)| (tier.into(), count)).collect()
     }
 
     /// Finds the Service and the node of each backend, in one pass over the slices.

@@ -83,7 +83,7 @@ impl Row<'_> {
         let mut counts =
             Counts { by_tier: by_tier.unwrap_or(self.earlier.by_tier), ..self.earlier };
         Tally::add(&mut counts, &self.entry);
-        Frontend::TIERS.into_iter().zip(counts.by_tier).filter(|&(_, count)| count > 0)
+        counts.used_tiers()
     }
 
     fn to_json(&self) -> Value {

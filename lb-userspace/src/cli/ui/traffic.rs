@@ -64,12 +64,8 @@ pub fn read(folders: &Folders) -> anyhow::Result<Vec<ServiceTraffic>> {
         frontend: sum.frontends.first().map(|(_, at)| at.to_string()).unwrap_or_default(),
         frontends: sum.frontends.len(),
         backends: sum.backends.len(),
-        tiers: named(sum.next_connections).map(|(tier, _)| tier).collect(),
-        connections: named(sum.connections).collect(),
+        tiers: sum.next_connections.used_tiers().map(|(tier, _)| tier).collect(),
+        connections: sum.connections.used_tiers().collect(),
     });
     Ok(traffic.collect())
-}
-
-fn named(counts: Counts) -> impl Iterator<Item = (&'static str, u64)> {
-    Frontend::TIERS.into_iter().zip(counts.by_tier).filter(|&(_, count)| count > 0)
 }
