@@ -75,6 +75,8 @@ fn a_v1alpha1_import_is_served_and_no_resource_that_can_be_removed_is_watched() 
 fn cloudcore_survives_a_restart_after_the_crd_of_service_imports_is_deleted() {
     let shop = shop_with_an_import();
     shop.site.cloud_core().stop_during(&shop.site, || shop.site.delete(definition("v1alpha1")));
+    shop.n1.wait_for_log(&["cannot watch ServiceImports: the cloud lacks them"]);
+    assert!(shop.has_frontend(CLUSTER_SET_IP), "a first refusal may be a passing error");
     eventually_eq(|| shop.has_frontend(CLUSTER_SET_IP), false);
     shop.site.apply(&Service::new("later", "10.96.0.81").tcp(80, TARGET_PORT));
     eventually_eq(|| shop.has_frontend("10.96.0.81:80"), true);

@@ -48,9 +48,14 @@ use crate::{
 const RENEWAL_SECONDS: RangeInclusive<u64> = 20 * 3600..=24 * 3600;
 /// The agent ends each watch itself, this long before MetaServer would.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
-/// A list that is repeated in place of a watch waits this long for each of its bytes, so that it
-/// costs the uplink at most about 6 MB a day.
-const PAUSE_PER_BYTE: Duration = Duration::from_millis(20);
+/// A list that is repeated in place of a watch waits this long for each byte that it has cost the
+/// uplink, so that it costs at most about 6 MB a day.
+const PAUSE_PER_BYTE: Duration = Duration::from_millis(15);
+/// What KubeEdge adds to a request and its answer, which it also encodes in base64.
+const ENVELOPE_BYTES: usize = 2200;
+/// MetaServer hides a 429 or a 503 just as it hides a 404. So the objects of an optional kind are
+/// forgotten only when the cloud has refused them for this long.
+const LASTING_REFUSAL: Duration = Duration::from_secs(15);
 /// How long after a list from the store the outage is reported. `nearside plan` stops at the first
 /// failure, and can use the store's lists within this time.
 const STORE_GRACE: Duration = Duration::from_secs(5);
@@ -80,6 +85,7 @@ pub fn watch(mut query: Query) -> BoxStream<'static, Event> {
         backoff: Backoff::new(),
         slow_backoff: Backoff::slow(),
         last_failure: None,
+        refused_since: None,
         query,
         poll_interval,
         link,
@@ -116,6 +122,8 @@ struct Watch {
     /// The backoff after a failure that may last, and that is costly to run into.
     slow_backoff: Backoff,
     last_failure: Option<String>,
+    /// When the cloud first refused a request, if no list has been completed since.
+    refused_since: Option<Instant>,
 }
 
 /// What a complete list from the cloud has shown.
@@ -175,15 +183,24 @@ impl Watch {
                 None => self.follow().await,
             };
             let Err(failure) = outcome else { continue };
-            let is_unserved =
-                self.query.kind.is_optional() && matches!(failure, Failure::Refused(_));
-            if is_unserved {
-                let reason = "the cloud lacks them, or does not let cloudcore list them".into();
-                self.send(Event::Unserved { is_gone: true, reason }).await;
-            } else {
-                self.report(&failure).await;
-            }
-            let is_costly = is_unserved || matches!(failure, Failure::Refused("get"));
+            let is_refusal = matches!(failure, Failure::Refused(_));
+            let earlier = self.refused_since.filter(|_| is_refusal);
+            self.refused_since = is_refusal.then(|| earlier.unwrap_or_else(Instant::now));
+            let refused_for = earlier.map(|since| since.elapsed());
+            let is_costly = match failure {
+                Failure::Refused(_) if self.query.kind.is_optional() => {
+                    let reason = "the cloud lacks them, or does not let cloudcore list them".into();
+                    let is_gone = refused_for >= Some(LASTING_REFUSAL);
+                    self.send(Event::Unserved { is_gone, reason }).await;
+                    true
+                }
+                // The slice may just have been deleted, which the next list shows.
+                Failure::Refused("get") if refused_for.is_none() => false,
+                _ => {
+                    self.report(&failure).await;
+                    matches!(failure, Failure::Refused("get"))
+                }
+            };
             sleep(if is_costly { &mut self.slow_backoff } else { &mut self.backoff }.next_delay())
                 .await;
         }
@@ -198,7 +215,9 @@ impl Watch {
                 outcome = self.list().await;
             }
         }
-        sleep(interval.max(PAUSE_PER_BYTE.mul_f64(outcome?.bytes as f64))).await;
+        let cost = ENVELOPE_BYTES + outcome?.bytes / 3 * 4;
+        self.slow_backoff = Backoff::slow();
+        sleep(interval.max(PAUSE_PER_BYTE.mul_f64(cost as f64))).await;
         Ok(())
     }
 
@@ -206,7 +225,8 @@ impl Watch {
     async fn follow(&mut self) -> Result<(), Failure> {
         // A node's first watch makes CloudCore record and send every selected object, and it answers
         // nothing else until they are recorded. So an agent that has nothing to serve lists first.
-        if self.query.is_tentative || self.query.accepts_cache {
+        let lists_first = self.query.is_tentative || self.query.accepts_cache;
+        if lists_first {
             let _in_progress = self.link.first_lists.subscribe();
             self.list().await?;
             self.query.is_tentative = false;
@@ -223,6 +243,10 @@ impl Watch {
             // The watch is open, but CloudCore may not know of it. Each new one makes EdgeCore send
             // all the others again, so quick retries would keep a busy CloudCore from catching up.
             drop(stream);
+            if !lists_first {
+                // Until a watch works, only lists bring changes. One that fails waits as long too.
+                let _ = self.list().await;
+            }
             self.report(&Failure::TooSlow).await;
             sleep(self.slow_backoff.next_delay()).await;
             return Ok(());
@@ -240,6 +264,7 @@ impl Watch {
                 }
             }
         };
+        self.slow_backoff = Backoff::slow();
         for event in news.release(version, repaired) {
             self.send(event).await;
         }
@@ -280,7 +305,7 @@ impl Watch {
             }
         }
         self.send(Event::Listed(SyncedAt::by_api_server(started))).await;
-        self.slow_backoff = Backoff::slow();
+        self.refused_since = None;
         if self.last_failure.take().is_some() {
             tracing::info!("following {}s again", self.query.kind.name());
         }
