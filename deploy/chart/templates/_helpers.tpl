@@ -125,11 +125,15 @@ One of several would be a hidden single point of failure.
 {{/*
 Since 0.2.0, a node's eBPF programs answer for its pool's addresses while its agent is replaced. Under
 0.1.0, whose DaemonSet has no version label, only the agent did, so those agents go one at a time.
+That holds until the last of them is replaced, even if the upgrade is run again.
 */}}
 {{- define "nearside.maxUnavailable" -}}
 {{- $running := lookup "apps/v1" "DaemonSet" .Release.Namespace "nearside" }}
 {{- $version := dig "metadata" "labels" "app.kubernetes.io/version" "" $running }}
-{{- if and (not .Values.maxUnavailable) (not $version) (toJson $running | contains "--announce-ranges=") }}1
+{{- $pace := dig "spec" "updateStrategy" "rollingUpdate" "maxUnavailable" "" $running | default (dig "metadata" "annotations" "apps.openyurt.io/max-unavailable" "" $running) | toString }}
+{{- $isUnfinished := lt (dig "status" "updatedNumberScheduled" 0 $running | int) (dig "status" "desiredNumberScheduled" 0 $running | int) }}
+{{- $hasOldAgents := or (not $version) (and (eq $pace "1") $isUnfinished) }}
+{{- if and (not .Values.maxUnavailable) $hasOldAgents (toJson $running | contains "--announce-ranges=") }}1
 {{- else }}{{ include "nearside.setting" (list . "maxUnavailable") }}
 {{- end }}
 {{- end }}

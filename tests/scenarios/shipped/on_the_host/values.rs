@@ -62,14 +62,19 @@ fn agents_of_0_1_0_that_announce_addresses_are_replaced_one_at_a_time() {
     let at_once = |values: &Value| {
         install(&site, values)["spec"]["updateStrategy"]["rollingUpdate"]["maxUnavailable"].take()
     };
-    // The DaemonSet of 0.1.0 had no version label.
-    let make_old = || {
+    let kubectl = |arguments: &str| {
         let mut kubectl = site.switch.command("kubectl");
         kubectl
             .env("KUBECONFIG", site.api_server().admin_kubeconfig())
             .env("HOME", site.file("home"));
-        let label = "--namespace=kube-system label daemonset/nearside app.kubernetes.io/version-";
-        output(kubectl.args(label.split(' ')));
+        output(kubectl.arg("--namespace=kube-system").args(arguments.split(' ')));
+    };
+    // The DaemonSet of 0.1.0 had no version label.
+    let make_old = || kubectl("label daemonset/nearside app.kubernetes.io/version-");
+    let report_updated = |count: u32| {
+        let status =
+            json!({ "status": { "desiredNumberScheduled": 3, "updatedNumberScheduled": count } });
+        kubectl(&format!("patch daemonset/nearside --subresource=status --type=merge -p={status}"));
     };
     let flags = json!({ "announce-ranges": "10.0.0.240/28" });
     let mut values = json!({ "preset": "kubeedge" });
@@ -79,6 +84,9 @@ fn agents_of_0_1_0_that_announce_addresses_are_replaced_one_at_a_time() {
     assert_eq!(at_once(&values), "100%", "those agents announce nothing");
     make_old();
     assert_eq!(at_once(&values), 1);
+    report_updated(2);
+    assert_eq!(at_once(&values), 1, "one old agent is left");
+    report_updated(3);
     assert_eq!(at_once(&values), "100%", "the newer agents leave their addresses to the kernel");
     make_old();
     values["maxUnavailable"] = 3.into();
