@@ -15,7 +15,14 @@ fail() {
 
 # Each of nearside's filters has the handle 0x6e73, which is "ns".
 remove_filters() {
-    tc filter show dev "$1" "$2" | while read -r filter; do
+    if ! filters=$(tc filter show dev "$1" "$2" 2>&1); then
+        # A kernel that has no filters at all refuses to list them.
+        case $filters in *"not supported"*) return 0 ;; esac
+        # A pod's device can go at any moment.
+        ip link show dev "$1" >/dev/null 2>&1 || return 0
+        fail "cannot list the filters of $1: $filters"
+    fi
+    echo "$filters" | while read -r filter; do
         case $filter in *" bpf "*" handle 0x6e73 "*)
             priority=${filter#* pref }
             tc filter del dev "$1" "$2" pref "${priority%% *}" handle 0x6e73 bpf
@@ -36,7 +43,8 @@ if [ -d "$pin_dir" ]; then
 fi
 
 # Before Linux 6.6, the TC programs are filters, which stay without any pin.
-ip -oneline link show | while read -r _ device _; do
+devices=$(ip -oneline link show)
+echo "$devices" | while read -r _ device _; do
     device=${device%:}
     remove_filters "${device%@*}" ingress
     remove_filters "${device%@*}" egress
@@ -52,7 +60,8 @@ for table in "inet nearside" "inet nearside_upgrade" "ip nearside" "ip6 nearside
 done
 
 # These entries keep the node in the multicast groups of its pool's IPv6 addresses.
-ip -Numeric -6 neighbour show proxy | while read -r address _ device rest; do
+proxies=$(ip -Numeric -6 neighbour show proxy)
+echo "$proxies" | while read -r address _ device rest; do
     case "$rest " in *"proto 110 "*) ip -6 neighbour del proxy "$address" dev "$device" ;; esac
 done
 
