@@ -55,7 +55,8 @@ impl ApiServer {
 
     pub fn resume(&self, switch: &Host) {
         let mut command = switch.command("kube-apiserver");
-        command.current_dir(path("")).args([
+        // Collecting garbage less often saves much of the CPU time of a start.
+        command.env("GOGC", "300").current_dir(path("")).args([
             "--etcd-servers=http://127.0.0.1:2379",
             "--advertise-address=10.0.0.1",
             "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112",
