@@ -65,7 +65,13 @@ groups:
           description: The agent, its node or the site's link is down. `nearside status` on a peer tells which.
       - alert: NearsidePeerDead
         # All of a pool's agents see the same dead node, so the pool gets one alert.
-        expr: max by (pool) (nearside_peers{state="dead"}) > 0
+        # An agent that starts after the node has died has never heard it, so a rise in `unheard`
+        # counts too.
+        expr: >-
+          max by (pool) (
+            sum by (pool, node, instance) (nearside_peers{state=~"dead|unheard"})
+            - min by (pool, node, instance) (min_over_time(nearside_peers{state="unheard"}[1d]))
+          ) > 0
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -139,11 +139,22 @@ impl History {
         &self.incidents
     }
 
+    /// Returns the incidents of a kind that have not ended.
+    pub fn open(&self, kind: IncidentKind) -> impl Iterator<Item = &Incident> {
+        self.incidents
+            .iter()
+            .filter(move |incident| incident.kind == kind && incident.until.is_none())
+    }
+
     pub fn begin(&mut self, kind: IncidentKind, subject: String, detail: String, now: Timestamp) {
         match self.latest(kind, &subject) {
             Some(Incident { until: None, .. }) => return,
+            // Each move has a direction and a moment of its own.
             Some(last)
-                if last.until.is_some_and(|end| now.duration_since(end).abs() < MERGE_WINDOW) =>
+                if kind != IncidentKind::AddressMoved
+                    && last
+                        .until
+                        .is_some_and(|end| now.duration_since(end).abs() < MERGE_WINDOW) =>
             {
                 (last.until, last.times, last.detail) =
                     (None, last.times.saturating_add(1), detail);

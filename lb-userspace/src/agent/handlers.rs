@@ -99,6 +99,7 @@ impl Agent {
     pub(super) fn scrape(&mut self) -> anyhow::Result<String> {
         let (planner, state) = (&self.planner, &self.inputs.state);
         let sample = Sample {
+            unheld: self.unheld_addresses(),
             service_of: &|frontend| Some(planner.owner(state, frontend)?.service.name.clone()),
             pool_name: self.pool_of(state.own_node().as_str()),
             is_serving: self.is_serving(),

@@ -20,7 +20,10 @@ mod spreading;
 mod start;
 mod tracer;
 
-use std::time::{Duration, Instant};
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
 use audit::Audit;
@@ -95,6 +98,8 @@ struct Admin {
     inspector: Inspector,
     /// Lets `explain` look up Nodes that the agent does not watch. `None` with manifests.
     api_client: Option<Client>,
+    /// The last reading, and until when it is reused.
+    kernel_facts: Cell<Option<(overview::KernelFacts, Instant)>>,
 }
 
 impl Agent {

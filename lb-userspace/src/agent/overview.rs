@@ -4,7 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
@@ -30,6 +30,22 @@ use crate::{
 const MAX_ONLINE_DATA_AGE: Duration = Duration::from_secs(60);
 /// The limit for each list of faults, so that a flood of them costs the agent little memory.
 const MAX_LISTED: usize = 100;
+/// [`KernelFacts`] are reused for this many times as long as it has taken to read them.
+const REST_FACTOR: u32 = 100;
+const MAX_REST: Duration = Duration::from_secs(30);
+
+/// The part of a summary that is read from the kernel.
+#[derive(Clone)]
+pub struct KernelFacts {
+    connections: BTreeMap<String, u64>,
+    warnings: Vec<String>,
+}
+
+/// What a peer has ejected of its own pods. That is known only while it is alive.
+fn ejected_by(peer: &PeerView) -> impl Iterator<Item = Address> {
+    let ejected = peer.report.ejected.iter().filter(|_| peer.state == PeerState::Alive);
+    ejected.map(|&(at, protocol)| Address::new(at.ip(), at.port(), protocol))
+}
 
 impl Agent {
     /// Answers from a task of its own, so that the event loop never waits for a peer.
@@ -64,7 +80,9 @@ impl Agent {
         let mut own = Member::new(name, PeerState::Alive);
         own.address = state.node(name).and_then(|node| node.addresses.first().copied());
         own.set_summary(self.summary());
-        let peers = view.peers.iter().map(|(name, peer)| self.member(name, peer));
+        let ejected = view.peers.values().flat_map(ejected_by);
+        let ejections = self.ejections(ejected, |_| "it fails its own node's probes".into());
+        let peers = view.peers.iter().map(|(name, peer)| self.member(name, peer, &ejections));
         let mut nodes = Vec::from_iter(peers.chain([own]));
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
         for node in &mut nodes {
@@ -86,19 +104,26 @@ impl Agent {
     }
 
     /// Describes a peer by its record, which is all that is known of one that sends no summary.
-    fn member(&self, name: &Name, peer: &PeerView) -> Member {
-        let since = self.admin.recorder.pool.state_since(name);
+    fn member(&self, name: &Name, peer: &PeerView, ejections: &[Ejection]) -> Member {
+        let recorder = &self.admin.recorder;
+        // A node that the previous agent had found dead is not to be taken for a new one.
+        let loss = recorder
+            .history
+            .open(IncidentKind::PeerLost)
+            .find(|loss| loss.subject == name.as_str());
+        let (state, since) = match loss.filter(|_| peer.state == PeerState::Unheard) {
+            Some(loss) => (PeerState::Dead, Some(loss.since)),
+            None => (peer.state, recorder.pool.state_since(name)),
+        };
         let mut member =
-            Member { address: peer.address, since, ..Member::new(name.as_str(), peer.state) };
-        if peer.state == PeerState::Alive {
-            if !peer.has_extension {
-                (member.health, member.version) = (Health::Running, Some("0.1.0".into()));
-            }
-            let ejected = peer.report.ejected.iter();
-            let ejected = ejected.map(|&(at, protocol)| Address::new(at.ip(), at.port(), protocol));
-            member.ejected = ejected.len();
-            member.ejections = self.ejections(ejected, |_| "it fails its own node's probes".into());
+            Member { address: peer.address, since, ..Member::new(name.as_str(), state) };
+        if peer.state == PeerState::Alive && !peer.has_extension {
+            (member.health, member.version) = (Health::Running, Some("0.1.0".into()));
         }
+        let its_own = BTreeSet::from_iter(ejected_by(peer).map(|backend| backend.to_string()));
+        member.ejected = its_own.len();
+        member.ejections =
+            ejections.iter().filter(|e| its_own.contains(&e.backend)).cloned().collect();
         member
     }
 
@@ -110,22 +135,19 @@ impl Agent {
             (Some(_), true) => "apiServer",
             (Some(_), false) => "apiProxy",
         };
-        let open = |kind| {
-            let all = recorder.history.incidents().iter();
-            all.filter(move |incident| incident.kind == kind && incident.until.is_none())
-        };
-        let error = open(IncidentKind::SourceLost).next().map(|incident| incident.detail.clone());
+        let error = recorder.last_failure();
         // Behind an API proxy, the age can grow while changes still arrive.
         let is_silent = source == "apiServer" && data_age > Some(MAX_ONLINE_DATA_AGE);
         let since = data_age.and_then(|age| time.checked_sub(age).ok());
-        let outages = open(IncidentKind::NoBackend).map(|incident| incident.detail.clone());
+        let outages =
+            recorder.history.open(IncidentKind::NoBackend).map(|incident| incident.detail.clone());
 
         let unready = "it has neither a snapshot nor a full list of Services yet";
         let faults =
             (!self.is_serving()).then_some(unready).into_iter().chain(self.kernel.damage());
         let device = self.kernel.devices.failure.iter().map(|failure| failure.message.clone());
-        let warnings = self.kernel.packet_path.iter().flat_map(PacketPath::warnings);
-        let warnings = warnings.chain(pool.iter().filter_map(Pool::missing_key_warning));
+        let KernelFacts { connections, warnings } = self.kernel_facts();
+        let warnings = warnings.into_iter().chain(pool.iter().filter_map(Pool::why_alone));
         let peers = pool.iter().flat_map(|pool| &pool.view().peers);
         let lost_peers = peers.filter(|(_, peer)| peer.state != PeerState::Alive);
         let out = state.ejected() | state.degraded();
@@ -144,7 +166,7 @@ impl Agent {
             data_age_seconds: data_age.as_ref().map(Duration::as_secs),
             offline: (error.is_some() || is_silent).then_some(Offline { since, error }),
             services: state.service_count(),
-            connections: self.connections(),
+            connections,
             faults: faults.map(Into::into).collect(),
             warnings: device.chain(warnings).collect(),
             lost_peers: lost_peers.map(|(name, _)| name.to_string()).collect(),
@@ -155,11 +177,22 @@ impl Agent {
         }
     }
 
-    /// If the maps cannot be read, the summary only lacks their counts.
-    fn connections(&self) -> BTreeMap<String, u64> {
-        let mut counts = self.applier.reconciler.tally.closed();
-        let _ = self.admin.inspector.each_frontend(|_, entry| Tally::add(&mut counts, &entry));
-        counts.used_tiers().map(|(tier, count)| (tier.into(), count)).collect()
+    /// Reading these takes time in proportion to the Services and to other tools' rules. They are
+    /// reused for long enough that an open page cannot keep the event loop busy.
+    fn kernel_facts(&self) -> KernelFacts {
+        let (started, kept) = (Instant::now(), self.admin.kernel_facts.take());
+        let (facts, until) = kept.filter(|&(_, until)| started < until).unwrap_or_else(|| {
+            let mut counts = self.applier.reconciler.tally.closed();
+            // If the maps cannot be read, the summary only lacks their counts.
+            let _ = self.admin.inspector.each_frontend(|_, entry| Tally::add(&mut counts, &entry));
+            let connections =
+                counts.used_tiers().map(|(tier, count)| (tier.into(), count)).collect();
+            let warnings = self.kernel.packet_path.iter().flat_map(PacketPath::warnings).collect();
+            let rest = (REST_FACTOR * started.elapsed()).min(MAX_REST);
+            (KernelFacts { connections, warnings }, started + rest)
+        });
+        self.admin.kernel_facts.set(Some((facts.clone(), until)));
+        facts
     }
 
     /// Finds the Service and the node of each backend, in one pass over the slices.
@@ -192,6 +225,14 @@ impl Agent {
             }
         }
         found.into_values().collect()
+    }
+
+    /// Returns `None` if the node has neither peers nor any floating IP to care about.
+    pub(super) fn unheld_addresses(&self) -> Option<usize> {
+        let pool = self.inputs.pool.as_ref()?;
+        let ips = self.floating_ips(pool.view());
+        let unheld = ips.iter().filter(|ip| ip.node.is_none());
+        (pool.is_in_use() || !ips.is_empty()).then(|| unheld.count())
     }
 
     /// The addresses that have a holder or a bid, and those that should have one.

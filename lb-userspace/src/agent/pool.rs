@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
     path::PathBuf,
+    time::{Duration, Instant},
 };
 
 use ipnet::IpNet;
@@ -23,6 +24,8 @@ use crate::{
     spread::{PeerOffers, Place, Spreader},
 };
 
+/// The peers' thread lists the peers within this time, unless it lacks its port or its key.
+const PEERS_START_TIME: Duration = Duration::from_secs(3);
 const MAX_PEERS: usize = 250;
 /// A cordoned node adds this to its shortfalls. It then loses to any node that serves the address as
 /// well, and still holds an address that no other node would serve.
@@ -49,6 +52,8 @@ pub struct Pool {
     /// A problem for each Service that has more addresses than can be announced.
     pub left_out: Vec<Problem>,
     is_too_large: bool,
+    /// Since when the peers' thread has had peers to talk to.
+    has_peers_since: Option<Instant>,
     /// Whether what this node tells its peers may have changed.
     has_news: bool,
     /// Whether the holders have changed since nftables was last told of them.
@@ -72,6 +77,7 @@ impl Pool {
             expiries: BTreeMap::new(),
             left_out: Vec::new(),
             is_too_large: false,
+            has_peers_since: None,
             has_news: true,
             has_new_holders: false,
             is_view_unrecorded: true,
@@ -238,6 +244,8 @@ impl Pool {
                         .any(|&ip| network.device_on_the_subnet_of(ip).is_some())
             });
         }
+        let since = self.has_peers_since.unwrap_or_else(Instant::now);
+        self.has_peers_since = (!nodes.is_empty()).then_some(since);
         let report = if nodes.is_empty() { PodReport::default() } else { state.report() };
         let peers = nodes.into_iter().map(|node| {
             let mut addresses = node.addresses.to_vec();
@@ -311,8 +319,22 @@ impl Pool {
         self.missing_key_warning().into_iter().chain(conflicts)
     }
 
+    /// Says why this agent talks to none of its pool's other nodes, if there are any.
+    pub fn why_alone(&self) -> Option<String> {
+        let is_deaf = self.view.peers.is_empty()
+            && self.has_peers_since.is_some_and(|since| since.elapsed() > PEERS_START_TIME);
+        self.missing_key_warning().or_else(|| {
+            let cause = match self.is_too_large && self.has_peers_on() {
+                true => "there are too many; put the nodes into pools, or into smaller ones",
+                false if is_deaf => "it cannot listen on --peer-port, or cannot use its key",
+                false => return None,
+            };
+            Some(format!("the agent talks to no other node, because {cause}"))
+        })
+    }
+
     /// The Job that creates the key can be stuck, for example for lack of the image on its node.
-    pub fn missing_key_warning(&self) -> Option<String> {
+    fn missing_key_warning(&self) -> Option<String> {
         let Some(key_file) = &self.key_file else {
             let text = "the pool has several nodes, so its addresses are not announced without --peer-key-file";
             return (self.is_too_large && !self.announce_ranges.is_empty()).then(|| text.into());

@@ -132,6 +132,15 @@ mod tests {
         );
     }
 
+    #[test]
+    fn an_address_that_moves_and_returns_has_moved_twice() {
+        let views = ["n1", "n2", "n1"].map(|holder| view(PeerState::Alive, Some(holder)));
+        assert_eq!(
+            follow(&mut History::load("/nowhere".as_ref()), 0, &views),
+            ["1-1 x1 10.0.0.240 moved from n1 to n2", "2-2 x1 10.0.0.240 moved from n2 to n1"]
+        );
+    }
+
     #[tokio::test]
     async fn a_loss_outlasts_a_restart_and_ends_when_the_peer_leaves_the_pool() {
         let folder = tempfile::tempdir().unwrap();

@@ -31,8 +31,8 @@ pub struct Recorder {
     pub problems: VecDeque<Problem>,
     /// When the changes that the maps are about to get were triggered, by their slices' annotation.
     pub trigger_times: Vec<Timestamp>,
-    /// When the source last failed. `None` once it is current again.
-    failed_at: Option<std::time::Instant>,
+    /// When and why the source last failed. `None` once it is current again.
+    failure: Option<(std::time::Instant, String)>,
 }
 
 impl Recorder {
@@ -44,7 +44,7 @@ impl Recorder {
             metrics,
             problems: VecDeque::new(),
             trigger_times: Vec::new(),
-            failed_at: None,
+            failure: None,
         }
     }
 
@@ -64,7 +64,7 @@ impl Recorder {
         let reason = Printable(format!("{failure:#}")).to_string();
         warn!("{reason}");
         self.metrics.source_failures += 1;
-        self.failed_at = Some(std::time::Instant::now());
+        self.failure = Some((std::time::Instant::now(), shortened(&reason)));
         self.history.begin(
             IncidentKind::SourceLost,
             self.source.clone(),
@@ -73,8 +73,12 @@ impl Recorder {
         );
     }
 
+    pub fn last_failure(&self) -> Option<String> {
+        self.failure.as_ref().map(|(_, reason)| reason.clone())
+    }
+
     pub fn source_is_current(&mut self, moment: std::time::Instant) {
-        if self.failed_at.take_if(|failed_at| *failed_at <= moment).is_some() {
+        if self.failure.take_if(|(failed_at, _)| *failed_at <= moment).is_some() {
             self.history.end(IncidentKind::SourceLost, &self.source, Timestamp::now());
         }
     }

@@ -146,6 +146,7 @@ async fn start(source: Source, settings: Settings) -> anyhow::Result<(Agent, Eve
             healthz: Healthz::start(&settings.health_addresses, planner.node_port_ranges.clone())?,
             inspector,
             api_client: api_client.clone(),
+            kernel_facts: Default::default(),
         },
         inputs: Inputs::new(
             planner.empty_state(),

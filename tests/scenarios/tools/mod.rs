@@ -7,7 +7,7 @@ mod disabling;
 mod explain;
 mod fleet;
 mod lists;
-mod metrics;
+pub mod metrics;
 mod privacy;
 mod trace;
 

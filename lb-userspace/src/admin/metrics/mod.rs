@@ -65,6 +65,8 @@ pub struct Sample<'a> {
     pub probes: u64,
     /// The pool's status and this node's name, or `None` with peers off.
     pub pool: Option<(PoolStatus, &'a str)>,
+    /// How many of the pool's floating IPs no node holds, or `None` if there is nothing to say of them.
+    pub unheld: Option<usize>,
 }
 
 pub struct Metrics {
@@ -186,6 +188,10 @@ impl Metrics {
         page.plain("nearside_ejected_backends", "Backends that are out.", sample.ejected as u64)?;
         page.plain("nearside_probes_total", "Probes sent to backends.", sample.probes)?;
         sample.pool.iter().try_for_each(|(pool, node)| describe_pool(&page, pool, node))?;
+        if let Some(count) = sample.unheld {
+            let help = "The pool's outside addresses that no node holds.";
+            page.plain("nearside_unheld_addresses", help, count as u64)?;
+        }
         self.describe_connections(&page, kernel, &mut sample)?;
         describe_kernel(&page, kernel)?;
         Ok(page.into_text()?)
@@ -291,12 +297,6 @@ fn describe_pool(page: &Page, pool: &PoolStatus, node: &str) -> prometheus::Resu
         "Peers' messages not taken.",
         "cause",
         rejected,
-    )?;
-    let unheld = pool.addresses.iter().filter(|holder| holder.node.is_none());
-    page.plain(
-        "nearside_unheld_addresses",
-        "The pool's outside addresses that no node holds.",
-        unheld.count() as u64,
     )?;
     let held = pool.addresses.iter().filter(|holder| holder.node.as_deref() == Some(node));
     page.plain("nearside_announced_addresses", "Outside addresses held here.", held.count() as u64)

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    hash::BuildHasher,
     net::IpAddr,
 };
 
@@ -23,6 +24,8 @@ pub struct ServiceTraffic {
     frontend: String,
     frontends: usize,
     backends: usize,
+    /// This changes when one backend replaces another, so that the page explains the Service again.
+    fingerprint: u32,
     /// The tiers that new connections go to.
     tiers: Vec<&'static str>,
     connections: BTreeMap<&'static str, u64>,
@@ -64,6 +67,7 @@ pub fn read(folders: &Folders) -> anyhow::Result<Vec<ServiceTraffic>> {
         frontend: sum.frontends.first().map(|(_, at)| at.to_string()).unwrap_or_default(),
         frontends: sum.frontends.len(),
         backends: sum.backends.len(),
+        fingerprint: fnv::FnvBuildHasher::default().hash_one(&sum.backends) as u32,
         tiers: sum.next_connections.used_tiers().map(|(tier, _)| tier).collect(),
         connections: sum.connections.used_tiers().collect(),
     });

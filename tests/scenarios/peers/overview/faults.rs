@@ -2,12 +2,17 @@
 
 use std::{thread, time::Duration};
 
-use nearside_lab::{Browser, Node, Pool, Screen, Service, Uplink, at, eventually};
+use nearside_lab::{
+    Browser, Node, Pool, Screen, Service, Site, Uplink, at, eventually, eventually_eq,
+};
 use rustix::process::Signal;
 use serde_json::json;
 
 use super::{ADDRESS, SHOP, add_web, inspect, open_page, overview_where, settled_holder, shop};
-use crate::{TARGET_PORT, tools::has_row};
+use crate::{
+    TARGET_PORT,
+    tools::{has_row, metrics::scrape},
+};
 
 /// Waits until the first finding of `status --pool` has all of `parts`. Returns the exit code, and
 /// the output's rows with one space between the cells.
@@ -101,6 +106,24 @@ fn a_pool_address_outside_the_nodes_subnet_and_a_stopped_agent_are_named_first()
     let web = Service::new("web", "10.96.0.80").tcp(80, TARGET_PORT).balanced(json!([]));
     pool.site.apply(&web.with("loadBalancerClass", "nearside/pool"));
     table_says(n1, &["No node holds 10.0.9.240, the address of default/web", "on no subnet of n1"]);
+    assert_eq!(scrape(n1)["nearside_unheld_addresses"], 1.0);
+}
+
+#[test]
+fn a_dead_node_is_still_down_after_a_restart_and_an_agent_that_cannot_ask_says_so() {
+    let mut pool = Pool::on(Site::with_manifests(), &[1, 0], &SHOP);
+    pool.set_cut_off(1, true);
+    eventually_eq(|| pool.members[0].peer_states().join(" ").contains("dead"), true);
+    let n1 = &mut pool.members[0];
+    assert!(n1.node.take_agent().terminate().success());
+    n1.start_agent();
+    eventually_eq(|| n1.peer_states().join(" ").contains("unheard"), true);
+    assert_eq!(table_says(&n1.node, &["Node n2 has been down since "]).0, 1);
+
+    assert!(n1.node.take_agent().terminate().success());
+    let _intruder = n1.node.serve(10357);
+    n1.start_agent();
+    table_says(&n1.node, &["talks to no other node", "--peer-port"]);
 }
 
 /// The link drops packets without a word, as a real one does, which takes up to a minute to notice.
