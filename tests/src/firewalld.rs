@@ -13,7 +13,7 @@ const BUS_CONFIGURATION: &str = r#"<busconfig>
 
 pub struct Firewalld<'a> {
     node: &'a Host,
-    daemon: Process,
+    _daemon: Process,
     _bus: Process,
 }
 
@@ -34,18 +34,25 @@ impl<'a> Firewalld<'a> {
         daemon.args(["--nofork", "--nopid", "--log-target=console"]);
         daemon.arg("--system-config").arg(settings);
         daemon.arg("--default-config").arg(unpacked("usr/lib/firewalld"));
-        let mut firewalld = Self { node, daemon: node.spawn("firewalld", &mut daemon), _bus };
-        eventually_with_backoff("firewalld run", || {
-            assert!(!firewalld.daemon.has_exited(), "firewalld has exited");
-            let state = firewalld.firewall_cmd("--state").output().unwrap();
-            assert!(!state.stderr.starts_with(b"failed"), "firewalld could not apply its rules");
-            if state.status.success() { Ok(()) } else { Err(state) }
-        });
+        let firewalld = Self { node, _daemon: node.spawn("firewalld", &mut daemon), _bus };
+        firewalld.wait_until_running();
         firewalld
     }
 
     pub fn reload(&self) {
-        output(&mut self.firewall_cmd("--reload"));
+        let reload = self.firewall_cmd("--reload").output().unwrap();
+        // Under emulation, a reload can outlast the bus's 25 s. The daemon answers again after it.
+        let has_timed_out = String::from_utf8_lossy(&reload.stderr).contains("not receive a reply");
+        assert!(reload.status.success() || has_timed_out, "{reload:?}");
+        self.wait_until_running();
+    }
+
+    fn wait_until_running(&self) {
+        eventually_with_backoff("firewalld run", || {
+            let state = self.firewall_cmd("--state").output().unwrap();
+            assert!(!state.stderr.starts_with(b"failed"), "firewalld could not apply its rules");
+            if state.status.success() { Ok(()) } else { Err(state) }
+        });
     }
 
     fn firewall_cmd(&self, option: &str) -> Command {
