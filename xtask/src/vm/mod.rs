@@ -30,7 +30,7 @@ use crate::{
 const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 mitigations=off nearside.vm";
 /// The `virt` board for ARM has only one serial port of its own.
 const SECOND_SERIAL_PORT: &str = "pci-serial,chardev=status";
-/// Under emulation, all scenarios together take about half an hour.
+/// Under emulation, the core scenarios take about half an hour. A longer run needs `--shard`.
 const TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 pub struct Vm {
