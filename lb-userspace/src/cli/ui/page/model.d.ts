@@ -75,7 +75,7 @@ interface Service {
   frontend: string;
   frontends: number;
   backends: number;
-  fingerprint: number;
+  fingerprint?: number;
   tiers: string[];
   connections: ByTier;
 }

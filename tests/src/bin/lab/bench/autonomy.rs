@@ -86,7 +86,14 @@ pub fn measure(effort: &Effort, report: &mut Report) {
             |pod: &Host| pod.statistic("Tcp", "PassiveOpens") + pod.statistic("Udp", "InDatagrams");
         [&local, &remote, &steady].map(heard).iter().sum()
     };
-    thread::sleep(2 * SETTLE_TIME);
+    // A watch can fail once more while the API server starts, and the node then probes again.
+    eventually("the agent trust its watches", || {
+        let before = node.agent().log();
+        thread::sleep(2 * SETTLE_TIME);
+        let log = node.agent().log();
+        let is_online = log.rfind("routine probes end") > log.rfind("probes its own pods");
+        if is_online && log == before { Ok(()) } else { Err(log) }
+    });
     let before = heard();
     thread::sleep(effort.idle_time.min(MAX_IDLE_TIME));
     let probes = heard() - before;
