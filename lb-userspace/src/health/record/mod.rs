@@ -313,7 +313,7 @@ impl Health {
         if finding.layer() == Layer::Application && self.phase != Phase::Healthy {
             self.double_timeout();
         }
-        if self.phase != Phase::Healthy || self.vetoes.against(finding) > 0 {
+        if self.phase != Phase::Healthy || self.vetoes.against(finding, self.target.check) > 0 {
             return;
         }
         let cause = match running.errand {

@@ -36,10 +36,11 @@ impl Health {
         Probe { number: self.probes, target, depth, timeout: self.timeout(), is_urgent }
     }
 
-    /// Gives up a request that may only be waiting for a server that ignores it, or that has failed
+    /// Gives up a DNS query that may only be waiting for a server that ignores it, or that has failed
     /// for that reason. A client could not connect, and a handshake settles that much sooner.
     pub(super) fn make_way_for_a_handshake(&mut self) {
-        if !self.target.is_tcp() || !self.may_be_ignored(Request::Http.ended(Reply::Hangs)) {
+        let is_dns_by_tcp = self.target.is_tcp() && self.target.check == Check::Dns;
+        if !is_dns_by_tcp || !self.may_be_ignored(Request::Dns.ended(Reply::Hangs)) {
             return;
         }
         let is_known_to_ignore = self.vetoes.of_requests > 0;

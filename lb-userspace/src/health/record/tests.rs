@@ -257,15 +257,22 @@ fn a_hanging_inferred_routine_probe_only_degrades_until_a_client_stalls() {
 
 #[test]
 fn a_server_that_ignores_the_probes_request_is_out_and_back_as_fast_as_any_other() {
-    for (check, request) in [(Check::Dns, Request::Dns), (Check::Http, Request::Http)] {
-        for (down, failing) in [(REFUSES, Transport), (SILENT, Transport), (SILENT, Application)] {
-            let ignores = finding(request, Reply::Hangs);
-            let mut simulation = Simulation::new(true, check);
-            simulation.run(10_000, ignores, (10, Application), (101, Application));
-            assert!(simulation.record.vetoes.of_requests > 1);
-            assert!(simulation.run(5000, down, (10, failing), NEVER) > 3900, "{down:?}");
-            assert!(simulation.run(10_000, ignores, NEVER, (10, Application)) <= 1000, "{down:?}");
-        }
+    for (down, failing) in [(REFUSES, Transport), (SILENT, Transport), (SILENT, Application)] {
+        let ignores = finding(Request::Dns, Reply::Hangs);
+        let mut simulation = Simulation::new(true, Check::Dns);
+        simulation.run(10_000, ignores, (10, Application), (101, Application));
+        assert!(simulation.record.vetoes.of_requests > 1);
+        assert!(simulation.run(5000, down, (10, failing), NEVER) > 3900, "{down:?}");
+        assert!(simulation.run(10_000, ignores, NEVER, (10, Application)) <= 1000, "{down:?}");
+    }
+}
+
+#[test]
+fn an_overloaded_http_server_stays_when_it_drops_handshakes_but_not_when_it_refuses() {
+    for (finding, stays) in [(SILENT, true), (REFUSES, false)] {
+        let mut simulation = Simulation::new(true, Check::Http);
+        simulation.run(10_000, HANGS, (10, Application), (101, Application));
+        assert_eq!(simulation.run(5000, finding, (10, Transport), NEVER) == 0, stays);
     }
 }
 

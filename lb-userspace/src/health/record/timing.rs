@@ -53,7 +53,7 @@ impl Health {
         let (Phase::Suspected { since, cause }, Some(failure)) = (self.phase, self.failure) else {
             return None;
         };
-        let window = match self.vetoes.against(failure) {
+        let window = match self.vetoes.against(failure, self.target.check) {
             _ if failure.layer() == Layer::Status => Duration::ZERO,
             // A single veto may come from an answer that was in flight when the backend died.
             2.. => VETO_WINDOW_IF_DENIED,

@@ -1,9 +1,12 @@
 //! Counts the times that clients have reached a backend although a probe could not.
 
-use crate::health::dial::{Finding, Layer};
+use crate::{
+    health::dial::{Finding, Layer, Reply},
+    plan::Check,
+};
 
-/// The layers are counted apart, because a server that ignores a probe's request still cannot fail a
-/// handshake while it works.
+/// The layers are counted apart, because a server that ignores a probe's request still cannot refuse
+/// a connection while it works.
 #[derive(Debug, Default)]
 pub struct Vetoes {
     pub of_transport: u32,
@@ -23,11 +26,15 @@ impl Vetoes {
         self.of_transport.saturating_add(self.of_requests)
     }
 
-    /// How many of them cast doubt on this failure.
-    pub fn against(&self, failure: Finding) -> u32 {
+    /// How many of them cast doubt on this failure. An HTTP server that has left requests waiting is
+    /// likely to be overloaded, and then drops handshakes too. One on the port of DNS is more likely
+    /// to speak something else.
+    pub fn against(&self, failure: Finding, check: Check) -> u32 {
         match failure.layer() {
-            Layer::Transport => self.of_transport,
-            Layer::Application => self.total(),
+            Layer::Transport if failure.reply == Reply::Refuses || check == Check::Dns => {
+                self.of_transport
+            }
+            Layer::Transport | Layer::Application => self.total(),
             Layer::Status => 0,
         }
     }
