@@ -24,7 +24,10 @@ map_type! {
         pub connecting: u16,
         /// This is nonzero once a timeout has been reported. Another backend may then take over the
         /// slot.
-        pub is_silent: u16,
+        pub is_silent: u8,
+        /// This is nonzero while the agent suspects the backend. No other may take over the slot then,
+        /// because a reply that went unseen could not keep a slow server from being ejected.
+        pub is_held: u8,
         /// This is nonzero if a TCP handshake has ended, and no client has sent data since.
         pub has_new_connection: u8,
         /// This is nonzero if the agent wants to hear of the next request, to time its answer.

@@ -69,6 +69,9 @@ pub fn is_watched(address: &Address) -> bool {
 
 #[inline(never)]
 fn take_over(slot: Shared<WatchSlot>, backend: &Address, tag: u32) -> bool {
+    if slot.read(|w| &w.is_held) != 0 {
+        return false;
+    }
     let (now, since) = (kernel::milliseconds(), slot.read(|w| &w.waiting_since));
     let is_free = since == 0
         || slot.read(|w| &w.is_silent) != 0
@@ -335,6 +338,9 @@ pub fn on_failure(backend: &Address, kind: HealthEventKind) {
     let tag = tag_of(backend);
     if let Some(slot) = slot(tag) {
         if slot.read(|w| &w.tag) != tag {
+            if slot.read(|w| &w.is_held) != 0 {
+                return;
+            }
             assign(slot, backend, tag);
         }
         report_failure(slot, kind);

@@ -357,7 +357,11 @@ impl HealthMonitor {
                 false => self.nodes_seen_at.get(node).copied(),
             });
         change(record);
+        record.set_unwatched(record.is_suspected() && !self.slots.hold(&address));
         let (probe, test) = (record.advance(now), record.degradation.advance(now));
+        if !record.is_suspected() {
+            self.slots.release(&address);
+        }
         let [is_ejected, is_unreachable, is_degraded, is_on_probation, has_passed_probe] =
             flags(record);
         self.verdicts.set(address, Some(record.verdict()).filter(|&verdict| verdict != 0));

@@ -3,7 +3,10 @@
 //! The programs write to a slot while the agent replaces it. Whichever write is lost, the worst result
 //! is one probe more, or a report that waits for the next request.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use aya::maps::{Array, MapData};
 use lb_common::{Address, Protocol, WatchSlot};
@@ -16,30 +19,55 @@ pub struct Slots {
     map: Array<MapData, WatchSlot>,
     /// The backends whose requests are being timed, each with the `waiting_since` last read.
     timed: BTreeMap<Address, u32>,
+    /// The suspects whose slots no other backend may take over.
+    held: BTreeSet<Address>,
     pub next_poll: Option<Instant>,
 }
 
 impl Slots {
     pub fn new(map: Array<MapData, WatchSlot>) -> Self {
-        Self { map, timed: BTreeMap::new(), next_poll: None }
+        Self { map, timed: BTreeMap::new(), held: BTreeSet::new(), next_poll: None }
     }
 
     /// Makes the programs report the backend's next replies, which may overrule a probe.
     pub fn report_replies(&mut self, backend: &Address) {
-        let slot = match self.read(backend) {
-            Ok(slot) => slot,
-            Err(other) if other.waiting_since != 0 && other.is_silent == 0 => return,
-            Err(_) => {
-                let reports_next_request = backend.has_protocol(Protocol::Udp).into();
-                WatchSlot {
-                    backend: *backend,
-                    tag: WatchSlot::tag_of(backend),
-                    reports_next_request,
-                    ..WatchSlot::default()
-                }
+        let is_busy = |other: &WatchSlot| other.waiting_since != 0 && other.is_silent == 0;
+        match self.read(backend) {
+            Ok(slot) => {
+                self.write(&WatchSlot { reports_next_reply: 1, reports_next_data: 1, ..slot })
             }
-        };
-        self.write(&WatchSlot { reports_next_reply: 1, reports_next_data: 1, ..slot });
+            Err(other) if other.is_held != 0 || is_busy(&other) => {}
+            Err(_) => self.write(&new_slot(backend)),
+        }
+    }
+
+    /// Keeps the backend's slot from being taken over, so that none of its replies goes unseen.
+    /// Returns false if another suspect holds the slot.
+    pub fn hold(&mut self, backend: &Address) -> bool {
+        if !self.held.contains(backend) {
+            let slot = match self.read(backend) {
+                Ok(slot) => slot,
+                Err(other) if other.is_held != 0 => return false,
+                Err(_) => new_slot(backend),
+            };
+            // The slot may have been lost and regained since its reports were asked for.
+            self.write(&WatchSlot {
+                is_held: 1,
+                reports_next_reply: 1,
+                reports_next_data: 1,
+                ..slot
+            });
+            self.held.insert(*backend);
+        }
+        true
+    }
+
+    pub fn release(&mut self, backend: &Address) {
+        if self.held.remove(backend) {
+            // A program may have been taking the slot over at the moment when it was held.
+            let (Ok(slot) | Err(slot)) = self.read(backend);
+            self.write(&WatchSlot { is_held: 0, ..slot });
+        }
     }
 
     /// Keeps the requests that an outage has swallowed from counting as loss after it has ended.
@@ -88,6 +116,18 @@ impl Slots {
     fn write(&mut self, slot: &WatchSlot) {
         // Writing to an array fails only for an index that is out of range.
         let _ = self.map.set(index(slot.tag), slot, 0);
+    }
+}
+
+/// Returns a slot that starts to watch the backend, and reports its next replies.
+fn new_slot(backend: &Address) -> WatchSlot {
+    WatchSlot {
+        backend: *backend,
+        tag: WatchSlot::tag_of(backend),
+        reports_next_reply: 1,
+        reports_next_data: 1,
+        reports_next_request: backend.has_protocol(Protocol::Udp).into(),
+        ..WatchSlot::default()
     }
 }
 

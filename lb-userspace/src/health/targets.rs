@@ -125,6 +125,7 @@ impl HealthMonitor {
         self.changes = Changes::default();
         for address in gone {
             let Some(record) = self.records.remove(&address) else { continue };
+            self.slots.release(&address);
             if record.verdict() != 0 || record.is_degraded() || record.is_on_probation() {
                 self.observations.extend([
                     Observation::Ejected(address, false),

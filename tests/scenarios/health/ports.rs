@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use lb_common::{Address, Protocol, WatchSlot};
 use nearside_lab::{Host, Service, at, eventually, eventually_eq, repeat_during};
 use serde_json::json;
 
@@ -72,6 +73,45 @@ fn a_dns_server_that_ignores_the_probe_stays_after_it_was_slow_once() {
             thread::sleep(REQUEST_INTERVAL);
         }
         assert!(probes_sent(&edge.n1) > before, "the slow answer went unnoticed");
+    });
+    assert_never_ejected(&edge.n1);
+}
+
+#[test]
+fn a_slow_server_stays_although_a_busy_backend_shares_its_slot_in_the_kernel() {
+    let edge = Edge::new();
+    let (pod, is_slow) = (edge.n1.pod("pod"), AtomicBool::new(false));
+    let slot = |port, protocol| {
+        let backend = Address::new(edge.local.ipv4.into(), port, protocol);
+        WatchSlot::index(WatchSlot::short_tag(WatchSlot::tag_of(&backend)))
+    };
+    let is_alike = |&port: &u16| slot(port, Protocol::Tcp) == slot(OWN_PORT, Protocol::Udp);
+    let busy_port = (10_000..).find(is_alike).unwrap();
+    let _busy_server = edge.local.serve(busy_port);
+    let service = Service::new("dns", "10.96.0.10").udp(53, OWN_PORT).tcp(81, busy_port);
+    edge.site.apply(&service);
+    edge.site.apply(service.slice(&[&edge.local]));
+    pod.reaches(at("10.96.0.10:81"), &["local"]);
+    // The server ignores probes, so only its answers to clients can speak for it.
+    let answers = |request: &[u8]| {
+        if request == b"?" && is_slow.swap(false, Relaxed) {
+            thread::sleep(Duration::from_millis(1200));
+        }
+        request == b"?"
+    };
+    with_udp_server(&edge.local, answers, || {
+        let socket = pod.connect_udp(at("10.96.0.10:53"));
+        let send = |requests| {
+            for _ in 0..requests {
+                socket.send(b"?").unwrap();
+                thread::sleep(REQUEST_INTERVAL);
+            }
+        };
+        assert_eq!(socket.ask().unwrap().0, "local");
+        is_slow.store(true, Relaxed);
+        send(5);
+        let keep_busy = || drop(pod.ask(at("10.96.0.10:81")));
+        repeat_during(REQUEST_INTERVAL, [keep_busy], |_| send(200));
     });
     assert_never_ejected(&edge.n1);
 }

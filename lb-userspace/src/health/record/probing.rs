@@ -36,6 +36,16 @@ impl Health {
         Probe { number: self.probes, target, depth, timeout: self.timeout(), is_urgent }
     }
 
+    /// Notes whether this is a suspect whose replies to clients go unseen. No client can then show that
+    /// the server is only slow, so a more patient probe takes the place of the last one.
+    pub fn set_unwatched(&mut self, is_unwatched: bool) {
+        if !std::mem::replace(&mut self.is_unwatched, is_unwatched) && is_unwatched {
+            self.running = None;
+            self.failure.take_if(|failure| failure.layer() == Layer::Application);
+            self.double_timeout();
+        }
+    }
+
     /// Gives up a DNS query that may only be waiting for a server that ignores it, or that has failed
     /// for that reason. A client could not connect, and a handshake settles that much sooner.
     pub(super) fn make_way_for_a_handshake(&mut self) {

@@ -195,6 +195,21 @@ fn an_answer_that_comes_after_the_probes_timeout_keeps_a_slow_server_in_use() {
 }
 
 #[test]
+fn a_suspect_whose_replies_go_unseen_is_ejected_only_after_a_patient_probe() {
+    let mut simulation = Simulation::new(true, Check::Http);
+    simulation.record.routine_interval = Some(Duration::from_secs(2));
+    assert_eq!(simulation.run(500, HANGS, NEVER, NEVER), 0);
+    simulation.record.set_unwatched(true);
+    let later = simulation.now + 2 * PROBE_INTERVAL;
+    let probe = simulation.record.advance(later).unwrap();
+    assert_eq!((probe.timeout, simulation.record.ejection()), (2 * PROBE_TIMEOUT, None));
+    simulation.record.set_unwatched(true);
+    simulation.record.probe_ended(probe.number, HANGS, later + probe.timeout);
+    simulation.record.advance(later + probe.timeout);
+    assert!(simulation.record.ejection().is_some());
+}
+
+#[test]
 fn the_ejection_of_a_kept_backend_never_expires() {
     for finding in [REFUSES, SILENT] {
         let mut simulation = Simulation::new(false, Check::Plain);
