@@ -3,7 +3,7 @@
 //! These types are a stored format, because pinned maps outlive the agent that wrote them. Their
 //! field names are visible too, since `bpftool` prints them from the maps' BTF.
 //!
-//! `service`, `shares` and `shortcut` describe Services, and `socket` and `namespace` are for the
+//! `service` and `shares` describe Services, and `socket` and `namespace` are for the
 //! socket hooks. `packet`, `tag`, `flow_cache` and `spread` belong to the packet path. `events` and
 //! `passive_health` are what the programs report, and `observations` is what one agent leaves for the
 //! next.
@@ -19,7 +19,6 @@ mod packet;
 mod passive_health;
 mod service;
 mod shares;
-mod shortcut;
 mod socket;
 mod spread;
 mod tag;
@@ -42,7 +41,6 @@ pub use service::{
     TierPercentages,
 };
 pub use shares::{Chunk, ChunkKey, Column, hash_of_ip};
-pub use shortcut::Shortcut;
 pub use socket::{
     BYPASS_PRIORITY, Connection, Datagrams, PARKING_PORT, Pair, Recent, SpillKey, Stream,
 };
@@ -56,11 +54,8 @@ const LAYOUTS: &[(&str, u32)] = &[
     // The Service maps refer to each other, so they change their version together.
     ("frontends", 2),
     ("frontend_filter", 2),
-    ("shortcuts", 2),
-    ("shortcut_mask", 2),
     ("backends", 2),
     ("members", 2),
-    ("member_spill", 2),
     ("shares", 2),
     ("source_ranges", 2),
 ];

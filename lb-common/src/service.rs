@@ -143,11 +143,6 @@ pub enum Membership {
     Paused = 3,
 }
 
-impl MemberKey {
-    /// The prefix length with which a whole key is stored in the `member_spill` trie.
-    pub const BITS: u32 = 8 * size_of::<Self>() as u32;
-}
-
 map_type! {
     /// The key of `affinity`, which remembers each client's backend for ClientIP affinity.
     pub struct AffinityKey, 24 bytes {

@@ -107,14 +107,12 @@ fn the_api_service_comes_first_and_an_older_namespace_gets_only_its_share() {
 }
 
 #[test]
-fn udp_sockets_keep_and_change_backends_when_the_members_map_has_overflowed() {
+fn udp_sockets_keep_and_change_backends_in_the_smallest_maps() {
     let mut stage = Stage::new();
-    // With this limit `members` holds two entries, so it cannot hold the sets of both families.
     stage.node.start_agent(&["--max-backends", "16"]);
     stage.set_backends(&[&stage.a, &stage.b]);
-    let sizes = || ["members", "member_spill"].map(|map| stage.node.dump(map).len());
-    eventually_eq(|| sizes().iter().sum::<usize>(), 4);
-    assert!(sizes()[1] >= 2);
+    let members = || stage.node.dump("members").len();
+    eventually_eq(members, 4);
     let frontends = [VIP, crate::VIP6].map(at).repeat(8);
     let sockets = Vec::from_iter(frontends.into_iter().map(|to| (stage.client.udp(to), to)));
     for (socket, to) in &sockets {
@@ -124,5 +122,5 @@ fn udp_sockets_keep_and_change_backends_when_the_members_map_has_overflowed() {
     stage.set_backends(&[&stage.b]);
     sockets.iter().for_each(|(socket, to)| assert_eq!(socket.ask_at(*to).unwrap().0, "b"));
     stage.site.delete(&stage.service);
-    eventually_eq(sizes, [0, 0]);
+    eventually_eq(members, 0);
 }

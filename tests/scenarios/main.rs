@@ -16,7 +16,6 @@ mod reboot;
 mod semantics;
 mod shared_sets;
 mod shipped;
-mod shortcuts;
 mod spread;
 mod stale_choice;
 mod tools;

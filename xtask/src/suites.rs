@@ -72,7 +72,6 @@ pub const CORE: Suite = &[
     Path("packet::kernel_tunnel"),
     Path("packet::table::nft_can_list_the_table_and_load_that_listing"),
     Path("semantics::hooks_only"),
-    Path("shortcuts::shortcuts_follow_each_change_of_a_service"),
     Path("spread::changes::connections_and_sessions_stay_when_their_nodes_share_changes"),
     Path("spread::packets"),
     Path("stale_choice::affinity_leaves_a_terminating_backend_and_open_connections_stay"),

@@ -4,7 +4,7 @@
 //! flags.
 
 use aya_ebpf::{
-    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
+    bindings::BPF_F_NO_PREALLOC,
     btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, SkStorage},
     macros::{btf_map, map},
     maps::RingBuf,
@@ -13,8 +13,7 @@ use lb_common::{
     Address, Affinity, AffinityKey, CACHE_FILTER_WORDS, CachedFlow, CheckedBackend, Chunk,
     ChunkKey, Connection, Counters, Datagrams, Device, FLOW_CACHE_ENTRIES, FRONTEND_FILTER_WORDS,
     Frontend, Host, Ip, Lease, MemberKey, Meter, Namespace, NodeMac, RangeKey, RecentPick, Rows,
-    RowsKey, Shortcut, SlotKey, SpillKey, Spread, Stream, Tracing, Tuple, WATCH_SLOT_COUNT,
-    WatchSlot,
+    RowsKey, SlotKey, SpillKey, Spread, Stream, Tracing, Tuple, WATCH_SLOT_COUNT, WatchSlot,
 };
 
 /// A hash map that allocates each entry when it is added, so that unused capacity costs little
@@ -24,18 +23,6 @@ type Sparse<K, V> = HashMap<K, V, 1, { BPF_F_NO_PREALLOC as usize }>;
 #[btf_map(name = "frontends")]
 pub static FRONTENDS: Sparse<Address, Frontend> = HashMap::new();
 
-/// `BPF_F_MMAPABLE` makes the array start on a page boundary, so that no shortcut straddles two
-/// cache lines.
-#[btf_map(name = "shortcuts")]
-pub static SHORTCUTS: Array<
-    Shortcut,
-    { (Shortcut::MAX_ROWS * Shortcut::ROW) as usize },
-    { BPF_F_MMAPABLE as usize },
-> = Array::new();
-
-#[btf_map(name = "shortcut_mask")]
-pub static SHORTCUT_MASK: Array<u32, 1> = Array::new();
-
 #[btf_map(name = "backends")]
 pub static BACKENDS: Sparse<SlotKey, CheckedBackend> = HashMap::new();
 
@@ -44,11 +31,6 @@ pub static SHARES: Sparse<ChunkKey, Chunk> = HashMap::new();
 
 #[btf_map(name = "members")]
 pub static MEMBERS: Sparse<MemberKey, u32> = HashMap::new();
-
-/// This holds the entries that `members` has no room for. A trie is slower than a hash map, but it
-/// has no buckets that take memory in advance.
-#[btf_map(name = "member_spill")]
-pub static MEMBER_SPILL: LpmTrie<MemberKey, u32, 1> = LpmTrie::new();
 
 #[btf_map(name = "affinity")]
 pub static AFFINITY: LruHashMap<AffinityKey, Affinity, 1> = LruHashMap::new();

@@ -5,14 +5,14 @@
 
 use core::hint::black_box;
 
-use aya_ebpf::{bindings::BPF_ANY, maps::lpm_trie::Key};
+use aya_ebpf::bindings::BPF_ANY;
 use lb_common::{
     Address, Affinity, AffinityKey, CheckedBackend, Column, Frontend, Ip, MemberKey, Membership,
     PickMethod, Scope, SetId, SlotKey,
 };
 
 use super::{
-    maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBER_SPILL, MEMBERS},
+    maps::{AFFINITY, BACKENDS, FRONTEND_FILTER, FRONTENDS, MEMBERS},
     shares,
 };
 use crate::kernel::{self, Entries, Shared};
@@ -158,11 +158,8 @@ fn take_set(choice: &mut Choice, frontend: Shared<Frontend>, range_set: SetId) -
 #[inline(never)]
 fn take_if_member(choice: &mut Choice, backend: Shared<Address>) -> u32 {
     backend.copy_to(&mut choice.backend);
-    let key = Key::new(MemberKey::BITS, MemberKey { set: choice.set, backend: choice.backend });
-    match MEMBERS.lookup(&{ key.data }) {
-        Some(membership) => membership.get(),
-        None => MEMBER_SPILL.get(&key).map_or(0, |membership| *membership),
-    }
+    let key = MemberKey { set: choice.set, backend: choice.backend };
+    MEMBERS.lookup(&key).map_or(0, |membership| membership.get())
 }
 
 #[inline(always)]

@@ -27,12 +27,6 @@ pub enum Handling {
     LeaveWithAffinity,
 }
 
-/// A quick test, which is false for most TCP sockets. [`at_connect`] decides about the rest.
-#[inline(always)]
-pub fn may_apply(socket: &Socket, dialled: &Address) -> bool {
-    socket.source_port() != 0 || is_storage(dialled)
-}
-
 #[inline(always)]
 fn is_storage(dialled: &Address) -> bool {
     let [nfs, smb, netbios, nvme] = STORAGE_PORTS;

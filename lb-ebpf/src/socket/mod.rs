@@ -1,8 +1,8 @@
 //! The socket path: cgroup hooks that replace a frontend with a backend in system calls.
 //!
-//! This file has the hooks' entry points, and the DNAT that `connect` and `sendmsg` do. `shortcut`
-//! is the fast path of a TCP `connect`. `streams` and `datagrams` remember each translation, so
-//! that `reverse_nat` can undo it. `sock_ops` is an optional hook for passive health.
+//! This file has the hooks' entry points, and the DNAT that `connect` and `sendmsg` do. `streams`
+//! and `datagrams` remember each translation, so that
+//! `reverse_nat` can undo it. `sock_ops` is an optional hook for passive health.
 //! `namespaces` and `doubts` decide which sockets are left to the packet path. `client` describes a
 //! socket to the picker, and `refusal` fails the calls that cannot be served.
 
@@ -12,7 +12,6 @@ mod doubts;
 mod namespaces;
 mod refusal;
 mod reverse_nat;
-mod shortcut;
 mod sock_ops;
 mod streams;
 
@@ -85,42 +84,8 @@ fn may_translate(socket: &Socket, dialled: &Address) -> bool {
     is_in_a_frontend_block(dialled) && !namespaces::is_left_alone(socket, dialled)
 }
 
-/// Handles most TCP connects in a short stretch of code, which the processor can fetch quickly, and
-/// leaves the rest to the slow path.
 #[inline(always)]
 fn connect(socket: &Socket, family: Family) -> i32 {
-    let dialled = &socket.address(family);
-    let is_done = dialled.has_protocol(Protocol::Tcp)
-        && socket.priority() != BYPASS_PRIORITY
-        && !is_out_of_scope(socket)
-        && match may_translate(socket, dialled) {
-            true => {
-                !doubts::may_apply(socket, dialled)
-                    && shortcut::try_connect(socket, family, dialled).is_some()
-            }
-            // The address stays as it is. Only a socket that has connected before can have a
-            // translation to forget.
-            false => !socket.has_dialled(family),
-        };
-    match family {
-        _ if is_done => ALLOW,
-        Family::V4 => connect4_slow_path(socket),
-        Family::V6 => connect6_slow_path(socket),
-    }
-}
-
-#[inline(never)]
-fn connect4_slow_path(socket: &Socket) -> i32 {
-    connect_slow_path(socket, Family::V4)
-}
-
-#[inline(never)]
-fn connect6_slow_path(socket: &Socket) -> i32 {
-    connect_slow_path(socket, Family::V6)
-}
-
-#[inline(always)]
-fn connect_slow_path(socket: &Socket, family: Family) -> i32 {
     let choice = &mut Choice::default();
     choice.frontend = socket.address(family);
     if socket.priority() == BYPASS_PRIORITY {
@@ -142,7 +107,11 @@ fn connect_slow_path(socket: &Socket, family: Family) -> i32 {
     } else if is_out_of_scope(socket) || is_parking(socket, family, &choice.frontend) {
         ALLOW
     } else if !translates_connect(socket, choice) {
-        leave_connect(socket, &choice.frontend)
+        // Only a TCP socket that has connected before can have a translation to forget.
+        match choice.frontend.has_protocol(Protocol::Tcp) && !socket.has_dialled(family) {
+            true => ALLOW,
+            false => leave_connect(socket, &choice.frontend),
+        }
     } else if choice.frontend.has_protocol(Protocol::Udp) {
         connect_udp(socket, family, choice)
     } else {

@@ -18,7 +18,7 @@ use serde::Serialize;
 use super::{
     conntrack::{self, Conntrack, Entry},
     loader::pins,
-    maps::{AgentMaps, hash_map, shortcuts},
+    maps::{AgentMaps, hash_map},
     nftables::Table,
     options::backends_in,
     sys::each,
@@ -37,8 +37,6 @@ type WithBackends = (Frontend, Rc<ActiveBackends>);
 
 pub struct Inspector {
     frontends: MapData,
-    shortcuts: MapData,
-    shortcut_mask: MapData,
     backends: MapData,
     shares: aya::maps::HashMap<MapData, ChunkKey, Chunk>,
     affinity: MapData,
@@ -59,8 +57,6 @@ impl Inspector {
     pub(super) fn new(open: impl Fn(&str) -> anyhow::Result<MapData>) -> anyhow::Result<Self> {
         Ok(Self {
             frontends: open("frontends")?,
-            shortcuts: open("shortcuts")?,
-            shortcut_mask: open("shortcut_mask")?,
             backends: open("backends")?,
             shares: hash_map(open("shares")?)?,
             affinity: open("affinity")?,
@@ -88,11 +84,9 @@ impl Inspector {
     }
 
     pub fn each_frontend(&self, mut visit: impl FnMut(Address, Frontend)) -> io::Result<()> {
-        let by_shortcut = shortcuts::connections(&self.shortcuts, &self.shortcut_mask)?;
         let by_packets = self.packet_path().map(|(table, _)| table.connections()).transpose()?;
         each(&self.frontends, |frontend: Address, mut entry: Frontend| {
-            let elsewhere = [&by_shortcut].into_iter().chain(&by_packets);
-            entry.connections += elsewhere.filter_map(|counts| counts.get(&frontend)).sum::<u64>();
+            entry.connections += by_packets.as_ref().and_then(|n| n.get(&frontend)).unwrap_or(&0);
             visit(frontend, entry);
         })
     }

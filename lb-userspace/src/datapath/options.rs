@@ -1,9 +1,5 @@
 //! The settings that decide which programs are loaded and how large the maps are.
 
-/// `members` gets one entry for this many slots of `backends`. It lists only the backends of UDP
-/// ports and of Services with affinity, and few Services have either.
-const SLOTS_PER_MEMBER: u32 = 16;
-
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     pub max_frontends: u32,
@@ -47,15 +43,14 @@ impl Options {
         self.packet_path != PacketPath::Off
     }
 
-    pub(super) fn capacities(self) -> [(&'static str, u32); 8] {
+    pub(super) fn capacities(self) -> [(&'static str, u32); 7] {
         // The extra quarter is for updates, during which a set and its replacement both exist.
         let slots = self.max_backends + self.max_backends.div_ceil(4);
         let chunks = max_chunks(self.max_backends as usize) as u32;
         [
             ("frontends", self.max_frontends),
             ("backends", slots),
-            ("members", slots.div_ceil(SLOTS_PER_MEMBER)),
-            ("member_spill", slots),
+            ("members", slots),
             ("shares", chunks + chunks / 4),
             ("source_ranges", slots),
             ("affinity", self.max_affinity),

@@ -34,15 +34,8 @@ pub trait ScanMap<K, V>: Map<K, V> + Scan<K, V> {}
 impl<K, V, T: Map<K, V> + Scan<K, V>> ScanMap<K, V> for T {}
 
 /// An array map, in which every index always has a value.
-pub trait ArrayMap<V>: Scan<u32, V> + Send {
-    fn read(&self, index: u32) -> io::Result<V>;
+pub trait ArrayMap<V>: Send {
     fn write(&mut self, index: u32, value: &V) -> io::Result<()>;
-}
-
-impl<K: bytemuck::Pod, V: bytemuck::Pod> Scan<K, V> for MapData {
-    fn scan(&self, visit: &mut dyn FnMut(K, V)) -> io::Result<()> {
-        sys::each(self, visit)
-    }
 }
 
 impl<K: Pod + bytemuck::Pod, V: Pod + bytemuck::Pod> Scan<K, V> for HashMap<MapData, K, V> {
@@ -51,17 +44,7 @@ impl<K: Pod + bytemuck::Pod, V: Pod + bytemuck::Pod> Scan<K, V> for HashMap<MapD
     }
 }
 
-impl<V: Pod + bytemuck::Pod> Scan<u32, V> for Array<MapData, V> {
-    fn scan(&self, visit: &mut dyn FnMut(u32, V)) -> io::Result<()> {
-        sys::each(self.map(), visit)
-    }
-}
-
-impl<V: Pod + bytemuck::Pod + Send> ArrayMap<V> for Array<MapData, V> {
-    fn read(&self, index: u32) -> io::Result<V> {
-        self.get(&index, 0).map_err(into_io)
-    }
-
+impl<V: Pod + Send> ArrayMap<V> for Array<MapData, V> {
     fn write(&mut self, index: u32, value: &V) -> io::Result<()> {
         self.set(index, value, 0).map_err(into_io)
     }

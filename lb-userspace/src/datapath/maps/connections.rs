@@ -5,29 +5,25 @@ use std::{io, os::fd::BorrowedFd};
 use aya::maps::{self, HashMap, MapData, SkStorage};
 use lb_common::{Address, CheckedBackend, Connection, Frontend, MemberKey, SlotKey};
 
-use super::{
-    access::{Map, found, hash_map, into_io},
-    members::{Members, Spill},
-};
+use super::access::{Map, found, hash_map, into_io};
 
 /// The translations that the hooks store on connected sockets, and read access to the Service maps.
 pub struct Connections {
     stored: SkStorage<MapData, Connection>,
     frontends: HashMap<MapData, Address, Frontend>,
     backends: HashMap<MapData, SlotKey, CheckedBackend>,
-    members: Members,
+    members: HashMap<MapData, MemberKey, u32>,
 }
 
 impl Connections {
     pub(in crate::datapath) fn new(
         open: impl Fn(&str) -> anyhow::Result<MapData>,
     ) -> anyhow::Result<Self> {
-        let (members, spill) = (hash_map(open("members")?)?, Spill::new(open("member_spill")?)?);
         Ok(Self {
             stored: maps::Map::SkStorage(open("connections")?).try_into()?,
             frontends: hash_map(open("frontends")?)?,
             backends: hash_map(open("backends")?)?,
-            members: Members::new(Box::new(members), Box::new(spill)),
+            members: hash_map(open("members")?)?,
         })
     }
 
@@ -53,6 +49,6 @@ impl Connections {
 
     /// Whether the backend is active or draining in a set of UDP or with affinity.
     pub fn is_member(&self, key: &MemberKey) -> io::Result<bool> {
-        Ok(self.members.get(key)?.is_some())
+        Ok(Map::get(&self.members, key)?.is_some())
     }
 }

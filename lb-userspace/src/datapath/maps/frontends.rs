@@ -1,17 +1,13 @@
-//! Writes the `frontends` map, and keeps the prefilter and the shortcuts consistent with it.
+//! Writes the `frontends` map, and keeps the prefilter consistent with it.
 
 use std::io;
 
 use lb_common::{Address, FRONTEND_FILTER_WORDS, Frontend};
 
-use super::{
-    access::{ArrayMap, Map, Scan, ScanMap, WriteMap},
-    shortcuts::Shortcuts,
-};
+use super::access::{ArrayMap, Map, Scan, ScanMap, WriteMap};
 
 pub struct Frontends {
     entries: Box<dyn ScanMap<Address, Frontend>>,
-    shortcuts: Shortcuts,
     /// The `frontend_filter` map, in which each frontend's bits are set. A leftover bit costs only
     /// a needless lookup, so bits are cleared only when the agent starts.
     filter: Box<dyn ArrayMap<u64>>,
@@ -22,19 +18,13 @@ impl Frontends {
     pub fn new(
         entries: Box<dyn ScanMap<Address, Frontend>>,
         mut filter: Box<dyn ArrayMap<u64>>,
-        mut shortcuts: Shortcuts,
     ) -> io::Result<Self> {
-        shortcuts.remove_stale(&*entries)?;
-        let (mut words, mut outcome) = (vec![0; FRONTEND_FILTER_WORDS as usize], Ok(()));
-        entries.scan(&mut |frontend, entry| {
+        let mut words = vec![0; FRONTEND_FILTER_WORDS as usize];
+        entries.scan(&mut |frontend, _| {
             filter_bits(&frontend).into_iter().for_each(|(index, mask)| words[index] |= mask);
-            if outcome.is_ok() {
-                outcome = shortcuts.add(&frontend, &entry);
-            }
         })?;
-        outcome?;
         (0..).zip(&words).try_for_each(|(index, word)| filter.write(index, word))?;
-        Ok(Self { entries, shortcuts, filter, words })
+        Ok(Self { entries, filter, words })
     }
 }
 
@@ -45,9 +35,7 @@ fn filter_bits(frontend: &Address) -> [(usize, u64); 2] {
 
 impl Map<Address, Frontend> for Frontends {
     fn get(&self, key: &Address) -> io::Result<Option<Frontend>> {
-        let Some(mut entry) = self.entries.get(key)? else { return Ok(None) };
-        entry.connections += self.shortcuts.connections(key)?;
-        Ok(Some(entry))
+        self.entries.get(key)
     }
 
     fn keys(&self) -> Box<dyn Iterator<Item = io::Result<Address>> + '_> {
@@ -55,7 +43,6 @@ impl Map<Address, Frontend> for Frontends {
     }
 }
 
-/// Unlike `get`, this leaves out the connections that were made through shortcuts.
 impl Scan<Address, Frontend> for Frontends {
     fn scan(&self, visit: &mut dyn FnMut(Address, Frontend)) -> io::Result<()> {
         self.entries.scan(visit)
@@ -70,16 +57,10 @@ impl WriteMap<Address, Frontend> for Frontends {
                 self.words[index] |= mask;
             }
         }
-        self.shortcuts.remove(key)?;
-        self.entries.put(key, value)?;
-        // The change is already live, so it must not be reported as failed. The frontend works
-        // without a shortcut, only a little more slowly.
-        let _ = self.shortcuts.add(key, value);
-        Ok(())
+        self.entries.put(key, value)
     }
 
     fn delete(&mut self, key: &Address) -> io::Result<()> {
-        self.shortcuts.remove(key)?;
         self.entries.delete(key)
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! `access` has the traits that everything else is written against, so that tests can put maps in
 //! memory in place of the kernel's. `service` bundles the maps that the reconciler writes, and is
-//! built from `frontends`, `shortcuts`, `members` and `source_ranges`. `connections` and `cached_flows`
+//! built from `frontends` and `source_ranges`. `connections` and `cached_flows`
 //! serve the helper threads, `spreads` is for a pool's address, and `ring` reads the programs' events. `agent_only` creates the maps
 //! that no program uses, with types from `btf`, and `pinned_store` and `unsaved` wrap them.
 
@@ -12,11 +12,9 @@ mod btf;
 mod cached_flows;
 mod connections;
 mod frontends;
-mod members;
 mod pinned_store;
 pub mod ring;
 mod service;
-pub mod shortcuts;
 mod source_ranges;
 mod spreads;
 mod unsaved;

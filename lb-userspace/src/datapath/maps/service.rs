@@ -3,20 +3,16 @@
 use std::io;
 
 use aya::maps::MapData;
-use lb_common::{
-    Address, CheckedBackend, Chunk, ChunkKey, Frontend, MemberKey, SetId, Shortcut, SlotKey,
-};
+use lb_common::{Address, CheckedBackend, Chunk, ChunkKey, Frontend, MemberKey, SetId, SlotKey};
 
 use super::{
     access::{ArrayMap, Map, ScanMap, array, hash_map},
     frontends::Frontends,
-    members::{Members, Spill},
-    shortcuts::Shortcuts,
     source_ranges::{RangeTrie, SourceRange},
 };
 
 /// The Service maps as the reconciler sees them. A write to `frontends` also keeps the prefilter
-/// and the shortcuts in step, and a write to `members` overflows into `member_spill`.
+/// in step.
 pub struct ServiceMaps {
     pub frontends: Box<dyn ScanMap<Address, Frontend>>,
     pub sets: SetMaps,
@@ -37,11 +33,8 @@ pub struct SetMaps {
 pub struct Stores {
     pub frontends: Box<dyn ScanMap<Address, Frontend>>,
     pub frontend_filter: Box<dyn ArrayMap<u64>>,
-    pub shortcuts: Box<dyn ArrayMap<Shortcut>>,
-    pub shortcut_mask: Box<dyn ArrayMap<u32>>,
     pub backends: Box<dyn ScanMap<SlotKey, CheckedBackend>>,
-    pub members: Box<dyn Map<MemberKey, u32>>,
-    pub member_spill: Box<dyn Map<MemberKey, u32>>,
+    pub members: Box<dyn ScanMap<MemberKey, u32>>,
     pub source_ranges: Box<dyn Map<(SetId, SourceRange), u32>>,
     pub shares: Box<dyn ScanMap<ChunkKey, Chunk>>,
     pub backend_capacity: usize,
@@ -49,51 +42,33 @@ pub struct Stores {
 }
 
 impl ServiceMaps {
-    pub(in crate::datapath) const NAMES: [&str; 9] = [
-        "frontends",
-        "frontend_filter",
-        "shortcuts",
-        "shortcut_mask",
-        "backends",
-        "members",
-        "member_spill",
-        "source_ranges",
-        "shares",
-    ];
+    pub(in crate::datapath) const NAMES: [&str; 6] =
+        ["frontends", "frontend_filter", "backends", "members", "source_ranges", "shares"];
 
     pub(in crate::datapath) fn new(
         open: impl Fn(&str) -> anyhow::Result<MapData>,
     ) -> anyhow::Result<Self> {
-        let [frontends, filter, shortcuts, mask, backends, members, spill, ranges, shares] =
-            Self::NAMES.map(open);
+        let [frontends, filter, backends, members, ranges, shares] = Self::NAMES.map(open);
         let (backends, shares) = (backends?, shares?);
         Ok(Self::from_stores(Stores {
             frontends: Box::new(hash_map(frontends?)?),
             frontend_filter: Box::new(array(filter?)?),
-            shortcuts: Box::new(array(shortcuts?)?),
-            shortcut_mask: Box::new(array(mask?)?),
             backend_capacity: backends.info()?.max_entries() as usize,
             backends: Box::new(hash_map(backends)?),
             members: Box::new(hash_map(members?)?),
-            member_spill: Box::new(Spill::new(spill?)?),
             source_ranges: Box::new(RangeTrie::new(ranges?)?),
             chunk_capacity: shares.info()?.max_entries() as usize,
             shares: Box::new(hash_map(shares)?),
         })?)
     }
 
-    /// Also rebuilds the prefilter and repairs the shortcuts, from what `frontends` holds.
+    /// Also rebuilds the prefilter from what `frontends` holds.
     pub fn from_stores(stores: Stores) -> io::Result<Self> {
-        let shortcuts = Shortcuts::new(stores.shortcuts, stores.shortcut_mask)?;
         Ok(Self {
-            frontends: Box::new(Frontends::new(
-                stores.frontends,
-                stores.frontend_filter,
-                shortcuts,
-            )?),
+            frontends: Box::new(Frontends::new(stores.frontends, stores.frontend_filter)?),
             sets: SetMaps {
                 backends: stores.backends,
-                members: Box::new(Members::new(stores.members, stores.member_spill)),
+                members: stores.members,
                 capacity: stores.backend_capacity,
             },
             shares: (stores.shares, stores.chunk_capacity),

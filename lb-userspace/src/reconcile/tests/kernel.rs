@@ -12,7 +12,7 @@ use std::{
 
 use lb_common::{
     Address, CheckedBackend, Chunk, ChunkKey, Column, FRONTEND_FILTER_WORDS, Frontend, MemberKey,
-    Membership, SetId, Shortcut, SlotKey, Tag,
+    Membership, SetId, SlotKey, Tag,
 };
 
 use crate::{
@@ -29,20 +29,13 @@ use crate::{
 
 /// A test's backends have their frontend's port plus this, which shows whose backends they are.
 pub const BACKEND_PORT_OFFSET: u16 = 1000;
-/// This is small so that `member_spill` is used too.
-const MEMBER_CAPACITY: usize = 4;
-/// This is fewer than the real map has, which makes restarts quick.
-const SHORTCUT_PLACES: u32 = 64 * Shortcut::ROW;
 
 #[derive(Default)]
 pub struct Kernel {
     frontends: BTreeMap<Address, Frontend>,
     filter: BTreeMap<u32, u64>,
-    shortcuts: BTreeMap<u32, Shortcut>,
-    shortcut_mask: BTreeMap<u32, u32>,
     pub backends: BTreeMap<SlotKey, CheckedBackend>,
     members: BTreeMap<MemberKey, u32>,
-    member_spill: BTreeMap<MemberKey, u32>,
     pub shares: BTreeMap<ChunkKey, Chunk>,
     pub chunk_capacity: Option<usize>,
     ranges: BTreeMap<(SetId, SourceRange), u32>,
@@ -62,7 +55,6 @@ pub struct Kernel {
     /// Whether a write has failed. A frontend may then have been left with an old count.
     pub has_failed: bool,
     pub writes: usize,
-    pub has_spilled: bool,
     /// The table's count of each frontend that has had a connection on the packet path.
     pub connections: BTreeMap<Address, u64>,
 }
@@ -81,11 +73,9 @@ impl Kernel {
         }
         change(self);
         self.writes += 1;
-        self.has_spilled |= !self.member_spill.is_empty();
         for (address, frontend) in &self.frontends {
             self.check_picks(address, frontend);
         }
-        self.check_shortcuts();
         Ok(())
     }
 
@@ -161,9 +151,7 @@ impl Kernel {
 
     fn members_of(&self, set: SetId) -> impl Iterator<Item = (Address, u32)> {
         let keys = |set| MemberKey { set, backend: Address::default() };
-        let all = [&self.members, &self.member_spill].into_iter();
-        all.flat_map(move |map| map.range(keys(set)..keys(set + 1)))
-            .map(|(key, &value)| (key.backend, value))
+        self.members.range(keys(set)..keys(set + 1)).map(|(key, &value)| (key.backend, value))
     }
 
     fn ranges_of(&self, set: SetId) -> impl Iterator<Item = SourceRange> {
@@ -213,29 +201,10 @@ impl Kernel {
     /// A program may still hold the id of a replaced set, so a set must never pass to another Service.
     fn check_sets(&self) {
         let slots = self.backends.iter().map(|(key, slot)| (key.set, slot.backend));
-        let members =
-            self.members.keys().chain(self.member_spill.keys()).map(|key| (key.set, key.backend));
+        let members = self.members.keys().map(|key| (key.set, key.backend));
         let mut owners = BTreeMap::new();
         for (set, Address { port, protocol, .. }) in slots.chain(members) {
             assert_eq!(*owners.entry(set).or_insert((port, protocol)), (port, protocol));
-        }
-    }
-
-    pub fn shortcut_rows(&self) -> u32 {
-        self.shortcut_mask.get(&0).map_or(1, |mask| mask + 1)
-    }
-
-    /// A shortcut may be missing, but one that a hook can find must match its frontend's current
-    /// entry.
-    fn check_shortcuts(&self) {
-        let mask = self.shortcut_rows() - 1;
-        for (&place, shortcut) in &self.shortcuts {
-            let address = shortcut.frontend();
-            if place / Shortcut::ROW == Shortcut::place(&address, mask, 0) / Shortcut::ROW {
-                let current =
-                    self.frontends.get(&address).and_then(|entry| Shortcut::new(&address, entry));
-                assert_eq!(Some(*shortcut), current, "a stale shortcut for {address}");
-            }
         }
     }
 
@@ -278,13 +247,12 @@ impl Kernel {
 
     /// Returns the number of entries in each store in which garbage could pile up.
     pub fn sizes(&self) -> [usize; 6] {
-        let members = self.members.len() + self.member_spill.len();
         // Whether two sets share a table depends on the order of their slots, and so on history.
         let tables = BTreeSet::from_iter(self.frontends.values().map(|entry| entry.share_table));
         let stray_chunks = self.shares.keys().filter(|key| !tables.contains(&key.table)).count();
         [
             self.backends.len(),
-            members,
+            self.members.len(),
             self.ranges.len(),
             self.backend_ids.len(),
             self.table.len(),
@@ -323,11 +291,8 @@ impl Shared {
         let stores = || Stores {
             frontends: self.store(|k| &mut k.frontends, usize::MAX, |_| {}),
             frontend_filter: self.store(|k| &mut k.filter, FRONTEND_FILTER_WORDS as usize, |_| {}),
-            shortcuts: self.store(|k| &mut k.shortcuts, SHORTCUT_PLACES as usize, |_| {}),
-            shortcut_mask: self.store(|k| &mut k.shortcut_mask, 1, |_| {}),
             backends: self.store(|k| &mut k.backends, backend_capacity, Kernel::check_sets),
-            members: self.store(|k| &mut k.members, MEMBER_CAPACITY, Kernel::check_sets),
-            member_spill: self.store(|k| &mut k.member_spill, usize::MAX, Kernel::check_sets),
+            members: self.store(|k| &mut k.members, backend_capacity, Kernel::check_sets),
             source_ranges: self.store(|k| &mut k.ranges, usize::MAX, |_| {}),
             shares: self.store(|k| &mut k.shares, chunk_capacity, |_| {}),
             backend_capacity,
@@ -442,25 +407,14 @@ macro_rules! impl_scan {
         }
     )+};
 }
-impl_scan!(Address => Frontend, SlotKey => CheckedBackend, ChunkKey => Chunk);
-
-impl<V: Copy + Default + PartialEq> Scan<u32, V> for Store<u32, V> {
-    fn scan(&self, visit: &mut dyn FnMut(u32, V)) -> io::Result<()> {
-        (0..self.capacity as u32)
-            .try_for_each(|index| self.read(index).map(|value| visit(index, value)))
-    }
-}
+impl_scan!(Address => Frontend, SlotKey => CheckedBackend, ChunkKey => Chunk, MemberKey => u32);
 
 impl<V: Copy + Default + PartialEq> ArrayMap<V> for Store<u32, V> {
-    fn read(&self, index: u32) -> io::Result<V> {
-        Ok(self.get(&index)?.unwrap_or_default())
-    }
-
     /// A write that changes nothing is skipped, since each start writes the whole prefilter.
     fn write(&mut self, index: u32, value: &V) -> io::Result<()> {
         assert!((index as usize) < self.capacity);
         match *value {
-            value if value == self.read(index)? => Ok(()),
+            value if value == self.get(&index)?.unwrap_or_default() => Ok(()),
             value if value == V::default() => self.delete(&index),
             value => self.change(|entries| _ = entries.insert(index, value)),
         }

@@ -53,11 +53,6 @@ fn desired(frontend: &Address, hosts: impl IntoIterator<Item = u8>) -> Desired {
     desired_with(frontend, 0, hosts, [])
 }
 
-/// Returns a frontend that fits in a shortcut, unless it has no backend.
-fn random_plain(address: &Address, random: &mut fastrand::Rng) -> Desired {
-    desired(address, (1..4).filter(|_| random.u8(..4) > 0))
-}
-
 fn random_with_any_features(address: &Address, random: &mut fastrand::Rng) -> Desired {
     let range = |length| IpNet::new(Ipv6Addr::UNSPECIFIED.into(), length).unwrap().into();
     let affinity_seconds = u32::from(random.u8(..4) == 0);
@@ -127,9 +122,9 @@ fn converge(maps: &Shared, reconciler: &mut Reconciler<Shared>, plan: &Plan, all
 fn run_random_changes(
     seed: u64,
     frontends: &[Address],
-    (steps, has_failures): (usize, bool),
+    has_failures: bool,
     random_desired: fn(&Address, &mut fastrand::Rng) -> Desired,
-) -> Shared {
+) {
     // The test harness shows this output only if the test fails.
     println!("seed {seed}");
     // Each agent draws its first backend id from the global generator.
@@ -140,7 +135,7 @@ fn run_random_changes(
     let mut reconciler = maps.start_agent_with_table();
     // Nothing is due by this time, so the run does not depend on how fast the machine is.
     let start = Instant::now();
-    for _ in 0..steps {
+    for _ in 0..60 {
         let address = frontends[random.usize(..frontends.len())];
         // Most changes affect all frontends of a Service port, as a change of a slice does.
         let affects_all = random.u8(..4) > 0;
@@ -179,7 +174,6 @@ fn run_random_changes(
             "seed {seed}"
         );
     }
-    maps
 }
 
 /// Two Service ports, each with three frontends that can share a set.
@@ -194,14 +188,14 @@ fn sharing_frontends() -> Vec<Address> {
 #[test]
 fn no_pick_fails_at_any_instant_of_a_change() {
     for seed in 0..30 {
-        run_random_changes(seed, &sharing_frontends(), (60, false), random_with_any_features);
+        run_random_changes(seed, &sharing_frontends(), false, random_with_any_features);
     }
 }
 
 #[test]
 fn shares_survive_changes_in_place_failed_writes_and_crashes() {
     for seed in 0..24 {
-        run_random_changes(seed, &sharing_frontends(), (60, seed % 2 == 0), random_with_shares);
+        run_random_changes(seed, &sharing_frontends(), seed % 2 == 0, random_with_shares);
     }
 }
 
@@ -284,18 +278,9 @@ fn frontends_share_a_set_and_a_change_writes_only_what_has_changed() {
 #[test]
 fn failed_writes_and_crashes_never_show_a_wrong_backend_and_leave_no_garbage() {
     let frontends = sharing_frontends();
-    let runs = (0..100)
-        .map(|seed| run_random_changes(seed, &frontends, (60, true), random_with_any_features));
-    let runs_that_spilled = runs.filter(|maps| maps.kernel().has_spilled).count();
-    assert!(runs_that_spilled > 20, "only {runs_that_spilled} runs have used member_spill");
-}
-
-#[test]
-fn failed_writes_and_crashes_never_leave_a_stale_shortcut_while_the_table_grows() {
-    let frontends = Vec::from_iter((1..=32).map(|port| frontend(port, Protocol::Tcp)));
-    let runs = (0..6).map(|seed| run_random_changes(seed, &frontends, (100, true), random_plain));
-    let runs_that_grew = runs.filter(|maps| maps.kernel().shortcut_rows() >= 4).count();
-    assert!(runs_that_grew > 3, "only {runs_that_grew} runs have doubled the rows twice");
+    for seed in 0..100 {
+        run_random_changes(seed, &frontends, true, random_with_any_features);
+    }
 }
 
 #[test]
