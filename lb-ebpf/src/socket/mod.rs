@@ -103,19 +103,29 @@ fn connect(socket: &Socket, family: Family) -> i32 {
         {
             *cookie = socket.namespace_cookie();
         }
-        ALLOW
-    } else if is_out_of_scope(socket) || is_parking(socket, family, &choice.frontend) {
-        ALLOW
-    } else if !translates_connect(socket, choice) {
+        return ALLOW;
+    }
+    if is_out_of_scope(socket) || is_parking(socket, family, &choice.frontend) {
+        return ALLOW;
+    }
+    let handling = doubts::at_connect(socket, &choice.frontend);
+    if handling == Handling::Leave {
         // Only a TCP socket that has connected before can have a translation to forget.
-        match choice.frontend.has_protocol(Protocol::Tcp) && !socket.has_dialled(family) {
-            true => ALLOW,
-            false => leave_connect(socket, &choice.frontend),
+        let is_new = choice.frontend.has_protocol(Protocol::Tcp) && !socket.has_dialled(family);
+        return if is_new { ALLOW } else { leave_connect(socket, &choice.frontend) };
+    }
+    streams::prefetch(socket.cookie());
+    // All cases share this call, because the verifier walks the whole picker for each one.
+    let outcome = pick(choice, socket);
+    if handling == Handling::LeaveWithAffinity {
+        if outcome == Pick::Backend {
+            doubts::share_affinity(socket, choice);
         }
+        leave_connect(socket, &choice.frontend)
     } else if choice.frontend.has_protocol(Protocol::Udp) {
-        connect_udp(socket, family, choice)
+        connect_udp(socket, family, choice, outcome)
     } else {
-        connect_tcp(socket, family, choice)
+        connect_tcp(socket, family, choice, outcome)
     }
 }
 
@@ -140,18 +150,6 @@ fn is_parking(socket: &Socket, family: Family, dialled: &Address) -> bool {
     false
 }
 
-#[inline(always)]
-fn translates_connect(socket: &Socket, choice: &mut Choice) -> bool {
-    match doubts::at_connect(socket, &choice.frontend) {
-        Handling::Translate => return true,
-        Handling::LeaveWithAffinity if pick(choice, socket) == Pick::Backend => {
-            doubts::share_affinity(socket, choice);
-        }
-        Handling::LeaveWithAffinity | Handling::Leave => {}
-    }
-    false
-}
-
 /// Lets the socket connect to the address that it has dialled, and forgets any earlier translation.
 #[inline(never)]
 fn leave_connect(socket: &Socket, dialled: &Address) -> i32 {
@@ -164,11 +162,10 @@ fn leave_connect(socket: &Socket, dialled: &Address) -> i32 {
 }
 
 #[inline(always)]
-fn connect_tcp(socket: &Socket, family: Family, choice: &mut Choice) -> i32 {
-    let cookie = socket.cookie();
-    streams::prefetch(cookie);
-    match pick(choice, socket) {
+fn connect_tcp(socket: &Socket, family: Family, choice: &Choice, outcome: Pick) -> i32 {
+    match outcome {
         Pick::Backend => {
+            let cookie = socket.cookie();
             passive_health::on_connect(&choice.backend, passive_health::opener(cookie));
             if !streams::record(cookie, &choice.frontend, &choice.backend) {
                 return store_connection(socket, family, choice);
@@ -184,8 +181,8 @@ fn connect_tcp(socket: &Socket, family: Family, choice: &mut Choice) -> i32 {
 }
 
 #[inline(always)]
-fn connect_udp(socket: &Socket, family: Family, choice: &mut Choice) -> i32 {
-    match pick(choice, socket) {
+fn connect_udp(socket: &Socket, family: Family, choice: &mut Choice, outcome: Pick) -> i32 {
+    match outcome {
         Pick::Backend => {
             passive_health::watch(&choice.backend);
             return store_connection(socket, family, choice);

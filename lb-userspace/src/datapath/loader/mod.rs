@@ -37,6 +37,7 @@ use super::{
     maps::AgentMaps,
     options::{Options, SocketScope},
 };
+use crate::util::memory;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("NEARSIDE_EBPF_OBJECT"));
 
@@ -114,6 +115,8 @@ pub fn load(options: Options, pins: Option<&Pins>) -> anyhow::Result<Loaded> {
     let mut ebpf = loader.load(OBJECT).context("cannot create the BPF maps")?;
     let adopted_pin = |name: &str| Some(pins?.map(name)).filter(|_| adopted.contains(name));
     let agent_maps = AgentMaps::open(adopted_pin).context("cannot create the BPF maps")?;
+    // Reading the programs leaves 4 MiB of free heap, and the verifier is about to need as much.
+    memory::release_unused();
     let packet_path = tc_programs(options.packet_path);
     for name in socket_hooks(options).map(|hook| hook.name).chain(packet_path) {
         load_program(&mut ebpf, name)?;
