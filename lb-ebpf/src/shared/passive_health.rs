@@ -127,12 +127,12 @@ pub fn on_connect(backend: &Address, opener: u16) {
 }
 
 /// Records that a TCP connection has ended. It counts only if the backend has not replied since a
-/// connection was started, and if `is_it` accepts that connection's opener.
+/// connection was started, and if that connection was this `opener`'s. `None` stands for any.
 #[inline(always)]
-pub fn on_close(short_tag: u16, is_unconnected: bool, is_it: impl FnOnce(u16) -> bool) {
+pub fn on_close(short_tag: u16, is_unconnected: bool, opener: Option<u16>) {
     if let Some(slot) = slot_at(short_tag)
-        && let opener @ 1.. = slot.read(|w| &w.connecting)
-        && is_it(opener)
+        && let latest @ 1.. = slot.read(|w| &w.connecting)
+        && opener.is_none_or(|opener| opener == latest)
         && WatchSlot::short_tag(slot.read(|w| &w.tag)) == short_tag
     {
         slot.write(|w| &w.connecting, 0);

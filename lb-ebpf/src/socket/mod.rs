@@ -67,9 +67,8 @@ pub fn sock_release(context: SockContext) -> i32 {
         let is_waiting = state == BPF_TCP_SYN_SENT;
         // A refusal and a later reset leave the same state. They differ in that a refused socket is
         // still the one that the backend has not replied to.
-        passive_health::on_close(backend, is_waiting || state == BPF_TCP_CLOSE, |opener| {
-            is_waiting || opener == passive_health::opener(cookie)
-        });
+        let opener = (!is_waiting).then(|| passive_health::opener(cookie));
+        passive_health::on_close(backend, is_waiting || state == BPF_TCP_CLOSE, opener);
     }
     ALLOW
 }

@@ -69,7 +69,7 @@ fn observe_segment(tag: u32, flags: u8, sequence: u32) {
     } else if flags == RST | ACK && sequence == 0 {
         // Only the reset that answers a SYN has this number (RFC 9293, 3.10.7.1). Any other ends an
         // open connection, and says nothing about one that is just being opened.
-        passive_health::on_close(WatchSlot::short_tag(tag), true, |_| true);
+        passive_health::on_close(WatchSlot::short_tag(tag), true, None);
     }
 }
 

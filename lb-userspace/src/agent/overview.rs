@@ -80,7 +80,7 @@ impl Agent {
         let mut own = Member::new(name, PeerState::Alive);
         own.address = state.node(name).and_then(|node| node.addresses.first().copied());
         own.set_summary(self.summary());
-        let ejected = view.peers.values().flat_map(ejected_by);
+        let ejected = view.peers.values().flat_map(|peer| ejected_by(peer).take(MAX_LISTED));
         let ejections = self.ejections(ejected, |_| "it fails its own node's probes".into());
         let peers = view.peers.iter().map(|(name, peer)| self.member(name, peer, &ejections));
         let mut nodes = Vec::from_iter(peers.chain([own]));
@@ -172,7 +172,7 @@ impl Agent {
             lost_peers: lost_peers.map(|(name, _)| name.to_string()).collect(),
             outages: BTreeSet::from_iter(outages).into_iter().collect(),
             ejected: out.len(),
-            ejections: self.ejections(out.into_iter(), cause),
+            ejections: self.ejections(out.into_iter().take(MAX_LISTED), cause),
             incidents,
         }
     }
@@ -208,7 +208,7 @@ impl Agent {
             cause: cause(&backend),
             ..Ejection::default()
         };
-        let mut found = BTreeMap::from_iter(backends.take(MAX_LISTED).map(|b| (b, describe(b))));
+        let mut found = BTreeMap::from_iter(backends.map(|b| (b, describe(b))));
         if found.is_empty() {
             return Vec::new();
         }

@@ -1,7 +1,10 @@
 use lb_common::{Address, Protocol};
 
 use super::{Layer::*, *};
-use crate::{cluster::HealthCheck, health::dial::Request};
+use crate::{
+    cluster::HealthCheck,
+    health::dial::{PROBE_TIMEOUT, Request},
+};
 
 const CONNECTS: Finding = finding(Request::Handshake, Reply::Answers);
 const REFUSES: Finding = finding(Request::Handshake, Reply::Refuses);

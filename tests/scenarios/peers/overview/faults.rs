@@ -121,7 +121,7 @@ fn a_dead_node_is_still_down_after_a_restart_and_an_agent_that_cannot_ask_says_s
     assert_eq!(table_says(&n1.node, &["Node n2 has been down since "]).0, 1);
 
     assert!(n1.node.take_agent().terminate().success());
-    let _intruder = n1.node.serve(10357);
+    let _intruder = n1.node.serve(Pool::PORT);
     n1.start_agent();
     table_says(&n1.node, &["talks to no other node", "--peer-port"]);
 }

@@ -143,15 +143,51 @@ async fn a_kind_that_the_cloud_refuses_to_list_is_never_watched() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_spoilt_slice_is_never_replaced_by_an_older_copy_from_the_store() {
-    let slice = |version, address, port| {
-        let labels = json!({ "kubernetes.io/service-name": "s" });
-        json!({
-            "metadata": { "name": "s", "resourceVersion": version, "labels": labels },
-            "addressType": "IPv4", "ports": [{ "name": "https", "port": port }],
-            "endpoints": [{ "addresses": [address] }],
-        })
+async fn while_cloudcore_is_too_slow_to_watch_lists_bring_the_changes_and_watches_are_few() {
+    let script = |time, target: &str| match target {
+        _ if watches(target, "/services") => {
+            Some(Reply::Late(Duration::from_secs(10), Reply::Events(Vec::new()).into()))
+        }
+        _ if target.contains("/services") && time > MINUTE => {
+            Some(Reply::Cached(list(&[object("7", "shop"), service("new", "7")])))
+        }
+        _ => None,
     };
+    let run = run_behind(HOUR, script).await;
+    assert!(run.synced_at().unwrap() < MINUTE);
+    assert!(run.puts("default/new")[0] < 5 * MINUTE);
+    assert!(run.failures()[0].contains("takes over 10 s"));
+    assert!(run.times(|target| watches(target, "/services")).len() < 12);
+}
+
+fn slice(version: &str, address: &str, port: u16) -> Value {
+    let labels = json!({ "kubernetes.io/service-name": "s" });
+    json!({
+        "metadata": { "name": "s", "resourceVersion": version, "labels": labels },
+        "addressType": "IPv4", "ports": [{ "name": "https", "port": port }],
+        "endpoints": [{ "addresses": [address] }],
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spoilt_slice_that_is_deleted_before_its_repair_causes_a_quick_list_and_no_failure() {
+    let mut is_deleted = false;
+    let script = move |_, target: &str| {
+        if lists(target, "slices/s") {
+            is_deleted = true;
+            return Some(Reply::ProxyRefuses(404));
+        }
+        let spoilt = list(&[object("7", "shop"), slice("6", "127.0.0.1", 10550)]);
+        (lists(target, "slices") && !is_deleted).then_some(Reply::Cached(spoilt))
+    };
+    let run = run_behind(MINUTE, script).await;
+    assert_eq!((run.whole_lists("slices?").len(), run.failures()), (2, vec![]));
+    assert!(run.synced_at().unwrap() < Duration::from_secs(2));
+    assert!(run.puts("default/s").is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spoilt_slice_is_never_replaced_by_an_older_copy_from_the_store() {
     let script = move |time, target: &str| match target {
         _ if lists(target, "slices/s") => {
             Some(Reply::Cached(slice(if time < MINUTE { "5" } else { "6" }, "10.0.0.2", 443)))
