@@ -54,8 +54,8 @@ fn slot_watching(tag: u32) -> Option<Shared<WatchSlot>> {
     slot(tag).filter(|slot| slot.read(|w| &w.tag) == tag)
 }
 
-/// Starts watching a backend and returns its slot. Returns `None` if the slot is still waiting for
-/// another backend's reply.
+/// Starts watching a backend and returns its slot. Returns `None` if the slot is held for another
+/// backend, or is still waiting for its reply.
 #[inline(always)]
 pub fn watch(backend: &Address) -> Option<Shared<WatchSlot>> {
     let tag = tag_of(backend);

@@ -360,7 +360,7 @@ impl HealthMonitor {
         record.set_unwatched(record.is_suspected() && !self.slots.hold(&address));
         let (probe, test) = (record.advance(now), record.degradation.advance(now));
         if !record.is_suspected() {
-            self.slots.release(&address);
+            self.timers.extend(self.slots.release(&address).map(|next| (now, next)));
         }
         let [is_ejected, is_unreachable, is_degraded, is_on_probation, has_passed_probe] =
             flags(record);

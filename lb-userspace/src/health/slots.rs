@@ -3,10 +3,7 @@
 //! The programs write to a slot while the agent replaces it. Whichever write is lost, the worst result
 //! is one probe more, or a report that waits for the next request.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use aya::maps::{Array, MapData};
 use lb_common::{Address, Protocol, WatchSlot};
@@ -19,23 +16,21 @@ pub struct Slots {
     map: Array<MapData, WatchSlot>,
     /// The backends whose requests are being timed, each with the `waiting_since` last read.
     timed: BTreeMap<Address, u32>,
-    /// The suspects whose slots no other backend may take over.
-    held: BTreeSet<Address>,
+    /// The suspects of each slot that has any. The first holds the slot, and the others wait for it.
+    suspects: BTreeMap<u32, Vec<Address>>,
     pub next_poll: Option<Instant>,
 }
 
 impl Slots {
     pub fn new(map: Array<MapData, WatchSlot>) -> Self {
-        Self { map, timed: BTreeMap::new(), held: BTreeSet::new(), next_poll: None }
+        Self { map, timed: BTreeMap::new(), suspects: BTreeMap::new(), next_poll: None }
     }
 
     /// Makes the programs report the backend's next replies, which may overrule a probe.
     pub fn report_replies(&mut self, backend: &Address) {
         let is_busy = |other: &WatchSlot| other.waiting_since != 0 && other.is_silent == 0;
         match self.read(backend) {
-            Ok(slot) => {
-                self.write(&WatchSlot { reports_next_reply: 1, reports_next_data: 1, ..slot })
-            }
+            Ok(slot) => self.write(&with_reports(slot)),
             Err(other) if other.is_held != 0 || is_busy(&other) => {}
             Err(_) => self.write(&new_slot(backend)),
         }
@@ -44,30 +39,38 @@ impl Slots {
     /// Keeps the backend's slot from being taken over, so that none of its replies goes unseen.
     /// Returns false if another suspect holds the slot.
     pub fn hold(&mut self, backend: &Address) -> bool {
-        if !self.held.contains(backend) {
-            let slot = match self.read(backend) {
-                Ok(slot) => slot,
-                Err(other) if other.is_held != 0 => return false,
-                Err(_) => new_slot(backend),
-            };
+        let suspects = self.suspects.entry(index(WatchSlot::tag_of(backend))).or_default();
+        if !suspects.contains(backend) {
+            suspects.push(*backend);
+        }
+        if suspects.first() != Some(backend) {
+            return false;
+        }
+        // The slot is read every time, because a program may have been taking it over just as it was held.
+        match self.read(backend) {
+            Ok(WatchSlot { is_held: 1.., .. }) => {}
             // The slot may have been lost and regained since its reports were asked for.
-            self.write(&WatchSlot {
-                is_held: 1,
-                reports_next_reply: 1,
-                reports_next_data: 1,
-                ..slot
-            });
-            self.held.insert(*backend);
+            Ok(slot) => self.write(&WatchSlot { is_held: 1, ..with_reports(slot) }),
+            Err(_) => self.write(&WatchSlot { is_held: 1, ..new_slot(backend) }),
         }
         true
     }
 
-    pub fn release(&mut self, backend: &Address) {
-        if self.held.remove(backend) {
-            // A program may have been taking the slot over at the moment when it was held.
+    /// Ends the backend's hold, or its wait for one. Returns the suspect that can now hold the slot.
+    pub fn release(&mut self, backend: &Address) -> Option<Address> {
+        let index = index(WatchSlot::tag_of(backend));
+        let suspects = self.suspects.get_mut(&index)?;
+        let was_holder = suspects.first() == Some(backend);
+        suspects.retain(|suspect| suspect != backend);
+        let next = suspects.first().copied();
+        if next.is_none() {
+            self.suspects.remove(&index);
+        }
+        if was_holder {
             let (Ok(slot) | Err(slot)) = self.read(backend);
             self.write(&WatchSlot { is_held: 0, ..slot });
         }
+        next.filter(|_| was_holder)
     }
 
     /// Keeps the requests that an outage has swallowed from counting as loss after it has ended.
@@ -119,16 +122,17 @@ impl Slots {
     }
 }
 
-/// Returns a slot that starts to watch the backend, and reports its next replies.
+fn with_reports(slot: WatchSlot) -> WatchSlot {
+    WatchSlot { reports_next_reply: 1, reports_next_data: 1, ..slot }
+}
+
 fn new_slot(backend: &Address) -> WatchSlot {
-    WatchSlot {
+    with_reports(WatchSlot {
         backend: *backend,
         tag: WatchSlot::tag_of(backend),
-        reports_next_reply: 1,
-        reports_next_data: 1,
         reports_next_request: backend.has_protocol(Protocol::Udp).into(),
         ..WatchSlot::default()
-    }
+    })
 }
 
 fn index(tag: u32) -> u32 {

@@ -125,7 +125,7 @@ impl HealthMonitor {
         self.changes = Changes::default();
         for address in gone {
             let Some(record) = self.records.remove(&address) else { continue };
-            self.slots.release(&address);
+            self.timers.extend(self.slots.release(&address).map(|next| (Instant::now(), next)));
             if record.verdict() != 0 || record.is_degraded() || record.is_on_probation() {
                 self.observations.extend([
                     Observation::Ejected(address, false),

@@ -33,16 +33,16 @@ impl Health {
         let mut target = self.target.clone();
         target.tcp_port.take_if(|_| !self.target.is_local && !self.has_tcp_port_answered);
         self.probes = self.probes.wrapping_add(1);
-        Probe { number: self.probes, target, depth, timeout: self.timeout(), is_urgent }
+        let timeout = self.timeout().max(PROBE_TIMEOUT * if self.is_unwatched { 2 } else { 1 });
+        Probe { number: self.probes, target, depth, timeout, is_urgent }
     }
 
     /// Notes whether this is a suspect whose replies to clients go unseen. No client can then show that
     /// the server is only slow, so a more patient probe takes the place of the last one.
     pub fn set_unwatched(&mut self, is_unwatched: bool) {
         if !std::mem::replace(&mut self.is_unwatched, is_unwatched) && is_unwatched {
-            self.running = None;
+            self.running.take_if(|running| running.depth != Depth::Reach);
             self.failure.take_if(|failure| failure.layer() == Layer::Application);
-            self.double_timeout();
         }
     }
 

@@ -270,8 +270,8 @@ fn frontends_share_a_set_and_a_change_writes_only_what_has_changed() {
         maps.kernel().writes - before
     };
     writes_for(&|_| true, false);
-    // Each change writes one or two slots, the member in two maps, and the three counts.
-    assert_eq!(writes_for(&|&host| host != 7, false), 7);
+    // Each change writes one or two slots, the member, and the three counts.
+    assert_eq!(writes_for(&|&host| host != 7, false), 6);
     assert_eq!(writes_for(&|_| true, true), 5);
 }
 
