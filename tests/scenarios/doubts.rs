@@ -136,7 +136,8 @@ fn sockets_like_a_kernel_mounts_keep_the_service_address_and_reconnect_after_a_m
         for host in [&*stage.node, &stage.client] {
             for frontend in [nfs, smb, custom] {
                 host.reaches(frontend, &[&backend.name]);
-                assert_eq!(takes_the_packet_path(&stage.node, host, frontend), frontend != custom);
+                let is_left_alone = takes_the_packet_path(&stage.node, host, frontend);
+                assert_eq!(is_left_alone, frontend != custom, "{} to {frontend}", host.name);
             }
             let stream = connect_from(host, reserved_port, custom);
             assert_eq!(stream.ask().unwrap(), backend.name);

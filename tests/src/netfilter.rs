@@ -40,9 +40,13 @@ impl Host {
         client: SocketAddr,
         frontend: SocketAddr,
     ) -> Option<TrackedConnection> {
-        let table = self.within(|| fs::read_to_string("/proc/thread-self/net/nf_conntrack"));
-        let table = table.expect("the kernel lists conntrack entries in /proc");
-        table.lines().filter_map(parse_tcp).find(|entry| entry.original == (client, frontend))
+        // The kernel resumes this listing by position, so it skips an entry when an earlier one expires
+        // between two reads. The listing itself removes expired entries, so a second one is spared that.
+        (0..2).find_map(|_| {
+            let table = self.within(|| fs::read_to_string("/proc/thread-self/net/nf_conntrack"));
+            let table = table.expect("the kernel lists conntrack entries in /proc");
+            table.lines().filter_map(parse_tcp).find(|entry| entry.original == (client, frontend))
+        })
     }
 }
 
