@@ -52,6 +52,18 @@ fn restarts_lose_nothing_and_cleanup_leaves_nothing() {
 }
 
 #[test]
+fn a_restart_replaces_the_program_of_each_hook_without_detaching_it() {
+    let mut stage = Stage::new();
+    let before = stage.node.cgroup_links();
+    stage.node.start_agent(&[]);
+    let after = stage.node.cgroup_links();
+    assert_eq!([before.len(), after.len()], [HOOKS.len(); 2]);
+    for (old, new) in before.iter().zip(&after) {
+        assert!(old["id"] == new["id"] && old["prog_id"] != new["prog_id"], "{old} became {new}");
+    }
+}
+
+#[test]
 fn what_changed_while_the_agent_was_down_is_caught_up() {
     let mut stage = Stage::new();
     stage.set_backends(&[&stage.a, &stage.b]);

@@ -194,15 +194,21 @@ impl Node {
 
     /// Returns the sorted attach types of the programs on this node's cgroup.
     pub fn hooks_in_use(&self) -> Vec<String> {
-        // This lists links because `bpftool cgroup show` fails on Linux 5.10.
-        let cgroup = fs::metadata(&self.cgroup).unwrap().ino();
-        let links = output(Command::new("bpftool").args(["-j", "link", "show"]));
-        let links: Vec<Value> = serde_json::from_str(&links).unwrap();
-        let ours = links.iter().filter(|link| link["cgroup_id"] == cgroup);
+        let links = self.cgroup_links().into_iter();
         let mut hooks: Vec<_> =
-            ours.map(|link| link["attach_type"].as_str().unwrap().into()).collect();
+            links.map(|link| link["attach_type"].as_str().unwrap().into()).collect();
         hooks.sort();
         hooks
+    }
+
+    /// Returns the links on this node's cgroup, since `bpftool cgroup show` fails on Linux 5.10.
+    pub fn cgroup_links(&self) -> Vec<Value> {
+        // On a 32-bit kernel, the inode number is only the lower half of the cgroup's id.
+        let cgroup = fs::metadata(&self.cgroup).unwrap().ino() as u32;
+        let links = output(Command::new("bpftool").args(["-j", "link", "show"]));
+        let mut links: Vec<Value> = serde_json::from_str(&links).unwrap();
+        links.retain(|link| link["cgroup_id"].as_u64().is_some_and(|id| id as u32 == cgroup));
+        links
     }
 }
 

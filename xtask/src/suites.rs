@@ -66,6 +66,7 @@ pub const CORE: Suite = &[
     Includes(SMOKE),
     Includes(ONLY_IN_THE_VM),
     Path("doubts"),
+    Path("lifecycle::a_restart_replaces_the_program_of_each_hook_without_detaching_it"),
     Path("namespaces"),
     Path("packet::cache::guards"),
     Path("packet::devices::other_tools_programs_run_through_our_start_restart_and_cleanup"),

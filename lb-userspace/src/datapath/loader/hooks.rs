@@ -64,8 +64,10 @@ impl Hook {
         pin: &Path,
         cgroup: &File,
     ) -> anyhow::Result<Self> {
+        // On a 32-bit kernel, a cgroup's inode number is only the lower half of its id. That half is
+        // unique among the cgroups that exist.
         let link = match pin.exists().then(|| Link::open(pin)).transpose()? {
-            Some(link) if link.info()?.cgroup_id == cgroup.metadata()?.ino() => {
+            Some(link) if link.info()?.cgroup_id as u32 == cgroup.metadata()?.ino() as u32 => {
                 // The new program goes live here atomically, so there is no moment at which neither
                 // or both programs run.
                 link.update(load_program(ebpf, hook.name)?.fd()?.as_fd())?;
