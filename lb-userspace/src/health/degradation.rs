@@ -41,6 +41,8 @@ enum Test {
     Idle,
     Due,
     Running,
+    /// The test that runs began before the load rose, so another follows if it finds nothing.
+    Outdated,
     /// Tests say nothing about the backend, because it ignores their probes or some of its requests.
     Useless,
 }
@@ -84,6 +86,16 @@ impl Degradation {
         }
     }
 
+    /// Asks for a test, however recent the last one is, because the backend has taken over the clients
+    /// of a lossy one.
+    pub fn load_has_risen(&mut self) {
+        match (self.test, self.current) {
+            (Test::Idle, None) => self.test = Test::Due,
+            (Test::Running, None) => self.test = Test::Outdated,
+            _ => {}
+        }
+    }
+
     /// A backend that is degraded still gets clients if all others are too, and then stays degraded.
     pub fn clients_were_turned_away(&mut self, now: Instant) {
         match &mut self.current {
@@ -114,12 +126,13 @@ impl Degradation {
 
     /// `must_answer` says whether the backend's protocol obliges it to answer the test's probes.
     pub fn test_ended(&mut self, loss: Loss, must_answer: bool, now: Instant) {
-        self.test = Test::Idle;
+        let was_outdated = std::mem::take(&mut self.test) == Test::Outdated;
         match (loss, self.symptom()) {
             (Loss::None | Loss::All, Some(Symptom::Loss)) => self.end(now),
             (_, Some(Symptom::Loss)) => self.current = Some((Symptom::Loss, now + DEGRADED_TIME)),
             (Loss::All, _) if !must_answer => self.test = Test::Useless,
             (Loss::Several, None) => self.begin(Symptom::Loss, now),
+            (_, None) if was_outdated => self.test = Test::Due,
             _ if !must_answer && self.clean_tests.get(now) >= MAX_CLEAN_TESTS => {
                 self.test = Test::Useless
             }
@@ -214,5 +227,22 @@ mod tests {
             assert_eq!(degradation.symptom(), (round == 0).then_some(Symptom::Silence));
             degradation.client_got_an_answer(now);
         }
+    }
+
+    #[test]
+    fn a_backend_that_takes_over_clients_is_tested_again_even_right_after_or_during_a_test() {
+        let (mut degradation, now) = (Degradation::default(), Instant::now());
+        degradation.load_has_risen();
+        assert!(degradation.advance(now));
+        degradation.test_ended(Loss::None, true, now);
+        degradation.load_has_risen();
+        assert!(degradation.advance(now));
+        degradation.load_has_risen();
+        assert!(!degradation.advance(now));
+        degradation.test_ended(Loss::Unclear, true, now);
+        assert!(degradation.advance(now));
+        degradation.test_ended(Loss::Several, true, now);
+        degradation.load_has_risen();
+        assert!(!degradation.advance(now) && degradation.symptom() == Some(Symptom::Loss));
     }
 }

@@ -31,7 +31,6 @@ use std::{
 };
 
 use changes::Changes;
-use degradation::Symptom;
 pub use diagnosis::Diagnosis;
 use dial::{Finding, Probe};
 pub use dial::{Reply, dial};
@@ -244,18 +243,13 @@ impl HealthMonitor {
     fn sweep(&mut self, planner: &Planner, state: &State, now: Instant) {
         let failed = std::mem::take(&mut self.failed);
         let found = sweep::neighbours(planner, state, &self.records, &failed, now);
-        let failed = failed.iter().filter_map(|backend| self.records.get(backend));
-        let lossy = failed.filter(|r| r.degradation.symptom() == Some(Symptom::Loss));
-        let lossy = BTreeSet::from_iter(lossy.map(|record| record.target.service_port.clone()));
-        self.look_up(planner, state, found.keys().copied().collect());
+        let stand_ins = sweep::stand_ins(planner, state, &self.records, &failed);
+        self.look_up(planner, state, found.keys().chain(&stand_ins).copied().collect());
         for (backend, cause) in found {
-            self.update(state, backend, |record| {
-                record.sweep(cause);
-                // If all are overloaded, leaving one of them out only wastes its capacity.
-                if lossy.contains(&record.target.service_port) {
-                    record.degradation.clients_lost_requests(now);
-                }
-            });
+            self.update(state, backend, |record| record.sweep(cause));
+        }
+        for backend in stand_ins {
+            self.update(state, backend, |record| record.degradation.load_has_risen());
         }
     }
 

@@ -9,7 +9,10 @@ use std::{
 use lb_common::Address;
 use tokio::time::Instant;
 
-use super::record::{Cause, Health};
+use super::{
+    degradation::Symptom,
+    record::{Cause, Health},
+};
 use crate::{
     cluster::{Name, State},
     plan::{Planner, Target},
@@ -71,4 +74,18 @@ pub fn neighbours(
         }
     }
     found
+}
+
+/// Returns the backends that take the clients of those in `failed` that lose requests. If all are
+/// overloaded, leaving one of them out only wastes its capacity, so these must be tested at once.
+pub fn stand_ins(
+    planner: &Planner,
+    state: &State,
+    records: &BTreeMap<Address, Health>,
+    failed: &BTreeSet<Address>,
+) -> BTreeSet<Address> {
+    let failed = failed.iter().filter_map(|address| records.get(address));
+    let lossy = failed.filter(|record| record.degradation.symptom() == Some(Symptom::Loss));
+    let beside = lossy.map(|record| planner.remote_backends_beside(state, &record.target));
+    beside.flat_map(|backends| backends.into_iter().take(FAN_OUT)).collect()
 }
