@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
 };
 
-use lb_common::Address;
+use lb_common::{Address, Protocol};
 
 use crate::{
     cluster::{Endpoint, Name, Slice, State},
@@ -52,6 +52,21 @@ impl Changes {
         let mut targets = planner.targets(state, endpoints_of(state, &services), &backends);
         backends.into_iter().map(|backend| (backend, targets.remove(&backend))).collect()
     }
+}
+
+/// Returns the backends that are not ready, of those dirty frontends that keep sessions.
+pub fn not_ready(state: &State, dirty: &BTreeSet<Address>) -> BTreeSet<Address> {
+    let claims = dirty.iter().flat_map(|frontend| state.claims_on(frontend));
+    let with_sessions = claims
+        .filter(|claim| claim.port.protocol == Protocol::Udp || claim.service.affinity_seconds > 0);
+    let services = BTreeSet::from_iter(with_sessions.map(|claim| &claim.service.name));
+    let mut backends = BTreeSet::new();
+    for (slice, endpoint) in endpoints_of(state, &services).filter(|(_, e)| !e.ready) {
+        let ip = state.address_of(endpoint).filter(|_| !endpoint.terminating);
+        let ports = ip.into_iter().flat_map(|ip| slice.ports.iter().map(move |port| (ip, port)));
+        backends.extend(ports.map(|(ip, port)| Address::new(ip, port.number, port.protocol)));
+    }
+    backends
 }
 
 fn endpoints_of<'a>(

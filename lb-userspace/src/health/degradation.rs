@@ -104,6 +104,12 @@ impl Degradation {
         }
     }
 
+    /// An overloaded pod fails its readiness probe, and passes it as soon as its clients have left. The
+    /// probation keeps its sessions from moving back and forth with each such turn.
+    pub fn turned_unready(&mut self, now: Instant) {
+        self.probation_until = Some(now + MEMORY);
+    }
+
     pub fn clients_got_no_answer(&mut self, now: Instant) {
         self.silences += 1;
         if self.current.is_none()

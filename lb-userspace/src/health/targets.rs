@@ -9,7 +9,7 @@ use tracing::info;
 
 use super::{
     HealthMonitor,
-    changes::Changes,
+    changes::{self, Changes},
     readiness::Readiness,
     record::{Cause, Health},
 };
@@ -33,6 +33,11 @@ impl HealthMonitor {
         if !self.unprobed.is_empty() || !self.records.is_empty() {
             self.changes.note(state, dirty);
             self.prune_at.get_or_insert(now + PRUNE_DELAY);
+        }
+        if !self.records.is_empty() {
+            for backend in changes::not_ready(state, dirty) {
+                self.update(state, backend, |record| record.degradation.turned_unready(now));
+            }
         }
         if self.readiness.0 != Readiness::Reported {
             self.routine_at.get_or_insert(now + ROUTINE_DELAY);

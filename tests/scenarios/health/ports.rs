@@ -146,6 +146,29 @@ fn a_working_udp_port_keeps_its_sessions_while_the_tcp_port_beside_it_is_closed(
 }
 
 #[test]
+fn a_session_stays_on_its_stand_in_when_a_nearer_backends_readiness_flaps() {
+    let edge = tiered(|_| service().udp(80, TARGET_PORT));
+    let pod = edge.n1.pod("pod");
+    let session = pod.udp(at(VIP));
+    assert_eq!(session.ask_at(at(VIP)).unwrap().0, "local");
+    let flapping = || {
+        let not_ready = json!({ "conditions": { "ready": false, "serving": false } });
+        edge.site.apply(edge.service.slice(&[&edge.remote]).and(&edge.local, not_ready));
+        session.wait_for_answer(Some("remote"), |socket| socket.ask_at(at(VIP)));
+        edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote]));
+        wait_for_answers_from(&pod, VIP, "local", 5);
+    };
+    // The agent learns a moment after the first answer that the backend is in use.
+    eventually("a session that stays", || {
+        flapping();
+        let (name, _) = session.ask_at(at(VIP)).unwrap();
+        if name == "remote" { Ok(()) } else { Err(name) }
+    });
+    flapping();
+    assert_eq!(session.ask_at(at(VIP)).unwrap().0, "remote");
+}
+
+#[test]
 fn a_one_way_udp_server_is_never_probed() {
     let edge = tiered(|_| service().udp(514, OWN_PORT).tcp(514, TARGET_PORT));
     let (pod, heard) = (edge.n1.pod("pod"), AtomicU32::new(0));
