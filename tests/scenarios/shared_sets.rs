@@ -116,7 +116,7 @@ mod on_the_host {
         let ingress = Service::new("ingress", "10.96.0.81").tcp(80, TARGET_PORT).tcp(443, 8443);
         let ingress = ingress.balanced(status);
         stage.site.apply(&ingress);
-        let used = || tools::json(&stage.node, "status")["maps"][1]["used"].take();
+        let used = || tools::json(&stage.node, "status")["maps"][1]["used"].clone();
         for endpoints in [NODES, NODES - 1] {
             stage
                 .site

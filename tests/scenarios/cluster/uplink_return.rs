@@ -40,7 +40,7 @@ fn unready() -> Value {
 /// The `keptBecause` of each endpoint of the Service `s` that the node's pods use.
 fn in_use(node: &Node) -> Vec<Value> {
     let endpoints =
-        tools::json(node, "explain 10.96.0.80")["services"][0]["routes"][0]["endpoints"].take();
+        tools::json(node, "explain 10.96.0.80")["services"][0]["routes"][0]["endpoints"].clone();
     let used = endpoints.as_array().unwrap().iter().filter(|endpoint| endpoint["used"] == true);
     used.map(|endpoint| endpoint["keptBecause"].clone()).collect()
 }

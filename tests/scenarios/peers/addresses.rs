@@ -28,7 +28,7 @@ fn ip_json(node: &Node, words: &[&str]) -> Value {
 /// Returns the member whose MAC address the client's neighbour table has for `frontend`.
 pub fn leads_to(pool: &Pool, client: &Node, frontend: SocketAddr) -> Option<usize> {
     let mac =
-        ip_json(client, &["neighbour", "show", &frontend.ip().to_string()])[0]["lladdr"].take();
+        ip_json(client, &["neighbour", "show", &frontend.ip().to_string()])[0]["lladdr"].clone();
     pool.members
         .iter()
         .position(|m| ip_json(&m.node, &["link", "show", "eth0"])[0]["address"] == mac)

@@ -169,7 +169,7 @@ fn nodes_without_a_pool_are_peers_even_at_an_address_that_dhcp_has_changed_offli
         .ip("address delete 10.0.0.12/24 dev eth0\naddress add 10.0.0.99/24 dev eth0");
     pool.members[1].start_agent();
     eventually("the new address", || {
-        let peer = pool.members[0].status()["nodes"][0].take();
+        let peer = pool.members[0].status()["nodes"][0].clone();
         if (&peer["address"], &peer["state"]) == (&json!("10.0.0.99"), &json!("alive")) {
             Ok(())
         } else {

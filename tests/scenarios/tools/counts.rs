@@ -44,7 +44,7 @@ fn the_share_that_leaves_the_pool_is_what_clients_see_under_every_rule_on_both_p
     let check = |frontend: &str, share: f64| {
         let share_in_the_kernel = || {
             let backends =
-                json(n1, &format!("services {frontend}"))["frontends"][0]["backends"].take();
+                json(n1, &format!("services {frontend}"))["frontends"][0]["backends"].clone();
             let far = backends.as_array()?.iter().find(|b| b["address"] == far.ipv4.to_string());
             let share = far.map_or(0.0, |far| far["share"].as_f64().unwrap());
             backends[0].is_object().then(|| (share * 100.0).round())
@@ -107,7 +107,7 @@ fn counts_by_tier_survive_restarts_and_the_metrics_never_go_down() {
     let pod = edge.n1.pod("pod");
     let clients = [edge.site.unhooked(&pod), pod];
     let shown = |edge: &Edge, field: &str| -> Value {
-        json(&edge.n1, &format!("services {VIP}/tcp"))["frontends"][0][field].take()
+        json(&edge.n1, &format!("services {VIP}/tcp"))["frontends"][0][field].clone()
     };
     let connect = || clients.iter().for_each(|client| drop(client.ask(at(VIP)).unwrap()));
     let metrics = |edge: &Edge| {

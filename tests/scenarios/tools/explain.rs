@@ -147,7 +147,7 @@ fn explain_warns_of_an_endpoint_in_use_on_a_dead_node() {
     pool.site.apply(&service);
     n1.wait_for_backends(&format!("{VIP}/6"), 1);
     let warnings =
-        |name: &str| json(n1, &format!("explain {name}"))["services"][0]["warnings"].take();
+        |name: &str| json(n1, &format!("explain {name}"))["services"][0]["warnings"].clone();
     assert_eq!(warnings("s"), json!([]));
     pool.set_cut_off(1, true);
     let warning = "node n2 is dead, and its endpoint 10.244.2.2 is still in use";

@@ -94,6 +94,6 @@ fn control_characters_from_objects_are_escaped_in_all_output() {
             "{text:?}"
         );
     }
-    let tiers: Value = json(&stage.node, "explain s")["services"][0]["routes"][0]["tiers"].take();
+    let tiers: Value = json(&stage.node, "explain s")["services"][0]["routes"][0]["tiers"].clone();
     assert!(tiers[0].as_str().unwrap().contains("[2J"), "{tiers}");
 }

@@ -103,7 +103,7 @@ fn small(trials: usize) -> Small {
     let (mut endpoints_left, mut takeovers) = (Vec::new(), Vec::new());
     for _ in 0..trials {
         thread::sleep(SETTLE_TIME);
-        let held = pool.members[0].status()["addresses"][0]["node"].take();
+        let held = pool.members[0].status()["addresses"][0]["node"].clone();
         let holder =
             pool.members.iter().position(|member| held == json!(member.node.name)).unwrap();
         eventually("the site's address", || ask(&client, outside).ok_or(()));
