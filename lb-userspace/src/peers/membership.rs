@@ -8,7 +8,8 @@ use std::{
 };
 
 use foca::{
-    AccumulatingRuntime, Config, Foca, NoCustomBroadcast, PeriodicParams, PostcardCodec, Timer,
+    AccumulatingRuntime, Codec, Config, Foca, Header, Message, NoCustomBroadcast, PeriodicParams,
+    PostcardCodec, Timer,
 };
 use rand::{SeedableRng, rngs::SmallRng};
 use serde::{Deserialize, Serialize};
@@ -85,7 +86,18 @@ impl Membership {
 
     /// Handles a SWIM message. Returns false if foca rejects the message.
     pub fn receive(&mut self, message: &[u8]) -> bool {
-        self.foca.handle_data(message, &mut self.output).is_ok()
+        let is_valid = self.foca.handle_data(message, &mut self.output).is_ok();
+        // foca sets a timer to look for the answer to each probe. Running that timer as soon as the
+        // answer is here saves an idle agent a wake-up.
+        if let Ok(Header::<Identity> { src, message: Message::Ack(_), .. }) =
+            PostcardCodec.decode_header(message)
+        {
+            let awaits_it = |(_, timer): &mut (Instant, Timer<Identity>)| matches!(timer, Timer::SendIndirectProbe { probed_id, .. } if *probed_id == src);
+            for (_, timer) in self.timers.extract_if(.., awaits_it) {
+                _ = self.foca.handle_timer(timer, &mut self.output);
+            }
+        }
+        is_valid
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
@@ -105,5 +117,27 @@ impl Membership {
         let has_changed = std::iter::from_fn(|| self.output.to_notify()).count() > 0;
         let messages = std::iter::from_fn(|| self.output.to_send());
         (messages.map(|(to, message)| (to.node, message.into())).collect(), has_changed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answered_probe_leaves_no_timer_before_the_next_probe() {
+        let ids = ["a", "b"].map(|name| NodeId::of(&name.into()));
+        let (mut nodes, mut now) = (ids.map(|id| Membership::new(id, 1)), Instant::now());
+        nodes[0].join(ids[1]);
+        for _ in 0..20 {
+            for sender in [0, 1, 0, 1, 0, 1] {
+                for (_, message) in nodes[sender].advance(now).0 {
+                    assert!(nodes[1 - sender].receive(&message));
+                }
+            }
+            now += CONFIG.probe_period;
+            assert_eq!(nodes.each_ref().map(Membership::next_timer), [Some(now); 2]);
+            assert_eq!(nodes[0].members(), [ids[1]].into());
+        }
     }
 }
