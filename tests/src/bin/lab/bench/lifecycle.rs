@@ -47,6 +47,7 @@ impl<'a> Contenders<'a> {
     /// nearside is resumed at the end, because its agent takes part in serving traffic.
     pub fn start_in_turn<T>(&mut self, measure: impl Fn(&mut Contender, f64) -> T) -> Vec<T> {
         let take_turn = |contender: &mut Contender| {
+            eprintln!("  Starting {}", contender.node.name);
             let seconds = contender.start(&mut contender.command());
             contender.settle();
             let result = measure(contender, seconds);
