@@ -1,10 +1,10 @@
 //! The socket path: cgroup hooks that replace a frontend with a backend in system calls.
 //!
 //! This file has the hooks' entry points, and the DNAT that `connect` and `sendmsg` do. `streams`
-//! and `datagrams` remember each translation, so that
-//! `reverse_nat` can undo it. `sock_ops` is an optional hook for passive health.
-//! `namespaces` and `doubts` decide which sockets are left to the packet path. `client` describes a
-//! socket to the picker, and `refusal` fails the calls that cannot be served.
+//! and `datagrams` remember each translation, so that `reverse_nat` can undo it. `sock_ops` is an
+//! optional hook for passive health. `namespaces` and `doubts` decide which sockets are left to the
+//! packet path. `client` describes a socket to the picker, and `refusal` fails the calls that
+//! cannot be served.
 
 mod client;
 mod datagrams;
