@@ -56,9 +56,7 @@ impl Arch {
         toolchain::ensure_bpf_target()?;
         let mut cargo = command("cargo");
         cargo.args(arguments).args(["--locked", "--target", self.target()]);
-        // These flags replace those of .cargo/config.toml, so the second is repeated from there.
-        let mut flags =
-            ["-Ctarget-feature=+crt-static", "-Cforce-unwind-tables=no"].map(String::from).to_vec();
+        let mut flags = vec!["-Ctarget-feature=+crt-static".to_string()];
         // Without this, panic messages would contain paths of the build machine.
         let sysroot = PathBuf::from(command("rustc").args(["--print", "sysroot"]).read()?.trim());
         for (folder, name) in [(cargo_home(), "cargo"), (sysroot, "rust")] {
