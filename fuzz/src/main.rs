@@ -1,4 +1,5 @@
-//! Runs the fuzz target that `FUZZ_TARGET` names. `cargo xtask fuzz` builds and starts this program.
+//! Runs the fuzz target that `FUZZ_TARGET` names. `cargo xtask fuzz` builds and starts this
+//! program.
 //!
 //! Without the feature `libfuzzer`, it runs the target once on its standard input, which
 //! reproduces a failure in an ordinary build.

@@ -15,11 +15,12 @@ use serde_json::{Value, json};
 use crate::{Host, Process, eventually, sandbox, wait::WAIT_TIMEOUT};
 
 /// Chromium refuses to run as root with its sandbox, and the lab is always root. The flags after
-/// that one keep it from looking for Google's hosts.
+/// `--no-sandbox` keep it from looking for Google's hosts.
 const FLAGS: &str = "--headless --disable-gpu --disable-dev-shm-usage --hide-scrollbars \
     --disable-lcd-text --remote-debugging-pipe --no-sandbox --no-first-run --disable-quic \
     --disable-sync --disable-background-networking --disable-component-update --disable-crash-reporter";
-/// Each look at the page makes the browser lay it out, so the looks are rarer than the lab's others.
+/// Each poll makes the browser lay the page out, so this interval is longer than the lab's usual
+/// one.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]

@@ -1,4 +1,4 @@
-//! Makes the kernel look like another to this thread and to the processes that it starts.
+//! Makes the kernel look like a different one to this thread and to the processes that it starts.
 //!
 //! A seccomp filter passes one system call to a thread that answers in the kernel's place. That
 //! works for statically linked programs too. A thread can have only one such filter.
@@ -60,7 +60,8 @@ fn intercept(
     answer: impl Fn(&File, [u64; 6]) -> Option<i32> + Send + 'static,
 ) {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-    // The thread starts first, so that it is outside the filter and ends with the filter's last user.
+    // The thread starts first, so that it is outside the filter and ends with the filter's last
+    // user.
     let (sender, listener) = mpsc::channel();
     thread::spawn(move || serve(&listener.recv().unwrap(), answer));
     let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };

@@ -1,4 +1,4 @@
-//! BPF programs that imitate another tool's. They count their runs and let everything pass.
+//! BPF programs that imitate those of another tool. They count their runs and let everything pass.
 
 use std::{fs::File, os::fd::OwnedFd};
 

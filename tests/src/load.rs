@@ -97,10 +97,10 @@ impl<'a> Lane<'a> {
         Self { client, frontend, answer, backends_change: false }
     }
 
-    /// Returns a lane for backends that change. It has no connected UDP socket, because moving
-    /// such a socket to another backend loses the reply that is on its way. Deleting a flow's
-    /// conntrack entry loses that reply too, or lets it arrive without reverse NAT, so the lane's other
-    /// UDP sockets may ask a second time.
+    /// Returns a lane for backends that change. It has no connected UDP socket, because moving such
+    /// a socket to another backend loses the reply that is on its way. Deleting a flow's conntrack
+    /// entry loses that reply too, or lets it arrive without reverse NAT, so the lane's other UDP
+    /// sockets may ask a second time.
     pub fn churning(client: &'a Host, frontend: SocketAddr, answer: &'a str) -> Self {
         Self { backends_change: true, ..Self::steady(client, frontend, answer) }
     }

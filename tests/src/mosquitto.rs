@@ -42,7 +42,8 @@ impl Mqtt {
 }
 
 impl Host {
-    /// Starts a broker, which logs each client's address and identifier, and waits until it listens.
+    /// Starts a broker, which logs each client's address and identifier, and waits until it
+    /// listens.
     pub fn mosquitto(&self) -> Process {
         let file = sandbox::path(format!("{}-mosquitto.conf", self.name));
         // A change of user would cancel the signal that ends the broker together with the lab.

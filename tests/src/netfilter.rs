@@ -40,8 +40,9 @@ impl Host {
         client: SocketAddr,
         frontend: SocketAddr,
     ) -> Option<TrackedConnection> {
-        // The kernel resumes this listing by position, so it skips an entry when an earlier one expires
-        // between two reads. The listing itself removes expired entries, so a second one is spared that.
+        // The kernel resumes this listing by position, so it skips an entry when an earlier one
+        // expires between two reads. The listing itself removes expired entries, so a second
+        // listing skips nothing.
         (0..2).find_map(|_| {
             let table = self.within(|| fs::read_to_string("/proc/thread-self/net/nf_conntrack"));
             let table = table.expect("the kernel lists conntrack entries in /proc");

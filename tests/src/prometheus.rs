@@ -17,8 +17,8 @@ pub struct Prometheus<'a> {
 }
 
 impl<'a> Prometheus<'a> {
-    /// Each node's agent must serve its metrics at the node's own address. Its target gets the labels
-    /// that a PodMonitor would give it.
+    /// Each node's agent must serve its metrics at the node's own address. Its target gets the
+    /// labels that a PodMonitor would give it.
     pub fn start(site: &'a Site, nodes: &[&Node], rules: &Value) -> Self {
         let targets = nodes.iter().map(|node| {
             let labels = json!({ "node": node.name, "namespace": "kube-system" });

@@ -90,8 +90,8 @@ impl Shop {
             .collect()
     }
 
-    /// Waits until the agents on `asked` spread every frontend of a Service over exactly `nodes`, and
-    /// agree on who holds each address.
+    /// Waits until the agents on `asked` spread every frontend of a Service over exactly `nodes`,
+    /// and agree on who holds each address.
     #[track_caller]
     pub fn wait_for_spread(&self, asked: &[usize], service: &str, nodes: &[usize]) {
         let wanted = Vec::from_iter(nodes.iter().map(|&node| self.nodes[node].name.clone()));
@@ -136,7 +136,8 @@ impl Shop {
         }
     }
 
-    /// The node falls silent at once, while its neighbours' links stay up.
+    /// Cuts the node off and kills its agent. The node falls silent at once, while its neighbours'
+    /// links stay up.
     pub fn cut_power(&mut self, node: usize) {
         let port = self.nodes[node].ipv4.octets()[3] - 10;
         self.site.switch.ip(&format!("link set node{port} nomaster"));

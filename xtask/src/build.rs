@@ -68,8 +68,9 @@ pub fn static_scenarios(arch: Arch) -> anyhow::Result<PathBuf> {
     step(&format!("Building the scenarios for {}", arch.name()));
     let arguments = ["rustc", "--profile=test", "--package=nearside-lab", "--test=scenarios"];
     let mut cargo = arch.static_cargo(&arguments)?;
-    // In a 32-bit ARM program of over 16 MiB, GNU ld forgets that the function which selects glibc's
-    // `memcpy` is Thumb code, and the program crashes as it starts. Rust's own lld gets that right.
+    // In a 32-bit ARM program of over 16 MiB, GNU ld forgets that the function which selects
+    // glibc's `memcpy` is Thumb code, and the program crashes as it starts. Rust's own lld gets
+    // that right.
     let lld = ["-Zunstable-options", "-Clinker-features=+lld", "-Clink-self-contained=+linker"];
     find_executable(&cargo.args([JSON_MESSAGES, "--"]).args(lld).read()?, "scenarios")
 }

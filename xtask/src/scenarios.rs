@@ -49,7 +49,8 @@ impl Scenarios {
         Ok(Self { binary, selected: all.clone(), all, ignored })
     }
 
-    /// Swaps in a build of the same scenarios for another architecture, which cannot be listed here.
+    /// Swaps in a build of the same scenarios for another architecture, which cannot be listed
+    /// here.
     pub fn with_binary(self, binary: PathBuf) -> Self {
         Self { binary, ..self }
     }

@@ -91,7 +91,8 @@ pub fn run(selection: &Selection) -> anyhow::Result<()> {
         Selection { filters, long, cases, .. } => {
             let all = Scenarios::build()?.without(suites::ONLY_IN_THE_VM);
             let scenarios = if *long { all.long() } else { all.regular() }.filtered(filters)?;
-            // The long scenarios measure the agent's memory and throughput, which need optimisation.
+            // The long scenarios measure the agent's memory and throughput, which need
+            // optimisation.
             let nearside = match *long || filters.is_empty() {
                 true => build::nearside_under_test()?,
                 false => build::dev_nearside_under_test()?,

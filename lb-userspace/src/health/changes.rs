@@ -15,7 +15,8 @@ use crate::{
 #[derive(Default)]
 pub struct Changes {
     services: BTreeSet<Name>,
-    /// The addresses of the frontends that have gone. That of a headless Service is a backend's too.
+    /// The addresses of the frontends that have gone. A headless Service's frontend has the same
+    /// address as a backend.
     unclaimed: BTreeSet<IpAddr>,
 }
 
@@ -54,7 +55,7 @@ impl Changes {
     }
 }
 
-/// Returns the backends that are not ready, of those dirty frontends that keep sessions.
+/// Returns the not-ready backends of the dirty frontends that have UDP flows or affinity.
 pub fn not_ready(state: &State, dirty: &BTreeSet<Address>) -> BTreeSet<Address> {
     let claims = dirty.iter().flat_map(|frontend| state.claims_on(frontend));
     let with_sessions = claims
@@ -97,7 +98,7 @@ mod tests {
             let known = before.iter().map(|(&backend, (_, names))| (backend, &names[..]));
             let found = changes.look_up(&planner, state, known);
             for (backend, old) in &before {
-                // The change of a Service that has no frontend marks nothing.
+                // A change to a Service that has no frontend marks no frontend dirty.
                 let is_served = |name: &Name| {
                     state.service(name).is_none_or(|service| {
                         !service.is_headless() && state.frontends_claimed_by(name).next().is_some()

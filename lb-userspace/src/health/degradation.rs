@@ -1,5 +1,5 @@
-//! Decides when a backend is degraded: it fails some of its clients, but no probe shows it to be down.
-//! It does no I/O and reads no clock.
+//! Decides when a backend is degraded: it fails some of its clients, but no probe shows it to be
+//! down. It does no I/O and reads no clock.
 //!
 //! The evidence is weaker than for an ejection, so a degraded backend only gets no new clients. It
 //! keeps its UDP flows, and the clients that have affinity to it.
@@ -13,7 +13,8 @@ use super::{backoff, loss_test::Loss};
 /// The pause after a loss test that finds nothing. It doubles with each such test.
 const TEST_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_TEST_INTERVAL: Duration = Duration::from_secs(60);
-/// After this many clean tests, a server that need not answer is taken to ignore some requests by design.
+/// After this many clean tests, a server that need not answer is taken to ignore some requests by
+/// design.
 const MAX_CLEAN_TESTS: u32 = 8;
 /// How many reports of silence in a row degrade a backend. They come at least 0.7 s apart.
 const MIN_SILENCES: u32 = 3;
@@ -22,7 +23,8 @@ const MAX_TOLERATED_SILENCES: u32 = 64;
 /// alone, so the time doubles with each relapse.
 const DEGRADED_TIME: Duration = Duration::from_secs(20);
 const MAX_DEGRADED_TIME: Duration = Duration::from_secs(300);
-/// How long relapses, pauses that the backend has come back from, and clean tests are remembered.
+/// How long relapses, silences that have ended with an answer, and clean tests are remembered. A
+/// probation lasts this long too.
 const MEMORY: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,7 +33,7 @@ pub enum Symptom {
     Loss,
     /// A backend whose protocol no probe speaks has answered before, and has stopped.
     Silence,
-    /// It turns a good part of its HTTP clients away with the status 503.
+    /// It answers many of its HTTP clients with the status 503.
     Shedding,
 }
 
@@ -41,9 +43,10 @@ enum Test {
     Idle,
     Due,
     Running,
-    /// The test that runs began before the load rose, so another follows if it finds nothing.
+    /// The running test began before the load rose, so another follows if it finds nothing.
     Outdated,
-    /// Tests say nothing about the backend, because it ignores their probes or some of its requests.
+    /// Tests say nothing about the backend, because it ignores their probes or some of its
+    /// requests.
     Useless,
 }
 
@@ -61,14 +64,16 @@ impl Recent {
 pub struct Degradation {
     /// The symptom, and when to look at the backend again.
     current: Option<(Symptom, Instant)>,
-    /// An overloaded backend looks well while it is left alone, so only time in use proves a recovery.
+    /// An overloaded backend looks well while it is left alone, so only time in use proves a
+    /// recovery.
     pub probation_until: Option<Instant>,
     test: Test,
     clean_tests: Recent,
     relapses: Recent,
     /// The reports of silence since the backend last answered.
     silences: u32,
-    /// Twice the longest run of those that has ended with an answer, as those of a slow server do.
+    /// Twice the longest run of such reports that has ended with an answer, as happens with a slow
+    /// server.
     tolerated_silences: Recent,
 }
 
@@ -86,8 +91,8 @@ impl Degradation {
         }
     }
 
-    /// Asks for a test, however recent the last one is, because the backend has taken over the clients
-    /// of a lossy one.
+    /// Asks for a test, however recent the last one is, because the backend has taken over the
+    /// clients of a lossy one.
     pub fn load_has_risen(&mut self) {
         match (self.test, self.current) {
             (Test::Idle, None) => self.test = Test::Due,
@@ -96,7 +101,8 @@ impl Degradation {
         }
     }
 
-    /// A backend that is degraded still gets clients if all others are too, and then stays degraded.
+    /// A backend that is degraded still gets clients if all others are too, and then stays
+    /// degraded.
     pub fn clients_were_turned_away(&mut self, now: Instant) {
         match &mut self.current {
             Some((_, due)) => *due = (now + DEGRADED_TIME).max(*due),
@@ -104,8 +110,9 @@ impl Degradation {
         }
     }
 
-    /// An overloaded pod fails its readiness probe, and passes it as soon as its clients have left. The
-    /// probation keeps its sessions from moving back and forth with each such turn.
+    /// An overloaded pod fails its readiness probe, and passes it as soon as its clients have left.
+    /// The probation keeps its sessions from moving back and forth with each change of its
+    /// readiness.
     pub fn turned_unready(&mut self, now: Instant) {
         self.probation_until = Some(now + MEMORY);
     }
@@ -162,7 +169,7 @@ impl Degradation {
         self.probation_until.take_if(|until| *until <= now);
         match self.symptom().filter(|_| self.next_step().is_some_and(|due| due <= now)) {
             Some(Symptom::Loss) => self.test = Test::Due,
-            // No probe can tell whether it has recovered, so clients have to try.
+            // No probe can tell whether the backend has recovered, so clients have to try.
             Some(Symptom::Silence | Symptom::Shedding) => self.end(now),
             None => {}
         }

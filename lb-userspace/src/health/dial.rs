@@ -23,8 +23,8 @@ const RESEND_INTERVAL: Duration = Duration::from_millis(300);
 const SLOW_RESEND_INTERVAL: Duration = Duration::from_secs(1);
 const URGENT_HANDSHAKES: u32 = 4;
 
-/// How much of a backend a piece of evidence is about. A success overrules failures up to its own
-/// layer, and none above it.
+/// The layer of a backend that a success or a failure is about. A success overrules failures up to
+/// its own layer, and none above it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Layer {
     /// The pod's kernel is reached, and the port is open.
@@ -233,7 +233,7 @@ impl Probe {
             let port = self.target.tcp_port?;
             self.connect(SocketAddr::new(address.ip(), port), false).await.err()
         };
-        // The UDP port's own word comes first, and is not kept waiting for the TCP port's.
+        // The UDP port's result takes precedence. Only its silence waits for the TCP port's result.
         let (mut own, mut beside) = (std::pin::pin!(own), std::pin::pin!(beside));
         let replies = tokio::select! {
             own = &mut own => (own, if own == Reply::Silent { beside.await } else { None }),

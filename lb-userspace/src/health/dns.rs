@@ -10,8 +10,8 @@ use tokio::{
 
 use super::Reply;
 
-/// A probe must not depend on the server's upstream, which an offline site cannot reach. No one
-/// query is answered locally by all servers, so it sends both of these and needs one answer.
+/// A probe must not depend on the server's upstream, which an offline site cannot reach. No single
+/// query is answered locally by all servers, so the probe sends both of these and needs one answer.
 ///
 /// The first asks for `localhost A` in version 1 of EDNS, which a server must reject at once with
 /// BADVERS (RFC 6891, section 6.1.3). To a server that ignores EDNS, it is an ordinary query. The
@@ -36,8 +36,8 @@ pub fn is_acceptable(start: &[u8; HEADER_START], is_strict: bool) -> bool {
 
 pub async fn ask_by_tcp(mut stream: TcpStream, is_strict: bool, limit: Duration) -> Reply {
     let mut reply = Reply::Hangs;
-    // The second query goes out only after a bad answer. A server that handles a connection's queries
-    // in turn would otherwise be left with one that nobody waits for.
+    // The second query goes out only after a bad answer. A server that handles a connection's
+    // queries in turn would otherwise be left with one that nobody waits for.
     let exchange = async {
         for query in QUERIES {
             stream.write_all(&[&(query.len() as u16).to_be_bytes(), query].concat()).await?;

@@ -12,8 +12,8 @@ use super::dial::{Finding, Reply, Request};
 use crate::{cluster::HealthCheck, plan::Target};
 
 const STATUS_LINE_START: usize = "HTTP/1.1 200".len();
-/// Closing a socket with unread data resets the connection, which some servers log. So the rest of a
-/// response is read, within these limits.
+/// Closing a socket with unread data resets the connection, which some servers log. So the rest of
+/// a response is read, within these limits.
 const MAX_RESPONSE_BYTES: u64 = 64 << 10;
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 
@@ -25,7 +25,8 @@ pub fn declared_path(target: &Target) -> Option<&str> {
     }
 }
 
-/// The probe of `nearside/health-check`. As with the kubelet's probes, a status of 400 or more fails.
+/// The probe of `nearside/health-check`. As with the kubelet's probes, a status of 400 or more
+/// fails.
 pub async fn get(
     mut stream: TcpStream,
     address: SocketAddr,
@@ -44,7 +45,8 @@ pub async fn get(
     Finding { request: Request::Http, reply, status }
 }
 
-/// The inferred probe. The port may not speak HTTP at all, so any answer passes, and so does hanging up.
+/// The inferred probe. The port may not speak HTTP at all, so any answer passes, and so does
+/// hanging up.
 pub async fn head(mut stream: TcpStream, address: SocketAddr, limit: Duration) -> Finding {
     if timeout(limit, ask(&mut stream, "HEAD /", address, &mut [0])).await.is_err() {
         return Request::Http.ended(Reply::Hangs);

@@ -1,4 +1,4 @@
-//! Finds out whether a backend loses requests, with a series of probes of which none is sent twice.
+//! Finds out whether a backend loses requests, with a series of probes that are never resent.
 
 use std::{
     collections::BTreeMap,
@@ -19,14 +19,14 @@ pub const PROBES: u32 = 16;
 /// An overloaded server drops requests in bursts, for as long as its queue is full. A series that
 /// fitted inside one burst, or between two, would find the server silent or well.
 const INTERVAL: Duration = Duration::from_millis(50);
-/// This ends before TCP would resend a lost SYN.
+/// This timeout ends before TCP would resend a lost SYN.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(900);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Loss {
     None,
-    /// One lost probe may be chance. Losses that only begin or only end during the test are an outage,
-    /// which is a matter for an ejection.
+    /// One lost probe may be chance. Losses that only begin or only end during the test are an
+    /// outage, which is a matter for an ejection.
     Unclear,
     Several,
     /// The backend is down, ignores probes or is behind a network policy.
@@ -53,8 +53,8 @@ pub async fn run(target: &Target) -> (Loss, u64) {
     (loss.await, sent.load(Relaxed))
 }
 
-/// Returns as soon as the result is certain. If the series has had both answers and losses, a second
-/// one follows without a pause, to show whether the losses come and go.
+/// Returns as soon as the result is certain. If the series has had both answers and losses, a
+/// second one follows without a pause, to show whether the losses come and go.
 async fn count<F: Future<Output = bool>>(is_answered: impl Fn() -> F) -> Loss {
     let (is_answered, answers) = (&is_answered, &AtomicU32::new(0));
     let mut probes = FuturesUnordered::from_iter((0..2 * PROBES).map(|number| async move {

@@ -55,8 +55,8 @@ use crate::{
     source::Update,
 };
 
-/// The limits bound the agent's sockets. Urgent probes have their own, so that they never wait behind
-/// the others, and can each have several sockets open.
+/// The limits bound the agent's sockets. Urgent probes have a limit of their own, so that they
+/// never wait behind the others. It is lower because each of them can have several sockets open.
 const MAX_URGENT_PROBES: usize = 64;
 const MAX_OTHER_PROBES: usize = 256;
 /// Finding a backend's probe target reads every slice, so events that are not failures are
@@ -87,7 +87,8 @@ pub struct HealthMonitor {
     inherited: BTreeMap<Address, u32>,
     /// The events of backends whose probe target has not been looked up yet.
     unresolved: Vec<HealthEvent>,
-    /// The TCP ports beside remote UDP ports that have just given their first answer.
+    /// The TCP ports to probe because a UDP port of the same remote pod has just given its first
+    /// answer.
     to_introduce: BTreeSet<Address>,
     lookup_at: Option<Instant>,
     /// What has changed since the records were last pruned.
@@ -302,8 +303,9 @@ impl HealthMonitor {
         }
     }
 
-    /// Once one unreachable backend is back, those of its Service and its node are probed at once. If
-    /// only clients could reach it, they get the Service's other backends too.
+    /// Once one unreachable backend is back, those of its Service and its node are probed at once.
+    /// If clients reach it but probes do not, the Service's other backends return to use without a
+    /// probe.
     fn end_outage_around(&mut self, state: &State, backend: Address) {
         let Some(record) = self.records.get(&backend).filter(|record| !record.is_ejected()) else {
             return;

@@ -1,8 +1,8 @@
 //! The unreachable backends on other nodes, grouped by Service. It does no I/O and reads no clock.
 //!
-//! Probes find out when such backends are back. But a network policy that blocks probes looks the same
-//! as an outage, so now and then one backend of each group is given to clients as a trial. If they
-//! reach it, the whole group returns.
+//! Probes find out when such backends are back. But a network policy that blocks probes looks the
+//! same as an outage, so now and then one backend of each group is given to clients as a trial. If
+//! clients reach it, the whole group returns.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use crate::source::Update;
 
-/// How long a new agent waits for its first list before it takes the API server to be away.
+/// How long a new agent waits for its first list before it treats the API server as unreachable.
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(5);
 /// On a working link, the source confirms its data at least every 48 s.
 const MAX_DATA_AGE: Duration = Duration::from_secs(60);

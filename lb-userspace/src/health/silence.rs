@@ -1,11 +1,13 @@
-//! Decides when the silence of a UDP server of unknown protocol is worth a probe. Some servers answer
-//! only a few of their datagrams, and a probe can show no more than that their pod is still there.
+//! Decides when the silence of a UDP server of unknown protocol is worth a probe. Some servers
+//! answer only a few of their datagrams, and a probe can show no more than that their pod is still
+//! there.
 
-/// It counts the kernel's reports of silence, which come at least 0.7 s apart.
+/// Counts the kernel's reports of silence, which come at least 0.7 s apart.
 #[derive(Debug, Default)]
 pub struct Silence {
     reports: u32,
-    /// The two longest runs of reports that have ended with an answer. One alone may have been a fault.
+    /// The two longest runs of reports that have ended with an answer. One alone may have been a
+    /// fault.
     longest: u32,
     usual: u32,
 }
@@ -23,7 +25,8 @@ impl Silence {
             (self.usual.max(reports.min(self.longest)), self.longest.max(reports));
     }
 
-    /// A silence that had a cause says nothing about the server's habits.
+    /// A silence that has ended in an ejection says nothing about how often the server usually
+    /// answers.
     pub fn forget(&mut self) {
         self.reports = 0;
     }

@@ -1,7 +1,7 @@
 //! The agent's side of the map `watch_slots`, through which it asks the programs for reports.
 //!
-//! The programs write to a slot while the agent replaces it. Whichever write is lost, the worst result
-//! is one probe more, or a report that waits for the next request.
+//! The programs write to a slot while the agent replaces it. Whichever write is lost, the worst
+//! result is one probe more, or a report that waits for the next request.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -16,7 +16,8 @@ pub struct Slots {
     map: Array<MapData, WatchSlot>,
     /// The backends whose requests are being timed, each with the `waiting_since` last read.
     timed: BTreeMap<Address, u32>,
-    /// The suspects of each slot that has any. The first holds the slot, and the others wait for it.
+    /// The suspects of each slot that has any. The first holds the slot, and the others wait for
+    /// it.
     suspects: BTreeMap<u32, Vec<Address>>,
     pub next_poll: Option<Instant>,
 }
@@ -46,7 +47,8 @@ impl Slots {
         if suspects.first() != Some(backend) {
             return false;
         }
-        // The slot is read every time, because a program may have been taking it over just as it was held.
+        // The slot is read every time, because a program may have been taking it over just as it
+        // was held.
         match self.read(backend) {
             Ok(WatchSlot { is_held: 1.., .. }) => {}
             // The slot may have been lost and regained since its reports were asked for.
@@ -56,7 +58,8 @@ impl Slots {
         true
     }
 
-    /// Ends the backend's hold, or its wait for one. Returns the suspect that can now hold the slot.
+    /// Ends the backend's hold, or its wait for one. Returns the suspect that can now hold the
+    /// slot.
     pub fn release(&mut self, backend: &Address) -> Option<Address> {
         let index = index(WatchSlot::tag_of(backend));
         let suspects = self.suspects.get_mut(&index)?;
@@ -73,7 +76,7 @@ impl Slots {
         next.filter(|_| was_holder)
     }
 
-    /// Keeps the requests that an outage has swallowed from counting as loss after it has ended.
+    /// Keeps the requests that went unanswered during an outage from counting as loss afterwards.
     pub fn forget_unanswered(&mut self, backend: &Address) {
         if let Ok(slot) = self.read(backend) {
             self.write(&WatchSlot { unanswered: 0, period_floor: 0, ..slot });
@@ -84,7 +87,8 @@ impl Slots {
     /// next is sent, and a resolver waits for seconds before it asks again.
     pub fn time_requests(&mut self, backend: Address, now: Instant) {
         let waiting_since = self.read(&backend).map_or(0, |slot| slot.waiting_since);
-        // Other backends' poll may be about to come, and then this one must wait for the next.
+        // A poll that is already scheduled may come too soon, so this backend waits for the one
+        // after it.
         self.timed.insert(backend, if self.next_poll.is_some() { 0 } else { waiting_since });
         self.next_poll.get_or_insert(now + POLL_INTERVAL);
     }
@@ -109,7 +113,7 @@ impl Slots {
         silent
     }
 
-    /// The error holds the slot if it watches another backend.
+    /// Returns the slot as the error if it watches another backend.
     fn read(&self, backend: &Address) -> Result<WatchSlot, WatchSlot> {
         let tag = WatchSlot::tag_of(backend);
         let slot = self.map.get(&index(tag), 0).unwrap_or_default();

@@ -1,5 +1,5 @@
-//! Finds the backends that may share the fate of an unreachable one, so that probes discover the
-//! extent of an outage before clients do.
+//! Finds the backends that may have failed together with an unreachable one, so that probes
+//! discover the extent of an outage before clients do.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,8 +18,8 @@ use crate::{
     plan::{Planner, Target},
 };
 
-/// How many more backends of the Service are probed for each that has failed. One dead pod of a large
-/// Service thus costs few probes, and a lost site is covered in two or three rounds.
+/// How many more backends of the Service are probed for each that has failed. One dead pod of a
+/// large Service thus costs few probes, and a lost site is covered in two or three rounds.
 const FAN_OUT: usize = 16;
 const MAX_PER_NODE: usize = 64;
 

@@ -1,5 +1,5 @@
-//! Keeps the monitor's records in step with the cluster: which backends exist, how each is probed, and
-//! which need probes although no client has failed.
+//! Keeps the monitor's records in step with the cluster: which backends exist, how each is probed,
+//! and which need probes although no client has failed.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -20,7 +20,8 @@ use crate::{
 
 /// How long after a change of the cluster state the backends that have gone are forgotten.
 const PRUNE_DELAY: Duration = Duration::from_secs(5);
-/// How long after a change this node's pods are listed again. It also gives a new pod time to listen.
+/// How long after a change this node's pods are listed again. It also gives a new pod time to
+/// listen.
 const ROUTINE_DELAY: Duration = Duration::from_secs(1);
 const ROUTINE_INTERVAL: Duration = Duration::from_secs(2);
 /// With many ports the interval grows, so that a node sends at most one routine probe in this time.
@@ -83,8 +84,8 @@ impl HealthMonitor {
         }
     }
 
-    /// Gives each of `backends` a record, if it has none yet and has a probe target. That reads every
-    /// slice, so from then on the record follows only the changes.
+    /// Gives each of `backends` a record, if it has none yet and has a probe target. That reads
+    /// every slice, so from then on the record follows only the changes.
     pub(super) fn look_up(
         &mut self,
         planner: &Planner,
@@ -123,7 +124,8 @@ impl HealthMonitor {
         gone
     }
 
-    /// Forgets the backends that no endpoint has any more, and withdraws what was said about them.
+    /// Forgets the backends that no endpoint has any more, and withdraws the observations about
+    /// them.
     pub(super) fn prune(&mut self, planner: &Planner, state: &State) {
         self.unprobed.clear();
         let gone = self.follow_changes(planner, state);
@@ -179,7 +181,8 @@ impl HealthMonitor {
             target.is_local
                 && match readiness {
                     Readiness::Reported => false,
-                    // This may last for ever, so only probes that see more than clients do are sent.
+                    // This may last for ever, so only probes that see more than clients do are
+                    // sent.
                     Readiness::Unconfirmed => knows_protocol,
                     Readiness::Interrupted => knows_protocol || target.is_tcp(),
                 }

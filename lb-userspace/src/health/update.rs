@@ -76,7 +76,7 @@ impl HealthMonitor {
         // so the search goes no further from there.
         let is_a_lead = record.is_probe_allowed()
             || record.ejection().is_some_and(|(cause, _)| cause != Cause::SameNode);
-        // The backends that stand in for a degraded one may be worse, and had better be tried first.
+        // The backends that stand in for a degraded one may be worse, so they are probed too.
         if is_unreachable && !was_unreachable && is_a_lead
             || is_degraded && !was_degraded && record.target.must_answer()
         {

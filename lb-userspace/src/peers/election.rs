@@ -16,8 +16,9 @@ const HOLD_OFF: Duration = Duration::from_secs(2);
 /// How long a holder waits before it reports a larger partition. When a partition heals, the
 /// holders of both sides must compare the sizes that their sides had while they were apart.
 const PARTITION_SIZE_DELAY: Duration = Duration::from_secs(3);
-/// How long a node must outbid an alive holder before it takes the address. A node learns of a change
-/// to its own endpoints first, and the holder's bid follows as soon as it has that node's offer.
+/// How long a node must outbid an alive holder before it takes the address. A node learns of a
+/// change to its own endpoints first, and the holder's bid follows as soon as it has that node's
+/// offer.
 const TAKEOVER_DELAY: Duration = Duration::from_secs(1);
 
 /// Returns the winning node and its bid for each address.
@@ -124,7 +125,8 @@ impl Candidacy {
                 self.due =
                     self.due.into_iter().chain((!wins).then_some(since + TAKEOVER_DELAY)).min();
             }
-            // A holder that loses goes on until the winner has taken over, so there is no gap.
+            // A holder that loses keeps answering until the winner has taken over, so there is no
+            // gap.
             bid.is_held = holders.get(&bid.ip) == Some(&node) || wins && may_take(bid.ip);
         }
         // A node that holds nothing reports zero. Otherwise every node would have to resend its

@@ -95,7 +95,8 @@ pub fn run(mut input: &[u8]) -> bool {
     has_a_summary
 }
 
-/// Does with the peers' summaries what `nearside status --pool` does. Returns whether any was valid.
+/// Does with the peers' summaries what `nearside status --pool` does. Returns whether any was
+/// valid.
 fn diagnose(summaries: &Summaries) -> bool {
     let nodes = summaries.iter().filter_map(|(name, bytes)| {
         let mut node = Member::new(name.as_str(), PeerState::Alive);

@@ -1,8 +1,8 @@
 //! The protocol with which the agents of a pool tell each other who is alive, where their pods are,
 //! and who holds each outside address. `docs/peer-protocol.md` is its specification.
 //!
-//! The agent gives [`Link`] this node's state ([`LocalState`]) and gets back a [`View`] of the pool.
-//! `Link` does the I/O for `protocol`, a state machine that is built from these parts:
+//! The agent gives [`Link`] this node's state ([`LocalState`]) and gets back a [`View`] of the
+//! pool. `Link` does the I/O for `protocol`, a state machine that is built from these parts:
 //!
 //! - `wire` and `keys` encode and authenticate datagrams, and `session` rejects replays.
 //! - `transfer` splits a node's record into datagrams and reassembles it.
@@ -86,7 +86,7 @@ pub struct LocalState {
     /// The subnets on which this node can reach a peer without a router.
     pub subnets: Vec<(ipnet::IpNet, Interface)>,
     pub offers: Arc<[Offer]>,
-    /// The peers that get connections on the strength of what a previous agent had heard.
+    /// The peers that get connections only because a previous agent had their offers.
     pub awaited: BTreeSet<Name>,
     pub assignments: Assignments,
 }

@@ -20,8 +20,8 @@ const HOLDER_INTERVAL: Duration = Duration::from_secs(10);
 /// A rival is reported only if it still answers after this time. A peer whose MAC address is not
 /// known yet has been recognised by then, or has given way.
 const CONFIRMATION_DELAY: Duration = Duration::from_millis(1500);
-/// How long a peer without an agent keeps its addresses. That covers a restart, but the peer's maps
-/// follow no change meanwhile, so a node with an agent then does better.
+/// How long a peer without an agent keeps its addresses. That covers a restart. The peer's maps are
+/// not updated meanwhile, so after this time a node with an agent takes over.
 const LEASE_GRACE: Duration = Duration::from_secs(30);
 
 /// A machine that has answered for an address, or has used it as its own.
@@ -132,13 +132,13 @@ impl Occupancy {
             (Tenure::Free | Tenure::WithPeer(_), _) => {}
             // The election settles this.
             (Tenure::Own, Some(_)) if is_alive => {}
-            // An alive peer's record would have arrived by now if it held the address, so the answer
-            // comes from the cache of a switch or an access point.
+            // An alive peer's record would have arrived by now if it held the address, so the
+            // answer comes from the cache of a switch or an access point.
             (Tenure::Leased { until, .. }, Some(_)) if is_alive && *until <= now => {}
             (Tenure::Leased { mac, .. }, Some(_)) => {
                 (*mac, self.unanswered) = (Some(claimant.mac), 0)
             }
-            // The peer may answer from another device than the one by which the agents talk.
+            // The peer may answer from a device other than the one that the agents' datagrams use.
             (Tenure::Leased { node, until, .. }, None) => {
                 if state_of(*node) == PeerState::Agentless && now < *until {
                     self.unanswered = 0;

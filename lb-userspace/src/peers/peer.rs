@@ -3,9 +3,9 @@
 //! SWIM only makes a peer a suspect. The peer counts as lost once it also fails to answer this
 //! node's own pings, so outdated gossip from a node that was cut off does no harm.
 //!
-//! SWIM is content if a peer can be reached through a third node, but records travel only directly.
-//! So each peer must also answer a direct ping now and then. Otherwise a firewall between two nodes
-//! would leave each with an old record, which would override the API server for ever.
+//! SWIM counts a peer as alive if it can be reached through a third node, but records travel only
+//! directly. So each peer must also answer a direct ping now and then. Otherwise a firewall between
+//! two nodes would leave each with an old record, which would override the API server for ever.
 //!
 //! SWIM takes two seconds, which is too long for the connections to a floating IP. So in a small
 //! pool that has one, each peer is also *watched*: a short silence is enough to start the pings.
@@ -30,8 +30,9 @@ const MAX_TCP_PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// Missed pings are counted rather than timed, so that a stall of this agent does not make a peer
 /// look dead.
 const MAX_MISSED_PINGS: u8 = 4;
-/// The same for a peer that SWIM has no doubt about, or whose packets still arrive. Every peer is
-/// tested like this again and again, so the limit must be out of reach of a merely lossy network.
+/// The limit for a peer that SWIM does not suspect, or whose packets still arrive. Every peer is
+/// tested like this again and again, so the limit must be too high for packet loss alone to reach
+/// it.
 const MAX_UNANSWERED_PINGS: u8 = 16;
 /// The interval between one peer's confirmations is this times the number of peers, so that the
 /// traffic does not grow with the pool.
@@ -131,7 +132,7 @@ pub struct Peer {
     pub is_awaited: bool,
     /// When the peer's silence calls for a ping, or `None` if a packet has just arrived.
     watch_due: Option<Instant>,
-    /// The pings that its silence has caused since its last packet.
+    /// The pings that the peer's silence has caused since its last packet.
     watch_pings: u8,
 }
 

@@ -33,7 +33,8 @@ const RESEND_INTERVAL: Duration = Duration::from_millis(300);
 const CONTACT_INTERVAL: Duration = Duration::from_millis(250);
 const CONTACT_INTERVAL_PER_PEER: Duration = Duration::from_millis(750);
 const JOIN_INTERVAL: Duration = Duration::from_millis(500);
-/// With more peers, SWIM's messages to each are so rare that watching them would double the traffic.
+/// With more peers, SWIM's messages to each are so rare that watching them would double the
+/// traffic.
 const MAX_WATCHED_PEERS: usize = 4;
 
 pub enum Action {

@@ -52,7 +52,8 @@ impl Survey {
         self.awaited.keys().map(|&peer| (peer, Content::Ask)).collect()
     }
 
-    /// A part that nothing awaits is ignored. It is no fault, but the answer to a repeated question.
+    /// A part that nothing awaits is ignored without an error, because it answers a repeated
+    /// question.
     pub fn take_part(&mut self, sender: NodeId, part: Part) -> Result<(), Rejection> {
         let Some(assembly) = self.awaited.get_mut(&sender) else { return Ok(()) };
         if let Some(summary) = assembly.add_with(part, MAX_SUMMARY_PARTS, Some)? {

@@ -1,5 +1,5 @@
-//! Splits a record or a summary into parts that each fit in a datagram, and reassembles a peer's
-//! from its parts.
+//! Splits a record or a summary into parts that each fit in a datagram, and reassembles the parts
+//! that a peer sends.
 
 use super::wire::{MAX_PARTS, MAX_PAYLOAD_BYTES, Part, Record, Rejection};
 

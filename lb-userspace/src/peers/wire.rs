@@ -63,8 +63,8 @@ pub enum Content {
     Part(Part),
     /// Acknowledges that this version of the receiver's record has arrived completely.
     Ack(u64),
-    /// Asks for the receiver's summary. Release 0.1.0 would count this as malformed, so it goes only
-    /// to a peer whose record has an [`Extension`].
+    /// Asks for the receiver's summary. Release 0.1.0 would count this as malformed, so it goes
+    /// only to a peer whose record has an [`Extension`].
     Ask,
     /// One piece of the sender's summary.
     Summary(Part),

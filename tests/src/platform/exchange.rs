@@ -1,4 +1,5 @@
-//! The HTTP on both sides of a stand-in: its client's request, and its own to the API server.
+//! The HTTP on both sides of a stand-in API proxy: its client's request, and its own request to the
+//! API server.
 
 use std::{
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
@@ -123,7 +124,7 @@ impl Exchange {
 /// The API server's response.
 pub struct Answer {
     pub code: u16,
-    /// The whole line of that header.
+    /// The whole line of the `Audit-Id` header.
     pub audit_id: String,
     body: BufReader<StreamOwned<ClientConnection, TcpStream>>,
     line: Vec<u8>,

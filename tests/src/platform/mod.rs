@@ -43,7 +43,7 @@ impl Platform {
 pub trait PlatformProxy: Send + Sync {
     /// Cuts the link to the cloud. Open watches stay open, but get no more events.
     fn go_offline(&self);
-    /// Mends the link. EdgeCore uses it only at its next attempt, up to 30 s later.
+    /// Restores the link. EdgeCore uses it only at its next attempt, up to 30 s later.
     fn go_online(&self);
     fn lose_store(&self);
 }

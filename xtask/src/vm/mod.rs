@@ -131,7 +131,7 @@ impl Vm {
             Arch::Amd64 => &["-serial", "chardev:status"],
             // This is a Raspberry Pi 4's processor.
             Arch::Arm64 => &["-M", "virt", "-cpu", "cortex-a72", "-device", SECOND_SERIAL_PORT],
-            // This is a Raspberry Pi 2's. Its kernel cannot reach devices above 4 GiB.
+            // This is a Raspberry Pi 2's processor. Its kernel cannot reach devices above 4 GiB.
             Arch::Armv7 => {
                 &["-M", "virt,highmem=off", "-cpu", "cortex-a7", "-device", SECOND_SERIAL_PORT]
             }

@@ -14,7 +14,8 @@ use crate::{
 };
 
 impl Health {
-    /// `number` is the [`Probe::number`](crate::health::dial::Probe::number) of the probe that has ended.
+    /// `number` is the [`Probe::number`](crate::health::dial::Probe::number) of the probe that has
+    /// ended.
     pub fn probe_ended(&mut self, number: u32, finding: Finding, now: Instant) {
         let Some(running) = self.running.take_if(|_| number == self.probes) else { return };
         self.last_probe_ended_at = Some(now);
@@ -28,7 +29,8 @@ impl Health {
                 self.proven.max((finding.reply == Reply::Answers).then_some(Layer::Transport));
             return;
         }
-        // A routine probe that the server may have ignored must not delay the next client's failure.
+        // A routine probe that the server may have ignored must not delay the next client's
+        // failure.
         let is_routine = self.phase == Phase::Healthy && running.errand.is_none();
         let is_ignored = finding.reply == Reply::Hangs && self.may_be_ignored(finding);
         if self.is_suspected() || !(finding.has_passed() || is_routine && is_ignored) {
@@ -77,7 +79,8 @@ impl Health {
             return;
         }
         let cause = match running.errand {
-            // If the node answers, or the pod refuses, a network policy is the likelier explanation.
+            // If the node answers, or the pod refuses, a network policy is the likelier
+            // explanation.
             Some(Errand::Sweep(cause)) => Some(cause).filter(|_| {
                 self.is_probe_allowed()
                     || finding.is_unreachable() && self.node_seen_at < Some(running.since)

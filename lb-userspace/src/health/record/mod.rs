@@ -1,8 +1,8 @@
 //! The state machine that ejects and restores one backend. It does no I/O and reads no clock.
 //!
-//! A failed probe may be the probe's own fault: a network policy may block it, or the server may ignore
-//! it. So a client's success overrules a failure of its own [`Layer`], and an ejection that no probe
-//! could ever end expires.
+//! A failed probe may be the probe's own fault: a network policy may block it, or the server may
+//! ignore it. So a client's success overrules a failure of its own [`Layer`], and an ejection that
+//! no probe could ever end expires.
 
 mod findings;
 mod probing;
@@ -29,7 +29,8 @@ use crate::{
 };
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// The longest pause between the probes that clients' failures cause, while those settle nothing.
+/// The longest pause between the probes that clients' failures cause, while those probes are
+/// inconclusive.
 const MAX_COOLDOWN: Duration = Duration::from_secs(30);
 /// A backend that has been probed within this time is not probed again for a neighbour's failure.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -55,8 +56,9 @@ enum Phase {
     Healthy,
     /// The backend stays in use until a probe has failed and the veto window has passed.
     Suspected { since: Instant, cause: Cause },
-    /// The backend is out of use until a probe passes, a client overrules the probe, or the ejection
-    /// expires. See [`Health::is_set_aside`] for its milder form.
+    /// The backend is out of use until a probe passes, a client overrules the probe, or the
+    /// ejection expires. See [`Health::is_set_aside`] for the case in which the backend is only
+    /// degraded.
     Ejected { since: Instant, cause: Cause },
 }
 
@@ -90,10 +92,10 @@ pub struct Health {
     pub listed_by: Vec<Name>,
     /// Whether the cluster calls the endpoint not ready, so that no client should have to try it.
     pub is_kept: bool,
-    /// Whether it is kept on a lost node that only probes can show to be alive.
+    /// Whether the endpoint is kept on a lost node that only probes can show to be alive.
     pub is_in_doubt: bool,
-    /// Whether the TCP port beside this UDP port has ever answered a probe. Until then, a network
-    /// policy may be all that silences it.
+    /// Whether the TCP port of this UDP backend's pod has ever answered a probe. Until then, its
+    /// silence may be due to a network policy alone.
     pub has_tcp_port_answered: bool,
     /// Whether the endpoint is on a node that the control plane has lost, so that it stays in use
     /// only while it passes probes.
@@ -113,7 +115,8 @@ pub struct Health {
     /// How many ejections have expired since the last probe that passed.
     pub expiries: u32,
     phase: Phase,
-    /// When a client failed on a backend that had failed only a guessed probe, if none has succeeded since.
+    /// When a client failed on a backend that had failed only an inferred probe, if no client has
+    /// succeeded since.
     stalled_at: Option<Instant>,
     errand: Option<Errand>,
     running: Option<Running>,
@@ -128,7 +131,8 @@ pub struct Health {
     slow_timeout: Option<Duration>,
     vetoes: Vetoes,
     is_unwatched: bool,
-    /// How many probes have been started. The result of one that has been given up is told by this.
+    /// How many probes have been started. The count identifies the running probe, so that the
+    /// result of an abandoned one is ignored.
     probes: u32,
     /// How many empty datagrams in a row have had neither an answer nor an error.
     unanswered_datagrams: u32,
@@ -193,7 +197,8 @@ impl Health {
         if let Some(running) = &mut self.running {
             running.reached = running.reached.max(Some(layer));
         }
-        // While a probe runs, the success may be its own, so the decision waits for its result.
+        // While a probe runs, the success may be the probe's own, so the decision waits for its
+        // result.
         let overruled =
             self.failure.take_if(|failure| self.running.is_none() && failure.layer() <= layer);
         overruled.inspect(|&failure| self.veto(failure));
@@ -214,7 +219,7 @@ impl Health {
     }
 
     fn veto(&mut self, failure: Finding) {
-        // A more patient probe shows whether the server is slow, or ignores probes.
+        // A probe with a longer timeout shows whether the server is slow, or ignores probes.
         if failure.layer() == Layer::Application && self.vetoes.total() == 0 {
             self.double_timeout();
             self.errand = Some(Errand::Recheck);
@@ -255,7 +260,7 @@ impl Health {
         }
     }
 
-    /// Whether a healthy server could have left this probe unanswered, for all that is known.
+    /// Whether a healthy server could have left this probe unanswered, as far as is known.
     fn may_be_ignored(&self, failure: Finding) -> bool {
         matches!(failure.reply, Reply::Silent | Reply::Hangs | Reply::Unreachable)
             && self.target.declared.is_none()
@@ -283,8 +288,8 @@ impl Health {
         self.ejection().is_some() && !self.has_failed_only_a_guess()
     }
 
-    /// Whether the backend would be ejected, but no client has failed. A server's `/` may hang while
-    /// its real routes work, so until then it is only degraded.
+    /// Whether the backend would be ejected, but no client has failed. A server's `/` may hang
+    /// while its real routes work, so until then it is only degraded.
     fn is_set_aside(&self) -> bool {
         self.ejection().is_some() && self.has_failed_only_a_guess()
     }

@@ -24,7 +24,7 @@ impl Health {
         };
         let depth = self.depth_for(cause, errand);
         let reached = (errand == Some(Errand::PolicyCheck)).then_some(Layer::Transport);
-        // A datagram's answer is the only success that there is over UDP.
+        // UDP has no handshake, so every success is an answer from the application.
         let reached =
             reached.map(|layer| if self.target.is_tcp() { layer } else { Layer::Application });
         self.running =
@@ -37,8 +37,8 @@ impl Health {
         Probe { number: self.probes, target, depth, timeout, is_urgent }
     }
 
-    /// Notes whether this is a suspect whose replies to clients go unseen. No client can then show that
-    /// the server is only slow, so a more patient probe takes the place of the last one.
+    /// Notes whether this is a suspect whose replies to clients go unseen. No client can then show
+    /// that the server is only slow, so a probe with a longer timeout replaces the last one.
     pub fn set_unwatched(&mut self, is_unwatched: bool) {
         if !std::mem::replace(&mut self.is_unwatched, is_unwatched) && is_unwatched {
             self.running.take_if(|running| running.depth != Depth::Reach);
@@ -46,8 +46,9 @@ impl Health {
         }
     }
 
-    /// Gives up a DNS query that may only be waiting for a server that ignores it, or that has failed
-    /// for that reason. A client could not connect, and a handshake settles that much sooner.
+    /// Gives up a DNS query that may only be waiting for a server that ignores it, or that has
+    /// failed for that reason. A client could not connect, and a handshake settles that much
+    /// sooner.
     pub(super) fn make_way_for_a_handshake(&mut self) {
         let is_dns_by_tcp = self.target.is_tcp() && self.target.check == Check::Dns;
         if !is_dns_by_tcp || !self.may_be_ignored(Request::Dns.ended(Reply::Hangs)) {

@@ -33,8 +33,8 @@ impl Simulation {
     }
 
     /// Runs with every probe ending in `finding`. While the backend is in use, a client fails every
-    /// `failing` milliseconds and one succeeds every `succeeding`, each at its layer. Returns for how
-    /// many milliseconds the backend was ejected.
+    /// `failing` milliseconds and one succeeds every `succeeding`, each at its layer. Returns for
+    /// how many milliseconds the backend was ejected.
     fn run(
         &mut self,
         duration_ms: u32,

@@ -16,19 +16,22 @@ const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(300);
 /// How long after a client's failure other clients have to reach a remote backend before it is
 /// ejected.
 const VETO_WINDOW: Duration = Duration::from_millis(100);
-/// A server that does not answer may only be slow. Counted from the suspicion, these give it about
-/// 2.4 s from the first request that it left waiting, a client's or a routine probe's.
+/// A server that does not answer may only be slow. Counted from the suspicion, these two windows
+/// give it about 2.4 s from the first request that it left waiting, a client's or a routine
+/// probe's.
 const VETO_WINDOW_IF_SILENT: Duration = Duration::from_millis(1700);
 const VETO_WINDOW_AFTER_SILENT_ROUTINE: Duration = Duration::from_millis(900);
 /// The window is longer if an earlier ejection has expired and no probe has passed since.
 const VETO_WINDOW_AFTER_EXPIRY: Duration = Duration::from_secs(1);
 /// The window is longest if clients keep overruling the probes.
 const VETO_WINDOW_IF_DENIED: Duration = Duration::from_secs(10);
-/// How long a remote backend first stays ejected if a network policy could explain its failed probes.
+/// How long a remote backend first stays ejected if a network policy could explain its failed
+/// probes.
 pub const EJECTION_TIME: Duration = Duration::from_secs(3);
-/// The same, if the server has never answered a probe that it may simply ignore.
+/// How long a backend first stays ejected if it has never answered a probe that it may simply
+/// ignore.
 const EJECTION_TIME_IF_PROBE_IGNORED: Duration = Duration::from_secs(30);
-/// The same, if probes are known to be able to reach it.
+/// How long a remote backend first stays ejected if probes are known to be able to reach it.
 pub const EJECTION_TIME_IF_PROBE_ALLOWED: Duration = Duration::from_secs(60);
 pub const MAX_EJECTION_TIME: Duration = Duration::from_secs(600);
 

@@ -5,8 +5,8 @@ use crate::{
     plan::Check,
 };
 
-/// The layers are counted apart, because a server that ignores a probe's request still cannot refuse
-/// a connection while it works.
+/// The layers are counted apart, because a server that ignores a probe's request still cannot
+/// refuse a connection while it works.
 #[derive(Debug, Default)]
 pub struct Vetoes {
     pub of_transport: u32,
@@ -26,9 +26,9 @@ impl Vetoes {
         self.of_transport.saturating_add(self.of_requests)
     }
 
-    /// How many of them cast doubt on this failure. An HTTP server that has left requests waiting is
-    /// likely to be overloaded, and then drops handshakes too. One on the port of DNS is more likely
-    /// to speak something else.
+    /// How many vetoes cast doubt on this failure. An HTTP server that has left requests waiting is
+    /// likely to be overloaded, and then drops handshakes too. A server on the DNS port is more
+    /// likely to speak another protocol.
     pub fn against(&self, failure: Finding, check: Check) -> u32 {
         match failure.layer() {
             Layer::Transport if failure.reply == Reply::Refuses || check == Check::Dns => {

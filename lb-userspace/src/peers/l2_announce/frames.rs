@@ -137,9 +137,10 @@ pub fn request(ip: IpAddr, (own, own_ip): (Mac, IpAddr), to: Option<Mac>) -> Vec
     }
 }
 
-/// Builds a request that tests whether `ip` is in use. An ARP probe has no sender address (RFC 5227,
-/// section 2.1.1), so routers with proxy ARP leave it unanswered. IPv6's duplicate address detection
-/// would not do, because its answer goes to all nodes and overwrites their caches.
+/// Builds a request that tests whether `ip` is in use. An ARP probe has no sender address
+/// (RFC 5227, section 2.1.1), so routers with proxy ARP leave it unanswered. IPv6's duplicate
+/// address detection would not do, because its answer goes to all nodes and overwrites their
+/// caches.
 pub fn probe(ip: IpAddr, (own, own_ip): (Mac, IpAddr), to: Option<Mac>) -> Vec<u8> {
     request(ip, (own, if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { own_ip }), to)
 }

@@ -166,7 +166,8 @@ impl Announcer {
         (device, frame.filled().into())
     }
 
-    /// Answers a request for a held address. Returns another machine's claim to any of the places.
+    /// Answers a request for a held address. Returns another machine's claim to an address that
+    /// this node could hold.
     pub fn handle(&mut self, device: u32, frame: &[u8]) -> Option<Claim> {
         if let Some(request) = Request::read(frame)
             && let Some(held) = self.held.get(&request.target)

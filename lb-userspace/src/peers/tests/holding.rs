@@ -10,7 +10,8 @@ use crate::{peers::PeerState, spread::Offer};
 
 const FAILOVER: Duration = Duration::from_millis(1200);
 
-/// Yields pools of two to five nodes, each with its holder and stopped at another moment.
+/// Yields pools of two to five nodes, each with its size and its holder. Each pool has run for a
+/// different time, so that the tests begin at different phases of its timers.
 fn pools(count: u64) -> impl Iterator<Item = (Network, usize, usize)> {
     (0..count).zip([3, 4, 2, 5].into_iter().cycle()).map(|(seed, size)| {
         let mut network = Network::settled(size, seed);

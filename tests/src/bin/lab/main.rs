@@ -1,4 +1,5 @@
-//! The lab's command-line program, which `cargo xtask` runs for the demo and the benchmark.
+//! The lab's command-line program, which `cargo xtask` runs for the demo, the screenshot and the
+//! benchmark. It is also each lab pod's process.
 
 mod bench;
 mod demo;

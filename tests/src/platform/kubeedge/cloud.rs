@@ -65,7 +65,7 @@ impl Cloud {
         }
         let answer = self.ask(request)?;
         let (code, mut body) = (answer.code, answer.json());
-        // The filter that is meant for `default/kubernetes` takes every slice of a list.
+        // The filter that is meant for `default/kubernetes` is applied to every slice of a list.
         for item in items(&mut body) {
             self.filter(node, item);
             redirect(item, ON_LOOPBACK);
@@ -75,10 +75,11 @@ impl Cloud {
     }
 
     /// Starts a watch of a whole resource. The real CloudCore exits if the resource does not exist,
-    /// and serves no node any more while it may not read the resource.
+    /// and stops serving every node while it lacks the right to read the resource.
     pub fn inform(&self, resource: &str) -> io::Result<Answer> {
-        // An informer starts from the API server's cache. With no version, the watch would send nothing
-        // until that cache was known to be current, which takes a change with the lab's etcd.
+        // An informer starts from the API server's cache. With no version, the watch would send
+        // nothing until that cache was known to be current, and with the lab's etcd that happens
+        // only after a change.
         let answer =
             self.ask(ApiRequest::get(&format!("{resource}?watch=true&resourceVersion=0")))?;
         if matches!(answer.code, 403 | 404) {

@@ -35,7 +35,8 @@ pub struct MetaServer {
 struct Server {
     edge: Arc<Edge>,
     watches: Mutex<Vec<String>>,
-    /// With `requireAuthorization`, MetaServer serves only once the cloud has signed its certificate.
+    /// With `requireAuthorization`, MetaServer serves only once the cloud has signed its
+    /// certificate.
     awaits_certificate: AtomicBool,
 }
 
@@ -140,7 +141,8 @@ impl Server {
         }
     }
 
-    /// With `requireAuthorization`, MetaServer applies the cluster's RBAC to the client's own token.
+    /// With `requireAuthorization`, MetaServer applies the cluster's RBAC to the client's own
+    /// token.
     fn refusal(&self, request: &ApiRequest) -> Option<u16> {
         let cloud = &self.edge.cloud;
         let is_checked = cloud.settings.requires_authorization && request.method == "GET";

@@ -1,4 +1,5 @@
-//! Runs KubeEdge's own CloudCore and EdgeCore in the lab, with only the modules that MetaServer needs.
+//! Runs KubeEdge's own CloudCore and EdgeCore in the lab, with only the modules that MetaServer
+//! needs.
 //!
 //! edged, the iptables manager and the streams are off. Whatever the programs write goes to file
 //! systems that only this lab has mounted.
