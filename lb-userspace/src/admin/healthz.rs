@@ -65,7 +65,7 @@ struct Status {
     phase: Phase,
     /// When the last pass over the maps ended. It is the Unix epoch until the first pass.
     last_updated: Timestamp,
-    /// When the event loop last came round. It is `None` if there is no event loop yet.
+    /// When the event loop last began an iteration. It is `None` if there is no event loop yet.
     heartbeat: Option<Instant>,
     is_damaged: bool,
     node_is_leaving: bool,

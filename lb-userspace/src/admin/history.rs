@@ -52,7 +52,7 @@ pub struct Incident {
     /// The backend, frontend, source, peer or floating IP that was affected.
     pub subject: String,
     /// The Service that was affected, the reason why the source was lost, the peer's address, the
-    /// two holders of the last move, or the other device's MAC address.
+    /// old and the new holder of a moved address, or the other device's MAC address.
     pub detail: String,
     pub since: Timestamp,
     /// When the incident ended, or `None` while it is open.
@@ -83,7 +83,8 @@ struct Saved {
     at: Timestamp,
     #[serde(rename = "episodes")]
     incidents: Vec<Incident>,
-    /// The kinds that release 0.1.0 lacks. It would drop the whole file if they were among the rest.
+    /// The kinds that release 0.1.0 lacks. It would drop the whole file if they were among the
+    /// rest.
     #[serde(default)]
     pool: Vec<Incident>,
 }
@@ -149,7 +150,7 @@ impl History {
     pub fn begin(&mut self, kind: IncidentKind, subject: String, detail: String, now: Timestamp) {
         match self.latest(kind, &subject) {
             Some(Incident { until: None, .. }) => return,
-            // Each move has a direction and a moment of its own.
+            // Moves are never merged, because each has its own direction and time.
             Some(last)
                 if kind != IncidentKind::AddressMoved
                     && last

@@ -1,5 +1,5 @@
-//! A small HTTP server for the health and metrics ports, and for `nearside ui`. Anyone on the network
-//! may be able to reach it, so it limits the number, duration and size of requests.
+//! A small HTTP server for the health and metrics ports, and for `nearside ui`. Anyone on the
+//! network may be able to reach it, so it limits the number, duration and size of requests.
 
 use std::{
     convert::Infallible,
@@ -47,7 +47,8 @@ impl Server {
     }
 }
 
-/// Serves until the future is dropped. A connection takes one request, and lasts at most `lifetime`.
+/// Serves until the future is dropped. A connection takes one request, and lasts at most
+/// `lifetime`.
 pub async fn serve(
     listener: TcpListener,
     ranges: Vec<IpNet>,
@@ -76,8 +77,7 @@ pub async fn serve(
             .max_buf_size(16 << 10)
             .serve_connection(TokioIo::new(stream), service);
         open.push_back(connections.spawn(timeout(lifetime, connection)));
-        // The oldest connection is closed, so that idle clients cannot lock out a health
-        // probe.
+        // The oldest connection is closed, so that idle clients cannot lock out a health probe.
         if open.len() > MAX_CONNECTIONS {
             open.pop_front().inspect(|oldest| oldest.abort());
         }

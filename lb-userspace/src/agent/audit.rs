@@ -1,5 +1,5 @@
-//! Has the datapath audited at intervals, and works out from what is damaged whether the node is
-//! healthy and may hold the pool's addresses.
+//! Audits the datapath at intervals, and works out from what is damaged whether the node is healthy
+//! and may hold the pool's addresses.
 
 use std::time::{Duration, Instant};
 
@@ -58,8 +58,9 @@ impl Kernel {
         self.audit.damage.iter().map(|damage| damage.message.as_str()).chain(table)
     }
 
-    /// Whether the node should draw clients to itself. Damage that the first repair mends does not
-    /// count, because moving an address would break more connections than the damage does.
+    /// Whether the node may hold addresses and take outside clients from its peers. Damage that the
+    /// first repair mends does not count, because moving an address would break more connections
+    /// than the damage does.
     pub fn can_serve(&self) -> bool {
         !self.devices.lacks_an_uplink()
             && !self.audit.damage.as_ref().is_some_and(|damage| damage.affects_traffic)

@@ -23,7 +23,8 @@ pub struct Inputs {
     pub dirty: BTreeSet<Address>,
     /// Collects what the source sends until its first list has ended.
     first_list: Option<Listing>,
-    /// False until the API server has confirmed the objects, which may be from an API proxy's cache.
+    /// False until the API server has confirmed the objects, which may be from an API proxy's
+    /// cache.
     pub from_api_server: bool,
     /// The flag `--stable-pod-addresses`.
     has_stable_pod_addresses: bool,
@@ -114,7 +115,7 @@ impl Inputs {
         true
     }
 
-    /// Notes that the source has confirmed that nothing is missing from what it has sent.
+    /// Records the source's confirmation that what it has sent was complete at `moment`.
     pub fn note_current(&mut self, planner: &Planner, moment: Instant, from_api_server: bool) {
         self.from_api_server = from_api_server;
         if let Some(saver) = &mut self.saver {
@@ -130,7 +131,8 @@ impl Inputs {
         }
     }
 
-    /// After a failure, the watches will settle the question, unless nothing confirms them.
+    /// Takes the result of reading a Node again. A failed read is ignored if the API server
+    /// confirms the watches, because they will then deliver the Node's state.
     pub fn take_node(&mut self, planner: &Planner, Answer { name, node, asked_at }: Answer) {
         if node.is_some() || !self.from_api_server {
             self.follow_outages(planner, OutageEvent::NodeRead(&name, node.as_deref(), asked_at));
@@ -186,7 +188,8 @@ impl Inputs {
         has_changed
     }
 
-    /// An API proxy's store outlasts a reboot. It is current once this Node in it has this boot's id.
+    /// An API proxy's cache survives a reboot. The cache is current once its copy of this Node has
+    /// this boot's id.
     fn list_predates_reboot(&self) -> bool {
         let own = self.state.node(self.state.own_node().as_str());
         let listed_boot = own.and_then(|own| own.boot_id.as_deref());

@@ -98,7 +98,7 @@ struct Admin {
     inspector: Inspector,
     /// Lets `explain` look up Nodes that the agent does not watch. `None` with manifests.
     api_client: Option<Client>,
-    /// The last reading, and until when it is reused.
+    /// The facts that were last read from the kernel, and the time until which they are reused.
     kernel_facts: Cell<Option<(overview::KernelFacts, Instant)>>,
 }
 
@@ -179,7 +179,7 @@ impl Agent {
         }
     }
 
-    /// Writes the whole plan. The first call also puts this agent's programs in charge.
+    /// Writes the whole plan. The first call also attaches this agent's programs.
     fn serve(&mut self, from: ServingFrom) -> anyhow::Result<()> {
         if let Some(health) = &mut self.health {
             health.resume(&self.planner, &self.inputs.state, from == ServingFrom::List);

@@ -1,4 +1,5 @@
-//! Reads a Node again when one of its endpoints turns unready, in case the watch of Nodes is behind.
+//! Reads a Node again when one of its endpoints turns unready, in case the watch of Nodes is
+//! behind.
 
 use std::{
     collections::BTreeMap,

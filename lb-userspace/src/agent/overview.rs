@@ -106,7 +106,7 @@ impl Agent {
     /// Describes a peer by its record, which is all that is known of one that sends no summary.
     fn member(&self, name: &Name, peer: &PeerView, ejections: &[Ejection]) -> Member {
         let recorder = &self.admin.recorder;
-        // A node that the previous agent had found dead is not to be taken for a new one.
+        // A node that the previous agent had found dead is shown as dead until it is heard.
         let loss = recorder
             .history
             .open(IncidentKind::PeerLost)
@@ -215,7 +215,8 @@ impl Agent {
         for (slice, endpoint) in state.endpoints() {
             let (ip, service) = (state.address_of(endpoint).unwrap_or(endpoint.ip), &slice.service);
             for port in &slice.ports {
-                // The slices come in no order, so the first name is chosen to keep it steady.
+                // The slices come in no order, so the lowest name is chosen to keep the result
+                // stable.
                 if let Some(ejection) = found.get_mut(&Address::new(ip, port.number, port.protocol))
                     && ejection.service.as_deref().is_none_or(|other| service.as_str() < other)
                 {
@@ -227,7 +228,7 @@ impl Agent {
         found.into_values().collect()
     }
 
-    /// Returns `None` if the node has neither peers nor any floating IP to care about.
+    /// Returns `None` if the node has neither peers nor any floating IP.
     pub(super) fn unheld_addresses(&self) -> Option<usize> {
         let pool = self.inputs.pool.as_ref()?;
         let ips = self.floating_ips(pool.view());
@@ -259,7 +260,7 @@ impl Agent {
         ips.into_iter().map(describe).collect()
     }
 
-    /// The errors that hold now. The recorder's list would also have those that have been fixed.
+    /// The errors that still apply. The recorder's list would also have those that have been fixed.
     fn service_problems(&self) -> Vec<ServiceProblem> {
         let state = &self.inputs.state;
         let of_service = |service: &Service| {

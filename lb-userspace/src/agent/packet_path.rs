@@ -1,4 +1,5 @@
-//! Looks after what the packet path needs from the node: its nftables table, and conntrack's limits.
+//! Looks after what the packet path needs from the node: its nftables table, and conntrack's
+//! limits.
 
 use std::{
     collections::BTreeSet,
@@ -24,7 +25,8 @@ use crate::{
 const MAX_REPAIRS_IN_A_ROW: u32 = 3;
 const CALM_AFTER: Duration = Duration::from_secs(3);
 /// A table that looks whole after notifications were lost may still lack elements, so it is written
-/// again. But another tool's large changes can lose notifications all the time.
+/// again. That happens no more often than this, because another tool's large changes can cause such
+/// losses all the time.
 const PRECAUTION_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct PacketPath {
@@ -36,7 +38,8 @@ pub struct PacketPath {
     earliest_repair: Instant,
     /// Whether a repair has begun, and the table has not been written since.
     is_repairing: bool,
-    /// The number of repairs in a row, and the time at which that row ends unless another comes.
+    /// The number of repairs in a row, and the time at which that count is reset unless another
+    /// repair comes.
     repairs: Option<(u32, Instant)>,
     needs_precaution: bool,
     earliest_precaution: Instant,

@@ -27,8 +27,8 @@ use crate::{
 /// The peers' thread lists the peers within this time, unless it lacks its port or its key.
 const PEERS_START_TIME: Duration = Duration::from_secs(3);
 const MAX_PEERS: usize = 250;
-/// A cordoned node adds this to its shortfalls. It then loses to any node that serves the address as
-/// well, and still holds an address that no other node would serve.
+/// A cordoned or leaving node adds this to its shortfalls. It then loses the election to any node
+/// that serves the address equally well, and still holds an address that no other node would serve.
 const CORDON_SHORTFALL: u16 = 1;
 
 #[derive(Clone)]
@@ -44,7 +44,7 @@ pub struct Pool {
     node: Name,
     key_file: Option<PathBuf>,
     without_pool: PeersWithoutPool,
-    /// The ranges that the pool announced at the last look.
+    /// The ranges that the pool announces, as of the last [`Self::new_places`].
     announce_ranges: Vec<IpNet>,
     view: View,
     /// For each peer, when its report expires, and the report that the cluster state has now.
@@ -58,7 +58,7 @@ pub struct Pool {
     has_news: bool,
     /// Whether the holders have changed since nftables was last told of them.
     has_new_holders: bool,
-    /// Whether the history has yet to follow `view`.
+    /// Whether `view` has changes that are not in the history yet.
     is_view_unrecorded: bool,
 }
 
@@ -183,7 +183,8 @@ impl Pool {
         self.has_news = true;
     }
 
-    /// Returns the addresses that this node could hold, each with its device, if they may have changed.
+    /// Returns the addresses that this node could hold, each with its device, if they may have
+    /// changed.
     pub fn new_places(
         &mut self,
         planner: &Planner,
@@ -221,7 +222,8 @@ impl Pool {
     }
 
     /// Tells the peers of this node's pods and of the addresses that it could hold. Call it only
-    /// once the maps serve those addresses. `spreader` is `None` if it can serve no outside client.
+    /// once the maps serve those addresses. `spreader` is `None` if this node can serve no outside
+    /// client.
     pub fn publish_news(
         &mut self,
         planner: &Planner,

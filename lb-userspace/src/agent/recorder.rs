@@ -134,7 +134,8 @@ impl Recorder {
         })
     }
 
-    /// Begins or ends an outage. Only ClusterIPs count, as other frontends would repeat them.
+    /// Begins or ends an outage. Only ClusterIPs and ClusterSetIPs count, as a Service's other
+    /// frontends would repeat the same outage.
     pub fn outage(
         &mut self,
         planner: &Planner,

@@ -24,7 +24,7 @@ const READ_INTERVAL: Duration = Duration::from_millis(50);
 struct Listener {
     answers: Responder,
     only: Option<Subject>,
-    /// How many decisions it has missed and has not yet been told about.
+    /// How many decisions the listener has missed and has not yet been told about.
     lost: u64,
 }
 

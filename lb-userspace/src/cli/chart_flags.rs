@@ -1,5 +1,5 @@
-//! Keeps `deploy/chart/flags.yaml`, with which the chart refuses a misspelt flag, equal to the flags
-//! of `nearside run`.
+//! Keeps `deploy/chart/flags.yaml`, with which the chart refuses a misspelt flag, equal to the
+//! flags of `nearside run`.
 
 use std::{collections::BTreeMap, env, fs};
 

@@ -1,7 +1,7 @@
 //! `nearside cleanup`, which removes everything that an agent has left on a node.
 //!
-//! A disabled agent takes the same two steps when it starts. `deploy/nearside-cleanup.sh` removes the
-//! same things on a node that has no binary, and must change together with this file.
+//! A disabled agent takes the same two steps when it starts. `deploy/nearside-cleanup.sh` removes
+//! the same things on a node that has no binary, and must change together with this file.
 
 use std::path::{Path, PathBuf};
 

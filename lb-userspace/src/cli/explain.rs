@@ -22,7 +22,7 @@ use crate::{
     util::text::Printable,
 };
 
-/// A summary has at most this many items of a list, and this many endpoints that fare alike.
+/// A summary has at most this many items of a list, and this many endpoints with the same outcome.
 const MAX_SHOWN: usize = 8;
 
 pub fn print(flags: Explain) -> anyhow::Result<()> {

@@ -93,7 +93,8 @@ pub fn command() -> clap::Command {
     )
 }
 
-/// clap prints the headings in the order of their first flags, and `mut_arg` moves a flag to the end.
+/// clap prints the headings in the order of their first flags, and `mut_arg` moves a flag to the
+/// end.
 fn with_headings(mut command: clap::Command) -> clap::Command {
     for (heading, flags) in HEADINGS {
         for flag in flags.split(' ') {

@@ -1,5 +1,5 @@
-//! The flags that `run` and `plan` share, from which the source and the planner are built. clap
-//! prints the fields' doc comments as the `--help` text.
+//! The flags that `run`, `plan` and `controller` share, from which the source and the planner are
+//! built. clap prints the fields' doc comments as the `--help` text.
 
 use std::{net::SocketAddr, path::PathBuf};
 

@@ -1,10 +1,10 @@
 //! The command line.
 //!
-//! `flags`, `input` and `values` parse the arguments, `help` adds headings and examples to `--help`,
-//! and `output` prints tables and JSON. Each
-//! command has a module of its own name, except that `nearside check` is `preflight` and
-//! `create-peer-key` is `peer_key`. `disabled` is what `nearside run` does on a node where nearside
-//! is turned off.
+//! `flags`, `input` and `values` parse the arguments, `help` adds headings and examples to
+//! `--help`, and `output` prints tables and JSON. Each command has a module of its own name, except
+//! that `nearside check` is `preflight`, `create-peer-key` is `peer_key`, `status --pool` is
+//! `pool_status`, and `completions` needs none. `disabled` is what `nearside run` does on a node
+//! where nearside is turned off.
 
 #[cfg(test)]
 mod chart_flags;
@@ -47,7 +47,8 @@ pub fn main() -> ExitCode {
         Err(error) if error.is::<output::StdoutClosed>() => ExitCode::SUCCESS,
         Err(error) => {
             let text = format!("error: {error:#}");
-            // Each line is escaped separately, so that the BPF verifier's log keeps its line breaks.
+            // Each line is escaped separately, so that the BPF verifier's log keeps its line
+            // breaks.
             text.lines().for_each(|line| eprintln!("{}", Printable(line)));
             ExitCode::FAILURE
         }

@@ -79,7 +79,8 @@ pub fn list(values: impl IntoIterator<Item = impl Display>) -> String {
     or_dash(Some(values.join(",")).filter(|joined| !joined.is_empty()))
 }
 
-/// Shows a fraction as a percentage with at most two decimals, and a tiny one as more than nothing.
+/// Shows a fraction as a percentage with at most two decimals. A tiny one is shown as `<0.01%` and
+/// not as zero.
 pub fn percent(fraction: f64) -> String {
     match (fraction * 10_000.0).round() as u32 {
         0 if fraction > 0.0 => "<0.01%".into(),

@@ -15,7 +15,8 @@ use crate::{
 };
 
 /// A new key would cut every offline node off from its pool. These annotations stop Helm and Argo
-/// CD from deleting a Secret that the chart of 0.1.0 rendered, now that the chart no longer does.
+/// CD from deleting a Secret that the chart of release 0.1.0 rendered, and that later charts do not
+/// render.
 const KEEP: [(&str, &str); 2] =
     [("helm.sh/resource-policy", "keep"), ("argocd.argoproj.io/sync-options", "Prune=false")];
 
@@ -47,8 +48,8 @@ pub async fn run(Flags { secret: name, credentials }: Flags) -> anyhow::Result<(
         if !has_keys {
             secret["data"] = json!({ "keys": STANDARD.encode(new_key()? + "\n") });
         }
-        // RBAC can confine an apply to one name, which it cannot do for a POST. Each run has a field
-        // manager of its own, so it gets a conflict if another run has just written a key.
+        // RBAC can confine an apply to one name, which it cannot do for a POST. Each run has a
+        // field manager of its own, so it gets a conflict if another run has just written a key.
         let manager = format!("nearside-{:016x}", fastrand::u64(..));
         match api::apply(&client, &route, &manager, &secret).await {
             Ok(()) if !has_keys => {

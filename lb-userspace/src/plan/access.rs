@@ -18,13 +18,15 @@ pub enum Reach {
     /// Only packets that the network has led to this node. Pods and the host reach whatever really
     /// has the address.
     OnlyOutside,
-    /// The address is this node's own, so a socket of the host that listens on the port comes first.
+    /// The address is this node's own, so a socket of the host that listens on the port comes
+    /// first.
     UnlessHostListens,
 }
 
 pub fn reach(planner: &Planner, state: &State, claim: &Claim, frontend: &Address) -> Reach {
     let ip = frontend.ip_addr();
-    // Outside clients pass the main entry before they get to their own.
+    // Only the main entry needs a limit, because outside clients pass it before they get to their
+    // own entry.
     if !frontend.has_scope(Scope::Inside) || !has_a_chosen_address(claim) {
         Reach::All
     } else if is_own(state, claim) {

@@ -1,4 +1,5 @@
-//! Chooses the probe for a port: by the Service's annotation, or else by what the port seems to speak.
+//! Chooses the probe for a port: by the Service's annotation, or else by what the port seems to
+//! speak.
 
 use std::sync::Arc;
 
@@ -12,7 +13,8 @@ pub enum Check {
     /// A TCP handshake, or an empty datagram.
     #[default]
     Plain,
-    /// Only the port's number suggests HTTP, so a request is sent only once its clients have stalled.
+    /// Only the port's number suggests HTTP, so a request is sent only once its clients have
+    /// stalled.
     GuessedHttp,
     Dns,
     Http,
@@ -51,8 +53,8 @@ impl Check {
     }
 }
 
-/// A check of DNS or HTTP is meant for the ports that seem to speak that protocol, if there are any.
-/// That keeps it away from a port for metrics beside them.
+/// A check of DNS or HTTP is meant for the ports that seem to speak that protocol, if there are
+/// any. That keeps it away from a port for metrics beside them.
 fn applies(check: &HealthCheck, service: &Service, port: &Port) -> bool {
     let speaks_it = |port: &Port| check.fits(port) && port.likely_protocol() == check.protocol();
     check.fits(port)

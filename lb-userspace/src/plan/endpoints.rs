@@ -9,8 +9,8 @@ use crate::cluster::{
     Step, Tier,
 };
 
-/// The most pairs of an endpoint and a port that one Service may have. The agent goes over all of them
-/// for each change, during which no other Service is updated.
+/// The most pairs of an endpoint and a port that one Service may have. The agent goes over all of
+/// them for each change, during which no other Service is updated.
 const MAX_PAIRS: usize = 250_000;
 
 /// Why an endpoint is among a frontend's backends, or is not. `nearside explain` prints it.
@@ -46,7 +46,7 @@ pub(super) enum Condition {
         is_ready: bool,
         is_draining: bool,
         kept_because: Option<KeptBecause>,
-        /// Why health has taken it out of use, if it has.
+        /// Why the health checks have taken it out of use, if they have.
         ejection: Option<Reason>,
     },
 }
@@ -121,8 +121,8 @@ pub(super) fn of_frontend<'a>(
     slices.into_iter().map(move |slice| (slice, slice.endpoints.iter().filter(fits)))
 }
 
-/// Whether the Service is past [`MAX_PAIRS`]. An empty slice counts as one endpoint, because it takes
-/// time to look at too.
+/// Whether the Service is past [`MAX_PAIRS`]. An empty slice counts as one endpoint, because it
+/// takes time to look at too.
 fn has_too_many(state: &State, service: &Service) -> bool {
     let sizes = state.slices_of(&service.name).map(|slice| slice.endpoints.len().max(1));
     let limit = MAX_PAIRS / service.ports.len().max(1);
@@ -174,7 +174,8 @@ pub(super) fn candidates<'a>(
                 (Some(probed), Some(ip)) => {
                     let probed = Address::new(ip, probed.number, probed.protocol);
                     let backend = Address::new(ip, number, service_port.protocol);
-                    // The control plane may be right that the node is down.
+                    // The control plane may be right that the node is down, so an endpoint that is
+                    // in doubt is kept only if a probe would notice that.
                     let kept = (!endpoint.ready).then(|| state.kept(slice, endpoint)).flatten();
                     let kept = kept.filter(|&kept| {
                         !state.is_in_doubt(endpoint, kept)
@@ -207,9 +208,9 @@ pub(super) fn candidates<'a>(
     candidates
 }
 
-/// Gives the degraded candidates no new clients, provided that a healthy one can take them. If there is
-/// none, the load may be too much for any one tier, so all share it as members of the farthest. Call
-/// it once the candidates have their `tiers`.
+/// Gives the degraded candidates no new clients, provided that a healthy one can take them. If
+/// there is none, the load may be too much for any one tier, so all share it as members of the
+/// farthest. Call it once the candidates have their `tiers`.
 pub(super) fn settle_degraded<'a>(
     state: &State,
     service: &Service,

@@ -2,10 +2,10 @@
 //!
 //! [`Planner::entry`] plans one frontend: `claims` decides which Service owns it, `endpoints`
 //! gathers that Service's candidates, and `select` chooses among them by the rules and `tiers`.
-//! `shares` divides the connections among the chosen ones.
-//! `selections` lets the frontends of one Service port share that work.
-//! `access` says which clients the frontend is for. `announce` lists the addresses that the pool
-//! answers for, and `own_endpoints` plans this node's part of their connections.
+//! `shares` divides the connections among the chosen ones. `selections` lets the frontends of one
+//! Service port share that work. `access` says which clients the frontend is for. `announce` lists
+//! the addresses that the pool answers for, and `own_endpoints` plans this node's part of their
+//! connections.
 
 mod access;
 mod announce;
@@ -47,10 +47,11 @@ pub struct Planner {
     pub default_locality: Locality,
     /// Only Services with this `service-proxy-name` are served.
     pub proxy_name: Option<Box<str>>,
-    /// The ranges in which NodePorts and external IPs are served. An empty list allows all addresses.
+    /// The ranges in which NodePorts are served. An empty list allows all addresses.
     pub node_port_ranges: Vec<IpNet>,
     pub external_ip_ranges: Vec<IpNet>,
-    /// Without `external_ip_ranges`, the operator is taken to have allowed the addresses in these.
+    /// Without `external_ip_ranges`, the operator is taken to have allowed the addresses in these
+    /// ranges.
     pub announce_ranges: Vec<IpNet>,
     /// Whether LoadBalancer Services without a class get a pool's address too.
     pub is_default_load_balancer: bool,
@@ -108,7 +109,8 @@ impl Planner {
             .with_pool_policy(self.pool_policy())
     }
 
-    /// The label, annotation or flag that keeps this node from serving the Service, if there is one.
+    /// The label, annotation or flag that keeps this node from serving the Service, if there is
+    /// one.
     pub fn left_out_by(&self, state: &State, service: &Service) -> Option<&'static str> {
         if service.proxy_name != self.proxy_name {
             return Some("service.kubernetes.io/service-proxy-name");
@@ -167,8 +169,8 @@ impl Planner {
         })
     }
 
-    /// Whether traffic to the Service range that matches no frontend is refused. It is not with
-    /// `--service-proxy-name`, when most of that range belongs to another Service proxy.
+    /// Whether traffic to the Service range that matches no frontend is refused. It is not refused
+    /// with `--service-proxy-name`, because most of that range belongs to another Service proxy.
     pub fn owns_the_service_range(&self) -> bool {
         self.proxy_name.is_none()
     }
@@ -189,8 +191,8 @@ impl Planner {
         entries
     }
 
-    /// A problem for each Service that claims the frontend and does not get it, and for an owner that
-    /// has too many endpoints.
+    /// A problem for each Service that claims the frontend and does not get it, and for an owner
+    /// that has too many endpoints.
     pub fn problems(&self, state: &State, frontend: &Address) -> Vec<Problem> {
         let mut problems = claims::problems(self, state, frontend);
         // One frontend of the Service is enough to report it.

@@ -10,7 +10,7 @@ use lb_common::{Address, Protocol};
 use super::{Check, Planner, Reason, Selections, tiers::TierMatcher};
 use crate::cluster::{BackendHealth, Endpoint, HealthCheck, Name, Port, Slice, State, Tier};
 
-/// Of one slice, at most this many backends on one node are probed unasked, so that a huge slice
+/// [`Planner::targets_on`] returns at most this many backends of one slice, so that a huge slice
 /// cannot crowd out the others.
 const MAX_PER_SLICE: usize = 64;
 /// The frontends of a Service port have only a few different selections, so this many are enough.
@@ -121,12 +121,13 @@ fn probeable_ports(slice: &Slice) -> impl Iterator<Item = &Port> {
 }
 
 impl Planner {
-    /// The probe target for each of `backends`, and the Services that list it among `endpoints`. There
-    /// is none for an address that is no endpoint, for SCTP, or for a Service whose health is ignored.
+    /// The probe target for each of `backends`, and the Services that list it among `endpoints`.
+    /// There is none for an address that is no endpoint, for SCTP, or for a Service whose health is
+    /// ignored.
     ///
-    /// Several Services can list one backend. Within a namespace the strictest probe wins, so that it
-    /// is enough to annotate one of them. Among namespaces the mildest wins, so that a tenant cannot
-    /// get another's pod ejected by listing it with a probe that must fail.
+    /// Several Services can list one backend. Within a namespace the strictest probe wins, so that
+    /// it is enough to annotate one of them. Among namespaces the mildest wins, so that a tenant
+    /// cannot get another's pod ejected by listing it with a probe that must fail.
     pub fn targets<'a>(
         &self,
         state: &State,
@@ -192,7 +193,7 @@ impl Planner {
         })
     }
 
-    /// The backends on other nodes to which this node now sends the clients of `target`'s Service port.
+    /// The backends on other nodes to which this node sends the clients of `target`'s Service port.
     pub fn remote_backends_beside(&self, state: &State, target: &Target) -> BTreeSet<Address> {
         let Some((service, port)) = &target.service_port else { return BTreeSet::new() };
         let frontends = state.frontends_claimed_by(service).filter(|frontend| {
@@ -211,7 +212,8 @@ impl Planner {
         backends
     }
 
-    /// The backends of the kept endpoints, each with whether only a probe could show it to be alive.
+    /// The backends of the kept endpoints, each with whether only a probe could show it to be
+    /// alive.
     pub fn kept_backends(&self, state: &State) -> BTreeMap<Address, bool> {
         let mut backends = BTreeMap::new();
         for (slice, endpoint) in state.kept_endpoints() {

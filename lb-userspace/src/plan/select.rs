@@ -66,7 +66,8 @@ pub struct Selection<'a> {
     pub rule: Rule,
     /// The tiers that the rule lists. The rules for hints and headless Services list none.
     pub tiers: Vec<Step<'a>>,
-    /// The tiers that the backends came from, nearest first. Only percentages make it more than one.
+    /// The tiers that the backends came from, nearest first. Only percentages make it more than
+    /// one.
     pub split: Split<'a>,
     pub balance: Balance,
     /// Whether the backends are terminating endpoints, because no listed tier had a ready one.
@@ -78,8 +79,8 @@ pub struct Selection<'a> {
     /// The endpoints in any listed tier that still serve but get no new clients, because they are
     /// terminating or `paused`. They keep their UDP flows, and are sorted.
     pub draining: Vec<Address>,
-    /// Those of `draining` that are ready, but are degraded, have a weight or a percentage of zero, or
-    /// have stood in for a backend that is on probation. They also keep the clients that have
+    /// Those of `draining` that are ready, but are degraded, have a weight or a percentage of zero,
+    /// or have stood in for a backend that is on probation. They also keep the clients that have
     /// affinity to them.
     pub paused: Vec<Address>,
     /// Whether a Local policy has left no backend, though other nodes have some. Packets are then
@@ -130,7 +131,8 @@ struct Attempt {
 }
 
 impl Attempt {
-    /// If every candidate is ejected, the fault may be this node's, so health is given up last.
+    /// If every candidate is ejected, the fault may be this node's, so ejected ones are used as a
+    /// last resort.
     const IN_ORDER: [Self; 4] = [
         Self { takes_terminating: false, takes_ejected: false },
         Self { takes_terminating: true, takes_ejected: false },
@@ -241,9 +243,9 @@ pub fn select_with<'a>(
     Selection { outside_pool: selection.share_outside_pool(), ..selection }
 }
 
-/// The tiers that may have taken sessions while the backends that are now on probation were out. Those
-/// sessions stay, because the nearer backends may still be broken. The set thus grows by no more than
-/// it held a moment ago.
+/// The tiers that may have taken sessions while the backends that are on probation were ejected.
+/// Those sessions stay, because the nearer backends may still be broken. The backend set thus grows
+/// by no more than it held during the ejection.
 fn stand_in_tiers<'a, 'b>(
     state: &State,
     claim: &Claim,
@@ -267,8 +269,8 @@ fn stand_in_tiers<'a, 'b>(
     farthest.map_or(tiers, |place| &tiers[..=place])
 }
 
-/// An address that several slices list gets the lowest of their weights, so that one slice is enough
-/// to drain it. A headless frontend stands for one endpoint, so weights mean nothing there.
+/// An address that several slices list gets the lowest of their weights, so that one slice is
+/// enough to drain it. A headless frontend stands for one endpoint, so weights mean nothing there.
 fn settle_weights(candidates: &mut [Candidate], claim: &Claim) {
     for same in candidates.chunk_by_mut(|a, b| a.address == b.address) {
         let lowest = same.iter().map(|candidate| candidate.weight).min().unwrap_or_default();
@@ -351,7 +353,7 @@ fn is_chosen_by_hints(rule: Rule, matcher: &TierMatcher, candidate: &Candidate) 
         && hints(rule, candidate).iter().any(|name| Some(&**name) == ours)
 }
 
-/// Of all that keeps a candidate from being chosen, the reason that an operator should hear first.
+/// Of all that keeps a candidate from being chosen, the reason that matters most to an operator.
 fn why_not(candidate: &Candidate, tiers: &[Step], attempt: Attempt) -> Reason {
     let step = tiers.iter().find(|step| Some(step.tier) == candidate.tier);
     match candidate.condition {

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::cluster::{Claim, Port, Service, State};
 
-/// All that a selection depends on, apart from the state. A port belongs to one Service, so it stands
-/// for that too.
+/// All that a selection depends on, apart from the state. A port belongs to one Service, so it
+/// stands for that too.
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     port: *const Port,
@@ -42,8 +42,8 @@ impl<'a> Selections<'a> {
             && service.external.as_ref().is_some_and(|e| !e.local);
         let select = if is_spread { own_endpoints::select } else { select };
         let mut select = || Rc::new(select(planner, state, claim, frontend, &mut self.slice_ports));
-        // Any other Service has a selection for each frontend, and keeping those would only cost
-        // memory.
+        // A headless Service, or one with no external frontends, has a different selection for each
+        // frontend, and keeping those would only cost memory.
         if service.external.is_none() || service.is_headless() {
             return select();
         }

@@ -46,8 +46,8 @@ impl Selection<'_> {
         reduced(shares)
     }
 
-    /// The part of [`Frontend::WHOLE`] that the backends outside this node's pool take. It is zero or
-    /// the whole only if all backends are on one side.
+    /// The part of [`Frontend::WHOLE`] that the backends outside this node's pool take. It is zero
+    /// or the whole only if all backends are on one side.
     pub(super) fn share_outside_pool(&self) -> u16 {
         match self.backends.iter().filter(|backend| !backend.is_in_pool).count() {
             0 => return 0,

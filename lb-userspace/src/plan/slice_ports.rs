@@ -1,4 +1,4 @@
-//! Finds the port of a slice that serves a Service port, and the port whose probe vouches for it.
+//! Finds the port of a slice that serves a Service port, and the port that is probed for it.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -11,7 +11,7 @@ use crate::cluster::{Port, Slice};
 const MAX_UNINDEXED: usize = 16;
 
 /// Indexes each slice that has many ports when it is first asked about. Without that, planning all
-/// ports of a Service would take time in the square of their number.
+/// ports of a Service would take quadratic time.
 #[derive(Default)]
 pub struct SlicePorts<'a>(HashMap<*const Slice, Index<'a>>);
 

@@ -1,5 +1,5 @@
-//! Says why a Service or one of its slices gives no frontends or backends, for `plan` and `explain`.
-//! These cases are valid Kubernetes, so the agent does not log them.
+//! Says why a Service or one of its slices gives no frontends or backends, for `plan` and
+//! `explain`. These cases are valid Kubernetes, so the agent does not log them.
 
 use super::Planner;
 use crate::cluster::{Problem, Service, State, Unserved};

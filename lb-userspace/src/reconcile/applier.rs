@@ -38,7 +38,8 @@ pub struct Applier {
 impl Applier {
     pub fn new(reconciler: Reconciler, limits: Capacity, frozen: Frozen) -> io::Result<Self> {
         Ok(Self {
-            // Every frontend in the kernel starts out dirty, so that those of deleted Services go.
+            // Every frontend in the kernel starts out dirty, so that those of deleted Services are
+            // removed.
             dirty: reconciler.frontends()?.into_iter().chain(frozen.inherited()).collect(),
             reconciler,
             reported: HashSet::new(),

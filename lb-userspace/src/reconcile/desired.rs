@@ -137,8 +137,8 @@ fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     items
 }
 
-/// Turns entries of the plan into [`Desired`] states. It converts a selection that several frontends
-/// share only once.
+/// Turns entries of the plan into [`Desired`] states. It converts a selection that several
+/// frontends share only once.
 #[derive(Default)]
 pub struct Converter<'a> {
     /// The selection is kept alive, so that no other one can get its address.

@@ -2,11 +2,11 @@
 //!
 //! `applier` is the entry point. It plans each dirty frontend, and turns the result into a
 //! `desired` state. `admission` cuts that state down if the maps are too small, and `frozen` keeps
-//! an old snapshot from overwriting newer entries. `groups` gathers the frontends that want the same
-//! backends. `reconciler` then writes the difference to the maps, with `sets` for the backends,
-//! `share_tables` for their shares and `range_sets` for the source ranges, while `translations` keeps
-//! nftables in step. `retry` schedules another attempt for whatever has failed, and `tally` keeps the
-//! connection counts of earlier backends.
+//! an old snapshot from overwriting newer entries. `groups` gathers the frontends that want the
+//! same backends. `reconciler` then writes the difference to the maps, with `sets` for the
+//! backends, `share_tables` for their shares and `range_sets` for the source ranges, while
+//! `translations` keeps nftables in step. `retry` schedules another attempt for whatever has
+//! failed, and `tally` keeps the connection counts of earlier backends.
 
 mod admission;
 mod applier;

@@ -1,5 +1,5 @@
-//! The sets of source ranges in the kernel. A set never changes, and is shared by all frontends that
-//! have the same ranges.
+//! The sets of source ranges in the kernel. A set never changes, and is shared by all frontends
+//! that have the same ranges.
 
 use std::{
     collections::{HashMap, VecDeque},

@@ -1,8 +1,8 @@
 //! Writes frontends to the kernel, in an order in which no packet can reach a wrong backend.
 //!
 //! Frontends that want the same backends are written together. First `sets` provides a set with
-//! those backends, and then each frontend is switched to it with one update. A set that has lost its
-//! last frontend is deleted later.
+//! those backends, and then each frontend is switched to it with one update. A set that has lost
+//! its last frontend is deleted later.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -214,8 +214,8 @@ impl<T: Elements> Reconciler<T> {
         }
     }
 
-    /// Points the targets at a set with these backends. Returns `None`, and changes nothing, if there
-    /// is no room for the set.
+    /// Points the targets at a set with these backends. Returns `None`, and changes nothing, if
+    /// there is no room for the set.
     fn write(&mut self, new: &Backends, targets: &mut [Target]) -> Option<Vec<io::Result<()>>> {
         // This is worked out first, because a change in place overwrites the old backends.
         let mut keeps_all = HashMap::new();
@@ -274,7 +274,8 @@ impl<T: Elements> Reconciler<T> {
         })?;
         let mut new = entry(&address, desired, (set, backends), range_set);
         new.share_table = self.sets.share_table(set);
-        // The count goes on for as long as it is divided in the same way, for the same Service port.
+        // The count goes on for as long as it is divided in the same way, for the same Service
+        // port.
         let counted = old
             .filter(|old| old.service_port == new.service_port && Tally::counts_alike(old, &new));
         new.connections = counted.map_or(0, |old| old.connections);

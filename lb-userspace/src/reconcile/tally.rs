@@ -1,7 +1,7 @@
 //! Counts connections by tier, and by whether they leave the pool.
 //!
-//! The kernel keeps one count for each frontend, which is divided here by the backends' shares. That
-//! count starts from zero each time the shares change, so the earlier counts are added up in a
+//! The kernel keeps one count for each frontend, which is divided here by the backends' shares.
+//! That count starts from zero each time the shares change, so the earlier counts are added up in a
 //! pinned map, where the next agent finds them.
 
 use std::io;
@@ -17,8 +17,8 @@ pub type ByTier = [u64; Frontend::TIERS.len()];
 const TOTAL: Address = Address { ip: [0; 16], port: 0, protocol: 0, scope: 0 };
 const REPORTED: Address = Address { port: 1, ..TOTAL };
 
-/// It lists only the frontends that have had a connection. [`TOTAL`] includes those that have been
-/// removed, and [`REPORTED`] is what [`Tally::report`] has last returned.
+/// The store lists only the frontends that have had a connection. [`TOTAL`] includes those that
+/// have been removed, and [`REPORTED`] is what [`Tally::report`] has last returned.
 #[derive(Default)]
 pub struct Tally(PinnedStore<Address, Counts>);
 
@@ -100,8 +100,8 @@ impl Tally {
 
     /// Takes the sum of what the kernel counts now, and returns all connections since the boot.
     ///
-    /// The kernel's counts can be lost, as when another tool flushes nftables. Prometheus would take
-    /// the lower sum for a reset followed by a burst, so the loss is made up for here.
+    /// The kernel's counts can be lost, as when another tool flushes nftables. Prometheus would
+    /// take the lower sum for a reset followed by a burst, so the loss is made up for here.
     pub fn report(&mut self, mut current: Counts) -> Counts {
         let (mut total, mut reported) = (self.closed(), self.reported());
         for ((total, reported), current) in
@@ -125,8 +125,8 @@ fn numbers(counts: &mut Counts) -> impl Iterator<Item = &mut u64> {
     counts.by_tier.iter_mut().chain(&mut counts.by_destination)
 }
 
-/// Only random picks follow the shares. With affinity or `client-hash`, one busy client can outweigh
-/// all others.
+/// Only random picks follow the shares. With affinity or `client-hash`, one busy client can
+/// outweigh all others.
 fn is_random(entry: &Frontend) -> bool {
     entry.affinity_seconds == 0 && entry.is_hashed == 0
 }

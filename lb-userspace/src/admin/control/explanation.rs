@@ -57,7 +57,8 @@ impl Subject {
             && protocol.is_none_or(|protocol| address.has_protocol(protocol))
     }
 
-    /// Reads a subject as it is typed. A Service's name is in `namespace`, unless it says otherwise.
+    /// Reads a subject as it is typed. A Service is taken to be in `namespace`, unless the text
+    /// names another.
     pub fn read(text: &str, namespace: &str) -> Result<Self, &'static str> {
         const USAGE: &str =
             "write NAMESPACE/NAME, a Service's DNS name, a NodePort, IP:PORT or IP:PORT/PROTOCOL";
@@ -250,7 +251,8 @@ mod tests {
     }
 }
 
-/// The nodes that take the new connections of outside clients to a frontend at an announced address.
+/// The nodes that take the new connections of outside clients to a frontend at an announced
+/// address.
 #[derive(Deserialize, Serialize)]
 pub struct SpreadView {
     pub frontend: String,

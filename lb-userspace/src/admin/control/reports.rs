@@ -75,7 +75,8 @@ pub struct AgentStatus {
     /// The most recently reported problems, which may have been fixed since.
     pub problems: Vec<String>,
     pub history: Vec<Incident>,
-    /// The state of the pool, or `None` without `--peer-key-file`.
+    /// The state of the pool. It is `None` if there is no `--peer-key-file` and no address is
+    /// announced.
     pub peers: Option<PoolStatus>,
 }
 

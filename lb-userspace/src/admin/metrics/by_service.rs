@@ -1,8 +1,8 @@
 //! Counts connections by Service, with a bounded number of series.
 //!
-//! Each scrape adds the connections since the last one to their Service's counter if that Service is
-//! listed, and otherwise to a common counter. So no counter goes down when a Service loses a frontend
-//! or its place in the list, and the rates add up to the node's.
+//! Each scrape adds the connections since the last one to their Service's counter if that Service
+//! is listed, and otherwise to a common counter. So no counter goes down when a Service loses a
+//! frontend or its place in the list, and the rates add up to the node's.
 
 use std::{
     cmp::Reverse,
@@ -71,7 +71,7 @@ impl ByService {
             self.services.values_mut().for_each(|service| service.since_ranking = 0);
             ranked_at = now;
         }
-        // Both maps now have the same names.
+        // Both maps have the same keys at this point, so they can be zipped.
         for (service, new) in self.services.values_mut().zip(news.into_values()) {
             add(if service.is_listed { &mut service.counts } else { &mut self.other }, new);
         }

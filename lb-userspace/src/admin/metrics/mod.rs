@@ -63,9 +63,11 @@ pub struct Sample<'a> {
     pub services: usize,
     pub ejected: usize,
     pub probes: u64,
-    /// The pool's status and this node's name, or `None` with peers off.
+    /// The pool's status and this node's name, or `None` if peers are off and no address is
+    /// announced.
     pub pool: Option<(PoolStatus, &'a str)>,
-    /// How many of the pool's floating IPs no node holds, or `None` if there is nothing to say of them.
+    /// How many of the pool's floating IPs no node holds, or `None` if there are neither peers nor
+    /// floating IPs.
     pub unheld: Option<usize>,
 }
 

@@ -1,7 +1,8 @@
 //! Says in plain words what is wrong with a pool. It is a pure function of the facts.
 //!
 //! One fault often has many effects: a dead node's pods are ejected, and their Services may be left
-//! without a backend. So the rules run from causes to effects, and each has only a few lines.
+//! without a backend. So the rules run from causes to effects, and each rule reports only a few
+//! findings.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,4 +1,4 @@
-//! The whole pool at a glance: the one model behind `nearside status --pool` and `nearside ui`.
+//! The overview of the whole pool, which both `nearside status --pool` and `nearside ui` show.
 //!
 //! The agent gathers the [`Facts`], which include a [`Summary`] from each peer that answers. The
 //! command turns them into an [`Overview`], in which `findings` says what is wrong in plain words.
@@ -61,7 +61,7 @@ pub struct Member {
 pub enum Health {
     Healthy,
     Unhealthy,
-    /// The agent is alive, but is of release 0.1.0, which cannot be asked for more.
+    /// The agent is alive, but is of release 0.1.0, which sends no summary.
     Running,
     /// The agent is alive, but its summary has not come in time.
     NoAnswer,

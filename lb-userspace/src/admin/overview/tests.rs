@@ -5,7 +5,7 @@ fn second(number: i64) -> Timestamp {
     Timestamp::from_second(number).unwrap()
 }
 
-/// A pool of healthy nodes from `n1` on, as `n1` sees it after `change` has had each summary.
+/// A pool of healthy nodes from `n1` on, as `n1` sees it after `change` has edited each summary.
 fn pool(size: usize, change: impl Fn(usize, &mut Summary)) -> Facts {
     let nodes = (1..=size).map(|number| {
         let mut node = Member::new(&format!("n{number}"), PeerState::Alive);

@@ -1,4 +1,5 @@
-//! Answers `nearside explain`: the reasons that the plan has recorded, beside what the kernel holds.
+//! Answers `nearside explain`: the reasons that the plan has recorded, beside what the kernel
+//! holds.
 
 mod probe;
 
@@ -61,8 +62,8 @@ impl Agent {
         })
     }
 
-    /// An address stands for the Services that have it as a frontend, or else for those that have it
-    /// as an endpoint. The flag says whether it was a frontend.
+    /// An address stands for the Services that have it as a frontend, or else for those that have
+    /// it as an endpoint. The returned flag says whether the address is a frontend.
     fn services_meant_by(&self, subject: &Subject) -> (BTreeSet<Name>, bool) {
         if let Subject::Service(name) = subject {
             return ([name.clone()].into(), false);
@@ -163,7 +164,8 @@ impl Agent {
             .iter()
             .filter(|e| matches!(e.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp));
         let outside: BTreeSet<_> = outside.map(|entry| entry.frontend.ip_addr()).collect();
-        // A summary shows only the first ways in, and a NodePort has one at each of the node's addresses.
+        // NodePorts go last, because a summary shows only the first few frontends, and a NodePort
+        // has one at each of the node's addresses.
         let mut ways = Vec::from_iter(&entries);
         ways.sort_by_key(|entry| {
             (!is_shown(&entry.frontend), entry.kind == FrontendKind::NodePort)
@@ -188,8 +190,8 @@ impl Agent {
         }
     }
 
-    /// An endpoint stays in use on such a node if it is the last one, or if nothing can confirm that
-    /// it has failed.
+    /// Warns of each dead or lost node that still has an endpoint in use. That happens if the
+    /// endpoint is the last one, or if nothing can confirm that it has failed.
     fn dead_node_warnings(&self, routes: &[Route]) -> Vec<String> {
         let mut by_node = BTreeMap::<_, BTreeSet<_>>::new();
         for endpoint in routes.iter().flat_map(|route| &route.endpoints).filter(|e| e.used) {

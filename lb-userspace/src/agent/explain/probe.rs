@@ -16,7 +16,8 @@ use crate::{
     source::api::{self, Client},
 };
 
-/// It is short, because operators need `explain` most when the API server cannot be reached.
+/// The timeout is short, because operators need `explain` most when the API server cannot be
+/// reached.
 const LOOK_UP_TIMEOUT: Duration = Duration::from_secs(2);
 const LOOK_UPS_AT_ONCE: usize = 4;
 const PROBES_AT_ONCE: usize = 256;
@@ -33,7 +34,8 @@ pub fn unknown_nodes(explanation: &Explanation, state: &State) -> BTreeSet<Strin
     nodes.filter(|node| state.node(node).is_none()).collect()
 }
 
-/// Asks the API server for the pools of `nodes`, since the agent watches only Nodes in its own tiers.
+/// Asks the API server for the pools of `nodes`, since the agent watches only Nodes in its own
+/// tiers.
 pub async fn find_pools(
     explanation: &mut Explanation,
     nodes: BTreeSet<String>,

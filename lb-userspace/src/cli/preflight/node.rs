@@ -92,7 +92,8 @@ fn udp_reconnect() -> Result<String, String> {
             "connected UDP sockets cannot be moved to a new backend; allow pidfd_getfd: {error}"
         ));
     }
-    // Process 1 of a node that is a container is in another cgroup than the agent's pod.
+    // If the node is itself a container, its PID namespace is not the machine's. Its process 1 can
+    // then be recognised by being in another cgroup than the agent's pod.
     let [init, own] = ["1", "self"].map(|pid| std::fs::read(format!("/proc/{pid}/cgroup")).ok());
     ok_if(
         is_in_the_machines_pid_namespace() || init != own,

@@ -23,7 +23,8 @@ impl DaemonSet {
         self.spec.template.spec.agent_container().is_some()
     }
 
-    /// Whether the controller has seen the latest spec, and every node has a ready pod of that spec.
+    /// Whether the controller has seen the latest spec, and every node has a ready pod of that
+    /// spec.
     pub fn is_rolled_out(&self) -> bool {
         let status = &self.status;
         status.observed_generation >= self.metadata.generation

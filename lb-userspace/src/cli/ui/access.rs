@@ -1,5 +1,5 @@
-//! Who may read the page's data. Loopback alone is no protection, since every user of the node, every
-//! `hostNetwork` pod and every site in the operator's browser can send requests there.
+//! Who may read the page's data. Loopback alone is no protection, since every user of the node,
+//! every `hostNetwork` pod and every site in the operator's browser can send requests there.
 
 use std::{fmt, net::IpAddr};
 
@@ -24,7 +24,8 @@ const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
 /// A secret of 80 bits for one run of the command, in a form that can be typed on a phone.
 ///
 /// The printed address has it after a `#`, which a browser sends to no server or proxy. The page
-/// sends it in a header, and never in a cookie, which every other port of `localhost` would get too.
+/// sends it in a header, and never in a cookie, which every other port of `localhost` would get
+/// too.
 pub struct Token(String);
 
 impl Token {
@@ -47,8 +48,8 @@ impl fmt::Display for Token {
     }
 }
 
-/// Whether the request names no host that another site could own and point here by DNS. Any address
-/// and port will do, since a tunnel changes both.
+/// Whether the request names no host that another site could own and point here by DNS. That
+/// prevents DNS rebinding. Any address and port will do, since a tunnel changes both.
 pub fn has_a_literal_host(headers: &HeaderMap) -> bool {
     let authority = headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     authority.is_some_and(|authority| {

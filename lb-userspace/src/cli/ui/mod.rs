@@ -1,8 +1,8 @@
 //! `nearside ui`, which serves one read-only page that draws the pool.
 //!
-//! The command serves the page and the agent does not, so the page costs nothing until someone wants
-//! it. `access` decides who may read what, `traffic` reads the Services from the kernel's maps, and
-//! the folder `page` holds the files that the browser gets.
+//! The command serves the page and the agent does not, so the page costs nothing until someone
+//! wants it. `access` decides who may read what, `traffic` reads the Services from the kernel's
+//! maps, and the folder `page` holds the files that the browser gets.
 
 mod access;
 mod traffic;
@@ -45,7 +45,8 @@ const AGENT_TIMEOUT: Duration = Duration::from_secs(8);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(20);
 /// The limit keeps threads from piling up while the agent is stuck.
 const MAX_QUESTIONS: usize = 4;
-/// A `kubectl exec` that has lost its connection leaves the command running, with a valid token.
+/// A `kubectl exec` that has lost its connection leaves the command running, with a valid token. So
+/// the command stops after this long without a request.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Args)]

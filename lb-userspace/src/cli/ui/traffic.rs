@@ -20,7 +20,7 @@ use crate::{
 #[derive(Serialize)]
 pub struct ServiceTraffic {
     name: String,
-    /// The first frontend, and the number of all.
+    /// The first frontend. `frontends` is the number of all of them.
     frontend: String,
     frontends: usize,
     backends: usize,

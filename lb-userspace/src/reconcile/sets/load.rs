@@ -30,8 +30,9 @@ struct Found {
 }
 
 impl Sets {
-    /// Sets that no frontend points at, such as those that a killed agent has left half written, are
-    /// scheduled for deletion. Those that it was changing in place serve until their frontends move.
+    /// Sets that no frontend points at, such as those that a killed agent has left half written,
+    /// are scheduled for deletion. Sets that it was changing in place stay in use until their
+    /// frontends are switched to new ones.
     pub fn load(
         maps: SetMaps,
         tables: ShareTables,

@@ -1,8 +1,8 @@
 //! The sets of backends in the kernel, each of which is shared by all frontends that need it.
 //!
 //! A small set never changes, so a change writes a new one. A large set is changed in place, which
-//! takes a few writes for each backend that has come or gone. `slots` works out which, and `load`
-//! takes over the previous agent's sets.
+//! takes a few writes for each backend that has come or gone. `slots` works out which writes, and
+//! `load` takes over the previous agent's sets.
 
 mod load;
 mod slots;
@@ -170,8 +170,8 @@ impl Sets {
         is_possible.then(|| self.write(id, new, ids))
     }
 
-    /// Writes the difference between a set and `new`. At every instant, each slot below the old count
-    /// holds a backend of the old or the new version.
+    /// Writes the difference between a set and `new`. At every instant, each slot below the old
+    /// count holds a backend of the old or the new version.
     fn write(&mut self, id: SetId, new: &Backends, ids: &mut impl BackendIds) -> io::Result<()> {
         self.forget_hash(id);
         let (maps, set) = (&mut self.maps, self.sets.entry(id).or_default());
@@ -214,9 +214,10 @@ impl Sets {
         Ok(())
     }
 
-    /// Ends a [`Self::create`] or a [`Self::change`]. It deletes what the change has left behind, and
-    /// lets further frontends find the set. A frontend whose write has failed still has its old
-    /// count, so until the retry some of its picks find no slot. That is better than a stale backend.
+    /// Ends a [`Self::create`] or a [`Self::change`]. It deletes what the change has left behind,
+    /// and lets further frontends find the set. A frontend whose write has failed still has its old
+    /// count, so until the retry some of its picks find no slot. That is better than a stale
+    /// backend.
     pub fn finish(
         &mut self,
         id: SetId,

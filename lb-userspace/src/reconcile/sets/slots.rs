@@ -37,8 +37,8 @@ pub fn arrange(old: &[Address], new: &[Address]) -> Arrangement {
     Arrangement { slots, activated, removed }
 }
 
-/// Looks backends up in a sorted list. A set's slots start out sorted and mostly stay so, which makes
-/// the position after the last hit a good first guess.
+/// Looks backends up in a sorted list. A set's slots start out sorted and mostly stay so, which
+/// makes the position after the last hit a good first guess.
 pub struct Search<'a> {
     sorted: &'a [Address],
     next: usize,

@@ -1,7 +1,7 @@
 //! The share tables in the kernel, each of which is used by all sets that have the same `recipe`.
 //!
 //! A table never changes. It is written whole before any frontend points at it, and is deleted a
-//! grace period after the last one has left.
+//! grace period after its last user has released it.
 
 mod recipe;
 
@@ -97,7 +97,8 @@ impl ShareTables {
         self.used - retired.map(|table| table.chunks as usize).sum::<usize>()
     }
 
-    /// Finds or writes the table, and counts one more user of it. No recipe gives the id zero.
+    /// Finds or writes the table, and counts one more user of it. Returns zero if `recipe` is
+    /// `None`.
     pub fn acquire(&mut self, recipe: Option<Recipe>) -> io::Result<SetId> {
         let Some(recipe) = recipe else { return Ok(0) };
         if let Some(&id) = self.by_recipe.get(&recipe) {

@@ -10,7 +10,7 @@ use crate::reconcile::desired::Backends;
 /// All that a table depends on. Sets with equal recipes share one table.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Recipe {
-    /// Each slot's share, relative to the others. None is zero.
+    /// Each slot's share, relative to the others. No share is zero.
     pub shares: Vec<u32>,
     /// For `client-hash`, a hash of each slot's backend. It is empty for random picks.
     pub seeds: Vec<u32>,
@@ -220,7 +220,7 @@ mod tests {
         }
     }
 
-    /// Nodes of different releases must agree.
+    /// Nodes of different releases must choose the same backend for a client.
     #[test]
     fn each_client_gets_the_backend_that_it_always_has() {
         let backends = hashed((0..10).map(pod));

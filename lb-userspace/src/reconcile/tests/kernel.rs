@@ -198,7 +198,8 @@ impl Kernel {
             .for_each(|(backend, _)| assert_belongs_to(&backend, address, "`members`"));
     }
 
-    /// A program may still hold the id of a replaced set, so a set must never pass to another Service.
+    /// A program may still hold the id of a replaced set, so a set must never pass to another
+    /// Service.
     fn check_sets(&self) {
         let slots = self.backends.iter().map(|(key, slot)| (key.set, slot.backend));
         let members = self.members.keys().map(|key| (key.set, key.backend));

@@ -115,10 +115,9 @@ fn converge(maps: &Shared, reconciler: &mut Reconciler<Shared>, plan: &Plan, all
     }
 }
 
-/// Makes random changes while the agent sometimes crashes, and perhaps one write in twelve fails. The kernel
-/// checks after every write that no frontend leads to a wrong backend. Once the failures stop, it
-/// must hold exactly what a fresh agent would write. Returns the kernel, for checks of the run's
-/// coverage.
+/// Makes random changes while the agent sometimes crashes, and with `has_failures` one write in
+/// twelve fails. The kernel checks after every write that no frontend leads to a wrong backend.
+/// Once the failures stop, the kernel must hold exactly what a fresh agent would write.
 fn run_random_changes(
     seed: u64,
     frontends: &[Address],

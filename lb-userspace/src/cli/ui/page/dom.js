@@ -38,7 +38,7 @@ function set(element, name, value) {
 export function update(parent, children) {
   const wanted = keyed(children.filter((child) => child instanceof Node));
   const present = keyed([...parent.childNodes]);
-  // Nodes that have gone are removed first, so that the others need not move, which ends a focus.
+  // Nodes that have gone are removed first, because moving one of the others would end its focus.
   for (const [key, node] of present) if (!wanted.has(key)) parent.removeChild(node);
   /** @type {Node | null} */
   let next = parent.firstChild;

@@ -1,4 +1,4 @@
-// Fetches the pool's state again and again, and handles the reader's clicks.
+// Polls the pool's state, and handles the reader's clicks.
 
 import { keepingPlace, update } from "./dom.js";
 import * as views from "./views.js";
@@ -63,7 +63,7 @@ const messageOf = (error) => (error instanceof Error ? error.message : `${error}
  * Fetches a route for as long as the page is open and visible, one request at a time.
  * @param {string} route
  * @param {(text: string) => void} take
- * @param {number} restFactor How many times as long as a request took to rest after it, at least.
+ * @param {number} restFactor The shortest pause after a request, as a multiple of its duration.
  */
 async function follow(route, take, restFactor) {
   for (;;) {
@@ -181,7 +181,7 @@ follow(
   },
   0,
 );
-// Listing thousands of Services takes the node some time, so it gets nine times as long to rest.
+// Listing thousands of Services takes the node some time, so the pause is nine times as long.
 follow(
   "services",
   (text) => {

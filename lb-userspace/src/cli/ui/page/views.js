@@ -1,4 +1,5 @@
-// Turns the pool's overview into elements. The command words the faults, and this only lays them out.
+// Turns the pool's overview into elements. The command supplies the text of the faults, and this
+// file only lays it out.
 
 import { el } from "./dom.js";
 
@@ -267,7 +268,7 @@ export function services(all, overview, { filter, explanations }) {
   const matching = all.filter(({ name, frontend, tiers }) =>
     `${name} ${frontend} ${tiers.join(" ") || "no backend"}`.includes(filter),
   );
-  // A Service that a fault has opened may have no frontend, and so no row of its own.
+  // A Service that was opened from a finding may have no frontend, and so no row of its own.
   const shown = matching.filter(
     ({ name }, index) => index < MAX_SERVICES || explanations.has(name),
   );
