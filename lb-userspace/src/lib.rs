@@ -11,6 +11,8 @@
 //! `health` and `peers` add observations to `cluster`, `snapshot` keeps it on disk, and `admin`
 //! answers operators. `agent` is the event loop that drives them all, and only `cli` imports it.
 //! `controller` is a process of its own, which writes the status of LoadBalancer Services.
+//! `network` describes the node's devices and addresses, `spread` spreads the connections to a
+//! pool's address over the pool's nodes, and `util` has small shared functions.
 //!
 //! The supported interface is the command line. These modules are private so that they can change.
 

@@ -34,7 +34,7 @@ impl FrontendKind {
         matches!(self, Self::NodePort | Self::LoadBalancer | Self::ExternalIp)
     }
 
-    /// The same, without the NodePorts.
+    /// Like [`Self::is_external`], but false for a NodePort.
     pub fn is_at_an_outside_address(self) -> bool {
         matches!(self, Self::LoadBalancer | Self::ExternalIp)
     }
@@ -87,7 +87,8 @@ impl Service {
         at_addresses.chain(node_ports)
     }
 
-    /// Those of [`Self::claims`] that are on one frontend. It walks none of the Service's lists.
+    /// Those of [`Self::claims`] that are on one frontend. It uses indexes, so it is fast even for
+    /// a Service with many ports or addresses.
     pub(super) fn claims_on(&self, frontend: Address) -> impl Iterator<Item = Claim<'_>> {
         let ip = frontend.ip_addr();
         let own = self.cluster_ips.contains(&ip).then(|| self.own_kind());

@@ -28,7 +28,7 @@ pub struct Contact {
 pub struct Connected(Option<(Instant, Instant)>);
 
 impl Connected {
-    /// Notes a contact, and returns for how long the cluster has now been reachable.
+    /// Notes a contact, and returns for how long the cluster has been reachable without a break.
     pub fn note(&mut self, Contact { at, from_api_server, .. }: Contact) -> Duration {
         let interval = match from_api_server {
             true => MAX_CONTACT_INTERVAL,

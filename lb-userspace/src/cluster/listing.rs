@@ -1,5 +1,5 @@
-//! Holds a source's first list back until it is complete. Applying a part of it would remove objects
-//! that the snapshot has and that are still to be listed.
+//! Holds a source's first list back until it is complete. Applying a part of it would remove
+//! objects that the snapshot has and that are still to be listed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +8,8 @@ use super::{Change, Kind, Name, Object, State};
 #[derive(Default)]
 pub struct Listing {
     objects: BTreeMap<(Kind, Name), Object>,
-    /// The kinds that have been listed. If an optional kind has not, the snapshot's objects of it stay.
+    /// The kinds that have been listed. If an optional kind has not, the snapshot's objects of that
+    /// kind stay.
     listed_kinds: BTreeSet<Kind>,
 }
 

@@ -58,7 +58,8 @@ impl Problem {
     }
 }
 
-/// Prints one line. Control characters are escaped, so input cannot drive a terminal or forge a log.
+/// Prints one line. Control characters are escaped, so input cannot drive a terminal or forge a
+/// log.
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = self.file.as_ref().map(|file| file.to_string_lossy());

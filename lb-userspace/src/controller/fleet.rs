@@ -1,4 +1,4 @@
-//! Runs the allocator of every pool, and sums the outcomes up in one status for each Service.
+//! Runs the allocator of every pool, and combines the outcomes into one status for each Service.
 //!
 //! A status has no room for a thousand addresses. So a Service gets the same position in every
 //! pool's list, and its status names that position if the addresses are many.
@@ -157,8 +157,9 @@ fn places(
         let mut listed = ips.intersection(pool.addresses.usable());
         listed.all(|ip| !pool.addresses.is_assumed && outcome.ips.contains(ip))
     };
-    // Where a pool has had to choose another position, only its agents know for sure which. They may
-    // even have found room where the controller sees none, and a list would leave that address out.
+    // Where a pool has had to choose another position, only its agents know for sure which. They
+    // may even have found room where the controller sees none, and a list would leave that address
+    // out.
     let short = outcomes.iter().filter(|(_, outcome)| {
         outcome
             .refusals
@@ -185,7 +186,8 @@ fn places(
     }
 }
 
-/// A Service that is served somewhere hears only of the refusals that are faults.
+/// The warning for the Service's owner. For a Service that is served somewhere, routine refusals
+/// are left out.
 fn complaint(service: &Service, outcomes: &[(&Pool, &Outcome)], is_served: bool) -> Option<String> {
     let refusals = outcomes.iter().filter_map(|&(pool, outcome)| {
         Some((pool, outcome.refusals.iter().min_by_key(|refusal| refusal.is_routine())?))

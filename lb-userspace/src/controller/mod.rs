@@ -42,8 +42,9 @@ struct Controller {
     fleet: Fleet,
     writer: StatusWriter,
     events: EventRecorder,
-    /// The statuses that look like this controller's on Services that it does not serve, once it has
-    /// withdrawn whatever it wrote there. What is left is another balancer's.
+    /// For each Service that this controller does not serve, the status that it has already tried
+    /// to withdraw. If that status stays, it is another balancer's, so the withdrawal is not
+    /// repeated.
     released: HashMap<Name, Recorded>,
     /// The failure that was last logged.
     last_error: Option<String>,

@@ -1,8 +1,8 @@
 //! Writes a Service's `status.loadBalancer`.
 //!
-//! Every Service proxy in the cluster takes over the IP addresses in a status, unless their `ipMode`
-//! is `Proxy`. A pool's address must be left alone, so that traffic to it travels to that pool. The
-//! status has host names instead wherever a kube-proxy might not know that field.
+//! On every node, kube-proxy or its replacement takes over the IP addresses in a status, unless
+//! their `ipMode` is `Proxy`. A pool's address must be left alone, so that traffic to it travels to
+//! that pool. The status has host names instead wherever a kube-proxy might not know that field.
 
 use serde_json::{Value, json};
 
@@ -11,15 +11,16 @@ use crate::{
     source::api::{self, ApiError, Client},
 };
 
-/// kube-proxy honours `ipMode` by default from Kubernetes 1.30, and may be three minor versions older
-/// than the API server. Nothing tells what the kube-proxies can do, so the version has to.
+/// kube-proxy honours `ipMode` by default from Kubernetes 1.30, and may be three minor versions
+/// older than the API server. No API shows what the kube-proxies support, so that is inferred from
+/// the API server's version.
 const FIRST_VERSION_WITH_IP_MODE: (u32, u32) = (1, 33);
 
 pub struct StatusWriter {
     client: Client,
     /// The API server keeps track of what each field manager has written.
     manager: String,
-    /// `None` until the API server has told its version.
+    /// `None` until the API server has reported its version.
     can_list_ips: Option<bool>,
 }
 

@@ -1,5 +1,5 @@
-//! Keeps the assignments of the pool's addresses on disk. They are not part of the snapshot, which lags
-//! by up to a minute and which a site with manifests lacks.
+//! Keeps the assignments of the pool's addresses on disk. They are not part of the snapshot, which
+//! lags by up to a minute and which a site with manifests lacks.
 
 use std::{
     fs,
@@ -21,7 +21,7 @@ const FILE_NAME: &str = "assignments";
 
 #[derive(Deserialize, Serialize)]
 struct Contents {
-    /// A disk image may be copied to other nodes, whose pools have another past.
+    /// A disk image may be copied to other nodes, whose pools have other assignments.
     node: Name,
     table: Assignments,
 }
@@ -30,13 +30,14 @@ pub struct AssignmentFile {
     path: PathBuf,
     node: Name,
     saved: Assignments,
-    /// A thread writes the file, since a slow disk must not delay updates of the maps. It starts with
-    /// the first change.
+    /// A thread writes the file, since a slow disk must not delay updates of the maps. It starts
+    /// with the first change.
     writer: Option<(mpsc::Sender<Contents>, thread::JoinHandle<()>)>,
 }
 
 impl AssignmentFile {
-    /// A file that is missing or damaged holds no assignments. The status and the peers make up for that.
+    /// A file that is missing or damaged holds no assignments. The status and the peers make up for
+    /// that.
     pub fn open(state_dir: &Path, node: &Name) -> Self {
         let path = state_dir.join(FILE_NAME);
         let contents = fs::read(&path).ok().and_then(|bytes| {
@@ -51,7 +52,8 @@ impl AssignmentFile {
         self.saved.clone()
     }
 
-    /// Starts to write the assignments, unless the file has them. Returns whether they have changed.
+    /// Starts to write the assignments, unless the file has them. Returns whether they have
+    /// changed.
     pub fn save(&mut self, assignments: &Assignments) -> bool {
         if self.saved == *assignments {
             return false;

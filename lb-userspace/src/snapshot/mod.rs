@@ -2,7 +2,8 @@
 //! server is unreachable.
 //!
 //! [`Store`] loads and replaces the file, `format` defines its bytes, and [`Saver`] decides when to
-//! write it.
+//! write it. [`AssignmentFile`] keeps the assignments of the pool's addresses in a file of their
+//! own.
 
 mod assignments;
 mod format;

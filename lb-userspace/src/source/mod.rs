@@ -26,8 +26,8 @@ pub enum Update {
     /// These changes must be applied together, before the next plan.
     Changes(Vec<Change>),
     Problem(Problem),
-    /// Every kind has been listed completely for the first time. Before this, an object that has
-    /// not been sent may still exist.
+    /// Every required kind has been listed completely for the first time. Before this, an object
+    /// that has not been sent may still exist.
     FirstListEnded,
     /// The changes sent so far made up the complete cluster state at `moment`.
     Current {

@@ -46,7 +46,7 @@ impl Weight {
         node.label(Self::KEY).and_then(|text| text.parse().ok()).unwrap_or_default()
     }
 
-    /// The label selector of the Nodes that may have another weight than the default.
+    /// The label selector of the Nodes that may have a weight other than the default.
     pub fn selector() -> String {
         format!("{0},{0}!={1}", Self::KEY, Self::DEFAULT.0)
     }

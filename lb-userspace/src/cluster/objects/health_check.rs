@@ -1,4 +1,5 @@
-//! What a Service says about probing its endpoints: `nearside/health-check`, and its ports' protocols.
+//! What a Service says about probing its endpoints: `nearside/health-check`, and its ports'
+//! protocols.
 
 use lb_common::Protocol;
 use serde::{Deserialize, Serialize};
@@ -6,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::Port;
 
 const MAX_PATH_LENGTH: usize = 256;
-/// The words in a port's name that stand for a protocol which no probe speaks. They come first, so
-/// that `dns-tls` and `http-grpc` get no probe that their servers would log as an error.
+/// The words in a port's name that stand for a protocol which no probe speaks. They are checked
+/// first, so that `dns-tls` and `http-grpc` get no probe that their servers would log as an error.
 const OTHER_PROTOCOLS: [&str; 10] =
     ["https", "tls", "ssl", "grpc", "h2", "h2c", "http2", "quic", "doh", "dot"];
 
@@ -63,7 +64,8 @@ pub enum HealthCheck {
     Tcp,
     Dns,
     Http {
-        /// The pod's port that answers for all of its ports. Without one, each is asked itself.
+        /// The pod's port that answers for all of its ports. Without one, each port is probed
+        /// directly.
         port: Option<u16>,
         path: Box<str>,
     },

@@ -107,7 +107,8 @@ impl fmt::Display for Step<'_> {
 enum Percentage {
     Absent,
     Valid(u8),
-    /// It counts as absent, so the tier keeps all traffic and a typo sends none farther away.
+    /// An invalid percentage counts as absent, so the tier keeps all traffic and a typo sends none
+    /// farther away.
     Invalid(Box<str>),
 }
 

@@ -56,7 +56,8 @@ impl Kind {
 pub struct Name(Arc<str>);
 
 impl Name {
-    /// Ends a ServiceImport's name in output and in the snapshot, since a Service may have the same one.
+    /// Ends a ServiceImport's name in output and in the snapshot, since a Service may have the same
+    /// name.
     pub const IMPORT_SUFFIX: &str = ".clusterset";
 
     pub fn namespaced(namespace: &str, name: &str) -> Self {
@@ -71,7 +72,8 @@ impl Name {
         &self.0
     }
 
-    /// The namespace, which is empty for a Node, and the name within the namespace.
+    /// The namespace, which is empty for a Node or a ServiceCIDR, and the name within the
+    /// namespace.
     pub fn parts(&self) -> (&str, &str) {
         self.0.split_once('/').unwrap_or(("", &self.0))
     }

@@ -30,13 +30,14 @@ pub struct Node {
     pub boot_id: Option<Box<str>>,
 }
 
-/// What the kubelet last wrote in the Node's `Ready` condition. It is empty while that is `Unknown`.
+/// What the kubelet last wrote in the Node's `Ready` condition. It is empty while the condition is
+/// `Unknown`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Readiness {
     pub is_false: bool,
     /// When the condition became `True`, by the kubelet's clock.
     pub since: Option<Timestamp>,
-    /// Whether the kubelet has reported again, at least [`Self::SETTLING_TIME`] after that.
+    /// Whether the kubelet has reported again, at least [`Self::SETTLING_TIME`] after `since`.
     pub is_settled: bool,
 }
 

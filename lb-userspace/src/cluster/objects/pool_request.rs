@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 /// The host names in a status end in this. RFC 2606 reserves `.invalid`, so they never resolve.
 const DOMAIN: &str = ".pool.nearside.invalid";
 
-/// Every LoadBalancer Service has one, unless its class is another balancer's.
+/// A Service's request for pool addresses. Every LoadBalancer Service has one, unless its class is
+/// another balancer's.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct PoolRequest {
     /// A Service without the class is served only with `--default-load-balancer`.
@@ -17,7 +18,8 @@ pub struct PoolRequest {
     /// with them. With none, any address of the pool will do.
     pub addresses: Result<Box<[IpAddr]>, Box<str>>,
     pub recorded: Recorded,
-    /// The controller names it, so that it never writes to a later Service of the same name.
+    /// The Service's UID. The controller sends it with each write, so that it never writes to a
+    /// later Service of the same name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uid: Option<Box<str>>,
 }
@@ -50,7 +52,8 @@ pub enum Place {
 }
 
 impl Place {
-    /// Spells the place as a host name, which no Service proxy acts on. Positions count from one.
+    /// Encodes the place as a host name, which kube-proxy and its replacements ignore. Positions
+    /// count from one.
     pub fn host_name(self) -> String {
         let label = match self {
             Self::Position { is_ipv4, index } => {

@@ -67,7 +67,8 @@ pub enum Unserved {
 }
 
 impl Service {
-    /// A copy with no ports, and so no frontends, from which the commands can say why.
+    /// A copy with no ports, and so no frontends, which is kept so that the commands can say why
+    /// the Service is not served.
     pub fn placeholder(&self, why: Unserved) -> Self {
         let (ports, unserved) = (Indexed::default(), Some(why.into()));
         Self { ports, unserved, external: None, locality: None, ..self.clone() }
@@ -101,7 +102,8 @@ pub enum BackendHealth {
     Ignored,
     /// A backend that fails is ejected, even if the cluster calls it ready.
     Watched,
-    /// In addition, a backend that passes probes stays in use when the control plane loses its node.
+    /// In addition, a backend that passes probes stays in use when the control plane loses its
+    /// node.
     Trusted,
 }
 

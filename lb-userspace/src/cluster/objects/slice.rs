@@ -20,7 +20,7 @@ pub struct Slice {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_headless: bool,
     /// Whether the slice lists host names. It then has no ports or endpoints here, and is kept so
-    /// that the commands can say why.
+    /// that the commands can say why it is not used.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_fqdn: bool,
 }

@@ -17,16 +17,16 @@ pub const MAX_POOL_ADDRESSES: usize = 256;
 pub struct PoolAddresses {
     /// The IPv6 addresses and then the IPv4 ones, each in the order in which they are handed out.
     lists: [Vec<IpAddr>; 2],
-    /// The listed addresses that no Node of the pool has. The others stay in the lists, so that a position
-    /// means the same in every pool.
+    /// The listed addresses that no Node of the pool has. The others stay in the lists, so that a
+    /// position means the same in every pool.
     usable: BTreeSet<IpAddr>,
     /// Whether the addresses come from host numbers in [`assumed_subnets`].
     pub is_assumed: bool,
 }
 
 impl PoolAddresses {
-    /// The addresses as the node `own` sees them. `members` are the nodes of its pool, and `subnets`
-    /// are its addresses with their prefix lengths, if those are known.
+    /// The addresses as the node `own` sees them. `members` are the nodes of its pool, and
+    /// `subnets` are its addresses with their prefix lengths, if those are known.
     pub fn of<'a>(
         policy: &PoolPolicy,
         state: &State,
@@ -71,7 +71,7 @@ impl PoolAddresses {
         addresses
     }
 
-    /// The addresses of one family in their order, with those that cannot be used.
+    /// The addresses of one family in their order, including those that cannot be used.
     pub fn list(&self, is_ipv4: bool) -> &[IpAddr] {
         &self.lists[usize::from(is_ipv4)]
     }

@@ -1,10 +1,12 @@
 //! Gives each Service an address of one pool, in each of its families.
 //!
-//! The steps run in this order, and none takes anything from a Service that an earlier one has placed:
+//! The steps run in this order, and none takes anything from a Service that an earlier one has
+//! placed:
 //!
 //! 1. A Service keeps the address in its status or its assignment, in the order of [`Standing`].
-//!    Those whose ports have changed come last, and stay only if all of their ports are free. Then each
-//!    Service whose recorded position is taken in this pool gets the first address that suits it.
+//!    Those whose ports have changed come last, and stay only if all of their ports are free. Then
+//!    each Service whose recorded position is taken in this pool gets the first address that suits
+//!    it.
 //! 2. A Service that insists on an address gets it, if its ports are free there.
 //! 3. Any other Service gets the first address at which its ports are free.
 //!
@@ -27,7 +29,7 @@ use crate::cluster::{FrontendKind, Name, Node, Place, PoolRequest, Service, Stat
 pub struct Applicant<'a> {
     pub service: &'a Service,
     pub request: &'a PoolRequest,
-    /// Sorted.
+    /// The Service's ports, sorted.
     pub ports: Vec<(u16, Protocol)>,
     /// The ports that another applicant has too, sorted.
     contested: Vec<(u16, Protocol)>,
@@ -79,7 +81,8 @@ impl<'a> Applicant<'a> {
         })
     }
 
-    /// Whether this is the assignment of the Service as it is now, from before any status.
+    /// Whether the assignment is for this Service and its current ports, and no status has recorded
+    /// it yet.
     pub(super) fn awaits_a_status_for(&self, assignment: &Assignment) -> bool {
         !assignment.is_recorded
             && (assignment.service, assignment.ports) == (self.name_hash, self.ports_hash)
@@ -117,8 +120,8 @@ fn hash(bytes: &[u8]) -> [u8; 8] {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Standing {
     /// The status names the address or a position, and the pool has served the address since that
-    /// was recorded. A position may be another address's, if it was taken in this pool or if the
-    /// pool's list has changed.
+    /// was recorded. The position may point at another address, if it was taken in this pool or if
+    /// the pool's list has changed.
     Settled,
     RecordedAddress,
     RecordedPosition,
@@ -137,7 +140,7 @@ pub struct Outcome {
     pub refusals: Vec<Refusal>,
 }
 
-/// Its methods name an applicant by its index.
+/// Allocates one pool's addresses. The parameter `who` of its methods is an index in `applicants`.
 pub struct Allocator<'a> {
     policy: &'a PoolPolicy,
     state: &'a State,
@@ -156,7 +159,7 @@ pub struct Allocator<'a> {
 }
 
 impl<'a> Allocator<'a> {
-    /// Takes the first step, with these tables of assignments.
+    /// Runs step 1, with these tables of assignments.
     pub fn new<'t>(
         (policy, state): (&'a PoolPolicy, &'a State),
         (addresses, node, subnets): (&'a PoolAddresses, Option<&'a Node>, Option<&'a [IpNet]>),
@@ -235,8 +238,9 @@ impl<'a> Allocator<'a> {
         }
     }
 
-    /// A controller that has restarted knows only the position of such a Service. The pool has given
-    /// it another address already, which must not be promised to a newcomer.
+    /// Places each Service whose recorded position is taken in this pool. A controller that has
+    /// restarted knows only that position, but the pool has given the Service another address
+    /// already, which must not be promised to a newcomer.
     fn place_displaced(&mut self) {
         for (who, is_ipv4) in self.families() {
             let applicant = &self.applicants[who];
@@ -318,7 +322,8 @@ impl<'a> Allocator<'a> {
         Some((Address::new(ip, number, protocol), &applicants[owner].service.name))
     }
 
-    /// The same for a Service that lists the address itself, as the operator or a balancer allowed.
+    /// Like [`Self::rival`], but for a Service that lists the address itself, as a LoadBalancer
+    /// address or as an external IP that the operator allows.
     fn other_claim(&self, who: usize, ip: IpAddr) -> Option<(Address, &'a Name)> {
         let Applicant { service, ports, .. } = &self.applicants[who];
         let frontends = ports.iter().map(|&(number, protocol)| Address::new(ip, number, protocol));
@@ -348,7 +353,7 @@ impl<'a> Allocator<'a> {
         }
     }
 
-    /// Takes the second step.
+    /// Runs step 2, which places the Services that insist on an address.
     pub fn place_requests(&mut self) {
         for (who, is_ipv4) in self.families() {
             if let Some(ip) = self.applicants[who].requested(is_ipv4)
@@ -359,7 +364,7 @@ impl<'a> Allocator<'a> {
         }
     }
 
-    /// Takes the last step. Returns each applicant's outcome, and the assignments to remember.
+    /// Runs step 3. Returns each applicant's outcome, and the assignments to remember.
     pub fn finish(mut self) -> (Vec<Outcome>, Vec<Assignment>) {
         for (who, is_ipv4) in self.families() {
             self.place_anywhere(who, is_ipv4);
@@ -369,7 +374,8 @@ impl<'a> Allocator<'a> {
         let mut assignments = Vec::from_iter(self.families().filter_map(|(who, is_ipv4)| {
             let (applicant, ip) = (&self.applicants[who], self.address_of(who, is_ipv4)?);
             let is_recorded = match applicant.position(is_ipv4) {
-                // An edit does not unsettle an address, since the position could not lead back to it.
+                // A recorded address stays recorded through an edit, since the position alone might
+                // lead to another address.
                 Some(_) => applicant.has_only_recorded_ports || settled.contains(&(who, ip)),
                 None => {
                     applicant.has_only_recorded_ports
@@ -383,7 +389,8 @@ impl<'a> Allocator<'a> {
                 is_recorded,
             })
         }));
-        // The pool's addresses can vanish for a while, as before DHCP has answered. The assignments wait.
+        // The pool's addresses can vanish for a while, as before DHCP has answered. The assignments
+        // are kept until the addresses return.
         let waiting = self.remembered.iter().filter(|(who, assignment)| {
             self.address_of(*who, assignment.ip.is_ipv4()).is_none()
                 && self.addresses.list(assignment.ip.is_ipv4()).is_empty()

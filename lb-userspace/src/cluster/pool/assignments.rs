@@ -1,8 +1,9 @@
 //! A node's memory of which Service has which address, and how the nodes of a pool come to agree.
 //!
 //! Clocks cannot say whose memory is the latest, since a board may boot in 1970. So each table of
-//! assignments has a generation, which works like a Lamport clock. A node that has just joined, or has
-//! been away, has seen fewer changes than the others, and so takes their assignments over its own.
+//! assignments has a generation, which works like a Lamport clock. A node that has just joined, or
+//! has been away, has seen fewer changes than the others, and so takes their assignments over its
+//! own.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -11,11 +12,12 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Assignments {
     pub generation: u64,
-    /// Sorted.
+    /// The assignments, sorted.
     pub list: Arc<[Assignment]>,
 }
 
-/// Names and ports are hashed, so that an assignment has a small, fixed size in the record that peers get.
+/// Names and ports are hashed, so that an assignment has a small, fixed size in the record that
+/// peers get.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct Assignment {
     pub service: [u8; 8],
@@ -27,11 +29,11 @@ pub struct Assignment {
 }
 
 impl Assignments {
-    /// The table that replaces this one, once the allocator has turned it and the peers' tables into
-    /// `assignments`.
+    /// The table that replaces this one, once the allocator has turned it and the peers' tables
+    /// into `assignments`.
     ///
     /// Only a change of the objects starts a generation. Nodes that have different objects, as when
-    /// one is offline, would otherwise outbid each other for ever.
+    /// one is offline, would otherwise raise each other's generation for ever.
     pub fn succeeded_by<'a>(
         &self,
         assignments: Vec<Assignment>,
@@ -47,7 +49,8 @@ impl Assignments {
         Self { generation, list: assignments.into() }
     }
 
-    /// As much of the table as a peer is told, which leaves most of the record to the pods.
+    /// The part of the table that is sent to peers. It is limited so that most of the record's
+    /// space is left for the pods.
     pub fn for_peers(&self) -> Self {
         const MAX_ASSIGNMENTS: usize = 1000;
         Self {

@@ -2,9 +2,10 @@
 //!
 //! `addresses` works out which addresses a pool has, and `allocator` gives each Service one of each
 //! family. A Service keeps its address when others come and go, so the result depends on the past.
-//! Two things carry the past: the Service's status, which the controller writes, and the pool's
-//! `assignments`, which each agent keeps on disk and tells its peers. The agents and the controller run
-//! the same allocator, and `vetoes` keeps the agents from granting what the controller would refuse.
+//! Two things record earlier results: the Service's status, which the controller writes, and the
+//! pool's `assignments`, which each agent keeps on disk and sends to its peers. The agents and the
+//! controller run the same allocator, and `vetoes` keeps the agents from granting what the
+//! controller would refuse.
 
 mod addresses;
 mod allocator;
@@ -45,8 +46,8 @@ impl PoolPolicy {
             && service.proxy_name == self.proxy_name
     }
 
-    /// Whether a Node in the pool of `own` has the address. Sites often use the same private subnet,
-    /// so the address of another pool's Node says nothing about this pool's LAN.
+    /// Whether a Node in the pool of `own` has the address. Sites often use the same private
+    /// subnet, so the address of another pool's Node says nothing about this pool's LAN.
     fn is_a_members(&self, state: &State, own: Option<&Node>, ip: IpAddr) -> bool {
         let pool_of = |node| self.topology.pool_of(node);
         state.nodes_at(ip).any(|node| own.is_none_or(|own| pool_of(own) == pool_of(node)))
@@ -57,7 +58,8 @@ impl PoolPolicy {
     }
 }
 
-/// Whether an address is announced, but on a subnet that this node is not on, and so by another pool.
+/// Whether an address is announced, but on a subnet that this node is not on, and so by another
+/// pool.
 pub fn is_announced_elsewhere(ip: IpAddr, ranges: &[IpNet], subnets: Option<&[IpNet]>) -> bool {
     let is_in = |nets: &[IpNet]| nets.iter().any(|net| net.contains(&ip));
     is_in(ranges) && subnets.is_some_and(|subnets| !is_in(subnets))

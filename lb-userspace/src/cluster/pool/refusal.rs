@@ -21,8 +21,8 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// Whether a fleet that is set up well has this refusal too: cloud nodes have no addresses, and a
-    /// Service may ask for one shop's address.
+    /// Whether this refusal also occurs in a correctly configured fleet: cloud nodes have no pool
+    /// addresses, and a Service may ask for an address that only one pool has.
     pub fn is_routine(&self) -> bool {
         matches!(self, Self::NoAddresses | Self::NotThePools(_))
     }

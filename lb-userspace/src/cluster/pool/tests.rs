@@ -86,7 +86,7 @@ pub fn addresses(state: &State) -> BTreeMap<Name, IpAddr> {
     placed.collect()
 }
 
-/// Lets the agents hear each other until none has news.
+/// Passes the agents' assignments to each other until none of them changes.
 fn exchange(agents: &mut [&mut State]) {
     for _ in 0..20 {
         let tables = Vec::from_iter(agents.iter().map(|state| state.assignments().clone()));

@@ -1,8 +1,9 @@
 //! Keeps a pool from serving a Service to which the controller will give no status.
 //!
-//! Where statuses name positions, a Service may have settled at another address than its position's.
-//! A controller that has restarted does not know that, and can see no room where the pool has some.
-//! An address in that room would never be recorded, and the next Service's status would take it.
+//! Where statuses name positions, a Service may have settled at an address other than the one at
+//! its position. A controller that has restarted does not know that, and may count an address as
+//! taken although it is free in the pool. A Service that got that address would never have it
+//! recorded, and the next Service's status would take it.
 
 use super::{Applicant, Assignments, Outcome, Refusal};
 use crate::cluster::Name;

@@ -70,7 +70,8 @@ impl State {
             Change::Remove(Kind::Node, name) => self.set_node(&name, None, dirty),
             Change::Addresses(new) if new == self.addresses => return false,
             Change::Addresses(new) => {
-                // The frontends at the old addresses must be listed while those addresses are known.
+                // The frontends at the old addresses must be listed while those addresses are
+                // known.
                 dirty.external_now(self);
                 let old = std::mem::replace(&mut self.addresses, new);
                 dirty.external();

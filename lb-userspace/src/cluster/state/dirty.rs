@@ -10,9 +10,9 @@ use lb_common::Address;
 use super::{API_SERVICE, State};
 use crate::cluster::{Kind, Name, Service, Slice};
 
-/// A Service can have thousands of frontends, and as many slices and Nodes that affect it. So
-/// Services are first marked by name, and their frontends are listed once, at the end. Only frontends
-/// that a change is about to remove have to be listed at once.
+/// Collects the dirty frontends. A Service can have thousands of frontends, and as many slices and
+/// Nodes that affect it. So Services are first marked by name, and their frontends are listed once,
+/// at the end. Only frontends that a change is about to remove have to be listed at once.
 pub(super) struct Marks<'a> {
     frontends: &'a mut BTreeSet<Address>,
     services: HashSet<Name>,
@@ -74,7 +74,8 @@ impl<'a> Marks<'a> {
     /// Marks what a slice affects when it comes, changes or goes.
     pub fn slice(&mut self, state: &State, slice: &Slice) {
         self.users_of(state, slice);
-        // A claim on the API server's own address is refused, so any outside address may be affected.
+        // A claim on the API server's own address is refused, so any outside address may be
+        // affected.
         if slice.service.as_str() == API_SERVICE {
             self.external();
         }

@@ -34,7 +34,8 @@ impl SlicesByIp {
 }
 
 impl State {
-    /// The slices that list an endpoint at `ip`. It finds none until a headless Service has been seen.
+    /// The slices that list an endpoint at `ip`. It finds none until a headless Service has been
+    /// seen.
     pub fn slices_at(&self, ip: IpAddr) -> impl Iterator<Item = &Slice> {
         self.slices_by_ip.0.iter().flat_map(move |index| index.get(&ip))
     }

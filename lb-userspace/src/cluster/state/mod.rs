@@ -46,7 +46,8 @@ pub struct State {
     slices: HashMap<Name, Arc<Slice>>,
     nodes: HashMap<Name, Arc<Node>>,
     nodes_by_ip: Index<IpAddr, Node>,
-    /// The weights that differ from the default. Most clusters have none, and then pay no lookup.
+    /// The weights that differ from the default. Most clusters have none, which makes the lookup
+    /// almost free.
     node_weights: HashMap<Name, Weight>,
     service_cidrs: HashMap<Name, Arc<ServiceCidr>>,
     claims: Index<Address, Service>,
@@ -225,7 +226,8 @@ impl State {
             .is_some()
     }
 
-    /// The frontends that are claimed in a range, apart from NodePorts and those of headless Services.
+    /// The frontends that are claimed in a range, apart from NodePorts and those of headless
+    /// Services.
     pub fn claimed_within(&self, range: IpNet) -> impl Iterator<Item = &Address> {
         let first = Address::default().at(range.network());
         self.claims.keys_from(first).take_while(move |claimed| range.contains(&claimed.ip_addr()))
@@ -236,7 +238,8 @@ impl State {
         claims.flat_map(|claim| self.frontends_of(claim))
     }
 
-    /// Expands a claim into its frontends: one for each scope, and for a NodePort each node address.
+    /// Expands a claim into its frontends: one for each scope, and for a NodePort each node
+    /// address.
     fn frontends_of(&self, claim: Claim) -> Vec<Address> {
         let Claim { frontend, kind, .. } = claim;
         let in_family = self.addresses.iter().filter(|ip| ip.is_ipv4() == frontend.is_ipv4());

@@ -1,5 +1,5 @@
-//! Keeps the addresses of this node's pool shared out as the objects and the peers' assignments change,
-//! and turns them into claims.
+//! Keeps the addresses of this node's pool shared out as the objects and the peers' assignments
+//! change, and turns them into claims.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -78,8 +78,8 @@ impl State {
         self.pool_outcome(service).map_or(&[], |outcome| &outcome.ips)
     }
 
-    /// Whether the claim is at a known Node's address. If the pool has that address too, the Node is
-    /// at another site with the same subnet, and does not count.
+    /// Whether the claim is at a known Node's address. If the pool has that address too, the Node
+    /// is at another site with the same subnet, and does not count.
     pub fn is_at_a_node(&self, claim: &Claim) -> bool {
         let ip = claim.frontend.ip_addr();
         self.nodes_at(ip).next().is_some()
@@ -119,8 +119,8 @@ impl State {
         &self.pool.assignments
     }
 
-    /// Starts from the assignments of an earlier agent. They stay as they are until [`Self::thaw_assignments`],
-    /// since a Service that is missing from a snapshot may well exist.
+    /// Starts from the assignments of an earlier agent. They stay as they are until
+    /// [`Self::thaw_assignments`], since a Service that is missing from a snapshot may well exist.
     pub fn restore_assignments(&mut self, assignments: Assignments) {
         (self.pool.assignments, self.pool.are_assignments_frozen) = (assignments, true);
     }
@@ -202,7 +202,8 @@ impl State {
         PoolAddresses::of(policy, self, own, members, self.subnets())
     }
 
-    /// The Service leaves the indexes with its old claims, and returns with its new ones.
+    /// Removes the Service from the indexes with its old claims, and adds it again with its new
+    /// ones.
     fn set_outcome(&mut self, name: Name, outcome: Option<Outcome>, dirty: &mut Marks) {
         if self.pool.outcomes.get(&name) == outcome.as_ref() {
             return;

@@ -26,8 +26,8 @@ pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(20);
 /// of the last, and a connection that is kept longer may have been dropped by the network
 /// unnoticed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a failure to load the credentials answers for further requests. Without it, each watch
-/// in turn would wait for a plugin that hangs.
+/// How long a failure to load the credentials is cached. Without that, each watch in turn would
+/// wait for a plugin that hangs.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 /// Credentials are kept for at least this long, since a node with a wrong clock may take every
 /// fresh token for an expired one.

@@ -98,8 +98,8 @@ impl EventRecorder {
         }
     }
 
-    /// Queues a warning about a Service, unless the same one is recent. Returns false if the queue is
-    /// full.
+    /// Queues a warning about a Service, unless the same one is recent. Returns false if the queue
+    /// is full.
     pub fn warn(
         &mut self,
         service: &Name,

@@ -73,7 +73,8 @@ fn run(program: &str, plugin: &ExecConfig, timeout: Duration) -> anyhow::Result<
         request["spec"]["cluster"] = serde_json::to_value(cluster)?;
     }
     let variables = plugin.env.iter().flatten();
-    // Unlike a pipe, a file needs no reader meanwhile, and the plugin's children cannot hold it up.
+    // Unlike a pipe, a file needs no reader while the plugin runs, and the plugin's children cannot
+    // delay the read by keeping it open.
     let output_file = || memfd_create("exec-plugin", MemfdFlags::CLOEXEC).map(File::from);
     let (stdout, stderr) = (output_file()?, output_file()?);
     let mut child = Command::new(program)

@@ -13,7 +13,8 @@ use crate::{
     source::{Update, decode::Decoded},
 };
 
-/// The stream never ends. It reports only the problems of Nodes, which no Event of an agent covers.
+/// The stream never ends. It reports only the problems of Nodes, since the agents post no Events
+/// for those.
 pub fn watch_fleet(client: &Client) -> BoxStream<'static, Update> {
     let kinds = [(Kind::Service, Some(API_SERVICE.into())), (Kind::Node, None)];
     let mut unlisted = HashSet::<Kind>::from_iter(kinds.iter().map(|&(kind, _)| kind));

@@ -115,8 +115,8 @@ pub struct ApiSource {
     service_cidr_error: Option<String>,
     watches: BTreeMap<Watched, WatchHandle>,
     events: SelectAll<BoxStream<'static, (Watched, Event)>>,
-    /// The time in the last [`Update::Current`] that was sent. It is `None` until every required
-    /// kind has been listed.
+    /// The latest time at which all required watches were up to date. It is `None` until every
+    /// required kind has been listed.
     synced_at: Option<Instant>,
     /// The changes that have not been sent yet. They accumulate while a new tier's Nodes are
     /// listed.
@@ -326,7 +326,8 @@ impl ApiSource {
             .chain([Watched::Services, Watched::ServiceCidrs, Watched::Slices])
             .chain(imports)
             .collect();
-        // YurtHub caches the Nodes of the first selector that it sees, so the tiers' go first.
+        // YurtHub caches the Nodes of the first selector that it sees, so the tiers' Nodes are
+        // listed before the weighted ones.
         let is_listed = |watched| self.watches.get(watched).is_some_and(|w| w.synced_at.is_some());
         if self.watches.contains_key(&WEIGHTS)
             || self.nodes.needs_all_weights()

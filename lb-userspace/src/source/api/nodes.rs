@@ -135,7 +135,8 @@ impl Nodes {
                 removed.extend(view.extract_if(|n, _| !listed.contains(n)))
             }
         }
-        // The weighted Nodes can be minutes behind, and must not keep a Node in a tier that it has left.
+        // The copies from the weighted Nodes' watch can be minutes old, and must not keep a Node in
+        // a tier that it has left.
         if let Some(weighted) = self.views.get_mut(&Selector::Weighted) {
             for (name, last) in &removed {
                 if weighted.get(name).is_some_and(|copy| copy.labels == last.labels) {

@@ -60,7 +60,8 @@ pub struct Query {
     pub max_watched: usize,
     /// Whether the query is given up if its first list has too many objects.
     pub is_tentative: bool,
-    /// Whether lists may come from the API server's cache, which spares etcd but is never paged.
+    /// Whether lists may come from the API server's watch cache. Such a list spares etcd, but is
+    /// never paged.
     pub may_be_cached: bool,
     /// The `Accept` headers of lists and of watches.
     accept: [&'static str; 2],

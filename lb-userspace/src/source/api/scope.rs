@@ -14,7 +14,8 @@ pub struct Scope {
     pub default_locality: Locality,
     /// Which Nodes to watch as peers if this one has no pool. It is `None` with peers off.
     pub peers: Option<PeersWithoutPool>,
-    /// The namespaces whose headless Services are kept. All other headless Services are dropped.
+    /// The namespaces whose headless Services are kept. Any other headless Service is dropped, or
+    /// becomes a placeholder if it maps a port.
     pub headless_namespaces: Vec<String>,
     /// The address that replaces the endpoints of `default/kubernetes`.
     pub kubernetes_backend: Option<SocketAddr>,

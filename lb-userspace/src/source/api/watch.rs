@@ -23,8 +23,8 @@ const WATCH_SECONDS: RangeInclusive<u64> = 40..=48;
 /// Watches of ServiceCIDRs are longer, because those objects hardly ever change and do not count
 /// toward the age of the data.
 const SERVICE_CIDR_WATCH_SECONDS: RangeInclusive<u64> = 240..=290;
-/// The pause between the lists of objects that are too many to watch. An idle kubelet reports about as
-/// often, so even an uncompressed list costs little more than the watch would.
+/// The pause between the lists of objects that are too many to watch. An idle kubelet reports about
+/// as often, so even an uncompressed list costs little more than the watch would.
 const RELIST_SECONDS: RangeInclusive<u64> = 240..=300;
 /// The duration of the first watch after an error. It is short, because only a watch that ends on
 /// time shows that the agent has caught up.
@@ -33,7 +33,7 @@ const CATCH_UP_DURATION: Duration = Duration::from_secs(5);
 /// than this node's.
 const MAX_CLOCK_DRIFT: Duration = Duration::from_secs(1);
 
-/// A time at which a watch was up to date, and who said so.
+/// A time at which a watch was up to date, and the origin of the answer that showed it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SyncedAt {
     pub moment: Instant,
@@ -115,7 +115,7 @@ struct Watch {
 }
 
 /// Lists and watches what `query` selects, and retries after every error. The stream ends only if
-/// the server needs another loop.
+/// the server turns out to be KubeEdge's MetaServer, which needs another loop.
 pub fn watch(query: Query) -> BoxStream<'static, Event> {
     let watch = Watch {
         query,

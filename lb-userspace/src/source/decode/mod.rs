@@ -2,8 +2,8 @@
 //! and from manifests take the same path.
 //!
 //! [`decode`] calls one file for each kind of object. `annotations` and `external` decode parts of
-//! a Service, and `fields` has what several kinds share. Each of them records what is wrong in
-//! [`Problems`], with the path of the field.
+//! a Service, `pool` decodes what concerns a pool's addresses, and `fields` has what several kinds
+//! share. Each of them records what is wrong in [`Problems`], with the path of the field.
 
 mod annotations;
 mod external;

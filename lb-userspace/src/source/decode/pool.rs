@@ -1,4 +1,5 @@
-//! Decodes what concerns a pool's addresses: a Service's request and status, and a Node's annotation.
+//! Decodes what concerns a pool's addresses: a Service's request and status, and a Node's
+//! annotation.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -16,7 +17,7 @@ use crate::{
 };
 
 const POOL_ADDRESSES: &str = "nearside/pool-addresses";
-/// MetalLB's present prefix, and then its earlier one.
+/// MetalLB's annotation for requested addresses, under its current prefix and its older one.
 const METALLB_KEYS: [&str; 2] =
     ["metallb.io/loadBalancerIPs", "metallb.universe.tf/loadBalancerIPs"];
 

@@ -1,4 +1,5 @@
-//! Looks into JSON text without building its values, so that a file is decoded one object at a time.
+//! Looks into JSON text without building its values, so that a file is decoded one object at a
+//! time.
 
 use std::fmt;
 
@@ -25,7 +26,8 @@ pub struct Head<'a> {
     pub items: Option<&'a RawValue>,
 }
 
-/// This is not derived, because the last of two equal keys must win, as it does in the other fields.
+/// This is not derived, because the last of two equal keys must win, as it does in the other
+/// fields.
 impl<'de> Deserialize<'de> for Head<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Self::default())

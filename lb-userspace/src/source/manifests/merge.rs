@@ -27,7 +27,8 @@ struct Place {
 /// The objects of all files, indexed so that a change to one file costs in proportion to that file.
 #[derive(Default)]
 pub struct Merged {
-    /// Every key has a place. `None` sorts before them all, and so starts a range.
+    /// The place in a stored key is never `None`. `None` sorts first, and so serves as the start of
+    /// a range query.
     definitions: BTreeMap<(Id, Option<Place>), Object>,
     by_file: HashMap<Arc<Path>, Vec<(Id, Place)>>,
     /// How many current definitions claim each frontend.
@@ -95,7 +96,7 @@ impl Merged {
     /// Returns the changes since the last call, and adds the new problems to `problems`.
     pub fn take_changes(&mut self, problems: &mut Vec<Problem>) -> Vec<Change> {
         let mut dirty = std::mem::take(&mut self.dirty);
-        // Any change may have taken or freed a frontend of these.
+        // Any change may have taken or freed a retained Service's frontend.
         dirty.extend(self.retained_services.iter().map(|(id, _)| id.clone()));
         // The reverse order puts Nodes before the slices that refer to them.
         let changes = dirty.iter().rev().map(|id| match self.used(id) {

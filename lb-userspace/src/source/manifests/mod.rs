@@ -1,7 +1,7 @@
 //! Reads the cluster state from Kubernetes YAML or JSON files, for sites that have no cluster.
 //!
-//! `folder` reads the files that `walk` finds, whenever `notify` reports a change. `revisions` keeps
-//! a file's earlier objects through a bad edit, and `last_good` keeps them through a restart.
+//! `folder` reads the files that `walk` finds, whenever `notify` reports a change. `revisions`
+//! keeps a file's earlier objects through a bad edit, and `last_good` keeps them through a restart.
 //! `merge` then combines all files, and says which objects have changed.
 //!
 //! `file` parses one file in bounded time and memory. `yaml` turns it into JSON text if `yaml_cost`

@@ -52,7 +52,7 @@ impl Shortlist {
     }
 }
 
-/// Stands for a problem where it only has to be recognised again.
+/// A hash that replaces a problem where the problem only has to be recognised again.
 pub fn digest(problem: &impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     problem.hash(&mut hasher);

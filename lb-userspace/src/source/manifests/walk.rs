@@ -80,7 +80,7 @@ impl Tree {
             }
             // This was a temporary file, which has been renamed or removed.
             (Err(error), None) if error.kind() == io::ErrorKind::NotFound => Effect::None,
-            // A manifest that is gone is among these. Its whole folder may have been moved.
+            // This includes a manifest that is gone, since its whole folder may have been moved.
             _ => Effect::Unknown,
         }
     }

@@ -17,7 +17,8 @@ pub fn for_each_document(
     mut read: impl FnMut(&str) -> Result<(), String>,
 ) -> Result<(), String> {
     yaml_cost::check(text)?;
-    // That check bounds all of these, and lets ordinary files through that they would refuse.
+    // The parser's own limits are lifted. `yaml_cost` bounds the same costs, and accepts ordinary
+    // files that those limits would refuse.
     let budget = serde_saphyr::budget! {
         max_documents: usize::MAX, max_events: usize::MAX, max_nodes: usize::MAX,
         max_aliases: usize::MAX, max_anchors: usize::MAX, max_merge_keys: usize::MAX,

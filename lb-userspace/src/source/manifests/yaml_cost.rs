@@ -12,8 +12,8 @@ const NODE_SIZE: usize = 8;
 const FREE_SIZE: usize = 2 << 20;
 const MAX_EXPANSION: usize = 32;
 const MAX_SIZE: usize = 32 << 20;
-/// The parser keeps what is anchored, what is merged and the keys of open maps, in a form that takes
-/// twenty times this size.
+/// The parser keeps what is anchored, what is merged and the keys of open maps, in a form that
+/// takes twenty times this size.
 const MAX_KEPT_SIZE: usize = 1 << 20;
 /// What is merged takes this many times more again.
 const MERGE_WEIGHT: usize = 4;

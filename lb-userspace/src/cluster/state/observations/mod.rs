@@ -38,9 +38,11 @@ pub enum Observation {
     Pods(Option<Pods>),
     /// These are used while the runtime cannot be asked, and for peers that have not reported.
     PodIpOverrides(PodIpOverrides),
-    /// The peers whose report has changed. With `None`, the API server's endpoints are used as listed.
+    /// The peers whose report has changed. With `None`, the API server's endpoints are used as
+    /// listed.
     Peers(Vec<(Name, Option<PeerReport>)>),
-    /// Whether the objects are from before this node's last reboot, after which pods get new addresses.
+    /// Whether the objects are from before this node's last reboot, after which pods get new
+    /// addresses.
     ObjectsPredateReboot(bool),
     /// Whether this backend is ejected.
     Ejected(Address, bool),
@@ -122,7 +124,7 @@ impl State {
                     if let Some(report) = report {
                         observations.peers.insert(name, report);
                     } else if observations.peers.remove(&name) == Some(PeerReport::Dead) {
-                        // The API server now decides about a dead node's endpoints.
+                        // From here on, the API server's endpoints are used for the dead node.
                         observations.outages.remove(&name);
                     }
                 }
@@ -185,7 +187,8 @@ impl State {
         marks.finish(self);
     }
 
-    /// The endpoint's current address. `None` if that is unknown and another pod may have the listed one.
+    /// The endpoint's current address. `None` if that is unknown and another pod may have the
+    /// listed one.
     pub fn address_of(&self, endpoint: &Endpoint) -> Option<IpAddr> {
         let may_have_rebooted = self.observations.objects_predate_reboot && endpoint.pod.is_some();
         match self.observed_ip(endpoint) {
@@ -235,7 +238,7 @@ impl State {
         }
     }
 
-    /// Works the overrides out from the current observations. Returns all of them, and then as many
+    /// Works the overrides out from the current observations. Returns all of them, and also as many
     /// as can be stored for the next agent.
     pub fn pod_ip_overrides(&self) -> (PodIpOverrides, PodIpOverrides) {
         let (mut local, mut remote) = (PodIpOverrides::new(), Vec::new());

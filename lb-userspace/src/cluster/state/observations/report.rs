@@ -49,7 +49,8 @@ impl PodReport {
 #[derive(Clone, Debug, PartialEq)]
 pub enum PeerReport {
     /// No agent on that node is reporting, so the pod IP overrides from its last report are used.
-    /// With `may_have_rebooted`, the listed addresses may predate a reboot, and are not used either.
+    /// With `may_have_rebooted`, the listed addresses may predate a reboot, and are not used
+    /// either.
     Awaited {
         may_have_rebooted: bool,
     },
@@ -113,7 +114,8 @@ impl State {
         matches!(self.observations.peers.get(node), Some(PeerReport::Received(_)))
     }
 
-    /// Whether the endpoint's own node is dead, or reports that it has ejected the address `probed`.
+    /// Whether the endpoint's own node is dead, or reports that it has ejected the address
+    /// `probed`.
     pub fn is_ejected_by_its_node(&self, endpoint: &Endpoint, probed: &Address) -> bool {
         match self.peer_report(endpoint) {
             Some(PeerReport::Dead) => true,
@@ -126,7 +128,7 @@ impl State {
 }
 
 /// The addresses that a pod's clients may be sent to. A received report is filtered too, because a
-/// peer can claim any address, and 0.1.0 includes its pods' link-local ones.
+/// peer can claim any address, and release 0.1.0 includes its pods' link-local ones.
 fn routable(ips: &[IpAddr]) -> impl Iterator<Item = IpAddr> {
     ips.iter().map(IpAddr::to_canonical).filter(|&ip| is_routable_unicast(ip))
 }

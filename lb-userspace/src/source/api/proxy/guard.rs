@@ -22,7 +22,7 @@ use crate::{
 
 /// The multiplexer answers 429 while it fills its cache, and asks for a retry after this time.
 const STARTUP_PAUSE: Duration = Duration::from_secs(1);
-/// That many such answers in a row are routine, and no failure.
+/// Up to this many 429 answers in a row do not count as a failure.
 const MAX_STARTUP_PAUSES: usize = 10;
 
 #[derive(Default)]
@@ -33,7 +33,7 @@ pub struct Guard {
 }
 
 impl Guard {
-    /// Who vouches for the last response that was accepted.
+    /// Where the last accepted response came from.
     pub fn origin(&self) -> Origin {
         self.origin
     }
@@ -113,7 +113,8 @@ impl Guard {
     }
 }
 
-/// It asks by name, because YurtHub up to 1.5 replaces its cached Services by any other list.
+/// Whether the server lists `default/kubernetes`. The request selects that Service by name, because
+/// YurtHub up to 1.5 replaces its cached Services by any other list.
 async fn has_the_api_service(query: &Query) -> Result<bool, ApiError> {
     let fields = Some("metadata.name=kubernetes,metadata.namespace=default".into());
     let mut services = Query::new(query.client.clone(), Kind::Service, None, fields);

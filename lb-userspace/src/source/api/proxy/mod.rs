@@ -5,7 +5,8 @@
 //!
 //! The rest of the source uses [`watch`], [`read`] and the [`Guard`] through which the general
 //! watch loop sends its requests. That loop suits an API server and OpenYurt's YurtHub. KubeEdge's
-//! MetaServer keeps too few of the API's promises for it, and gets the loop in `meta_server`.
+//! MetaServer gives too few of the API's guarantees for that loop, and gets the loop in
+//! `meta_server`.
 
 mod guard;
 mod meta_server;
@@ -17,7 +18,7 @@ pub use guard::Guard;
 
 use super::{error::ApiError, request::Query, watch::Event, wire::Page};
 
-/// Who vouches for an answer. The variants go from the least trustworthy to the most.
+/// Where an answer comes from. The variants go from the least trustworthy to the most.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Origin {
     /// An API proxy that is cut off from the cloud, so the answer may be of any age.
@@ -63,8 +64,8 @@ pub async fn read(mut query: Query) -> Result<Page, ApiError> {
     }
 }
 
-/// Whether the page bears the marks of MetaServer's store. Kubernetes itself always sets a version,
-/// and has set no `selfLink` since 1.24.
+/// Whether the page comes from MetaServer's store. Kubernetes itself always sets a version, and has
+/// set no `selfLink` since 1.24.
 fn is_from_a_store(page: &Page) -> bool {
     page.has_self_link || page.version.is_empty()
 }

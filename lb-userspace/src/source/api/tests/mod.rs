@@ -50,8 +50,8 @@ struct Run {
     updates: Vec<(Duration, Update)>,
 }
 
-/// Runs the source of an agent that has a snapshot, for `length`. For each request, `script` gets the
-/// time since the start and a string with the request's path, query and `Accept` header.
+/// Runs the source of an agent that has a snapshot, for `length`. For each request, `script` gets
+/// the time since the start and a string with the request's path, query and `Accept` header.
 async fn run(
     length: Duration,
     script: impl FnMut(Duration, &str) -> Reply + Send + 'static,

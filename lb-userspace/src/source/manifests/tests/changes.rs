@@ -1,4 +1,5 @@
-//! Tests that a change to one file touches only that file, and still gives what a fresh start gives.
+//! Tests that a change to one file touches only that file, and still gives what a fresh start
+//! gives.
 
 use super::{super::folder::Observer, *};
 

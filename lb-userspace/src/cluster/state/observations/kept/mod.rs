@@ -1,13 +1,14 @@
 //! Keeps the pool's endpoints that are unready only because the control plane lost their node.
 //!
-//! When a kubelet falls silent, the node lifecycle controller sets its Node's `Ready` condition to
-//! `Unknown`, and then marks each of its pods as not ready (`MarkPodsNotReady`). On its return the
-//! kubelet reports the Node first. It corrects the pods later, once its own watch has shown it the
-//! marks (`needsReconcile` in its status manager).
+//! When a kubelet stops reporting, the node lifecycle controller sets its Node's `Ready` condition
+//! to `Unknown`, and then marks each of its pods as not ready (`MarkPodsNotReady`). On its return
+//! the kubelet reports the Node first. It corrects the pods later, once its own watch has shown it
+//! the marks (`needsReconcile` in its status manager).
 //!
-//! A slice does not say who marked an endpoint, so the Node's history has to tell. Slices and Nodes
-//! come over separate watches, either of which can be the first to recover. So if an endpoint turns
-//! unready while its Node seems fine, it is kept until the agent has read that Node again.
+//! A slice does not say who marked an endpoint, so the agent infers that from the Node's history.
+//! Slices and Nodes come over separate watches, either of which can be the first to recover. So if
+//! an endpoint turns unready while its Node seems fine, it is kept until the agent has read that
+//! Node again.
 
 mod outage;
 #[cfg(test)]
@@ -35,7 +36,7 @@ pub type Outages = BTreeMap<Name, Outage>;
 pub enum KeptBecause {
     /// It was ready until the control plane lost its node.
     NodeLost,
-    /// The same, and its Node is Ready again.
+    /// It was ready until the control plane lost its node, and its Node is Ready again.
     NodeReturned,
     /// It has just turned unready, and the agent is reading its Node again.
     NodeUnchecked,
@@ -80,7 +81,7 @@ impl State {
                 self.follow_slices(&mut outages, changes, topology, now);
             }
             OutageEvent::NodeRead(name, node, asked_at) => {
-                // If nothing is unchecked any more, the watch has overtaken this answer.
+                // If nothing is unchecked any more, the watch has already delivered a newer copy.
                 if let Some(outage) =
                     outages.get_mut(name).filter(|o| o.unchecked_since().is_some())
                 {
@@ -101,7 +102,8 @@ impl State {
             }
         }
         outages.retain(|_, outage| !outage.is_over());
-        // A node that is new here has gained its endpoints from a slice, which marks its own users.
+        // A new outage is left out, since its endpoints come from a changed slice, and applying
+        // that change marks the frontends.
         let changed = before
             .iter()
             .filter(|(node, old)| outages.get(node).is_none_or(|new| new.summary() != *old));
@@ -208,8 +210,8 @@ impl State {
         if may_have_moved && self.observed_ip(endpoint).is_none() {
             return None;
         }
-        // A pod that was passed over may only be next in the kubelet's queue. Draining would cost
-        // it the clients that have an affinity for it.
+        // A pod that the kubelet has passed over may just be the next one that it reports. Draining
+        // would cost it the clients that have an affinity for it.
         let has_affinity = || self.service_of(slice).is_some_and(|s| s.affinity_seconds > 0);
         Some(Kept {
             because,
@@ -238,7 +240,7 @@ impl State {
         endpoints.filter(|(slice, endpoint)| self.kept(slice, endpoint).is_some())
     }
 
-    /// Whether any of this node's own pods is kept, so that its kubelet's verdict is not known.
+    /// Whether any of this node's own pods is kept, so that its true readiness is not known.
     pub fn keeps_own_pods(&self) -> bool {
         self.observations.outages.get(self.own_node()).is_some_and(Outage::keeps_any)
     }

@@ -16,7 +16,7 @@ use crate::cluster::{Connected, Contact, Endpoint, Name, Node, PodId, Readiness}
 /// By default, the control plane itself waits this long before it evicts the pods.
 const LOST_GRACE: Duration = Duration::from_secs(300);
 /// The control plane waits at least 40 s for a kubelet. So if a kubelet was heard within this time,
-/// news that its Node is `Unknown` is a late event from before.
+/// an event that shows its Node as `Unknown` is an old one that has arrived late.
 const LATE_NEWS_WINDOW: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -37,7 +37,8 @@ enum Phase {
 struct KeptEndpoint {
     ip: IpAddr,
     pod: Option<PodId>,
-    /// Whether it is still open who marked the endpoint, until the Node has been read again.
+    /// Whether it is unknown who marked the endpoint as not ready. Reading the Node again settles
+    /// that.
     is_unchecked: bool,
     /// Whether the kubelet has since reported another pod of the same slice as ready.
     is_passed_over: bool,
@@ -46,7 +47,8 @@ struct KeptEndpoint {
 }
 
 impl KeptEndpoint {
-    /// Only a kubelet changes a pod's address, so a pod that is unready at a new one really is.
+    /// Only a kubelet changes a pod's address, so a pod that is unready at a new address was marked
+    /// by its kubelet, and does not match.
     fn is(&self, endpoint: &Endpoint) -> bool {
         (self.ip, self.pod) == (endpoint.ip, endpoint.pod)
     }
@@ -156,8 +158,8 @@ impl Outage {
         }
     }
 
-    /// Notes that the Node as known is no older than `moment`. Whatever is still unchecked and was
-    /// marked before then is the kubelet's own verdict.
+    /// Notes that the Node as known is no older than `moment`. An unchecked endpoint that was
+    /// marked before then was marked by the kubelet, and so is dropped.
     pub fn note_node_is_current(&mut self, moment: Instant) {
         self.retain(|kept| !kept.is_unchecked || kept.marked_at > Some(moment));
     }
@@ -192,7 +194,8 @@ impl Outage {
         self.phase == Phase::Reporting && self.kept.is_empty()
     }
 
-    /// This differs after any event that alters a plan or a snapshot, other than a change of a slice.
+    /// This differs after any event that alters a plan or a snapshot, other than a change of a
+    /// slice.
     pub fn summary(&self) -> impl PartialEq + use<> {
         (self.phase, self.kept.values().map(Vec::len).sum::<usize>(), self.may_have_rebooted)
     }

@@ -1,4 +1,4 @@
-//! Tests of the orders in which the news of an outage can arrive.
+//! Tests of the orders in which the events of an outage can arrive.
 
 use std::time::Duration;
 

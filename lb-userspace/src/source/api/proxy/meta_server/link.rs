@@ -1,4 +1,4 @@
-//! Tells whether MetaServer is in touch with the cloud, of which its watches give no sign.
+//! Tells whether MetaServer can reach the cloud, since its watches do not show that.
 
 use std::{sync::Arc, time::Duration};
 
@@ -40,7 +40,7 @@ pub struct Link {
     /// Held while a page is fetched or a watch is opened. All answers share one connection to the
     /// cloud, so requests that were made at once would make each other time out.
     pub turn: Arc<Mutex<()>>,
-    /// Has a receiver for each list that no new watch may hold up.
+    /// Has a receiver for each first list that is in progress. New watches wait for those lists.
     pub first_lists: watch::Sender<()>,
     /// Changes when a Node joins this node's NodeGroup, or this node joins another.
     pub regrouped: watch::Sender<()>,
@@ -78,8 +78,8 @@ impl Link {
 
     /// Asks the cloud for a list that is always empty, and returns whether the cloud has answered.
     ///
-    /// One timeout is forgiven. It shows that EdgeCore still had its connection, and CloudCore
-    /// loses nothing while that lasts.
+    /// One timeout is tolerated. It shows that EdgeCore still had its connection, and CloudCore
+    /// loses no change while that connection lasts.
     pub async fn check(&self, client: &Client) -> bool {
         let fields = Some("metadata.name=-".into());
         let mut query = Query::new(client.clone(), Kind::Service, None, fields);

@@ -223,8 +223,9 @@ impl Watch {
 
     /// Watches and lists, and then passes on changes until it is time to do both again.
     async fn follow(&mut self) -> Result<(), Failure> {
-        // A node's first watch makes CloudCore record and send every selected object, and it answers
-        // nothing else until they are recorded. So an agent that has nothing to serve lists first.
+        // A node's first watch makes CloudCore record and send every selected object, and it
+        // answers nothing else until they are recorded. So an agent that has nothing to serve lists
+        // first.
         let lists_first = self.query.is_tentative || self.query.accepts_cache;
         if lists_first {
             let _in_progress = self.link.first_lists.subscribe();
@@ -232,7 +233,8 @@ impl Watch {
             self.query.is_tentative = false;
         }
         self.link.first_lists.closed().await;
-        // A watch that CloudCore may not make blocks it for every edge node, until it may.
+        // A watch that CloudCore's RBAC rules forbid blocks CloudCore for every edge node until the
+        // rules allow it, so a list checks the access first.
         let version = self.pager.prove_access(&mut self.query).await?;
         let turn = self.link.turn.lock().await;
         let (asked_at, duration) =
@@ -244,7 +246,8 @@ impl Watch {
             // all the others again, so quick retries would keep a busy CloudCore from catching up.
             drop(stream);
             if !lists_first {
-                // Until a watch works, only lists bring changes. One that fails waits as long too.
+                // Until a watch works, only lists bring changes. If this list fails, the same
+                // backoff applies.
                 let _ = self.list().await;
             }
             self.report(&Failure::TooSlow).await;

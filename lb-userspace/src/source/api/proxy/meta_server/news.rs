@@ -1,7 +1,7 @@
 //! Picks the real changes out of a MetaServer watch.
 //!
 //! A watch replays the whole store, which keeps every object that was deleted during an outage, and
-//! it goes on with whatever the store lacked. Only an event that is newer than the list is a change.
+//! then sends whatever the store lacked. Only an event that is newer than the list is a change.
 
 use std::collections::HashMap;
 

@@ -1,8 +1,8 @@
 //! Infers from a watch of Nodes the two changes that CloudCore does not send.
 //!
-//! It sends nothing for a Node that stops matching a watch's selector, so such a Node just falls
-//! silent. And it may filter EndpointSlices by NodeGroup, but does not send them again when the
-//! groups change.
+//! CloudCore sends nothing for a Node that stops matching a watch's selector, so that Node's
+//! updates just stop. It may also filter EndpointSlices by NodeGroup, but does not send them again
+//! when the groups change.
 
 use std::{collections::HashMap, time::Duration};
 

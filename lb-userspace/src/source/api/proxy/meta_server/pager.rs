@@ -1,4 +1,4 @@
-//! Fetches the pages of a list from the cloud, and repairs what CloudCore has spoilt in them.
+//! Fetches the pages of a list from the cloud, and repairs the slices that CloudCore has corrupted.
 
 use std::{fmt, time::Duration};
 
@@ -127,7 +127,7 @@ impl Pager {
         Err(Failure::Refused("list"))
     }
 
-    /// Reads a slice by name. The answer may be from the store, which its version gives away.
+    /// Reads a slice by name. The answer may be from the store, which an older version reveals.
     async fn repair(&self, query: &Query, slice: &mut Decoded) -> Result<(), Failure> {
         let (Some(name), asked_at) = (&slice.name, Instant::now()) else { return Ok(()) };
         match query.clone().get(name).await {
