@@ -43,7 +43,8 @@ pub enum Scope {
     /// The entry applies to pods and the node itself, and also to outside clients unless there is a
     /// separate entry for them.
     Inside,
-    /// The entry applies to outside clients of a Service with `externalTrafficPolicy: Local`.
+    /// The entry applies to outside clients of a Service with `externalTrafficPolicy: Local`, or to
+    /// those of a pool's address.
     Outside,
     /// The entry applies to the node's own sockets when they dial a NodePort on loopback.
     Host,

@@ -11,7 +11,7 @@ map_type! {
         /// The index of the device that has the address's subnet, by which the answers leave.
         pub device: u32,
         /// If that device is a bridge, these are the ports on which TC sees the requests. Unused
-        /// places are zero.
+        /// elements are zero.
         pub ports: [u32; 4],
         pub mac: [u8; 6],
         pub unused: u16,

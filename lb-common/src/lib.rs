@@ -4,7 +4,7 @@
 //! field names are visible too, since `bpftool` prints them from the maps' BTF.
 //!
 //! `service` and `shares` describe Services, and `socket` and `namespace` are for the socket hooks.
-//! `packet`, `tag`, `flow_cache` and `spread` belong to the packet path. `events` and
+//! `packet`, `tag`, `flow_cache`, `spread` and `lease` belong to the packet path. `events` and
 //! `passive_health` are what the programs report, and `observations` is what one agent leaves for
 //! the next.
 #![no_std]

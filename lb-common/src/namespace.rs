@@ -12,10 +12,11 @@ pub enum Path {
     /// The agent has not seen the namespace, or has found no route in it yet. It may have no packet
     /// path, so the hooks translate everything unless a proxy listens in it.
     Unknown,
-    /// The node's own namespace. Its packet path does not balance, so the hooks leave only what
-    /// they would certainly get wrong.
+    /// The node's own namespace. The packet path gives the node's own packets only one backend for
+    /// each frontend, so the hooks leave it only the sockets that they would certainly get wrong.
     Node,
-    /// A pod behind the node. The hooks leave whatever they might get wrong.
+    /// A pod behind the node. The hooks leave to the packet path every socket that they might get
+    /// wrong.
     Pod,
     /// The namespace has NAT or a proxy of its own, or is nested in a pod. Its packets must carry
     /// the Service's address, so the hooks translate nothing.

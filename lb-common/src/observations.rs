@@ -16,16 +16,16 @@ map_type! {
 }
 
 map_type! {
-    /// The value of `tally`, the map of the connections that `frontends` no longer counts. Its key is
-    /// the frontend.
+    /// The value of `tally`, the map of the connections that `frontends` no longer counts. Its key
+    /// is the frontend.
     #[derive(PartialEq, Eq)]
     pub struct Counts, 104 bytes {
         /// The Service port that had the frontend, as in [`Frontend`].
         pub service_port: u64,
         /// The connections to each of [`Frontend::TIERS`].
         pub by_tier: [u64; Frontend::TIERS.len()],
-        /// The same connections for each of [`Counts::DESTINATIONS`]. One connection counts as
-        /// [`Frontend::WHOLE`], so that it can be divided without rounding.
+        /// The same connections, counted for each of [`Counts::DESTINATIONS`]. One connection
+        /// counts as [`Frontend::WHOLE`], so that it can be divided without rounding.
         pub by_destination: [u64; Counts::DESTINATIONS.len()],
     }
 }

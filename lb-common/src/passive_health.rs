@@ -25,10 +25,11 @@ map_type! {
         /// This is nonzero once a timeout has been reported. Another backend may then take over the
         /// slot.
         pub is_silent: u8,
-        /// This is nonzero while the agent suspects the backend. No other may take over the slot then,
-        /// because a reply that went unseen could not keep a slow server from being ejected.
+        /// This is nonzero while the agent suspects the backend. No other backend may then take
+        /// over the slot, because the suspect's replies would go unseen, and a slow server could be
+        /// ejected.
         pub is_held: u8,
-        /// This is nonzero if a TCP handshake has ended, and no client has sent data since.
+        /// This is nonzero if a TCP handshake has completed, and no client has sent data since.
         pub has_new_connection: u8,
         /// This is nonzero if the agent wants to hear of the next request, to time its answer.
         pub reports_next_request: u8,
@@ -42,8 +43,8 @@ map_type! {
         /// Loss is measured in periods. This is when the current one began.
         pub period_start: u32,
         pub period_requests: u32,
-        /// One more than the lowest value that a reply has left in `unanswered` during the period, or
-        /// zero if there has been no reply.
+        /// One more than the lowest value that a reply has left in `unanswered` during the period,
+        /// or zero if there has been no reply.
         pub period_floor: u32,
     }
 }
@@ -103,7 +104,8 @@ pub enum HealthEventKind {
     Stalled,
     /// The first reply on a TCP connection was an HTTP status from 500 up.
     ServerError,
-    /// A good part of those replies have the status 503, as an overloaded server's do.
+    /// Many of the first replies on TCP connections have the status 503, as an overloaded server's
+    /// do.
     Shedding,
     /// The backend replies to some SYNs or datagrams, but not to others.
     Lossy,

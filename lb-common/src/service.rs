@@ -34,16 +34,18 @@ map_type! {
         pub flags: u8,
         /// The tier that the backends come from, as an index into [`Frontend::TIERS`].
         pub tier: u8,
-        /// The table in `shares` that gives each slot its share, or zero if picks are even and random.
+        /// The table in `shares` that gives each slot its share, or zero if picks are even and
+        /// random.
         pub share_table: SetId,
         /// This is 1 if that table is for `client-hash`.
         pub is_hashed: u32,
         /// Copies of the backends of a small set, which save a pick the lookup in `backends`.
         pub copies: [CheckedBackend; Frontend::COPIES],
-        /// If the backends come from several tiers, each tier's percentage. Only the agent reads it.
+        /// If the backends come from several tiers, each tier's percentage. Only the agent reads
+        /// it.
         pub tier_percentages: TierPercentages,
-        /// The part of [`Frontend::WHOLE`] that the backends outside this node's pool take of the new
-        /// connections. Only the agent reads it.
+        /// The share of new connections that goes to backends outside this node's pool, out of
+        /// [`Frontend::WHOLE`]. Only the agent reads it.
         pub outside_pool: u16,
     }
 }
@@ -81,8 +83,9 @@ impl Frontend {
     /// need SNAT. That is so at a pool's address, unless the traffic policy is Local.
     pub const OUTSIDE_MAY_BE_REMOTE: u8 = 128;
 
-    /// The kernel reuses a replaced entry's memory at once, so a program can find another frontend's
-    /// bytes in the entry that it has just looked up. The checksum shows whose ids it has read.
+    /// The kernel reuses a replaced entry's memory at once, so a program can find another
+    /// frontend's bytes in the entry that it has just looked up. The checksum shows whose ids it
+    /// has read.
     #[inline(always)]
     pub fn checksum(address: &Address, set: SetId, range_set: SetId) -> u32 {
         address.hash_with(mix(mix(1, set), range_set))
@@ -138,8 +141,8 @@ pub enum Membership {
     Active = 1,
     /// The backend is terminating. It keeps its UDP flows, and has no slot.
     Draining = 2,
-    /// The backend has a share of zero. It keeps its UDP flows and the clients that have affinity to
-    /// it, and has no slot.
+    /// The backend has a share of zero. It keeps its UDP flows and the clients that have affinity
+    /// to it, and has no slot.
     Paused = 3,
 }
 

@@ -1,9 +1,9 @@
 //! Share tables, by which the picker turns a number into a slot when a frontend's backends have
 //! unequal shares or are picked by the client's address.
 //!
-//! A table is a row of equally likely *columns*. Each column names a slot, and may keep a part of its
-//! picks for the slot that has the column's own number. A table holds no address, so even the wrong
-//! table leads only to the frontend's own backends.
+//! A table is a row of equally likely *columns*. Each column names a slot, and may keep a part of
+//! its picks for the slot that has the column's own number. A table holds no address, so even the
+//! wrong table leads only to the frontend's own backends.
 
 use crate::{SetId, address::mix, map_type};
 

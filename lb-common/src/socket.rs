@@ -34,7 +34,8 @@ map_type! {
         /// socket later connects to something that is not a Service.
         pub ip: Ip,
         pub port: u16,
-        /// The backend's [short tag](crate::WatchSlot::short_tag), which stands in for its address.
+        /// The backend's [short tag](crate::WatchSlot::short_tag), which is stored in place of its
+        /// address.
         pub backend: u16,
     }
 }

@@ -2,7 +2,8 @@
 
 use crate::{Address, Ip, Tuple, map_type};
 
-/// Identifies a node of the pool within this node's maps and tags. Other nodes number it differently.
+/// Identifies a node of the pool within this node's maps and tags. Other nodes number it
+/// differently.
 pub type NodeNumber = u8;
 /// A MAC address, in the units in which a frame's header is aligned.
 pub type MacWords = [u16; 3];
@@ -15,8 +16,8 @@ map_type! {
         pub keeps_clients: [u64; 4],
         /// A bit for each node that keeps the flows that it has.
         pub keeps_flows: [u64; 4],
-        /// Has the [`NodeMac::filter_bit`] of every other node, which spares most clients' frames the
-        /// lookup in `spread_senders`.
+        /// The [`NodeMac::filter_bit`] of every other node is set here, which spares most clients'
+        /// frames the lookup in `spread_senders`.
         pub senders: u64,
         /// The frontend's table in `spread_rows`, or zero if every flow goes to `first`.
         pub table: u32,
@@ -45,15 +46,16 @@ impl Spread {
     pub const MAX_FRONTENDS: usize = 1024;
     /// Half of this is room for the tables that are being replaced.
     pub const MAX_TABLES: usize = 256;
-    /// With this many rows, a node's share differs from its weight's by about a quarter of a
-    /// percentage point.
+    /// With this many rows, a node's share differs from the share that its weight asks for by about
+    /// a quarter of a percentage point.
     pub const ROWS: usize = Self::CHUNKS * Self::CHUNK_ROWS;
     pub const CHUNKS: usize = 8;
     /// A chunk and the kernel's header for it just fit in one page.
     pub const CHUNK_ROWS: usize = 2000;
 
     pub const THIS_NODE: NodeNumber = 0;
-    /// A packet with this hop limit is passed on no further. What is left lets it reach a backend.
+    /// A packet with this hop limit is passed on no further. The remaining hops let it reach a
+    /// backend.
     pub const LAST_HOP_LIMIT: u8 = 8;
 
     /// This flag means that only the client's IP address selects the row.
@@ -99,7 +101,7 @@ map_type! {
 }
 
 /// The value of `spread_rows`. A row's low byte is the node that takes its new connections, and its
-/// high byte is the node most likely to have the others.
+/// high byte is the node most likely to have the open connections that the first does not know.
 pub type Rows = [u16; Spread::CHUNK_ROWS];
 
 map_type! {

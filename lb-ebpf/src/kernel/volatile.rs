@@ -131,7 +131,8 @@ impl Shared<u64> {
     pub fn increment(self) {
         // A 32-bit kernel aligns the values of a hash map without preallocation to only four bytes,
         // and a 64-bit atomic instruction at such an address crashes it. So the halves are added to
-        // separately there. Two CPUs that race just as the lower half wraps can get the carry wrong.
+        // separately there. Two CPUs that race just as the lower half wraps can get the carry
+        // wrong.
         if cfg!(bpf_target_arch = "arm") {
             let lower = Shared(self.0.cast::<u32>());
             if lower.add_then_read(1) == 0 {

@@ -22,7 +22,7 @@ const MIN_PERIOD_REQUESTS: u32 = 16;
 /// A period is reported if one request in this many has been lost.
 const REQUESTS_PER_LOSS: u32 = 16;
 /// A status 503 adds this to the score, and any other reply takes one away. So the limit is reached
-/// by five in a row, or in time by more than one reply in nine.
+/// by five in a row, or eventually by more than one reply in nine.
 const SHEDDING_STEP: u16 = 8;
 const SHEDDING_LIMIT: u16 = 40;
 
@@ -127,7 +127,7 @@ pub fn on_connect(backend: &Address, opener: u16) {
 }
 
 /// Records that a TCP connection has ended. It counts only if the backend has not replied since a
-/// connection was started, and if that connection was this `opener`'s. `None` stands for any.
+/// connection was started, and if that connection was this `opener`'s. `None` matches any opener.
 #[inline(always)]
 pub fn on_close(short_tag: u16, is_unconnected: bool, opener: Option<u16>) {
     if let Some(slot) = slot_at(short_tag)
@@ -158,8 +158,8 @@ pub fn on_request_if_watched(tag: u32) {
     }
 }
 
-/// Records a SYN or a datagram that a device carries to the backend's own address. Its reply crosses
-/// the same devices, so only these packets are counted to measure loss.
+/// Records a SYN or a datagram that a device carries to the backend's own address. Its reply
+/// crosses the same devices, so only these packets are counted to measure loss.
 #[inline(always)]
 pub fn on_request_packet(tag: u32) {
     // Most packets are to no watched backend, and a call would cost them more than this test.
@@ -203,7 +203,8 @@ pub fn on_reply_packet(tag: u32) {
 #[inline(never)]
 fn count_reply(slot: Shared<WatchSlot>) {
     let (before, floor) = (slot.read(|w| &w.unanswered), slot.read(|w| &w.period_floor));
-    // Nothing is written for a stream of replies, so that CPUs do not fight over the slot.
+    // Nothing is written for a stream of replies, so that CPUs do not contend for the slot's cache
+    // line.
     if before != 0 {
         slot.write(|w| &w.unanswered, before - 1);
         if floor == 0 || before < floor {
@@ -230,7 +231,7 @@ pub fn on_data_to(tag: u32) {
     }
 }
 
-/// Records that a TCP backend has sent data. `status` is asked only about the reply to a
+/// Records that a TCP backend has sent data. `status` is called only for the reply to a
 /// connection's first request.
 #[inline(always)]
 pub fn on_data_from(tag: u32, status: impl FnOnce() -> Status) {
@@ -272,7 +273,7 @@ fn is_overdue(since: u32, now: u32) -> bool {
     now.wrapping_sub(since) as i32 > REPLY_TIMEOUT_MS as i32
 }
 
-/// Returns the current time.
+/// Starts or checks the wait for the backend's reply, and returns the current time.
 #[inline(always)]
 fn track_request(slot: Shared<WatchSlot>) -> u32 {
     let (now, since) = (kernel::milliseconds() | 1, slot.read(|w| &w.waiting_since));
@@ -310,7 +311,8 @@ fn track_reply(slot: Shared<WatchSlot>) {
     if slot.read(|w| &w.waiting_since) | u32::from(reports_next_reply | connecting) == 0 {
         return;
     }
-    // The handshakes of the kubelet's probes and of the agent's own do not count, as no request follows.
+    // The handshakes of the kubelet's probes and of the agent's own do not count, as no request
+    // follows.
     if connecting != 0 {
         slot.write(|w| &w.has_new_connection, 1);
     }
@@ -324,8 +326,8 @@ fn track_reply(slot: Shared<WatchSlot>) {
     }
 }
 
-/// Reports a refusal after an ICMP error. Such an error can be about any packet, a probe included, so
-/// it counts only while a client waits for the backend.
+/// Reports a refusal after an ICMP error. Such an error can be about any packet, a probe included,
+/// so it counts only while a client waits for the backend.
 #[inline(always)]
 pub fn on_icmp_error(tag: u32) {
     if let Some(slot) = slot_watching(tag).filter(|slot| slot.read(|w| &w.waiting_since) != 0) {

@@ -1,7 +1,7 @@
 //! The backend picker, which both the socket hooks and TC use.
 //!
-//! The agent has already applied locality and traffic policies. All backends in a set are equal here,
-//! unless the frontend has a share table.
+//! The agent has already applied locality and traffic policies. All backends in a set are equal
+//! here, unless the frontend has a share table.
 
 use core::hint::black_box;
 
@@ -180,7 +180,8 @@ fn at_random(choice: &mut Choice, frontend: Shared<Frontend>, client: &impl Clie
     checked.read(|checked| &checked.seal) == CheckedBackend::checksum(choice.set, &choice.backend)
 }
 
-/// Whatever this reads from a torn entry, the caller still checks that the slot is of the right set.
+/// A torn entry can give a wrong slot here. That is safe, because the caller checks that the slot's
+/// backend belongs to the frontend's set.
 #[inline(always)]
 fn by_shares(choice: &Choice, frontend: Shared<Frontend>, client: &impl Client) -> u32 {
     let (number, columns) = match frontend.read(|frontend| &frontend.is_hashed) {

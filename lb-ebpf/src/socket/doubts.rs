@@ -1,5 +1,6 @@
 //! The cases in which translating at the socket could go wrong, although the namespace suits the
-//! hooks. Such a socket is left to the packet path if it has one, since conntrack gets them right.
+//! hooks. Such a socket is left to the packet path if it has one, since conntrack handles these
+//! cases correctly.
 
 use aya_ebpf::bindings::BPF_ANY;
 use lb_common::{Address, Affinity, AffinityKey, Frontend, Path, Protocol};
@@ -33,7 +34,8 @@ fn is_storage(dialled: &Address) -> bool {
     dialled.port == nfs || dialled.port == smb || dialled.port == netbios || dialled.port == nvme
 }
 
-/// Where the namespace suits the hooks, two kinds of socket are in doubt when they connect.
+/// Where the namespace suits the hooks, two kinds of socket may still be unsafe to translate when
+/// they connect.
 ///
 /// One may be the kernel's own. Before Linux 6.6 and its backports, `kernel_connect` lets the hook
 /// overwrite the address that a mount has stored, and the mount then dials that backend for ever.
@@ -66,8 +68,8 @@ pub fn at_connect(socket: &Socket, dialled: &Address) -> Handling {
     }
 }
 
-/// Whether the socket already uses this backend under another name. Its replies could then not be
-/// told apart.
+/// Whether the socket already reaches this backend through another frontend, or directly. Reverse
+/// NAT could then not tell which address a reply should show.
 #[inline(never)]
 pub fn shares_its_backend(socket: &Socket, choice: &Choice) -> bool {
     let frontend = &choice.frontend;
@@ -86,7 +88,8 @@ pub fn packet_path(socket: &Socket, frontend: &Address) -> Path {
     let is_reachable = !frontend.is_localhost() && flags & Frontend::ONLY_INSIDE == 0;
     let entry = namespaces::entry(socket, frontend).filter(|_| is_reachable);
     match entry.map(|entry| entry.read(|entry| &entry.path)) {
-        // nftables cannot look for a listener on behalf of the host's own packets, so it leaves them.
+        // nftables cannot look for a listener on behalf of the host's own packets, so it leaves
+        // those packets untranslated.
         Some(path) if path == Path::Node as u16 && flags & Frontend::YIELDS_TO_HOST == 0 => {
             Path::Node
         }

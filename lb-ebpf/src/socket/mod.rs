@@ -187,8 +187,8 @@ fn connect_udp(socket: &Socket, family: Family, choice: &mut Choice, outcome: Pi
             return store_connection(socket, family, choice);
         }
         // Clients such as statsd's give up if a UDP `connect` fails, so it succeeds wherever the
-        // socket can get a backend later. On a pod's packet path that happens by itself, and a
-        // parked socket needs the agent.
+        // socket can get a backend later. A socket on a pod's packet path gets one by itself, and a
+        // parked socket gets one from the agent.
         reason @ (Pick::NoBackend | Pick::NoLocalBackend) => {
             log_refusal(socket, &choice.frontend);
             let path = doubts::packet_path(socket, &choice.frontend);

@@ -35,7 +35,7 @@ fn key(socket: &Socket, dialled: &Address) -> u64 {
     Namespace::key(socket.namespace_cookie(), dialled.is_ipv4())
 }
 
-/// Packs both into one word, so that no CPU can read half of another's write.
+/// Packs the key and the tick into one word, so that no CPU can read half of another's write.
 #[inline(always)]
 fn stamp(key: u64, tick: u32) -> u64 {
     key << 32 | u64::from(tick)

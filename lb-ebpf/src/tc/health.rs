@@ -67,8 +67,9 @@ fn observe_segment(tag: u32, flags: u8, sequence: u32) {
     if flags == SYN | ACK {
         passive_health::on_reply(tag);
     } else if flags == RST | ACK && sequence == 0 {
-        // Only the reset that answers a SYN has this number (RFC 9293, 3.10.7.1). Any other ends an
-        // open connection, and says nothing about one that is just being opened.
+        // Only the reset that answers a SYN has the sequence number zero (RFC 9293, 3.10.7.1). Any
+        // other reset ends an open connection, and says nothing about one that is just being
+        // opened.
         passive_health::on_close(WatchSlot::short_tag(tag), true, None);
     }
 }
@@ -82,8 +83,8 @@ pub fn observe_reset(skb: Skb, source_tag: u32, transport: u32) {
     }
 }
 
-/// Observes a TCP segment that ends a write. Either of its ends may be a backend, and `transport` is
-/// the offset of its header.
+/// Observes a TCP segment that ends a write. Either of its ends may be a backend, and `transport`
+/// is the offset of its header.
 #[inline(never)]
 pub fn observe_data(skb: Skb, source_tag: u32, destination_tag: u32, transport: u32) {
     passive_health::on_data_from(source_tag, || http_status(skb, transport));

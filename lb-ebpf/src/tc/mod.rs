@@ -2,9 +2,9 @@
 //!
 //! `prefilter` lets most packets pass at once, and `parse` reads the headers of the rest. At
 //! ingress, `tag` picks a backend and tags the packet, and nftables then sets up the DNAT that the
-//! tag asks for. `flow_cache` forwards the packets of busy flows past the stack, `spread` hands
-//! those to a pool's address to other nodes, and `health` feeds passive health.
-//! `lease` answers ARP and neighbour discovery for floating IPs.
+//! tag asks for. `flow_cache` forwards the packets of busy flows past the stack, `spread` hands the
+//! packets for a pool's address to other nodes, and `health` feeds passive health. `lease` answers
+//! ARP and neighbour discovery for floating IPs.
 
 mod flow_cache;
 mod health;
@@ -101,7 +101,8 @@ fn ingress(skb: Skb, link_header: u32) -> i32 {
     if !FilterKey::of(&packet.tuple.destination).may_be_frontend() {
         return PASS;
     }
-    // A cached connection is this node's already. A cached UDP flow must still renew its memory.
+    // A cached TCP connection already belongs to this node. A cached UDP flow must still renew its
+    // slot in `spread_memory`.
     if packet.network != 0 && !(is_known && packet.protocol() == parse::TCP) {
         match spread::place(skb, packet) {
             Outcome::Stays => {}

@@ -90,11 +90,11 @@ pub enum Shape {
     Unusual,
     /// The packet is the first of several fragments.
     Fragment,
-    /// The packet is an ICMP "destination unreachable" error. The other fields of [`Packet`], except
-    /// for the hop limit, describe the packet that it quotes.
+    /// The packet is an ICMP "destination unreachable" error. The other fields of [`Packet`],
+    /// except for the hop limit, describe the packet that it quotes.
     Unreachable,
-    /// The same for any other ICMP error, which says nothing about a backend's health. IPv4's
-    /// "fragmentation needed" is one.
+    /// The packet is any other ICMP error, with the same fields as for `Unreachable`. It says
+    /// nothing about a backend's health. IPv4's "fragmentation needed" is an example.
     OtherError,
 }
 

@@ -1,15 +1,15 @@
 //! Checks that the pins and the attached programs are as the agent left them, and restores them.
 //!
-//! The kernel announces neither a detached link nor a file system that has gone, so the agent has to
-//! look. A look takes one system call for each pin of a map, two for each socket hook, and one for
-//! each TCX link. Filters are read only after a notification.
+//! The kernel announces neither a detached link nor a file system that has gone, so the agent has
+//! to poll. One check takes one system call for each pin of a map, two for each socket hook, and
+//! one for each TCX link. Filters are read only after a notification.
 
 use tracing::warn;
 
 use super::{Datapath, loader::pins::InUse};
 use crate::network::Network;
 
-/// Damage that could not be mended.
+/// Damage that could not be repaired.
 #[derive(Clone, PartialEq)]
 pub struct Damage {
     pub message: String,
@@ -24,8 +24,9 @@ pub struct Findings {
 }
 
 impl Datapath {
-    /// Call it only after [`Self::activate`]. Damage is logged as it is mended. It fails only if
-    /// another agent has taken the node over, which it can while the pin folder is missing.
+    /// Restores the lost pins and hooks, and logs each repair. Call it only after
+    /// [`Self::activate`]. It fails only if another agent has taken the node over, which is
+    /// possible while the pin folder is missing.
     pub fn audit(&mut self, network: &Network) -> anyhow::Result<Findings> {
         let mut needs_device_sync = self.devices.audit(network);
         let folder = match self.pins.restore_folder() {

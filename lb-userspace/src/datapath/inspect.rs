@@ -91,7 +91,7 @@ impl Inspector {
         })
     }
 
-    /// Returns the connections of each frontend from before its entry started its count.
+    /// Returns, for each frontend, the connections from before its entry's count was last reset.
     pub fn earlier_counts(&self) -> io::Result<HashMap<Address, Counts>> {
         let mut all = HashMap::new();
         each(&self.tally, |frontend, counts| _ = all.insert(frontend, counts)).map(|()| all)

@@ -4,9 +4,10 @@
 //! [`Datapath`] ties the parts together. `loader` loads the programs and pins them, `maps` gives
 //! typed access to their maps, and `devices` attaches the TC programs. `nftables` and `conntrack`
 //! do the packet path's NAT. `flow_cache` approves busy flows for TC to forward, and
-//! `udp_reconnect` moves connected UDP sockets off backends that have gone. `inspect` reads the
-//! kernel's state for the commands, and `migration` takes over the flows of release 0.1.0. `audit`
-//! restores the pins and programs that something else has removed.
+//! `udp_reconnect` moves connected UDP sockets off backends that have gone. `namespaces` tells the
+//! hooks where to translate. `inspect` reads the kernel's state for the commands, and `migration`
+//! takes over the flows of release 0.1.0. `audit` restores the pins and programs that something
+//! else has removed.
 
 mod audit;
 mod conntrack;
@@ -99,7 +100,8 @@ pub struct Datapath {
     ebpf: Ebpf,
     agent_maps: AgentMaps,
     pins: Pins,
-    /// The pin of each map that has one, by name. It and `hooks` are empty until the activation.
+    /// The pin of each map that has one, by name. This and `hooks` are empty until
+    /// [`Datapath::activate`] is called.
     map_pins: BTreeMap<String, Pin>,
     hooks: Vec<Hook>,
     cgroup: PathBuf,
@@ -136,7 +138,8 @@ impl Datapath {
         self.adopted.contains(ServiceMaps::NAMES[0])
     }
 
-    /// Returns what the Service maps of release 0.1.0 hold, or `None` if that release has left none.
+    /// Returns what the Service maps of release 0.1.0 hold, or `None` if that release has left
+    /// none.
     pub fn old_frontends(&self) -> anyhow::Result<Option<Vec<OldFrontend>>> {
         migration::old_frontends(&self.pins).context("cannot read the maps of release 0.1.0")
     }

@@ -29,7 +29,8 @@ const FIRST_SURVEY_TIMEOUT: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Surveys take at most a fifth of a core, however often a pod changes its network.
 const TIME_PER_WORK: u32 = 5;
-/// Unused time is saved up to this much, so that the few changes of a pod's start see no pause.
+/// Surveys may save up this much of their unused time, so that the few changes of a pod's start see
+/// no pause.
 const MAX_SAVED_TIME: Duration = Duration::from_secs(5);
 
 /// Whether a list of findings has every namespace, so that the map's other entries can go.
@@ -71,7 +72,8 @@ impl Datapath {
 }
 
 impl NamespacePaths {
-    /// Says how to treat the namespaces that no survey has seen. Call it before the hooks are attached.
+    /// Says how to treat the namespaces that no survey has seen. Call it before the hooks are
+    /// attached.
     pub fn prepare(&mut self) -> io::Result<()> {
         self.write(&[], Extent::Part)
     }

@@ -32,8 +32,8 @@ pub(super) fn backends_in(slots: u32) -> u32 {
     slots - slots.div_ceil(5)
 }
 
-/// Returns how many chunks of `shares` may be in use. Even in the smallest maps, a Service's quarter
-/// holds a `client-hash` table for each address family.
+/// Returns how many chunks of `shares` may be in use. Even in the smallest maps, the quarter that
+/// one Service may use holds a `client-hash` table for each address family.
 pub fn max_chunks(max_backends: usize) -> usize {
     (max_backends / 8).max(1280)
 }

@@ -3,7 +3,8 @@
 //! `monitor` keeps a [`Network`] up to date, from what `rtnetlink` reads and from what `pods` finds
 //! in each pod's namespace. `firewall` inspects other tools' rules, and `neighbours` the neighbour
 //! tables. `netlink` is the socket and the message format underneath, which the nftables and
-//! conntrack code use too. `nftables_listener` hears of changes to any table.
+//! conntrack code use too. `nftables_listener` hears of changes to any table, and `namespaces`
+//! works out which path to Services suits each network namespace.
 
 mod firewall;
 mod monitor;

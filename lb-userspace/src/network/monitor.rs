@@ -21,8 +21,8 @@ use super::{
 const GROUPS: u32 =
     (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-/// An uplink's carrier that returns within this time is not reported as lost, so that the node keeps
-/// its floating IPs. It is shorter than the time after which the peers take them over.
+/// An uplink's carrier that returns within this time is not reported as lost, so that the node
+/// keeps its floating IPs. It is shorter than the time after which the peers take them over.
 const CARRIER_GRACE: Duration = Duration::from_millis(600);
 
 /// Starts a thread that publishes every change to the network, until the receiver is dropped.

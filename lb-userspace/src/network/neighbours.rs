@@ -19,7 +19,7 @@ use super::{
     sysctl,
 };
 
-/// This tells nearside's proxy entries from other tools'. No routing daemon has the number.
+/// This distinguishes nearside's proxy entries from other tools'. No routing daemon has the number.
 const OURS: NeighbourAttribute = NeighbourAttribute::Protocol(RouteProtocol::Other(110));
 
 /// Returns each neighbour whose MAC address the kernel knows.

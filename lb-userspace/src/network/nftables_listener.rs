@@ -1,9 +1,9 @@
 //! The sockets on which the agent hears of changes to nftables.
 //!
-//! While any socket listens, the kernel allocates a page for each element of a transaction, and holds
-//! all those pages until the transaction ends. That is 200 MiB for 50,000 endpoints, so the agent
-//! stops listening during its own large transactions. The kernel knows only whether anyone listens at
-//! all, which is why the sockets are listed for the whole process.
+//! While any socket listens, the kernel allocates a page for each element of a transaction, and
+//! holds all those pages until the transaction ends. That is 200 MiB for 50,000 endpoints, so the
+//! agent stops listening during its own large transactions. The kernel knows only whether anyone
+//! listens at all, which is why the sockets are listed for the whole process.
 
 use std::{
     io,

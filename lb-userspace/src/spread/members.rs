@@ -1,4 +1,4 @@
-//! Decides what part each node plays for one frontend, from what the nodes offer.
+//! Decides each node's role for one frontend, from what the nodes offer.
 
 use lb_common::{NodeNumber, Spread};
 
@@ -24,7 +24,8 @@ pub fn contenders(members: &[Member]) -> Vec<Contender> {
         |member: &&Member| member.endpoints.grade != Grade::None && member.endpoints.weight > 0;
     let best = members.iter().filter(has_weight).map(rank).min();
     let takes_new = |member: &Member| has_weight(&member) && Some(rank(member)) == best;
-    // A draining node's connections date from when it had a weight, which was probably a usual one.
+    // A draining node's connections date from when it had a weight, which was probably like the
+    // other nodes' weights.
     let usual =
         members.iter().filter(|m| takes_new(m)).map(|m| m.endpoints.weight).max().unwrap_or(1);
     let contender = |member: &Member| Contender {

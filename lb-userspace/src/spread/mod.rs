@@ -1,9 +1,9 @@
 //! Spreads the connections to a pool's address over the pool's nodes.
 //!
-//! Each node plans its own `ports` there, and tells its `peers` in an `offer` what its endpoints can do
-//! for each. From the offers alone, `members` decides which nodes take new connections, `table` hashes
-//! flows to them, and `writer` puts the result into the kernel. So the nodes agree even while their
-//! copies of the cluster state differ.
+//! Each node plans its own `ports` there, and tells its `peers` in an `offer` what its endpoints
+//! can do for each. From the offers alone, `members` decides which nodes take new connections,
+//! `table` hashes flows to them, and `writer` puts the result into the kernel. So the nodes agree
+//! even while their copies of the cluster state differ.
 
 mod members;
 mod offer;
@@ -51,7 +51,7 @@ pub struct Spreader {
     ports: BTreeMap<Address, OwnPort>,
     /// The frontends that are spread. Any others are served by the node that gets their packets.
     admitted: Vec<Address>,
-    /// The Services that have such other frontends.
+    /// The Services that have frontends that are not spread.
     left_out: BTreeSet<Name>,
     peers: Peers,
     writer: Writer,
@@ -68,7 +68,7 @@ pub fn seed_of(name: &str) -> u32 {
 }
 
 impl Spreader {
-    /// It starts with the ports that a previous agent has left in the kernel.
+    /// Creates a spreader that starts with the ports that a previous agent has left in the kernel.
     pub fn new(
         node: &Name,
         maps: SpreadMaps,
@@ -122,7 +122,7 @@ impl Spreader {
         self.peers.unheard().0
     }
 
-    /// Says so if some of a Service's frontends are not spread.
+    /// Returns an error message if some of a Service's frontends are not spread.
     pub fn complaint(&self, service: &Name) -> Option<String> {
         let (one, all) = (ports::MAX_PER_SERVICE, Spread::MAX_FRONTENDS);
         self.left_out.contains(service).then(|| {
@@ -156,8 +156,8 @@ impl Spreader {
     }
 
     /// Measures the traffic to each address that would go unserved if this node held it. Only a
-    /// Local policy can leave any. A port counts 1 if every endpoint that this node can spread it to
-    /// is ejected, and 2 if there is no ready one.
+    /// Local policy can leave any. A port counts 1 if every endpoint that this node can spread it
+    /// to is ejected, and 2 if there is no ready one.
     pub fn shortfalls(&self) -> BTreeMap<IpAddr, u16> {
         let mut shortfalls = BTreeMap::from_iter(self.places.keys().map(|&ip| (ip, 0_u16)));
         for (frontend, port) in self.ports.iter().filter(|(_, port)| port.is_local) {

@@ -16,7 +16,8 @@ pub struct Offer {
     pub node_ip: IpAddr,
     pub mac: Mac,
     pub ports: Vec<PortOffer>,
-    /// The hashes of the peers' names of which the node knows nothing. Only its first offer lists them.
+    /// The peers of which the node knows nothing, each as a hash of its name. Only the node's first
+    /// offer lists them.
     pub unheard: Vec<u32>,
 }
 
@@ -46,8 +47,8 @@ pub enum Keeps {
     Clients,
 }
 
-/// The state of the endpoints to which a node would send a new connection. New connections go to the
-/// nodes with the earliest grade that any node has.
+/// The state of the endpoints to which a node would send a new connection. New connections go to
+/// the nodes with the earliest grade that any node has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub enum Grade {
     Ready,
@@ -77,7 +78,7 @@ impl Offer {
 }
 
 impl Endpoints {
-    /// Takes the grade and what is kept as the numbers under which they are stored.
+    /// Converts `grade` and `keeps` from the numbers under which they are stored.
     pub(super) fn from_stored(grade: u8, weight: u32, keeps: u8) -> Self {
         let grade =
             [Grade::Ready, Grade::Terminating, Grade::Ejected].get(usize::from(grade)).copied();

@@ -1,4 +1,4 @@
-//! Keeps the peers' offers, and decides how far each is believed.
+//! Keeps the peers' offers, and decides how far each is trusted.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,10 +11,11 @@ use lb_common::{Address, OfferKey, Spread, StoredOffer};
 use super::{Endpoints, Grade, Keeps, Offer, OwnPort, seed_of};
 use crate::{cluster::Name, datapath::PinnedStore};
 
-/// A peer that has just appeared is a newcomer for this long, in which it hears from all the others.
+/// A peer that has just appeared is a newcomer for this long, in which it hears from all the
+/// others.
 const NEWCOMER_PERIOD: Duration = Duration::from_secs(2);
-/// How long a peer without an agent gets new connections. That covers a restart, and its maps follow
-/// no change meanwhile.
+/// How long a peer without an agent gets new connections. This is long enough for a restart. It is
+/// limited because nothing updates the peer's maps meanwhile.
 const ABSENCE_GRACE: Duration = Duration::from_secs(30);
 
 /// What the pool knows of a peer whose node is up.
@@ -41,11 +42,11 @@ struct Peer {
     is_newcomer_until: Option<Instant>,
 }
 
-/// Its methods name a peer by the hash of its name.
+/// The pool's other nodes and their offers. The methods identify a peer by the hash of its name.
 pub struct Peers {
     peers: BTreeMap<u32, Peer>,
-    /// The offers are pinned, because a new agent may have to wait for a peer whose agent is restarting
-    /// too, and must keep that peer's connections meanwhile.
+    /// The offers are pinned, because a new agent may have to wait for a peer whose agent is
+    /// restarting too, and must keep that peer's connections meanwhile.
     offers: PinnedStore<OfferKey, StoredOffer>,
 }
 
@@ -54,7 +55,7 @@ impl Peers {
         Self { peers: BTreeMap::new(), offers }
     }
 
-    /// Returns whether anything has changed, also by the mere passing of time.
+    /// Returns whether anything has changed, which includes a timer that has run out.
     pub fn update<'a>(
         &mut self,
         peers: impl Iterator<Item = PeerOffers<'a>>,
@@ -144,7 +145,8 @@ impl Peers {
         self.offers.entries().range(all).map(|(key, offer)| (key.node, offer))
     }
 
-    /// A peer also stays a newcomer while another node has no agent that could introduce itself.
+    /// A peer is a newcomer for [`NEWCOMER_PERIOD`]. It also stays one while it knows nothing of a
+    /// node that offers the frontend and has no agent to send it that offer.
     pub fn is_newcomer(&self, seed: u32, frontend: &Address) -> bool {
         let Some(peer) = self.peers.get(&seed) else { return true };
         let is_missed = |&node: &u32| {
@@ -156,8 +158,9 @@ impl Peers {
             || first_offer.is_some_and(|offer| offer.unheard.iter().any(is_missed))
     }
 
-    /// The offer of a peer without an agent may be out of date. Once that is likely, the peer keeps its
-    /// flows, and gets new ones only as a last resort where no other node may reach its endpoints.
+    /// The offer of a peer without an agent may be out of date. Once that is likely, the peer keeps
+    /// its flows, and gets new ones only as a last resort where no other node may reach its
+    /// endpoints.
     pub fn endpoints_of(&self, seed: u32, offer: &StoredOffer, port: &OwnPort) -> Endpoints {
         let offered = Endpoints::from_stored(offer.grade, offer.weight, offer.keeps);
         let keeps = match self.peers.get(&seed).map(|peer| peer.presence) {

@@ -1,4 +1,5 @@
-//! This node's plan for each frontend at an announced address, and which of those frontends are spread.
+//! This node's plan for each frontend at an announced address, and which of those frontends are
+//! spread.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,25 +8,26 @@ use lb_common::{Address, Spread};
 use super::Endpoints;
 use crate::cluster::Name;
 
-/// One Service leaves room for others.
+/// This limit keeps one Service from using up the room for all others.
 pub const MAX_PER_SERVICE: usize = Spread::MAX_FRONTENDS / 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct OwnPort {
-    /// The Service's time of creation and name. It is `None` for a frontend that is known only from a
-    /// previous agent's maps.
+    /// The Service's time of creation and name. It is `None` for a frontend that is known only from
+    /// a previous agent's maps.
     pub service: Option<(i64, Name)>,
     pub endpoints: Endpoints,
     /// Whether the Service's external traffic policy is Local.
     pub is_local: bool,
     pub affinity_seconds: u32,
     pub hashes_clients: bool,
-    /// The hash of each peer's name that has no agent, but by this node's knowledge still has an
-    /// endpoint that serves.
+    /// The peers that have no agent but, as far as this node knows, still have an endpoint that
+    /// serves. Each is given as a hash of its name.
     pub absent_peers_with_endpoints: BTreeSet<u32>,
 }
 
-/// Returns the frontends that fit, with the oldest Services' first, and the Services that have others.
+/// Returns the frontends that fit, with the oldest Services' first, and the Services with frontends
+/// that do not fit.
 pub fn admit(ports: &BTreeMap<Address, OwnPort>) -> (Vec<Address>, BTreeSet<Name>) {
     let mut by_age =
         Vec::from_iter(ports.iter().map(|(&frontend, port)| (&port.service, frontend)));

@@ -15,7 +15,7 @@ pub struct Contender {
     pub seed: u32,
     pub number: NodeNumber,
     pub weight: u32,
-    /// Any other node can only be a row's second node.
+    /// A node that takes no new connections can only be a row's second node.
     pub takes_new: bool,
 }
 

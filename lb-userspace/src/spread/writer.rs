@@ -21,10 +21,11 @@ use crate::datapath::{Neighbour, PASSING_OPTIONS, Passing, SpreadMaps, Table};
 /// How long a quiet flow stays with its node. It is conntrack's timeout for a UDP stream.
 const FLOW_SECONDS: u32 = 120;
 
-/// The IP address of each other node, by its MAC address, this node's device, and whether it is IPv4.
+/// The IP address of each other node, by its MAC address, this node's device, and whether it is
+/// IPv4.
 pub type Neighbours = BTreeMap<(Mac, u32, bool), IpAddr>;
 
-/// It knows what the kernel holds, and writes only the differences.
+/// Remembers what the kernel holds, and writes only the differences.
 pub struct Writer {
     maps: SpreadMaps,
     numbers: BTreeMap<NodeMac, NodeNumber>,
@@ -46,8 +47,8 @@ fn key(mac: Mac) -> NodeMac {
 }
 
 impl Writer {
-    /// Takes over what a previous agent has written. The nodes keep their numbers, because the flows
-    /// that the kernel remembers refer to them.
+    /// Takes over what a previous agent has written. The nodes keep their numbers, because the
+    /// flows that the kernel remembers refer to them.
     pub fn new(maps: SpreadMaps) -> io::Result<Self> {
         let (mut numbers, mut spreads) = (BTreeMap::new(), BTreeMap::new());
         maps.senders.scan(&mut |mac, number| _ = numbers.insert(mac, number as NodeNumber))?;
@@ -85,7 +86,7 @@ impl Writer {
         self.spreads.iter().map(|(&frontend, spread)| (frontend, port(spread))).collect()
     }
 
-    /// `None` for a node that has come after all numbers were taken.
+    /// Returns `None` for a node that has come after all numbers were taken.
     pub fn number_of(&self, mac: Mac) -> Option<NodeNumber> {
         self.numbers.get(&key(mac)).copied()
     }
@@ -100,7 +101,8 @@ impl Writer {
                 self.numbers.insert(*mac, number);
             }
         }
-        // A search visits every node once, and has one step to spare while they learn of a new one.
+        // A search visits every node once, and has one step to spare while the nodes learn of a new
+        // one.
         let steps = u8::try_from(macs.len() + 2).unwrap_or(u8::MAX);
         (self.in_use, self.passing_hop_limit) =
             (macs, Spread::LAST_HOP_LIMIT.saturating_add(steps));

@@ -28,7 +28,8 @@ pub fn printable_json(json: &str) -> String {
     printable
 }
 
-/// Splits a list at commas and white space. Spaces around a hyphen belong to a range, and are dropped.
+/// Splits a list at commas and white space. Spaces around a hyphen belong to a range, and are
+/// dropped.
 pub fn list_items(text: &str) -> impl Iterator<Item = String> + use<> {
     let text = Vec::from_iter(text.split('-').map(str::trim)).join("-");
     let items = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty());

@@ -45,7 +45,8 @@ impl Slot {
     }
 }
 
-/// Returns the packet's remembered node if that node may still have it, and otherwise its row's.
+/// Returns the packet's remembered node if that node may still serve the flow, and otherwise the
+/// node in the packet's row of the table.
 #[inline(always)]
 pub fn node_for(packet: &Packet, spread: Shared<Spread>) -> NodeNumber {
     let key = Spread::memory_key(&packet.tuple, spread.read(|spread| &spread.flags));

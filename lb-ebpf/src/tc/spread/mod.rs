@@ -1,9 +1,9 @@
 //! Spreads the connections to a pool's address over the pool's nodes.
 //!
 //! The node that gets a client's frame hashes it to a node, and hands it over by changing only its
-//! MAC addresses. That node serves it and replies to the client directly. If a node's conntrack does
-//! not know the connection of a later packet, nftables passes the packet on to the node that the
-//! packet's tag names.
+//! MAC addresses. That node serves it and replies to the client directly. If a node's conntrack
+//! does not know the connection of a later packet, nftables passes the packet on to the node that
+//! the packet's tag names.
 
 mod memory;
 
@@ -31,7 +31,8 @@ pub enum Outcome {
     Redirected,
 }
 
-/// The packet's tuple must lead from the client to the frontend, and its device must be Ethernet.
+/// Decides which node serves the packet. The packet's tuple must lead from the client to the
+/// frontend, and its device must be Ethernet.
 #[inline(never)]
 pub fn place(skb: Skb, packet: &Packet) -> Outcome {
     let Some(spread) = SPREADS.lookup(&packet.tuple.destination) else { return Outcome::Stays };
@@ -42,7 +43,7 @@ pub fn place(skb: Skb, packet: &Packet) -> Outcome {
         return Outcome::Stays;
     }
     let can_pass_on = spread.read(|spread| &spread.flags) & Spread::CAN_PASS_ON != 0;
-    // A frame that a peer has handed over is never handed over again, so none can circle.
+    // A frame that a peer has handed over is never handed over again, so no frame can loop.
     let sender = NodeMac { mac: from, unused: 0 };
     if spread.read(|spread| &spread.senders) & sender.filter_bit() == 0
         || SPREAD_SENDERS.lookup(&sender).is_none()
@@ -71,7 +72,8 @@ pub fn place(skb: Skb, packet: &Packet) -> Outcome {
 }
 
 /// Whether the frame has come in on the address's subnet. A bridge's frames are seen on its ports,
-/// and a macvlan device's on its parent. VLANs can share a MAC address, so that alone does not tell.
+/// and a macvlan device's on its parent. VLANs can share a MAC address, so the MAC address alone
+/// does not identify the subnet.
 #[inline(always)]
 fn is_from_the_subnet(skb: Skb, spread: Shared<Spread>) -> bool {
     skb.ifindex() == spread.read(|spread| &spread.device)
@@ -112,8 +114,8 @@ fn next_node(packet: &Packet, spread: Shared<Spread>) -> NodeNumber {
     spread.read(|spread| &spread.next)
 }
 
-/// The source becomes this node's MAC address, or switches would learn the client's on this node's
-/// port.
+/// The source becomes this node's MAC address, or switches would learn the client's MAC address on
+/// this node's port.
 #[inline(always)]
 fn hand_over(skb: Skb, spread: Shared<Spread>, node: NodeNumber) -> Outcome {
     let Some(to) = SPREAD_NODES.lookup(&node.into()) else { return Outcome::Stays };

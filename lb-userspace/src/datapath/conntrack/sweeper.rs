@@ -33,8 +33,8 @@ const FULL_SWEEP_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Stale {
     /// The frontends that are new, have been removed, or have lost a backend.
     pub frontends: HashSet<Address>,
-    /// Those of them that take traffic that they did not take before. Only there can a flow be stale
-    /// that has not been translated.
+    /// The frontends in `frontends` that take traffic that they did not take before. An
+    /// untranslated flow can be stale only at one of these.
     pub with_new_use: HashSet<Address>,
     /// This is set if flows of any frontend and protocol may be stale, as they can be after a time
     /// with no agent or no nftables table.
@@ -162,7 +162,7 @@ impl Worker {
         if !is_movable || !has_changed && !stale.covers_everything {
             return Ok(false);
         }
-        // Such a flow may be a client's that the frontend leaves alone on purpose.
+        // An untranslated flow may belong to a client that the frontend leaves alone on purpose.
         if !entry.is_dnat() && !stale.covers_everything && !stale.with_new_use.contains(&dialled) {
             return Ok(false);
         }

@@ -35,9 +35,10 @@ use crate::{
 /// that already has one. So a new pod's device is left alone until its plugins have run, and
 /// meanwhile nftables serves its packets as untagged ones.
 ///
-/// The wait should be short, because the kernel drops the packets that are sent to a device while it
-/// adds a qdisc (`dev_deactivate` in `qdisc_graft`). So it ends when the container runtime reports
-/// the pod's address, which is usually before the pod has traffic, and otherwise after this time.
+/// The wait should be short, because the kernel drops the packets that are sent to a device while
+/// it adds a qdisc (`dev_deactivate` in `qdisc_graft`). So it ends when the container runtime
+/// reports the pod's address, which is usually before the pod has traffic, and otherwise after this
+/// time.
 const QDISC_DELAY: Duration = Duration::from_secs(10);
 
 pub struct DeviceFailure {
@@ -148,7 +149,7 @@ impl Devices {
         }
     }
 
-    /// The device has had its wait for the CNI plugins, so it may get a qdisc at once.
+    /// The device's CNI plugins have already run, so it may get a qdisc at once.
     fn forget_attachment(&mut self, index: u32) {
         self.configured.remove(&index);
         self.deferred.insert(index, Instant::now());

@@ -11,8 +11,8 @@ impl FilterWatch {
         Socket::route(libc::RTMGRP_TC as u32).map(Self)
     }
 
-    /// Returns the indexes of the devices from which something has been deleted since the last call,
-    /// or `None` if notifications have been lost. It does not block.
+    /// Returns the indexes of the devices from which something has been deleted since the last
+    /// call, or `None` if notifications have been lost. It does not block.
     pub fn take_suspects(&self) -> Option<BTreeSet<u32>> {
         let mut suspects = BTreeSet::new();
         let outcome = self.0.drain(|message| {

@@ -68,8 +68,8 @@ fn cgroup_of(pid: u32, mount: &Path) -> Option<PathBuf> {
 }
 
 /// Returns a container's cgroup, given those of its first process and of the agent. That process is
-/// in the container's cgroup or directly below it. If the agent is further off, the node's pods are
-/// mixed with other nodes', and no cgroup is right.
+/// in the container's cgroup or directly below it. If the agent is outside both of those cgroups,
+/// the node's pods are mixed with other nodes', and no cgroup is right.
 fn container_of<'a>(init: &'a Path, own: &Path) -> Option<&'a Path> {
     let has_moved = INIT_CGROUPS.iter().any(|name| init.ends_with(name));
     init.ancestors().take(2).skip(has_moved.into()).find(|folder| own.starts_with(folder))

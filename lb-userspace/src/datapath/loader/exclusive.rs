@@ -1,4 +1,5 @@
-//! Finds a program that has one of a cgroup's hooks to itself, which keeps every link off that hook.
+//! Finds a program that has one of a cgroup's hooks to itself, which keeps every link off that
+//! hook.
 //!
 //! Release 0.1.0 leaves such a program behind where it misreads the kernel's version, as on
 //! Raspberry Pi OS. It attaches its first hook without a link, and then exits.

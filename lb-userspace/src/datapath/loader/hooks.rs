@@ -64,8 +64,8 @@ impl Hook {
         pin: &Path,
         cgroup: &File,
     ) -> anyhow::Result<Self> {
-        // On a 32-bit kernel, a cgroup's inode number is only the lower half of its id. That half is
-        // unique among the cgroups that exist.
+        // On a 32-bit kernel, a cgroup's inode number is only the lower half of its id. That half
+        // is unique among the cgroups that exist.
         let link = match pin.exists().then(|| Link::open(pin)).transpose()? {
             Some(link) if link.info()?.cgroup_id as u32 == cgroup.metadata()?.ino() as u32 => {
                 // The new program goes live here atomically, so there is no moment at which neither
@@ -118,7 +118,8 @@ fn create_link(ebpf: &mut Ebpf, hook: SocketHook, cgroup: &File) -> anyhow::Resu
     })
 }
 
-/// Tests that [`attach_all`] would work on the cgroup at `path`, with programs whose maps are empty.
+/// Tests that [`attach_all`] would work on the cgroup at `path`, with programs whose maps are
+/// empty.
 ///
 /// They are attached to an empty cgroup that is made for the purpose. Where none can be made, as
 /// on a read-only mount, they are attached to the cgroup itself, and pass every call unchanged for

@@ -34,7 +34,8 @@ impl fmt::Display for InUse {
     }
 }
 
-/// A pin that the agent keeps in place. Its inode number tells it from another of the same name.
+/// A pin that the agent keeps in place. Its inode number distinguishes it from another pin of the
+/// same name.
 pub struct Pin {
     path: PathBuf,
     inode: Option<u64>,

@@ -1,4 +1,4 @@
-//! What the helper threads read to decide whether a socket or a flow still has a valid backend.
+//! What the background threads read to decide whether a socket or a flow still has a valid backend.
 
 use std::{io, os::fd::BorrowedFd};
 
@@ -39,15 +39,16 @@ impl Connections {
         Map::get(&self.frontends, address)
     }
 
-    /// Returns the frontend's active backends. While a large set is being changed, the list may lack
-    /// one that moves to another slot.
+    /// Returns the frontend's active backends. While a large set is being changed, the list may
+    /// lack one that moves to another slot.
     pub fn backends(&self, entry: &Frontend) -> impl Iterator<Item = io::Result<Address>> {
         let keys = (0..entry.count).map(|slot| SlotKey { set: entry.set, slot });
         let slots = keys.filter_map(|key| Map::get(&self.backends, &key).transpose());
         slots.map(|slot| Ok(slot?.backend))
     }
 
-    /// Whether the backend is active or draining in a set of UDP or with affinity.
+    /// Whether the backend is active, draining or paused in the set. Only the sets of UDP frontends
+    /// and of frontends with affinity have their members listed.
     pub fn is_member(&self, key: &MemberKey) -> io::Result<bool> {
         Ok(Map::get(&self.members, key)?.is_some())
     }

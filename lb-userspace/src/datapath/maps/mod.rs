@@ -2,10 +2,10 @@
 //!
 //! `access` has the traits that everything else is written against, so that tests can put maps in
 //! memory in place of the kernel's. `service` bundles the maps that the reconciler writes, and is
-//! built from `frontends` and `source_ranges`. `connections` and `cached_flows` serve the helper
-//! threads, `spreads` is for a pool's address, and `ring` reads the programs' events. `agent_only`
-//! creates the maps that no program uses, with types from `btf`, and `pinned_store` and `unsaved`
-//! wrap them.
+//! built from `frontends` and `source_ranges`. `connections` and `cached_flows` serve the
+//! background threads, `spreads` is for a pool's address, and `ring` reads the programs' events.
+//! `agent_only` creates the maps that no program uses, with types from `btf`, and `pinned_store`
+//! and `unsaved` wrap them.
 
 mod access;
 mod agent_only;

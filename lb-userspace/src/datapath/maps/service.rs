@@ -62,7 +62,7 @@ impl ServiceMaps {
         })?)
     }
 
-    /// Also rebuilds the prefilter from what `frontends` holds.
+    /// Bundles the maps, and rebuilds the prefilter from what `frontends` holds.
     pub fn from_stores(stores: Stores) -> io::Result<Self> {
         Ok(Self {
             frontends: Box::new(Frontends::new(stores.frontends, stores.frontend_filter)?),

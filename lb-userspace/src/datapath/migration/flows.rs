@@ -10,8 +10,8 @@
 //!    get another port. So a temporary nftables table hides those requests from conntrack.
 //! 3. The old programs open no flow to an address that is missing from their `frontend_filter`.
 //!    Clearing that map sends new connections to nftables, so a second copy finds every flow that
-//!    there will ever be. A program reads it before it decides anything, so a packet that races with
-//!    the change is handled wholly by one side.
+//!    there will ever be. A program reads that map before it decides anything, so a packet that
+//!    races with the change is handled wholly by one side.
 //! 4. Until that copy is done, conntrack does not know all the source ports that the old programs
 //!    have given out. So nftables masquerades only to ports that the old programs never choose.
 //! 5. Another tool's rule, such as a CNI's masquerade, may have translated a flow a second time.
@@ -187,7 +187,8 @@ fn copy(table: &mut OldTable, pass: Pass) -> anyhow::Result<(usize, usize)> {
             true => None,
             false => flow.translated_again(&conntrack)?,
         };
-        // Any earlier, the old programs would open a forgotten UDP flow again.
+        // A flow with a second NAT is moved only in the last pass. Before that, the old programs
+        // would open a UDP flow again after forgetting it.
         if second_nat.is_none() || pass == Pass::Last {
             flows.push(OpenFlow { index, flow, seconds_left, second_nat });
         }

@@ -8,7 +8,8 @@ use lb_common::Address;
 
 use crate::datapath::{SourceRange, loader::pins::Pins, sys::each};
 
-/// A frontend as release 0.1.0 has written it. Its flags and tiers have today's meanings.
+/// A frontend as release 0.1.0 has written it. Its flags and tiers mean the same as in this
+/// release.
 pub struct OldFrontend {
     pub address: Address,
     pub service_port: u64,

@@ -36,7 +36,8 @@ const ELEMENT_LAST_KEY: u16 = 10;
 /// Elements are split over messages at this size, which is well within the 64 KiB that one netlink
 /// attribute can hold.
 const MAX_ELEMENT_BYTES: usize = 48 << 10;
-/// Listening costs a transaction with this many elements about 1 MiB of the kernel's memory.
+/// The agent stops listening for notifications during a transaction with more elements than this.
+/// Listening to one of this size costs about 1 MiB of the kernel's memory.
 const MAX_HEARD_ELEMENTS: usize = 256;
 /// The size of each set of traced decisions. Any further decisions between two reads are only
 /// counted as lost.

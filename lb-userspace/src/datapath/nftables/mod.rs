@@ -4,7 +4,8 @@
 //! `ruleset` lists the chains, built with `rule`, and `sets` defines the sets and their elements.
 //! Both are made of `fields`. `batch` encodes a transaction, `read` reads the table back, and
 //! `watch` notices when another tool changes it. `passing` has the tables that send a packet to
-//! another node, and `untracked` one that exists only during an upgrade. Everything goes over netlink, because the container image has no `nft`.
+//! another node, and `untracked` one that exists only during an upgrade. Everything goes over
+//! netlink, because the container image has no `nft`.
 
 mod batch;
 mod fields;
@@ -47,7 +48,8 @@ pub trait Elements: Send {
     fn update(&mut self, removed: &[Element], added: &[Element]) -> io::Result<()>;
     /// Writes all rules and elements again, whatever the kernel currently has.
     fn rewrite(&mut self, elements: &mut dyn Iterator<Item = Element>) -> io::Result<()>;
-    /// Whether the packet path has opened a connection to a frontend since its count was last taken.
+    /// Whether the packet path has opened a connection to a frontend since its count was last
+    /// taken.
     fn has_connections(&self, frontend: &Address) -> io::Result<bool>;
     /// Returns and resets the number of connections that the packet path has opened to a frontend.
     fn take_connections(&mut self, frontend: &Address) -> io::Result<u64>;

@@ -1,9 +1,9 @@
 //! The tables `ip nearside` and `ip6 nearside`, which pass a packet to another node of the pool.
 //!
-//! TC cannot ask conntrack whether this node knows a connection. So it tags each packet with the node
-//! to try next, and these rules act on the tag only if conntrack has no entry. They use `dup`, which
-//! sends a packet to a neighbour without changing its addresses, and which the `inet` family lacks.
-//! A table exists only while another node shares an address of its family.
+//! TC cannot ask conntrack whether this node knows a connection. So it tags each packet with the
+//! node to try next, and these rules act on the tag only if conntrack has no entry. They use `dup`,
+//! which sends a packet to a neighbour without changing its addresses, and which the `inet` family
+//! lacks. A table exists only while another node shares an address of its family.
 
 use std::{collections::BTreeSet, io, net::IpAddr};
 
@@ -81,9 +81,10 @@ impl Passing {
         ];
 
         let is_tcp = |rule: Rule| rule.is(Field::Protocol, &[Protocol::Tcp as u8]);
-        // Conntrack also calls a known connection's segment invalid if it is outside the window, and
-        // the search for that one would end in a reset. A FIN or RST never gets one, and nothing does
-        // where conntrack picks up no connection in mid-stream.
+        // Conntrack also calls a known connection's segment invalid if it is outside the window,
+        // and passing such a segment on would end in a reset, so it stays here. An invalid FIN or
+        // RST is passed on, because it is never answered with a reset. So is every invalid segment
+        // if conntrack is set not to pick up connections in mid-stream.
         let is_loose = sysctl("netfilter/nf_conntrack_tcp_loose").is_none_or(|value| value != "0");
         let stays = is_tcp(rule().has(Field::ConnectionState, STATE_INVALID))
             .masked_is(Field::TcpFlags, &[FIN_RST], &[0])

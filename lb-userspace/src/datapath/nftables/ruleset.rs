@@ -62,8 +62,8 @@ pub struct Variant {
     /// address.
     pub refuses_ahead_of_others: bool,
     pub is_tracing: bool,
-    /// Whether the node has held a floating IP since the table was written. Other nodes go without the
-    /// rules for those, which every new connection would have to pass.
+    /// Whether the node has held a floating IP since the table was written. Only then does the
+    /// table have the rules for floating IPs, because every new connection has to pass them.
     pub holds_addresses: bool,
     /// Whether a rule can look up the host's socket for a packet.
     pub finds_sockets: bool,
@@ -189,8 +189,8 @@ fn arriving(family: Family) -> Chain {
     chain(family.name("arriving"), rules)
 }
 
-/// Another node's pods arrive as outside clients, so listing a pod's address as an external IP would
-/// otherwise take their traffic to that pod.
+/// Another node's pods arrive as outside clients, so listing a pod's address as an external IP
+/// would otherwise take their traffic to that pod.
 fn spare_local_pods(family: Family) -> Rule {
     Rule::of(family)
         .has(Field::Priority, Tag::ONLY_OUTSIDE)
@@ -220,7 +220,8 @@ fn untagged(family: Family, variant: Variant) -> Chain {
     chain(family.name("untagged"), rules)
 }
 
-/// nftables has no match for any socket at all, so there is a rule for each value of a property.
+/// nftables cannot match on whether a socket exists, so there is one rule for each value of the
+/// socket's `transparent` flag.
 fn with_a_socket(rule: &Rule) -> Vec<Rule> {
     [0, 1].map(|value| rule.clone().is(Field::SocketIsTransparent, &[value])).into()
 }
@@ -316,7 +317,8 @@ fn verdicts(variant: Variant) -> Chain {
     let passes = [Verdict::NotForOutside, Verdict::NotDiverted];
     let mut rules =
         Vec::from(passes.map(|verdict| Rule::any().has_verdict(verdict).leave_untouched()));
-    // This packet is for another node, and gets here only if the table that sends it there has gone.
+    // This packet is for another node, and gets here only if the table that sends it there has
+    // gone.
     rules.push(Rule::any().has(Field::Priority, Tag::NODE_BITS).drop());
     let (refusals, drops): (Vec<_>, Vec<_>) = VERDICTS.into_iter().partition(is_refusal);
     rules.extend(

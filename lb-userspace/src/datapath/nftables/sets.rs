@@ -32,7 +32,8 @@ pub enum Set {
     ServiceRanges,
     /// Holds the floating IPs that this node answers for.
     HeldAddresses,
-    /// Maps each of those to the node's own address on the same subnet, which answers its pings.
+    /// Maps each of those floating IPs to the node's own address on the same subnet, which answers
+    /// its pings.
     PingTargets,
     Uplinks,
     /// Holds each device that faces pods, paired with itself, to match a packet that leaves by the

@@ -195,7 +195,7 @@ fn open_by_id(command: bpf_cmd, mut id: u32) -> io::Result<OwnedFd> {
 /// # Safety
 /// The attribute must be valid as for [`bpf`], and the command must return a new descriptor.
 unsafe fn open<T>(command: bpf_cmd, attribute: &mut T) -> io::Result<OwnedFd> {
-    // SAFETY: the caller guarantees both.
+    // SAFETY: the caller guarantees a valid attribute, and that the result is a new descriptor.
     unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, attribute)?)) }
 }
 

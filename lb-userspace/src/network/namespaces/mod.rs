@@ -31,7 +31,7 @@ pub struct Finding {
     pub sources: [Option<IpAddr>; 2],
 }
 
-/// Moves the thread that made it from namespace to namespace, so that thread must do nothing else.
+/// Inspects namespaces by moving the calling thread into each, so that thread must do nothing else.
 pub struct Surveyor {
     node: File,
     node_inode: u64,
@@ -41,7 +41,7 @@ pub struct Surveyor {
 #[derive(Clone, Copy)]
 enum Place {
     Pod,
-    /// It holds the paths of the namespace that this one is nested in.
+    /// The namespace is nested in another, whose paths are given.
     Nested([Path; 2]),
 }
 
@@ -51,8 +51,9 @@ impl Surveyor {
         Ok(Self { node_inode: node.metadata()?.ino(), node })
     }
 
-    /// Inspects the node's own namespace, which comes first in `findings`, and the namespaces of the
-    /// processes in `cgroup`. `cookie` must return the cookie of the calling thread's namespace.
+    /// Inspects the node's own namespace, which comes first in `findings`, and the namespaces of
+    /// the processes in `cgroup`. `cookie` must return the cookie of the calling thread's
+    /// namespace.
     ///
     /// An error in one namespace leaves out only that one and those nested in it.
     pub fn survey(
@@ -105,8 +106,8 @@ impl Surveyor {
             }
         }
 
-        // The rest reach the network some other way, as ipvlan pods do, or have no network yet. After
-        // an error, they may also be nested in the namespace that could not be inspected.
+        // The rest reach the network some other way, as ipvlan pods do, or have no network yet.
+        // After an error, they may also be nested in the namespace that could not be inspected.
         outcome?;
         let unlinked = handles.in_use().into_iter().filter(|inode| !seen.contains(inode));
         let inspect = |namespace: File| {
@@ -132,7 +133,8 @@ impl Surveyor {
             .unwrap_or(Ok(()))
     }
 
-    /// Also returns a socket in the namespace, and the ids of the others that it has a pair to.
+    /// Returns the namespace's finding, a socket in the namespace, and the ids of the other
+    /// namespaces that it has a pair to.
     fn inspect_linked(
         &self,
         namespace: &File,
