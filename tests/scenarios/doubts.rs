@@ -107,7 +107,7 @@ fn affinity_holds_between_sockets_with_and_without_a_bound_port() {
     for number in 0..6 {
         let pod = stage.node.pod(&format!("pod-{number}"));
         wait_for_path(&stage.node, &pod.addresses(), Path::Pod);
-        // Until TC has its program on the pod's device, the packet path knows no affinity.
+        // The packet path applies affinity only once the TC program is on the pod's device.
         let unhooked = stage.site.unhooked(&pod);
         let entries = stage.node.dump("affinity").len();
         eventually_eq(
@@ -148,7 +148,7 @@ fn sockets_like_a_kernel_mounts_keep_the_service_address_and_reconnect_after_a_m
     }
 
     // With no route for the Service's address, only the hooks can serve the node.
-    // The kernel removes that route without a word when the uplink loses its address.
+    // The kernel removes that route with no notification when the uplink loses its address.
     stage.node.ip(&format!("address delete {}/24 dev eth0", stage.node.ipv4));
     let pod = stage.b.ipv4;
     stage.node.ip(&format!("route replace {pod} dev pod{}", pod.octets()[3]));

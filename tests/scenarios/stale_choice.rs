@@ -1,4 +1,4 @@
-//! UDP sockets and session affinity remember a backend, and must let go when the backend leaves.
+//! UDP sockets and session affinity remember a backend, and must forget it when the backend leaves.
 
 use std::{collections::BTreeSet, fs, io::ErrorKind, net::SocketAddr};
 
@@ -261,7 +261,8 @@ mod hooks_only {
         connected.send(b"?").unwrap();
         unconnected.send_to(b"?", at(VIP)).unwrap();
 
-        // Each of these sockets adds 192 entries to `datagram_spill`, the only map that sockets share.
+        // Each of these sockets adds 192 entries to `datagram_spill`, the only map that sockets
+        // share.
         let neighbour = stage.node.pod("neighbour");
         for _ in 0..(10 * SPILL_CAPACITY).div_ceil(192) {
             let socket = neighbour.udp(at(VIP));

@@ -146,7 +146,7 @@ fn pod_addresses_from_an_api_proxys_cache_are_not_trusted_after_a_reboot() {
         ("apis/discovery.k8s.io/v1/endpointslices", [r#""name":"kubernetes""#, &remote]),
         ("api/v1/nodes", ["an-earlier-one", "n2"]),
     ] {
-        // The term includes the time that the cloud takes to accept the watch.
+        // The watch's timeout includes the time that the cloud takes to accept the watch.
         let mut seconds = 1;
         eventually(route, || {
             seconds += 2;

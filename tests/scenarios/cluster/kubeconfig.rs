@@ -46,7 +46,7 @@ fn the_agent_reaches_the_api_server_through_the_proxy_url_and_no_service_can_cut
     stage.node.wait_for_log(&["proxy-url", "the scheme ftp is not supported"]);
     assert!(!stage.node.agent().log().contains("a-secret"));
 
-    // The variable is for other programs, and would make the agent exit if it counted.
+    // The agent ignores `HTTPS_PROXY`. If it did not, this value would make it exit.
     stage.node.launch_agent(stage.node.agent_command().env("HTTPS_PROXY", "ftp://10.0.0.1"));
     stage.set_backends(&[&stage.a]);
 }

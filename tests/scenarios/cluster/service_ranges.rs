@@ -27,7 +27,8 @@ fn is_refused(client: &Host, address: SocketAddr) {
     let by_udp = || {
         let socket = client.transient_udp(address, POLL_TIMEOUT);
         socket.connect(address)?;
-        // A datagram that the sender's own netfilter rejects fails at once, ahead of the ICMP error.
+        // A datagram that the sender's own netfilter rejects fails at once, ahead of the ICMP
+        // error.
         match socket.ask() {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => socket.answer(),
             outcome => outcome,

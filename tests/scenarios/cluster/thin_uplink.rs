@@ -82,7 +82,8 @@ fn the_agent_takes_about_kube_proxys_bytes_and_none_for_nodes_outside_its_pool()
             site.apply(fleet::slice(number, pods(number), second as u64));
         }
     }
-    // Wait until both have caught up, so that neither saves bytes by lagging behind.
+    // Wait until the agent and kube-proxy have caught up, so that neither saves bytes by lagging
+    // behind.
     site.apply(&fleet::service(SERVICES));
     site.apply(fleet::slice(SERVICES, 1, 0));
     ours.wait_for_backends("10.96.1.201:80/6", 1);

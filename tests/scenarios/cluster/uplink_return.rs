@@ -1,4 +1,4 @@
-//! A pool keeps its pods while the cloud has them as not ready only because it lost their nodes.
+//! A pool keeps its pods that the cloud marks as not ready only because it has lost their nodes.
 
 use std::time::{Duration, Instant, UNIX_EPOCH};
 

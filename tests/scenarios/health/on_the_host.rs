@@ -1,4 +1,5 @@
-//! HTTP and DNS probes against real servers: CoreDNS with the resolvers of glibc and musl, and nginx.
+//! HTTP and DNS probes against real servers: CoreDNS with the resolvers of glibc and musl, and
+//! nginx.
 
 use std::{
     fs, io,
@@ -121,7 +122,8 @@ fn coredns_passes_its_probes_with_no_upstream_and_is_out_on_both_ports_when_it_h
     eventually_eq(|| super::json(&edge.n1, "status")["agent"]["ejected"].take(), json!([]));
 }
 
-/// Starts an nginx that answers with the pod's name, or with 500 while the file `broken-NAME` exists.
+/// Starts an nginx that answers with the pod's name, or with 500 while the file `broken-NAME`
+/// exists.
 fn start_nginx(site: &Site, pod: &Host, port: u16) -> Process {
     let (name, switch) = (&pod.name, site.file(&format!("broken-{}", pod.name)));
     pod.nginx(
@@ -144,7 +146,7 @@ fn web() -> Service {
         .annotated("nearside/locality", "node,pool,any")
 }
 
-/// Serves `service` from an nginx in each of the two pods, and returns those.
+/// Serves `service` from an nginx in each of the two pods, and returns the two processes.
 fn serve(edge: &Edge, service: &Service) -> [Process; 2] {
     let servers = [&edge.local, &edge.remote].map(|pod| start_nginx(&edge.site, pod, WEB_PORT));
     edge.site.apply(service);
@@ -154,7 +156,7 @@ fn serve(edge: &Edge, service: &Service) -> [Process; 2] {
     servers
 }
 
-/// Sends requests that give up soon, until one is answered by `name`.
+/// Sends requests with a short timeout, until one is answered by `name`.
 fn wait_for_answer(client: &Host, frontend: SocketAddr, name: &str) {
     let ask = || -> io::Result<String> {
         let connection = client.connect_within(frontend, Duration::from_millis(300))?;
@@ -271,7 +273,8 @@ fn quick_connections_that_end_with_a_reset_cause_no_probes() {
             drop(if server_resets { [accepted, socket] } else { [socket, accepted] });
         }
     };
-    // Finding a new IPv6 neighbour can take a second, and a SYN that waits so long does call for a probe.
+    // Finding a new IPv6 neighbour can take a second, and a SYN that waits so long rightly causes a
+    // probe.
     for client in [&pod, &*edge.outside] {
         let _first = client.connect((edge.local.ipv6, WEB_PORT).into()).unwrap();
         listener.accept().unwrap();

@@ -1,4 +1,5 @@
-//! Nodes and sites that cannot be reached are left as a whole, and network policies are told from them.
+//! The backends of an unreachable node or site are ejected together, and a network policy is not
+//! mistaken for such an outage.
 
 use std::{net::SocketAddr, thread, time::Duration};
 
@@ -23,7 +24,8 @@ fn ejected(node: &Node) -> usize {
     json(node, "status")["agent"]["ejected"].as_array().unwrap().len()
 }
 
-/// Lists `local` and [`FAR_ENDPOINTS`] addresses of the pod `remote`, each as if on a node of its own.
+/// Lists `local` and [`FAR_ENDPOINTS`] addresses of the pod `remote`, each as if on a node of its
+/// own.
 fn list_far_endpoints(edge: &Edge, service: &Service) {
     let mut slice = Value::from(service.slice(&[&edge.local]));
     let endpoints = (1..=FAR_ENDPOINTS).map(|n| json!({ "addresses": [format!("10.244.2.{}", 100 + n)], "nodeName": format!("far-{n}") }));
@@ -85,7 +87,7 @@ fn an_unreachable_node_is_left_by_every_service_and_a_dead_pod_by_its_own_only()
     pod.reaches(at(VIP), &["local", "remote"]);
     assert!(!edge.n1.agent().log().contains(&neighbour.ipv4.to_string()));
 
-    // A new agent has not probed the neighbour a moment ago.
+    // Restart the agent, so that it has no recent probe of the neighbour to rely on.
     edge.n1.start_agent(&[]);
     edge.n2.set_silent(true);
     pod.reaches(at(VIP), &["local"]);
@@ -119,7 +121,7 @@ fn a_policy_that_blocks_probes_does_not_make_one_dead_backend_look_like_an_outag
         ask(&pod, at(VIP));
         edge.n1.agent().log().contains("10.244.2.101:8080/TCP is out").then_some(()).ok_or(())
     });
-    // No probe can see it return, so clients are let through to try.
+    // No probe can see the backend recover, so the agent lets clients try it again.
     edge.n1.wait_for_log(&["10.244.2.101:8080/TCP is back"]);
     assert_eq!(edge.n1.agent().log().matches(" is out").count(), 1);
 }

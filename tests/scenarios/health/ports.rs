@@ -62,7 +62,8 @@ fn a_dns_server_that_ignores_the_probe_stays_after_it_was_slow_once() {
             .annotated("nearside/locality", "node,pool");
         edge.site.apply(&dns);
         edge.site.apply(dns.slice(&[&edge.local, &edge.remote]));
-        // With manifests the first probe needs no failure, and no client is there to overrule it.
+        // With manifests the first probe needs no failure, and no client traffic overrules its
+        // result.
         eventually("a whole probe", || (ignored.load(Relaxed) >= 8).then_some(()).ok_or(()));
         let socket = pod.connect_udp(at(frontend));
         let before = probes_sent(&edge.n1);
@@ -92,7 +93,7 @@ fn a_slow_server_stays_although_a_busy_backend_shares_its_slot_in_the_kernel() {
     edge.site.apply(&service);
     edge.site.apply(service.slice(&[&edge.local]));
     pod.reaches(at("10.96.0.10:81"), &["local"]);
-    // The server ignores probes, so only its answers to clients can speak for it.
+    // The server ignores probes, so only its answers to clients can show that it is healthy.
     let answers = |request: &[u8]| {
         if request == b"?" && is_slow.swap(false, Relaxed) {
             thread::sleep(Duration::from_millis(1200));
@@ -275,7 +276,7 @@ fn a_lossy_backend_gets_no_new_clients_but_keeps_its_sessions() {
     assert_explains(&edge.n1, VIP, "it loses requests, and some probes");
     assert_never_ejected(&edge.n1);
 
-    // It is still better than a backend that is down.
+    // A lossy backend is still preferred to one that is down.
 
     edge.servers[1] = None;
     eventually_eq(|| ask(&pod, VIP), Some("local".to_string()));
@@ -300,7 +301,7 @@ fn a_hung_server_of_an_unknown_protocol_gets_no_new_clients_until_it_answers_aga
             is_hung.store(false, Relaxed);
             assert_eq!(session.ask().unwrap().0, "local");
             wait_for_answers_from(&pod, VIP, "local", 20);
-            // The backend that stood in keeps the sessions that it took meanwhile.
+            // The other backend keeps the sessions that it took meanwhile.
             for _ in 0..50 {
                 assert_eq!(later_session.ask().unwrap().0, "remote");
                 thread::sleep(REQUEST_INTERVAL);

@@ -60,7 +60,8 @@ fn a_lone_node_without_a_key_shares_out_its_addresses_and_remembers_them_through
     is_at(241, 80, "b");
     is_at(240, 1883, "c");
 
-    // Its name sorts first, but it takes nobody's address. It waits for one to become free.
+    // This Service's name sorts first, but it takes no other Service's address. It waits for one to
+    // become free.
     let late = balanced("a-late", 83, 80);
     offer(&site, &late, &[a]);
     let why = "no pool address: 10.0.0.240:80/TCP belongs to Service default/m-first";

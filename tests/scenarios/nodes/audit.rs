@@ -1,4 +1,4 @@
-//! The agent mends what other tools remove, and is unhealthy for as long as it cannot.
+//! The agent repairs what other tools remove, and is unhealthy for as long as it cannot.
 
 use std::{fs, io::Write, net::SocketAddr, path::Path, process::Stdio};
 
@@ -52,7 +52,7 @@ fn detach(node: &Node, link: &str) {
     output(node.command("bpftool").args(["link", "detach", "pinned"]).arg(pin));
 }
 
-/// Stops the agent meanwhile, so that it cannot mend a damage of several steps halfway.
+/// Pauses the agent while `damage` runs, so that the agent starts no repair between its steps.
 fn at_once<T>(node: &Node, damage: impl FnOnce() -> T) -> T {
     node.agent().signal(Signal::STOP);
     let status = format!("/proc/{}/status", node.agent().pid());
@@ -62,7 +62,8 @@ fn at_once<T>(node: &Node, damage: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Detaches `sock_release`, and puts a program in its place that keeps it off.
+/// Detaches `sock_release`, and puts an exclusive program in its place, so that the agent cannot
+/// attach the hook again.
 pub fn displace_a_hook(node: &Node) -> ExclusiveProgram {
     at_once(node, || {
         detach(node, "sock_release");

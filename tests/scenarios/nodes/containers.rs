@@ -78,7 +78,8 @@ fn a_node_that_is_a_container_serves_its_own_processes_and_no_other_nodes() {
     }
 }
 
-/// As under Docker. Without privileges, `check` names the cgroup and attaches nothing.
+/// Docker gives a container such a namespace. Without privileges, `check` names the cgroup and
+/// attaches nothing.
 #[test]
 fn an_agent_in_a_private_cgroup_namespace_chooses_the_same_cgroup_as_outside_it() {
     let site = Site::with_manifests();

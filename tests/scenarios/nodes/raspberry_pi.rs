@@ -39,7 +39,7 @@ fn check_and_run_both_name_a_program_that_has_a_hook_to_itself_and_leave_it() {
     let site = Site::with_manifests();
     let mut node = site.bare_node("n1");
     let before = child_cgroups(&node);
-    // It has the name of the program that release 0.1.0 leaves behind.
+    // This program has the name of the program that release 0.1.0 leaves behind.
     let theirs = ExclusiveProgram::attach(&node, "sock_release");
     let complaint = "another tool's program \"sock_release\"";
     let report = json(&node, "check");
@@ -70,7 +70,7 @@ mod from_0_1_0 {
     use super::*;
     use crate::upgrade::from_0_1_0::released;
 
-    /// Also runs that release's `cleanup`, so that no pin tells whose program is left.
+    /// Runs release 0.1.0 and then its `cleanup`, so that no pin shows whose program is left.
     fn leave_a_program(node: &mut Node) {
         let mut run = node.with_agent_settings(released());
         node.launch_agent(run.arg("run").arg(node.source.0).arg(&node.source.1));

@@ -1,4 +1,4 @@
-//! Helpers that keep flows busy for long enough that the flow cache takes those that it may.
+//! Helpers that keep flows busy for long enough that every cacheable one enters the flow cache.
 
 use std::{
     net::SocketAddr,

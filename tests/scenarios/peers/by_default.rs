@@ -28,7 +28,7 @@ fn agents_serve_until_the_key_comes_and_then_never_use_a_rebooted_nodes_old_addr
         let status = crate::tools::json(&pool.members[0].node, "status");
         assert!(status["agent"]["warnings"].to_string().contains("nearside-peer-key"));
 
-        // Another program that has the port only delays the peers, too.
+        // Like a missing key, another program on the peer port only delays the peers.
         let squatter =
             pool.members[0].node.within(|| UdpSocket::bind(("0.0.0.0", Pool::PORT)).unwrap());
         pool.members.iter().for_each(|member| give_key(member, Pool::KEY));

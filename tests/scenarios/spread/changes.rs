@@ -16,7 +16,8 @@ fn connections_and_sessions_stay_when_their_nodes_share_changes() {
     let early = fixture.open();
     assert_eq!(pods_of(&early), ["pod-0"]);
 
-    // The first node is now neither first nor second in a third of the rows.
+    // After this change, the first node is neither first nor second in a third of the spread
+    // table's rows.
     fixture.set_endpoints(&[0, 1, 2], &[]);
     let later = fixture.open();
     assert_eq!(pods_of(&later), ALL_PODS);
@@ -26,7 +27,7 @@ fn connections_and_sessions_stay_when_their_nodes_share_changes() {
     assert_eq!(pods_of(&fixture.open()), ["pod-1", "pod-2"]);
     all_stay(early.iter().chain(&later));
 
-    // A pod that is no endpoint any more keeps its connections, and loses its sessions.
+    // A pod that leaves the endpoints keeps its TCP connections, and loses its UDP sessions.
     fixture.set_endpoints(&[1, 2], &[]);
     let (connections, sessions): (Vec<_>, Vec<_>) = early.iter().partition(|flow| flow.is_tcp());
     for session in sessions {
@@ -184,7 +185,7 @@ fn a_node_that_joins_while_another_has_no_agent_waits_for_that_one() {
     let _server = shop.pods[3].serve(TARGET_PORT);
     shop.publish(&fixture.service, &[0, 1, 2, 3], &[]);
     shop.start_agent(3);
-    // The new node has got over its own wait by the time that it spreads to the others.
+    // Once the new node spreads connections to the others, its own waiting period is over.
     shop.wait_for_spread(&[3], "s", &[0, 1, 3]);
     all_stay(&flows);
     assert!(!pods_of(&fixture.open()).contains(&"pod-3"));

@@ -1,5 +1,5 @@
-//! Connections to a pool's address, spread over the pool's nodes. `cargo xtask bench peers` measures
-//! how long they pause, and how evenly they spread.
+//! Connections to a pool's address, spread over the pool's nodes. `cargo xtask bench peers`
+//! measures how long the connections pause, and how evenly they spread.
 
 mod changes;
 mod choice;

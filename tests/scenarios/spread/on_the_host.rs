@@ -68,7 +68,8 @@ impl Servers {
         self.shop.wait_for_spread(&self.all(), "s", &self.all());
     }
 
-    /// Opens the connections, over both families. Each pod must get some, and see the client's address.
+    /// Opens the connections, over both families. Each pod must get some, and see the client's
+    /// address.
     fn open(&self) -> Vec<Connection> {
         let open = |number: usize| {
             let (client, family) = (&self.shop.client, number % 2);
@@ -95,7 +96,7 @@ impl Servers {
         connections
     }
 
-    /// No wait comes between the power cut and the clients' next requests.
+    /// Cuts the holder's power, and sends the clients' next requests without waiting.
     fn cut_the_holders_power(&mut self, connections: &[Connection]) {
         self.shop.site.api_server().stop();
         let holder = self.shop.holder(0, Shop::IPS[0]);
@@ -134,7 +135,8 @@ fn only_the_holders_own_connections_end_when_it_loses_power() {
 fn only_the_holders_own_connections_end_when_it_loses_power_after_a_fourth_node_has_joined() {
     let mut servers = Servers::start("Local");
     let connections = servers.open();
-    // The other half stays idle until the holder has gone, so no node has seen it since the change.
+    // Half of the connections stay idle until the holder has gone, so no node has seen them since
+    // the fourth node joined.
     in_use(connections.iter().take(CONNECTIONS / 2), |_| {
         servers.shop.add_node();
         servers.shop.start_agent(3);

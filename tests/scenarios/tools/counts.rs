@@ -29,7 +29,8 @@ fn the_share_that_leaves_the_pool_is_what_clients_see_under_every_rule_on_both_p
     let (far, client) = (far_node.pod("far"), n1.pod("client"));
     let (_server, unhooked) = (far.serve(TARGET_PORT), site.unhooked(&client));
     let hinted = json!({ "hints": { "forZones": [{ "name": "z" }] } });
-    // Each case has its locality, what all endpoints have, and the share of the pod in the other pool.
+    // Each case has its locality, the fields of all its endpoints, and the share of the pod in the
+    // other pool.
     let cases = [
         ("", json!({}), 1.0 / 3.0),
         ("", hinted, 1.0 / 3.0),
@@ -79,7 +80,7 @@ fn the_share_that_leaves_the_pool_is_what_clients_see_under_every_rule_on_both_p
         check(&format!("10.96.0.{number}:80"), share);
     }
 
-    // A change of weights divides only the later connections anew.
+    // A change of weights affects only how later connections are counted.
     let before = destinations(n1);
     site.apply(node("far", &[("nearside/pool", "plant"), ("nearside/weight", "300")]));
     check("10.96.0.100:80", 0.6);

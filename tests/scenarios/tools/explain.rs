@@ -141,7 +141,7 @@ fn explain_finds_a_service_as_clients_name_it_and_summarises_long_lists() {
 fn explain_warns_of_an_endpoint_in_use_on_a_dead_node() {
     let pool = Pool::start(&[0, 1], &[("nearside/pool", "shop")]);
     let (n1, pod) = (&pool.members[0].node, &pool.members[1].places[0].0);
-    // An endpoint that names no pod is not taken out with its node's pods.
+    // An endpoint that names no pod is not removed with its dead node's pods.
     let service = Service::new("s", "10.96.0.80").tcp(80, TARGET_PORT);
     pool.site.apply(service.slice(&[pod]));
     pool.site.apply(&service);

@@ -1,5 +1,5 @@
-//! Only root can read the agent's state, the metrics hold only the names that the operator allows, and
-//! text from objects cannot control a terminal.
+//! Only root can read the agent's state, the metrics hold only the names that the operator allows,
+//! and text from objects cannot control a terminal.
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 

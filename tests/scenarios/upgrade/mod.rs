@@ -8,8 +8,8 @@ use nearside_lab::{Host, Lane, Node, Service, at, eventually_eq, nearside, under
 
 use crate::{TARGET_PORT, VIP, VIP6, packet::Edge};
 
-/// Works like [`Edge::set_backend`], but waits by sending traffic, since the maps of another release
-/// have another layout.
+/// Works like [`Edge::set_backend`], but waits by sending traffic, since the maps of another
+/// release have another layout.
 #[track_caller]
 fn set_backend(edge: &Edge, backend: &Host) {
     edge.site.apply(edge.service.slice(&[backend]));

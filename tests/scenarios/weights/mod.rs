@@ -134,7 +134,7 @@ fn a_client_gets_one_backend_on_either_path_at_every_port_and_from_every_node() 
             [&[VIP, VIP_MAPPED][..], &[VIP6]].into_iter().zip(edge.n2.addresses())
         {
             let frontends = Vec::from_iter(frontends.iter().map(|v| at(v)));
-            // The other node has nothing to go by but the source address of the packets.
+            // The other node can hash only the source address of the packets.
             let backend = client.ask((ip, 30_080).into()).unwrap();
             for (client, &v) in unhooked
                 .iter()
@@ -228,7 +228,7 @@ fn a_service_with_too_many_tables_loses_only_its_own_shares() {
     let hog =
         (1..=10).fold(Service::new("hog/s", "10.96.0.81"), |hog, port| hog.tcp(port, TARGET_PORT));
     let hog = hog.annotated(BALANCE, "client-hash").created_in(2020);
-    // Each port has other shares, and so a table of its own.
+    // Each port has different shares, and so a table of its own.
     for port in 1..=10 {
         let one = Service::new("hog/s", "10.96.0.81").tcp(port, TARGET_PORT);
         apply_slices(&stage.site, &one, &format!("a{port}"), &[&stage.a], &port.to_string());

@@ -22,7 +22,7 @@ fn service() -> Service {
     Service::new("s", "10.96.0.80,fd00:96::80").tcp(80, TARGET_PORT).node_port(NODE_PORT)
 }
 
-/// A listener in each backend. They have no threads, so that a connection costs little.
+/// A listener in each backend. The listeners have no threads, so that a connection costs little.
 struct Listeners(Vec<Socket>);
 
 impl Listeners {
@@ -44,7 +44,8 @@ impl Listeners {
         socket.set_linger(Some(Duration::ZERO)).unwrap();
         from.inspect(|&ip| socket.bind(&SocketAddr::new(ip, 0).into()).unwrap());
         socket.connect_timeout(&to.into(), Duration::from_secs(20)).unwrap();
-        // The byte tells this connection from the agent's probes, which send HTTP or nothing.
+        // The byte distinguishes this connection from the agent's probes, which send HTTP or
+        // nothing.
         socket.send(b"!").unwrap();
         let has_it = |listener: &Socket| {
             let mut waiting = iter::from_fn(|| listener.accept().ok());
@@ -148,7 +149,7 @@ fn a_canary_gets_five_percent_from_every_node_of_every_pool() {
     nodes[0].wait_for_log(&["Node n3", "metadata.labels.nearside/weight", "\"half\""]);
     wait_for_shares(&nodes[0], &[452, 452, 95]);
 
-    // The snapshot keeps both kinds of weight, the percentages and the way of picking.
+    // The snapshot keeps both kinds of weight, the percentages and the balancing mode.
     set_label("950");
     let hashed = service().annotated(BALANCE, "client-hash");
     site.apply(&hashed.annotated("nearside/locality", "node=40,any"));

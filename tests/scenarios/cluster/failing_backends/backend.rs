@@ -1,4 +1,4 @@
-//! A server that speaks a cell's protocol, and can be given its fault.
+//! A server that speaks a cell's protocol, and can be given the cell's fault.
 
 use std::{
     collections::BTreeSet,

@@ -43,7 +43,7 @@ pub enum Fault {
     Hung,
     /// One backend can serve only a quarter of the cell's requests, and sheds the rest.
     Overloaded,
-    /// The same holds for every backend.
+    /// Every backend is overloaded in that way.
     AllOverloaded,
     /// Answers come later than a probe would wait for, and sooner than the clients give up.
     Slow,
@@ -66,7 +66,7 @@ impl Layout {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Cell {
-    /// It is unique in the whole matrix, and seeds the cell's requests.
+    /// This number is unique in the whole matrix, and seeds the cell's requests.
     pub number: u8,
     pub is_online: bool,
     pub protocol: Protocol,
@@ -101,7 +101,7 @@ impl Cell {
         }
     }
 
-    /// When each request is sent, and from which node. Both sides get the same.
+    /// Returns when each request is sent, and from which node. Both sides get the same schedule.
     pub fn schedule(&self, seed: u64, length: Duration) -> Vec<(Duration, usize)> {
         let mut random = Rng::with_seed(seed << 8 | u64::from(self.number));
         let requests = (0..length.as_secs() as u32 * RATE).map(|_| {

@@ -13,7 +13,8 @@ use socket2::{Domain, Socket, Type};
 
 use super::{backend::Backend, cell::Protocol};
 
-/// Each method that sends returns the node of the backend that served the request, or `None` if it failed.
+/// A single request. Each method that sends it returns the node of the backend that served it, or
+/// `None` on a failure.
 pub struct Request<'a> {
     pub protocol: Protocol,
     pub to: SocketAddr,

@@ -58,7 +58,7 @@ fn nearside_fails_no_more_requests_than_kube_proxy_and_moves_no_session() {
     let tallies =
         trials.iter().map(|pair| pair.each_ref().map(|trial| *trial.tally.lock().unwrap()));
     let results = Vec::from_iter(cells.into_iter().zip(tallies));
-    // Writing to the stream itself gets past the capture of a passing test's output.
+    // The test harness captures `println!` in a passing test, but not a direct write to stdout.
     std::io::stdout().write_all(table(&results).as_bytes()).unwrap();
     let lost =
         results.iter().filter(|(_, [theirs, ours])| is_worse(theirs, ours) || ours.moved > 0);

@@ -103,8 +103,8 @@ impl<'a> Trial<'a> {
         }
     }
 
-    /// Returns the time and the socket of each request. A pod's process makes one socket at a time, so
-    /// requests would queue for it if they asked only when they are due.
+    /// Returns the time and the socket of each request. A pod's process makes one socket at a time,
+    /// so requests would queue for it if they asked only when they are due.
     pub fn prepare(&self, seed: u64) -> Vec<(Duration, Socket)> {
         let socket = |node: usize| self.work().new_socket(&self.side.members[node].client);
         let schedule = self.cell.schedule(seed, LENGTH).into_iter();

@@ -1,4 +1,4 @@
-//! Objects that CloudCore spoils, filters or cannot watch.
+//! Objects that CloudCore corrupts, filters or cannot watch.
 
 use std::collections::BTreeSet;
 

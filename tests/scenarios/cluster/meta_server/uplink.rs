@@ -40,9 +40,9 @@ fn two_hundred_services_are_served_within_a_minute_at_512_kbit() {
 #[test]
 #[ignore = "long"]
 fn an_idle_node_costs_under_15_mb_a_day() {
-    // This is a multiple of the agent's 27 s and of EdgeCore's 15 s.
+    // This is a multiple of both the agent's period of 27 s and EdgeCore's period of 15 s.
     const MEASURED_SECONDS: u64 = 270;
-    /// The weighted Nodes and the ServiceCIDRs are listed too seldom for that time to show it.
+    /// The weighted Nodes and the ServiceCIDRs are listed too seldom to appear in the measurement.
     const RARE_LISTS: u64 = (144 + 48) * 3000;
     let site = Site::behind(Platform::MetaServer);
     let mut node = node_of_a_fleet(&site);

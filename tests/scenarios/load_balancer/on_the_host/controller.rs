@@ -81,7 +81,8 @@ fn the_status_records_each_address_and_an_event_says_why_there_is_none() {
     eventually_eq(|| shown(&site, "second"), ["ipv4-address-2.pool.nearside.invalid", "fd00::f1"]);
     assert_eq!(shown(&site, "a-clouds"), ["192.0.2.1"]);
 
-    // A node with an empty disk has only the status to go by, and then only its snapshot.
+    // A node with an empty disk learns the addresses from the Services' status. Later it has only
+    // its snapshot to learn them from.
     n1.wipe_datapath();
     assert!(n1.state_dir().join("assignments").exists());
     output(n1.nearside("cleanup").arg("--state-dir").arg(n1.state_dir()));

@@ -1,5 +1,5 @@
-//! Runs the commands of `docs/load-balancer.md`. The scenarios start the pods' programs themselves, in
-//! place of a kubelet or systemd.
+//! Runs the commands of `docs/load-balancer.md`. The scenarios start the pods' programs themselves,
+//! in place of a kubelet or systemd.
 
 use std::{fs, os::unix::fs::symlink, process::Command, thread};
 

@@ -47,7 +47,7 @@ fn a_node_that_joins_or_returns_takes_the_addresses_that_its_pool_has_given() {
     n1.wipe_datapath();
     client.reaches(at("10.0.0.241:80"), &["b"]);
 
-    // The two change places while n1 is off, so that its own memory is wrong.
+    // The two Services swap addresses while n1 is off, so that n1's saved assignments are wrong.
     site.delete(&second);
     has_only(&n2, &[]);
     site.apply(&second);

@@ -1,6 +1,7 @@
 //! The CNI `bandwidth` plugin, which puts qdiscs of its own on a pod's device.
 //!
-//! Before Linux 6.6, its ingress qdisc and the `clsact` that TC programs need exclude each other.
+//! Before Linux 6.6, the plugin's ingress qdisc and the `clsact` that TC programs need exclude each
+//! other.
 
 use nearside_lab::{Host, Node, Runtime, at, eventually, lacks_tcx, output};
 use serde_json::{Value, json};

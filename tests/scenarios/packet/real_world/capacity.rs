@@ -45,7 +45,8 @@ fn dial(socket: Socket, frontend: SocketAddr, number: u16) -> TcpStream {
 fn accept(listener: &TcpListener) -> (TcpStream, u16) {
     let mut numbered = listener.incoming().filter_map(|stream| {
         let (mut stream, mut number) = (stream.expect("a connection"), [0; 4]);
-        // The agent's health probes are skipped. They send nothing, or HTTP, which is no small number.
+        // The agent's health probes are skipped. They send nothing, or HTTP, whose first bytes do
+        // not decode to a 16-bit number.
         stream.read_exact(&mut number).ok()?;
         Some((stream, u16::try_from(u32::from_be_bytes(number)).ok()?))
     });

@@ -36,7 +36,7 @@ fn a_pool_of_both_releases_has_one_holder_through_restarts_and_a_cordon() {
     let leases = shop.pool.members[0].node.dump("leases");
     assert!(leases.len() == 2 && leases.iter().all(|lease| lease["value"]["expires"] != u32::MAX));
 
-    // The old release knows nothing of leases, so it takes the addresses, which ends them.
+    // The old release knows nothing of leases, so it takes the addresses, which ends the leases.
     drop(shop.pool.members[0].node.take_agent());
     let ended = |shop: &Shop| {
         let leases = shop.pool.members[0].node.dump("leases");

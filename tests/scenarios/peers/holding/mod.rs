@@ -94,7 +94,7 @@ impl Shop {
     }
 }
 
-/// Lets a fault last, or gives something that must not happen the time to happen.
+/// Sleeps, so that a fault lasts or an unwanted change has time to appear.
 fn pass(seconds: f64) {
     thread::sleep(Duration::from_secs_f64(seconds));
 }

@@ -1,4 +1,4 @@
-//! For each of five real faults, the first screen of the table and of the page names the cause.
+//! For each real fault, the first screen of the table and of the page names the cause.
 
 use std::{thread, time::Duration};
 
@@ -126,7 +126,7 @@ fn a_dead_node_is_still_down_after_a_restart_and_an_agent_that_cannot_ask_says_s
     table_says(&n1.node, &["talks to no other node", "--peer-port"]);
 }
 
-/// The link drops packets without a word, as a real one does, which takes up to a minute to notice.
+/// The link drops packets silently, as a real one does, which takes up to a minute to notice.
 #[test]
 fn a_lost_uplink_is_named_first() {
     let pool = Pool::start(&[1, 1], &SHOP);

@@ -17,7 +17,7 @@ use crate::{TARGET_PORT, tools::json};
 
 const ADDRESS: &str = "10.0.0.240";
 
-/// Starts a pool with one pod on each node. It reads manifests, which spares an API server.
+/// Starts a pool with one pod on each node. The agents read manifests, so no API server is needed.
 fn shop(size: usize) -> Pool {
     Pool::on(Site::with_manifests(), &vec![1; size], &SHOP)
 }

@@ -14,7 +14,8 @@ use crate::{
 
 const ROW: &str = "[data-toggle='shop/till-150']";
 
-/// Where the reader is: the focused Service, its place on the screen, and the scroll of its `explain`.
+/// Returns the focused Service, its position on the screen, and how far its `explain` table is
+/// scrolled.
 fn place(browser: &mut Browser) -> Value {
     browser.eval(
         "{ const row = document.activeElement;

@@ -42,8 +42,8 @@ fn fired(prometheus: &Prometheus) -> BTreeSet<String> {
     all.iter().map(describe).collect()
 }
 
-/// Fills the node's own conntrack table to 92% with datagrams to its loopback addresses. The limit is
-/// the machine's, but each network namespace has its own count.
+/// Fills the node's own conntrack table to 92% with datagrams to its loopback addresses. The limit
+/// is the machine's, but each network namespace has its own count.
 fn fill_conntrack(node: &Node) {
     node.sysctl("netfilter/nf_conntrack_udp_timeout", "300");
     let limit = fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_max").unwrap();
@@ -139,7 +139,8 @@ fn each_alert_fires_from_its_fault_and_every_query_of_the_dashboard_has_data() {
         let till = Service::new("till", "10.96.0.82").tcp(80, TARGET_PORT);
         site.apply(just_changed(till.slice(&[&pods[1]])));
         site.apply(&till.annotated("nearside/addresses", FLOATING_IP));
-        // A pod crashes where the cluster cannot say so, and the shop loses the node with its only pod.
+        // A pod crashes on the node that has no uplink, and the shop loses the node with its only
+        // pod.
         servers[3] = None;
         drop(shop2.take_agent());
         site.switch.ip("link set node2 nomaster");
@@ -172,8 +173,8 @@ fn each_alert_fires_from_its_fault_and_every_query_of_the_dashboard_has_data() {
     let names =
         rules["groups"][0]["rules"].as_array().unwrap().iter().map(|rule| rule["alert"].as_str());
     assert_eq!(BTreeSet::from_iter(names), faults.map(|fault| fault.split(' ').next()).into());
-    // The shop's node may notice the silent pod before the dead node, and the new agent may take long
-    // enough to start that it is missed.
+    // The shop's node may notice the silent pod before the dead node, and the new agent may take
+    // long enough to start that it counts as missing.
     let possible = ["NearsideBackendsOut shop shop-1", "NearsideAgentMissing plant plant-2"];
     let mut fired = fired(&prometheus);
     fired.retain(|alert| !possible.contains(&alert.as_str()));
