@@ -17,11 +17,12 @@ use socket2::{Domain, Socket, Type};
 use tokio::{
     net::UdpSocket,
     sync::{mpsc, oneshot, watch},
-    time::{sleep_until, timeout},
+    time::timeout,
 };
 
 use super::{
     LocalState, PeerState, Summaries, View,
+    alarm::Alarm,
     keys::{KeyFile, Keys},
     l2_announce::{Announcer, Claim, Leases, Mac},
     occupancy::Claimant,
@@ -91,6 +92,10 @@ impl Link {
         let (mut key_file, keys) = key_file.map(KeyFile::open).transpose()?.unzip();
         let has_leases = !leases.valid().is_empty();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let alarm = {
+            let _context = runtime.enter();
+            Alarm::new()?
+        };
         let holders = leases.valid().into_iter().map(|ip| (ip, Some(node.clone()))).collect();
         let ((own, own_updates), (sender, view)) =
             (watch::channel(None), watch::channel(View { holders, ..View::default() }));
@@ -114,6 +119,7 @@ impl Link {
                     own: LocalState::default(),
                     socket,
                     port,
+                    alarm,
                     announcer: Announcer::new(leases),
                     neighbours: None,
                     view: sender,
@@ -235,6 +241,7 @@ struct Worker {
     own: LocalState,
     socket: Option<UdpSocket>,
     port: u16,
+    alarm: Alarm,
     announcer: Announcer,
     /// The kernel's neighbour table, and when it was read.
     neighbours: Option<(Instant, Vec<(IpAddr, Mac)>)>,
@@ -292,7 +299,10 @@ impl Worker {
                     Errand::Answer(summary) => self.protocol.set_summary(&summary, Instant::now()),
                 },
                 received = self.announcer.receive() => frame = Some(received),
-                () = sleep_until(timer.into()) => {}
+                // The agent exits if this thread ends, and is then restarted.
+                rung = self.alarm.sleep_until(timer) => if let Err(error) = rung {
+                    return tracing::error!("cannot set the peers' timer: {error}");
+                },
             }
             // This comes before the frame is handled, which could write an ended lease again.
             let now = Instant::now();

@@ -14,6 +14,7 @@
 //!
 //! The agent uses `report_expiry` to decide how long to trust what it knows of a silent peer.
 
+mod alarm;
 mod election;
 #[cfg(feature = "fuzzing")]
 pub mod fuzz;
