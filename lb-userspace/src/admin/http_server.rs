@@ -16,7 +16,7 @@ use hyper_util::rt::TokioIo;
 use ipnet::IpNet;
 use tokio::{
     net::TcpListener,
-    task::{JoinHandle, JoinSet},
+    task::{AbortHandle, JoinHandle, JoinSet},
     time::{sleep, timeout},
 };
 
@@ -76,6 +76,7 @@ pub async fn serve(
             .keep_alive(false)
             .max_buf_size(16 << 10)
             .serve_connection(TokioIo::new(stream), service);
+        open.retain(|other: &AbortHandle| !other.is_finished());
         open.push_back(connections.spawn(timeout(lifetime, connection)));
         // The oldest connection is closed, so that idle clients cannot lock out a health probe.
         if open.len() > MAX_CONNECTIONS {
@@ -126,5 +127,35 @@ async fn listen(address: SocketAddr) -> io::Result<TcpListener> {
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
         }
         outcome => outcome,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpStream,
+    };
+
+    use super::*;
+
+    async fn ask(mut stream: TcpStream) -> String {
+        let mut reply = String::new();
+        stream.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+        stream.read_to_string(&mut reply).await.unwrap();
+        reply
+    }
+
+    #[tokio::test]
+    async fn connections_that_have_ended_do_not_push_out_a_slow_one() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let handler: Handler = Arc::new(|_| async { not_found() }.boxed());
+        tokio::spawn(serve(listener, Vec::new(), Duration::from_secs(600), handler));
+        let slow = TcpStream::connect(address).await.unwrap();
+        for _ in 0..2 * MAX_CONNECTIONS {
+            ask(TcpStream::connect(address).await.unwrap()).await;
+        }
+        assert!(ask(slow).await.starts_with("HTTP/1.1 404"));
     }
 }
