@@ -119,8 +119,7 @@ impl Inspector {
             let shares = recipe.transpose()?.flatten().map_or(Vec::new(), |recipe| recipe.shares);
             let mut shares = sort_with_shares(&mut addresses, &shares);
             // A backend that is being moved to another slot is listed twice.
-            addresses.dedup();
-            shares.truncate(addresses.len());
+            drop_repeats(&mut addresses, &mut shares);
             sets.insert(id, Rc::new(ActiveBackends { addresses, shares }));
         }
         let with_backends =
@@ -183,5 +182,27 @@ impl Inspector {
             }
         }
         Ok(counters)
+    }
+}
+
+/// Keeps one of each run of equal addresses, with its own share. `shares` is empty if all are equal.
+fn drop_repeats(addresses: &mut Vec<Address>, shares: &mut Vec<u32>) {
+    let mut is_first = (0..).map(|index| index == 0 || addresses[index] != addresses[index - 1]);
+    shares.retain(|_| is_first.next() == Some(true));
+    addresses.dedup();
+}
+
+#[cfg(test)]
+mod tests {
+    use lb_common::Protocol;
+
+    use super::*;
+
+    #[test]
+    fn a_backend_that_is_listed_twice_does_not_shift_the_shares_of_the_others() {
+        let backend = |last| Address::new([10, 0, 0, last].into(), 80, Protocol::Tcp);
+        let (mut addresses, mut shares) = ([1, 1, 2, 3].map(backend).to_vec(), vec![5, 5, 7, 9]);
+        drop_repeats(&mut addresses, &mut shares);
+        assert_eq!((addresses, shares), ([1, 2, 3].map(backend).to_vec(), vec![5, 7, 9]));
     }
 }
