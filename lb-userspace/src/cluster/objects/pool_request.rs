@@ -72,7 +72,8 @@ impl Place {
             return ip.map(Self::Address);
         };
         let index = number.parse::<usize>().ok()?.checked_sub(1)?.try_into().ok()?;
-        Some(Self::Position { is_ipv4: family == "ipv4", index })
+        let is_ipv4 = family == "ipv4";
+        (is_ipv4 || family == "ipv6").then_some(Self::Position { is_ipv4, index })
     }
 }
 
@@ -91,7 +92,7 @@ mod tests {
             assert_eq!(place.host_name(), format!("{label}{DOMAIN}"));
             assert_eq!(Place::from_host_name(&place.host_name()), Some(place));
         }
-        for label in ["ipv4-address-0", "ipv4-address-257", "10-0-0", ""] {
+        for label in ["ipv4-address-0", "ipv4-address-257", "foo-address-1", "10-0-0", ""] {
             assert_eq!(Place::from_host_name(&format!("{label}{DOMAIN}")), None);
         }
     }
