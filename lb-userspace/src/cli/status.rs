@@ -106,7 +106,7 @@ fn describe(agent: &AgentStatus, head: &mut Table) {
 fn peers(pool: &PoolStatus) -> Option<String> {
     let mut table = Table::new(["PEER", "ADDRESS", "PODS", "STATE"]);
     for PeerStatus { node, address, state, is_trusted, pods } in &pool.peers {
-        let note = if *is_trusted { "" } else { ", so the cluster speaks for it" };
+        let note = if *is_trusted { "" } else { ", so the API server's endpoints are used for it" };
         table.add([node, &or_dash(address.as_ref()), pods, &format!("{}{note}", state.name())]);
     }
     (!pool.peers.is_empty()).then(|| table.to_string())
