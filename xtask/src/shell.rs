@@ -101,7 +101,10 @@ pub fn as_root(inner: &Command) -> anyhow::Result<Command> {
         ensure!(find("sudo").is_some(), "{program} needs root, and there is no sudo");
         eprintln!("{program} needs root, so this uses sudo");
         outer = command("sudo");
-        outer.arg("env");
+        // sudo would drop the variables that the user has set for the lab.
+        let for_the_lab =
+            env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"LAB_"));
+        outer.arg("env").args(for_the_lab.map(|(name, value)| [name, value].join("=".as_ref())));
     }
     outer.args(words(inner));
     Ok(outer)

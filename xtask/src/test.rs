@@ -34,13 +34,13 @@ pub struct Selection {
     #[arg(long, requires = "kernel")]
     hide_btf: bool,
     /// How many cases the comparison with kube-proxy has [default: 100]
-    #[arg(long)]
+    #[arg(long, conflicts_with = "kernel")]
     cases: Option<u32>,
     /// Run the long scenarios, and only those
     #[arg(long, conflicts_with = "kernel")]
     long: bool,
     /// Run the core scenarios, or those that the filters name, behind each platform's API proxy
-    #[arg(long, conflicts_with_all = ["kernel", "cases", "long", "kubelet", "arm64"])]
+    #[arg(long, conflicts_with_all = ["kernel", "cases", "long", "kubelet", "arm"])]
     platforms: bool,
     /// With --platforms, use only this API proxy
     #[arg(long, requires = "platforms", value_parser = PLATFORMS)]
@@ -139,7 +139,6 @@ fn on_this_kernel(
     tools::ensure(&[tools::NGINX, tools::MOSQUITTO, tools::PING, tools::KUBECTL, tools::MUSL])?;
     tools::ensure_prometheus()?;
     let mut command = scenarios.command(nearside)?;
-    command.envs(std::env::var_os("LAB_SCREENSHOTS").map(|folder| ("LAB_SCREENSHOTS", folder)));
     command.args(shows_output.then_some("--nocapture"));
     command.envs(cases.map(|cases| ("LAB_CASES", cases.to_string())));
     command.envs(released::variable_for(scenarios)?);
@@ -170,10 +169,11 @@ fn in_the_vm(
 ) -> anyhow::Result<()> {
     tools::ensure(&tools::FOR_ANY_SCENARIO)?;
     tools::ensure(&[tools::WG])?;
+    let btf_variable = hide_btf.then_some(("LAB_HIDE_BTF", "1"));
     let together = scenarios.without(suites::WITH_THEIR_OWN_VM);
     if !together.is_empty() {
         let mut command = together.command(nearside)?;
-        command.envs(hide_btf.then_some(("LAB_HIDE_BTF", "1")));
+        command.envs(btf_variable);
         command.envs(released::variable_for(&together)?);
         if !together.only(suites::FIREWALLD).is_empty() {
             command.env("LAB_FIREWALLD", tools::firewalld()?);
@@ -184,7 +184,7 @@ fn in_the_vm(
         let alone = scenarios.only(suite);
         if !alone.is_empty() {
             let vm = Vm::prepare(Some(kernel))?.with_kernel_parameters(&[parameter]);
-            vm.run(alone.command(nearside)?.arg("--test-threads=1"), false)?;
+            vm.run(alone.command(nearside)?.envs(btf_variable).arg("--test-threads=1"), false)?;
         }
     }
     Ok(())
