@@ -205,8 +205,12 @@ impl Node {
     pub fn cgroup_links(&self) -> Vec<Value> {
         // On a 32-bit kernel, the inode number is only the lower half of the cgroup's id.
         let cgroup = fs::metadata(&self.cgroup).unwrap().ino() as u32;
-        let links = output(Command::new("bpftool").args(["-j", "link", "show"]));
-        let mut links: Vec<Value> = serde_json::from_str(&links).unwrap();
+        // The listing fails while any other scenario's agent is creating a link.
+        let listed = eventually("a list of all links", || {
+            let listed = Command::new("bpftool").args(["-j", "link", "show"]).output().unwrap();
+            if listed.status.success() { Ok(listed.stdout) } else { Err(listed) }
+        });
+        let mut links: Vec<Value> = serde_json::from_slice(&listed).unwrap();
         links.retain(|link| link["cgroup_id"].as_u64().is_some_and(|id| id as u32 == cgroup));
         links
     }

@@ -227,7 +227,8 @@ impl Member {
         eventually("the agent's status", || {
             let printed =
                 self.node.nearside("status").args(["-o", "json"]).output().unwrap().stdout;
-            let peers = serde_json::from_slice::<Value>(&printed).unwrap()["agent"]["peers"].take();
+            let status: Value = serde_json::from_slice(&printed).unwrap_or_default();
+            let peers = status["agent"]["peers"].clone();
             if peers.is_object() { Ok(peers) } else { Err(peers) }
         })
     }

@@ -118,7 +118,8 @@ impl Shop {
     pub fn holder(&self, asked: usize, ip: &str) -> usize {
         eventually(&format!("a holder of {ip}"), || {
             let printed = self.nodes[asked].nearside("status").args(["-o", "json"]).output();
-            let status: Value = serde_json::from_slice(&printed.unwrap().stdout).unwrap();
+            let status: Value =
+                serde_json::from_slice(&printed.unwrap().stdout).unwrap_or_default();
             let addresses = status["agent"]["peers"]["addresses"].as_array();
             let held = addresses.and_then(|all| all.iter().find(|held| held["address"] == ip));
             let is_holder = |node: &Node| held.is_some_and(|held| held["node"] == node.name);

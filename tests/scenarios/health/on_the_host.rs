@@ -307,6 +307,7 @@ fn offline_a_node_tells_its_peers_which_of_its_pods_fail_their_health_page() {
     let wait_for_backends =
         |count| [6, 17].map(|protocol| n1.wait_for_backends(&format!("{VIP}/{protocol}"), count));
     wait_for_backends(2);
+    pool.members[1].node.wait_for_backends(&format!("{VIP}/6"), 2);
     pool.site.api_server().stop();
 
     set_broken(&pool.site, pods[1], true);

@@ -38,14 +38,18 @@ pub struct Edge {
 impl Edge {
     pub fn new() -> Self {
         let edge = Self::on(Site::with_manifests(), Node::pod);
-        // Until the agent has found a pod to be single-homed, outside clients are masqueraded
-        // toward that pod.
+        edge.wait_until_single_homed(&edge.local);
+        edge
+    }
+
+    /// Until the agent has found a pod of `n1` to be single-homed, outside clients are masqueraded
+    /// toward that pod.
+    fn wait_until_single_homed(&self, pod: &Host) {
         let families = if nearside_lab::has_ipv6() { &[4, 6][..] } else { &[4] };
-        for (family, ip) in families.iter().zip(edge.local.addresses()) {
-            let listing = || edge.n1.nft(&format!("list set inet nearside single_homed{family}"));
+        for (family, ip) in families.iter().zip(pod.addresses()) {
+            let listing = || self.n1.nft(&format!("list set inet nearside single_homed{family}"));
             nearside_lab::eventually_eq(|| listing().contains(&format!("\"{ip}\"")), true);
         }
-        edge
     }
 
     pub fn on(site: Site, pod: impl Fn(&Node, &str) -> Host) -> Self {

@@ -137,6 +137,9 @@ fn the_site_address_of_an_ingress_leads_to_its_ready_pods_which_see_the_client()
     }
     place_on(&pool, &[1, 2]);
     pool.members[2].node.wait_for_backends(&format!("{}/6 outside", SITE[1]), 1);
+    for member in &pool.members {
+        SITE.iter().for_each(|site| member.node.wait_for_backends(&format!("{site}/6"), 2));
+    }
     pool.site.api_server().stop();
     is_served_by(&pool, &[0, 1, 2], &["pod-2-1", "pod-3-1"]);
     let [ipv4, ipv6] =

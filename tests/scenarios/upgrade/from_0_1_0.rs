@@ -184,8 +184,9 @@ mod on_the_host {
         let snapshot = edge.n1.state_dir().join("snapshot");
         let saved = fs::read(&snapshot).unwrap();
         // A folder in the snapshot's place keeps the agent from saving the next change.
-        fs::remove_file(&snapshot).unwrap();
-        fs::create_dir_all(snapshot.join("obstacle")).unwrap();
+        eventually("a folder, which a save can forestall", || {
+            fs::remove_file(&snapshot).and_then(|()| fs::create_dir_all(snapshot.join("obstacle")))
+        });
         edge.site.apply(edge.service.slice(&[&edge.remote]));
         edge.outside.reaches(edge.node_ports()[0], &["remote"]);
         drop(edge.n1.take_agent());

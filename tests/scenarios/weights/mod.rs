@@ -106,6 +106,9 @@ fn a_client_with_affinity_stays_on_a_backend_of_weight_zero() {
     old.iter().for_each(|client| client.reaches(at(VIP), &["a"]));
 
     stage.set_weights(["0", "100"], &[1000]);
+    // The shares look as they did before, so only the backend's address shows the change.
+    let in_use = || tools::json(&stage.node, &format!("services {VIP}/tcp"))["frontends"].take();
+    eventually_eq(|| in_use()[0]["backends"][0]["address"].clone(), stage.b.ipv4.to_string());
     stage.node.pod("new").reaches(at(VIP), &["b"]);
     old.iter().for_each(|client| assert_eq!(client.ask(at(VIP)).unwrap(), "a"));
 

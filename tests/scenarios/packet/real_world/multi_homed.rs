@@ -24,6 +24,7 @@ fn answers_through_every_node(edge: &Edge, cache: Cache) {
         let flows = Flow::to_each(&edge.outside, &targets);
         cache.prepare(node, || Flow::check_all(&flows));
     }
+    edge.wait_until_single_homed(&plain);
     for frontend in edge.publish(1, &[&plain]) {
         let client = same_family(edge.outside.addresses(), frontend);
         assert_eq!(ask_both(&edge.outside, frontend), format!("plain {client}"));

@@ -90,7 +90,9 @@ async fn only_changes_are_published_and_only_new_sandboxes_asked_about() {
     let fake = Fake::at(&folder.path().join("cri"), vec![ready("a", 0, &["10.0.0.1"])]);
     let mut runtime = Runtime::start(Some(fake.socket.clone()));
     assert_eq!(first_answer(&mut runtime).await, Some(pods(&[("a", &["10.0.0.1"])])));
+    let started = std::time::Instant::now();
     while fake.script().lists < 3 {
+        assert!(started.elapsed() < Duration::from_secs(60), "the runtime is not polled again");
         runtime.refresh();
         sleep(Duration::from_millis(10)).await;
     }
