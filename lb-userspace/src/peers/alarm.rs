@@ -18,9 +18,11 @@ use tokio::io::{Interest, unix::AsyncFd};
 pub struct Alarm(AsyncFd<OwnedFd>);
 
 impl Alarm {
+    #[expect(unsafe_code, reason = "tokio cannot check who owns a descriptor")]
     pub fn new() -> io::Result<Self> {
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        AsyncFd::with_interest(timer, Interest::READABLE).map(Self)
+        // SAFETY: the timer owns its descriptor, and is never swapped for another.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) }?))
     }
 
     /// It is safe to cancel, since each call replaces the timer's earlier setting.
