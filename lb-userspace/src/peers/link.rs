@@ -3,8 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::IpAddr,
     path::Path,
     sync::{Arc, Mutex, PoisonError},
     thread,
@@ -12,10 +11,7 @@ use std::{
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use lb_common::BYPASS_PRIORITY;
-use socket2::{Domain, Socket, Type};
 use tokio::{
-    net::UdpSocket,
     sync::{mpsc, oneshot, watch},
     time::timeout,
 };
@@ -27,6 +23,7 @@ use super::{
     l2_announce::{Announcer, Claim, Leases, Mac},
     occupancy::Claimant,
     protocol::{Action, PeerProtocol},
+    socket::PeerSocket,
     tcp_probe::{MAX_PROBED_PODS, is_node_up},
     wire::{MAX_DATAGRAM_BYTES, NodeId, Rejection},
 };
@@ -36,9 +33,6 @@ use crate::{
 };
 
 const KEY_RELOAD_INTERVAL: Duration = Duration::from_secs(2);
-/// The buffer is large enough for every peer's record to arrive at once, as happens when a
-/// partition heals.
-const RECEIVE_BUFFER: usize = 1 << 20;
 /// An agent with peers wakes several times a second. After a longer pause than this it has stalled,
 /// and its peers may have taken its addresses.
 const STALL: Duration = Duration::from_secs(1);
@@ -189,7 +183,7 @@ async fn until_ready(
     port: u16,
     has_leases: bool,
     mut own_updates: watch::Receiver<Option<LocalState>>,
-) -> Option<(Keys, Option<UdpSocket>)> {
+) -> Option<(Keys, Option<PeerSocket>)> {
     let has_work_alone = |own: &Option<LocalState>| {
         own.as_ref()
             .is_some_and(|own| own.peers.is_empty() && (has_leases || !own.shortfalls.is_empty()))
@@ -199,7 +193,7 @@ async fn until_ready(
     };
     let mut has_warned = false;
     loop {
-        match keys.is_some().then(|| listen(port)) {
+        match keys.is_some().then(|| PeerSocket::listen(port)) {
             Some(Ok(socket)) => return keys.map(|keys| (keys, Some(socket))),
             Some(Err(error)) if !std::mem::replace(&mut has_warned, true) => {
                 tracing::warn!("serving without peers until --peer-port {port} is free: {error}");
@@ -215,31 +209,10 @@ async fn until_ready(
     }
 }
 
-fn listen(port: u16) -> io::Result<UdpSocket> {
-    let socket = match bind(Ipv6Addr::UNSPECIFIED.into(), port) {
-        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
-            bind(Ipv4Addr::UNSPECIFIED.into(), port)
-        }
-        outcome => outcome,
-    };
-    UdpSocket::from_std(socket?.into())
-}
-
-fn bind(ip: IpAddr, port: u16) -> io::Result<Socket> {
-    let address = SocketAddr::new(ip, port);
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
-    if ip.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_priority(BYPASS_PRIORITY)?;
-    socket.set_recv_buffer_size(RECEIVE_BUFFER)?;
-    socket.bind(&address.into()).map(|()| socket)
-}
-
 struct Worker {
     protocol: PeerProtocol,
     own: LocalState,
-    socket: Option<UdpSocket>,
+    socket: Option<PeerSocket>,
     port: u16,
     alarm: Alarm,
     announcer: Announcer,
@@ -284,9 +257,9 @@ impl Worker {
                     Err(_) => break,
                 },
                 Some((length, from)) = async {
-                    self.socket.as_ref()?.recv_from(&mut buffer).await.ok()
+                    self.socket.as_ref()?.receive(&mut buffer).await.ok()
                 } => {
-                    self.protocol.receive(from.ip().to_canonical(), &buffer[..length]);
+                    self.protocol.receive(from, &buffer[..length]);
                 }
                 Some(answered) = tcp_probes.next() => {
                     Option::into_iter(answered).for_each(|node| self.protocol.kernel_answered(node));
@@ -372,10 +345,7 @@ impl Worker {
                 // An error is ignored. The protocol resends what is lost, and reports a peer that
                 // stays unreachable.
                 Action::Send(ip, datagram) => {
-                    let Some(socket) = self.socket.as_ref().map(socket2::SockRef::from) else {
-                        continue;
-                    };
-                    _ = socket.send_to(&datagram, &SocketAddr::new(ip, self.port).into());
+                    _ = self.socket.as_ref().map(|socket| socket.send(&datagram, ip, self.port));
                 }
                 Action::TcpProbe(node, ip) => tcp_probes.push((node, ip)),
                 Action::Solicit(ip) => {

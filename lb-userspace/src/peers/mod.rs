@@ -2,7 +2,8 @@
 //! and who holds each outside address. `docs/peer-protocol.md` is its specification.
 //!
 //! The agent gives [`Link`] this node's state ([`LocalState`]) and gets back a [`View`] of the
-//! pool. `Link` does the I/O for `protocol`, a state machine that is built from these parts:
+//! pool. With `socket` and `alarm`, `Link` does the I/O for `protocol`, a state machine that is
+//! built from these parts:
 //!
 //! - `wire` and `keys` encode and authenticate datagrams, and `session` rejects replays.
 //! - `transfer` splits a node's record into datagrams and reassembles it.
@@ -27,6 +28,7 @@ mod peer;
 mod protocol;
 mod report_expiry;
 mod session;
+mod socket;
 mod survey;
 mod tcp_probe;
 #[cfg(test)]
