@@ -141,6 +141,40 @@ pub fn keep_on_stack<T>(value: &mut T) -> &mut T {
     value
 }
 
+/// Returns the number unchanged, but makes the verifier forget what it knows of it.
+///
+/// The verifier walks the rest of a program once for each set of values that it has seen, and keeps
+/// about 12 KiB for each step of that. So a flag or an index that is a constant on each of several
+/// paths multiplies the time and the memory that the agent's start takes.
+#[inline(always)]
+pub fn untracked(number: u64) -> u64 {
+    xor_twice(number, jiffies())
+}
+
+/// Does the same as [`untracked`] for a value on the stack. The verifier of Linux 5.10 rejects the
+/// program if the value has padding.
+#[inline(always)]
+pub fn untrack<T>(value: &mut T) {
+    const { assert!(align_of::<T>() == size_of::<u64>()) };
+    let (words, unknown) = (core::ptr::from_mut(value).cast::<u64>(), jiffies());
+    for index in 0..size_of::<T>() / size_of::<u64>() {
+        // SAFETY: the word is aligned and within the value, and keeps its bits.
+        unsafe {
+            let word = words.add(index);
+            word.write_volatile(xor_twice(word.read_volatile(), unknown));
+        }
+    }
+}
+
+#[inline(always)]
+fn xor_twice(mut number: u64, unknown: u64) -> u64 {
+    // SAFETY: the instructions change only the register of `number`.
+    unsafe {
+        core::arch::asm!("{0} ^= {1}", "{0} ^= {1}", inout(reg) number, in(reg) unknown);
+    }
+    number
+}
+
 /// Reserves a zeroed record in the ring and lets `fill` write it in place, which saves stack.
 /// Returns false if the ring is full.
 #[inline(always)]

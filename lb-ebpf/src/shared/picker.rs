@@ -29,10 +29,12 @@ pub enum Pick {
 
 /// The address that a client has dialled, and what the picker has found for it.
 #[derive(Default)]
+#[repr(C, align(8))]
 pub struct Choice {
     pub frontend: Address,
     set: SetId,
     pub backend: Address,
+    _padding: u32,
 }
 
 /// What the picker needs to know about a client, which is a socket for the hooks and a packet for
@@ -100,6 +102,7 @@ pub fn pick(choice: &mut Choice, client: &impl Client) -> Pick {
 #[inline(never)]
 fn attempt(choice: &mut Choice, client: &impl Client) -> Pick {
     choice.frontend.scope = client.scope_at(&choice.frontend) as u8;
+    kernel::untrack(choice);
     let Some(mut frontend) = FRONTENDS.lookup(&choice.frontend) else {
         return Pick::NoService;
     };
@@ -124,23 +127,30 @@ fn attempt(choice: &mut Choice, client: &impl Client) -> Pick {
             return Pick::NoLocalBackend;
         }
     }
-    let method = match client.remembered(&choice.frontend) {
-        Some(backend) if take_if_member(choice, backend) != 0 => return Pick::Backend,
-        _ if frontend.read(|frontend| &frontend.affinity_seconds) != 0 => {
-            by_affinity(choice, frontend, client)
-        }
-        _ => at_random(choice, frontend, client).then_some(PickMethod::AtRandom),
-    };
-    match method {
-        Some(method) => {
-            client.on_pick(method, choice, frontend);
-            Pick::Backend
-        }
-        None if frontend.read(|frontend| &frontend.flags) & Frontend::ONLY_ELSEWHERE != 0 => {
-            Pick::NoLocalBackend
-        }
-        None => Pick::NoBackend,
+    if let Some(backend) = client.remembered(&choice.frontend)
+        && take_if_member(choice, backend) != 0
+    {
+        return Pick::Backend;
     }
+    let has_affinity = || frontend.read(|frontend| &frontend.affinity_seconds) != 0;
+    if has_affinity() && by_affinity(choice, frontend, client) {
+        client.on_pick(PickMethod::ByAffinity, choice, frontend);
+        return Pick::Backend;
+    }
+    if !at_random(choice, frontend, client) {
+        return match frontend.read(|frontend| &frontend.flags) & Frontend::ONLY_ELSEWHERE {
+            0 => Pick::NoBackend,
+            _ => Pick::NoLocalBackend,
+        };
+    }
+    if has_affinity() {
+        let affinity =
+            Affinity { backend: choice.backend, last_used: kernel::seconds_since_boot() };
+        // If the insertion fails, this connection is still served and the next one tries again.
+        let _ = AFFINITY.insert(affinity_key(frontend, client), affinity, BPF_ANY.into());
+    }
+    client.on_pick(PickMethod::AtRandom, choice, frontend);
+    Pick::Backend
 }
 
 /// Notes the frontend's set in `choice`. Returns false if the entry is torn, so that the ids may be
@@ -192,31 +202,26 @@ fn by_shares(choice: &Choice, frontend: Shared<Frontend>, client: &impl Client) 
 }
 
 #[inline(always)]
-fn by_affinity(
-    choice: &mut Choice,
-    frontend: Shared<Frontend>,
-    client: &impl Client,
-) -> Option<PickMethod> {
+fn affinity_key(frontend: Shared<Frontend>, client: &impl Client) -> AffinityKey {
     let service_port = frontend.read(|frontend| &frontend.service_port);
-    let key = AffinityKey { service_port, client: client.identity() };
+    AffinityKey { service_port, client: client.identity() }
+}
+
+/// Takes the backend that the client has an affinity to, and returns false if there is none.
+#[inline(always)]
+fn by_affinity(choice: &mut Choice, frontend: Shared<Frontend>, client: &impl Client) -> bool {
+    let Some(affinity) = AFFINITY.lookup(&affinity_key(frontend, client)) else { return false };
     let now = kernel::seconds_since_boot();
-    if let Some(affinity) = AFFINITY.lookup(&key)
-        // The subtraction saturates, because another CPU may have stored a time later than `now`.
-        && now.saturating_sub(affinity.read(|affinity| &affinity.last_used))
-            <= frontend.read(|frontend| &frontend.affinity_seconds)
+    // The subtraction saturates, because another CPU may have stored a time later than `now`.
+    if now.saturating_sub(affinity.read(|affinity| &affinity.last_used))
+        <= frontend.read(|frontend| &frontend.affinity_seconds)
         && let membership = take_if_member(choice, affinity.at(|affinity| &affinity.backend))
         && (membership == Membership::Active as u32 || membership == Membership::Paused as u32)
     {
         // The time is updated in place, because replacing the entry could briefly hide it from
         // another CPU.
         affinity.write(|affinity| &affinity.last_used, now);
-        return Some(PickMethod::ByAffinity);
+        return true;
     }
-    if !at_random(choice, frontend, client) {
-        return None;
-    }
-    // If the insertion fails, this connection is still served and the next one tries again.
-    let _ =
-        AFFINITY.insert(key, Affinity { backend: choice.backend, last_used: now }, BPF_ANY.into());
-    Some(PickMethod::AtRandom)
+    false
 }

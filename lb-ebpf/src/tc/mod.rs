@@ -30,7 +30,7 @@ use parse::{Packet, parse};
 use prefilter::FilterKey;
 use spread::Outcome;
 
-use crate::kernel::Skb;
+use crate::kernel::{self, Skb};
 
 /// This return value leaves the packet to other tools' programs, and then to the stack.
 const PASS: i32 = TC_ACT_UNSPEC;
@@ -90,42 +90,43 @@ fn ingress(skb: Skb, link_header: u32) -> i32 {
         return PASS;
     }
     if packet.is_error() {
-        return error_at_ingress(skb, link_header != 0, packet);
+        observe_error(packet);
+    } else {
+        match flow_cache::look_up(skb, packet) {
+            Lookup::Unknown => {}
+            Lookup::TakesTheStack => packet.is_known = true,
+            Lookup::Dropped => return TC_ACT_SHOT,
+            Lookup::Redirected => return TC_ACT_REDIRECT,
+        }
+        if !FilterKey::of(&packet.tuple.destination).may_be_frontend() {
+            return PASS;
+        }
     }
-    let is_known = match flow_cache::look_up(skb, packet) {
-        Lookup::Unknown => false,
-        Lookup::TakesTheStack => true,
-        Lookup::Dropped => return TC_ACT_SHOT,
-        Lookup::Redirected => return TC_ACT_REDIRECT,
-    };
-    if !FilterKey::of(&packet.tuple.destination).may_be_frontend() {
-        return PASS;
-    }
-    // A cached TCP connection already belongs to this node. A cached UDP flow must still renew its
-    // slot in `spread_memory`.
-    if packet.network != 0 && !(is_known && packet.protocol() == parse::TCP) {
+    kernel::untrack(packet);
+    // A cached connection is this node's already. A cached UDP flow must still renew its memory.
+    if link_header != 0 && !(packet.is_known && packet.protocol() == parse::TCP) {
         match spread::place(skb, packet) {
             Outcome::Stays => {}
             Outcome::Tagged => return PASS,
             Outcome::Redirected => return TC_ACT_REDIRECT,
         }
     }
+    if packet.is_error() {
+        return PASS;
+    }
     meter::count(packet);
     if packet.may_open_a_connection() {
-        tag::choose(skb, packet, is_known);
+        tag::choose(skb, packet);
     }
     PASS
 }
 
+/// Shows an ICMP error to passive health, and reverses its tuple, because an error about a reply
+/// must reach the node that has sent that reply.
 #[inline(never)]
-fn error_at_ingress(skb: Skb, is_ethernet: bool, packet: &mut Packet) -> i32 {
+fn observe_error(packet: &mut Packet) {
     health::observe_icmp_error(packet);
-    // An error about a reply must reach the node that has sent that reply.
     packet.tuple = packet.tuple.reversed();
-    match is_ethernet && spread::place(skb, packet) == Outcome::Redirected {
-        true => TC_ACT_REDIRECT,
-        false => PASS,
-    }
 }
 
 #[inline(never)]

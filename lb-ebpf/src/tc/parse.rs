@@ -2,7 +2,10 @@
 
 use lb_common::{Address, Counter, Protocol, Tuple};
 
-use crate::{kernel::Skb, shared::reports::count};
+use crate::{
+    kernel::{self, Skb},
+    shared::reports::count,
+};
 
 pub const IPV4: u32 = 0x0800_u16.to_be() as u32;
 pub const IPV6: u32 = 0x86dd_u16.to_be() as u32;
@@ -99,7 +102,7 @@ pub enum Shape {
 }
 
 #[derive(Default)]
-#[repr(C)]
+#[repr(C, align(8))]
 pub struct Packet {
     pub tuple: Tuple,
     /// This is the offset of the IP header in the packet, and `transport` is that of the transport
@@ -118,6 +121,9 @@ pub struct Packet {
     pub flags: u8,
     pub shape: Shape,
     pub is_ipv4: bool,
+    /// Whether the flow cache has the packet's flow, which shows that conntrack has it too.
+    pub is_known: bool,
+    _padding: [u8; 2],
 }
 
 impl Packet {
@@ -222,6 +228,7 @@ fn set_header_length(packet: &mut Packet, length: u32) -> Result<(), Unusable> {
 
 #[inline(never)]
 fn read_error(skb: Skb, packet: &mut Packet) -> Result<(), Unusable> {
+    kernel::untrack(packet);
     let icmp = &mut Start::default();
     load(skb, packet.transport, icmp)?;
     let shape = match (packet.is_ipv4, icmp.bytes) {

@@ -92,7 +92,7 @@ impl Client for Sender<'_> {
 /// Tags the packet with a backend or a verdict. If the packet is left without a tag, nftables gives
 /// it the one backend that the agent has chosen for the frontend.
 #[inline(never)]
-pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
+pub fn choose(skb: Skb, packet: &Packet) {
     let Some(device) = DEVICES.lookup(&skb.ifindex()).map(Shared::get) else { return };
     // Frames for other hosts are skipped, except on a bridge port. There, even a frame for the
     // bridge itself looks like one for another host.
@@ -118,7 +118,7 @@ pub fn choose(skb: Skb, packet: &Packet, has_a_connection: bool) {
         Pick::OutOfRange => Tag::verdict(Verdict::OutOfRange),
         Pick::Backend => {
             let Some(id) = BACKEND_IDS.lookup(&choice.backend).map(Shared::get) else { return };
-            if !has_a_connection {
+            if !packet.is_known {
                 health::on_pick(sender.flow, &choice.backend);
             }
             // With a Local policy all backends are on this node, so the client's address can be

@@ -75,19 +75,24 @@ pub fn node_for(packet: &Packet, spread: Shared<Spread>) -> NodeNumber {
 #[inline(always)]
 fn find(key: u32, now: u32) -> Option<Shared<u64>> {
     let bucket = SPREAD_MEMORY.lookup(&(key % SPREAD_MEMORY_BUCKETS as u32))?;
+    bucket.element(kernel::untracked(way_of(bucket, key, now).into()) as usize)
+}
+
+/// Returns a number past the last way if the bucket has no room.
+#[inline(always)]
+fn way_of(bucket: Shared<[u64; SPREAD_MEMORY_WAYS]>, key: u32, now: u32) -> u32 {
     let (mut expired, mut spare) = (None, None);
-    for way in 0..SPREAD_MEMORY_WAYS {
-        let place = bucket.element(way)?;
-        let slot = Slot(place.get());
+    for way in 0..SPREAD_MEMORY_WAYS as u32 {
+        let slot = Slot(bucket.element(way as usize).map_or(0, Shared::get));
         if (slot.0 >> 32) as u32 == key {
-            return Some(place);
+            return way;
         } else if slot.0 == 0 || !slot.is_live(now) {
-            expired = Some(place);
+            expired = Some(way);
         } else if slot.0 & Slot::IS_KEPT == 0 {
-            spare = Some(place);
+            spare = Some(way);
         }
     }
-    expired.or(spare)
+    expired.or(spare).unwrap_or(u32::MAX)
 }
 
 #[inline(always)]
