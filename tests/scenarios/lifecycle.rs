@@ -126,3 +126,21 @@ fn the_hooks_move_with_the_cgroup_flag() {
     assert_eq!(stage.node.hooks_in_use(), [""; 0]);
     assert_eq!(stage.client.ask(at(VIP)).unwrap(), "a");
 }
+
+mod on_the_host {
+    use super::*;
+
+    /// On Linux 6.18 the verifier takes about 0.5 KiB for each instruction that it walks, and charges
+    /// that to the agent. At twice this limit, a start no longer fits into 32 MiB.
+    #[test]
+    fn no_program_makes_the_verifier_walk_over_30_000_instructions() {
+        let stage = Stage::new();
+        let files = fs::read_dir(format!("/proc/{}/fdinfo", stage.node.agent().pid())).unwrap();
+        let texts = files.flatten().filter_map(|file| fs::read_to_string(file.path()).ok());
+        let counts = Vec::from_iter(texts.filter_map(|text| {
+            text.split_once("verified_insns:")?.1.split_whitespace().next()?.parse::<u32>().ok()
+        }));
+        assert!(counts.len() > HOOKS.len(), "this scenario needs Linux 5.16");
+        assert!(counts.iter().all(|&count| count <= 30_000), "{counts:?}");
+    }
+}

@@ -87,6 +87,7 @@ fn may_translate(socket: &Socket, dialled: &Address) -> bool {
 fn connect(socket: &Socket, family: Family) -> i32 {
     let choice = &mut Choice::default();
     choice.frontend = socket.address(family);
+    kernel::untrack(choice);
     if socket.priority() == BYPASS_PRIORITY {
         // Before Linux 5.14 there is no `SO_NETNS_COOKIE`, so the agent learns its namespace's
         // cookie by connecting a marked socket.
