@@ -78,6 +78,8 @@ fn a_backends_segment_outside_the_window_brings_no_reset_from_the_node() {
     let mut edge = Edge::new();
     // Without this, nearside on the backend's own node would drop the stray segments first.
     edge.n2.wipe_datapath();
+    // The agent's probes end with a reset, which would be counted too.
+    edge.n1.start_agent(&["--backend-health", "false"]);
     let targets = edge.publish_each(&[&edge.remote]);
     let flows = Vec::from_iter(targets.into_iter().map(|target| Flow::tcp(&edge.outside, target)));
     let resets = edge.n1.statistic("Tcp", "OutRsts");
