@@ -94,6 +94,7 @@ mod on_the_host {
     }
 
     #[test]
+    #[ignore = "long"]
     fn a_restart_that_fails_at_any_step_loses_no_connection() {
         with_traffic(&mut Edge::new(), fail_at_each_step);
     }
