@@ -17,8 +17,8 @@ use super::{
     traffic::Backend,
 };
 
-/// With 10,000 Services, kube-proxy's first rules take many minutes on a slow machine.
-const START_TIMEOUT: Duration = Duration::from_mins(20);
+/// With 10,000 Services, kube-proxy's first rules take ten minutes in iptables mode.
+const START_TIMEOUT: Duration = Duration::from_mins(30);
 /// This is longer than the interval at which kube-proxy batches its changes.
 const QUIET_TIME: Duration = Duration::from_millis(1100);
 const QUIET_SAMPLES: u32 = 5;

@@ -44,7 +44,7 @@ impl<'a> Contenders<'a> {
     }
 
     /// Starts each balancer in turn, calls `measure` with its start time in seconds, and pauses it.
-    /// nearside is resumed at the end, because its agent takes part in serving traffic.
+    /// nearside goes last and is resumed, because its agent takes part in serving traffic.
     pub fn start_in_turn<T>(&mut self, measure: impl Fn(&mut Contender, f64) -> T) -> Vec<T> {
         let take_turn = |contender: &mut Contender| {
             eprintln!("  Starting {}", contender.node.name);
@@ -54,7 +54,8 @@ impl<'a> Contenders<'a> {
             contender.set_paused(true);
             result
         };
-        let results = self.0[1..].iter_mut().map(take_turn).collect();
+        let mut results = Vec::from_iter(self.0[1..].iter_mut().rev().map(take_turn));
+        results.reverse();
         self.nearside().set_paused(false);
         results
     }

@@ -13,8 +13,9 @@ use super::{
 
 /// The TCP window that the simulated ends advertise.
 const WINDOW: u16 = 502;
-const FLOWS: u16 = 1_000;
-pub const PACKETS_PER_FLOW: usize = 4;
+/// With more flows, a slow machine cannot send enough in each to keep it busy.
+const FLOWS: u16 = 500;
+pub const PACKETS_PER_FLOW: usize = 8;
 /// Simulated clients use ports from here on, which are below the ephemeral range.
 const FIRST_PORT: u16 = 10_000;
 /// At six packets per connection, this makes a turn about as long as those of the other loads.
