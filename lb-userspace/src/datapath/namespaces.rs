@@ -8,7 +8,7 @@ use std::{
     path::PathBuf,
     sync::mpsc::{self, Sender},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use aya::maps::{self, HashMap, MapData, RingBuf, SkStorage};
@@ -22,16 +22,14 @@ use super::{
     maps::{Map, WriteMap, hash_map, ring},
     sys,
 };
-use crate::network::namespaces::{Changes, Finding, Surveyor};
+use crate::{
+    network::namespaces::{Changes, Finding, Surveyor},
+    util::throttle::Throttle,
+};
 
 /// The longest that the agent's start waits for the first survey.
 const FIRST_SURVEY_TIMEOUT: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-/// Surveys take at most a fifth of a core, however often a pod changes its network.
-const TIME_PER_WORK: u32 = 5;
-/// Surveys may save up this much of their unused time, so that the few changes of a pod's start see
-/// no pause.
-const MAX_SAVED_TIME: Duration = Duration::from_secs(5);
 
 /// Whether a list of findings has every namespace, so that the map's other entries can go.
 #[derive(Clone, Copy, PartialEq)]
@@ -95,17 +93,15 @@ impl NamespacePaths {
     /// Drops `first_survey` when that survey is over.
     fn follow(&mut self, changes: &Changes, surveyor: &Surveyor, first_survey: Sender<()>) {
         let (mut first_survey, mut last_failure) = (Some(first_survey), None);
-        let mut paid_until = Instant::now().checked_sub(MAX_SAVED_TIME).unwrap_or(Instant::now());
+        let mut throttle = Throttle::for_this_thread();
         loop {
-            let started = Instant::now();
             let mut findings = Vec::new();
             let outcome = surveyor.survey(self.cgroup.as_deref(), || self.cookie(), &mut findings);
             let extent = if outcome.is_ok() { Extent::All } else { Extent::Part };
             let failure = outcome.and(self.write(&findings, extent)).err();
             first_survey.take();
-            let oldest_saved = started.checked_sub(MAX_SAVED_TIME).unwrap_or(started);
-            paid_until = paid_until.max(oldest_saved) + TIME_PER_WORK * started.elapsed();
-            thread::sleep(paid_until.saturating_duration_since(Instant::now()));
+            // A pod can change its network as often as it likes.
+            thread::sleep(throttle.next_pause());
             match failure {
                 None => self.wait(changes),
                 Some(error) => {

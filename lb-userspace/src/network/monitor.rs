@@ -1,9 +1,6 @@
 //! Reads all devices and addresses, and reads them again whenever the kernel announces a change.
 
-use std::{
-    io, thread,
-    time::{Duration, Instant},
-};
+use std::{io, thread, time::Duration};
 
 use netlink_packet_route::{
     RouteNetlinkMessage as Message, address::AddressMessage, link::LinkMessage,
@@ -17,10 +14,13 @@ use super::{
     pods,
     rtnetlink::{addresses, device, links, peer_namespace},
 };
+use crate::util::throttle::Throttle;
 
 const GROUPS: u32 =
     (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// A pod that constantly changes its devices must not hide a lost uplink for longer than this.
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// An uplink's carrier that returns within this time is not reported as lost, so that the node
 /// keeps its floating IPs. It is shorter than the time after which the peers take them over.
 const CARRIER_GRACE: Duration = Duration::from_millis(600);
@@ -33,12 +33,12 @@ pub fn watch() -> io::Result<watch::Receiver<Network>> {
     notifications.set_option(libc::NETLINK_LISTEN_ALL_NSID, 1)?;
     let (sender, receiver) = watch::channel(Network::read()?);
     thread::Builder::new().name("netlink".into()).spawn(move || {
+        let mut throttle = Throttle::for_this_thread();
         while !sender.is_closed() {
             // Everything is read again after a notification, so neither its contents nor the loss
             // of some matters.
             let _ = recv(&notifications, &mut [0; 1], RecvFlags::empty());
             while recv(&notifications, &mut [0; 1], RecvFlags::DONTWAIT).is_ok() {}
-            let started = Instant::now();
             let mut new = loop {
                 match Network::read() {
                     Ok(network) => break network,
@@ -46,14 +46,12 @@ pub fn watch() -> io::Result<watch::Receiver<Network>> {
                 }
                 thread::sleep(RETRY_AFTER);
             };
-            let pause = (4 * started.elapsed()).min(RETRY_AFTER);
             if new.lacks_a_carrier_of(&sender.borrow()) {
                 thread::sleep(CARRIER_GRACE);
                 new = Network::read().unwrap_or(new);
             }
             sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
-            // The pause keeps a pod that constantly changes its devices from using up a whole core.
-            thread::sleep(pause);
+            thread::sleep(throttle.next_pause().min(MAX_PAUSE));
         }
     })?;
     Ok(receiver)

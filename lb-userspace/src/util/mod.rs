@@ -9,4 +9,5 @@ pub mod names;
 pub mod resolver;
 pub mod stop;
 pub mod text;
+pub mod throttle;
 pub mod watcher;
