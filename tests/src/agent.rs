@@ -12,7 +12,10 @@ use std::{
 
 use serde_json::Value;
 
-use crate::{Node, Process, Site, eventually, eventually_eq, output, sandbox};
+use crate::{Node, Process, Site, bpf, eventually, eventually_eq, output, sandbox};
+
+/// This is part of the line that an agent logs once it serves.
+const SERVING: &str = " Services as node ";
 
 /// Returns the path of the binary under test.
 pub fn nearside() -> PathBuf {
@@ -92,8 +95,26 @@ impl Node {
         let agent = self.agent.as_mut().unwrap();
         eventually("the agent serve or exit", || match agent.has_exited() {
             true => Ok(false),
-            false => agent.log().contains(" Services as node ").then_some(true).ok_or(()),
+            false => agent.log().contains(SERVING).then_some(true).ok_or(()),
         })
+    }
+
+    /// Waits until the agent has seen a new device, if an agent serves. Before that, the device's
+    /// packets pass no TC program, and so get no load balancing and no affinity.
+    #[track_caller]
+    pub(crate) fn wait_for_device(&self, device: &str) {
+        let serves = |agent: &&Process| agent.is_running() && agent.log().contains(SERVING);
+        let index = self.device_index(device);
+        eventually(&format!("the agent see {device}"), || {
+            // Release 0.1.0 has no map of this version, and a disabled agent has removed it.
+            let seen = bpf::pinned_keys(&self.pinned_map("devices")).ok();
+            let is_missing = seen.is_some_and(|seen| !seen.contains(&index));
+            if is_missing && self.agent.as_ref().filter(serves).is_some() {
+                Err(())
+            } else {
+                Ok(())
+            }
+        });
     }
 
     /// Kills the agent and removes its pins, as a power cut does. Its state folder stays.

@@ -1,19 +1,29 @@
-//! Loads and attaches the lab's own small BPF programs with the raw `bpf` system call.
+//! Loads and attaches the lab's own small BPF programs, and reads maps, with the raw `bpf` system
+//! call.
 
 use std::{
     io,
-    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+    os::{
+        fd::{AsRawFd, FromRawFd, OwnedFd},
+        unix::net::UnixDatagram,
+    },
+    path::Path,
 };
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::{
+    net::netdevice::name_to_index,
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+};
 
 use crate::{Host, output, sandbox};
 
 const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP: u32 = 1;
 const MAP_UPDATE: u32 = 2;
+const MAP_NEXT_KEY: u32 = 4;
 const PROGRAM_LOAD: u32 = 5;
 const PIN: u32 = 6;
+const OPEN_PIN: u32 = 7;
 const ATTACH: u32 = 8;
 const DETACH: u32 = 9;
 const QUERY: u32 = 16;
@@ -64,6 +74,18 @@ impl Memory {
         bpf(command, &[number(&self.map), 0, a, b, c, d]).unwrap();
         value
     }
+}
+
+/// Lists the keys of a pinned map whose keys are 32-bit numbers, without starting `bpftool`.
+pub fn pinned_keys(pin: &Path) -> io::Result<Vec<u32>> {
+    let path = format!("{}\0", pin.display());
+    let map = create(OPEN_PIN, &halves(path.as_ptr()))?;
+    let key_after = |key: Option<&u32>| {
+        let mut next = 0_u32;
+        let ([a, b], [c, d]) = (key.map_or([0; 2], |key| halves(key)), halves(&raw mut next));
+        bpf(MAP_NEXT_KEY, &[number(&map), 0, a, b, c, d]).ok().map(|_| next)
+    };
+    Ok(std::iter::successors(key_after(None), |key| key_after(Some(key))).collect())
 }
 
 /// Runs `work` with no limit on locked memory. Before Linux 5.11, all of root's maps and programs
@@ -145,8 +167,9 @@ impl Host {
     }
 
     pub fn device_index(&self, device: &str) -> u32 {
-        let shown = output(self.command("ip").args(["-o", "link", "show", device]));
-        shown.split(':').next().unwrap().parse().unwrap()
+        // A socket answers for the network namespace in which it was made.
+        let socket = self.within(UnixDatagram::unbound).unwrap();
+        name_to_index(socket, device).expect(device)
     }
 }
 

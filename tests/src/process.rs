@@ -42,6 +42,12 @@ impl Process {
         self.child.try_wait().unwrap().is_some()
     }
 
+    /// Whether the process is neither stopped nor dead.
+    pub fn is_running(&self) -> bool {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid()));
+        status.is_ok_and(|status| !status.contains("(stopped)") && !status.contains("(zombie)"))
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
