@@ -92,7 +92,10 @@ impl Membership {
         if let Ok(Header::<Identity> { src, message: Message::Ack(_), .. }) =
             PostcardCodec.decode_header(message)
         {
-            let awaits_it = |(_, timer): &mut (Instant, Timer<Identity>)| matches!(timer, Timer::SendIndirectProbe { probed_id, .. } if *probed_id == src);
+            let awaits_it = |(_, timer): &mut (_, Timer<Identity>)| match timer {
+                Timer::SendIndirectProbe { probed_id, .. } => *probed_id == src,
+                _ => false,
+            };
             for (_, timer) in self.timers.extract_if(.., awaits_it) {
                 _ = self.foca.handle_timer(timer, &mut self.output);
             }
