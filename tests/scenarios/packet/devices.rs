@@ -21,7 +21,8 @@ fn node_ports_follow_the_nodes_address() {
         || edge.outside.connect(new).and_then(|c| c.ask_for_client()).ok(),
         Some("remote 10.0.0.99".into()),
     );
-    assert!(!edge.n1.kernel_view().contains_key(&format!("{old}/6")));
+    // The agent may learn of the new address before it learns that the old one has gone.
+    eventually_eq(|| edge.n1.kernel_view().contains_key(&format!("{old}/6")), false);
 }
 
 /// Connects the outside machine to N1 through a second device, and checks the NodePort on that

@@ -124,6 +124,7 @@ fn a_local_policy_keeps_outside_clients_on_the_node() {
     is_dropped(&edge, &edge.outside, frontend, "dropped_no_local_backend");
     edge.site.apply(service.slice(&[&edge.local, &edge.remote]));
     edge.outside.reaches(frontend, &["local"]);
+    edge.n1.wait_for_backends(&format!("{frontend}/17 outside"), 1);
     assert_eq!(ask_both(&edge.outside, frontend), format!("local {}", edge.outside.ipv4));
     let pod = edge.n1.pod("pod");
     for client in [&edge.n1, &pod, &edge.site.unhooked(&pod)] {

@@ -147,7 +147,9 @@ fn a_pod_that_starts_while_no_agent_runs_is_served_by_the_rules_for_pods() {
     }
     let outcome = other.connect_within(at("192.0.2.1:80"), Duration::from_millis(200));
     assert_eq!(outcome.map(drop).map_err(|error| error.kind()), Err(ErrorKind::TimedOut));
-    assert_eq!(edge.n1.counter("dropped_source_range"), 1);
+    // If this thread is held up, the kernel repeats the SYN before the socket is closed.
+    let syns = 1 + other.statistic("Tcp", "RetransSegs");
+    assert_eq!(edge.n1.counter("dropped_source_range"), syns);
 }
 
 #[test]
@@ -171,10 +173,13 @@ fn an_uplink_that_appears_while_no_agent_runs_gets_the_rules_for_outside_clients
     edge.outside
         .ip("route add 10.0.0.11 via 172.16.0.1 table 9\nrule add dport 30080-30081 table 9");
     assert_eq!(ask_both(&edge.outside, edge.node_ports()[0]), "remote 10.0.0.11");
+    let repeated = edge.outside.statistic("Tcp", "RetransSegs");
     assert!(
         edge.outside.connect_within(at("10.0.0.11:30081"), Duration::from_millis(200)).is_err()
     );
-    assert_eq!(edge.n1.counter("dropped_no_local_backend"), 1);
+    // If this thread is held up, the kernel repeats the SYN before the socket is closed.
+    let syns = 1 + edge.outside.statistic("Tcp", "RetransSegs") - repeated;
+    assert_eq!(edge.n1.counter("dropped_no_local_backend"), syns);
 }
 
 #[test]
@@ -259,7 +264,7 @@ fn a_syn_with_ip_options_gets_a_backend_like_any_other() {
     let frontend = edge.node_ports()[0];
     edge.outside.reaches(frontend, &["local", "remote"]);
     let script = format!(
-        "printf 'GET / HTTP/1.1\\r\\n\\r\\n' | socat -t1 - TCP4:{frontend},ip-options=x01010100 | tail -n1"
+        "printf 'GET / HTTP/1.1\\r\\n\\r\\n' | socat -t20 - TCP4:{frontend},ip-options=x01010100 | tail -n1"
     );
     let mut answers = std::collections::BTreeSet::new();
     eventually("both backends", || {

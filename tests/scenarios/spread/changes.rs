@@ -1,10 +1,10 @@
 //! Open connections and sessions, while the pool's nodes and their endpoints change.
 
-use std::{fs, io::ErrorKind};
+use std::{fs, io::ErrorKind, time::Duration};
 
 use nearside_lab::{Shop, Wiretap, eventually, eventually_eq, output};
 
-use super::{Fixture, Socket, all_stay, pods_of};
+use super::{Fixture, Flow, Socket, all_stay, pods_of};
 use crate::TARGET_PORT;
 
 const ALL_PODS: [&str; 3] = ["pod-0", "pod-1", "pod-2"];
@@ -31,7 +31,17 @@ fn connections_and_sessions_stay_when_their_nodes_share_changes() {
     fixture.set_endpoints(&[1, 2], &[]);
     let (connections, sessions): (Vec<_>, Vec<_>) = early.iter().partition(|flow| flow.is_tcp());
     for session in sessions {
-        eventually_eq(|| session.socket.ask() == "pod-0", false);
+        let Socket::Udp(socket) = &session.socket else { unreachable!() };
+        // Deleting the session's conntrack entry loses the reply that is on its way.
+        socket.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
+        eventually("the session leave its pod", || {
+            match socket.send(b"client").and_then(|_| socket.answer()) {
+                Ok((answer, _)) if !answer.starts_with("pod-0 ") => Ok(()),
+                other => Err(other),
+            }
+        });
+        socket.set_read_timeout(Some(Flow::TIMEOUT)).unwrap();
+        assert_ne!(session.socket.ask(), "pod-0");
     }
     for node in 0..3 {
         fixture.shop.enter_by(node);

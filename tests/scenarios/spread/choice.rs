@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use nearside_lab::{Host, Http, Shop, eventually, eventually_eq};
+use nearside_lab::{Host, Http, Shop, eventually};
 use serde_json::{Value, json};
 use socket2::{Domain, Type};
 
@@ -102,7 +102,14 @@ fn a_backend_beyond_the_pool_is_reached_by_masquerade_only_when_the_pool_has_non
     shop.publish(&fixture.service, &[], &[]);
     let streams = Shop::frontends(80).map(|frontend| {
         shop.client.reaches(frontend, &["far"]);
-        shop.client.connect(frontend).unwrap()
+        // Until N1 hears that N0 has lost its pod, it hands connections to N0, which masquerades
+        // them too.
+        let node = shop.nodes[1].addresses()[usize::from(frontend.is_ipv6())];
+        eventually("N1 masquerade a connection", || {
+            let stream = shop.client.connect(frontend).unwrap();
+            let answer = stream.ask_for_client().unwrap();
+            if answer == format!("far {node}") { Ok(stream) } else { Err(answer) }
+        })
     });
     // The connections stay on the node that has masqueraded them.
     fixture.set_endpoints(&[0], &[]);
@@ -215,7 +222,10 @@ fn weights_and_percentages_hold(connections: u32, tolerance: f64) {
     for (asked, node) in shop.nodes.iter().enumerate() {
         node.wait_for_backends("[fd00::f0]:80/6 outside", 2);
         let is_weighted = |frontend: &Vec<_>| frontend.contains(&("n1".into(), 0.5));
-        eventually_eq(|| shop.shares(asked, "s").iter().all(is_weighted), true);
+        eventually("n1 get half of every frontend", || {
+            let shares = shop.shares(asked, "s");
+            (shares.len() >= 2 && shares.iter().all(is_weighted)).then_some(()).ok_or(shares)
+        });
     }
     let explained = tools::table(&shop.nodes[0], "explain s");
     tools::has_row(&explained, "Spread: 10.0.0.240:80/TCP over n0 25%, n1 50%, n2 25%");

@@ -133,7 +133,9 @@ fn delivered_beside(edge: &Edge, socket: &Udp, send: impl FnOnce()) -> usize {
     server.take_senders();
     send();
     assert_eq!(socket.ask().unwrap().0, "local");
-    server.take_senders().len() - 1
+    // The agent's health probes come from the node's own address.
+    let is_probe = |from: &SocketAddr| edge.n1.addresses().contains(&from.ip());
+    server.take_senders().into_iter().filter(|from| !is_probe(from)).count() - 1
 }
 
 #[test]
@@ -245,11 +247,14 @@ fn echo_on(socket: &Udp, size: usize) {
     let (sent, mut received) = (vec![7; size], vec![0; size + 1]);
     socket.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
     // A hop with a smaller MTU drops one datagram, and the client learns the path MTU from the ICMP
-    // error.
-    let length = eventually(&format!("{size} bytes"), || {
-        socket.send(&sent).and_then(|_| socket.recv(&mut received))
+    // error. A slow server gets a datagram twice, so an echo of an earlier size may come first.
+    eventually(&format!("{size} bytes"), || {
+        match socket.send(&sent).and_then(|_| socket.recv(&mut received)) {
+            Ok(length) if length == size => Ok(()),
+            other => Err(other),
+        }
     });
-    assert_eq!(&received[..length], sent);
+    assert_eq!(&received[..size], sent);
 }
 
 #[test]

@@ -32,7 +32,9 @@ fn a_fin_erases_both_directions_and_conntrack_sees_the_end() {
 
 #[test]
 fn a_real_reset_erases_both_directions_and_reaches_the_backend() {
-    let edge = served_by(|edge| &edge.remote);
+    let mut edge = served_by(|edge| &edge.remote);
+    // The probes of the backend's own agent end with a reset, which would be counted too.
+    edge.n2.start_agent(&["--backend-health", "false"]);
     for frontend in edge.node_ports() {
         let connection = warm_tcp(&edge, frontend);
         let resets = edge.remote.statistic("Tcp", "EstabResets");

@@ -2,11 +2,12 @@
 
 use std::{
     collections::BTreeSet,
+    net::IpAddr,
     thread,
     time::{Duration, Instant},
 };
 
-use nearside_lab::{Host, StackCounter, at, output, overlay};
+use nearside_lab::{Host, StackCounter, at, eventually_eq, output, overlay};
 
 use super::{Cache, Edge, Flow, Target, is_served, same_family};
 use crate::packet::ask_both;
@@ -166,8 +167,14 @@ fn a_udp_stream_recovers_when_the_nodes_address_changes(cache: Cache) {
 
     let backend = edge.servers[1].as_ref().unwrap();
     backend.take_senders();
-    Flow::check_all(&streams);
-    let sources =
-        BTreeSet::from_iter(backend.take_senders().iter().map(|from| from.ip().to_string()));
-    assert_eq!(Vec::from_iter(sources), ["10.0.0.99", "fd00::99"]);
+    // A stream may still have an earlier answer to read, and then does not wait for the backend.
+    let mut sources = BTreeSet::<IpAddr>::new();
+    let sources_so_far = || {
+        Flow::check_all(&streams);
+        let senders = backend.take_senders().into_iter().map(|from| from.ip());
+        // The health probes of the backend's own agent come from N2's address.
+        sources.extend(senders.filter(|ip| !edge.n2.addresses().contains(ip)));
+        Vec::from_iter(sources.iter().map(IpAddr::to_string))
+    };
+    eventually_eq(sources_so_far, ["10.0.0.99", "fd00::99"]);
 }
