@@ -76,7 +76,13 @@ fn an_older_snapshot_never_overwrites_newer_maps() {
     edge.n1.wait_for_log(&["saved the snapshot"]);
     edge.site.apply(edge.service.slice(&[&edge.local, &edge.remote, &edge.n2]));
     edge.n1.wait_for_backends(&format!("{VIP}/17"), 3);
-    let newer = edge.n1.kernel_view();
+    // The frontends are updated one after another, and the comparison below covers them all.
+    let newer = eventually("three backends in every IPv4 frontend", || {
+        let view = edge.n1.kernel_view();
+        let is_ours = |key: &str| key.starts_with("10.") && key.contains("80/");
+        let is_done = view.iter().all(|(key, backends)| !is_ours(key) || backends.len() == 3);
+        if is_done { Ok(view) } else { Err(view) }
+    });
     drop(edge.n1.take_agent());
     edge.site.api_server().stop();
 

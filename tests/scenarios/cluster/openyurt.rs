@@ -6,6 +6,7 @@ use nearside_lab::{Controllers, Host, Platform, Site, at, eventually_eq, example
 use serde_json::json;
 
 use super::dns::{DNS, start_coredns};
+use crate::tools;
 
 const POOL: &str = "apps.openyurt.io/nodepool";
 
@@ -61,6 +62,12 @@ fn a_new_pool_uses_its_own_coredns_and_a_removed_one_leaves_nothing() {
     for node in [&mut shop, &mut worker] {
         eventually_eq(|| node.kernel_view(), alone.clone());
         eventually_eq(|| node.dump("backends").len(), alone.values().flatten().count());
+        // The kernel does not show when the other pool's endpoint leaves this Service's own slice.
+        let endpoints = || {
+            let explained = tools::json(node, &format!("explain {DNS}"));
+            explained["services"][0]["routes"][0]["endpoints"].as_array().map(Vec::len)
+        };
+        eventually_eq(endpoints, Some(1));
         assert!(node.take_agent().terminate().success());
         let snapshot = std::fs::File::open(node.state_dir().join("snapshot")).unwrap();
         let snapshot = output(Command::new("zcat").stdin(snapshot));

@@ -1,6 +1,6 @@
 //! How the agent copes with API proxies that return empty lists or speak only JSON.
 
-use nearside_lab::{ApiProxy, Service, Site, Verdict, at, fleet, output};
+use nearside_lab::{ApiProxy, Service, Site, Verdict, at, eventually, fleet, output};
 use serde_json::{Value, json};
 
 use super::watches::behind_a_proxy;
@@ -16,7 +16,12 @@ fn lists_that_come_back_empty_leave_the_maps_alone_and_are_tried_again() {
     stage.site.apply(&stage.service.clone().annotated("nearside/locality", "pool"));
     stage.site.apply(stage.service.slice(&[&peer]));
     stage.client.reaches(at(VIP), &["n2"]);
-    let before = stage.node.kernel_view();
+    // A Service's frontends are updated one after another, so UDP may still lag behind TCP.
+    let before = eventually("n2 over UDP too", || {
+        let view = stage.node.kernel_view();
+        let wanted = vec![format!("{}:{TARGET_PORT}/17", peer.ipv4)];
+        if view.get(&format!("{VIP}/17")) == Some(&wanted) { Ok(view) } else { Err(view) }
+    });
 
     proxy.set_rule(|request| match request.is_watch() {
         true => Verdict::Refuse("410 Gone"),

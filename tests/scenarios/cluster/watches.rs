@@ -78,9 +78,12 @@ fn a_throttled_agent_and_one_whose_token_has_expired_carry_on() {
 
     proxy.forget_requests();
     fs::write(&token, ApiServer::AGENT_TOKEN).unwrap();
-    proxy.pass_all();
+    // The first 401 renews the token for every watch, and the watch of ServiceCIDRs never warns, so
+    // that watch must not be the first to get it.
+    proxy.set_rule(|r| if r.watches("servicecidrs") { Verdict::Hold } else { Verdict::Pass });
     proxy.cut();
     stage.node.wait_for_log(&["WARN", "Unauthorized", "401"]);
+    proxy.pass_all();
     stage.set_backends(&[&stage.a]);
     proxy.wait_for_requests(WATCHES, |request| !has_old(request));
     assert!(proxy.count(has_old) <= WATCHES, "no watch tries the old token twice");

@@ -21,6 +21,14 @@ fn define_pod_monitors(site: &Site) {
         },
     }));
     eventually("the resource", || site.api_server().get(POD_MONITORS));
+    // Helm finds the resource through discovery, which the API server updates separately.
+    eventually("the resource in discovery", || {
+        let mut kubectl = site.switch.command("kubectl");
+        kubectl.env("KUBECONFIG", site.api_server().admin_kubeconfig());
+        let listed = kubectl.env("HOME", site.file("home")).arg("api-resources").output().unwrap();
+        let is_listed = String::from_utf8_lossy(&listed.stdout).contains("podmonitors");
+        if is_listed { Ok(()) } else { Err(listed) }
+    });
 }
 
 #[test]
