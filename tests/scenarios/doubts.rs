@@ -130,6 +130,8 @@ fn sockets_like_a_kernel_mounts_keep_the_service_address_and_reconnect_after_a_m
         ports.iter().fold(Service::new("files", "10.96.0.81"), |s, &p| s.tcp(p, TARGET_PORT));
     let [nfs, smb, custom] = ports.map(|port| at(&format!("10.96.0.81:{port}")));
     stage.site.apply(&files);
+    // nftables is written first, and would serve this port alone until the hooks know of it.
+    stage.node.wait_for_backends(&format!("{custom}/6"), 0);
     wait_for_path(&stage.node, &stage.client.addresses(), Path::Pod);
     for (reserved_port, backend) in [(700, &stage.a), (701, &stage.b)] {
         stage.site.apply(files.slice(&[backend]));

@@ -52,7 +52,7 @@ fn redirect_to(pod: &Host, port: u16) {
 
 fn listen(host: &Host, port: u16) -> Socket {
     let listener = host.socket(Domain::IPV6, Type::STREAM);
-    listener.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into()).unwrap();
+    nearside_lab::bind(&listener, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)));
     listener.listen(8).unwrap();
     listener
 }
@@ -251,6 +251,8 @@ mod bypassing_the_node {
         early.wait_for_answer(Some("remote"), nearside_lab::Udp::ask);
 
         // A sidecar in such a pod could not reach the Service's address, so it gets the backend's.
+        // That needs the agent's first survey, which may end after the agent has begun to serve.
+        wait_for_path(&edge.n1, &[pod.ipv4.into()], Path::HooksOnly);
         redirect_to(&pod, ISTIO);
         assert_eq!(proxied(&pod, (&pod, &listen(&pod, ISTIO)), v, "remote"), backend);
     }

@@ -155,7 +155,12 @@ fn a_udp_socket_stays_with_a_backend_that_stays() {
     stage.set_backends(&[&stage.a, &stage.b, &c]);
     assert_eq!(answers(), chosen);
     stage.set_backends(&[&stage.a, &stage.b]);
-    eventually("the socket leave C", || (moves.ask().unwrap().0 != "c").then_some(()).ok_or(()));
+    // Moving a socket loses the reply that is on its way, so a request may go unanswered.
+    eventually("the socket leave C", || match moves.ask() {
+        Ok((name, _)) if name != "c" => Ok(()),
+        Err(error) if error.kind() != ErrorKind::WouldBlock => panic!("the socket failed: {error}"),
+        other => Err(other),
+    });
     for _ in 0..20 {
         assert_eq!(stays.ask().unwrap().0, "a");
         assert_eq!(stays.ask_at(at(VIP)).unwrap().0, "a");

@@ -128,7 +128,8 @@ mod hooks_only {
 
         let claimed =
             || stage.node.dump("streams").iter().filter(|s| s["value"]["claims"] != 0).count();
-        assert_eq!(claimed(), 1);
+        // A child that another scenario has forked may still hold the fixture's closed sockets.
+        eventually_eq(claimed, 1);
         drop(first);
         eventually_eq(claimed, 0);
         assert_eq!(rival.peer_addr().unwrap().as_socket(), Some(at(VIP6)));

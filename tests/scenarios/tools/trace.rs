@@ -2,10 +2,11 @@
 
 use std::{process::Command, time::Duration};
 
+use lb_common::Path;
 use nearside_lab::{Node, Pool, Process, at, eventually, eventually_eq, output};
 use serde_json::{Value, json};
 
-use crate::{VIP, packet::Edge};
+use crate::{VIP, namespaces::wait_for_path, packet::Edge};
 
 fn start(node: &Node, name: &str, words: &[&str]) -> Process {
     let trace = node.spawn(name, node.nearside("trace").args(words));
@@ -100,6 +101,10 @@ fn trace_names_the_pods_on_both_paths_even_after_the_client_has_exited() {
     let (node, client, frontend) =
         (&member.node, &member.places[0].0, member.frontend_of("pod-1-2"));
     client.reaches(frontend, &["pod-1-2"]);
+    // The names come from the runtime and from the survey of namespaces, and the agent may serve
+    // before it has either.
+    eventually_eq(|| super::json(node, "status")["agent"]["runtimeConnected"].take(), true);
+    wait_for_path(node, &client.addresses(), Path::Pod);
     let (trace, text) = (start(node, "json", &["-o", "json"]), start(node, "text", &[]));
     node.agent().signal(rustix::process::Signal::STOP);
     output(client.command("socat").args(["-u", "/dev/null", &format!("TCP:{frontend}")]));
