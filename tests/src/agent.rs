@@ -99,22 +99,26 @@ impl Node {
         })
     }
 
-    /// Waits until the agent has seen a new device, if an agent serves. Before that, the device's
+    /// Waits until the agent has set up a new device, if an agent serves. Before that, the device's
     /// packets pass no TC program, and so get no load balancing and no affinity.
     #[track_caller]
     pub(crate) fn wait_for_device(&self, device: &str) {
-        let serves = |agent: &&Process| agent.is_running() && agent.log().contains(SERVING);
+        let serves = |agent: &Process| agent.is_running() && agent.log().contains(SERVING);
         let index = self.device_index(device);
-        eventually(&format!("the agent see {device}"), || {
-            // Release 0.1.0 has no map of this version, and a disabled agent has removed it.
-            let seen = bpf::pinned_keys(&self.pinned_map("devices")).ok();
-            let is_missing = seen.is_some_and(|seen| !seen.contains(&index));
-            if is_missing && self.agent.as_ref().filter(serves).is_some() {
-                Err(())
-            } else {
-                Ok(())
-            }
-        });
+        let is_seen =
+            eventually(&format!("the agent see {device}"), || {
+                // Release 0.1.0 has no map of this version, and a disabled agent has removed it.
+                match bpf::pinned_keys(&self.pinned_map("devices")) {
+                    Ok(seen) if self.agent.as_ref().is_some_and(serves) => {
+                        if seen.contains(&index) { Ok(true) } else { Err(seen) }
+                    }
+                    _ => Ok(false),
+                }
+            });
+        if is_seen {
+            // The agent attaches its programs after it writes the map, and only then answers.
+            self.nearside("status").output().unwrap();
+        }
     }
 
     /// Kills the agent and removes its pins, as a power cut does. Its state folder stays.
@@ -171,6 +175,11 @@ impl Node {
 
     /// Maps each frontend in the kernel to its current backends, all written as `IP:PORT/PROTOCOL`.
     pub fn kernel_view(&self) -> BTreeMap<String, Vec<String>> {
+        // The agent may replace a set between the two dumps, which leaves slots missing.
+        eventually("a backend in every slot of every frontend", || self.try_kernel_view())
+    }
+
+    fn try_kernel_view(&self) -> Result<BTreeMap<String, Vec<String>>, Value> {
         let (frontends, backends) = (self.dump("frontends"), self.dump("backends"));
         let view = frontends.iter().map(|frontend| {
             let in_use = backends.iter().filter(|backend| {
@@ -179,7 +188,8 @@ impl Node {
             });
             let mut in_use: Vec<_> = in_use.map(|slot| show(&slot["value"]["backend"])).collect();
             in_use.sort();
-            (show(&frontend["key"]), in_use)
+            let is_whole = frontend["value"]["count"] == in_use.len();
+            if is_whole { Ok((show(&frontend["key"]), in_use)) } else { Err(frontend.clone()) }
         });
         view.collect()
     }

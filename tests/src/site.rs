@@ -210,7 +210,7 @@ impl Node {
 
     /// Adds a pod on a routed veth pair. The node's route to the pod uses the node's main address
     /// as its source, so that a wildcard UDP server on the node replies from the address that the
-    /// pod sent to. If an agent serves, this returns once the agent has seen the pod's device.
+    /// pod sent to. If an agent serves, this returns once the agent has set up the pod's device.
     pub fn pod(&self, name: &str) -> Host {
         let pod = self.unplugged_pod(name);
         let (ipv4, ipv6, number) = (pod.ipv4, pod.ipv6, pod.ipv4.octets()[3]);
