@@ -33,7 +33,8 @@ fn tiered(change: impl FnOnce(Service) -> Service) -> Edge {
         let is_local = |set: &Vec<String>| {
             set.len() == 1 && ["10.244.1.", "f4:1:"].iter().any(|net| set[0].contains(net))
         };
-        if view.values().all(is_local) { Ok(()) } else { Err(view) }
+        // If the ports have changed, the old frontends go before the new ones come.
+        if !view.is_empty() && view.values().all(is_local) { Ok(()) } else { Err(view) }
     });
     edge
 }
@@ -102,7 +103,8 @@ fn a_backend_that_refuses_is_ejected_and_restored_on_either_path() {
 fn a_backend_that_goes_silent_is_ejected_and_restored_on_either_path() {
     let edge = tiered(|service| service);
     let pod = edge.n1.pod("pod");
-    for (client, frontend) in [(&pod, at(VIP)), (&*edge.outside, edge.node_ports()[0])] {
+    let paths = [(&pod, at(VIP)), (&*edge.outside, edge.node_ports()[0])];
+    for (client, frontend) in paths {
         edge.local.set_silent(true);
         // Only one connection is made, so its retransmitted SYN is the only evidence of the
         // failure.
@@ -110,7 +112,10 @@ fn a_backend_that_goes_silent_is_ejected_and_restored_on_either_path() {
         eventually_eq(|| edge.n1.kernel_view()[&format!("{VIP}/6")].clone(), ["10.244.2.2:8080/6"]);
         client.reaches(frontend, &["remote"]);
         edge.local.set_silent(false);
-        client.reaches(frontend, &["local"]);
+        // The next round's one connection must go to `local`, and its path may be updated last.
+        for (client, frontend) in paths {
+            client.reaches(frontend, &["local"]);
+        }
     }
 }
 

@@ -54,7 +54,7 @@ fn thirty_unreachable_endpoints_are_left_together_and_only_probes_try_them_again
     );
     let before = probes_sent(&edge.n1);
     while probes_sent(&edge.n1) < before + 4 * FAR_ENDPOINTS as u64 {
-        assert_eq!(ask(&pod, at(VIP)).as_deref(), Some("local"));
+        assert_eq!(pod.ask(at(VIP)).unwrap(), "local");
         thread::sleep(CLIENT_TIMEOUT / 10);
     }
 

@@ -210,12 +210,15 @@ fn a_tcp_probe_never_reaches_the_application() {
     let edge = tiered(|_| service().tcp(3306, OWN_PORT));
     let listener = edge.local.within(|| TcpListener::bind(("0.0.0.0", OWN_PORT))).unwrap();
     let probed = || super::json(&edge.n1, "explain 10.96.0.80:3306 --probe");
-    for _ in 0..3 {
-        assert_eq!(probed()["services"][0]["routes"][0]["endpoints"][0]["probe"], "answers");
-    }
-    // The kernel sends the handshake's last ACK by itself if the agent is kept waiting for 40 ms.
     listener.set_nonblocking(true).unwrap();
-    assert!(listener.incoming().take_while(Result::is_ok).count() < 3);
+    // The kernel sends the handshake's last ACK by itself if the agent is kept waiting for 40 ms.
+    eventually("two probes in a row that leave no connection", || {
+        for _ in 0..2 {
+            assert_eq!(probed()["services"][0]["routes"][0]["endpoints"][0]["probe"], "answers");
+        }
+        let accepted = listener.incoming().take_while(Result::is_ok).count();
+        if accepted == 0 { Ok(()) } else { Err(accepted) }
+    });
 }
 
 #[test]

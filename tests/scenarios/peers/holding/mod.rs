@@ -89,8 +89,12 @@ impl Shop {
         repeat_during(Duration::from_millis(50), rounds, |_| work(self));
     }
 
-    fn switch_port(&self, member: usize, setting: &str) {
-        self.pool.site.switch.ip(&format!("link set node{} {setting}", member + 1));
+    /// Takes the member's carrier away for a tenth of a second. One process does all of it, because
+    /// moving a second one into the switch's cgroup can take long enough to make a real outage.
+    fn drop_carrier(&self, member: usize) {
+        let script = r#"ip link set "$0" down && sleep 0.1 && ip link set "$0" up"#;
+        let port = format!("node{}", member + 1);
+        output(self.pool.site.switch.command("sh").args(["-c", script]).arg(port));
     }
 }
 

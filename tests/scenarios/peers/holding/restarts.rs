@@ -96,9 +96,7 @@ fn nothing_moves_when_an_agent_stalls_or_a_carrier_drops() {
     shop.with_open_connections(|shop| {
         // The kernel reports a lost carrier at most once a second.
         for member in shop.everyone().repeat(2) {
-            shop.switch_port(member, "down");
-            pass(0.1);
-            shop.switch_port(member, "up");
+            shop.drop_carrier(member);
             pass(1.3);
         }
         let stalled = shop.pool.members[holders[0]].node.agent();
