@@ -47,18 +47,6 @@ fn pins(node: &Node) -> Vec<String> {
     pins
 }
 
-/// Lists the pins once the agent has finished with the last pod's device. A link is attached before
-/// it is pinned, so the device's programs do not show that.
-#[track_caller]
-fn complete_pins(node: &Node) -> Vec<String> {
-    eventually("pod4 in the status", || {
-        let devices = json(node, "status")["agent"]["devices"].take();
-        let has_it = devices.as_array().is_some_and(|all| all.iter().any(|name| name == "pod4"));
-        has_it.then_some(()).ok_or(devices)
-    });
-    pins(node)
-}
-
 fn detach(node: &Node, link: &str) {
     let pin = node.pin_dir().join("links").join(link);
     output(node.command("bpftool").args(["link", "detach", "pinned"]).arg(pin));
@@ -97,7 +85,7 @@ fn deleted_pins_are_restored_with_the_folders_lock() {
     let mut stage = stage_on(Site::with_manifests());
     let (node, folder) = (&stage.node, stage.node.pin_dir());
     eventually_eq(|| programs_on(node, "pod4"), 2);
-    let whole = complete_pins(node);
+    let whole = pins(node);
     type Damage<'a> = &'a dyn Fn(&Path) -> std::io::Result<()>;
     let damages: [Damage; 3] = [
         &|folder| {
@@ -214,7 +202,7 @@ mod on_the_host {
         let stage = stage_on(Site::with_manifests());
         let node = &stage.node;
         eventually_eq(|| programs_on(node, "pod4"), 2);
-        let whole = complete_pins(node);
+        let whole = pins(node);
         at_once(node, || {
             detach(node, &format!("nearside_in@{}", node.device_index("eth0")));
             let pin = format!("links/nearside_out@{}", node.device_index("pod4"));
