@@ -102,6 +102,14 @@ fn a_hung_local_coredns_is_out_before_a_resolver_asks_again() {
     assert_eq!(look_up(&edge.site, &pod, &musl), far);
 }
 
+/// The node must have two local backends that get routine probes.
+fn wait_for_two_rounds_of_probes(node: &Node) {
+    let before = probes_sent(node);
+    eventually("two rounds of probes", || {
+        (probes_sent(node) >= before + 4).then_some(()).ok_or(())
+    });
+}
+
 #[test]
 fn coredns_passes_its_probes_with_no_upstream_and_is_out_on_both_ports_when_it_hangs() {
     let edge = Edge::new();
@@ -109,10 +117,7 @@ fn coredns_passes_its_probes_with_no_upstream_and_is_out_on_both_ports_when_it_h
     let service = kube_dns(&edge);
     for annotation in ["", "dns"] {
         edge.site.apply(&service.clone().annotated("nearside/health-check", annotation));
-        let before = probes_sent(&edge.n1);
-        eventually("two rounds of probes", || {
-            (probes_sent(&edge.n1) >= before + 4).then_some(()).ok_or(())
-        });
+        wait_for_two_rounds_of_probes(&edge.n1);
     }
     assert_never_ejected(&edge.n1);
     local.signal(Signal::STOP);
@@ -245,6 +250,8 @@ fn a_client_with_affinity_leaves_a_server_that_fails_a_guessed_probe_once_it_sta
     let edge = Edge::new();
     let service = web().with_port(json!({ "name": "http" })).with("sessionAffinity", "ClientIP");
     let [local, _remote] = serve(&edge, &service);
+    // A probe that overlaps a client's success would be overruled by it.
+    wait_for_two_rounds_of_probes(&edge.n1);
     local.signal(Signal::STOP);
     edge.n1.wait_for_log(&["10.244.1.2:7000/TCP is degraded"]);
     assert_never_ejected(&edge.n1);
