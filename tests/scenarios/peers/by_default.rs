@@ -2,10 +2,14 @@
 
 use std::{fs, net::UdpSocket};
 
-use nearside_lab::{ApiProxy, Member, Pool, at, eventually_eq, node};
+use nearside_lab::{ApiProxy, Member, Pool, eventually_eq, node};
 use serde_json::json;
 
-use super::{SHOP, healing::without_wrong_answers, serves_all};
+use super::{
+    SHOP,
+    healing::{gives_up, without_wrong_answers},
+    serves_all,
+};
 
 pub fn give_key(member: &Member, key: &str) {
     fs::write(member.key_file().with_extension("new"), key).unwrap();
@@ -41,7 +45,7 @@ fn agents_serve_until_the_key_comes_and_then_never_use_a_rebooted_nodes_old_addr
         without_wrong_answers(&mut pool, |pool| {
             pool.set_cut_off(1, true);
             pool.members[1].power_off();
-            pool.members[0].node.is_refused(at("10.96.2.1:80"));
+            gives_up(&pool.members[0], &pool.members[1]);
             pool.members[1].shuffle_pods();
             pool.set_cut_off(1, false);
             pool.members[1].start_agent();

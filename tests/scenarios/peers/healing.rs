@@ -38,6 +38,15 @@ pub fn without_wrong_answers(pool: &mut Pool, work: impl FnOnce(&mut Pool)) {
     assert!(answered.load(Relaxed) > services.len());
 }
 
+/// Waits until `member` refuses the Services of all of `lost`'s pods. It updates them one after
+/// another, and the pods must not move before the last.
+#[track_caller]
+pub fn gives_up(member: &Member, lost: &Member) {
+    for (_, _, uid) in &lost.places {
+        member.node.is_refused(lost.frontend_of(uid));
+    }
+}
+
 fn origins(member: &Member, service: &str) -> serde_json::Value {
     let explained = tools::json(&member.node, &format!("explain {service}"));
     let endpoint = &explained["services"][0]["routes"][0]["endpoints"][0];
@@ -99,7 +108,7 @@ fn a_rebooted_nodes_endpoints_are_unused_until_it_reports_their_addresses() {
     without_wrong_answers(&mut pool, |pool| {
         pool.set_cut_off(2, true);
         pool.members[2].power_off();
-        (0..2).for_each(|member| pool.members[member].node.is_refused(at("10.96.3.1:80")));
+        pool.members[..2].iter().for_each(|member| gives_up(member, &pool.members[2]));
         assert_eq!(origins(&pool.members[0], "pod-3-1")[2], "nodeDead");
         pool.members[2].shuffle_pods();
         pool.set_cut_off(2, false);
