@@ -23,7 +23,8 @@ fn service() -> Service {
 }
 
 /// Runs `work` while `pod` has a UDP server that gives each datagram to `answers`, and replies with
-/// the pod's name if that returns true.
+/// the pod's name if that returns true. A probe that comes before or after `work` is refused, so
+/// `work` itself must list the pod in a DNS Service, and check that it was never ejected.
 fn with_udp_server(pod: &Host, answers: impl Fn(&[u8]) -> bool + Sync, work: impl FnOnce()) {
     let socket = pod.within(|| UdpSocket::bind(("::", OWN_PORT))).unwrap();
     socket.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
@@ -74,8 +75,8 @@ fn a_dns_server_that_ignores_the_probe_stays_after_it_was_slow_once() {
             thread::sleep(REQUEST_INTERVAL);
         }
         assert!(probes_sent(&edge.n1) > before, "the slow answer went unnoticed");
+        assert_never_ejected(&edge.n1);
     });
-    assert_never_ejected(&edge.n1);
 }
 
 #[test]
@@ -90,9 +91,6 @@ fn a_slow_server_stays_although_a_busy_backend_shares_its_slot_in_the_kernel() {
     let busy_port = (10_000..).find(is_alike).unwrap();
     let _busy_server = edge.local.serve(busy_port);
     let service = Service::new("dns", "10.96.0.10").udp(53, OWN_PORT).tcp(81, busy_port);
-    edge.site.apply(&service);
-    edge.site.apply(service.slice(&[&edge.local]));
-    pod.reaches(at("10.96.0.10:81"), &["local"]);
     // The server ignores probes, so only its answers to clients can show that it is healthy.
     let answers = |request: &[u8]| {
         if request == b"?" && is_slow.swap(false, Relaxed) {
@@ -101,6 +99,10 @@ fn a_slow_server_stays_although_a_busy_backend_shares_its_slot_in_the_kernel() {
         request == b"?"
     };
     with_udp_server(&edge.local, answers, || {
+        edge.site.apply(&service);
+        edge.site.apply(service.slice(&[&edge.local]));
+        edge.n1.wait_for_backends("10.96.0.10:53/17", 1);
+        pod.reaches(at("10.96.0.10:81"), &["local"]);
         let socket = pod.connect_udp(at("10.96.0.10:53"));
         let send = |requests| {
             for _ in 0..requests {
@@ -113,8 +115,8 @@ fn a_slow_server_stays_although_a_busy_backend_shares_its_slot_in_the_kernel() {
         send(5);
         let keep_busy = || drop(pod.ask(at("10.96.0.10:81")));
         repeat_during(REQUEST_INTERVAL, [keep_busy], |_| send(200));
+        assert_never_ejected(&edge.n1);
     });
-    assert_never_ejected(&edge.n1);
 }
 
 #[test]
@@ -141,9 +143,9 @@ fn a_working_udp_port_keeps_its_sessions_while_the_tcp_port_beside_it_is_closed(
             });
             is_deaf.store(false, Relaxed);
             assert_eq!(session.ask().unwrap().0, "local");
+            assert!(!edge.n1.agent().log().contains("/UDP is out"));
         },
     );
-    assert!(!edge.n1.agent().log().contains("/UDP is out"));
 }
 
 #[test]
@@ -280,7 +282,6 @@ fn a_lossy_backend_gets_no_new_clients_but_keeps_its_sessions() {
     assert_never_ejected(&edge.n1);
 
     // A lossy backend is still preferred to one that is down.
-
     edge.servers[1] = None;
     eventually_eq(|| ask(&pod, VIP), Some("local".to_string()));
 }
@@ -309,7 +310,7 @@ fn a_hung_server_of_an_unknown_protocol_gets_no_new_clients_until_it_answers_aga
                 assert_eq!(later_session.ask().unwrap().0, "remote");
                 thread::sleep(REQUEST_INTERVAL);
             }
+            assert_never_ejected(&edge.n1);
         },
     );
-    assert_never_ejected(&edge.n1);
 }
