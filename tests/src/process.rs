@@ -15,6 +15,8 @@ use rustix::{
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 
+use crate::eventually_eq;
+
 /// A child process that is killed when dropped. Its output goes to a file, which a failing test
 /// prints.
 pub struct Process {
@@ -50,6 +52,13 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Stops the process, and waits until it has stopped. `Signal::CONT` lets it go on.
+    #[track_caller]
+    pub fn pause(&self) {
+        self.signal(Signal::STOP);
+        eventually_eq(|| self.is_running(), false);
     }
 
     pub fn terminate(mut self) -> ExitStatus {

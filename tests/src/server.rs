@@ -61,7 +61,8 @@ impl Server {
         *self.answer.lock().unwrap() = answer.into();
     }
 
-    /// Returns the sender of each datagram since the last call.
+    /// Returns the sender of each datagram since the last call. Empty datagrams are left out,
+    /// because they are the agent's health probes, which may come at any time.
     pub fn take_senders(&self) -> Vec<SocketAddr> {
         std::mem::take(&mut self.heard.lock().unwrap())
     }
@@ -84,7 +85,9 @@ fn answer_datagrams(socket: &UdpSocket, answer: &Mutex<String>, heard: &Mutex<Ve
         && let Ok((length, sender)) = socket.recv_from(&mut buffer)
     {
         let (client, answer) = (sender.ip().to_canonical(), answer.lock().unwrap().clone());
-        heard.lock().unwrap().push(SocketAddr::new(client, sender.port()));
+        if length > 0 {
+            heard.lock().unwrap().push(SocketAddr::new(client, sender.port()));
+        }
         let _ = match &buffer[..length] {
             b"?" => socket.send_to(answer.as_bytes(), sender),
             b"client" => socket.send_to(format!("{answer} {client}").as_bytes(), sender),

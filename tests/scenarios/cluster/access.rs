@@ -54,7 +54,7 @@ fn services_keep_working_without_the_api_server_and_catch_up_after() {
 
     // The stopped agent misses a deletion. The restarted API server cannot replay the event, so the
     // agent must list again.
-    stage.node.agent().signal(rustix::process::Signal::STOP);
+    stage.node.agent().pause();
     stage.site.api_server().stop();
     stage.site.api_server().resume(&stage.site.switch);
     stage.site.delete(stage.service.slice(&[]).named("second"));

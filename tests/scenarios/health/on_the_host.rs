@@ -88,7 +88,7 @@ fn a_hung_local_coredns_is_out_before_a_resolver_asks_again() {
 
     let frontend = format!("{DNS}:53/UDP");
     // glibc asks again after 5 s, so even the one lookup that meets the hung server succeeds.
-    local.signal(Signal::STOP);
+    local.pause();
     assert_eq!(look_up(&edge.site, &pod, &glibc), far);
     assert_eq!(look_up(&edge.site, &pod, &musl), far);
     let health = &explained(&edge.n1, &frontend, &edge.local)["health"];
@@ -97,7 +97,7 @@ fn a_hung_local_coredns_is_out_before_a_resolver_asks_again() {
     eventually_eq(|| look_up(&edge.site, &pod, &musl), near.clone());
 
     // musl asks again after 2.5 s and gives up after 5 s, so it may lose that one lookup.
-    local.signal(Signal::STOP);
+    local.pause();
     look_up(&edge.site, &pod, &musl);
     assert_eq!(look_up(&edge.site, &pod, &musl), far);
 }
@@ -120,7 +120,7 @@ fn coredns_passes_its_probes_with_no_upstream_and_is_out_on_both_ports_when_it_h
         wait_for_two_rounds_of_probes(&edge.n1);
     }
     assert_never_ejected(&edge.n1);
-    local.signal(Signal::STOP);
+    local.pause();
     edge.n1.wait_for_log(&[":53/UDP is out", "(DNS query) got no answer"]);
     edge.n1.wait_for_log(&[":53/TCP is out", "(DNS query) connected, but got no answer"]);
     local.signal(Signal::CONT);
@@ -199,7 +199,7 @@ fn offline_a_local_nginx_that_hangs_or_answers_500_is_out_with_no_client_involve
     set_broken(&edge.site, &edge.local, false);
     edge.n1.wait_for_backends("10.96.0.81:80/6", 2);
 
-    local.signal(Signal::STOP);
+    local.pause();
     edge.n1.wait_for_log(&[
         "10.244.1.2:7000/TCP is degraded",
         "(HTTP HEAD /) connected, but got no answer",
@@ -226,7 +226,7 @@ fn clients_expose_a_hung_or_failing_nginx_before_a_silent_uplink_is_noticed() {
         wait_for_answer(client, frontend, "remote");
         set_broken(&edge.site, &edge.local, false);
         wait_for_answer(client, frontend, "local");
-        local.signal(Signal::STOP);
+        local.pause();
         wait_for_answer(client, frontend, "remote");
         local.signal(Signal::CONT);
     }
@@ -240,7 +240,7 @@ fn a_port_named_http_is_probed_behind_an_api_proxy_that_answers_from_its_cache()
     edge.n1.platform().go_offline();
     assert!(edge.n1.take_agent().terminate().success());
     edge.n1.start_agent(&[]);
-    local.signal(Signal::STOP);
+    local.pause();
     edge.n1.wait_for_log(&["10.244.1.2:7000/TCP is degraded"]);
     wait_for_answer(&edge.n1, at(VIP), "remote");
 }
@@ -252,7 +252,7 @@ fn a_client_with_affinity_leaves_a_server_that_fails_a_guessed_probe_once_it_sta
     let [local, _remote] = serve(&edge, &service);
     // A probe that overlaps a client's success would be overruled by it.
     wait_for_two_rounds_of_probes(&edge.n1);
-    local.signal(Signal::STOP);
+    local.pause();
     edge.n1.wait_for_log(&["10.244.1.2:7000/TCP is degraded"]);
     assert_never_ejected(&edge.n1);
     wait_for_answer(&edge.n1, at(VIP), "remote");

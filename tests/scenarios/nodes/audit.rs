@@ -54,9 +54,7 @@ fn detach(node: &Node, link: &str) {
 
 /// Pauses the agent while `damage` runs, so that the agent starts no repair between its steps.
 fn at_once<T>(node: &Node, damage: impl FnOnce() -> T) -> T {
-    node.agent().signal(Signal::STOP);
-    let status = format!("/proc/{}/status", node.agent().pid());
-    eventually_eq(|| fs::read_to_string(&status).unwrap().contains("(stopped)"), true);
+    node.agent().pause();
     let result = damage();
     node.agent().signal(Signal::CONT);
     result

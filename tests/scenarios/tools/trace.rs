@@ -85,7 +85,7 @@ fn trace_counts_the_events_that_it_loses() {
     let edge = Edge::new();
     let trace = start(&edge.n1, "json", &["-o", "json"]);
     let socket = edge.n1.transient_udp(at(VIP), Duration::from_secs(1));
-    edge.n1.agent().signal(rustix::process::Signal::STOP);
+    edge.n1.agent().pause();
     (0..2000).for_each(|_| drop(socket.send_to(b"?", at(VIP))));
     edge.n1.agent().signal(rustix::process::Signal::CONT);
     let refusals = edge.n1.counter("refused_no_backend");
@@ -106,7 +106,7 @@ fn trace_names_the_pods_on_both_paths_even_after_the_client_has_exited() {
     eventually_eq(|| super::json(node, "status")["agent"]["runtimeConnected"].take(), true);
     wait_for_path(node, &client.addresses(), Path::Pod);
     let (trace, text) = (start(node, "json", &["-o", "json"]), start(node, "text", &[]));
-    node.agent().signal(rustix::process::Signal::STOP);
+    node.agent().pause();
     output(client.command("socat").args(["-u", "/dev/null", &format!("TCP:{frontend}")]));
     node.agent().signal(rustix::process::Signal::CONT);
     let pods = || {

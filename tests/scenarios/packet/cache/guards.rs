@@ -133,9 +133,7 @@ fn delivered_beside(edge: &Edge, socket: &Udp, send: impl FnOnce()) -> usize {
     server.take_senders();
     send();
     assert_eq!(socket.ask().unwrap().0, "local");
-    // The agent's health probes come from the node's own address.
-    let is_probe = |from: &SocketAddr| edge.n1.addresses().contains(&from.ip());
-    server.take_senders().into_iter().filter(|from| !is_probe(from)).count() - 1
+    server.take_senders().len() - 1
 }
 
 #[test]

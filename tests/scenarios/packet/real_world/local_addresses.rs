@@ -76,9 +76,7 @@ fn a_node_port_on_loopback_is_closed_to_packets_from_other_hosts() {
         assert!(client.transient_udp(frontend, POLL_TIMEOUT).ask_at(frontend).is_err());
         assert!(edge.n1.nft_counter("ip arrivals loopback") >= before + 2, "nothing reached N1");
     }
-    // The agent's health probes come from the node's own address.
-    let senders = backend.take_senders();
-    assert!(senders.iter().all(|from| edge.n1.addresses().contains(&from.ip())), "{senders:?}");
+    assert_eq!(backend.take_senders(), []);
 }
 
 fn dns_service() -> Service {

@@ -171,9 +171,7 @@ fn a_udp_stream_recovers_when_the_nodes_address_changes(cache: Cache) {
     let mut sources = BTreeSet::<IpAddr>::new();
     let sources_so_far = || {
         Flow::check_all(&streams);
-        let senders = backend.take_senders().into_iter().map(|from| from.ip());
-        // The health probes of the backend's own agent come from N2's address.
-        sources.extend(senders.filter(|ip| !edge.n2.addresses().contains(ip)));
+        sources.extend(backend.take_senders().iter().map(|from| from.ip()));
         Vec::from_iter(sources.iter().map(IpAddr::to_string))
     };
     eventually_eq(sources_so_far, ["10.0.0.99", "fd00::99"]);

@@ -100,7 +100,7 @@ fn nothing_moves_when_an_agent_stalls_or_a_carrier_drops() {
             pass(1.3);
         }
         let stalled = shop.pool.members[holders[0]].node.agent();
-        stalled.signal(Signal::STOP);
+        stalled.pause();
         pass(8.0);
         let found = frontends().map(|frontend| shop.resolve(&newcomer, frontend));
         assert_eq!(found, holders.map(Some));
@@ -159,7 +159,7 @@ fn an_agent_that_stalls_for_long_loses_the_address_once_and_for_good() {
     let [first, _] = shop.holders(&shop.everyone());
     shop.pool.site.api_server().stop();
     let stalled = shop.pool.members[first].node.agent();
-    stalled.signal(Signal::STOP);
+    stalled.pause();
     let next = shop.holders(&shop.all_but(first));
     let before = frontends().map(|frontend| shop.takings(frontend));
     stalled.signal(Signal::CONT);

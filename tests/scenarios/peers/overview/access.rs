@@ -3,7 +3,6 @@
 use std::io::{Read, Write};
 
 use nearside_lab::{Node, Site, Ui, at};
-use rustix::process::Signal;
 
 fn request(node: &Node, ui: &Ui, line: &str, host: &str, token: &str) -> String {
     let (mut stream, mut response) = (node.connect(ui.address()).unwrap().0, String::new());
@@ -44,7 +43,7 @@ fn the_pools_data_takes_the_token_a_literal_host_and_a_get_on_loopback() {
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(why));
     }
 
-    node.agent().signal(Signal::STOP);
+    node.agent().pause();
     let response = request(&node, &ui, "GET /api/pool", "localhost", token);
     assert!(response.ends_with("the agent does not answer\n"), "{response}");
     assert!(ui.process.terminate().success());

@@ -70,7 +70,7 @@ fn a_misspelt_tier_a_hung_pod_an_unheld_address_and_a_dead_node_are_named_first(
     site.apply(stock.slice(&[&pod]));
     site.apply(&stock);
     n2.reaches(at("10.96.0.82:80"), &["stock"]);
-    nginx.signal(Signal::STOP);
+    nginx.pause();
     let backend = format!("{}:7000/TCP of default/stock on n2 is ejected", pod.ipv4);
     let (_, rows) = both_say("hung", &[&backend, "(HTTP GET /ready) connected, but got no answer"]);
     has_row(&rows, "healthy manifests - 1");
