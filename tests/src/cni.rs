@@ -88,22 +88,16 @@ pub fn overlay(nodes: &[&Node]) {
         ));
         for peer in nodes.iter().filter(|peer| peer.name != node.name) {
             let (ipv4, ipv6, mac) = tunnel_end(peer);
+            let entry = format!("fdb add {mac} dev flannel.1 dst {}", peer.ipv4);
+            output(node.command("bridge").args(entry.split(' ')));
+            // The routes come last. A packet that took one earlier would create the neighbour, and
+            // adding it would then fail.
             node.ip(&format!(
-                "route add {ipv4}/24 via {ipv4} dev flannel.1 onlink
-                route add {ipv6}/64 via {ipv6} dev flannel.1 onlink
-                neighbour add {ipv4} lladdr {mac} dev flannel.1
-                neighbour add {ipv6} lladdr {mac} dev flannel.1"
+                "neighbour add {ipv4} lladdr {mac} dev flannel.1
+                neighbour add {ipv6} lladdr {mac} dev flannel.1
+                route add {ipv4}/24 via {ipv4} dev flannel.1 onlink
+                route add {ipv6}/64 via {ipv6} dev flannel.1 onlink"
             ));
-            let to = peer.ipv4.to_string();
-            output(node.command("bridge").args([
-                "fdb",
-                "add",
-                &mac,
-                "dev",
-                "flannel.1",
-                "dst",
-                &to,
-            ]));
         }
     }
 }
