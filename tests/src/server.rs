@@ -7,9 +7,14 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use rustix::net::sockopt::set_socket_recv_buffer_size_force;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::{Host, at, has_ipv6};
+
+/// The default buffer overflows in a burst of a few hundred datagrams. The agent would rightly
+/// degrade a server that loses requests in that way.
+const UDP_RECEIVE_BUFFER: usize = 16 << 20;
 
 /// Serves HTTP and UDP on one port, over IPv4 and IPv6, until it is dropped.
 pub struct Server {
@@ -35,6 +40,7 @@ impl Host {
             socket
         });
         sockets[0].listen(1024).unwrap();
+        set_socket_recv_buffer_size_force(&sockets[1], UDP_RECEIVE_BUFFER).unwrap();
         let [listener, datagrams] = sockets.each_ref().map(|socket| socket.try_clone().unwrap());
         let heard = Arc::default();
         let answer = Arc::new(Mutex::new(answer.to_string()));

@@ -11,7 +11,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::setpriority_process,
+};
 
 use crate::{Host, Tcp};
 
@@ -20,6 +23,9 @@ const IDLE_INTERVAL: Duration = Duration::from_millis(50);
 /// At most this many packets are read from one device before the packets that are due are
 /// delivered.
 const MAX_BATCH: usize = 64;
+/// The nice value of the link's thread. With an equal share of the CPU beside dozens of clients,
+/// the thread would fall seconds behind, and so add a delay that no scenario has asked for.
+const CARRIER_PRIORITY: i32 = -20;
 
 /// Two tun devices, and a thread that carries packets between them until this is dropped.
 ///
@@ -140,6 +146,7 @@ impl State {
 }
 
 fn carry(tuns: &[File; 2], state: &Weak<Mutex<State>>) {
+    setpriority_process(None, CARRIER_PRIORITY).unwrap();
     let mut buffer = vec![0; 1 << 16];
     while let Some(state) = state.upgrade() {
         let mut state = state.lock().unwrap();
