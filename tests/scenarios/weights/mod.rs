@@ -125,9 +125,13 @@ fn a_client_gets_one_backend_on_either_path_at_every_port_and_from_every_node() 
     edge.site.apply(&edge.service.clone().annotated(BALANCE, " Client-Hash "));
     apply_slices(&edge.site, &edge.service, "all", &Vec::from_iter(&pods), "100");
     for node in [&edge.n1, &edge.n2] {
+        // Services and slices have separate watches, so the annotation may come after the slices.
+        eventually(&format!("client-hash on {}", node.name), || {
+            let rows = table(node, "explain s");
+            rows.iter().any(|row| row.contains("Balance: client-hash")).then_some(()).ok_or(rows)
+        });
         wait_for_shares(node, &[250; 4]);
     }
-    has_row(&table(&edge.n1, "explain s"), "Balance: client-hash");
 
     let mut backends = BTreeSet::new();
     for client in clients.iter().chain([&*edge.n1]) {
