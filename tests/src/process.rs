@@ -46,8 +46,11 @@ impl Process {
 
     /// Whether the process is neither stopped nor dead.
     pub fn is_running(&self) -> bool {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid()));
-        status.is_ok_and(|status| !status.contains("(stopped)") && !status.contains("(zombie)"))
+        self.status().is_ok_and(|text| !text.contains("(stopped)") && !text.contains("(zombie)"))
+    }
+
+    fn status(&self) -> std::io::Result<String> {
+        fs::read_to_string(format!("/proc/{}/status", self.pid()))
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -58,7 +61,7 @@ impl Process {
     #[track_caller]
     pub fn pause(&self) {
         self.signal(Signal::STOP);
-        eventually_eq(|| self.is_running(), false);
+        eventually_eq(|| self.status().unwrap().contains("(stopped)"), true);
     }
 
     pub fn terminate(mut self) -> ExitStatus {

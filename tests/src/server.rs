@@ -68,7 +68,7 @@ impl Server {
     }
 
     /// Returns the sender of each datagram since the last call. Empty datagrams are left out,
-    /// because they are the agent's health probes, which may come at any time.
+    /// because the agent may probe a port of unknown protocol with one at any time.
     pub fn take_senders(&self) -> Vec<SocketAddr> {
         std::mem::take(&mut self.heard.lock().unwrap())
     }
