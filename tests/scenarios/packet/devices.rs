@@ -102,7 +102,9 @@ fn a_tun_device_serves_node_ports() {
     serves_through(&edge, |host, peer| {
         host.ip("tuntap add extra mode tun\nlink set extra mtu 1400");
         let wire = format!("UDP-DATAGRAM:{}:4000,bind=:4000", peer.ipv4);
-        let device = "TUN,tun-name=extra,iff-no-pi";
+        // socat reads the device's flags and writes them back. Without `iff-up`, it would take down
+        // a device that was brought up between the two steps.
+        let device = "TUN,tun-name=extra,iff-no-pi,iff-up";
         relays.borrow_mut().push(host.spawn("socat", host.command("socat").args([&wire, device])));
     });
 }
