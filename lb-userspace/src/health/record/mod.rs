@@ -176,6 +176,8 @@ impl Health {
         }
         if layer == Layer::Transport && !self.is_ejected() {
             self.make_way_for_a_handshake();
+        } else if layer == Layer::Application {
+            self.give_up_overruled_probe();
         }
         let cause = Cause::Client(layer);
         match &mut self.phase {

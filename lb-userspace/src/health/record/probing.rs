@@ -67,6 +67,16 @@ impl Health {
         }
     }
 
+    /// Gives up a probe that began before the suspicion, if a client has already overruled it. That
+    /// success is older than the stall, so it must not clear the backend when the probe fails.
+    pub(super) fn give_up_overruled_probe(&mut self) {
+        self.running.take_if(|running| {
+            !running.is_for_a_suspect
+                && running.depth != Depth::Reach
+                && running.reached >= Some(Layer::Application)
+        });
+    }
+
     fn timeout(&self) -> Duration {
         self.slow_timeout.unwrap_or(PROBE_TIMEOUT)
     }

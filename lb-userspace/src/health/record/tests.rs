@@ -308,3 +308,33 @@ fn a_request_that_the_server_may_ignore_does_not_delay_the_probe_after_a_refusal
     record.advance(now);
     assert!(record.is_ejected());
 }
+
+#[test]
+fn a_success_from_before_a_hang_does_not_delay_the_ejection() {
+    let mut simulation = Simulation::new(true, Check::Http);
+    simulation.record.recheck();
+    let (record, now) = (&mut simulation.record, simulation.now);
+    let overruled = record.advance(now).unwrap();
+    record.client_succeeded(Application);
+    record.client_failed(Application, now);
+    let fresh = record.advance(now).expect("the suspect gets a probe of its own");
+    for probe in [overruled, fresh] {
+        record.probe_ended(probe.number, HANGS, now + PROBE_TIMEOUT);
+    }
+    record.advance(now + Duration::from_secs(2));
+    assert!(record.is_ejected());
+}
+
+#[test]
+fn clients_that_stall_and_succeed_by_turns_do_not_restart_a_suspects_probe() {
+    let mut simulation = Simulation::new(true, Check::Http);
+    simulation.record.recheck();
+    let (record, now) = (&mut simulation.record, simulation.now);
+    record.advance(now).unwrap();
+    let probes = (0..10).filter_map(|_| {
+        record.client_succeeded(Application);
+        record.client_failed(Application, now);
+        record.advance(now)
+    });
+    assert_eq!(probes.count(), 1);
+}
