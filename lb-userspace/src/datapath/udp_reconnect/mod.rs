@@ -36,6 +36,9 @@ const SECOND_SWEEP_AFTER: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// This pause between sweeps keeps a flapping Service from using up a whole core.
 const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(50);
+/// The attempts to give a socket its port back are limited, because another socket may have taken
+/// the port.
+const PORT_ATTEMPTS: usize = 100;
 
 /// A handle on the thread that reconnects sockets. Dropping the handle ends the thread.
 pub struct UdpReconnector(SyncSender<()>);
@@ -208,15 +211,47 @@ impl Worker {
 fn forget_source_address(socket: &UdpSocket) -> io::Result<()> {
     let (options, port) = (SockRef::from(socket), socket.local_addr()?.port());
     let device = options.device()?;
-    rustix::net::connect_unspec(socket)?;
-    let mut address = socket.local_addr()?;
-    // Failures are ignored, because the socket must get connected again whatever happens.
-    if device.is_some() {
-        let _ = options.bind_device(device.as_deref());
-    }
-    if address.port() == 0 {
+    // If the application sends before the port is restored, the kernel gives the socket another
+    // port, which only a further disconnect takes away.
+    for _ in 0..PORT_ATTEMPTS {
+        rustix::net::connect_unspec(socket)?;
+        let mut address = socket.local_addr()?;
+        // Failures are ignored, because the socket must get connected again whatever happens.
+        if device.is_some() {
+            let _ = options.bind_device(device.as_deref());
+        }
+        let has_its_port = address.port() == port;
         address.set_port(port);
-        let _ = options.bind(&address.into());
+        if has_its_port || options.bind(&address.into()).is_ok() {
+            break;
+        }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use rustix::io::Errno;
+
+    use super::*;
+
+    #[test]
+    fn a_socket_keeps_its_port_although_it_sends_while_it_is_disconnected() {
+        for _ in 0..200 {
+            let sink = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+            let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).unwrap();
+            socket.connect(sink.local_addr().unwrap()).unwrap();
+            let port = socket.local_addr().unwrap().port();
+            let send = || socket.send(b"?").err().and_then(|error| Errno::from_io_error(&error));
+            thread::scope(|scope| {
+                scope.spawn(|| (0..100_000).any(|_| send() == Some(Errno::DESTADDRREQ)));
+                // Once a datagram has arrived, the other thread is busy sending.
+                sink.recv(&mut [0]).unwrap();
+                forget_source_address(&socket).unwrap();
+            });
+            assert_eq!(socket.local_addr().unwrap(), (Ipv4Addr::UNSPECIFIED, port).into());
+        }
+    }
 }
