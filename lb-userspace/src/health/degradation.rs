@@ -126,6 +126,13 @@ impl Degradation {
         }
     }
 
+    /// An ejection explains the silence before it, and the probe that ends the ejection proves the
+    /// recovery. So that silence needs no probation.
+    pub fn forget_silence(&mut self) {
+        self.silences = 0;
+        self.current.take_if(|(symptom, _)| *symptom == Symptom::Silence);
+    }
+
     pub fn client_got_an_answer(&mut self, now: Instant) {
         let tolerated = (2 * std::mem::take(&mut self.silences)).min(MAX_TOLERATED_SILENCES);
         if tolerated > self.tolerated_silences.get(now) / 2 {

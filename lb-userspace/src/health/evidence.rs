@@ -37,7 +37,9 @@ pub fn weigh(record: &mut Health, kind: HealthEventKind, now: Instant) -> bool {
             if needs_a_probe {
                 record.client_failed(Layer::Application, now);
             }
-            record.degradation.clients_got_no_answer(now);
+            if !record.is_ejected() {
+                record.degradation.clients_got_no_answer(now);
+            }
         }
         ServerError | Shedding => {
             if target.health_page().is_some() || target.is_strict() && target.check == Check::Http {
@@ -51,4 +53,44 @@ pub fn weigh(record: &mut Health, kind: HealthEventKind, now: Instant) -> bool {
         Lossy | Requested => {}
     }
     false
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use lb_common::{Address, Protocol};
+
+    use super::*;
+    use crate::{
+        health::dial::{Reply, Request},
+        plan::Target,
+    };
+
+    #[test]
+    fn a_silence_that_ends_in_an_ejection_leaves_no_degradation_and_no_probation() {
+        let address = Address::new([10, 0, 0, 1].into(), 514, Protocol::Udp);
+        let mut record = Health::new(Target { address, is_local: true, ..Target::default() });
+        let now = Instant::now();
+        let stay_silent = |record: &mut Health| {
+            (0..5).for_each(|_| _ = weigh(record, HealthEventKind::Silent, now));
+        };
+        weigh(&mut record, HealthEventKind::Answered, now);
+        stay_silent(&mut record);
+        assert!(record.is_degraded());
+
+        let probe = record.advance(now).unwrap();
+        record.probe_ended(probe.number, Request::Datagram.ended(Reply::Unreachable), now);
+        record.advance(now);
+        assert!(record.is_ejected());
+        // An ejected backend still has clients if all others are ejected too.
+        stay_silent(&mut record);
+
+        let later = now + Duration::from_secs(1);
+        let probe = record.advance(later).unwrap();
+        record.probe_ended(probe.number, Request::Datagram.ended(Reply::Answers), later);
+        assert!(!record.is_ejected() && !record.is_degraded());
+        weigh(&mut record, HealthEventKind::Answered, later);
+        assert!(!record.is_on_probation());
+    }
 }

@@ -335,6 +335,7 @@ impl Health {
         {
             self.phase = Phase::Ejected { since: now, cause };
             self.silence.forget();
+            self.degradation.forget_silence();
         }
         if is_due(self.ejection_expires_at()) {
             self.expire();
