@@ -48,9 +48,12 @@ impl Listeners {
         // nothing.
         socket.send(b"!").unwrap();
         let has_it = |listener: &Socket| {
-            let mut waiting = iter::from_fn(|| listener.accept().ok());
+            let mut waiting = iter::from_fn(|| listener.accept().ok()).map(|(stream, _)| stream);
             let mut first = [0];
-            waiting.any(|(mut stream, _)| stream.read_exact(&mut first).is_ok() && first == *b"!")
+            let mut is_ours =
+                |mut stream: &Socket| stream.read_exact(&mut first).is_ok() && first == *b"!";
+            // The agent would take a backend that never replies for a hung one.
+            waiting.find(|stream| is_ours(stream)).is_some_and(|stream| stream.send(b"!").is_ok())
         };
         let accepted = || self.0.iter().position(has_it).ok_or(());
         eventually("a backend accept", accepted)

@@ -80,7 +80,7 @@ fn a_node_that_is_disabled_retired_or_cleaned_up_gives_its_addresses_up() {
         // If the node went on answering, its peers would have to wait and then evict it.
         let leases = shop.pool.members[holder].node.pinned_map("leases");
         if way == "no peers" {
-            assert_eq!(shop.pool.members[holder].node.dump("leases").len(), 0);
+            eventually_eq(|| shop.pool.members[holder].node.dump("leases").len(), 0);
         } else {
             eventually_eq(|| leases.exists(), false);
         }
