@@ -67,7 +67,8 @@ impl Tracer {
     }
 
     fn switch_to(&mut self, is_on: bool, reconciler: &mut Reconciler) -> anyhow::Result<()> {
-        self.ring.discard();
+        // Events from an earlier trace may be left in the ring.
+        self.ring.take_ready();
         self.lost_by_hooks = 0;
         self.switch.set(0, Tracing { is_on: is_on.into(), lost: 0 }, 0)?;
         if let Some(Translations { table, .. }) = &mut reconciler.translations {

@@ -191,6 +191,8 @@ impl HealthMonitor {
     }
 
     pub fn observations(&mut self, planner: &Planner, state: &State) -> Vec<Observation> {
+        // A success that was read only after a probe's start would seem newer than that probe.
+        self.inputs.extend(self.events.take_ready().into_iter().map(Input::Event));
         for input in std::mem::take(&mut self.inputs) {
             match input {
                 Input::Event(event) => self.handle_event(state, event),

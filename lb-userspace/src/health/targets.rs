@@ -104,6 +104,12 @@ impl HealthMonitor {
                 None => _ = self.unprobed.insert(backend),
             }
         }
+        // The events that were waiting for these records must come before any later event or probe.
+        // Otherwise an old success would overrule a newer failure.
+        let waiting = self.unresolved.extract_if(.., |e| self.records.contains_key(&e.backend));
+        for event in Vec::from_iter(waiting) {
+            self.handle_event(state, event);
+        }
     }
 
     /// Updates the probe targets that have changed. Returns the backends that have none any more.

@@ -214,6 +214,23 @@ fn offline_a_local_nginx_that_hangs_or_answers_500_is_out_with_no_client_involve
 }
 
 #[test]
+fn a_success_from_before_a_backend_died_does_not_overrule_a_later_probe() {
+    let mut edge = Edge::on(Site::with_api_server(), Node::pod);
+    edge.set_backend(&edge.local);
+    // The paused agent learns of the backend's first client and of the outage at the same moment.
+    edge.n1.agent().pause();
+    assert_eq!(edge.n1.ask(at(VIP)).unwrap(), "local");
+    edge.servers[0] = None;
+    edge.site.api_server().stop();
+    edge.n1.agent().signal(Signal::CONT);
+
+    edge.n1.wait_for_log(&["10.244.1.2:8080/TCP is out"]);
+    wait_for_two_rounds_of_probes(&edge.n1);
+    let log = edge.n1.agent().log();
+    assert!(!log.contains(" is back"), "{log}");
+}
+
+#[test]
 fn clients_expose_a_hung_or_failing_nginx_before_a_silent_uplink_is_noticed() {
     let edge = Edge::on(Site::with_api_server(), Node::pod);
     let service = web().node_port(30_080).annotated("nearside/health-check", "http:/");

@@ -32,8 +32,9 @@ impl<T: Pod> Ring<T> {
         Ok(records)
     }
 
-    pub fn discard(&mut self) {
-        take::<T>(self.0.get_mut());
+    /// Returns the records that are ready, without waiting for any.
+    pub fn take_ready(&mut self) -> Vec<T> {
+        take(self.0.get_mut())
     }
 }
 
