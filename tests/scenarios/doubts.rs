@@ -120,8 +120,8 @@ fn affinity_holds_between_sockets_with_and_without_a_bound_port() {
     }
 }
 
-/// A kernel without the fix to `kernel_connect` loses a mount's address whenever a hook rewrites
-/// it. So sockets that connect as the kernel's clients do must not be rewritten.
+/// Without the kernel's fix to `kernel_connect`, a hook's rewrite replaces the server address that
+/// an NFS or SMB mount reconnects to. So sockets that look like a mount's must not be rewritten.
 #[test]
 fn sockets_like_a_kernel_mounts_keep_the_service_address_and_reconnect_after_a_move() {
     let stage = Stage::new();

@@ -130,8 +130,8 @@ fn the_hooks_move_with_the_cgroup_flag() {
 mod on_the_host {
     use super::*;
 
-    /// On Linux 6.18 the verifier takes about 0.5 KiB for each instruction that it walks, and charges
-    /// that to the agent. At twice this limit, a start no longer fits into 32 MiB.
+    /// On Linux 6.18 the verifier takes about 0.5 KiB for each instruction that it walks, and
+    /// charges that to the agent. At twice this limit, a start no longer fits into 32 MiB.
     #[test]
     fn no_program_makes_the_verifier_walk_over_30_000_instructions() {
         let stage = Stage::new();

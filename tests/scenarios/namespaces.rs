@@ -251,7 +251,7 @@ mod bypassing_the_node {
         early.wait_for_answer(Some("remote"), nearside_lab::Udp::ask);
 
         // A sidecar in such a pod could not reach the Service's address, so it gets the backend's.
-        // That needs the agent's first survey, which may end after the agent has begun to serve.
+        // That needs the agent's first scan of namespaces, which may end after it begins to serve.
         wait_for_path(&edge.n1, &[pod.ipv4.into()], Path::HooksOnly);
         redirect_to(&pod, ISTIO);
         assert_eq!(proxied(&pod, (&pod, &listen(&pod, ISTIO)), v, "remote"), backend);

@@ -167,7 +167,7 @@ fn deleted_filters_and_qdiscs_are_restored() {
     pretend_to_lack_tcx();
     let stage = stage_on(site);
     let node = &stage.node;
-    // A new pod's device would otherwise wait for its CNI plugins.
+    // Otherwise the agent would wait for the pod's CNI plugins before attaching to the device.
     node.add_clsact("pod4");
     node.ip("link set pod4 mtu 1400\naddress add 10.9.9.9/32 dev pod4");
     let tc = |words: &str| output(node.command("tc").args(words.split(' ')));
@@ -184,7 +184,7 @@ fn deleted_filters_and_qdiscs_are_restored() {
     node.wait_for_log(&["something else has taken programs off"]);
     assert_eq!(stage.site.unhooked(&stage.client).ask(at(VIP)).unwrap(), "a");
 
-    // Only the ingress program fits on the older qdisc.
+    // Unlike `clsact`, an `ingress` qdisc cannot hold the egress program.
     at_once(node, || ["qdisc delete dev eth0 clsact", "qdisc add dev eth0 ingress"].map(tc));
     eventually_eq(|| tc("filter show dev eth0 ingress").contains("nearside_in"), true);
     assert!(!tc("filter show dev eth0 ingress").contains("nearside_out"));

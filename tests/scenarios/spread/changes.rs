@@ -16,8 +16,8 @@ fn connections_and_sessions_stay_when_their_nodes_share_changes() {
     let early = fixture.open();
     assert_eq!(pods_of(&early), ["pod-0"]);
 
-    // After this change, the first node is neither first nor second in a third of the spread
-    // table's rows.
+    // After this change, node n0 is neither the first nor the second choice in a third of the
+    // spread table's rows.
     fixture.set_endpoints(&[0, 1, 2], &[]);
     let later = fixture.open();
     assert_eq!(pods_of(&later), ALL_PODS);

@@ -96,7 +96,8 @@ impl Servers {
         connections
     }
 
-    /// Cuts the holder's power, and sends the clients' next requests without waiting.
+    /// Cuts the power of the node that holds the pool's IPv4 address, and sends the clients' next
+    /// requests without waiting for the failover.
     fn cut_the_holders_power(&mut self, connections: &[Connection]) {
         self.shop.site.api_server().stop();
         let holder = self.shop.holder(0, Shop::IPS[0]);

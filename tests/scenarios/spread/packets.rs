@@ -49,7 +49,8 @@ fn a_path_mtu_error_reaches_the_node_that_has_the_connection() {
     };
     let early = connect(0);
     fixture.set_endpoints(&[1], &[0]);
-    // The first errors are passed on, and the second ones go straight to their node.
+    // ICMP errors for the early connections must be passed on to the node that still has them.
+    // Those for the new connections go straight to their node.
     for (streams, _client) in [early, connect(1)] {
         streams.iter().for_each(|stream| assert!(stream.request(&line).unwrap() == line));
     }

@@ -131,7 +131,7 @@ fn counts_by_tier_survive_restarts_and_the_metrics_never_go_down() {
     assert_eq!(shown(&edge, "connections"), json!({ "node": 4, "pool": 4 }));
     assert_eq!(metrics(&edge), [4.0, 4.0, 8.0]);
 
-    // The kernel loses its counts with the table, and with maps of another size.
+    // The kernel loses its counts when the nftables table is deleted or the maps are resized.
     edge.n1.nft("delete table inet nearside");
     edge.n1.wait_for_log(&["something else has"]);
     assert_eq!(metrics(&edge), [4.0, 4.0, 8.0]);

@@ -101,7 +101,7 @@ fn trace_names_the_pods_on_both_paths_even_after_the_client_has_exited() {
     let (node, client, frontend) =
         (&member.node, &member.places[0].0, member.frontend_of("pod-1-2"));
     client.reaches(frontend, &["pod-1-2"]);
-    // The names come from the runtime and from the survey of namespaces, and the agent may serve
+    // The names come from the runtime and from the scan of namespaces, and the agent may serve
     // before it has either.
     eventually_eq(|| super::json(node, "status")["agent"]["runtimeConnected"].take(), true);
     wait_for_path(node, &client.addresses(), Path::Pod);

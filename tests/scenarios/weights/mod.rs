@@ -196,7 +196,7 @@ fn no_request_fails_or_strays_while_shares_and_backends_change() {
     let stage = Stage::new();
     let pods = Vec::from_iter((0..7).map(|index| stage.node.pod(&format!("pod-{index}"))));
     let _servers = Vec::from_iter(pods.iter().map(|pod| pod.serve_as(TARGET_PORT, "s")));
-    // This Service has the same shares at times, and then the same table.
+    // At times this Service has the same shares as `s`, and the two then use one table of shares.
     let other = Service::new("other", "10.96.0.81").tcp(80, TARGET_PORT).udp(80, TARGET_PORT);
     stage.site.apply(&other);
     stage.servers.iter().for_each(|server| server.answer_as("other"));

@@ -9,7 +9,7 @@ use super::{agent_command, install};
 use crate::{TARGET_PORT, VIP6};
 
 /// Moves the Service `kubernetes` to where an IPv6-first API server puts it. The lab's API server
-/// makes its own again every few seconds, and may be quicker.
+/// recreates that Service every few seconds, so the replacement can lose the race and is retried.
 fn make_ipv6_first(site: &Site) {
     let service = Value::from(&Service::new("kubernetes", "fd00:96::1").tcp(443, 6443));
     eventually("the Service replaced", || {
