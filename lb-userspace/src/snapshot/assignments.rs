@@ -36,8 +36,8 @@ pub struct AssignmentFile {
 }
 
 impl AssignmentFile {
-    /// A file that is missing or damaged holds no assignments. The status and the peers make up for
-    /// that.
+    /// A file that is missing or damaged holds no assignments. The agent then recovers them from
+    /// the Services' status and from its peers.
     pub fn open(state_dir: &Path, node: &Name) -> Self {
         let path = state_dir.join(FILE_NAME);
         let contents = fs::read(&path).ok().and_then(|bytes| {

@@ -27,7 +27,7 @@ pub struct Header {
     /// When the snapshot was saved. The clock may have been wrong, so this time never decides
     /// whether the snapshot is used.
     pub saved_at: Timestamp,
-    /// How old the objects were by then. It is `None` if that is unknown.
+    /// The age of the objects at `saved_at`, or `None` if it is unknown.
     #[serde(default = "fresh", skip_serializing_if = "is_fresh")]
     age_seconds: Option<u32>,
     /// The peers that this node has ever received a record from.

@@ -32,8 +32,8 @@ pub enum Update {
     /// The changes sent so far made up the complete cluster state at `moment`.
     Current {
         moment: std::time::Instant,
-        /// False if the state is confirmed only by a proxy that does not show whether it can reach
-        /// the API server. A proxy that is known to be cut off confirms nothing.
+        /// False if the state is confirmed only by an API proxy that does not show whether it can
+        /// reach the API server. An API proxy that is known to be cut off confirms nothing.
         from_api_server: bool,
     },
     /// The pod or Service change that caused the preceding changes happened at this time. It is

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 
 const TIME_PER_WORK: u32 = 5;
-/// A thread may save up this much of its unused time, so that the few changes of a pod's start see
-/// no pause.
+/// A thread may save up this much of its unused time, so that a short burst of work, as when a pod
+/// starts, causes no pause.
 const MAX_SAVED_TIME: Duration = Duration::from_secs(5);
 
 /// Only CPU time counts as work. The kernel's network locks are busiest while pods start, and a
@@ -23,7 +23,8 @@ impl Throttle {
         Self { saved: MAX_SAVED_TIME, saves_from: Instant::now(), work_paid_for: cpu_time() }
     }
 
-    /// Returns the pause that pays for the thread's work since the last call.
+    /// Returns how long the thread must pause to stay within its share of a core, given the CPU
+    /// time that it has used since the last call.
     pub fn next_pause(&mut self) -> Duration {
         self.pause_for(cpu_time(), Instant::now())
     }

@@ -68,8 +68,8 @@ enum Watched {
 }
 
 const WEIGHTS: Watched = Watched::Nodes(Selector::Weighted);
-/// A watch sends a Node's metadata with each of its status reports. From about this number of Nodes
-/// the API server compresses their list, which then costs far less.
+/// A watch sends a Node's metadata with each of its status reports. From about this many weighted
+/// Nodes, the API server compresses their list, so repeating the list costs far less than a watch.
 const MAX_WATCHED_WEIGHTS: usize = 64;
 
 impl Watched {
@@ -218,12 +218,13 @@ impl ApiSource {
     /// them has not finished its first list.
     fn oldest_sync(&self) -> Option<SyncedAt> {
         let needed = self.watches.iter().filter(|(watched, _)| !watched.kind().is_optional());
-        // An offline API proxy may have cached every list but that of the weights, which is no
-        // reason to serve nothing.
+        // An offline API proxy may have cached every list but that of the weighted Nodes. The agent
+        // then serves without the weights.
         let is_from_a_cache = needed
             .clone()
             .any(|(_, watch)| watch.synced_at.is_some_and(|at| at.origin != Origin::ApiServer));
-        // Once they are listed, the weights do not count, since they may not be watched at all.
+        // After their first list, the weighted Nodes do not count toward the age of the data, since
+        // they may be listed only every few minutes.
         let needed = needed.filter(|&(watched, watch)| {
             *watched != WEIGHTS
                 || watch.synced_at.is_none() && !(is_from_a_cache && watch.has_failed)

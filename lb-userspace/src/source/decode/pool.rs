@@ -82,7 +82,8 @@ fn requested(value: &Value, cluster_ips: &[IpAddr]) -> Result<Box<[IpAddr]>, Str
 
 fn recorded(ingress: &Value) -> Recorded {
     let entries = ingress.as_array().map_or(&[][..], Vec::as_slice);
-    // The controller writes no such list, and another balancer's would only cost memory.
+    // The controller never writes a list this long, and keeping another balancer's list would only
+    // cost memory.
     if entries.len() > 2 * Recorded::MAX_LISTED {
         return Recorded::default();
     }

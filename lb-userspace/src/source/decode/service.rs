@@ -67,7 +67,8 @@ pub fn is_headless(value: &Value) -> bool {
     non_empty(spec["clusterIP"].as_str()).or(spec["clusterIPs"][0].as_str()) == Some("None")
 }
 
-/// Only a number counts, since a named `targetPort` may well stand for the port itself.
+/// Whether any `targetPort` differs from its port. Only a numeric one counts, since a named
+/// `targetPort` may well stand for the port itself.
 pub fn maps_a_port(value: &Value) -> bool {
     value["spec"]["ports"].as_array().into_iter().flatten().any(|port| {
         // Protobuf wraps the number in an `IntOrString` message.

@@ -35,7 +35,7 @@ pub enum Activity {
 }
 
 /// Tells a scan what other processes are doing to the folder's files. The paths that it is given
-/// have no links in them.
+/// have no symbolic links in them.
 pub trait Observer {
     /// The scan calls this before it reads a directory, so that the observer can start watching
     /// there.

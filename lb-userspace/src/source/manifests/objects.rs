@@ -92,7 +92,8 @@ impl Reader {
         implied: Option<(&str, &str)>,
         depth: usize,
     ) -> Result<(), String> {
-        // These are shortened because every item of a list goes through its list's kind again.
+        // These are shortened because a list's version and kind are examined again for each of its
+        // items, so a very long one would be slow.
         let [own_version, own_kind] =
             [head.api_version, head.kind].map(|field| json::text(field).map(|t| shortened(&t)));
         let Some(kind_name) = own_kind.as_deref().or(implied.map(|(_, kind)| kind)) else {

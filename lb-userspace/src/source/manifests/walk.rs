@@ -15,8 +15,8 @@ use crate::cluster::Problem;
 const MAX_ENTRIES: usize = 100_000;
 const MAX_DEPTH: usize = 64;
 
-/// What a walk has found. A *real* path has no links in it, and is what inotify reports. The other
-/// paths start with the root as it was given, and are what messages show.
+/// What a walk has found. A *real* path has no symbolic links in it, and is what inotify reports.
+/// The other paths start with the root as it was given, and are what messages show.
 #[derive(Default)]
 pub struct Tree {
     /// The path of each manifest, by its real path.

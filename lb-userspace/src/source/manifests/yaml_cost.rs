@@ -15,7 +15,7 @@ const MAX_SIZE: usize = 32 << 20;
 /// The parser keeps what is anchored, what is merged and the keys of open maps, in a form that
 /// takes twenty times this size.
 const MAX_KEPT_SIZE: usize = 1 << 20;
-/// What is merged takes this many times more again.
+/// A value under a merge key (`<<`) counts this many times toward [`MAX_KEPT_SIZE`].
 const MERGE_WEIGHT: usize = 4;
 /// At each document, the parser clears a slot for every anchor that the file has had so far.
 const MAX_ANCHORS_TIMES_DOCUMENTS: usize = 200_000_000;
@@ -116,7 +116,7 @@ impl Cost {
         let (mut anchors, mut merges) = (usize::from(anchor.is_some()), 0);
         self.all_anchors += anchors;
         if let Some(parent) = self.open.last_mut() {
-            // The parser takes a key that is a list or a map apart as it does a merged value.
+            // A key that is a list or a map costs the parser as much as a merged value.
             let is_key = parent.next == Place::Key;
             let is_merged = parent.next == Place::Merged || (is_key && text.is_none());
             let kept = size * if is_merged { MERGE_WEIGHT } else { usize::from(is_key) };

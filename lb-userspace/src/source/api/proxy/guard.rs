@@ -1,4 +1,5 @@
-//! Sends the general watch loop's requests, and refuses the answers that come from a cache.
+//! Sends the general watch loop's requests, and refuses the answers that come from an API proxy's
+//! cache, unless the query accepts those.
 //!
 //! An API server puts an `Audit-Id` header in every response, and YurtHub passes that on. But from
 //! OpenYurt 1.6, Services and EndpointSlices come from YurtHub's multiplexer, which sends none even
@@ -70,14 +71,16 @@ impl Guard {
             return Err(ApiError::Offline);
         }
         if origin == Origin::ApiServer && !query.has_audit_id {
-            // The cloud may have returned only after the first answer.
+            // The cloud may have become reachable only after the first answer, so the page is
+            // fetched again.
             page = fetch(query, None).await?;
         }
         (self.origin, self.expects_no_audit_id) = (origin, !query.has_audit_id);
         Ok(page)
     }
 
-    /// Starts a watch. An offline YurtHub would keep it open and silent, which proves nothing.
+    /// Starts a watch, and fails if the API proxy is offline. An offline YurtHub would keep the
+    /// watch open and silent, as if nothing had changed.
     pub async fn watch(
         &mut self,
         query: &mut Query,

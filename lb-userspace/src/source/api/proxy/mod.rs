@@ -1,7 +1,7 @@
 //! Everything that is particular to the edge platforms' API proxies.
 //!
 //! An API proxy answers from its own cache when it cannot reach the cloud, and that cache may be
-//! stale or partial. The rule here is that it never replaces anything that the agent knows.
+//! stale or partial. So a cached answer never replaces anything that the agent knows.
 //!
 //! The rest of the source uses [`watch`], [`read`] and the [`Guard`] through which the general
 //! watch loop sends its requests. That loop suits an API server and OpenYurt's YurtHub. KubeEdge's
@@ -24,9 +24,9 @@ pub enum Origin {
     /// An API proxy that is cut off from the cloud, so the answer may be of any age.
     #[default]
     Cache,
-    /// A proxy that gives no sign of whether it can reach the API server.
+    /// An API proxy that does not show whether it can reach the API server.
     Unknown,
-    /// The API server, or an API proxy that is in touch with it.
+    /// The API server, or an API proxy that can reach it.
     ApiServer,
 }
 
@@ -71,7 +71,7 @@ fn is_from_a_store(page: &Page) -> bool {
 }
 
 /// Rejects a cached list that lacks the object that every complete list has. YurtHub may have
-/// cached only the last page of a list, and either proxy may have lost its cache.
+/// cached only the last page of a list, and either API proxy may have lost its cache.
 fn check_sentinel(query: &Query, page: &Page) -> Result<(), ApiError> {
     match &query.sentinel {
         Some(name) if page.objects.iter().all(|object| object.name != query.sentinel) => {

@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// Whether this is the request by which the agent asks a proxy if it can reach the cloud.
+/// Whether this is the request by which the agent asks an API proxy if it can reach the cloud.
 fn asks_the_cloud(target: &str) -> bool {
     target.starts_with("/api ")
 }

@@ -1,7 +1,8 @@
 //! Tests both decoders on recorded responses.
 //!
 //! The samples are the responses of kube-apiserver 1.34 to the same requests in both encodings.
-//! Their objects set every field that the decoder reads.
+//! Their objects set most of the fields that the decoder reads. There is no sample of a
+//! ServiceCIDR.
 
 use super::*;
 use crate::cluster::Object;

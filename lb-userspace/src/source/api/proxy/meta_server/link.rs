@@ -16,7 +16,7 @@ use crate::{
 /// EdgeCore waits for two heartbeats, 30 s by default, before it reconnects. Checks at this
 /// interval therefore see every loss of its connection. Each costs the uplink about 2 kB.
 const CHECK_INTERVAL: Duration = Duration::from_secs(27);
-/// A check that is later than this may have missed a loss.
+/// A check that starts more than this long after it was due may have missed a disconnection.
 const MAX_LATENESS: Duration = Duration::from_millis(2500);
 /// While EdgeCore is disconnected, a check does not leave the node.
 const OFFLINE_CHECK_INTERVAL: Duration = Duration::from_secs(3);
@@ -114,7 +114,7 @@ impl Link {
         self.reach.subscribe().wait_for(is_wanted).await.map_or(Reach::Down, |reach| *reach)
     }
 
-    /// Waits until the contact that began at `start` has been broken.
+    /// Waits until the link, which came up at `start`, is no longer known to have stayed up.
     pub async fn until_break(&self, start: Instant) {
         self.until(|reach| !matches!(reach, Reach::Up { since, .. } if *since == start)).await;
     }

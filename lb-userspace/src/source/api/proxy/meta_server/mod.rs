@@ -43,8 +43,8 @@ use crate::{
 };
 
 /// The time after which a watch and its list are renewed, in case CloudCore has lost a change. The
-/// duration must also differ from watch to watch, because EdgeCore takes requests with equal
-/// parameters for one, and would end the new watch in the cloud along with the old.
+/// duration must also differ from watch to watch, because EdgeCore treats requests with equal
+/// parameters as the same request, and would end the new watch in the cloud along with the old.
 const RENEWAL_SECONDS: RangeInclusive<u64> = 20 * 3600..=24 * 3600;
 /// The agent ends each watch itself, this long before MetaServer would.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
@@ -119,7 +119,7 @@ struct Watch {
     sightings: Sightings,
     sender: mpsc::Sender<Event>,
     backoff: Backoff,
-    /// The backoff after a failure that may last, and that is costly to run into.
+    /// The backoff after a failure that may last, and whose retries are expensive.
     slow_backoff: Backoff,
     last_failure: Option<String>,
     /// When the cloud first refused a request, if no list has been completed since.
@@ -346,7 +346,8 @@ async fn next_event(stream: &mut Stream) -> Result<WatchEvent, ApiError> {
         .ok_or_else(|| ApiError::Connection("MetaServer has ended the watch".into()))
 }
 
-/// KubeEdge always gives `default/kubernetes` a loopback address, so that is nobody's mistake.
+/// KubeEdge always gives `default/kubernetes` a loopback address, so that address is not reported
+/// as a problem.
 fn excuse_loopback(kind: Kind, decoded: &mut Decoded) {
     if kind == Kind::Slice && decoded.name.as_ref().is_some_and(|n| n.as_str() == API_SERVICE) {
         decoded.problems.clear();

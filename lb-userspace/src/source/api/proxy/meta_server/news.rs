@@ -18,7 +18,8 @@ use crate::{
 
 pub struct News {
     kind: Kind,
-    /// The version of the list. Until that is known, it is an earlier version of the cluster.
+    /// Events up to this `resourceVersion` are dropped. It is the list's version, or, until the
+    /// list ends, a version from before the watch was opened.
     floor: u64,
     /// The latest version of each object that has changed since, or has been deleted.
     latest: HashMap<Name, u64>,

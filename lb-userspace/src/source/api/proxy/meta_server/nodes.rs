@@ -23,8 +23,8 @@ const MAX_SILENCE: Duration = Duration::from_secs(360);
 struct Sighting {
     version: Option<u64>,
     group: Option<Box<str>>,
-    /// When the Node's silence calls for a new list. It is `None` once a list has shown that the
-    /// Node is still selected and only silent.
+    /// When to list again if no update of the Node has arrived. It is `None` once a list has shown
+    /// that the Node still matches the selector and has just not changed.
     overdue_at: Option<Instant>,
 }
 

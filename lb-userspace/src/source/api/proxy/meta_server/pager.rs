@@ -82,7 +82,7 @@ impl Pager {
             let (size, ceiling, asked_at) = (self.size, self.ceiling, Instant::now());
             query.page_size = size;
             // The page's answer can block the uplink for so long that this future is dropped, so
-            // the sizes are set for a failure first.
+            // the sizes are reduced in advance, and restored unless the request times out.
             (self.size, self.ceiling) = (size.div_ceil(4), size.div_ceil(2));
             let outcome = self.ask(query, token).await;
             if !has_timed_out(asked_at) || outcome.is_ok() {
