@@ -74,7 +74,8 @@ fn behind_metaserver_a_node_keeps_up_online_and_serves_offline() {
     keeps_up_online_and_serves_offline(Platform::MetaServer);
 }
 
-/// The weighted Nodes and the ServiceCIDRs each have a list of their own.
+/// The agent lists the weighted Nodes and the ServiceCIDRs separately, so the platform must pass
+/// both of those lists on.
 fn has_weights_and_service_ranges_and_no_complaint(platform: Platform) {
     let site = Site::behind(platform);
     let [drained, far] = ["drained", "far"].map(|name| site.bare_node(name));

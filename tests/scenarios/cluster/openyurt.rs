@@ -62,7 +62,8 @@ fn a_new_pool_uses_its_own_coredns_and_a_removed_one_leaves_nothing() {
     for node in [&mut shop, &mut worker] {
         eventually_eq(|| node.kernel_view(), alone.clone());
         eventually_eq(|| node.dump("backends").len(), alone.values().flatten().count());
-        // The kernel does not show when the other pool's endpoint leaves this Service's own slice.
+        // The DNS Service never used the other pool's endpoint here, so only `explain`, and not the
+        // BPF maps, shows when that endpoint has left its slice.
         let endpoints = || {
             let explained = tools::json(node, &format!("explain {DNS}"));
             explained["services"][0]["routes"][0]["endpoints"].as_array().map(Vec::len)

@@ -210,7 +210,8 @@ fn no_request_fails_whichever_watch_recovers_first_or_if_the_agent_restarts() {
         eventually_eq(|| in_use(&edge.n1), ["nodeReturned"; 2]);
     });
 
-    // The kubelets' next reports of their Nodes show that they have had time for the pods.
+    // The Nodes have now been Ready for long enough that their kubelets would have reported any pod
+    // that is ready.
     report_both_nodes(&edge, 300);
     pod.is_refused(at(VIP));
     make_ready(&edge);

@@ -112,7 +112,8 @@ fn a_backend_that_goes_silent_is_ejected_and_restored_on_either_path() {
         eventually_eq(|| edge.n1.kernel_view()[&format!("{VIP}/6")].clone(), ["10.244.2.2:8080/6"]);
         client.reaches(frontend, &["remote"]);
         edge.local.set_silent(false);
-        // The next round's one connection must go to `local`, and its path may be updated last.
+        // The next round's one connection must go to `local`. The frontends are updated one after
+        // another, so wait for both.
         for (client, frontend) in paths {
             client.reaches(frontend, &["local"]);
         }
@@ -154,7 +155,7 @@ fn a_silent_backend_is_ejected_under_udp_load_alone() {
         (edge.outside.udp(node_port), Some(node_port)),
     ] {
         let ask = |socket: &Udp| to.map_or_else(|| socket.ask(), |to| socket.ask_at(to));
-        // Until it has answered once, it could be a one-way server.
+        // Until the backend has answered once, the agent must assume that it is a one-way server.
         socket.wait_for_answer(Some("local"), ask);
         for (is_silent, answer) in [(true, "remote"), (false, "local")] {
             edge.local.set_silent(is_silent);

@@ -63,8 +63,8 @@ fn a_dns_server_that_ignores_the_probe_stays_after_it_was_slow_once() {
             .annotated("nearside/locality", "node,pool");
         edge.site.apply(&dns);
         edge.site.apply(dns.slice(&[&edge.local, &edge.remote]));
-        // With manifests the first probe needs no failure, and no client traffic overrules its
-        // result.
+        // An agent that reads manifests probes a DNS backend without waiting for a failure. No
+        // client has sent anything yet that could overrule the probe's result.
         eventually("a whole probe", || (ignored.load(Relaxed) >= 8).then_some(()).ok_or(()));
         let socket = pod.connect_udp(at(frontend));
         let before = probes_sent(&edge.n1);

@@ -99,7 +99,7 @@ fn nodes_without_a_pool_are_neither_watched_nor_contacted_once_they_are_many() {
     );
     assert_eq!(pool.members[0].node.nft_counter("inet tap sent"), 0);
 
-    // A pool's label still makes peers in such a cluster.
+    // Nodes that share a pool label still become peers in a cluster of this size.
     for member in &pool.members {
         let mut object = node(&member.node.name, &SHOP);
         object["status"]["addresses"] =

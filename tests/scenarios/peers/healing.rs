@@ -38,8 +38,8 @@ pub fn without_wrong_answers(pool: &mut Pool, work: impl FnOnce(&mut Pool)) {
     assert!(answered.load(Relaxed) > services.len());
 }
 
-/// Waits until `member` refuses the Services of all of `lost`'s pods. It updates them one after
-/// another, and the pods must not move before the last.
+/// Waits until `member` refuses the Services of all of `lost`'s pods. The agent updates Services
+/// one after another, and the pods must not change addresses until it has updated the last.
 #[track_caller]
 pub fn gives_up(member: &Member, lost: &Member) {
     for (_, _, uid) in &lost.places {

@@ -55,7 +55,7 @@ fn the_manifests_job_makes_one_random_key_and_may_touch_no_other_secret() {
     let first = apply_and_run();
     assert_eq!(apply_and_run(), first);
 
-    // Kubernetes may start a Job's pod twice. Only one of them writes a key.
+    // Kubernetes may start several pods for one Job. Only one of them writes a key.
     site.api_server().request("DELETE", SECRET, String::new()).unwrap();
     let mut command = site.job_command(job);
     let pods = [(); 4].map(|()| command.stderr(Stdio::piped()).spawn().unwrap());

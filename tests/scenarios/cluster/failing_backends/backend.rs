@@ -108,7 +108,8 @@ impl Shared {
         }
     }
 
-    /// The query with its response bit set, which makes it an answer without records.
+    /// Returns the query with its response bit set, which makes it an answer without records, and
+    /// with the node's index appended.
     fn dns_answer(&self, query: &[u8]) -> Vec<u8> {
         let mut answer = [query, &[self.node]].concat();
         answer.iter_mut().skip(2).take(1).for_each(|flags| *flags |= 0x80);

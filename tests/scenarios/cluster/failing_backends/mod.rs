@@ -1,7 +1,7 @@
 //! nearside beside the real kube-proxy, online and offline, with backends that fail in many ways.
 //!
-//! Each balancer has a pool of its own. Both get the same Services, faults and requests, and the
-//! cells of one column of the table run side by side.
+//! Each balancer has a pool of its own. Both get the same Services, faults and requests. The
+//! results form the table in `docs/failing-backends.md`, and the cells of one column run at once.
 
 mod backend;
 mod cell;

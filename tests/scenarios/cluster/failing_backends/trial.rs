@@ -65,7 +65,8 @@ impl<'a> Trial<'a> {
         trial
     }
 
-    /// An HTTP session is a client with affinity, which takes a second Service.
+    /// Returns whether each of the cell's Services has affinity. An HTTP session is a client with
+    /// affinity, so an HTTP cell needs a second Service.
     fn affinities(&self) -> impl Iterator<Item = bool> + use<> {
         [false].into_iter().chain((self.cell.protocol == Protocol::Http).then_some(true))
     }
@@ -104,7 +105,7 @@ impl<'a> Trial<'a> {
     }
 
     /// Returns the time and the socket of each request. A pod's process makes one socket at a time,
-    /// so requests would queue for it if they asked only when they are due.
+    /// so requests would be delayed if each socket were made only when its request is due.
     pub fn prepare(&self, seed: u64) -> Vec<(Duration, Socket)> {
         let socket = |node: usize| self.work().new_socket(&self.side.members[node].client);
         let schedule = self.cell.schedule(seed, LENGTH).into_iter();

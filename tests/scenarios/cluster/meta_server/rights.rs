@@ -1,4 +1,5 @@
-//! KubeEdge's settings and grants, whose absence MetaServer hides behind its store.
+//! The KubeEdge settings and RBAC grants that the agent needs. When one is missing, MetaServer
+//! answers from its store instead of returning an error.
 
 use nearside_lab::{CloudCore, KubeEdge, at, example};
 

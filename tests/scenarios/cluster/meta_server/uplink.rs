@@ -47,7 +47,8 @@ fn an_idle_node_costs_under_15_mb_a_day() {
     let site = Site::behind(Platform::MetaServer);
     let mut node = node_of_a_fleet(&site);
     node.start_agent(&[]);
-    // The lab's Nodes never report their status, so the agent would list them once more.
+    // The agent lists Nodes again when one has been silent for minutes. The lab's Nodes never
+    // report their status, so the rest of the pool is deleted to keep that list out of the count.
     (1..fleet::POOL_SIZE).for_each(|number| site.delete(fleet::node(number, 0)));
     let bytes_in = |seconds| {
         thread::sleep(Duration::from_secs(seconds));

@@ -20,7 +20,8 @@ fn a_cordoned_or_excluded_holder_hands_over_and_the_last_one_still_serves() {
         pool.members[member].change_node(&pool.site, &[SHOP[0], (EXCLUDED, value)], json!({}))
     };
     let [first, _] = shop.holders(&everyone);
-    // A request that went unanswered would be repeated only after a minute.
+    // This client repeats an ARP or NDP request only after a minute, so a single unanswered request
+    // fails the scenario.
     let newcomer = &pool.site.bare_node("newcomer");
     for family in ["ipv4", "ipv6"] {
         newcomer.sysctl(&format!("{family}/neigh/eth0/retrans_time_ms"), "60000");
