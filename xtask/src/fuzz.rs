@@ -58,8 +58,8 @@ fn build() -> anyhow::Result<PathBuf> {
     step("Building the fuzz targets");
     let mut cargo = cargo();
     cargo.args(["build", "--bin=fuzz", "--features=nearside-fuzz/libfuzzer"]);
-    // These give the dependencies the features that they have in the unit tests, so that most of
-    // them need no second build.
+    // These arguments give the dependencies the features that they have in the unit tests, so that
+    // most of them need no second build.
     cargo.args(["--package=nearside-fuzz", "--package=lb-userspace", "--examples"]);
     cargo.arg("--config=profile.dev.package.libfuzzer-sys.opt-level=2");
     cargo.env("RUSTC_WORKSPACE_WRAPPER", workspace().join("fuzz/instrument.sh"));

@@ -66,8 +66,9 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
         .current_dir(workspace())
         .env("PATH", env::join_paths(search_path()).unwrap_or_default());
-    // `cargo run` describes xtask in these. ring's build script watches them, so a cargo that
-    // inherited them would rebuild ring and its dependents after every plain `cargo build`.
+    // `cargo run` sets these variables to describe xtask. ring's build script watches them, so a
+    // cargo that inherited them would rebuild ring and its dependents after every plain
+    // `cargo build`.
     for (name, _) in env::vars_os() {
         let starts_with = |start: &str| name.as_encoded_bytes().starts_with(start.as_bytes());
         if starts_with("CARGO_PKG_") || starts_with("CARGO_MANIFEST_") {

@@ -20,7 +20,7 @@ pub const QUERIES: [&[u8]; 2] = [
     b"ns\0\0\0\x01\0\0\0\0\0\x01\x09localhost\0\0\x01\0\x01\0\0\x29\x02\0\0\x01\0\0\0\0",
     b"nt\0\0\0\x01\0\0\0\0\0\0\x07version\x04bind\0\0\x10\0\x03",
 ];
-/// The id and the flags.
+/// The length of the ID and the flags, with which a DNS header starts.
 pub const HEADER_START: usize = 4;
 const IS_RESPONSE: u8 = 0x80;
 const SERVFAIL: u8 = 2;

@@ -55,8 +55,8 @@ impl HealthMonitor {
         for &address in new.difference(&old) {
             self.update(state, address, |record| record.requires_probe = true);
         }
-        // The control plane may be right that such a node is down, and no client should have to
-        // find that out.
+        // The control plane may be right that a kept backend's node is down, and no client should
+        // have to find that out.
         let kept = planner.kept_backends(state);
         let old = std::mem::replace(&mut self.kept, kept.clone());
         let changed = kept.keys().chain(old.keys()).filter(|&b| kept.get(b) != old.get(b));

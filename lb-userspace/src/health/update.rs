@@ -73,7 +73,7 @@ impl HealthMonitor {
             self.outages.remove(&address);
         }
         // A network policy may be all that has silenced another Service's backend on the same node,
-        // so the search goes no further from there.
+        // so that backend starts no further sweep.
         let is_a_lead = record.is_probe_allowed()
             || record.ejection().is_some_and(|(cause, _)| cause != Cause::SameNode);
         // The backends that stand in for a degraded one may be worse, so they are probed too.

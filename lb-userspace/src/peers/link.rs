@@ -221,7 +221,7 @@ struct Worker {
     view: watch::Sender<View>,
     errands: mpsc::UnboundedReceiver<Errand>,
     questions: mpsc::Sender<()>,
-    /// Those who wait for the survey that is under way.
+    /// The callers of [`Link::survey`] that wait for the survey that is under way.
     surveyors: Vec<oneshot::Sender<Summaries>>,
     rejections: Rejections,
 }
@@ -277,7 +277,7 @@ impl Worker {
                     return tracing::error!("cannot set the peers' timer: {error}");
                 },
             }
-            // This comes before the frame is handled, which could write an ended lease again.
+            // Check for a stall first, because handling the frame could renew an ended lease.
             let now = Instant::now();
             if std::mem::replace(&mut woke_at, now) + STALL < now && !self.own.peers.is_empty() {
                 self.protocol.resume(&self.announcer.leases.valid());

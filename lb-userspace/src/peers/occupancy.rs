@@ -13,7 +13,7 @@ use super::{PeerState, l2_announce::Mac, wire::NodeId};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(175);
 const MAX_UNANSWERED_PROBES: u8 = 4;
-/// The interval while the answers are expected to go on.
+/// The interval between probes while another machine is expected to keep answering them.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// The interval at which a holder looks for a rival that has not announced itself.
 const HOLDER_INTERVAL: Duration = Duration::from_secs(10);
@@ -98,7 +98,7 @@ impl Occupancy {
         Finding { may_be_taken, leaseholder, conflict: rival.map(|rival| rival.claimant.mac) }
     }
 
-    /// Takes the alive node whose record says that it holds the address, if there is one.
+    /// Updates the tenure. `holder` is the alive node whose record says that it holds the address.
     pub fn follow(
         &mut self,
         holder: Option<NodeId>,

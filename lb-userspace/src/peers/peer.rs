@@ -80,7 +80,7 @@ impl PeerState {
 /// Whether datagrams are known to travel directly to the peer and back.
 #[derive(Clone, Copy)]
 enum Confirmation {
-    /// They just have, and the next test is not scheduled yet.
+    /// A round trip has just succeeded, and the next test is not scheduled yet.
     Fresh,
     ValidUntil(Instant),
     /// A `Pong` is needed.

@@ -159,8 +159,8 @@ impl Peers {
     }
 
     /// The offer of a peer without an agent may be out of date. Once that is likely, the peer keeps
-    /// its flows, and gets new ones only as a last resort where no other node may reach its
-    /// endpoints.
+    /// its flows, and gets new ones only as a last resort under a Local policy, where no other node
+    /// may use its endpoints.
     pub fn endpoints_of(&self, seed: u32, offer: &StoredOffer, port: &OwnPort) -> Endpoints {
         let offered = Endpoints::from_stored(offer.grade, offer.weight, offer.keeps);
         let keeps = match self.peers.get(&seed).map(|peer| peer.presence) {

@@ -101,8 +101,8 @@ impl Writer {
                 self.numbers.insert(*mac, number);
             }
         }
-        // A search visits every node once, and has one step to spare while the nodes learn of a new
-        // one.
+        // A packet that is passed on in search of its connection visits every node once. It has one
+        // hop to spare while the nodes learn of a new node.
         let steps = u8::try_from(macs.len() + 2).unwrap_or(u8::MAX);
         (self.in_use, self.passing_hop_limit) =
             (macs, Spread::LAST_HOP_LIMIT.saturating_add(steps));

@@ -92,7 +92,8 @@ impl Health {
         };
         if let Some(cause) = cause {
             self.phase = Phase::Suspected { since: now, cause };
-            // A silent probe has tried several times already, but one bad answer needs a second.
+            // An unanswered probe has tried several times already, but a bad answer must be
+            // confirmed by a second probe.
             self.failure.take_if(|failure| failure.reply == Reply::Fails);
         }
     }

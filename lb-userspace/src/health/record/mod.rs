@@ -62,7 +62,7 @@ enum Phase {
     Ejected { since: Instant, cause: Cause },
 }
 
-/// Why a probe is sent, apart from the phase and the routine.
+/// A reason to send a probe other than a suspicion, an ejection or the routine interval.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Errand {
     /// A client has just reached the backend, so a probe now shows whether a network policy blocks
@@ -90,7 +90,8 @@ pub struct Health {
     pub target: Target,
     /// The Services that list the backend.
     pub listed_by: Vec<Name>,
-    /// Whether the cluster calls the endpoint not ready, so that no client should have to try it.
+    /// Whether the endpoint is kept in use although the cluster calls it not ready. Its ejection
+    /// never expires, because no client should have to try it.
     pub is_kept: bool,
     /// Whether the endpoint is kept on a lost node that only probes can show to be alive.
     pub is_in_doubt: bool,
@@ -243,7 +244,7 @@ impl Health {
         self.errand.get_or_insert(Errand::Sweep(cause));
     }
 
-    /// Finds out whether probes get through, unless one has been sent before.
+    /// Asks for a probe to learn whether probes get through, unless one has been sent before.
     pub fn introduce(&mut self) {
         if self.running.is_none() && self.last_probe_ended_at.is_none() {
             self.errand.get_or_insert(Errand::Introduction);

@@ -47,8 +47,8 @@ impl Health {
     }
 
     /// Gives up a DNS query that may only be waiting for a server that ignores it, or that has
-    /// failed for that reason. A client could not connect, and a handshake settles that much
-    /// sooner.
+    /// failed for that reason. A client could not connect, and a handshake confirms such a failure
+    /// much sooner than a query does.
     pub(super) fn make_way_for_a_handshake(&mut self) {
         let is_dns_by_tcp = self.target.is_tcp() && self.target.check == Check::Dns;
         if !is_dns_by_tcp || !self.may_be_ignored(Request::Dns.ended(Reply::Hangs)) {
