@@ -83,8 +83,8 @@ struct Saved {
     at: Timestamp,
     #[serde(rename = "episodes")]
     incidents: Vec<Incident>,
-    /// The kinds that release 0.1.0 lacks. It would drop the whole file if they were among the
-    /// rest.
+    /// The incidents of the kinds that release 0.1.0 does not know. That release would reject the
+    /// whole file if they were in `incidents`.
     #[serde(default)]
     pool: Vec<Incident>,
 }

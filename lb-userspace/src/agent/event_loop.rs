@@ -49,7 +49,7 @@ impl Agent {
             tokio::select! {
                 ending = &mut ending => return Ok(ending),
 
-                // News of the cluster.
+                // Changes in the cluster.
                 received = updates.recv_many(&mut batch, MAX_UPDATES) => {
                     anyhow::ensure!(received > 0, "the source of the cluster state has stopped");
                     batch.drain(..).try_for_each(|update| self.take_update(update))?;
@@ -65,7 +65,7 @@ impl Agent {
                     }
                 }
 
-                // News from the kernel.
+                // Notifications from the kernel.
                 changed = networks.changed() => {
                     changed.context("the watch of the network devices has stopped")?;
                     self.set_network(networks.borrow_and_update().clone());

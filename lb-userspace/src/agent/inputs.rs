@@ -29,7 +29,7 @@ pub struct Inputs {
     /// The flag `--stable-pod-addresses`.
     has_stable_pod_addresses: bool,
     pub runtime: Runtime,
-    /// Keeps the pod IP overrides for the next agent of this boot.
+    /// Keeps the pod IP overrides across a restart of the agent, but not across a reboot.
     stored_overrides: PinnedStore<ListedPod, Ip>,
     /// `None` once the agent has left the pool, as it stops.
     pub pool: Option<Pool>,

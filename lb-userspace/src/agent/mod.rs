@@ -158,7 +158,8 @@ impl Agent {
         self.update_node_elements();
     }
 
-    /// Follows what depends on the cluster as a whole rather than on one Service.
+    /// Updates what depends on the cluster as a whole rather than on one Service: the Service
+    /// ranges, and whether there are IPv6 Services.
     fn follow_cluster(&mut self) {
         let is_serving = self.is_serving();
         if let Some(path) = &mut self.kernel.packet_path

@@ -41,7 +41,8 @@ pub struct KernelFacts {
     warnings: Vec<String>,
 }
 
-/// What a peer has ejected of its own pods. That is known only while it is alive.
+/// The backends on a peer's node that the peer itself has ejected. They are known only while the
+/// peer is alive.
 fn ejected_by(peer: &PeerView) -> impl Iterator<Item = Address> {
     let ejected = peer.report.ejected.iter().filter(|_| peer.state == PeerState::Alive);
     ejected.map(|&(at, protocol)| Address::new(at.ip(), at.port(), protocol))
@@ -103,7 +104,7 @@ impl Agent {
         }
     }
 
-    /// Describes a peer by its record, which is all that is known of one that sends no summary.
+    /// Describes a peer from what this node already knows, since the peer may send no summary.
     fn member(&self, name: &Name, peer: &PeerView, ejections: &[Ejection]) -> Member {
         let recorder = &self.admin.recorder;
         // A node that the previous agent had found dead is shown as dead until it is heard.
@@ -177,8 +178,8 @@ impl Agent {
         }
     }
 
-    /// Reading these takes time in proportion to the Services and to other tools' rules. They are
-    /// reused for long enough that an open page cannot keep the event loop busy.
+    /// Reading these facts takes time in proportion to the Services and to other tools' rules. They
+    /// are cached for long enough that an open `nearside ui` page cannot keep the event loop busy.
     fn kernel_facts(&self) -> KernelFacts {
         let (started, kept) = (Instant::now(), self.admin.kernel_facts.take());
         let (facts, until) = kept.filter(|&(_, until)| started < until).unwrap_or_else(|| {

@@ -106,7 +106,8 @@ impl PacketPath {
         datapath::device_elements(network).chain(ranges).collect()
     }
 
-    /// A certain change is never downgraded to a possible one.
+    /// A pending [`Notice::Changed`] is never replaced by [`Notice::Unknown`], which only says that
+    /// the table may have changed.
     pub fn note_table_change(&mut self, notice: Notice) {
         if self.damage != Some(Notice::Changed) {
             self.damage = Some(notice);

@@ -27,8 +27,9 @@ use crate::{
 /// The peers' thread lists the peers within this time, unless it lacks its port or its key.
 const PEERS_START_TIME: Duration = Duration::from_secs(3);
 const MAX_PEERS: usize = 250;
-/// A cordoned or leaving node adds this to its shortfalls. It then loses the election to any node
-/// that serves the address equally well, and still holds an address that no other node would serve.
+/// A cordoned or leaving node adds this to its shortfall for each address, which measures the
+/// traffic that the node could not serve there. The node then loses the election to any node that
+/// serves the address equally well, and still holds an address that no other node would serve.
 const CORDON_SHORTFALL: u16 = 1;
 
 #[derive(Clone)]
@@ -52,7 +53,8 @@ pub struct Pool {
     /// A problem for each Service that has more addresses than can be announced.
     pub left_out: Vec<Problem>,
     is_too_large: bool,
-    /// Since when the peers' thread has had peers to talk to.
+    /// When the list of peers given to the peers' thread last stopped being empty. `None` while
+    /// that list is empty.
     has_peers_since: Option<Instant>,
     /// Whether what this node tells its peers may have changed.
     has_news: bool,
@@ -236,8 +238,8 @@ impl Pool {
         }
         let mut nodes = self.nodes(planner, state);
         if self.takes_only_nearby_peers(planner, state) {
-            // The others may be behind a slow or metered link. A known peer stays, so that it is
-            // not forgotten while this node's own device has no address.
+            // Nodes outside this node's subnets may be behind a slow or metered link. A known peer
+            // stays, so that it is not forgotten while this node's own device has no address.
             nodes.retain(|node| {
                 state.known_peers().contains(&node.name)
                     || node

@@ -29,7 +29,8 @@ pub struct Recorder {
     pub pool: PoolHistory,
     pub metrics: Metrics,
     pub problems: VecDeque<Problem>,
-    /// When the changes that the maps are about to get were triggered, by their slices' annotation.
+    /// The trigger time of each change that the maps are about to get, from its EndpointSlice's
+    /// annotation.
     pub trigger_times: Vec<Timestamp>,
     /// When and why the source last failed. `None` once it is current again.
     failure: Option<(std::time::Instant, String)>,

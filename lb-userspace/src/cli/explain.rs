@@ -153,7 +153,7 @@ fn describe(route: &Route, is_probed: bool, limit: usize) -> String {
         head.add([&"Balance:", &format!("{balance}; a client's address decides its backend")]);
     }
     let probe_head = if is_probed { "PROBE" } else { "" };
-    // Weights and shares are left out where they are all the usual ones.
+    // Weights and shares are left out if every weight is the default and no tier has a percentage.
     let is_usual = |endpoint: &EndpointView| endpoint.weight.is_none_or(|weight| weight == 100.0);
     let is_even = endpoints.iter().all(is_usual) && !tier.as_ref().is_some_and(|t| t.contains('='));
     let used_heads = if is_even { "USED" } else { "USED\tWEIGHT\tSHARE" };
@@ -202,7 +202,8 @@ fn describe(route: &Route, is_probed: bool, limit: usize) -> String {
     if endpoints.is_empty() { head.to_string() } else { format!("{head}{table}{rest}") }
 }
 
-/// Says what has become of an endpoint, in words that fit a whole group of them.
+/// Says whether an endpoint is in use and why. Endpoints with the same text are counted together in
+/// a summary.
 fn outcome_of(endpoint: &EndpointView, is_probed: bool) -> String {
     let tier = endpoint.tier.as_ref().map(|tier| format!("tier {tier}"));
     let why = Some(why(endpoint).to_string()).filter(|why| why != "-");

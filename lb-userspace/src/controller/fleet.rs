@@ -136,7 +136,7 @@ fn place_alike(
     Some(index)
 }
 
-/// The lowest of those that occur most often.
+/// Returns the index that occurs most often, or the lowest one in a tie.
 fn commonest(indexes: impl Iterator<Item = usize>) -> Option<usize> {
     let mut counts = BTreeMap::<usize, usize>::new();
     indexes.for_each(|index| *counts.entry(index).or_default() += 1);

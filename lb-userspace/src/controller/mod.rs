@@ -62,7 +62,8 @@ pub async fn run(client: Client, policy: PoolPolicy) {
         last_error: None,
         policy,
     };
-    // There is no pass before both kinds are listed, since it would clear statuses that are right.
+    // There is no pass until both Services and Nodes are listed, since an earlier pass would clear
+    // statuses that are right.
     let mut due = None;
     loop {
         let mut next = match due {

@@ -52,7 +52,8 @@ impl NftablesListener {
         let outcome = set(libc::NETLINK_DROP_MEMBERSHIP).and_then(|()| socket.execute(transaction));
         set(libc::NETLINK_ADD_MEMBERSHIP)?;
         let was_alone = generation(socket).is_ok_and(|after| after.wrapping_sub(before) <= 1);
-        // The answer to a request wakes the listener, and bears its own port.
+        // The kernel's answer to this request wakes the listener. It carries the listener's own
+        // port id, by which `tells_of_a_gap` recognises it.
         for listener in listeners().filter(|one| one.hears_all_namespaces || !was_alone) {
             send(&listener.socket, &request_for_the_generation().0, SendFlags::empty())?;
         }

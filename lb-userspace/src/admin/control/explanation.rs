@@ -262,6 +262,6 @@ pub struct SpreadView {
 #[derive(Deserialize, Serialize)]
 pub struct NodeShare {
     pub node: String,
-    /// A fraction of one.
+    /// The fraction of new connections that the node takes, from 0 to 1.
     pub share: f64,
 }

@@ -41,8 +41,8 @@ pub enum Request {
         subject: Subject,
         probes: bool,
     },
-    /// Starts a trace. The agent sends a [`TraceLine`] for each decision until the client
-    /// disconnects.
+    /// Starts a trace. The agent first confirms that tracing is on, and then sends a [`TraceLine`]
+    /// for each trace event until the client disconnects.
     Trace(Option<Subject>),
 }
 

@@ -18,7 +18,7 @@ const MAX_NAMES: usize = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Severity {
-    /// The pool serves its clients in spite of it.
+    /// The pool still serves its clients.
     Warning,
     Error,
 }

@@ -129,7 +129,7 @@ pub struct ServiceProblem {
     pub text: String,
 }
 
-/// Something that one or more nodes report alike.
+/// An ejection or an incident, with the nodes that report it.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Reported<T> {
@@ -182,7 +182,8 @@ fn take_incidents(nodes: &mut [Member]) -> Vec<Reported<Event>> {
     events.sort_by_key(|(_, event)| event.recency());
     let mut merged = Vec::<Reported<Event>>::new();
     for (name, event) in events {
-        // `known` never ends before `event` does, because of the order.
+        // `known` never ends before `event` does, because the events are sorted by their end,
+        // latest first.
         let is_alike = |known: &&mut Reported<Event>| {
             let gap = event.until.map(|end| known.item.since.duration_since(end));
             (&known.item.kind, &known.item.subject) == (&event.kind, &event.subject)

@@ -18,7 +18,7 @@ const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(5);
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Summary {
-    /// The node's clock, by which the other times here are given.
+    /// The time on the node's clock. The summary's other times are on that clock too.
     pub time: Timestamp,
     pub version: String,
     pub healthy: bool,
@@ -112,8 +112,8 @@ impl Summary {
         encodings.into_iter().find(|bytes| bytes.len() <= MAX_SUMMARY_BYTES).unwrap_or_default()
     }
 
-    /// Reads a peer's summary, and gives its times by this node's clock. Boards without a battery
-    /// can be days apart after an offline boot.
+    /// Reads a peer's summary, and converts its times to this node's clock. The clocks of boards
+    /// without a battery can be days apart after an offline boot.
     pub fn decode(bytes: &[u8], now: Timestamp) -> Option<Self> {
         let mut summary: Self = serde_json::from_slice(bytes).ok()?;
         let skew = now.duration_since(summary.time);

@@ -53,7 +53,7 @@ pub fn read(folders: &Folders) -> anyhow::Result<Vec<ServiceTraffic>> {
         let earlier = owner.connections.unwrap_or_default();
         sum.connections.by_tier.iter_mut().zip(earlier).for_each(|(sum, count)| *sum += count);
         Tally::add(&mut sum.connections, entry);
-        // The other entries repeat a frontend for outside clients or for loopback.
+        // The entries of other scopes repeat a frontend for outside clients or for loopback.
         if frontend.has_scope(Scope::Inside) {
             sum.frontends.insert((owner.kind != FrontendKind::ClusterIp.name(), frontend));
             sum.backends.extend(backends.addresses.iter().map(Address::ip_addr));

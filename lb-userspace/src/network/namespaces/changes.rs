@@ -1,4 +1,5 @@
-//! Hears of the changes, in any network namespace, that can alter which path suits it.
+//! Listens for the changes, in any network namespace, that can alter which path to Services suits
+//! that namespace.
 
 use std::{
     io::{self, IoSliceMut},
@@ -71,7 +72,8 @@ fn drain(socket: &Socket, matters: impl Fn(&[u8], bool) -> bool) -> bool {
         let buffers = &mut [IoSliceMut::new(&mut start)];
         has_changed |= match recvmsg(socket, buffers, &mut control, RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN) => break,
-            // Only another namespace's messages come with an id, for which there is no room here.
+            // Only another namespace's messages carry a namespace id as ancillary data. The control
+            // buffer is empty, so the kernel sets `MSG_CTRUNC` on just those.
             Ok(message) => matters(&start, !message.flags.contains(ReturnFlags::CTRUNC)),
             // Some notifications have been lost.
             Err(_) => true,

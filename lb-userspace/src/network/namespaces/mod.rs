@@ -24,7 +24,8 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::{Network, netlink::Socket};
 
-/// What suits one namespace. The arrays are for IPv4 and IPv6.
+/// The path to Services that suits one namespace, and the source address of its default route. The
+/// arrays are for IPv4 and IPv6.
 pub struct Finding {
     pub cookie: u64,
     pub paths: [Path; 2],
@@ -115,7 +116,8 @@ impl Surveyor {
             let socket = Socket::route(0)?;
             let routes = queries::default_routes(&socket);
             let has_a_route = routes.iter().any(Option::is_some);
-            // A pod that got its pair during this survey must not be taken for one without any.
+            // A pod that got its veth or netkit pair during this pass must not be mistaken for a
+            // namespace that has none.
             let node = queries::id_of(&socket, &self.node);
             let is_new_pod = queries::pairs()?.values().any(|&id| Some(id) == node)
                 && queries::id_of(on_the_node, &namespace)

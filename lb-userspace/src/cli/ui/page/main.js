@@ -5,7 +5,7 @@ import * as views from "./views.js";
 
 const INTERVAL_MS = 2000;
 const MAX_INTERVAL_MS = 30000;
-/** This is longer than the command waits for the agent, so that the command's own error comes first. */
+/** Longer than the command's timeout for the agent, so that the command's error comes first. */
 const TIMEOUT_MS = 10000;
 
 /** @type {Overview | undefined} */
@@ -84,7 +84,7 @@ async function follow(route, take, restFactor) {
   }
 }
 
-/** Explains a Service again only after a change, since `explain` may ask the API server for Nodes. */
+/** Explains a Service again only after a change, since `explain` may query the API server. */
 function refreshExplanations() {
   for (const name of choices.explanations.keys()) {
     const known = JSON.stringify([
