@@ -6,7 +6,8 @@ use lb_common::Address;
 
 use super::{Indexed, Kind, Port, Service};
 
-/// Why a Service has a frontend. Where two claim the same one, the earlier kind wins.
+/// Why a Service has a frontend. If two Services claim the same frontend, the kind that is listed
+/// first here wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FrontendKind {
     ClusterIp,

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 /// A longer interval between two contacts means that the cluster was unreachable, and the count
 /// starts again.
 const MAX_CONTACT_INTERVAL: Duration = Duration::from_secs(60);
-/// Behind a proxy that does not show whether it can reach the API server, only a changed object
-/// counts as a contact. In a quiet cluster, the only change is a kubelet's status report, every
-/// five minutes by default.
+/// Behind an API proxy that does not show whether it can reach the API server, only a changed
+/// object counts as a contact. In a quiet cluster, the only change is a kubelet's status report,
+/// every five minutes by default.
 const MAX_CONTACT_INTERVAL_BEHIND_A_PROXY: Duration = Duration::from_secs(360);
 
 /// A moment at which the source delivered or confirmed the cluster state.

@@ -67,7 +67,7 @@ pub struct Candidate<'a> {
     pub(super) is_degraded: bool,
     /// The first of the rule's tiers that holds the endpoint. The selection fills it in.
     pub tier: Option<&'a Tier>,
-    /// The selection fills it in.
+    /// Why the endpoint is chosen or passed over. The selection fills it in.
     pub reason: Reason,
 }
 
@@ -208,9 +208,9 @@ pub(super) fn candidates<'a>(
     candidates
 }
 
-/// Gives the degraded candidates no new clients, provided that a healthy one can take them. If
-/// there is none, the load may be too much for any one tier, so all share it as members of the
-/// farthest. Call it once the candidates have their `tiers`.
+/// Gives the degraded candidates no new clients, provided that a healthy one can take them. If none
+/// is healthy, the load may be too much for any one tier, so they all move to the farthest of their
+/// tiers and share it. Call this once each candidate's `tier` is set.
 pub(super) fn settle_degraded<'a>(
     state: &State,
     service: &Service,

@@ -16,7 +16,7 @@ use crate::{
     spread::{Endpoints, Grade, Keeps, OwnPort, seed_of},
 };
 
-/// Selects the backends for outside clients, under the Cluster policy.
+/// Selects the backends for outside clients, under `externalTrafficPolicy: Cluster`.
 pub(super) fn select<'a>(
     planner: &'a Planner,
     state: &'a State,

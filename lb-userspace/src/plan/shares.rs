@@ -7,7 +7,8 @@ use lb_common::{Address, Frontend};
 use super::select::Selection;
 use crate::cluster::{Step, Tier};
 
-/// What one percent is divided into among a tier's backends. A hundred of these fit in 32 bits.
+/// The number of parts into which one percent is divided among a tier's backends. A hundred times
+/// this number fits in 32 bits.
 const PERCENT: u64 = 1 << 25;
 
 /// The tiers that take new connections, each with its percentage of them.

@@ -1,4 +1,4 @@
-//! Admission, which decides who gets the room in the maps when not every Service fits.
+//! Admission, which divides the capacity of the maps among the Services when not all of them fit.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -54,8 +54,8 @@ impl Admission {
         self.is_requested.then(|| self.last_run.map_or(now, |last| last + ADMISSION_INTERVAL))
     }
 
-    /// Call this before writing changes. While some frontend is cut short, any change may free
-    /// room.
+    /// Call this before writing changes. While some frontend is truncated or lacks its share table,
+    /// any change may free capacity.
     pub fn before_changes(&mut self) {
         self.is_requested |= !self.truncations.is_empty() || !self.without_table.is_empty();
     }
@@ -101,7 +101,7 @@ impl Admission {
         self.truncations.contains_key(frontend) || self.without_table.contains(frontend)
     }
 
-    /// Cuts each frontend down to its share, and removes those for which there is no room at all.
+    /// Truncates each frontend to its share, and removes the frontends that do not fit at all.
     pub fn fit(
         &self,
         changes: &mut [(Address, Option<Desired>)],
@@ -149,7 +149,8 @@ struct Share {
     granted: usize,
 }
 
-/// The room that each set wants and has got. A set is charged once, however many frontends use it.
+/// The capacity that each set wants and has got. A set is charged once, however many frontends use
+/// it.
 #[derive(Default)]
 struct Shares {
     sets: Vec<Share>,
@@ -228,8 +229,8 @@ fn same_service(a: &Demand, b: &Demand) -> bool {
     a.service.name == b.service.name
 }
 
-/// Shares out the room for share tables in the same rounds as [`admit`], and returns the frontends
-/// that get none. A table fits whole or not at all.
+/// Divides the capacity for share tables in the same two rounds as [`admit`], and returns the
+/// frontends that get no table. A table fits whole or not at all.
 fn admit_tables(
     demands: &mut [Demand],
     shares: &Shares,

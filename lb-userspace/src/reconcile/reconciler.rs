@@ -274,8 +274,8 @@ impl<T: Elements> Reconciler<T> {
         })?;
         let mut new = entry(&address, desired, (set, backends), range_set);
         new.share_table = self.sets.share_table(set);
-        // The count goes on for as long as it is divided in the same way, for the same Service
-        // port.
+        // The connection count carries over if the Service port is the same, and its connections
+        // are still divided among tiers and destinations in the same way.
         let counted = old
             .filter(|old| old.service_port == new.service_port && Tally::counts_alike(old, &new));
         new.connections = counted.map_or(0, |old| old.connections);
@@ -346,7 +346,8 @@ impl<T: Elements> Reconciler<T> {
             // range needs no sweep.
             None => is_udp || !self.translations.as_ref().is_some_and(|t| t.refuses(address)),
         };
-        // Of TCP, only a recent SYN can be stale, and the hooks' connections have no DNAT at all.
+        // For TCP, only the conntrack entry of a recent SYN can be stale. Connections through the
+        // socket hooks have no DNAT entry at all.
         if has_new_use || loses_a_backend && (is_udp || self.may_have_connections(address)) {
             let frontend = address.with_scope(Scope::Inside);
             self.taken_counts.remove(address);

@@ -131,7 +131,8 @@ fn is_random(entry: &Frontend) -> bool {
     entry.affinity_seconds == 0 && entry.is_hashed == 0
 }
 
-/// All are zero if the connections must stay under the entry's own tier, which may be `mixed`.
+/// The percentages by which the entry's connections are divided among tiers. If all are zero, the
+/// connections are counted under the entry's own tier, which may be `mixed`.
 fn percentages(entry: &Frontend) -> TierPercentages {
     if is_random(entry) { entry.tier_percentages } else { TierPercentages::default() }
 }

@@ -125,7 +125,8 @@ enum Standing {
     Settled,
     RecordedAddress,
     RecordedPosition,
-    /// The pool assigned the address, and the controller has yet to record it, if there is one.
+    /// The pool assigned the address, and no status records it yet. There may be no controller to
+    /// write one.
     Assigned,
     /// The Service was settled at the address with other ports, and its status names a position.
     Edited,
@@ -154,7 +155,7 @@ pub struct Allocator<'a> {
     /// The applicants with contested ports at each address. The controller has an allocator for
     /// every pool at once, so none of them may hold a copy of the ports.
     holders: HashMap<IpAddr, Vec<usize>>,
-    /// The assignments of the applicants, the most authoritative first.
+    /// The assignments of the applicants, with those of the highest generation first.
     remembered: Vec<(usize, Assignment)>,
 }
 
@@ -228,7 +229,8 @@ impl<'a> Allocator<'a> {
         let mut earlier = Vec::from_iter(recorded.chain(assigned));
         earlier.sort_by_key(|&(standing, ..)| standing);
         for (standing, who, ip) in earlier {
-            // Only a Service that arrives or changes gives way to another kind of claim.
+            // Only a Service that is new or has changed gives way to one that lists the address
+            // itself.
             if self.may_have(who, ip)
                 && self.rival(who, ip).is_none()
                 && (standing < Standing::Edited || self.other_claim(who, ip).is_none())

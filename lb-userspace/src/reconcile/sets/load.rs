@@ -25,7 +25,8 @@ struct Found {
     draining_members: Vec<Address>,
     /// These are among the draining members too.
     paused_members: Vec<Address>,
-    /// Each user's count, Service port, need for members, and share table.
+    /// For each frontend that points at the set: its number of backends, its Service port, whether
+    /// it needs members, and its share table.
     users: Vec<(u32, u64, bool, SetId)>,
 }
 

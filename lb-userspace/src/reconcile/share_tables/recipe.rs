@@ -59,7 +59,7 @@ impl Recipe {
     /// column, and leaves the rest to one whose share is above it.
     fn aliases(&self) -> Vec<Column> {
         let (count, parts) = (self.shares.len() as u32, u64::from(Column::PARTS));
-        // In these units, a column holds `total`.
+        // Each share is multiplied by the number of slots, so that one column holds `total`.
         let total: u64 = self.shares.iter().copied().map(u64::from).sum();
         let mut needs =
             Vec::from_iter(self.shares.iter().map(|&s| u64::from(s) * u64::from(count)));

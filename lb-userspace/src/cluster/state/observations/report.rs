@@ -109,7 +109,7 @@ impl State {
         self.observations.peers.get(endpoint.node_name()?)
     }
 
-    /// Whether the node is a peer whose agent is in touch with this one.
+    /// Whether the node is a peer from which this agent has a current report.
     pub fn is_live_peer(&self, node: &str) -> bool {
         matches!(self.observations.peers.get(node), Some(PeerReport::Received(_)))
     }

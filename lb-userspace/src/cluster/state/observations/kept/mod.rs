@@ -55,7 +55,8 @@ pub struct Kept {
 pub enum OutageEvent<'a> {
     /// The state is about to take these changes.
     Changes(&'a [Change]),
-    /// A request that was sent at this time has returned the Node, or never will.
+    /// The result of a request for the Node, and the time at which the request was sent. The Node
+    /// is `None` if it could not be read.
     NodeRead(&'a Name, Option<&'a Node>, Instant),
     /// All objects are known to be no older than this.
     Current(Instant),
@@ -64,7 +65,7 @@ pub enum OutageEvent<'a> {
 
 impl State {
     /// Applies `event`, and adds to `dirty` every frontend whose plan it can alter. Returns whether
-    /// any outage has changed in that way.
+    /// an existing outage has ended, or has changed in a way that can alter a plan or a snapshot.
     pub fn follow_outages(
         &mut self,
         event: OutageEvent,
@@ -129,7 +130,8 @@ impl State {
                     if (old.is_unreachable, old.readiness) == (new.is_unreachable, new.readiness) {
                         continue;
                     }
-                    // A kubelet that called its own Node not ready was in touch all along.
+                    // A kubelet that reported its own Node as not ready could reach the API server,
+                    // so there was no outage.
                     if old.readiness.is_false && !new.is_unreachable {
                         continue;
                     }
@@ -210,8 +212,9 @@ impl State {
         if may_have_moved && self.observed_ip(endpoint).is_none() {
             return None;
         }
-        // A pod that the kubelet has passed over may just be the next one that it reports. Draining
-        // would cost it the clients that have an affinity for it.
+        // A pod drains once its kubelet has reported other pods as ready, unless its Service has
+        // affinity. The kubelet may be about to report this pod too, and draining would cost it
+        // the clients that have affinity to it.
         let has_affinity = || self.service_of(slice).is_some_and(|s| s.affinity_seconds > 0);
         Some(Kept {
             because,
@@ -219,8 +222,9 @@ impl State {
         })
     }
 
-    /// Whether a kept endpoint is on a lost node that nothing but a probe could show to be alive. A
-    /// peer that is still awaited will soon have reported, or be dead.
+    /// Whether a kept endpoint is on a lost node, and only a probe could show that it is alive.
+    /// That is not so on a known peer whose report is awaited, since the peer will soon either
+    /// report or count as dead.
     pub fn is_in_doubt(&self, endpoint: &Endpoint, kept: Kept) -> bool {
         let is_known = |node| self.known_peers().contains(node);
         let is_a_peer = match self.peer_report(endpoint) {

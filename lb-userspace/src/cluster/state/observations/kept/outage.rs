@@ -194,8 +194,8 @@ impl Outage {
         self.phase == Phase::Reporting && self.kept.is_empty()
     }
 
-    /// This differs after any event that alters a plan or a snapshot, other than a change of a
-    /// slice.
+    /// A value to compare before and after an event. It changes with any event that alters a plan
+    /// or a snapshot, other than a change of a slice.
     pub fn summary(&self) -> impl PartialEq + use<> {
         (self.phase, self.kept.values().map(Vec::len).sum::<usize>(), self.may_have_rebooted)
     }
@@ -214,7 +214,8 @@ impl Outage {
         self.kept.values().flatten().filter(|k| k.is_unchecked).filter_map(|k| k.marked_at).max()
     }
 
-    /// Why the endpoint is kept, and whether its kubelet has passed it over.
+    /// Why the endpoint is kept, and whether its kubelet has since reported another pod of the
+    /// slice as ready.
     pub fn find(&self, slice: &Name, endpoint: &Endpoint) -> Option<(KeptBecause, bool)> {
         let kept = self.kept.get(slice)?.iter().find(|kept| kept.is(endpoint))?;
         let because = match self.phase {
