@@ -116,7 +116,8 @@ impl Node {
                 }
             });
         if is_seen {
-            // The agent attaches its programs after it writes the map, and only then answers.
+            // The agent writes the map before it attaches its programs, and answers `status` only
+            // after both.
             self.nearside("status").output().unwrap();
         }
     }

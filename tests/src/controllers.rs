@@ -20,8 +20,8 @@ impl<'a> Controllers<'a> {
         Self { api_server, _manager }
     }
 
-    /// Starts the node lifecycle controller. The lab sends no heartbeats, so within seconds it
-    /// finds every Node lost.
+    /// Starts the node lifecycle controller. The lab sends no heartbeats, so within seconds the
+    /// controller marks every Node unreachable.
     pub fn start_node_lifecycle(site: &Site) -> Process {
         let flags = ["--node-monitor-grace-period=2s", "--node-monitor-period=500ms"];
         start_manager(site, "nodelifecycle", &flags)

@@ -41,7 +41,8 @@ impl<'a> Firewalld<'a> {
 
     pub fn reload(&self) {
         let reload = self.firewall_cmd("--reload").output().unwrap();
-        // Under emulation, a reload can outlast the bus's 25 s. The daemon answers again after it.
+        // Under emulation, a reload can outlast D-Bus's reply timeout of 25 s. The daemon answers
+        // again once it has reloaded.
         let has_timed_out = String::from_utf8_lossy(&reload.stderr).contains("not receive a reply");
         assert!(reload.status.success() || has_timed_out, "{reload:?}");
         self.wait_until_running();

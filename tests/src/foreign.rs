@@ -39,7 +39,7 @@ impl ForeignPrograms {
 
 const RELEASE_HOOK: u32 = 34;
 
-/// A program that has a node's `sock_release` hook to itself, and so keeps links off it.
+/// A program attached exclusively to a node's `sock_release` hook, so no link can attach there.
 pub struct ExclusiveProgram {
     program: OwnedFd,
     cgroup: File,

@@ -50,8 +50,8 @@ impl Pool {
         pool
     }
 
-    /// Makes the same nodes, but starts no agent. The agents will get their flags from the plain
-    /// manifest and have no key yet, and the Services use pods in any pool.
+    /// Makes the nodes of [`Self::start`], but starts no agent. The agents will get their flags
+    /// from `deploy/nearside.yaml` and have no key yet, and the Services use pods in any pool.
     pub fn of_the_manifest(pods: &[usize], labels: &[(&str, &str)]) -> Self {
         let mut pool = Self::without_agents(Site::with_api_server(), pods, labels);
         for member in &mut pool.members {

@@ -130,7 +130,7 @@ impl Hub {
     fn relay(&self, mut exchange: Exchange, mut events: Option<Answer>) -> io::Result<()> {
         let request = exchange.request.clone();
         let (is_multiplexed, mut has_lost_link) = (self.is_multiplexed(&request), false);
-        // An event is sent only in the turn after it was read, since the link may be cut meanwhile.
+        // An event is sent one iteration after it is read, in case the link is cut during the read.
         let mut next: Option<Value> = None;
         while !exchange.has_client_left() {
             // Only the API server ends a watch that was forwarded to it.

@@ -142,7 +142,8 @@ fn bind(api_server: &ApiServer, role: &str, subject: Value) {
     }));
 }
 
-/// The lab's API server has no Node authorizer, so a role gives the nodes its right to Services.
+/// Lets CloudCore impersonate nodes. The lab's API server has no Node authorizer, which would let
+/// nodes read Services, so a role grants that instead.
 fn grant_impersonation(api_server: &ApiServer) {
     let rules = json!([
         { "apiGroups": [""], "resources": ["users", "groups"], "verbs": ["impersonate"] },

@@ -78,7 +78,7 @@ pub fn measure(effort: &Effort, report: &mut Report) {
     });
     add("A backend that recovers is back", &returns, 5.0);
 
-    // Offline, a node probes its own pods. Only a node that is online must be quiet.
+    // Offline, a node probes its own pods, so the target of no probes applies only online.
     site.api_server().resume(&site.switch);
     node.wait_for_log(&["from a full list"]);
     let heard = || -> u64 {

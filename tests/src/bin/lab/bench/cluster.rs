@@ -15,7 +15,7 @@ use super::{
     traffic::{Backend, PORT},
 };
 
-/// The number of endpoints of the Services that are not part of the mix.
+/// The number of endpoints of the Services that are not part of the mix in `shape`.
 pub const ENDPOINTS: u32 = 3;
 pub const NODE_PORT: u16 = 30_080;
 pub const UDP_FRONTEND: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 96, 0, 53)), 53);

@@ -62,8 +62,8 @@ pub fn measure(effort: &Effort, report: &mut Report) {
     }
 }
 
-/// Moves a folder of manifests into an idle agent's view. Returns the CPU seconds until the agent is
-/// idle again, and by how many MiB its peak memory then exceeds its memory before.
+/// Moves a case's manifests into the folder that an idle agent watches. Returns the CPU seconds
+/// until the agent is idle again, and by how many MiB its peak memory exceeds its memory before.
 fn cost(site: &Site, node: &mut Node, case: &Case, size: u32) -> [f64; 2] {
     let (draft, folder) = (site.file("draft"), site.manifests().join("case"));
     fs::create_dir(&draft).unwrap();
@@ -127,7 +127,8 @@ fn endpoints(count: u32) -> Vec<Value> {
     with_endpoints(&service(0).tcp(80, 8080), 0..count)
 }
 
-/// Each Node has an endpoint of a Service that asks for the pool, and comes after the slices.
+/// Returns a Service that prefers the pool tier and has one endpoint on each of `count` Nodes.
+/// The Node objects come after the Service's slices.
 fn nodes(count: u32) -> Vec<Value> {
     let service = service(0).tcp(80, 8080).annotated("nearside/locality", "pool,any");
     let node = |number| nearside_lab::node(&format!("node-{number}"), &[("nearside/pool", "site")]);

@@ -1,5 +1,5 @@
-//! Measures how evenly a pool spreads the connections to its address, and how long they pause when the
-//! holder loses power.
+//! Measures how evenly a pool spreads the connections to its address, and how long they pause when
+//! the node that holds the address loses power.
 
 use std::{
     collections::BTreeMap,
@@ -54,7 +54,7 @@ fn shop() -> (Shop, Vec<Server>) {
     (shop, servers)
 }
 
-/// Returns the longest time that any request has taken, of those that can succeed.
+/// Cuts the holder's power, and returns the time of the slowest request to another node's pod.
 fn longest_pause() -> Duration {
     let (mut shop, _servers) = shop();
     let holder = shop.holder(0, Shop::IPS[0]);

@@ -12,7 +12,8 @@ use super::traffic::PORT;
 /// reaches.
 pub const ENDPOINT_RANGES: [&str; 2] = ["10.244.128.0/17", "fd00:f4:8000::/64"];
 const ENDPOINT_ADDRESSES: u32 = 32_000;
-/// The distance between the first endpoints of two Services. Only the largest share any.
+/// The distance between the first endpoints of two consecutive Services. A Service with more
+/// endpoints than this shares some with the Services after it.
 const STRIDE: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,7 +1,7 @@
 //! Measures how much real work one second of CPU does, through each balancer and with none.
 //!
-//! The client and the server share one processor and take turns on it, so the time of an exchange is
-//! the CPU time of both ends and of everything between them.
+//! The client and the server share one processor and take turns on it, so the time of an exchange
+//! is the CPU time of both ends and of everything between them.
 
 use std::{
     fs,
@@ -50,7 +50,7 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     contenders.start_in_turn(|_, _| ());
     contenders.0.iter().for_each(Contender::masquerade);
 
-    // The servers inherit this thread's processor.
+    // The servers inherit this thread's CPU affinity.
     let (usual, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
     one.set(sched_getcpu());
     sched_setaffinity(None, &one).unwrap();

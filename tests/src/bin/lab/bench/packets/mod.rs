@@ -55,8 +55,8 @@ pub fn measure(cluster: &Cluster, effort: &Effort, report: &mut Report) {
     let roles =
         [Role::Drop, Role::Route, Role::Uncached].into_iter().chain(balancers).chain([Role::Hold]);
     let wires = Vec::from_iter(roles.map(|role| Wire::new(cluster, role)));
-    // Only datagrams are sent through the holder. They cost it more than segments, since it remembers
-    // their flows.
+    // Only UDP is sent through the holder of a pool's address. UDP costs the holder more than TCP,
+    // because the holder records each UDP flow.
     let without_holder = &wires[..wires.len() - 1];
     without_holder.last().unwrap().contender.settle();
     let rounds = effort.rounds.div_ceil(5).max(3);

@@ -1,5 +1,5 @@
-//! The other node of a holder's pool. It has the only endpoint behind the pool's address, and shares
-//! the client's end of the holder's wire.
+//! The peer of the node that holds a pool's address. The peer has the only endpoint behind that
+//! address, and shares the client's end of the holder's wire.
 
 use std::{
     fs,
