@@ -10,16 +10,18 @@ pub enum Path {
     /// ipvlan pod, and every pod under a narrower `--packet-path`.
     HooksOnly,
     /// The agent has not seen the namespace, or has found no route in it yet. It may have no packet
-    /// path, so the hooks translate everything unless a proxy listens in it.
+    /// path, so the hooks translate everything unless a service mesh's proxy or a nested cluster's
+    /// service proxy listens in it.
     Unknown,
     /// The node's own namespace. The packet path gives the node's own packets only one backend for
-    /// each frontend, so the hooks leave it only the sockets that they would certainly get wrong.
+    /// each frontend, so the hooks translate every socket except those that they would certainly
+    /// get wrong.
     Node,
     /// A pod behind the node. The hooks leave to the packet path every socket that they might get
     /// wrong.
     Pod,
-    /// The namespace has NAT or a proxy of its own, or is nested in a pod. Its packets must carry
-    /// the Service's address, so the hooks translate nothing.
+    /// The namespace has NAT or a service mesh's proxy of its own, or is nested in a pod. Its
+    /// packets must carry the Service's address, so the hooks translate nothing.
     PacketsOnly,
 }
 

@@ -34,7 +34,8 @@ map_type! {
         /// A packet's hop limit is lowered to this when the packet is first passed on.
         pub passing_hop_limit: u8,
         pub flags: u8,
-        /// The next four fields are this node's own offer, which only a later agent reads.
+        /// This field and the next three hold what this node has offered to its peers for the
+        /// frontend. Only a later agent reads them.
         pub own_grade: u8,
         pub own_keeps: u8,
         pub own_weight: u32,
@@ -115,7 +116,8 @@ map_type! {
 }
 
 impl NodeMac {
-    /// Boards of one make differ only in the last bytes of their addresses, so only those are used.
+    /// Only the last two bytes are hashed, because one vendor's MAC addresses share their first
+    /// bytes.
     #[inline(always)]
     pub fn filter_bit(&self) -> u64 {
         1 << (u32::from(self.mac[2]).wrapping_mul(0x9e37_79b1) >> 26)

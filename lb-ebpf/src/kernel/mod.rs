@@ -2,8 +2,8 @@
 //! here.
 //!
 //! `sock_addr`, `sock_ops` and `skb` each wrap one kind of program context, and `volatile` guards
-//! every access to a map's value. This file has the settings that the agent fills in, the clocks,
-//! and ways to steer the compiler and the verifier.
+//! access to the map values that CPUs share. This file has the settings that the agent fills in,
+//! the clocks, and ways to steer the compiler and the verifier.
 #![expect(unsafe_code, reason = "helpers and contexts are raw pointers")]
 
 mod listener;

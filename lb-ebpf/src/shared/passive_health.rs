@@ -162,7 +162,8 @@ pub fn on_request_if_watched(tag: u32) {
 /// crosses the same devices, so only these packets are counted to measure loss.
 #[inline(always)]
 pub fn on_request_packet(tag: u32) {
-    // Most packets are to no watched backend, and a call would cost them more than this test.
+    // This test is inlined because most packets are not for a watched backend, and a function call
+    // would cost more than the test.
     if let Some(slot) = slot_watching(tag) {
         count_request(slot);
     }

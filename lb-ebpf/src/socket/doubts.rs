@@ -37,12 +37,13 @@ fn is_storage(dialled: &Address) -> bool {
 /// Where the namespace suits the hooks, two kinds of socket may still be unsafe to translate when
 /// they connect.
 ///
-/// One may be the kernel's own. Before Linux 6.6 and its backports, `kernel_connect` lets the hook
-/// overwrite the address that a mount has stored, and the mount then dials that backend for ever.
-/// Only the kernel's BTF could identify such a socket, so the hook goes by the ports.
+/// The first kind is a socket that the kernel has opened for a mount. Before Linux 6.6 and its
+/// backports, `kernel_connect` lets the hook overwrite the address that a mount has stored, and the
+/// mount then dials that backend for ever. Only the kernel's BTF could identify such a socket, so
+/// the hook goes by the ports.
 ///
-/// The other has bound its port. A second socket with that port may use another Service with the
-/// same backend, and the two would then have the same addresses and ports.
+/// The second kind has bound its own port. Another socket with that port may use another Service
+/// with the same backend, and the two would then have the same addresses and ports.
 #[inline(never)]
 pub fn at_connect(socket: &Socket, dialled: &Address) -> Handling {
     if !may_translate(socket, dialled) {

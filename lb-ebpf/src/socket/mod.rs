@@ -65,8 +65,9 @@ pub fn sock_release(context: SockContext) -> i32 {
     if let Some(backend) = streams::release(cookie) {
         let state = kernel::tcp_state(&context);
         let is_waiting = state == BPF_TCP_SYN_SENT;
-        // A refusal and a later reset leave the same state. They differ in that a refused socket is
-        // still the one that the backend has not replied to.
+        // A refused connection and one that was reset later both end in `BPF_TCP_CLOSE`. So that
+        // state counts as a refusal only if the backend's watch slot still waits for a reply to
+        // this socket.
         let opener = (!is_waiting).then(|| passive_health::opener(cookie));
         passive_health::on_close(backend, is_waiting || state == BPF_TCP_CLOSE, opener);
     }
@@ -97,7 +98,8 @@ fn connect(socket: &Socket, family: Family) -> i32 {
         {
             host.write(|host| &host.namespace_cookie, socket.namespace_cookie());
         }
-        // It learns the cookie of any other namespace from the storage of a socket in there.
+        // The agent learns any other namespace's cookie from the storage of a socket that it has
+        // opened in that namespace.
         if choice.frontend.port == PARKING_PORT
             && let Some(cookie) = socket.stored_or_new(&NAMESPACE_COOKIES)
         {

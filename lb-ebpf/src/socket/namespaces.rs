@@ -1,8 +1,8 @@
 //! Decides whether the hooks may translate in a socket's network namespace.
 //!
 //! The agent lists the namespaces that it has inspected. That takes it a moment, and it may not be
-//! running, so the hooks also look for a proxy's listener themselves. A proxy cannot accept a
-//! connection before it listens, so that test is never too late.
+//! running, so the hooks also look for the listener of a service mesh's proxy themselves. Such a
+//! proxy cannot accept a connection before it listens, so that test is never too late.
 
 use lb_common::{Address, Namespace, Path, Protocol};
 
@@ -54,7 +54,8 @@ fn examine(socket: &Socket, key: u64, slot: Shared<u64>) -> bool {
         true => has_a_proxy(socket, key == Namespace::key(key >> 1, true)),
         false => path == Path::PacketsOnly as u16,
     };
-    // A past tick caches nothing, and only records that the namespace has been reported.
+    // The answer "yes" is stamped with the previous tick, so it is not cached. The stamp then only
+    // records that the namespace has been reported.
     slot.set(&stamp(key, now.wrapping_sub(is_left_alone.into())));
     is_left_alone
 }

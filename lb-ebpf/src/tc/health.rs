@@ -83,8 +83,8 @@ pub fn observe_reset(skb: Skb, source_tag: u32, transport: u32) {
     }
 }
 
-/// Observes a TCP segment that ends a write. Either of its ends may be a backend, and `transport`
-/// is the offset of its header.
+/// Observes a TCP segment with the PSH flag, which ends a write. Either of its ends may be a
+/// backend, and `transport` is the offset of its header.
 #[inline(never)]
 pub fn observe_data(skb: Skb, source_tag: u32, destination_tag: u32, transport: u32) {
     passive_health::on_data_from(source_tag, || http_status(skb, transport));

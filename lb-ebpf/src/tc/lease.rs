@@ -181,7 +181,8 @@ fn mac_of(lease: Shared<Lease>) -> Mac {
     [word(a, b), word(c, d), word(e, f)]
 }
 
-/// The node's own announcement can come back to it, as it does from some Wi-Fi access points.
+/// Ends the lease unless the announcement is the node's own, which some Wi-Fi access points send
+/// back to it.
 #[inline(always)]
 fn note_announcement(lease: Shared<Lease>, sender: &Mac) {
     if !same(sender, &mac_of(lease)) {

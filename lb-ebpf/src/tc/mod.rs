@@ -103,7 +103,8 @@ fn ingress(skb: Skb, link_header: u32) -> i32 {
         }
     }
     kernel::untrack(packet);
-    // A cached connection is this node's already. A cached UDP flow must still renew its memory.
+    // A cached TCP connection is already served by this node, so it needs no placing. A cached UDP
+    // flow must still renew its entry in `spread_memory`.
     if link_header != 0 && !(packet.is_known && packet.protocol() == parse::TCP) {
         match spread::place(skb, packet) {
             Outcome::Stays => {}

@@ -27,11 +27,11 @@ use crate::{
     util::throttle::Throttle,
 };
 
-/// The longest that the agent's start waits for the first survey.
+/// The longest that the agent's start waits for the first scan of the namespaces.
 const FIRST_SURVEY_TIMEOUT: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// Whether a list of findings has every namespace, so that the map's other entries can go.
+/// Whether a scan has covered every namespace, so that the map's other entries can be deleted.
 #[derive(Clone, Copy, PartialEq)]
 enum Extent {
     All,
@@ -70,8 +70,8 @@ impl Datapath {
 }
 
 impl NamespacePaths {
-    /// Says how to treat the namespaces that no survey has seen. Call it before the hooks are
-    /// attached.
+    /// Tells the hooks how to treat the namespaces that no scan has seen. Call it before the hooks
+    /// are attached.
     pub fn prepare(&mut self) -> io::Result<()> {
         self.write(&[], Extent::Part)
     }
@@ -90,7 +90,8 @@ impl NamespacePaths {
         Ok(())
     }
 
-    /// Drops `first_survey` when that survey is over.
+    /// Scans the namespaces after each change. It drops `first_survey` to signal that the first
+    /// scan is over.
     fn follow(&mut self, changes: &Changes, surveyor: &Surveyor, first_survey: Sender<()>) {
         let (mut first_survey, mut last_failure) = (Some(first_survey), None);
         let mut throttle = Throttle::for_this_thread();
@@ -100,7 +101,7 @@ impl NamespacePaths {
             let extent = if outcome.is_ok() { Extent::All } else { Extent::Part };
             let failure = outcome.and(self.write(&findings, extent)).err();
             first_survey.take();
-            // A pod can change its network as often as it likes.
+            // The pause limits the CPU time that a pod can cost by changing its network often.
             thread::sleep(throttle.next_pause());
             match failure {
                 None => self.wait(changes),
@@ -138,7 +139,8 @@ impl NamespacePaths {
         self.cookies.get(&socket, 0).map_err(|_| io::Error::new(io::ErrorKind::Unsupported, why))
     }
 
-    /// Makes the map hold these findings. If they do not all fit, the first ones win.
+    /// Writes what a scan has observed to the map. If the namespaces do not all fit, the first ones
+    /// are kept.
     fn write(&mut self, findings: &[Finding], extent: Extent) -> io::Result<()> {
         let path = if self.cgroup.is_some() { Path::Unknown } else { Path::HooksOnly };
         let unlisted =

@@ -20,7 +20,8 @@ pub struct Marker(u32);
 
 impl Marker {
     const NONE: Self = Self(0);
-    /// This marks a packet that the flow cache has forwarded past the stack.
+    /// This marks a packet that the flow cache has forwarded past the stack, or that `spread` has
+    /// handed to another node.
     pub const FORWARDED: Self = Self(0xe000);
     const PREFIX_MASK: u32 = 0xf000;
 

@@ -1,8 +1,9 @@
 //! Remembers the node of each UDP flow, and of each client with affinity, so that it stays there
 //! when the table changes.
 //!
-//! A TCP connection needs none of this, because a node can tell that a segment is not the first.
-//! This is only a cache: a flow that finds no room follows the table.
+//! A single TCP connection needs no entry, because a node can tell that a segment is not the first,
+//! and can pass the segment on. The map is only a cache: a flow that finds no room follows the
+//! table.
 
 use core::hint::black_box;
 
@@ -20,8 +21,8 @@ use crate::{
 struct Slot(u64);
 
 impl Slot {
-    /// A flow with only one packet so far gives up its slot, or a flood of one-off queries would
-    /// leave no room for sessions.
+    /// This bit keeps other flows from taking the slot. A UDP flow gets it only with its second
+    /// packet, or a flood of one-off queries would leave no room for sessions.
     const IS_KEPT: u64 = 1 << 23;
     /// Times count units of 1,024 ms, and wrap when the kernel's milliseconds do.
     const TIME_MASK: u32 = (1 << 22) - 1;

@@ -114,8 +114,8 @@ fn next_node(packet: &Packet, spread: Shared<Spread>) -> NodeNumber {
     spread.read(|spread| &spread.next)
 }
 
-/// The source becomes this node's MAC address, or switches would learn the client's MAC address on
-/// this node's port.
+/// Redirects the frame to another node. Its source becomes this node's MAC address, or switches
+/// would learn the client's MAC address on this node's port.
 #[inline(always)]
 fn hand_over(skb: Skb, spread: Shared<Spread>, node: NodeNumber) -> Outcome {
     let Some(to) = SPREAD_NODES.lookup(&node.into()) else { return Outcome::Stays };

@@ -44,7 +44,8 @@ pub fn cgroup_root() -> anyhow::Result<PathBuf> {
     let in_mount = |mount: &PathBuf| {
         let (init, own) = (cgroup_of(1, mount)?, cgroup_of(std::process::id(), mount)?);
         let node = container_of(&init, &own).filter(|node| node.starts_with(mount))?;
-        // Such a container is the agent's own, and the node is the machine around it.
+        // A container that has the machine's network and the agent's cgroup is the agent's own
+        // container. The node is then the machine around it.
         (!has_machines_network || node != own).then(|| node.to_owned())
     };
     mounts.iter().find_map(in_mount).context(if root.is_some() { NOT_APART } else { OUT_OF_SIGHT })

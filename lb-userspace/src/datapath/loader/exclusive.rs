@@ -16,8 +16,9 @@ use aya::programs::{ProgramInfo, loaded_programs};
 use super::programs::{SOCKET_HOOKS, SocketHook};
 use crate::datapath::sys;
 
-/// Names that are in the BTF of every program of release 0.1.0. A program's own name could be
-/// another tool's too, its maps have no names on such a node, and its pins may be gone.
+/// Names that are in the BTF of every program of release 0.1.0. Nothing else identifies such a
+/// program: another tool could use the same program name, the maps have no names where that release
+/// misread the kernel's version, and the pins may be gone.
 const NAMES_IN_BTF: [&str; 2] = ["datagram_spill", "HOOKS_HOST_ONLY"];
 
 pub struct Holder {

@@ -128,7 +128,8 @@ pub fn probe_hooks(ebpf: &mut Ebpf, path: &Path, options: Options) -> anyhow::Re
     let (cgroup, trial) = (cgroup::open(path)?, format!("nearside-check-{}", fastrand::u32(..)));
     let trial = Some(path.join(trial)).filter(|trial| fs::create_dir(trial).is_ok());
     let mut try_hook = |hook| match exclusive::holder(hook, &cgroup)? {
-        // A leftover keeps links off the cgroups below too, until `run` removes it.
+        // A program left by release 0.1.0 also blocks links on the cgroups below, so this hook
+        // cannot be tested. `nearside run` removes that program.
         Some(holder) => holder.ensure_is_leftover(),
         None => {
             let target = cgroup::open(trial.as_deref().unwrap_or(path))?;

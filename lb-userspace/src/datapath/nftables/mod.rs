@@ -80,7 +80,8 @@ impl Table {
         self.replace_rules()
     }
 
-    /// Keeps new masqueraded connections off the source ports below `port`, or ends that.
+    /// Keeps new masqueraded connections off the source ports below `port`. `None` lifts that
+    /// limit.
     pub fn set_lowest_masquerade_port(&mut self, port: Option<u16>) -> io::Result<()> {
         self.variant.lowest_masquerade_port = port;
         self.replace_rules()

@@ -34,7 +34,8 @@ pub struct Neighbour {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Passing {
     pub neighbours: BTreeSet<Neighbour>,
-    /// A packet that is passed on gets no higher hop limit than this, which ends its search.
+    /// A packet that is passed on has its hop limit lowered to this, which limits how many nodes it
+    /// visits.
     pub hop_limit: u8,
 }
 

@@ -133,7 +133,7 @@ impl Table {
         Ok(count)
     }
 
-    /// Returns the number of connections to each frontend since that frontend last changed.
+    /// Returns the number of connections to each frontend since its count was last reset.
     pub fn connections(&self) -> io::Result<HashMap<Address, u64>> {
         let mut counts = HashMap::new();
         for scope in [Scope::Inside, Scope::Outside] {

@@ -165,7 +165,7 @@ pub fn chains(variant: Variant) -> Vec<Chain> {
     chains
 }
 
-/// No device has a floating IP, so the kernel would forward whatever no Service has taken there. A
+/// No device has a floating IP, so the kernel would forward its packets that match no frontend. A
 /// ping goes to the node's own address instead, and everything else is refused.
 fn to_held_addresses() -> impl Iterator<Item = Rule> {
     let icmp = [libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6];
@@ -189,8 +189,9 @@ fn arriving(family: Family) -> Chain {
     chain(family.name("arriving"), rules)
 }
 
-/// Another node's pods arrive as outside clients, so listing a pod's address as an external IP
-/// would otherwise take their traffic to that pod.
+/// Leaves a packet untouched if its frontend is only for outside clients and has a local pod's
+/// address. Another node's pods arrive as outside clients, so listing a pod's address as an
+/// external IP would otherwise divert the traffic that they send to that pod.
 fn spare_local_pods(family: Family) -> Rule {
     Rule::of(family)
         .has(Field::Priority, Tag::ONLY_OUTSIDE)
@@ -359,7 +360,7 @@ fn unplaced() -> Chain {
 }
 
 /// Refuses a packet to a ClusterIP or to the Service range that matches no frontend, unless the
-/// address is another proxy's or the node's own.
+/// address is another service proxy's or the node's own.
 fn unserved(family: Family) -> Chain {
     let is_local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
     let rules = [

@@ -46,7 +46,8 @@ impl Target<'_> {
     }
 
     pub fn query(self) -> io::Result<Attached> {
-        /// The whole attribute is given, because newer kernels write `revision` whatever its size.
+        /// The whole attribute is given, because newer kernels write `revision` even if the given
+        /// size leaves that field out.
         #[derive(Default)]
         #[repr(C)]
         struct Attribute {
