@@ -12,9 +12,12 @@ use ureq::{
     tls::{Certificate, RootCerts, TlsConfig},
 };
 
-use crate::{Host, Process, eventually_with_backoff, objects, sandbox::path, wait::WAIT_TIMEOUT};
+use crate::{
+    Host, Process, eventually, eventually_with_backoff, objects, sandbox::path, wait::WAIT_TIMEOUT,
+};
 
 const ADMIN_TOKEN: &str = "lab-admin";
+const IP_ADDRESSES: &str = "/apis/networking.k8s.io/v1/ipaddresses";
 
 pub struct ApiServer {
     client: ureq::Agent,
@@ -119,9 +122,36 @@ impl ApiServer {
     #[track_caller]
     pub fn apply(&self, object: &Value) {
         let route = format!("{}?fieldManager=lab&force=true", route(object));
-        self.request("PATCH", &route, object.to_string()).unwrap();
+        let applied = eventually("the Service's addresses free", || {
+            match self.request("PATCH", &route, object.to_string()) {
+                Err(refusal) if refusal.contains("provided IP is already allocated") => {
+                    self.free_leaked_addresses(object);
+                    Err(refusal)
+                }
+                answer => Ok(answer),
+            }
+        });
+        applied.unwrap();
         if object.get("status").is_some() {
             self.request("PATCH", &route.replace('?', "/status?"), object.to_string()).unwrap();
+        }
+    }
+
+    /// Frees those of a Service's ClusterIPs that are allocated to a Service that no longer exists.
+    ///
+    /// The API server's repair loop works from a cache. If a Service is deleted soon after a
+    /// change, the loop can allocate its address again, and then keeps that address for a minute.
+    fn free_leaked_addresses(&self, service: &Value) {
+        for address in service["spec"]["clusterIPs"].as_array().into_iter().flatten() {
+            let route = format!("{IP_ADDRESSES}/{}", address.as_str().unwrap());
+            let Ok(allocation) = self.get(&route) else { continue };
+            let [namespace, name] = ["namespace", "name"]
+                .map(|key| allocation["spec"]["parentRef"][key].as_str().unwrap());
+            let owner = self.get(&format!("/api/v1/namespaces/{namespace}/services/{name}"));
+            if owner.is_err_and(|refusal| refusal.contains("NotFound")) {
+                // The repair loop may have freed the address in the meantime.
+                let _ = self.request("DELETE", &route, String::new());
+            }
         }
     }
 

@@ -7,6 +7,7 @@ use std::{
 };
 
 use nearside_lab::{Host, Service, Site, at};
+use serde_json::json;
 
 const CHANGE_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -19,6 +20,23 @@ fn no_request_fails_or_reaches_another_service_while_backends_churn() {
 #[ignore = "long"]
 fn none_of_100_000_requests_fails_or_reaches_another_service_while_backends_churn() {
     ask_while_backends_churn(100_000);
+}
+
+/// Scenarios that delete and create a Service in quick succession depend on this.
+#[test]
+fn the_lab_creates_a_service_at_an_address_that_the_api_server_has_leaked() {
+    let site = Site::with_api_server();
+    let (addresses, address) = ("/apis/networking.k8s.io/v1/ipaddresses", "10.96.0.83");
+    // Without the allocator's labels, the API server never frees this address by itself.
+    let leaked = json!({
+        "metadata": { "name": address },
+        "spec": { "parentRef": { "resource": "services", "namespace": "default", "name": "gone" } },
+    });
+    site.api_server().request("POST", addresses, leaked.to_string()).unwrap();
+
+    site.apply(&Service::new("third", address).tcp(80, 80));
+    let allocation = site.api_server().get(&format!("{addresses}/{address}")).unwrap();
+    assert_eq!(allocation["spec"]["parentRef"]["name"], "third");
 }
 
 fn ask_while_backends_churn(requests: usize) {
