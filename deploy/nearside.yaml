@@ -150,7 +150,7 @@ spec:
     spec:
       serviceAccountName: nearside
       hostNetwork: true
-      # To move other pods' connected UDP sockets.
+      # The agent needs this to move other pods' connected UDP sockets.
       hostPID: true
       # The cluster's DNS is a Service.
       dnsPolicy: Default
@@ -258,7 +258,7 @@ spec:
           hostPath:
             path: /var/lib/nearside
             type: DirectoryOrCreate
-        # The folder, because a restarted runtime makes a new socket.
+        # The whole folder is mounted, because a restarted runtime makes a new socket.
         - name: runtime
           hostPath:
             path: "/run/containerd"
@@ -373,7 +373,7 @@ spec:
                 - amd64
                 - arm64
                 - arm
-      # Not every taint, or it could be sent to a node that is offline.
+      # A pod that tolerated every taint could be sent to a node that is offline.
       tolerations:
         - key: node-role.kubernetes.io/control-plane
           operator: Exists

@@ -14,7 +14,7 @@ spec:
     - {name: dns, port: 53, protocol: UDP}
     - {name: dns-tcp, port: 53, protocol: TCP}
 ---
-# For a Prometheus in the cloud, which reaches every pool's.
+# A Prometheus in the cloud uses this Service to reach every pool's CoreDNS.
 apiVersion: v1
 kind: Service
 metadata: {name: kube-dns-metrics, namespace: kube-system}

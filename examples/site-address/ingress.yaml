@@ -9,7 +9,8 @@ metadata:
     nearside/addresses: 10.0.0.240, fd00::f0
     nearside/locality: pool
 spec:
-  # For externalTrafficPolicy, which keeps clients' addresses and the address on a node with a pod.
+  # externalTrafficPolicy needs this type. With Local, pods see their clients' own addresses, and
+  # only a node with a pod holds the pool's address.
   type: NodePort
   externalTrafficPolicy: Local
   ipFamilyPolicy: PreferDualStack

@@ -1,4 +1,4 @@
-# Two pools of two nodes. nearside reads only a Node's name and labels.
+# Two pools of two nodes. This example needs only each Node's name and labels.
 apiVersion: v1
 kind: Node
 metadata:

@@ -1,6 +1,7 @@
 //! The lab: nodes and pods as network namespaces and cgroups, with a real API server.
 //!
-//! The lab needs root, has no route out, and touches nothing outside its own namespaces and cgroup.
+//! The lab needs root and has no route out. Outside the VM, it touches only the namespaces and
+//! cgroups that it makes.
 //! Whatever goes wrong panics, since every caller is a test, the demo or the benchmark.
 
 mod agent;

@@ -152,7 +152,7 @@ That holds until the last of them is replaced, even if the upgrade is run again.
 {{/* Not 10256, where a kube-proxy would answer in the agent's stead. */}}
 {{- define "nearside.probePort" }}10356{{ end }}
 
-{{/* Takes the route. */}}
+{{/* Takes the probe's HTTP path. */}}
 {{- define "nearside.probe" -}}
 httpGet:
   host: 127.0.0.1

@@ -13,7 +13,7 @@ enableServiceLinks: false
 {{- end }}
 {{- $affinity := empty $edge | ternary .Values.affinity (include "nearside.job.inTheCloud" $edge | fromYaml) }}
 {{ include "nearside.affinity" (list . $affinity) }}
-# Not every taint, or it could be sent to a node that is offline.
+# A pod that tolerated every taint could be sent to a node that is offline.
 tolerations:
   - key: node-role.kubernetes.io/control-plane
     operator: Exists

@@ -1,11 +1,11 @@
 {{- /* `helm upgrade --reuse-values` leaves out the values that the earlier chart lacked. */}}
 {{- $values := .Values.controller | default dict }}
 {{- if ne (toString $values.enabled) "false" }}
-{{- /* The controller may write every Service's status, so it keeps off the sites' boards if it can. */}}
+{{- /* The controller may write every Service's status, so it keeps off edge nodes if it can. */}}
 {{- $role := dict "key" "node-role.kubernetes.io/control-plane" "operator" "Exists" }}
 {{- $preference := dict "weight" 100 "preference" (dict "matchExpressions" (list $role)) }}
 {{- $affinity := dict "nodeAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" (list $preference)) }}
-{{- /* The agents' nodeSelector and affinity may name just those boards, so it takes neither. */}}
+{{- /* The agents' nodeSelector and affinity may select only edge nodes, so it takes neither. */}}
 {{- $job := dict "Files" .Files "Values" (omit .Values "nodeSelector" "affinity") }}
 {{- $placement := include "nearside.job.placement" $job | fromYaml }}
 {{- $selector := merge (dict) ($values.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") }}

@@ -40,7 +40,7 @@ spec:
     spec:
       serviceAccountName: nearside
       hostNetwork: true
-      # To move other pods' connected UDP sockets.
+      # The agent needs this to move other pods' connected UDP sockets.
       hostPID: true
       # The cluster's DNS is a Service.
       dnsPolicy: Default
@@ -157,7 +157,7 @@ spec:
           hostPath:
             path: /var/lib/nearside
             type: DirectoryOrCreate
-        # The folder, because a restarted runtime makes a new socket.
+        # The whole folder is mounted, because a restarted runtime makes a new socket.
         - name: runtime
           hostPath:
             path: {{ dir $socket | quote }}

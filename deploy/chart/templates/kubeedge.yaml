@@ -19,7 +19,7 @@ rules:
     resources: [serviceimports]
     verbs: [list]
 ---
-# CloudCore spoils some EndpointSlices in lists, so the agents read those by name. With the feature
+# CloudCore rewrites some EndpointSlices in lists, so the agents read those by name. With the feature
 # gate requireAuthorization, MetaServer checks their own right to do so.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -108,7 +108,8 @@ impl Worker {
                 pending.push(waiter);
             }
             // Only UDP frontends are swept at once. TCP and SCTP wait for the second sweep, so that
-            // a handshake in progress can finish.
+            // a handshake in progress can finish. Another request brings that sweep forward. If it
+            // cuts a handshake, the client's next attempt goes to a current backend.
             let udp = fresh.frontends.iter().filter(|f| f.has_protocol(Protocol::Udp));
             to_sweep.add(Stale {
                 frontends: udp.copied().collect(),
