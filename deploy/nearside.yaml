@@ -337,7 +337,7 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   # A Job's pod cannot be changed, so each version of it has a name of its own.
-  name: nearside-peer-key-597a9616
+  name: nearside-peer-key-f55dd3f3
   namespace: kube-system
   labels:
     app.kubernetes.io/name: nearside-peer-key
